@@ -1,0 +1,1 @@
+"""The serving side: doors, the request layer, the router, supervision and stats."""

@@ -1,0 +1,112 @@
+"""The plain data that crosses the kernel interface at each step. No torch."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+Int32s = NDArray[np.int32]
+Float32s = NDArray[np.float32]
+
+
+@dataclass(frozen=True, slots=True)
+class StepLimits:
+    """The largest step, which sizes every buffer."""
+
+    max_tokens: int
+    max_seqs: int
+    max_logit_rows: int
+    max_pages_per_seq: int
+    page_size: int
+
+
+@dataclass(frozen=True, slots=True)
+class StepInputs:
+    """One step's batch. Sequence `s` owns rows `seq_starts[s]:seq_starts[s + 1]`.
+
+    Those rows are its last positions, up to `seq_lens[s] - 1`. Position `p` lives in slot
+    `p % page_size` of page `page_table[s, p // page_size]`. Sequences may share leading pages,
+    even pages that one of them fills in this very step; back ends find the sharing themselves.
+    """
+
+    token_ids: Int32s  # [tokens]
+    seq_starts: Int32s  # [seqs + 1]
+    seq_lens: Int32s  # [seqs], counting this step's tokens
+    page_table: Int32s  # [seqs, any width that covers the longest]; unused entries are 0
+    logit_rows: Int32s  # [logit rows], rising: the rows whose logits are wanted; may be empty
+
+
+@dataclass(frozen=True, slots=True)
+class LogitEdits:
+    """Sparse changes. Row `r` owns entries `starts[r]:starts[r + 1]`, whose ids are distinct.
+
+    Each does: `x += bias`; `x = x / repetition if x > 0 else x * repetition`; `x -= penalty`.
+    A bias of minus infinity bans the token.
+    """
+
+    starts: Int32s  # [rows + 1]
+    token_ids: Int32s
+    bias: Float32s
+    repetition: Float32s
+    penalty: Float32s
+
+
+@dataclass(frozen=True, slots=True)
+class TokenMasks:
+    """Allowed tokens: bit `t % 32` of word `t // 32`."""
+
+    index: Int32s  # [rows]: the row of `bits`, or -1 for no mask
+    bits: Int32s  # [masks, ceil(vocab / 32)]
+
+
+@dataclass(frozen=True, slots=True)
+class SamplingInputs:
+    """How to pick one token from each logit row. Every array is [rows].
+
+    The order is masks, edits, temperature, min-p, top-k, top-p. Tokens tied with the last one
+    kept are kept too. The pick is the first kept token, in id order, at which the running
+    probability passes `uniform`. Greedy breaks ties by lowest id.
+    """
+
+    temperature: Float32s  # 0 is greedy
+    top_k: Int32s  # 0 is off
+    top_p: Float32s
+    min_p: Float32s
+    uniform: NDArray[np.float64]  # in [0, 1)
+    forced_ids: Int32s  # a token to score instead of picking one, or -1
+    num_logprobs: Int32s  # -1: none; 0: the picked token's; n: also the top n
+    edits: LogitEdits | None = None
+    masks: TokenMasks | None = None
+
+
+class RowStatus(IntEnum):
+    """Whether a row gave a token. A failed row leaves the others alone."""
+
+    OK = 0
+    NOT_FINITE = 1
+    NOTHING_ALLOWED = 2
+
+
+@dataclass(frozen=True, slots=True)
+class Samples:
+    """Picked tokens. Logprobs and ranks are of the raw logits, and set only where asked for."""
+
+    token_ids: Int32s  # [rows]
+    status: Int32s  # [rows] of `RowStatus`
+    logprobs: Float32s  # [rows]
+    ranks: Int32s  # [rows]: 1 + the number of tokens with a greater logit
+    top_ids: Int32s  # [rows, max(num_logprobs, 0)], most likely first, ties by lowest id
+    top_logprobs: Float32s  # likewise
+
+    def result(self) -> "Samples":
+        """Finished samples are their own `PendingSamples`."""
+        return self
+
+
+class PendingSamples(Protocol):
+    """Samples that a device may still be computing."""
+
+    def result(self) -> Samples:
+        """Wait for them: the one host synchronisation of a step."""

@@ -1,0 +1,208 @@
+"""The one interface through which a model computes.
+
+Kernels write into preallocated buffers and read row counts, positions and page tables from a
+`Step`, so a forward pass can be recorded once and replayed for any batch. A buffer is a
+[capacity, width] tensor from `Kernels.buffer`, or a slice of one's columns.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+import torch
+from torch import Tensor
+
+from lockstep.kernels.inputs import PendingSamples, SamplingInputs, StepInputs, StepLimits
+
+Activation = Literal["relu", "silu", "gelu", "gelu_tanh"]
+Quantization = Literal["int8", "int4"]
+
+
+class Step(Protocol):
+    """The step descriptor: the current batch, where a back end's kernels can read it."""
+
+    @property
+    def limits(self) -> StepLimits:
+        """The largest batch that fits."""
+
+    def load(self, inputs: StepInputs) -> None:
+        """Make this the current batch."""
+
+
+@dataclass(frozen=True)
+class Rows:
+    """How many rows a kernel works on: one per token of the step, or one per logit row."""
+
+    step: Step
+    kind: Literal["tokens", "logits"]
+
+
+class Weight(Protocol):
+    """A matrix, with its bias and activation, in a back end's own layout."""
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that it holds."""
+
+
+class KVCache(Protocol):
+    """One layer's pages, in a back end's own layout."""
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that it holds once every page is touched."""
+
+
+@dataclass(frozen=True)
+class Norm:
+    """RMS or layer norm. Its tensors are f32, on the back end's device."""
+
+    kind: Literal["rms", "layer"]
+    weight: Tensor  # [width]
+    bias: Tensor | None
+    eps: float
+
+
+@dataclass(frozen=True)
+class Rotary:
+    """Rotation of each head's first `2 * cos.shape[1]` values. f32, on the back end's device."""
+
+    cos: Tensor  # [positions, pairs]
+    sin: Tensor
+    interleaved: bool = False  # pair i is (2i, 2i + 1) instead of (i, i + pairs)
+
+
+@dataclass(frozen=True)
+class Attention:
+    """One rank's share of one causal attention layer.
+
+    Query head `h` reads KV head `h // (heads // kv_heads)`.
+    """
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float
+    window: int | None = None  # a query sees this many positions, its own included
+    softcap: float | None = None
+    rotary: Rotary | None = None
+    q_norm: Norm | None = None  # RMS over each head, before the rotation
+    k_norm: Norm | None = None
+
+
+class Exchange(Protocol):
+    """The link between the ranks of a group. Every rank makes the same calls in the same order."""
+
+    @property
+    def rank(self) -> int:
+        """This rank, from 0."""
+
+    @property
+    def size(self) -> int:
+        """The number of ranks."""
+
+    def all_gather(self, buffer: Tensor, bounds: Sequence[int]) -> None:
+        """Rank `r` holds columns `bounds[r]:bounds[r + 1]`; fill in the others', in place."""
+
+    def all_reduce(self, buffer: Tensor) -> None:
+        """Sum over the ranks, in place. Every rank gets the same bits."""
+
+    def broadcast(self, message: bytes | None, source: int = 0) -> bytes:
+        """Hand `source`'s message to all. The others wait for it for ever, using no CPU."""
+
+    def close(self) -> None:
+        """Release the link. A call that waits on it, in any thread, raises."""
+
+
+class Kernels(Protocol):
+    """A back end."""
+
+    @property
+    def description(self) -> str:
+        """What was chosen, for the start-up log."""
+
+    @property
+    def device(self) -> torch.device:
+        """Where buffers and small tensors live."""
+
+    @property
+    def fixed_order(self) -> bool:
+        """Whether sums keep one order, so that a model must split matmuls by columns only."""
+
+    def new_step(self, limits: StepLimits) -> Step:
+        """A step descriptor."""
+
+    def buffer(self, capacity: int, width: int, dtype: torch.dtype | None = None) -> Tensor:
+        """An uninitialised buffer, of the back end's activation type unless `dtype` is f32."""
+
+    def pack(
+        self,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        *,
+        activation: Activation | None = None,
+        gate: Tensor | None = None,
+        quantization: Quantization | None = None,
+    ) -> Weight:
+        """Copy a host matrix [outputs, inputs] of any strides, keeping its f32, bf16 or f16.
+
+        `linear` then gives `activation(x @ weight.T + bias)`, or with a `gate` of the same shape
+        (and no bias) `activation(x @ gate.T) * (x @ weight.T)`. Quantization treats each output
+        row alone, so that a rank's share has the bits of the whole.
+        """
+
+    def new_kv_cache(
+        self, num_pages: int, page_size: int, kv_heads: int, head_dim: int, dtype: torch.dtype
+    ) -> KVCache:
+        """One layer's pages. On the host they are touched only as they are written."""
+
+    def embed_tokens(
+        self, step: Step, table: Weight, out: Tensor, first_id: int = 0, scale: float = 1.0
+    ) -> None:
+        """`out = scale * table[token - first_id]`, or zeros for a token outside the table."""
+
+    def add_positions(self, step: Step, table: Weight, out: Tensor, offset: int = 0) -> None:
+        """`out += table[position + offset]`."""
+
+    def norm(
+        self, rows: Rows, x: Tensor, norm: Norm | None, out: Tensor, residual: Tensor | None = None
+    ) -> None:
+        """`out = norm(x)`, or `residual += x; out = norm(residual)`. None is the identity.
+
+        `out` may be `x` or `residual`.
+        """
+
+    def linear(self, rows: Rows, x: Tensor, weight: Weight, out: Tensor) -> None:
+        """Apply a packed matrix. `out` does not overlap `x`."""
+
+    def attend(
+        self, step: Step, qkv: Tensor, attention: Attention, cache: KVCache, out: Tensor
+    ) -> None:
+        """Norm and rotate Q and K, write all K and V to their pages, then attend over the pages.
+
+        `qkv` is [tokens, (heads + 2 * kv_heads) * head_dim] and may be overwritten.
+        """
+
+    def select_logit_rows(self, step: Step, x: Tensor, out: Tensor) -> None:
+        """`out[i] = x[logit_rows[i]]`. `out` does not overlap `x`."""
+
+    def softcap(self, rows: Rows, x: Tensor, cap: float) -> None:
+        """`x = cap * tanh(x / cap)`."""
+
+    def all_gather(
+        self, rows: Rows, exchange: Exchange, buffer: Tensor, bounds: Sequence[int]
+    ) -> None:
+        """`Exchange.all_gather` over the step's rows."""
+
+    def all_reduce(self, rows: Rows, exchange: Exchange, buffer: Tensor) -> None:
+        """`Exchange.all_reduce` over the step's rows."""
+
+    def record(self, step: Step, forward: Callable[[], None]) -> Callable[[], None]:
+        """A call that does what `forward` does, for whatever batch `step` then holds.
+
+        `forward` may only call the kernels above, always the same ones with the same arguments.
+        Called outside `record`, a kernel runs at once.
+        """
+
+    def sample(self, logits: Tensor, inputs: SamplingInputs) -> PendingSamples:
+        """Pick from the leading rows of an f32 buffer, which may be overwritten. Not recorded."""

@@ -1,0 +1,230 @@
+"""Every kernel in a few lines of PyTorch, on any device: the measure of the tuned back ends."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from lockstep.kernels.inputs import Samples, SamplingInputs, StepInputs, StepLimits
+from lockstep.kernels.interface import (
+    Activation,
+    Attention,
+    Exchange,
+    KVCache,
+    Norm,
+    Quantization,
+    Rotary,
+    Rows,
+    Step,
+    Weight,
+)
+from lockstep.kernels.reference_sampling import sample_rows
+
+ACTIVATIONS: dict[Activation | None, Callable[[Tensor], Tensor]] = {
+    None: lambda x: x,
+    "relu": functional.relu,
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+}
+
+
+class ReferenceStep:
+    """A step descriptor that keeps its inputs as they came."""
+
+    inputs: StepInputs
+    positions: list[int]
+
+    def __init__(self, limits: StepLimits) -> None:
+        self.limits = limits
+
+    def load(self, inputs: StepInputs) -> None:
+        self.inputs = inputs
+        counts = (inputs.seq_starts[1:] - inputs.seq_starts[:-1]).tolist()
+        ends = inputs.seq_lens.tolist()
+        self.positions = [
+            p for count, end in zip(counts, ends, strict=True) for p in range(end - count, end)
+        ]
+
+
+@dataclass(frozen=True)
+class ReferenceWeight:
+    """A matrix as it came."""
+
+    matrix: Tensor  # [outputs, inputs]
+    bias: Tensor | None
+    gate: Tensor | None
+    activation: Activation | None
+
+    @property
+    def nbytes(self) -> int:
+        return sum(t.nbytes for t in (self.matrix, self.bias, self.gate) if t is not None)
+
+
+@dataclass(frozen=True)
+class ReferenceCache:
+    """Pages laid end to end."""
+
+    keys: Tensor  # [pages * page_size, kv_heads, head_dim]
+    values: Tensor
+
+    @property
+    def nbytes(self) -> int:
+        return self.keys.nbytes + self.values.nbytes
+
+
+def normalize(x: Tensor, norm: Norm | None) -> Tensor:
+    """Apply a norm over the last axis."""
+    if norm is None:
+        return x
+    if norm.kind == "layer":
+        x = x - x.mean(-1, keepdim=True)
+    y = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps) * norm.weight
+    return y if norm.bias is None else y + norm.bias
+
+
+def rotate(x: Tensor, rotary: Rotary | None, positions: list[int]) -> Tensor:
+    """Rotate [tokens, heads, head_dim] by position."""
+    if rotary is None:
+        return x
+    cos, sin = rotary.cos[positions, None], rotary.sin[positions, None]
+    pairs = cos.shape[-1]
+    first = slice(0, 2 * pairs, 2) if rotary.interleaved else slice(0, pairs)
+    second = slice(1, 2 * pairs, 2) if rotary.interleaved else slice(pairs, 2 * pairs)
+    y = x.clone()
+    y[..., first] = x[..., first] * cos - x[..., second] * sin
+    y[..., second] = x[..., second] * cos + x[..., first] * sin
+    return y
+
+
+def causal_attention(q: Tensor, k: Tensor, v: Tensor, attention: Attention) -> Tensor:
+    """Attend one sequence's last positions [new, heads, dim] over [all, kv_heads, dim]."""
+    k, v = (t.float().repeat_interleave(attention.heads // attention.kv_heads, 1) for t in (k, v))
+    scores = torch.einsum("qhd,khd->hqk", q, k) * attention.scale
+    if attention.softcap is not None:
+        scores = attention.softcap * torch.tanh(scores / attention.softcap)
+    positions = torch.arange(len(k), device=q.device)
+    age = positions[len(k) - len(q) :, None] - positions
+    hidden = (age < 0) | (age >= (attention.window or len(k)))
+    return torch.einsum("hqk,khd->qhd", scores.masked_fill(hidden, -torch.inf).softmax(-1), v)
+
+
+def _own(step: Step) -> ReferenceStep:
+    assert isinstance(step, ReferenceStep)
+    return step
+
+
+def _count(rows: Rows) -> int:
+    inputs = _own(rows.step).inputs
+    return len(inputs.token_ids if rows.kind == "tokens" else inputs.logit_rows)
+
+
+class ReferenceKernels:
+    """`Kernels` in f32 PyTorch. Its sums follow torch's order, which changes with the batch."""
+
+    description = "PyTorch reference"
+
+    def __init__(self, device: torch.device | str = "cpu", *, fixed_order: bool = True) -> None:
+        self.device = torch.device(device)
+        self.fixed_order = fixed_order
+
+    def new_step(self, limits: StepLimits) -> ReferenceStep:
+        return ReferenceStep(limits)
+
+    def buffer(self, capacity: int, width: int, dtype: torch.dtype | None = None) -> Tensor:
+        return torch.empty(capacity, width, dtype=dtype or torch.float32, device=self.device)
+
+    def pack(
+        self,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        *,
+        activation: Activation | None = None,
+        gate: Tensor | None = None,
+        quantization: Quantization | None = None,
+    ) -> ReferenceWeight:
+        if quantization is not None:
+            raise ValueError(f"the reference kernels do not run quantization={quantization!r}")
+        bias, gate = (None if t is None else t.to(self.device, copy=True) for t in (bias, gate))
+        return ReferenceWeight(weight.to(self.device, copy=True), bias, gate, activation)
+
+    def new_kv_cache(
+        self, num_pages: int, page_size: int, kv_heads: int, head_dim: int, dtype: torch.dtype
+    ) -> ReferenceCache:
+        shape = (2, num_pages * page_size, kv_heads, head_dim)
+        return ReferenceCache(*torch.empty(shape, dtype=dtype, device=self.device))
+
+    def embed_tokens(
+        self, step: Step, table: Weight, out: Tensor, first_id: int = 0, scale: float = 1.0
+    ) -> None:
+        assert isinstance(table, ReferenceWeight)
+        ids = torch.tensor(_own(step).inputs.token_ids, device=self.device) - first_id
+        inside = ids.clamp(0, len(table.matrix) - 1)
+        rows = scale * table.matrix[inside].float()
+        out[: len(ids)] = torch.where((ids == inside)[:, None], rows, 0.0)
+
+    def add_positions(self, step: Step, table: Weight, out: Tensor, offset: int = 0) -> None:
+        assert isinstance(table, ReferenceWeight)
+        positions = _own(step).positions
+        out[: len(positions)] += table.matrix[offset:][positions].float()
+
+    def norm(
+        self, rows: Rows, x: Tensor, norm: Norm | None, out: Tensor, residual: Tensor | None = None
+    ) -> None:
+        n = _count(rows)
+        total = x[:n] if residual is None else residual[:n].add_(x[:n])
+        out[:n] = normalize(total, norm)
+
+    def linear(self, rows: Rows, x: Tensor, weight: Weight, out: Tensor) -> None:
+        assert isinstance(weight, ReferenceWeight)
+        n, activate = _count(rows), ACTIVATIONS[weight.activation]
+        y = x[:n] @ weight.matrix.float().T
+        if weight.gate is not None:
+            out[:n] = activate(x[:n] @ weight.gate.float().T) * y
+        else:
+            out[:n] = activate(y if weight.bias is None else y + weight.bias.float())
+
+    def attend(
+        self, step: Step, qkv: Tensor, attention: Attention, cache: KVCache, out: Tensor
+    ) -> None:
+        assert isinstance(cache, ReferenceCache)
+        inputs, positions, size = _own(step).inputs, _own(step).positions, step.limits.page_size
+        heads = qkv[: len(positions)].unflatten(1, (-1, attention.head_dim))
+        q, k, v = torch.split(heads, [attention.heads, attention.kv_heads, attention.kv_heads], 1)
+        q = rotate(normalize(q, attention.q_norm), attention.rotary, positions)
+        k = rotate(normalize(k, attention.k_norm), attention.rotary, positions)
+        sequences = []
+        for s, length in enumerate(inputs.seq_lens.tolist()):
+            new = slice(int(inputs.seq_starts[s]), int(inputs.seq_starts[s + 1]))
+            slots = [int(inputs.page_table[s, p // size]) * size + p % size for p in range(length)]
+            cache.keys[slots[new.start - new.stop :]] = k[new].to(cache.keys.dtype)
+            cache.values[slots[new.start - new.stop :]] = v[new].to(cache.values.dtype)
+            sequences.append((new, slots))
+        for new, slots in sequences:
+            result = causal_attention(q[new], cache.keys[slots], cache.values[slots], attention)
+            out[new] = result.flatten(1)
+
+    def select_logit_rows(self, step: Step, x: Tensor, out: Tensor) -> None:
+        rows = _own(step).inputs.logit_rows.tolist()
+        out[: len(rows)] = x[rows]
+
+    def softcap(self, rows: Rows, x: Tensor, cap: float) -> None:
+        n = _count(rows)
+        x[:n] = cap * torch.tanh(x[:n] / cap)
+
+    def all_gather(
+        self, rows: Rows, exchange: Exchange, buffer: Tensor, bounds: Sequence[int]
+    ) -> None:
+        exchange.all_gather(buffer[: _count(rows)], bounds)
+
+    def all_reduce(self, rows: Rows, exchange: Exchange, buffer: Tensor) -> None:
+        exchange.all_reduce(buffer[: _count(rows)])
+
+    def record(self, step: Step, forward: Callable[[], None]) -> Callable[[], None]:
+        return forward
+
+    def sample(self, logits: Tensor, inputs: SamplingInputs) -> Samples:
+        return sample_rows(logits, inputs)

@@ -1,0 +1,45 @@
+"""Lockstep: an LLM serving cluster that gives the same tokens whatever the batch."""
+
+import importlib
+import pkgutil
+from typing import TYPE_CHECKING
+
+# Inside a checkout this folder shadows the installed package, which holds the native module.
+__path__ = pkgutil.extend_path(__path__, __name__)
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from lockstep.args import AsyncEngineArgs as AsyncEngineArgs
+    from lockstep.args import EngineArgs as EngineArgs
+    from lockstep.async_engine import AsyncLLMEngine as AsyncLLMEngine
+    from lockstep.client import Client as Client
+    from lockstep.llm import LLM as LLM
+    from lockstep.protos.errors import LockstepError as LockstepError
+    from lockstep.protos.outputs import CompletionOutput as CompletionOutput
+    from lockstep.protos.outputs import Logprob as Logprob
+    from lockstep.protos.outputs import RequestMetrics as RequestMetrics
+    from lockstep.protos.outputs import RequestOutput as RequestOutput
+    from lockstep.protos.sampling import SamplingParams as SamplingParams
+
+# Actors import this package too, so a name costs nothing until it is used.
+_HOMES = {
+    "AsyncEngineArgs": "args",
+    "AsyncLLMEngine": "async_engine",
+    "Client": "client",
+    "CompletionOutput": "protos.outputs",
+    "EngineArgs": "args",
+    "LLM": "llm",
+    "LockstepError": "protos.errors",
+    "Logprob": "protos.outputs",
+    "RequestMetrics": "protos.outputs",
+    "RequestOutput": "protos.outputs",
+    "SamplingParams": "protos.sampling",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'lockstep' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"lockstep.{_HOMES[name]}"), name)

@@ -1,0 +1,1 @@
+"""The vocabulary that every layer speaks: value types, `.proto` files and their stubs."""

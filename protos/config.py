@@ -1,0 +1,160 @@
+"""Small frozen configs, one per part. `lockstep.EngineArgs` validates flags and makes them."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+DType = Literal["float32", "bfloat16", "float16"]
+Device = Literal["cpu", "cuda"]
+Quantization = Literal["int8", "int4"]
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """Which model to load, as the user named it."""
+
+    model: str
+    revision: str | None = None
+    tokenizer: str | None = None
+    tokenizer_revision: str | None = None
+    download_dir: str | None = None
+    dtype: DType | Literal["auto"] = "auto"
+    quantization: Quantization | None = None
+    max_model_len: int | None = None
+    load_format: Literal["auto", "safetensors", "pt", "dummy"] = "auto"
+    trust_remote_code: bool = False
+    # Replaces keys of the checkpoint's config.json, `rope_scaling` among them.
+    hf_overrides: dict[str, object] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class DeviceConfig:
+    """Where and how kernels run."""
+
+    device: Device = "cpu"
+    kernel_backend: Literal["auto", "reference"] = "auto"
+    # Per rank. None divides the CPUs that the process may use among the ranks of its host.
+    num_threads: int | None = None
+    attention_backend: str | None = None
+    deterministic: bool = False
+    enforce_eager: bool = False
+    cpu_offload_gb: float = 0.0
+
+
+@dataclass(frozen=True)
+class CacheConfig:
+    """The pool of KV pages."""
+
+    block_size: int = 16
+    kv_cache_dtype: DType | Literal["auto"] = "auto"
+    num_gpu_blocks_override: int | None = None
+    gpu_memory_utilization: float = 0.9
+    enable_prefix_caching: bool = True
+
+
+@dataclass(frozen=True)
+class SchedulerConfig:
+    """The size of one step."""
+
+    max_num_seqs: int = 256
+    max_num_batched_tokens: int = 512
+
+
+@dataclass(frozen=True)
+class SpeculativeConfig:
+    """Drafting by n-gram lookup, or by `model`."""
+
+    method: Literal["ngram", "draft_model"] = "ngram"
+    model: str | None = None
+    num_speculative_tokens: int = 4
+    prompt_lookup_min: int = 2
+    prompt_lookup_max: int = 4
+
+
+@dataclass(frozen=True)
+class GroupConfig:
+    """All that one group needs besides its model."""
+
+    tensor_parallel_size: int = 1
+    device: DeviceConfig = DeviceConfig()
+    cache: CacheConfig = CacheConfig()
+    scheduler: SchedulerConfig = SchedulerConfig()
+    speculative: SpeculativeConfig | None = None
+
+
+@dataclass(frozen=True)
+class RequestConfig:
+    """The request layer: names, templates, parsers and seeds."""
+
+    # The first is the name in replies and metrics. Empty means the model's own name.
+    served_model_names: tuple[str, ...] = ()
+    seed: int | None = None
+    chat_template: str | None = None  # the template's text
+    max_logprobs: int = 20
+    tool_call_parser: str | None = None
+    enable_auto_tool_choice: bool = False
+    reasoning_parser: str | None = None
+    sys_prompt: str | None = None
+    sys_schema: str | None = None
+    enable_relay_attention: bool = False
+
+
+@dataclass(frozen=True)
+class DoorConfig:
+    """The public gRPC and HTTP listeners. Port 0 takes a free port."""
+
+    host: str = "127.0.0.1"
+    port: int = 8000
+    grpc_port: int = 50051
+    api_key: str | None = field(default=None, repr=False)
+    public_metrics: bool = False
+    allowed_origins: tuple[str, ...] = ()
+    ssl_certfile: str | None = None
+    ssl_keyfile: str | None = None
+    ssl_ca_certs: str | None = None  # when set, clients must present a certificate
+
+
+@dataclass(frozen=True)
+class RouterConfig:
+    """Admission, routing and failover."""
+
+    max_queued_requests: int = 16_384
+    max_queued_tokens: int = 16_777_216
+    routing_policy: Literal["cache_aware", "least_loaded", "round_robin"] = "cache_aware"
+    heartbeat_timeout_s: float = 10.0
+    step_timeout_s: float = 120.0
+    # How long admitted requests wait for a rebuild while no group can serve.
+    failover_timeout_s: float = 300.0
+
+
+@dataclass(frozen=True)
+class StatsConfig:
+    """Metrics and the periodic log line."""
+
+    metrics_prefix: str = "lockstep"
+    disable_log_stats: bool = False
+
+
+@dataclass(frozen=True)
+class DeploymentConfig:
+    """Where the cluster runs, and how many groups it has."""
+
+    name: str = "default"
+    address: str | None = None  # a running Ray; None starts a local one
+    detach: bool = False
+    replicas: int = 1
+    min_replicas: int | None = None
+    max_replicas: int | None = None
+    dashboard_port: int | None = None  # of the local Ray; None starts no dashboard
+
+
+@dataclass(frozen=True)
+class ClusterConfig:
+    """What the supervisor is started with. It hands each actor its own part."""
+
+    model: ModelConfig
+    group: GroupConfig = GroupConfig()
+    requests: RequestConfig = RequestConfig()
+    doors: DoorConfig = DoorConfig()
+    router: RouterConfig = RouterConfig()
+    stats: StatsConfig = StatsConfig()
+    deployment: DeploymentConfig = DeploymentConfig()

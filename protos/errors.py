@@ -1,0 +1,53 @@
+"""Errors that reach users. The doors map each class to a gRPC code and an HTTP status."""
+
+
+class LockstepError(Exception):
+    """Base of every error that Lockstep raises on purpose."""
+
+
+class ConfigError(LockstepError, ValueError):
+    """An argument, flag or config file cannot be used."""
+
+
+class ModelError(LockstepError, ValueError):
+    """A checkpoint is missing, broken or of an unsupported kind."""
+
+
+class StartupError(LockstepError, RuntimeError):
+    """The engine or the cluster could not start."""
+
+
+class InvalidRequestError(LockstepError, ValueError):
+    """A request is malformed or past a limit. `field` names the part at fault."""
+
+    def __init__(self, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field
+
+
+class AuthenticationError(LockstepError):
+    """The API key is missing or wrong."""
+
+
+class UnknownModelError(LockstepError):
+    """The request names a model that is not served."""
+
+
+class DuplicateRequestError(LockstepError, ValueError):
+    """A request with this id is already in flight."""
+
+
+class QueueFullError(LockstepError):
+    """The queue is at its limit; the request may be sent again later."""
+
+
+class UnavailableError(LockstepError):
+    """No group is able to serve."""
+
+
+class DeadlineError(LockstepError, TimeoutError):
+    """The request's deadline passed before it finished."""
+
+
+class GenerationError(LockstepError, RuntimeError):
+    """This request failed inside the engine. Other requests are unaffected."""

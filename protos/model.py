@@ -1,0 +1,39 @@
+"""A model and its tokenizer, resolved once at start and passed on as plain data."""
+
+from dataclasses import dataclass, field
+
+from lockstep.protos.config import DType, ModelConfig
+
+
+@dataclass(frozen=True)
+class ResolvedModel:
+    """A checkpoint whose revision is pinned and whose defaults are filled in."""
+
+    config: ModelConfig  # `revision` is a commit hash; a folder is an absolute path
+    name: str  # as the user wrote it
+    hf_config: dict[str, object] = field(repr=False)  # config.json, with overrides applied
+    dtype: DType
+    vocab_size: int
+    max_model_len: int
+    eos_token_ids: tuple[int, ...]
+    # generation_config.json's sampling defaults, under `SamplingParams` names.
+    default_sampling: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class TokenizerSpec:
+    """All that `tokenizers` and Jinja need, so that no actor imports `transformers`."""
+
+    tokenizer_json: str = field(repr=False)
+    chat_templates: dict[str, str] = field(repr=False)  # "default", and perhaps "tool_use"
+    special_tokens: dict[str, str]  # bos_token, eos_token and so on, as templates name them
+    eos_token_id: int | None
+
+
+@dataclass(frozen=True)
+class ModelBundle:
+    """What is served."""
+
+    model: ResolvedModel  # its `eos_token_ids` include the tokenizer's
+    tokenizer: TokenizerSpec
+    draft: ResolvedModel | None = None

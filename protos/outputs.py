@@ -1,0 +1,62 @@
+"""Results as users of the Python API see them, under vLLM's names."""
+
+from dataclasses import dataclass
+
+
+@dataclass(slots=True)
+class Logprob:
+    """One token's log probability at one position."""
+
+    logprob: float
+    rank: int | None = None
+    decoded_token: str | None = None
+
+
+# The chosen token comes first, then the most likely ones in order.
+PositionLogprobs = dict[int, Logprob]
+
+
+@dataclass(frozen=True, slots=True)
+class RequestMetrics:
+    """One request's times: Unix seconds, always in this order, then durations in seconds."""
+
+    arrival_time: float
+    first_scheduled_time: float
+    first_token_time: float
+    last_token_time: float
+    finished_time: float
+    time_in_queue: float
+    scheduler_time: float
+    model_forward_time: float
+    model_execute_time: float
+
+
+@dataclass(slots=True)
+class CompletionOutput:
+    """One choice of a reply."""
+
+    index: int
+    text: str
+    token_ids: list[int]
+    cumulative_logprob: float | None = None
+    logprobs: list[PositionLogprobs] | None = None
+    finish_reason: str | None = None
+    stop_reason: int | str | None = None
+
+    def finished(self) -> bool:
+        """Whether this choice has ended."""
+        return self.finish_reason is not None
+
+
+@dataclass(slots=True)
+class RequestOutput:
+    """A prompt and its choices."""
+
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[PositionLogprobs | None] | None
+    outputs: list[CompletionOutput]
+    finished: bool
+    metrics: RequestMetrics | None = None
+    num_cached_tokens: int = 0

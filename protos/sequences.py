@@ -1,0 +1,139 @@
+"""The token-level interface between the request layer and whatever generates tokens."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Protocol
+
+from lockstep.protos.errors import LockstepError
+
+
+@dataclass(frozen=True, slots=True)
+class TokenSampling:
+    """Validated sampling rules in token ids. The engine trusts every field."""
+
+    max_tokens: int  # counts `Submission.output_ids`; 0 only computes the prompt
+    seed: int = 0  # 0 <= seed < 2**64
+    temperature: float = 0.0  # 0 is greedy
+    top_k: int = 0  # 0 is off
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    min_tokens: int = 0  # until then EOS and stop tokens are banned, under `ignore_eos` too
+    ignore_eos: bool = False
+    stop_token_ids: tuple[int, ...] = ()  # besides the model's EOS ids
+    logprobs: int | None = None  # how many of the top tokens to report
+    prompt_logprobs: int | None = None
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    allowed_token_ids: tuple[int, ...] | None = None
+    bad_words: tuple[tuple[int, ...], ...] = ()
+    grammar: str | None = None  # in llguidance's serialized form
+
+
+@dataclass(frozen=True, slots=True)
+class Submission:
+    """One sequence to continue. It holds all that is needed to do so on any group."""
+
+    sequence_id: int  # unique for the life of the submitter
+    prompt_ids: tuple[int, ...]
+    sampling: TokenSampling
+    output_ids: tuple[int, ...] = ()
+    choice: int = 0
+    attempt: int = 0
+    # Submissions with the same family (a request's choices and beams) go to one group and
+    # share their prompt's pages, even with prefix caching off. None has no relatives.
+    family: int | None = None
+    priority: int = 0  # lower runs first
+    cache_salt: str = ""
+    pinned_tokens: int = 0  # leading tokens whose pages are never evicted
+
+
+class TokenLogprobs(NamedTuple):
+    """The model's own distribution at one position, before penalties and temperature."""
+
+    logprob: float
+    rank: int  # 1 for the most likely token
+    top_ids: tuple[int, ...]  # most likely first
+    top_logprobs: tuple[float, ...]
+
+
+Finish = Literal["stop", "length", "error"]
+
+
+@dataclass(slots=True)
+class SequenceUpdate:
+    """What one step added to one sequence. Durations are totals for the attempt."""
+
+    sequence_id: int
+    attempt: int
+    token_ids: tuple[int, ...]  # with "stop", the last is the EOS or stop token
+    finish: Finish | None = None
+    logprobs: tuple[TokenLogprobs, ...] | None = None
+    # For prompt positions 1 onward, whole, in the first update of a sequence with no output yet.
+    prompt_logprobs: tuple[TokenLogprobs, ...] | None = None
+    error: LockstepError | None = None  # with "error"
+    cached_tokens: int = 0  # prompt tokens found in the cache when first scheduled
+    queue_s: float = 0.0
+    scheduler_s: float = 0.0
+    forward_s: float = 0.0
+    execute_s: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class GroupCapacity:
+    """What a started group can hold."""
+
+    num_pages: int
+    page_size: int
+    max_num_seqs: int
+    max_sequence_tokens: int  # prompt and output together: the model's limit or the pool's
+
+
+@dataclass(frozen=True, slots=True)
+class GroupLoad:
+    """A group's gauges now, and its work counters since it started."""
+
+    running: int = 0
+    waiting: int = 0
+    preempted: int = 0  # not counted in `waiting`
+    used_pages: int = 0
+    steps: int = 0
+    computed_tokens: int = 0
+    recomputed_tokens: int = 0
+    preemptions: int = 0
+    prefix_query_tokens: int = 0
+    prefix_hit_tokens: int = 0
+    draft_tokens: int = 0
+    accepted_draft_tokens: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class StepReport:
+    """One engine step's results. One with no updates follows aborts, so gauges stay true."""
+
+    updates: tuple[SequenceUpdate, ...]
+    load: GroupLoad
+
+
+UpdateSink = Callable[[SequenceUpdate], None]
+
+
+class TokenBackend(Protocol):
+    """An engine thread or the router. Every call, and every sink, runs on one event loop."""
+
+    @property
+    def max_sequence_tokens(self) -> int:
+        """The longest sequence that can be served."""
+
+    def submit(
+        self, submissions: Sequence[Submission], sink: UpdateSink, *, admitted: bool = False
+    ) -> None:
+        """Take all of one request's submissions, or raise `QueueFullError` or `UnavailableError`.
+
+        The sink gets each position once and in order, whatever is preempted or dies, and then
+        one finish. `admitted` marks further work of a running request, which is never refused.
+        """
+
+    def abort(self, sequence_ids: Sequence[int]) -> None:
+        """Free these sequences. Their sink is not called again; unknown ids are ignored."""

@@ -1,0 +1,1 @@
+"""One tensor-parallel group: its engine, models, loading and ranks."""
