@@ -1,6 +1,6 @@
 """Results as users of the Python API see them, under vLLM's names."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(slots=True)
@@ -10,6 +10,8 @@ class Logprob:
     logprob: float
     rank: int | None = None
     decoded_token: str | None = None
+    # Exact even where the token is part of a character, which `decoded_token` cannot show.
+    token_bytes: bytes | None = field(default=None, repr=False, compare=False)
 
 
 # The chosen token comes first, then the most likely ones in order.

@@ -1,0 +1,88 @@
+"""A `TokenBackend` over an engine thread in this process: no Ray and no sockets."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Sequence
+
+from lockstep.protos.config import GroupConfig
+from lockstep.protos.errors import UnavailableError
+from lockstep.protos.model import ModelBundle
+from lockstep.protos.sequences import (
+    GroupLoad,
+    SequenceUpdate,
+    StepReport,
+    Submission,
+    UpdateSink,
+)
+from lockstep.workers.engine.start import start_engine
+from lockstep.workers.engine.thread import EngineThread
+
+logger = logging.getLogger(__name__)
+
+
+class EmbeddedBackend:
+    """Loads the model on the calling thread, then serves the loop of its first `submit`.
+
+    Its queue has no limit: the caller shares the process, and bounds what it sends.
+    """
+
+    def __init__(self, bundle: ModelBundle, config: GroupConfig) -> None:
+        engine = start_engine(bundle, config)
+        self.capacity = engine.capacity
+        self.load = GroupLoad()
+        self._sinks: dict[int, UpdateSink] = {}
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._failure: UnavailableError | None = None
+        self._thread: EngineThread | None = EngineThread(engine, self._on_report, self._on_failure)
+
+    @property
+    def max_sequence_tokens(self) -> int:
+        return self.capacity.max_sequence_tokens
+
+    def submit(
+        self, submissions: Sequence[Submission], sink: UpdateSink, *, admitted: bool = False
+    ) -> None:
+        self._loop = asyncio.get_running_loop()
+        if self._failure is None and self._thread is not None:
+            self._thread.submit(submissions)
+        else:
+            error = self._failure or UnavailableError("the engine is closed")
+            if not admitted:
+                raise error
+            self._loop.call_soon(self._fail_all, error)
+        for submission in submissions:
+            self._sinks[submission.sequence_id] = sink
+
+    def abort(self, sequence_ids: Sequence[int]) -> None:
+        live = [i for i in sequence_ids if self._sinks.pop(i, None) is not None]
+        if live and self._thread is not None:
+            self._thread.abort(live)
+
+    def close(self) -> None:
+        """Stop the engine thread and let go of the weights and pages."""
+        thread, self._thread = self._thread, None
+        if thread is not None:
+            thread.stop()
+
+    def _on_report(self, report: StepReport) -> None:
+        self.load = report.load
+        if self._loop is not None and report.updates:
+            with contextlib.suppress(RuntimeError):  # the loop closed first; nobody listens
+                self._loop.call_soon_threadsafe(self._deliver, report.updates)
+
+    def _on_failure(self, cause: BaseException) -> None:
+        logger.error("The engine stopped", exc_info=cause)
+        self._failure = UnavailableError(f"the engine stopped: {cause!r}")
+        if self._loop is not None:
+            with contextlib.suppress(RuntimeError):
+                self._loop.call_soon_threadsafe(self._fail_all, self._failure)
+
+    def _deliver(self, updates: Sequence[SequenceUpdate]) -> None:
+        for update in updates:
+            take = self._sinks.get if update.finish is None else self._sinks.pop
+            if (sink := take(update.sequence_id, None)) is not None:
+                sink(update)
+
+    def _fail_all(self, error: UnavailableError) -> None:
+        self._deliver([SequenceUpdate(i, 0, (), "error", error=error) for i in self._sinks])
