@@ -1,0 +1,22 @@
+"""What the doors ask of the cluster, apart from replies."""
+
+from typing import Any, Protocol
+
+
+class Monitor(Protocol):
+    """Health, figures and control. A `LockstepError` from any call reaches the client as such."""
+
+    def serving(self) -> bool:
+        """Whether a group can serve now. Polled often, so it never blocks."""
+
+    async def metrics(self) -> bytes:
+        """The Prometheus text exposition."""
+
+    async def status(self) -> dict[str, Any]:
+        """The JSON document behind `/status`."""
+
+    async def scale(self, replicas: int) -> None:
+        """Ask for this many groups, without waiting for them to start."""
+
+    async def shutdown(self) -> None:
+        """Ask the cluster to stop, without waiting for it: the reply still has to go out."""
