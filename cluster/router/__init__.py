@@ -1,0 +1,1 @@
+"""Admission, routing and failover over the group streams."""

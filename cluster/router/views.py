@@ -1,0 +1,50 @@
+"""What the supervisor and the router tell each other."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from lockstep.protos.sequences import GroupCapacity, GroupLoad
+
+
+@dataclass(frozen=True, slots=True)
+class GroupInfo:
+    """A started group. Its slot outlives it; a rebuild has the same slot and a higher epoch."""
+
+    slot: int
+    epoch: int
+    address: str
+    capacity: GroupCapacity
+    draining: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class GroupView:
+    """A group as the router sees it."""
+
+    slot: int
+    epoch: int
+    serving: bool  # connected, and not fenced
+    draining: bool
+    assigned: int  # sequences; a draining group with none may be stopped
+    capacity: GroupCapacity
+    load: GroupLoad
+
+
+@dataclass(frozen=True, slots=True)
+class RouterView:
+    """The router's gauges, which also drive scaling."""
+
+    groups: tuple[GroupView, ...]
+    queued_requests: int  # in the router, because no group has room
+    queued_tokens: int
+    # Over the groups that serve and do not drain; 0 when there is none.
+    kv_usage: float  # pages in use, 0 to 1
+    seat_usage: float  # sequences assigned over `max_num_seqs`; may pass 1
+
+
+class RouterAddress(NamedTuple):
+    """Where a started router listens."""
+
+    pid: int
+    http_port: int
+    grpc_port: int

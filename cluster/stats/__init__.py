@@ -1,0 +1,1 @@
+"""Counters that never fall, and the ways to read them."""
