@@ -38,6 +38,7 @@ class Request:
     priority: int = 0
     cache_salt: str | None = None
     timeout_s: float | None = None
+    clamp_max_tokens: bool = True  # False refuses a `max_tokens` that overruns the context
 
 
 @dataclass(slots=True)
