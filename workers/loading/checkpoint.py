@@ -1,0 +1,115 @@
+"""A model's tensors by name, checked as they are read."""
+
+import re
+import zlib
+from collections.abc import Iterable, Sequence
+from functools import reduce
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from lockstep.protos.config import ModelConfig
+from lockstep.protos.errors import ModelError
+from lockstep.workers.loading.formats import WeightFile, open_weight_file
+from lockstep.workers.loading.source import open_source
+from lockstep.workers.loading.weight_files import fetch_weight_files
+
+Shape = tuple[int, ...]
+Part = tuple[slice, ...]
+
+
+class Checkpoint(Protocol):
+    """Where a rank's weights come from."""
+
+    def read(self, name: str, shape: Shape, part: Part, dtype: torch.dtype) -> Tensor:
+        """Part of a tensor that must have `shape`. It may map a file: copy it, and let it go."""
+
+    def tied(self, module: str, twin: str) -> str:
+        """Which of two modules that share a weight to read it from. Either or both may be saved."""
+
+    def check_all_read(self, ignored: str) -> None:
+        """Refuse tensors that were never read, unless their names match the pattern."""
+
+
+def open_checkpoint(config: ModelConfig, prefixes: Sequence[str]) -> Checkpoint:
+    """The weights of a resolved model, under their names less `prefixes`."""
+    if config.load_format == "dummy":
+        return DummyCheckpoint()
+    source = open_source(config.model, config.revision, config.download_dir)
+    files = map(open_weight_file, fetch_weight_files(source, config.load_format))
+    return FileCheckpoint(source.location, files, prefixes)
+
+
+class FileCheckpoint:
+    """Tensors in one or more files."""
+
+    def __init__(self, model: str, files: Iterable[WeightFile], prefixes: Sequence[str]) -> None:
+        self._model = model
+        self._homes: dict[str, tuple[WeightFile, str]] = {}
+        for file in files:
+            for stored_name in file.shapes:
+                name = reduce(str.removeprefix, prefixes, stored_name)
+                if name in self._homes:
+                    raise self._error(stored_name, "is stored twice")
+                self._homes[name] = (file, stored_name)
+        self._unread = set(self._homes)
+
+    def read(self, name: str, shape: Shape, part: Part, dtype: torch.dtype) -> Tensor:
+        if name not in self._homes:
+            raise self._error(name, "is missing")
+        self._unread.discard(name)
+        file, name = self._homes[name]
+        if file.shapes[name] != shape:
+            found = list(file.shapes[name])
+            raise self._error(name, f"has shape {found}, but config.json implies {list(shape)}")
+        stored = file.view(name)[part]
+        tensor = stored.to(dtype)
+        if not _is_finite(tensor):
+            fault = f"overflows {dtype}" if _is_finite(stored) else "holds NaN or infinity"
+            raise self._error(name, fault)
+        return tensor
+
+    def tied(self, module: str, twin: str) -> str:
+        if f"{module}.weight" not in self._homes and f"{twin}.weight" in self._homes:
+            return twin
+        self._unread.discard(f"{twin}.weight")
+        return module
+
+    def check_all_read(self, ignored: str) -> None:
+        left = sorted(name for name in self._unread if not re.fullmatch(ignored, name))
+        if left:
+            others = f", nor have {len(left) - 1} more" if len(left) > 1 else ""
+            fault = f"has no place in the model that config.json describes{others}"
+            raise self._error(self._homes[left[0]][1], fault)
+
+    def _error(self, name: str, fault: str) -> ModelError:
+        return ModelError(f"{self._model}: tensor {name} {fault}")
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    # The extremes show any NaN or infinity, and unlike `isfinite` need no temporary.
+    return all(extreme.isfinite() for extreme in tensor.aminmax())
+
+
+class DummyCheckpoint:
+    """Small random weights, the same on every run and for every division among ranks."""
+
+    _POOL = 1 << 16
+
+    def read(self, name: str, shape: Shape, part: Part, dtype: torch.dtype) -> Tensor:
+        # Drawing billions of values would take minutes, so rows are windows on a short sequence.
+        generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+        pool = torch.rand(self._POOL + shape[-1], generator=generator) - 0.5
+        if len(shape) == 1:
+            centre = 1.0 if name.endswith(".weight") else 0.0
+            return (centre + 0.1 * pool[: shape[0]])[part].to(dtype)
+        windows = (pool * shape[1] ** -0.5).to(dtype).unfold(0, shape[1], 1)
+        starts = torch.randint(self._POOL, shape[:1], generator=generator)
+        return windows[:, part[1]][starts[part[0]]]
+
+    def tied(self, module: str, twin: str) -> str:
+        return module
+
+    def check_all_read(self, ignored: str) -> None:
+        pass

@@ -1,0 +1,136 @@
+"""Readers of weight files. They map a tensor only while it is in use, so no file stays resident."""
+
+import json
+import math
+import mmap
+import zipfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from lockstep.protos.errors import ModelError
+from lockstep.workers.loading.source import one_line
+
+_MAX_HEADER_BYTES = 100_000_000  # the safetensors format's own limit
+_FLOAT_TYPES = {
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+}
+
+
+class WeightFile(Protocol):
+    """Named tensors."""
+
+    @property
+    def shapes(self) -> Mapping[str, tuple[int, ...]]: ...
+
+    def view(self, name: str) -> Tensor:
+        """The whole tensor, of which only the pages that are touched are read."""
+
+
+@dataclass(frozen=True)
+class _Entry:
+    dtype: str
+    start: int
+    stop: int
+
+
+class SafetensorsFile:
+    """Read here since `safetensors` maps files whole, and names no tensor when one is cut short."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self._entries: dict[str, _Entry] = {}
+        try:
+            self._read_header()
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+            raise ModelError(f"{path} is not a safetensors file: {one_line(error)}") from error
+        size = path.stat().st_size
+        cut = [(entry.start, name) for name, entry in self._entries.items() if entry.stop > size]
+        if cut:
+            raise ModelError(f"{path} is truncated: it ends before tensor {min(cut)[1]} does")
+
+    def _read_header(self) -> None:
+        with self._path.open("rb") as file:
+            length = int.from_bytes(file.read(8), "little")
+            if not 0 < length <= min(_MAX_HEADER_BYTES, self._path.stat().st_size - 8):
+                raise ValueError("it has no whole header (is it truncated, or a Git LFS pointer?)")
+            header = json.loads(file.read(length))
+        header.pop("__metadata__", None)
+        for name, entry in header.items():
+            start, stop = map(int, entry["data_offsets"])
+            if not 0 <= start <= stop:
+                raise ValueError(f"tensor {name} has the offsets {start} and {stop}")
+            self.shapes[name] = tuple(map(int, entry["shape"]))
+            self._entries[name] = _Entry(str(entry["dtype"]), 8 + length + start, 8 + length + stop)
+
+    def view(self, name: str) -> Tensor:
+        entry, shape = self._entries[name], self.shapes[name]
+        dtype = _FLOAT_TYPES.get(entry.dtype)
+        if dtype is None:
+            raise ModelError(
+                f"tensor {name} in {self._path} has the unsupported type {entry.dtype}"
+            )
+        if entry.stop - entry.start != math.prod(shape) * dtype.itemsize:
+            raise ModelError(f"tensor {name} in {self._path} has the wrong size for its shape")
+        skip = entry.start % mmap.ALLOCATIONGRANULARITY
+        first = entry.start - skip
+        with self._path.open("rb") as file:
+            pages = mmap.mmap(
+                file.fileno(), entry.stop - first, access=mmap.ACCESS_COPY, offset=first
+            )
+        if skip % dtype.itemsize:
+            # Early writers did not pad the header, and kernels may assume aligned values.
+            return torch.frombuffer(pages, dtype=torch.uint8)[skip:].clone().view(dtype).view(shape)
+        return torch.frombuffer(pages, dtype=dtype, offset=skip).view(shape)
+
+
+class PickleFile:
+    """A file from `torch.save`, loaded with `weights_only=True` so that it can run no code."""
+
+    # torch maps the file whole. Mapping it afresh, this many times in all, lets go of what was read.
+    _REMAPS = 16
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._mappable = zipfile.is_zipfile(path)  # files from before torch 1.6 are not
+        self._tensors = self._load()
+        self._viewed_bytes = 0
+        self.shapes = {name: tuple(tensor.shape) for name, tensor in self._tensors.items()}
+
+    def _load(self) -> dict[str, Tensor]:
+        try:
+            tensors = torch.load(self._path, "cpu", weights_only=True, mmap=self._mappable)
+        except Exception as error:  # a damaged pickle can raise nearly anything
+            raise ModelError(
+                f"{self._path} is truncated, damaged, or holds more than tensors"
+                f" ({type(error).__name__})"
+            ) from error
+        if not isinstance(tensors, dict) or not all(map(torch.is_tensor, tensors.values())):
+            raise ModelError(f"{self._path} must hold a dict of tensors")
+        return tensors
+
+    def view(self, name: str) -> Tensor:
+        tensor = self._tensors[name].detach()
+        if tensor.dtype not in _FLOAT_TYPES.values():
+            raise ModelError(
+                f"tensor {name} in {self._path} has the unsupported type {tensor.dtype}"
+            )
+        self._viewed_bytes += tensor.nbytes
+        if self._mappable and self._viewed_bytes * self._REMAPS > self._path.stat().st_size:
+            self._tensors, self._viewed_bytes = self._load(), 0
+        return tensor
+
+
+def open_weight_file(path: Path) -> WeightFile:
+    try:
+        return SafetensorsFile(path) if path.suffix == ".safetensors" else PickleFile(path)
+    except OSError as error:
+        raise ModelError(f"cannot read {path}: {error}") from error

@@ -1,0 +1,144 @@
+"""Turns the model that a user names into plain data, once, without torch or `transformers`."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import get_args
+
+from lockstep.protos.config import DType, ModelConfig, Quantization, SpeculativeConfig
+from lockstep.protos.errors import ConfigError, ModelError
+from lockstep.protos.model import ModelBundle, ResolvedModel, TokenizerSpec
+from lockstep.workers.loading.generation import default_sampling, eos_token_ids
+from lockstep.workers.loading.source import Source, open_source
+from lockstep.workers.loading.tokenizer import load_tokenizer
+from lockstep.workers.loading.weight_files import fetch_weight_files
+from lockstep.workers.models.architecture import Architecture
+from lockstep.workers.models.families import describe
+from lockstep.workers.models.rope import LongRope
+from lockstep.workers.models.settings import Settings
+
+_DTYPES: dict[str, DType] = {name: name for name in get_args(DType)}
+
+
+def resolve_bundle(
+    config: ModelConfig, speculative: SpeculativeConfig | None = None
+) -> ModelBundle:
+    """The model, its tokenizer, and the draft model if there is one."""
+    model, source = _resolve_config(config)
+    tokenizer = _resolve_tokenizer(model, source)
+    if tokenizer.eos_token_id not in (None, *model.eos_token_ids):
+        assert tokenizer.eos_token_id is not None
+        model = replace(model, eos_token_ids=(*model.eos_token_ids, tokenizer.eos_token_id))
+    draft = None
+    if speculative and speculative.method == "draft_model":
+        draft = _resolve_draft(model, speculative)
+    # Last, so that any mistake shows before the long download.
+    _fetch_weights(model, source)
+    return ModelBundle(model, tokenizer, draft)
+
+
+def resolve_model(config: ModelConfig) -> ResolvedModel:
+    """The model alone. With `load_format="dummy"`, config.json is the only file that it needs."""
+    model, source = _resolve_config(config)
+    _fetch_weights(model, source)
+    return model
+
+
+def _resolve_config(config: ModelConfig) -> tuple[ResolvedModel, Source]:
+    if config.quantization not in (None, *get_args(Quantization)):
+        raise ConfigError(f"quantization={config.quantization!r} is not int8 or int4")
+    if config.download_dir is not None:
+        config = replace(
+            config, download_dir=str(Path(config.download_dir).expanduser().absolute())
+        )
+    source = open_source(config.model, config.revision, config.download_dir)
+    source.require("config.json")
+    hf_config = _override(source.read_json("config.json"), config.hf_overrides)
+    generation = source.read_json("generation_config.json")
+    try:
+        architecture = describe(hf_config)
+        model = ResolvedModel(
+            config=replace(config, model=source.location, revision=source.revision),
+            name=config.model,
+            hf_config=hf_config,
+            dtype=_dtype(config, hf_config),
+            vocab_size=architecture.vocab_size,
+            max_model_len=_max_model_len(config, architecture),
+            eos_token_ids=eos_token_ids(hf_config, generation, architecture.vocab_size),
+            default_sampling=default_sampling(generation),
+        )
+    except ModelError as error:
+        raise ModelError(f"{config.model}: {error}") from None
+    return model, source
+
+
+def _override(hf_config: dict[str, object], overrides: Mapping[str, object]) -> dict[str, object]:
+    """Replace keys. A model that nests its language model in `text_config` has them there."""
+    result = {**hf_config, **overrides}
+    nested = hf_config.get("text_config")
+    if isinstance(nested, dict):
+        inner = Settings(overrides, "hf_overrides").section("text_config").values
+        outer = {key: value for key, value in overrides.items() if key != "text_config"}
+        result["text_config"] = {**nested, **outer, **inner}
+    return result
+
+
+def _dtype(config: ModelConfig, hf_config: Mapping[str, object]) -> DType:
+    if config.dtype == "auto":
+        settings = Settings(hf_config)
+        return settings.choice(
+            "dtype" if "dtype" in settings else "torch_dtype", _DTYPES, "float32"
+        )
+    if config.dtype not in _DTYPES:
+        raise ConfigError(f"dtype={config.dtype!r} is not auto, {', '.join(_DTYPES)}")
+    return config.dtype
+
+
+def _max_model_len(config: ModelConfig, architecture: Architecture) -> int:
+    limit = architecture.max_positions
+    if config.max_model_len is None:
+        # LongRoPE's long factors make short prompts worse, so they have to be asked for.
+        rope = architecture.layers[0].rope
+        is_longrope = rope and isinstance(scaling := rope.scaling, LongRope)
+        return min(limit, scaling.trained) if is_longrope else limit
+    if not 1 <= config.max_model_len <= limit:
+        raise ConfigError(
+            f"max_model_len={config.max_model_len} must be from 1 to {limit},"
+            f" the longest context of {config.model}"
+        )
+    return config.max_model_len
+
+
+def _resolve_tokenizer(model: ResolvedModel, source: Source) -> TokenizerSpec:
+    config = model.config
+    if config.tokenizer not in (None, model.name) or config.tokenizer_revision is not None:
+        name = config.tokenizer or model.name
+        anchor = "tokenizer_config.json"
+        source = open_source(name, config.tokenizer_revision, config.download_dir, anchor)
+    return load_tokenizer(source, config.download_dir, config.trust_remote_code)
+
+
+def _resolve_draft(target: ResolvedModel, speculative: SpeculativeConfig) -> ResolvedModel:
+    if speculative.model is None:
+        raise ConfigError("speculative_config: the method draft_model needs a model")
+    draft, source = _resolve_config(
+        ModelConfig(
+            model=speculative.model,
+            download_dir=target.config.download_dir,
+            dtype=target.dtype,
+            quantization=target.config.quantization,
+            load_format="dummy" if target.config.load_format == "dummy" else "auto",
+        )
+    )
+    if draft.vocab_size != target.vocab_size:
+        raise ConfigError(
+            f"speculative_config: {draft.name} has a vocabulary of {draft.vocab_size},"
+            f" but {target.name} has one of {target.vocab_size}"
+        )
+    _fetch_weights(draft, source)
+    return replace(draft, max_model_len=min(draft.max_model_len, target.max_model_len))
+
+
+def _fetch_weights(model: ResolvedModel, source: Source) -> None:
+    if model.config.load_format != "dummy":
+        fetch_weight_files(source, model.config.load_format)

@@ -1,0 +1,39 @@
+"""Which files hold a model's weights. No torch."""
+
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path, PurePosixPath
+
+from lockstep.protos.errors import ConfigError, ModelError
+from lockstep.workers.loading.source import Source
+
+_FILES_BY_FORMAT = {
+    "auto": ("model.safetensors", "pytorch_model.bin"),
+    "safetensors": ("model.safetensors",),
+    "pt": ("pytorch_model.bin",),
+}
+_PARALLEL_DOWNLOADS = 8
+
+
+def fetch_weight_files(source: Source, load_format: str) -> list[Path]:
+    """Local paths to one format's weights, whole or sharded. No other file is downloaded."""
+    if load_format not in _FILES_BY_FORMAT:
+        raise ConfigError(f"load_format={load_format!r} is not auto, safetensors, pt or dummy")
+    filenames = _FILES_BY_FORMAT[load_format]
+    for filename in filenames:
+        if whole := source.find(filename):
+            return [whole]
+        if source.find(index := f"{filename}.index.json"):
+            with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
+                return list(pool.map(source.require, _shard_names(source, index)))
+    raise source.lacks(f"{' or '.join(filenames)}, whole or sharded")
+
+
+def _shard_names(source: Source, index: str) -> list[str]:
+    weight_map = source.read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise ModelError(f"{index} of {source.location} has no weight_map")
+    for name in weight_map.values():
+        path = PurePosixPath(str(name))
+        if not isinstance(name, str) or path.is_absolute() or ".." in path.parts:
+            raise ModelError(f"{index} of {source.location} names {name!r}, which is outside it")
+    return sorted(set(weight_map.values()))

@@ -1,0 +1,1 @@
+"""One decoder, and the descriptions that make it each family of models."""

@@ -1,0 +1,26 @@
+"""Mistral: Llama with a sliding window."""
+
+from dataclasses import replace
+
+from lockstep.workers.models.architecture import Architecture, sliding_layers
+from lockstep.workers.models.families.llama import llama
+from lockstep.workers.models.settings import Settings
+
+
+def mistral(config: Settings) -> Architecture:
+    config = config.with_defaults(
+        num_key_value_heads=8, max_position_embeddings=131_072, sliding_window=4096
+    )
+    return with_window(llama(config), config)
+
+
+def with_window(model: Architecture, config: Settings, first_layer: int = 0) -> Architecture:
+    """Apply `sliding_window`, if set, from `first_layer` on or as `layer_types` says."""
+    if "sliding_window" not in config:
+        return model
+    sliding = sliding_layers(config, [i >= first_layer for i in range(len(model.layers))])
+    layers = (
+        replace(layer, window=config.count("sliding_window")) if slides else layer
+        for layer, slides in zip(model.layers, sliding, strict=True)
+    )
+    return replace(model, layers=tuple(layers))

@@ -1,0 +1,170 @@
+"""The decoder's parts, as one rank holds them. They compute through kernel calls alone."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from lockstep.kernels.interface import (
+    Attention,
+    Exchange,
+    Kernels,
+    KVCache,
+    Norm,
+    Rows,
+    Step,
+    Weight,
+)
+from lockstep.workers.models.shares import Bounds
+
+
+@dataclass(frozen=True)
+class Rank:
+    """Where a part runs: a back end, and a place in a group. A lone rank has no exchange."""
+
+    kernels: Kernels
+    exchange: Exchange | None
+
+    @property
+    def index(self) -> int:
+        return self.exchange.rank if self.exchange else 0
+
+    @property
+    def group_size(self) -> int:
+        return self.exchange.size if self.exchange else 1
+
+    def share(self, bounds: Bounds) -> range:
+        return range(bounds[self.index], bounds[self.index + 1])
+
+    def columns(self, buffer: Tensor, bounds: Bounds) -> Tensor:
+        """This rank's columns of a full-width buffer."""
+        return buffer[:, bounds[self.index] : bounds[self.index + 1]]
+
+    def all_gather(self, rows: Rows, buffer: Tensor, bounds: Bounds) -> None:
+        if self.exchange:
+            self.kernels.all_gather(rows, self.exchange, buffer, bounds)
+
+    def all_reduce(self, rows: Rows, buffer: Tensor) -> None:
+        if self.exchange:
+            self.kernels.all_reduce(rows, self.exchange, buffer)
+
+
+class Linear(Protocol):
+    """A matmul between full-width buffers, which leaves the whole output on every rank."""
+
+    def __call__(self, rows: Rows, x: Tensor, out: Tensor) -> None: ...
+
+
+@dataclass(frozen=True)
+class ColumnLinear:
+    """Each rank computes some outputs whole, so no sum depends on the number of ranks."""
+
+    rank: Rank
+    weight: Weight
+    outputs: Bounds
+    inputs: Bounds | None = None  # set where each rank has only its own columns of `x`
+
+    def __call__(self, rows: Rows, x: Tensor, out: Tensor) -> None:
+        if self.inputs:
+            self.rank.all_gather(rows, x, self.inputs)
+        self.rank.kernels.linear(rows, x, self.weight, self.rank.columns(out, self.outputs))
+        self.rank.all_gather(rows, out, self.outputs)
+
+
+@dataclass(frozen=True)
+class RowLinear:
+    """Each rank sums over its own inputs: one exchange for two, but the bits follow the split."""
+
+    rank: Rank
+    weight: Weight  # only rank 0's has the bias
+    inputs: Bounds
+
+    def __call__(self, rows: Rows, x: Tensor, out: Tensor) -> None:
+        self.rank.kernels.linear(rows, self.rank.columns(x, self.inputs), self.weight, out)
+        self.rank.all_reduce(rows, out)
+
+
+@dataclass(frozen=True)
+class Embedding:
+    """Each rank looks up its share of the vocabulary. The rest add zeros, so the sum is exact."""
+
+    rank: Rank
+    table: Weight
+    first_id: int
+    scale: float
+
+    def __call__(self, tokens: Rows, out: Tensor) -> None:
+        self.rank.kernels.embed_tokens(tokens.step, self.table, out, self.first_id, self.scale)
+        self.rank.all_reduce(tokens, out)
+
+
+@dataclass(frozen=True)
+class SelfAttention:
+    """This rank's heads of one layer, in runs that each have a cache."""
+
+    rank: Rank
+    qkv: Weight  # Q, K and V of the first run, then of the next
+    runs: tuple[Attention, ...]
+    outputs: Bounds
+
+    @property
+    def qkv_width(self) -> int:
+        return sum(map(_qkv_width, self.runs))
+
+    def __call__(
+        self, step: Step, x: Tensor, caches: Sequence[KVCache], qkv: Tensor, out: Tensor
+    ) -> None:
+        """Fill this rank's columns of `out`."""
+        kernels = self.rank.kernels
+        kernels.linear(Rows(step, "tokens"), x, self.qkv, qkv)
+        out = self.rank.columns(out, self.outputs)
+        for run, cache in zip(self.runs, caches, strict=True):
+            read, written = _qkv_width(run), run.heads * run.head_dim
+            kernels.attend(step, qkv[:, :read], run, cache, out[:, :written])
+            qkv, out = qkv[:, read:], out[:, written:]
+
+
+def _qkv_width(run: Attention) -> int:
+    return (run.heads + 2 * run.kv_heads) * run.head_dim
+
+
+@dataclass(frozen=True)
+class Mlp:
+    """Each rank computes some of the inner values."""
+
+    rank: Rank
+    up: Weight  # with the gate and the activation
+    inner: Bounds
+    down: Linear
+
+    def __call__(self, rows: Rows, x: Tensor, inner: Tensor, out: Tensor) -> None:
+        self.rank.kernels.linear(rows, x, self.up, self.rank.columns(inner, self.inner))
+        self.down(rows, inner, out)
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One transformer block. An `_out_norm` acts on an output before it joins the residual."""
+
+    attention_norm: Norm
+    attention: SelfAttention
+    attention_out: Linear
+    attention_out_norm: Norm | None
+    mlp_norm: Norm
+    mlp: Mlp
+    mlp_out_norm: Norm | None
+
+
+@dataclass(frozen=True)
+class Parts:
+    """All that one rank holds of a model."""
+
+    embedding: Embedding
+    project_in: Linear | None
+    positions: Weight | None
+    layers: tuple[Layer, ...]
+    final_norm: Norm | None
+    project_out: Linear | None
+    head: Linear
+    weight_bytes: int

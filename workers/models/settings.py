@@ -1,0 +1,84 @@
+"""Typed access to config.json, with errors that name the key."""
+
+import math
+from collections.abc import Mapping
+from typing import NoReturn, TypeVar
+
+from lockstep.protos.errors import ModelError
+
+T = TypeVar("T")
+
+
+class Settings:
+    """One JSON object. A key that is absent or null takes the default, and is required if none."""
+
+    def __init__(self, values: Mapping[str, object], where: str = "config.json") -> None:
+        self.values = values
+        self._where = where
+
+    def __contains__(self, key: str) -> bool:
+        return self.values.get(key) is not None
+
+    def with_defaults(self, **defaults: object) -> "Settings":
+        """Fill in absent keys. A null stays: it is how a config turns a feature off."""
+        return Settings({**defaults, **self.values}, self._where)
+
+    def with_values(self, **values: object) -> "Settings":
+        return Settings({**self.values, **values}, self._where)
+
+    def count(self, key: str, default: int | None = None, *, least: int = 1) -> int:
+        value = self._get(key, default)
+        if isinstance(value, bool) or not isinstance(value, int) or value < least:
+            self.refuse(key, f"must be an integer of at least {least}")
+        return value
+
+    def real(self, key: str, default: float | None = None) -> float:
+        value = self._get(key, default)
+        if not _is_positive(value):
+            self.refuse(key, "must be a positive number")
+        assert isinstance(value, int | float)
+        return float(value)
+
+    def reals(self, key: str, length: int) -> tuple[float, ...]:
+        value = self._get(key, None)
+        if not isinstance(value, list) or len(value) != length or not all(map(_is_positive, value)):
+            self.refuse(key, f"must be a list of {length} positive numbers")
+        return tuple(value)
+
+    def flag(self, key: str, default: bool) -> bool:
+        value = self._get(key, default)
+        if not isinstance(value, bool):
+            self.refuse(key, "must be true or false")
+        return value
+
+    def choice(self, key: str, options: Mapping[str, T], default: str | None = None) -> T:
+        value = self._get(key, default)
+        if not isinstance(value, str) or value not in options:
+            self.refuse(key, f"is not supported; the choices are {', '.join(options)}")
+        return options[value]
+
+    def section(self, key: str) -> "Settings":
+        value = self._get(key, {})
+        if not isinstance(value, dict):
+            self.refuse(key, "must be an object")
+        return Settings(value, f"{self._where}: {key}")
+
+    def forbid(self, *keys: str) -> None:
+        """Refuse a config that turns any of these on."""
+        for key in keys:
+            if self.values.get(key):
+                self.refuse(key, "is not supported")
+
+    def refuse(self, key: str, reason: str) -> NoReturn:
+        raise ModelError(f"{self._where}: {key}={self.values.get(key)!r:.80} {reason}")
+
+    def _get(self, key: str, default: object) -> object:
+        if key in self:
+            return self.values[key]
+        if default is None:
+            raise ModelError(f"{self._where}: {key} is missing")
+        return default
+
+
+def _is_positive(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and 0 < value < math.inf
