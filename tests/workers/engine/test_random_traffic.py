@@ -1,0 +1,147 @@
+"""Seeded traffic through engines of random shapes, over a model that shows any paging fault."""
+
+import random
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+
+from lockstep.protos.sequences import Submission, TokenSampling
+from lockstep.workers.engine.drafters import ModelDrafter
+from lockstep.workers.engine.speculation import Speculator
+from tests.support.engine_runs import step_into
+from tests.support.fake_engine import (
+    POISON,
+    VOCAB_SIZE,
+    FakeModel,
+    expected_logprob,
+    expected_output,
+    fake_engine,
+    fake_limits,
+)
+
+
+class SloppyModel(FakeModel):
+    """A draft model that is right most of the time."""
+
+    def sample(self, inputs):
+        samples = super().sample(inputs)
+        samples.token_ids[samples.token_ids % 5 == 1] = 2
+        return samples
+
+
+def random_engine(rng, mode):
+    limits = fake_limits(
+        page_size=rng.choice([1, 2, 4, 16]),
+        max_seqs=rng.choice([1, 3, 16]),
+        max_tokens=rng.choice([1, 5, 16, 128]),
+        max_logit_rows=rng.choice([2, 7, None]),
+        max_model_len=64,
+    )
+    options = {"overlap": mode == "overlap"}
+    if mode == "draft":
+        drafter = ModelDrafter(SloppyModel(limits), limits, 50, VOCAB_SIZE, cost=0.0)
+        options["speculator"] = Speculator(drafter, max_depth=4, balance_rows=100)
+    ticks = iter(range(10**9))
+    return fake_engine(
+        rng.choice([48, 80, 400]) // limits.page_size,
+        limits,
+        prefix_caching=rng.random() < 0.7,
+        clock=lambda: next(ticks) / 10,
+        **options,
+    )
+
+
+def random_submission(rng, sequence_id, stems):
+    stem = rng.choice(stems)
+    prompt = stem[: rng.randint(1, len(stem))] + tuple(rng.choices(range(3), k=rng.randint(0, 6)))
+    sampling = TokenSampling(
+        max_tokens=rng.choice([0, 1, 2, 10, 40]),
+        seed=rng.randrange(3),
+        temperature=rng.choice([0.0, 1.0]),
+        ignore_eos=rng.random() < 0.5,
+        stop_token_ids=rng.choice([(), (5, 6)]),
+        logprobs=rng.choice([None, 0]),
+        prompt_logprobs=rng.choice([None, None, 1]),
+    )
+    return Submission(
+        sequence_id,
+        prompt,
+        sampling,
+        choice=rng.randrange(2),
+        family=rng.choice([None, 1, 2]),
+        priority=rng.choice([0, 0, -1, 3]),
+        cache_salt=rng.choice(["", "", "tenant"]),
+        pinned_tokens=rng.choice([0, 0, 0, 16]),
+    )
+
+
+def check_references(engine):
+    """Every page's count is the number of sequences that hold it."""
+    scheduler = engine._scheduler
+    held = Counter(page for sequence in scheduler.running for page in sequence.pages)
+    assert {page: n for page, n in enumerate(scheduler.pool._references) if n} == held
+    assert engine.load.used_pages == len(held)
+
+
+def check_outcome(submission, outcome, longest):
+    prompt, sampling = submission.prompt_ids, submission.sampling
+    if POISON in prompt:
+        assert outcome.finish == "error" and "not finite" in str(outcome.error)
+        return
+    output = expected_output(submission, longest)
+    assert outcome.finish in ("stop", "length") and outcome.token_ids == output
+    scores = [expected_logprob((prompt + output)[:n]) for n in range(1, len(prompt + output))]
+    if sampling.logprobs is not None:
+        assert [entry.logprob for entry in outcome.logprobs] == scores[len(prompt) - 1 :]
+    if sampling.prompt_logprobs is not None:
+        assert [entry.logprob for entry in outcome.prompt_logprobs] == scores[: len(prompt) - 1]
+
+
+def run_traffic(seed, mode):
+    rng = random.Random(seed)
+    engine = random_engine(rng, mode)
+    stems = [tuple(rng.choices(range(VOCAB_SIZE), k=36)) for _ in range(3)]
+    stems.append((*stems[0][:20], POISON, *stems[0][:9]))
+    to_come = [random_submission(rng, index, stems) for index in range(25)]
+    live, outcomes = {}, {}
+    for _ in range(20_000):
+        while to_come and rng.random() < 0.4:
+            live[to_come[-1].sequence_id] = to_come[-1]
+            engine.submit([to_come.pop()])
+        if live and rng.random() < 0.03:
+            engine.abort([live.pop(rng.choice(list(live))).sequence_id])
+        if live and rng.random() < 0.05:
+            known = rng.choice(list(live.values()))
+            if outcome := outcomes.get(known.sequence_id):
+                again = replace(known, output_ids=outcome.token_ids, attempt=known.attempt + 1)
+                live[known.sequence_id] = again
+                engine.submit([again])
+        report = step_into(engine, outcomes)
+        check_references(engine)
+        for update in report.updates if report else ():
+            assert update.attempt == live[update.sequence_id].attempt
+            if update.finish:
+                submission, outcome = live.pop(update.sequence_id), outcomes[update.sequence_id]
+                check_outcome(submission, outcome, engine.capacity.max_sequence_tokens)
+        if not (to_come or engine.has_work):
+            break
+    load = engine.load
+    assert not live and not engine.has_work
+    assert (load.running, load.waiting, load.preempted, load.used_pages) == (0, 0, 0, 0)
+    return load
+
+
+@pytest.mark.parametrize("mode", ["plain", "overlap", "draft"])
+def test_every_sequence_gets_its_own_tokens_and_no_page_is_lost(mode):
+    loads = []
+    for seed in range(120):
+        try:
+            loads.append(run_traffic(seed, mode))
+        except Exception as error:
+            raise AssertionError(f"seed {seed}") from error
+    assert sum(load.preemptions for load in loads) > 50
+    assert sum(load.prefix_hit_tokens for load in loads) > 1000
+    if mode == "draft":
+        drafted = sum(load.draft_tokens for load in loads)
+        assert 0.4 * drafted < sum(load.accepted_draft_tokens for load in loads) < drafted

@@ -1,0 +1,1 @@
+"""One group's engine: plan a step, execute it, apply its tokens."""

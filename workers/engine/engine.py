@@ -1,0 +1,223 @@
+"""The engine's step: plan, execute, apply."""
+
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from lockstep.kernels.inputs import PendingSamples, StepInputs
+from lockstep.protos.errors import GenerationError
+from lockstep.protos.sequences import (
+    GroupCapacity,
+    GroupLoad,
+    SequenceUpdate,
+    StepReport,
+    Submission,
+)
+from lockstep.workers.engine.apply import NotFiniteError, SampledRows, apply_work, update_of
+from lockstep.workers.engine.executor import Executor
+from lockstep.workers.engine.grammar import GrammarCompiler
+from lockstep.workers.engine.intake import Intake
+from lockstep.workers.engine.plan import Plan, fill_placeholders, step_inputs
+from lockstep.workers.engine.sampling import SamplingBatch, Vocabulary, as_generation_error
+from lockstep.workers.engine.scheduler import Scheduler
+from lockstep.workers.engine.sequence import Sequence
+from lockstep.workers.engine.speculation import Speculator
+
+
+@dataclass(slots=True)
+class _Step:
+    """A plan on its way through the executor."""
+
+    plan: Plan
+    inputs: StepInputs
+    scheduler_s: float
+    launched_s: float = 0.0
+    forward_s: float = 0.0
+    samples: PendingSamples | None = None
+
+
+class Engine:
+    """Generates tokens for one group. One thread at a time may use it.
+
+    `overlap` is for executors that compute in the background: each step is planned while the one
+    before runs, and that one is applied while this one runs. It excludes a `speculator`, which
+    needs the latest token to draft from.
+    """
+
+    def __init__(
+        self,
+        executor: Executor,
+        scheduler: Scheduler,
+        vocabulary: Vocabulary,
+        max_model_len: int,
+        *,
+        grammars: GrammarCompiler | None = None,
+        speculator: Speculator | None = None,
+        overlap: bool = False,
+        clock: Callable[[], float] = time.monotonic,
+        on_close: Callable[[], None] | None = None,
+    ) -> None:
+        if overlap and speculator:
+            raise ValueError("an engine cannot both overlap its steps and speculate")
+        limits, num_pages = scheduler.limits, scheduler.pool.num_pages
+        longest = min(max_model_len, num_pages * limits.page_size)
+        self.capacity = GroupCapacity(num_pages, limits.page_size, limits.max_seqs, longest)
+        self.clock = clock
+        self._executor: Executor | None = executor
+        self._scheduler = scheduler
+        self._vocabulary = vocabulary
+        self._grammars = grammars
+        self._speculator = speculator
+        self._overlap = overlap
+        self._on_close = on_close
+        self._intake = Intake(vocabulary, longest, grammars)
+        self._sequences: dict[int, Sequence] = {}
+        self._in_flight: _Step | None = None
+        self._updates: list[SequenceUpdate] = []
+        self._owes_report = False
+
+    @property
+    def has_work(self) -> bool:
+        """Whether `step` has anything left to compute or to report."""
+        return bool(self._sequences or self._in_flight or self._updates or self._owes_report)
+
+    @property
+    def load(self) -> GroupLoad:
+        """The gauges and counters now."""
+        return self._scheduler.load
+
+    def step(self) -> StepReport | None:
+        """Advance by one batch. None means that nothing could run yet."""
+        before, self._in_flight = self._in_flight, None
+        step = self._plan()
+        if step:
+            if before and before.samples:
+                fill_placeholders(step.inputs, step.plan, before.samples.result())
+            self._forward(step)
+        if before:
+            self._apply(before)
+        if step:
+            self._sample(step)
+            if self._overlap:
+                self._in_flight = step
+            else:
+                self._apply(step)
+        if not (step or before or self._updates or self._owes_report):
+            return None
+        report = StepReport(tuple(self._updates), self.load)
+        self._updates, self._owes_report = [], False
+        return report
+
+    def submit(self, submissions: Iterable[Submission], arrived_s: float | None = None) -> None:
+        """Queue sequences. One that is here already is replaced only by a higher attempt."""
+        arrived_s = self.clock() if arrived_s is None else arrived_s
+        for submission in submissions:
+            if known := self._sequences.get(submission.sequence_id):
+                if submission.attempt <= known.submission.attempt:
+                    continue
+                self._remove(known)
+            self._accept(submission, arrived_s)
+
+    def abort(self, sequence_ids: Iterable[int]) -> None:
+        """Free these sequences, with no further update. Unknown ids are ignored."""
+        aborted = set(sequence_ids)
+        for sequence_id in aborted:
+            if sequence := self._sequences.get(sequence_id):
+                self._remove(sequence)
+        self._updates = [u for u in self._updates if u.sequence_id not in aborted]
+        self._owes_report = True
+
+    def abort_all(self) -> None:
+        """Free every sequence."""
+        self._updates = []
+        self.abort(self._sequences)
+
+    def close(self) -> None:
+        """Stop the followers and let go of the model. Closing twice does nothing."""
+        on_close = self._on_close
+        self._executor = self._speculator = self._in_flight = self._on_close = None
+        if self._grammars:
+            self._grammars.close()
+        if on_close:
+            on_close()
+
+    def _accept(self, submission: Submission, arrived_s: float) -> None:
+        try:
+            sequence = self._intake.accept(submission, arrived_s)
+        except Exception as error:
+            refusal = SequenceUpdate(submission.sequence_id, submission.attempt, (), "error")
+            refusal.error = as_generation_error(error)
+            self._updates.append(refusal)
+            return
+        if submission.output_ids and len(sequence.tokens) >= sequence.max_len:
+            self._updates.append(update_of(sequence, (), "length"))
+        else:
+            self._sequences[submission.sequence_id] = sequence
+            self._scheduler.add(sequence)
+
+    def _plan(self) -> _Step | None:
+        started_s = self.clock()
+        if not (plan := self._scheduler.plan(started_s)):
+            return None
+        scheduler_s = self.clock() - started_s
+        if self._speculator:
+            plan = self._speculator.add_drafts(plan, self._scheduler)
+        return _Step(plan, step_inputs(plan), scheduler_s)
+
+    def _forward(self, step: _Step) -> None:
+        assert self._executor, "the engine is closed"
+        step.launched_s = self.clock()
+        self._executor.forward(step.inputs)
+        step.forward_s = self.clock() - step.launched_s
+
+    def _sample(self, step: _Step) -> None:
+        batch = SamplingBatch(step.plan, self._vocabulary)
+        for sequence, error in batch.failures:
+            self._fail(sequence, error)
+        if batch.rows and self._executor:
+            step.samples = self._executor.sample(batch.inputs())
+
+    def _apply(self, step: _Step) -> None:
+        sampled = SampledRows(step.samples.result()) if step.samples else None
+        execute_s = self.clock() - step.launched_s
+        # In the background, a forward pass is seen to end only when its samples arrive.
+        forward_s = execute_s if self._overlap else step.forward_s
+        end = 0
+        for work in step.plan:
+            sequence, row, end = work.sequence, end, end + work.logit_rows
+            if sequence.done:
+                continue
+            sequence.scheduler_s += step.scheduler_s
+            sequence.forward_s += forward_s
+            sequence.execute_s += execute_s
+            try:
+                update = apply_work(work, sampled, row) if sampled else None
+            except NotFiniteError as error:
+                self._fail(sequence, error.for_owner(), poisoned=True)
+            except Exception as error:
+                self._fail(sequence, as_generation_error(error))
+            else:
+                if update:
+                    self._deliver(sequence, update, drafted=len(work.draft))
+
+    def _deliver(self, sequence: Sequence, update: SequenceUpdate, drafted: int) -> None:
+        self._updates.append(update)
+        if drafted and self._speculator:
+            accepted = len(update.token_ids) - 1
+            self._speculator.observe(sequence, drafted, accepted)
+            self._scheduler.count_draft(drafted, accepted)
+        if update.finish:
+            self._remove(sequence)
+
+    def _fail(self, sequence: Sequence, error: GenerationError, poisoned: bool = False) -> None:
+        update = update_of(sequence, (), "error")
+        update.error = error
+        self._updates.append(update)
+        self._remove(sequence, poisoned)
+
+    def _remove(self, sequence: Sequence, poisoned: bool = False) -> None:
+        sequence.done = True
+        del self._sequences[sequence.submission.sequence_id]
+        self._scheduler.remove(sequence, poisoned=poisoned)
+        if sequence.grammar:
+            sequence.grammar.cancel()

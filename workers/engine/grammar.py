@@ -1,0 +1,106 @@
+"""Structured output: llguidance matchers, compiled and replayed off the engine thread."""
+
+import threading
+from array import array
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import lru_cache
+from typing import TYPE_CHECKING
+
+from lockstep.protos.errors import GenerationError
+from lockstep.protos.sequences import Submission
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+_COMPILER_THREADS = 4  # so that one slow grammar holds up no other
+_CACHED_GRAMMARS = 32
+
+
+class GrammarCompiler:
+    """Makes matchers for one model. It costs nothing until the first grammar."""
+
+    def __init__(self, tokenizer_json: str, vocab_size: int, eos_ids: tuple[int, ...]) -> None:
+        self._tokenizer_json = tokenizer_json
+        self._vocab_size = vocab_size
+        self._eos_ids = eos_ids
+        self._tokenizer: LLTokenizer | None = None
+        self._lock = threading.Lock()
+        self._threads = ThreadPoolExecutor(_COMPILER_THREADS, "lockstep-grammar")
+        self._compiled = lru_cache(_CACHED_GRAMMARS)(self._compile)
+
+    def start(self, grammar: str, output_ids: tuple[int, ...]) -> "Future[LLMatcher]":
+        """Begin to make a matcher that has consumed `output_ids`."""
+        return self._threads.submit(self._replay, grammar, output_ids)
+
+    def close(self) -> None:
+        """Drop the work that has not begun."""
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        self._compiled.cache_clear()
+
+    def _replay(self, grammar: str, output_ids: tuple[int, ...]) -> "LLMatcher":
+        compiled = self._compiled(grammar)
+        with self._lock:
+            matcher = compiled.deep_copy()
+        for token in output_ids:  # one at a time, which lets the engine thread have the GIL
+            matcher.consume_token(token)
+        matcher.compute_bitmask()  # the first mask builds most of the lexer
+        return matcher
+
+    def _compile(self, grammar: str) -> "LLMatcher":
+        from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+        if not self._eos_ids:
+            raise GenerationError("structured output needs a model that has an EOS token")
+        with self._lock:
+            if self._tokenizer is None:
+                self._tokenizer = LLTokenizer(
+                    self._tokenizer_json, self._vocab_size, list(self._eos_ids)
+                )
+        limits = LLParserLimits(verbose_errors=False)
+        return LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
+
+
+class Grammar:
+    """One sequence's place in its grammar."""
+
+    def __init__(self, compiler: GrammarCompiler, grammar: str, submission: Submission) -> None:
+        self._compiler = compiler
+        self._grammar = grammar
+        self._output_ids = submission.output_ids
+        self._consumed = len(submission.prompt_ids) + len(submission.output_ids)
+        self._matcher: Future[LLMatcher] | None = None
+
+    def ready(self) -> bool:
+        """Whether `masks` can answer at once.
+
+        The first call begins the compilation, so sequences that only wait hold no matcher.
+        """
+        if self._matcher is None:
+            self._matcher = self._compiler.start(self._grammar, self._output_ids)
+        return self._matcher.done()
+
+    def cancel(self) -> None:
+        """Skip the compilation, if it has not begun."""
+        if self._matcher is not None:
+            self._matcher.cancel()
+
+    def masks(self, tokens: "array[int]", draft: tuple[int, ...]) -> list[tuple[bytes, bool]]:
+        """The allowed tokens after `tokens` and after each draft token, and whether only EOS is.
+
+        Nothing is allowed after a draft token that the grammar refuses.
+        """
+        assert self._matcher is not None
+        matcher = self._matcher.result()
+        matcher.consume_tokens(tokens[self._consumed :].tolist())
+        self._consumed = len(tokens)
+        masks = [(matcher.compute_bitmask(), matcher.is_stopped())]
+        if matcher.is_error():
+            reason = matcher.get_error().partition("\n")[0]
+            raise GenerationError(f"the structured output's grammar cannot be followed: {reason}")
+        if draft:
+            matcher = matcher.deep_copy()  # not every grammar can be rolled back
+        for token in draft:
+            matcher.consume_token(token)
+            bits = matcher.compute_bitmask()
+            masks.append((bytes(len(bits)) if matcher.is_error() else bits, matcher.is_stopped()))
+        return masks

@@ -1,0 +1,212 @@
+"""Starts one rank of a group. Every rank makes the same collective calls here, in one order."""
+
+import logging
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, cast
+
+import torch
+
+from lockstep.kernels.inputs import StepLimits
+from lockstep.kernels.interface import Exchange, Kernels, Step
+from lockstep.protos.config import GroupConfig, SpeculativeConfig
+from lockstep.protos.model import ModelBundle
+from lockstep.workers.engine.backends import build_kernels, kv_dtype_of, startup_errors
+from lockstep.workers.engine.drafters import ModelDrafter, NgramDrafter
+from lockstep.workers.engine.engine import Engine
+from lockstep.workers.engine.executor import Executor, Follower, Leader, dismiss_followers
+from lockstep.workers.engine.grammar import GrammarCompiler
+from lockstep.workers.engine.host import HostShare, memory_limits
+from lockstep.workers.engine.host_memory import count_host_pages
+from lockstep.workers.engine.runner import ModelRunner
+from lockstep.workers.engine.sampling import Vocabulary
+from lockstep.workers.engine.scheduler import Scheduler
+from lockstep.workers.engine.speculation import Drafter, Speculator
+from lockstep.workers.models.decoder import Decoder, load_decoder
+
+if TYPE_CHECKING:
+    from lockstep.kernels.cuda.backend import CudaKernels
+
+__all__ = ["HostShare", "start_engine", "start_follower"]
+
+logger = logging.getLogger(__name__)
+
+# Prompt logprobs and drafts use the logit rows that running sequences leave spare.
+_FEWEST_LOGIT_ROWS = 64
+# The rows at which a step's arithmetic takes about as long as reading its weights.
+_BALANCE_ROWS = {"cpu": 8.0, "cuda": 128.0}
+_ALONE = HostShare()
+
+
+@dataclass(frozen=True)
+class _Rank:
+    """What leaders and followers both have."""
+
+    kernels: Kernels
+    limits: StepLimits
+    num_pages: int
+    executors: list[Executor]  # the served model, then any draft model
+    weight_bytes: list[int]
+
+
+def start_engine(
+    bundle: ModelBundle,
+    config: GroupConfig,
+    exchange: Exchange | None = None,
+    host: HostShare = _ALONE,
+) -> Engine:
+    """Load the leader's share of the model, and make the group's engine."""
+    link = exchange if exchange is not None and exchange.size > 1 else None
+    model, rank = bundle.model, _start_rank(bundle, config, link, host)
+    executors = rank.executors
+    if link is not None:
+        executors = [Leader(executor, link, index) for index, executor in enumerate(executors)]
+    speculator = None
+    if config.speculative is not None:
+        drafter = _drafter(bundle, config.speculative, rank, executors)
+        speculator = _speculator(drafter, config.speculative, config.device.device)
+    return Engine(
+        executors[0],
+        Scheduler(rank.limits, rank.num_pages, config.cache.enable_prefix_caching),
+        Vocabulary(model.vocab_size, model.eos_token_ids),
+        model.max_model_len,
+        grammars=GrammarCompiler(
+            bundle.tokenizer.tokenizer_json, model.vocab_size, model.eos_token_ids
+        ),
+        speculator=speculator,
+        overlap=config.device.device == "cuda" and speculator is None,
+        on_close=partial(_stop_rank, rank.kernels, link),
+    )
+
+
+def start_follower(
+    bundle: ModelBundle, config: GroupConfig, exchange: Exchange, host: HostShare = _ALONE
+) -> Follower:
+    """Load another rank's share of the model."""
+    rank = _start_rank(bundle, config, exchange, host)
+    return Follower(rank.executors, exchange, on_stop=partial(_stop_rank, rank.kernels, None))
+
+
+def step_limits(config: GroupConfig, max_model_len: int) -> StepLimits:
+    """The largest step that the scheduler will plan."""
+    max_tokens, page_size = config.scheduler.max_num_batched_tokens, config.cache.block_size
+    max_seqs = min(config.scheduler.max_num_seqs, max_tokens)
+    depth = config.speculative.num_speculative_tokens if config.speculative else 0
+    return StepLimits(
+        max_tokens=max_tokens,
+        max_seqs=max_seqs,
+        max_logit_rows=min(max_tokens, max(max_seqs + depth, _FEWEST_LOGIT_ROWS)),
+        max_pages_per_seq=-(-max_model_len // page_size),
+        page_size=page_size,
+    )
+
+
+@startup_errors()
+def _start_rank(
+    bundle: ModelBundle, config: GroupConfig, exchange: Exchange | None, host: HostShare
+) -> _Rank:
+    models = [model for model in (bundle.model, bundle.draft) if model is not None]
+    limits = step_limits(config, bundle.model.max_model_len)
+    kv_dtype = kv_dtype_of(config.cache, config.device, bundle.model.dtype)
+    kernels = build_kernels(config.device, bundle.model.dtype, host)
+    loaded = []
+    for model in models:
+        step = kernels.new_step(limits)
+        loaded.append((load_decoder(model, kernels, step, exchange), step))
+    _least(0, exchange)  # free memory is measured once every rank has its weights
+    own_pages = _count_pages(kernels, loaded, config, kv_dtype, bundle.model.max_model_len, host)
+    num_pages = _least(own_pages, exchange)
+    runners = [ModelRunner(kernels, *parts, num_pages, kv_dtype) for parts in loaded]
+    for model, runner in zip(models, runners, strict=True):
+        runner.warm_up(model.name)
+    if exchange is None or exchange.rank == 0:
+        logger.info("Kernels: %s", kernels.description)
+        _log_pool(num_pages, limits, kv_dtype, loaded, bundle.model.max_model_len)
+    weight_bytes = [decoder.weight_bytes for decoder, _ in loaded]
+    return _Rank(kernels, limits, num_pages, list(runners), weight_bytes)
+
+
+def _stop_rank(kernels: Kernels, followers: Exchange | None) -> None:
+    if followers is not None:
+        dismiss_followers(followers)
+    # NCCL cannot be shut down while CUDA graphs hold its collectives.
+    if close := getattr(kernels, "close", None):
+        close()
+
+
+def _count_pages(
+    kernels: Kernels,
+    loaded: list[tuple[Decoder, Step]],
+    config: GroupConfig,
+    kv_dtype: torch.dtype,
+    max_model_len: int,
+    host: HostShare,
+) -> int:
+    if config.device.device == "cuda":
+        from lockstep.workers.engine.gpu_memory import count_gpu_pages
+
+        cuda = cast("CudaKernels", kernels)
+        return count_gpu_pages(cuda, loaded, config.cache, kv_dtype, max_model_len)
+    return count_host_pages(
+        memory_limits(),
+        host.ranks_on_host,
+        sum(decoder.kv_page_bytes(kv_dtype) for decoder, _ in loaded),
+        loaded[0][1].limits,
+        config.cache.num_gpu_blocks_override,
+    )
+
+
+def _least(own: int, exchange: Exchange | None) -> int:
+    """The least of every rank's number."""
+    if exchange is None:
+        return own
+    return min(
+        int(exchange.broadcast(b"%d" % own if source == exchange.rank else None, source))
+        for source in range(exchange.size)
+    )
+
+
+def _log_pool(
+    num_pages: int,
+    limits: StepLimits,
+    kv_dtype: torch.dtype,
+    loaded: list[tuple[Decoder, Step]],
+    max_model_len: int,
+) -> None:
+    tokens = num_pages * limits.page_size
+    logger.info(
+        "KV cache: %d pages of %d tokens in %s (%.2f GiB a rank), for %.1f sequences of %d tokens",
+        num_pages,
+        limits.page_size,
+        str(kv_dtype).removeprefix("torch."),
+        num_pages * sum(decoder.kv_page_bytes(kv_dtype) for decoder, _ in loaded) / 2**30,
+        tokens / max_model_len,
+        max_model_len,
+    )
+    if tokens < max_model_len:
+        logger.warning(
+            "The KV cache limits a sequence to %d tokens, below the model's %d",
+            tokens,
+            max_model_len,
+        )
+
+
+def _drafter(
+    bundle: ModelBundle, config: SpeculativeConfig, rank: _Rank, executors: list[Executor]
+) -> Drafter:
+    if bundle.draft is None:
+        return NgramDrafter(config.prompt_lookup_min, config.prompt_lookup_max)
+    cost = rank.weight_bytes[1] / rank.weight_bytes[0]
+    draft_len, vocab_size = bundle.draft.max_model_len, bundle.model.vocab_size
+    return ModelDrafter(executors[1], rank.limits, draft_len, vocab_size, cost)
+
+
+def _speculator(drafter: Drafter, config: SpeculativeConfig, device: str) -> Speculator:
+    speculator = Speculator(drafter, config.num_speculative_tokens, _BALANCE_ROWS[device])
+    if not speculator.can_pay():
+        logger.warning(
+            "The draft model is %.0f%% of the served model's size, so drafting would only slow "
+            "it down and stays off: choose a smaller one",
+            100 * drafter.cost,
+        )
+    return speculator
