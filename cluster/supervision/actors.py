@@ -1,0 +1,125 @@
+"""Starting, hearing and killing actors."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+import ray
+from ray.exceptions import ActorDiedError, RayActorError, RayTaskError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from lockstep.cluster.supervision.messages import LogLine
+from lockstep.protos.errors import LockstepError, StartupError
+
+# Ray types a handle by the class's methods, which it then replaces with `.remote` stubs.
+Actor = Any
+
+NAMESPACE = "lockstep"
+
+
+def supervisor_name(name: str) -> str:
+    """The name that `attach` looks up."""
+    return f"{name}/supervisor"
+
+
+def spawn(
+    cls: type, name: str, supervisor: Actor, arguments: tuple[Any, ...], prefix: str, **options: Any
+) -> Actor:
+    """Start a plain class as a named actor, whose log lines reach the supervisor under `prefix`."""
+
+    class Shell(cls):  # type: ignore[misc]
+        def __init__(self, listener: Actor, *arguments: Any) -> None:
+            relay_logs(listener.relay.remote, prefix)
+            super().__init__(*arguments)
+
+        def __repr__(self) -> str:
+            return name
+
+    Shell.__name__ = Shell.__qualname__ = cls.__name__
+    options = {"num_cpus": 0, "max_restarts": 0, "name": name, **options}
+    return ray.remote(Shell).options(**options).remote(supervisor, *arguments)
+
+
+def this_node() -> NodeAffinitySchedulingStrategy:
+    return NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+
+
+class _Relay(logging.Handler):
+    def __init__(self, send: Callable[[LogLine], object], prefix: str) -> None:
+        super().__init__()
+        self._send = send
+        self._prefix = prefix
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with contextlib.suppress(Exception):  # a log line is not worth a failure
+            self._send(LogLine.of(record, self._prefix))
+
+
+def relay_logs(send: Callable[[LogLine], object], prefix: str = "") -> None:
+    """Send this actor's log lines on, and write them to its own file in Ray's logs too."""
+    to_file = logging.StreamHandler()
+    to_file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    logger = logging.getLogger("lockstep")
+    logger.handlers = [to_file, _Relay(send, prefix)]
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+
+
+def cause_of(error: BaseException, who: str) -> LockstepError:
+    """An actor's error without Ray's wrapping. Ours keep their class and their words."""
+    if isinstance(error, ActorDiedError) and error.actor_init_failed:
+        error = getattr(error, "cause", None) or error
+    if isinstance(error, RayTaskError):
+        error = error.cause
+    if isinstance(error, LockstepError):
+        return error
+    if isinstance(error, RayActorError):
+        lines = str(error).strip().splitlines()
+        if error.actor_init_failed:
+            return StartupError(f"{who} failed: {lines[-1]}")
+        short_of_memory = "running low on memory" in str(error)
+        return StartupError(f"{who} died" + (": its node ran out of memory" * short_of_memory))
+    return StartupError(f"{who} failed: {type(error).__name__}: {error}")
+
+
+async def first_of(*waits: Coroutine[Any, Any, Any]) -> Any:
+    """The result, or the error, of whichever ends first. The others are cancelled."""
+    tasks = [asyncio.ensure_future(wait) for wait in waits]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return next(task for task in tasks if task in done).result()
+    finally:
+        for task in tasks:
+            if not task.cancel() and not task.cancelled():
+                task.exception()  # so that asyncio does not report it as lost
+
+
+async def all_of(*waits: Coroutine[Any, Any, Any]) -> list[Any]:
+    """Every result, or the first error, which cancels the others."""
+    tasks = [asyncio.ensure_future(wait) for wait in waits]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+async def answer(call: Any, who: str, timeout_s: float | None = None) -> Any:
+    """The result of an actor's call, or its cause of failure in our words.
+
+    The time limit runs in slices, so a pause of this process or of its whole machine does not
+    count as the other side's silence.
+    """
+    future = asyncio.ensure_future(call)
+    try:
+        for _ in range(10):
+            await asyncio.wait([future], timeout=None if timeout_s is None else timeout_s / 10)
+            if future.done():
+                return future.result()
+    except Exception as error:
+        raise cause_of(error, who) from None
+    finally:
+        future.cancel()
+    raise StartupError(f"{who} did not answer for {timeout_s:g} s")

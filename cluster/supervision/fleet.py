@@ -1,0 +1,123 @@
+"""The groups of a deployment, and changes in their number."""
+
+import asyncio
+import itertools
+import logging
+import time
+from collections.abc import Callable
+from typing import Any
+
+from lockstep.cluster.router.views import GroupInfo, RouterView
+from lockstep.cluster.supervision.actors import all_of
+from lockstep.cluster.supervision.group import Group
+from lockstep.cluster.supervision.messages import DRAIN_S
+from lockstep.cluster.supervision.placement import Placer, Seat
+from lockstep.cluster.supervision.ranks import Deployment, Ranks
+
+logger = logging.getLogger(__name__)
+
+
+class Fleet:
+    """`publish` gets the whole set of started groups whenever it changes."""
+
+    def __init__(
+        self,
+        deployment: Deployment,
+        placer: Placer,
+        publish: Callable[[list[GroupInfo]], None],
+        view: Callable[[], RouterView | None],
+    ) -> None:
+        self._deployment = deployment
+        self._placer = placer
+        self._publish = publish
+        self._view = view
+        self._epochs = itertools.count(1)
+        self._groups: dict[int, Group] = {}
+        self._seats: dict[int, list[Seat]] = {}
+        self._leaving: dict[int, asyncio.Task[None]] = {}
+
+    @property
+    def replicas(self) -> int:
+        return len(self._groups) - len(self._leaving)
+
+    async def start(self, replicas: int) -> None:
+        """Start the first groups, or raise the first error."""
+        self._placer.check(replicas)
+        for slot in range(replicas):
+            self._seats[slot] = self._placer.reserve(slot)
+        reserved = list(self._seats.values())
+        await self._placer.wait_placed([s for seats in reserved for s in seats], patient=False)
+        self._seats = dict(enumerate(await self._placer.pair(reserved)))
+        await all_of(*(self._add(slot).first_start() for slot in range(replicas)))
+
+    def resize(self, replicas: int) -> None:
+        """Begin the change. Groups that were given up are replaced; the least useful go first."""
+        if replicas > self.replicas:
+            self._placer.check(replicas)
+        staying = [group for slot, group in self._groups.items() if slot not in self._leaving]
+        staying.sort(key=lambda group: (group.state != "ready", group.slot))
+        keep = [group for group in staying if group.state != "failed"][:replicas]
+        for group in staying:
+            if group not in keep:
+                self._leaving[group.slot] = asyncio.create_task(self._retire(group))
+        for _ in range(replicas - len(keep)):
+            slot = next(slot for slot in itertools.count() if slot not in self._groups)
+            self._seats[slot] = self._placer.reserve(slot)
+            self._add(slot)
+
+    def report_failed(self, slot: int, epoch: int, reason: str) -> None:
+        if slot in self._groups:
+            self._groups[slot].report_failed(epoch, reason)
+
+    def status(self) -> list[dict[str, Any]]:
+        view = self._view()
+        loads = {(group.slot, group.epoch): group.load for group in view.groups} if view else {}
+        statuses = []
+        for slot, group in sorted(self._groups.items()):
+            load = loads.get((slot, group.epoch))
+            running, waiting = (load.running, load.waiting) if load else (0, 0)
+            statuses.append({**group.status(), "running": running, "waiting": waiting})
+        return statuses
+
+    async def stop(self) -> None:
+        for task in self._leaving.values():
+            task.cancel()
+        await asyncio.gather(*(group.stop() for group in self._groups.values()))
+        for seats in self._seats.values():
+            self._placer.release(seats)
+        self._groups, self._seats, self._leaving = {}, {}, {}
+
+    def _add(self, slot: int) -> Group:
+        seats = self._seats[slot]
+
+        async def new_ranks(epoch: int) -> Ranks:
+            await self._placer.wait_placed(seats, patient=True)
+            return Ranks(self._deployment, self._placer, slot, epoch, seats)
+
+        self._groups[slot] = Group(slot, self._epochs, new_ranks, self._changed)
+        return self._groups[slot]
+
+    def _changed(self) -> None:
+        self._publish([group.info for group in self._groups.values() if group.info is not None])
+
+    async def _retire(self, group: Group) -> None:
+        """Let its sequences finish for a while. The router moves the rest to other groups."""
+        if group.info is not None:
+            logger.info("g%d is draining", group.slot)
+            group.drain()
+            deadline_s = time.monotonic() + DRAIN_S
+            while group.info and not self._is_empty(group) and time.monotonic() < deadline_s:
+                await asyncio.sleep(0.2)
+        await group.stop()
+        self._placer.release(self._seats.pop(group.slot))
+        del self._groups[group.slot], self._leaving[group.slot]
+        logger.info("g%d has stopped", group.slot)
+
+    def _is_empty(self, group: Group) -> bool:
+        view = self._view()
+        return view is not None and any(
+            (seen.slot, seen.epoch) == (group.slot, group.epoch)
+            and seen.draining
+            and seen.assigned == 0
+            for seen in view.groups
+        )

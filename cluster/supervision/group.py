@@ -1,0 +1,146 @@
+"""The life of one group: start it, watch it, and rebuild it whole whenever it fails."""
+
+import asyncio
+import dataclasses
+import logging
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Any, Literal
+
+from lockstep.cluster.router.views import GroupInfo
+from lockstep.cluster.supervision.actors import cause_of, first_of
+from lockstep.cluster.supervision.backoff import MAX_FAILED_STARTS, Backoff
+from lockstep.cluster.supervision.ranks import Ranks
+from lockstep.protos.errors import LockstepError
+from lockstep.workers.group.errors import LinkHangError
+
+logger = logging.getLogger(__name__)
+
+State = Literal["waiting", "starting", "ready", "draining", "rebuilding", "failed", "stopped"]
+
+
+class Group:
+    """One slot's succession of ranks.
+
+    `new_ranks(epoch)` waits for the seats and asks Ray for the actors. `on_change` is called
+    whenever `info` changes.
+    """
+
+    def __init__(
+        self,
+        slot: int,
+        epochs: Iterator[int],
+        new_ranks: Callable[[int], Awaitable[Ranks]],
+        on_change: Callable[[], None],
+    ) -> None:
+        self.slot = slot
+        self.epoch = 0
+        self.state: State = "waiting"
+        self.info: GroupInfo | None = None  # while it can serve
+        self.error: LockstepError | str | None = None  # why it last failed
+        self._epochs = epochs
+        self._new_ranks = new_ranks
+        self._on_change = on_change
+        self._ranks: Ranks | None = None
+        self._reports: asyncio.Queue[str] = asyncio.Queue()
+        self._peer_to_peer = True
+        self._tried = asyncio.Event()
+        self._task = asyncio.create_task(self._run())
+
+    async def first_start(self) -> None:
+        """Wait for the first try to end, and raise its error."""
+        await self._tried.wait()
+        if isinstance(self.error, LockstepError):
+            raise self.error
+
+    def report_failed(self, epoch: int, reason: str) -> None:
+        if epoch == self.epoch:
+            self._reports.put_nowait(reason)
+
+    def drain(self) -> None:
+        """Take no more work, and do not come back after a failure."""
+        self.state = "draining"
+        if self.info is not None:
+            self._publish(dataclasses.replace(self.info, draining=True))
+
+    async def stop(self) -> None:
+        serving = self._ranks if self.info is not None else None
+        if serving is not None:
+            self._ranks = None  # so that `_run` leaves them time to stop
+        self._task.cancel()
+        await asyncio.wait([self._task])
+        self.state = "stopped"
+        if serving is not None:
+            try:
+                await serving.stop()
+            finally:
+                serving.fence()
+
+    def status(self) -> dict[str, Any]:
+        places = self._ranks.places if self._ranks is not None else []
+        ranks = [{"rank": rank, "pid": p.pid, "node": p.host} for rank, p in enumerate(places)]
+        status = {"id": f"g{self.slot}", "state": self.state, "epoch": self.epoch, "ranks": ranks}
+        return status if self.error is None else {**status, "last_error": str(self.error)}
+
+    async def _run(self) -> None:
+        backoff = Backoff()
+        while (delay_s := await self._run_epoch(backoff)) is not None:
+            self.state = "rebuilding"
+            await asyncio.sleep(delay_s)
+
+    async def _run_epoch(self, backoff: Backoff) -> float | None:
+        """Give the delay before the next epoch, or None if there is to be none."""
+        try:
+            ranks = await self._start()
+            started_s = time.monotonic()
+            self.error = await first_of(ranks.wait_failed(), self._reports.get())
+        except Exception as error:
+            return self._after_failed_start(cause_of(error, f"g{self.slot}"), backoff)
+        finally:
+            self._publish(None)
+            if self._ranks is not None:
+                self._ranks.fence()
+                self._ranks = None
+        if self.state == "draining":
+            return None
+        logger.warning("g%d is lost and will be rebuilt: %s", self.slot, self.error)
+        return backoff.after_death(time.monotonic() - started_s)
+
+    async def _start(self) -> Ranks:
+        self.epoch, self._reports = next(self._epochs), asyncio.Queue()
+        self.state = "waiting"
+        ranks = self._ranks = await self._new_ranks(self.epoch)
+        self.state = "rebuilding" if self._tried.is_set() else "starting"
+        address, capacity = await ranks.start(self._peer_to_peer)
+        self.state = "ready"
+        self._publish(GroupInfo(self.slot, self.epoch, address, capacity))
+        self._tried.set()
+        pids = ", ".join(f"{place.pid} on {place.host}" for place in ranks.places)
+        logger.info("g%d is ready: epoch %d, pid %s", self.slot, self.epoch, pids)
+        return ranks
+
+    def _after_failed_start(self, error: LockstepError, backoff: Backoff) -> float | None:
+        if isinstance(error, LinkHangError) and self._peer_to_peer:
+            # NCCL reads the setting once, so it takes new processes.
+            logger.warning(
+                "g%d: %s. Trying again without GPU peer-to-peer, which is slower. "
+                "Set NCCL_P2P_DISABLE=1 to skip this wait, or turn off PCIe ACS.",
+                self.slot,
+                error,
+            )
+            self._peer_to_peer = False
+            return 0.0
+        self.error = error
+        delay_s = backoff.after_failed_start()
+        if delay_s is None:
+            self.state = "failed"
+            logger.error("g%d is given up after %d tries: %s", self.slot, MAX_FAILED_STARTS, error)
+        elif self._tried.is_set():  # `first_start` raises the first error
+            logger.warning("g%d did not start, and will be tried again: %s", self.slot, error)
+        self._tried.set()
+        return delay_s
+
+    def _publish(self, info: GroupInfo | None) -> None:
+        if info != self.info:
+            self.info = info
+            self._on_change()

@@ -1,0 +1,111 @@
+"""Starting a cluster, and finding one that runs. The calling process never imports Ray."""
+
+import errno
+import os
+import re
+import socket
+import sys
+
+from lockstep.cluster.supervision.handle import ClusterHandle
+from lockstep.cluster.supervision.messages import Order
+from lockstep.cluster.supervision.scaling import ReplicaRange
+from lockstep.protos.config import ClusterConfig
+from lockstep.protos.errors import ConfigError, StartupError
+
+__all__ = ["ClusterHandle", "attach", "launch"]
+
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
+_REACH_TIMEOUT_S = 10.0
+
+
+def launch(config: ClusterConfig) -> ClusterHandle:
+    """Start a cluster and return once every group serves. If that fails, nothing is left."""
+    deployment = config.deployment
+    address = _running_ray(deployment.address)
+    _check(config, address)
+    handle = ClusterHandle(Order(address, deployment.name, config))
+    try:
+        from lockstep.workers.loading.resolve import resolve_bundle
+
+        # Meanwhile Ray starts, and the ranks import torch.
+        handle.call("set_bundle", resolve_bundle(config.model, config.group.speculative))
+        handle.ready.result()
+    except BaseException:
+        handle.close()
+        raise
+    return handle
+
+
+def attach(address: str | None = None, name: str = "default") -> ClusterHandle:
+    """Find the cluster `name` on a running Ray. Call it on one of that Ray's nodes."""
+    handle = ClusterHandle(Order(_running_ray(address) or "auto", name))
+    try:
+        handle.ready.result()
+    except BaseException:
+        handle.close()
+        raise
+    return handle
+
+
+def _running_ray(address: str | None) -> str | None:
+    """The Ray that was named, or that this process is connected to. None asks for a local one."""
+    ray = sys.modules.get("ray")
+    if address is None and ray is not None and ray.is_initialized():
+        address = ray.get_runtime_context().gcs_address
+    address = address or os.environ.get("RAY_ADDRESS")
+    if not address or address == "local":
+        return None
+    if "://" in address:
+        raise ConfigError(
+            f"address {address!r} is a Ray client or dashboard URL. Run on a node of that Ray, "
+            "through `ray job submit` for instance, and give its head's HOST:PORT or 'auto'."
+        )
+    if address != "auto":
+        _check_reachable(address)
+    return address
+
+
+def _check_reachable(address: str) -> None:
+    """Ray would try for minutes."""
+    host, _, port = address.rpartition(":")
+    if not host or not port.isdecimal() or int(port) > 65535:
+        raise ConfigError(f"address must be HOST:PORT or 'auto', not {address!r}")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), _REACH_TIMEOUT_S).close()
+    except (OSError, UnicodeError) as error:
+        raise StartupError(f"No Ray answers at {address}: {error}") from None
+
+
+def _check(config: ClusterConfig, address: str | None) -> None:
+    deployment, doors = config.deployment, config.doors
+    ReplicaRange.of(deployment)
+    if not _NAME.fullmatch(deployment.name):
+        raise ConfigError(
+            f"name must be 1 to 64 letters, digits, '_', '.' or '-', not {deployment.name!r}"
+        )
+    if deployment.detach and address is None:
+        raise ConfigError(
+            "detach needs a running Ray to stay on: run `ray start --head`, and give address='auto'"
+        )
+    if deployment.dashboard_port is not None and address is not None:
+        raise ConfigError(f"dashboard_port is for a local Ray; the one at {address} has its own")
+    ports = {"port": doors.port, "grpc_port": doors.grpc_port}
+    if deployment.dashboard_port is not None:
+        ports["dashboard_port"] = deployment.dashboard_port
+    for field, port in ports.items():
+        if port and (twins := [other for other in ports if ports[other] == port])[1:]:
+            raise ConfigError(f"{' and '.join(twins)} are both {port}; they must differ")
+        _check_free("127.0.0.1" if field == "dashboard_port" else doors.host, port, field)
+
+
+def _check_free(host: str, port: int, field: str) -> None:
+    """The router runs on this machine, so its refusal is known before anything starts."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        socket.create_server((host, port), family=family).close()
+    except (OSError, OverflowError, UnicodeError) as error:
+        if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
+            flag = "--" + field.replace("_", "-")
+            message = f"Port {port} on {host} is already in use. Choose another with {flag}."
+            raise StartupError(message) from None
+        raise StartupError(f"Cannot listen on host {host!r}, {field} {port}: {error}") from None

@@ -1,0 +1,115 @@
+"""A private Ray on this machine: loopback only, silent toward the outside, and small.
+
+`ray.init()` always starts the dashboard's process, which asks cloud metadata services where it
+runs, and takes seconds to come up. So the node is started here, without the parts that we do not
+use. Only the driver process calls this, since it changes the environment.
+"""
+
+import logging
+import os
+import secrets
+import site
+import sys
+from pathlib import Path
+from typing import Any
+
+from lockstep.protos.errors import StartupError
+
+logger = logging.getLogger(__name__)
+
+# Ray's minimum is 75 MiB. Only the tokenizer and the stats checkpoints pass through the store.
+OBJECT_STORE_BYTES = 256 * 2**20
+
+_PRIVATE = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # binds loopback on Linux too
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "",
+}
+_DEFAULTS = {
+    "RAY_AUTH_MODE": "token",
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+    "RAY_worker_niceness": "0",  # Ray's 15 would put the ranks behind every other process
+    # One node has nobody to report its resources to.
+    "RAY_raylet_report_resources_period_milliseconds": "1000",
+    "RAY_gcs_rpc_server_reconnect_timeout_s": "10",
+}
+
+
+class LocalRay:
+    """Its files lie in `folder`, and it dies with the thread that makes it.
+
+    Ray must not have been imported yet: it reads part of its environment on import.
+    """
+
+    def __init__(self, folder: Path, dashboard_port: int | None) -> None:
+        _set_environment(folder)
+        if dashboard_port is None:
+            # Without these imports Ray starts its minimal agent, which polls nothing.
+            sys.modules["ray.dashboard.optional_deps"] = None  # type: ignore[assignment]
+            os.environ.setdefault("RAY_enable_metrics_collection", "0")
+        try:
+            self._node = _start_node(folder, dashboard_port)
+        except Exception as error:
+            raise StartupError(f"The local Ray did not start: {error}") from error
+        self.address = str(self._node.address)
+        if dashboard_port is not None:
+            logger.info("Ray's dashboard is at http://%s%s", self._node.webui_url, _token_hint())
+
+    def lost_process(self) -> str | None:
+        """The name of a process that Ray cannot do without, if one has died."""
+        dead = (name for name, _ in self._node.dead_processes())
+        return next((name for name in dead if name in ("gcs_server", "raylet")), None)
+
+
+def _set_environment(folder: Path) -> None:
+    os.environ.update(_PRIVATE)
+    os.environ.pop("RAY_ADDRESS", None)
+    for name, value in _DEFAULTS.items():
+        os.environ.setdefault(name, value)
+    if not {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} & os.environ.keys():
+        # Ray would write a token to ~/.ray. Only its owner can enter `folder`.
+        (folder / "token").write_text(secrets.token_hex(32))
+        os.environ["RAY_AUTH_TOKEN_PATH"] = str(folder / "token")
+
+
+def _token_hint() -> str:
+    path = os.environ.get("RAY_AUTH_TOKEN_PATH")
+    in_use = path and os.environ["RAY_AUTH_MODE"] == "token" and "RAY_AUTH_TOKEN" not in os.environ
+    return f", and its token is in {path}" if in_use else ""
+
+
+def _start_node(folder: Path, dashboard_port: int | None) -> Any:
+    from ray._private.node import Node
+    from ray._private.parameter import RayParams
+    from ray._private.resource_isolation_config import ResourceIsolationConfig
+
+    class PrivateNode(Node):
+        def start_api_server(self, **options: Any) -> None:  # type: ignore[override]
+            if dashboard_port is not None:
+                _start_dashboard(super().start_api_server, options, folder)
+
+    params = RayParams(
+        node_ip_address="127.0.0.1",
+        temp_dir=str(folder),
+        object_store_memory=OBJECT_STORE_BYTES,
+        include_dashboard=dashboard_port is not None,
+        dashboard_host="127.0.0.1",
+        dashboard_port=dashboard_port,
+        include_log_monitor=False,
+        no_monitor=dashboard_port is None,  # the dashboard's overview reads the monitor's report
+        resource_isolation_config=ResourceIsolationConfig(enable_resource_isolation=False),
+    )
+    return PrivateNode(params, head=True, shutdown_at_exit=False, ray_init_cluster=True)
+
+
+def _start_dashboard(start: Any, options: dict[str, Any], folder: Path) -> None:
+    """The dashboard asks no metadata service if a file in its home names the provider."""
+    (folder / "ray_bootstrap_config.yaml").write_text("provider:\n  type: local\n")
+    before = dict(os.environ)
+    os.environ.update(HOME=str(folder), PYTHONUSERBASE=site.getuserbase())
+    try:
+        start(**options)
+    finally:
+        os.environ.clear()
+        os.environ.update(before)

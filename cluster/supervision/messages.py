@@ -1,0 +1,67 @@
+"""What passes between the launcher, its driver process and the supervisor. No Ray in here."""
+
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+from lockstep.protos.config import ClusterConfig
+from lockstep.protos.errors import LockstepError
+
+# How long a group or the whole cluster waits for running requests before it stops.
+DRAIN_S = 30.0
+
+
+@dataclass(frozen=True)
+class Order:
+    """The driver's first message. With no config, it attaches to a cluster that runs."""
+
+    address: str | None
+    name: str
+    config: ClusterConfig | None = None
+
+
+@dataclass(frozen=True)
+class Call:
+    """A call of one of the supervisor's methods."""
+
+    number: int
+    method: str
+    arguments: tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Reply:
+    number: int
+    value: Any = None
+    error: LockstepError | None = None
+
+
+@dataclass(frozen=True)
+class LogLine:
+    """A log record, formatted in the process that made it."""
+
+    logger: str
+    level: int
+    text: str
+
+    @classmethod
+    def of(cls, record: logging.LogRecord, prefix: str = "") -> "LogLine":
+        return cls(record.name, record.levelno, prefix + logging.Formatter().format(record))
+
+
+@dataclass(frozen=True)
+class Ready:
+    """Every group serves."""
+
+    http_url: str
+    grpc_address: str
+
+
+@dataclass(frozen=True)
+class Ended:
+    """The cluster is gone, because it was told to stop or because of `error`."""
+
+    error: LockstepError | None = None
+
+
+Event = LogLine | Ready | Ended

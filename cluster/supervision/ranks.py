@@ -1,0 +1,142 @@
+"""The rank actors of one group in one epoch. They start together and are killed together."""
+
+import asyncio
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+import psutil
+import ray
+
+from lockstep.cluster.supervision import processes
+from lockstep.cluster.supervision.actors import Actor, all_of, answer, first_of, spawn
+from lockstep.cluster.supervision.placement import Placer, Seat
+from lockstep.protos.config import ClusterConfig
+from lockstep.protos.errors import LockstepError, StartupError
+from lockstep.protos.model import ModelBundle
+from lockstep.protos.sequences import GroupCapacity
+from lockstep.workers.group.links import LinkKind
+from lockstep.workers.group.rank import RankActor, RankPlace, RankPlan
+
+# Imports and weight loading can hold Python's lock for a long time.
+STARTING_SILENCE_S = 120.0
+STOP_TIMEOUT_S = 5.0
+
+
+@dataclass(frozen=True)
+class Deployment:
+    """What the supervisor starts every actor from."""
+
+    config: ClusterConfig
+    bundle: "asyncio.Future[ModelBundle]"  # resolved once, so the revision never moves
+    supervisor: Actor
+    secret: str = field(repr=False)
+
+
+class Ranks:
+    """The constructor asks Ray for the actors. Whoever calls it must call `fence` in the end."""
+
+    def __init__(
+        self, deployment: Deployment, placer: Placer, slot: int, epoch: int, seats: Sequence[Seat]
+    ) -> None:
+        self.places: list[RankPlace] = []
+        self._deployment = deployment
+        self._placer = placer
+        self._local: list[psutil.Process | None] = []
+        self._actors = [
+            spawn(
+                RankActor,
+                f"{deployment.config.deployment.name}/g{slot}/rank{rank}#{epoch}",
+                deployment.supervisor,
+                (rank,),
+                prefix=f"g{slot}: " if rank == 0 else f"g{slot} rank {rank}: ",
+                num_gpus=int(placer.demand.resource == "GPU"),
+                scheduling_strategy=seat.strategy,
+                max_concurrency=4,
+            )
+            for rank, seat in enumerate(seats)
+        ]
+
+    async def start(self, peer_to_peer: bool) -> tuple[str, GroupCapacity]:
+        """Link the ranks and load the model; give the leader's address and capacity."""
+        self.places = await self._on_each("place")
+        here = ray.get_runtime_context().get_node_id()
+        self._local = [processes.find(p.pid) for p in self.places if p.node_id == here]
+        started: tuple[str, GroupCapacity] = await first_of(
+            self._load(peer_to_peer), self._listen(STARTING_SILENCE_S)
+        )
+        return started
+
+    async def wait_failed(self) -> str:
+        """Wait until a rank dies, fails or falls silent, and say which."""
+        silence_s = self._deployment.config.router.heartbeat_timeout_s
+        try:
+            failures = (self._wait_failed(rank) for rank in range(len(self._actors)))
+            return str(await first_of(*failures, self._listen(silence_s)))
+        except LockstepError as error:
+            return str(error)
+
+    async def stop(self) -> None:
+        """Let the ranks release their links, which NCCL needs. `fence` still has to follow."""
+        with contextlib.suppress(LockstepError):
+            await self._call(0, "stop", timeout_s=STOP_TIMEOUT_S)
+            followers = range(1, len(self._actors))
+            await all_of(
+                *(self._call(rank, "stop", timeout_s=STOP_TIMEOUT_S) for rank in followers)
+            )
+
+    def fence(self) -> None:
+        """Kill every rank. On other nodes Ray forces a stopped process to die after 5 s."""
+        for process in self._local:
+            processes.kill(process)
+        for actor in self._actors:
+            ray.kill(actor)
+
+    async def _load(self, peer_to_peer: bool) -> tuple[str, GroupCapacity]:
+        await self._on_each("prepare")
+        bundle = await asyncio.shield(self._deployment.bundle)
+        size = len(self._actors)
+        invitation = await self._call(0, "invite", self._link_kind(), size) if size > 1 else None
+        plans = [
+            RankPlan(
+                config=self._deployment.config.group,
+                invitation=invitation,
+                ranks_on_host=self._placer.ranks_on(place.node_id),
+                visible_gpus=tuple(
+                    p.gpu_id for p in self.places if p.gpu_id and p.node_id == place.node_id
+                ),
+                peer_to_peer=peer_to_peer,
+                secret=self._deployment.secret,
+            )
+            for place in self.places
+        ]
+        results = await all_of(
+            *(self._call(rank, "start", bundle, plan) for rank, plan in enumerate(plans))
+        )
+        address, capacity = results[0]
+        return address, capacity
+
+    def _link_kind(self) -> LinkKind:
+        if self._deployment.config.group.device.device == "cuda":
+            return "nccl"
+        return "shared_memory" if len({place.node_id for place in self.places}) == 1 else "gloo"
+
+    async def _listen(self, silence_s: float) -> NoReturn:
+        """Raise when a rank misses its heartbeat, which does not wait for any step."""
+        while True:
+            await asyncio.sleep(min(silence_s / 4, 2.5))
+            await self._on_each("place", timeout_s=silence_s)
+
+    async def _wait_failed(self, rank: int) -> NoReturn:
+        raise StartupError(f"rank {rank} failed: {await self._call(rank, 'wait_failed')}")
+
+    async def _on_each(self, method: str, timeout_s: float | None = None) -> list[Any]:
+        ranks = range(len(self._actors))
+        return await all_of(*(self._call(r, method, timeout_s=timeout_s) for r in ranks))
+
+    async def _call(
+        self, rank: int, method: str, *arguments: Any, timeout_s: float | None = None
+    ) -> Any:
+        call = getattr(self._actors[rank], method).remote(*arguments)
+        return await answer(call, f"rank {rank}", timeout_s)

@@ -1,0 +1,60 @@
+"""What ranks ask of Ray, and whether Ray can give it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import ray
+import yaml
+
+from lockstep.protos.config import GroupConfig
+
+# A bundle cannot be empty. This much lets CPU ranks outnumber cores.
+TOKEN_CPU = 0.01
+
+
+@dataclass(frozen=True)
+class Demand:
+    """One rank's bundle."""
+
+    resource: str
+    amount: float
+
+    @classmethod
+    def of(cls, config: GroupConfig, shared_ray: bool) -> "Demand":
+        if config.device.device == "cuda":
+            return cls("GPU", 1)
+        # On a Ray that others use too, a stated thread count is a claim on that many CPUs.
+        threads = config.device.num_threads
+        return cls("CPU", threads if shared_ray and threads else TOKEN_CPU)
+
+    def seats_by_node(self) -> list[int]:
+        """How many ranks each living node could hold, were it empty."""
+        amounts = (node["Resources"].get(self.resource, 0) for node in ray.nodes() if node["Alive"])
+        return [int(amount / self.amount + 1e-6) for amount in amounts]
+
+    def describe(self, ranks: int) -> str:
+        """Both numbers: what `ranks` ranks need, and what Ray has."""
+        total = ray.cluster_resources().get(self.resource, 0)
+        free = ray.available_resources().get(self.resource, 0)  # type: ignore[no-untyped-call]
+        return (
+            f"{ranks} rank(s) need {ranks * self.amount:g} {self.resource}(s), {self.amount:g} "
+            f"each, and Ray has {total:g}, of which {free:g} are free"
+        )
+
+    def can_grow(self) -> bool:
+        """Whether Ray's autoscaler may add nodes with this resource."""
+        from ray._private.state import state
+
+        limits = getattr(state, "get_max_resources_from_cluster_config", lambda: None)() or {}
+        if limits.get(self.resource, 0) > ray.cluster_resources().get(self.resource, 0):
+            return True
+        return _workers_to_come()
+
+
+def _workers_to_come() -> bool:
+    """The first autoscaler tells Ray nothing of its limits, but `ray up` leaves them in a file."""
+    try:
+        config = yaml.safe_load((Path.home() / "ray_bootstrap_config.yaml").read_text())
+        return bool(config["max_workers"] + 1 > sum(node["Alive"] for node in ray.nodes()))
+    except (OSError, yaml.YAMLError, KeyError, TypeError):
+        return False

@@ -1,0 +1,68 @@
+"""How many groups there should be."""
+
+from dataclasses import dataclass
+
+from lockstep.cluster.router.views import RouterView
+from lockstep.protos.config import DeploymentConfig
+from lockstep.protos.errors import ConfigError
+
+MAX_REPLICAS = 256
+
+GROW_AFTER_S = 5.0
+SHRINK_AFTER_S = 60.0
+HIGH_KV_USAGE = 0.9
+# A group goes only if the rest would be this full at most, well clear of growing again.
+LOW_USAGE = 0.5
+
+
+@dataclass(frozen=True)
+class ReplicaRange:
+    """What `scale` accepts, and whether load moves the count within it."""
+
+    start: int
+    least: int
+    most: int
+    automatic: bool
+
+    @classmethod
+    def of(cls, config: DeploymentConfig) -> "ReplicaRange":
+        least, most = config.min_replicas, config.max_replicas
+        for field in ("replicas", "min_replicas", "max_replicas"):
+            count = getattr(config, field)
+            if count is not None and not 1 <= count <= MAX_REPLICAS:
+                raise ConfigError(f"{field} must be from 1 to {MAX_REPLICAS}, not {count}")
+        if least is None and most is None:
+            return cls(config.replicas, 1, MAX_REPLICAS, automatic=False)
+        least = least or min(config.replicas, most or MAX_REPLICAS)
+        most = most or max(config.replicas, least)
+        if least > most:
+            raise ConfigError(f"min_replicas ({least}) is more than max_replicas ({most})")
+        return cls(min(max(config.replicas, least), most), least, most, automatic=True)
+
+
+class Autoscaler:
+    """Adds a group under lasting queue or KV pressure, and removes one after a long lull."""
+
+    def __init__(self, limits: ReplicaRange) -> None:
+        self._limits = limits
+        self._trend = (0, 0)  # the change that the load asks for, and from what count
+        self._since_s = 0.0
+
+    def decide(self, now_s: float, view: RouterView, replicas: int) -> int:
+        """The count to have now. Call it about once a second."""
+        change = self._change(view, replicas) if self._limits.automatic else 0
+        if (change, replicas) != self._trend:
+            self._trend, self._since_s = (change, replicas), now_s
+        if now_s - self._since_s < (GROW_AFTER_S if change > 0 else SHRINK_AFTER_S):
+            return replicas
+        return min(max(replicas + change, self._limits.least), self._limits.most)
+
+    @staticmethod
+    def _change(view: RouterView, replicas: int) -> int:
+        serving = [group for group in view.groups if group.serving and not group.draining]
+        waiting = view.queued_requests + sum(g.load.waiting + g.load.preempted for g in serving)
+        if waiting or view.kv_usage >= HIGH_KV_USAGE:
+            # While a group starts or is rebuilt, its share of the pressure is already answered.
+            return 1 if len(serving) >= replicas else 0
+        load = max(view.kv_usage, view.seat_usage) * len(serving)
+        return -1 if serving and load <= LOW_USAGE * (replicas - 1) else 0

@@ -1,0 +1,176 @@
+"""The supervisor actor. It owns every other actor and placement group, and carries no token."""
+
+import asyncio
+import logging
+import os
+import secrets
+import time
+from typing import Any, NoReturn
+
+import ray
+
+from lockstep.cluster.supervision.actors import (
+    all_of,
+    cause_of,
+    first_of,
+    relay_logs,
+    supervisor_name,
+)
+from lockstep.cluster.supervision.events import EventLog
+from lockstep.cluster.supervision.fleet import Fleet
+from lockstep.cluster.supervision.messages import DRAIN_S, Ended, Event, LogLine, Ready
+from lockstep.cluster.supervision.placement import Placer
+from lockstep.cluster.supervision.ranks import Deployment
+from lockstep.cluster.supervision.resources import Demand
+from lockstep.cluster.supervision.scaling import Autoscaler, ReplicaRange
+from lockstep.cluster.supervision.services import RouterService, StatsService
+from lockstep.protos.config import ClusterConfig
+from lockstep.protos.errors import InvalidRequestError, StartupError, UnavailableError
+from lockstep.protos.model import ModelBundle
+
+logger = logging.getLogger(__name__)
+
+_SCALING_INTERVAL_S = 1.0
+_LAST_WORD_S = 1.0  # for whoever follows a detached cluster to hear that it has ended
+
+
+class Supervisor:
+    """Starts as soon as it is made. Ranks import torch while the launcher resolves the model."""
+
+    def __init__(self, config: ClusterConfig, shared_ray: bool) -> None:
+        # Ray runs an async actor's constructor on its event loop.
+        loop = asyncio.get_running_loop()
+        self._config = config
+        self._events = EventLog()
+        relay_logs(lambda line: loop.call_soon_threadsafe(self._events.add, line))
+        myself = ray.get_runtime_context().current_actor
+        self._deployment = Deployment(config, loop.create_future(), myself, secrets.token_hex(32))
+        self._limits = ReplicaRange.of(config.deployment)
+        self._router = RouterService(self._deployment)
+        self._stats = StatsService(self._deployment, self._router)
+        demand = Demand.of(config.group, shared_ray)
+        placer = Placer(config.deployment.name, demand, config.group.tensor_parallel_size)
+        self._fleet = Fleet(
+            self._deployment, placer, self._router.set_groups, lambda: self._router.view
+        )
+        self._ready: Ready | None = None
+        self._stopping = asyncio.Event()
+        self._drain_s = DRAIN_S
+        self._task = loop.create_task(self._run())
+
+    def __repr__(self) -> str:
+        return f"{supervisor_name(self._config.deployment.name)} ({self._config.model.model})"
+
+    # For the launcher, and for the router's doors.
+
+    async def set_bundle(self, bundle: ModelBundle) -> None:
+        self._deployment.bundle.set_result(bundle)
+
+    async def events(self, seen: int) -> tuple[int, list[Event]]:
+        return await self._events.after(seen)
+
+    async def greet(self) -> tuple[int, Ready | None]:
+        """Where a late follower begins."""
+        return self._events.count - self._task.done(), self._ready
+
+    async def status(self) -> dict[str, Any]:
+        await self._router.refresh()
+        return {
+            "name": self._config.deployment.name,
+            "replicas": self._fleet.replicas,
+            "supervisor": {"pid": os.getpid()},
+            "router": {"pid": self._router.pid},
+            "stats": {"pid": self._stats.pid},
+            "groups": self._fleet.status(),
+        }
+
+    async def scale(self, replicas: int) -> None:
+        least, most = self._limits.least, self._limits.most
+        if type(replicas) is not int or not least <= replicas <= most:
+            message = f"replicas must be a whole number from {least} to {most}, not {replicas!r}"
+            raise InvalidRequestError(message, "replicas")
+        if self._ready is None or self._stopping.is_set():
+            raise UnavailableError("The cluster cannot be scaled while it starts or stops")
+        try:
+            self._resize(replicas)
+        except StartupError as error:
+            raise InvalidRequestError(str(error), "replicas") from None
+
+    async def shutdown(self, drain_s: float = DRAIN_S) -> None:
+        """Begin to stop, and return at once."""
+        if not self._stopping.is_set():
+            self._drain_s = drain_s
+            self._stopping.set()
+
+    # For the other actors.
+
+    async def relay(self, line: LogLine) -> None:
+        self._events.add(line)
+
+    async def log(self, line: str) -> None:
+        logger.info("%s", line)
+
+    async def report_failed(self, slot: int, epoch: int, reason: str) -> None:
+        self._fleet.report_failed(slot, epoch, reason)
+
+    async def save_checkpoint(self, incarnation: int, checkpoint: bytes) -> bool:
+        return self._stats.save_checkpoint(incarnation, checkpoint)
+
+    async def _run(self) -> None:
+        ended = Ended()
+        try:
+            await first_of(self._serve(), self._stopping.wait())
+        except Exception as error:
+            ended, self._drain_s = Ended(cause_of(error, "The supervisor")), 0.0
+        self._stopping.set()
+        try:
+            await self._stop()
+        finally:
+            await asyncio.sleep(0)  # the last log lines come first
+            self._events.add(ended)
+            if self._config.deployment.detach:
+                loop = asyncio.get_running_loop()
+                loop.call_later(_LAST_WORD_S, ray.kill, self._deployment.supervisor)
+
+    async def _serve(self) -> None:
+        await all_of(
+            self._fleet.start(self._limits.start), self._router.start(), self._stats.start()
+        )
+        await self._router.wait_serving()
+        self._ready = self._addresses()
+        self._events.add(self._ready)
+        await first_of(self._router.keep(), self._stats.keep(), self._follow_load())
+
+    async def _follow_load(self) -> NoReturn:
+        autoscaler, refusal = Autoscaler(self._limits), ""
+        while True:
+            await asyncio.sleep(_SCALING_INTERVAL_S)
+            view, replicas = self._router.view, self._fleet.replicas
+            if view and (wanted := autoscaler.decide(time.monotonic(), view, replicas)) != replicas:
+                try:
+                    self._resize(wanted)
+                except StartupError as error:
+                    if str(error) != refusal:
+                        logger.warning("Cannot add a group: %s", refusal := str(error))
+
+    def _resize(self, replicas: int) -> None:
+        before = self._fleet.replicas
+        self._fleet.resize(replicas)
+        if replicas != before:
+            logger.info("Scaling from %d to %d groups", before, replicas)
+
+    async def _stop(self) -> None:
+        """Groups are still watched and rebuilt while the router drains."""
+        if self._ready is not None:
+            await self._router.drain(self._drain_s)
+            await self._stats.stop()
+        self._router.kill()
+        self._stats.kill()
+        await self._fleet.stop()
+
+    def _addresses(self) -> Ready:
+        doors = self._router.doors
+        host = ray.util.get_node_ip_address() if doors.host in ("", "0.0.0.0", "::") else doors.host
+        host = f"[{host}]" if ":" in host else host
+        scheme = "https" if doors.ssl_certfile else "http"
+        return Ready(f"{scheme}://{host}:{doors.port}", f"{host}:{doors.grpc_port}")

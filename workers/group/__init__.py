@@ -1,0 +1,1 @@
+"""One group as Ray runs it: the rank actor, the links between ranks, the leader's stream."""

@@ -1,0 +1,100 @@
+"""How the ranks of a group find each other. Rank 0 makes an invitation, and every rank joins."""
+
+import os
+import secrets
+import socket
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import TYPE_CHECKING, Literal
+
+from lockstep.workers.group.star import Star
+
+if TYPE_CHECKING:
+    from lockstep.kernels.interface import Exchange
+
+LinkKind = Literal["shared_memory", "gloo", "nccl"]
+
+JOIN_TIMEOUT_S = 300.0
+
+
+@dataclass(frozen=True)
+class Invitation:
+    """Where rank 0 waits for the others."""
+
+    kind: LinkKind
+    size: int
+    path: str = ""  # of the shared memory
+    host: str = ""
+    star_port: int = 0
+    store_port: int = 0
+    key: bytes = field(default=b"", repr=False)
+
+
+class Link:
+    """One rank's side of the meeting. `host` is the address that the other ranks can reach."""
+
+    def __init__(self, rank: int, host: str) -> None:
+        self._rank = rank
+        self._host = host
+
+    def invite(self, kind: LinkKind, size: int) -> Invitation:
+        """On rank 0, before any rank joins."""
+        if kind == "shared_memory":
+            return Invitation(kind, size, path=_nameless_memory(size))
+        family = socket.AF_INET6 if ":" in self._host else socket.AF_INET
+        self._star_listener = socket.create_server((self._host, 0), family=family)
+        # Left to itself, torch's store would listen on every interface.
+        self._store_listener = socket.create_server((self._host, 0), family=family)
+        return Invitation(
+            kind,
+            size,
+            host=self._host,
+            star_port=self._star_listener.getsockname()[1],
+            store_port=self._store_listener.getsockname()[1],
+            key=secrets.token_bytes(32),
+        )
+
+    def join(self, invitation: Invitation, cuda_index: int = 0) -> "Exchange":
+        """On every rank at once."""
+        if invitation.kind == "shared_memory":
+            from lockstep.kernels.cpu.exchange import SharedMemoryExchange
+
+            return SharedMemoryExchange(invitation.path, self._rank, invitation.size)
+        return self._join_network(invitation, cuda_index)
+
+    def _join_network(self, invitation: Invitation, cuda_index: int) -> "Exchange":
+        import torch
+        import torch.distributed as dist
+
+        from lockstep.workers.group.collectives import GlooExchange, NcclExchange
+
+        rank, size, key = self._rank, invitation.size, invitation.key
+        if rank == 0:
+            star = Star.accept(self._star_listener, size, key, JOIN_TIMEOUT_S)
+        else:
+            star = Star.connect((invitation.host, invitation.star_port), rank, key, JOIN_TIMEOUT_S)
+        store = dist.TCPStore(
+            invitation.host,
+            invitation.store_port,
+            size,
+            is_master=rank == 0,
+            timeout=timedelta(seconds=JOIN_TIMEOUT_S),
+            master_listen_fd=self._store_listener.detach() if rank == 0 else None,
+        )
+        if invitation.kind == "gloo":
+            return GlooExchange(rank, size, star, store, self._host)
+        if self._host.startswith("127."):
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        return NcclExchange(rank, size, star, store, torch.device("cuda", cuda_index))
+
+
+def _nameless_memory(size: int) -> str:
+    """Unlink the file at once and share it by descriptor, so that no kill can leave it behind."""
+    from lockstep.kernels.cpu.exchange import SharedMemoryExchange
+
+    name = SharedMemoryExchange.create(size)
+    try:
+        descriptor = os.open(name, os.O_RDWR)
+    finally:
+        SharedMemoryExchange.unlink(name)
+    return f"/proc/{os.getpid()}/fd/{descriptor}"
