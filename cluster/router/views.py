@@ -40,6 +40,7 @@ class RouterView:
     # Over the groups that serve and do not drain; 0 when there is none.
     kv_usage: float  # pages in use, 0 to 1
     seat_usage: float  # sequences assigned over `max_num_seqs`; may pass 1
+    sequences: int = 0  # unfinished, wherever they are
 
 
 class RouterAddress(NamedTuple):

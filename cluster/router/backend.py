@@ -1,0 +1,128 @@
+"""The router as a `TokenBackend`: its decisions, joined to real streams and a real clock."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Sequence
+from time import monotonic
+
+from lockstep.cluster.router.core import TICK_S, Router
+from lockstep.cluster.router.link import Link
+from lockstep.cluster.router.views import GroupInfo, RouterView
+from lockstep.cluster.stats.ledger import Ledger
+from lockstep.protos import group_codec as codec
+from lockstep.protos.config import GroupConfig, RouterConfig
+from lockstep.protos.sequences import StepReport, Submission, UpdateSink
+
+logger = logging.getLogger(__name__)
+
+FailureSink = Callable[[int, int, str], None]  # slot, epoch, reason
+
+
+class RouterBackend:
+    """Made and used on one running event loop."""
+
+    def __init__(
+        self,
+        config: RouterConfig,
+        group_config: GroupConfig,
+        *,
+        max_model_len: int,
+        secret: str,
+        incarnation: int,
+        ledger: Ledger,
+        on_fenced: FailureSink,
+    ) -> None:
+        metadata = (
+            (codec.SECRET_KEY, secret),
+            (codec.INCARNATION_KEY, str(incarnation)),
+            (codec.HEARTBEAT_KEY, str(min(1.0, config.heartbeat_timeout_s / 4))),
+        )
+        self._streams = _Streams(metadata, self._on_report, self._on_failure, on_fenced)
+        self._router = Router(config, group_config, incarnation, self._streams, ledger)
+        self._max_sequence_tokens = max_model_len
+        self._ticker = asyncio.create_task(self._tick())
+
+    @property
+    def max_sequence_tokens(self) -> int:
+        return self._max_sequence_tokens
+
+    @property
+    def serving(self) -> bool:
+        """Whether any group's stream is up."""
+        return self._router.serving
+
+    def submit(
+        self, submissions: Sequence[Submission], sink: UpdateSink, *, admitted: bool = False
+    ) -> None:
+        self._router.submit(submissions, sink, admitted, monotonic())
+
+    def abort(self, sequence_ids: Sequence[int]) -> None:
+        self._router.abort(sequence_ids, monotonic())
+
+    def set_groups(self, version: int, groups: Sequence[GroupInfo]) -> None:
+        """Open and close streams to match the supervisor's list."""
+        self._router.set_groups(version, groups, monotonic())
+        # What is admitted must fit wherever it fails over to.
+        limits = [group.capacity.max_sequence_tokens for group in self.view().groups]
+        self._max_sequence_tokens = min(limits, default=self._max_sequence_tokens)
+
+    def view(self) -> RouterView:
+        """A snapshot of the gauges."""
+        return self._router.view()
+
+    async def close(self) -> None:
+        """Fail what still runs, and end the streams."""
+        self._ticker.cancel()
+        self._router.close("the server is stopping")
+        await asyncio.gather(self._ticker, *self._streams.tasks, return_exceptions=True)
+
+    def _on_report(self, slot: int, epoch: int, report: StepReport, stalled_s: float) -> None:
+        self._router.on_report(slot, epoch, report, stalled_s, monotonic())
+
+    def _on_failure(self, slot: int, epoch: int, reason: str) -> None:
+        self._router.on_failure(slot, epoch, reason, monotonic())
+
+    async def _tick(self) -> None:
+        while True:
+            await asyncio.sleep(TICK_S)
+            self._router.tick(monotonic())
+
+
+class _Streams:
+    """The router's `Links`, over gRPC."""
+
+    def __init__(
+        self,
+        metadata: Sequence[tuple[str, str]],
+        on_report: Callable[[int, int, StepReport, float], None],
+        on_failure: FailureSink,
+        on_fenced: FailureSink,
+    ) -> None:
+        self.tasks: set[asyncio.Task[None]] = set()
+        self._metadata = metadata
+        self._on_report = on_report
+        self._on_failure = on_failure
+        self._on_fenced = on_fenced
+        self._links: dict[int, Link] = {}
+
+    def open(self, info: GroupInfo) -> None:
+        self._links[info.slot] = link = Link(
+            info.address,
+            self._metadata,
+            lambda report, stalled_s: self._on_report(info.slot, info.epoch, report, stalled_s),
+            lambda reason: self._on_failure(info.slot, info.epoch, reason),
+        )
+        self.tasks.add(link.task)
+        link.task.add_done_callback(self.tasks.discard)
+
+    def close(self, slot: int, epoch: int, failure: str | None) -> None:
+        self._links.pop(slot).task.cancel()
+        if failure is not None:
+            logger.warning("Fenced group g%d (epoch %d): %s", slot, epoch, failure)
+            self._on_fenced(slot, epoch, failure)
+
+    def submit(self, slot: int, submissions: Sequence[Submission]) -> None:
+        self._links[slot].submit(submissions)
+
+    def abort(self, slot: int, sequence_ids: Sequence[int]) -> None:
+        self._links[slot].abort(sequence_ids)

@@ -1,0 +1,90 @@
+"""The router's end of one group's stream."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import grpc
+
+from lockstep.protos import group_codec as codec
+from lockstep.protos.group_pb2_grpc import GroupStub
+from lockstep.protos.sequences import StepReport, Submission
+
+logger = logging.getLogger(__name__)
+
+# A proxy named in the environment is for the outside world, not for the cluster's own addresses.
+_CHANNEL_OPTIONS = [("grpc.enable_http_proxy", 0), ("grpc.enable_retries", 0)]
+
+
+class Link:
+    """Sends orders, which gather while a write is in flight, and hands on reports."""
+
+    def __init__(
+        self,
+        address: str,
+        metadata: Sequence[tuple[str, str]],
+        on_report: Callable[[StepReport, float], None],
+        on_failure: Callable[[str], None],
+    ) -> None:
+        self._on_report = on_report
+        self._on_failure = on_failure
+        self._submissions: dict[int, Submission] = {}
+        self._aborts: list[int] = []
+        self._credit = 0
+        self._due = asyncio.Event()
+        self.task = asyncio.create_task(self._run(address, tuple(metadata)))
+
+    def submit(self, submissions: Sequence[Submission]) -> None:
+        """Send submissions soon."""
+        for submission in submissions:
+            self._submissions[submission.sequence_id] = submission
+        self._due.set()
+
+    def abort(self, sequence_ids: Sequence[int]) -> None:
+        """Send aborts soon."""
+        for sequence_id in sequence_ids:
+            self._submissions.pop(sequence_id, None)
+        self._aborts += sequence_ids
+        self._due.set()
+
+    async def _run(self, address: str, metadata: tuple[tuple[str, str], ...]) -> None:
+        async with grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS) as channel:
+            stub: Any = GroupStub(channel)
+            call = stub.Run(metadata=metadata)
+            writer = asyncio.create_task(self._write(call))
+            try:
+                await self._read(call)
+                self._on_failure("it closed its stream")
+            except grpc.aio.AioRpcError as error:
+                self._on_failure(f"its stream broke: {error.details()}")
+            except Exception as error:
+                logger.exception("A report from %s could not be handled", address)
+                self._on_failure(f"its report could not be handled: {error!r}")
+            finally:
+                writer.cancel()
+                call.cancel()
+
+    async def _read(self, call: Any) -> None:
+        joiner = codec.Joiner()
+        async for frame in call:
+            if (data := joiner.add(frame)) is not None:
+                self._credit += 1
+                if 2 * self._credit >= codec.REPORT_WINDOW:
+                    self._due.set()
+                self._on_report(*codec.decode_report(data))
+
+    async def _write(self, call: Any) -> None:
+        try:
+            while True:
+                await self._due.wait()
+                self._due.clear()
+                orders = codec.Orders(self._aborts, list(self._submissions.values()), self._credit)
+                self._aborts, self._submissions, self._credit = [], {}, 0
+                for frame in codec.split(codec.encode_orders(orders)):
+                    await call.write(frame)
+        except (grpc.aio.AioRpcError, asyncio.InvalidStateError):
+            pass  # the stream has ended, and the reader learns why
+        except Exception as error:
+            logger.exception("Orders could not be sent")
+            self._on_failure(f"its orders could not be sent: {error!r}")

@@ -1,0 +1,98 @@
+"""The doors' `Monitor`: health, metrics and status from the router's own view."""
+
+import asyncio
+from collections.abc import Awaitable
+from typing import Any
+
+from lockstep.cluster.router.backend import RouterBackend
+from lockstep.cluster.router.gate import Gate
+from lockstep.cluster.router.views import GroupView, RouterView
+from lockstep.cluster.stats.exposition import Exposition
+from lockstep.cluster.stats.ledger import Ledger
+from lockstep.cluster.stats.reporter import Reporter
+from lockstep.protos.config import ClusterConfig
+from lockstep.protos.errors import LockstepError, UnavailableError
+from lockstep.protos.stats import Gauges
+
+SUPERVISOR_WAIT_S = 10.0
+
+
+class RouterMonitor:
+    """Gauges are read when asked for. Totals come from the stats actor, through `reporter`."""
+
+    def __init__(
+        self,
+        config: ClusterConfig,
+        model_name: str,
+        backend: RouterBackend,
+        gate: Gate,
+        ledger: Ledger,
+        supervisor: Any,
+    ) -> None:
+        self._group_config = config.group
+        self._backend = backend
+        self._gate = gate
+        self._supervisor = supervisor
+        self._exposition = Exposition(config.stats.metrics_prefix, model_name)
+        self.reporter = Reporter(ledger, self._gauges)
+
+    def serving(self) -> bool:
+        return self._backend.serving and not self._gate.shut
+
+    async def metrics(self) -> bytes:
+        totals = await self.reporter.totals()
+        return self._exposition.gauges(self._gauges(), self._group_config.cache) + totals
+
+    async def status(self) -> dict[str, Any]:
+        status: dict[str, Any] = await _ask(self._supervisor.status.remote())
+        view = self._backend.view()
+        groups = {f"g{group.slot}": group for group in view.groups}
+        for entry in status["groups"]:
+            group = groups.get(entry["id"])
+            entry["running"] = _running(group) if group else 0
+            entry["waiting"] = group.assigned - _running(group) if group else 0
+        status["router"]["queued"] = view.queued_requests
+        return status
+
+    async def scale(self, replicas: int) -> None:
+        await _ask(self._supervisor.scale.remote(replicas))
+
+    async def shutdown(self) -> None:
+        await _ask(self._supervisor.shutdown.remote())
+
+    def _gauges(self) -> Gauges:
+        return gauges_of(self._backend.view(), self._group_config.device.device == "cuda")
+
+
+def gauges_of(view: RouterView, on_gpu: bool) -> Gauges:
+    """The cluster's gauges. Every unfinished sequence is running, preempted or waiting."""
+    groups = [group for group in view.groups if group.serving]
+    running = sum(map(_running, groups))
+    preempted = sum(min(g.load.preempted, g.assigned - _running(g)) for g in groups)
+    return Gauges(
+        running=running,
+        waiting=view.sequences - running - preempted,
+        preempted=preempted,
+        used_pages=sum(group.load.used_pages for group in groups),
+        num_pages=sum(group.capacity.num_pages for group in groups),
+        on_gpu=on_gpu,
+        serving_groups=len(groups),
+        queued_requests=view.queued_requests,
+        queued_tokens=view.queued_tokens,
+    )
+
+
+def _running(group: GroupView) -> int:
+    # The group's last report may predate an abort.
+    return min(group.load.running, group.assigned)
+
+
+async def _ask(call: Awaitable[Any]) -> Any:
+    """The supervisor's answer, or an error that a door can show."""
+    try:
+        return await asyncio.wait_for(call, SUPERVISOR_WAIT_S)
+    except Exception as error:
+        cause = getattr(error, "cause", error)  # Ray wraps what an actor raises, traceback and all
+        if isinstance(cause, LockstepError):
+            raise cause from None
+        raise UnavailableError("the supervisor does not answer") from error

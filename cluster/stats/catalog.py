@@ -1,0 +1,136 @@
+"""Every counter and histogram, and the keys under which their totals are kept."""
+
+from bisect import bisect_left
+from typing import NamedTuple
+
+from lockstep.protos import errors
+
+# Sums are kept as whole billionths: floats added in another order could make one seem to fall.
+SUM_SCALE = 10**9
+
+
+class Counter(NamedTuple):
+    """A counter, perhaps with one label whose values are all known."""
+
+    name: str
+    help: str
+    label: str | None = None
+    label_values: tuple[str, ...] = ()
+
+    def key(self, label_value: str) -> str:
+        """The key of one labelled series. An unlabelled counter's key is its name."""
+        return f"{self.name}/{label_value}"
+
+
+class Histogram(NamedTuple):
+    """A histogram. Its totals are a sum, and a count for each bucket on its own."""
+
+    name: str
+    help: str
+    bounds: tuple[float, ...]
+
+    @property
+    def sum_key(self) -> str:
+        """The key of the sum."""
+        return f"{self.name}/sum"
+
+    def bucket_key(self, bucket: int) -> str:
+        """The key of a bucket. The one past the last bound is +Inf."""
+        return f"{self.name}/{bucket}"
+
+    def key_for(self, value: float) -> str:
+        """The key of the bucket that a value falls in."""
+        return self.bucket_key(bisect_left(self.bounds, value))
+
+
+REFUSAL_REASONS: dict[type[errors.LockstepError], str] = {
+    errors.InvalidRequestError: "invalid",
+    errors.UnknownModelError: "unknown_model",
+    errors.DuplicateRequestError: "duplicate",
+    errors.QueueFullError: "queue_full",
+    errors.UnavailableError: "unavailable",
+}
+
+PROMPT_TOKENS = Counter("prompt_tokens", "Prompt tokens of clients' requests, each counted once.")
+GENERATION_TOKENS = Counter("generation_tokens", "Tokens generated for clients.")
+FINISHED = Counter(
+    "request_success",
+    "Finished choices.",
+    "finished_reason",
+    ("stop", "length", "abort", "error"),
+)
+REFUSED = Counter(
+    "request_refused", "Requests not admitted.", "reason", (*REFUSAL_REASONS.values(), "other")
+)
+EMPTY = Counter("empty_replies", "Choices that ended on their first token.")
+BLANK = Counter("blank_replies", "Choices that ran to their length with no visible text.")
+GROUP_FAILURES = Counter("group_failures", "Groups that died or were fenced.")
+FAILOVERS = Counter("request_failovers", "Requests that were on a group when it failed.")
+CULPRITS = Counter("request_culprits", "Requests found to stop groups.")
+DROPPED_EVENTS = Counter("dropped_request_events", "Requests missing from the histograms.")
+
+# The leaders' work, by the field of `GroupLoad` that counts it.
+WORK = {
+    "steps": Counter("engine_steps", "Engine steps."),
+    "computed_tokens": Counter("computed_tokens", "Tokens run through the model, for any reason."),
+    "recomputed_tokens": Counter("recomputed_tokens", "Tokens run through the model again."),
+    "preemptions": Counter("num_preemptions", "Sequences that gave up their pages."),
+    "prefix_query_tokens": Counter("prefix_cache_queries", "Tokens sought in the prefix cache."),
+    "prefix_hit_tokens": Counter("prefix_cache_hits", "Tokens found in the prefix cache."),
+    "draft_tokens": Counter("spec_decode_num_draft_tokens", "Tokens drafted."),
+    "accepted_draft_tokens": Counter("spec_decode_num_accepted_tokens", "Drafted tokens kept."),
+}
+
+COUNTERS = (
+    PROMPT_TOKENS,
+    GENERATION_TOKENS,
+    FINISHED,
+    REFUSED,
+    EMPTY,
+    BLANK,
+    GROUP_FAILURES,
+    FAILOVERS,
+    CULPRITS,
+    DROPPED_EVENTS,
+    *WORK.values(),
+)
+
+# vLLM's bounds, so that series from both can be added, and finer ones below them.
+_FIRST_TOKEN_S = (
+    *(0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1.0, 2.5, 5.0, 7.5),
+    *(10.0, 20.0, 40.0, 80.0, 160.0, 640.0, 2560.0),
+)
+_PER_TOKEN_S = (
+    *(0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1.0),
+    *(2.5, 5.0, 7.5, 10.0, 20.0, 40.0, 80.0),
+)
+_REQUEST_S = (
+    *(0.01, 0.03, 0.1, 0.3, 0.5, 0.8, 1.0, 1.5, 2.0, 2.5, 5.0, 10.0, 15.0, 20.0, 30.0, 40.0),
+    *(50.0, 60.0, 120.0, 240.0, 480.0, 960.0, 1920.0, 7680.0),
+)
+_TOKENS = tuple(float(digit * 10**power) for power in range(6) for digit in (1, 2, 5))
+
+INTER_TOKEN = Histogram("inter_token_latency_seconds", "Time between tokens.", _PER_TOKEN_S)
+
+# One observation per request, by the field of `RequestEvent` that holds it.
+PER_REQUEST = {
+    "prompt_tokens": Histogram("request_prompt_tokens", "Prompt length.", _TOKENS),
+    "generation_tokens": Histogram("request_generation_tokens", "Tokens generated.", _TOKENS),
+    "e2e_s": Histogram("e2e_request_latency_seconds", "Arrival to finish.", _REQUEST_S),
+    "queue_s": Histogram("request_queue_time_seconds", "Wait before the first step.", _REQUEST_S),
+    "first_token_s": Histogram(
+        "time_to_first_token_seconds", "Arrival to first token.", _FIRST_TOKEN_S
+    ),
+    "prefill_s": Histogram(
+        "request_prefill_time_seconds", "First step to first token.", _REQUEST_S
+    ),
+    "decode_s": Histogram("request_decode_time_seconds", "First token to last.", _REQUEST_S),
+    "inference_s": Histogram(
+        "request_inference_time_seconds", "First step to last token.", _REQUEST_S
+    ),
+    "per_token_s": Histogram(
+        "request_time_per_output_token_seconds", "Mean time between tokens.", _PER_TOKEN_S
+    ),
+}
+
+HISTOGRAMS = (INTER_TOKEN, *PER_REQUEST.values())

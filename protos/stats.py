@@ -1,0 +1,58 @@
+"""What the router tells the stats actor. A report may be lost, repeated or late."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Totals(NamedTuple):
+    """One source's counters since it started."""
+
+    slot: str  # "router", or a group's id
+    incarnation: int
+    values: dict[str, int]
+
+
+class RequestEvent(NamedTuple):
+    """One finished request, for the histograms. A stage that it never reached is None."""
+
+    prompt_tokens: int
+    generation_tokens: int
+    e2e_s: float
+    queue_s: float
+    first_token_s: float | None
+    prefill_s: float | None
+    decode_s: float | None
+    inference_s: float | None
+    per_token_s: float | None
+
+
+@dataclass(frozen=True, slots=True)
+class Gauges:
+    """The cluster now. Requests are counted by their choices, as in vLLM."""
+
+    running: int = 0
+    waiting: int = 0  # in the router or in a group; not the preempted
+    preempted: int = 0
+    used_pages: int = 0
+    num_pages: int = 0
+    on_gpu: bool = False  # where the pages are
+    serving_groups: int = 0
+    queued_requests: int = 0  # in the router
+    queued_tokens: int = 0
+
+    @property
+    def kv_usage(self) -> float:
+        """Pages in use, from 0 to 1."""
+        return self.used_pages / (self.num_pages or 1)
+
+
+@dataclass(frozen=True, slots=True)
+class StatsReport:
+    """All that the stats actor has not yet acknowledged."""
+
+    at_s: float  # on the router's monotonic clock
+    router: Totals
+    groups: tuple[Totals, ...]  # a slot's incarnations in rising order
+    first_event: int  # the number of `events[0]`, counted from the router's start
+    events: tuple[RequestEvent, ...]
+    gauges: Gauges
