@@ -1,0 +1,121 @@
+"""A group's life over stand-in ranks, for the turns that real ones cannot be made to take."""
+
+import asyncio
+import itertools
+
+import pytest
+
+from lockstep.cluster.supervision import backoff
+from lockstep.cluster.supervision.group import Group
+from lockstep.protos.errors import ModelError
+from lockstep.protos.sequences import GroupCapacity
+from lockstep.workers.group.errors import LinkHangError
+
+
+class StandInRanks:
+    places = ()
+
+    def __init__(self, error):
+        self.error = error
+        self.failure = asyncio.Future()
+        self.calls = []
+
+    async def start(self, peer_to_peer):
+        self.peer_to_peer = peer_to_peer
+        if self.error:
+            raise self.error
+        return "127.0.0.1:1", GroupCapacity(8, 16, 4, 128)
+
+    async def wait_failed(self):
+        return await self.failure
+
+    async def stop(self):
+        self.calls.append("stop")
+
+    def fence(self):
+        self.calls.append("fence")
+
+
+@pytest.fixture
+async def make_group(monkeypatch):
+    monkeypatch.setattr(backoff, "FIRST_DELAY_S", 0.001)
+    groups = []
+
+    def make(*errors):
+        """Each start takes the next of `errors`; None, and the end of them, is a success."""
+        script, made, published = iter(errors), [], []
+
+        async def new_ranks(epoch):
+            made.append(StandInRanks(next(script, None)))
+            return made[-1]
+
+        group = Group(0, itertools.count(1), new_ranks, lambda: published.append(group.info))
+        groups.append(group)
+        return group, made, published
+
+    yield make
+    for group in groups:
+        await group.stop()
+
+
+async def until(condition):
+    while not condition():
+        await asyncio.sleep(0.001)
+
+
+async def test_a_hanging_first_all_reduce_is_retried_without_peer_to_peer(make_group, caplog):
+    group, made, _ = make_group(LinkHangError("the first all-reduce did not finish"))
+    await group.first_start()
+    assert [ranks.peer_to_peer for ranks in made] == [True, False]
+    assert made[0].calls == ["fence"]
+    assert [r.levelname for r in caplog.records if "peer-to-peer" in r.message] == ["WARNING"]
+    made[1].failure.set_result("rank 1 died")
+    await until(lambda: group.epoch == 3 and group.state == "ready")
+    assert not made[2].peer_to_peer
+
+
+async def test_a_second_hang_is_an_error(make_group):
+    group, _, _ = make_group(LinkHangError("once"), *[LinkHangError("again")] * 9)
+    with pytest.raises(LinkHangError, match="again"):
+        await group.first_start()
+
+
+async def test_a_group_that_cannot_start_again_says_why_and_stops_trying(make_group):
+    group, made, published = make_group(None, *[ModelError("model.safetensors is gone")] * 9)
+    await group.first_start()
+    made[0].failure.set_result("rank 0 died")
+    await until(lambda: group.state == "failed")
+    await asyncio.sleep(0.1)
+    assert [ranks.calls for ranks in made] == [["fence"]] * (1 + backoff.MAX_FAILED_STARTS)
+    assert group.status()["last_error"] == "model.safetensors is gone"
+    assert published[1:] == [None]
+
+
+async def test_only_a_report_about_this_epoch_rebuilds_and_only_once(make_group):
+    group, made, published = make_group()
+    await group.first_start()
+    group.report_failed(1, "silent")
+    group.report_failed(1, "silent")
+    await until(lambda: len(published) == 3)
+    group.report_failed(1, "late")
+    await asyncio.sleep(0.05)
+    assert [info and info.epoch for info in published] == [1, None, 2]
+    assert [ranks.calls for ranks in made] == [["fence"], []]
+
+
+async def test_a_draining_group_is_not_rebuilt(make_group):
+    group, made, published = make_group()
+    await group.first_start()
+    group.drain()
+    made[0].failure.set_result("rank 0 died")
+    await asyncio.sleep(0.05)
+    assert [info and info.draining for info in published] == [False, True, None]
+    assert len(made) == 1
+
+
+async def test_stop_withdraws_the_group_and_lets_its_ranks_close_before_the_fence(make_group):
+    group, made, published = make_group()
+    await group.first_start()
+    await group.stop()
+    assert made[0].calls == ["stop", "fence"]
+    assert published[-1] is None
