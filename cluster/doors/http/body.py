@@ -1,0 +1,80 @@
+"""JSON bodies: read within limits, and written."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import msgspec
+from aiohttp import web
+
+from lockstep.cluster.doors.http.errors import HttpError
+from lockstep.protos.bounded_json import JsonGauge
+from lockstep.protos.errors import InvalidRequestError
+
+T = TypeVar("T")
+
+MAX_BODY_BYTES = 16 * 2**20
+BODY_TIMEOUT_S = 120.0
+
+_INLINE_BYTES = 2**14  # a larger body is checked off the event loop
+_CHUNK_BYTES = 2**16
+
+
+async def read_body(request: web.Request, parse: Callable[[dict[str, Any]], T]) -> T:
+    """What `parse` makes of the request's JSON object."""
+    _check_headers(request)
+    if request.content.is_eof():
+        data = await _receive(request)  # it has all arrived, so a timer would be wasted
+    else:
+        try:
+            data = await asyncio.wait_for(_receive(request), BODY_TIMEOUT_S)
+        except asyncio.TimeoutError:
+            raise HttpError(408, f"the body took over {BODY_TIMEOUT_S:g} s to arrive") from None
+    if len(data) <= _INLINE_BYTES:
+        return parse(_decode(data))
+    return await asyncio.to_thread(lambda: parse(_decode(data)))
+
+
+def json_response(document: object, status: int = 200) -> web.Response:
+    """`document` as a whole reply."""
+    body = msgspec.json.encode(document)
+    return web.Response(body=body, status=status, content_type="application/json")
+
+
+def _check_headers(request: web.Request) -> None:
+    _check_size(request.content_length or 0)
+    if request.headers.get("Content-Encoding", "identity").lower() != "identity":
+        raise HttpError(415, "compressed bodies are not supported; send no Content-Encoding")
+    # A web page may post other types to any address without the browser asking first.
+    if "Origin" in request.headers and request.content_type != "application/json":
+        raise HttpError(415, "a request from a web page needs Content-Type: application/json")
+
+
+def _check_size(size_bytes: int) -> None:
+    if size_bytes > MAX_BODY_BYTES:
+        raise HttpError(413, f"the body is over the limit of {MAX_BODY_BYTES} bytes")
+
+
+async def _receive(request: web.Request) -> bytearray:
+    gauge = JsonGauge()
+    data = bytearray()
+    try:
+        while chunk := await request.content.read(_CHUNK_BYTES):
+            _check_size(len(data) + len(chunk))
+            gauge.feed(chunk, "body")
+            data += chunk
+            if len(data) > _CHUNK_BYTES:
+                await asyncio.sleep(0)  # `read` never yields while a fast sender keeps it fed
+    except (web.RequestPayloadError, ConnectionError) as error:
+        raise InvalidRequestError(f"the body did not arrive whole: {error}", "body") from None
+    return data
+
+
+def _decode(data: bytearray) -> dict[str, Any]:
+    try:
+        document = msgspec.json.decode(data)
+    except (msgspec.DecodeError, ValueError) as error:
+        raise InvalidRequestError(f"the body is not valid JSON: {error}", "body") from None
+    if not isinstance(document, dict):
+        raise InvalidRequestError("the body must be a JSON object", "body")
+    return document

@@ -1,0 +1,146 @@
+"""POST /v1/chat/completions."""
+
+import asyncio
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+
+from aiohttp import web
+
+from lockstep.cluster.doors.http import logprobs
+from lockstep.cluster.doors.http.body import read_body
+from lockstep.cluster.doors.http.reply import Job, Route, answer
+from lockstep.cluster.doors.http.sampling import sampling_params, take_sampling
+from lockstep.cluster.doors.http.schema import (
+    ChatBody,
+    JsonObject,
+    convert,
+    meaningful,
+    take_conversation,
+)
+from lockstep.protos.errors import InvalidRequestError
+from lockstep.protos.requests import (
+    ChatPrompt,
+    ChoiceDelta,
+    PromptEcho,
+    RequestService,
+    ToolCallDelta,
+)
+
+_ROUTE = Route("chatcmpl", "chat.completion", "chat.completion.chunk")
+
+
+async def create_chat_completion(service: RequestService, http: web.Request) -> web.StreamResponse:
+    """Answer a conversation."""
+    info = await service.model_info()
+    job = await read_body(http, partial(_parse, info.default_sampling))
+    return await answer(http, service, _ROUTE, job, info.names[0])
+
+
+def _parse(defaults: Mapping[str, float], document: JsonObject) -> Job:
+    fields = meaningful(document)
+    options = take_sampling(fields)
+    prompt = take_conversation(fields)
+    body = convert(fields, ChatBody)
+    body.check()
+    if body.top_logprobs and not body.logprobs:
+        raise InvalidRequestError("top_logprobs needs logprobs=true", "top_logprobs")
+    params = sampling_params(
+        options,
+        defaults,
+        open_ended=True,
+        logprobs=body.top_logprobs if body.logprobs else None,
+        prompt_logprobs=body.prompt_logprobs,
+    )
+    renderer = _Renderer(body, prompt)
+    return Job(body, [prompt], params, "max_tokens" not in options, lambda _: renderer)
+
+
+class _Renderer:
+    def __init__(self, body: ChatBody, chat: ChatPrompt) -> None:
+        self._body = body
+        self._chat = chat
+        self._echo_text = ""
+        self._begun: set[int] = set()
+
+    async def begin(self, prompt: PromptEcho) -> JsonObject:
+        body = self._body
+        extras: JsonObject = {}
+        if body.echo:
+            self._echo_text = _unfinished_turn(self._chat)
+        if body.return_token_ids:
+            extras["prompt_token_ids"] = prompt.token_ids
+        if body.prompt_logprobs is not None and prompt.logprobs:
+            extras["prompt_logprobs"] = await asyncio.to_thread(
+                logprobs.prompt_logprobs, prompt.logprobs, body.prompt_logprobs
+            )
+        return extras
+
+    def pieces(self, choice: ChoiceDelta) -> Iterable[JsonObject]:
+        # A reply's only news may be a token whose text is still held back.
+        delta: JsonObject = {"content": choice.text}
+        if choice.reasoning or choice.tool_calls:
+            delta = {**(delta if choice.text else {}), **self._beside_text(choice, _call_piece)}
+        piece = self._entry(choice, "delta", delta)
+        if choice.index in self._begun:
+            return (piece,)
+        self._begun.add(choice.index)
+        opening = {"role": "assistant", "content": self._echo_text}
+        role = {"index": choice.index, "delta": opening, "logprobs": None, "finish_reason": None}
+        return (role, piece)
+
+    def whole(self, choice: ChoiceDelta) -> JsonObject:
+        text = self._echo_text + choice.text
+        message = {
+            "role": "assistant",
+            "content": None if choice.tool_calls and not text else text,
+            "refusal": None,
+            **self._beside_text(choice, _whole_call),
+        }
+        return self._entry(choice, "message", message)
+
+    def _beside_text(
+        self, choice: ChoiceDelta, shape: Callable[[ToolCallDelta], JsonObject]
+    ) -> JsonObject:
+        fields: JsonObject = {}
+        if choice.reasoning and self._body.include_reasoning:
+            fields["reasoning"] = fields["reasoning_content"] = choice.reasoning  # new name and old
+        if choice.tool_calls:
+            fields["tool_calls"] = [shape(call) for call in choice.tool_calls]
+        return fields
+
+    def _entry(self, choice: ChoiceDelta, key: str, message: JsonObject) -> JsonObject:
+        body = self._body
+        entry: JsonObject = {
+            "index": choice.index,
+            key: message,
+            "logprobs": None,
+            "finish_reason": choice.finish_reason,
+            "stop_reason": choice.stop_reason,
+        }
+        if body.logprobs:
+            entry["logprobs"] = logprobs.chat_logprobs(
+                choice.logprobs or (), body.top_logprobs, body.return_tokens_as_token_ids
+            )
+        if body.return_token_ids:
+            entry["token_ids"] = choice.token_ids
+        return entry
+
+
+def _whole_call(call: ToolCallDelta) -> JsonObject:
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"id": call.id, "type": "function", "function": function}
+
+
+def _call_piece(call: ToolCallDelta) -> JsonObject:
+    if call.name is None:
+        return {"index": call.index, "function": {"arguments": call.arguments}}
+    return {"index": call.index, **_whole_call(call)}
+
+
+def _unfinished_turn(chat: ChatPrompt) -> str:
+    """What `echo` repeats: the last message's text, if it is the assistant's."""
+    last = chat.messages[-1]
+    content = last.get("content") if last.get("role") == "assistant" else None
+    if isinstance(content, list):
+        return "\n".join(str(p.get("text", "")) if isinstance(p, dict) else p for p in content)
+    return content or ""

@@ -1,0 +1,58 @@
+"""The routes that watch and steer the cluster."""
+
+from aiohttp import web
+
+from lockstep import __version__
+from lockstep.cluster.doors.http.body import json_response, read_body
+from lockstep.cluster.doors.http.errors import HttpError
+from lockstep.cluster.doors.http.schema import ScaleBody, convert
+from lockstep.cluster.doors.monitor import Monitor
+from lockstep.protos.errors import UnavailableError
+
+_PROMETHEUS_TEXT = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
+
+
+class ControlRoutes:
+    """/health, /metrics, /status, /version, /scale and /shutdown."""
+
+    def __init__(self, monitor: Monitor) -> None:
+        self._monitor = monitor
+
+    async def health(self, _: web.Request) -> web.Response:
+        """200 only while a group can serve."""
+        if not self._monitor.serving():
+            raise UnavailableError("no group is able to serve")
+        return web.Response()
+
+    async def metrics(self, _: web.Request) -> web.Response:
+        """Totals for the whole cluster."""
+        return web.Response(body=await self._monitor.metrics(), headers=_PROMETHEUS_TEXT)
+
+    async def status(self, _: web.Request) -> web.Response:
+        """The cluster's actors and groups."""
+        return json_response(await self._monitor.status())
+
+    async def version(self, _: web.Request) -> web.Response:
+        """Lockstep's version."""
+        return json_response({"version": __version__})
+
+    async def scale(self, request: web.Request) -> web.Response:
+        """Ask for a number of groups."""
+        _refuse_web_pages(request)
+        body = await read_body(request, lambda fields: convert(fields, ScaleBody))
+        await self._monitor.scale(body.replicas)
+        return json_response({"replicas": body.replicas})
+
+    async def shutdown(self, request: web.Request) -> web.Response:
+        """Ask the cluster to drain and stop."""
+        _refuse_web_pages(request)
+        await self._monitor.shutdown()
+        return json_response({"stopping": True})
+
+
+def _refuse_web_pages(request: web.Request) -> None:
+    """A server with no key trusts whatever reaches it, and any page can reach loopback."""
+    if "Origin" in request.headers:
+        raise HttpError(403, f"{request.path} cannot be called from a web page")
+    if request.content_type != "application/json":
+        raise HttpError(415, f"{request.path} needs Content-Type: application/json")

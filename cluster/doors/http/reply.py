@@ -1,0 +1,241 @@
+"""Runs a request's prompts, and sends their choices whole or as server-sent events."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import msgspec
+from aiohttp import web
+
+from lockstep.cluster.doors.http.body import json_response
+from lockstep.cluster.doors.http.errors import describe
+from lockstep.cluster.doors.http.request_ids import request_id
+from lockstep.cluster.doors.http.schema import GenerationBody, JsonObject, StreamOptions
+from lockstep.cluster.requests.collect import ReplyCollector
+from lockstep.protos.requests import (
+    ChoiceDelta,
+    Prompt,
+    PromptEcho,
+    Request,
+    RequestDelta,
+    RequestService,
+    RequestStream,
+    Usage,
+)
+from lockstep.protos.sampling import SamplingParams
+
+_encode = msgspec.json.Encoder().encode
+
+_INLINE_POSITIONS = 64  # more logprobs than this are formatted off the event loop
+_EVENT_HEADERS = {
+    "Content-Type": "text/event-stream; charset=utf-8",
+    "Cache-Control": "no-cache",
+    "X-Accel-Buffering": "no",  # or nginx holds the events back
+}
+
+
+class Renderer(Protocol):
+    """Shapes one prompt's choices as its route's JSON."""
+
+    async def begin(self, prompt: PromptEcho) -> JsonObject:
+        """Called first. Returns what the route adds to the top of the reply, or of its stream."""
+
+    def pieces(self, choice: ChoiceDelta) -> Iterable[JsonObject]:
+        """A stream's entries of `choices`, one per event."""
+
+    def whole(self, choice: ChoiceDelta) -> JsonObject:
+        """A finished choice."""
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    """The words in which one route's replies differ."""
+
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """A checked request."""
+
+    body: GenerationBody
+    prompts: Sequence[Prompt]
+    params: SamplingParams
+    clamp_max_tokens: bool
+    renderer: Callable[[int], Renderer]  # of the prompt with this number
+
+
+async def answer(
+    http: web.Request, service: RequestService, route: Route, job: Job, model: str
+) -> web.StreamResponse:
+    """Every prompt is admitted or none is, and however this ends none is left running."""
+    name = request_id(http, job.body.request_id)
+    head = {
+        "id": f"{route.id_prefix}-{name}",
+        "object": route.chunk_object if job.body.stream else route.whole_object,
+        "created": int(time.time()),
+        "model": model,
+    }
+    streams: list[RequestStream] = []
+    try:
+        for number, prompt in enumerate(job.prompts):
+            if number:
+                await asyncio.sleep(0)
+            request = _request(job, f"{name}-{number}" if number else name, prompt)
+            streams.append(await service.start(request))
+        if job.body.stream:
+            return await _EventStream(head, job).send(http, streams)
+        return await _send_whole(head, job, streams)
+    finally:
+        for stream in streams:
+            stream.close()
+
+
+def _request(job: Job, name: str, prompt: Prompt) -> Request:
+    body = job.body
+    return Request(
+        request_id=name,
+        prompt=prompt,
+        params=job.params,
+        model=body.model or None,
+        add_special_tokens=body.add_special_tokens,
+        priority=body.priority,
+        cache_salt=body.cache_salt,
+        timeout_s=body.timeout,
+        clamp_max_tokens=job.clamp_max_tokens,
+    )
+
+
+async def _send_whole(head: JsonObject, job: Job, streams: list[RequestStream]) -> web.Response:
+    choices: list[msgspec.Raw] = []
+    extras: JsonObject = {}
+    usages = []
+    for number, stream in enumerate(streams):
+        reply = ReplyCollector()
+        async for delta in stream:
+            reply.add(delta)
+        assert reply.prompt is not None and reply.usage is not None
+        renderer = job.renderer(number)
+        extras.update(await renderer.begin(reply.prompt))
+        for choice in reply.choices:
+            if _is_heavy(choice, reply.prompt):
+                choices.append(await asyncio.to_thread(_whole_choice, renderer, choice))
+            else:
+                choices.append(_whole_choice(renderer, choice))
+        usages.append(reply.usage)
+    return json_response({**head, "choices": choices, "usage": _usage(usages), **extras})
+
+
+def _whole_choice(renderer: Renderer, choice: ChoiceDelta) -> msgspec.Raw:
+    return msgspec.Raw(_encode(renderer.whole(choice)))
+
+
+def _is_heavy(choice: ChoiceDelta, prompt: PromptEcho | None) -> bool:
+    echoed = len(prompt.logprobs or ()) if prompt else 0
+    return len(choice.logprobs or ()) + echoed > _INLINE_POSITIONS
+
+
+def _usage(usages: Sequence[Usage]) -> JsonObject:
+    prompt = sum(usage.prompt_tokens for usage in usages)
+    completion = sum(usage.completion_tokens for usage in usages)
+    return {
+        "prompt_tokens": prompt,
+        "completion_tokens": completion,
+        "total_tokens": prompt + completion,
+        "prompt_tokens_details": {"cached_tokens": sum(usage.cached_tokens for usage in usages)},
+    }
+
+
+class _EventStream:
+    """One streamed reply. Each delta is one write, and tokens coalesce behind a slow reader."""
+
+    def __init__(self, head: JsonObject, job: Job) -> None:
+        options = job.body.stream_options or StreamOptions()
+        self._job = job
+        self._final_usage = bool(options.include_usage)
+        self._running_usage = bool(options.continuous_usage_stats)
+        self._response = web.StreamResponse(headers=_EVENT_HEADERS)
+        # What every event starts and ends with is encoded once.
+        self._opening = b"data: " + _encode(head)[:-1] + b',"choices":['
+        self._closing = b'],"usage":null}\n\n' if self._final_usage else b"]}\n\n"
+        self._usages: list[Usage] = []
+
+    async def send(self, http: web.Request, streams: list[RequestStream]) -> web.StreamResponse:
+        try:
+            await self._response.prepare(http)
+            await self._response.write_eof(await self._run(streams) + b"data: [DONE]\n\n")
+        except ConnectionError:
+            pass  # the client has gone
+        return self._response
+
+    async def _run(self, streams: list[RequestStream]) -> bytes:
+        """Relay every choice, and return the event that ends the reply, if there is one."""
+        try:
+            if len(streams) == 1:
+                await self._relay(0, streams[0])
+            else:
+                await self._relay_all(streams)
+        except ConnectionError:
+            raise
+        except Exception as error:
+            return b"data: " + describe(error)[1] + b"\n\n"
+        if self._final_usage:
+            return self._opening + self._closing_with({"usage": _usage(self._usages)})
+        return b""
+
+    async def _relay_all(self, streams: list[RequestStream]) -> None:
+        tasks = [asyncio.create_task(self._relay(*numbered)) for numbered in enumerate(streams)]
+        try:
+            await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def _relay(self, number: int, stream: RequestStream) -> None:
+        renderer = self._job.renderer(number)
+        write = self._response.write
+        has_logprobs = self._job.params.logprobs is not None
+        usage = Usage(0, 0, 0)
+        prompt = None
+        extras: JsonObject = {}
+        async for delta in stream:
+            if delta.prompt is not None:
+                prompt = delta.prompt
+                extras = await renderer.begin(prompt)
+            if self._running_usage:
+                usage = _usage_after(usage, delta)
+                extras["usage"] = _usage([usage])
+            closing = self._closing_with(extras) if extras else self._closing
+            if has_logprobs and any(_is_heavy(choice, prompt) for choice in delta.choices):
+                events = await asyncio.to_thread(self._events, renderer, delta, closing)
+            else:
+                events = self._events(renderer, delta, closing)
+            if events:
+                extras = {}
+                await write(events)
+            if delta.usage is not None:
+                self._usages.append(delta.usage)
+
+    def _events(self, renderer: Renderer, delta: RequestDelta, closing: bytes) -> bytes:
+        parts: list[bytes] = []
+        for choice in delta.choices:
+            for piece in renderer.pieces(choice):
+                parts += (self._opening, _encode(piece), closing)
+        return b"".join(parts)
+
+    @staticmethod
+    def _closing_with(fields: JsonObject) -> bytes:
+        return b"]," + _encode(fields)[1:] + b"\n\n"
+
+
+def _usage_after(before: Usage, delta: RequestDelta) -> Usage:
+    if delta.usage is not None:
+        return delta.usage
+    generated = before.completion_tokens + sum(len(choice.token_ids) for choice in delta.choices)
+    if delta.prompt is not None:
+        return Usage(len(delta.prompt.token_ids), generated, delta.prompt.cached_tokens)
+    return Usage(before.prompt_tokens, generated, before.cached_tokens)

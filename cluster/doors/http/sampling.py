@@ -1,0 +1,116 @@
+"""A body's sampling fields as `SamplingParams`, which checks their types and ranges."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from lockstep.cluster.doors.http.schema import JsonObject, ResponseFormat, convert, take
+from lockstep.protos.errors import InvalidRequestError
+from lockstep.protos.sampling import (
+    GuidedDecodingParams,
+    SamplingParams,
+    StructuredOutputsParams,
+    check_integer,
+)
+
+# These have the same name and meaning in a body as in `SamplingParams`.
+_PLAIN = (
+    "allowed_token_ids",
+    "bad_words",
+    "best_of",
+    "early_stopping",
+    "frequency_penalty",
+    "ignore_eos",
+    "include_stop_str_in_output",
+    "length_penalty",
+    "logit_bias",
+    "max_tokens",
+    "min_p",
+    "min_tokens",
+    "n",
+    "presence_penalty",
+    "repetition_penalty",
+    "seed",
+    "skip_special_tokens",
+    "spaces_between_special_tokens",
+    "stop",
+    "stop_token_ids",
+    "temperature",
+    "top_k",
+    "top_p",
+    "truncate_prompt_tokens",
+    "use_beam_search",
+)
+_GUIDED = {
+    "guided_json": "json",
+    "guided_regex": "regex",
+    "guided_choice": "choice",
+    "guided_grammar": "grammar",
+    "guided_whitespace_pattern": "whitespace_pattern",
+    "guided_decoding_backend": "backend",
+}
+_CONSTRAINT_FIELDS = {field.name for field in dataclasses.fields(GuidedDecodingParams)}
+_KINDS = ("json", "regex", "choice", "grammar", "json_object")
+
+
+def take_sampling(fields: JsonObject) -> JsonObject:
+    """Remove the sampling fields, and return them under the names of `SamplingParams`."""
+    options = take(fields, _PLAIN)
+    if (limit := fields.pop("max_completion_tokens", None)) is not None:
+        options["max_tokens"] = check_integer("max_completion_tokens", limit, 0, 2**63 - 1)
+    if constraint := _take_constraint(fields):
+        options["structured_outputs"] = constraint
+    return options
+
+
+def sampling_params(
+    options: JsonObject, defaults: Mapping[str, float], *, open_ended: bool, **fixed: Any
+) -> SamplingParams:
+    """The body's options over the model's defaults.
+
+    With `open_ended`, a reply that is given no limit runs to the end of the context.
+    """
+    fallback: JsonObject = {"max_tokens": None} if open_ended else {}
+    return SamplingParams(**{**fallback, **defaults, **options, **fixed})
+
+
+def _take_constraint(fields: JsonObject) -> StructuredOutputsParams | None:
+    """One constraint, gathered from the three ways to spell it."""
+    sources = {name: {_GUIDED[name]: value} for name, value in take(fields, tuple(_GUIDED)).items()}
+    if "structured_outputs" in fields:
+        sources["structured_outputs"] = _structured_outputs(fields.pop("structured_outputs"))
+    if "response_format" in fields:
+        sources["response_format"] = _response_format(fields.pop("response_format"))
+    asking = [name for name, part in sources.items() if any(kind in part for kind in _KINDS)]
+    if not asking:
+        return None
+    if len(asking) > 1:
+        problem = f"{' and '.join(asking)} each constrain the reply; give only one"
+        raise InvalidRequestError(problem, asking[-1])
+    options = {key: value for part in sources.values() for key, value in part.items()}
+    try:
+        return GuidedDecodingParams(**options)
+    except InvalidRequestError as error:
+        raise InvalidRequestError(f"{asking[0]}: {error}", asking[0]) from None
+
+
+def _structured_outputs(value: object) -> JsonObject:
+    given = convert(value, JsonObject, "structured_outputs")
+    options = {key: item for key, item in given.items() if item is not None and item is not False}
+    for key in options.keys() - _CONSTRAINT_FIELDS:
+        field = f"structured_outputs.{key}"
+        raise InvalidRequestError(f"{field} is not a known field", field)
+    if options and not any(kind in options for kind in _KINDS):
+        problem = f"structured_outputs needs one of {', '.join(_KINDS)}"
+        raise InvalidRequestError(problem, "structured_outputs")
+    return options
+
+
+def _response_format(value: object) -> JsonObject:
+    wanted = convert(value, ResponseFormat, "response_format")
+    if (wanted.type == "json_schema") != (wanted.json_schema is not None):
+        field = "response_format.json_schema"
+        raise InvalidRequestError(f'{field} goes with the type "json_schema", and only it', field)
+    if wanted.json_schema is not None:
+        return {"json": wanted.json_schema.schema}
+    return {"json_object": True} if wanted.type == "json_object" else {}

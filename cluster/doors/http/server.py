@@ -1,0 +1,137 @@
+"""The HTTP listener: its routes, and what every request passes on its way to them."""
+
+import asyncio
+import logging
+import socket
+import ssl
+from functools import partial
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+from aiohttp.typedefs import Handler
+
+from lockstep.cluster.doors.http import request_ids
+from lockstep.cluster.doors.http.chat import create_chat_completion
+from lockstep.cluster.doors.http.completions import create_completion
+from lockstep.cluster.doors.http.control import ControlRoutes
+from lockstep.cluster.doors.http.cors import Cors
+from lockstep.cluster.doors.http.errors import HttpError, error_response
+from lockstep.cluster.doors.http.model import ModelRoutes
+from lockstep.cluster.doors.keys import KeyCheck
+from lockstep.cluster.doors.monitor import Monitor
+from lockstep.protos.config import DoorConfig
+from lockstep.protos.errors import StartupError
+from lockstep.protos.requests import RequestService
+
+_BACKLOG = 4096
+_STALLED_READER_MS = 300_000
+_FLUSH_S = 1.0
+
+
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """aiohttp logs malformed requests with the line at fault, which may hold the API key."""
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
+
+
+logger = logging.getLogger(__name__)
+logger.addFilter(_is_our_fault)
+
+
+class HttpDoor:
+    """One HTTP server."""
+
+    def __init__(
+        self, service: RequestService, monitor: Monitor, keys: KeyCheck, config: DoorConfig
+    ) -> None:
+        self._keys = keys
+        self._public_paths = {"/health", "/metrics"} if config.public_metrics else {"/health"}
+        self._cors = Cors(config.allowed_origins)
+        self._in_flight: set[asyncio.Task[object]] = set()
+
+        @web.middleware
+        async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+            return await self._guard(request, handler)
+
+        app = web.Application(middlewares=[guard])
+        app.add_routes(_routes(service, monitor))
+        app.on_response_prepare.append(self._add_headers)
+        self._runner = web.AppRunner(
+            app,
+            handler_cancellation=True,  # a disconnect cancels the handler, and so its requests
+            auto_decompress=False,
+            access_log=None,
+            logger=logger,
+            shutdown_timeout=_FLUSH_S,
+        )
+
+    async def open(self, host: str, port: int, tls: ssl.SSLContext | None) -> int:
+        """Listen, and return the port."""
+        listener = _listen(host, port)
+        await self._runner.setup()
+        await web.SockSite(self._runner, listener, ssl_context=tls, backlog=_BACKLOG).start()
+        return int(listener.getsockname()[1])
+
+    async def close(self, grace_s: float) -> None:
+        """Refuse new connections, and cut off the requests that outlast `grace_s`."""
+        for site in self._runner.sites:
+            await site.stop()
+        if self._in_flight:
+            await asyncio.wait(self._in_flight, timeout=grace_s)
+        for task in self._in_flight:
+            task.cancel()
+        await self._runner.cleanup()
+
+    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        if (preflight := self._cors.preflight(request)) is not None:
+            return preflight
+        refusal = self._keys.refusal(request.headers.get("Authorization"))
+        if refusal is not None and request.path not in self._public_paths:
+            return error_response(refusal)
+        task = asyncio.current_task()
+        assert task is not None
+        self._in_flight.add(task)
+        try:
+            return await handler(request)
+        except web.HTTPException as error:  # no such route or method
+            problem = f"{request.method} {request.path}: {error.reason}"
+            return error_response(HttpError(error.status, problem))
+        except Exception as error:
+            return error_response(error)
+        finally:
+            self._in_flight.discard(task)
+
+    async def _add_headers(self, request: web.Request, response: web.StreamResponse) -> None:
+        response.headers[request_ids.HEADER] = request_ids.id_for_reply(request)
+        self._cors.mark(request, response)
+
+
+def _routes(service: RequestService, monitor: Monitor) -> list[web.RouteDef]:
+    model, control = ModelRoutes(service), ControlRoutes(monitor)
+    return [
+        web.post("/v1/completions", partial(create_completion, service)),
+        web.post("/v1/chat/completions", partial(create_chat_completion, service)),
+        web.get("/v1/models", model.list_models),
+        web.get("/v1/models/{name:.+}", model.retrieve_model),
+        web.post("/tokenize", model.tokenize),
+        web.post("/detokenize", model.detokenize),
+        web.get("/health", control.health),
+        web.get("/metrics", control.metrics),
+        web.get("/status", control.status),
+        web.get("/version", control.version),
+        web.post("/scale", control.scale),
+        web.post("/shutdown", control.shutdown),
+    ]
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, port), family=family, dualstack_ipv6=host == "::")
+    except (OSError, OverflowError) as error:
+        raise StartupError(
+            f"cannot listen for HTTP on {host}:{port}: {error}; choose another with --port"
+        ) from None
+    if hasattr(socket, "TCP_USER_TIMEOUT"):
+        # Connections inherit this, so a client that never reads cannot hold its reply for ever.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _STALLED_READER_MS)
+    return listener

@@ -1,0 +1,1 @@
+"""The gRPC door, and what dials it."""

@@ -1,0 +1,120 @@
+"""The calls of `lockstep.v1.Inference`.
+
+They take and give bytes, so that a request is measured before it is parsed, and one that does
+not parse is refused like any other bad input.
+"""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any, TypeVar
+
+import grpc
+from google.protobuf.message import Message
+
+from lockstep.protos import inference_pb2 as pb
+from lockstep.protos.errors import LockstepError
+from lockstep.protos.inference_codec import ADMITTED_KEY, SERVICE
+from lockstep.protos.inference_codec import requests as codec
+from lockstep.protos.inference_codec.encode_reply import encode_delta
+from lockstep.protos.inference_codec.errors import encode_error
+from lockstep.protos.requests import RequestService
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+Context = grpc.aio.ServicerContext[bytes, bytes]
+
+_INLINE_BYTES = 2**14  # a larger request is decoded off the event loop
+_ADMITTED = ((ADMITTED_KEY, "1"),)
+
+
+class Inference:
+    """A `RequestService` as gRPC calls."""
+
+    def __init__(self, service: RequestService) -> None:
+        self._service = service
+
+    def handler(self) -> grpc.GenericRpcHandler:
+        """What a server needs to route calls here."""
+        streams = {"Generate": pb.GenerateRequest, "Chat": pb.ChatRequest}
+        unary = {
+            "Abort": self._abort,
+            "Tokenize": self._tokenize,
+            "Detokenize": self._detokenize,
+            "GetModelInfo": self._model_info,
+        }
+        handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {}
+        for name, kind in streams.items():
+            call = _with_statuses(partial(self._stream, kind))
+            handlers[name] = grpc.unary_stream_rpc_method_handler(call)
+        for name, method in unary.items():
+            call = _with_statuses(partial(_answer, method))
+            handlers[name] = grpc.unary_unary_rpc_method_handler(call)
+        return grpc.method_handlers_generic_handler(SERVICE, handlers)
+
+    async def _stream(
+        self, kind: type[pb.GenerateRequest | pb.ChatRequest], data: bytes, context: Context
+    ) -> None:
+        defaults = (await self._service.model_info()).default_sampling
+        message = codec.parse(kind, data)
+        request = await _decode(data, codec.decode_request, message, defaults)
+        echo = message.options.echo_prompt or request.params.prompt_logprobs is not None
+        stream = await self._service.start(request)
+        # A client's cancel or deadline cancels this task, wherever it waits.
+        try:
+            await context.send_initial_metadata(_ADMITTED)
+            async for delta in stream:
+                for piece in encode_delta(delta, echo):
+                    await context.write(piece)
+        finally:
+            stream.close()
+
+    async def _abort(self, data: bytes) -> Message:
+        request_id = codec.parse(pb.AbortRequest, data).request_id
+        return pb.AbortResponse(aborted=await self._service.abort(request_id))
+
+    async def _tokenize(self, data: bytes) -> Message:
+        message = codec.parse(pb.TokenizeRequest, data)
+        prompt, add_special_tokens = await _decode(data, codec.decode_tokenize, message)
+        token_ids = await self._service.tokenize(prompt, add_special_tokens)
+        return pb.TokenizeResponse(token_ids=token_ids)
+
+    async def _detokenize(self, data: bytes) -> Message:
+        token_ids = codec.parse(pb.DetokenizeRequest, data).token_ids[:]
+        return pb.DetokenizeResponse(text=await self._service.detokenize(token_ids))
+
+    async def _model_info(self, data: bytes) -> Message:
+        codec.parse(pb.GetModelInfoRequest, data)
+        return codec.encode_model_info(await self._service.model_info())
+
+
+async def _decode(data: bytes, decode: Callable[..., T], *arguments: object) -> T:
+    if len(data) <= _INLINE_BYTES:
+        return decode(*arguments)
+    return await asyncio.to_thread(decode, *arguments)
+
+
+async def _answer(method: Callable[[bytes], Awaitable[Message]], data: bytes, _: Context) -> bytes:
+    reply = (await method(data)).SerializeToString()
+    codec.check_size(len(reply), "the reply")
+    return reply
+
+
+def _with_statuses(
+    call: Callable[[bytes, Context], Awaitable[object]],
+) -> Callable[[bytes, Context], Awaitable[object]]:
+    async def run(data: bytes, context: Context) -> object:
+        try:
+            return await call(data, context)
+        except LockstepError as error:
+            status = encode_error(error)
+        except grpc.aio.BaseError:
+            return None  # a write failed, so the client has gone
+        except Exception:
+            logger.exception("A gRPC call failed")
+            status = encode_error(LockstepError("internal error; the server's log has the cause"))
+        await context.abort(*status)
+
+    return run

@@ -1,0 +1,230 @@
+"""A `RequestService` whose requests are served by a cluster, over gRPC.
+
+`grpc.aio` polls for all of a process's event loops through one socket, over which they race, and
+it never forgets a loop that has closed. So every client's calls run on one loop that lives as
+long as the process, and callers may use any loop they like.
+"""
+
+import asyncio
+import threading
+from collections import deque
+from collections.abc import Coroutine, Sequence
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+import grpc
+from google.protobuf.message import Message
+
+from lockstep.cluster.doors.rpc.target import (
+    DEFAULT_ADDRESS,
+    Target,
+    method_path,
+    serialize,
+    stream_path,
+)
+from lockstep.cluster.doors.tls import client_tls
+from lockstep.protos import inference_pb2 as pb
+from lockstep.protos.errors import UnavailableError
+from lockstep.protos.inference_codec import ADMITTED_KEY
+from lockstep.protos.inference_codec import requests as codec
+from lockstep.protos.inference_codec.decode_reply import decode_delta
+from lockstep.protos.inference_codec.fields import build
+from lockstep.protos.requests import ChatPrompt, ModelInfo, Request, RequestDelta, RequestStream
+from lockstep.protos.sampling import SamplingParams
+
+T = TypeVar("T")
+M = TypeVar("M", bound=Message)
+
+
+class _GrpcLoop:
+    """The loop that `grpc.aio` runs on, started at first use."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._loop: asyncio.AbstractEventLoop | None = None
+
+    def submit(self, work: Coroutine[Any, Any, T]) -> "Future[T]":
+        with self._lock:
+            if self._loop is None:
+                self._loop = asyncio.new_event_loop()
+                run = self._loop.run_forever
+                threading.Thread(target=run, name="lockstep-grpc", daemon=True).start()
+        return asyncio.run_coroutine_threadsafe(work, self._loop)
+
+
+_GRPC_LOOP = _GrpcLoop()
+
+
+class AsyncClient:
+    """The request layer of a running cluster. Errors come back as the classes it raised.
+
+    The arguments are those of `lockstep.Client`.
+    """
+
+    def __init__(
+        self,
+        address: str = DEFAULT_ADDRESS,
+        api_key: str | None = None,
+        *,
+        tls: bool = False,
+        ca_certs: str | None = None,
+        certfile: str | None = None,
+        keyfile: str | None = None,
+    ) -> None:
+        self._target = Target(address, api_key, client_tls(tls, ca_certs, certfile, keyfile))
+        self._channel: grpc.aio.Channel | None = None
+        self._closed = False
+
+    async def __aenter__(self) -> "AsyncClient":
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def start(self, request: Request) -> RequestStream:
+        """Send a request, and return once the cluster has admitted it."""
+        message = codec.encode_request(request)
+        data = serialize(message)
+        stream = _RemoteStream(request.params)
+        stream.follow(_GRPC_LOOP.submit(self._receive(stream_path(message), data, stream)))
+        try:
+            await stream.admission()
+        except BaseException:
+            stream.close()
+            raise
+        return stream
+
+    async def abort(self, request_id: str) -> bool:
+        """End a request, whose stream then finishes with "abort". False if none is in flight."""
+        message = build(pb.AbortRequest, request_id=request_id)
+        return (await self._call("Abort", message, pb.AbortResponse)).aborted
+
+    async def tokenize(
+        self, prompt: str | ChatPrompt, add_special_tokens: bool | None = None
+    ) -> list[int]:
+        """The ids that `start` would give this prompt."""
+        message = codec.encode_tokenize(prompt, add_special_tokens)
+        return (await self._call("Tokenize", message, pb.TokenizeResponse)).token_ids[:]
+
+    async def detokenize(self, token_ids: Sequence[int]) -> str:
+        """The text of these ids, special tokens included."""
+        message = build(pb.DetokenizeRequest, token_ids=token_ids)
+        return (await self._call("Detokenize", message, pb.DetokenizeResponse)).text
+
+    async def model_info(self) -> ModelInfo:
+        """Describe the served model."""
+        reply = await self._call("GetModelInfo", pb.GetModelInfoRequest(), pb.GetModelInfoResponse)
+        return codec.decode_model_info(reply)
+
+    async def close(self) -> None:
+        """Disconnect. Requests in flight are aborted, and raise `UnavailableError`."""
+        await asyncio.wrap_future(_GRPC_LOOP.submit(self._disconnect()))
+
+    async def _call(self, name: str, message: Message, reply: type[M]) -> M:
+        work = self._ask(method_path(name), serialize(message))
+        return reply.FromString(await asyncio.wrap_future(_GRPC_LOOP.submit(work)))
+
+    # The rest runs on the gRPC loop.
+
+    def _connect(self) -> grpc.aio.Channel:
+        if self._closed:
+            raise UnavailableError("the client is closed")
+        if self._channel is None:
+            self._channel = self._target.dial(grpc.aio.insecure_channel, grpc.aio.secure_channel)
+        return self._channel
+
+    async def _disconnect(self) -> None:
+        self._closed = True
+        channel, self._channel = self._channel, None
+        if channel is not None:
+            await channel.close()
+
+    async def _ask(self, path: str, data: bytes) -> bytes:
+        method: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = self._connect().unary_unary(path)
+        try:
+            return await method(data, metadata=self._target.metadata)
+        except grpc.RpcError as failure:
+            raise self._target.translate(failure) from None
+        except asyncio.CancelledError:
+            self._connect()  # raises if closing the client is what cancelled the call
+            raise
+
+    async def _receive(self, path: str, data: bytes, stream: "_RemoteStream") -> None:
+        method: grpc.aio.UnaryStreamMultiCallable[bytes, bytes] = self._connect().unary_stream(path)
+        call = method(data, metadata=self._target.metadata)
+        try:
+            if ADMITTED_KEY in await call.initial_metadata():
+                stream.post([])
+            pieces: list[pb.GenerateResponse] = []
+            async for received in call:
+                pieces.append(pb.GenerateResponse.FromString(received))
+                if not pieces[-1].continued:
+                    stream.post(pieces)
+                    pieces = []
+        except grpc.RpcError as failure:
+            raise self._target.translate(failure) from None
+        finally:
+            call.cancel()
+
+
+class _RemoteStream:
+    """Holds what the gRPC loop has received until the reader's loop asks for it."""
+
+    def __init__(self, params: SamplingParams) -> None:
+        self._params = params
+        self._loop = asyncio.get_running_loop()
+        self._inbox: deque[list[pb.GenerateResponse]] = deque()
+        self._news = asyncio.Event()
+        self._closed = False
+        self._receiver: Future[None]
+
+    def follow(self, receiver: "Future[None]") -> None:
+        """The stream ends when `receiver` does, and with its error."""
+        self._receiver = receiver
+        receiver.add_done_callback(lambda _: self._wake())
+
+    def post(self, messages: list[pb.GenerateResponse]) -> None:
+        """Called on the gRPC loop with one whole delta, or with none on admission."""
+        self._inbox.append(messages)
+        self._wake()
+
+    async def admission(self) -> None:
+        """Wait until the request is admitted, or raise its refusal."""
+        if await self._wait() and not self._inbox[0]:
+            self._inbox.popleft()
+
+    def __aiter__(self) -> "_RemoteStream":
+        return self
+
+    async def __anext__(self) -> RequestDelta:
+        if not await self._wait():
+            raise StopAsyncIteration
+        deltas = [self._inbox.popleft() for _ in range(len(self._inbox))]
+        return decode_delta([message for delta in deltas for message in delta], self._params)
+
+    def close(self) -> None:
+        """Abort the request if it still runs."""
+        self._closed = True
+        self._receiver.cancel()
+
+    def _wake(self) -> None:
+        try:
+            self._loop.call_soon_threadsafe(self._news.set)
+        except RuntimeError:  # the reader's loop has closed, so nobody will read
+            self._receiver.cancel()
+
+    async def _wait(self) -> bool:
+        """True once there is something to read, and False at the end."""
+        while not self._closed:
+            self._news.clear()
+            # In this order, since the receiver may post and then finish between the two.
+            done = self._receiver.done()
+            if self._inbox:
+                return True
+            if done:
+                if self._receiver.cancelled():
+                    raise UnavailableError("the client is closed")
+                self._receiver.result()
+                break
+            await self._news.wait()
+        return False

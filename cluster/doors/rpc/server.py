@@ -1,0 +1,92 @@
+"""The gRPC listener: inference, health and reflection, behind the API key."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from lockstep.cluster.doors.keys import KeyCheck
+from lockstep.cluster.doors.monitor import Monitor
+from lockstep.cluster.doors.rpc.health import HEALTH_SERVICE, Health
+from lockstep.cluster.doors.rpc.inference import Inference
+from lockstep.protos.errors import StartupError
+from lockstep.protos.inference_codec import MAX_MESSAGE_BYTES, SERVICE
+from lockstep.protos.requests import RequestService
+
+_MAX_UNACCEPTED_CALLS = 65_536
+
+_OPTIONS = (
+    # Otherwise a second server binds the same port without an error, and takes half the calls.
+    ("grpc.so_reuseport", 0),
+    # Above our own limit, so that we refuse an oversized request with the right code.
+    ("grpc.max_receive_message_length", 8 * MAX_MESSAGE_BYTES),
+    # Clients may ping as often as they like.
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.max_ping_strikes", 0),
+    # A client that vanished without closing its connection frees its requests.
+    ("grpc.keepalive_time_ms", 60_000),
+    ("grpc.keepalive_timeout_ms", 60_000),
+    # By default gRPC cancels calls at random once 1,000 wait to be accepted. Admission decides.
+    ("grpc.server.max_pending_requests", _MAX_UNACCEPTED_CALLS),
+    ("grpc.server.max_pending_requests_hard_limit", _MAX_UNACCEPTED_CALLS),
+)
+
+
+class GrpcDoor:
+    """One gRPC server."""
+
+    def __init__(self, service: RequestService, monitor: Monitor, keys: KeyCheck) -> None:
+        self._health = Health(monitor)
+        self._server = grpc.aio.server(
+            handlers=[Inference(service).handler()],
+            interceptors=[_KeyInterceptor(keys)],
+            options=_OPTIONS,
+        )
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+        names = (SERVICE, HEALTH_SERVICE, reflection.SERVICE_NAME)
+        reflection.enable_server_reflection(names, self._server)
+
+    async def open(self, host: str, port: int, tls: grpc.ServerCredentials | None) -> int:
+        """Listen, and return the port."""
+        address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        try:
+            if tls is None:
+                port = self._server.add_insecure_port(address)
+            else:
+                port = self._server.add_secure_port(address, tls)
+        except RuntimeError:
+            raise StartupError(
+                f"cannot listen for gRPC on {address}: the port is in use or not allowed; "
+                "choose another with --grpc-port"
+            ) from None
+        await self._server.start()
+        return port
+
+    async def close(self, grace_s: float) -> None:
+        """Refuse new calls, and cancel those that outlast `grace_s`."""
+        self._health.close()
+        await self._server.stop(grace_s)
+
+
+class _KeyInterceptor(grpc.aio.ServerInterceptor):
+    """Runs once per call, before its request is read, and adds nothing to its messages."""
+
+    def __init__(self, keys: KeyCheck) -> None:
+        self._keys = keys
+
+    async def intercept_service(
+        self,
+        continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
+        handler_call_details: grpc.HandlerCallDetails,
+    ) -> Any:
+        header = dict(handler_call_details.invocation_metadata or ()).get("authorization")
+        refusal = self._keys.refusal(header if isinstance(header, str) else None)
+        if refusal is None or handler_call_details.method.startswith(f"/{HEALTH_SERVICE}/"):
+            return await continuation(handler_call_details)
+
+        async def refuse(_: object, context: grpc.aio.ServicerContext[Any, Any]) -> None:
+            await context.abort(grpc.StatusCode.UNAUTHENTICATED, str(refusal))
+
+        return grpc.stream_stream_rpc_method_handler(refuse)

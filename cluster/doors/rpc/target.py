@@ -1,0 +1,83 @@
+"""Where a client connects, and how. Shared by the blocking and the asyncio client."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import grpc
+from google.protobuf.message import Message
+
+from lockstep.cluster.doors.keys import check_key_text
+from lockstep.protos import inference_pb2 as pb
+from lockstep.protos.errors import ConfigError, LockstepError, UnavailableError
+from lockstep.protos.inference_codec import SERVICE
+from lockstep.protos.inference_codec.errors import decode_error, is_ours
+from lockstep.protos.inference_codec.requests import check_size
+
+C = TypeVar("C")
+
+DEFAULT_ADDRESS = "127.0.0.1:50051"
+
+_LOOPBACK = ("127.", "localhost:", "[::1]:")
+_OPTIONS = (
+    # A server that vanished fails its calls instead of hanging them.
+    ("grpc.keepalive_time_ms", 30_000),
+    ("grpc.keepalive_timeout_ms", 60_000),
+    ("grpc.http2.max_pings_without_data", 0),
+    # A restarted router is back within seconds, and a new client owes nothing to an old one.
+    ("grpc.max_reconnect_backoff_ms", 1000),
+    ("grpc.use_local_subchannel_pool", 1),
+    # One position's logprobs are never cut up, and `--max-logprobs` may be a whole vocabulary.
+    ("grpc.max_receive_message_length", -1),
+)
+
+
+class Target:
+    """One server's address and credentials."""
+
+    def __init__(
+        self, address: str, api_key: str | None, tls: grpc.ChannelCredentials | None
+    ) -> None:
+        if address.startswith(("http://", "https://")):
+            raise ConfigError(
+                f"address must be the gRPC host:port, such as {DEFAULT_ADDRESS}, not {address!r}"
+            )
+        self._address = address
+        self._credentials = tls
+        self.metadata = (("authorization", f"Bearer {check_key_text(api_key)}"),) if api_key else ()
+
+    def dial(self, plain: Callable[..., C], secure: Callable[..., C]) -> C:
+        """A channel from whichever of these two constructors fits."""
+        # `http_proxy` in the environment would otherwise carry loopback traffic off the host.
+        proxy = ("grpc.enable_http_proxy", int(not self._address.startswith(_LOOPBACK)))
+        if self._credentials is None:
+            return plain(self._address, options=(*_OPTIONS, proxy))
+        return secure(self._address, self._credentials, options=(*_OPTIONS, proxy))
+
+    def translate(self, failure: grpc.RpcError) -> LockstepError:
+        """The server's own error, or one that says which server could not be reached."""
+        trailers: Iterable[Any] = failure.trailing_metadata() or ()
+        metadata = dict(trailers)
+        code, details = failure.code(), failure.details() or ""
+        if code is grpc.StatusCode.UNAVAILABLE and not is_ours(metadata):
+            return UnavailableError(
+                f"cannot reach a Lockstep server at {self._address}. Is `lockstep serve` running "
+                f"there, and do both sides agree on TLS? ({details})"
+            )
+        return decode_error(code, details, metadata)
+
+
+def method_path(name: str) -> str:
+    """The path of one of the service's calls."""
+    return f"/{SERVICE}/{name}"
+
+
+def stream_path(message: Message) -> str:
+    """The path of the streaming call that takes this request."""
+    return method_path("Chat" if isinstance(message, pb.ChatRequest) else "Generate")
+
+
+def serialize(message: Message) -> bytes:
+    """A request's bytes, if they are within the limit."""
+    data = message.SerializeToString()
+    check_size(len(data))
+    return data

@@ -1,0 +1,180 @@
+"""Clients of a running cluster, over gRPC: the blocking `Client`, and `AsyncClient`."""
+
+import uuid
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from typing import Any, TypeVar
+
+import grpc
+from google.protobuf.message import Message
+
+from lockstep.cluster.doors.rpc.remote import AsyncClient
+from lockstep.cluster.doors.rpc.target import (
+    DEFAULT_ADDRESS,
+    Target,
+    method_path,
+    serialize,
+    stream_path,
+)
+from lockstep.cluster.doors.tls import client_tls
+from lockstep.cluster.requests.collect import ReplyCollector
+from lockstep.protos import inference_pb2 as pb
+from lockstep.protos.errors import InvalidRequestError
+from lockstep.protos.inference_codec import requests as codec
+from lockstep.protos.inference_codec.decode_reply import decode_delta
+from lockstep.protos.inference_codec.fields import build
+from lockstep.protos.outputs import RequestOutput
+from lockstep.protos.requests import ChatPrompt, ModelInfo, Prompt, Request, RequestDelta
+from lockstep.protos.sampling import SamplingParams
+from lockstep.replies import to_output
+
+__all__ = ["AsyncClient", "Client"]
+
+M = TypeVar("M", bound=Message)
+
+
+class Client:
+    """A blocking client, safe to share between threads. Every failure is a `LockstepError`.
+
+    >>> with Client("127.0.0.1:50051") as client:
+    ...     for delta in client.stream("Hello", SamplingParams(max_tokens=8)):
+    ...         print(delta.choices[0].text, end="")
+
+    `tls=True` trusts the public roots and `ca_certs` a PEM file of your own. `certfile` and
+    `keyfile` are this client's certificate, for a server that asks for one.
+    """
+
+    def __init__(
+        self,
+        address: str = DEFAULT_ADDRESS,
+        api_key: str | None = None,
+        *,
+        tls: bool = False,
+        ca_certs: str | None = None,
+        certfile: str | None = None,
+        keyfile: str | None = None,
+    ) -> None:
+        self._target = Target(address, api_key, client_tls(tls, ca_certs, certfile, keyfile))
+        self._channel = self._target.dial(grpc.insecure_channel, grpc.secure_channel)
+
+    def __enter__(self) -> "Client":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def stream(
+        self,
+        prompt: Prompt | Mapping[str, Any],
+        params: SamplingParams | None = None,
+        request_id: str | None = None,
+        **options: Any,
+    ) -> Generator[RequestDelta, None, None]:
+        """A reply as it is generated. Leaving the loop early aborts the request.
+
+        A prompt is text, token ids, `{"prompt_token_ids": [...]}` or a `ChatPrompt`. With no
+        `params` the model's own defaults apply. `options` are further fields of `Request`, such
+        as `priority`, `cache_salt` and `timeout_s`.
+        """
+        if isinstance(prompt, Mapping):
+            prompt = _unwrap(prompt)
+        request_id = request_id or uuid.uuid4().hex
+        request = Request(request_id, prompt, params or SamplingParams(), **options)
+        message = codec.encode_request(request, model_defaults=params is None)
+        return self._receive(stream_path(message), serialize(message), request.params)
+
+    def generate(
+        self,
+        prompt: Prompt | Mapping[str, Any],
+        params: SamplingParams | None = None,
+        request_id: str | None = None,
+        **options: Any,
+    ) -> RequestOutput:
+        """The whole reply to one prompt. The arguments are those of `stream`."""
+        request_id = request_id or uuid.uuid4().hex
+        collector = ReplyCollector()
+        with closing(self.stream(prompt, params, request_id, **options)) as deltas:
+            for delta in deltas:
+                collector.add(delta)
+        return to_output(collector, request_id)
+
+    def chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        params: SamplingParams | None = None,
+        request_id: str | None = None,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> RequestOutput:
+        """The whole reply to a conversation. Tool calls stay in its text; `stream` parses them."""
+        prompt = ChatPrompt(
+            messages, tools, chat_template_kwargs=chat_template_kwargs, parse_output=False
+        )
+        return self.generate(prompt, params, request_id, **options)
+
+    def abort(self, request_id: str) -> bool:
+        """End a request, whose stream then finishes with "abort". False if none is in flight."""
+        message = build(pb.AbortRequest, request_id=request_id)
+        return self._call("Abort", message, pb.AbortResponse).aborted
+
+    def tokenize(
+        self, prompt: str | ChatPrompt, add_special_tokens: bool | None = None
+    ) -> list[int]:
+        """The ids that the cluster would give this prompt."""
+        message = codec.encode_tokenize(prompt, add_special_tokens)
+        return self._call("Tokenize", message, pb.TokenizeResponse).token_ids[:]
+
+    def detokenize(self, token_ids: Sequence[int]) -> str:
+        """The text of these ids, special tokens included."""
+        message = build(pb.DetokenizeRequest, token_ids=token_ids)
+        return self._call("Detokenize", message, pb.DetokenizeResponse).text
+
+    def model_info(self) -> ModelInfo:
+        """Describe the served model."""
+        reply = self._call("GetModelInfo", pb.GetModelInfoRequest(), pb.GetModelInfoResponse)
+        return codec.decode_model_info(reply)
+
+    def close(self) -> None:
+        """Disconnect, which aborts this client's requests."""
+        self._channel.close()
+
+    def _call(self, name: str, message: Message, reply: type[M]) -> M:
+        method: grpc.UnaryUnaryMultiCallable[bytes, bytes]
+        method = self._channel.unary_unary(method_path(name))
+        with self._own_errors():
+            return reply.FromString(method(serialize(message), metadata=self._target.metadata))
+
+    def _receive(
+        self, path: str, data: bytes, params: SamplingParams
+    ) -> Generator[RequestDelta, None, None]:
+        method: grpc.UnaryStreamMultiCallable[bytes, bytes] = self._channel.unary_stream(path)
+        call = method(data, metadata=self._target.metadata)
+        pieces: list[pb.GenerateResponse] = []
+        try:
+            with self._own_errors():
+                for received in call:
+                    pieces.append(pb.GenerateResponse.FromString(received))
+                    if not pieces[-1].continued:
+                        yield decode_delta(pieces, params)
+                        pieces = []
+        finally:
+            call.cancel()
+
+    @contextmanager
+    def _own_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except grpc.RpcError as failure:
+            raise self._target.translate(failure) from None
+
+
+def _unwrap(prompt: Mapping[str, Any]) -> Prompt:
+    match list(prompt.items()):
+        case [("prompt", str(text))]:
+            return text
+        case [("prompt_token_ids", token_ids)]:
+            return list(token_ids)
+    problem = 'as a dict must have one key, "prompt" or "prompt_token_ids"'
+    raise InvalidRequestError(f"prompt {problem}", "prompt")

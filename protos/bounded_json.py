@@ -1,0 +1,70 @@
+"""Limits on JSON from clients.
+
+A JSON parser holds the GIL from start to end, so a thread does not keep a huge document from
+stalling every stream. Its cost follows the number of values, and these limits bound that number
+before it runs.
+"""
+
+import json
+from array import array
+from itertools import accumulate
+from typing import Any
+
+from lockstep.protos.errors import InvalidRequestError
+
+MAX_DEPTH = 64
+MAX_VALUES = 2**21
+MAX_NODES = 2**18  # strings, arrays and objects, which cost far more than numbers
+
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{},"'))
+_DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # +1 and -1 as signed bytes
+_SCAN_BYTES = 2**16
+
+
+class JsonGauge:
+    """Measures JSON as it arrives, without parsing it, and refuses it past a limit."""
+
+    def __init__(self) -> None:
+        self._depth = 0
+        self._commas = 0
+        self._nodes = 0
+        self._in_string = 0
+        self._in_escape = False
+
+    def feed(self, data: bytes, field: str) -> None:
+        """Take the next bytes, cut anywhere."""
+        for start in range(0, len(data), _SCAN_BYTES):
+            self._scan(data[start : start + _SCAN_BYTES], field)
+
+    def _scan(self, chunk: bytes, field: str) -> None:
+        chunk = (chunk[1:] if self._in_escape else chunk).replace(b"\\\\", b"")
+        self._in_escape = chunk.endswith(b"\\")
+        pieces = chunk.replace(b'\\"', b"").translate(None, _NOT_STRUCTURE).split(b'"')
+        outside = b"".join(pieces[self._in_string :: 2])
+        quotes = len(pieces) - 1
+        steps = outside.translate(_DEPTH_STEPS, b",")
+        self._nodes += (quotes + self._in_string) // 2 + steps.count(1)
+        self._commas += len(outside) - len(steps)
+        self._in_string ^= quotes & 1
+        depths = list(accumulate(array("b", steps), initial=self._depth))
+        self._depth = depths[-1]
+        if max(depths) > MAX_DEPTH:
+            raise InvalidRequestError(f"{field} is nested over {MAX_DEPTH} levels deep", field)
+        if self._depth < 0:
+            raise InvalidRequestError(f"{field} is not valid JSON: unmatched bracket", field)
+        if self._nodes > MAX_NODES:
+            problem = f"holds over {MAX_NODES} JSON strings, arrays and objects"
+            raise InvalidRequestError(f"{field} {problem}", field)
+        if self._commas >= MAX_VALUES:
+            raise InvalidRequestError(f"{field} holds over {MAX_VALUES} JSON values", field)
+
+    def load_object(self, text: str, field: str) -> dict[str, Any]:
+        """Parse one whole document. All that one gauge loads shares its limits."""
+        self.feed(text.encode(), field)
+        try:
+            value = json.loads(text)
+        except ValueError as error:
+            raise InvalidRequestError(f"{field} is not valid JSON: {error}", field) from None
+        if not isinstance(value, dict):
+            raise InvalidRequestError(f"{field} must be a JSON object", field)
+        return value

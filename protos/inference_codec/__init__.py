@@ -1,0 +1,9 @@
+"""Between the value types and `inference.proto`, in both directions, for server and clients."""
+
+# gRPC's default limit on a received message. Nothing larger is sent either way.
+MAX_MESSAGE_BYTES = 4 * 2**20
+
+# Initial metadata with this key tells the client that its request was admitted.
+ADMITTED_KEY = "lockstep-admitted"
+
+SERVICE = "lockstep.v1.Inference"

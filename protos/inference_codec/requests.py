@@ -1,0 +1,142 @@
+"""Requests and model facts on the wire."""
+
+import uuid
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
+
+from google.protobuf.message import DecodeError, Message
+
+from lockstep.protos import inference_pb2 as pb
+from lockstep.protos.errors import InvalidRequestError
+from lockstep.protos.inference_codec import MAX_MESSAGE_BYTES
+from lockstep.protos.inference_codec.chat import decode_conversation, encode_conversation
+from lockstep.protos.inference_codec.fields import build, given
+from lockstep.protos.inference_codec.sampling import decode_sampling, encode_sampling
+from lockstep.protos.requests import ChatPrompt, ModelInfo, Prompt, Request
+
+M = TypeVar("M", bound=Message)
+
+
+def check_size(size_bytes: int, what: str = "the request") -> None:
+    """gRPC's own refusal is RESOURCE_EXHAUSTED, which clients would take for a full queue."""
+    if size_bytes > MAX_MESSAGE_BYTES:
+        limit = f"the limit over gRPC is {MAX_MESSAGE_BYTES}"
+        raise InvalidRequestError(f"{what} takes {size_bytes} bytes; {limit}")
+
+
+def parse(kind: type[M], data: bytes) -> M:
+    """A client's message, if it is within the limit and well formed."""
+    check_size(len(data))
+    try:
+        message = kind.FromString(data)
+    except DecodeError:
+        problem = f"is not a valid {kind.DESCRIPTOR.name}, or holds text that is not UTF-8"
+        raise InvalidRequestError(f"the request {problem}") from None
+    given(message)
+    return message
+
+
+def encode_request(
+    request: Request, *, model_defaults: bool = False
+) -> pb.GenerateRequest | pb.ChatRequest:
+    """With `model_defaults` no sampling option is sent, so the model's own apply."""
+    shared = {
+        "request_id": request.request_id,
+        "sampling": None if model_defaults else encode_sampling(request.params),
+        "options": build(
+            pb.RequestOptions,
+            model=request.model,
+            add_special_tokens=request.add_special_tokens,
+            priority=request.priority,
+            cache_salt=request.cache_salt,
+            timeout_s=request.timeout_s,
+            echo_prompt=True,
+            strict_max_tokens=not request.clamp_max_tokens,
+        ),
+    }
+    prompt = request.prompt
+    if isinstance(prompt, ChatPrompt):
+        return build(pb.ChatRequest, conversation=encode_conversation(prompt), **shared)
+    if isinstance(prompt, str):
+        return build(pb.GenerateRequest, prompt=prompt, **shared)
+    return build(pb.GenerateRequest, prompt_token_ids=_encode_ids(prompt), **shared)
+
+
+def decode_request(
+    message: pb.GenerateRequest | pb.ChatRequest, defaults: Mapping[str, float]
+) -> Request:
+    """`defaults` are the model's sampling options."""
+    options = given(message.options)
+    options.pop("echo_prompt", None)  # the door's own business
+    return Request(
+        request_id=message.request_id or uuid.uuid4().hex,
+        prompt=_decode_prompt(message),
+        params=decode_sampling(message.sampling, defaults),
+        clamp_max_tokens=not options.pop("strict_max_tokens", False),
+        **options,
+    )
+
+
+def encode_tokenize(
+    prompt: str | ChatPrompt, add_special_tokens: bool | None
+) -> pb.TokenizeRequest:
+    """A Tokenize call's message."""
+    is_chat = isinstance(prompt, ChatPrompt)
+    return build(
+        pb.TokenizeRequest,
+        prompt=None if is_chat else prompt,
+        conversation=encode_conversation(prompt) if isinstance(prompt, ChatPrompt) else None,
+        add_special_tokens=add_special_tokens,
+    )
+
+
+def decode_tokenize(message: pb.TokenizeRequest) -> tuple[str | ChatPrompt, bool | None]:
+    """The arguments of `RequestService.tokenize`."""
+    add_special_tokens = given(message).get("add_special_tokens")
+    if message.HasField("conversation"):
+        return decode_conversation(message.conversation), add_special_tokens
+    if message.HasField("prompt"):
+        return message.prompt, add_special_tokens
+    raise InvalidRequestError("prompt or conversation is required", "prompt")
+
+
+def encode_model_info(info: ModelInfo) -> pb.GetModelInfoResponse:
+    """GetModelInfo's reply."""
+    return pb.GetModelInfoResponse(
+        names=info.names,
+        vocab_size=info.vocab_size,
+        max_model_len=info.max_model_len,
+        eos_token_ids=info.eos_token_ids,
+        default_sampling=info.default_sampling,
+    )
+
+
+def decode_model_info(message: pb.GetModelInfoResponse) -> ModelInfo:
+    """Whole numbers come back as ints, which options such as `top_k` must be."""
+    return ModelInfo(
+        names=tuple(message.names),
+        vocab_size=message.vocab_size,
+        max_model_len=message.max_model_len,
+        eos_token_ids=tuple(message.eos_token_ids),
+        default_sampling={
+            name: int(value) if value.is_integer() else value
+            for name, value in message.default_sampling.items()
+        },
+    )
+
+
+def _encode_ids(token_ids: Sequence[int]) -> pb.TokenIds:
+    try:
+        return pb.TokenIds(ids=token_ids)
+    except (TypeError, ValueError) as error:
+        raise InvalidRequestError(f"prompt must be text or token ids: {error}", "prompt") from None
+
+
+def _decode_prompt(message: pb.GenerateRequest | pb.ChatRequest) -> Prompt:
+    if isinstance(message, pb.ChatRequest):
+        return decode_conversation(message.conversation)
+    if message.HasField("prompt_token_ids"):
+        return message.prompt_token_ids.ids[:]
+    if message.HasField("prompt"):
+        return message.prompt
+    raise InvalidRequestError("prompt or prompt_token_ids is required", "prompt")

@@ -1,0 +1,77 @@
+"""Sampling options on the wire."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from lockstep.protos import inference_pb2 as pb
+from lockstep.protos.errors import InvalidRequestError
+from lockstep.protos.inference_codec.fields import build, dump_json, given
+from lockstep.protos.sampling import MAX_TOKEN_ID_LIST, SamplingParams, StructuredOutputsParams
+
+_UNLIMITED_TOKENS = -1
+_LISTS = ("stop", "stop_token_ids", "allowed_token_ids", "bad_words")
+_EARLY_STOPPING = {
+    False: pb.EARLY_STOPPING_UNSPECIFIED,
+    True: pb.EARLY_STOPPING_EAGER,
+    "never": pb.EARLY_STOPPING_NEVER,
+}
+_EARLY_STOPPING_BY_NUMBER = {number: value for value, number in _EARLY_STOPPING.items()}
+
+
+def encode_sampling(params: SamplingParams) -> pb.SamplingParams:
+    """Every option is sent, so that the model's defaults change none of them."""
+    params = params.checked()
+    fields = {name: getattr(params, name) for name in pb.SamplingParams.DESCRIPTOR.fields_by_name}
+    if params.max_tokens is None:
+        fields["max_tokens"] = _UNLIMITED_TOKENS
+    if params.seed is not None:
+        fields["seed"] = params.seed % 2**64  # as the request layer reads a negative one
+    fields["early_stopping"] = _EARLY_STOPPING[params.early_stopping]
+    fields["structured_outputs"] = params.constraint and _encode_constraint(params.constraint)
+    return build(pb.SamplingParams, **fields)
+
+
+def decode_sampling(message: pb.SamplingParams, defaults: Mapping[str, float]) -> SamplingParams:
+    """Unset options take `defaults`, and failing that those of `SamplingParams`."""
+    options: dict[str, Any] = {**defaults, **given(message)}
+    for name in _LISTS:
+        if name in options:
+            options[name] = _bounded(name, options[name])[:]
+    if "logit_bias" in options:
+        options["logit_bias"] = dict(sorted(_bounded("logit_bias", message.logit_bias).items()))
+    if message.max_tokens == _UNLIMITED_TOKENS:
+        options["max_tokens"] = None
+    if "early_stopping" in options:
+        options["early_stopping"] = _EARLY_STOPPING_BY_NUMBER.get(message.early_stopping)
+    if "structured_outputs" in options:
+        options["structured_outputs"] = _decode_constraint(message.structured_outputs)
+    return SamplingParams(**options)
+
+
+def _bounded(name: str, values: Any) -> Any:
+    """Refuses a huge list before it is copied into Python objects."""
+    if len(values) > MAX_TOKEN_ID_LIST:
+        raise InvalidRequestError(f"{name} has {len(values)} entries, which is too many", name)
+    return values
+
+
+def _encode_constraint(constraint: StructuredOutputsParams) -> pb.StructuredOutputs:
+    schema, choice = constraint.json, constraint.choice
+    return build(
+        pb.StructuredOutputs,
+        json=schema if schema is None or isinstance(schema, str) else dump_json(schema, "json"),
+        regex=constraint.regex,
+        choice=None if choice is None else pb.StructuredOutputs.Choices(values=choice),
+        grammar=constraint.grammar,
+        json_object=constraint.json_object or None,
+        disable_any_whitespace=constraint.disable_any_whitespace,
+        disable_additional_properties=constraint.disable_additional_properties,
+        whitespace_pattern=constraint.whitespace_pattern,
+    )
+
+
+def _decode_constraint(message: pb.StructuredOutputs) -> StructuredOutputsParams:
+    options = given(message)
+    if "choice" in options:
+        options["choice"] = _bounded("choice", message.choice.values)[:]
+    return StructuredOutputsParams(**options)
