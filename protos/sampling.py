@@ -19,7 +19,9 @@ MAX_STOP_STRINGS = 64
 MAX_STOP_TOKEN_IDS = 1024
 MAX_BAD_WORDS = 1024
 MAX_PHRASE_CHARS = 1024  # one stop string or bad word
-MAX_TOKEN_ID_LIST = 262_144  # `logit_bias` and `allowed_token_ids`
+MAX_ALLOWED_TOKEN_IDS = 262_144
+MAX_BIAS_ENTRIES = 16_384
+MAX_CHOICE_STRINGS = 16_384
 
 _INT_MAX = 2**31 - 1
 
@@ -96,7 +98,7 @@ class StructuredOutputsParams:
         if self.json_object is not None:
             check_flag("json_object", self.json_object)
         if self.choice is not None:
-            choices = _items("choice", self.choice, MAX_TOKEN_ID_LIST)
+            choices = _items("choice", self.choice, MAX_CHOICE_STRINGS)
             self.choice = [check_text("choice", choice) for choice in choices]
         kinds = (self.json, self.regex, self.choice, self.grammar, self.json_object or None)
         if sum(kind is not None for kind in kinds) != 1:
@@ -210,9 +212,13 @@ class SamplingParams:
         stop = [self.stop] if isinstance(self.stop, str) else self.stop
         self.stop = _phrases("stop", stop, MAX_STOP_STRINGS)
         self.bad_words = _phrases("bad_words", self.bad_words, MAX_BAD_WORDS)
-        self.stop_token_ids = _token_ids("stop_token_ids", self.stop_token_ids, MAX_STOP_TOKEN_IDS)
+        self.stop_token_ids = check_token_ids(
+            "stop_token_ids", self.stop_token_ids, MAX_STOP_TOKEN_IDS
+        )
         if self.allowed_token_ids is not None:
-            ids = _token_ids("allowed_token_ids", self.allowed_token_ids, MAX_TOKEN_ID_LIST)
+            ids = check_token_ids(
+                "allowed_token_ids", self.allowed_token_ids, MAX_ALLOWED_TOKEN_IDS
+            )
             if not ids:
                 raise _invalid("allowed_token_ids", "must not be empty")
             self.allowed_token_ids = ids
@@ -311,6 +317,18 @@ def check_text(name: str, value: object, max_chars: int = _INT_MAX) -> str:
     return value
 
 
+def check_token_ids(name: str, values: object, limit: int, vocab_size: int = _INT_MAX) -> list[int]:
+    """`values` as a new list of at most `limit` ids within the vocabulary."""
+    ids = _items(name, values, limit)
+    if not set(map(type, ids)) <= {int}:
+        ids = [check_integer(name, value, -_INT_MAX, _INT_MAX) for value in ids]
+    for extreme in (min(ids), max(ids)) if ids else ():
+        if not 0 <= extreme < vocab_size:
+            known = "" if vocab_size == _INT_MAX else f" (0 to {vocab_size - 1})"
+            raise _invalid(name, f"holds {_shown(extreme)}, an id outside the vocabulary{known}")
+    return ids
+
+
 def _invalid(name: str, problem: str) -> InvalidRequestError:
     return InvalidRequestError(f"{name} {problem}", name)
 
@@ -320,7 +338,7 @@ def _shown(number: object) -> str:
     return "a number of over 38 digits" if huge else str(number)
 
 
-def _items(name: str, values: object, limit: int) -> list[object]:
+def _items(name: str, values: object, limit: int) -> list[Any]:
     if values is None:
         return []
     if not isinstance(values, list | tuple | set | frozenset | range):
@@ -337,15 +355,11 @@ def _phrases(name: str, values: object, limit: int) -> list[str]:
     return phrases
 
 
-def _token_ids(name: str, values: object, limit: int) -> list[int]:
-    return [check_integer(name, value, 0, _INT_MAX) for value in _items(name, values, limit)]
-
-
 def _logit_bias(bias: object) -> dict[int, float]:
     if not isinstance(bias, Mapping):
         raise _invalid("logit_bias", f"must map token ids to numbers, got {type(bias).__name__}")
-    if len(bias) > MAX_TOKEN_ID_LIST:
-        raise _invalid("logit_bias", f"has {len(bias)} entries; the limit is {MAX_TOKEN_ID_LIST}")
+    if len(bias) > MAX_BIAS_ENTRIES:
+        raise _invalid("logit_bias", f"has {len(bias)} entries; the limit is {MAX_BIAS_ENTRIES}")
     checked = {}
     for key, value in bias.items():
         # JSON keys are strings.

@@ -1,0 +1,1 @@
+"""The request layer: text in, text out, over any source of tokens."""

@@ -1,0 +1,45 @@
+"""Merging a stream's deltas into the whole reply."""
+
+from lockstep.protos.outputs import RequestMetrics
+from lockstep.protos.requests import ChoiceDelta, PromptEcho, RequestDelta, ToolCallDelta, Usage
+
+
+class ReplyCollector:
+    """The reply so far. It never changes a delta, and its own choices grow in place."""
+
+    def __init__(self) -> None:
+        self.prompt: PromptEcho | None = None
+        self.usage: Usage | None = None
+        self.metrics: RequestMetrics | None = None
+        self._choices: dict[int, ChoiceDelta] = {}
+
+    @property
+    def choices(self) -> list[ChoiceDelta]:
+        """Each choice seen so far as one delta from its start, in index order."""
+        return [self._choices[index] for index in sorted(self._choices)]
+
+    def add(self, delta: RequestDelta) -> None:
+        self.prompt = delta.prompt or self.prompt
+        self.usage = delta.usage or self.usage
+        self.metrics = delta.metrics or self.metrics
+        for new in delta.choices:
+            if new.index not in self._choices:
+                self._choices[new.index] = ChoiceDelta(new.index)
+            _merge(self._choices[new.index], new)
+
+
+def _merge(whole: ChoiceDelta, new: ChoiceDelta) -> None:
+    whole.text += new.text
+    whole.reasoning += new.reasoning
+    whole.token_ids += new.token_ids
+    if new.logprobs is not None:
+        whole.logprobs = whole.logprobs or []
+        whole.logprobs += new.logprobs
+    if new.cumulative_logprob is not None:
+        whole.cumulative_logprob = new.cumulative_logprob
+    if new.finish_reason is not None:
+        whole.finish_reason, whole.stop_reason = new.finish_reason, new.stop_reason
+    for piece in new.tool_calls:
+        if piece.index == len(whole.tool_calls):
+            whole.tool_calls.append(ToolCallDelta(piece.index, piece.id, piece.name))
+        whole.tool_calls[piece.index].arguments += piece.arguments

@@ -1,0 +1,225 @@
+"""A running request: its sequences, its accounts, and the stream that its reader holds."""
+
+import abc
+import asyncio
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from lockstep.cluster.requests.choice import Choice
+from lockstep.cluster.requests.lanes import Lanes
+from lockstep.cluster.requests.plan import Plan
+from lockstep.cluster.requests.timeline import Timeline
+from lockstep.cluster.requests.vocabulary import Vocabulary
+from lockstep.protos.errors import (
+    DeadlineError,
+    GenerationError,
+    LockstepError,
+    QueueFullError,
+    UnavailableError,
+)
+from lockstep.protos.outputs import PositionLogprobs
+from lockstep.protos.requests import PromptEcho, RequestDelta, RequestObserver, RequestRecord, Usage
+from lockstep.protos.sequences import (
+    SequenceUpdate,
+    Submission,
+    TokenBackend,
+    TokenLogprobs,
+    TokenSampling,
+)
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class Services:
+    """What all of a layer's requests share."""
+
+    backend: TokenBackend
+    observer: RequestObserver
+    vocabulary: Vocabulary
+    lanes: Lanes
+    sequence_ids: Iterator[int]
+    on_end: Callable[["Generation"], None]
+
+
+def deadline_error(timeout_s: float | None) -> DeadlineError:
+    return DeadlineError(f"the request did not finish within its {timeout_s:g} s")
+
+
+class Generation(abc.ABC):
+    """A `RequestStream`. It ends exactly once, in `_end`, whatever the cause.
+
+    Nothing is queued for the reader: each choice keeps what is new, and a read takes all of it.
+    """
+
+    def __init__(self, plan: Plan, services: Services, timeline: Timeline) -> None:
+        self.request_id = plan.request.request_id
+        self.choices: list[Choice] = []  # those that the reader may see
+        self._plan = plan
+        self._services = services
+        self._timeline = timeline
+        self._prompt_ids = tuple(plan.prompt.token_ids)
+        self._live: set[int] = set()
+        self._lead_id: int | None = None  # the sequence that reports on the prompt
+        self._prompt_scores: Sequence[TokenLogprobs] | None = None
+        self._prompt_tokens = self._cached_tokens = self._completion_tokens = 0
+        self._timer: asyncio.TimerHandle | None = None
+        self._news = asyncio.Event()
+        self._record: RequestRecord | None = None
+        self._error: LockstepError | None = None
+        self._prompt_known = self._prompt_sent = self._drained = False
+
+    @abc.abstractmethod
+    def _first_submissions(self) -> list[Submission]:
+        """The sequences to start with. The first reports on the prompt."""
+
+    @abc.abstractmethod
+    def _advance(self, update: SequenceUpdate, now: float) -> None:
+        """Apply an update that is not an error, and call `_end` after the last."""
+
+    @abc.abstractmethod
+    def _cut_short(self) -> None:
+        """Leave `n` finished choices in `choices`, after an abort."""
+
+    def begin(self) -> None:
+        """Hand the request to the back end, which may refuse it."""
+        submissions = self._first_submissions()
+        self._lead_id = submissions[0].sequence_id
+        self._timeline.submit()
+        self._submit(submissions, admitted=False)
+        timeout_s = self._plan.request.timeout_s
+        if timeout_s is not None and self._record is None:
+            left_s = timeout_s - self._timeline.elapsed_s()
+            error = deadline_error(timeout_s)
+            self._timer = asyncio.get_running_loop().call_later(left_s, self.fail, error)
+
+    def close(self) -> None:
+        """Abort the request if it still runs."""
+        if self._record is None:
+            self._cut_short()
+            self._end()
+
+    def fail(self, error: LockstepError) -> None:
+        """End the request. Its reader gets the tokens so far, and then `error`."""
+        if self._record is None:
+            self._error = error
+            self._end()
+
+    def __aiter__(self) -> "Generation":
+        return self
+
+    async def __anext__(self) -> RequestDelta:
+        while not self._drained:
+            await self._news.wait()
+            echo = None if self._prompt_sent else await self._echo()
+            self._news.clear()
+            choices = [delta for choice in self.choices if (delta := choice.take()) is not None]
+            self._drained = self._record is not None
+            if choices:
+                self._prompt_sent = True
+                delta = RequestDelta(self.request_id, choices, echo)
+                if self._record is not None and self._error is None:
+                    delta.usage, delta.metrics = self._record.usage, self._record.metrics
+                return delta
+        if self._error is not None:
+            raise self._error
+        raise StopAsyncIteration
+
+    def _submission(
+        self, sampling: TokenSampling, choice: int, family: int | None, output: tuple[int, ...] = ()
+    ) -> Submission:
+        request = self._plan.request
+        return Submission(
+            next(self._services.sequence_ids),
+            self._prompt_ids,
+            sampling,
+            output,
+            choice,
+            family=family,
+            priority=request.priority,
+            cache_salt=request.cache_salt or "",
+            # Each salt has its own copy of the prefix, and pinning them all would fill the pool.
+            pinned_tokens=0 if request.cache_salt else self._plan.prompt.pinned_tokens,
+        )
+
+    def _submit(self, submissions: list[Submission], admitted: bool) -> None:
+        self._live.update(submission.sequence_id for submission in submissions)
+        self._services.backend.submit(submissions, self._on_update, admitted=admitted)
+
+    def _on_update(self, update: SequenceUpdate) -> None:
+        if update.sequence_id not in self._live:
+            return
+        if update.finish is not None:
+            self._live.remove(update.sequence_id)
+        if update.finish == "error":
+            self.fail(update.error or GenerationError("the engine gave no reason"))
+            return
+        try:
+            if not self._prompt_known:
+                self._note_prompt(update)
+            self._advance(update, self._timeline.note(update))
+        except Exception as error:  # the caller is delivering other requests' tokens too
+            logger.exception("Request %r failed in the request layer", self.request_id)
+            self.fail(GenerationError(f"the reply could not be assembled: {error!r}"))
+
+    def _note_prompt(self, update: SequenceUpdate) -> None:
+        if not self._prompt_tokens:
+            self._prompt_tokens = len(self._prompt_ids)
+            self._services.observer.count_prompt(self._prompt_tokens)
+        # The other choices find the lead's pages, which is no cache hit for the request.
+        if update.sequence_id == self._lead_id:
+            self._prompt_known = True
+            self._cached_tokens = update.cached_tokens
+            self._prompt_scores = update.prompt_logprobs
+
+    def _count(self, tokens: int, gap_s: float | None) -> None:
+        """Bill tokens that the reader will get, and wake it."""
+        if tokens:
+            self._completion_tokens += tokens
+            self._services.observer.count_generated(tokens, gap_s)
+        if self._prompt_known:
+            self._news.set()
+
+    def _reveal(self, best_first: Sequence[Choice]) -> None:
+        """Show the winners of a search. The losers are work, and no client's tokens."""
+        self.choices = list(best_first[: self._plan.request.params.n])
+        for index, choice in enumerate(self.choices):
+            choice.index = index
+        self._count(sum(choice.num_tokens for choice in self.choices), None)
+
+    def _end(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        reasons = tuple(choice.finish_reason or "error" for choice in self.choices)
+        self._record = RequestRecord(
+            Usage(self._prompt_tokens, self._completion_tokens, self._cached_tokens),
+            self._timeline.metrics(),
+            reasons or ("error",) * self._plan.request.params.n,
+            empty_choices=sum(choice.is_empty for choice in self.choices),
+            blank_choices=sum(choice.is_blank for choice in self.choices),
+        )
+        self._news.set()
+        self._services.on_end(self)
+        live, self._live = self._live, set()
+        if live:
+            self._services.backend.abort(sorted(live))
+        self._services.observer.finish(self._record)
+
+    async def _echo(self) -> PromptEcho:
+        prompt, top = self._plan.prompt, self._plan.sampling.prompt_logprobs
+        cached, scores, logprobs = self._cached_tokens, self._prompt_scores, None
+        if top is not None and self._prompt_known:
+
+            def describe() -> list[PositionLogprobs | None]:
+                position = self._services.vocabulary.position_logprobs
+                pairs = zip(prompt.token_ids[1:], scores or (), strict=False)
+                return [None, *(position(token_id, score, top) for token_id, score in pairs)]
+
+            try:
+                logprobs = await self._services.lanes.run(
+                    describe, len(prompt.token_ids) * (top + 1)
+                )
+            except (QueueFullError, UnavailableError):  # an admitted request is never refused
+                logprobs = describe()
+        return PromptEcho(prompt.text, prompt.token_ids, logprobs, cached)

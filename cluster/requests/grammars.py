@@ -1,0 +1,150 @@
+"""Structured output: constraints as llguidance grammars, checked before the engine sees them."""
+
+import functools
+import json
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+from llguidance import LLMatcher, LLTokenizer, grammar_from
+
+from lockstep.cluster.requests.limits import MAX_FORCED_CALLS, MAX_GRAMMAR_CHARS
+from lockstep.cluster.requests.plain_json import parse_json, plain_copy
+from lockstep.cluster.requests.schemas import close_objects, has_finite_instance
+from lockstep.protos.errors import InvalidRequestError
+from lockstep.protos.model import ModelBundle
+from lockstep.protos.sampling import StructuredOutputsParams, check_text
+
+# Between two JSON tokens: one space, or a new line and its indent.
+_WHITESPACE = r"\x20|\x0A[\x20\x09]{0,20}"
+_CONSTRAINT = "structured_outputs"
+
+
+class GrammarCompiler:
+    """Its methods may take seconds, so they run on worker threads."""
+
+    def __init__(self, bundle: ModelBundle) -> None:
+        self._bundle = bundle
+        self._model_tokenizer: LLTokenizer | None = None
+        self._lock = threading.Lock()
+        self._problem = functools.lru_cache(maxsize=64)(self._find_problem)
+
+    def constraint(self, params: StructuredOutputsParams) -> str:
+        """The grammar of a request's structured output."""
+        if params.regex is not None:
+            grammar = LLMatcher.grammar_from_regex(_bounded("regex", params.regex))
+        elif params.choice is not None:
+            grammar = _choice_grammar(params.choice)
+        elif params.grammar is not None:
+            grammar = _lark_or_gbnf_grammar(params.grammar)
+        else:
+            grammar = _json_grammar(params)
+        return self._checked(_CONSTRAINT, grammar)
+
+    def arguments(self, parameters: Mapping[str, Any]) -> str:
+        """The grammar of one named tool's arguments."""
+        schema = _bounded("tools", _tool_schema(parameters))
+        return self._checked("tools", LLMatcher.grammar_from_json_schema(schema))
+
+    def calls(self, tools: Mapping[str, Mapping[str, Any]], parallel: bool) -> str:
+        """The grammar of a JSON list of one or more calls to these tools."""
+        more = f'(", " call){{0,{MAX_FORCED_CALLS - 1}}}' if parallel else ""
+        rules = [
+            f'start: "[" call {more} "]"',
+            "call: " + " | ".join(f"call_{index}" for index in range(len(tools))),
+        ]
+        for index, (name, parameters) in enumerate(tools.items()):
+            opening = f'{{"name": {json.dumps(name)}, "arguments": '
+            rules.append(f'call_{index}: {json.dumps(opening)} arguments_{index} "}}"')
+            # Each schema is a document of its own, so its "$ref"s keep their meaning.
+            rules.append(f"arguments_{index}: %json {_tool_schema(parameters)}")
+        lark = _bounded("tools", "\n".join(rules))
+        return self._checked("tools", LLMatcher.grammar_from_lark(lark))
+
+    def _checked(self, name: str, grammar: str) -> str:
+        if problem := self._problem(grammar):
+            raise InvalidRequestError(f"{name} cannot be used: {problem:.600}", name)
+        return grammar
+
+    def _find_problem(self, grammar: str) -> str:
+        # Loading the model's vocabulary takes a while. Only a grammar that names tokens needs it.
+        matcher = LLMatcher(LLTokenizer("byte"), grammar, log_level=0)
+        if "token" in matcher.get_error():
+            matcher = LLMatcher(self._tokenizer(), grammar, log_level=0)
+        if matcher.is_error():
+            return matcher.get_error().strip()
+        matcher.compute_bitmask()
+        problem = matcher.get_error().partition("\n")[0]
+        return "no text matches it" if problem.startswith("NoExtension") else problem
+
+    def _tokenizer(self) -> LLTokenizer:
+        with self._lock:
+            if self._model_tokenizer is None:
+                self._model_tokenizer = LLTokenizer(
+                    self._bundle.tokenizer.tokenizer_json,
+                    eos_token=self._bundle.tokenizer.eos_token_id,
+                    slices=[],
+                )
+            return self._model_tokenizer
+
+
+def _bounded(name: str, text: str) -> str:
+    return check_text(name, text, MAX_GRAMMAR_CHARS)
+
+
+def _choice_grammar(choices: list[str]) -> str:
+    if not choices:
+        raise InvalidRequestError("choice must not be empty", "choice")
+    options = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in choices)
+    return LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {_bounded('choice', options)}")
+
+
+def _lark_or_gbnf_grammar(text: str) -> str:
+    _bounded("grammar", text)
+    try:
+        return grammar_from("grammar", text)
+    except ValueError as error:
+        raise InvalidRequestError(
+            f"grammar has no Lark `start:` rule and is not valid GBNF: {error!s:.600}", "grammar"
+        ) from None
+
+
+def _json_grammar(params: StructuredOutputsParams) -> str:
+    if params.json is None:
+        schema = {"type": "object"}
+    elif isinstance(params.json, str):
+        schema = parse_json("json", _bounded("json", params.json))
+    else:
+        schema = plain_copy("json", params.json)
+    if not isinstance(schema, dict):
+        raise InvalidRequestError("json must be a JSON schema object", "json")
+    if params.disable_additional_properties:
+        close_objects(schema)
+    whitespace: dict[str, object] = {"whitespace_pattern": _WHITESPACE}
+    if params.disable_any_whitespace:
+        whitespace = {"whitespace_pattern": None, "whitespace_flexible": False}
+    elif params.whitespace_pattern is not None:
+        whitespace = {"whitespace_pattern": params.whitespace_pattern}
+    text = _bounded("json", _schema_text("json", schema, whitespace))
+    return LLMatcher.grammar_from_json_schema(text)
+
+
+def _tool_schema(parameters: Mapping[str, Any]) -> str:
+    schema = plain_copy("tools", parameters)
+    if "properties" in schema:  # a function takes no argument that it does not declare
+        schema.setdefault("additionalProperties", False)
+    return _schema_text("tools", schema, {"whitespace_pattern": _WHITESPACE})
+
+
+def _schema_text(name: str, schema: dict[str, Any], options: dict[str, object]) -> str:
+    if not has_finite_instance(schema):
+        raise InvalidRequestError(
+            f"{name} cannot be met: every value of the schema must contain another, without end",
+            name,
+        )
+    own = schema.get("x-guidance")
+    options = {**own, **options} if isinstance(own, dict) else options
+    try:
+        return json.dumps({**schema, "x-guidance": options}, ensure_ascii=False)
+    except ValueError as error:  # an integer of thousands of digits
+        raise InvalidRequestError(f"{name} is not valid JSON: {error}", name) from None

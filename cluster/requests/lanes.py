@@ -1,0 +1,78 @@
+"""Worker threads for what would stall the event loop, in lanes so that small work passes large."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from lockstep.protos.errors import QueueFullError, UnavailableError
+
+T = TypeVar("T")
+
+INLINE_CHARS = 2048  # up to here the work costs about as much as a hop to a thread
+LONG_CHARS = 65_536
+_MAX_WAITING_CHARS = 256 * 1024 * 1024
+_LEAST_CHARS = 16_384  # what a small job counts for, which bounds their number
+
+
+class Lane:
+    """A few threads and a bounded queue. A cancelled job leaves the queue at once."""
+
+    def __init__(self, name: str, threads: int) -> None:
+        self._name = name
+        self._pool = ThreadPoolExecutor(threads, f"lockstep-{name}")
+        self._free = asyncio.Semaphore(threads)
+        self._waiting_chars = 0
+        self._closed = False
+
+    async def run(self, work: Callable[[], T], chars: int) -> T:
+        """The result of `work`, which holds about `chars` characters while it waits."""
+        if self._waiting_chars >= _MAX_WAITING_CHARS:
+            raise QueueFullError(f"too many {self._name} are waiting to be prepared")
+        chars = max(chars, _LEAST_CHARS)
+        self._waiting_chars += chars
+        try:
+            await self._free.acquire()
+        finally:
+            self._waiting_chars -= chars
+        if self._closed:
+            self._free.release()
+            raise UnavailableError("the server is shutting down")
+        job = asyncio.wrap_future(self._pool.submit(work))
+        # A thread cannot be interrupted, so its place is free only when the job really ends.
+        job.add_done_callback(self._release)
+        return await asyncio.shield(job)
+
+    def close(self) -> None:
+        """Refuse waiting jobs. The threads end with the ones that they have."""
+        self._closed = True
+        self._pool.shutdown(wait=False)
+
+    def _release(self, job: "asyncio.Future[T]") -> None:
+        self._free.release()
+        if not job.cancelled():
+            job.exception()  # its caller may have gone; asyncio would log that as a fault
+
+
+class Lanes:
+    """Chooses where work runs by its size."""
+
+    def __init__(self) -> None:
+        self.grammars = Lane("grammars", threads=4)
+        self._prompts = Lane("prompts", threads=2)
+        self._long_prompts = Lane("long prompts", threads=1)  # one at a time bounds the memory
+
+    def for_size(self, chars: int) -> Lane | None:
+        """None for work so small that it belongs on the event loop."""
+        if chars <= INLINE_CHARS:
+            return None
+        return self._prompts if chars <= LONG_CHARS else self._long_prompts
+
+    async def run(self, work: Callable[[], T], chars: int) -> T:
+        """The result of `work`, wherever its size sends it."""
+        lane = self.for_size(chars)
+        return work() if lane is None else await lane.run(work, chars)
+
+    def close(self) -> None:
+        for lane in (self.grammars, self._prompts, self._long_prompts):
+            lane.close()

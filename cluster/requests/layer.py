@@ -1,0 +1,193 @@
+"""The request layer's front: it admits requests and keeps the table of those in flight."""
+
+import asyncio
+import itertools
+import logging
+import secrets
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from lockstep.cluster.requests.beams import BeamGeneration
+from lockstep.cluster.requests.generation import Generation, Services, deadline_error
+from lockstep.cluster.requests.lanes import Lane, Lanes
+from lockstep.cluster.requests.options import check_request_config
+from lockstep.cluster.requests.plan import Plan, Planner
+from lockstep.cluster.requests.sampled import SampledGeneration
+from lockstep.cluster.requests.seeds import arrival_seed
+from lockstep.cluster.requests.timeline import Timeline
+from lockstep.cluster.requests.vocabulary import Vocabulary
+from lockstep.protos.config import RequestConfig
+from lockstep.protos.errors import DuplicateRequestError, UnavailableError
+from lockstep.protos.model import ModelBundle
+from lockstep.protos.requests import ChatPrompt, ModelInfo, Request, RequestObserver, RequestStream
+from lockstep.protos.sequences import TokenBackend
+
+logger = logging.getLogger(__name__)
+
+_BLANK_WARNING_INTERVAL_S = 60.0  # per token
+
+
+class RequestLayer:
+    """A `RequestService` over a `TokenBackend`. Make it anywhere; call it from one event loop."""
+
+    def __init__(
+        self,
+        bundle: ModelBundle,
+        config: RequestConfig,
+        backend: TokenBackend,
+        observer: RequestObserver,
+    ) -> None:
+        check_request_config(config)
+        self._model = bundle.model
+        self._seed = config.seed
+        self._backend = backend
+        self._vocabulary = Vocabulary(bundle.tokenizer)
+        self._planner = Planner(bundle, config, self._vocabulary)
+        self._lanes = Lanes()
+        self._services = Services(
+            backend, observer, self._vocabulary, self._lanes, itertools.count(), self._on_end
+        )
+        self._arrivals = itertools.count()
+        self._preparing: dict[str, bool] = {}  # whether each was aborted in the meantime
+        self._running: dict[str, Generation] = {}
+        self._blank_warned_at: dict[int, float] = {}
+        self._closed = False
+
+    @property
+    def num_in_flight(self) -> int:
+        """Requests that are being prepared, waiting or running."""
+        return len(self._preparing) + len(self._running)
+
+    async def start(self, request: Request) -> RequestStream:
+        """Validate and admit a request, or raise the `LockstepError` that refuses it."""
+        timeline = Timeline()
+        self._check_open()
+        request = self._planner.checked(request)
+        request_id = request.request_id
+        if request_id in self._preparing or request_id in self._running:
+            raise DuplicateRequestError(
+                f"a request with the id {request_id!r} is already in flight"
+            )
+        self._preparing[request_id] = False
+        try:
+            plan = await self._prepare(request, timeline)
+        finally:
+            aborted = self._preparing.pop(request_id)
+        # No await follows, so a caller that is cancelled either has the stream or began nothing.
+        self._check_open()
+        generation = self._running[request_id] = self._generation(plan, timeline)
+        if aborted:
+            generation.close()
+            return generation
+        try:
+            generation.begin()
+        except BaseException:
+            self._running.pop(request_id, None)
+            raise
+        return generation
+
+    async def abort(self, request_id: str) -> bool:
+        """End a request, whose stream then finishes with "abort". False if none is in flight."""
+        if request_id in self._preparing:
+            self._preparing[request_id] = True
+        elif request_id in self._running:
+            self._running[request_id].close()
+        else:
+            return False
+        return True
+
+    async def tokenize(
+        self, prompt: str | ChatPrompt, add_special_tokens: bool | None = None
+    ) -> list[int]:
+        """The ids that `start` would give this prompt, however many they are."""
+        encode = partial(self._planner.prompts.encode, prompt, add_special_tokens)
+        return (await self._lanes.run(encode, self._planner.cost(prompt))).token_ids
+
+    async def detokenize(self, token_ids: Sequence[int]) -> str:
+        """The text of these ids, special tokens included."""
+
+        def decode() -> str:
+            return self._vocabulary.decode(self._planner.prompts.checked_ids("tokens", token_ids))
+
+        return await self._lanes.run(decode, 8 * self._planner.cost(token_ids))
+
+    async def model_info(self) -> ModelInfo:
+        """Describe the served model."""
+        model = self._model
+        return ModelInfo(
+            self._planner.names,
+            model.vocab_size,
+            model.max_model_len,
+            model.eos_token_ids,
+            dict(model.default_sampling),
+        )
+
+    def close(self) -> None:
+        """Fail what is in flight with `UnavailableError`, refuse the rest, and end the threads."""
+        self._closed = True
+        self._lanes.close()
+        for generation in list(self._running.values()):
+            generation.fail(UnavailableError("the server is shutting down"))
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise UnavailableError("the server is shutting down")
+
+    async def _prepare(self, request: Request, timeline: Timeline) -> Plan:
+        async def run(lane: Lane | None, work: Callable[[], Plan]) -> Plan:
+            if lane is None:
+                return work()
+            if request.timeout_s is None:
+                return await lane.run(work, cost)
+            job = asyncio.ensure_future(lane.run(work, cost))
+            try:
+                # Not `wait_for`, which can swallow a cancellation before Python 3.12.
+                await asyncio.wait([job], timeout=request.timeout_s - timeline.elapsed_s())
+            finally:
+                late = job.cancel()
+            if late:
+                raise deadline_error(request.timeout_s)
+            return job.result()
+
+        cost = self._planner.cost(request.prompt, request.params)
+        context = min(self._model.max_model_len, self._backend.max_sequence_tokens)
+        seed = self._seed_for(request)
+        plan = await run(
+            self._lanes.for_size(cost), partial(self._planner.plan, request, seed, context)
+        )
+        if plan.needs_grammar:
+            plan = await run(self._lanes.grammars, partial(self._planner.with_grammar, plan))
+        return plan
+
+    def _seed_for(self, request: Request) -> int:
+        arrival = next(self._arrivals)
+        if request.params.seed is not None:
+            return request.params.seed % 2**64
+        if self._seed is None:
+            return secrets.randbits(64)
+        return arrival_seed(self._seed, arrival)
+
+    def _generation(self, plan: Plan, timeline: Timeline) -> Generation:
+        if plan.request.params.use_beam_search and plan.sampling.max_tokens:
+            return BeamGeneration(plan, self._services, timeline, self._model.vocab_size)
+        return SampledGeneration(plan, self._services, timeline)
+
+    def _on_end(self, generation: Generation) -> None:
+        del self._running[generation.request_id]
+        for choice in generation.choices:
+            if choice.is_blank and choice.last_token_id is not None:
+                self._warn_blank(generation.request_id, choice.num_tokens, choice.last_token_id)
+
+    def _warn_blank(self, request_id: str, num_tokens: int, token_id: int) -> None:
+        now, last = time.monotonic(), self._blank_warned_at.get(token_id)
+        if last is None or now - last >= _BLANK_WARNING_INTERVAL_S:
+            self._blank_warned_at[token_id] = now
+            logger.warning(
+                "Request %r reached its length of %d tokens on nothing but whitespace or hidden "
+                "tokens; the last was %d (%r)",
+                request_id,
+                num_tokens,
+                token_id,
+                self._vocabulary.token_text(token_id),
+            )

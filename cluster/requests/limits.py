@@ -1,0 +1,15 @@
+"""Limits on a request's size. Those on sampling options are in `lockstep.protos.sampling`."""
+
+MAX_REQUEST_ID_CHARS = 256
+MAX_CACHE_SALT_CHARS = 1024
+MAX_TIMEOUT_S = 1e9
+
+MAX_PROMPT_CHARS = 4 * 1024 * 1024  # also the most ids in a token prompt
+MAX_MESSAGES = 8192
+MAX_TOOLS = 512
+MAX_TOOL_NAME_CHARS = 128
+MAX_FORCED_CALLS = 16  # in one reply under tool_choice="required"
+
+MAX_JSON_DEPTH = 64  # of a schema, a message, a tool or a template argument
+MAX_JSON_VALUES = 262_144
+MAX_GRAMMAR_CHARS = 262_144  # of a schema, a regex, a grammar or all choices together

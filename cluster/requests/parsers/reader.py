@@ -1,0 +1,132 @@
+"""A cursor over text that is still arriving.
+
+Parsers are generators that read as if the text were whole, and `yield` where they need more. None
+can see how the text was chunked, so a streamed reply always adds up to the unstreamed one.
+"""
+
+import re
+from collections.abc import Callable, Generator
+from typing import TypeVar
+
+from lockstep.cluster.requests.stops import partial_match_start
+
+T = TypeVar("T")
+Reading = Generator[None, None, T]
+Sink = Callable[[str], None]
+
+_SPACE = re.compile(r"\s*")
+_SCALAR = re.compile(r"[\w.+-]*")
+_STRING_STOP = re.compile(r'["\\]')
+_STRUCTURE = re.compile(r'["{}\[\]]')
+
+
+class Reader:
+    """The unread text, and perhaps a record of what was read since `record` was called."""
+
+    def __init__(self) -> None:
+        self._text = ""
+        self._at = 0
+        self._recorded: list[str] | None = None
+        self.ended = False
+
+    def feed(self, text: str) -> None:
+        self._text = self._text[self._at :] + text
+        self._at = 0
+
+    def put_back(self, text: str) -> None:
+        """Make `text` the next to be read."""
+        self._text = text + self._text[self._at :]
+        self._at = 0
+
+    def record(self) -> None:
+        """Keep what is read from here on, in case it turns out to be plain text."""
+        self._recorded = []
+
+    def recorded(self) -> str:
+        """Stop recording, and return the record."""
+        pieces, self._recorded = self._recorded, None
+        return "".join(pieces or ())
+
+    def peek(self) -> Reading[str]:
+        """The next character, or "" at the end."""
+        while self._at == len(self._text) and not self.ended:
+            yield
+        return self._text[self._at : self._at + 1]
+
+    def take(self, literal: str) -> Reading[bool]:
+        """Read `literal` if it comes next."""
+        while (ahead := self._text[self._at : self._at + len(literal)]) != literal:
+            if self.ended or not literal.startswith(ahead):
+                return False
+            yield
+        self._advance(self._at + len(literal))
+        return True
+
+    def run_of(self, pattern: re.Pattern[str]) -> Reading[str]:
+        """Read the longest run of the characters that `pattern` repeats."""
+        pieces = []
+        while (yield from self.peek()):
+            match = pattern.match(self._text, self._at)
+            if match is None or not match[0]:
+                break
+            pieces.append(self._advance(match.end()))
+        return "".join(pieces)
+
+    def space(self) -> Reading[str]:
+        """Read any whitespace."""
+        return (yield from self.run_of(_SPACE))
+
+    def until(self, marker: str, sink: Sink) -> Reading[bool]:
+        """Pass text to `sink` up to `marker`, and read that too. False if it never comes."""
+        while (found := self._text.find(marker, self._at)) < 0:
+            if self.ended:
+                sink(self._advance(len(self._text)))
+                return False
+            sink(self._advance(partial_match_start(self._text, (marker,), self._at)))
+            yield
+        sink(self._advance(found))
+        self._advance(found + len(marker))
+        return True
+
+    def rest(self, sink: Sink) -> Reading[None]:
+        """Pass all remaining text to `sink`."""
+        while (yield from self.peek()):
+            sink(self._advance(len(self._text)))
+
+    def json_value(self, sink: Sink) -> Reading[bool]:
+        """Pass one JSON value to `sink` as it comes. False if there is none, or it is cut short.
+
+        Only strings and brackets are followed, so a closing tag inside a string is just text.
+        """
+        if (yield from self.peek()) not in ('"', "{", "["):
+            sink(scalar := (yield from self.run_of(_SCALAR)))
+            return bool(scalar)
+        depth = 0
+        while char := (yield from self._through(_STRUCTURE, sink)):
+            if char != '"':
+                depth += 1 if char in "{[" else -1
+            elif not (yield from self._string_tail(sink)):
+                return False
+            if depth == 0:
+                return True
+        return False
+
+    def _string_tail(self, sink: Sink) -> Reading[bool]:
+        while (char := (yield from self._through(_STRING_STOP, sink))) == "\\":
+            if (yield from self.peek()):
+                sink(self._advance(self._at + 1))
+        return char == '"'
+
+    def _through(self, pattern: re.Pattern[str], sink: Sink) -> Reading[str]:
+        while (yield from self.peek()):
+            match = pattern.search(self._text, self._at)
+            sink(self._advance(match.end() if match else len(self._text)))
+            if match:
+                return match[0]
+        return ""
+
+    def _advance(self, to: int) -> str:
+        text, self._at = self._text[self._at : to], to
+        if self._recorded is not None:
+            self._recorded.append(text)
+        return text

@@ -1,0 +1,63 @@
+"""One choice's parser: the model's thinking first, then its content and tool calls."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from lockstep.cluster.requests.parsers.output import ParsedOutput
+from lockstep.cluster.requests.parsers.reader import Reader, Reading
+from lockstep.cluster.requests.parsers.tools import ToolFormat, no_calls
+
+THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
+
+# "open": the reply starts inside a thought. "tagged": only if it starts with the opening tag.
+Thinking = Literal["open", "tagged", "off"]
+
+
+def thinking_after(prompt: str, reasoning_parser: str | None) -> Thinking:
+    """How a reply to this prompt starts. Templates open or close the thought themselves."""
+    tail = prompt[-64:].rstrip()
+    if reasoning_parser is None or tail.endswith(THINK_CLOSE):
+        return "off"
+    return "open" if reasoning_parser == "deepseek_r1" or tail.endswith(THINK_OPEN) else "tagged"
+
+
+@dataclass(frozen=True, slots=True)
+class ReplyFormat:
+    """What to look for in the choices of one request."""
+
+    thinking: Thinking = "off"
+    tools: ToolFormat = ToolFormat(no_calls)
+    tool_names: tuple[str, ...] = ()
+    max_calls: int | None = None
+    short_ids: bool = False
+    reason_after_calls: str = "tool_calls"
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        """Special tokens that must reach the parser even under `skip_special_tokens`."""
+        return self.tools.markers + (() if self.thinking == "off" else (THINK_OPEN, THINK_CLOSE))
+
+
+class ReplyParser:
+    """Feed it text, and take the pieces from `output`."""
+
+    def __init__(self, form: ReplyFormat) -> None:
+        self.output = ParsedOutput(form.max_calls, form.short_ids)
+        self._reader = Reader()
+        self._steps = _parse(self._reader, self.output, form)
+
+    def feed(self, text: str, last: bool = False) -> None:
+        self._reader.feed(text)
+        self._reader.ended = last
+        next(self._steps, None)
+
+
+def _parse(reader: Reader, out: ParsedOutput, form: ReplyFormat) -> Reading[None]:
+    if form.thinking != "off":
+        space = yield from reader.space()
+        tagged = yield from reader.take(THINK_OPEN)
+        if not tagged:
+            reader.put_back(space)
+        if tagged or form.thinking == "open":
+            yield from reader.until(THINK_CLOSE, out.reasoning)
+    yield from form.tools.parse(reader, out, form.tool_names)
