@@ -44,15 +44,19 @@ class EmbeddedBackend:
         self, submissions: Sequence[Submission], sink: UpdateSink, *, admitted: bool = False
     ) -> None:
         self._loop = asyncio.get_running_loop()
-        if self._failure is None and self._thread is not None:
-            self._thread.submit(submissions)
-        else:
-            error = self._failure or UnavailableError("the engine is closed")
-            if not admitted:
-                raise error
-            self._loop.call_soon(self._fail_all, error)
+        if not admitted:
+            self.check_health()
         for submission in submissions:
             self._sinks[submission.sequence_id] = sink
+        if self._failure is not None:
+            self._loop.call_soon(self._fail_all, self._failure)
+        elif self._thread is not None:
+            self._thread.submit(submissions)
+
+    def check_health(self) -> None:
+        """Raise `UnavailableError` if the engine has failed or been closed."""
+        if self._failure is not None:
+            raise UnavailableError(str(self._failure))
 
     def abort(self, sequence_ids: Sequence[int]) -> None:
         live = [i for i in sequence_ids if self._sinks.pop(i, None) is not None]
@@ -61,6 +65,7 @@ class EmbeddedBackend:
 
     def close(self) -> None:
         """Stop the engine thread and let go of the weights and pages."""
+        self._failure = UnavailableError("the engine is closed")
         thread, self._thread = self._thread, None
         if thread is not None:
             thread.stop()

@@ -14,18 +14,25 @@ if TYPE_CHECKING:
     from lockstep.args import EngineArgs as EngineArgs
     from lockstep.async_engine import AsyncLLMEngine as AsyncLLMEngine
     from lockstep.client import Client as Client
+    from lockstep.inputs import TextPrompt as TextPrompt
+    from lockstep.inputs import TokensPrompt as TokensPrompt
     from lockstep.llm import LLM as LLM
     from lockstep.protos.errors import LockstepError as LockstepError
     from lockstep.protos.outputs import CompletionOutput as CompletionOutput
     from lockstep.protos.outputs import Logprob as Logprob
     from lockstep.protos.outputs import RequestMetrics as RequestMetrics
     from lockstep.protos.outputs import RequestOutput as RequestOutput
+    from lockstep.protos.requests import ChatPrompt as ChatPrompt
+    from lockstep.protos.sampling import BeamSearchParams as BeamSearchParams
     from lockstep.protos.sampling import SamplingParams as SamplingParams
+    from lockstep.protos.sampling import StructuredOutputsParams as StructuredOutputsParams
 
 # Actors import this package too, so a name costs nothing until it is used.
 _HOMES = {
     "AsyncEngineArgs": "args",
     "AsyncLLMEngine": "async_engine",
+    "BeamSearchParams": "protos.sampling",
+    "ChatPrompt": "protos.requests",
     "Client": "client",
     "CompletionOutput": "protos.outputs",
     "EngineArgs": "args",
@@ -35,6 +42,9 @@ _HOMES = {
     "RequestMetrics": "protos.outputs",
     "RequestOutput": "protos.outputs",
     "SamplingParams": "protos.sampling",
+    "StructuredOutputsParams": "protos.sampling",
+    "TextPrompt": "inputs",
+    "TokensPrompt": "inputs",
 }
 __all__ = list(_HOMES)
 

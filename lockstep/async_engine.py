@@ -1,0 +1,98 @@
+"""`AsyncLLMEngine`: one streamed request at a time per call, from any event loop."""
+
+import asyncio
+import weakref
+from collections.abc import AsyncIterator, Callable, Iterable
+from typing import Any
+
+from lockstep.args import EngineArgs
+from lockstep.cluster.requests.collect import ReplyCollector
+from lockstep.inputs import PromptType, read_prompt
+from lockstep.protos.outputs import RequestOutput
+from lockstep.protos.requests import Request, RequestDelta, RequestStream
+from lockstep.protos.sampling import RequestOutputKind, SamplingParams
+from lockstep.replies import to_output
+from lockstep.runtime import Runtime, refuse_options
+
+
+class AsyncLLMEngine:
+    """Streams replies from a model in this process or on a cluster of its own."""
+
+    def __init__(self, engine_args: EngineArgs) -> None:
+        self._runtime = Runtime(engine_args)
+        self._close = weakref.finalize(self, self._runtime.close)
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs) -> "AsyncLLMEngine":
+        """Load the model. This blocks until it can serve."""
+        return cls(engine_args)
+
+    async def generate(
+        self,
+        prompt: PromptType,
+        sampling_params: SamplingParams,
+        request_id: str,
+        *,
+        priority: int = 0,
+        **refused: Any,
+    ) -> AsyncIterator[RequestOutput]:
+        """Yield the reply as `sampling_params.output_kind` says. Leaving early aborts it."""
+        refuse_options(refused)
+        content, salt = read_prompt(prompt)
+        params = self._runtime.take_seeds(1).apply(sampling_params, 0)
+        request = Request(request_id, content, params, priority=priority, cache_salt=salt)
+        reader = _Reader(self._runtime, request)
+        reply = ReplyCollector()
+        try:
+            while reply.usage is None:
+                delta = await self._runtime.call(reader.next())
+                reply.add(delta)
+                if params.output_kind is RequestOutputKind.DELTA:
+                    yield to_output(reply, request_id, delta.choices)
+                elif params.output_kind is RequestOutputKind.CUMULATIVE or reply.usage:
+                    yield to_output(reply, request_id)
+        finally:
+            self._runtime.soon(reader.close)
+
+    async def abort(self, request_id: str | Iterable[str]) -> None:
+        """End these requests; each one's last output has the finish reason "abort"."""
+        ids = [request_id] if isinstance(request_id, str) else request_id
+        await asyncio.gather(*(self._runtime.call(self._runtime.service.abort(i)) for i in ids))
+
+    async def get_tokenizer(self) -> Any:
+        """The model's `transformers` tokenizer."""
+        return await asyncio.to_thread(lambda: self._runtime.tokenizer)
+
+    async def check_health(self) -> None:
+        """Raise `UnavailableError` if the engine has stopped."""
+        await asyncio.to_thread(self._runtime.check_health)
+
+    def shutdown(self) -> None:
+        """Free the model's memory, and stop its cluster if it has one."""
+        self._close()
+
+    close: Callable[["AsyncLLMEngine"], None] = shutdown
+
+    def __enter__(self) -> "AsyncLLMEngine":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.shutdown()
+
+
+class _Reader:
+    """Holds the stream on the runtime's loop, so that a caller cancelled at any point frees it."""
+
+    def __init__(self, runtime: Runtime, request: Request) -> None:
+        self._runtime = runtime
+        self._request = request
+        self._stream: RequestStream | None = None
+
+    async def next(self) -> RequestDelta:
+        if self._stream is None:
+            self._stream = await self._runtime.start_when_there_is_room(self._request)
+        return await anext(self._stream)
+
+    def close(self) -> None:
+        if self._stream is not None:
+            self._stream.close()

@@ -1,0 +1,1 @@
+"""Benchmarks: offline throughput beside the machine's limits, and load on a server."""

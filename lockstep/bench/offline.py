@@ -1,0 +1,84 @@
+"""Offline throughput of `LLM.generate`, beside this machine's limits."""
+
+import platform
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from lockstep.args import EngineArgs
+from lockstep.bench import runners
+from lockstep.bench.report import Report
+from lockstep.bench.roofline import ModelCost, limit_tokens_per_s
+from lockstep.bench.workloads import Workload
+from lockstep.configure import cluster_config
+from lockstep.llm import LLM
+from lockstep.protos.config import ClusterConfig
+from lockstep.protos.errors import ConfigError
+from lockstep.protos.model import ResolvedModel
+from lockstep.workers.engine.host import usable_cpus
+from lockstep.workers.loading.resolve import resolve_model
+
+
+def measure_throughput(
+    options: dict[str, Any], workloads: Sequence[Workload], repeats: int, baseline: bool
+) -> Report:
+    """Time each workload, in alternation with `transformers` if `baseline`."""
+    config = cluster_config(EngineArgs(**options))
+    model = resolve_model(config.model)
+    for workload in workloads:
+        if workload.context_tokens > model.max_model_len:
+            raise ConfigError(
+                f"{workload.name} needs a context of {workload.context_tokens} tokens, "
+                f"and max_model_len is {model.max_model_len}"
+            )
+    device, threads = config.group.device.device, _threads(config)
+    machine = measure_cpu(threads) if device == "cpu" else {"name": "CUDA"}
+    dtypes = runners.transformers_timers(model, device, threads) if baseline else {}
+    rows = []
+    with LLM(**options) as llm:
+        runners.lockstep_generate(llm, [[0]], 2)
+        ours = runners.timer_of(partial(runners.lockstep_generate, llm), model.vocab_size)
+        for workload in workloads:
+            timers = {"lockstep": ours}
+            if dtypes:
+                dtype = runners.fastest(dtypes, workload)
+                timers[f"transformers, {dtype}"] = dtypes[dtype]
+            rates = runners.alternate(timers, workload, repeats)
+            rows.append(runners.summary(workload, rates, limit_on(machine, model, workload)))
+    return {"model": model.name, "machine": machine, "rows": rows}
+
+
+def measure_cpu(threads: int) -> Report:
+    """The CPU's name, read bandwidth and f32 FMA peak on this many threads."""
+    from lockstep.kernels.cpu.limits import measure_limits
+
+    limits = measure_limits(threads)
+    return {
+        "name": _cpu_name(),
+        "threads": threads,
+        "read_bytes_per_s": limits.read_bytes_per_s,
+        "fma_flops_per_s": limits.fma_flops_per_s,
+    }
+
+
+def limit_on(machine: Report, model: ResolvedModel, workload: Workload) -> float | None:
+    """None on a GPU, and for integer weights, whose dot products the FMA peak does not bound."""
+    if "read_bytes_per_s" not in machine or model.config.quantization:
+        return None
+    peaks = machine["read_bytes_per_s"], machine["fma_flops_per_s"]
+    return limit_tokens_per_s(workload, ModelCost.of(model), *peaks)
+
+
+def _threads(config: ClusterConfig) -> int:
+    ranks = config.group.tensor_parallel_size * config.deployment.replicas
+    per_rank = config.group.device.num_threads
+    return min(usable_cpus(), ranks * per_rank) if per_rank else usable_cpus()
+
+
+def _cpu_name() -> str:
+    info = Path("/proc/cpuinfo")
+    for line in info.read_text().splitlines() if info.exists() else ():
+        if line.startswith("model name"):
+            return line.partition(":")[2].strip()
+    return platform.machine()

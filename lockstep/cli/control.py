@@ -1,0 +1,124 @@
+"""`lockstep status`, `scale` and `stop`: a running cluster, by its HTTP door or through Ray."""
+
+import argparse
+import json
+import os
+import ssl
+import time
+import urllib.error
+import urllib.request
+from typing import Any
+
+from lockstep.protos.config import DeploymentConfig, DoorConfig
+from lockstep.protos.errors import ConfigError, LockstepError, UnavailableError
+
+_STOP_TIMEOUT_S = 90
+
+
+class _Door:
+    """The control routes of a cluster, with the methods of its `ClusterHandle`."""
+
+    def __init__(self, url: str, api_key: str | None, ca_certs: str | None) -> None:
+        if not url.startswith(("http://", "https://")):
+            raise ConfigError(f"--url {url}: expected http://HOST:PORT or https://HOST:PORT")
+        self._url = url.rstrip("/")
+        self._headers = {"Content-Type": "application/json"}
+        if api_key:
+            self._headers["Authorization"] = f"Bearer {api_key}"
+        try:
+            context = ssl.create_default_context(cafile=ca_certs)
+        except OSError as error:
+            raise ConfigError(f"--ssl-ca-certs {ca_certs}: {error}") from None
+        # No proxy: the key is for the cluster alone.
+        self._opener = urllib.request.build_opener(
+            urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=context)
+        )
+
+    def status(self) -> Any:
+        return self._call("/status")
+
+    def scale(self, replicas: int) -> None:
+        self._call("/scale", {"replicas": replicas})
+
+    def stop(self) -> None:
+        self._call("/shutdown", {})
+        deadline_s = time.monotonic() + _STOP_TIMEOUT_S
+        while time.monotonic() < deadline_s:
+            try:
+                self.status()
+            except UnavailableError:
+                return
+            except LockstepError:
+                pass  # the door still answers
+            time.sleep(0.2)
+        raise LockstepError(f"the cluster at {self._url} still runs after {_STOP_TIMEOUT_S} s")
+
+    def _call(self, route: str, body: object = None) -> Any:
+        data = None if body is None else json.dumps(body).encode()
+        request = urllib.request.Request(self._url + route, data, self._headers)
+        try:
+            with self._opener.open(request, timeout=30) as response:
+                return json.loads(response.read() or b"null")
+        except urllib.error.HTTPError as error:
+            try:
+                reason = json.load(error)["error"]["message"]
+            except (ValueError, LookupError, TypeError):
+                reason = f"{error.code} {error.reason}"
+            raise LockstepError(f"{self._url}{route}: {reason}") from None
+        except (OSError, ValueError) as error:
+            cause = getattr(error, "reason", error)
+            raise UnavailableError(f"no cluster answers at {self._url} ({cause})") from None
+
+
+def add_commands(commands: Any) -> None:
+    status_parser = commands.add_parser("status", help="show a running cluster")
+    status_parser.add_argument("--json", action="store_true", help="print what /status returns")
+    status_parser.set_defaults(run=status)
+    scale_parser = commands.add_parser("scale", help="change a running cluster's number of groups")
+    scale_parser.add_argument("replicas", type=int, metavar="N")
+    scale_parser.set_defaults(run=lambda args: _cluster(args).scale(args.replicas))
+    stop_parser = commands.add_parser("stop", help="finish the requests in flight, then stop")
+    stop_parser.set_defaults(run=lambda args: _cluster(args).stop())
+    for parser in (status_parser, scale_parser, stop_parser):
+        parser.add_argument("--host", help=f"its HTTP door's host (default: {DoorConfig.host})")
+        parser.add_argument("--port", type=int, help=f"and port (default: {DoorConfig.port})")
+        parser.add_argument("--url", help="or that door's whole URL")
+        parser.add_argument("--api-key", metavar="KEY", help="else LOCKSTEP_API_KEY")
+        parser.add_argument("--ssl-ca-certs", metavar="FILE", help="who signed its certificate")
+        parser.add_argument("--address", help="find it through this Ray instead; else RAY_ADDRESS")
+        parser.add_argument("--name", help="its name on that Ray")
+
+
+def status(args: argparse.Namespace) -> None:
+    report = _cluster(args).status()
+    print(json.dumps(report, indent=2) if args.json else status_table(report))
+
+
+def status_table(report: dict[str, Any]) -> str:
+    """The groups of a `/status` report, one to a line."""
+    lines = [
+        f"router pid {report['router']['pid']}, stats pid {report['stats']['pid']}",
+        f"{'GROUP':<6} {'STATE':<10} {'RUNNING':>7} {'WAITING':>7}  RANKS",
+    ]
+    for group in report["groups"]:
+        ranks = ", ".join(f"pid {rank['pid']} on {rank['node']}" for rank in group["ranks"])
+        lines.append(
+            f"{group['id']:<6} {group['state']:<10} {group['running']:>7} {group['waiting']:>7}"
+            f"  {ranks}"
+        )
+        if group.get("error"):
+            lines.append(f"       {group['error']}")
+    return "\n".join(lines)
+
+
+def _cluster(args: argparse.Namespace) -> Any:
+    by_door = args.url or args.host or args.port
+    if (by_door and (args.address or args.name)) or (args.url and (args.host or args.port)):
+        raise ConfigError("give one of --url, --host and --port, or --address and --name")
+    address = args.address or os.environ.get("RAY_ADDRESS")
+    if not by_door and (address or args.name):
+        from lockstep.cluster.supervision.launch import attach
+
+        return attach(address or "auto", args.name or DeploymentConfig.name)
+    url = args.url or f"http://{args.host or DoorConfig.host}:{args.port or DoorConfig.port}"
+    return _Door(url, args.api_key or os.environ.get("LOCKSTEP_API_KEY"), args.ssl_ca_certs)

@@ -1,0 +1,59 @@
+"""Parses the command line, and turns errors and signals into exit statuses."""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from lockstep import __version__
+from lockstep.cli import bench, control, serve, talk
+from lockstep.logs import show_logs
+from lockstep.protos.errors import ConfigError, LockstepError
+
+
+class _Parser(argparse.ArgumentParser):
+    """Takes `--max_model_len` for `--max-model-len`, as vLLM does, and no abbreviations."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        words = list(args)
+        for index, word in enumerate(words):
+            flag, equals, value = word.partition("=")
+            if flag.replace("_", "-") in self._option_string_actions:
+                words[index] = flag.replace("_", "-") + equals + value
+        return super().parse_known_args(words, namespace)
+
+
+def build_parser() -> argparse.ArgumentParser:
+    """The parser of every subcommand. Each sets `run`."""
+    parser = _Parser(prog="lockstep", description="Serve a language model, and talk to it.")
+    parser.add_argument("--version", action="version", version=f"lockstep {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for module in (serve, talk, control, bench):
+        module.add_commands(commands)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a subcommand. The status is 2 for bad usage, 1 for a failure, 130 for an interrupt."""
+    args = build_parser().parse_args(sys.argv[1:] if argv is None else argv)
+    # SIGTERM unwinds as Ctrl-C does, so that every `finally` cleans up.
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        show_logs()
+        args.run(args)
+    except LockstepError as error:
+        print(f"lockstep: {error}", file=sys.stderr)
+        return 2 if isinstance(error, ConfigError) else 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # `| head`; without this, the flush at exit would complain again
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    return 0

@@ -1,0 +1,130 @@
+"""`lockstep generate` and `lockstep chat`."""
+
+import argparse
+import contextlib
+import os
+import sys
+import unicodedata
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from lockstep.args import ServerArgs
+from lockstep.flags import add_flags, options_of
+from lockstep.protos.errors import ConfigError, InvalidRequestError
+from lockstep.protos.requests import ChatPrompt
+from lockstep.protos.sampling import SamplingParams
+
+if TYPE_CHECKING:
+    from lockstep.client import Client
+
+# Without --model these say how to reach a running cluster; all other options need --model.
+_CONNECTION_OPTIONS = {"host", "grpc_port", "api_key", "ssl_ca_certs", "seed"}
+_SAMPLING_FLAGS = {"temperature": float, "top_p": float, "top_k": int, "min_tokens": int}
+
+
+def add_commands(commands: Any) -> None:
+    source = "from the cluster at --host and --grpc-port, or one started for --model"
+    generate_parser = commands.add_parser(
+        "generate",
+        help="stream one reply",
+        description=f"Stream one reply {source}.",
+        usage="lockstep generate PROMPT [options]",
+    )
+    generate_parser.add_argument("prompt", metavar="PROMPT", help="- reads standard input")
+    generate_parser.add_argument("--chat", action="store_true", help="send it as a user's message")
+    generate_parser.set_defaults(run=generate)
+    chat_parser = commands.add_parser(
+        "chat",
+        help="hold a conversation",
+        description=f"Chat, with replies {source}.",
+        usage="lockstep chat [options]",
+    )
+    chat_parser.set_defaults(run=chat)
+    for parser in (generate_parser, chat_parser):
+        parser.add_argument("--system-prompt", metavar="TEXT", help="a chat's system message")
+        parser.add_argument(
+            "--max-tokens", type=int, default=256, metavar="N", help="(default: 256)"
+        )
+        parser.add_argument("--stop", action="append", metavar="TEXT", help="may be repeated")
+        for name, kind in _SAMPLING_FLAGS.items():
+            parser.add_argument("--" + name.replace("_", "-"), type=kind, metavar="N")
+        add_flags(parser, ServerArgs)
+
+
+def generate(namespace: argparse.Namespace) -> None:
+    text = sys.stdin.read() if namespace.prompt == "-" else namespace.prompt
+    as_chat = namespace.chat or namespace.system_prompt is not None
+    prompt = ChatPrompt([*_opening(namespace), {"role": "user", "content": text}])
+    with _connect(namespace) as (client, params):
+        _stream(client, prompt if as_chat else text, params)
+
+
+def chat(namespace: argparse.Namespace) -> None:
+    messages = _opening(namespace)
+    with _connect(namespace) as (client, params), contextlib.suppress(EOFError):
+        while True:
+            line = input("> " if sys.stdin.isatty() else "")
+            if not line.strip():
+                continue
+            asked = [*messages, {"role": "user", "content": line}]
+            try:
+                answer = _stream(client, ChatPrompt(asked), params)
+            except InvalidRequestError as error:  # too long, say: the conversation can go on
+                print(f"lockstep: {error}", file=sys.stderr)
+            else:
+                messages = [*asked, {"role": "assistant", "content": answer}]
+
+
+def _opening(namespace: argparse.Namespace) -> list[dict[str, str]]:
+    system = namespace.system_prompt
+    return [] if system is None else [{"role": "system", "content": system}]
+
+
+@contextlib.contextmanager
+def _connect(namespace: argparse.Namespace) -> Iterator[tuple["Client", SamplingParams]]:
+    from lockstep.client import Client
+
+    options = options_of(namespace, ServerArgs)
+    names = (*_SAMPLING_FLAGS, "max_tokens", "stop")
+    asked = {name: value for name in names if (value := getattr(namespace, name)) is not None}
+    asked["seed"] = options.get("seed")
+    SamplingParams(**asked)  # refuse a bad value before a model loads
+    with contextlib.ExitStack() as stack:
+        if hasattr(namespace, "model"):
+            from lockstep.cluster.supervision.launch import launch
+            from lockstep.configure import cluster_config
+
+            args = ServerArgs(**{"port": 0, "grpc_port": 0, "disable_log_stats": True, **options})
+            address = stack.enter_context(launch(cluster_config(args))).grpc_address
+        else:
+            if extra := sorted(options.keys() & vars(namespace).keys() - _CONNECTION_OPTIONS):
+                raise ConfigError(f"--{extra[0].replace('_', '-')} needs --model")
+            args = ServerArgs(**options)
+            address = f"[{args.host}]" if ":" in args.host else args.host
+            address += f":{args.grpc_port}"
+        key = args.api_key or os.environ.get("LOCKSTEP_API_KEY")
+        client = stack.enter_context(Client(address, api_key=key, ca_certs=args.ssl_ca_certs))
+        yield client, SamplingParams(**{**client.model_info().default_sampling, **asked})
+
+
+def _stream(client: "Client", prompt: str | ChatPrompt, params: SamplingParams) -> str:
+    pieces = []
+    for delta in client.stream(prompt, params):
+        for choice in delta.choices:
+            pieces.append(choice.text)
+            print(_printable(choice.reasoning), end="", file=sys.stderr, flush=True)
+            print(_printable(choice.text), end="", flush=True)
+            if choice.finish_reason and not "".join(pieces).strip():
+                cause = choice.finish_reason if choice.stop_reason is None else choice.stop_reason
+                print(f"lockstep: the reply is blank; it ended on {cause!r}", file=sys.stderr)
+    print()
+    return "".join(pieces)
+
+
+def _printable(text: str) -> str:
+    """Keep a model's control characters from driving the terminal."""
+    if not sys.stdout.isatty():
+        return text
+    return "".join(
+        repr(c)[1:-1] if unicodedata.category(c) == "Cc" and c not in "\n\t" else c for c in text
+    )

@@ -1,0 +1,1 @@
+"""vLLM's older import paths for the engine and its arguments."""

@@ -1,0 +1,5 @@
+"""`vllm.engine.async_llm_engine`."""
+
+from lockstep.async_engine import AsyncLLMEngine
+
+__all__ = ["AsyncLLMEngine"]

@@ -1,0 +1,1 @@
+"""vLLM's module paths for starting a server."""

@@ -1,0 +1,117 @@
+"""Options as command-line flags, and as the keys of a `--config` file."""
+
+import argparse
+import dataclasses
+import json
+import typing
+from pathlib import Path
+from typing import Any
+
+from lockstep import vllm_args
+from lockstep.args import EngineArgs, choices, option_types
+from lockstep.protos.errors import ConfigError
+from lockstep.text_files import read_text
+
+
+def add_flags(parser: argparse.ArgumentParser, cls: type[EngineArgs]) -> None:
+    """Add `--config` and a flag per option. A flag that is not given sets nothing."""
+    group = parser.add_argument_group("options of the engine", argument_default=argparse.SUPPRESS)
+    group.add_argument("--config", metavar="FILE", help="a YAML file of options; flags override it")
+    for field in dataclasses.fields(cls):
+        kind = option_types(cls)[field.name]
+        origins = [typing.get_origin(part) for part in typing.get_args(kind)]
+        text = field.metadata["help"]
+        if field.default not in (None, "", False):
+            text += f" (default: {field.default})"
+        how: dict[str, Any] = {
+            "metavar": "|".join(choices(kind)) or field.name.split("_")[-1].upper()
+        }
+        if kind is bool:
+            how = {"action": argparse.BooleanOptionalAction}
+        elif dict in origins:
+            how = {"type": _json, "metavar": "JSON"}
+        elif list in origins:
+            how |= {"nargs": "+", "action": _Strings}
+        group.add_argument(_flag(field.name), *field.metadata["flags"], help=text, **how)
+    for name in vllm_args.NAMES:
+        flags = [_flag(name), *(["-pp"] if name == "pipeline_parallel_size" else [])]
+        group.add_argument(*flags, nargs="?", const=True, type=_scalar, help=argparse.SUPPRESS)
+        if name.startswith("enable_"):
+            group.add_argument(
+                _flag(f"no_{name}"), dest=name, action="store_false", help=argparse.SUPPRESS
+            )
+
+
+def options_of(namespace: argparse.Namespace, cls: type[EngineArgs]) -> dict[str, Any]:
+    """The options that the flags and their config file set."""
+    given = vars(namespace)
+    options = read_config(Path(given["config"]), cls) if "config" in given else {}
+    names = {*option_types(cls), *vllm_args.NAMES}
+    return options | {k: v for k, v in given.items() if k in names and v is not None}
+
+
+def read_config(path: Path, cls: type[EngineArgs]) -> dict[str, Any]:
+    """The options in a YAML file, whose keys take dashes or underscores."""
+    import yaml
+
+    loader = yaml.SafeLoader(read_text(path, "config"))
+    options: dict[str, Any] = {}
+    try:
+        root = loader.get_single_node()
+        if root is not None and not isinstance(root, yaml.MappingNode):
+            raise ConfigError(f"{path}: expected lines of `option: value`")
+        for key, node in root.value if root else ():
+            name = str(key.value).strip().lstrip("-").replace("-", "_")
+            where = f"{path}, line {key.start_mark.line + 1}"
+            if name in options:
+                raise ConfigError(f"{where}: {name} is set twice")
+            value = loader.construct_object(node, deep=True)
+            kind = option_types(cls).get(name)
+            if isinstance(node, yaml.ScalarNode) and value is not None and kind is not None:
+                value = _from_yaml(value, node.value, kind)
+            try:
+                cls(**{name: value})
+            except ConfigError as error:
+                raise ConfigError(f"{where}: {error}") from None
+            options[name] = value
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise ConfigError(f"{path}, line {line}: {error.problem}") from None
+    except (yaml.YAMLError, RecursionError, argparse.ArgumentTypeError) as error:
+        raise ConfigError(f"{path}: {error}") from None
+    return options
+
+
+def _from_yaml(value: object, text: str, kind: Any) -> object:
+    """Only a switch takes YAML's guess at a type, which reads `1.10` as 1.1 and `010` as 8."""
+    if kind is bool:
+        return value
+    if any(typing.get_origin(part) is dict for part in typing.get_args(kind)):
+        return _json(text)
+    return text
+
+
+class _Strings(argparse.Action):
+    """Several words, or one JSON list as vLLM takes."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option: str | None = None) -> None:
+        listed = _scalar(values[0]) if len(values) == 1 else None
+        setattr(namespace, self.dest, listed if isinstance(listed, list) else values)
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _json(text: str) -> object:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise argparse.ArgumentTypeError(f"not JSON: {error}") from None
+
+
+def _scalar(text: str) -> object:
+    try:
+        return _json(text)
+    except argparse.ArgumentTypeError:
+        return text

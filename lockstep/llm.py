@@ -1,0 +1,194 @@
+"""`LLM`: many prompts in, their replies out, under vLLM's names."""
+
+import asyncio
+import itertools
+import os
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from lockstep.args import EngineArgs
+from lockstep.cluster.requests.collect import ReplyCollector
+from lockstep.inputs import PromptType, read_prompt
+from lockstep.progress import Progress
+from lockstep.protos.errors import InvalidRequestError
+from lockstep.protos.outputs import BeamSearchOutput, BeamSearchSequence, RequestOutput
+from lockstep.protos.requests import ChatPrompt, Request
+from lockstep.protos.sampling import BeamSearchParams, SamplingParams
+from lockstep.replies import to_output
+from lockstep.runtime import Runtime, refuse_options
+
+Conversation = Sequence[Mapping[str, Any]]
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class LLM:
+    """A model in this process or, with several ranks or replicas, on a cluster of its own.
+
+    Takes the options of `EngineArgs`. Calls from many threads share each step's batch.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        # As in vLLM, the progress bar stands in for the throughput log.
+        self._runtime = Runtime(EngineArgs(model, **{"disable_log_stats": True, **options}))
+        self._request_ids = itertools.count()
+        self._close = weakref.finalize(self, self._runtime.close)
+
+    def generate(
+        self,
+        prompts: PromptType | Iterable[PromptType] | None = None,
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool | Callable[..., Any] = True,
+        priority: Sequence[int] | None = None,
+        prompt_token_ids: list[int] | list[list[int]] | None = None,
+        **refused: Any,
+    ) -> list[RequestOutput]:
+        """Answer each prompt, in order. An error, or Ctrl-C, aborts the rest of this call only."""
+        refuse_options(refused)
+        if (prompts is None) == (prompt_token_ids is None):
+            raise InvalidRequestError("give either prompts or prompt_token_ids", "prompts")
+        batch = _as_list(prompts if prompt_token_ids is None else prompt_token_ids)
+        if sampling_params is None:
+            sampling_params = self.get_default_sampling_params()
+        all_params = _per_prompt("sampling_params", sampling_params, len(batch))
+        priorities = _per_prompt("priority", 0 if priority is None else priority, len(batch))
+        seeds = self._runtime.take_seeds(len(batch))
+
+        def request(index: int) -> Request:
+            prompt, salt = read_prompt(batch[index])
+            params = seeds.apply(all_params[index], index)
+            request_id = str(next(self._request_ids))
+            return Request(request_id, prompt, params, priority=priorities[index], cache_salt=salt)
+
+        with Progress(len(batch), use_tqdm) as progress:
+            return self._runtime.run(_answer_all(self._runtime, request, len(batch), progress))
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: Params = None,
+        use_tqdm: bool | Callable[..., Any] = True,
+        *,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **refused: Any,
+    ) -> list[RequestOutput]:
+        """Answer a conversation, or each of a list. Tool calls stay in the reply's text."""
+        refuse_options(refused)
+        several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list)
+        conversations: Sequence[Any] = messages if several else [messages]
+        prompts = [
+            ChatPrompt(
+                conversation,
+                tools=tools,
+                chat_template=chat_template,
+                chat_template_kwargs=chat_template_kwargs,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+                parse_output=False,
+            )
+            for conversation in conversations
+        ]
+        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
+
+    def beam_search(
+        self,
+        prompts: PromptType | Iterable[PromptType],
+        params: BeamSearchParams,
+        use_tqdm: bool = False,
+        **refused: Any,
+    ) -> list[BeamSearchOutput]:
+        """The most likely continuations of each prompt."""
+        outputs = self.generate(prompts, params.to_sampling_params(), use_tqdm=use_tqdm, **refused)
+        return [self._beams(output) for output in outputs]
+
+    def get_tokenizer(self) -> Any:
+        """The model's `transformers` tokenizer."""
+        return self._runtime.tokenizer
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """What a call without `sampling_params` uses: the model's generation config."""
+        return SamplingParams.from_optional(**self._runtime.model_info.default_sampling)
+
+    def close(self) -> None:
+        """Free the model's memory, and stop its cluster if it has one."""
+        self._close()
+
+    def __enter__(self) -> "LLM":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _beams(self, output: RequestOutput) -> BeamSearchOutput:
+        prompt = output.prompt
+        if prompt is None:
+            prompt = self._runtime.run(self._runtime.service.detokenize(output.prompt_token_ids))
+        return BeamSearchOutput(
+            [
+                BeamSearchSequence(
+                    tokens=output.prompt_token_ids + beam.token_ids,
+                    text=prompt + beam.text,
+                    logprobs=beam.logprobs or [],
+                    cum_logprob=beam.cumulative_logprob or 0.0,
+                    finish_reason=beam.finish_reason,
+                    stop_reason=beam.stop_reason,
+                )
+                for beam in output.outputs
+            ]
+        )
+
+
+def _as_list(prompts: Any) -> list[Any]:
+    if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
+        return [prompts]
+    batch = list(prompts.tolist() if hasattr(prompts, "tolist") else prompts)
+    return [batch] if batch and isinstance(batch[0], int) else batch
+
+
+def _per_prompt(name: str, given: Any, count: int) -> Sequence[Any]:
+    if not isinstance(given, Sequence):
+        return [given] * count
+    if len(given) != count:
+        raise InvalidRequestError(f"{name} has {len(given)} entries for {count} prompts", name)
+    return given
+
+
+async def _answer_all(
+    runtime: Runtime, request: Callable[[int], Request], count: int, progress: Progress
+) -> list[RequestOutput]:
+    """Keep a bounded window of requests in flight, so that any number of prompts can wait."""
+    outputs: dict[int, RequestOutput] = {}
+    indices = iter(range(count))
+
+    async def work() -> None:
+        for index in indices:
+            try:
+                outputs[index] = await _answer(runtime, request(index))
+            except InvalidRequestError as error:
+                where = f"prompt {index}: " if count > 1 else ""
+                raise InvalidRequestError(f"{where}{error}", error.field) from None
+            progress.add(outputs[index])
+
+    workers = [asyncio.create_task(work()) for _ in range(min(count, runtime.window))]
+    try:
+        await asyncio.gather(*workers)
+    finally:
+        for worker in workers:
+            worker.cancel()
+    return [outputs[index] for index in range(count)]
+
+
+async def _answer(runtime: Runtime, request: Request) -> RequestOutput:
+    reply = ReplyCollector()
+    stream = await runtime.start_when_there_is_room(request)
+    try:
+        async for delta in stream:
+            reply.add(delta)
+    finally:
+        stream.close()
+    return to_output(reply, request.request_id)

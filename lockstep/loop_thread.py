@@ -1,0 +1,83 @@
+"""An event loop on a thread of its own, which blocking and async callers can both use."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+from lockstep.protos.errors import UnavailableError
+
+T = TypeVar("T")
+
+
+class LoopThread:
+    """Cancelling or interrupting a caller cancels its coroutine; stopping fails every caller."""
+
+    def __init__(self, on_stop: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        self._loop = asyncio.new_event_loop()
+        self._lock = threading.RLock()  # a finalizer may call `stop` from inside `_submit`
+        self._stopped = False
+        self._pid = os.getpid()
+        self._thread = threading.Thread(
+            target=self._serve, args=(on_stop,), name="lockstep-loop", daemon=True
+        )
+        self._thread.start()
+
+    def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        """Block for its result."""
+        future = self._submit(coroutine)
+        try:
+            return future.result()
+        finally:
+            future.cancel()
+
+    async def call(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        """Await its result from another loop."""
+        return await asyncio.wrap_future(self._submit(coroutine))
+
+    def soon(self, callback: Callable[[], None]) -> None:
+        """Run a callback on the loop, unless that has stopped."""
+        with contextlib.suppress(RuntimeError):
+            self._loop.call_soon_threadsafe(callback)
+
+    def stop(self) -> None:
+        """Cancel what runs, await `on_stop`, and end the thread."""
+        if os.getpid() != self._pid:
+            return
+        with self._lock:
+            if not self._stopped:
+                self._stopped = True
+                self._loop.call_soon_threadsafe(self._loop.stop)
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _submit(self, coroutine: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
+        with self._lock:
+            if not self._stopped and os.getpid() == self._pid:
+                return asyncio.run_coroutine_threadsafe(self._guard(coroutine), self._loop)
+        coroutine.close()
+        forked = "the engine belongs to the process that this one was forked from"
+        raise UnavailableError("the engine is closed" if self._stopped else forked)
+
+    async def _guard(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        try:
+            return await coroutine
+        except asyncio.CancelledError:
+            if self._stopped:
+                raise UnavailableError("the engine was closed") from None
+            raise
+
+    def _serve(self, on_stop: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        async def wind_up() -> None:
+            while tasks := asyncio.all_tasks() - {asyncio.current_task()}:
+                for task in tasks:
+                    task.cancel()
+                await asyncio.wait(tasks)
+            await on_stop()
+
+        with contextlib.closing(self._loop) as loop:
+            loop.run_forever()
+            loop.run_until_complete(wind_up())

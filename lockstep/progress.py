@@ -1,0 +1,38 @@
+"""The progress bar of `LLM.generate`."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from lockstep.protos.outputs import RequestOutput
+
+
+class Progress:
+    """Counts finished prompts and shows their token rates. `style` is a flag or a tqdm class."""
+
+    def __init__(self, total: int, style: bool | Callable[..., Any]) -> None:
+        self._bar: Any = None
+        self._started_s = time.monotonic()
+        self._prompt_tokens = self._output_tokens = 0
+        if style:
+            from tqdm.auto import tqdm
+
+            make = style if callable(style) else tqdm
+            self._bar = make(total=total, desc="Processed prompts", dynamic_ncols=True)
+
+    def add(self, output: RequestOutput) -> None:
+        if self._bar is None:
+            return
+        self._prompt_tokens += len(output.prompt_token_ids)
+        self._output_tokens += sum(len(choice.token_ids) for choice in output.outputs)
+        elapsed_s = time.monotonic() - self._started_s
+        rates = self._prompt_tokens / elapsed_s, self._output_tokens / elapsed_s
+        self._bar.set_postfix_str("in {:.1f} tokens/s, out {:.1f} tokens/s".format(*rates), False)
+        self._bar.update()
+
+    def __enter__(self) -> "Progress":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar is not None:
+            self._bar.close()

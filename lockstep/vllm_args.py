@@ -1,0 +1,97 @@
+"""vLLM's engine arguments that are not Lockstep's: each is renamed, explained or refused."""
+
+from typing import Any
+
+from lockstep.protos.errors import ConfigError
+
+RENAMED = {"data_parallel_size": "replicas"}
+
+# Older vLLM spelt `speculative_config` as separate arguments.
+_SPECULATIVE = {
+    "speculative_model": "model",
+    "num_speculative_tokens": "num_speculative_tokens",
+    "ngram_prompt_lookup_min": "prompt_lookup_min",
+    "ngram_prompt_lookup_max": "prompt_lookup_max",
+}
+
+_RAY = "one rank runs in this process, and more run on Ray"
+_GRAPHS = "steps are always replayed, at any sequence length"
+_OVERLAP = "output is always processed while the next step runs"
+_QUIET = "prompts are never logged"
+
+# Tuning for machinery that Lockstep does not have. No value changes a reply, so all are accepted.
+HINTS = {
+    "swap_space": "preempted sequences are recomputed, not swapped",
+    "preemption_mode": "preempted sequences are recomputed",
+    "disable_custom_all_reduce": "ranks use shared memory, gloo or NCCL, and no custom all-reduce",
+    "distributed_executor_backend": _RAY,
+    "worker_use_ray": _RAY,
+    "engine_use_ray": _RAY,
+    "max_seq_len_to_capture": _GRAPHS,
+    "max_context_len_to_capture": _GRAPHS,
+    "compilation_config": "models are not compiled",
+    "max_parallel_loading_workers": "each rank reads only its share of the weights",
+    "use_tqdm_on_load": "loading shows no progress bar",
+    "use_v2_block_manager": "there is one page pool",
+    "num_scheduler_steps": "every step is scheduled",
+    "async_scheduling": _OVERLAP,
+    "disable_async_output_proc": _OVERLAP,
+    "disable_log_requests": _QUIET,
+    "max_log_len": _QUIET,
+    "uvicorn_log_level": "set LOCKSTEP_LOGGING_LEVEL",
+    "disable_uvicorn_access_log": "there is no access log",
+}
+
+_TEXT_ONLY = "only text generation is served"
+
+# The values that describe what Lockstep does, and what to do instead of any other.
+FIXED: dict[str, tuple[tuple[object, ...], str]] = {
+    "pipeline_parallel_size": ((1,), "use tensor_parallel_size, which may span hosts"),
+    "tokenizer_mode": (("auto", "hf"), "leave it out: the model's fast tokenizer is used"),
+    "skip_tokenizer_init": ((False,), "pass token ids and SamplingParams(detokenize=False)"),
+    "enable_chunked_prefill": ((True,), "raise max_num_batched_tokens to keep prompts whole"),
+    "guided_decoding_backend": (("auto", "guidance"), "leave it out: llguidance is used"),
+    "structured_outputs_config": ((), "llguidance is used; pass reasoning_parser by itself"),
+    "logits_processors": (
+        ([],),
+        "use logit_bias, allowed_token_ids, bad_words or structured_outputs in SamplingParams",
+    ),
+    "scheduling_policy": (("priority", "fcfs"), "give requests a priority, or none for fcfs"),
+    "generation_config": (("auto",), "set the values in each request"),
+    "override_generation_config": (({},), "set the values in each request"),
+    "enable_log_requests": ((False,), _QUIET),
+    "enable_lora": ((False,), "merge the adapter into the model first"),
+    "enable_sleep_mode": ((False,), "close() frees the model's memory"),
+    "hf_token": ((), "set HF_TOKEN in the environment"),
+    "code_revision": ((), "use revision or tokenizer_revision"),
+    "config_format": (("auto", "hf"), "use a checkpoint with a config.json"),
+    "kv_cache_memory_bytes": ((), "use num_gpu_blocks_override or gpu_memory_utilization"),
+    "task": (("auto", "generate"), _TEXT_ONLY),
+    "runner": (("auto", "generate"), _TEXT_ONLY),
+    "limit_mm_per_prompt": (({},), _TEXT_ONLY),
+    "mm_processor_kwargs": (({},), _TEXT_ONLY),
+}
+
+NAMES = (*RENAMED, *_SPECULATIVE, *HINTS, *FIXED, "rope_theta")
+
+
+def translate(given: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """Lockstep's own options from these, and a line for the log on each hint among them."""
+    options = {name: value for name, value in given.items() if name not in NAMES}
+    hints = []
+    for name, value in given.items():
+        if value is None or name not in NAMES:
+            continue
+        if name in RENAMED:
+            options[RENAMED[name]] = value
+        elif name in HINTS:
+            hints.append(f"{name} has no effect: {HINTS[name]}")
+        elif name in FIXED:
+            accepted, advice = FIXED[name]
+            if value not in accepted:
+                shown = "" if name == "hf_token" else f"={value!r:.80}"
+                raise ConfigError(f"{name}{shown} is not supported: {advice}")
+        else:
+            parent = "speculative_config" if name in _SPECULATIVE else "hf_overrides"
+            options[parent] = {**(options.get(parent) or {}), _SPECULATIVE.get(name, name): value}
+    return options, hints

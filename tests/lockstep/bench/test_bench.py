@@ -1,0 +1,67 @@
+import json
+
+import pytest
+
+from lockstep.bench.roofline import ModelCost, limit_tokens_per_s
+from lockstep.bench.serving import Load, Trace, summarise
+from lockstep.bench.workloads import WORKLOADS, Workload, time_workload
+from lockstep.cli.main import main
+from lockstep.protos.config import ModelConfig
+from lockstep.workers.loading.resolve import resolve_model
+from tests.support.checkpoints import chat_model, tiny_checkpoint
+
+
+def test_the_limits_of_a_known_model():
+    """SmolLM2-135M reads 269 MB a step, and costs 269 MFLOP to decode and 212 for a prompt token."""
+    cost = ModelCost.of(resolve_model(ModelConfig(chat_model())))
+    limits = {name: limit_tokens_per_s(w, cost, 35.8e9, 200e9) for name, w in WORKLOADS.items()}
+    expected = {
+        "one-stream": 35.8e9 / 269e6,
+        "prompt": 200e9 / 212e6,
+        "batch": 200e9 / (269e6 + 212e6),
+        "shared-prefix": 200e9 / (269e6 + 30 * 4 * 576 * 4096),
+    }
+    assert limits == pytest.approx(expected, rel=0.01)
+
+
+def test_prompts_share_only_their_prefix():
+    seen = []
+
+    def generate(prompts, count):
+        seen.extend(map(tuple, prompts))
+        return len(prompts) * count
+
+    for seed in range(3):
+        time_workload(generate, Workload("w", 4, 8, 2, prefix_tokens=5), 1000, seed)
+    assert len({prompt[:5] for prompt in seen}) == 1
+    assert len(set(seen)) == len(seen)
+
+
+def test_an_engine_that_stops_early_is_not_timed():
+    with pytest.raises(RuntimeError, match="asked for 8 tokens and got 7"):
+        time_workload(lambda *_: 7, Workload("w", 4, 8, 2), 1000, 0)
+
+
+def test_goodput_counts_requests_that_meet_both_objectives():
+    traces = [
+        Trace([0.5, 0.6, 0.7], tokens=3),
+        Trace([1.5, 1.6, 1.7], tokens=3),
+        Trace([0.5, 1.5], tokens=3),
+        Trace([0.1], error="lost"),
+    ]
+    result = summarise(traces, 2.0, Load(4, 1, 1, 3, 0, 0, 9, 0, slo_ttft_s=1, slo_tpot_s=0.2))
+    assert (result["requests_per_s"], result["goodput_requests_per_s"]) == (1.5, 0.5)
+    assert (result["output_tokens_per_s"], result["errors"]) == (4.5, {"lost": 1})
+    assert result["latency_s"]["time_to_first_token"]["p50"] == 0.5
+
+
+def test_an_offline_run_beside_transformers(tmp_path, capsys):
+    shape = ["--num-prompts", "2", "--input-len", "8", "--output-len", "4", "--repeats", "2"]
+    files = ["--json", str(tmp_path / "r.json"), "--plot", str(tmp_path / "r.svg")]
+    model = ["--model", str(tiny_checkpoint()), "--device", "cpu"]
+    assert main(["bench", *model, "--baseline", "transformers", *shape, *files]) == 0
+    (row,) = json.loads((tmp_path / "r.json").read_text())["rows"]
+    assert [len(engine["runs"]) for engine in row["engines"].values()] == [2, 2]
+    assert row["limit_tokens_per_s"] > 0
+    assert "| transformers, " in capsys.readouterr().out
+    assert "<svg" in (tmp_path / "r.svg").read_text()

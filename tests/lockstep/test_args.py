@@ -1,0 +1,173 @@
+import argparse
+import codecs
+import dataclasses
+import logging
+
+import numpy as np
+import pytest
+import torch
+
+from lockstep import AsyncEngineArgs, EngineArgs, vllm_args
+from lockstep.args import ServerArgs
+from lockstep.cli.main import build_parser
+from lockstep.configure import cluster_config
+from lockstep.flags import options_of
+from lockstep.protos.config import SpeculativeConfig
+from lockstep.protos.errors import ConfigError
+
+
+def configure(**options):
+    return cluster_config(ServerArgs("m", **{"device": "cpu", **options}))
+
+
+def from_flags(*words):
+    return ServerArgs(**options_of(build_parser().parse_args(["serve", *words]), ServerArgs))
+
+
+def leaves(config):
+    for field in dataclasses.fields(config):
+        value = getattr(config, field.name)
+        yield from leaves(value) if dataclasses.is_dataclass(value) else [field.name]
+
+
+def test_no_option_is_dropped_on_its_way_to_the_configs():
+    rewritten = {"rope_scaling", "served_model_name", "sys_prompt_file", "sys_schema_file"}
+    reached = {*leaves(configure()), *rewritten, "speculative_config"}
+    assert {field.name for field in dataclasses.fields(ServerArgs)} <= reached
+    config = configure(rope_scaling={"factor": 2}, rope_theta=5.0, served_model_name="a")
+    assert config.model.hf_overrides == {"rope_scaling": {"factor": 2}, "rope_theta": 5.0}
+    assert config.requests.served_model_names == ("a",)
+
+
+def test_values_as_vllm_scripts_give_them():
+    config = configure(
+        dtype=torch.bfloat16,
+        kv_cache_dtype="half",
+        max_model_len=np.int64(99),
+        quantization=None,
+        enable_prefix_caching=None,
+        data_parallel_size=3,
+        tokenizer_mode="auto",
+        enable_chunked_prefill=True,
+    )
+    assert (config.model.dtype, config.group.cache.kv_cache_dtype) == ("bfloat16", "float16")
+    assert (config.model.max_model_len, config.deployment.replicas) == (99, 3)
+    assert config.group.cache.enable_prefix_caching
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("tensor_parallel_size", 0),
+        ("tensor_parallel_size", 1.5),
+        ("tensor_parallel_size", True),
+        ("gpu_memory_utilization", float("nan")),
+        ("dtype", "fp8"),
+        ("port", 65536),
+        ("metrics_prefix", "a b"),
+        ("enforce_eager", "perhaps"),
+        ("tool_call_parser", "nope"),
+        ("chat_template", "missing.jinja"),
+        ("speculative_config", {"method": "eagle"}),
+        ("speculative_config", {"method": "draft_model"}),
+        ("speculative_config", {"prompt_lookup_min": 5, "prompt_lookup_max": 3}),
+        ("speculative_config", {"tokens": 3}),
+        *((name, "something else") for name in vllm_args.FIXED),
+    ],
+)
+def test_a_bad_value_is_refused_by_name(name, value):
+    with pytest.raises(ConfigError, match=name):
+        configure(**{name: value})
+
+
+def test_a_misspelt_option_gets_a_suggestion():
+    with pytest.raises(ConfigError, match="did you mean tensor_parallel_size"):
+        EngineArgs("m", tensor_paralel_size=2)
+
+
+def test_a_field_set_later_is_checked_at_start():
+    args = AsyncEngineArgs(model="m")
+    args.block_size = -1
+    with pytest.raises(ConfigError, match="block_size"):
+        cluster_config(args)
+
+
+def test_hints_are_explained_in_the_log(caplog):
+    with caplog.at_level(logging.INFO, "lockstep"):
+        configure(gpu_memory_utilization=0.5, swap_space=4)
+    assert "gpu_memory_utilization has no effect on a CPU" in caplog.text
+    assert "swap_space has no effect" in caplog.text
+
+
+def test_the_key_is_never_shown(monkeypatch):
+    monkeypatch.setenv("LOCKSTEP_API_KEY", "sesame")
+    assert configure().doors.api_key == "sesame"
+    assert "sesame" not in repr(configure()) + repr(ServerArgs("m", api_key="sesame"))
+
+
+def test_older_speculation_arguments():
+    config = configure(
+        speculative_model="[ngram]", num_speculative_tokens=7, ngram_prompt_lookup_max=1
+    )
+    assert config.group.speculative == SpeculativeConfig("ngram", None, 7, 1, 1)
+
+
+def test_flags():
+    args = from_flags(
+        *("-tp", "2", "--max_model_len=64", "--no-enable-prefix-caching", "--swap-space", "4"),
+        *("--served-model-name", "a", "b", "--allowed-origins", '["*"]', "-pp", "1"),
+        *("--speculative-config", '{"method": "ngram"}', "--enable-chunked-prefill"),
+    )
+    assert (args.tensor_parallel_size, args.max_model_len) == (2, 64)
+    assert (args.served_model_name, args.allowed_origins) == (["a", "b"], ["*"])
+    assert args.speculative_config == {"method": "ngram"}
+    assert not args.enable_prefix_caching
+
+
+def test_a_script_can_take_the_flags_itself():
+    parser = AsyncEngineArgs.add_cli_args(argparse.ArgumentParser())
+    args = AsyncEngineArgs.from_cli_args(parser.parse_args(["--model", "m", "--seed", "3"]))
+    assert args == AsyncEngineArgs("m", seed=3)
+
+
+CONFIG = "model: 1.10\ntensor-parallel-size: 2\napi_key: 0123\nenforce_eager: yes\nport: 80\n"
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        CONFIG.encode(),
+        codecs.BOM_UTF8 + CONFIG.replace("\n", "\r\n").encode(),
+        CONFIG.encode("utf-16"),
+        CONFIG.replace("\n", "\r").rstrip().encode(),
+    ],
+)
+def test_a_config_file_however_it_was_saved(tmp_path, data):
+    (tmp_path / "c.yaml").write_bytes(data)
+    args = from_flags("--config", str(tmp_path / "c.yaml"), "-tp", "3")
+    expected = {"api_key": "0123", "enforce_eager": True, "port": 80}
+    assert args == ServerArgs("1.10", tensor_parallel_size=3, **expected)
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b"seed: 1\nprot: 2\n", "line 2: unknown option 'prot'; did you mean port"),
+        (b"max-model-len: 1\nmax_model_len: 2\n", "line 2: max_model_len is set twice"),
+        (b"\nreplicas: many\n", "line 2: replicas='many'"),
+        (b"seed: 1\n\tport: [\n", "line 2"),
+        (b"- a\n", "expected lines of"),
+        (b"seed: 1\nname: caf\xe9\n", "line 2: save the file as UTF-8"),
+    ],
+)
+def test_a_bad_config_file_names_its_line(tmp_path, data, message):
+    (tmp_path / "c.yaml").write_bytes(data)
+    with pytest.raises(ConfigError, match=message):
+        from_flags("--config", str(tmp_path / "c.yaml"))
+
+
+def test_a_file_overrides_the_inline_system_prompt(tmp_path):
+    (tmp_path / "p").write_bytes(codecs.BOM_UTF8 + b"Be\r\nbrief.")
+    schema = "{__SYS_PROMPT} {__USR_PROMPT}"
+    config = configure(sys_prompt="x", sys_prompt_file=tmp_path / "p", sys_schema=schema)
+    assert config.requests.sys_prompt == "Be\nbrief."
