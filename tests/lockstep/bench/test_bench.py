@@ -12,7 +12,7 @@ from tests.support.checkpoints import chat_model, tiny_checkpoint
 
 
 def test_the_limits_of_a_known_model():
-    """SmolLM2-135M reads 269 MB a step, and costs 269 MFLOP to decode and 212 for a prompt token."""
+    """SmolLM2-135M reads 269 MB a step; a token costs 269 MFLOP, or 212 in a prompt."""
     cost = ModelCost.of(resolve_model(ModelConfig(chat_model())))
     limits = {name: limit_tokens_per_s(w, cost, 35.8e9, 200e9) for name, w in WORKLOADS.items()}
     expected = {
