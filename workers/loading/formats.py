@@ -95,7 +95,7 @@ class SafetensorsFile:
 class PickleFile:
     """A file from `torch.save`, loaded with `weights_only=True` so that it can run no code."""
 
-    # torch maps the file whole. Mapping it afresh, this many times in all, lets go of what was read.
+    # torch maps the file whole. Mapping it afresh, this often in all, lets go of what was read.
     _REMAPS = 16
 
     def __init__(self, path: Path) -> None:

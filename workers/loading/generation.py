@@ -1,33 +1,33 @@
 """What a checkpoint says about generating: where to stop, and how to sample by default."""
 
-import math
 from collections.abc import Mapping
+from typing import Any
 
+from lockstep.protos.errors import InvalidRequestError, ModelError
+from lockstep.protos.sampling import SamplingParams
 from lockstep.workers.models.settings import Settings
 
 _FILE = "generation_config.json"
-# The keys that vLLM honours, with the `SamplingParams` name and the range of each.
-_SAMPLING_KEYS: dict[str, tuple[str, float, float]] = {
-    "temperature": ("temperature", 0, math.inf),
-    "top_k": ("top_k", -1, math.inf),
-    "top_p": ("top_p", 0, 1),
-    "min_p": ("min_p", 0, 1),
-    "repetition_penalty": ("repetition_penalty", 0, math.inf),
-    "max_new_tokens": ("max_tokens", 1, math.inf),
+# The keys that vLLM honours, and their `SamplingParams` names.
+_SAMPLING_KEYS = {
+    "temperature": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repetition_penalty": "repetition_penalty",
+    "max_new_tokens": "max_tokens",
 }
 
 
-def default_sampling(generation: Mapping[str, object]) -> dict[str, float]:
+def default_sampling(generation: Mapping[str, Any]) -> dict[str, float]:
     """The sampling settings that the checkpoint states. As in vLLM, `do_sample` is not one."""
     settings = Settings(generation, _FILE)
-    defaults = {}
-    for key, (name, least, most) in _SAMPLING_KEYS.items():
-        if key not in settings:
-            continue
-        value = generation[key]
-        if not isinstance(value, int | float) or not least <= value <= most:
-            settings.refuse(key, f"must be a number from {least} to {most}")
-        defaults[name] = value
+    defaults = {name: generation[key] for key, name in _SAMPLING_KEYS.items() if key in settings}
+    try:
+        SamplingParams(**defaults)
+    except InvalidRequestError as error:
+        # Otherwise every request that leaves the field unset would be blamed for it.
+        raise ModelError(f"{_FILE}: {error}") from None
     return defaults
 
 

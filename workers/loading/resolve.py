@@ -26,9 +26,9 @@ def resolve_bundle(
     """The model, its tokenizer, and the draft model if there is one."""
     model, source = _resolve_config(config)
     tokenizer = _resolve_tokenizer(model, source)
-    if tokenizer.eos_token_id not in (None, *model.eos_token_ids):
-        assert tokenizer.eos_token_id is not None
-        model = replace(model, eos_token_ids=(*model.eos_token_ids, tokenizer.eos_token_id))
+    eos = tokenizer.eos_token_id
+    if eos is not None and eos < model.vocab_size and eos not in model.eos_token_ids:
+        model = replace(model, eos_token_ids=(*model.eos_token_ids, eos))
     draft = None
     if speculative and speculative.method == "draft_model":
         draft = _resolve_draft(model, speculative)
@@ -99,8 +99,9 @@ def _max_model_len(config: ModelConfig, architecture: Architecture) -> int:
     if config.max_model_len is None:
         # LongRoPE's long factors make short prompts worse, so they have to be asked for.
         rope = architecture.layers[0].rope
-        is_longrope = rope and isinstance(scaling := rope.scaling, LongRope)
-        return min(limit, scaling.trained) if is_longrope else limit
+        if rope and isinstance(rope.scaling, LongRope):
+            return min(limit, rope.scaling.trained)
+        return limit
     if not 1 <= config.max_model_len <= limit:
         raise ConfigError(
             f"max_model_len={config.max_model_len} must be from 1 to {limit},"
@@ -113,8 +114,8 @@ def _resolve_tokenizer(model: ResolvedModel, source: Source) -> TokenizerSpec:
     config = model.config
     if config.tokenizer not in (None, model.name) or config.tokenizer_revision is not None:
         name = config.tokenizer or model.name
-        anchor = "tokenizer_config.json"
-        source = open_source(name, config.tokenizer_revision, config.download_dir, anchor)
+        anchors = ("tokenizer_config.json", "tokenizer.json", "vocab.json")
+        source = open_source(name, config.tokenizer_revision, config.download_dir, anchors)
     return load_tokenizer(source, config.download_dir, config.trust_remote_code)
 
 

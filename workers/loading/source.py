@@ -3,6 +3,7 @@
 import json
 import logging
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -64,12 +65,17 @@ class Folder(Source):
 class HubCommit(Source):
     """Files fetched one by one into the hub's cache, and read from there when offline."""
 
-    def __init__(self, repo: str, revision: str | None, cache_dir: str | None, anchor: str) -> None:
+    def __init__(
+        self, repo: str, revision: str | None, cache_dir: str | None, anchors: Sequence[str]
+    ) -> None:
         self.location = repo
         self.revision = revision
         self._cache_dir = cache_dir
         self._unreachable = False
-        self.revision = self.require(anchor).parent.name  # snapshots are filed under their commit
+        anchor = next(filter(None, map(self.find, anchors)), None)
+        if anchor is None:
+            raise self.lacks(" or ".join(anchors))
+        self.revision = anchor.parent.name  # the cache files a snapshot under its commit
 
     def lacks(self, what: str) -> ModelError:
         if self._unreachable:
@@ -79,7 +85,7 @@ class HubCommit(Source):
         return super().lacks(what)
 
     def find(self, filename: str) -> Path | None:
-        from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+        from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
         from huggingface_hub.file_download import REGEX_COMMIT_HASH
 
         repo, revision, cache_dir = self.location, self.revision, self._cache_dir
@@ -89,9 +95,18 @@ class HubCommit(Source):
                 known = try_to_load_from_cache(repo, filename, cache_dir, revision)
                 if known is not None:
                     return Path(known) if isinstance(known, str) else None
-            return Path(hf_hub_download(repo, filename, revision=revision, cache_dir=cache_dir))
+            return Path(
+                hf_hub_download(
+                    repo,
+                    filename,
+                    revision=revision,
+                    cache_dir=cache_dir,
+                    local_files_only=self._unreachable,
+                )
+            )
         except errors.LocalEntryNotFoundError:
-            logger.debug("The hub is unreachable, and %s of %s is not cached", filename, repo)
+            if not self._unreachable and not constants.HF_HUB_OFFLINE:
+                logger.warning("The hub is unreachable: using only the cached files of %s", repo)
             self._unreachable = True
             return None
         except errors.EntryNotFoundError:
@@ -111,9 +126,12 @@ class HubCommit(Source):
 
 
 def open_source(
-    name: str, revision: str | None, download_dir: str | None, anchor: str = "config.json"
+    name: str,
+    revision: str | None,
+    download_dir: str | None,
+    anchors: Sequence[str] = ("config.json",),
 ) -> Source:
-    """A folder or a hub model. On the hub, fetching the `anchor` file pins the commit."""
+    """A folder or a hub model. On the hub, fetching one of `anchors` pins the commit."""
     path = Path(name).expanduser()
     if name and path.is_dir():
         if revision is not None:
@@ -123,7 +141,7 @@ def open_source(
         raise ModelError(f"{name} is a file; give the folder that holds config.json")
     if path.is_absolute() or name.startswith("."):
         raise ModelError(f"the folder {name} does not exist on this host")
-    return HubCommit(name, revision, download_dir, anchor)
+    return HubCommit(name, revision, download_dir, anchors)
 
 
 def one_line(error: BaseException) -> str:

@@ -1,17 +1,141 @@
-"""A model's tokenizer as plain data."""
+"""A model's tokenizer as plain data, which encodes exactly as `AutoTokenizer` does.
 
+Importing `transformers` takes seconds and loads torch, so the usual checkpoints are read directly.
+Whatever that path cannot be sure of is left to `transformers`.
+"""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from tokenizers import AddedToken, Tokenizer
+
+from lockstep.protos.errors import ModelError
 from lockstep.protos.model import TokenizerSpec
-from lockstep.workers.loading.source import Source
+from lockstep.workers.loading.source import Source, one_line
+from lockstep.workers.loading.tokenizer_classes import TokenizerClass, choose_class
+from lockstep.workers.models.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+_VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model", "tekken.json")
+_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 def load_tokenizer(
     source: Source, download_dir: str | None, trust_remote_code: bool
 ) -> TokenizerSpec:
-    from tokenizers import Tokenizer
-
+    """The tokenizer in `source`."""
     config = source.read_json("tokenizer_config.json")
-    text = source.require("tokenizer.json").read_text(encoding="utf-8")
-    special = {k: v for k, v in config.items() if k.endswith("_token") and isinstance(v, str)}
-    template = source.read_text("chat_template.jinja") or config.get("chat_template")
-    eos = Tokenizer.from_str(text).token_to_id(special.get("eos_token", "<|endoftext|>"))
-    return TokenizerSpec(text, {"default": template} if template else {}, special, eos)
+    Settings(config, f"{source.location}: tokenizer_config.json").forbid("split_special_tokens")
+    if "auto_map" not in config and not any(map(source.find, _VOCABULARY_FILES)):
+        raise source.lacks("tokenizer.json or other vocabulary (name a model's with --tokenizer)")
+    try:
+        return _read_directly(source, config) or _ask_transformers(
+            source, download_dir, trust_remote_code
+        )
+    except ModelError:
+        raise
+    except Exception as error:  # `tokenizers` raises the base class
+        needs_trust = "trust_remote_code" in str(error) and not trust_remote_code
+        reason = "its own code needs --trust-remote-code" if needs_trust else one_line(error)
+        raise ModelError(f"cannot load the tokenizer of {source.location}: {reason}") from error
+
+
+def _read_directly(source: Source, config: dict[str, Any]) -> TokenizerSpec | None:
+    text = source.read_text("tokenizer.json")
+    if text is None or "auto_map" in config or config.get("fix_mistral_regex"):
+        return None
+    tokenizer = Tokenizer.from_str(text)
+    kind = choose_class(source.read_json("config.json"), config, tokenizer)
+    if kind is None:
+        return None
+    added = tokenizer.get_added_tokens_decoder()
+    if "added_tokens_decoder" in config:
+        if not _describes(config["added_tokens_decoder"], added):
+            return None
+    else:
+        config = config | source.read_json("special_tokens_map.json")
+        if not set(source.read_json("added_tokens.json").values()) <= set(added):
+            return None
+    named, unnamed = _special_tokens(kind, config)
+    by_content = {token.content: token for token in added.values()}
+    special = {token.content for token in added.values() if token.special}
+    if not set(named.values()) <= set(by_content) or not set(unnamed) <= special:
+        return None
+    if kind.rebuild:
+        kind.rebuild(tokenizer, config)
+    tokenizer.add_special_tokens([by_content[content] for content in named.values()])
+    return _spec(tokenizer, _chat_templates(source, config), named)
+
+
+def _describes(listed: Mapping[str, Mapping[str, object]], added: Mapping[int, AddedToken]) -> bool:
+    """Whether tokenizer_config.json and tokenizer.json agree on the added tokens."""
+    return set(listed) == set(map(str, added)) and all(
+        listed[str(token_id)].get(key) == getattr(token, key)
+        for token_id, token in added.items()
+        for key in ("content", *_TOKEN_FLAGS)
+    )
+
+
+def _special_tokens(
+    kind: TokenizerClass, config: Mapping[str, Any]
+) -> tuple[dict[str, str], list[str]]:
+    """The tokens that templates know by name, and the other special ones."""
+    named = kind.special_tokens | {key: config[key] for key in config if key.endswith("_token")}
+    unnamed = config.get("additional_special_tokens") or []
+    extra = config.get("extra_special_tokens") or []
+    if isinstance(extra, dict):
+        named |= extra
+    else:
+        unnamed = [*unnamed, *extra]
+    return (
+        {key: _content(token) for key, token in named.items() if isinstance(token, str | dict)},
+        [_content(token) for token in unnamed],
+    )
+
+
+def _content(token: str | Mapping[str, str]) -> str:
+    return token if isinstance(token, str) else token["content"]
+
+
+def _chat_templates(source: Source, config: Mapping[str, Any]) -> dict[str, str]:
+    if default := source.read_text("chat_template.jinja"):
+        tool_use = source.read_text("additional_chat_templates/tool_use.jinja")
+        return {"default": default} | ({"tool_use": tool_use} if tool_use else {})
+    return _by_name(config.get("chat_template"))
+
+
+def _by_name(templates: str | list[dict[str, str]] | dict[str, str] | None) -> dict[str, str]:
+    if isinstance(templates, list):
+        return {entry["name"]: entry["template"] for entry in templates}
+    return {"default": templates} if isinstance(templates, str) else dict(templates or {})
+
+
+def _ask_transformers(
+    source: Source, download_dir: str | None, trust_remote_code: bool
+) -> TokenizerSpec:
+    logger.info("Loading the tokenizer of %s through transformers", source.location)
+    from transformers import AutoTokenizer
+
+    loaded: Any = AutoTokenizer.from_pretrained(
+        source.location,
+        revision=source.revision,
+        cache_dir=download_dir,
+        trust_remote_code=trust_remote_code,
+    )
+    if not hasattr(loaded, "backend_tokenizer"):
+        raise ModelError(
+            f"{source.location}: {type(loaded).__name__} is not built on the tokenizers library;"
+            " name a model that has a tokenizer.json with --tokenizer"
+        )
+    named = {key: text for key, text in loaded.special_tokens_map.items() if isinstance(text, str)}
+    return _spec(loaded.backend_tokenizer, _by_name(loaded.chat_template), named)
+
+
+def _spec(tokenizer: Tokenizer, templates: dict[str, str], named: dict[str, str]) -> TokenizerSpec:
+    # Some files were saved with these on, and would cut or pad every prompt.
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    eos_token_id = tokenizer.token_to_id(named["eos_token"]) if "eos_token" in named else None
+    return TokenizerSpec(tokenizer.to_str(), templates, named, eos_token_id)

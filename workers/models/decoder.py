@@ -1,4 +1,4 @@
-"""The one decoder. Its forward pass is kernel calls alone, so a back end can record and replay it."""
+"""The one decoder. Its forward pass is kernel calls alone, so a back end can replay it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -104,7 +104,8 @@ def read_rope(config: Settings, head_dim: int) -> Rope:
     rope = Rope(dim, settings.real("rope_theta", 10_000.0))
     if rope.theta <= 1:
         settings.refuse("rope_theta", "must be above 1")
-    return settings.choice("rope_type", _SCALINGS, "default")(rope, settings)
+    unscaled = None if "factor" in settings else "default"
+    return settings.choice("rope_type", _SCALINGS, unscaled)(rope, settings)
 
 
 def _trained(settings: Settings) -> int:

@@ -8,6 +8,8 @@ from lockstep.protos.errors import ModelError
 
 T = TypeVar("T")
 
+_MAX_LAYERS = 4096
+
 
 class Settings:
     """One JSON object. A key that is absent or null takes the default, and is required if none."""
@@ -31,6 +33,11 @@ class Settings:
         if isinstance(value, bool) or not isinstance(value, int) or value < least:
             self.refuse(key, f"must be an integer of at least {least}")
         return value
+
+    def layer_count(self, key: str) -> int:
+        if self.count(key) > _MAX_LAYERS:
+            self.refuse(key, f"must be at most {_MAX_LAYERS}")
+        return self.count(key)
 
     def real(self, key: str, default: float | None = None) -> float:
         value = self._get(key, default)

@@ -31,7 +31,7 @@ def gpt2(config: Settings) -> Architecture:
     hidden_size, head_dim = config.count("n_embd"), split_hidden(config, "n_embd", "n_head")
     scale = head_dim**-0.5 if config.flag("scale_attn_weights", True) else 1.0
     by_depth = config.flag("scale_attn_by_inverse_layer_idx", False)
-    depths = range(1, config.count("n_layer") + 1)
+    depths = range(1, config.layer_count("n_layer") + 1)
     return Architecture(
         names=NAMES,
         vocab_size=config.count("vocab_size"),

@@ -22,19 +22,18 @@ def llama(config: Settings) -> Architecture:
         head_dim = config.count("head_dim")
     else:
         head_dim = split_hidden(config, "hidden_size", "num_attention_heads")
-    layer = LayerAttention(head_dim**-0.5, read_rope(config, head_dim))
-    assert layer.rope is not None
+    rope = read_rope(config, head_dim)
     return Architecture(
         names=TensorNames(),
         vocab_size=config.count("vocab_size"),
-        max_positions=layer.rope.context_limit(config.count("max_position_embeddings")),
+        max_positions=rope.context_limit(config.count("max_position_embeddings")),
         embedding_size=config.count("hidden_size"),
         hidden_size=config.count("hidden_size"),
         mlp_size=config.count("intermediate_size"),
         heads=heads,
         kv_heads=kv_heads,
         head_dim=head_dim,
-        layers=(layer,) * config.count("num_hidden_layers"),
+        layers=(LayerAttention(head_dim**-0.5, rope),) * config.layer_count("num_hidden_layers"),
         tied_head=config.flag("tie_word_embeddings", False),
         norm="rms",
         norm_eps=config.real("rms_norm_eps", 1e-6),

@@ -41,7 +41,7 @@ def opt(config: Settings) -> Architecture:
         heads=config.count("num_attention_heads"),
         kv_heads=config.count("num_attention_heads"),
         head_dim=head_dim,
-        layers=(LayerAttention(head_dim**-0.5),) * config.count("num_hidden_layers"),
+        layers=(LayerAttention(head_dim**-0.5),) * config.layer_count("num_hidden_layers"),
         tied_head=config.flag("tie_word_embeddings", True),
         position_offset=2,
         norm="layer",

@@ -1,0 +1,198 @@
+"""`AutoTokenizer` is the oracle, whether or not a checkpoint is read without it."""
+
+import json
+import shutil
+
+import pytest
+from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, processors
+from transformers import AutoTokenizer
+
+from lockstep.protos.errors import ModelError
+from lockstep.workers.loading import tokenizer as loading
+from lockstep.workers.loading.source import open_source
+from tests.support.checkpoints import chat_model, tiny_checkpoint
+
+TEXTS = [
+    "",
+    "The future of AI is",
+    " leading,  double and trailing ",
+    "Steps:\n\n1. add  12345\r\n2. I'LL don't",
+    "cafe\u0301 日本語 🦜\x00\x04",
+    "<|im_start|>user\nhi <|im_end|> the<|endoftext|>the",
+    "<s>the</s> the <bos>the<mask> the<eos> <new> the",
+]
+PIECE_SPECIALS = ["<unk>", "<s>", "</s>", "<pad>", "<bos>", "<eos>"]
+
+
+def piece_tokenizer():
+    """A tokenizer.json as SentencePiece models were first converted."""
+    pieces = [*PIECE_SPECIALS, "<mask>", *(f"<0x{b:02X}>" for b in range(256))]
+    pieces += [*"▁the", "th", "the", "▁the"]
+    merges = [("t", "h"), ("th", "e"), ("▁", "the")]
+    vocab = {piece: i for i, piece in enumerate(pieces)}
+    tokenizer = Tokenizer(models.BPE(vocab, merges, unk_token="<unk>", byte_fallback=True))
+    tokenizer.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    )
+    tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback()])
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    tokenizer.add_special_tokens(PIECE_SPECIALS)
+    tokenizer.add_tokens([AddedToken("<mask>", normalized=False)])
+    return tokenizer
+
+
+def byte_tokenizer():
+    return Tokenizer.from_file(str(tiny_checkpoint() / "tokenizer.json"))
+
+
+def save(folder, model_type, tokenizer, list_added=True, **config):
+    tokenizer.save(str(folder / "tokenizer.json"))
+    if list_added:
+        added = json.loads(tokenizer.to_str())["added_tokens"]
+        listed = {str(token.pop("id")): token for token in added}
+        config["added_tokens_decoder"] = listed | config.get("added_tokens_decoder", {})
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    (folder / "config.json").write_text(json.dumps({"model_type": model_type}))
+    return folder
+
+
+def load(name, trust_remote_code=False):
+    return loading.load_tokenizer(open_source(str(name), None, None), None, trust_remote_code)
+
+
+def assert_matches_auto_tokenizer(name):
+    spec, oracle = load(name), AutoTokenizer.from_pretrained(name)
+    ours = Tokenizer.from_str(spec.tokenizer_json)
+    assert ours.get_vocab() == oracle.get_vocab()
+    for text in TEXTS:
+        for special in (True, False):
+            ids = oracle.encode(text, add_special_tokens=special)
+            assert ours.encode(text, add_special_tokens=special).ids == ids
+            assert ours.decode(ids, special) == oracle.backend_tokenizer.decode(ids, special)
+    assert spec.special_tokens == oracle.special_tokens_map
+    assert spec.eos_token_id == oracle.eos_token_id
+    templates = oracle.chat_template or {}
+    assert spec.chat_templates == (
+        templates if isinstance(templates, dict) else {"default": templates}
+    )
+    return spec
+
+
+@pytest.fixture
+def directly(monkeypatch):
+    monkeypatch.setattr(loading, "_ask_transformers", lambda *_: pytest.fail("took the slow path"))
+
+
+@pytest.mark.parametrize("name", [chat_model(), "openai-community/gpt2"])
+def test_real_tokenizers(name, directly):
+    assert_matches_auto_tokenizer(name)
+
+
+@pytest.mark.parametrize("list_added", [True, False])
+@pytest.mark.parametrize(
+    ("model_type", "make", "declared", "config"),
+    [
+        ("llama", byte_tokenizer, "PreTrainedTokenizerFast", {"eos_token": "<|im_end|>"}),
+        ("llama", byte_tokenizer, "TokenizersBackend", {"add_bos_token": True}),
+        ("llama", byte_tokenizer, "GPT2Tokenizer", {"add_prefix_space": True}),
+        ("llama", piece_tokenizer, "LlamaTokenizer", {"add_bos_token": False}),
+        ("llama", piece_tokenizer, "LlamaTokenizerFast", {"legacy": True}),
+        ("llama", piece_tokenizer, "LlamaTokenizer", {"add_prefix_space": False}),
+        ("mistral", piece_tokenizer, "LlamaTokenizer", {"eos_token": "</s>"}),
+        ("phi3", piece_tokenizer, "LlamaTokenizer", {"eos_token": "<mask>"}),
+        ("glm4", byte_tokenizer, "PreTrainedTokenizer", {"eos_token": "<|im_end|>"}),
+        ("opt", byte_tokenizer, None, {"add_bos_token": True}),
+        ("qwen2", byte_tokenizer, "Qwen2Tokenizer", {"unk_token": None}),
+        ("qwen3", byte_tokenizer, "Qwen2Tokenizer", {"eos_token": "<|im_end|>"}),
+        ("gemma2", piece_tokenizer, "GemmaTokenizer", {}),
+        ("gemma3", piece_tokenizer, "GemmaTokenizer", {"extra_special_tokens": {"a_token": "<s>"}}),
+    ],
+)
+def test_usual_checkpoints_are_read_directly(
+    model_type, make, declared, config, list_added, tmp_path, directly
+):
+    save(tmp_path, model_type, make(), list_added, tokenizer_class=declared, **config)
+    assert_matches_auto_tokenizer(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "declared", "config"),
+    [
+        ("llama", "GPT2Tokenizer", {"pad_token": "<new>"}),
+        ("llama", "GPT2Tokenizer", {"additional_special_tokens": ["<new>"]}),
+        ("llama", "TokenizersBackend", {"added_tokens_decoder": {"301": {"content": "<new>"}}}),
+        (
+            "llama",
+            "TokenizersBackend",
+            {
+                "added_tokens_decoder": {
+                    "2": {"content": "<|im_end|>", "rstrip": True, "special": True}
+                }
+            },
+        ),
+        ("llama", "LlamaTokenizer", {}),
+        ("llama", "GPTNeoXTokenizer", {}),
+        ("qwen2", "PreTrainedTokenizerFast", {}),
+    ],
+)
+def test_checkpoints_whose_files_disagree(model_type, declared, config, tmp_path):
+    save(tmp_path, model_type, byte_tokenizer(), tokenizer_class=declared, **config)
+    assert_matches_auto_tokenizer(tmp_path)
+
+
+def test_vocabulary_and_merges_alone_as_opt_has(tmp_path):
+    save(tmp_path, "opt", byte_tokenizer(), add_bos_token=True, bos_token="<|im_start|>")
+    (tmp_path / "tokenizer.json").unlink()
+    byte_tokenizer().model.save(str(tmp_path))
+    spec = assert_matches_auto_tokenizer(tmp_path)
+    assert Tokenizer.from_str(spec.tokenizer_json).encode("the").ids[0] == 1
+
+
+def test_special_tokens_map_of_an_old_checkpoint(tmp_path, directly):
+    save(tmp_path, "gpt2", byte_tokenizer(), list_added=False)
+    special = {"eos_token": {"content": "<|im_end|>"}}
+    (tmp_path / "special_tokens_map.json").write_text(json.dumps(special))
+    assert assert_matches_auto_tokenizer(tmp_path).eos_token_id == 2
+
+
+def test_template_files_win_over_the_config(tmp_path, directly):
+    listed = [{"name": "default", "template": "a"}, {"name": "tool_use", "template": "b"}]
+    save(tmp_path, "gpt2", byte_tokenizer(), chat_template=listed)
+    assert assert_matches_auto_tokenizer(tmp_path).chat_templates["tool_use"] == "b"
+    (tmp_path / "chat_template.jinja").write_text("c")
+    (tmp_path / "additional_chat_templates").mkdir()
+    (tmp_path / "additional_chat_templates/tool_use.jinja").write_text("d")
+    assert assert_matches_auto_tokenizer(tmp_path).chat_templates["tool_use"] == "d"
+
+
+def test_saved_truncation_and_padding_are_dropped(tmp_path):
+    tokenizer = byte_tokenizer()
+    tokenizer.enable_truncation(4)
+    tokenizer.enable_padding(length=4)
+    assert_matches_auto_tokenizer(save(tmp_path, "gpt2", tokenizer))
+
+
+def test_remote_code_runs_only_when_trusted(tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "m"))
+    auto_map = {"AutoTokenizer": [None, "own.Own"]}
+    save(tmp_path, "llama", byte_tokenizer(), tokenizer_class="Own", auto_map=auto_map)
+    ran = tmp_path / "ran"
+    (tmp_path / "own.py").write_text(
+        "from transformers import TokenizersBackend\n"
+        f"open({str(ran)!r}, 'w').close()\n"
+        "class Own(TokenizersBackend): pass\n"
+    )
+    with pytest.raises(ModelError, match="--trust-remote-code"):
+        load(tmp_path)
+    assert not ran.exists()
+    load(tmp_path, trust_remote_code=True)
+    assert ran.exists()
+
+
+def test_a_missing_or_broken_tokenizer_is_named(tmp_path):
+    shutil.copy(tiny_checkpoint() / "config.json", tmp_path)
+    with pytest.raises(ModelError, match=r"has no tokenizer\.json .*--tokenizer"):
+        load(tmp_path)
+    (tmp_path / "tokenizer.json").write_text('{"version": ')
+    with pytest.raises(ModelError, match=f"cannot load the tokenizer of {tmp_path}"):
+        load(tmp_path)

@@ -1,0 +1,111 @@
+"""What the common tokenizer classes of `transformers` do to a tokenizer.json.
+
+A named class keeps the file's vocabulary, merges and post-processor, and replaces the rest.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+
+_QWEN_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+
+@dataclass(frozen=True)
+class TokenizerClass:
+    """`special_tokens` are its defaults. Without `rebuild`, the file is used as it is."""
+
+    rebuild: Callable[[Any, Mapping[str, Any]], None] | None = None
+    special_tokens: dict[str, str] = field(default_factory=dict)
+
+
+def _reset_bpe(bpe: Any, *, byte_fallback: bool) -> None:
+    bpe.dropout = bpe.unk_token = None
+    bpe.continuing_subword_prefix = bpe.end_of_word_suffix = None if byte_fallback else ""
+    bpe.fuse_unk = bpe.byte_fallback = byte_fallback
+    bpe.ignore_merges = False
+
+
+def _gpt2(tokenizer: Any, config: Mapping[str, Any]) -> None:
+    _reset_bpe(tokenizer.model, byte_fallback=False)
+    tokenizer.normalizer = None
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(bool(config.get("add_prefix_space")))
+    tokenizer.decoder = decoders.ByteLevel()
+
+
+def _qwen2(tokenizer: Any, config: Mapping[str, Any]) -> None:
+    _gpt2(tokenizer, config)
+    tokenizer.normalizer = normalizers.NFC()
+    to_bytes = pre_tokenizers.ByteLevel(bool(config.get("add_prefix_space")), use_regex=False)
+    to_words = pre_tokenizers.Split(Regex(_QWEN_WORDS), "isolated")
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([to_words, to_bytes])
+
+
+def _llama(tokenizer: Any, config: Mapping[str, Any]) -> None:
+    _reset_bpe(tokenizer.model, byte_fallback=True)
+    prefix_space = config.get("add_prefix_space") is not False
+    scheme = "never" if not prefix_space else "always" if config.get("legacy") else "first"
+    tokenizer.normalizer = None
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+    strip = [decoders.Strip(" ", left=1)] if prefix_space else []
+    tokenizer.decoder = decoders.Sequence([*_piece_decoders(), *strip])
+
+
+def _gemma(tokenizer: Any, config: Mapping[str, Any]) -> None:
+    _reset_bpe(tokenizer.model, byte_fallback=True)
+    unknown = config.get("unk_token", "<unk>")
+    tokenizer.model.unk_token = unknown["content"] if isinstance(unknown, dict) else unknown
+    tokenizer.normalizer = normalizers.Replace(" ", "▁")
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(" ", "merged_with_previous")
+    tokenizer.decoder = decoders.Sequence(_piece_decoders())
+
+
+def _piece_decoders() -> list[Any]:
+    return [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+
+
+def _tokens(**contents: str) -> dict[str, str]:
+    return {f"{role}_token": content for role, content in contents.items()}
+
+
+_END = "<|endoftext|>"
+_AS_SAVED = TokenizerClass()
+_CLASSES = {
+    "TokenizersBackend": _AS_SAVED,
+    "PreTrainedTokenizer": _AS_SAVED,
+    "GPT2Tokenizer": TokenizerClass(_gpt2, _tokens(bos=_END, eos=_END, unk=_END)),
+    "Qwen2Tokenizer": TokenizerClass(_qwen2, _tokens(eos=_END, pad=_END, unk=_END)),
+    "LlamaTokenizer": TokenizerClass(_llama, _tokens(bos="<s>", eos="</s>", unk="<unk>")),
+    "GemmaTokenizer": TokenizerClass(
+        _gemma, _tokens(bos="<bos>", eos="<eos>", unk="<unk>", pad="<pad>", mask="<mask>")
+    ),
+}
+# For these model types `AutoTokenizer` pays no heed to the class that the checkpoint declares.
+_ALWAYS_AS_SAVED = ("glm", "glm4", "mistral", "phi3")
+
+
+def choose_class(
+    hf_config: Mapping[str, Any], config: Mapping[str, Any], tokenizer: Tokenizer
+) -> TokenizerClass | None:
+    """The class that `AutoTokenizer` would use, or None when that is not certain."""
+    model_type = hf_config.get("model_type")
+    if model_type in _ALWAYS_AS_SAVED:
+        return _AS_SAVED
+    default = "GPT2Tokenizer" if model_type in ("gpt2", "opt") else ""
+    declared = config.get("tokenizer_class") or hf_config.get("tokenizer_class") or default
+    name = str(declared).removesuffix("Fast")
+    kind = _CLASSES.get(name)
+    if model_type == "qwen2" and name != "Qwen2Tokenizer":
+        return None
+    if kind and kind.rebuild:
+        # Checkpoints that declare the wrong kind of class are treated case by case.
+        byte_level = name in ("GPT2Tokenizer", "Qwen2Tokenizer")
+        if not isinstance(tokenizer.model, models.BPE):
+            return None
+        if isinstance(tokenizer.decoder, decoders.ByteLevel) != byte_level:
+            return None
+    return kind
