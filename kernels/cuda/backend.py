@@ -1,0 +1,214 @@
+"""`Kernels` on an NVIDIA GPU. Every call queues work and returns; only reading samples waits."""
+
+import math
+from collections.abc import Callable, Sequence
+from weakref import WeakSet
+
+import torch
+from torch import Tensor
+
+from lockstep.kernels.cuda.errors import UnsupportedOnCudaError
+from lockstep.kernels.cuda.gpu import GIB, Gpu
+from lockstep.kernels.cuda.graphs import Recording, graph_sizes
+from lockstep.kernels.cuda.operations import Operations
+from lockstep.kernels.cuda.step import CudaCache, CudaStep
+from lockstep.kernels.cuda.tiles import MAX_DECODE_TOKENS
+from lockstep.kernels.cuda.weights import CudaWeight, WeightStore
+from lockstep.kernels.inputs import PendingSamples, SamplingInputs, StepLimits
+from lockstep.kernels.interface import (
+    Activation,
+    Attention,
+    Exchange,
+    KVCache,
+    Norm,
+    Quantization,
+    Rows,
+    Step,
+    Weight,
+)
+from lockstep.kernels.reference_sampling import sample_rows
+
+SMALLER_WEIGHTS = "Raise --tensor-parallel-size or --cpu-offload-gb."
+SMALLER_STEP = "Lower --max-num-batched-tokens or --max-num-seqs."
+
+
+def _own(step: Step) -> CudaStep:
+    assert isinstance(step, CudaStep)
+    return step
+
+
+def _count(rows: Rows) -> int:
+    batch = _own(rows.step).batch
+    return batch.tokens if rows.kind == "tokens" else batch.logit_rows
+
+
+def _norm_shape(norm: Norm | None) -> tuple[str, bool] | None:
+    return None if norm is None else (norm.kind, norm.bias is None)
+
+
+class CudaKernels:
+    """The back end for one card. Weights and activations are kept in `dtype`."""
+
+    def __init__(
+        self,
+        device: torch.device | str | Gpu,
+        dtype: torch.dtype,
+        *,
+        attention_backend: str | None = None,
+        deterministic: bool = False,
+        enforce_eager: bool = False,
+        cpu_offload_gb: float = 0.0,
+    ) -> None:
+        if not 0 <= cpu_offload_gb < math.inf:
+            raise UnsupportedOnCudaError(f"--cpu-offload-gb must be 0 or more: {cpu_offload_gb}")
+        self._ops = Operations(dtype, attention_backend, deterministic)
+        self.gpu = device if isinstance(device, Gpu) else Gpu(torch.device(device))
+        self.device = self.gpu.device
+        self.dtype = dtype
+        self.fixed_order = deterministic
+        self._enforce_eager = enforce_eager
+        self._weights = WeightStore(self.gpu, dtype, int(cpu_offload_gb * GIB))
+        self._recordings: WeakSet[Recording] = WeakSet()
+
+    @property
+    def description(self) -> str:
+        captured = not self._recordings or any(r.graphs for r in self._recordings)
+        graphs = captured and not self._enforce_eager and self._ops.graph_tokens > 0
+        parts = [self._ops.describe(), "CUDA graphs" if graphs else "no CUDA graphs"]
+        if self.fixed_order:
+            parts.append("deterministic")
+        if offloaded := self._weights.offloaded_bytes:
+            parts.append(f"{offloaded / GIB:.2f} GiB of weights on the host")
+        return f"CUDA on {self.gpu.name}: {', '.join(parts)}"
+
+    def graph_sizes(self, limits: StepLimits) -> list[int]:
+        """The decode batch sizes that `record` captures."""
+        return [] if self._enforce_eager else graph_sizes(limits)
+
+    def close(self) -> None:
+        """Drop the graphs. NCCL cannot shut down while one still holds its collectives."""
+        for recording in self._recordings:
+            recording.graphs.clear()
+
+    def new_step(self, limits: StepLimits) -> CudaStep:
+        return CudaStep(self.gpu, limits, self.fixed_order)
+
+    def buffer(self, capacity: int, width: int, dtype: torch.dtype | None = None) -> Tensor:
+        remedy = f"{SMALLER_STEP} {SMALLER_WEIGHTS}"
+        with self.gpu.allocating(f"a buffer of {capacity} by {width} values", remedy):
+            return torch.empty(capacity, width, dtype=dtype or self.dtype, device=self.device)
+
+    def pack(
+        self,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        *,
+        activation: Activation | None = None,
+        gate: Tensor | None = None,
+        quantization: Quantization | None = None,
+    ) -> CudaWeight:
+        if quantization is not None:
+            raise UnsupportedOnCudaError(
+                f"--quantization {quantization} runs only on the CPU: drop it, or pass --device cpu"
+            )
+        with self.gpu.allocating("the model's weights", SMALLER_WEIGHTS):
+            return self._weights.add(weight, bias, activation, gate)
+
+    def new_kv_cache(
+        self, num_pages: int, page_size: int, kv_heads: int, head_dim: int, dtype: torch.dtype
+    ) -> CudaCache:
+        remedy = "Lower --gpu-memory-utilization or --num-gpu-blocks-override."
+        with self.gpu.allocating(f"{num_pages} KV pages", remedy):
+            shape = (num_pages, page_size, kv_heads, head_dim)
+            return CudaCache(*(torch.zeros(shape, dtype=dtype, device=self.device) for _ in "kv"))
+
+    def embed_tokens(
+        self, step: Step, table: Weight, out: Tensor, first_id: int = 0, scale: float = 1.0
+    ) -> None:
+        assert isinstance(table, CudaWeight)
+        out = out[: _own(step).batch.tokens]
+        self._lookup(self._weights.table(table), _own(step).token_ids, out, -first_id, scale)
+
+    def add_positions(self, step: Step, table: Weight, out: Tensor, offset: int = 0) -> None:
+        assert isinstance(table, CudaWeight)
+        out = out[: _own(step).batch.tokens]
+        self._lookup(self._weights.table(table), _own(step).positions, out, offset, add=True)
+
+    def select_logit_rows(self, step: Step, x: Tensor, out: Tensor) -> None:
+        self._lookup(x, _own(step).logit_rows, out[: _own(step).batch.logit_rows])
+
+    def _lookup(
+        self,
+        table: Tensor,
+        ids: Tensor,
+        out: Tensor,
+        shift: int = 0,
+        scale: float = 1.0,
+        add: bool = False,
+    ) -> None:
+        if out.numel():
+            self._ops.lookup((out.shape[1], add), table, ids, out, shift, scale, add)
+
+    def norm(
+        self, rows: Rows, x: Tensor, norm: Norm | None, out: Tensor, residual: Tensor | None = None
+    ) -> None:
+        if n := _count(rows):
+            shape = (x.shape[1], _norm_shape(norm), residual is None)
+            self._ops.norm(shape, x[:n], norm, out[:n], None if residual is None else residual[:n])
+
+    def linear(self, rows: Rows, x: Tensor, weight: Weight, out: Tensor) -> None:
+        assert isinstance(weight, CudaWeight)
+        n = _count(rows)
+        x, out = x[:n], out[:n]
+        if not out.numel():
+            return
+        y = x.new_empty(n, weight.shape[0]) if weight.gated else out
+        shape = (weight.shape, weight.bias is None, y.dtype)
+        self._ops.matmul(shape, x, self._weights.fetch(weight), weight.bias, y)
+        if weight.gated or weight.activation:
+            self._ops.activate((shape, weight.activation), y, out, weight.activation, 0.0)
+
+    def softcap(self, rows: Rows, x: Tensor, cap: float) -> None:
+        if n := _count(rows):
+            self._ops.activate((x.shape[1], x.dtype), x[:n], x[:n], "softcap", cap)
+
+    def attend(
+        self, step: Step, qkv: Tensor, attention: Attention, cache: KVCache, out: Tensor
+    ) -> None:
+        assert isinstance(cache, CudaCache)
+        batch, rotary = _own(step).batch, attention.rotary
+        if not (n := batch.tokens):
+            return
+        heads = (attention.heads, cache.keys.shape[1:], cache.keys.dtype)
+        norms = (_norm_shape(attention.q_norm), _norm_shape(attention.k_norm))
+        if not {*norms} <= {None, ("rms", True)}:
+            raise UnsupportedOnCudaError("a norm of each head must be an RMS norm with no bias")
+        turns = rotary and (rotary.cos.shape[1], rotary.interleaved)
+        q = self._ops.write_kv((heads, norms, turns), step, qkv[:n], attention, cache)
+        run = self._ops.prefill if batch.longest_query > MAX_DECODE_TOKENS else self._ops.decode
+        shape = (heads, attention.window is None, attention.softcap is None)
+        run(shape, step, q, attention, cache, out[:n])
+
+    def all_gather(
+        self, rows: Rows, exchange: Exchange, buffer: Tensor, bounds: Sequence[int]
+    ) -> None:
+        if n := _count(rows):
+            exchange.all_gather(buffer[:n], bounds)
+
+    def all_reduce(self, rows: Rows, exchange: Exchange, buffer: Tensor) -> None:
+        if n := _count(rows):
+            exchange.all_reduce(buffer[:n])
+
+    def record(self, step: Step, forward: Callable[[], None]) -> Recording:
+        """Run `forward` on batches that write no page, and capture it. Every rank calls it."""
+        remedy = "Lower --gpu-memory-utilization or --max-num-seqs, or pass --enforce-eager."
+        with self.gpu.allocating("the warm-up steps", remedy):
+            recording = Recording(_own(step), forward, self._ops, self.graph_sizes(step.limits))
+        self._recordings.add(recording)
+        return recording
+
+    def sample(self, logits: Tensor, inputs: SamplingInputs) -> PendingSamples:
+        if not (rows := len(inputs.temperature)):
+            return sample_rows(torch.empty(0, 0), inputs)
+        pending: PendingSamples = self._ops.sample(logits.shape[1], self.gpu, logits[:rows], inputs)
+        return pending

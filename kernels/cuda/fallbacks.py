@@ -1,0 +1,68 @@
+"""Each operation in the reference's own PyTorch: the self-check's measure, and the last choice."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from lockstep.kernels import reference
+from lockstep.kernels.cuda.gpu import Gpu
+from lockstep.kernels.cuda.step import CudaCache, CudaStep
+from lockstep.kernels.inputs import PendingSamples, SamplingInputs
+from lockstep.kernels.interface import Activation, Attention, Norm
+from lockstep.kernels.reference_sampling import sample_rows
+
+
+def lookup(table: Tensor, ids: Tensor, out: Tensor, shift: int, scale: float, add: bool) -> None:
+    wanted = ids[: len(out)] + shift
+    inside = wanted.clamp(0, len(table) - 1)
+    rows = torch.where((wanted == inside)[:, None], table.index_select(0, inside).float(), 0.0)
+    out.copy_(out + scale * rows if add else scale * rows)
+
+
+def norm(x: Tensor, norm: Norm | None, out: Tensor, residual: Tensor | None) -> None:
+    out.copy_(reference.normalize((x if residual is None else residual.add_(x)).float(), norm))
+
+
+def matmul(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
+    y = x.float() @ weight.float().T
+    out.copy_(y if bias is None else y + bias)
+
+
+def activate(
+    x: Tensor, out: Tensor, kind: Activation | Literal["softcap"] | None, cap: float
+) -> None:
+    y, *gated = x.float().chunk(x.shape[1] // out.shape[1], 1)
+    y = cap * torch.tanh(y / cap) if kind == "softcap" else reference.ACTIVATIONS[kind](y)
+    out.copy_(y * gated[0] if gated else y)
+
+
+def write_kv(step: CudaStep, qkv: Tensor, attention: Attention, cache: CudaCache) -> Tensor:
+    heads = qkv.float().unflatten(1, (-1, attention.head_dim))
+    q, k, v = torch.split(heads, [attention.heads, attention.kv_heads, attention.kv_heads], 1)
+    positions = step.positions[: len(qkv)].tolist()
+    q = reference.rotate(reference.normalize(q, attention.q_norm), attention.rotary, positions)
+    k = reference.rotate(reference.normalize(k, attention.k_norm), attention.rotary, positions)
+    slots = step.slots[: step.batch.written_rows].long()
+    for pages, new in ((cache.keys, k), (cache.values, v)):
+        pages.flatten(0, 1)[slots] = new[: len(slots)].to(pages.dtype)
+    return q.to(qkv.dtype).contiguous()
+
+
+def attend(step: CudaStep, q: Tensor, attention: Attention, cache: CudaCache, out: Tensor) -> None:
+    inputs = step.batch.inputs
+    assert inputs is not None
+    starts = inputs.seq_starts.tolist()
+    for seq, length in enumerate(inputs.seq_lens.tolist()):
+        pages = step.page_table[seq, : -(-length // step.limits.page_size)]
+        k, v = (t.index_select(0, pages).flatten(0, 1) for t in (cache.keys, cache.values))
+        # In runs of rows, so that a long prompt's scores are never all in memory.
+        for first in range(starts[seq], starts[seq + 1], 64):
+            last = min(first + 64, starts[seq + 1])
+            seen = length - (starts[seq + 1] - last)
+            y = reference.causal_attention(q[first:last].float(), k[:seen], v[:seen], attention)
+            out[first:last] = y.flatten(1)
+
+
+def sample(gpu: Gpu, raw: Tensor, inputs: SamplingInputs) -> PendingSamples:
+    return sample_rows(raw, inputs)

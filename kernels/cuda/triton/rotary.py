@@ -1,0 +1,79 @@
+"""Norm and rotate Q and K, and write K and V to their pages, in one pass."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from lockstep.kernels.cuda.step import CudaCache, CudaStep
+from lockstep.kernels.interface import Attention
+
+_HEADS_PER_PROGRAM = 8
+
+
+@triton.jit
+def _norm_heads(x, partner, chosen, weight, eps, d, partner_d, DIM: tl.constexpr):
+    inverse = tl.rsqrt(tl.sum(x * x, 1)[:, None] / DIM + eps)
+    normed = x * inverse * tl.load(weight + d, d < DIM, 0.0)
+    normed_partner = partner * inverse * tl.load(weight + partner_d, d < DIM, 0.0)
+    return tl.where(chosen, normed, x), tl.where(chosen, normed_partner, partner)
+
+
+@triton.jit
+def _write_kv(
+    qkv, q, keys, values, positions, slots, cos, sin, q_weight, k_weight, qkv_stride, q_eps, k_eps,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAIRS: tl.constexpr,
+    INTERLEAVED: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr,
+):  # fmt: skip
+    row = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]  # among Q, K and V heads
+    d = tl.arange(0, BLOCK_D)[None, :]
+    inside = (head < HEADS + 2 * KV_HEADS) & (d < DIM)
+    is_q = head < HEADS
+    is_v = head >= HEADS + KV_HEADS
+    is_k = ~(is_q | is_v)
+
+    turns = d < 2 * PAIRS
+    if INTERLEAVED:
+        leads = d % 2 == 0
+        pair = d // 2
+        partner_d = tl.where(turns, d ^ 1, d)
+    else:
+        leads = d < PAIRS
+        pair = tl.where(leads, d, d - PAIRS)
+        partner_d = tl.where(turns, tl.where(leads, d + PAIRS, pair), d)
+    source = qkv + row * qkv_stride + head * DIM
+    x = tl.load(source + d, inside, 0.0).to(tl.float32)
+    partner = tl.load(source + partner_d, inside & ~is_v, 0.0).to(tl.float32)
+    if q_weight is not None:
+        x, partner = _norm_heads(x, partner, is_q, q_weight, q_eps, d, partner_d, DIM)
+    if k_weight is not None:
+        x, partner = _norm_heads(x, partner, is_k, k_weight, k_eps, d, partner_d, DIM)
+    if cos is not None:
+        angle = tl.load(positions + row).to(tl.int64) * PAIRS + pair
+        sine = tl.load(sin + angle, turns, 0.0)
+        turned = x * tl.load(cos + angle, turns, 1.0) + partner * tl.where(leads, -sine, sine)
+        x = tl.where(is_v, x, turned)
+
+    tl.store(q + (row * HEADS + head) * DIM + d, x, inside & is_q)
+    slot = tl.load(slots + row).to(tl.int64)
+    inside = inside & (slot >= 0)  # a padding row has no slot
+    target = (slot * KV_HEADS + head - HEADS) * DIM + d
+    tl.store(keys + target, x, inside & is_k)
+    tl.store(values + target - KV_HEADS * DIM, x, inside & is_v)
+
+
+def write_kv(step: CudaStep, qkv: Tensor, attention: Attention, cache: CudaCache) -> Tensor:
+    """Fill this step's slots of the cache, and return Q as [tokens, heads, head_dim]."""
+    heads, kv_heads, dim = attention.heads, attention.kv_heads, attention.head_dim
+    rotary, q_norm, k_norm = attention.rotary, attention.q_norm, attention.k_norm
+    q = qkv.new_empty(len(qkv), heads, dim)
+    _write_kv[len(qkv), triton.cdiv(heads + 2 * kv_heads, _HEADS_PER_PROGRAM)](
+        qkv, q, cache.keys, cache.values, step.positions, step.slots,
+        rotary.cos.contiguous() if rotary else None, rotary.sin.contiguous() if rotary else None,
+        q_norm.weight if q_norm else None, k_norm.weight if k_norm else None,
+        qkv.stride(0), q_norm.eps if q_norm else 0.0, k_norm.eps if k_norm else 0.0,
+        HEADS=heads, KV_HEADS=kv_heads, DIM=dim, PAIRS=rotary.cos.shape[1] if rotary else 0,
+        INTERLEAVED=rotary is not None and rotary.interleaved,
+        BLOCK_H=_HEADS_PER_PROGRAM, BLOCK_D=triton.next_power_of_2(dim), enable_fp_fusion=False,
+    )  # fmt: skip
+    return q

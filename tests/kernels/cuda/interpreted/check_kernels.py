@@ -1,0 +1,94 @@
+"""Every Triton kernel against the reference."""
+
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+
+from lockstep.kernels.cuda.backend import CudaKernels
+from lockstep.kernels.inputs import StepLimits
+from tests.support import cuda_parity as parity
+from tests.support.interpreted_gpu import InterpretedGpu
+
+each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=["f32", "f16"])
+
+
+@cache
+def kernels(dtype=torch.float32, deterministic=False):
+    return CudaKernels(
+        InterpretedGpu(), dtype, attention_backend="triton_attn", deterministic=deterministic
+    )
+
+
+@each_dtype
+def test_lookups_norms_and_softcap(dtype):
+    parity.check_rowwise(kernels(dtype))
+
+
+@each_dtype
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_matmul_and_activations(dtype, deterministic):
+    parity.check_linear(kernels(dtype, deterministic))
+
+
+def test_matmul_covers_a_last_band_that_is_not_full():
+    parity.check_linear(kernels(torch.float16, True), rows=17 * 64 + 1, outputs=65, inputs=8)
+
+
+@pytest.mark.parametrize(
+    ("case", "dtype", "deterministic"),
+    [
+        ("grouped", torch.float16, False),
+        ("gemma", torch.float32, False),
+        ("plain", torch.float16, False),
+        ("grouped", torch.float32, True),
+        ("gemma", torch.float16, True),
+    ],
+)
+def test_attention(case, dtype, deterministic):
+    parity.check_attention(kernels(dtype, deterministic), *parity.ATTENTION_CASES[case])
+
+
+@pytest.mark.parametrize("window", [None, 700])
+def test_fixed_order_gives_the_same_bits_however_rows_are_batched(window):
+    settings = parity.ATTENTION_CASES["grouped"][0] | {"window": window}
+    parity.check_fixed_order(kernels(torch.float32, True), settings)
+
+
+def test_pages_beyond_two_to_the_31_values_are_addressed(tmp_path):
+    from lockstep.kernels.cuda.step import CudaCache
+
+    side = parity.Side(kernels(torch.float16), torch.float16, StepLimits(2, 1, 1, 1, 16))
+    attention = side.attention(**parity.ATTENTION_CASES["grouped"][0])
+    shape = (2**31 // (16 * 32) + 9, 16, 1, 32)
+    # Sparse files, of which one page is ever touched.
+    pools = [np.memmap(tmp_path / name, np.float16, "w+", shape=shape) for name in "kv"]
+    qkv, outs = side.buffer(2, 6 * 32), []
+    for cache_, page in (
+        (CudaCache(*map(torch.from_numpy, pools)), shape[0] - 1),
+        (side.kernels.new_kv_cache(1, 16, 1, 32, torch.float16), 0),
+    ):
+        side.step.load(parity.step_inputs([(2, 2, [page])]))
+        outs.append(side.buffer(2, 4 * 32))
+        side.kernels.attend(side.step, qkv, attention, cache_, outs[-1])
+        assert cache_.values[page, :2].flatten(1).equal(qkv[:, -32:])
+    assert outs[0].equal(outs[1])
+
+
+@pytest.mark.parametrize(("rows", "vocab"), [(32, 301), (12, 9000), (8, 2)])
+def test_sampling(rows, vocab):
+    parity.check_sampling(kernels(), rows, vocab)
+
+
+def test_the_last_uniform_picks_the_last_kept_token():
+    logits = torch.zeros(1, 5000)
+    logits[0, 4500:] = -3
+    inputs = replace(
+        parity.greedy(1),
+        temperature=np.ones(1, np.float32),
+        top_k=np.array([10], np.int32),
+        uniform=np.array([1 - 2**-50]),
+    )
+    assert parity.assert_same_samples(kernels(), logits, inputs).token_ids.tolist() == [4499]

@@ -1,0 +1,120 @@
+"""The host standing in for a GPU, so that the CUDA back end's own code runs without one.
+
+Triton picks its interpreter when a kernel is defined: set TRITON_INTERPRET=1 before any import.
+"""
+
+import os
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from unittest import mock
+
+import numpy as np
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from triton.runtime import interpreter
+
+from lockstep.kernels.cuda.gpu import GIB, Gpu, Memory
+
+assert os.environ.get("TRITON_INTERPRET") == "1", "this module needs Triton's interpreter"
+
+
+def _adapt_interpreter():
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patch_loop_bounds(tensor, scope):
+        # Triton 3.6 calls int() on an array of one value, which NumPy 2.4 refuses.
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    def dot(self, a, b, total, *options):
+        # A GPU sums every row of a tile alike. The host's BLAS may not, so its order is hidden.
+        product = np.matmul(a.data.astype(np.float64), b.data.astype(np.float64))
+        result = (product + total.data).astype(total.data.dtype)
+        return interpreter.TensorHandle(result, total.dtype.scalar)
+
+    interpreter._patch_lang_tensor = patch_loop_bounds
+    interpreter.InterpreterBuilder.create_dot = dot
+
+
+_adapt_interpreter()
+
+
+class _Capture(TorchDispatchMode):
+    """Keeps torch's operations with their arguments frozen, as a graph keeps its kernels."""
+
+    def __init__(self, calls):
+        super().__init__()
+        self._calls = calls
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        if operation is torch.ops.aten._local_scalar_dense.default:
+            raise RuntimeError("a value was read back during capture")
+        call = partial(operation, *args, **(kwargs or {}))
+        result = call()
+        if operation._schema.is_mutable:
+            self._calls.append(call)
+        elif not operation.is_view and "empty" not in str(operation):
+            self._calls.append(lambda: result.copy_(call()))
+        return result
+
+
+class InterpretedGpu(Gpu):
+    """A card of `total_bytes` whose memory is the host's. Its graphs rerun no model code."""
+
+    def __init__(self, total_bytes=GIB, processors=4):
+        self.device = torch.device("cpu")
+        self.name = "Triton's interpreter"
+        self.processors = processors
+        self.total_bytes = total_bytes
+        self.replays = 0
+        # Masked lanes and padding rows overflow freely, as they do on a card.
+        np.seterr(all="ignore")
+
+    def activate(self):
+        pass
+
+    def synchronize(self):
+        pass
+
+    def pinned(self, size, dtype):
+        # What an earlier copy left behind must never be read.
+        return torch.full((size * dtype.itemsize,), 0x7F, dtype=torch.uint8).view(dtype)
+
+    def fence(self):
+        return self.synchronize
+
+    def graph_pool(self):
+        return nullcontext()
+
+    def capture(self, forward, pool):
+        calls = []
+        with _defer_launches(calls), _Capture(calls):
+            forward()
+
+        def replay():
+            self.replays += 1
+            for call in calls:
+                call()
+
+        return replay
+
+    def memory(self):
+        return Memory(self.total_bytes, self.total_bytes, 0)
+
+    def peak_bytes(self, work):
+        with torch.profiler.profile(profile_memory=True) as profile:
+            work()
+        events = profile.profiler.kineto_results.events()
+        changes = sorted((e.start_ns(), e.nbytes()) for e in events if e.name() == "[memory]")
+        return int(np.cumsum([0, *(size for _, size in changes)]).max())
+
+
+@contextmanager
+def _defer_launches(calls):
+    run = interpreter.InterpretedFunction.run
+
+    def defer(*args, **kwargs):
+        calls.append(partial(run, *args, **kwargs))
+
+    with mock.patch.object(interpreter.InterpretedFunction, "run", defer):
+        yield
