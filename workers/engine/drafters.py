@@ -18,6 +18,9 @@ class NgramDrafter:
     def __init__(self, shortest: int, longest: int) -> None:
         self._sizes = range(shortest, longest + 1)
 
+    def backlog(self, sequence: Sequence) -> int:
+        return 0
+
     def propose(self, wanted: list[tuple[Sequence, int]]) -> list[tuple[int, ...]]:
         return [self._look_up(sequence.tokens, depth) for sequence, depth in wanted]
 
@@ -46,15 +49,15 @@ class ModelDrafter:
     when a draft is wanted, so the draft model costs nothing while speculation is backed off.
     """
 
-    def __init__(
-        self, executor: Executor, limits: StepLimits, max_len: int, vocab_size: int, cost: float
-    ) -> None:
+    def __init__(self, executor: Executor, limits: StepLimits, max_len: int, cost: float) -> None:
         self.cost = cost
         self._executor = executor
         self._limits = limits
         self._max_len = max_len  # of the draft model
-        self._vocab_size = vocab_size  # of the served model
         self._filled: dict[int, bytes] = {}  # the key of each page that it has computed whole
+
+    def backlog(self, sequence: Sequence) -> int:
+        return len(sequence.tokens) - 1 - self._skip_seen(sequence)
 
     def propose(self, wanted: list[tuple[Sequence, int]]) -> list[tuple[int, ...]]:
         depths = {s: min(depth, self._max_len - len(s.tokens)) for s, depth in wanted}
@@ -75,7 +78,7 @@ class ModelDrafter:
         """One batch of the tokens that it has not seen. Those left behind get no draft yet."""
         spans, budget = {}, self._limits.max_tokens
         for sequence in sequences:
-            start = self._first_unseen(sequence)
+            start = self._skip_seen(sequence)
             stop = min(len(sequence.tokens), start + budget)
             if stop > start:
                 caught_up = stop == len(sequence.tokens)
@@ -84,13 +87,15 @@ class ModelDrafter:
                 self._mark_seen(sequence, start, stop)
         return spans
 
-    def _first_unseen(self, sequence: Sequence) -> int:
+    def _skip_seen(self, sequence: Sequence) -> int:
+        """Pass over shared pages that it has filled, and return the first position left."""
         size = self._limits.page_size
         index = sequence.draft_computed // size
         last = min(len(sequence.keys), (len(sequence.tokens) - 1) // size)
         while index < last and self._filled.get(sequence.pages[index]) == sequence.keys[index]:
             index += 1
-        return max(sequence.draft_computed, index * size)
+        sequence.draft_computed = max(sequence.draft_computed, index * size)
+        return sequence.draft_computed
 
     def _mark_seen(self, sequence: Sequence, start: int, stop: int) -> None:
         size = self._limits.page_size
@@ -109,4 +114,4 @@ class ModelDrafter:
         rows = pack_rows([pick_row(sequence, spans[sequence].length) for sequence in picking])
         samples = self._executor.sample(rows).result()
         picks = zip(picking, samples.token_ids.tolist(), samples.status.tolist(), strict=True)
-        return {s: t for s, t, status in picks if status == RowStatus.OK and t < self._vocab_size}
+        return {sequence: token for sequence, token, status in picks if status == RowStatus.OK}

@@ -31,6 +31,7 @@ class _Step:
     plan: Plan
     inputs: StepInputs
     scheduler_s: float
+    draft_s: float
     launched_s: float = 0.0
     forward_s: float = 0.0
     samples: PendingSamples | None = None
@@ -159,10 +160,11 @@ class Engine:
         started_s = self.clock()
         if not (plan := self._scheduler.plan(started_s)):
             return None
-        scheduler_s = self.clock() - started_s
+        planned_s, draft_s = self.clock(), 0.0
         if self._speculator:
             plan = self._speculator.add_drafts(plan, self._scheduler)
-        return _Step(plan, step_inputs(plan), scheduler_s)
+            draft_s = self.clock() - planned_s
+        return _Step(plan, step_inputs(plan), planned_s - started_s, draft_s)
 
     def _forward(self, step: _Step) -> None:
         assert self._executor, "the engine is closed"
@@ -179,7 +181,7 @@ class Engine:
 
     def _apply(self, step: _Step) -> None:
         sampled = SampledRows(step.samples.result()) if step.samples else None
-        execute_s = self.clock() - step.launched_s
+        execute_s = self.clock() - step.launched_s + step.draft_s
         # In the background, a forward pass is seen to end only when its samples arrive.
         forward_s = execute_s if self._overlap else step.forward_s
         end = 0

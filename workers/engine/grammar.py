@@ -20,6 +20,7 @@ class GrammarCompiler:
     """Makes matchers for one model. It costs nothing until the first grammar."""
 
     def __init__(self, tokenizer_json: str, vocab_size: int, eos_ids: tuple[int, ...]) -> None:
+        self.mask_bytes = -(-vocab_size // 32) * 4
         self._tokenizer_json = tokenizer_json
         self._vocab_size = vocab_size
         self._eos_ids = eos_ids
@@ -47,17 +48,23 @@ class GrammarCompiler:
         return matcher
 
     def _compile(self, grammar: str) -> "LLMatcher":
-        from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+        from llguidance import LLMatcher, LLParserLimits
 
         if not self._eos_ids:
             raise GenerationError("structured output needs a model that has an EOS token")
         with self._lock:
             if self._tokenizer is None:
-                self._tokenizer = LLTokenizer(
-                    self._tokenizer_json, self._vocab_size, list(self._eos_ids)
-                )
+                self._tokenizer = self._load_tokenizer()
         limits = LLParserLimits(verbose_errors=False)
         return LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
+
+    def _load_tokenizer(self) -> "LLTokenizer":
+        from llguidance import LLTokenizer
+
+        try:
+            return LLTokenizer(self._tokenizer_json, self._vocab_size, list(self._eos_ids))
+        except ValueError:  # some tokenizers have added tokens that their model lacks
+            return LLTokenizer(self._tokenizer_json, None, list(self._eos_ids))
 
 
 class Grammar:
@@ -93,7 +100,8 @@ class Grammar:
         matcher = self._matcher.result()
         matcher.consume_tokens(tokens[self._consumed :].tolist())
         self._consumed = len(tokens)
-        masks = [(matcher.compute_bitmask(), matcher.is_stopped())]
+        size = self._compiler.mask_bytes
+        masks = [(matcher.compute_bitmask()[:size], matcher.is_stopped())]
         if matcher.is_error():
             reason = matcher.get_error().partition("\n")[0]
             raise GenerationError(f"the structured output's grammar cannot be followed: {reason}")
@@ -101,6 +109,6 @@ class Grammar:
             matcher = matcher.deep_copy()  # not every grammar can be rolled back
         for token in draft:
             matcher.consume_token(token)
-            bits = matcher.compute_bitmask()
-            masks.append((bytes(len(bits)) if matcher.is_error() else bits, matcher.is_stopped()))
+            bits = matcher.compute_bitmask()[:size]
+            masks.append((bytes(size) if matcher.is_error() else bits, matcher.is_stopped()))
         return masks

@@ -16,7 +16,7 @@ from lockstep.workers.engine.drafters import ModelDrafter, NgramDrafter
 from lockstep.workers.engine.engine import Engine
 from lockstep.workers.engine.executor import Executor, Follower, Leader, dismiss_followers
 from lockstep.workers.engine.grammar import GrammarCompiler
-from lockstep.workers.engine.host import HostShare, memory_limits
+from lockstep.workers.engine.host import HostShare, Memory, memory_limits
 from lockstep.workers.engine.host_memory import count_host_pages
 from lockstep.workers.engine.runner import ModelRunner
 from lockstep.workers.engine.sampling import Vocabulary
@@ -142,14 +142,20 @@ def _count_pages(
     max_model_len: int,
     host: HostShare,
 ) -> int:
-    if config.device.device == "cuda":
+    if config.device.device == "cpu":
+        memory, sharers = memory_limits(), host.ranks_on_host
+    elif config.device.kernel_backend == "reference":  # which cannot measure its largest step
+        free_bytes, total_bytes = torch.cuda.mem_get_info(kernels.device)
+        withheld_bytes = int(total_bytes * (1 - config.cache.gpu_memory_utilization))
+        memory, sharers = [Memory(total_bytes, free_bytes - withheld_bytes)], 1
+    else:
         from lockstep.workers.engine.gpu_memory import count_gpu_pages
 
         cuda = cast("CudaKernels", kernels)
         return count_gpu_pages(cuda, loaded, config.cache, kv_dtype, max_model_len)
     return count_host_pages(
-        memory_limits(),
-        host.ranks_on_host,
+        memory,
+        sharers,
         sum(decoder.kv_page_bytes(kv_dtype) for decoder, _ in loaded),
         loaded[0][1].limits,
         config.cache.num_gpu_blocks_override,
@@ -197,8 +203,7 @@ def _drafter(
     if bundle.draft is None:
         return NgramDrafter(config.prompt_lookup_min, config.prompt_lookup_max)
     cost = rank.weight_bytes[1] / rank.weight_bytes[0]
-    draft_len, vocab_size = bundle.draft.max_model_len, bundle.model.vocab_size
-    return ModelDrafter(executors[1], rank.limits, draft_len, vocab_size, cost)
+    return ModelDrafter(executors[1], rank.limits, bundle.draft.max_model_len, cost)
 
 
 def _speculator(drafter: Drafter, config: SpeculativeConfig, device: str) -> Speculator:

@@ -40,7 +40,7 @@ def random_engine(rng, mode):
     )
     options = {"overlap": mode == "overlap"}
     if mode == "draft":
-        drafter = ModelDrafter(SloppyModel(limits), limits, 50, VOCAB_SIZE, cost=0.0)
+        drafter = ModelDrafter(SloppyModel(limits), limits, 50, cost=0.0)
         options["speculator"] = Speculator(drafter, max_depth=4, balance_rows=100)
     ticks = iter(range(10**9))
     return fake_engine(

@@ -1,0 +1,122 @@
+"""Outcomes, aborts, failures and the order of a step, over a fake model."""
+
+import subprocess
+import sys
+from dataclasses import replace
+from itertools import count
+
+import pytest
+
+from lockstep.protos.errors import GenerationError
+from lockstep.protos.sequences import Submission, TokenSampling
+from lockstep.workers.engine.scheduler import Scheduler
+from tests.support.engine_runs import run, step_into
+from tests.support.fake_engine import POISON, FakeModel, expected_output, fake_engine, fake_limits
+
+GOOD = Submission(0, (1, 2, 3), TokenSampling(20, ignore_eos=True))
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize(
+    ("bad", "reason"),
+    [
+        (Submission(1, (1, 2, 3, 4, POISON), TokenSampling(5)), "not finite"),
+        (Submission(1, (POISON, 1), TokenSampling(0, prompt_logprobs=1)), "not finite"),
+        (Submission(1, (1,) * 64, TokenSampling(5)), "at least 65 tokens.* allow 64"),
+        (Submission(1, (), TokenSampling(5)), "no tokens"),
+        (Submission(1, (2**40,), TokenSampling(5)), "OverflowError"),
+        (Submission(1, (1,), TokenSampling(5, allowed_token_ids=(10**6,))), "IndexError"),
+    ],
+)
+def test_a_failure_ends_its_own_sequence_only(bad, reason, overlap):
+    good, failed = run(fake_engine(16, overlap=overlap), [GOOD, bad])
+    assert good.token_ids == expected_output(GOOD)
+    assert (failed.finish, failed.token_ids) == ("error", ())
+    with pytest.raises(GenerationError, match=reason):
+        raise failed.error
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_poisoned_pages_are_not_cached(overlap):
+    engine = fake_engine(overlap=overlap)
+    poisoned = Submission(0, (POISON, *range(20)), TokenSampling(5), pinned_tokens=8)
+    run(engine, [poisoned])
+    assert run(engine, [poisoned])[0].cached_tokens == 0
+
+
+def test_a_reply_ends_where_the_pool_does():
+    (outcome,) = run(fake_engine(4), [GOOD])
+    assert (outcome.finish, outcome.token_ids) == ("length", expected_output(GOOD)[:13])
+
+
+def test_a_resumed_sequence_that_has_all_its_tokens_ends_at_once():
+    (outcome,) = run(fake_engine(), [replace(GOOD, output_ids=expected_output(GOOD))])
+    assert (outcome.finish, outcome.token_ids) == ("length", ())
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_abort_frees_everything_by_the_next_report(overlap):
+    engine = fake_engine(6, overlap=overlap)
+    engine.submit([replace(GOOD, sequence_id=n) for n in range(20)])
+    while not engine.load.preempted:
+        engine.step()
+    engine.submit([Submission(50, (), TokenSampling(1))])
+    engine.abort([*range(20), 50, 99])
+    report = engine.step()
+    load = report.load
+    assert report.updates == () and not engine.has_work
+    assert (load.running, load.waiting, load.preempted, load.used_pages) == (0, 0, 0, 0)
+
+
+def test_only_a_higher_attempt_replaces_a_sequence():
+    engine = fake_engine()
+    engine.submit([replace(GOOD, attempt=1), replace(GOOD, attempt=3)])
+    engine.step()
+    engine.submit([replace(GOOD, attempt=2), replace(GOOD, attempt=3)])
+    (update,) = engine.step().updates
+    assert (update.attempt, update.token_ids) == (3, expected_output(GOOD)[1:2])
+
+
+def test_durations_add_up_over_the_attempt():
+    ticks = count(100)
+    engine = fake_engine(clock=lambda: next(ticks))
+    engine.submit([GOOD], arrived_s=93)
+    (first,), (second,) = engine.step().updates, engine.step().updates
+    assert first.queue_s == second.queue_s == 7
+    assert first.scheduler_s > 0 and 0 < first.forward_s < first.execute_s
+    assert second.execute_s == 2 * first.execute_s
+
+
+def test_an_overlapped_step_is_planned_before_the_last_one_is_waited_for(monkeypatch):
+    events, plan = [], Scheduler.plan
+
+    class Pending:
+        def __init__(self, samples):
+            self.samples, self.ready = samples, False
+
+        def result(self):
+            if not self.ready:
+                events.append("wait")
+            self.ready = True
+            return self.samples
+
+    class BackgroundModel(FakeModel):
+        def forward(self, inputs):
+            events.append("forward")
+            super().forward(inputs)
+
+        def sample(self, inputs):
+            return Pending(super().sample(inputs))
+
+    monkeypatch.setattr(Scheduler, "plan", lambda *args: events.append("plan") or plan(*args))
+    engine, outcomes = fake_engine(model=BackgroundModel(fake_limits()), overlap=True), {}
+    engine.submit([GOOD])
+    while engine.has_work:
+        step_into(engine, outcomes)
+    assert events == ["plan", "forward", *["plan", "wait", "forward"] * 19, "plan", "wait"]
+    assert outcomes[0].token_ids == expected_output(GOOD)
+
+
+def test_the_decisions_import_no_torch():
+    code = "import sys, lockstep.workers.engine.thread; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
