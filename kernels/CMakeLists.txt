@@ -1,0 +1,67 @@
+cmake_minimum_required(VERSION 3.18)
+project(lockstep_kernels LANGUAGES CXX)
+
+if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  message(FATAL_ERROR "Lockstep's CPU kernels build on Linux only")
+endif()
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+
+option(LOCKSTEP_ISA_CHECK "Build the program of scripts/check-isas instead of the module" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+find_package(Threads REQUIRED)
+
+# A multiply and an add are fused only where the source says so, or a loop's body and its tail
+# could round differently.
+set(strict_math -ffp-contract=off -fno-math-errno -Wall -Wextra)
+
+add_library(runtime STATIC
+  cpu/runtime/attention.cpp
+  cpu/runtime/device.cpp
+  cpu/runtime/exchange.cpp
+  cpu/runtime/linear.cpp
+  cpu/runtime/memory.cpp
+  cpu/runtime/pool.cpp
+  cpu/runtime/program.cpp
+  cpu/runtime/sampling.cpp
+  cpu/runtime/step.cpp
+)
+target_include_directories(runtime PUBLIC cpu)
+target_compile_options(runtime PRIVATE -O2 -ftree-vectorize ${strict_math})
+target_link_libraries(runtime PUBLIC Threads::Threads)
+
+# Compiles the kernels for one instruction set, with the given flags.
+function(add_isa name)
+  add_library(${name} OBJECT cpu/compute/isa.cpp)
+  target_include_directories(${name} PRIVATE cpu)
+  target_compile_definitions(${name} PRIVATE LOCKSTEP_ISA=${name} LOCKSTEP_ISA_${name})
+  target_compile_options(${name} PRIVATE -O3 -fno-exceptions ${strict_math} ${ARGN})
+  target_sources(runtime PRIVATE $<TARGET_OBJECTS:${name}>)
+endfunction()
+
+add_isa(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_isa(avx2 -mavx2 -mfma -mf16c)
+  add_isa(avx512 -mavx512f -mavx512bw -mavx512vl -mavx512dq -mavx512vnni -mfma -mf16c)
+  # GCC 12 warns about its own AVX-512 header.
+  target_compile_options(avx512 PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_isa(neon)
+  add_isa(neon_dotprod -march=armv8.2-a+dotprod)
+endif()
+
+if(LOCKSTEP_ISA_CHECK)
+  add_subdirectory(../tests/kernels/cpu/isa_check isa_check)
+  return()
+endif()
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+nanobind_add_module(_native NB_STATIC cpu/module.cpp)
+target_link_libraries(_native PRIVATE runtime)
+install(TARGETS _native LIBRARY DESTINATION lockstep/kernels/cpu)

@@ -1,0 +1,135 @@
+from collections.abc import Sequence
+from enum import Enum
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+_Floats = NDArray[np.float32]
+_Ints = NDArray[np.int32]
+
+def supported_isas() -> list[str]: ...
+
+class Format(Enum):
+    float32 = 0
+    bfloat16 = 1
+    float16 = 2
+    int8 = 3
+    int4 = 4
+
+class Activation(Enum):
+    none = 0
+    relu = 1
+    silu = 2
+    gelu = 3
+    gelu_tanh = 4
+
+class Device:
+    def __init__(self, threads: int, isa: str, /) -> None: ...
+    def sample(
+        self,
+        logits: _Floats,
+        temperature: _Floats,
+        top_k: _Ints,
+        top_p: _Floats,
+        min_p: _Floats,
+        uniform: NDArray[np.float64],
+        forced_ids: _Ints,
+        num_logprobs: _Ints,
+        edits: tuple[_Ints, _Ints, _Floats, _Floats, _Floats] | None,
+        masks: tuple[_Ints, _Ints] | None,
+        /,
+    ) -> tuple[_Ints, _Ints, _Floats, _Ints, _Ints, _Floats]: ...
+    def measure_read_bytes_per_s(self, buffer_bytes: int, /) -> float: ...
+    def measure_fma_flops_per_s(self) -> float: ...
+
+class Step:
+    def __init__(
+        self, device: Device, tokens: int, seqs: int, logit_rows: int, page_size: int, /
+    ) -> None: ...
+    def load(
+        self, token_ids: _Ints, starts: _Ints, lens: _Ints, table: _Ints, logit_rows: _Ints, /
+    ) -> None: ...
+
+class Weight:
+    def __init__(
+        self,
+        device: Device,
+        weight: NDArray[Any],
+        gate: NDArray[Any] | None,
+        bias: _Floats | None,
+        format: Format,
+        activation: Activation,
+        quantization: Format | None,
+        /,
+    ) -> None: ...
+    @property
+    def nbytes(self) -> int: ...
+
+class KVCache:
+    def __init__(
+        self, device: Device, pages: int, page_size: int, heads: int, dim: int, format: Format, /
+    ) -> None: ...
+    @property
+    def nbytes(self) -> int: ...
+
+class Norm:
+    def __init__(
+        self, weight: _Floats, bias: _Floats | None, eps: float, centered: bool, /
+    ) -> None: ...
+
+class ExchangeClosedError(ConnectionError): ...
+
+class Exchange:
+    def __init__(self, memory: NDArray[np.uint8], rank: int, size: int, /) -> None: ...
+    @staticmethod
+    def bytes_for(size: int, /) -> int: ...
+    def all_gather(self, buffer: _Floats, bounds: Sequence[int], /) -> None: ...
+    def all_reduce(self, buffer: _Floats, /) -> None: ...
+    def broadcast(self, message: bytes, source: int, /) -> bytes: ...
+    def close(self) -> None: ...
+
+class Program:
+    def __init__(self, device: Device, /) -> None: ...
+    def run(self) -> None: ...
+    def embed_tokens(
+        self, step: Step, table: Weight, out: _Floats, first_id: int, scale: float, /
+    ) -> None: ...
+    def add_positions(self, step: Step, table: Weight, out: _Floats, offset: int, /) -> None: ...
+    def norm(
+        self,
+        step: Step,
+        logits: bool,
+        x: _Floats,
+        norm: Norm | None,
+        out: _Floats,
+        residual: _Floats | None,
+        /,
+    ) -> None: ...
+    def linear(
+        self, step: Step, logits: bool, x: _Floats, weight: Weight, out: _Floats, /
+    ) -> None: ...
+    def attend(
+        self,
+        step: Step,
+        qkv: _Floats,
+        cache: KVCache,
+        out: _Floats,
+        heads: int,
+        kv_heads: int,
+        head_dim: int,
+        window: int,
+        scale: float,
+        softcap: float,
+        cos: _Floats,
+        sin: _Floats,
+        interleaved: bool,
+        q_norm: Norm | None,
+        k_norm: Norm | None,
+    ) -> None: ...
+    def select_logit_rows(self, step: Step, x: _Floats, out: _Floats, /) -> None: ...
+    def softcap(self, step: Step, logits: bool, x: _Floats, cap: float, /) -> None: ...
+    def all_gather(
+        self, step: Step, logits: bool, link: Exchange, buffer: _Floats, bounds: Sequence[int], /
+    ) -> None: ...
+    def all_reduce(self, step: Step, logits: bool, link: Exchange, buffer: _Floats, /) -> None: ...

@@ -1,0 +1,161 @@
+// Attention over pages. Each span of kSpan absolute positions gives a partial result of its own,
+// and a query's partials are merged in order, so it does not matter who computed which.
+#pragma once
+
+struct AttentionScratch {
+  char* keys;       // a span's keys, where pages do not hold whole vectors of them
+  float* partials;  // [kTileRows]
+  float* states;    // [queries]: the merge so far
+  Query* queries;
+};
+
+INLINE Index group_size(const Attention& job) { return job.heads / job.cache.kv_heads; }
+
+Index attention_scratch_bytes(const Attention& job, Index tokens) {
+  const Index queries = tokens * group_size(job);
+  const Index floats = kSpan * job.cache.head_dim + (kTileRows + queries) * partial_floats(job);
+  return floats * sizeof(float) + queries * sizeof(Query);
+}
+
+INLINE AttentionScratch carve(const Attention& job, Index tokens, char* scratch) {
+  float* partials = (float*)scratch + kSpan * job.cache.head_dim;
+  float* states = partials + kTileRows * partial_floats(job);
+  Query* queries = (Query*)(states + tokens * group_size(job) * partial_floats(job));
+  return {scratch, partials, states, queries};
+}
+
+// Finds slots [first, end) of a span.
+template <class T>
+void locate(const Pages& cache, const std::int32_t* pages, Index kv_head, Index start, Index first,
+            Index end, char* scratch, Span<T>& span) {
+  using Element = typename T::Element;
+  const Index dim = cache.head_dim, size = cache.page_size;
+  const bool in_place = cache.key_tile == kLanes;
+  if (in_place) first = first / kLanes * kLanes;
+  pages += (start + first) / size;
+  for (Index at = first, slot = (start + first) % size; at < end; slot = 0) {
+    const Element* keys = page_keys<T>(cache, *pages++, kv_head);
+    for (; slot < size && at < end; ++slot, ++at) {
+      span.values[at] = keys + (size + slot) * dim;
+      if (in_place) {
+        if (at % kLanes == 0) span.keys[at / kLanes] = keys + slot * dim;
+        continue;
+      }
+      Element* tile = (Element*)scratch + at / kLanes * kLanes * dim;
+      span.keys[at / kLanes] = tile;
+      for (Index d = 0; d < dim; ++d) tile[d * kLanes + at % kLanes] = keys[slot * dim + d];
+    }
+  }
+}
+
+INLINE void clear_states(const Attention& job, float* states, Index count) {
+  const Index stride = partial_floats(job);
+  __builtin_memset(states, 0, count * stride * sizeof(float));
+  for (Index i = 0; i < count; ++i) states[i * stride + padded_dim(job) + kPartialMax] = -kInfinity;
+}
+
+INLINE void merge(float* state, const float* partial, Index dim) {
+  const float old_max = state[dim + kPartialMax], new_max = partial[dim + kPartialMax];
+  const Vec decay = exp(-magnitude(splat(old_max - new_max)));
+  const float* higher = new_max > old_max ? partial : state;
+  const float* lower = new_max > old_max ? state : partial;
+  for (Index d = 0; d < dim; d += kLanes) {
+    write(state + d, fma(load(lower + d), decay, load(higher + d)));
+  }
+  state[dim + kPartialSum] = lower[dim + kPartialSum] * decay[0] + higher[dim + kPartialSum];
+  state[dim + kPartialMax] = higher[dim + kPartialMax];
+}
+
+void write_outputs(const Attention& job, const Token& token, Index kv_head, const float* state) {
+  const Index dim = job.cache.head_dim, group = group_size(job);
+  float* out = job.out.data + token.row * job.out.stride + kv_head * group * dim;
+  for (Index h = 0; h < group; ++h, out += dim, state += partial_floats(job)) {
+    const float inverse = 1 / state[padded_dim(job) + kPartialSum];
+    for (Index d = 0; d < dim; d += kLanes) store_up_to(out + d, dim - d, load(state + d) * inverse);
+  }
+}
+
+// Lists the token's queries for one KV head, unless they see nothing of the span.
+INLINE Index list_queries(const Attention& job, const Token& token, Index kv_head, Index start,
+                          float* states, Query* out) {
+  const Index first = max(token.position + 1 - job.window - start, 0);
+  const Index end = min(token.position + 1 - start, kSpan);
+  if (first >= end) return 0;
+  const Index group = group_size(job), dim = job.cache.head_dim;
+  const float* q = job.qkv.data + token.row * job.qkv.stride + kv_head * group * dim;
+  for (Index h = 0; h < group; ++h) {
+    out[h] = {q + h * dim, first, end, states + h * partial_floats(job)};
+  }
+  return group;
+}
+
+// The listed queries against one span, whose pages they share. Each one's partial result is merged
+// into its state, or else is its state.
+template <class T>
+void attend_run(const Attention& job, const std::int32_t* pages, Index kv_head, Index start,
+                const AttentionScratch& scratch, Index count, bool merging) {
+  const Query* queries = scratch.queries;
+  const Reach reach = reach_of(queries, count);
+  Span<T> span;
+  locate(job.cache, pages, kv_head, start, reach.first, reach.end, scratch.keys, span);
+  const Index tiles = ceil_div(count, kTileRows);
+  for (Index tile = 0; tile < tiles; ++tile) {
+    const Index height = count / tiles + (tile < count % tiles);
+    attend_tile(job, span, queries, height, merging ? scratch.partials : queries->state);
+    for (Index r = 0; merging && r < height; ++r) {
+      merge(queries[r].state, scratch.partials + r * partial_floats(job), padded_dim(job));
+    }
+    queries += height;
+  }
+}
+
+// All of attention for a bundle of tokens and one KV head. Neighbours that hold a span in the same
+// pages, as one sequence's tokens and sequences with a common prefix do, read it once.
+void attend(const Attention& job, const Token* tokens, Index count, Index kv_head, char* memory) {
+  const AttentionScratch scratch = carve(job, count, memory);
+  const Index token_floats = group_size(job) * partial_floats(job);
+  clear_states(job, scratch.states, count * group_size(job));
+  Index lowest = tokens[0].position, highest = lowest;
+  for (Index t = 1; t < count; ++t) {
+    lowest = min(lowest, tokens[t].position), highest = max(highest, tokens[t].position);
+  }
+  for (Index start = max(lowest + 1 - job.window, 0) / kSpan * kSpan; start <= highest;
+       start += kSpan) {
+    for (Index t = 0; t < count;) {
+      const std::int32_t* pages = tokens[t].pages;
+      Index listed = 0;
+      do {
+        listed += list_queries(job, tokens[t], kv_head, start, scratch.states + t * token_floats,
+                               scratch.queries + listed);
+      } while (++t < count && tokens[t].shared >= start + kSpan);
+      if (listed == 0) continue;
+      with_float_format(job.cache.format, [&](auto format) {
+        attend_run<decltype(format)>(job, pages, kv_head, start, scratch, listed, true);
+      });
+    }
+  }
+  for (Index t = 0; t < count; ++t) {
+    write_outputs(job, tokens[t], kv_head, scratch.states + t * token_floats);
+  }
+}
+
+// One span that the token sees, for steps with too few tokens to keep every thread busy.
+void attend_span(const Attention& job, const Token& token, Index kv_head, Index span,
+                 float* partials, char* memory) {
+  const AttentionScratch scratch = carve(job, 1, memory);
+  const Index count = list_queries(job, token, kv_head, span * kSpan, partials, scratch.queries);
+  with_float_format(job.cache.format, [&](auto format) {
+    attend_run<decltype(format)>(job, token.pages, kv_head, span * kSpan, scratch, count, false);
+  });
+}
+
+void merge_spans(const Attention& job, const Token& token, Index kv_head, const float* partials,
+                 Index spans, char* memory) {
+  float* states = carve(job, 1, memory).states;
+  const Index group = group_size(job), stride = partial_floats(job);
+  clear_states(job, states, group);
+  for (Index i = 0; i < spans * group; ++i) {
+    merge(states + i % group * stride, partials + i * stride, padded_dim(job));
+  }
+  write_outputs(job, token, kv_head, states);
+}

@@ -1,0 +1,143 @@
+// A few queries against one span of keys and values.
+//
+// A score is one FMA chain along the head, and an output one chain along the positions that its
+// query sees. Neither depends on which queries share the tile.
+#pragma once
+
+struct Query {
+  const float* values;
+  Index first, end;  // the slots of the span that it sees; never empty
+  float* state;      // where its result belongs
+};
+
+template <class T>
+struct Span {
+  const typename T::Element* keys[kSpan / kLanes];  // each [dim][kLanes]
+  const typename T::Element* values[kSpan];         // each [dim]
+};
+
+// A partial result is its weighted values, padded to whole vectors, then these two.
+enum { kPartialMax, kPartialSum };
+
+INLINE Index padded_dim(const Attention& job) { return round_up(job.cache.head_dim, kLanes); }
+Index partial_floats(const Attention& job) { return padded_dim(job) + kLanes; }
+
+template <int R>
+constexpr int kTileVectors = kRegisters == 32 || R <= kTileRows / 2 ? 4 : 2;
+
+// Slots that a query does not see get any score at all, NaN included.
+template <class T, int R>
+NOINLINE void score(const Span<T>& span, const Query* queries, Index dim, Index first, Index end,
+                    float (*scores)[kSpan]) {
+  constexpr int V = kTileVectors<R>;
+  const Index first_vector = first / kLanes, last_vector = (end - 1) / kLanes;
+  const float* q[R];
+  UNROLL for (int r = 0; r < R; ++r) q[r] = queries[r].values;
+  for (Index at = first_vector / V * V; at <= last_vector; at += V) {
+    const typename T::Element* keys[V];
+    UNROLL for (int v = 0; v < V; ++v) {
+      keys[v] = span.keys[min(max(at + v, first_vector), last_vector)];
+    }
+    Vec sums[R][V] = {};
+    _Pragma("GCC unroll 2") for (Index d = 0; d < dim; ++d) {
+      Vec k[V];
+      UNROLL for (int v = 0; v < V; ++v) k[v] = T::load(keys[v] + d * kLanes);
+      UNROLL for (int r = 0; r < R; ++r) {
+        const Vec x = splat(q[r][d]);
+        UNROLL for (int v = 0; v < V; ++v) sums[r][v] = fma(x, k[v], sums[r][v]);
+      }
+    }
+    UNROLL for (int i = 0; i < R * V; ++i) {
+      write(scores[i / V] + (at + i % V) * kLanes, sums[i / V][i % V]);
+    }
+  }
+}
+
+// Turns the scores that the query sees into weights of at most 1.
+NOINLINE void exponentiate(const Query& query, float cap, float* scores, float* totals) {
+  const Index first = query.first / kLanes * kLanes, end = round_up(query.end, kLanes);
+  if (cap != 0) softcap(scores + first, end - first, cap);
+  const auto hide = [&](Index at) {
+    const Ints slot = lane_numbers() + std::int32_t(at);
+    const Ints seen = (slot >= std::int32_t(query.first)) & (slot < std::int32_t(query.end));
+    write(scores + at, seen ? load(scores + at) : splat(-kInfinity));
+  };
+  if (first != query.first) hide(first);
+  if (end != query.end) hide(end - kLanes);
+  Vec top = splat(-kInfinity), sum = {};
+  for (Index at = first; at < end; at += kLanes) top = larger(top, load(scores + at));
+  const float highest = lane_max(top);
+  for (Index at = first; at < end; at += kLanes) {
+    const Vec weight = exp(load(scores + at) - highest);
+    write(scores + at, weight);
+    sum += weight;
+  }
+  totals[kPartialMax] = highest;
+  totals[kPartialSum] = lane_sum(sum);
+}
+
+// The slots that some query of a tile sees, and within them those that every one does.
+struct Reach {
+  Index first, common_first, common_end, end;
+};
+
+template <class T, int R, int V, bool kRagged>
+INLINE void mix_slots(const Span<T>& span, const Query* queries, const float (*weights)[kSpan],
+                      Index first, Index end, Index d, Vec (&sums)[R][V]) {
+  for (Index slot = first; slot < end; ++slot) {
+    Vec values[V];
+    UNROLL for (int v = 0; v < V; ++v) values[v] = T::load(span.values[slot] + d + v * kLanes);
+    UNROLL for (int r = 0; r < R; ++r) {
+      // Skipped, not multiplied by zero: the value may be NaN.
+      if (kRagged && (slot < queries[r].first || slot >= queries[r].end)) continue;
+      const Vec weight = splat(weights[r][slot]);
+      UNROLL for (int v = 0; v < V; ++v) sums[r][v] = fma(weight, values[v], sums[r][v]);
+    }
+  }
+}
+
+// Lanes past the head's end read the next slot, and are never used.
+template <class T, int R, int V>
+NOINLINE void mix(const Span<T>& span, const Query* queries, const float (*weights)[kSpan],
+                  const Reach& reach, Index d, float* out, Index stride) {
+  Vec sums[R][V] = {};
+  mix_slots<T, R, V, true>(span, queries, weights, reach.first, reach.common_first, d, sums);
+  mix_slots<T, R, V, false>(span, queries, weights, reach.common_first, reach.common_end, d, sums);
+  mix_slots<T, R, V, true>(span, queries, weights, reach.common_end, reach.end, d, sums);
+  UNROLL for (int i = 0; i < R * V; ++i) {
+    write(out + i / V * stride + d + i % V * kLanes, sums[i / V][i % V]);
+  }
+}
+
+INLINE Reach reach_of(const Query* queries, Index count) {
+  Reach reach = {kSpan, 0, kSpan, 0};
+  for (const Query* q = queries; q < queries + count; ++q) {
+    reach = {min(reach.first, q->first), max(reach.common_first, q->first),
+             min(reach.common_end, q->end), max(reach.end, q->end)};
+  }
+  reach.common_end = max(reach.common_end, reach.common_first);
+  return reach;
+}
+
+// Writes one partial result per query.
+template <class T>
+void attend_tile(const Attention& job, const Span<T>& span, const Query* queries, Index count,
+                 float* partials) {
+  const Index dim = padded_dim(job), stride = partial_floats(job);
+  const Reach reach = reach_of(queries, count);
+  alignas(kCacheLine) float scores[kTileRows][kSpan];
+  with_count<kTileRows>(count, [&](auto rows) {
+    score<T, rows.value>(span, queries, job.cache.head_dim, reach.first, reach.end, scores);
+  });
+  for (Index r = 0; r < count; ++r) {
+    exponentiate(queries[r], job.softcap, scores[r], partials + r * stride + dim);
+  }
+  with_count<kTileRows>(count, [&](auto rows) {
+    constexpr int R = rows.value, V = kTileVectors<R>;
+    Index d = 0;
+    for (; d + V * kLanes <= dim; d += V * kLanes) {
+      mix<T, R, V>(span, queries, scores, reach, d, partials, stride);
+    }
+    for (; d < dim; d += kLanes) mix<T, R, 1>(span, queries, scores, reach, d, partials, stride);
+  });
+}

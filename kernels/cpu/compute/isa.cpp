@@ -1,0 +1,77 @@
+// Every kernel, compiled once for each instruction set. LOCKSTEP_ISA names the set.
+//
+// All code here has internal linkage and calls nothing from the C++ library, so none of it can be
+// merged with code for another set. The table at the end is the only symbol.
+#include "compute/isa.h"
+
+#include <type_traits>
+#include <utility>
+
+#if defined(LOCKSTEP_ISA_avx512) || defined(LOCKSTEP_ISA_avx2)
+#include <immintrin.h>
+#elif !defined(LOCKSTEP_ISA_portable)
+#include <arm_neon.h>
+#endif
+
+#define INLINE inline __attribute__((always_inline))
+#define NOINLINE __attribute__((noinline))
+#define UNROLL _Pragma("GCC unroll 32")
+#define QUOTE(name) #name
+#define NAME_OF(name) QUOTE(name)
+
+namespace lockstep {
+namespace {
+
+#if defined(LOCKSTEP_ISA_avx512)
+#include "compute/simd/avx512.h"
+#elif defined(LOCKSTEP_ISA_avx2)
+#include "compute/simd/avx2.h"
+#elif defined(LOCKSTEP_ISA_portable)
+#include "compute/simd/portable.h"
+#else
+#include "compute/simd/neon.h"
+#endif
+
+// Each file builds on those before it.
+// clang-format off
+#include "compute/vector.h"
+#include "compute/quantized.h"
+#include "compute/packing.h"
+#include "compute/matmul.h"
+#include "compute/rowwise.h"
+#include "compute/kv_store.h"
+#include "compute/attention_tile.h"
+#include "compute/attention.h"
+#include "compute/probes.h"
+// clang-format on
+
+}  // namespace
+
+namespace isas {
+
+extern const Isa LOCKSTEP_ISA = {
+    .name = NAME_OF(LOCKSTEP_ISA),
+    .lanes = kLanes,
+    .panel_bytes = panel_bytes,
+    .pack_panel = pack_panel,
+    .add_weight_row = add_weight_row,
+    .quantized_row_bytes = quantized_row_bytes,
+    .quantize_row = quantize_row,
+    .multiply = multiply,
+    .normalize = normalize,
+    .softcap = softcap,
+    .partial_floats = partial_floats,
+    .attention_scratch_bytes = attention_scratch_bytes,
+    .store_token = store_token,
+    .attend = attend,
+    .attend_span = attend_span,
+    .merge_spans = merge_spans,
+    .block_maxima = block_maxima,
+    .weigh = weigh,
+    .count_greater = count_greater,
+    .read_probe = read_probe,
+    .fma_probe = fma_probe,
+};
+
+}  // namespace isas
+}  // namespace lockstep

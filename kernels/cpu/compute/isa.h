@@ -1,0 +1,122 @@
+// What the runtime and the per-instruction-set objects share.
+//
+// Only plain structs belong here. An inline function would be compiled once per instruction set,
+// and the linker could hand the AVX-512 copy to a machine that cannot run it.
+#pragma once
+
+#include <cstdint>
+
+namespace lockstep {
+
+using Index = std::int64_t;
+
+enum class Format { kF32, kBF16, kF16, kInt8, kInt4 };
+enum class Activation { kNone, kRelu, kSilu, kGelu, kGeluTanh };
+
+// These three fix the order of sums: changing one changes results in their last bits.
+constexpr Index kGroup = 32;        // values along K that share a quantization scale
+constexpr Index kSpan = 128;        // absolute positions that attention reduces in one go
+constexpr Index kVocabBlock = 128;  // logits that sampling summarises together
+
+constexpr Index kTileRows = 6;  // rows whose sums are held in registers together
+
+struct Matrix {
+  float* data;
+  Index rows, cols, stride;
+};
+
+// A checkpoint's matrix. Strides are in elements.
+struct Source {
+  const void* data;
+  Format format;
+  Index rows, cols, row_stride, col_stride;
+};
+
+// A packed matrix. A panel holds two vectors of outputs, contiguous along K. In a gated matrix
+// these are the gate and the value of the same outputs.
+struct Panels {
+  char* data;
+  const float* bias;  // null, or padded to whole panels
+  Format format;
+  Activation activation;
+  bool gated;
+  Index outputs, inputs, count, panel_bytes;
+};
+
+struct Product {
+  Panels weight;
+  const char* x;  // f32 rows, or for integer weights the rows that `quantize_row` made
+  Index x_stride_bytes;
+  Matrix out;
+};
+
+struct Norm {
+  const float* weight;  // null: the identity
+  const float* bias;
+  float eps;
+  bool centered;
+};
+
+// Laid out [page][kv head][keys, values]. Values are [slot][dim]. Keys are
+// [slot / key_tile][dim][slot % key_tile], so that one vector holds one dimension of many keys.
+struct Pages {
+  char* data;
+  Format format;
+  Index count, page_size, kv_heads, head_dim, key_tile;
+};
+
+struct Token {
+  const std::int32_t* pages;
+  Index row, position;
+  Index shared;  // leading positions that lie in the same pages as the previous token's
+};
+
+struct Attention {
+  Matrix qkv, out;
+  Pages cache;
+  Index heads, window;
+  float scale, softcap;  // a softcap of 0 is none
+  Matrix cos, sin;       // no columns: no rotation
+  bool interleaved;
+  Norm q_norm, k_norm;
+};
+
+// Which tokens keep their weight `exp((x - max) / temperature)`.
+struct Weighing {
+  float max, temperature, min_logit, min_weight;
+};
+
+// The kernels of one instruction set. None of them starts a thread, allocates or checks.
+struct Isa {
+  const char* name;
+  Index lanes;
+
+  Index (*panel_bytes)(Format, Index inputs);
+  void (*pack_panel)(const Source& weight, const Source* gate, const Panels&, Index panel);
+  void (*add_weight_row)(const Panels&, Index row, float scale, float* out);
+  Index (*quantized_row_bytes)(const Panels&);
+  void (*quantize_row)(const Panels&, const float* x, char* out);
+  void (*multiply)(const Product&, Index row, Index rows, Index panel, Index panels);
+
+  void (*normalize)(const Norm&, const float* x, float* residual, float* out, Index width);
+  void (*softcap)(float* x, Index width, float cap);
+
+  Index (*partial_floats)(const Attention&);
+  Index (*attention_scratch_bytes)(const Attention&, Index tokens);
+  void (*store_token)(const Attention&, const Token&);
+  void (*attend)(const Attention&, const Token*, Index tokens, Index kv_head, char* scratch);
+  void (*attend_span)(const Attention&, const Token&, Index kv_head, Index span, float* partials,
+                      char* scratch);
+  void (*merge_spans)(const Attention&, const Token&, Index kv_head, const float* partials,
+                      Index spans, char* scratch);
+
+  bool (*block_maxima)(const float* x, Index n, float* maxima);  // whether all of x is finite
+  void (*weigh)(const float* x, Index n, const Weighing&, const float* maxima, float* weights,
+                float* block_sums);
+  Index (*count_greater)(const float* x, Index n, float value);
+
+  float (*read_probe)(const char* data, Index bytes, Index streams);
+  double (*fma_probe)(Index rounds, float* sink);  // the operations that it did
+};
+
+}  // namespace lockstep

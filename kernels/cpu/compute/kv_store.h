@@ -1,0 +1,63 @@
+// The first half of attention: norm and rotate a token's heads, and write K and V to their page.
+#pragma once
+
+// Where a head's keys begin in a page. Its values follow them.
+template <class T>
+INLINE typename T::Element* page_keys(const Pages& cache, Index page, Index kv_head) {
+  const Index head_elements = 2 * cache.page_size * cache.head_dim;
+  return (typename T::Element*)cache.data + (page * cache.kv_heads + kv_head) * head_elements;
+}
+
+template <int kStride>
+INLINE void rotate_pairs(float* __restrict a, float* __restrict b, const float* cos,
+                         const float* sin, Index pairs) {
+  for (Index i = 0; i < pairs; ++i) {
+    const float first = a[i * kStride], second = b[i * kStride];
+    a[i * kStride] = first * cos[i] - second * sin[i];
+    b[i * kStride] = second * cos[i] + first * sin[i];
+  }
+}
+
+void prepare_head(const Attention& job, const Norm& norm, Index position, float* head) {
+  if (norm.weight) normalize(norm, head, nullptr, head, job.cache.head_dim);
+  const Index pairs = job.cos.cols;
+  if (pairs == 0) return;
+  const float* cos = job.cos.data + position * job.cos.stride;
+  const float* sin = job.sin.data + position * job.sin.stride;
+  job.interleaved ? rotate_pairs<2>(head, head + 1, cos, sin, pairs)
+                  : rotate_pairs<1>(head, head + pairs, cos, sin, pairs);
+}
+
+template <class T>
+INLINE void store_head(const float* head, Index dim, typename T::Element* to, Index stride) {
+  for (Index first = 0; first < dim; first += kLanes) {
+    typename T::Element rounded[kLanes];
+    T::store(rounded, load_up_to(head + first, dim - first));
+    if (stride == 1 && first + kLanes <= dim) {
+      __builtin_memcpy(to + first, rounded, sizeof rounded);
+      continue;
+    }
+    for (Index i = 0; i < min(kLanes, dim - first); ++i) to[(first + i) * stride] = rounded[i];
+  }
+}
+
+// Leaves the queries in place, already scaled.
+void store_token(const Attention& job, const Token& token) {
+  const Pages& cache = job.cache;
+  const Index dim = cache.head_dim, tile = cache.key_tile, slot = token.position % cache.page_size;
+  const float scale = job.scale;
+  float* head = job.qkv.data + token.row * job.qkv.stride;
+  for (Index h = 0; h < job.heads; ++h, head += dim) {
+    prepare_head(job, job.q_norm, token.position, head);
+    for (Index d = 0; d < dim; ++d) head[d] *= scale;
+  }
+  for (Index h = 0; h < cache.kv_heads; ++h, head += dim) {
+    prepare_head(job, job.k_norm, token.position, head);
+    with_float_format(cache.format, [&](auto format) {
+      using T = decltype(format);
+      auto* keys = page_keys<T>(cache, token.pages[token.position / cache.page_size], h);
+      store_head<T>(head, dim, keys + slot / tile * tile * dim + slot % tile, tile);
+      store_head<T>(head + cache.kv_heads * dim, dim, keys + (cache.page_size + slot) * dim, 1);
+    });
+  }
+}

@@ -1,0 +1,140 @@
+// Matrix products. Each output is one chain of FMAs along K, so the shape of the tile that it
+// falls in, and with it the row count and the thread count, cannot change a bit.
+#pragma once
+
+// Weights to fetch while a tile runs: `step` bytes further for each cache line that it reads.
+struct Lookahead {
+  const char* at;
+  Index step;
+};
+
+// Adds the bias, activates, gates and stores `sums`, which is [rows][panels][2].
+NOINLINE void finish_tile(const Product& job, Index row, Index rows, Index panel, Index panels,
+                          const Vec* sums) {
+  const Panels w = job.weight;
+  const Matrix out = job.out;
+  for (Index r = row; r < row + rows; ++r) {
+    float* to = out.data + r * out.stride;
+    for (Index p = panel; p < panel + panels; ++p, sums += 2) {
+      if (w.gated) {
+        const Index at = p * kLanes;
+        store_up_to(to + at, w.outputs - at, activate(w.activation, sums[0]) * sums[1]);
+        continue;
+      }
+      for (Index half = 0; half < 2; ++half) {
+        const Index at = (2 * p + half) * kLanes;
+        const Vec sum = w.bias ? sums[half] + load(w.bias + at) : sums[half];
+        store_up_to(to + at, w.outputs - at, activate(w.activation, sum));
+      }
+    }
+  }
+}
+
+template <class T, int R, int P>
+INLINE void accumulate_step(const char* w, Index panel_bytes, const float* const* x, Index k,
+                            Vec (&sums)[R][2 * P]) {
+  Vec weights[2 * P];
+  UNROLL for (int p = 0; p < P; ++p) T::load_pair(w + p * panel_bytes, weights + 2 * p);
+  UNROLL for (int r = 0; r < R; ++r) {
+    const Vec input = splat(x[r][k]);
+    UNROLL for (int v = 0; v < 2 * P; ++v) sums[r][v] = fma(input, weights[v], sums[r][v]);
+  }
+}
+
+template <class T, int R, int P>
+NOINLINE void float_tile(const Product& job, Index row, Index panel, Lookahead ahead, Vec* out) {
+  constexpr Index kStepBytes = kPanelWidth * sizeof(typename T::Element);
+  constexpr Index kSteps = 2 * kCacheLine / kStepBytes;
+  const Index inputs = job.weight.inputs, panel_bytes = job.weight.panel_bytes;
+  const char* w = job.weight.data + panel * panel_bytes;
+  const float* x[R];
+  Vec sums[R][2 * P];
+  UNROLL for (int r = 0; r < R; ++r) {
+    x[r] = (const float*)(job.x + (row + r) * job.x_stride_bytes);
+    UNROLL for (int v = 0; v < 2 * P; ++v) sums[r][v] = Vec{};
+  }
+  Index k = 0;
+  for (; k + kSteps <= inputs; k += kSteps) {
+    UNROLL for (Index i = 0; i < kSteps; ++i, w += kStepBytes) {
+      UNROLL for (Index byte = i * kStepBytes; byte < (i + 1) * kStepBytes; byte += kCacheLine) {
+        if (byte % kCacheLine != 0) continue;
+        UNROLL for (int p = 0; p < P; ++p) __builtin_prefetch(ahead.at + p * panel_bytes, 0, 2);
+        ahead.at += ahead.step;
+      }
+      accumulate_step<T, R, P>(w, panel_bytes, x, k + i, sums);
+    }
+  }
+  for (; k < inputs; ++k, w += kStepBytes) accumulate_step<T, R, P>(w, panel_bytes, x, k, sums);
+  UNROLL for (int i = 0; i < R * 2 * P; ++i) out[i] = sums[i / (2 * P)][i % (2 * P)];
+}
+
+// Exact integer sums within a group, and one chain of FMAs across the groups.
+template <class T, int R, int P>
+NOINLINE void integer_tile(const Product& job, Index row, Index panel, Lookahead ahead, Vec* out) {
+  using Group = typename T::Group;
+  constexpr Index kLines = (T::kBytes + kCacheLine - 1) / kCacheLine;
+  const Index panel_bytes = job.weight.panel_bytes, stride = job.x_stride_bytes;
+  const char *w = job.weight.data + panel * panel_bytes, *end = w + panel_bytes;
+  const Group* x[R];
+  UNROLL for (int r = 0; r < R; ++r) x[r] = (const Group*)(job.x + (row + r) * stride);
+  UNROLL for (int i = 0; i < R * 2 * P; ++i) out[i] = Vec{};
+  for (; w < end; w += T::kBytes, ahead.at += ahead.step * T::kBytes / kCacheLine) {
+    const char* line = ahead.at;
+    UNROLL for (Index i = 0; i < kLines; ++i, line += ahead.step) {
+      UNROLL for (int p = 0; p < P; ++p) __builtin_prefetch(line + p * panel_bytes, 0, 2);
+    }
+    Ints dots[R][2 * P] = {};
+    T::template dot<R, P>(w, panel_bytes, x, dots);
+    Vec scales[2 * P], zeros[2 * P];
+    UNROLL for (int p = 0; p < P; ++p) {
+      T::load_header(w + p * panel_bytes, scales + 2 * p, zeros + 2 * p);
+    }
+    UNROLL for (int r = 0; r < R; ++r) {
+      UNROLL for (int v = 0; v < 2 * P; ++v) {
+        Vec dot = to_floats(T::total(dots[r][v]));
+        if (T::kHasZero) dot = fma(-zeros[v], splat(x[r]->sum), dot);
+        out[r * 2 * P + v] = fma(dot, scales[v] * x[r]->scale, out[r * 2 * P + v]);
+      }
+      ++x[r];
+    }
+  }
+}
+
+// Runs P panels over all the rows, in tiles of nearly equal height.
+template <class T, int P>
+void multiply_panels(const Product& job, Index row, Index rows, Index panel) {
+  constexpr Index kStreamAheadBytes = 1024;
+  constexpr int kMostRows = P == 2 && kRegisters < 32 ? kTileRows / 2 : kTileRows;
+  const Index tiles = ceil_div(rows, kMostRows), panel_bytes = job.weight.panel_bytes;
+  const char* w = job.weight.data + panel * panel_bytes;
+  for (Index tile = 0; tile < tiles; ++tile) {
+    const Index height = rows / tiles + (tile < rows % tiles);
+    // A lone tile streams. Several share the fetching of the next panels, which hides all of it.
+    const Lookahead ahead = {
+        w + (tiles == 1 ? kStreamAheadBytes : P * panel_bytes + tile * panel_bytes / tiles),
+        ceil_div(kCacheLine, tiles)};
+    Vec sums[kMostRows * 2 * P];
+    with_count<kMostRows>(height, [&](auto r) {
+      if constexpr (std::is_same_v<T, Int8> || std::is_same_v<T, Int4>) {
+        integer_tile<T, r.value, P>(job, row, panel, ahead, sums);
+      } else {
+        float_tile<T, r.value, P>(job, row, panel, ahead, sums);
+      }
+    });
+    finish_tile(job, row, height, panel, P, sums);
+    row += height;
+  }
+}
+
+void multiply(const Product& job, Index row, Index rows, Index panel, Index panels) {
+  const auto run = [&](auto format) {
+    using T = decltype(format);
+    const Index end = panel + panels;
+    if (kRegisters == 32 || rows <= kTileRows / 2) {
+      for (; panel + 2 <= end; panel += 2) multiply_panels<T, 2>(job, row, rows, panel);
+    }
+    for (; panel < end; ++panel) multiply_panels<T, 1>(job, row, rows, panel);
+  };
+  const Format format = job.weight.format;
+  is_integer(format) ? with_integer_format(format, run) : with_float_format(format, run);
+}

@@ -1,0 +1,91 @@
+// From a checkpoint's matrix to panels, and from panels back to one row.
+#pragma once
+
+Index panel_bytes(Format format, Index inputs) {
+  if (!is_integer(format)) return inputs * kPanelWidth * (format == Format::kF32 ? 4 : 2);
+  return ceil_div(inputs, kGroup) * (format == Format::kInt8 ? Int8::kBytes : Int4::kBytes);
+}
+
+// Copies steps [first, first + count) of a panel to out[step][slot(column)]. Columns past the
+// matrix's end are left as they are.
+template <class Element, class Slot>
+INLINE void transpose(const Source& weight, const Source* gate, Index panel, Index first,
+                      Index count, Slot slot, Element* out) {
+  for (Index column = 0; column < kPanelWidth; ++column) {
+    const Source& source = gate && column < kLanes ? *gate : weight;
+    const Index row = gate ? panel * kLanes + column % kLanes : panel * kPanelWidth + column;
+    if (row >= source.rows) continue;
+    const Index stride = source.col_stride;
+    const char* from = (const char*)source.data;
+    from += (row * source.row_stride + first * stride) * Index(sizeof(Element));
+    Element* to = out + slot(column);
+    _Pragma("GCC unroll 8") for (Index k = 0; k < count; ++k) {
+      to[k * kPanelWidth] = read<Element>(from + k * stride * Index(sizeof(Element)));
+    }
+  }
+}
+
+template <class From>
+void pack_panel_from(const Source& weight, const Source* gate, const Panels& w, Index panel) {
+  using Element = typename From::Element;
+  char* out = w.data + panel * w.panel_bytes;
+  for (Index first = 0; first < w.inputs; first += kGroup) {
+    const Index count = min(kGroup, w.inputs - first);
+    if (!is_integer(w.format)) {
+      const auto slot = [](Index column) { return From::pair_slot(column); };
+      transpose(weight, gate, panel, first, count, slot, (Element*)out + first * kPanelWidth);
+      continue;
+    }
+    Element raw[kGroup * kPanelWidth] = {};
+    transpose(weight, gate, panel, first, count, [](Index column) { return column; }, raw);
+    FloatGroup values;
+    for (Index i = 0; i < 2 * kGroup; ++i) values[i / 2][i % 2] = From::load(raw + i * kLanes);
+    with_integer_format(w.format, [&](auto format) {
+      format.quantize(values, out + first / kGroup * format.kBytes);
+    });
+  }
+}
+
+// The panel must be zeroed beforehand.
+void pack_panel(const Source& weight, const Source* gate, const Panels& w, Index panel) {
+  with_float_format(weight.format, [&](auto format) {
+    pack_panel_from<decltype(format)>(weight, gate, w, panel);
+  });
+}
+
+template <class T>
+void add_float_row(const char* panel, Index column, Index inputs, float scale, float* out) {
+  const auto* from = (const typename T::Element*)panel + T::pair_slot(column);
+  for (Index first = 0; first < inputs; first += kLanes) {
+    const Index n = min(kLanes, inputs - first);
+    typename T::Element raw[kLanes] = {};
+    for (Index i = 0; i < n; ++i) raw[i] = from[(first + i) * kPanelWidth];
+    store_up_to(out + first, n, load_up_to(out + first, n) + T::load(raw) * scale);
+  }
+}
+
+template <class T>
+void add_integer_row(const char* group, Index column, Index inputs, float scale, float* out) {
+  for (Index first = 0; first < inputs; first += kGroup, group += T::kBytes) {
+    Vec scales[2], zeros[2];
+    T::load_header(group, scales, zeros);
+    const float step = scales[column / kLanes][column % kLanes];
+    const float zero = zeros[column / kLanes][column % kLanes];
+    for (Index k = 0; k < min(kGroup, inputs - first); ++k) {
+      out[first + k] += step * (float(T::stored(group, column, k)) - zero) * scale;
+    }
+  }
+}
+
+void add_weight_row(const Panels& w, Index row, float scale, float* out) {
+  const char* panel = w.data + row / kPanelWidth * w.panel_bytes;
+  const Index column = row % kPanelWidth;
+  if (is_integer(w.format)) {
+    return with_integer_format(w.format, [&](auto format) {
+      add_integer_row<decltype(format)>(panel, column, w.inputs, scale, out);
+    });
+  }
+  with_float_format(w.format, [&](auto format) {
+    add_float_row<decltype(format)>(panel, column, w.inputs, scale, out);
+  });
+}

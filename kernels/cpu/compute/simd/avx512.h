@@ -1,0 +1,34 @@
+// AVX-512 with VNNI. vector.h says what each name must do.
+#pragma once
+
+constexpr Index kLanes = 16;
+constexpr int kRegisters = 32;
+using Vec = float __attribute__((vector_size(64)));
+using Ints = std::int32_t __attribute__((vector_size(64)));
+
+INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
+
+INLINE Vec load_f16(const void* p) {
+  return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i*)p));
+}
+
+INLINE void store_f16(void* p, Vec v) {
+  _mm256_storeu_si256((__m256i*)p, _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+}
+
+INLINE Ints load_u16(const void* p) {
+  return (Ints)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i*)p));
+}
+
+// VNNI multiplies unsigned by signed bytes, so weights are stored with 128 added.
+using Int8Operand = std::int8_t;
+constexpr int kInt8Zero = 128;
+
+INLINE Ints load_int8(const void* p) { return (Ints)_mm512_loadu_si512(p); }
+
+INLINE Ints dot_int8(Ints sum, Ints w, Ints x) {
+  return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)w, (__m512i)x);
+}
+
+INLINE Ints dot_int4(Ints sum, Ints w, Ints x) { return dot_int8(sum, w, x); }
+INLINE Ints total_int4(Ints sum) { return sum; }

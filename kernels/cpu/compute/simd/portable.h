@@ -1,0 +1,55 @@
+// Any little-endian CPU, through the compiler's generic vectors. vector.h says what each name
+// must do.
+#pragma once
+
+constexpr Index kLanes = 4;
+constexpr int kRegisters = 16;
+using Vec = float __attribute__((vector_size(16)));
+using Ints = std::int32_t __attribute__((vector_size(16)));
+
+// Two roundings, since a fused one is a library call on the machines that need this file.
+INLINE Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
+
+INLINE Ints load_u16(const void* p) {
+  std::uint16_t h[kLanes];
+  __builtin_memcpy(h, p, sizeof h);
+  return Ints{h[0], h[1], h[2], h[3]};
+}
+
+INLINE Vec load_f16(const void* p) {
+  const Ints half = load_u16(p), size = half & 0x7fff;
+  const Ints normal = (size << 13) + (112 << 23);
+  const Ints subnormal = (Ints)(__builtin_convertvector(size, Vec) * 0x1p-24f);
+  const Ints bits = size < 0x400 ? subnormal : size >= 0x7c00 ? normal | 0x7f800000 : normal;
+  return half > 0x7fff ? -(Vec)bits : (Vec)bits;
+}
+
+INLINE void store_f16(void* p, Vec v) {
+  const Ints size = (Ints)v & 0x7fffffff;
+  const Ints normal = (size - (112 << 23) + 0xfff + ((size >> 13) & 1)) >> 13;
+  const Ints subnormal = (Ints)((Vec)size + 0.5f) - 0x3f000000;
+  const Ints bits = size > 0x7f800000 ? 0x7e00 : size < (113 << 23) ? subnormal : normal;
+  const Ints half = bits | (((Ints)v >> 16) & 0x8000);
+  for (int i = 0; i < kLanes; ++i) __builtin_memcpy((char*)p + 2 * i, (const char*)&half + 4 * i, 2);
+}
+
+using Int8Operand = std::int8_t;
+constexpr int kInt8Zero = 0;
+
+INLINE Ints load_int8(const void* p) {
+  Ints v;
+  __builtin_memcpy(&v, p, sizeof v);
+  return v;
+}
+
+INLINE Ints dot_int8(Ints sum, Ints w, Ints x) {
+  using Shorts = std::int16_t __attribute__((vector_size(16)));
+  const auto even = [](Ints v) { return (Shorts)v << 8 >> 8; };
+  const auto odd = [](Ints v) { return (Shorts)v >> 8; };
+  // Two products of at most 127 * 127 fit in 16 bits.
+  const Ints pairs = (Ints)(even(w) * even(x) + odd(w) * odd(x));
+  return sum + (pairs << 16 >> 16) + (pairs >> 16);
+}
+
+INLINE Ints dot_int4(Ints sum, Ints w, Ints x) { return dot_int8(sum, w, x); }
+INLINE Ints total_int4(Ints sum) { return sum; }

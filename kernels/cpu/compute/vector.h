@@ -1,0 +1,205 @@
+// Vector loads, stores and maths, over the few things that each file in simd/ defines:
+//
+//   Vec, Ints              kLanes floats or 32-bit integers, with the usual operators
+//   fma                    a * b + c
+//   load_f16, store_f16    conversion, to nearest; stored values are within f16's range or NaN
+//   load_u16               zero extension
+//   load_int8, dot_int8    each lane adds the products of its 4 / sizeof(Int8Operand) weights,
+//                          stored with kInt8Zero added, and as many activations
+//   dot_int4, total_int4   the same over one group, for four weights from 0 to 15 to a lane
+#pragma once
+
+using Bits = std::uint32_t __attribute__((vector_size(sizeof(Vec))));
+
+constexpr float kInfinity = __builtin_inff();
+constexpr Index kCacheLine = 64;
+
+INLINE Index min(Index a, Index b) { return a < b ? a : b; }
+INLINE Index max(Index a, Index b) { return a > b ? a : b; }
+INLINE Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+INLINE Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
+
+template <class T>
+INLINE T read(const void* p) {
+  T value;
+  __builtin_memcpy(&value, p, sizeof value);
+  return value;
+}
+
+template <class T>
+INLINE void write(void* p, T value) {
+  __builtin_memcpy(p, &value, sizeof value);
+}
+
+INLINE Vec splat(float x) { return x - Vec{}; }
+INLINE Vec load(const float* p) { return read<Vec>(p); }
+
+// The first n floats, if there are fewer than a vector. Tails so take the same path as the rest.
+INLINE Vec load_up_to(const float* p, Index n, float fill = 0) {
+  if (n >= kLanes) return load(p);
+  Vec v = splat(fill);
+  __builtin_memcpy(&v, p, max(n, 0) * sizeof(float));
+  return v;
+}
+
+INLINE void store_up_to(float* p, Index n, Vec v) {
+  if (n >= kLanes) return write(p, v);
+  const Vec tail = v;
+  __builtin_memcpy(p, &tail, max(n, 0) * sizeof(float));
+}
+
+INLINE Ints lane_numbers() {
+  static constexpr std::int32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return read<Ints>(kNumbers);
+}
+
+// A NaN in `b` comes through, and one in `a` does not.
+template <class V>
+INLINE V larger(V a, V b) {
+  return a > b ? a : b;
+}
+
+INLINE Vec smaller(Vec a, Vec b) { return a < b ? a : b; }
+INLINE Vec clamp(Vec x, float low, float high) {
+  return smaller(splat(high), larger(splat(low), x));
+}
+INLINE Vec magnitude(Vec x) { return (Vec)((Ints)x & 0x7fffffff); }
+INLINE Vec to_floats(Ints x) { return __builtin_convertvector(x, Vec); }
+
+// Adding this leaves a small float's nearest integer in the low bits.
+constexpr float kRounder = 0x1.8p23f;
+INLINE Vec nearest(Vec x) { return (x + kRounder) - kRounder; }
+INLINE Ints nearest_ints(Vec x) { return (Ints)((Bits)(x + kRounder) - (Bits)splat(kRounder)); }
+
+template <int kDistance, class V, int... kLane>
+INLINE V swap_lanes(V v, std::integer_sequence<int, kLane...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(v, v, (kLane ^ kDistance)...);
+#else
+  return __builtin_shuffle(v, Ints{(kLane ^ kDistance)...});
+#endif
+}
+
+// Combines the lanes in a fixed tree.
+template <int kDistance = kLanes / 2, class V, class Combine>
+INLINE auto fold(V v, Combine combine) {
+  v = combine(v, swap_lanes<kDistance>(v, std::make_integer_sequence<int, kLanes>()));
+  if constexpr (kDistance == 1) {
+    return +v[0];
+  } else {
+    return fold<kDistance / 2>(v, combine);
+  }
+}
+
+template <class V>
+INLINE auto lane_sum(V v) {
+  return fold(v, [](V a, V b) { return a + b; });
+}
+
+template <class V>
+INLINE auto lane_max(V v) {
+  return fold(v, [](V a, V b) { return larger(a, b); });
+}
+
+// For x up to 88, within 2 ulp. Exactly 1 at 0, and 0 below -87.
+INLINE Vec exp(Vec x) {
+  const Vec shifted = fma(x, splat(1.44269504f), splat(kRounder + 127));
+  const Vec n = shifted - (kRounder + 127);
+  const Vec r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), x));
+  Vec p = fma(r, splat(1.38146e-3f), splat(8.36871e-3f));
+  p = fma(p, r, splat(4.166839e-2f));
+  p = fma(p, r, splat(0.16666521f));
+  p = fma(p, r, splat(0.49999994f));
+  p = fma(p, r, splat(1.0f));
+  p = fma(p, r, splat(1.0f));
+  return x < -87.0f ? Vec{} : p * (Vec)((Bits)shifted << 23);
+}
+
+// x * sigmoid(y)
+INLINE Vec times_sigmoid(Vec x, Vec y) { return x / (1.0f + exp(smaller(splat(80), -y))); }
+
+INLINE Vec tanh(Vec x) {
+  // Near 0 the exponential form cancels, and a large softcap would magnify that.
+  const Vec s = x * x;
+  const Vec series = fma(fma(fma(s, splat(-17 / 315.0f), splat(2 / 15.0f)), s, splat(-1 / 3.0f)),
+                         s * x, x);
+  return s < 0.04f ? series : times_sigmoid(splat(2), x + x) - 1.0f;
+}
+
+// By formula 7.1.26 of Abramowitz and Stegun for erfc, which is within 1.5e-7.
+INLINE Vec gelu(Vec x) {
+  const Vec z = magnitude(x) * 0.70710678f;
+  const Vec t = 1.0f / fma(z, splat(0.3275911f), splat(1));
+  Vec p = fma(t, splat(1.061405429f), splat(-1.453152027f));
+  p = fma(p, t, splat(1.421413741f));
+  p = fma(p, t, splat(-0.284496736f));
+  p = fma(p, t, splat(0.254829592f));
+  const Vec tail = 0.5f * p * t * exp(-z * z);
+  return x * (x < 0.0f ? tail : 1.0f - tail);
+}
+
+INLINE Vec activate(Activation activation, Vec x) {
+  switch (activation) {
+    case Activation::kNone: break;
+    case Activation::kRelu: return larger(Vec{}, x);
+    case Activation::kSilu: return times_sigmoid(x, x);
+    case Activation::kGelu: return gelu(x);
+    case Activation::kGeluTanh:
+      return times_sigmoid(x, x * fma(x * x, splat(0.0713548163f), splat(1.59576912f)));
+  }
+  return x;
+}
+
+// The float formats. `load_pair` reads one step of a panel, whose columns lie at `pair_slot`.
+
+struct F32 {
+  using Element = std::uint32_t;
+  static INLINE Vec load(const void* p) { return read<Vec>(p); }
+  static INLINE void store(void* p, Vec v) { write(p, v); }
+  static INLINE Index pair_slot(Index column) { return column; }
+  static INLINE void load_pair(const char* p, Vec* w) {
+    w[0] = load(p), w[1] = load(p + sizeof(Vec));
+  }
+};
+
+struct F16 {
+  using Element = std::uint16_t;
+  static INLINE Vec load(const void* p) { return load_f16(p); }
+  static INLINE void store(void* p, Vec v) { store_f16(p, clamp(v, -65504, 65504)); }
+  static INLINE Index pair_slot(Index column) { return column; }
+  static INLINE void load_pair(const char* p, Vec* w) {
+    w[0] = load(p), w[1] = load(p + sizeof(Vec) / 2);
+  }
+};
+
+struct BF16 {
+  using Element = std::uint16_t;
+  static INLINE Vec load(const void* p) { return (Vec)((Bits)load_u16(p) << 16); }
+  static INLINE void store(void* p, Vec v) {
+    using Halves = std::uint16_t __attribute__((vector_size(sizeof(Vec) / 2)));
+    const Bits rounded = (Bits)v + 0x7fff + (((Bits)v >> 16) & 1);
+    write(p, __builtin_convertvector(v == v ? rounded >> 16 : Bits{} + 0x7fc0, Halves));
+  }
+  // The two vectors are interleaved, so that a shift and a mask widen them.
+  static INLINE Index pair_slot(Index column) { return column % kLanes * 2 + column / kLanes; }
+  static INLINE void load_pair(const char* p, Vec* w) {
+    const Bits both = read<Bits>(p);
+    w[0] = (Vec)(both << 16), w[1] = (Vec)(both & 0xffff0000);
+  }
+};
+
+template <class Body>
+INLINE void with_float_format(Format format, Body body) {
+  if (format == Format::kF32) return body(F32());
+  if (format == Format::kF16) return body(F16());
+  body(BF16());
+}
+
+// Calls `body` with a count from 1 to kMost as a compile-time constant.
+template <int kMost, class Body>
+INLINE void with_count(Index count, Body body) {
+  if constexpr (kMost > 1) {
+    if (count < kMost) return with_count<kMost - 1>(count, body);
+  }
+  body(std::integral_constant<int, kMost>());
+}

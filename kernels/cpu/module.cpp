@@ -1,0 +1,299 @@
+// The Python module `_native`: NumPy arrays in, checked views out, and the GIL released.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "runtime/check.h"
+#include "runtime/program.h"
+#include "runtime/sampling.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace lockstep {
+namespace {
+
+using Unlocked = nb::gil_scoped_release;
+using WithoutGil = nb::call_guard<Unlocked>;
+
+template <class T, int kAxes = 1>
+using Dense = nb::ndarray<const T, nb::ndim<kAxes>, nb::c_contig, nb::device::cpu>;
+using Strided = nb::ndarray<nb::ro, nb::ndim<2>, nb::device::cpu>;
+using Bytes = nb::ndarray<std::uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+
+template <class Array>
+auto span_of(const Array& dense) {
+  return std::span(dense.data(), dense.size());
+}
+
+// Never converted: a kernel must write to the caller's memory, not to a copy.
+Matrix matrix_of(nb::handle object, const char* name) {
+  nb::ndarray<float, nb::ndim<2>, nb::device::cpu> array;
+  require(nb::try_cast(object, array, false), name, " must be a writable f32 matrix on the host");
+  const Matrix m = {array.data(), Index(array.shape(0)), Index(array.shape(1)), array.stride(0)};
+  if (m.rows == 0 || m.cols == 0) return {m.data, m.rows, m.cols, 0};
+  require((m.cols == 1 || array.stride(1) == 1) && (m.rows == 1 || m.stride >= m.cols), name,
+          " must have contiguous rows that do not overlap");
+  return m;
+}
+
+Source source_of(const Strided& array, Format format) {
+  require(format <= Format::kF16 && array.itemsize() == (format == Format::kF32 ? 4 : 2),
+          "a weight must be f32, bf16 or f16");
+  return {array.data(),          format,          Index(array.shape(0)),
+          Index(array.shape(1)), array.stride(0), array.stride(1)};
+}
+
+// A norm and the arrays that it points into.
+struct OwnedNorm {
+  Dense<float> weight;
+  std::optional<Dense<float>> bias;
+  float eps;
+  bool centered;
+};
+
+// A program and the Python objects that it points into.
+struct Recording {
+  Program program;
+  std::vector<nb::object> kept;
+
+  template <class T>
+  T& keep(T& bound) {
+    kept.push_back(nb::find(bound));
+    return bound;
+  }
+
+  Matrix matrix(nb::handle array, const char* name) {
+    kept.push_back(nb::borrow(array));
+    return matrix_of(array, name);
+  }
+
+  NormArgs norm(const OwnedNorm* norm) {
+    if (!norm) return {};
+    keep(*norm);
+    return {span_of(norm->weight), norm->bias ? span_of(*norm->bias) : Floats(),
+            norm->eps, norm->centered};
+  }
+
+  Rows rows(const Step& step, bool logits) { return {&keep(step), logits}; }
+};
+
+struct OwnedExchange {
+  OwnedExchange(Bytes bytes, Index rank, Index size)
+      : memory(bytes), link({(char*)bytes.data(), bytes.size()}, rank, size) {}
+
+  Bytes memory;
+  Exchange link;
+};
+
+template <class T>
+nb::object to_numpy(std::vector<T>& values, std::initializer_list<std::size_t> shape) {
+  values.reserve(1);  // an empty array still needs an address
+  return nb::ndarray<nb::numpy, T>(values.data(), shape).cast();  // a copy, for want of an owner
+}
+
+using EditArrays =
+    std::tuple<Dense<std::int32_t>, Dense<std::int32_t>, Dense<float>, Dense<float>, Dense<float>>;
+using MaskArrays = std::tuple<Dense<std::int32_t>, Dense<std::int32_t, 2>>;
+
+nb::tuple sample_arrays(Device& device, nb::handle logits, Dense<float> temperature,
+                        Dense<std::int32_t> top_k, Dense<float> top_p, Dense<float> min_p,
+                        Dense<double> uniform, Dense<std::int32_t> forced_ids,
+                        Dense<std::int32_t> num_logprobs, std::optional<EditArrays> edits,
+                        std::optional<MaskArrays> masks) {
+  SamplingInputs inputs = {span_of(temperature),  span_of(top_p), span_of(min_p),
+                           span_of(uniform),      span_of(top_k), span_of(forced_ids),
+                           span_of(num_logprobs), {},             {}};
+  if (edits) {
+    inputs.edits = std::apply([](auto&... array) { return LogitEdits{span_of(array)...}; }, *edits);
+  }
+  if (masks) {
+    const auto& [index, bits] = *masks;
+    inputs.masks = {span_of(index), span_of(bits), Index(bits.shape(1))};
+  }
+  const Matrix matrix = matrix_of(logits, "logits");
+  Samples out = (Unlocked(), sample(device, matrix, inputs));
+  const std::size_t rows = temperature.size(), width = out.top_width;
+  return nb::make_tuple(to_numpy(out.token_ids, {rows}), to_numpy(out.status, {rows}),
+                        to_numpy(out.logprobs, {rows}), to_numpy(out.ranks, {rows}),
+                        to_numpy(out.top_ids, {rows, width}),
+                        to_numpy(out.top_logprobs, {rows, width}));
+}
+
+void bind_device(nb::module_& m) {
+  m.def("supported_isas", [] {
+    std::vector<std::string> names;
+    for (const Isa* isa : supported_isas()) names.push_back(isa->name);
+    return names;
+  });
+  nb::class_<Device>(m, "Device")
+      .def("__init__",
+           [](Device* self, Index threads, const std::string& name) {
+             for (const Isa* isa : supported_isas()) {
+               if (name == isa->name) return void(new (self) Device(threads, *isa));
+             }
+             refuse("this CPU cannot run ", name);
+           })
+      .def("sample", sample_arrays, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+           nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none())
+      .def("measure_read_bytes_per_s", measure_read_bytes_per_s, WithoutGil())
+      .def("measure_fma_flops_per_s", measure_fma_flops_per_s, WithoutGil());
+}
+
+void bind_data(nb::module_& m) {
+  nb::enum_<Format>(m, "Format")
+      .value("float32", Format::kF32)
+      .value("bfloat16", Format::kBF16)
+      .value("float16", Format::kF16)
+      .value("int8", Format::kInt8)
+      .value("int4", Format::kInt4);
+  nb::enum_<Activation>(m, "Activation")
+      .value("none", Activation::kNone)
+      .value("relu", Activation::kRelu)
+      .value("silu", Activation::kSilu)
+      .value("gelu", Activation::kGelu)
+      .value("gelu_tanh", Activation::kGeluTanh);
+  nb::class_<Step>(m, "Step")
+      .def("__init__",
+           [](Step* self, std::shared_ptr<Device> device, Index tokens, Index seqs,
+              Index logit_rows, Index page_size) {
+             new (self) Step(std::move(device), {tokens, seqs, logit_rows, page_size});
+           })
+      .def("load", [](Step& self, Dense<std::int32_t> token_ids, Dense<std::int32_t> seq_starts,
+                      Dense<std::int32_t> seq_lens, Dense<std::int32_t, 2> table,
+                      Dense<std::int32_t> logit_rows) {
+        const Unlocked unlocked;
+        self.load({span_of(token_ids), span_of(seq_starts), span_of(seq_lens), span_of(table),
+                   span_of(logit_rows), Index(table.shape(1))});
+      });
+  nb::class_<Weight>(m, "Weight")
+      .def(
+          "__init__",
+          [](Weight* self, Device& device, Strided weight, std::optional<Strided> gate,
+             std::optional<Dense<float>> bias, Format format, Activation activation,
+             std::optional<Format> quantization) {
+            require(!quantization || *quantization > Format::kF16, "that is not a quantization");
+            const Unlocked unlocked;
+            new (self) Weight(device, source_of(weight, format),
+                              gate ? std::optional(source_of(*gate, format)) : std::nullopt,
+                              bias ? span_of(*bias) : Floats(), activation, quantization);
+          },
+          nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg(), nb::arg(),
+          nb::arg().none())
+      .def_prop_ro("nbytes", &Weight::nbytes);
+  nb::class_<KVCache>(m, "KVCache")
+      .def(nb::init<const Device&, Index, Index, Index, Index, Format>())
+      .def_prop_ro("nbytes", &KVCache::nbytes);
+  nb::class_<OwnedNorm>(m, "Norm")
+      .def(nb::init<Dense<float>, std::optional<Dense<float>>, float, bool>(), nb::arg(),
+           nb::arg().none(), nb::arg(), nb::arg());
+}
+
+void bind_exchange(nb::module_& m) {
+  nb::exception<ExchangeClosed>(m, "ExchangeClosedError", PyExc_ConnectionError);
+  nb::class_<OwnedExchange>(m, "Exchange")
+      .def(nb::init<Bytes, Index, Index>(), nb::arg().noconvert(), nb::arg(), nb::arg())
+      .def_static("bytes_for", Exchange::bytes_for)
+      .def("all_gather",
+           [](OwnedExchange& self, nb::handle buffer, const std::vector<Index>& bounds) {
+             const Matrix matrix = matrix_of(buffer, "buffer");
+             const Unlocked unlocked;
+             self.link.all_gather(matrix, bounds);
+           })
+      .def("all_reduce",
+           [](OwnedExchange& self, nb::handle buffer) {
+             const Matrix matrix = matrix_of(buffer, "buffer");
+             const Unlocked unlocked;
+             self.link.all_reduce(matrix);
+           })
+      .def("broadcast",
+           [](OwnedExchange& self, nb::bytes message, Index source) {
+             std::string text(message.c_str(), message.size());
+             text = (Unlocked(), self.link.broadcast(std::move(text), source));
+             return nb::bytes(text.data(), text.size());
+           })
+      .def("close", [](OwnedExchange& self) { self.link.close(); });
+}
+
+void bind_program(nb::module_& m) {
+  using Array = nb::handle;
+  nb::class_<Recording>(m, "Program")
+      .def("__init__",
+           [](Recording* self, std::shared_ptr<Device> device) {
+             new (self) Recording{Program(std::move(device)), {}};
+           })
+      .def("run", [](Recording& r) { r.program.run(); }, WithoutGil())
+      .def("embed_tokens",
+           [](Recording& r, Step& step, Weight& table, Array out, Index first_id, float scale) {
+             r.program.embed_tokens(r.keep(step), r.keep(table), r.matrix(out, "out"), first_id,
+                                    scale);
+           })
+      .def("add_positions",
+           [](Recording& r, Step& step, Weight& table, Array out, Index offset) {
+             r.program.add_positions(r.keep(step), r.keep(table), r.matrix(out, "out"), offset);
+           })
+      .def(
+          "norm",
+          [](Recording& r, Step& step, bool logits, Array x, OwnedNorm* norm, Array out,
+             Array residual) {
+            std::optional<Matrix> sum;
+            if (!residual.is_none()) sum = r.matrix(residual, "residual");
+            r.program.norm(r.rows(step, logits), r.matrix(x, "x"), r.norm(norm),
+                           r.matrix(out, "out"), sum);
+          },
+          nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg().none())
+      .def("linear",
+           [](Recording& r, Step& step, bool logits, Array x, Weight& weight, Array out) {
+             r.program.linear(r.rows(step, logits), r.matrix(x, "x"), r.keep(weight),
+                              r.matrix(out, "out"));
+           })
+      .def(
+          "attend",
+          [](Recording& r, Step& step, Array qkv, KVCache& cache, Array out, Index heads,
+             Index kv_heads, Index head_dim, Index window, float scale, float softcap, Array cos,
+             Array sin, bool interleaved, OwnedNorm* q_norm, OwnedNorm* k_norm) {
+            const AttentionArgs args = {
+                heads, kv_heads, head_dim, window, scale, softcap, r.matrix(cos, "cos"),
+                r.matrix(sin, "sin"), interleaved, r.norm(q_norm), r.norm(k_norm)};
+            r.program.attend(r.keep(step), r.matrix(qkv, "qkv"), args, r.keep(cache),
+                             r.matrix(out, "out"));
+          },
+          "step"_a, "qkv"_a, "cache"_a, "out"_a, "heads"_a, "kv_heads"_a, "head_dim"_a, "window"_a,
+          "scale"_a, "softcap"_a, "cos"_a, "sin"_a, "interleaved"_a, "q_norm"_a.none(),
+          "k_norm"_a.none())
+      .def("select_logit_rows",
+           [](Recording& r, Step& step, Array x, Array out) {
+             r.program.select_logit_rows(r.keep(step), r.matrix(x, "x"), r.matrix(out, "out"));
+           })
+      .def("softcap",
+           [](Recording& r, Step& step, bool logits, Array x, float cap) {
+             r.program.softcap(r.rows(step, logits), r.matrix(x, "x"), cap);
+           })
+      .def("all_gather",
+           [](Recording& r, Step& step, bool logits, OwnedExchange& exchange, Array buffer,
+              std::vector<Index> bounds) {
+             r.program.all_gather(r.rows(step, logits), r.keep(exchange).link,
+                                  r.matrix(buffer, "buffer"), std::move(bounds));
+           })
+      .def("all_reduce",
+           [](Recording& r, Step& step, bool logits, OwnedExchange& exchange, Array buffer) {
+             r.program.all_reduce(r.rows(step, logits), r.keep(exchange).link,
+                                  r.matrix(buffer, "buffer"));
+           });
+}
+
+}  // namespace
+}  // namespace lockstep
+
+NB_MODULE(_native, m) {
+  // A daemon thread may still hold objects when the interpreter exits.
+  nb::set_leak_warnings(false);
+  lockstep::bind_device(m);
+  lockstep::bind_data(m);
+  lockstep::bind_exchange(m);
+  lockstep::bind_program(m);
+}

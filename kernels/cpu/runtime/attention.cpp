@@ -1,0 +1,111 @@
+#include "runtime/attention.h"
+
+#include <algorithm>
+
+#include "runtime/check.h"
+
+namespace lockstep {
+namespace {
+
+using Tokens = std::span<const Token>;
+
+// Past this, a bundle's running results crowd its keys and values out of the cache.
+constexpr Index kMaxBundleTokens = 32;
+constexpr Index kTasksPerThread = 3;
+
+void store_tokens(Device& device, const Attention& job, Tokens tokens) {
+  constexpr Index kTaskTokens = 16;
+  const Index count = std::ssize(tokens);
+  device.pool.run(ceil_div(count, kTaskTokens), [&](Index task, Index) {
+    for (Index t = task * kTaskTokens; t < std::min(count, (task + 1) * kTaskTokens); ++t) {
+      device.isa.store_token(job, tokens[t]);
+    }
+  });
+}
+
+// Cuts the tokens where they share no span, and into even parts of at most `limit`.
+std::vector<Tokens> make_bundles(Tokens tokens, Index limit) {
+  std::vector<Tokens> bundles;
+  while (!tokens.empty()) {
+    Index family = 1;
+    while (family < std::ssize(tokens) && tokens[family].shared >= kSpan) ++family;
+    for (Index parts = ceil_div(family, limit); parts > 0; --parts) {
+      const Index size = ceil_div(family, parts);
+      bundles.push_back(tokens.first(size));
+      tokens = tokens.subspan(size), family -= size;
+    }
+  }
+  return bundles;
+}
+
+void attend_by_bundle(Device& device, const Attention& job, Tokens tokens) {
+  const Index heads = job.cache.kv_heads;
+  const Index wanted = ceil_div(kTasksPerThread * device.pool.size(), heads);
+  const Index limit = std::min(kMaxBundleTokens, ceil_div(std::ssize(tokens), wanted));
+  const std::vector<Tokens> bundles = make_bundles(tokens, limit);
+  const auto scratch = device.thread_scratch(device.isa.attention_scratch_bytes(job, limit));
+  device.pool.run(std::ssize(bundles) * heads, [&](Index task, Index thread) {
+    const Tokens bundle = bundles[task % bundles.size()];
+    const Index head = task / std::ssize(bundles);
+    device.isa.attend(job, bundle.data(), std::ssize(bundle), head, scratch[thread]);
+  });
+}
+
+// One task for each token, KV head and span, and then the merges.
+void attend_by_span(Device& device, const Attention& job, Tokens tokens) {
+  struct Stream {
+    const Token* token;
+    Index head, first_span, spans, first_task;
+  };
+  std::vector<Stream> streams;
+  Index tasks = 0;
+  for (const Token& token : tokens) {
+    const Index first = std::max<Index>(token.position + 1 - job.window, 0) / kSpan;
+    const Index spans = token.position / kSpan + 1 - first;
+    for (Index head = 0; head < job.cache.kv_heads; ++head, tasks += spans) {
+      streams.push_back({&token, head, first, spans, tasks});
+    }
+  }
+  const Isa& isa = device.isa;
+  const Index stride = job.heads / job.cache.kv_heads * isa.partial_floats(job);
+  float* partials = (float*)device.shared.reserve(tasks * stride * sizeof(float));
+  const auto scratch = device.thread_scratch(isa.attention_scratch_bytes(job, 1));
+  device.pool.run(tasks, [&](Index task, Index thread) {
+    const Stream& s = *(std::ranges::upper_bound(streams, task, {}, &Stream::first_task) - 1);
+    const Index span = s.first_span + task - s.first_task;
+    isa.attend_span(job, *s.token, s.head, span, partials + task * stride, scratch[thread]);
+  });
+  for (const Stream& s : streams) {
+    isa.merge_spans(job, *s.token, s.head, partials + s.first_task * stride, s.spans, scratch[0]);
+  }
+}
+
+}  // namespace
+
+KVCache::KVCache(const Device& device, Index count, Index page_size, Index kv_heads, Index head_dim,
+                 Format format)
+    : isa_(device.isa) {
+  require(format <= Format::kF16, "a KV cache must be f32, bf16 or f16");
+  require_within("num_pages", count, 0, INT32_MAX);
+  require_within("page_size", page_size, 1, 1 << 20);
+  require_within("kv_heads", kv_heads, 1, 1 << 12);
+  require_within("head_dim", head_dim, 1, 1 << 12);
+  const Index page_bytes = 2 * page_size * kv_heads * head_dim * (format == Format::kF32 ? 4 : 2);
+  require(count <= (Index(1) << 46) / page_bytes, "a layer's KV cache must be at most 64 TiB");
+  memory_ = Mapping(count * page_bytes, Mapping::kSparse);
+  const Index key_tile = page_size % isa_.lanes == 0 ? isa_.lanes : 1;
+  pages_ = {memory_.data(), format, count, page_size, kv_heads, head_dim, key_tile};
+}
+
+void run_attention(Device& device, const Attention& job, Tokens tokens) {
+  if (tokens.empty()) return;
+  store_tokens(device, job, tokens);
+  const Index threads = device.pool.size(), streams = std::ssize(tokens) * job.cache.kv_heads;
+  if (threads > 1 && streams < kTasksPerThread * threads) {
+    attend_by_span(device, job, tokens);
+  } else {
+    attend_by_bundle(device, job, tokens);
+  }
+}
+
+}  // namespace lockstep

@@ -1,0 +1,26 @@
+// KV pages, and how attention is shared among threads.
+#pragma once
+
+#include "runtime/step.h"
+
+namespace lockstep {
+
+class KVCache {
+ public:
+  KVCache(const Device& device, Index pages, Index page_size, Index kv_heads, Index head_dim,
+          Format format);
+
+  const Isa& isa() const { return isa_; }
+  const Pages& pages() const { return pages_; }
+  Index nbytes() const { return memory_.size(); }
+
+ private:
+  const Isa& isa_;
+  Mapping memory_;
+  Pages pages_;
+};
+
+// Shapes and indices are the caller's to check.
+void run_attention(Device& device, const Attention& job, std::span<const Token> tokens);
+
+}  // namespace lockstep

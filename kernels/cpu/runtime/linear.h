@@ -1,0 +1,32 @@
+// Packed matrices, and how a product with one is shared among threads.
+#pragma once
+
+#include <optional>
+#include <span>
+
+#include "runtime/device.h"
+
+namespace lockstep {
+
+class Weight {
+ public:
+  // `bias` may be empty. Without a `quantization` the source's format is kept.
+  Weight(Device& device, const Source& weight, const std::optional<Source>& gate,
+         std::span<const float> bias, Activation activation, std::optional<Format> quantization);
+
+  const Isa& isa() const { return isa_; }
+  const Panels& panels() const { return panels_; }
+  Index nbytes() const { return memory_.size() + Index(bias_.size() * sizeof(float)); }
+
+ private:
+  const Isa& isa_;
+  Mapping memory_;
+  std::vector<float> bias_;
+  Panels panels_;
+};
+
+// Shapes are the caller's to check.
+void run_linear(Device& device, const Matrix& x, Index rows, const Panels& weight,
+                const Matrix& out);
+
+}  // namespace lockstep

@@ -1,0 +1,42 @@
+// Anonymous memory, which reads as zero and costs nothing until it is written.
+#pragma once
+
+#include "compute/isa.h"
+
+namespace lockstep {
+
+class Mapping {
+ public:
+  enum Use {
+    kDense,   // all of it is about to be written, so huge pages save faults and TLB misses
+    kSparse,  // only what is written may cost memory
+  };
+
+  Mapping() = default;
+  // Aligned to a page, and followed by at least a vector of readable bytes.
+  Mapping(Index bytes, Use use);
+  Mapping(Mapping&& other) noexcept { *this = static_cast<Mapping&&>(other); }
+  Mapping& operator=(Mapping&& other) noexcept;
+  ~Mapping();
+
+  char* data() const { return data_; }
+  Index size() const { return size_; }
+
+ private:
+  char* data_ = nullptr;
+  Index size_ = 0, mapped_ = 0;
+};
+
+// Working memory that only grows. Growing loses its contents.
+class Scratch {
+ public:
+  char* reserve(Index bytes) {
+    if (bytes > memory_.size()) memory_ = Mapping(2 * bytes, Mapping::kSparse);
+    return memory_.data();
+  }
+
+ private:
+  Mapping memory_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,59 @@
+// A thread pool for jobs of a few microseconds.
+#pragma once
+
+#include <thread>
+#include <vector>
+
+#include "compute/isa.h"
+#include "runtime/waiting.h"
+
+namespace lockstep {
+
+// Each thread starts on a contiguous share of a job's tasks, which keeps its reads sequential, and
+// then steals from the far end of the others'. The caller is thread 0. A job ends when its tasks
+// are done, not when every thread has reported, so a thread without a core holds nobody up.
+class Pool {
+ public:
+  explicit Pool(Index threads);
+  ~Pool();
+
+  Index size() const { return Index(shares_.size()); }
+
+  // Calls `body(task, thread)`, which must not throw, for each task. One caller at a time.
+  template <class Body>
+  void run(Index tasks, const Body& body) {
+    if (tasks <= 1 || size() == 1) {
+      for (Index task = 0; task < tasks; ++task) body(task, Index(0));
+      return;
+    }
+    const auto call = [](const void* context, Index task, Index thread) {
+      (*static_cast<const Body*>(context))(task, thread);
+    };
+    dispatch(tasks, call, &body);
+  }
+
+ private:
+  using Call = void (*)(const void* context, Index task, Index thread);
+
+  struct alignas(64) Share {
+    std::atomic<std::uint64_t> range{0};  // end << 32 | begin
+    Index take(bool from_front);          // -1 if it is empty
+  };
+
+  void dispatch(Index tasks, Call call, const void* context);
+  void work(Index thread);
+  void serve(Index thread);
+  void stop();
+
+  std::vector<Share> shares_;
+  std::vector<std::thread> workers_;
+  // Read only while holding a task, which keeps the job from ending.
+  alignas(64) Call call_ = nullptr;
+  const void* context_ = nullptr;
+  std::atomic<std::uint64_t> job_number_{0};
+  std::atomic<bool> stopping_{false};
+  alignas(64) std::atomic<Index> unfinished_{0};
+  Bell job_posted_, job_done_;
+};
+
+}  // namespace lockstep

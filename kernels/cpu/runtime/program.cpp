@@ -1,0 +1,178 @@
+#include "runtime/program.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "runtime/check.h"
+
+namespace lockstep {
+namespace {
+
+float* row_of(const Matrix& m, Index row) { return m.data + row * m.stride; }
+
+// `cost` is about the work of a row, counted in floats read and written once.
+template <class Body>
+void for_each_row(Device& device, Index rows, Index cost, const Body& body) {
+  constexpr Index kTaskCost = 8192;
+  const Index task_rows = ceil_div(kTaskCost, cost + 1);
+  device.pool.run(ceil_div(rows, task_rows), [&](Index task, Index) {
+    for (Index r = task * task_rows; r < std::min(rows, (task + 1) * task_rows); ++r) body(r);
+  });
+}
+
+Norm checked_norm(const NormArgs& args, Index width) {
+  if (args.weight.data() == nullptr) return {};
+  require_size("the length of a norm's weight", args.weight.size(), width);
+  if (args.bias.data()) require_size("the length of a norm's bias", args.bias.size(), width);
+  return {args.weight.data(), args.bias.data(), args.eps, args.centered};
+}
+
+Attention checked_attention(const AttentionArgs& args, Matrix qkv, const Pages& cache, Matrix out) {
+  require_size("kv_heads", args.kv_heads, cache.kv_heads);
+  require_size("head_dim", args.head_dim, cache.head_dim);
+  require_within("heads", args.heads, 1, 1 << 16);
+  require(args.heads % args.kv_heads == 0, "heads must be a multiple of kv_heads");
+  require_within("window", args.window, 1, INT32_MAX);
+  require_size("the width of qkv", qkv.cols, (args.heads + 2 * args.kv_heads) * args.head_dim);
+  require_size("the width of out", out.cols, args.heads * args.head_dim);
+  require_within("the number of rotary pairs", args.cos.cols, 0, args.head_dim / 2);
+  require(args.cos.rows == args.sin.rows && args.cos.cols == args.sin.cols,
+          "cos and sin must have the same shape");
+  return {.qkv = qkv,
+          .out = out,
+          .cache = cache,
+          .heads = args.heads,
+          .window = args.window,
+          .scale = args.scale,
+          .softcap = args.softcap,
+          .cos = args.cos,
+          .sin = args.sin,
+          .interleaved = args.interleaved,
+          .q_norm = checked_norm(args.q_norm, args.head_dim),
+          .k_norm = checked_norm(args.k_norm, args.head_dim)};
+}
+
+}  // namespace
+
+Index Rows::count(std::initializer_list<Matrix> buffers) const {
+  const Index rows = std::ssize(logits ? step->batch().logit_rows : step->batch().token_ids);
+  for (const Matrix& buffer : buffers) {
+    require(rows <= buffer.rows, "a buffer of ", buffer.rows, " rows cannot hold a step of ", rows);
+  }
+  return rows;
+}
+
+void Program::add(const Step& step, Call call) {
+  require(step.device == device_, "this step belongs to another CpuKernels");
+  const std::lock_guard lock(device_->busy);
+  calls_.push_back(std::move(call));
+}
+
+void Program::run() {
+  const std::lock_guard lock(device_->busy);
+  for (const Call& call : calls_) call(*device_);
+}
+
+Panels Program::own(const Weight& weight) const {
+  require(&weight.isa() == &device_->isa, "this weight was packed for ", weight.isa().name);
+  return weight.panels();
+}
+
+Panels Program::own_table(const Weight& table, const Matrix& out) const {
+  require(!table.panels().gated, "a gated weight is not a table");
+  require_size("the width of out", out.cols, table.panels().inputs);
+  return own(table);
+}
+
+void Program::embed_tokens(const Step& step, const Weight& table, Matrix out, Index first_id,
+                           float scale) {
+  require_within("first_id", first_id, INT32_MIN, INT32_MAX);
+  add(step, [=, &step, panels = own_table(table, out)](Device& device) {
+    for_each_row(device, Rows{&step, false}.count({out}), 4 * out.cols, [&](Index r) {
+      const Index id = step.batch().token_ids[r] - first_id;
+      std::fill_n(row_of(out, r), out.cols, 0.0f);
+      if (0 <= id && id < panels.outputs) {
+        device.isa.add_weight_row(panels, id, scale, row_of(out, r));
+      }
+    });
+  });
+}
+
+void Program::add_positions(const Step& step, const Weight& table, Matrix out, Index offset) {
+  require_within("offset", offset, 0, table.panels().outputs);
+  add(step, [=, &step, panels = own_table(table, out)](Device& device) {
+    const Batch& batch = step.batch();
+    require_within("a sequence's length", batch.positions_needed, 0, panels.outputs - offset);
+    for_each_row(device, Rows{&step, false}.count({out}), 4 * out.cols, [&](Index r) {
+      device.isa.add_weight_row(panels, batch.positions[r] + offset, 1, row_of(out, r));
+    });
+  });
+}
+
+void Program::norm(Rows rows, Matrix x, const NormArgs& args, Matrix out,
+                   std::optional<Matrix> residual) {
+  require_size("the width of out", out.cols, x.cols);
+  if (residual) require_size("the width of residual", residual->cols, x.cols);
+  add(*rows.step, [=, norm = checked_norm(args, x.cols)](Device& device) {
+    for_each_row(device, rows.count({x, out, residual.value_or(x)}), x.cols, [&](Index r) {
+      float* sum = residual ? row_of(*residual, r) : nullptr;
+      device.isa.normalize(norm, row_of(x, r), sum, row_of(out, r), x.cols);
+    });
+  });
+}
+
+void Program::linear(Rows rows, Matrix x, const Weight& weight, Matrix out) {
+  require_size("the width of x", x.cols, weight.panels().inputs);
+  require_size("the width of out", out.cols, weight.panels().outputs);
+  add(*rows.step, [=, panels = own(weight)](Device& device) {
+    run_linear(device, x, rows.count({x, out}), panels, out);
+  });
+}
+
+void Program::attend(const Step& step, Matrix qkv, const AttentionArgs& args, KVCache& cache,
+                     Matrix out) {
+  require(&cache.isa() == &device_->isa, "this cache was laid out for ", cache.isa().name);
+  require_size("the cache's page size", cache.pages().page_size, step.limits.page_size);
+  add(step, [&step, job = checked_attention(args, qkv, cache.pages(), out)](Device& device) {
+    const Batch& batch = step.batch();
+    Rows{&step, false}.count({job.qkv, job.out});
+    require_within("a page", batch.pages_needed - 1, -1, job.cache.count - 1);
+    if (job.cos.cols > 0) {
+      require_within("a sequence's length", batch.positions_needed, 0, job.cos.rows);
+    }
+    run_attention(device, job, batch.tokens);
+  });
+}
+
+void Program::select_logit_rows(const Step& step, Matrix x, Matrix out) {
+  require_size("the width of out", out.cols, x.cols);
+  add(step, [=, &step](Device& device) {
+    Rows{&step, false}.count({x});
+    for_each_row(device, Rows{&step, true}.count({out}), x.cols / 4, [&](Index r) {
+      std::memmove(row_of(out, r), row_of(x, step.batch().logit_rows[r]), x.cols * sizeof(float));
+    });
+  });
+}
+
+void Program::softcap(Rows rows, Matrix x, float cap) {
+  require(cap > 0, "a softcap must be positive, not ", cap);
+  add(*rows.step, [=](Device& device) {
+    for_each_row(device, rows.count({x}), x.cols,
+                 [&](Index r) { device.isa.softcap(row_of(x, r), x.cols, cap); });
+  });
+}
+
+void Program::all_gather(Rows rows, Exchange& exchange, Matrix buffer, std::vector<Index> bounds) {
+  exchange.check_bounds(buffer, bounds);
+  add(*rows.step, [=, &exchange](Device&) {
+    exchange.all_gather({buffer.data, rows.count({buffer}), buffer.cols, buffer.stride}, bounds);
+  });
+}
+
+void Program::all_reduce(Rows rows, Exchange& exchange, Matrix buffer) {
+  add(*rows.step, [=, &exchange](Device&) {
+    exchange.all_reduce({buffer.data, rows.count({buffer}), buffer.cols, buffer.stride});
+  });
+}
+
+}  // namespace lockstep

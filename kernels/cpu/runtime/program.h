@@ -1,0 +1,63 @@
+// A recorded list of kernel calls. kernels/interface.py says what each one computes.
+#pragma once
+
+#include <functional>
+
+#include "runtime/attention.h"
+#include "runtime/exchange.h"
+#include "runtime/linear.h"
+
+namespace lockstep {
+
+struct Rows {
+  const Step* step;
+  bool logits;
+
+  // The row count of the step's batch, which every one of `buffers` must have room for.
+  Index count(std::initializer_list<Matrix> buffers) const;
+};
+
+struct NormArgs {
+  std::span<const float> weight, bias;  // no weight: the identity
+  float eps;
+  bool centered;
+};
+
+struct AttentionArgs {
+  Index heads, kv_heads, head_dim, window;
+  float scale, softcap;
+  Matrix cos, sin;
+  bool interleaved;
+  NormArgs q_norm, k_norm;
+};
+
+// Shapes are checked when a call is added, and what depends on the batch each time that it runs.
+// All arguments must outlive the program.
+class Program {
+ public:
+  explicit Program(std::shared_ptr<Device> device) : device_(std::move(device)) {}
+
+  void embed_tokens(const Step& step, const Weight& table, Matrix out, Index first_id, float scale);
+  void add_positions(const Step& step, const Weight& table, Matrix out, Index offset);
+  void norm(Rows rows, Matrix x, const NormArgs& norm, Matrix out, std::optional<Matrix> residual);
+  void linear(Rows rows, Matrix x, const Weight& weight, Matrix out);
+  void attend(const Step& step, Matrix qkv, const AttentionArgs& args, KVCache& cache, Matrix out);
+  void select_logit_rows(const Step& step, Matrix x, Matrix out);
+  void softcap(Rows rows, Matrix x, float cap);
+  void all_gather(Rows rows, Exchange& exchange, Matrix buffer, std::vector<Index> bounds);
+  void all_reduce(Rows rows, Exchange& exchange, Matrix buffer);
+
+  void run();
+
+ private:
+  using Call = std::function<void(Device&)>;
+
+  void add(const Step& step, Call call);
+  Panels own(const Weight& weight) const;
+  Panels own_table(const Weight& table, const Matrix& out) const;
+
+  std::shared_ptr<Device> device_;
+  std::vector<Call> calls_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,36 @@
+// Picking tokens. The structs mirror those of kernels/inputs.py, which state the rules.
+#pragma once
+
+#include "runtime/step.h"
+
+namespace lockstep {
+
+using Floats = std::span<const float>;
+
+struct LogitEdits {
+  Int32s starts, token_ids;  // no starts: no edits
+  Floats bias, repetition, penalty;
+};
+
+struct TokenMasks {
+  Int32s index, bits;  // no index: no masks
+  Index words;
+};
+
+struct SamplingInputs {
+  Floats temperature, top_p, min_p;
+  std::span<const double> uniform;
+  Int32s top_k, forced_ids, num_logprobs;
+  LogitEdits edits;
+  TokenMasks masks;
+};
+
+struct Samples {
+  Index top_width;
+  std::vector<std::int32_t> token_ids, status, ranks, top_ids;
+  std::vector<float> logprobs, top_logprobs;
+};
+
+Samples sample(Device& device, const Matrix& logits, const SamplingInputs& inputs);
+
+}  // namespace lockstep

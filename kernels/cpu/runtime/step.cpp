@@ -1,0 +1,83 @@
+#include "runtime/step.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "runtime/check.h"
+
+namespace lockstep {
+namespace {
+
+struct Sequence {
+  Index first_row, rows, length, first_page, page_count;
+};
+
+std::vector<Sequence> read_sequences(const StepInputs& inputs, Index page_size, Batch& batch) {
+  const Index tokens = std::ssize(batch.token_ids);
+  require_size("the first of seq_starts", inputs.seq_starts[0], 0);
+  std::vector<Sequence> sequences;
+  Index row = 0;
+  for (Index s = 0; s < std::ssize(inputs.seq_lens); ++s) {
+    const Index end = inputs.seq_starts[s + 1], length = inputs.seq_lens[s];
+    require_within("an entry of seq_starts", end, row, tokens);
+    require_within("an entry of seq_lens", length, end - row, inputs.table_width * page_size);
+    const Int32s pages =
+        inputs.page_table.subspan(s * inputs.table_width, ceil_div(length, page_size));
+    sequences.push_back({row, end - row, length, std::ssize(batch.pages), std::ssize(pages)});
+    batch.pages.insert(batch.pages.end(), pages.begin(), pages.end());
+    for (; row < end; ++row) batch.positions.push_back(std::int32_t(length - end + row));
+    batch.positions_needed = std::max(batch.positions_needed, length);
+  }
+  require_size("the last of seq_starts", row, tokens);
+  return sequences;
+}
+
+// Sorting by page list makes neighbours of all sequences with a common prefix, at every depth.
+void order_tokens(std::vector<Sequence> sequences, Index page_size, Batch& batch) {
+  const auto pages_of = [&](const Sequence& s) {
+    return Int32s(batch.pages).subspan(s.first_page, s.page_count);
+  };
+  std::erase_if(sequences, [](const Sequence& s) { return s.rows == 0; });
+  std::ranges::sort(sequences, std::ranges::lexicographical_compare, pages_of);
+  Int32s previous;
+  for (const Sequence& sequence : sequences) {
+    const Int32s pages = pages_of(sequence);
+    Index shared = (std::ranges::mismatch(pages, previous).in1 - pages.begin()) * page_size;
+    for (Index row = sequence.first_row; row < sequence.first_row + sequence.rows; ++row) {
+      batch.tokens.push_back({pages.data(), row, batch.positions[row], shared});
+      shared = INT64_MAX;
+    }
+    previous = pages;
+  }
+}
+
+}  // namespace
+
+Step::Step(std::shared_ptr<Device> owner, const StepLimits& step_limits)
+    : device(std::move(owner)), limits(step_limits) {
+  require_within("page_size", limits.page_size, 1, 1 << 20);
+}
+
+void Step::load(const StepInputs& inputs) {
+  const Index tokens = std::ssize(inputs.token_ids), seqs = std::ssize(inputs.seq_lens);
+  require_within("the number of tokens", tokens, 0, limits.max_tokens);
+  require_within("the number of sequences", seqs, 0, limits.max_seqs);
+  require_within("the number of logit rows", inputs.logit_rows.size(), 0, limits.max_logit_rows);
+  require_size("the length of seq_starts", inputs.seq_starts.size(), seqs + 1);
+  require_within("the width of page_table", inputs.table_width, 0, INT32_MAX);
+  require_size("the size of page_table", inputs.page_table.size(), seqs * inputs.table_width);
+
+  Batch next;
+  next.token_ids.assign(inputs.token_ids.begin(), inputs.token_ids.end());
+  next.logit_rows.assign(inputs.logit_rows.begin(), inputs.logit_rows.end());
+  for (const Index row : next.logit_rows) require_within("a logit row", row, 0, tokens - 1);
+  order_tokens(read_sequences(inputs, limits.page_size, next), limits.page_size, next);
+  for (const Index page : next.pages) {
+    require(page >= 0, "page_table holds the negative page ", page);
+    next.pages_needed = std::max(next.pages_needed, page + 1);
+  }
+  const std::lock_guard lock(device->busy);
+  batch_ = std::move(next);
+}
+
+}  // namespace lockstep

@@ -1,0 +1,46 @@
+// The step descriptor: the current batch, checked and laid out for the kernels.
+#pragma once
+
+#include <memory>
+#include <span>
+
+#include "runtime/device.h"
+
+namespace lockstep {
+
+using Int32s = std::span<const std::int32_t>;
+
+struct StepLimits {
+  Index max_tokens, max_seqs, max_logit_rows, page_size;
+};
+
+// As `StepInputs` in kernels/inputs.py.
+struct StepInputs {
+  Int32s token_ids, seq_starts, seq_lens, page_table, logit_rows;
+  Index table_width;
+};
+
+struct Batch {
+  std::vector<std::int32_t> token_ids, positions, logit_rows;
+  std::vector<std::int32_t> pages;  // those in use, sequence after sequence
+  std::vector<Token> tokens;        // in attention's order: sequences with common pages adjoin
+  Index pages_needed = 0, positions_needed = 0;  // one more than the highest
+};
+
+class Step {
+ public:
+  Step(std::shared_ptr<Device> device, const StepLimits& limits);
+
+  // Copies the inputs. If they are refused, the previous batch stays.
+  void load(const StepInputs& inputs);
+
+  const Batch& batch() const { return batch_; }
+
+  const std::shared_ptr<Device> device;
+  const StepLimits limits;
+
+ private:
+  Batch batch_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,146 @@
+import random
+from dataclasses import replace
+
+import psutil
+import pytest
+import torch
+from torch.testing import assert_close
+
+from lockstep.kernels.cpu.backend import CpuKernels
+from lockstep.kernels.interface import Attention, Norm, Rotary
+from lockstep.kernels.reference import ReferenceKernels
+from tests.support.cpu_steps import loaded_step, nans, randn
+
+LENGTH = 300  # three spans
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+
+
+def rotary(pairs, interleaved=False):
+    angles = randn(LENGTH, pairs, seed=5) * 3
+    return Rotary(angles.cos(), angles.sin(), interleaved)
+
+
+def head_norm(dim, seed):
+    return Norm("rms", 1 + randn(dim, seed=seed) / 4, None, 1e-6)
+
+
+LAYERS = {
+    "plain": Attention(2, 2, 64, 0.125),
+    "grouped": Attention(6, 2, 32, 0.3, rotary=rotary(16)),
+    "wide group": Attention(7, 1, 80, 0.1, window=150, rotary=rotary(10, interleaved=True)),
+    "odd": Attention(4, 2, 13, 0.9, 5, 3.0, rotary(3), head_norm(13, 1), head_norm(13, 2)),
+    "window of one": Attention(1, 1, 1, 1.0, window=1),
+}
+each_layer = pytest.mark.parametrize("layer", LAYERS.values(), ids=LAYERS)
+
+
+def random_qkv(layer, length=LENGTH, seed=0):
+    return randn(length, (layer.heads + 2 * layer.kv_heads) * layer.head_dim, seed=seed)
+
+
+class Harness:
+    """One layer and its cache."""
+
+    def __init__(self, kernels, layer, page_size=16, dtype=torch.float32, sequences=1):
+        self.kernels, self.layer, self.page_size = kernels, layer, page_size
+        per_sequence = -(-LENGTH // page_size)
+        count = sequences * per_sequence
+        self.cache = kernels.new_kv_cache(count, page_size, layer.kv_heads, layer.head_dim, dtype)
+        shuffled = random.Random(0).sample(range(count), count)
+        self.pages = [shuffled[s::sequences] for s in range(sequences)]
+
+    def step(self, *parts):
+        """Each part is (sequence, its whole qkv, first, end). Gives each part's output."""
+        sequences = [(first, end, self.pages[s]) for s, _, first, end in parts]
+        qkv = torch.cat([values[first:end] for _, values, first, end in parts])
+        out = nans(len(qkv), self.layer.heads * self.layer.head_dim)
+        step = loaded_step(self.kernels, sequences, self.page_size)
+        self.kernels.attend(step, qkv, self.layer, self.cache, out)
+        return out.split([end - first for _, _, first, end in parts])
+
+    def whole(self, qkv):
+        return self.step((0, qkv, 0, len(qkv)))[0]
+
+
+@each_layer
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_matches_the_reference(kernels, layer, dtype):
+    qkv = random_qkv(layer)
+    expected = Harness(ReferenceKernels(), layer, dtype=dtype).whole(qkv)
+    # A normed key may differ in its last bit, and then round to the other 16-bit neighbour.
+    tolerance = 5e-3 if layer.k_norm and dtype != torch.float32 else 2e-5
+    assert_close(Harness(kernels, layer, dtype=dtype).whole(qkv), expected, atol=tolerance, rtol=0)
+
+
+@each_layer
+@pytest.mark.parametrize(("page_size", "threads"), [(1, 1), (3, 2), (8, 3), (16, 1), (48, 4)])
+def test_no_bit_depends_on_chunks_pages_threads_or_stale_slots(kernels, layer, page_size, threads):
+    dtype = DTYPES[threads % 3]
+    qkv, other = random_qkv(layer), random_qkv(layer, seed=1)
+    expected = Harness(kernels, layer, 256, dtype).whole(qkv)
+    harness = Harness(CpuKernels(threads), layer, page_size, dtype, sequences=2)
+    harness.whole(nans(*qkv.shape))
+    cuts = [0, 1, 2, 5, 70, 127, 128, 129, 131, 255, 256, 257, 290, 291, 299, LENGTH]
+    for index, (first, end) in enumerate(zip(cuts, cuts[1:], strict=False)):
+        mates = [(1, other, 0, 9)] if index % 3 == 0 else []
+        assert torch.equal(harness.step(*mates, (0, qkv, first, end))[-1], expected[first:end])
+
+
+@each_layer
+@pytest.mark.parametrize("page_size", [1, 16, 24])
+def test_shared_prefixes_change_no_bit(kernels, layer, page_size):
+    """A tree of prefixes, first filled in the step that reads them, and then decoded from."""
+    forks = [(0, 0), (0, 288), (0, 144), (2, 240), (0, 48), (3, 288), (0, 288)]
+    harness = Harness(kernels, layer, page_size, torch.float16, len(forks))
+    qkvs = [random_qkv(layer, LENGTH - s, seed=s) for s in range(len(forks))]
+    for s, (parent, shared) in enumerate(forks):
+        qkvs[s][:shared] = qkvs[parent][:shared].clone()
+        harness.pages[s][: shared // page_size] = harness.pages[parent][: shared // page_size]
+    prefill = harness.step(*((s, q, forks[s][1], len(q) - 1) for s, q in enumerate(qkvs)))
+    decode = harness.step(*((s, q, len(q) - 1, len(q)) for s, q in enumerate(qkvs)))
+    for s, qkv in enumerate(qkvs):
+        alone = Harness(kernels, layer, dtype=torch.float16).whole(qkv)
+        assert torch.equal(torch.cat([prefill[s], decode[s]]), alone[forks[s][1] :])
+
+
+def test_a_share_of_the_heads_has_the_bits_of_the_whole(kernels):
+    layer = LAYERS["grouped"]
+    qkv = random_qkv(layer)
+    whole = Harness(kernels, layer).whole(qkv)
+    share = qkv.unflatten(1, (10, 32))[:, [4, 5, 7, 9]].flatten(1)
+    got = Harness(kernels, replace(layer, heads=2, kv_heads=1)).whole(share)
+    assert torch.equal(got, whole[:, 4 * 32 :])
+
+
+@each_layer
+def test_a_nan_reaches_only_the_queries_that_see_it(kernels, layer):
+    qkv = random_qkv(layer)
+    clean = Harness(kernels, layer).whole(qkv)
+    qkv[131] = torch.nan
+    got = Harness(kernels, layer).whole(qkv)
+    end = 131 + (layer.window or LENGTH)
+    assert got[131:end].isnan().all()
+    assert torch.equal(got[:131], clean[:131]) and torch.equal(got[end:], clean[end:])
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+def test_values_round_to_nearest_and_f16_saturates(kernels, dtype):
+    exact = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype).float()
+    exact = exact[exact.abs() < 1e38]
+    ties = (exact[1:] + exact[:-1]) / 2
+    values = torch.cat([exact, ties, ties * 1.0001, torch.tensor([1e6, -1e6, torch.nan])])
+    values = torch.nn.functional.pad(values, (0, -len(values) % 1024)).reshape(-1, 1024)
+    qkv = torch.cat([torch.zeros(len(values), 2048), values], 1)
+    got = Harness(kernels, Attention(1, 1, 1024, 1.0, window=1), dtype=dtype).whole(qkv)
+    limit = torch.finfo(dtype).max
+    assert_close(got, values.clamp(-limit, limit).to(dtype).float(), atol=0, rtol=0, equal_nan=True)
+
+
+def test_pages_cost_memory_only_once_written():
+    kernels, process = CpuKernels(1), psutil.Process()
+    before = process.memory_info().rss
+    cache = kernels.new_kv_cache(2**17, 16, 2, 64, torch.float16)
+    step = loaded_step(kernels, [(0, 1024, range(0, 2**17, 2**11))], 16)
+    kernels.attend(step, randn(1024, 384), LAYERS["plain"], cache, nans(1024, 128))
+    assert cache.nbytes == 2**30
+    assert process.memory_info().rss - before < 2**26
