@@ -6,7 +6,7 @@ from typing import Any
 from lockstep.protos import inference_pb2 as pb
 from lockstep.protos.errors import InvalidRequestError
 from lockstep.protos.inference_codec.fields import build, dump_json, given
-from lockstep.protos.sampling import MAX_TOKEN_ID_LIST, SamplingParams, StructuredOutputsParams
+from lockstep.protos.sampling import MAX_ALLOWED_TOKEN_IDS, SamplingParams, StructuredOutputsParams
 
 _UNLIMITED_TOKENS = -1
 _LISTS = ("stop", "stop_token_ids", "allowed_token_ids", "bad_words")
@@ -49,8 +49,8 @@ def decode_sampling(message: pb.SamplingParams, defaults: Mapping[str, float]) -
 
 
 def _bounded(name: str, values: Any) -> Any:
-    """Refuses a huge list before it is copied into Python objects."""
-    if len(values) > MAX_TOKEN_ID_LIST:
+    """Refuses a list past the largest of all limits, before it is copied into Python objects."""
+    if len(values) > MAX_ALLOWED_TOKEN_IDS:
         raise InvalidRequestError(f"{name} has {len(values)} entries, which is too many", name)
     return values
 
