@@ -115,8 +115,7 @@ class Group:
         self.state = "ready"
         self._publish(GroupInfo(self.slot, self.epoch, address, capacity))
         self._tried.set()
-        pids = ", ".join(f"{place.pid} on {place.host}" for place in ranks.places)
-        logger.info("g%d is ready: epoch %d, pid %s", self.slot, self.epoch, pids)
+        logger.info("g%d is ready in epoch %d: %s", self.slot, self.epoch, ranks.describe())
         return ranks
 
     def _after_failed_start(self, error: LockstepError, backoff: Backoff) -> float | None:

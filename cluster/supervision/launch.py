@@ -6,11 +6,13 @@ import re
 import socket
 import sys
 
+from lockstep.cluster.doors.keys import check_key_text
 from lockstep.cluster.supervision.handle import ClusterHandle
 from lockstep.cluster.supervision.messages import Order
 from lockstep.cluster.supervision.scaling import ReplicaRange
 from lockstep.protos.config import ClusterConfig
 from lockstep.protos.errors import ConfigError, StartupError
+from lockstep.protos.model import ModelBundle
 
 __all__ = ["ClusterHandle", "attach", "launch"]
 
@@ -25,10 +27,7 @@ def launch(config: ClusterConfig) -> ClusterHandle:
     _check(config, address)
     handle = ClusterHandle(Order(address, deployment.name, config))
     try:
-        from lockstep.workers.loading.resolve import resolve_bundle
-
-        # Meanwhile Ray starts, and the ranks import torch.
-        handle.call("set_bundle", resolve_bundle(config.model, config.group.speculative))
+        handle.call("set_bundle", _resolve(config))  # meanwhile Ray and the ranks start
         handle.ready.result()
     except BaseException:
         handle.close()
@@ -45,6 +44,17 @@ def attach(address: str | None = None, name: str = "default") -> ClusterHandle:
         handle.close()
         raise
     return handle
+
+
+def _resolve(config: ClusterConfig) -> ModelBundle:
+    from lockstep.workers.loading.resolve import resolve_bundle
+    from lockstep.workers.models.families import describe
+    from lockstep.workers.models.shares import split_heads
+
+    bundle = resolve_bundle(config.model, config.group.speculative)
+    model = describe(bundle.model.hf_config)
+    split_heads(model.heads, model.kv_heads, config.group.tensor_parallel_size)  # may refuse
+    return bundle
 
 
 def _running_ray(address: str | None) -> str | None:
@@ -77,7 +87,7 @@ def _check_reachable(address: str) -> None:
 
 
 def _check(config: ClusterConfig, address: str | None) -> None:
-    deployment, doors = config.deployment, config.doors
+    deployment = config.deployment
     ReplicaRange.of(deployment)
     if not _NAME.fullmatch(deployment.name):
         raise ConfigError(
@@ -89,6 +99,18 @@ def _check(config: ClusterConfig, address: str | None) -> None:
         )
     if deployment.dashboard_port is not None and address is not None:
         raise ConfigError(f"dashboard_port is for a local Ray; the one at {address} has its own")
+    _check_doors(config)
+
+
+def _check_doors(config: ClusterConfig) -> None:
+    """The router runs on this machine, so its refusals are known before anything starts."""
+    deployment, doors = config.deployment, config.doors
+    if doors.api_key is not None:
+        check_key_text(doors.api_key)
+    if doors.ssl_certfile or doors.ssl_keyfile or doors.ssl_ca_certs:
+        from lockstep.cluster.doors.tls import load_server_tls  # imports gRPC
+
+        load_server_tls(doors)
     ports = {"port": doors.port, "grpc_port": doors.grpc_port}
     if deployment.dashboard_port is not None:
         ports["dashboard_port"] = deployment.dashboard_port
@@ -99,7 +121,6 @@ def _check(config: ClusterConfig, address: str | None) -> None:
 
 
 def _check_free(host: str, port: int, field: str) -> None:
-    """The router runs on this machine, so its refusal is known before anything starts."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         socket.create_server((host, port), family=family).close()

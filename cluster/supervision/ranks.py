@@ -68,6 +68,12 @@ class Ranks:
         )
         return started
 
+    def describe(self) -> str:
+        """For the log, once they have started."""
+        where = ", ".join(f"pid {place.pid} on {place.host}" for place in self.places)
+        link = self._link_kind().replace("_", " ")
+        return f"{len(self.places)} ranks over {link} ({where})" if self.places[1:] else where
+
     async def wait_failed(self) -> str:
         """Wait until a rank dies, fails or falls silent, and say which."""
         silence_s = self._deployment.config.router.heartbeat_timeout_s

@@ -107,9 +107,6 @@ class Supervisor:
     async def relay(self, line: LogLine) -> None:
         self._events.add(line)
 
-    async def log(self, line: str) -> None:
-        logger.info("%s", line)
-
     async def report_failed(self, slot: int, epoch: int, reason: str) -> None:
         self._fleet.report_failed(slot, epoch, reason)
 

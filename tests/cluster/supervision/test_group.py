@@ -26,6 +26,9 @@ class StandInRanks:
             raise self.error
         return "127.0.0.1:1", GroupCapacity(8, 16, 4, 128)
 
+    def describe(self):
+        return "stand-ins"
+
     async def wait_failed(self):
         return await self.failure
 
