@@ -6,6 +6,7 @@ from typing import Any
 
 import grpc
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from grpc_health.v1.health_pb2_grpc import HealthServicer
 
 from lockstep.cluster.doors.monitor import Monitor
 from lockstep.protos.inference_codec import SERVICE
@@ -16,7 +17,7 @@ _WATCH_INTERVAL_S = 0.25
 Context = grpc.aio.ServicerContext[Any, Any]
 
 
-class Health:
+class Health(HealthServicer):
     """SERVING while a group can serve, for the whole server and for the inference service."""
 
     def __init__(self, monitor: Monitor) -> None:
