@@ -1,45 +1,42 @@
 """Structured output: constraints as llguidance grammars, checked before the engine sees them."""
 
-import functools
 import json
-import threading
 from collections.abc import Mapping
 from typing import Any
 
-from llguidance import LLMatcher, LLTokenizer, grammar_from
+from llguidance import LLMatcher
 
+from lockstep.cluster.requests.grammar_checker import GrammarChecker
 from lockstep.cluster.requests.limits import MAX_FORCED_CALLS, MAX_GRAMMAR_CHARS
 from lockstep.cluster.requests.plain_json import parse_json, plain_copy
 from lockstep.cluster.requests.schemas import close_objects, has_finite_instance
 from lockstep.protos.errors import InvalidRequestError
-from lockstep.protos.model import ModelBundle
+from lockstep.protos.model import TokenizerSpec
 from lockstep.protos.sampling import StructuredOutputsParams, check_text
 
 # Between two JSON tokens: one space, or a new line and its indent.
 _WHITESPACE = r"\x20|\x0A[\x20\x09]{0,20}"
-_CONSTRAINT = "structured_outputs"
 
 
 class GrammarCompiler:
     """Its methods may take seconds, so they run on worker threads."""
 
-    def __init__(self, bundle: ModelBundle) -> None:
-        self._bundle = bundle
-        self._model_tokenizer: LLTokenizer | None = None
-        self._lock = threading.Lock()
-        self._problem = functools.lru_cache(maxsize=64)(self._find_problem)
+    def __init__(self, tokenizer: TokenizerSpec) -> None:
+        self._checker = GrammarChecker(tokenizer)
+
+    def close(self) -> None:
+        self._checker.close()
 
     def constraint(self, params: StructuredOutputsParams) -> str:
         """The grammar of a request's structured output."""
         if params.regex is not None:
-            grammar = LLMatcher.grammar_from_regex(_bounded("regex", params.regex))
-        elif params.choice is not None:
-            grammar = _choice_grammar(params.choice)
-        elif params.grammar is not None:
-            grammar = _lark_or_gbnf_grammar(params.grammar)
-        else:
-            grammar = _json_grammar(params)
-        return self._checked(_CONSTRAINT, grammar)
+            regex = _bounded("regex", params.regex)
+            return self._checked("regex", LLMatcher.grammar_from_regex(regex))
+        if params.choice is not None:
+            return self._checked("choice", _choice_grammar(params.choice))
+        if params.grammar is not None:
+            return self._checked("grammar", _bounded("grammar", params.grammar), may_be_gbnf=True)
+        return self._checked("json", _json_grammar(params))
 
     def arguments(self, parameters: Mapping[str, Any]) -> str:
         """The grammar of one named tool's arguments."""
@@ -61,31 +58,11 @@ class GrammarCompiler:
         lark = _bounded("tools", "\n".join(rules))
         return self._checked("tools", LLMatcher.grammar_from_lark(lark))
 
-    def _checked(self, name: str, grammar: str) -> str:
-        if problem := self._problem(grammar):
+    def _checked(self, name: str, text: str, may_be_gbnf: bool = False) -> str:
+        grammar, problem = self._checker.check(text, may_be_gbnf)
+        if problem:
             raise InvalidRequestError(f"{name} cannot be used: {problem:.600}", name)
         return grammar
-
-    def _find_problem(self, grammar: str) -> str:
-        # Loading the model's vocabulary takes a while. Only a grammar that names tokens needs it.
-        matcher = LLMatcher(LLTokenizer("byte"), grammar, log_level=0)
-        if "token" in matcher.get_error():
-            matcher = LLMatcher(self._tokenizer(), grammar, log_level=0)
-        if matcher.is_error():
-            return matcher.get_error().strip()
-        matcher.compute_bitmask()
-        problem = matcher.get_error().partition("\n")[0]
-        return "no text matches it" if problem.startswith("NoExtension") else problem
-
-    def _tokenizer(self) -> LLTokenizer:
-        with self._lock:
-            if self._model_tokenizer is None:
-                self._model_tokenizer = LLTokenizer(
-                    self._bundle.tokenizer.tokenizer_json,
-                    eos_token=self._bundle.tokenizer.eos_token_id,
-                    slices=[],
-                )
-            return self._model_tokenizer
 
 
 def _bounded(name: str, text: str) -> str:
@@ -95,18 +72,8 @@ def _bounded(name: str, text: str) -> str:
 def _choice_grammar(choices: list[str]) -> str:
     if not choices:
         raise InvalidRequestError("choice must not be empty", "choice")
-    options = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in choices)
+    options = " | ".join(map(json.dumps, choices))
     return LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {_bounded('choice', options)}")
-
-
-def _lark_or_gbnf_grammar(text: str) -> str:
-    _bounded("grammar", text)
-    try:
-        return grammar_from("grammar", text)
-    except ValueError as error:
-        raise InvalidRequestError(
-            f"grammar has no Lark `start:` rule and is not valid GBNF: {error!s:.600}", "grammar"
-        ) from None
 
 
 def _json_grammar(params: StructuredOutputsParams) -> str:

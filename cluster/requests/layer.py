@@ -127,6 +127,7 @@ class RequestLayer:
         """Fail what is in flight with `UnavailableError`, refuse the rest, and end the threads."""
         self._closed = True
         self._lanes.close()
+        self._planner.close()
         for generation in list(self._running.values()):
             generation.fail(UnavailableError("the server is shutting down"))
 

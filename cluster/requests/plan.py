@@ -2,11 +2,10 @@
 
 import dataclasses
 from dataclasses import dataclass
-from functools import cached_property
-from typing import TYPE_CHECKING
 
 from lockstep.cluster.requests import limits
 from lockstep.cluster.requests.conversation import Conversation
+from lockstep.cluster.requests.grammars import GrammarCompiler
 from lockstep.cluster.requests.lanes import INLINE_CHARS, LONG_CHARS
 from lockstep.cluster.requests.parsers import tools
 from lockstep.cluster.requests.parsers.reply import ReplyFormat, thinking_after
@@ -20,9 +19,6 @@ from lockstep.protos.model import ModelBundle
 from lockstep.protos.requests import ChatPrompt, Prompt, Request
 from lockstep.protos.sampling import SamplingParams, check_integer, check_real, check_text
 from lockstep.protos.sequences import TokenSampling
-
-if TYPE_CHECKING:
-    from lockstep.cluster.requests.grammars import GrammarCompiler
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +45,7 @@ class Planner:
         self._bundle = bundle
         self._config = config
         self._vocabulary = vocabulary
+        self._grammars = GrammarCompiler(bundle.tokenizer)
         self.names = config.served_model_names or (bundle.model.name,)
         self.prompts = PromptEncoder(bundle, config, vocabulary)
 
@@ -123,11 +120,8 @@ class Planner:
         sampling = dataclasses.replace(plan.sampling, grammar=grammar)
         return dataclasses.replace(plan, sampling=sampling)
 
-    @cached_property
-    def _grammars(self) -> "GrammarCompiler":
-        from lockstep.cluster.requests.grammars import GrammarCompiler
-
-        return GrammarCompiler(self._bundle)
+    def close(self) -> None:
+        self._grammars.close()
 
     def _fitted_prompt(self, request: Request, context: int) -> EncodedPrompt:
         params, keep = request.params, request.params.truncate_prompt_tokens

@@ -1,11 +1,13 @@
 """What we do to a JSON schema before llguidance reads it. Malformed parts are left for it."""
 
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
 _SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
 _SCHEMA_LISTS = ("anyOf", "oneOf", "allOf", "prefixItems")
 _SCHEMAS = ("items", "additionalProperties")
+_MAX_VISITS = 200_000  # past this a schema gets the benefit of the doubt
 
 
 def close_objects(schema: dict[str, Any]) -> None:
@@ -19,9 +21,12 @@ def has_finite_instance(schema: dict[str, Any]) -> bool:
     """False if "$ref"s make every value infinite. llguidance would write one for ever."""
     finite: set[str] = set()
     users: dict[str, set[str]] = {"#": set()}
-    unsettled = ["#"]
+    unsettled = deque(["#"])
+    visits = 0
 
     def ends(part: object, owner: str) -> bool:
+        nonlocal visits
+        visits += 1
         if not isinstance(part, dict):
             return True
         if isinstance(reference := part.get("$ref"), str) and reference not in finite:
@@ -33,12 +38,12 @@ def has_finite_instance(schema: dict[str, Any]) -> bool:
         needed = [ends(member, owner) for member in _required_parts(part)]
         return all(needed) and any(ends(member, owner) for member in alternatives)
 
-    while unsettled:
-        reference = unsettled.pop()
+    while unsettled and visits < _MAX_VISITS:
+        reference = unsettled.popleft()
         if reference not in finite and ends(_target(schema, reference), reference):
             finite.add(reference)
-            unsettled[:0] = users[reference] - set(unsettled)
-    return "#" in finite
+            unsettled.extend(users[reference])
+    return "#" in finite or bool(unsettled)
 
 
 def _parts(schema: object) -> Iterator[dict[str, Any]]:
