@@ -8,9 +8,8 @@ from time import monotonic
 from typing import Any
 
 from lockstep.cluster.doors.serve import Doors, open_doors
-from lockstep.cluster.requests.layer import RequestLayer
 from lockstep.cluster.router.backend import RouterBackend
-from lockstep.cluster.router.gate import Gate
+from lockstep.cluster.router.gate import GatedLayer
 from lockstep.cluster.router.monitor import RouterMonitor
 from lockstep.cluster.router.views import GroupInfo, RouterAddress, RouterView
 from lockstep.cluster.stats.ledger import Ledger
@@ -42,10 +41,9 @@ class _Parts:
             ledger=ledger,
             on_fenced=supervisor.report_failed.remote,
         )
-        self.layer = RequestLayer(bundle, config.requests, self.backend, ledger)
-        self.gate = Gate(self.layer, ledger)
+        self.layer = GatedLayer(bundle, config.requests, self.backend, ledger)
         name = (config.requests.served_model_names or (bundle.model.name,))[0]
-        self.monitor = RouterMonitor(config, name, self.backend, self.gate, ledger, supervisor)
+        self.monitor = RouterMonitor(config, name, self.backend, self.layer, ledger, supervisor)
 
 
 class RouterActor:
@@ -69,7 +67,7 @@ class RouterActor:
     async def start(self) -> RouterAddress:
         """Open the doors. A port in use raises `StartupError`."""
         parts = self._parts()
-        self._doors = await open_doors(parts.gate, self._door_config, parts.monitor)
+        self._doors = await open_doors(parts.layer, self._door_config, parts.monitor)
         return RouterAddress(os.getpid(), self._doors.http_port, self._doors.grpc_port)
 
     async def set_groups(self, version: int, groups: Sequence[GroupInfo]) -> None:
@@ -95,15 +93,13 @@ class RouterActor:
     async def drain(self, timeout_s: float) -> None:
         """Refuse new requests, let the others finish within `timeout_s`, and close the doors."""
         parts = self._parts()
-        parts.gate.shut = True
-        await _wait_until(
-            lambda: not (parts.gate.entering or parts.backend.view().sequences), timeout_s
-        )
+        parts.layer.shut = True
+        await _wait_until(lambda: not parts.layer.num_in_flight, timeout_s)
+        parts.layer.close()
         await parts.backend.close()
         doors, self._doors = self._doors, None
         if doors is not None:
             await doors.close(_LAST_WRITES_S)
-        parts.layer.close()
         await parts.monitor.reporter.close()
 
 

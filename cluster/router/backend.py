@@ -1,7 +1,6 @@
 """The router as a `TokenBackend`: its decisions, joined to real streams and a real clock."""
 
 import asyncio
-import logging
 from collections.abc import Callable, Sequence
 from time import monotonic
 
@@ -12,8 +11,6 @@ from lockstep.cluster.stats.ledger import Ledger
 from lockstep.protos import group_codec as codec
 from lockstep.protos.config import GroupConfig, RouterConfig
 from lockstep.protos.sequences import StepReport, Submission, UpdateSink
-
-logger = logging.getLogger(__name__)
 
 FailureSink = Callable[[int, int, str], None]  # slot, epoch, reason
 
@@ -58,6 +55,10 @@ class RouterBackend:
 
     def abort(self, sequence_ids: Sequence[int]) -> None:
         self._router.abort(sequence_ids, monotonic())
+
+    def check_queue(self) -> None:
+        """Raise `QueueFullError` if `submit` would, whatever the request."""
+        self._router.check_queue()
 
     def set_groups(self, version: int, groups: Sequence[GroupInfo]) -> None:
         """Open and close streams to match the supervisor's list."""
@@ -115,11 +116,11 @@ class _Streams:
         self.tasks.add(link.task)
         link.task.add_done_callback(self.tasks.discard)
 
-    def close(self, slot: int, epoch: int, failure: str | None) -> None:
+    def close(self, slot: int) -> None:
         self._links.pop(slot).task.cancel()
-        if failure is not None:
-            logger.warning("Fenced group g%d (epoch %d): %s", slot, epoch, failure)
-            self._on_fenced(slot, epoch, failure)
+
+    def report_failed(self, slot: int, epoch: int, reason: str) -> None:
+        self._on_fenced(slot, epoch, reason)
 
     def submit(self, slot: int, submissions: Sequence[Submission]) -> None:
         self._links[slot].submit(submissions)

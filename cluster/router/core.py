@@ -36,8 +36,11 @@ class Links(Outlet, Protocol):
     def open(self, info: GroupInfo) -> None:
         """Start a stream, whose reports go to `Router.on_report`."""
 
-    def close(self, slot: int, epoch: int, failure: str | None) -> None:
-        """End a stream. With a `failure`, the supervisor must hear of it."""
+    def close(self, slot: int) -> None:
+        """End a stream."""
+
+    def report_failed(self, slot: int, epoch: int, reason: str) -> None:
+        """Tell the supervisor. This is repeated for as long as it lists the group."""
 
 
 class Router:
@@ -81,9 +84,14 @@ class Router:
             self._doomed.append(job)  # its sink may not run before `submit` returns
         elif not self._dispatcher.place(job, now):
             if not admitted:
-                self._check_queue(job)
+                self._check_room(job)
             self._dispatcher.waiting.add(job)
         self._flights.update(job.flights)
+
+    def check_queue(self) -> None:
+        """Raise `QueueFullError` if `submit` would, whatever the request."""
+        if (queued := len(self._dispatcher.waiting)) and queued >= self._config.max_queued_requests:
+            raise _queue_full(queued)
 
     def abort(self, sequence_ids: Sequence[int], now: float) -> None:
         """As `TokenBackend.abort`."""
@@ -146,8 +154,9 @@ class Router:
         timeout_s = self._config.heartbeat_timeout_s
         for group in self._groups.values():
             group.silent_s += elapsed_s
-            if group.silent_s > timeout_s and not group.fenced:
-                self._fence(group, f"it has sent no heartbeat for {timeout_s:g} s", now)
+            if group.silent_s > timeout_s:
+                reason = group.failure or f"it has sent no heartbeat for {timeout_s:g} s"
+                self._fence(group, reason, now)
         self._regroup(now)
         self._dispatcher.rebalance(now)
         timeout_s = self._config.failover_timeout_s
@@ -163,7 +172,7 @@ class Router:
         for group in self._groups.values():
             if not group.fenced:
                 group.fenced = True
-                self._links.close(group.slot, group.epoch, None)
+                self._links.close(group.slot)
 
     def view(self) -> RouterView:
         """A snapshot of the gauges."""
@@ -181,10 +190,10 @@ class Router:
             sequences=len(self._flights),
         )
 
-    def _check_queue(self, job: Job) -> None:
+    def _check_room(self, job: Job) -> None:
         waiting, config = self._dispatcher.waiting, self._config
         if len(waiting) >= config.max_queued_requests:
-            raise QueueFullError(f"the queue is full: {len(waiting)} requests are waiting")
+            raise _queue_full(len(waiting))
         if waiting.tokens + job.tokens > config.max_queued_tokens:
             raise QueueFullError(
                 f"the queue is full: {waiting.tokens} of at most {config.max_queued_tokens} "
@@ -218,11 +227,14 @@ class Router:
 
     def _fence(self, group: Group, failure: str | None, now: float) -> None:
         """Stop listening to a group. With no `failure`, it is the supervisor that dropped it."""
+        if failure is not None:
+            group.failure, group.silent_s = failure, 0.0
+            self._links.report_failed(group.slot, group.epoch, failure)
         if group.fenced:
             return
         group.fenced = True
-        self._links.close(group.slot, group.epoch, failure)
-        died = failure is not None or not group.draining
+        self._links.close(group.slot)
+        died = not group.draining or (failure is not None and bool(group.jobs))
         if died:
             self._ledger.count_failover(len(group.jobs))
         if (culprit := self._dispatcher.evacuate(group, died, now)) is not None:
@@ -256,3 +268,7 @@ class Router:
                 job.sink(SequenceUpdate(sequence_id, flight.attempt, (), "error", error=error))
             except Exception:
                 logger.exception("A request failed while taking its error")
+
+
+def _queue_full(queued: int) -> QueueFullError:
+    return QueueFullError(f"every group is busy and the queue is full, with {queued} requests")

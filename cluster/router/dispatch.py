@@ -70,7 +70,7 @@ class Dispatcher:
         for group in self._leaving:
             while group.jobs and group is not self.quarantine.group and _any_room(targets):
                 job = next(iter(group.jobs))
-                self._recall(job, now)
+                self._recall(job)
                 self._send(job, self._choose(job, targets), now)
         while self.waiting and _any_room(targets):
             job = self.waiting.pop(now)
@@ -88,9 +88,9 @@ class Dispatcher:
         for group in targets:
             spare = list(group.backlog)[-group.load.waiting :] if group.load.waiting else []
             for job in spare if idle else ():
-                waited_s = now - job.queued_at - job.waited_s
+                waited_s = now - job.arrived_at - job.waited_s
                 if idle and len(group.jobs) > 1 and not job.resumed and waited_s > STEAL_AFTER_S:
-                    self._recall(job, job.queued_at)
+                    self._recall(job)
                     self._send(job, idle.pop(), now)
 
     def retire(self, flight: Flight) -> None:
@@ -111,7 +111,7 @@ class Dispatcher:
         if group is self.quarantine.group:
             culprit = self.quarantine.lose_group(died, now)
         for job in list(group.jobs):
-            self._recall(job, now)
+            self._recall(job)
             job.deaths += died
             if job is not culprit:
                 self._requeue(job)
@@ -141,7 +141,7 @@ class Dispatcher:
         group.add(job, job.tokens - group.prefixes.match(keys))
         group.prefixes.add(keys)
         group.last_turn = self._turns = self._turns + 1
-        job.waited_s = now - job.queued_at
+        job.waited_s = now - job.arrived_at
         if (family := job.first.family) is not None:
             self._homes[family] = group.slot
             self._homes.move_to_end(family)
@@ -149,7 +149,7 @@ class Dispatcher:
                 self._homes.popitem(last=False)
         self._outlet.submit(group.slot, [flight.continuation() for flight in job.flights.values()])
 
-    def _recall(self, job: Job, queued_at: float) -> None:
+    def _recall(self, job: Job) -> None:
         """Take a job off its group. What that group still sends for it will be dropped."""
         group = job.group
         assert group is not None
@@ -159,7 +159,6 @@ class Dispatcher:
         for flight in job.flights.values():
             flight.attempt += 1
         job.resumed = True
-        job.queued_at = queued_at
 
     def _requeue(self, job: Job) -> None:
         if job.deaths >= DEATHS_TO_SUSPECT:
@@ -176,7 +175,7 @@ class Dispatcher:
             quarantine.group = None
             return
         if cleared is not None:
-            self._recall(cleared, now)
+            self._recall(cleared)
             self._requeue(cleared)
         if quarantine.group not in self._usable:
             quarantine.group = quarantine.choose_group(self._usable, now)
@@ -184,7 +183,7 @@ class Dispatcher:
                 return
             quarantine.in_doubt = bool(quarantine.group.jobs)
             for job in list(quarantine.group.jobs):
-                self._recall(job, now)
+                self._recall(job)
                 self._requeue(job)
         assert quarantine.group is not None
         self._send(quarantine.begin_trial(), quarantine.group, now)

@@ -1,43 +1,31 @@
-"""The request layer as the doors see it: refusals are counted, and it can be shut."""
+"""The request layer as the doors see it: refusals are quick and counted, and it can be shut."""
 
-from collections.abc import Sequence
-
+from lockstep.cluster.requests.layer import RequestLayer
+from lockstep.cluster.router.backend import RouterBackend
 from lockstep.cluster.stats.ledger import Ledger
+from lockstep.protos.config import RequestConfig
 from lockstep.protos.errors import LockstepError, UnavailableError
-from lockstep.protos.requests import ChatPrompt, ModelInfo, Request, RequestService, RequestStream
+from lockstep.protos.model import ModelBundle
+from lockstep.protos.requests import Request, RequestStream
 
 
-class Gate:
-    """A `RequestService` in front of another."""
+class GatedLayer(RequestLayer):
+    """Once `shut` is set, new requests are refused and those in flight go on."""
 
-    def __init__(self, service: RequestService, ledger: Ledger) -> None:
+    def __init__(
+        self, bundle: ModelBundle, config: RequestConfig, router: RouterBackend, ledger: Ledger
+    ) -> None:
+        super().__init__(bundle, config, router, ledger)
         self.shut = False
-        self.entering = 0  # requests let in, but still being validated and tokenized
-        self._service = service
+        self._router = router
         self._ledger = ledger
 
     async def start(self, request: Request) -> RequestStream:
-        self.entering += 1
         try:
             if self.shut:
-                raise UnavailableError("the server is stopping")
-            return await self._service.start(request)
+                raise UnavailableError("the server is shutting down")
+            self._router.check_queue()  # under overload, spend nothing on tokenizing
+            return await super().start(request)
         except LockstepError as error:
             self._ledger.count_refusal(error)
             raise
-        finally:
-            self.entering -= 1
-
-    async def abort(self, request_id: str) -> bool:
-        return await self._service.abort(request_id)
-
-    async def tokenize(
-        self, prompt: str | ChatPrompt, add_special_tokens: bool | None = None
-    ) -> list[int]:
-        return await self._service.tokenize(prompt, add_special_tokens)
-
-    async def detokenize(self, token_ids: Sequence[int]) -> str:
-        return await self._service.detokenize(token_ids)
-
-    async def model_info(self) -> ModelInfo:
-        return await self._service.model_info()

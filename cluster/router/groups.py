@@ -23,6 +23,7 @@ class Group:
         self.draining = info.draining
         self.connected = False
         self.fenced = False
+        self.failure: str | None = None
         self.silent_s = 0.0
         self.load = GroupLoad()
         self.jobs: dict[Job, None] = {}  # in the order sent

@@ -36,12 +36,12 @@ class Job:
     """The sequences of one `submit`. They wait, move and fail together."""
 
     __slots__ = (
+        "arrived_at",
         "deaths",
         "first",
         "flights",
         "group",
         "prefix_keys",
-        "queued_at",
         "resumed",
         "sink",
         "started",
@@ -59,8 +59,8 @@ class Job:
         self.group: Group | None = None
         self.started = False  # its group has sent something for it
         self.resumed = False  # it was under way before it last began to wait
-        self.queued_at = now
-        self.waited_s = 0.0  # in the router, before this attempt
+        self.arrived_at = now
+        self.waited_s = 0.0  # from its arrival until this attempt was sent
         self.deaths = 0  # of groups that it was on
         self.trials = 0  # times that it has been run alone
         self.prefix_keys: list[int] | None = None

@@ -5,7 +5,7 @@ from collections.abc import Awaitable
 from typing import Any
 
 from lockstep.cluster.router.backend import RouterBackend
-from lockstep.cluster.router.gate import Gate
+from lockstep.cluster.router.gate import GatedLayer
 from lockstep.cluster.router.views import GroupView, RouterView
 from lockstep.cluster.stats.exposition import Exposition
 from lockstep.cluster.stats.ledger import Ledger
@@ -25,19 +25,19 @@ class RouterMonitor:
         config: ClusterConfig,
         model_name: str,
         backend: RouterBackend,
-        gate: Gate,
+        layer: GatedLayer,
         ledger: Ledger,
         supervisor: Any,
     ) -> None:
         self._group_config = config.group
         self._backend = backend
-        self._gate = gate
+        self._layer = layer
         self._supervisor = supervisor
         self._exposition = Exposition(config.stats.metrics_prefix, model_name)
         self.reporter = Reporter(ledger, self._gauges)
 
     def serving(self) -> bool:
-        return self._backend.serving and not self._gate.shut
+        return self._backend.serving and not self._layer.shut
 
     async def metrics(self) -> bytes:
         totals = await self.reporter.totals()

@@ -64,7 +64,7 @@ class WaitingJobs:
         """Take the job whose turn it is."""
         self._turns += 1
         job = next(iter(self._by_age))
-        if self._turns % OVERDUE_TURN or now - job.queued_at < OVERDUE_S:
+        if self._turns % OVERDUE_TURN or now - job.arrived_at < OVERDUE_S:
             while self._by_age.get((entry := heapq.heappop(self._by_rank)).job) is not entry:
                 pass
             job = entry.job

@@ -1,6 +1,7 @@
 """The stats actor: the aggregator, its checkpoints and the log line, away from the token path."""
 
 import asyncio
+import logging
 import os
 from typing import Any
 
@@ -10,6 +11,8 @@ from lockstep.cluster.stats.throughput import ThroughputLog
 from lockstep.protos.config import StatsConfig
 from lockstep.protos.errors import UnavailableError
 from lockstep.protos.stats import StatsReport
+
+logger = logging.getLogger(__name__)
 
 
 class StatsActor:
@@ -48,7 +51,7 @@ class StatsActor:
             self._aggregator.add(report)
             await self._save()
             if self._log is not None and (line := self._log.add(report)):
-                self._supervisor.log.remote(line)
+                logger.info(line)
             if render and self._text is None:
                 self._text = self._exposition.totals(self._aggregator.totals)
             return self._text if render else None
@@ -56,7 +59,7 @@ class StatsActor:
     async def stop(self) -> None:
         """Log the traffic since the last line."""
         if self._log is not None and (line := self._log.flush()):
-            await self._supervisor.log.remote(line)
+            logger.info(line)
 
     async def _save(self) -> None:
         checkpoint = self._aggregator.checkpoint()

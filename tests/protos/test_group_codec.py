@@ -1,0 +1,122 @@
+import dataclasses
+import math
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from lockstep.protos import group_codec as codec
+from lockstep.protos import group_pb2
+from lockstep.protos.errors import GenerationError, InvalidRequestError
+from lockstep.protos.sequences import (
+    GroupLoad,
+    SequenceUpdate,
+    StepReport,
+    Submission,
+    TokenLogprobs,
+    TokenSampling,
+)
+
+quick = settings(max_examples=40, derandomize=True, deadline=None, database=None)
+u32, u64 = st.integers(0, 2**32 - 1), st.integers(0, 2**64 - 1)
+i64 = st.integers(-(2**63), 2**63 - 1)
+reals = st.floats(allow_nan=False)
+texts = st.sampled_from(["", "tenant", "\ud800\x00é"])
+
+
+def tuples(elements):
+    return st.lists(elements, max_size=3).map(tuple)
+
+
+def every_field(cls, **strategies):
+    """Fails when a field is added to `cls` and not to this test, and so not to the wire."""
+    assert set(strategies) == {field.name for field in dataclasses.fields(cls)}
+    return st.builds(cls, **strategies)
+
+
+samplings = every_field(
+    TokenSampling,
+    **dict.fromkeys(["max_tokens", "seed", "top_k", "min_tokens"], u64),
+    **dict.fromkeys(["temperature", "top_p", "min_p", "presence_penalty"], reals),
+    **dict.fromkeys(["frequency_penalty", "repetition_penalty"], reals),
+    **dict.fromkeys(["logprobs", "prompt_logprobs"], st.none() | u32),
+    ignore_eos=st.booleans(),
+    stop_token_ids=tuples(u32),
+    logit_bias=tuples(st.tuples(u32, reals)),
+    allowed_token_ids=st.none() | tuples(u32),
+    bad_words=tuples(tuples(u32)),
+    grammar=st.none() | texts,
+)
+submissions = every_field(
+    Submission,
+    **dict.fromkeys(["sequence_id", "attempt"], u64),
+    **dict.fromkeys(["choice", "pinned_tokens"], u32),
+    prompt_ids=st.sampled_from([(), (1, 2), (3,)]),
+    sampling=samplings,
+    output_ids=tuples(u32),
+    family=st.none() | i64,
+    priority=i64,
+    cache_salt=texts,
+)
+positions = st.builds(
+    lambda logprob, rank, top: TokenLogprobs(logprob, rank, tuple(top), tuple(top.values())),
+    reals | st.just(-math.inf),
+    u32,
+    st.dictionaries(u32, reals, max_size=2),
+)
+updates = every_field(
+    SequenceUpdate,
+    **dict.fromkeys(["sequence_id", "attempt"], u64),
+    **dict.fromkeys(["queue_s", "scheduler_s", "forward_s", "execute_s"], reals),
+    **dict.fromkeys(["logprobs", "prompt_logprobs"], st.none() | tuples(positions)),
+    token_ids=st.tuples(u32) | tuples(u32),
+    finish=st.sampled_from([None, "stop", "length"]),
+    error=st.none(),
+    cached_tokens=u32,
+)
+
+
+@quick
+@given(st.lists(u64, max_size=3), st.lists(submissions, max_size=3), u32)
+def test_orders_survive_the_wire(aborts, submissions, credit):
+    orders = codec.Orders(aborts, submissions, credit)
+    assert codec.decode_orders(codec.encode_orders(orders)) == orders
+
+
+@quick
+@given(tuples(updates), st.builds(GroupLoad, *[u64] * len(dataclasses.fields(GroupLoad))), reals)
+def test_reports_survive_the_wire(updates, load, stalled_s):
+    report = StepReport(updates, load)
+    assert codec.decode_report(codec.encode_report(report, stalled_s)) == (report, stalled_s)
+
+
+class EngineOnlyError(GenerationError):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("error", "kind"),
+    [
+        (InvalidRequestError("bad \ud800", "grammar"), InvalidRequestError),
+        (EngineOnlyError("not finite"), GenerationError),
+    ],
+)
+def test_errors_keep_their_public_class_message_and_field(error, kind):
+    report = StepReport((SequenceUpdate(1, 0, (), "error", error=error),), GroupLoad())
+    decoded = codec.decode_report(codec.encode_report(report, 0.0))[0].updates[0].error
+    assert (type(decoded), str(decoded), vars(decoded)) == (kind, str(error), vars(error))
+
+
+def test_choices_share_one_copy_of_their_prompt():
+    first = Submission(0, tuple(range(1000, 3000)), TokenSampling(1))
+    family = [dataclasses.replace(first, sequence_id=i) for i in range(16)]
+    one, many = (len(codec.encode_orders(codec.Orders((), s))) for s in ([first], family))
+    assert many < 1.5 * one
+
+
+@pytest.mark.parametrize("size", [0, 1, codec.FRAME_BYTES, 2 * codec.FRAME_BYTES + 1])
+def test_frames_join_into_their_message(size):
+    data, joiner = (b"0123456" * size)[:size], codec.Joiner()
+    frames = [group_pb2.Frame.FromString(f.SerializeToString()) for f in codec.split(data)]
+    assert [joiner.add(frame) for frame in frames] == [*[None] * (len(frames) - 1), data]
+    assert max(len(frame.data) for frame in frames) <= codec.FRAME_BYTES

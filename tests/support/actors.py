@@ -1,0 +1,38 @@
+"""Calls to plain actor classes, in the shape of Ray's."""
+
+import asyncio
+from types import SimpleNamespace
+
+
+class LocalHandle:
+    """`handle.method.remote(...)` starts the call and returns an awaitable."""
+
+    def __init__(self, actor):
+        self._actor = actor
+
+    def __getattr__(self, name):
+        method = getattr(self._actor, name)
+        return SimpleNamespace(remote=lambda *args: asyncio.ensure_future(method(*args)))
+
+
+class RecordingSupervisor:
+    """Keeps what the router and the stats actor tell it."""
+
+    def __init__(self):
+        self.failures = []
+        self.checkpoint = None
+        self.stats_incarnation = 1
+
+    async def report_failed(self, slot, epoch, reason):
+        self.failures.append((slot, epoch, reason))
+
+    async def save_checkpoint(self, incarnation, checkpoint):
+        if incarnation == self.stats_incarnation:
+            self.checkpoint = checkpoint
+        return incarnation == self.stats_incarnation
+
+
+async def eventually(condition):
+    """Wait until `condition()` holds. The test's own time-out bounds the wait."""
+    while not condition():
+        await asyncio.sleep(0.005)

@@ -1,0 +1,61 @@
+"""A group in a process of its own: the real stream and engine, over a model that costs nothing."""
+
+import pickle
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from lockstep.cluster.router.views import GroupInfo
+from lockstep.workers.engine.thread import EngineThread
+from lockstep.workers.group.stream import GroupServer
+from tests.support.fake_engine import FakeModel, fake_engine, fake_limits
+
+SECRET = "a secret of this cluster"
+STEP_S = 0.002
+# A step that computes one of these tokens in a prompt of one token never ends, or raises.
+HANG, CRASH = 62, 63
+
+
+class GroupProcess:
+    """Starts at once; `info` waits until it listens."""
+
+    def __init__(self):
+        self.process = subprocess.Popen(
+            [sys.executable, "-m", "tests.support.group_process"],
+            cwd=Path(__file__).parents[2],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+        )
+        self._hello = None
+
+    def info(self, slot, epoch=1, draining=False):
+        self._hello = self._hello or pickle.load(self.process.stdout)
+        return GroupInfo(slot, epoch, *self._hello, draining)
+
+    def kill(self):
+        self.process.kill()
+        self.process.communicate()
+
+
+class _SlowModel(FakeModel):
+    def forward(self, inputs):
+        alone = inputs.token_ids.tolist() if inputs.seq_lens.tolist() == [1] else []
+        if CRASH in alone:
+            raise MemoryError("out of memory: \N{SNOWMAN}")
+        time.sleep(3600 if HANG in alone else STEP_S)
+        super().forward(inputs)
+
+
+def _serve():
+    limits = fake_limits(page_size=16, max_seqs=8, max_tokens=64, max_model_len=4096)
+    engine = fake_engine(2048, limits, model=_SlowModel(limits), clock=time.monotonic)
+    server = GroupServer(SECRET, "127.0.0.1")
+    address = server.start(EngineThread(engine, server.on_report, server.on_failure))
+    sys.stdout.buffer.write(pickle.dumps((address, engine.capacity)))
+    sys.stdout.flush()
+    sys.stdin.read()  # until the parent is gone
+
+
+if __name__ == "__main__":
+    _serve()

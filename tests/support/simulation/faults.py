@@ -1,0 +1,58 @@
+"""Faults to plant in the real code, to show that the simulation catches their kind."""
+
+from dataclasses import replace
+from unittest import mock
+
+from lockstep.cluster.router.dispatch import Dispatcher
+from lockstep.cluster.router.jobs import Flight
+from lockstep.cluster.stats.aggregator import Aggregator
+from lockstep.workers.engine.scheduler import Scheduler
+
+
+def _wrap(cls, name, wrapper):
+    real = getattr(cls, name)
+    return mock.patch.object(cls, name, lambda self, *args: wrapper(real, self, *args))
+
+
+def _resume_one_token_early(real, flight):
+    submission = real(flight)
+    return replace(submission, output_ids=submission.output_ids[:-1])
+
+
+def _accept_old_attempts(real, dispatcher, job):
+    real(dispatcher, job)
+    for flight in job.flights.values():
+        flight.attempt -= 1
+
+
+def _forget_a_suspect(real, dispatcher, job):
+    if job.deaths < 2:
+        real(dispatcher, job)
+
+
+def _leak_a_page(real, scheduler, sequence):
+    if not sequence.done:  # it is being preempted
+        sequence.pages.pop()
+    real(scheduler, sequence)
+
+
+def _count_events_again(real, aggregator, report):
+    aggregator._next_event = 0
+    real(aggregator, report)
+
+
+def _trust_the_latest_totals(real, aggregator, totals):
+    real(aggregator, totals)
+    if aggregator._highest[totals.slot].incarnation == totals.incarnation:
+        aggregator._highest[totals.slot].values.update(totals.values)
+
+
+# Each makes a context manager, inside which the fault is in place.
+FAULTS = {
+    "resume-one-token-early": lambda: _wrap(Flight, "continuation", _resume_one_token_early),
+    "accept-old-attempts": lambda: _wrap(Dispatcher, "_recall", _accept_old_attempts),
+    "forget-a-suspect": lambda: _wrap(Dispatcher, "_requeue", _forget_a_suspect),
+    "leak-a-page": lambda: _wrap(Scheduler, "_release", _leak_a_page),
+    "count-events-again": lambda: _wrap(Aggregator, "add", _count_events_again),
+    "trust-the-latest-totals": lambda: _wrap(Aggregator, "_add_totals", _trust_the_latest_totals),
+}

@@ -1,0 +1,160 @@
+"""One seed's cluster, traffic and disasters, and what must hold when they are over."""
+
+import logging
+from collections import Counter
+from unittest import mock
+
+from lockstep.cluster.stats import catalog
+from lockstep.protos.config import RouterConfig
+from lockstep.protos.sequences import TokenSampling
+from tests.support.fake_engine import POISON, VOCAB_SIZE
+from tests.support.simulation.clients import Client
+from tests.support.simulation.network import Network
+from tests.support.simulation.processes import KILLER, PERIOD_S, Cluster, Shape
+
+TRAFFIC_S = 2.0
+PATIENCE_S = 300.0
+GROUP_DISASTERS = ("kill", "kill", "freeze", "stick", "cut_off", "drain", "drain")
+
+
+def simulate(seed, groups=None):
+    """Run one seed and return a tally of what happened. A failure names the seed."""
+    try:
+        # The router survives a sink that raises, but here that is how a sink reports a fault.
+        with mock.patch.object(
+            logging.getLogger("lockstep.cluster.router.core"), "exception", _raise
+        ):
+            return _run(Network(seed), groups)
+    except Exception as error:
+        raise AssertionError(f"seed {seed}: {error!r}") from error
+
+
+def _raise(message):
+    raise
+
+
+def _run(network, groups):
+    rng = network.rng
+    cluster = Cluster(network, _shape(rng, groups or rng.randint(1, 4)))
+    network.run(0.1)
+    network.hostile = True
+    scale = max(1, cluster.shape.groups // 3)
+    stems = [_tokens(rng, rng.randint(1, 36)) for _ in range(3 * scale)]
+    clients = [_client(cluster, stems) for _ in range(rng.randint(8, 24) * scale)]
+    disasters = rng.choices((*GROUP_DISASTERS, "router", "stats"), k=rng.randint(0, 5))
+    disasters += rng.choices(GROUP_DISASTERS, k=scale - 1)
+    for disaster in disasters:
+        network.after(rng.uniform(0, TRAFFIC_S), _strike, cluster, disaster)
+    network.run(TRAFFIC_S + 0.1)
+    network.hostile = False
+
+    # A client whose router died has seen its connection break: that is its outcome.
+    waiting = list(clients)
+    while waiting := [c for c in waiting if c.outcome is None and c.router.alive]:
+        assert network.now < PATIENCE_S, f"{len(waiting)} requests have no outcome"
+        network.run(network.now + 2 * PERIOD_S)
+    while not _is_quiet(cluster):
+        assert network.now < PATIENCE_S, "the cluster did not come to rest"
+        network.run(network.now + 2 * PERIOD_S)
+    network.run(network.now + 2.5 * PERIOD_S)
+    _check_rest(cluster)
+    _check_counters(cluster, clients)
+    tally = Counter(client.outcome or "disconnected" for client in clients) + Counter(disasters)
+    counters = (catalog.FAILOVERS, catalog.CULPRITS, catalog.WORK["preemptions"])
+    return tally + Counter({c.name: cluster.stats.shown[c.name] for c in counters})
+
+
+def _shape(rng, groups):
+    router = RouterConfig(
+        max_queued_requests=rng.choice((3, 100_000, 100_000)),
+        routing_policy=rng.choice(("cache_aware", "least_loaded", "round_robin")),
+        heartbeat_timeout_s=1.5,
+        step_timeout_s=1.5,
+        failover_timeout_s=rng.choice((0.75, 100, 100)),
+    )
+    return Shape(groups, rng.choice((16, 24, 64)), seats=rng.choice((2, 8, 8)), router=router)
+
+
+def _tokens(rng, length):
+    return tuple(rng.choices(range(8, VOCAB_SIZE), k=length))
+
+
+def _client(cluster, stems):
+    network, rng = cluster.network, cluster.network.rng
+    prompt_ids = rng.choice(stems) + _tokens(rng, rng.randint(0, 4))
+    if (chance := rng.random()) < 0.03:
+        prompt_ids = (*prompt_ids, POISON)
+    elif chance < 0.03 + 0.045 / len(stems):  # about one run in five has one
+        prompt_ids = KILLER + prompt_ids
+    rounds = rng.choice((1, 1, 1, 1, 3))
+    max_tokens = rng.choice((0, 1, 3, 5, 8, 20)) if rounds == 1 else 1
+    client = Client(
+        cluster,
+        prompt_ids,
+        TokenSampling(max_tokens, seed=rng.getrandbits(64), temperature=rng.choice((0.0, 1.0))),
+        n=rng.choice((1, 1, 1, 3)),
+        rounds=rounds,
+        stop_after=rng.choice((None, None, None, 2)),
+        priority=rng.choice((0, 0, -1, 5)),
+        cache_salt=rng.choice(("", "", "tenant")),
+    )
+    # Bursts fill the queues.
+    sent_s = network.now + rng.choice((0.0, TRAFFIC_S / 2, rng.uniform(0, TRAFFIC_S)))
+    network.at(sent_s, client.send)
+    if rng.random() < 0.15:
+        network.at(sent_s + rng.uniform(0, 0.5), client.cancel)
+    return client
+
+
+def _strike(cluster, disaster):
+    if disaster == "router":
+        cluster.restart_router()
+    elif disaster == "stats":
+        cluster.stats.restart()
+    elif cluster.listed:
+        leader = cluster.network.rng.choice(list(cluster.listed.values()))
+        if disaster == "drain":
+            cluster.drain(leader)
+        elif disaster == "freeze":
+            leader.frozen = True
+        elif disaster == "stick":
+            leader.stuck_at = cluster.network.now
+        else:
+            getattr(leader, disaster)()
+
+
+def _is_quiet(cluster):
+    """Whether every group is rebuilt and idle, and the router has heard so."""
+    views = cluster.router.core.view().groups
+    heard = {(view.epoch, view.load) for view in views if view.serving}
+    return len(cluster.listed) == cluster.shape.groups and all(
+        (leader.info.epoch, leader.engine.load) in heard
+        and leader.alive
+        and not (leader.engine.has_work or leader.frozen or leader.stuck_at)
+        for leader in cluster.listed.values()
+    )
+
+
+def _check_rest(cluster):
+    view = cluster.router.core.view()
+    assert (view.sequences, view.queued_requests, view.queued_tokens) == (0, 0, 0)
+    assert not any(group.assigned for group in view.groups), "a seat leaked"
+    assert not any(g.engine.load.used_pages for g in cluster.listed.values()), "a page leaked"
+
+
+def _check_counters(cluster, clients):
+    shown, router = cluster.stats.shown, cluster.router
+    true = sum((client.counts for client in clients), Counter())
+    # A router that dies takes with it what was not yet acknowledged, and no more.
+    least = sum((client.counts for client in clients if client.router is router), Counter())
+    least = sum((dead.acknowledged for dead in cluster.routers[:-1]), least)
+    finishes = [catalog.FINISHED.key(reason) for reason in catalog.FINISHED.label_values]
+    for key in ("prompt_tokens", "generation_tokens", *finishes):
+        assert least[key] <= shown[key] <= true[key], f"{key} is {shown[key]}, not {true[key]}"
+    events = shown[catalog.PER_REQUEST["e2e_s"].key_for(0.0)]
+    assert events == sum(shown[key] for key in finishes), "an event was lost or counted twice"
+    live, ever = (
+        sum(leader.engine.load.computed_tokens for leader in leaders.values())
+        for leaders in (cluster.listed, cluster.leaders)
+    )
+    assert live <= shown["computed_tokens"] <= ever, "the leaders' work was miscounted"
