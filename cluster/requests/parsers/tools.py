@@ -18,8 +18,8 @@ _NAME = re.compile(r"[\w.-]*")
 
 def hermes(reader: Reader, out: ParsedOutput, _names: tuple[str, ...]) -> Reading[None]:
     """`<tool_call>{"name": ..., "arguments": {...}}</tool_call>`, anywhere in the text."""
-    while (yield from _content_until(reader, out, _HERMES_OPEN)):
-        if (yield from _call_or_content(reader, out, _HERMES_OPEN)):
+    while opening := (yield from _content_until(reader, out, _HERMES_OPEN)):
+        if (yield from _call_or_content(reader, out, opening)):
             yield from reader.space()
             yield from reader.take(_HERMES_CLOSE)
 
@@ -40,8 +40,8 @@ def llama3_json(reader: Reader, out: ParsedOutput, names: tuple[str, ...]) -> Re
 
 def mistral(reader: Reader, out: ParsedOutput, _names: tuple[str, ...]) -> Reading[None]:
     """`[TOOL_CALLS]` and a JSON list of calls, or the newer `[TOOL_CALLS]name[ARGS]{...}`."""
-    while (yield from _content_until(reader, out, _MISTRAL_OPEN)):
-        opening = _MISTRAL_OPEN + (yield from reader.space())
+    while opening := (yield from _content_until(reader, out, _MISTRAL_OPEN)):
+        opening += (yield from reader.space())
         if (yield from reader.take("[")):
             yield from _call_list(reader, out, opening + "[")
             continue
@@ -90,15 +90,15 @@ TOOL_FORMATS = {
 }
 
 
-def _content_until(reader: Reader, out: ParsedOutput, marker: str) -> Reading[bool]:
-    """Whitespace that only parts calls from each other, or from either end, is not content."""
+def _content_until(reader: Reader, out: ParsedOutput, marker: str) -> Reading[str]:
+    """The next marker, or "". Whitespace that only sets calls apart goes with it, as no content."""
     space = yield from reader.space()
     if (yield from reader.take(marker)):
-        return True
+        return space + marker
     if out.num_calls and not (yield from reader.peek()):
-        return False
+        return ""
     out.content(space)
-    return (yield from reader.until(marker, out.content))
+    return marker if (yield from reader.until(marker, out.content)) else ""
 
 
 def _call_list(reader: Reader, out: ParsedOutput, opening: str) -> Reading[None]:

@@ -1,0 +1,153 @@
+"""Detokenizing and stop strings, against the tokenizer's own decoding of the whole sequence."""
+
+import asyncio
+import functools
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from tokenizers import Tokenizer, models
+
+from lockstep.cluster.requests.detokenizer import Detokenizer
+from lockstep.cluster.requests.vocabulary import Vocabulary
+from tests.support.backends import byte_level_tokenizer, collect, scripted_bundle, scripted_layer
+from tests.support.sentencepiece import sentencepiece_bundle, sentencepiece_tokenizer
+
+KINDS = {
+    "byte_level": (byte_level_tokenizer, scripted_bundle),
+    "sentencepiece": (sentencepiece_tokenizer, sentencepiece_bundle),
+}
+both_kinds = pytest.mark.parametrize("kind", KINDS)
+seeded = settings(
+    max_examples=200, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck)
+)
+# Few enough fragments that stop strings match, overlap and nearly match all the time.
+fragments = st.sampled_from(["a", "b", "ab", " ", " the", "\n", "é", "日本", "😀", "😁", "\x00"])
+anything = st.characters(codec="utf-8", exclude_characters="▁\ufffd")
+texts = st.lists(st.one_of(fragments, fragments, anything), max_size=20).map("".join)
+stop_lists = st.lists(st.lists(fragments, min_size=1, max_size=3).map("".join), max_size=3)
+
+
+@functools.cache
+def bundle_of(kind):
+    return KINDS[kind][1]()
+
+
+def decode_reply(tokenizer, reply_ids):
+    prompt_ids = tokenizer.encode("Hi").ids
+    return tokenizer.decode(prompt_ids + list(reply_ids)).removeprefix("Hi")
+
+
+def cut_at_stop(text, stops, include):
+    for end in range(1, len(text) + 1):
+        if ending := [stop for stop in stops if text[:end].endswith(stop)]:
+            stop = max(ending, key=len)
+            return text[: end if include else end - len(stop)], stop
+    return text, None
+
+
+@both_kinds
+@seeded
+@given(text=texts, stops=stop_lists, include=st.booleans(), chunk=st.integers(2, 5))
+def test_chunks_add_up_to_the_unstreamed_reply(kind, text, stops, include, chunk):
+    tokenizer = KINDS[kind][0]()
+    ids = tokenizer.encode(text, add_special_tokens=False).ids
+    expected, stop = cut_at_stop(decode_reply(tokenizer, ids), stops, include)
+
+    async def replies():
+        served = scripted_layer(ids, bundle=bundle_of(kind))
+        for served.backend.tokens_per_update in (1, chunk, 1000):
+            yield await collect(
+                served.layer, stop=stops, include_stop_str_in_output=include, logprobs=1
+            )
+
+    async def check():
+        streamed, chunked, whole = [reply async for reply in replies()]
+        assert len(whole.deltas) == 1
+        assert streamed.choices == chunked.choices == whole.choices
+        assert streamed.usage == chunked.usage == whole.usage
+        [choice] = whole.choices
+        assert choice.text == expected
+        if stop is not None:
+            assert choice.stop_reason == stop
+            before_last = b"".join(
+                scores[token].token_bytes
+                for token, scores in zip(choice.token_ids[:-1], choice.logprobs, strict=False)
+            )
+            assert stop.encode() not in before_last
+
+    asyncio.run(check())
+
+
+@seeded
+@given(data=st.data())
+def test_any_byte_level_ids_decode_as_the_tokenizer_decodes_them(data):
+    tokenizer, vocabulary = byte_level_tokenizer(), Vocabulary(bundle_of("byte_level").tokenizer)
+    ids = data.draw(st.lists(st.integers(0, tokenizer.get_vocab_size() + 3), max_size=12))
+    ids += tokenizer.encode(".").ids  # which settles any unfinished character
+    for hidden in (vocabulary.special_ids, frozenset()):
+        step = Detokenizer(vocabulary, [], hidden).step
+        assert "".join(map(step, ids)) == tokenizer.decode(ids, skip_special_tokens=bool(hidden))
+
+
+@both_kinds
+async def test_a_reply_cut_anywhere_has_no_replacement_character(kind):
+    served = scripted_layer("a😀日本語é🎉", bundle=bundle_of(kind))
+    for max_tokens in range(1, 24):
+        [choice] = (await collect(served.layer, max_tokens=max_tokens)).choices
+        assert "a😀日本語é🎉".startswith(choice.text.lstrip())
+
+
+@both_kinds
+async def test_a_reply_completes_the_character_that_the_prompt_began(kind):
+    ids = KINDS[kind][0]().encode("a🎉b").ids
+    served = scripted_layer(ids[-2:], bundle=bundle_of(kind))
+    assert (await collect(served.layer, ids[:-2])).choices[0].text == "🎉b"
+
+
+async def test_a_sentencepiece_reply_keeps_its_leading_space():
+    served = scripted_layer("the fox", bundle=sentencepiece_bundle())
+    [choice] = (await collect(served.layer, logprobs=0)).choices
+    assert choice.text == " the fox"
+    assert choice.logprobs[0][choice.token_ids[0]].decoded_token == " the"
+
+
+async def test_a_stop_string_is_never_streamed_and_a_false_start_is_released():
+    served = scripted_layer("ABC DEFGx DEFGHIJ and more")
+    reply = await collect(served.layer, stop="DEFGHIJ")
+    assert reply.choices[0].text == "ABC DEFGx "
+    assert len(served.backend.aborted) == 1
+    served.backend.script = "ABC DEFG"
+    assert (await collect(served.layer, stop="DEFGHIJ")).choices[0].text == "ABC DEFG"
+
+
+async def test_stop_strings_wait_for_min_tokens():
+    served = scripted_layer("\nq\nz")
+    assert (await collect(served.layer, stop="\n", min_tokens=1)).choices[0].text == "\nq"
+
+
+async def test_stop_tokens_and_special_tokens():
+    tokenizer = byte_level_tokenizer()
+    served = scripted_layer("q<|im_start|>z!x")
+    bang = tokenizer.token_to_id("!")
+
+    async def outcome(**options):
+        [choice] = (await collect(served.layer, **options)).choices
+        return choice.text, choice.stop_reason, len(choice.token_ids)
+
+    assert await outcome() == ("qz!x", None, 6)
+    assert await outcome(skip_special_tokens=False) == ("q<|im_start|>z!x", None, 6)
+    assert await outcome(stop_token_ids=[bang]) == ("qz", bang, 4)
+    assert await outcome(stop_token_ids=[bang], include_stop_str_in_output=True) == ("qz!", bang, 4)
+    assert await outcome(detokenize=False) == ("", None, 6)
+
+
+async def test_spaces_between_special_tokens_where_the_decoder_writes_them():
+    tokenizer = Tokenizer(models.WordLevel({"a": 0, "?": 1}, unk_token="?"))
+    tokenizer.add_special_tokens(["<x>", "<|im_end|>"])
+    served = scripted_layer([2, 2, 0], bundle=scripted_bundle(tokenizer))
+    for spaces, text in ((True, " <x> <x> a"), (False, " <x><x> a")):
+        reply = await collect(
+            served.layer, "a", skip_special_tokens=False, spaces_between_special_tokens=spaces
+        )
+        assert reply.choices[0].text == text
