@@ -28,7 +28,8 @@ _OPTIONS = (
     # A client that vanished without closing its connection frees its requests.
     ("grpc.keepalive_time_ms", 60_000),
     ("grpc.keepalive_timeout_ms", 60_000),
-    # By default gRPC cancels calls at random once 1,000 wait to be accepted. Admission decides.
+    # gRPC would cancel calls that wait 30 s to be accepted, and at random once 1,000 wait.
+    ("grpc.server_max_unrequested_time_in_server", 600),
     ("grpc.server.max_pending_requests", _MAX_UNACCEPTED_CALLS),
     ("grpc.server.max_pending_requests_hard_limit", _MAX_UNACCEPTED_CALLS),
 )

@@ -1,0 +1,180 @@
+"""`AsyncClient` and `Client` against a real door."""
+
+import asyncio
+import dataclasses
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from lockstep.client import AsyncClient, Client
+from lockstep.protos import errors
+from lockstep.protos.requests import ChatPrompt, Request
+from lockstep.protos.sampling import SamplingParams
+from tests.support.backends import collect, read_all
+from tests.support.doors import HELLO, wait_until
+
+PARAMS = SamplingParams()
+
+
+@pytest.fixture
+async def remote(site):
+    async with AsyncClient(site.address) as client:
+        yield client
+
+
+@pytest.fixture
+def client(site):
+    with Client(site.address) as client:
+        yield client
+
+
+@pytest.mark.parametrize("prompt", ["Hi 😎", [5, 6, 7], ChatPrompt(HELLO)])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"n": 2, "logprobs": 2, "prompt_logprobs": 1, "stop": " there", "seed": -5},
+        {"max_tokens": 0, "logprobs": 0, "prompt_logprobs": 0},
+    ],
+)
+async def test_the_async_client_loses_nothing(site, remote, prompt, options):
+    options = {"seed": 1, **options}
+    far = await collect(remote, prompt, **options)
+    near = site.run(collect(site.layer, prompt, **options))
+    assert (far.choices, far.usage) == (near.choices, near.usage)
+    assert far.prompt == dataclasses.replace(near.prompt, token_ids=list(near.prompt.token_ids))
+    assert far.metrics == site.observer.records[0].metrics
+    rules = [submission.sampling for submission in site.backend.submissions]
+    assert rules[: len(rules) // 2] == rules[len(rules) // 2 :]
+
+
+async def test_the_other_calls_match_the_layer(site, remote):
+    for prompt in ("Hi", "", ChatPrompt(HELLO)):
+        assert await remote.tokenize(prompt) == site.run(site.layer.tokenize(prompt))
+    assert await remote.detokenize(await remote.tokenize("a 😎")) == "a 😎"
+    assert await remote.model_info() == site.run(site.layer.model_info())
+
+
+async def test_errors_come_back_as_they_were_raised(site, remote):
+    kinds = (errors.QueueFullError, errors.UnavailableError, errors.GenerationError)
+    for error in (errors.InvalidRequestError("bad é", "né"), *(kind("why") for kind in kinds)):
+        site.backend.refusal = error
+        with pytest.raises(type(error)) as caught:
+            await remote.start(Request("a", "Hi", PARAMS))
+        assert (caught.value.args, vars(caught.value)) == (error.args, vars(error))
+
+
+async def test_what_cannot_be_sent_is_refused_by_name(remote):
+    cases = [
+        (Request("a", "\ud800", PARAMS), "prompt"),
+        (Request("a", [2**40], PARAMS), "prompt"),
+        (Request("a", "a" * 2**22, PARAMS), None),
+        (Request("a", "Hi", PARAMS, priority=1.5), "priority"),
+        (Request("a", ChatPrompt([{"content": object()}]), PARAMS), "messages"),
+        (Request("a", ChatPrompt([{"content": "\ud800"}]), PARAMS), "messages"),
+        (Request("a", ChatPrompt(HELLO, chat_template="x"), PARAMS), "chat_template"),
+    ]
+    for request, field in cases:
+        with pytest.raises(errors.InvalidRequestError) as caught:
+            await remote.start(request)
+        assert caught.value.field == field
+
+
+async def test_a_failure_comes_after_the_tokens_before_it(site, remote):
+    site.backend.script = [40, 41, errors.GenerationError("broken")]
+    tokens = []
+    with pytest.raises(errors.GenerationError, match="broken"):
+        async for delta in await remote.start(Request("a", "Hi", PARAMS)):
+            tokens += delta.choices[0].token_ids
+    assert tokens == [40, 41]
+
+
+async def test_one_of_two_equal_ids_is_refused(site, remote):
+    site.hold()
+    starts = [remote.start(Request("a", "Hi", PARAMS)) for _ in range(2)]
+    results = await asyncio.gather(*starts, return_exceptions=True)
+    (stream,) = [r for r in results if not isinstance(r, errors.DuplicateRequestError)]
+    site.release()
+    assert (await read_all(stream)).choices[0].text == "Hello there"
+
+
+async def test_abort_and_close(site, remote):
+    site.hold()
+    aborted, closed, cut = [await remote.start(Request(name, "Hi", PARAMS)) for name in "abc"]
+    assert await remote.abort("a") and not await remote.abort("z")
+    assert (await read_all(aborted)).choices[0].finish_reason == "abort"
+    closed.close()
+    assert [delta async for delta in closed] == []
+    wait_until(lambda: site.layer.num_in_flight == 1)
+    await remote.close()
+    for work in (read_all(cut), remote.model_info()):
+        with pytest.raises(errors.UnavailableError, match="closed"):
+            await work
+    wait_until(lambda: site.layer.num_in_flight == 0)
+
+
+async def test_a_cancelled_start_leaves_nothing_running(site, remote):
+    site.hold()
+    for step in range(20):
+        task = asyncio.ensure_future(collect(remote))
+        await asyncio.sleep(step / 5000)
+        task.cancel()
+    await remote.model_info()
+    await asyncio.to_thread(wait_until, lambda: site.layer.num_in_flight == 0)
+
+
+def test_async_clients_work_from_many_loops(site):
+    async def session():
+        async with AsyncClient(site.address) as remote:
+            replies = await asyncio.gather(*(collect(remote) for _ in range(8)))
+        return {reply.choices[0].text for reply in replies}
+
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(lambda _: asyncio.run(session()), range(6))) == [{"Hello there"}] * 6
+
+
+def test_the_blocking_client(site, client):
+    output = client.generate("Hi", SamplingParams(logprobs=1), "a", priority=2)
+    assert (output.request_id, output.prompt, output.finished) == ("a", "Hi", True)
+    assert output.outputs[0].text == client.chat(HELLO).outputs[0].text == "Hello there"
+    assert len(output.outputs[0].logprobs) == len(output.outputs[0].token_ids)
+    assert site.backend.submissions[0].priority == 2
+    assert client.generate({"prompt_token_ids": [5, 6]}).prompt_token_ids == [5, 6]
+    assert client.detokenize(client.tokenize("Hi")) == "Hi"
+    assert client.model_info().names == ("scripted",)
+    assert not client.abort("a")
+    with pytest.raises(errors.InvalidRequestError, match="one key"):
+        client.generate({"prompt": "Hi", "multi_modal_data": {}})
+
+
+def test_leaving_a_stream_aborts_its_request(site, client):
+    site.backend.step_s = 0.1
+    for _ in client.stream("Hi", SamplingParams(max_tokens=None, ignore_eos=True)):
+        break
+    wait_until(lambda: site.backend.aborted)
+
+
+async def test_nothing_listening_is_a_clear_error():
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{unused.getsockname()[1]}"
+        with Client(address) as client, pytest.raises(errors.UnavailableError, match=address):
+            client.generate("Hi")
+        async with AsyncClient(address) as remote:
+            with pytest.raises(errors.UnavailableError, match="lockstep serve"):
+                await collect(remote)
+
+
+def test_a_client_process_is_light_and_exits_quietly(site):
+    program = f"""
+import asyncio, sys
+from lockstep.client import AsyncClient
+for _ in range(2):
+    asyncio.run(AsyncClient({site.address!r}).model_info())
+print(sorted({{"torch", "ray", "aiohttp", "transformers", "numpy"}} & set(sys.modules)))
+"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (result.returncode, result.stdout, result.stderr) == (0, "[]\n", "")

@@ -1,0 +1,56 @@
+import json
+from unittest import mock
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from lockstep.protos import bounded_json
+from lockstep.protos.bounded_json import MAX_DEPTH, MAX_VALUES, JsonGauge
+from lockstep.protos.errors import InvalidRequestError
+
+TEXT = st.text('[]{},"\\aé', max_size=6)
+DOCUMENTS = st.recursive(
+    st.integers() | TEXT, lambda inner: st.lists(inner) | st.dictionaries(TEXT, inner)
+)
+
+
+def measure(value):
+    """Depth, and the number of strings, arrays and objects."""
+    if not isinstance(value, list | dict):
+        return 0, int(isinstance(value, str))
+    children = [*value, *value.values()] if isinstance(value, dict) else value
+    sizes = [measure(child) for child in children]
+    return 1 + max((depth for depth, _ in sizes), default=0), 1 + sum(nodes for _, nodes in sizes)
+
+
+def passes(data, chunk_bytes, max_depth, max_nodes):
+    gauge = JsonGauge()
+    with mock.patch.multiple(bounded_json, MAX_DEPTH=max_depth, MAX_NODES=max_nodes):
+        try:
+            for start in range(0, len(data), chunk_bytes):
+                gauge.feed(data[start : start + chunk_bytes], "body")
+        except InvalidRequestError:
+            return False
+    return True
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(DOCUMENTS, st.integers(1, 9))
+def test_limits_are_exact_wherever_the_text_is_cut(document, chunk_bytes):
+    data = json.dumps(document, ensure_ascii=False).encode()
+    depth, nodes = measure(document)
+    assert passes(data, chunk_bytes, depth, nodes)
+    assert not passes(data, chunk_bytes, depth - 1, nodes)
+    assert not passes(data, chunk_bytes, depth, nodes - 1)
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["[" * (MAX_DEPTH + 1), "[" + "0," * MAX_VALUES + "0]", "]", "{", "[]"],
+    ids=["deep", "long", "unmatched", "cut", "no object"],
+)
+def test_a_refusal_names_the_field(text):
+    with pytest.raises(InvalidRequestError, match=r"^tools ") as caught:
+        JsonGauge().load_object(text, "tools")
+    assert caught.value.field == "tools"

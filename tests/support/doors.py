@@ -1,0 +1,147 @@
+"""Both doors on real loopback sockets, served from a thread of their own."""
+
+import asyncio
+import contextlib
+import dataclasses
+import http.client
+import json
+import threading
+import time
+from typing import Any, NamedTuple
+
+import uvloop
+
+from lockstep.cluster.doors.serve import open_doors
+from lockstep.protos.config import DoorConfig
+from lockstep.protos.errors import InvalidRequestError
+
+PATIENCE_S = 120
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+class FakeMonitor:
+    """A `Monitor` that keeps what it is asked."""
+
+    def __init__(self):
+        self.is_serving = True
+        self.replicas = 1
+        self.stopping = False
+
+    def serving(self):
+        return self.is_serving
+
+    async def metrics(self):
+        return b"lockstep:up 1.0\n"
+
+    async def status(self):
+        return {"router": {"pid": 1}, "groups": []}
+
+    async def scale(self, replicas):
+        if replicas > 4:
+            raise InvalidRequestError("replicas must be at most 4", "replicas")
+        self.replicas = replicas
+
+    async def shutdown(self):
+        self.stopping = True
+
+
+class Reply(NamedTuple):
+    """An HTTP reply. `body` is JSON, a list of events, or bytes."""
+
+    status: int
+    headers: http.client.HTTPMessage
+    body: Any
+
+
+class Site:
+    """Open doors, and plain ways to knock on them."""
+
+    def __init__(self, layer, loop, config):
+        self.layer = layer
+        self.monitor = FakeMonitor()
+        self._loop = loop
+        self.doors = self.run(open_doors(layer, config, self.monitor))
+        self.url = (
+            f"{'https' if config.ssl_certfile else 'http'}://127.0.0.1:{self.doors.http_port}"
+        )
+        self.address = f"127.0.0.1:{self.doors.grpc_port}"
+
+    def submit(self, work):
+        """Start a coroutine on the server's loop."""
+        return asyncio.run_coroutine_threadsafe(work, self._loop)
+
+    def run(self, work):
+        """The result of a coroutine run on the server's loop."""
+        return self.submit(work).result(PATIENCE_S)
+
+    def call(self, function):
+        """The result of a function called on the server's loop."""
+
+        async def on_loop():
+            return function()
+
+        return self.run(on_loop())
+
+    def send(self, path, body=None, headers=None, method=None):
+        """Send a request, and return its connection with the reply unread."""
+        connection = http.client.HTTPConnection("127.0.0.1", self.doors.http_port, PATIENCE_S)
+        data = json.dumps(body).encode() if isinstance(body, dict | list) else body
+        headers = {"Content-Type": "application/json", **(headers or {})}
+        connection.request(method or ("GET" if body is None else "POST"), path, data, headers)
+        return connection
+
+    def ask(self, path, body=None, headers=None, method=None):
+        """GET a path, or POST a body to it."""
+        with contextlib.closing(self.send(path, body, headers, method)) as connection:
+            return read_reply(connection.getresponse())
+
+    def complete(self, **fields):
+        return self.ask("/v1/completions", {"prompt": "Hi", **fields})
+
+    def chat(self, **fields):
+        return self.ask("/v1/chat/completions", {"messages": HELLO, **fields})
+
+
+def read_reply(response):
+    """Parses strictly: NaN and Infinity are not JSON, and a stream must end with [DONE]."""
+    body, kind = response.read(), response.headers.get_content_type()
+    if kind == "application/json":
+        body = _strict_json(body)
+    elif kind == "text/event-stream":
+        *events, done, rest = body.split(b"\n\n")
+        assert (done, rest) == (b"data: [DONE]", b"")
+        body = [_strict_json(event.removeprefix(b"data: ")) for event in events]
+    return Reply(response.status, response.headers, body)
+
+
+def _strict_json(data):
+    def refuse(constant):
+        raise AssertionError(f"{constant} is not JSON")
+
+    return json.loads(data.decode(), parse_constant=refuse)
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + PATIENCE_S
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.005)
+
+
+@contextlib.contextmanager
+def serving(layer, **options):
+    """A `Site` over this request layer, with these `DoorConfig` options."""
+    loop = uvloop.new_event_loop()
+    thread = threading.Thread(target=loop.run_forever, daemon=True)
+    thread.start()
+    try:
+        site = Site(layer, loop, dataclasses.replace(DoorConfig(port=0, grpc_port=0), **options))
+        try:
+            yield site
+        finally:
+            site.run(site.doors.close(0))
+            site.call(layer.close)
+    finally:
+        loop.call_soon_threadsafe(loop.stop)
+        thread.join()
+        loop.close()
