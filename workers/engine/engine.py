@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from lockstep.kernels.inputs import PendingSamples, StepInputs
+from lockstep.kernels.inputs import PendingSamples, Samples, StepInputs
 from lockstep.protos.errors import GenerationError
 from lockstep.protos.sequences import (
     GroupCapacity,
@@ -35,6 +35,11 @@ class _Step:
     launched_s: float = 0.0
     forward_s: float = 0.0
     samples: PendingSamples | None = None
+
+    def wait(self) -> Samples | None:
+        """Its samples, if it has logit rows. The device is asked for them only once."""
+        self.samples = samples = self.samples.result() if self.samples else None
+        return samples
 
 
 class Engine:
@@ -92,8 +97,8 @@ class Engine:
         before, self._in_flight = self._in_flight, None
         step = self._plan()
         if step:
-            if before and before.samples:
-                fill_placeholders(step.inputs, step.plan, before.samples.result())
+            if before and (samples := before.wait()):
+                fill_placeholders(step.inputs, step.plan, samples)
             self._forward(step)
         if before:
             self._apply(before)
@@ -180,7 +185,7 @@ class Engine:
             step.samples = self._executor.sample(batch.inputs())
 
     def _apply(self, step: _Step) -> None:
-        sampled = SampledRows(step.samples.result()) if step.samples else None
+        sampled = SampledRows(samples) if (samples := step.wait()) else None
         execute_s = self.clock() - step.launched_s + step.draft_s
         # In the background, a forward pass is seen to end only when its samples arrive.
         forward_s = execute_s if self._overlap else step.forward_s

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from lockstep.protos.errors import GenerationError
 from lockstep.protos.sequences import Submission
 
 
@@ -35,6 +36,7 @@ class Rules:
 
     def __init__(self, submission: Submission, vocab_size: int, eos_ids: tuple[int, ...]) -> None:
         self._sampling = sampling = submission.sampling
+        self._vocab_size = vocab_size
         self._counted = len(submission.prompt_ids)
         self._min_len = self._counted + sampling.min_tokens
         self._stop_ids = (*eos_ids, *sampling.stop_token_ids)
@@ -97,12 +99,19 @@ class Rules:
 
     def _slot(self, token: int) -> int:
         if (slot := self._slots.get(token)) is None:
+            check_token(token, self._vocab_size)
             self._slots[token] = slot = len(self._slots)
             self._edits.token_ids.append(token)
             self._edits.bias.append(0.0)
             self._edits.repetition.append(1.0)
             self._edits.penalty.append(0.0)
         return slot
+
+
+def check_token(token: int, vocab_size: int) -> None:
+    """Fail one sequence for an id that would make the sampler fail its whole batch."""
+    if not 0 <= token < vocab_size:
+        raise GenerationError(f"token {token} is outside the vocabulary of {vocab_size}")
 
 
 def _bits(token_ids: Iterable[int], vocab_size: int) -> bytes:

@@ -9,7 +9,7 @@ from lockstep.kernels.inputs import LogitEdits, SamplingInputs, TokenMasks
 from lockstep.protos.errors import GenerationError
 from lockstep.workers.engine.plan import Plan, Work, int32s
 from lockstep.workers.engine.randomness import uniform
-from lockstep.workers.engine.rules import Edits, Rules
+from lockstep.workers.engine.rules import Edits, Rules, check_token
 from lockstep.workers.engine.sequence import Sequence
 
 logger = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ def pack_rows(
     """Turn rows into columns."""
     columns = np.array(rows, np.float64).T
     temperature, top_p, min_p = columns[:3].astype(np.float32, order="C")
-    top_k, forced_ids, num_logprobs = columns[4:].astype(np.int32, order="C")
+    top_k, forced_ids, num_logprobs = columns[4:].clip(max=2**31 - 1).astype(np.int32, order="C")
     return SamplingInputs(
         temperature, top_k, top_p, min_p, columns[3].copy(), forced_ids, num_logprobs, edits, masks
     )
@@ -75,8 +75,9 @@ class SamplingBatch:
         if work.scores:
             end = work.stop - work.picks + 1
             count = min(sampling.prompt_logprobs or 0, self._vocabulary.size)
-            scored = sequence.tokens[end - work.scores : end]
-            self.rows += [(0.0, 1.0, 0.0, 0.0, 0, token, count) for token in scored]
+            for token in sequence.tokens[end - work.scores : end]:
+                check_token(token, self._vocabulary.size)
+                self.rows.append((0.0, 1.0, 0.0, 0.0, 0, token, count))
         if not work.picks or not sampling.max_tokens:
             return
         if sequence.rules is None:

@@ -1,7 +1,7 @@
 """Decides which tokens each step computes, and who holds which pages."""
 
 from bisect import insort
-from dataclasses import dataclass
+from collections import Counter
 from itertools import count
 from operator import attrgetter
 
@@ -12,20 +12,6 @@ from lockstep.workers.engine.plan import Plan, Work
 from lockstep.workers.engine.prefix import PrefixCache
 from lockstep.workers.engine.sequence import Sequence
 from lockstep.workers.engine.waiting import WaitingQueue
-
-
-@dataclass
-class Counters:
-    """The counters of `GroupLoad`."""
-
-    steps: int = 0
-    computed_tokens: int = 0
-    recomputed_tokens: int = 0
-    preemptions: int = 0
-    prefix_query_tokens: int = 0
-    prefix_hit_tokens: int = 0
-    draft_tokens: int = 0
-    accepted_draft_tokens: int = 0
 
 
 class Scheduler:
@@ -40,7 +26,7 @@ class Scheduler:
     def __init__(self, limits: StepLimits, num_pages: int, prefix_caching: bool = True) -> None:
         self.limits = limits
         self.pool = PagePool(num_pages)
-        self.counters = Counters()
+        self._counts: Counter[str] = Counter()  # by their names in `GroupLoad`
         self.running: list[Sequence] = []  # by rank
         self._waiting = WaitingQueue()
         self._cache = PrefixCache(self.pool, limits.page_size, prefix_caching)
@@ -55,7 +41,7 @@ class Scheduler:
             waiting=len(self._waiting) - self._waiting.preempted,
             preempted=self._waiting.preempted,
             used_pages=self.pool.used,
-            **vars(self.counters),
+            **self._counts,
         )
 
     def add(self, sequence: Sequence) -> None:
@@ -78,7 +64,7 @@ class Scheduler:
     def plan(self, now_s: float) -> Plan:
         """The next step's work. It is empty if nothing can run yet."""
         self._spare_tokens, self._spare_rows = self.limits.max_tokens, self.limits.max_logit_rows
-        preemptions = self.counters.preemptions
+        preemptions = self._counts["preemptions"]
         plan: Plan = []
         prefilling = []
         for sequence in self.running:  # preemption shortens the list from its end
@@ -89,11 +75,11 @@ class Scheduler:
                 self._schedule(sequence, length, plan)
         # One prompt at a time is cut short, so those behind it find all that they share with it.
         if all(self._prefill(s, plan) for s in prefilling if s.pages):
-            while self.counters.preemptions == preemptions and (new := self._admit(now_s)):
+            while self._counts["preemptions"] == preemptions and (new := self._admit(now_s)):
                 if not self._prefill(new, plan):
                     break
-        self.counters.steps += bool(plan)
-        self.counters.computed_tokens += self.limits.max_tokens - self._spare_tokens
+        self._counts["steps"] += bool(plan)
+        self._counts["computed_tokens"] += self.limits.max_tokens - self._spare_tokens
         return plan
 
     def reserve_draft(self, sequence: Sequence, wanted: int) -> int:
@@ -115,9 +101,9 @@ class Scheduler:
 
     def count_draft(self, drafted: int, accepted: int) -> None:
         """Count draft tokens that a step computed."""
-        self.counters.computed_tokens += drafted
-        self.counters.draft_tokens += drafted
-        self.counters.accepted_draft_tokens += accepted
+        self._counts["computed_tokens"] += drafted
+        self._counts["draft_tokens"] += drafted
+        self._counts["accepted_draft_tokens"] += accepted
 
     def _wants_token(self, sequence: Sequence, length: int) -> bool:
         if sequence.pending_row is not None and length >= sequence.max_len:
@@ -141,7 +127,7 @@ class Scheduler:
         sequence.most_computed = max(sequence.most_computed or 0, sequence.computed)
         self._release(sequence)
         self._waiting.push(sequence)
-        self.counters.preemptions += 1
+        self._counts["preemptions"] += 1
         return sequence
 
     def _admit(self, now_s: float) -> Sequence | None:
@@ -174,8 +160,8 @@ class Scheduler:
         if self._cache.enabled:
             sequence.cached_tokens = min(sequence.computed, len(submission.prompt_ids))
             if not submission.output_ids:
-                self.counters.prefix_query_tokens += len(submission.prompt_ids)
-                self.counters.prefix_hit_tokens += sequence.cached_tokens
+                self._counts["prefix_query_tokens"] += len(submission.prompt_ids)
+                self._counts["prefix_hit_tokens"] += sequence.cached_tokens
         if submission.output_ids and submission.attempt:  # another group had got this far
             sequence.most_computed = len(sequence.tokens) - 1
 
@@ -202,7 +188,7 @@ class Scheduler:
         if picks:
             sequence.pending_row = self.limits.max_logit_rows - self._spare_rows - 1
         if sequence.most_computed is not None and start < sequence.most_computed:
-            self.counters.recomputed_tokens += min(stop, sequence.most_computed) - start
+            self._counts["recomputed_tokens"] += min(stop, sequence.most_computed) - start
         self._cache.publish(sequence)
 
     def _allocate(self, sequence: Sequence, length: int) -> None:

@@ -15,7 +15,7 @@ _BEST_ACCEPTANCE = 0.95
 _SEQUENCE_WEIGHT = 0.2  # of one draft token's fate, in its sequence's estimate
 _GROUP_WEIGHT = 0.05  # of that estimate, in the one that new sequences start from
 _TRIAL_SHARE = 0.025  # of the time, spent on seeing whether drafts have begun to help again
-_MOST_ALLOWANCE = 64.0
+_FIRST_ALLOWANCE, _MOST_ALLOWANCE = 4.0, 64.0  # in tokens
 
 
 class Drafter(Protocol):
@@ -46,7 +46,7 @@ class Speculator:
         self._max_depth = max_depth
         self._balance_rows = balance_rows
         self._usual_acceptance = _FIRST_ACCEPTANCE
-        self._allowance = 0.0
+        self._allowance = _FIRST_ALLOWANCE
         self._trials: dict[Sequence, float] = {}  # of the latest plan, with their costs
 
     def can_pay(self) -> bool:

@@ -24,6 +24,9 @@ GOOD = Submission(0, (1, 2, 3), TokenSampling(20, ignore_eos=True))
         (Submission(1, (POISON, 1), TokenSampling(0, prompt_logprobs=1)), "not finite"),
         (Submission(1, (1,) * 64, TokenSampling(5)), "at least 65 tokens.* allow 64"),
         (Submission(1, (), TokenSampling(5)), "no tokens"),
+        (Submission(1, (1, 999), TokenSampling(5, prompt_logprobs=0)), "token 999 is outside"),
+        (Submission(1, (1,), TokenSampling(5, logit_bias=((-1, 1.0),))), "token -1 is outside"),
+        (Submission(1, (1,), TokenSampling(5, min_tokens=1, stop_token_ids=(65,))), "token 65"),
         (Submission(1, (2**40,), TokenSampling(5)), "OverflowError"),
         (Submission(1, (1,), TokenSampling(5, allowed_token_ids=(10**6,))), "IndexError"),
     ],
@@ -92,12 +95,10 @@ def test_an_overlapped_step_is_planned_before_the_last_one_is_waited_for(monkeyp
 
     class Pending:
         def __init__(self, samples):
-            self.samples, self.ready = samples, False
+            self.samples = samples
 
         def result(self):
-            if not self.ready:
-                events.append("wait")
-            self.ready = True
+            events.append("wait")
             return self.samples
 
     class BackgroundModel(FakeModel):

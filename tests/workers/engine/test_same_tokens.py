@@ -21,7 +21,7 @@ FEW = tuple(range(40, 44))  # so few tokens that a reply repeats itself
 OPTIONS = [
     {},
     {"top_k": 5, "prompt_logprobs": 2},
-    {"top_p": 0.7, "min_p": 0.02},
+    {"top_p": 0.7, "min_p": 0.02, "top_k": 10**12},
     {"presence_penalty": 0.5, "frequency_penalty": 0.3, "allowed_token_ids": FEW},
     {"repetition_penalty": 1.3, "allowed_token_ids": FEW},
     {"logit_bias": ((2, 30.0), (7, 4.0)), "min_tokens": 13},
