@@ -1,5 +1,6 @@
 """A model's tensors by name, checked as they are read."""
 
+import math
 import re
 import zlib
 from collections.abc import Iterable, Sequence
@@ -25,8 +26,8 @@ class Checkpoint(Protocol):
     def read(self, name: str, shape: Shape, part: Part, dtype: torch.dtype) -> Tensor:
         """Part of a tensor that must have `shape`. It may map a file: copy it, and let it go."""
 
-    def tied(self, module: str, twin: str) -> str:
-        """Which of two modules that share a weight to read it from. Either or both may be saved."""
+    def stores(self, name: str) -> bool:
+        """Whether the files hold this tensor."""
 
     def check_all_read(self, ignored: str) -> None:
         """Refuse tensors that were never read, unless their names match the pattern."""
@@ -70,11 +71,8 @@ class FileCheckpoint:
             raise self._error(name, fault)
         return tensor
 
-    def tied(self, module: str, twin: str) -> str:
-        if f"{module}.weight" not in self._homes and f"{twin}.weight" in self._homes:
-            return twin
-        self._unread.discard(f"{twin}.weight")
-        return module
+    def stores(self, name: str) -> bool:
+        return name in self._homes
 
     def check_all_read(self, ignored: str) -> None:
         left = sorted(name for name in self._unread if not re.fullmatch(ignored, name))
@@ -89,7 +87,9 @@ class FileCheckpoint:
 
 def _is_finite(tensor: Tensor) -> bool:
     # The extremes show any NaN or infinity, and unlike `isfinite` need no temporary.
-    return all(extreme.isfinite() for extreme in tensor.aminmax())
+    # `aminmax` is one pass, but would copy a strided tensor.
+    extremes = tensor.aminmax() if tensor.is_contiguous() else (tensor.amin(), tensor.amax())
+    return all(math.isfinite(extreme) for extreme in extremes)
 
 
 class DummyCheckpoint:
@@ -104,12 +104,12 @@ class DummyCheckpoint:
         if len(shape) == 1:
             centre = 1.0 if name.endswith(".weight") else 0.0
             return (centre + 0.1 * pool[: shape[0]])[part].to(dtype)
-        windows = (pool * shape[1] ** -0.5).to(dtype).unfold(0, shape[1], 1)
+        windows: Tensor = (pool * shape[1] ** -0.5).to(dtype).unfold(0, shape[1], 1)
         starts = torch.randint(self._POOL, shape[:1], generator=generator)
         return windows[:, part[1]][starts[part[0]]]
 
-    def tied(self, module: str, twin: str) -> str:
-        return module
+    def stores(self, name: str) -> bool:
+        return False
 
     def check_all_read(self, ignored: str) -> None:
         pass

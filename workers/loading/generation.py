@@ -39,7 +39,7 @@ def eos_token_ids(
     found: list[int] = []
     for settings in (Settings(generation, _FILE), config, config.section("text_config")):
         value = settings.values.get("eos_token_id")
-        ids = value if isinstance(value, list) else [] if value is None else [value]
+        ids: list[Any] = value if isinstance(value, list) else [] if value is None else [value]
         if not all(isinstance(token_id, int) for token_id in ids):
             settings.refuse("eos_token_id", "must be a token id or a list of them")
         found += (token_id for token_id in ids if 0 <= token_id < vocab_size)

@@ -2,8 +2,10 @@
 
 import json
 import logging
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -71,43 +73,35 @@ class HubCommit(Source):
         self.location = repo
         self.revision = revision
         self._cache_dir = cache_dir
-        self._unreachable = False
+        self._found: dict[str, Path | None] = {}
+        self._outage: str | None = None  # why the hub is no longer asked
         anchor = next(filter(None, map(self.find, anchors)), None)
+        if anchor is None and self._outage is None:
+            raise ModelError(f"{repo} is neither a folder nor a hub model with a {anchors[0]}")
         if anchor is None:
-            raise self.lacks(" or ".join(anchors))
+            raise self.lacks(anchors[0])
         self.revision = anchor.parent.name  # the cache files a snapshot under its commit
 
     def lacks(self, what: str) -> ModelError:
-        if self._unreachable:
-            return ModelError(
-                f"the hub is unreachable, and the cache lacks {self.location}: {what}"
-            )
-        return super().lacks(what)
+        if self._outage is None:
+            return super().lacks(what)
+        return ModelError(
+            f"{self.location}: the cache has no {what}, and the hub gave none ({self._outage})"
+        )
 
     def find(self, filename: str) -> Path | None:
-        from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
-        from huggingface_hub.file_download import REGEX_COMMIT_HASH
+        if filename not in self._found:
+            self._found[filename] = self._fetch(filename)
+        return self._found[filename]
 
-        repo, revision, cache_dir = self.location, self.revision, self._cache_dir
+    def _fetch(self, filename: str) -> Path | None:
+        from huggingface_hub import errors
+
+        repo = self.location
         try:
-            if revision and REGEX_COMMIT_HASH.match(revision):
-                # A commit never changes, so what the cache knows, absences too, needs no request.
-                known = try_to_load_from_cache(repo, filename, cache_dir, revision)
-                if known is not None:
-                    return Path(known) if isinstance(known, str) else None
-            return Path(
-                hf_hub_download(
-                    repo,
-                    filename,
-                    revision=revision,
-                    cache_dir=cache_dir,
-                    local_files_only=self._unreachable,
-                )
-            )
-        except errors.LocalEntryNotFoundError:
-            if not self._unreachable and not constants.HF_HUB_OFFLINE:
-                logger.warning("The hub is unreachable: using only the cached files of %s", repo)
-            self._unreachable = True
+            return self._download(filename)
+        except errors.LocalEntryNotFoundError as error:
+            self._note_failure(error.__cause__ or error)
             return None
         except errors.EntryNotFoundError:
             return None
@@ -117,12 +111,42 @@ class HubCommit(Source):
             ) from error
         except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
             raise ModelError(
-                f"{repo} is neither a folder nor a model on the hub (a private one needs HF_TOKEN)"
+                f"{repo} is neither a folder nor a hub model (a private one needs HF_TOKEN)"
             ) from error
         except errors.RevisionNotFoundError as error:
-            raise ModelError(f"{repo} has no revision {revision!r}") from error
+            raise ModelError(f"{repo} has no revision {self.revision!r}") from error
         except Exception as error:  # the HTTP client's errors differ between hub versions
             raise ModelError(f"cannot fetch {filename} of {repo}: {one_line(error)}") from error
+
+    def _download(self, filename: str) -> Path | None:
+        from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+        repo, revision, cache_dir = self.location, self.revision, self._cache_dir
+        if revision and re.fullmatch("[0-9a-f]{40}", revision):
+            # A commit never changes, so what the cache knows, absences too, needs no request.
+            known = try_to_load_from_cache(repo, filename, cache_dir, revision)
+            if known is not None:
+                return Path(known) if isinstance(known, str) else None
+        offline = self._outage is not None
+        return Path(
+            hf_hub_download(
+                repo, filename, revision=revision, cache_dir=cache_dir, local_files_only=offline
+            )
+        )
+
+    def _note_failure(self, cause: BaseException) -> None:
+        from huggingface_hub import constants
+
+        status = getattr(getattr(cause, "response", None), "status_code", None)
+        # A mirror's bare 404 lacks the header by which the client knows an absent file.
+        if status == HTTPStatus.NOT_FOUND or self._outage is not None:
+            return
+        if constants.HF_HUB_OFFLINE:
+            self._outage = "HF_HUB_OFFLINE is set"
+            return
+        self._outage = f"HTTP {status}" if status else one_line(cause)
+        if self._found:
+            logger.warning("Using only the cached files of %s: %s", self.location, self._outage)
 
 
 def open_source(

@@ -55,6 +55,8 @@ class Builder:
         self._heads = split_heads(architecture.heads, architecture.kv_heads, rank.group_size)
         self._rotaries: dict[Rope, Rotary] = {}
         self._weight_bytes = 0
+        # Every layer's Q, K and V are joined here. The allocator would keep freed temporaries.
+        self._joined = torch.empty(0, dtype=self._dtype)
 
     def build(self) -> Parts:
         arch, names = self._arch, self._names
@@ -80,18 +82,21 @@ class Builder:
         vocab = split_columns(arch.vocab_size, self._rank.group_size)
         own = self._rank.share(vocab)
 
-        def table(name: str) -> Weight:
-            matrix = self._matrix(Projection(name, arch.vocab_size, arch.embedding_size), own)
-            # Four bits cost far more accuracy here than anywhere else.
-            return self._pack(matrix, quantization="int8" if self._quantization else None)
+        def read(name: str) -> Tensor:
+            return self._matrix(Projection(name, arch.vocab_size, arch.embedding_size), own)
 
+        sources = [names.embedding, names.head]
         if arch.tied_head:
-            embedding = head = table(self._checkpoint.tied(names.embedding, names.head))
-        else:
-            embedding, head = table(names.embedding), table(names.head)
+            # Either or both may be saved. As in `transformers`, two that differ stay apart.
+            sources = [n for n in sources if self._checkpoint.stores(f"{n}.weight")] or sources[:1]
+            if len(sources) == 2 and torch.equal(*map(read, sources)):
+                del sources[1]
+        # Four bits cost far more accuracy here than anywhere else.
+        width: Quantization | None = "int8" if self._quantization else None
+        tables = [self._pack(read(name), quantization=width) for name in sources]
         return (
-            Embedding(self._rank, embedding, own.start, arch.embedding_scale),
-            ColumnLinear(self._rank, head, vocab),
+            Embedding(self._rank, tables[0], own.start, arch.embedding_scale),
+            ColumnLinear(self._rank, tables[-1], vocab),
         )
 
     def _positions(self) -> Weight | None:
@@ -129,7 +134,7 @@ class Builder:
         ]
         biases = [bias for piece in pieces if (bias := self._bias(*piece)) is not None]
         qkv = self._pack(
-            torch.cat([self._matrix(*piece) for piece in pieces]),
+            torch.cat([self._matrix(*piece) for piece in pieces], out=self._joined),
             torch.cat(biases) if biases else None,
             quantization=self._quantization,
         )

@@ -27,6 +27,11 @@ def logits(folder, ranks=1, **config):
     return decoder_logits(model, ReferenceKernels, random_tokens(12, VOCAB_SIZE), ranks)
 
 
+def load(folder, exchange=None):
+    model = resolve_model(ModelConfig(str(folder)))
+    return Driver(model, ReferenceKernels(), exchange, length=8).decoder
+
+
 def take_apart(source, folder):
     """Copy all but the weights, and return those."""
     shutil.copytree(source, folder, ignore=shutil.ignore_patterns(WEIGHTS), dirs_exist_ok=True)
@@ -72,8 +77,8 @@ def test_every_layout_gives_the_same_model_and_is_not_left_mapped(layout, tmp_pa
     LAYOUTS[layout](take_apart(tiny_checkpoint(), tmp_path), tmp_path)
     assert torch.equal(logits(tmp_path), logits(tiny_checkpoint()))
     if hasattr(psutil.Process, "memory_maps"):
-        driver = Driver(resolve_model(ModelConfig(str(tmp_path))), ReferenceKernels(), length=8)
-        assert not [m for m in psutil.Process().memory_maps() if str(tmp_path) in m.path], driver
+        decoder = load(tmp_path)
+        assert not [m for m in psutil.Process().memory_maps() if str(tmp_path) in m.path], decoder
 
 
 def test_load_format_picks_the_files(tmp_path):
@@ -105,6 +110,7 @@ def test_a_tied_weight_may_be_saved_under_either_name_and_without_a_prefix(saved
     tensors |= {f"{name}.weight": table.clone() for name in saved}
     save_file(tensors | {"h.0.attn.bias": torch.ones(4, 4, dtype=torch.bool)}, tmp_path / WEIGHTS)
     assert torch.equal(logits(tmp_path), logits(source))
+    assert load(tmp_path).weight_bytes == load(source).weight_bytes
 
 
 def spoil(value):
@@ -140,10 +146,10 @@ def test_a_rank_reads_only_its_share(tmp_path):
     tensors = take_apart(tiny_checkpoint(), tmp_path)
     spoil(torch.nan)(tensors)
     save_file(tensors, tmp_path / WEIGHTS)
-    model, (first, second) = resolve_model(ModelConfig(str(tmp_path))), thread_exchanges(2)
-    Driver(model, ReferenceKernels(), first, length=8)
+    first, second = thread_exchanges(2)
+    load(tmp_path, first)
     with pytest.raises(ModelError, match="NaN"):
-        Driver(model, ReferenceKernels(), second, length=8)
+        load(tmp_path, second)
 
 
 @pytest.mark.parametrize("layout", ["safetensors", "bin", "old-bin"])

@@ -28,6 +28,8 @@ class Handler(BaseHTTPRequestHandler):
         commit = hub.main if revision == "main" else revision
         if repo == "gated":
             return self.reply(403, {"X-Error-Code": "GatedRepo"})
+        if repo == "barred":
+            return self.reply(403, {})
         if repo != "tiny":
             return self.reply(404, {"X-Error-Code": "RepoNotFound"})
         if commit not in hub.commits:
@@ -42,6 +44,8 @@ class Handler(BaseHTTPRequestHandler):
     do_GET = do_HEAD
 
     def reply(self, status, headers, body=b""):
+        if self.server.hub.is_mirror and status != 200:
+            headers = {}
         self.send_response(status)
         for name, value in (headers | {"Content-Length": str(len(body))}).items():
             self.send_header(name, value)
@@ -60,6 +64,7 @@ def hub(tmp_path, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     commits = {FIRST: first, SECOND: tiny_checkpoint(seed=1)}
     server.hub = SimpleNamespace(commits=commits, main=FIRST, requests=[], cache=tmp_path / "cache")
+    server.hub.is_mirror = False
     url = f"http://127.0.0.1:{server.server_port}"
     template = url + "/{repo_id}/resolve/{revision}/{filename}"
     monkeypatch.setattr(constants, "ENDPOINT", url)
@@ -90,6 +95,14 @@ def test_only_the_needed_files_are_fetched_and_only_once(hub):
     assert hub.requests == [("HEAD", "/org/tiny/resolve/main/config.json")]
 
 
+def test_a_mirror_whose_errors_have_no_headers_serves_a_cold_cache(hub, caplog):
+    hub.is_mirror = True
+    assert logits(resolve(hub).model).isfinite().all()
+    assert "cached files" not in caplog.text
+    with pytest.raises(ModelError, match="org/tinny is neither a folder nor a hub model"):
+        resolve(hub, "org/tinny")
+
+
 def test_a_rank_on_a_bare_host_fetches_the_pinned_commit(hub):
     model = resolve(hub).model
     assert model.config.revision == FIRST
@@ -114,7 +127,7 @@ def test_the_cache_serves_offline(hub, monkeypatch):
     hub.requests.clear()
     assert resolve(hub) == bundle
     assert logits(bundle.model).isfinite().all()
-    with pytest.raises(ModelError, match="unreachable, and the cache lacks org/other"):
+    with pytest.raises(ModelError, match="org/other: the cache has no .*HF_HUB_OFFLINE"):
         resolve(hub, "org/other")
     assert hub.requests == []
 
@@ -123,8 +136,9 @@ def test_the_cache_serves_offline(hub, monkeypatch):
     ("name", "config", "message"),
     [
         ("org/gated", {}, "org/gated is gated"),
-        ("org/tinny", {}, "org/tinny is neither a folder nor a model on the hub"),
-        ("org/sub/tiny", {}, "org/sub/tiny is neither a folder nor a model on the hub"),
+        ("org/barred", {}, "org/barred: .*HTTP 403"),
+        ("org/tinny", {}, "org/tinny is neither a folder nor a hub model"),
+        ("org/sub/tiny", {}, "org/sub/tiny is neither a folder nor a hub model"),
         ("org/tiny", {"revision": "v9"}, "org/tiny has no revision 'v9'"),
         ("org/tiny", {"tokenizer": "org/tinny"}, "org/tinny is neither"),
     ],
