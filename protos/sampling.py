@@ -287,10 +287,9 @@ def check_integer(name: str, value: object, low: int, high: int) -> int:
 
 def check_real(name: str, value: Any, low: float, high: float) -> float:
     """`value` as a float within [low, high], which NaN never is."""
-    if type(value) is not float and (
-        isinstance(value, bool) or not isinstance(value, numbers.Real)
-    ):
-        raise _invalid(name, f"must be a number, got {type(value).__name__}")
+    kind = type(value)
+    if kind is not float and (kind is bool or not issubclass(kind, numbers.Real)):
+        raise _invalid(name, f"must be a number, got {kind.__name__}")
     if not low <= value <= high:
         raise _invalid(name, f"must be between {low:g} and {high:g}, got {_shown(value)}")
     return float(value)

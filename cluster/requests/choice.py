@@ -88,18 +88,11 @@ class Choice:
         self._finish_is_new = True
 
     def take(self) -> ChoiceDelta | None:
-        """All that is new since the last call, if anything is."""
+        """All that is new since the last call, if anything is, but for its logprobs."""
         if not self._token_ids and not self._finish_is_new:
             return None
-        params = self._plan.request.params
         delta = ChoiceDelta(self.index, self._take_text(), self._token_ids)
         delta.cumulative_logprob = self.cumulative_logprob
-        if params.logprobs is not None:
-            delta.logprobs = [
-                self._vocabulary.position_logprobs(token_id, scores, params.logprobs)
-                for token_id, scores in zip(self._token_ids, self._scores, strict=True)
-            ]
-            self._scores = []
         if self._parser is not None:
             if self.finish_reason is None:
                 self._parser.feed(delta.text)
@@ -108,6 +101,11 @@ class Choice:
             delta.finish_reason, delta.stop_reason = self.finish_reason, self._stop_reason
         self._token_ids, self._finish_is_new = [], False
         return delta
+
+    def take_scores(self) -> list[TokenLogprobs]:
+        """The scores of the tokens that `take` has just given."""
+        scores, self._scores = self._scores, []
+        return scores
 
     def _read(self, token_ids: Sequence[int]) -> int:
         step, stops = self._detokenizer.step, self._stops

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from lockstep.cluster.requests.choice import Choice
 from lockstep.cluster.requests.lanes import Lanes
+from lockstep.cluster.requests.logprobs import ScoredDelta
 from lockstep.cluster.requests.plan import Plan
 from lockstep.cluster.requests.timeline import Timeline
 from lockstep.cluster.requests.vocabulary import Vocabulary
@@ -15,10 +16,7 @@ from lockstep.protos.errors import (
     DeadlineError,
     GenerationError,
     LockstepError,
-    QueueFullError,
-    UnavailableError,
 )
-from lockstep.protos.outputs import PositionLogprobs
 from lockstep.protos.requests import PromptEcho, RequestDelta, RequestObserver, RequestRecord, Usage
 from lockstep.protos.sequences import (
     SequenceUpdate,
@@ -68,6 +66,8 @@ class Generation(abc.ABC):
         self._news = asyncio.Event()
         self._record: RequestRecord | None = None
         self._error: LockstepError | None = None
+        self._has_logprobs = (plan.sampling.logprobs, plan.sampling.prompt_logprobs) != (None, None)
+        self._scored: ScoredDelta | None = None
         self._prompt_known = self._prompt_sent = self._drained = False
 
     @abc.abstractmethod
@@ -110,21 +110,36 @@ class Generation(abc.ABC):
         return self
 
     async def __anext__(self) -> RequestDelta:
-        while not self._drained:
+        while self._scored is None and not self._drained:
             await self._news.wait()
-            echo = None if self._prompt_sent else await self._echo()
             self._news.clear()
-            choices = [delta for choice in self.choices if (delta := choice.take()) is not None]
             self._drained = self._record is not None
-            if choices:
-                self._prompt_sent = True
-                delta = RequestDelta(self.request_id, choices, echo)
-                if self._record is not None and self._error is None:
-                    delta.usage, delta.metrics = self._record.usage, self._record.metrics
-                return delta
+            if (delta := self._take()) is not None:
+                if not self._has_logprobs:
+                    return delta
+                scores = [self.choices[choice.index].take_scores() for choice in delta.choices]
+                self._scored = ScoredDelta(delta, scores, self._prompt_scores)
+                self._prompt_scores = None
+        if self._scored is not None:  # kept until it is returned, in case this read is cancelled
+            services = self._services
+            delta = await self._scored.complete(self._plan, services.vocabulary, services.lanes)
+            self._scored = None
+            return delta
         if self._error is not None:
             raise self._error
         raise StopAsyncIteration
+
+    def _take(self) -> RequestDelta | None:
+        choices = [new for choice in self.choices if (new := choice.take()) is not None]
+        if not choices:
+            return None
+        delta = RequestDelta(self.request_id, choices)
+        if not self._prompt_sent:
+            self._prompt_sent, prompt = True, self._plan.prompt
+            delta.prompt = PromptEcho(prompt.text, prompt.token_ids, None, self._cached_tokens)
+        if self._record is not None and self._error is None:
+            delta.usage, delta.metrics = self._record.usage, self._record.metrics
+        return delta
 
     def _submission(
         self, sampling: TokenSampling, choice: int, family: int | None, output: tuple[int, ...] = ()
@@ -171,7 +186,7 @@ class Generation(abc.ABC):
         if update.sequence_id == self._lead_id:
             self._prompt_known = True
             self._cached_tokens = update.cached_tokens
-            self._prompt_scores = update.prompt_logprobs
+            self._prompt_scores = update.prompt_logprobs or ()  # a one-token prompt has none
 
     def _count(self, tokens: int, gap_s: float | None) -> None:
         """Bill tokens that the reader will get, and wake it."""
@@ -205,21 +220,3 @@ class Generation(abc.ABC):
         if live:
             self._services.backend.abort(sorted(live))
         self._services.observer.finish(self._record)
-
-    async def _echo(self) -> PromptEcho:
-        prompt, top = self._plan.prompt, self._plan.sampling.prompt_logprobs
-        cached, scores, logprobs = self._cached_tokens, self._prompt_scores, None
-        if top is not None and self._prompt_known:
-
-            def describe() -> list[PositionLogprobs | None]:
-                position = self._services.vocabulary.position_logprobs
-                pairs = zip(prompt.token_ids[1:], scores or (), strict=False)
-                return [None, *(position(token_id, score, top) for token_id, score in pairs)]
-
-            try:
-                logprobs = await self._services.lanes.run(
-                    describe, len(prompt.token_ids) * (top + 1)
-                )
-            except (QueueFullError, UnavailableError):  # an admitted request is never refused
-                logprobs = describe()
-        return PromptEcho(prompt.text, prompt.token_ids, logprobs, cached)

@@ -8,6 +8,7 @@ from llguidance import LLMatcher
 
 from lockstep.cluster.requests.grammar_checker import GrammarChecker
 from lockstep.cluster.requests.limits import MAX_FORCED_CALLS, MAX_GRAMMAR_CHARS
+from lockstep.cluster.requests.parsers.reply import THINK_CLOSE, THINK_GAP, THINK_OPEN, Thinking
 from lockstep.cluster.requests.plain_json import parse_json, plain_copy
 from lockstep.cluster.requests.schemas import close_objects, has_finite_instance
 from lockstep.protos.errors import InvalidRequestError
@@ -63,6 +64,29 @@ class GrammarCompiler:
         if problem:
             raise InvalidRequestError(f"{name} cannot be used: {problem:.600}", name)
         return grammar
+
+
+def after_thinking(grammar: str, thinking: Thinking, added_ids: Mapping[str, int]) -> str:
+    """`grammar`, holding only once the model has thought freely. `added_ids` is by token text."""
+    if thinking == "off":
+        return grammar
+    # llguidance matches an added token by its id alone, never by its text.
+    opening, closing = (
+        f"<[{added_ids[tag]}]>" if tag in added_ids else None for tag in (THINK_OPEN, THINK_CLOSE)
+    )
+    closed = f"/(?s:.*)/ {json.dumps(THINK_CLOSE)}"
+    thought = f"thought[lazy]: {closed}"
+    if closing is not None:  # spelled out in other tokens, the tag would mislead the parser
+        thought = f"thought: TEXT {closing}\nTEXT: /(?s:.*)/ & ~({closed} /(?s:.*)/)"
+    start = f"thought {json.dumps(THINK_GAP)}"
+    if thinking == "tagged":
+        start = f"({opening or json.dumps(THINK_OPEN)} {start})?"
+    elif opening is not None:
+        start = f"{opening}? {start}"
+    is_lark = not grammar.lstrip().startswith("{")
+    [answer] = [{"lark_grammar": grammar}] if is_lark else json.loads(grammar)["grammars"]
+    outer = {"lark_grammar": f"start: {start} @answer\n{thought}"}
+    return json.dumps({"grammars": [outer, {**answer, "name": "answer"}]})
 
 
 def _bounded(name: str, text: str) -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from lockstep.cluster.requests import limits
 from lockstep.cluster.requests.conversation import Conversation
-from lockstep.cluster.requests.grammars import GrammarCompiler
+from lockstep.cluster.requests.grammars import GrammarCompiler, after_thinking
 from lockstep.cluster.requests.lanes import INLINE_CHARS, LONG_CHARS
 from lockstep.cluster.requests.parsers import tools
 from lockstep.cluster.requests.parsers.reply import ReplyFormat, thinking_after
@@ -117,6 +117,10 @@ class Planner:
                 grammar = self._grammars.arguments(*schemas.values())
             else:
                 grammar = self._grammars.calls(schemas, chat.parallel_tool_calls)
+        if plan.reply_format is not None:
+            grammar = after_thinking(
+                grammar, plan.reply_format.thinking, self._vocabulary.added_ids
+            )
         sampling = dataclasses.replace(plan.sampling, grammar=grammar)
         return dataclasses.replace(plan, sampling=sampling)
 
@@ -168,17 +172,18 @@ class Planner:
                 "tool_choice cannot force a call together with structured output or beam search",
                 "tool_choice",
             )
-        # A grammar holds from the first token, so a constrained reply is all answer.
-        if not (chat.parse_output and params.detokenize) or params.constraint:
+        if not (chat.parse_output and params.detokenize):
             return None
-        parser = None if forced or chat.continue_final_message else self._config.reasoning_parser
+        parser = None if chat.continue_final_message else self._config.reasoning_parser
         thinking = thinking_after(prompt.text or "", parser)
-        if conversation.tool_mode == "none":
-            return None if thinking == "off" else ReplyFormat(thinking)
+        if conversation.tool_mode == "none" or params.constraint:
+            constrained = params.constraint is not None
+            return None if thinking == "off" else ReplyFormat(thinking, constrained=constrained)
         return ReplyFormat(
             thinking,
             self._tool_format(conversation),
             tuple(conversation.callable_tools),
+            constrained=forced,
             max_calls=None if chat.parallel_tool_calls else 1,
             short_ids=self._config.tool_call_parser == "mistral",
             # OpenAI and vLLM end a call to a named tool with "stop".
@@ -199,8 +204,8 @@ class Planner:
         return tools.TOOL_FORMATS[self._config.tool_call_parser]
 
     def _hidden_ids(self, form: ReplyFormat | None) -> frozenset[int]:
-        special = self._vocabulary.special_ids
-        return special if form is None else special - self._vocabulary.ids_of(form.markers)
+        special, ids = self._vocabulary.special_ids, self._vocabulary.added_ids
+        return special if form is None else special - {ids.get(marker) for marker in form.markers}
 
 
 def _forces_calls(conversation: Conversation | None) -> bool:

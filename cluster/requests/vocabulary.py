@@ -7,8 +7,6 @@ from collections.abc import Sequence
 from tokenizers import Tokenizer
 
 from lockstep.protos.model import TokenizerSpec
-from lockstep.protos.outputs import Logprob, PositionLogprobs
-from lockstep.protos.sequences import TokenLogprobs
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _LONG_TEXT_CHARS = 4096
@@ -33,6 +31,7 @@ class Vocabulary:
         self._tokenizer.no_padding()
         added = self._tokenizer.get_added_tokens_decoder()
         self.added_tokens: dict[int, str] = {i: token.content for i, token in added.items()}
+        self.added_ids = {text: i for i, text in self.added_tokens.items()}
         self.special_ids = frozenset(i for i, token in added.items() if token.special)
         # The text of each token seen so far that is whole UTF-8. Filled by `token_bytes`.
         self.whole_text: dict[int, str] = {}
@@ -61,10 +60,6 @@ class Vocabulary:
             return str(self._tokenizer.decode(token_ids, skip_special_tokens=False))
         return str(self._tokenizer.decode_batch([token_ids], skip_special_tokens=False)[0])
 
-    def ids_of(self, tokens: Sequence[str]) -> set[int]:
-        """The ids of those of `tokens` that the vocabulary has."""
-        return {i for i in map(self._tokenizer.token_to_id, tokens) if i is not None}
-
     def token_bytes(self, token_id: int) -> bytes:
         """What this token adds in the middle of a text. Padding ids add nothing."""
         data = self._bytes.get(token_id)
@@ -78,17 +73,6 @@ class Vocabulary:
     def token_text(self, token_id: int) -> str:
         """`token_bytes` as text, with U+FFFD for a part of a character."""
         return self.whole_text.get(token_id) or self.token_bytes(token_id).decode(errors="replace")
-
-    def position_logprobs(self, token_id: int, scores: TokenLogprobs, top: int) -> PositionLogprobs:
-        """The chosen token's logprob, then those of the `top` most likely."""
-        entries = {token_id: self._logprob(token_id, scores.logprob, scores.rank)}
-        for index, other in enumerate(scores.top_ids[:top]):
-            if other != token_id:
-                entries[other] = self._logprob(other, scores.top_logprobs[index], index + 1)
-        return entries
-
-    def _logprob(self, token_id: int, logprob: float, rank: int) -> Logprob:
-        return Logprob(logprob, rank, self.token_text(token_id), self.token_bytes(token_id))
 
     def _spell(self, token_id: int) -> bytes:
         token: str | None = self._tokenizer.id_to_token(token_id)

@@ -8,6 +8,7 @@ from lockstep.cluster.requests.parsers.reader import Reader, Reading
 from lockstep.cluster.requests.parsers.tools import ToolFormat, no_calls
 
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
+THINK_GAP = "\n\n"  # what these models write between a thought and the answer
 
 # "open": the reply starts inside a thought. "tagged": only if it starts with the opening tag.
 Thinking = Literal["open", "tagged", "off"]
@@ -28,6 +29,7 @@ class ReplyFormat:
     thinking: Thinking = "off"
     tools: ToolFormat = ToolFormat(no_calls)
     tool_names: tuple[str, ...] = ()
+    constrained: bool = False  # a grammar wrote the gap, and the answer must match without it
     max_calls: int | None = None
     short_ids: bool = False
     reason_after_calls: str = "tool_calls"
@@ -60,4 +62,6 @@ def _parse(reader: Reader, out: ParsedOutput, form: ReplyFormat) -> Reading[None
             reader.put_back(space)
         if tagged or form.thinking == "open":
             yield from reader.until(THINK_CLOSE, out.reasoning)
+            if form.constrained:
+                yield from reader.take(THINK_GAP)
     yield from form.tools.parse(reader, out, form.tool_names)

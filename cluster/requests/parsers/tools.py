@@ -41,7 +41,7 @@ def llama3_json(reader: Reader, out: ParsedOutput, names: tuple[str, ...]) -> Re
 def mistral(reader: Reader, out: ParsedOutput, _names: tuple[str, ...]) -> Reading[None]:
     """`[TOOL_CALLS]` and a JSON list of calls, or the newer `[TOOL_CALLS]name[ARGS]{...}`."""
     while opening := (yield from _content_until(reader, out, _MISTRAL_OPEN)):
-        opening += (yield from reader.space())
+        opening += yield from reader.space()
         if (yield from reader.take("[")):
             yield from _call_list(reader, out, opening + "[")
             continue

@@ -5,12 +5,15 @@ import json
 import psutil
 import pytest
 from llguidance import LLMatcher, LLTokenizer
+from tokenizers import Tokenizer
 
 from lockstep.cluster.requests import limits
 from lockstep.cluster.requests.grammars import GrammarCompiler
+from lockstep.protos.config import RequestConfig
 from lockstep.protos.errors import InvalidRequestError
+from lockstep.protos.requests import ChatPrompt
 from lockstep.protos.sampling import StructuredOutputsParams
-from tests.support.backends import byte_level_tokenizer, scripted_bundle
+from tests.support.backends import byte_level_tokenizer, collect, scripted_bundle, scripted_layer
 
 PERSON = {"type": "object", "properties": {"age": {"type": "integer"}}, "required": ["age"]}
 NODE = {"type": "object", "properties": {"next": {"$ref": "#"}}}
@@ -24,8 +27,8 @@ def compiler():
     compiler.close()
 
 
-def matches(grammar, text):
-    tokenizer = byte_level_tokenizer()
+def matches(grammar, text, tokenizer=None):
+    tokenizer = tokenizer or byte_level_tokenizer()
     matcher = LLMatcher(LLTokenizer(tokenizer.to_str(), eos_token=0), grammar, log_level=0)
     assert not matcher.is_error(), matcher.get_error()
     return matcher.consume_tokens(tokenizer.encode(text).ids) and matcher.is_accepting()
@@ -137,3 +140,31 @@ def test_forced_calls_follow_each_tool_s_own_schema(compiler):
     assert not matches(compiler.calls(tools, False), calls(("f", 1), ("f", 1)))
     assert matches(compiler.arguments(tools["f"]), '{"x": 1}')
     assert not matches(compiler.arguments(tools["f"]), '{"y": 1}')
+
+
+@pytest.mark.parametrize("add_tags", [None, Tokenizer.add_tokens, Tokenizer.add_special_tokens])
+@pytest.mark.parametrize("parser", ["qwen3", "deepseek_r1"])
+async def test_a_grammar_holds_once_the_model_has_thought(parser, add_tags):
+    tokenizer = Tokenizer.from_str(byte_level_tokenizer().to_str())
+    if add_tags:
+        add_tags(tokenizer, ["<think>", "</think>"])
+    thought, answer = "<think>\na < 😀</think>\n\n", '{"age": 3}'
+    served = scripted_layer(
+        thought + answer, RequestConfig(reasoning_parser=parser), scripted_bundle(tokenizer)
+    )
+    messages = [{"role": "user", "content": "Hi"}]
+    tool = {"type": "function", "function": {"name": "f", "parameters": PERSON}}
+    for chat, constraint in (
+        (ChatPrompt(messages), StructuredOutputsParams(json=PERSON)),
+        (ChatPrompt(messages), StructuredOutputsParams(choice=[answer])),
+        (ChatPrompt(messages), StructuredOutputsParams(regex=r'\{"age": \d\}')),
+        (ChatPrompt(messages, [tool], tool), None),
+    ):
+        [choice] = (await collect(served.layer, chat, structured_outputs=constraint)).choices
+        assert choice.reasoning == "\na < 😀"
+        assert (choice.text or choice.tool_calls[0].arguments) == answer
+        grammar = served.backend.submissions[-1].sampling.grammar
+        assert matches(grammar, thought + answer, tokenizer)
+        assert not matches(grammar, thought + "x", tokenizer)
+        assert matches(grammar, answer, tokenizer) == (parser == "qwen3")
+    served.layer.close()

@@ -273,3 +273,16 @@ async def test_prompt_logprobs_with_no_new_token(prompt):
     assert [entry.rank for entry in rest[0].values()] == [1, 2, 3]
     assert [(c.token_ids, c.finish_reason) for c in reply.choices] == [([], "length")] * 2
     assert [s.sampling.prompt_logprobs for s in served.backend.submissions] == [3, None]
+
+
+async def test_a_read_cancelled_while_logprobs_are_made_loses_no_token(monkeypatch):
+    served, release = scripted_layer("ab", tokens_per_update=500), threading.Event()
+    stream = await served.layer.start(request(max_tokens=500, ignore_eos=True, logprobs=20))
+    await turns()
+    monkeypatch.setattr(Vocabulary, "token_text", lambda *_: release.wait() and "")
+    read = asyncio.ensure_future(anext(stream))
+    await turns()
+    cancelled = read.cancel()
+    release.set()
+    assert cancelled
+    assert len((await read_all(stream)).choices[0].logprobs) == 500
