@@ -32,10 +32,10 @@ async def open_doors(service: RequestService, config: DoorConfig, monitor: Monit
     tls = load_server_tls(config)
     host = await _resolve(config.host)
     http = HttpDoor(service, monitor, keys, config)
-    http_port = await http.open(host, config.port, tls and tls.http)
+    http_port = await http.open(host, config.port, tls.http if tls else None)
     try:
         grpc = GrpcDoor(service, monitor, keys)
-        grpc_port = await grpc.open(host, config.grpc_port, tls and tls.grpc)
+        grpc_port = await grpc.open(host, config.grpc_port, tls.grpc if tls else None)
     except BaseException:
         await http.close(0.0)
         raise

@@ -16,6 +16,7 @@ from lockstep.protos.requests import ChoiceDelta, Prompt, PromptEcho, RequestSer
 
 MAX_PROMPTS = 2048
 MAX_SEQUENCES = 8192  # prompts times choices
+MAX_REPEATED_BYTES = 2**26  # of one prompt, echoed in each of its further choices
 
 _ROUTE = Route("cmpl", "text_completion", "text_completion")
 
@@ -64,6 +65,7 @@ class _Renderer:
     def __init__(self, service: RequestService, body: CompletionBody, n: int, number: int) -> None:
         self._service = service
         self._body = body
+        self._n = n
         self._first_index = number * n
         self._offsets: dict[int, int] = {}  # of each choice that has begun
         self._prompt = PromptEcho(None, (), None, 0)
@@ -78,7 +80,21 @@ class _Renderer:
             self._echo_text = await detokenize(prompt.token_ids) if text is None else text
             if prompt.logprobs:
                 self._first_token_text = await detokenize(prompt.token_ids[:1])
+        self._check_repetition()
         return {}
+
+    def _check_repetition(self) -> None:
+        """Copies of a prompt cost no generation, so nothing else bounds their size."""
+        prompt = self._prompt
+        logprob_count = sum(map(len, filter(None, prompt.logprobs or ())))
+        id_count = len(prompt.token_ids) if self._body.return_token_ids else 0
+        size = (self._n - 1) * (len(self._echo_text) + 32 * logprob_count + 6 * id_count)
+        if size > MAX_REPEATED_BYTES:
+            raise InvalidRequestError(
+                f"n={self._n} would repeat about {size} bytes of the prompt and its logprobs; "
+                f"the limit is {MAX_REPEATED_BYTES}",
+                "n",
+            )
 
     def pieces(self, choice: ChoiceDelta) -> Iterable[JsonObject]:
         return (self.whole(choice),)

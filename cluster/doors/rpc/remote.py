@@ -153,7 +153,7 @@ class AsyncClient:
         method: grpc.aio.UnaryStreamMultiCallable[bytes, bytes] = self._connect().unary_stream(path)
         call = method(data, metadata=self._target.metadata)
         try:
-            if ADMITTED_KEY in await call.initial_metadata():
+            if (await call.initial_metadata()).get(ADMITTED_KEY):
                 stream.post([])
             pieces: list[pb.GenerateResponse] = []
             async for received in call:

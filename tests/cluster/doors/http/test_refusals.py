@@ -74,6 +74,12 @@ def test_what_does_not_fit_is_refused_with_both_numbers(site):
     assert all(number in body["error"]["message"] for number in ("2000", "49", "2048"))
 
 
+def test_a_prompt_cannot_be_echoed_without_bound(site):
+    options = {"prompt": [5] * 500, "echo": True, "logprobs": 20, "max_tokens": 0}
+    assert site.complete(n=256, **options).body["error"]["param"] == "n"
+    assert site.complete(n=2, **options).status == 200
+
+
 def test_bodies_that_are_not_a_json_object(site):
     bodies = [
         b"",

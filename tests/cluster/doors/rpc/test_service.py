@@ -196,6 +196,16 @@ def test_a_deadline_frees_the_request(site):
     wait_until(lambda: site.layer.num_in_flight == 0)
 
 
+def test_keepalive_pings_are_welcome(site):
+    options = {"keepalive_time_ms": 100, "http2.max_pings_without_data": 0}
+    site.hold()
+    with grpc.insecure_channel(site.address, [(f"grpc.{k}", v) for k, v in options.items()]) as c:
+        call = InferenceStub(c).Generate(pb.GenerateRequest(prompt="Hi"))
+        time.sleep(1.5)  # by default the third ping would end the connection
+        site.release()
+        assert text_of(call) == "Hello there"
+
+
 def test_a_burst_that_meets_a_busy_server_is_not_dropped(site):
     async def block():
         released.wait()
