@@ -12,12 +12,11 @@ from torch import Tensor
 
 from lockstep.protos.config import ModelConfig
 from lockstep.protos.errors import ModelError
-from lockstep.workers.loading.formats import WeightFile, open_weight_file
+from lockstep.workers.loading.formats import Part, WeightFile, open_weight_file, transient_copy
 from lockstep.workers.loading.source import open_source
 from lockstep.workers.loading.weight_files import fetch_weight_files
 
 Shape = tuple[int, ...]
-Part = tuple[slice, ...]
 
 
 class Checkpoint(Protocol):
@@ -64,8 +63,8 @@ class FileCheckpoint:
         if file.shapes[name] != shape:
             found = list(file.shapes[name])
             raise self._error(name, f"has shape {found}, but config.json implies {list(shape)}")
-        stored = file.view(name)[part]
-        tensor = stored.to(dtype)
+        stored = file.view(name, part)
+        tensor = stored if stored.dtype == dtype else transient_copy(stored, dtype)
         if not _is_finite(tensor):
             fault = f"overflows {dtype}" if _is_finite(stored) else "holds NaN or infinity"
             raise self._error(name, fault)

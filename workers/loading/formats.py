@@ -15,6 +15,8 @@ from torch import Tensor
 from lockstep.protos.errors import ModelError
 from lockstep.workers.loading.source import one_line
 
+Part = tuple[slice, ...]
+
 _MAX_HEADER_BYTES = 100_000_000  # the safetensors format's own limit
 _FLOAT_TYPES = {
     "F16": torch.float16,
@@ -30,8 +32,14 @@ class WeightFile(Protocol):
     @property
     def shapes(self) -> Mapping[str, tuple[int, ...]]: ...
 
-    def view(self, name: str) -> Tensor:
-        """The whole tensor, of which only the pages that are touched are read."""
+    def view(self, name: str, part: Part) -> Tensor:
+        """Part of a tensor. The rest is not read."""
+
+
+def transient_copy(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """A copy whose memory goes back to the system when it is dropped, as `malloc`'s may not."""
+    pages = mmap.mmap(-1, tensor.numel() * dtype.itemsize, flags=mmap.MAP_PRIVATE)
+    return torch.frombuffer(pages, dtype=dtype).view(tensor.shape).copy_(tensor)
 
 
 @dataclass(frozen=True)
@@ -71,7 +79,7 @@ class SafetensorsFile:
             self.shapes[name] = tuple(map(int, entry["shape"]))
             self._entries[name] = _Entry(str(entry["dtype"]), 8 + length + start, 8 + length + stop)
 
-    def view(self, name: str) -> Tensor:
+    def view(self, name: str, part: Part) -> Tensor:
         entry, shape = self._entries[name], self.shapes[name]
         dtype = _FLOAT_TYPES.get(entry.dtype)
         if dtype is None:
@@ -88,8 +96,9 @@ class SafetensorsFile:
             )
         if skip % dtype.itemsize:
             # Early writers did not pad the header, and kernels may assume aligned values.
-            return torch.frombuffer(pages, dtype=torch.uint8)[skip:].clone().view(dtype).view(shape)
-        return torch.frombuffer(pages, dtype=dtype, offset=skip).view(shape)
+            raw = torch.frombuffer(pages, dtype=torch.uint8, offset=skip).view(*shape, -1)
+            return transient_copy(raw[part], torch.uint8).view(dtype).squeeze(-1)
+        return torch.frombuffer(pages, dtype=dtype, offset=skip).view(shape)[part]
 
 
 class PickleFile:
@@ -117,7 +126,7 @@ class PickleFile:
             raise ModelError(f"{self._path} must hold a dict of tensors")
         return tensors
 
-    def view(self, name: str) -> Tensor:
+    def view(self, name: str, part: Part) -> Tensor:
         tensor = self._tensors[name].detach()
         if tensor.dtype not in _FLOAT_TYPES.values():
             raise ModelError(
@@ -126,7 +135,7 @@ class PickleFile:
         self._viewed_bytes += tensor.nbytes
         if self._mappable and self._viewed_bytes * self._REMAPS > self._path.stat().st_size:
             self._tensors, self._viewed_bytes = self._load(), 0
-        return tensor
+        return tensor[part]
 
 
 def open_weight_file(path: Path) -> WeightFile:

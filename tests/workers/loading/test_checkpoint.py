@@ -75,7 +75,7 @@ def refusal(folder, **config):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_layout_gives_the_same_model_and_is_not_left_mapped(layout, tmp_path):
     LAYOUTS[layout](take_apart(tiny_checkpoint(), tmp_path), tmp_path)
-    assert torch.equal(logits(tmp_path), logits(tiny_checkpoint()))
+    assert torch.equal(logits(tmp_path, ranks=2), logits(tiny_checkpoint(), ranks=2))
     if hasattr(psutil.Process, "memory_maps"):
         decoder = load(tmp_path)
         assert not [m for m in psutil.Process().memory_maps() if str(tmp_path) in m.path], decoder

@@ -127,7 +127,7 @@ def test_the_cache_serves_offline(hub, monkeypatch):
     hub.requests.clear()
     assert resolve(hub) == bundle
     assert logits(bundle.model).isfinite().all()
-    with pytest.raises(ModelError, match="org/other: the cache has no .*HF_HUB_OFFLINE"):
+    with pytest.raises(ModelError, match=r"org/other: the cache has no .*HF_HUB_OFFLINE"):
         resolve(hub, "org/other")
     assert hub.requests == []
 
