@@ -1,7 +1,7 @@
 """Turns a step's samples into each sequence's new tokens and its update."""
 
 from lockstep.kernels.inputs import RowStatus, Samples
-from lockstep.protos.errors import GenerationError
+from lockstep.protos.errors import GenerationError, InvalidRequestError
 from lockstep.protos.sequences import Finish, SequenceUpdate, TokenLogprobs
 from lockstep.workers.engine.plan import Work
 from lockstep.workers.engine.sequence import Sequence
@@ -30,7 +30,7 @@ class SampledRows:
         if self.status[row] == RowStatus.NOT_FINITE:
             raise NotFiniteError
         if self.status[row] == RowStatus.NOTHING_ALLOWED:
-            raise GenerationError(
+            raise InvalidRequestError(
                 "no token is allowed: together, this request's structured output, "
                 "allowed_token_ids, bad_words, logit_bias and min_tokens rule out every one"
             )

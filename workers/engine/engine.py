@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from lockstep.kernels.inputs import PendingSamples, Samples, StepInputs
-from lockstep.protos.errors import GenerationError
+from lockstep.protos.errors import LockstepError
 from lockstep.protos.sequences import (
     GroupCapacity,
     GroupLoad,
@@ -18,7 +18,7 @@ from lockstep.workers.engine.executor import Executor
 from lockstep.workers.engine.grammar import GrammarCompiler
 from lockstep.workers.engine.intake import Intake
 from lockstep.workers.engine.plan import Plan, fill_placeholders, step_inputs
-from lockstep.workers.engine.sampling import SamplingBatch, Vocabulary, as_generation_error
+from lockstep.workers.engine.sampling import SamplingBatch, Vocabulary, as_request_error
 from lockstep.workers.engine.scheduler import Scheduler
 from lockstep.workers.engine.sequence import Sequence
 from lockstep.workers.engine.speculation import Speculator
@@ -152,7 +152,7 @@ class Engine:
             sequence = self._intake.accept(submission, arrived_s)
         except Exception as error:
             refusal = SequenceUpdate(submission.sequence_id, submission.attempt, (), "error")
-            refusal.error = as_generation_error(error)
+            refusal.error = as_request_error(error)
             self._updates.append(refusal)
             return
         if submission.output_ids and len(sequence.tokens) >= sequence.max_len:
@@ -202,7 +202,7 @@ class Engine:
             except NotFiniteError as error:
                 self._fail(sequence, error.for_owner(), poisoned=True)
             except Exception as error:
-                self._fail(sequence, as_generation_error(error))
+                self._fail(sequence, as_request_error(error))
             else:
                 if update:
                     self._deliver(sequence, update, drafted=len(work.draft))
@@ -216,7 +216,7 @@ class Engine:
         if update.finish:
             self._remove(sequence)
 
-    def _fail(self, sequence: Sequence, error: GenerationError, poisoned: bool = False) -> None:
+    def _fail(self, sequence: Sequence, error: LockstepError, poisoned: bool = False) -> None:
         update = update_of(sequence, (), "error")
         update.error = error
         self._updates.append(update)

@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
-from lockstep.protos.errors import GenerationError
+from lockstep.protos.errors import InvalidRequestError
 from lockstep.protos.sequences import Submission
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ class GrammarCompiler:
         from llguidance import LLMatcher, LLParserLimits
 
         if not self._eos_ids:
-            raise GenerationError("structured output needs a model that has an EOS token")
+            raise InvalidRequestError("structured output needs a model that has an EOS token")
         with self._lock:
             if self._tokenizer is None:
                 self._tokenizer = self._load_tokenizer()
@@ -104,7 +104,9 @@ class Grammar:
         masks = [(matcher.compute_bitmask()[:size], matcher.is_stopped())]
         if matcher.is_error():
             reason = matcher.get_error().partition("\n")[0]
-            raise GenerationError(f"the structured output's grammar cannot be followed: {reason}")
+            raise InvalidRequestError(
+                f"the structured output's grammar cannot be followed: {reason}"
+            )
         if draft:
             matcher = matcher.deep_copy()  # not every grammar can be rolled back
         for token in draft:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lockstep.kernels.inputs import LogitEdits, SamplingInputs, TokenMasks
-from lockstep.protos.errors import GenerationError
+from lockstep.protos.errors import GenerationError, LockstepError
 from lockstep.workers.engine.plan import Plan, Work, int32s
 from lockstep.workers.engine.randomness import uniform
 from lockstep.workers.engine.rules import Edits, Rules, check_token
@@ -51,7 +51,7 @@ class SamplingBatch:
 
     def __init__(self, plan: Plan, vocabulary: Vocabulary) -> None:
         self.rows: list[Row] = []
-        self.failures: list[tuple[Sequence, GenerationError]] = []
+        self.failures: list[tuple[Sequence, LockstepError]] = []
         self._vocabulary = vocabulary
         self._edits = Edits()
         self._edit_counts: dict[int, int] = {}  # by row
@@ -62,7 +62,7 @@ class SamplingBatch:
                 if not work.sequence.done:
                     self._add(work)
             except Exception as error:
-                self.failures.append((work.sequence, as_generation_error(error)))
+                self.failures.append((work.sequence, as_request_error(error)))
             if len(self.rows) < end:
                 self.rows += [_UNUSED_ROW] * (end - len(self.rows))
 
@@ -126,9 +126,9 @@ class SamplingBatch:
         return TokenMasks(index, bits.reshape(len(self._masks), -1))
 
 
-def as_generation_error(error: Exception) -> GenerationError:
+def as_request_error(error: Exception) -> LockstepError:
     """What a sequence's owner is told when its work raises."""
-    if isinstance(error, GenerationError):
+    if isinstance(error, LockstepError):
         return error.with_traceback(None)
     logger.error("A sequence failed inside the engine", exc_info=error)
     return GenerationError(f"the engine failed on this request: {type(error).__name__}: {error}")

@@ -7,7 +7,7 @@ import pytest
 from llguidance import LLMatcher
 from tokenizers import Tokenizer
 
-from lockstep.protos.errors import GenerationError
+from lockstep.protos.errors import InvalidRequestError
 from lockstep.protos.sequences import Submission, TokenSampling
 from lockstep.workers.engine.grammar import GrammarCompiler
 from tests.support.checkpoints import EOS_TOKEN_ID, tiny_checkpoint
@@ -87,7 +87,7 @@ def test_min_tokens_holds_while_the_grammar_can_go_on(engine):
 def test_a_grammar_that_cannot_be_followed_fails_its_own_sequence_only(engine, bad, reason):
     good = submission(0, YES_OR_NO)
     beside, failed = run(engine, [good, bad])
-    assert isinstance(failed.error, GenerationError) and reason in str(failed.error)
+    assert isinstance(failed.error, InvalidRequestError) and reason in str(failed.error)
     assert [beside] == run(engine, [good])
 
 
