@@ -71,7 +71,7 @@ class Gpu:
         torch's pool does not hand a block out again until the copies that use it are done, so the
         host may run any number of steps ahead without waiting and without overwriting one.
         """
-        return torch.empty(size, dtype=dtype, pin_memory=True)
+        return torch.empty(size, dtype=dtype, device="cpu", pin_memory=True)
 
     def fence(self) -> Callable[[], None]:
         """A call that waits for the work queued so far."""

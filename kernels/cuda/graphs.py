@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Sequence
 
 from lockstep.kernels.cuda.operations import Operations
-from lockstep.kernels.cuda.step import Batch, CudaStep, synthetic_inputs
+from lockstep.kernels.cuda.step import Batch, CudaStep
 from lockstep.kernels.cuda.tiles import MAX_DECODE_TOKENS
 from lockstep.kernels.inputs import StepLimits
 
@@ -46,7 +46,7 @@ class Recording:
         (self.graphs.get(batch.tokens, self._forward) if fits else self._forward)()
 
     def _rehearse(self, counts: list[int]) -> None:
-        self._step.load(synthetic_inputs(counts, self._step.limits), write_cache=False)
+        self._step.rehearse(counts)
         self._forward()
 
     def _capture(self, sizes: Sequence[int]) -> None:

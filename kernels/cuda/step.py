@@ -49,19 +49,6 @@ class Batch:
     inputs: StepInputs | None = None
 
 
-def synthetic_inputs(counts: Sequence[int], limits: StepLimits) -> StepInputs:
-    """A step of new sequences with these lengths, all on page 0, for warming up and measuring."""
-    lengths = np.array(counts, np.int32)
-    tokens = int(lengths.sum())
-    return StepInputs(
-        token_ids=np.zeros(tokens, np.int32),
-        seq_starts=np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32),
-        seq_lens=lengths,
-        page_table=np.zeros((len(lengths), -(-max(counts) // limits.page_size)), np.int32),
-        logit_rows=np.arange(min(tokens, limits.max_logit_rows), dtype=np.int32),
-    )
-
-
 class CudaStep:
     """A `Step` whose tensors keep their addresses, so that graphs can read them."""
 
@@ -100,8 +87,26 @@ class CudaStep:
         self.narrow_tiles, self.wide_tiles = views["narrow_tiles"], views["wide_tiles"]
         self.page_table = self._block.new_zeros(seqs, limits.max_pages_per_seq)
 
-    def load(self, inputs: StepInputs, *, write_cache: bool = True) -> None:
+    def load(self, inputs: StepInputs) -> None:
         """Queue the copy of a batch. It never waits, even for steps that are still running."""
+        self._load(inputs, rehearsal=False)
+
+    def rehearse(self, counts: Sequence[int]) -> None:
+        """Load a batch of new sequences with these lengths, to warm up or to measure.
+
+        It writes no page, reads only page 0, and puts every token at position 0.
+        """
+        lengths, tokens = np.array(counts, np.int32), sum(counts)
+        inputs = StepInputs(
+            token_ids=np.zeros(tokens, np.int32),
+            seq_starts=np.cumsum([0, *counts], dtype=np.int32),
+            seq_lens=lengths,
+            page_table=np.zeros((len(counts), -(-max(counts) // self.limits.page_size)), np.int32),
+            logit_rows=np.arange(min(tokens, self.limits.max_logit_rows), dtype=np.int32),
+        )
+        self._load(inputs, rehearsal=True)
+
+    def _load(self, inputs: StepInputs, rehearsal: bool) -> None:
         self.gpu.activate()
         counts = np.diff(inputs.seq_starts)
         seqs, tokens, size = len(counts), len(inputs.token_ids), self.limits.page_size
@@ -111,6 +116,8 @@ class CudaStep:
         seq_of_row = np.repeat(np.arange(seqs), counts)
         positions = np.arange(tokens) + (inputs.seq_lens - inputs.seq_starts[1:])[seq_of_row]
         slots = inputs.page_table[seq_of_row, positions // size] * size + positions % size
+        if rehearsal:
+            positions, slots = np.zeros_like(positions), slots[:0]
         plan = self.planner.plan(inputs, seq_of_row, positions)
 
         rows, logit_rows, longest = tokens, len(inputs.logit_rows), int(counts.max())
@@ -120,12 +127,11 @@ class CudaStep:
         if padded := longest <= MAX_DECODE_TOKENS and index < len(self.padded_sizes):
             rows = seqs = self.padded_sizes[index]
             logit_rows, grid = min(rows, self.limits.max_logit_rows), self.planner.capacity(rows)
-        written = tokens if write_cache else 0
         key_starts = np.concatenate([[0], np.cumsum(inputs.seq_lens)])
         self._fill(
             token_ids=(inputs.token_ids, rows, 0),
             positions=(positions, rows, 0),
-            slots=(slots[:written], rows, -1),
+            slots=(slots, rows, -1),
             order=(plan.order, rows, 0),
             logit_rows=(inputs.logit_rows, logit_rows, 0),
             seq_starts=(inputs.seq_starts, seqs + 1, tokens),
@@ -139,7 +145,7 @@ class CudaStep:
         table = inputs.page_table[:, : -(-int(inputs.seq_lens.max()) // size)]
         height, width = table.shape
         self.page_table[:height, :width].copy_(self.gpu.upload(table)[0].view(height, width))
-        self.batch = Batch(rows, logit_rows, grid, padded, longest, written, inputs)
+        self.batch = Batch(rows, logit_rows, grid, padded, longest, len(slots), inputs)
 
     def _fill(self, **columns: tuple[Ints, int, int]) -> None:
         """Send each region its (values, padded length, filler). No kernel reads past that."""

@@ -192,6 +192,28 @@ def check_fixed_order(kernels, settings, prefix=1040):
     assert torch.equal(results[0][7:8, 83:], results[1])
 
 
+def check_graphs(model, new_kernels, steps=2):
+    """Three sequences, padded to a graph of four, against the same steps run eagerly."""
+    prompts = [list(range(3, 14)), [9, 8], [5]]
+    graphed, eager = (
+        Batcher(model, new_kernels(enforce_eager=flag), seqs=4, length=32, max_tokens=16)
+        for flag in (False, True)
+    )
+    assert sorted(graphed.run.graphs) == [1, 2, 4] and not eager.run.graphs
+    (tokens, logits), (eager_tokens, eager_logits) = (
+        batcher.generate(prompts, steps) for batcher in (graphed, eager)
+    )
+    assert (graphed.step.batch.tokens, eager.step.batch.tokens) == (4, 3)
+    assert tokens == eager_tokens
+    margin = TOLERANCE[graphed.kernels.dtype]
+    torch.testing.assert_close(logits, eager_logits, rtol=margin, atol=margin)
+    # Neither warming up nor the padding row wrote to a page, page 0 included.
+    for cache, eager_cache in zip(graphed.caches, eager.caches, strict=True):
+        torch.testing.assert_close(cache.values, eager_cache.values, rtol=margin, atol=margin)
+        assert cache.keys.flatten(2).any(2).sum() == 14 + 3 * (steps - 1)
+    return graphed
+
+
 def random_sampling(rng, rows, vocab):
     def choose(dtype, *values):
         return rng.choice(values, rows).astype(dtype)
@@ -205,7 +227,7 @@ def random_sampling(rng, rows, vocab):
         top_k=choose(np.int32, 0, 0, 1, 7, 50, vocab + 1),
         top_p=choose(np.float32, 1, 1, 1e-6, 0.5, 0.9),
         min_p=choose(np.float32, 0, 0, 0.05, 1),
-        uniform=choose(np.float64, 0, *rng.random(9)),
+        uniform=choose(np.float64, 1e-9, *rng.random(9)),
         forced_ids=choose(np.int32, *[-1] * 7, vocab - 1),
         num_logprobs=choose(np.int32, -1, -1, 0, 3),
         edits=LogitEdits(

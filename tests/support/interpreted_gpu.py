@@ -4,6 +4,7 @@ Triton picks its interpreter when a kernel is defined: set TRITON_INTERPRET=1 be
 """
 
 import os
+import threading
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from unittest import mock
@@ -13,6 +14,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime import interpreter
 
+from lockstep.kernels.cuda import backend
 from lockstep.kernels.cuda.gpu import GIB, Gpu, Memory
 
 assert os.environ.get("TRITON_INTERPRET") == "1", "this module needs Triton's interpreter"
@@ -32,6 +34,24 @@ def _adapt_interpreter():
         result = (product + total.data).astype(total.data.dtype)
         return interpreter.TensorHandle(result, total.dtype.scalar)
 
+    launch, lock = interpreter.GridExecutor.__call__, threading.Lock()
+    call, prepared = interpreter.InterpretedFunction.__call__, set()
+
+    def launch_alone(*args, **kwargs):
+        # The interpreter's state is global, and a group's ranks may be threads.
+        with lock:
+            prepared.clear()
+            launch(*args, **kwargs)
+
+    def call_quickly(self, *args, **kwargs):
+        # It patches the whole language again for each call of a helper, which is most of its time.
+        if self.fn.__module__ in prepared:
+            return self.rewrite()(*args, **kwargs)
+        prepared.add(self.fn.__module__)
+        return call(self, *args, **kwargs)
+
+    interpreter.InterpretedFunction.__call__ = call_quickly
+    interpreter.GridExecutor.__call__ = launch_alone
     interpreter._patch_lang_tensor = patch_loop_bounds
     interpreter.InterpreterBuilder.create_dot = dot
 
@@ -107,6 +127,16 @@ class InterpretedGpu(Gpu):
         events = profile.profiler.kineto_results.events()
         changes = sorted((e.start_ns(), e.nbytes()) for e in events if e.name() == "[memory]")
         return int(np.cumsum([0, *(size for _, size in changes)]).max())
+
+
+def as_the_card(gpu):
+    """A scope in which an engine that is started with `device="cuda"` runs on `gpu`."""
+
+    class Opener:
+        def __new__(cls, device):
+            return gpu
+
+    return mock.patch.object(backend, "Gpu", Opener)
 
 
 @contextmanager

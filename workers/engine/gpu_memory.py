@@ -10,9 +10,9 @@ import torch
 from lockstep.kernels.cuda.backend import SMALLER_STEP, SMALLER_WEIGHTS, CudaKernels
 from lockstep.kernels.cuda.errors import GpuMemoryError
 from lockstep.kernels.cuda.gpu import GIB, Memory
-from lockstep.kernels.cuda.step import synthetic_inputs
+from lockstep.kernels.cuda.step import CudaStep
 from lockstep.kernels.cuda.trials import busy_sampling
-from lockstep.kernels.inputs import StepInputs, StepLimits
+from lockstep.kernels.inputs import StepLimits
 from lockstep.kernels.interface import KVCache, Step
 from lockstep.protos.config import CacheConfig
 from lockstep.protos.errors import StartupError
@@ -87,11 +87,7 @@ def fit_pages(footprint: Footprint, page_bytes: int, cache: CacheConfig, max_mod
                 f"room: Lower --max-model-len to {pages * cache.block_size}. {more} "
                 f"{SMALLER_WEIGHTS}"
             )
-    tokens = pages * cache.block_size
-    logger.info(
-        "%s. %d KV pages take %s and hold %d tokens: %.1f requests of %d tokens at once",
-        *(account, pages, _gib(pages * page_bytes), tokens, tokens / max_model_len, max_model_len),
-    )
+    logger.info("%s. KV pages take %s.", account, _gib(pages * page_bytes))
     return pages
 
 
@@ -107,34 +103,32 @@ def _measure(
         run = partial(_run, decoder, step, decoder.new_caches(1, kv_dtype))
         largest = partial(run, _largest_step(step.limits), kernels)
         # The first passes also run the self-check and place offloaded weights, so are not measured.
-        run(synthetic_inputs([1], step.limits))
+        run([1])
         largest()
         # The models take turns, and so reuse each other's temporaries. Their graphs do not.
         step_bytes = max(step_bytes, gpu.peak_bytes(largest))
         if sizes := kernels.graph_sizes(step.limits):
-            decode = partial(run, synthetic_inputs([1] * sizes[-1], step.limits))
+            decode = partial(run, [1] * sizes[-1])
             graph_bytes += gpu.peak_bytes(decode) + len(sizes) * _GRAPH_BYTES
     return Footprint(gpu.memory(), step_bytes, graph_bytes)
 
 
-def _largest_step(limits: StepLimits) -> StepInputs:
-    """Every token and logit row that a step may have, in as few prompts as can hold them."""
+def _largest_step(limits: StepLimits) -> list[int]:
+    """The lengths of as few prompts as hold every token that a step may have."""
     context = limits.max_pages_per_seq * limits.page_size
-    # One page less keeps every position inside the model's own limit, which may end in mid-page.
-    length = max(context - limits.page_size, 1)
-    whole, rest = divmod(limits.max_tokens, length)
-    counts = [length] * whole + [rest] * (rest > 0)
-    return synthetic_inputs(counts[: limits.max_seqs], limits)
+    whole, rest = divmod(limits.max_tokens, context)
+    return ([context] * whole + [rest] * (rest > 0))[: limits.max_seqs]
 
 
 def _run(
     decoder: Decoder,
     step: Step,
     caches: Sequence[KVCache],
-    inputs: StepInputs,
+    counts: Sequence[int],
     sampler: CudaKernels | None = None,
 ) -> None:
-    step.load(inputs)
+    assert isinstance(step, CudaStep)
+    step.rehearse(counts)
     decoder.forward(caches)
     if sampler is not None:
         # Prompt logprobs come in slices of at most this many rows, so they are counted too.

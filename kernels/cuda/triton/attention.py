@@ -158,18 +158,20 @@ def _merge_parts(
     tl.store(out + row * out_stride + head * DIM + d, result, d < DIM)
 
 
-def _tile_shape(head_bytes: int, wide: bool, fixed_order: bool) -> dict[str, int]:
-    """Block sizes that fit the 99 KB of shared memory that sm_86 gives a block."""
-    shrink = max(head_bytes // 256, 1)
+def _tile_shape(block_d: int, value_bytes: int, wide: bool, fixed_order: bool) -> dict[str, int]:
+    """Block sizes that fit the registers, and sm_86's 99 KB of shared memory."""
+    shrink = max(block_d // 128, 1) * (value_bytes // 2)
+    rows, warps, stages = 16, 4, 3
     if fixed_order:
-        rows, warps = 64 // shrink, 4
-    else:
-        rows, warps = (128 // shrink, 8) if wide else (16, 4)
+        rows = 64
+    elif wide:
+        # One such block fills a processor, so it must hide its own loads. Page ids take two stages.
+        rows, warps, stages = 128, 8, 5 if shrink == 1 else 3
     return {
-        "BLOCK_M": max(rows, 16),
-        "BLOCK_N": max(64 // shrink, 16),
+        "BLOCK_M": max(rows // shrink, 16),
+        "BLOCK_N": 64 // min(shrink, 4),
         "num_warps": warps,
-        "num_stages": 3,
+        "num_stages": stages,
     }
 
 
@@ -178,7 +180,7 @@ def attend(step: CudaStep, q: Tensor, attention: Attention, cache: CudaCache, ou
     heads, kv_heads, dim = attention.heads, attention.kv_heads, attention.head_dim
     grid, fixed = step.batch.grid, step.planner.fixed_order
     block_d = max(triton.next_power_of_2(dim), 16)
-    head_bytes = block_d * max(q.element_size(), cache.keys.element_size())
+    value_bytes = max(q.element_size(), cache.keys.element_size())
     part_totals = q.new_empty((max(grid.parts, 1), heads, dim), dtype=torch.float32)
     part_scales = q.new_empty((max(grid.parts, 1), heads, 2), dtype=torch.float32)
     for tiles, count, wide in (
@@ -187,7 +189,7 @@ def attend(step: CudaStep, q: Tensor, attention: Attention, cache: CudaCache, ou
     ):
         if count == 0:
             continue
-        shape = _tile_shape(head_bytes, wide, fixed)
+        shape = _tile_shape(block_d, value_bytes, wide, fixed)
         tokens = min(len(q), WIDE_TILE_TOKENS) if wide else 1
         _attend[kv_heads, triton.cdiv(tokens * heads // kv_heads, shape["BLOCK_M"]), count](
             q, cache.keys, cache.values, out, part_totals, part_scales, tiles, step.order,

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from lockstep.kernels.cuda.backend import CudaKernels
+from lockstep.kernels.cuda.step import CudaCache
 from lockstep.kernels.inputs import StepLimits
 from tests.support import cuda_parity as parity
 from tests.support.interpreted_gpu import InterpretedGpu
@@ -58,8 +59,6 @@ def test_fixed_order_gives_the_same_bits_however_rows_are_batched(window):
 
 
 def test_pages_beyond_two_to_the_31_values_are_addressed(tmp_path):
-    from lockstep.kernels.cuda.step import CudaCache
-
     side = parity.Side(kernels(torch.float16), torch.float16, StepLimits(2, 1, 1, 1, 16))
     attention = side.attention(**parity.ATTENTION_CASES["grouped"][0])
     shape = (2**31 // (16 * 32) + 9, 16, 1, 32)
@@ -82,13 +81,14 @@ def test_sampling(rows, vocab):
     parity.check_sampling(kernels(), rows, vocab)
 
 
-def test_the_last_uniform_picks_the_last_kept_token():
+@pytest.mark.parametrize(("uniform", "token"), [(0, 1), (1 - 2**-50, 4499)])
+def test_the_extreme_uniforms_pick_kept_tokens(uniform, token):
     logits = torch.zeros(1, 5000)
-    logits[0, 4500:] = -3
+    logits[0, 0] = logits[0, 4500:] = -3
     inputs = replace(
         parity.greedy(1),
         temperature=np.ones(1, np.float32),
         top_k=np.array([10], np.int32),
-        uniform=np.array([1 - 2**-50]),
+        uniform=np.array([uniform], np.float64),
     )
-    assert parity.assert_same_samples(kernels(), logits, inputs).token_ids.tolist() == [4499]
+    assert parity.assert_same_samples(kernels(), logits, inputs).token_ids.tolist() == [token]

@@ -1,0 +1,143 @@
+"""Real models' steps on fake CUDA tensors, and the kernels that they launch, compiled."""
+
+import json
+import re
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import pytest
+import torch
+
+from lockstep.kernels.cuda import triton as triton_kernels
+from lockstep.kernels.cuda.backend import CudaKernels
+from lockstep.kernels.cuda.trials import busy_sampling
+from lockstep.kernels.inputs import StepLimits
+from lockstep.kernels.interface import Attention, Norm, Rotary, Rows
+from lockstep.protos.config import ModelConfig
+from lockstep.workers.loading.resolve import resolve_model
+from lockstep.workers.models.decoder import load_decoder
+from tests.support.cuda_parity import greedy, step_inputs
+from tests.support.fake_gpu import CUDA, NoBlockingCopies, compile_launches, fake_gpu
+from tests.support.shapes import SHAPES
+
+SHARED_MEMORY_KB = {80: 163, 86: 99, 90: 227}
+LIMITS = StepLimits(
+    max_tokens=8192, max_seqs=16, max_logit_rows=16, max_pages_per_seq=512, page_size=16
+)
+PAGES = list(range(512))
+STEPS = [
+    [(8000, 8000, PAGES), (1, 3000, PAGES), (16, 16, [7])],
+    [(1, 1, [3])],
+    [(1, 2000 + n, PAGES) for n in range(5)],
+    [(4, 2000, PAGES)] * 16,  # drafts, too many for a graph
+    [(17, 17, PAGES)],
+]
+
+
+@dataclass
+class Trace:
+    start_up: list
+    serving: list
+    waits_in_steps: int
+    waits_in_results: int
+    replays: int
+
+
+@cache
+def trace(name, **options):
+    with TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(SHAPES[name] | {"num_hidden_layers": 2}))
+        model = resolve_model(ModelConfig(folder, load_format="dummy", max_model_len=8192))
+    with fake_gpu() as gpu:
+        kernels = CudaKernels(gpu, torch.bfloat16, attention_backend="triton_attn", **options)
+        step = kernels.new_step(LIMITS)
+        decoder = load_decoder(model, kernels, step)
+        caches = decoder.new_caches(100_000, torch.bfloat16)
+        run = kernels.record(step, lambda: decoder.forward(caches))
+        kernels.sample(decoder.logits, busy_sampling(16, model.vocab_size))
+        start_up, gpu.launches, waits, pending = gpu.launches, [], gpu.waits(), []
+        with NoBlockingCopies():
+            for sequences in STEPS:
+                step.load(step_inputs(sequences))
+                run()
+                for inputs in (
+                    greedy(len(sequences)),
+                    busy_sampling(len(sequences), model.vocab_size),
+                ):
+                    pending.append(kernels.sample(decoder.logits, inputs))
+        in_steps = gpu.waits() - waits
+        for samples in pending:
+            samples.result()
+    replays = gpu.calls["CUDAGraph"].return_value.replay.call_count
+    return Trace(start_up, gpu.launches, in_steps, gpu.waits() - waits - in_steps, replays)
+
+
+@pytest.mark.parametrize("options", [{}, {"deterministic": True}], ids=str)
+def test_a_step_stays_on_the_card_and_waits_only_for_its_samples(options):
+    result = trace("llama-3-8b", **options)
+    assert (result.waits_in_steps, result.waits_in_results) == (0, 2 * len(STEPS))
+    assert result.replays == 2
+
+
+def test_the_fake_card_notices_each_kind_of_fault():
+    with fake_gpu():
+        on_card = torch.ones(4, device=CUDA)
+        with pytest.raises(RuntimeError):
+            on_card.sum().item()
+        with pytest.raises(RuntimeError, match="device"):
+            on_card + torch.ones(4)
+        with pytest.raises(AssertionError, match="blocking"), NoBlockingCopies():
+            on_card.cpu()
+
+
+@pytest.mark.parametrize("capability", SHARED_MEMORY_KB)
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("llama-3-8b", {}), ("llama-3-8b", {"deterministic": True}), ("mixtral-expert", {})],
+    ids=str,
+)
+def test_kernels_compile_at_start_and_fit_shared_memory(name, options, capability):
+    result = trace(name, **options)
+    binaries = {b.hash: b for b in compile_launches(result.start_up, capability)}
+    for binary in binaries.values():
+        assert binary.asm["cubin"]
+        assert binary.metadata.shared <= SHARED_MEMORY_KB[capability] * 1024, binary.name
+    late = [b.name for b in compile_launches(result.serving, capability) if b.hash not in binaries]
+    assert not late, "these would be compiled in mid-request"
+
+
+@pytest.mark.parametrize(
+    ("dtype", "head_dim"), [(torch.bfloat16, 256), (torch.float32, 64)], ids=str
+)
+def test_other_families_branches_compile_for_the_smallest_card(dtype, head_dim):
+    with fake_gpu() as gpu:
+        kernels = CudaKernels(gpu, dtype, attention_backend="triton_attn")
+        step, x = kernels.new_step(LIMITS), kernels.buffer(8192, 4 * head_dim)
+        step.load(step_inputs(STEPS[0]))
+        rows, vector = Rows(step, "tokens"), torch.empty(head_dim, device=CUDA)
+        rotary = Rotary(*(torch.empty(8192, 16, device=CUDA) for _ in "cs"), interleaved=True)
+        norm = Norm("rms", vector, None, 1e-6)
+        attention = Attention(2, 1, head_dim, 0.1, 4096, 50.0, rotary, norm, norm)
+        kernels.attend(step, x, attention, kernels.new_kv_cache(9, 16, 1, head_dim, dtype), x)
+        kernels.norm(rows, x[:, :head_dim], Norm("layer", vector, vector, 1e-5), x)
+        kernels.softcap(rows, x, 30.0)
+        for activation in ("relu", "gelu", "gelu_tanh"):
+            weight = kernels.pack(torch.empty(4 * head_dim, 4 * head_dim), activation=activation)
+            kernels.linear(rows, x, weight, kernels.buffer(*x.shape))
+        kernels.add_positions(step, weight, x)
+    for binary in compile_launches(gpu.launches, 86):
+        assert binary.metadata.shared <= SHARED_MEMORY_KB[86] * 1024, binary.name
+
+
+def test_the_traces_reach_every_kernel():
+    launched = {
+        launch.kernel.__name__
+        for options in ({}, {"deterministic": True})
+        for launch in trace("llama-3-8b", **options).start_up
+    }
+    sources = "".join(
+        path.read_text() for path in Path(triton_kernels.__file__).parent.glob("*.py")
+    )
+    assert launched == set(re.findall(r"^ +(_\w+)\[.*\]\(", sources, re.M))

@@ -1,0 +1,240 @@
+"""Whole models through the back end's own code: graphs, offload, groups and the self-check."""
+
+import logging
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from lockstep.kernels.cuda import fallbacks, flash, operations
+from lockstep.kernels.cuda.backend import CudaKernels
+from lockstep.kernels.cuda.errors import GpuMemoryError, GpuUnusableError, UnsupportedOnCudaError
+from lockstep.kernels.cuda.selfcheck import Candidate
+from lockstep.kernels.cuda.triton import rotary, rowwise, sampling
+from lockstep.kernels.reference import ReferenceKernels
+from lockstep.protos.config import ModelConfig
+from lockstep.protos.errors import StartupError
+from lockstep.protos.sequences import Submission, TokenSampling
+from lockstep.workers.engine import gpu_memory
+from lockstep.workers.loading.resolve import resolve_model
+from lockstep.workers.models.decoder import load_decoder
+from tests.support import cuda_parity as parity
+from tests.support.checkpoints import tiny_checkpoint
+from tests.support.engine_groups import started_engine
+from tests.support.engine_runs import run
+from tests.support.exchange import run_ranks
+from tests.support.flash_stand_in import varlen_fwd
+from tests.support.interpreted_gpu import InterpretedGpu, as_the_card
+from tests.support.shapes import TOY
+
+PROMPTS = [list(range(3, 14)), [9, 8], [5]]
+SMALL = {"seqs": 4, "length": 32, "max_tokens": 16}
+
+
+def toy_model():
+    return resolve_model(ModelConfig(str(tiny_checkpoint(**TOY))))
+
+
+def kernels(dtype=torch.float32, **options):
+    return CudaKernels(InterpretedGpu(), dtype, **{"attention_backend": "triton_attn"} | options)
+
+
+def assert_generates_the_references_tokens(back_end, steps=2):
+    batcher = parity.Batcher(toy_model(), back_end, **SMALL)
+    tokens, logits = batcher.generate(PROMPTS, steps)
+    expected = parity.Batcher(toy_model(), ReferenceKernels(), **SMALL).generate(PROMPTS, steps)
+    assert tokens == expected[0]
+    torch.testing.assert_close(logits, expected[1], rtol=1e-2, atol=1e-2)
+    return batcher
+
+
+def test_the_engine_generates_the_references_tokens(caplog):
+    caplog.set_level(logging.INFO)
+    folder, gpu = tiny_checkpoint(**TOY | {"num_hidden_layers": 2}), InterpretedGpu()
+    sampled = TokenSampling(4, seed=1, temperature=1.0, top_k=20, repetition_penalty=1.2)
+    requests = [
+        Submission(0, tuple(range(3, 23)), TokenSampling(4)),
+        Submission(1, (9, 8), sampled),
+    ]
+    options = {"max_num_seqs": 2, "max_num_batched_tokens": 12, "num_gpu_blocks_override": 128}
+    with as_the_card(gpu), started_engine(folder, device="cuda", **options) as engine:
+        outcomes = run(engine, requests)
+    with started_engine(folder, kernel_backend="reference", **options) as engine:
+        assert outcomes == run(engine, requests)
+    assert [len(outcome.token_ids) for outcome in outcomes] == [4, 4] and gpu.replays > 3
+    assert "Triton attention, cuBLAS matmul, CUDA graphs" in caplog.text
+
+
+def test_a_card_that_is_too_small_is_refused_at_start():
+    options = {"device": "cuda", "attention_backend": "torch", "max_num_batched_tokens": 2}
+    with (
+        as_the_card(InterpretedGpu(total_bytes=2**27)),
+        pytest.raises(StartupError, match=r"No memory is left.* 0\.12 GiB"),
+        started_engine(tiny_checkpoint(**TOY), **options),
+    ):
+        pass
+
+
+def test_the_profile_counts_a_full_slice_of_logits_and_the_graphs():
+    back_end = kernels(attention_backend="torch")
+    step = back_end.new_step(parity.StepLimits(8, 2, 8, 1, 16))
+    decoder = load_decoder(toy_model(), back_end, step)
+    footprint = gpu_memory._measure(back_end, [(decoder, step)], torch.float32)
+    assert footprint.step_bytes > decoder.logits.nbytes and footprint.graph_bytes > 0
+
+
+def test_offloaded_weights_are_streamed_inside_graphs_and_tables_stay_on_the_card():
+    back_end = kernels(cpu_offload_gb=50_000 / 2**30)
+    batcher = assert_generates_the_references_tokens(back_end)
+    weights = back_end._weights._weights
+    assert back_end.gpu.replays == 1 and weights[0].is_table and weights[0].matrix is not None
+    on_host = sum(piece.nbytes for weight in weights for piece in weight.pieces)
+    assert on_host == back_end._weights.offloaded_bytes >= 50_000
+    assert any(weight.matrix is not None for weight in weights[1:])
+    back_end.close()
+    assert not batcher.run.graphs
+
+
+def test_a_large_offloaded_matrix_comes_back_whole():
+    back_end, matrix = kernels(cpu_offload_gb=1), torch.randn(1400, 1500).T
+    weight = back_end.pack(matrix)
+    assert [len(piece) for piece in weight.pieces] == [2**21, 1400 * 1500 - 2**21]
+    assert back_end._weights.fetch(weight).equal(matrix)
+
+
+def test_deterministic_ranks_give_one_ranks_bits():
+    def work(exchange):
+        back_end = kernels(deterministic=True, enforce_eager=True)
+        batcher = parity.Batcher(toy_model(), back_end, exchange=exchange, **SMALL)
+        return batcher.feed([[9, 8]], [2])
+
+    assert run_ranks(2, work)[1].equal(work(None))
+
+
+def test_a_kernel_that_is_wrong_or_does_not_compile_falls_back(monkeypatch, caplog):
+    def broken(*args):
+        raise RuntimeError("ptxas failed")
+
+    def off_by_one_page(step, q, attention, cache, out):
+        rolled = type(cache)(cache.keys.roll(1, 0), cache.values.roll(1, 0))
+        fallbacks.attend(step, q, attention, rolled, out)
+
+    monkeypatch.setattr(operations, "_TRITON_ATTENTION", Candidate("Triton", off_by_one_page))
+    monkeypatch.setattr(operations, "cublas_matmul", broken)
+    for module, name in (
+        *((rowwise, "norm"), (rowwise, "lookup"), (rowwise, "activate")),
+        *((rotary, "write_kv"), (sampling, "sample")),
+    ):
+        monkeypatch.setattr(module, name, broken)
+    back_end = kernels()
+    assert not assert_generates_the_references_tokens(back_end).run.graphs
+    assert "Triton attention failed its self-check, so PyTorch replaces it" in caplog.text
+    assert "cuBLAS matmul failed its self-check, so Triton replaces it: RuntimeError" in caplog.text
+    assert "PyTorch attention, Triton matmul, PyTorch lookup" in back_end.description
+    assert back_end.description.endswith("no CUDA graphs")
+    with pytest.raises(GpuUnusableError, match="without --deterministic"):
+        parity.check_rowwise(kernels(deterministic=True))
+
+
+def test_a_failed_capture_falls_back_to_eager_steps(caplog):
+    back_end = kernels()
+    step = back_end.new_step(parity.StepLimits(2, 2, 2, 1, 16))
+    seen = []
+    replay = back_end.record(step, lambda: seen.append(step.token_ids[0].item()))
+    step.load(parity.step_inputs([(1, 1, [0])], token_ids=[7]))
+    replay()
+    assert seen[-1] == 7 and "Capturing a CUDA graph failed" in caplog.text
+    assert "no CUDA graphs" in back_end.description
+
+
+def package_varlen(
+    q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, softmax_scale, causal,
+    window_size, softcap, block_table, *, out,
+):  # fmt: skip
+    paging = (cu_seqlens_q, cu_seqlens_k, None, block_table, max_seqlen_q, max_seqlen_k)
+    return varlen_fwd(q, k, v, out, *paging, softmax_scale, causal, *window_size, softcap)
+
+
+def vllm_varlen(
+    q, k, v, max_seqlen_q, cu_seqlens_q, max_seqlen_k, seqused_k, softmax_scale, causal,
+    window_size, softcap, block_table, out,
+):  # fmt: skip
+    paging = (cu_seqlens_q, None, seqused_k, block_table, max_seqlen_q, max_seqlen_k)
+    return varlen_fwd(q, k, v, out, *paging, softmax_scale, causal, *window_size, softcap)
+
+
+def install_flash(monkeypatch, varlen):
+    module = SimpleNamespace(flash_attn_varlen_func=varlen)
+    monkeypatch.setattr(flash, "import_module", lambda name: module)
+
+
+@pytest.mark.parametrize("varlen", [package_varlen, vllm_varlen])
+def test_flash_attention_takes_prompts_and_padded_steps(monkeypatch, varlen):
+    install_flash(monkeypatch, varlen)
+    back_end = kernels(torch.float16, attention_backend="FLASH_ATTN")
+
+    def work(side):
+        side.step.padded_sizes = [4]
+        attention = side.attention(**parity.ATTENTION_CASES["gemma"][0])
+        pages = parity.Pages(side, attention, 160, 13)
+        a, b = (pages.prefix + pages.take(1) for _ in range(2))
+        for batch in (
+            [(9, 169, a), (1, 161, b)],
+            [(1, 170, a), (1, 162, b), (1, 1, [10])],
+            [(3, 165, b)],
+        ):
+            side.step.load(parity.step_inputs(batch))
+            side.kernels.attend(
+                side.step, side.buffer(10, 160), attention, pages.cache, out := side.buffer(10, 96)
+            )
+            out[sum(new for new, _, _ in batch) :] = 0
+            yield out
+
+    parity.compare(back_end, parity.StepLimits(10, 4, 4, 11, 16), work)
+    assert ": FlashAttention attention," in back_end.description
+
+
+def test_flash_attention_is_chosen_only_within_its_limits(monkeypatch):
+    install_flash(monkeypatch, vllm_varlen)
+
+    def attend(back_end, page_size):
+        side = parity.Side(back_end, back_end.dtype, parity.StepLimits(9, 1, 1, 2, page_size))
+        side.step.load(parity.step_inputs([(9, 9, [0, 1])]))
+        cache = back_end.new_kv_cache(2, page_size, 1, 16, back_end.dtype)
+        back_end.attend(
+            side.step, side.buffer(9, 48), side.attention(1, 1, 16), cache, side.buffer(9, 16)
+        )
+        return back_end.description
+
+    auto = partial(kernels, torch.float16, attention_backend=None)
+    assert "FlashAttention prefill attention, Triton attention" in attend(auto(), 16)
+    assert "Flash" not in attend(auto(), 8)
+    assert "Flash" not in auto(deterministic=True).description
+    with pytest.raises(UnsupportedOnCudaError, match="--dtype float16"):
+        attend(kernels(attention_backend="flash_attn"), 16)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"attention_backend": "xformers"}, "'xformers' is not one of auto, flash_attn"),
+        ({"attention_backend": "flash_attn"}, "pip install vllm.*no_such_package"),
+        ({"attention_backend": "flash_attn", "deterministic": True}, "--deterministic"),
+        ({"cpu_offload_gb": float("nan")}, "--cpu-offload-gb"),
+        ({}, "--quantization int8"),
+    ],
+)
+def test_what_cannot_run_is_refused_by_name(monkeypatch, options, message):
+    monkeypatch.setattr(flash, "MODULES", ("no_such_package",))
+    with pytest.raises(UnsupportedOnCudaError, match=message):
+        kernels(**options).pack(torch.ones(2, 2), quantization="int8")
+
+
+def test_weights_that_do_not_fit_are_refused_with_the_flag(monkeypatch):
+    def full(*args, **kwargs):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(torch, "empty", full)
+    with pytest.raises(GpuMemoryError, match=r"weights: of its 1\.00 GiB.*--cpu-offload-gb"):
+        kernels().pack(torch.ones(2, 2))
