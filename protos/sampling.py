@@ -7,12 +7,20 @@ need the model (token ids, the context, `max_logprobs`) are made there.
 import copy
 import dataclasses
 import enum
-import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from lockstep.protos.errors import InvalidRequestError
+from lockstep.protos.checks import (
+    INT32_MAX,
+    check_flag,
+    check_integer,
+    check_list,
+    check_real,
+    check_text,
+    check_token_ids,
+    invalid,
+)
 
 MAX_CHOICES = 256  # `n`, `best_of` and the beam width
 MAX_STOP_STRINGS = 64
@@ -22,8 +30,6 @@ MAX_PHRASE_CHARS = 1024  # one stop string or bad word
 MAX_ALLOWED_TOKEN_IDS = 262_144
 MAX_BIAS_ENTRIES = 16_384
 MAX_CHOICE_STRINGS = 16_384
-
-_INT_MAX = 2**31 - 1
 
 # Inclusive. The outer bounds keep every product with a logit finite in float32.
 _REAL_RANGES = {
@@ -35,14 +41,14 @@ _REAL_RANGES = {
     "min_p": (0.0, 1.0),
     "length_penalty": (-32.0, 32.0),
 }
-_INTEGER_RANGES = {"n": (1, MAX_CHOICES), "top_k": (-1, _INT_MAX), "min_tokens": (0, _INT_MAX)}
+_INTEGER_RANGES = {"n": (1, MAX_CHOICES), "top_k": (-1, INT32_MAX), "min_tokens": (0, INT32_MAX)}
 _OPTIONAL_INTEGER_RANGES = {
     "best_of": (1, MAX_CHOICES),
     "seed": (-(2**63), 2**64 - 1),
     "max_tokens": (0, 2**63 - 1),
-    "logprobs": (0, _INT_MAX),
-    "prompt_logprobs": (0, _INT_MAX),
-    "truncate_prompt_tokens": (-1, _INT_MAX),
+    "logprobs": (0, INT32_MAX),
+    "prompt_logprobs": (0, INT32_MAX),
+    "truncate_prompt_tokens": (-1, INT32_MAX),
 }
 _FLAGS = (
     "use_beam_search",
@@ -85,11 +91,11 @@ class StructuredOutputsParams:
 
     def __post_init__(self) -> None:
         if self.structural_tag is not None:
-            raise _invalid("structural_tag", "is not supported; write it as a Lark `grammar`")
+            raise invalid("structural_tag", "is not supported; write it as a Lark `grammar`")
         if hasattr(self.json, "model_json_schema"):
             self.json = self.json.model_json_schema()
         if self.json is not None and not isinstance(self.json, str | Mapping):
-            raise _invalid("json", "must be a JSON schema, as an object or as text")
+            raise invalid("json", "must be a JSON schema, as an object or as text")
         for name in ("regex", "grammar", "whitespace_pattern"):
             if getattr(self, name) is not None:
                 check_text(name, getattr(self, name))
@@ -98,11 +104,11 @@ class StructuredOutputsParams:
         if self.json_object is not None:
             check_flag("json_object", self.json_object)
         if self.choice is not None:
-            choices = _items("choice", self.choice, MAX_CHOICE_STRINGS)
+            choices = check_list("choice", self.choice, MAX_CHOICE_STRINGS)
             self.choice = [check_text("choice", choice) for choice in choices]
         kinds = (self.json, self.regex, self.choice, self.grammar, self.json_object or None)
         if sum(kind is not None for kind in kinds) != 1:
-            raise _invalid(
+            raise invalid(
                 "structured_outputs",
                 "needs exactly one of json, regex, choice, grammar, json_object",
             )
@@ -116,7 +122,7 @@ class GuidedDecodingParams(StructuredOutputsParams):
 
     def __post_init__(self) -> None:
         if self.backend not in (None, "auto", "guidance", "llguidance"):
-            raise _invalid("backend", "must be left out: llguidance serves every constraint")
+            raise invalid("backend", "must be left out: llguidance serves every constraint")
         StructuredOutputsParams.__post_init__(self)
 
 
@@ -163,7 +169,7 @@ class SamplingParams:
     def __post_init__(self) -> None:
         for name, advice in _REFUSED.items():
             if getattr(self, name):
-                raise _invalid(name, f"is not supported: {advice}")
+                raise invalid(name, f"is not supported: {advice}")
         self._check_scalars()
         self._check_collections()
         self._check_combinations()
@@ -202,11 +208,11 @@ class SamplingParams:
         if self.seed == -1:
             self.seed = None
         if self.truncate_prompt_tokens == 0:
-            raise _invalid("truncate_prompt_tokens", "must be at least 1, or -1 for all that fit")
+            raise invalid("truncate_prompt_tokens", "must be at least 1, or -1 for all that fit")
         if not isinstance(self.early_stopping, bool) and self.early_stopping != "never":
-            raise _invalid("early_stopping", 'must be true, false or "never"')
+            raise invalid("early_stopping", 'must be true, false or "never"')
         if not isinstance(self.output_kind, RequestOutputKind):
-            raise _invalid("output_kind", "must be a RequestOutputKind")
+            raise invalid("output_kind", "must be a RequestOutputKind")
 
     def _check_collections(self) -> None:
         stop = [self.stop] if isinstance(self.stop, str) else self.stop
@@ -220,33 +226,33 @@ class SamplingParams:
                 "allowed_token_ids", self.allowed_token_ids, MAX_ALLOWED_TOKEN_IDS
             )
             if not ids:
-                raise _invalid("allowed_token_ids", "must not be empty")
+                raise invalid("allowed_token_ids", "must not be empty")
             self.allowed_token_ids = ids
         if self.logit_bias is not None:
             self.logit_bias = _logit_bias(self.logit_bias)
         for name in ("structured_outputs", "guided_decoding"):
             if (constraint := getattr(self, name)) is not None:
                 if not isinstance(constraint, StructuredOutputsParams):
-                    raise _invalid(name, "must be a StructuredOutputsParams")
+                    raise invalid(name, "must be a StructuredOutputsParams")
                 setattr(self, name, dataclasses.replace(constraint))
 
     def _check_combinations(self) -> None:
         if self.best_of is not None and self.best_of < self.n:
-            raise _invalid("best_of", f"must be at least n ({self.n}), got {self.best_of}")
+            raise invalid("best_of", f"must be at least n ({self.n}), got {self.best_of}")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
-            raise _invalid(
+            raise invalid(
                 "min_tokens",
                 f"must be at most max_tokens ({self.max_tokens}), got {self.min_tokens}",
             )
         if self.stop and not self.detokenize:
-            raise _invalid("stop", "needs detokenize=True")
+            raise invalid("stop", "needs detokenize=True")
         if self.structured_outputs and self.guided_decoding:
-            raise _invalid("guided_decoding", "is the older name of structured_outputs; give one")
+            raise invalid("guided_decoding", "is the older name of structured_outputs; give one")
         if not self.use_beam_search:
             if self.length_penalty != 1.0:
-                raise _invalid("length_penalty", "needs use_beam_search=True")
+                raise invalid("length_penalty", "needs use_beam_search=True")
             if self.early_stopping is not False:
-                raise _invalid("early_stopping", "needs use_beam_search=True")
+                raise invalid("early_stopping", "needs use_beam_search=True")
 
 
 @dataclass(slots=True)
@@ -274,96 +280,25 @@ class BeamSearchParams:
         )
 
 
-def check_integer(name: str, value: object, low: int, high: int) -> int:
-    """`value` as an int within [low, high]. A bool is not an int here; a NumPy integer is."""
-    if type(value) is not int:
-        if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-            raise _invalid(name, f"must be an integer, got {type(value).__name__}")
-        value = int(value)
-    if not low <= value <= high:
-        raise _invalid(name, f"must be between {low} and {high}, got {_shown(value)}")
-    return value
-
-
-def check_real(name: str, value: Any, low: float, high: float) -> float:
-    """`value` as a float within [low, high], which NaN never is."""
-    kind = type(value)
-    if kind is not float and (kind is bool or not issubclass(kind, numbers.Real)):
-        raise _invalid(name, f"must be a number, got {kind.__name__}")
-    if not low <= value <= high:
-        raise _invalid(name, f"must be between {low:g} and {high:g}, got {_shown(value)}")
-    return float(value)
-
-
-def check_flag(name: str, value: object) -> bool:
-    """`value`, if it is a bool."""
-    if not isinstance(value, bool):
-        raise _invalid(name, f"must be true or false, got {type(value).__name__}")
-    return value
-
-
-def check_text(name: str, value: object, max_chars: int = _INT_MAX) -> str:
-    """`value`, if it is a string that UTF-8 can encode."""
-    if not isinstance(value, str):
-        raise _invalid(name, f"must be a string, got {type(value).__name__}")
-    if len(value) > max_chars:
-        raise _invalid(name, f"has {len(value)} characters; the limit is {max_chars}")
-    if not value.isascii():
-        try:
-            value.encode()
-        except UnicodeEncodeError as error:
-            raise _invalid(name, f"has a lone surrogate at character {error.start}") from None
-    return value
-
-
-def check_token_ids(name: str, values: object, limit: int, vocab_size: int = _INT_MAX) -> list[int]:
-    """`values` as a new list of at most `limit` ids within the vocabulary."""
-    ids = _items(name, values, limit)
-    if not set(map(type, ids)) <= {int}:
-        ids = [check_integer(name, value, -_INT_MAX, _INT_MAX) for value in ids]
-    for extreme in (min(ids), max(ids)) if ids else ():
-        if not 0 <= extreme < vocab_size:
-            known = "" if vocab_size == _INT_MAX else f" (0 to {vocab_size - 1})"
-            raise _invalid(name, f"holds {_shown(extreme)}, an id outside the vocabulary{known}")
-    return ids
-
-
-def _invalid(name: str, problem: str) -> InvalidRequestError:
-    return InvalidRequestError(f"{name} {problem}", name)
-
-
-def _shown(number: object) -> str:
-    huge = isinstance(number, int) and number.bit_length() > 128
-    return "a number of over 38 digits" if huge else str(number)
-
-
-def _items(name: str, values: object, limit: int) -> list[Any]:
-    if values is None:
-        return []
-    if not isinstance(values, list | tuple | set | frozenset | range):
-        raise _invalid(name, f"must be a list, got {type(values).__name__}")
-    if len(values) > limit:
-        raise _invalid(name, f"has {len(values)} entries; the limit is {limit}")
-    return list(values)
-
-
 def _phrases(name: str, values: object, limit: int) -> list[str]:
-    phrases = [check_text(name, value, MAX_PHRASE_CHARS) for value in _items(name, values, limit)]
+    phrases = [
+        check_text(name, value, MAX_PHRASE_CHARS) for value in check_list(name, values, limit)
+    ]
     if "" in phrases:
-        raise _invalid(name, "must not hold an empty string")
+        raise invalid(name, "must not hold an empty string")
     return phrases
 
 
 def _logit_bias(bias: object) -> dict[int, float]:
     if not isinstance(bias, Mapping):
-        raise _invalid("logit_bias", f"must map token ids to numbers, got {type(bias).__name__}")
+        raise invalid("logit_bias", f"must map token ids to numbers, got {type(bias).__name__}")
     if len(bias) > MAX_BIAS_ENTRIES:
-        raise _invalid("logit_bias", f"has {len(bias)} entries; the limit is {MAX_BIAS_ENTRIES}")
+        raise invalid("logit_bias", f"has {len(bias)} entries; the limit is {MAX_BIAS_ENTRIES}")
     checked = {}
     for key, value in bias.items():
         # JSON keys are strings.
         is_digits = isinstance(key, str) and key.isascii() and key.isdigit() and len(key) < 20
-        token_id = check_integer("logit_bias", int(key) if is_digits else key, 0, _INT_MAX)
+        token_id = check_integer("logit_bias", int(key) if is_digits else key, 0, INT32_MAX)
         amount = check_real("logit_bias", value, -1e300, 1e300)
         checked[token_id] = max(-100.0, min(100.0, amount))  # clamped, as in vLLM
     return checked

@@ -5,9 +5,9 @@ from typing import Any, Literal
 
 from lockstep.cluster.requests.limits import MAX_MESSAGES, MAX_TOOL_NAME_CHARS, MAX_TOOLS
 from lockstep.cluster.requests.plain_json import parse_json, plain_copy
+from lockstep.protos.checks import check_flag, check_text
 from lockstep.protos.errors import InvalidRequestError
 from lockstep.protos.requests import ChatPrompt
-from lockstep.protos.sampling import check_flag, check_text
 
 Json = dict[str, Any]
 ToolMode = Literal["none", "auto", "required", "named"]

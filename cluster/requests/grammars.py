@@ -11,9 +11,10 @@ from lockstep.cluster.requests.limits import MAX_FORCED_CALLS, MAX_GRAMMAR_CHARS
 from lockstep.cluster.requests.parsers.reply import THINK_CLOSE, THINK_GAP, THINK_OPEN, Thinking
 from lockstep.cluster.requests.plain_json import parse_json, plain_copy
 from lockstep.cluster.requests.schemas import close_objects, has_finite_instance
+from lockstep.protos.checks import check_text
 from lockstep.protos.errors import InvalidRequestError
 from lockstep.protos.model import TokenizerSpec
-from lockstep.protos.sampling import StructuredOutputsParams, check_text
+from lockstep.protos.sampling import StructuredOutputsParams
 
 # Between two JSON tokens: one space, or a new line and its indent.
 _WHITESPACE = r"\x20|\x0A[\x20\x09]{0,20}"

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from lockstep.cluster.requests.limits import MAX_JSON_DEPTH, MAX_JSON_VALUES
+from lockstep.protos.checks import check_text
 from lockstep.protos.errors import InvalidRequestError
-from lockstep.protos.sampling import check_text
 
 _CHARS_PER_VALUE = 16
 

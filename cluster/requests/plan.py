@@ -13,11 +13,12 @@ from lockstep.cluster.requests.plain_json import rough_chars
 from lockstep.cluster.requests.prompts import EncodedPrompt, PromptEncoder
 from lockstep.cluster.requests.rules import token_sampling
 from lockstep.cluster.requests.vocabulary import Vocabulary
+from lockstep.protos.checks import check_integer, check_real, check_text
 from lockstep.protos.config import RequestConfig
 from lockstep.protos.errors import InvalidRequestError, UnknownModelError
 from lockstep.protos.model import ModelBundle
 from lockstep.protos.requests import ChatPrompt, Prompt, Request
-from lockstep.protos.sampling import SamplingParams, check_integer, check_real, check_text
+from lockstep.protos.sampling import SamplingParams
 from lockstep.protos.sequences import TokenSampling
 
 

@@ -13,11 +13,11 @@ from lockstep.cluster.requests.conversation import Conversation, read_conversati
 from lockstep.cluster.requests.limits import MAX_PROMPT_CHARS
 from lockstep.cluster.requests.options import SYSTEM_SLOT, USER_SLOT
 from lockstep.cluster.requests.vocabulary import Vocabulary
+from lockstep.protos.checks import check_flag, check_text, check_token_ids
 from lockstep.protos.config import RequestConfig
 from lockstep.protos.errors import InvalidRequestError
 from lockstep.protos.model import ModelBundle
 from lockstep.protos.requests import ChatPrompt, Prompt
-from lockstep.protos.sampling import check_flag, check_text, check_token_ids
 
 logger = logging.getLogger(__name__)
 

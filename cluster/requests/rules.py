@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 
 from lockstep.cluster.requests.vocabulary import Vocabulary
+from lockstep.protos.checks import check_token_ids
 from lockstep.protos.errors import InvalidRequestError
 from lockstep.protos.model import ResolvedModel
-from lockstep.protos.sampling import SamplingParams, check_token_ids
+from lockstep.protos.sampling import SamplingParams
 from lockstep.protos.sequences import TokenSampling
 
 _GREEDY_BELOW = 1e-5  # as in vLLM; dividing logits by less would overflow
