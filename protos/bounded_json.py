@@ -13,11 +13,14 @@ from typing import Any
 from lockstep.protos.errors import InvalidRequestError
 
 MAX_DEPTH = 64
-MAX_VALUES = 2**21
+MAX_VALUES = 1_250_000
+MAX_DIGITS = 400  # reading an integer takes quadratic time
 MAX_NODES = 2**18  # strings, arrays and objects, which cost far more than numbers
 
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{},"'))
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # +1 and -1 as signed bytes
+_DIGITS_AS_ZERO = bytes.maketrans(b"123456789", b"000000000")
+_TOO_MANY_DIGITS = b"0" * (MAX_DIGITS + 1)
 _SCAN_BYTES = 2**16
 
 
@@ -28,6 +31,7 @@ class JsonGauge:
         self._depth = 0
         self._commas = 0
         self._nodes = 0
+        self._digit_run = 0
         self._in_string = 0
         self._in_escape = False
 
@@ -37,26 +41,37 @@ class JsonGauge:
             self._scan(data[start : start + _SCAN_BYTES], field)
 
     def _scan(self, chunk: bytes, field: str) -> None:
-        chunk = (chunk[1:] if self._in_escape else chunk).replace(b"\\\\", b"")
-        self._in_escape = chunk.endswith(b"\\")
-        pieces = chunk.replace(b'\\"', b"").translate(None, _NOT_STRUCTURE).split(b'"')
-        outside = b"".join(pieces[self._in_string :: 2])
-        quotes = len(pieces) - 1
-        steps = outside.translate(_DEPTH_STEPS, b",")
-        self._nodes += (quotes + self._in_string) // 2 + steps.count(1)
-        self._commas += len(outside) - len(steps)
-        self._in_string ^= quotes & 1
+        bare = self._without_strings(chunk)
+        digits = b"0" * self._digit_run + bare.translate(_DIGITS_AS_ZERO)
+        self._digit_run = len(digits) - len(digits.rstrip(b"0"))
+        self._commas += bare.count(b",")
+        steps = bare.translate(_DEPTH_STEPS, _NOT_BRACKETS)
+        self._nodes += steps.count(1)
         depths = list(accumulate(array("b", steps), initial=self._depth))
         self._depth = depths[-1]
         if max(depths) > MAX_DEPTH:
-            raise InvalidRequestError(f"{field} is nested over {MAX_DEPTH} levels deep", field)
-        if self._depth < 0:
-            raise InvalidRequestError(f"{field} is not valid JSON: unmatched bracket", field)
-        if self._nodes > MAX_NODES:
+            problem = f"is nested over {MAX_DEPTH} levels deep"
+        elif self._depth < 0:
+            problem = "is not valid JSON: unmatched bracket"
+        elif self._nodes > MAX_NODES:
             problem = f"holds over {MAX_NODES} JSON strings, arrays and objects"
-            raise InvalidRequestError(f"{field} {problem}", field)
-        if self._commas >= MAX_VALUES:
-            raise InvalidRequestError(f"{field} holds over {MAX_VALUES} JSON values", field)
+        elif self._commas >= MAX_VALUES:
+            problem = f"holds over {MAX_VALUES} JSON values"
+        elif _TOO_MANY_DIGITS in digits:
+            problem = f"holds a number of over {MAX_DIGITS} digits"
+        else:
+            return
+        raise InvalidRequestError(f"{field} {problem}", field)
+
+    def _without_strings(self, chunk: bytes) -> bytes:
+        """Counts the strings that end in `chunk`, and returns what lies between them."""
+        chunk = (chunk[1:] if self._in_escape else chunk).replace(b"\\\\", b"")
+        self._in_escape = chunk.endswith(b"\\")
+        pieces = chunk.replace(b'\\"', b"").split(b'"')
+        bare = b"".join(pieces[self._in_string :: 2])
+        ended, self._in_string = divmod(self._in_string + len(pieces) - 1, 2)
+        self._nodes += ended
+        return bare
 
     def load_object(self, text: str, field: str) -> dict[str, Any]:
         """Parse one whole document. All that one gauge loads shares its limits."""

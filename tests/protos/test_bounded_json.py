@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lockstep.protos import bounded_json
-from lockstep.protos.bounded_json import MAX_DEPTH, MAX_VALUES, JsonGauge
+from lockstep.protos.bounded_json import MAX_DEPTH, MAX_DIGITS, MAX_VALUES, JsonGauge
 from lockstep.protos.errors import InvalidRequestError
 
 TEXT = st.text('[]{},"\\aé', max_size=6)
@@ -43,6 +43,13 @@ def test_limits_are_exact_wherever_the_text_is_cut(document, chunk_bytes):
     assert passes(data, chunk_bytes, depth, nodes)
     assert not passes(data, chunk_bytes, depth - 1, nodes)
     assert not passes(data, chunk_bytes, depth, nodes - 1)
+
+
+@pytest.mark.parametrize("chunk_bytes", [7, 10_000])
+def test_only_numbers_have_a_limit_on_digits(chunk_bytes):
+    longest = 10**MAX_DIGITS - 1
+    assert passes(json.dumps([longest, longest, str(longest + 1)]).encode(), chunk_bytes, 9, 9)
+    assert not passes(json.dumps([longest + 1]).encode(), chunk_bytes, 9, 9)
 
 
 @pytest.mark.parametrize(

@@ -5,13 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from lockstep.cluster.doors.http.schema import JsonObject, ResponseFormat, convert, take
+from lockstep.protos.checks import check_integer
 from lockstep.protos.errors import InvalidRequestError
-from lockstep.protos.sampling import (
-    GuidedDecodingParams,
-    SamplingParams,
-    StructuredOutputsParams,
-    check_integer,
-)
+from lockstep.protos.sampling import GuidedDecodingParams, SamplingParams, StructuredOutputsParams
 
 # These have the same name and meaning in a body as in `SamplingParams`.
 _PLAIN = (

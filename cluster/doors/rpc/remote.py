@@ -35,6 +35,8 @@ from lockstep.protos.sampling import SamplingParams
 T = TypeVar("T")
 M = TypeVar("M", bound=Message)
 
+_CLOSED = "the client is closed"
+
 
 class _GrpcLoop:
     """The loop that `grpc.aio` runs on, started at first use."""
@@ -73,6 +75,7 @@ class AsyncClient:
     ) -> None:
         self._target = Target(address, api_key, client_tls(tls, ca_certs, certfile, keyfile))
         self._channel: grpc.aio.Channel | None = None
+        self._callers: set[asyncio.Task[Any]] = set()
         self._closed = False
 
     async def __aenter__(self) -> "AsyncClient":
@@ -127,8 +130,13 @@ class AsyncClient:
     # The rest runs on the gRPC loop.
 
     def _connect(self) -> grpc.aio.Channel:
+        """The channel, for a task that closing the client will cancel."""
         if self._closed:
-            raise UnavailableError("the client is closed")
+            raise UnavailableError(_CLOSED)
+        task = asyncio.current_task()
+        assert task is not None
+        self._callers.add(task)
+        task.add_done_callback(self._callers.discard)
         if self._channel is None:
             self._channel = self._target.dial(grpc.aio.insecure_channel, grpc.aio.secure_channel)
         return self._channel
@@ -136,6 +144,8 @@ class AsyncClient:
     async def _disconnect(self) -> None:
         self._closed = True
         channel, self._channel = self._channel, None
+        for task in self._callers:  # older channels do not find all of their calls
+            task.cancel()
         if channel is not None:
             await channel.close()
 
@@ -146,7 +156,8 @@ class AsyncClient:
         except grpc.RpcError as failure:
             raise self._target.translate(failure) from None
         except asyncio.CancelledError:
-            self._connect()  # raises if closing the client is what cancelled the call
+            if self._closed:
+                raise UnavailableError(_CLOSED) from None
             raise
 
     async def _receive(self, path: str, data: bytes, stream: "_RemoteStream") -> None:
@@ -223,7 +234,7 @@ class _RemoteStream:
                 return True
             if done:
                 if self._receiver.cancelled():
-                    raise UnavailableError("the client is closed")
+                    raise UnavailableError(_CLOSED)
                 self._receiver.result()
                 break
             await self._news.wait()

@@ -56,7 +56,7 @@ class Target:
     def translate(self, failure: grpc.RpcError) -> LockstepError:
         """The server's own error, or one that says which server could not be reached."""
         trailers: Iterable[Any] = failure.trailing_metadata() or ()
-        metadata = dict(trailers)
+        metadata = dict(iter(trailers))  # an older `grpc.aio.Metadata` only looks like a mapping
         code, details = failure.code(), failure.details() or ""
         if code is grpc.StatusCode.UNAVAILABLE and not is_ours(metadata):
             return UnavailableError(

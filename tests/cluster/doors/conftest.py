@@ -7,6 +7,8 @@ from lockstep.protos.config import RequestConfig
 from tests.support.backends import scripted_layer
 from tests.support.doors import serving
 
+OURS = ("lockstep", "aiohttp", "grpc")
+
 
 @pytest.fixture
 def serve():
@@ -35,5 +37,5 @@ def errors_logged(caplog):
     return lambda: [
         record.getMessage()
         for record in caplog.records
-        if record.levelno >= logging.ERROR and record.name.startswith(("lockstep", "aiohttp"))
+        if record.levelno >= logging.ERROR and record.name.startswith(OURS)
     ]

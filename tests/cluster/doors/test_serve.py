@@ -168,7 +168,7 @@ def test_the_same_ports_can_be_opened_again(serve, site):
 
 
 @pytest.mark.parametrize("grace_s", [0, 600])
-async def test_closing_waits_only_for_the_grace(site, grace_s):
+async def test_closing_waits_only_for_the_grace(site, grace_s, errors_logged):
     site.hold()
     over_http = site.send("/v1/completions", {"prompt": "Hi", "stream": True})
     async with AsyncClient(site.address) as remote:
@@ -187,6 +187,7 @@ async def test_closing_waits_only_for_the_grace(site, grace_s):
                 await read_all(over_grpc)
     over_http.close()
     wait_until(lambda: closing.done() and site.layer.num_in_flight == 0)
+    assert errors_logged() == []
 
 
 def is_listening(port):

@@ -197,11 +197,11 @@ def test_a_deadline_frees_the_request(site):
 
 
 def test_keepalive_pings_are_welcome(site):
-    options = {"keepalive_time_ms": 100, "http2.max_pings_without_data": 0}
+    options = {"keepalive_time_ms": 1000, "http2.max_pings_without_data": 0}
     site.hold()
     with grpc.insecure_channel(site.address, [(f"grpc.{k}", v) for k, v in options.items()]) as c:
         call = InferenceStub(c).Generate(pb.GenerateRequest(prompt="Hi"))
-        time.sleep(1.5)  # by default the third ping would end the connection
+        time.sleep(4.5)  # by default the third ping would end the connection
         site.release()
         assert text_of(call) == "Hello there"
 
