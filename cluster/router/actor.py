@@ -1,9 +1,10 @@
 """The router actor: the doors, the request layer and the router, on one event loop."""
 
 import asyncio
+import gc
 import os
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cached_property
 from time import monotonic
 from typing import Any
 
@@ -17,33 +18,10 @@ from lockstep.protos.config import ClusterConfig
 from lockstep.protos.model import ModelBundle
 
 _POLL_S = 0.02
-_LAST_WRITES_S = 2.0  # for the doors to send the ends of replies
-
-
-class _Parts:
-    """All that must be made on the event loop, which an actor's constructor is not on."""
-
-    def __init__(
-        self,
-        bundle: ModelBundle,
-        config: ClusterConfig,
-        secret: str,
-        incarnation: int,
-        supervisor: Any,
-    ) -> None:
-        ledger = Ledger(incarnation)
-        self.backend = RouterBackend(
-            config.router,
-            config.group,
-            max_model_len=bundle.model.max_model_len,
-            secret=secret,
-            incarnation=incarnation,
-            ledger=ledger,
-            on_fenced=supervisor.report_failed.remote,
-        )
-        self.layer = GatedLayer(bundle, config.requests, self.backend, ledger)
-        name = (config.requests.served_model_names or (bundle.model.name,))[0]
-        self.monitor = RouterMonitor(config, name, self.backend, self.layer, ledger, supervisor)
+_LAST_WRITES_S = 2.0  # the least that the doors get to send the ends of replies
+# A step makes a few short-lived objects per stream. At Python's default threshold the collector
+# runs in mid-step and promotes them, which takes a tenth of the time at 1,000 streams.
+_GC_ALLOCATIONS = 50_000
 
 
 class RouterActor:
@@ -57,34 +35,64 @@ class RouterActor:
         incarnation: int,
         supervisor: Any,
     ) -> None:
-        self._parts = cache(lambda: _Parts(bundle, config, secret, incarnation, supervisor))
-        self._door_config = config.doors
+        self._bundle = bundle
+        self._config = config
+        self._secret = secret
+        self._incarnation = incarnation
+        self._supervisor = supervisor
+        self._ledger = Ledger(incarnation)
         self._doors: Doors | None = None
 
     def __repr__(self) -> str:
         return "router"
 
+    # These need the event loop, which an actor's constructor does not run on.
+
+    @cached_property
+    def _backend(self) -> RouterBackend:
+        return RouterBackend(
+            self._config.router,
+            self._config.group,
+            max_model_len=self._bundle.model.max_model_len,
+            secret=self._secret,
+            incarnation=self._incarnation,
+            ledger=self._ledger,
+            on_fenced=self._supervisor.report_failed.remote,
+        )
+
+    @cached_property
+    def _layer(self) -> GatedLayer:
+        return GatedLayer(self._bundle, self._config.requests, self._backend, self._ledger)
+
+    @cached_property
+    def _monitor(self) -> RouterMonitor:
+        name = (self._config.requests.served_model_names or (self._bundle.model.name,))[0]
+        return RouterMonitor(
+            self._config, name, self._backend, self._layer, self._ledger, self._supervisor
+        )
+
     async def start(self) -> RouterAddress:
         """Open the doors. A port in use raises `StartupError`."""
-        parts = self._parts()
-        self._doors = await open_doors(parts.layer, self._door_config, parts.monitor)
+        self._doors = await open_doors(self._layer, self._config.doors, self._monitor)
+        gc.freeze()
+        gc.set_threshold(_GC_ALLOCATIONS)
         return RouterAddress(os.getpid(), self._doors.http_port, self._doors.grpc_port)
 
     async def set_groups(self, version: int, groups: Sequence[GroupInfo]) -> None:
         """Take the whole list of started groups, unless one with a higher version came first."""
-        self._parts().backend.set_groups(version, groups)
+        self._backend.set_groups(version, groups)
 
     async def set_stats(self, stats: Any) -> None:
         """Report to this stats actor from now on."""
-        self._parts().monitor.reporter.set_stats(stats)
+        self._monitor.reporter.set_stats(stats)
 
     async def view(self) -> RouterView:
         """A snapshot of the gauges."""
-        return self._parts().backend.view()
+        return self._backend.view()
 
     async def wait_serving(self, timeout_s: float) -> bool:
         """Wait until there are groups, and the stream to each is up."""
-        backend = self._parts().backend
+        backend = self._backend
         return await _wait_until(
             lambda: backend.serving and all(group.serving for group in backend.view().groups),
             timeout_s,
@@ -92,15 +100,15 @@ class RouterActor:
 
     async def drain(self, timeout_s: float) -> None:
         """Refuse new requests, let the others finish within `timeout_s`, and close the doors."""
-        parts = self._parts()
-        parts.layer.shut = True
-        await _wait_until(lambda: not parts.layer.num_in_flight, timeout_s)
-        parts.layer.close()
-        await parts.backend.close()
+        deadline = monotonic() + timeout_s
+        self._layer.shut = True
+        await _wait_until(lambda: not self._layer.num_in_flight, timeout_s)
+        self._layer.close()
+        await self._backend.close()
         doors, self._doors = self._doors, None
         if doors is not None:
-            await doors.close(_LAST_WRITES_S)
-        await parts.monitor.reporter.close()
+            await doors.close(max(_LAST_WRITES_S, deadline - monotonic()))
+        await self._monitor.reporter.close()
 
 
 async def _wait_until(condition: Callable[[], bool], timeout_s: float) -> bool:

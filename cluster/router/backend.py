@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Sequence
 from time import monotonic
 
-from lockstep.cluster.router.core import TICK_S, Router
+from lockstep.cluster.router.core import TICK_S, Router, heartbeat_s
 from lockstep.cluster.router.link import Link
 from lockstep.cluster.router.views import GroupInfo, RouterView
 from lockstep.cluster.stats.ledger import Ledger
@@ -32,7 +32,7 @@ class RouterBackend:
         metadata = (
             (codec.SECRET_KEY, secret),
             (codec.INCARNATION_KEY, str(incarnation)),
-            (codec.HEARTBEAT_KEY, str(min(1.0, config.heartbeat_timeout_s / 4))),
+            (codec.HEARTBEAT_KEY, str(heartbeat_s(config))),
         )
         self._streams = _Streams(metadata, self._on_report, self._on_failure, on_fenced)
         self._router = Router(config, group_config, incarnation, self._streams, ledger)

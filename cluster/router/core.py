@@ -24,10 +24,18 @@ from lockstep.protos.sequences import SequenceUpdate, StepReport, Submission, Up
 logger = logging.getLogger(__name__)
 
 TICK_S = 0.25
+# A group that has missed this many heartbeats gets no more work until it is heard again. When a
+# host is lost, its groups' requests then do not move from one of them to the next.
+OVERDUE_HEARTBEATS = 2
 # Each router's ids reach the groups in a range of their own. The step that was under way when the
 # last router died could otherwise put its tokens into a new request's reply.
 IDS_PER_INCARNATION = 1 << 44
 _CULPRIT = "this request stopped a group that was running nothing else"
+
+
+def heartbeat_s(config: RouterConfig) -> float:
+    """How often a leader must report."""
+    return min(1.0, config.heartbeat_timeout_s / 4)
 
 
 class Links(Outlet, Protocol):
@@ -153,10 +161,11 @@ class Router:
         self._last_tick = now
         timeout_s = self._config.heartbeat_timeout_s
         for group in self._groups.values():
-            group.silent_s += elapsed_s
             if group.silent_s > timeout_s:
                 reason = group.failure or f"it has sent no heartbeat for {timeout_s:g} s"
                 self._fence(group, reason, now)
+            group.overdue = group.silent_s > OVERDUE_HEARTBEATS * heartbeat_s(self._config)
+            group.silent_s += elapsed_s
         self._regroup(now)
         self._dispatcher.rebalance(now)
         timeout_s = self._config.failover_timeout_s
@@ -247,7 +256,7 @@ class Router:
         if self.serving:
             self._down_since = now
         self.serving = bool(serving)
-        self._dispatcher.set_serving(serving)
+        self._dispatcher.set_serving([group for group in serving if not group.overdue])
         self._dispatcher.dispatch(now)
         while self._doomed:
             self._fail(self._doomed.pop(), GenerationError(_CULPRIT))

@@ -43,7 +43,7 @@ class Dispatcher:
         self._turns = 0
 
     def set_serving(self, groups: Sequence[Group]) -> None:
-        """Name the groups whose streams are up. Draining ones work on if there is no other."""
+        """Name the groups that answer. Draining ones work on if there is no other."""
         staying = [group for group in groups if not group.draining]
         self._usable = staying or list(groups)
         self._leaving = [group for group in groups if group.draining] if staying else []

@@ -25,6 +25,7 @@ class Group:
         self.fenced = False
         self.failure: str | None = None
         self.silent_s = 0.0
+        self.overdue = False  # its heartbeats are late
         self.load = GroupLoad()
         self.jobs: dict[Job, None] = {}  # in the order sent
         self.assigned = 0  # sequences

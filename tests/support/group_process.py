@@ -3,6 +3,7 @@
 import pickle
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -12,13 +13,13 @@ from lockstep.workers.group.stream import GroupServer
 from tests.support.fake_engine import FakeModel, fake_engine, fake_limits
 
 SECRET = "a secret of this cluster"
-STEP_S = 0.002
-# A step that computes one of these tokens in a prompt of one token never ends, or raises.
+SLOW_STEP_S = 0.2
+# The step of a prompt that is only one of these tokens never ends, or raises.
 HANG, CRASH = 62, 63
 
 
 class GroupProcess:
-    """Starts at once; `info` waits until it listens."""
+    """Its steps are slow until `hurry`, so that a test can act in the middle of replies."""
 
     def __init__(self):
         self.process = subprocess.Popen(
@@ -30,8 +31,13 @@ class GroupProcess:
         self._hello = None
 
     def info(self, slot, epoch=1, draining=False):
+        """Waits until it listens."""
         self._hello = self._hello or pickle.load(self.process.stdout)
         return GroupInfo(slot, epoch, *self._hello, draining)
+
+    def hurry(self):
+        self.process.stdin.write(b"hurry\n")
+        self.process.stdin.flush()
 
     def kill(self):
         self.process.kill()
@@ -39,11 +45,15 @@ class GroupProcess:
 
 
 class _SlowModel(FakeModel):
+    hurry = threading.Event()
+
     def forward(self, inputs):
         alone = inputs.token_ids.tolist() if inputs.seq_lens.tolist() == [1] else []
         if CRASH in alone:
             raise MemoryError("out of memory: \N{SNOWMAN}")
-        time.sleep(3600 if HANG in alone else STEP_S)
+        if HANG in alone:
+            threading.Event().wait()
+        self.hurry.wait(SLOW_STEP_S)
         super().forward(inputs)
 
 
@@ -54,7 +64,8 @@ def _serve():
     address = server.start(EngineThread(engine, server.on_report, server.on_failure))
     sys.stdout.buffer.write(pickle.dumps((address, engine.capacity)))
     sys.stdout.flush()
-    sys.stdin.read()  # until the parent is gone
+    for _ in sys.stdin:  # until the parent is gone
+        _SlowModel.hurry.set()
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import signal
 import subprocess
 import sys
@@ -99,6 +100,7 @@ class Rig:
 
 @pytest.fixture
 async def rig():
+    thresholds = gc.get_threshold()
     async with aiohttp.ClientSession() as http:
         rig = Rig(http)
         yield rig
@@ -108,10 +110,14 @@ async def rig():
         await router.drain(0)
     for process in rig.processes:
         process.kill()
+    gc.unfreeze()
+    gc.set_threshold(*thresholds)
 
 
 async def test_counters_equal_what_clients_got_and_gauges_return_to_zero(rig):
     await rig.start(groups=2)
+    for process in rig.processes:
+        process.hurry()
     replies = await asyncio.gather(*(rig.open(i, max_tokens=10 + i) for i in range(40)))
     tokens = sum(await asyncio.gather(*replies))
     found = await rig.get("/metrics")
@@ -124,7 +130,7 @@ async def test_counters_equal_what_clients_got_and_gauges_return_to_zero(rig):
 
 async def test_refusals_are_counted_and_status_shows_the_load(rig):
     await rig.start(max_queued_requests=2)
-    replies = [await rig.open(i, max_tokens=4000) for i in range(10)]
+    replies = [await rig.open(i) for i in range(10)]
     with pytest.raises(DuplicateRequestError):
         await rig.open(0)
     replies.append(await rig.open(10))
@@ -157,6 +163,7 @@ async def test_replies_outlive_their_group(rig, stop, options, reason):
     replies = await asyncio.gather(*map(rig.open, range(6)))
     await rig.until_running(6)
     rig.processes[0].process.send_signal(stop)
+    rig.processes[1].hurry()
     tokens = sum(await asyncio.gather(*replies))
     slot, _, told = rig.supervisor.failures[0]
     assert slot == 0 and reason in told
@@ -166,7 +173,7 @@ async def test_replies_outlive_their_group(rig, stop, options, reason):
 
 @pytest.mark.parametrize(("token", "reason"), [(HANG, "finished no step"), (CRASH, "MemoryError")])
 async def test_a_lost_engine_thread_is_reported_and_health_turns_red(rig, token, reason):
-    await rig.start(step_timeout_s=0.5, failover_timeout_s=0)
+    await rig.start(step_timeout_s=2, failover_timeout_s=0)
     with pytest.raises(UnavailableError):
         await (await rig.open(0, (token,)))
     await eventually(lambda: rig.supervisor.failures)
@@ -181,29 +188,32 @@ async def test_a_draining_group_hands_over_its_streams(rig):
     await rig.publish(draining=[0])
     assert (await rig.router.view()).groups[0].assigned == 0
     rig.processes[0].process.kill()
+    rig.processes[1].hurry()
     await asyncio.gather(*replies)
     assert (await rig.get("/metrics"))["group_failures_total"] == 0
 
 
 async def test_a_draining_router_finishes_its_replies_and_takes_no_more(rig):
     await rig.start()
-    reply = await rig.open(0, max_tokens=600)
+    reply = await rig.open(0)
     draining = asyncio.ensure_future(rig.router.drain(60))
     assert (await rig.call("/health")).status == 503
     with pytest.raises(UnavailableError):
         await rig.open(1)
+    rig.processes[0].hurry()
     await asyncio.gather(reply, draining)
-    assert b'"generation_tokens": 600' in rig.supervisor.checkpoint
+    assert b'"generation_tokens": 300' in rig.supervisor.checkpoint
 
 
 async def test_a_new_router_adopts_the_group_which_drops_the_orphans(rig):
     await rig.start(failover_timeout_s=0)
-    orphans = [await rig.open(i, max_tokens=4000) for i in range(4)]
+    orphans = [await rig.open(i) for i in range(4)]
     await rig.until_running(4)
     before = await rig.get("/metrics")
     await rig.start(groups=0)
+    rig.processes[0].hurry()
     await asyncio.gather(*[await rig.open(i, max_tokens=20) for i in range(10, 14)])
-    await rig.until_running(0)
+    assert (await rig.router.view()).groups[0].load.running == 0
     errors = await asyncio.gather(*orphans, return_exceptions=True)
     assert {type(error) for error in errors} == {UnavailableError}
     after = await rig.get("/metrics")

@@ -1,5 +1,7 @@
 """The router's decisions, one at a time. The simulation tests them together."""
 
+import cProfile
+import pstats
 from itertools import count
 
 import pytest
@@ -171,6 +173,22 @@ def test_priority_orders_the_queue_and_yet_nothing_starves():
     assert waiting.OVERDUE_S <= bench.now <= waiting.OVERDUE_S + waiting.OVERDUE_TURN
 
 
+def test_serving_a_request_takes_no_more_calls_with_10_000_waiting():
+    def calls(queued):
+        bench = Bench()
+        for _ in range(queued):
+            bench.send()
+        with cProfile.Profile() as profile:
+            for _ in range(20):
+                bench.router.abort([bench.send()], bench.now)
+                bench.advance(next(iter(bench.held[0])), finish="stop")
+                bench.wait(TICK_S)
+                bench.router.view()
+        return pstats.Stats(profile).total_calls
+
+    assert calls(10_000) <= calls(100)
+
+
 def test_a_family_returns_to_its_group_even_when_that_is_full():
     bench = Bench(groups=2, routing_policy="round_robin")
     bench.advance(bench.send(family=77), finish="length")
@@ -214,6 +232,21 @@ def test_silence_fences_a_group_and_the_supervisor_is_told_until_it_acts():
     assert bench.failed == [(0, "it has sent no heartbeat for 2 s")] * 2
     bench.report(0)
     assert not bench.router.serving
+
+
+def test_a_timeout_shorter_than_a_tick_fences_no_live_group():
+    bench = Bench(heartbeat_timeout_s=TICK_S / 2)
+    bench.wait(5)
+    assert not bench.failed
+
+
+def test_a_group_with_late_heartbeats_gets_no_work_until_it_is_heard():
+    bench = Bench()
+    bench.wait(3, beating=False)
+    i = bench.send()
+    assert bench.where(i) is None
+    bench.wait(TICK_S)
+    assert bench.where(i) == 0
 
 
 def test_a_pause_of_the_router_itself_fences_nothing():

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from itertools import count
 
-from lockstep.cluster.router.core import IDS_PER_INCARNATION, TICK_S, Router
+from lockstep.cluster.router.core import IDS_PER_INCARNATION, TICK_S, Router, heartbeat_s
 from lockstep.cluster.router.monitor import gauges_of
 from lockstep.cluster.router.views import GroupInfo
 from lockstep.cluster.stats.aggregator import Aggregator
@@ -17,7 +17,7 @@ from tests.support.fake_engine import fake_engine, fake_limits
 from tests.support.simulation.network import Pipe
 
 KILLER = (7, 7, 7, 7, 7, 7)  # a prompt that starts so kills the group that computes it
-PERIOD_S = 0.5  # of heartbeats, stats reports and the supervisor's rounds
+PERIOD_S = 0.5  # of stats reports and the supervisor's rounds
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,7 @@ class Leader:
         self._incarnation = 0
         self._stepping = False
         self._inbox = []
+        self._heartbeat_s = heartbeat_s(shape.router)
         self._beat()
 
     def connect(self, stream):
@@ -120,7 +121,7 @@ class Leader:
     def _beat(self):
         if self.alive:
             self._send(self._stream)
-            self._network.after(PERIOD_S, self._beat)
+            self._network.after(self._heartbeat_s, self._beat)
 
     def _send(self, stream, only_steps=False):
         if stream is None or not self.alive or self.frozen or (only_steps and not stream.steps):
