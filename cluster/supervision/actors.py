@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import os
 from collections.abc import Callable, Coroutine
 from typing import Any
 
@@ -12,6 +13,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from lockstep.cluster.supervision.messages import LogLine
 from lockstep.protos.errors import LockstepError, StartupError
+
+logger = logging.getLogger(__name__)
 
 # Ray types a handle by the class's methods, which it then replaces with `.remote` stubs.
 Actor = Any
@@ -61,14 +64,16 @@ def relay_logs(send: Callable[[LogLine], object], prefix: str = "") -> None:
     """Send this actor's log lines on, and write them to its own file in Ray's logs too."""
     to_file = logging.StreamHandler()
     to_file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
-    logger = logging.getLogger("lockstep")
-    logger.handlers = [to_file, _Relay(send, prefix)]
-    logger.setLevel(logging.INFO)
-    logger.propagate = False
+    ours = logging.getLogger("lockstep")
+    ours.handlers = [to_file, _Relay(send, prefix)]
+    verbose = os.environ.get("LOCKSTEP_LOGGING_LEVEL", "").upper() == "DEBUG"
+    ours.setLevel(logging.DEBUG if verbose else logging.INFO)
+    ours.propagate = False
 
 
 def cause_of(error: BaseException, who: str) -> LockstepError:
     """An actor's error without Ray's wrapping. Ours keep their class and their words."""
+    logger.debug("%s failed", who, exc_info=error)
     if isinstance(error, ActorDiedError) and error.actor_init_failed:
         error = getattr(error, "cause", None) or error
     if isinstance(error, RayTaskError):

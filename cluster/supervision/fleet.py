@@ -7,12 +7,12 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from lockstep.cluster.router.views import GroupInfo, RouterView
+from lockstep.cluster.router.views import GroupInfo, GroupView, RouterView
 from lockstep.cluster.supervision.actors import all_of
 from lockstep.cluster.supervision.group import Group
 from lockstep.cluster.supervision.messages import DRAIN_S
 from lockstep.cluster.supervision.placement import Placer, Seat
-from lockstep.cluster.supervision.ranks import Deployment, Ranks
+from lockstep.cluster.supervision.ranks import STOP_TIMEOUT_S, Deployment, Ranks
 
 logger = logging.getLogger(__name__)
 
@@ -70,12 +70,10 @@ class Fleet:
             self._groups[slot].report_failed(epoch, reason)
 
     def status(self) -> list[dict[str, Any]]:
-        view = self._view()
-        loads = {(group.slot, group.epoch): group.load for group in view.groups} if view else {}
         statuses = []
-        for slot, group in sorted(self._groups.items()):
-            load = loads.get((slot, group.epoch))
-            running, waiting = (load.running, load.waiting) if load else (0, 0)
+        for _, group in sorted(self._groups.items()):
+            seen = self._seen(group)
+            running, waiting = (seen.load.running, seen.load.waiting) if seen else (0, 0)
             statuses.append({**group.status(), "running": running, "waiting": waiting})
         return statuses
 
@@ -105,19 +103,26 @@ class Fleet:
         if group.info is not None:
             logger.info("g%d is draining", group.slot)
             group.drain()
-            deadline_s = time.monotonic() + DRAIN_S
-            while group.info and not self._is_empty(group) and time.monotonic() < deadline_s:
-                await asyncio.sleep(0.2)
+            await _wait(lambda: group.info is None or self._is_empty(group), DRAIN_S)
+            group.withdraw()
+            # Were the ranks to stop before the router has let go, it would count a failure.
+            await _wait(lambda: self._seen(group) is None, STOP_TIMEOUT_S)
         await group.stop()
         self._placer.release(self._seats.pop(group.slot))
         del self._groups[group.slot], self._leaving[group.slot]
         logger.info("g%d has stopped", group.slot)
 
     def _is_empty(self, group: Group) -> bool:
+        seen = self._seen(group)
+        return seen is not None and seen.draining and seen.assigned == 0
+
+    def _seen(self, group: Group) -> GroupView | None:
+        """The group in the router's last view."""
         view = self._view()
-        return view is not None and any(
-            (seen.slot, seen.epoch) == (group.slot, group.epoch)
-            and seen.draining
-            and seen.assigned == 0
-            for seen in view.groups
-        )
+        return next((g for g in view.groups if g.epoch == group.epoch), None) if view else None
+
+
+async def _wait(condition: Callable[[], bool], timeout_s: float) -> None:
+    deadline_s = time.monotonic() + timeout_s
+    while not condition() and time.monotonic() < deadline_s:
+        await asyncio.sleep(0.2)

@@ -63,8 +63,12 @@ class Group:
         if self.info is not None:
             self._publish(dataclasses.replace(self.info, draining=True))
 
+    def withdraw(self) -> None:
+        """Leave the router, which moves what still runs here to other groups."""
+        self._publish(None)
+
     async def stop(self) -> None:
-        serving = self._ranks if self.info is not None else None
+        serving = self._ranks if self.state in ("ready", "draining") else None
         if serving is not None:
             self._ranks = None  # so that `_run` leaves them time to stop
         self._task.cancel()

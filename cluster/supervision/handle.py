@@ -132,7 +132,7 @@ class ClusterHandle:
 
     def _read(self) -> None:
         ended = None
-        with contextlib.suppress(EOFError, OSError):
+        with contextlib.suppress(Exception):  # whatever ends the reading, nobody is left waiting
             while ended is None:
                 match self._driver.recv():
                     case LogLine(name, level, text):

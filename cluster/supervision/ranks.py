@@ -43,6 +43,7 @@ class Ranks:
         self.places: list[RankPlace] = []
         self._deployment = deployment
         self._placer = placer
+        self._seats = seats
         self._local: list[psutil.Process | None] = []
         self._actors = [
             spawn(
@@ -61,6 +62,7 @@ class Ranks:
     async def start(self, peer_to_peer: bool) -> tuple[str, GroupCapacity]:
         """Link the ranks and load the model; give the leader's address and capacity."""
         self.places = await self._on_each("place")
+        await self._placer.wait_placed(self._seats, patient=True)  # a lost node moves seats
         here = ray.get_runtime_context().get_node_id()
         self._local = [processes.find(p.pid) for p in self.places if p.node_id == here]
         started: tuple[str, GroupCapacity] = await first_of(

@@ -5,6 +5,7 @@ import dataclasses
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 import threading
@@ -24,7 +25,7 @@ from lockstep.args import ServerArgs
 from lockstep.configure import cluster_config as config_of
 from lockstep.protos.errors import LockstepError
 
-PATIENCE_S = 240  # only a failing test waits this long
+PATIENCE_S = 180  # only a failing test waits this long
 CHECKOUT = Path(__file__).parents[2]
 
 _MARK = "LOCKSTEP_TEST_MARK"
@@ -67,7 +68,7 @@ def scrape(http_url):
         for sample in family.samples:
             kind = gauges if family.type == "gauge" else counters
             kind[sample.name.removeprefix("lockstep:")] += sample.value
-    return counters, gauges
+    return counters, dict(gauges)
 
 
 def billed(http_url):
@@ -85,7 +86,9 @@ def all_ready(cluster, replicas, newer_than=0):
         return serving and newest_epoch(status) > newer_than and status
 
     status = until(ready, f"{replicas} groups are ready")
-    until(lambda: scrape(cluster.http_url)[1]["serving_groups"] == replicas, "the router has them")
+    until(
+        lambda: scrape(cluster.http_url)[1]["num_groups_serving"] == replicas, "the router has them"
+    )
     return status
 
 
@@ -213,6 +216,8 @@ class Served:
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
+                # A shell's background job ignores SIGINT, and so would its children.
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
             )
 
     def __enter__(self):

@@ -4,10 +4,10 @@ Its methods block, and Ray runs them on several threads, so a ping is answered w
 """
 
 import importlib
-import logging
 import os
 import queue
 import threading
+import traceback
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -23,8 +23,6 @@ if TYPE_CHECKING:
     from lockstep.workers.engine.engine import Engine
     from lockstep.workers.engine.thread import EngineThread
     from lockstep.workers.group.stream import GroupServer
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -136,5 +134,5 @@ class RankActor:
         return server.start(self._thread), engine.capacity
 
     def _fail(self, error: BaseException) -> None:
-        logger.debug("The engine failed", exc_info=error)
+        traceback.print_exception(error)  # to this actor's file in Ray's logs
         self._failures.put(f"{type(error).__name__}: {error}")

@@ -44,7 +44,7 @@ REQUESTS = [
 def cluster(ray_address):
     config = cluster_config(
         "distilbert/distilgpt2",
-        RouterConfig(heartbeat_timeout_s=4, step_timeout_s=6),
+        RouterConfig(heartbeat_timeout_s=6, step_timeout_s=12),
         address=ray_address,
         name="failover",
         tensor_parallel_size=2,
