@@ -36,6 +36,7 @@ class StepInputs:
     seq_lens: Int32s  # [seqs], counting this step's tokens
     page_table: Int32s  # [seqs, any width that covers the longest]; unused entries are 0
     logit_rows: Int32s  # [logit rows], rising: the rows whose logits are wanted; may be empty
+    adapter_slots: Int32s | None = None  # [seqs]: each one's LoRA slot or -1; None is all -1
 
 
 @dataclass(frozen=True, slots=True)

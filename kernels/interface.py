@@ -35,6 +35,8 @@ class Rows:
 
     step: Step
     kind: Literal["tokens", "logits"]
+    # For `all_gather` alone, on a back end with `ExpertKernels`: so many buffer rows for each.
+    repeat: int = 1
 
 
 class Weight(Protocol):

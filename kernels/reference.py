@@ -4,10 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from lockstep.kernels.extensions import Adapters, Experts, IntegerMatrix, Routes
 from lockstep.kernels.inputs import Samples, SamplingInputs, StepInputs, StepLimits
 from lockstep.kernels.interface import (
     Activation,
@@ -63,6 +65,12 @@ class ReferenceWeight:
     def nbytes(self) -> int:
         return sum(t.nbytes for t in (self.matrix, self.bias, self.gate) if t is not None)
 
+    def __call__(self, x: Tensor) -> Tensor:
+        y, activate = x @ self.matrix.float().T, ACTIVATIONS[self.activation]
+        if self.gate is not None:
+            return activate(x @ self.gate.float().T) * y
+        return activate(y if self.bias is None else y + self.bias.float())
+
 
 @dataclass(frozen=True)
 class ReferenceCache:
@@ -74,6 +82,45 @@ class ReferenceCache:
     @property
     def nbytes(self) -> int:
         return self.keys.nbytes + self.values.nbytes
+
+
+@dataclass
+class ReferenceRoutes:
+    """The latest routing."""
+
+    ids: Tensor  # [rows, picks], rising along a row
+    shares: Tensor
+
+
+@dataclass(frozen=True)
+class ReferenceAdapters:
+    """Updates as they came."""
+
+    device: torch.device
+    updates: dict[int, tuple[Tensor, Tensor]]
+    nbytes: int
+
+    def load(self, slot: int, update: tuple[Tensor, Tensor] | None) -> None:
+        self.updates.pop(slot, None)
+        if update is not None:
+            down, up = (t.to(self.device, copy=True) for t in update)
+            self.updates[slot] = (down, up)
+
+
+def dequantize(weight: IntegerMatrix) -> Tensor:
+    """The f32 matrix that multiplies `x` as it comes."""
+    groups = torch.arange(weight.levels.shape[1]) // weight.group_size
+    matrix = weight.scales[:, groups] * (weight.levels - weight.zeros[:, groups])
+    return matrix if weight.order is None else matrix[:, weight.order.argsort()]
+
+
+def apply_experts(x: Tensor, ids: Tensor, experts: Experts) -> Tensor:
+    """Each row through the expert that it names."""
+    assert isinstance(experts, list)
+    out = x.new_empty(len(x), len(experts[0].matrix))
+    for expert in set(ids.tolist()):
+        out[ids == expert] = experts[expert](x[ids == expert])
+    return out
 
 
 def normalize(x: Tensor, norm: Norm | None) -> Tensor:
@@ -119,7 +166,7 @@ def _own(step: Step) -> ReferenceStep:
 
 def _count(rows: Rows) -> int:
     inputs = _own(rows.step).inputs
-    return len(inputs.token_ids if rows.kind == "tokens" else inputs.logit_rows)
+    return rows.repeat * len(inputs.token_ids if rows.kind == "tokens" else inputs.logit_rows)
 
 
 class ReferenceKernels:
@@ -180,12 +227,8 @@ class ReferenceKernels:
 
     def linear(self, rows: Rows, x: Tensor, weight: Weight, out: Tensor) -> None:
         assert isinstance(weight, ReferenceWeight)
-        n, activate = _count(rows), ACTIVATIONS[weight.activation]
-        y = x[:n] @ weight.matrix.float().T
-        if weight.gate is not None:
-            out[:n] = activate(x[:n] @ weight.gate.float().T) * y
-        else:
-            out[:n] = activate(y if weight.bias is None else y + weight.bias.float())
+        n = _count(rows)
+        out[:n] = weight(x[:n])
 
     def attend(
         self, step: Step, qkv: Tensor, attention: Attention, cache: KVCache, out: Tensor
@@ -228,3 +271,63 @@ class ReferenceKernels:
 
     def sample(self, logits: Tensor, inputs: SamplingInputs) -> Samples:
         return sample_rows(logits, inputs)
+
+    def pack_integers(
+        self,
+        weight: IntegerMatrix,
+        bias: Tensor | None = None,
+        *,
+        activation: Activation | None = None,
+        gate: IntegerMatrix | None = None,
+    ) -> ReferenceWeight:
+        gating = None if gate is None else dequantize(gate)
+        return self.pack(dequantize(weight), bias, activation=activation, gate=gating)
+
+    def new_routes(self, capacity: int, experts: int, picks: int) -> ReferenceRoutes:
+        return ReferenceRoutes(torch.empty(0, picks), torch.empty(0, picks))
+
+    def join_experts(self, weights: Sequence[Weight]) -> list[Weight]:
+        return list(weights)
+
+    def route(self, rows: Rows, scores: Tensor, routes: Routes, renormalize: bool) -> None:
+        assert isinstance(routes, ReferenceRoutes)
+        scores, picks = scores[: _count(rows)], routes.ids.shape[1]
+        ids = scores.argsort(dim=1, descending=True, stable=True)[:, :picks].sort().values
+        shares = (
+            scores.gather(1, ids).softmax(1) if renormalize else scores.softmax(1).gather(1, ids)
+        )
+        routes.ids, routes.shares = ids, shares
+
+    def expand(self, rows: Rows, x: Tensor, routes: Routes, experts: Experts, out: Tensor) -> None:
+        assert isinstance(routes, ReferenceRoutes)
+        copies = x[: _count(rows)].repeat_interleave(routes.ids.shape[1], 0)
+        out[: len(copies)] = apply_experts(copies, routes.ids.flatten(), experts)
+
+    def combine(self, rows: Rows, x: Tensor, routes: Routes, experts: Experts, out: Tensor) -> None:
+        assert isinstance(routes, ReferenceRoutes)
+        each = apply_experts(x[: routes.ids.numel()], routes.ids.flatten(), experts)
+        out[: _count(rows)] = (each.unflatten(0, routes.ids.shape) * routes.shares[..., None]).sum(
+            1
+        )
+
+    def new_adapters(
+        self, slots: int, max_rank: int, outputs: int, inputs: int
+    ) -> ReferenceAdapters:
+        return ReferenceAdapters(self.device, {}, 4 * slots * max_rank * (outputs + inputs))
+
+    def adapt(self, rows: Rows, x: Tensor, adapters: Adapters, out: Tensor) -> None:
+        assert isinstance(adapters, ReferenceAdapters)
+        inputs = _own(rows.step).inputs
+        if inputs.adapter_slots is None:
+            return
+        slots = inputs.adapter_slots.repeat(np.diff(inputs.seq_starts))
+        slots = slots if rows.kind == "tokens" else slots[inputs.logit_rows]
+        for slot, (down, up) in adapters.updates.items():
+            own = np.flatnonzero(slots == slot).tolist()
+            out[own] += x[own] @ down.T @ up.T
+
+    def activate(
+        self, rows: Rows, x: Tensor, activation: Activation, out: Tensor, gate: Tensor | None = None
+    ) -> None:
+        n, activate = _count(rows), ACTIVATIONS[activation]
+        out[:n] = activate(x[:n]) if gate is None else activate(gate[:n]) * x[:n]

@@ -1,0 +1,112 @@
+"""Kernels that only some models need. A back end offers a set by having all of its methods.
+
+Like the rest, they can be recorded, and under `fixed_order` an output's bits depend on its own row
+of the input and its own row of the weight, and on nothing else in the batch or the matrix.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol, runtime_checkable
+
+from torch import Tensor
+
+from lockstep.kernels.interface import Activation, Rows, Weight
+
+
+@dataclass(frozen=True)
+class IntegerMatrix:
+    """Host tensors for `w[o, i] = scales[o, g] * (levels[o, i] - zeros[o, g])`.
+
+    `g` is `i // group_size`, and the last group may be short. All are contiguous.
+    """
+
+    levels: Tensor  # uint8 [outputs, inputs], each below 2 ** bits
+    scales: Tensor  # f32 [outputs, groups], finite, of either sign
+    zeros: Tensor  # f32 [outputs, groups], whole numbers from 0 to 2 ** bits
+    bits: Literal[4, 8]
+    group_size: int  # a multiple of 32, or else `inputs`
+    # int32 [inputs], for act-order: column `i` multiplies `x[:, order[i]]`.
+    order: Tensor | None = None
+
+
+@runtime_checkable
+class IntegerKernels(Protocol):
+    """Runs weights that a checkpoint holds as integers."""
+
+    def pack_integers(
+        self,
+        weight: IntegerMatrix,
+        bias: Tensor | None = None,
+        *,
+        activation: Activation | None = None,
+        gate: IntegerMatrix | None = None,
+    ) -> Weight:
+        """As `Kernels.pack`, keeping every level, in `bits` bits.
+
+        A `gate` has the weight's shape, `bits`, `group_size` and `order`.
+        """
+
+
+class Routes(Protocol):
+    """Each row's experts and their shares, in a back end's own layout."""
+
+
+class Experts(Protocol):
+    """One matrix for each expert."""
+
+
+@runtime_checkable
+class ExpertKernels(Protocol):
+    """Runs mixture-of-experts layers. Row `r`'s `j`-th expert, by rising id, is `id[r, j]`."""
+
+    def new_routes(self, capacity: int, experts: int, picks: int) -> Routes:
+        """Room for `capacity` rows that each pick `picks` of `experts`. Layers take turns in it."""
+
+    def join_experts(self, weights: Sequence[Weight]) -> Experts:
+        """Take over unbiased weights of one shape and kind, from `pack` or `pack_integers`.
+
+        Each may have an `order` of its own.
+        """
+
+    def route(self, rows: Rows, scores: Tensor, routes: Routes, renormalize: bool) -> None:
+        """Pick each row's highest `scores`, an f32 buffer, with ties going to the lowest id.
+
+        The shares are the softmax over the picked if `renormalize`, or else over all. A row with a
+        NaN picks any distinct experts.
+        """
+
+    def expand(self, rows: Rows, x: Tensor, routes: Routes, experts: Experts, out: Tensor) -> None:
+        """`out[r * picks + j] = linear(x[r], experts[id[r, j]])`."""
+
+    def combine(self, rows: Rows, x: Tensor, routes: Routes, experts: Experts, out: Tensor) -> None:
+        """`out[r]` sums `share[r, j] * linear(x[r * picks + j], experts[id[r, j]])` by rising j."""
+
+
+class Adapters(Protocol):
+    """Slots for low-rank updates of one matrix."""
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that it holds once every slot is full."""
+
+    def load(self, slot: int, update: tuple[Tensor, Tensor] | None) -> None:
+        """Copy in host matrices `(down [rank, inputs], up [outputs, rank])`, or empty the slot.
+
+        They are f32 and contiguous. Called between steps; recordings see the change.
+        """
+
+
+@runtime_checkable
+class AdapterKernels(Protocol):
+    """Runs LoRA. A row's slot is that of its sequence in `StepInputs.adapter_slots`."""
+
+    def new_adapters(self, slots: int, max_rank: int, outputs: int, inputs: int) -> Adapters:
+        """Empty slots."""
+
+    def adapt(self, rows: Rows, x: Tensor, adapters: Adapters, out: Tensor) -> None:
+        """`out[r] += (x[r] @ down.T) @ up.T`. A row with no slot or an empty one is left alone."""
+
+    def activate(
+        self, rows: Rows, x: Tensor, activation: Activation, out: Tensor, gate: Tensor | None = None
+    ) -> None:
+        """`out = activation(x)`, or `activation(gate) * x`, with the bits that `linear` gives."""
