@@ -8,7 +8,7 @@ if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
 
-option(LOCKSTEP_ISA_CHECK "Build the program of scripts/check-isas instead of the module" OFF)
+option(LOCKSTEP_PYTHON_MODULE "Build the Python module, and not only the library under it" ON)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -55,8 +55,7 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_isa(neon_dotprod -march=armv8.2-a+dotprod)
 endif()
 
-if(LOCKSTEP_ISA_CHECK)
-  add_subdirectory(../tests/kernels/cpu/isa_check isa_check)
+if(NOT LOCKSTEP_PYTHON_MODULE)
   return()
 endif()
 

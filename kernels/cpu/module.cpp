@@ -75,8 +75,8 @@ struct Recording {
   NormArgs norm(const OwnedNorm* norm) {
     if (!norm) return {};
     keep(*norm);
-    return {span_of(norm->weight), norm->bias ? span_of(*norm->bias) : Floats(),
-            norm->eps, norm->centered};
+    const auto bias = norm->bias ? std::optional(span_of(*norm->bias)) : std::nullopt;
+    return {span_of(norm->weight), bias, norm->eps, norm->centered};
   }
 
   Rows rows(const Step& step, bool logits) { return {&keep(step), logits}; }

@@ -24,27 +24,57 @@ INLINE AttentionScratch carve(const Attention& job, Index tokens, char* scratch)
   return {scratch, partials, states, queries};
 }
 
-// Finds slots [first, end) of a span.
+// A span of one sequence, for one KV head.
+struct Place {
+  const Token* token;
+  Index kv_head, start;
+};
+
+INLINE Index first_span_start(const Attention& job, Index position) {
+  return max(position + 1 - job.window, 0) / kSpan * kSpan;
+}
+
+// Finds the vectors of keys that hold slots [first, end), where pages hold whole vectors.
 template <class T>
-void locate(const Pages& cache, const std::int32_t* pages, Index kv_head, Index start, Index first,
-            Index end, char* scratch, Span<T>& span) {
-  using Element = typename T::Element;
-  const Index dim = cache.head_dim, size = cache.page_size;
-  const bool in_place = cache.key_tile == kLanes;
-  if (in_place) first = first / kLanes * kLanes;
-  pages += (start + first) / size;
-  for (Index at = first, slot = (start + first) % size; at < end; slot = 0) {
-    const Element* keys = page_keys<T>(cache, *pages++, kv_head);
-    for (; slot < size && at < end; ++slot, ++at) {
-      span.values[at] = keys + (size + slot) * dim;
-      if (in_place) {
-        if (at % kLanes == 0) span.keys[at / kLanes] = keys + slot * dim;
-        continue;
-      }
-      Element* tile = (Element*)scratch + at / kLanes * kLanes * dim;
-      span.keys[at / kLanes] = tile;
-      for (Index d = 0; d < dim; ++d) tile[d * kLanes + at % kLanes] = keys[slot * dim + d];
-    }
+INLINE void find_keys(const Pages& cache, const Place& place, Index first, Index end,
+                      const typename T::Element** keys) {
+  const Index size = cache.page_size, position = place.start + first / kLanes * kLanes;
+  const std::int32_t* page = place.token->pages + position / size;
+  for (Index v = first / kLanes, slot = position % size; v * kLanes < end; ++v, slot += kLanes) {
+    if (slot == size) slot = 0, ++page;
+    keys[v] = page_keys<T>(cache, *page, place.kv_head) + slot * cache.head_dim;
+  }
+}
+
+template <class T>
+void find_span(const Pages& cache, const Place& place, const Reach& reach, const Place& coming,
+               Span<T>& span) {
+  const Index dim = span.dim = cache.head_dim, to_values = cache.page_size * dim;
+  span.keys_to_values = to_values, span.fetching = true;
+  find_keys<T>(cache, place, reach.first, reach.end, span.keys);
+  for (Index v = reach.first / kLanes; v * kLanes < reach.end; ++v) {
+    const auto* values = span.keys[v] + to_values;
+    UNROLL for (Index i = 0; i < kLanes; ++i) span.values[v * kLanes + i] = values + i * dim;
+  }
+  for (auto& keys : span.coming_keys) keys = span.keys[reach.first / kLanes];
+  if (!coming.token || coming.token->position < coming.start) return;
+  const Index slots = min(coming.token->position + 1 - coming.start, kSpan);
+  find_keys<T>(cache, coming, 0, slots, span.coming_keys);
+}
+
+// For any other page size, keys are copied into the same shape.
+template <class T>
+void gather_span(const Pages& cache, const Place& place, const Reach& reach, char* scratch,
+                 Span<T>& span) {
+  const Index dim = span.dim = cache.head_dim, size = cache.page_size;
+  span.keys_to_values = 0, span.fetching = false;
+  for (Index at = reach.first; at < reach.end; ++at) {
+    const Index position = place.start + at, page = place.token->pages[position / size];
+    const auto* key = page_keys<T>(cache, page, place.kv_head) + position % size * dim;
+    auto* vector = (typename T::Element*)scratch + at / kLanes * kLanes * dim;
+    for (Index d = 0; d < dim; ++d) vector[d * kLanes + at % kLanes] = key[d];
+    span.keys[at / kLanes] = vector;
+    span.values[at] = key + size * dim;
   }
 }
 
@@ -92,12 +122,13 @@ INLINE Index list_queries(const Attention& job, const Token& token, Index kv_hea
 // The listed queries against one span, whose pages they share. Each one's partial result is merged
 // into its state, or else is its state.
 template <class T>
-void attend_run(const Attention& job, const std::int32_t* pages, Index kv_head, Index start,
+void attend_run(const Attention& job, const Place& place, const Place& coming,
                 const AttentionScratch& scratch, Index count, bool merging) {
   const Query* queries = scratch.queries;
   const Reach reach = reach_of(queries, count);
   Span<T> span;
-  locate(job.cache, pages, kv_head, start, reach.first, reach.end, scratch.keys, span);
+  job.cache.key_tile == kLanes ? find_span(job.cache, place, reach, coming, span)
+                               : gather_span(job.cache, place, reach, scratch.keys, span);
   const Index tiles = ceil_div(count, kTileRows);
   for (Index tile = 0; tile < tiles; ++tile) {
     const Index height = count / tiles + (tile < count % tiles);
@@ -105,13 +136,15 @@ void attend_run(const Attention& job, const std::int32_t* pages, Index kv_head, 
     for (Index r = 0; merging && r < height; ++r) {
       merge(queries[r].state, scratch.partials + r * partial_floats(job), padded_dim(job));
     }
-    queries += height;
+    queries += height, span.fetching = false;
   }
 }
 
 // All of attention for a bundle of tokens and one KV head. Neighbours that hold a span in the same
 // pages, as one sequence's tokens and sequences with a common prefix do, read it once.
-void attend(const Attention& job, const Token* tokens, Index count, Index kv_head, char* memory) {
+// `next`, if there is one, begins the bundle that this thread is likely to take afterwards.
+void attend(const Attention& job, const Token* tokens, Index count, Index kv_head,
+            const Token* next, char* memory) {
   const AttentionScratch scratch = carve(job, count, memory);
   const Index token_floats = group_size(job) * partial_floats(job);
   clear_states(job, scratch.states, count * group_size(job));
@@ -119,18 +152,21 @@ void attend(const Attention& job, const Token* tokens, Index count, Index kv_hea
   for (Index t = 1; t < count; ++t) {
     lowest = min(lowest, tokens[t].position), highest = max(highest, tokens[t].position);
   }
-  for (Index start = max(lowest + 1 - job.window, 0) / kSpan * kSpan; start <= highest;
-       start += kSpan) {
+  const Place last = {next, kv_head, next ? first_span_start(job, next->position) : 0};
+  for (Index start = first_span_start(job, lowest); start <= highest; start += kSpan) {
     for (Index t = 0; t < count;) {
-      const std::int32_t* pages = tokens[t].pages;
+      const Place place = {tokens + t, kv_head, start};
       Index listed = 0;
       do {
         listed += list_queries(job, tokens[t], kv_head, start, scratch.states + t * token_floats,
                                scratch.queries + listed);
       } while (++t < count && tokens[t].shared >= start + kSpan);
       if (listed == 0) continue;
+      const Place coming = t < count                  ? Place{tokens + t, kv_head, start}
+                           : start + kSpan <= highest ? Place{tokens, kv_head, start + kSpan}
+                                                      : last;
       with_float_format(job.cache.format, [&](auto format) {
-        attend_run<decltype(format)>(job, pages, kv_head, start, scratch, listed, true);
+        attend_run<decltype(format)>(job, place, coming, scratch, listed, true);
       });
     }
   }
@@ -143,9 +179,10 @@ void attend(const Attention& job, const Token* tokens, Index count, Index kv_hea
 void attend_span(const Attention& job, const Token& token, Index kv_head, Index span,
                  float* partials, char* memory) {
   const AttentionScratch scratch = carve(job, 1, memory);
-  const Index count = list_queries(job, token, kv_head, span * kSpan, partials, scratch.queries);
+  const Index start = span * kSpan;
+  const Index count = list_queries(job, token, kv_head, start, partials, scratch.queries);
   with_float_format(job.cache.format, [&](auto format) {
-    attend_run<decltype(format)>(job, token.pages, kv_head, span * kSpan, scratch, count, false);
+    attend_run<decltype(format)>(job, {&token, kv_head, start}, {&token, kv_head, start + kSpan}, scratch, count, false);
   });
 }
 

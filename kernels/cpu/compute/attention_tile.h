@@ -14,6 +14,11 @@ template <class T>
 struct Span {
   const typename T::Element* keys[kSpan / kLanes];  // each [dim][kLanes]
   const typename T::Element* values[kSpan];         // each [dim]
+  // Pages are too short for the hardware to fetch ahead. So a span's first tile fetches its values
+  // while it scores, and the keys of the span to come while it mixes.
+  bool fetching;
+  Index dim, keys_to_values;
+  const typename T::Element* coming_keys[kSpan / kLanes];
 };
 
 // A partial result is its weighted values, padded to whole vectors, then these two.
@@ -25,11 +30,28 @@ Index partial_floats(const Attention& job) { return padded_dim(job) + kLanes; }
 template <int R>
 constexpr int kTileVectors = kRegisters == 32 || R <= kTileRows / 2 ? 4 : 2;
 
+// Adds `row(r) * column(v)` to each sum, holding the shorter side in registers.
+template <int R, int V, class Row, class Column>
+INLINE void add_outer_product(Vec (&sums)[R][V], Row row, Column column) {
+  constexpr bool kHoldRows = R < V;
+  constexpr int kHeld = min(R, V), kPassing = max(R, V);
+  Vec held[kHeld];
+  UNROLL for (int i = 0; i < kHeld; ++i) held[i] = kHoldRows ? row(i) : column(i);
+  UNROLL for (int j = 0; j < kPassing; ++j) {
+    const Vec passing = kHoldRows ? column(j) : row(j);
+    UNROLL for (int i = 0; i < kHeld; ++i) {
+      add_product(kHoldRows ? sums[i][j] : sums[j][i], held[i], passing);
+    }
+  }
+}
+
 // Slots that a query does not see get any score at all, NaN included.
 template <class T, int R>
 NOINLINE void score(const Span<T>& span, const Query* queries, Index dim, Index first, Index end,
                     float (*scores)[kSpan]) {
   constexpr int V = kTileVectors<R>;
+  constexpr Index kDimsPerLine = kCacheLine / (kLanes * sizeof(typename T::Element));
+  const bool fetching = span.fetching;
   const Index first_vector = first / kLanes, last_vector = (end - 1) / kLanes;
   const float* q[R];
   UNROLL for (int r = 0; r < R; ++r) q[r] = queries[r].values;
@@ -38,14 +60,14 @@ NOINLINE void score(const Span<T>& span, const Query* queries, Index dim, Index 
     UNROLL for (int v = 0; v < V; ++v) {
       keys[v] = span.keys[min(max(at + v, first_vector), last_vector)];
     }
-    Vec sums[R][V] = {};
+    Vec sums[R][V];
+    clear(sums);
     _Pragma("GCC unroll 2") for (Index d = 0; d < dim; ++d) {
-      Vec k[V];
-      UNROLL for (int v = 0; v < V; ++v) k[v] = T::load(keys[v] + d * kLanes);
-      UNROLL for (int r = 0; r < R; ++r) {
-        const Vec x = splat(q[r][d]);
-        UNROLL for (int v = 0; v < V; ++v) sums[r][v] = fma(x, k[v], sums[r][v]);
+      if (fetching && d % kDimsPerLine == 0) {
+        UNROLL for (int v = 0; v < V; ++v) fetch(keys[v] + d * kLanes + span.keys_to_values);
       }
+      add_outer_product(sums, [&](int r) { return splat(q[r][d]); },
+                        [&](int v) { return T::load(keys[v] + d * kLanes); });
     }
     UNROLL for (int i = 0; i < R * V; ++i) {
       write(scores[i / V] + (at + i % V) * kLanes, sums[i / V][i % V]);
@@ -84,14 +106,24 @@ struct Reach {
 template <class T, int R, int V, bool kRagged>
 INLINE void mix_slots(const Span<T>& span, const Query* queries, const float (*weights)[kSpan],
                       Index first, Index end, Index d, Vec (&sums)[R][V]) {
+  constexpr Index kLineElements = kCacheLine / sizeof(typename T::Element);
+  constexpr int kLaneBits = __builtin_ctz(kLanes);
+  const bool fetching = span.fetching;
   for (Index slot = first; slot < end; ++slot) {
-    Vec values[V];
-    UNROLL for (int v = 0; v < V; ++v) values[v] = T::load(span.values[slot] + d + v * kLanes);
+    const auto weight = [&](int r) { return splat(weights[r][slot]); };
+    const auto value = [&](int v) { return T::load(span.values[slot] + d + v * kLanes); };
+    if constexpr (!kRagged) {
+      if (fetching) {
+        const auto* coming = span.coming_keys[slot >> kLaneBits] + (slot & (kLanes - 1)) * span.dim;
+        UNROLL for (Index i = 0; i < V * kLanes; i += kLineElements) fetch(coming + d + i);
+      }
+      add_outer_product(sums, weight, value);
+      continue;
+    }
     UNROLL for (int r = 0; r < R; ++r) {
       // Skipped, not multiplied by zero: the value may be NaN.
-      if (kRagged && (slot < queries[r].first || slot >= queries[r].end)) continue;
-      const Vec weight = splat(weights[r][slot]);
-      UNROLL for (int v = 0; v < V; ++v) sums[r][v] = fma(weight, values[v], sums[r][v]);
+      if (slot < queries[r].first || slot >= queries[r].end) continue;
+      UNROLL for (int v = 0; v < V; ++v) add_product(sums[r][v], weight(r), value(v));
     }
   }
 }
@@ -100,7 +132,8 @@ INLINE void mix_slots(const Span<T>& span, const Query* queries, const float (*w
 template <class T, int R, int V>
 NOINLINE void mix(const Span<T>& span, const Query* queries, const float (*weights)[kSpan],
                   const Reach& reach, Index d, float* out, Index stride) {
-  Vec sums[R][V] = {};
+  Vec sums[R][V];
+  clear(sums);
   mix_slots<T, R, V, true>(span, queries, weights, reach.first, reach.common_first, d, sums);
   mix_slots<T, R, V, false>(span, queries, weights, reach.common_first, reach.common_end, d, sums);
   mix_slots<T, R, V, true>(span, queries, weights, reach.common_end, reach.end, d, sums);

@@ -57,6 +57,7 @@ extern const Isa LOCKSTEP_ISA = {
     .add_weight_row = add_weight_row,
     .quantized_row_bytes = quantized_row_bytes,
     .quantize_row = quantize_row,
+    .strip_ways = strip_ways,
     .multiply = multiply,
     .normalize = normalize,
     .softcap = softcap,

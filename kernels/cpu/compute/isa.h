@@ -48,6 +48,9 @@ struct Product {
   const char* x;  // f32 rows, or for integer weights the rows that `quantize_row` made
   Index x_stride_bytes;
   Matrix out;
+  // Strip `s` is the panels `s + i * gap` for `i < ways`, which run together. Each of a thread's
+  // `ways` streams so stays sequential. Panels that are left over follow as strips of one.
+  Index ways, gap;
 };
 
 struct Norm {
@@ -96,7 +99,8 @@ struct Isa {
   void (*add_weight_row)(const Panels&, Index row, float scale, float* out);
   Index (*quantized_row_bytes)(const Panels&);
   void (*quantize_row)(const Panels&, const float* x, char* out);
-  void (*multiply)(const Product&, Index row, Index rows, Index panel, Index panels);
+  Index (*strip_ways)(Index rows);
+  void (*multiply)(const Product&, Index row, Index rows, Index strip);
 
   void (*normalize)(const Norm&, const float* x, float* residual, float* out, Index width);
   void (*softcap)(float* x, Index width, float cap);
@@ -104,7 +108,8 @@ struct Isa {
   Index (*partial_floats)(const Attention&);
   Index (*attention_scratch_bytes)(const Attention&, Index tokens);
   void (*store_token)(const Attention&, const Token&);
-  void (*attend)(const Attention&, const Token*, Index tokens, Index kv_head, char* scratch);
+  void (*attend)(const Attention&, const Token*, Index tokens, Index kv_head,
+                 const Token* next, char* scratch);
   void (*attend_span)(const Attention&, const Token&, Index kv_head, Index span, float* partials,
                       char* scratch);
   void (*merge_spans)(const Attention&, const Token&, Index kv_head, const float* partials,

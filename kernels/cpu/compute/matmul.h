@@ -15,7 +15,7 @@ NOINLINE void finish_tile(const Product& job, Index row, Index rows, Index panel
   const Matrix out = job.out;
   for (Index r = row; r < row + rows; ++r) {
     float* to = out.data + r * out.stride;
-    for (Index p = panel; p < panel + panels; ++p, sums += 2) {
+    for (Index i = 0, p = panel; i < panels; ++i, p += job.gap, sums += 2) {
       if (w.gated) {
         const Index at = p * kLanes;
         store_up_to(to + at, w.outputs - at, activate(w.activation, sums[0]) * sums[1]);
@@ -31,13 +31,13 @@ NOINLINE void finish_tile(const Product& job, Index row, Index rows, Index panel
 }
 
 template <class T, int R, int P>
-INLINE void accumulate_step(const char* w, Index panel_bytes, const float* const* x, Index k,
+INLINE void accumulate_step(const char* w, Index gap_bytes, const float* const* x, Index k,
                             Vec (&sums)[R][2 * P]) {
   Vec weights[2 * P];
-  UNROLL for (int p = 0; p < P; ++p) T::load_pair(w + p * panel_bytes, weights + 2 * p);
+  UNROLL for (int p = 0; p < P; ++p) T::load_pair(w + p * gap_bytes, weights + 2 * p);
   UNROLL for (int r = 0; r < R; ++r) {
     const Vec input = splat(x[r][k]);
-    UNROLL for (int v = 0; v < 2 * P; ++v) sums[r][v] = fma(input, weights[v], sums[r][v]);
+    UNROLL for (int v = 0; v < 2 * P; ++v) add_product(sums[r][v], input, weights[v]);
   }
 }
 
@@ -45,26 +45,24 @@ template <class T, int R, int P>
 NOINLINE void float_tile(const Product& job, Index row, Index panel, Lookahead ahead, Vec* out) {
   constexpr Index kStepBytes = kPanelWidth * sizeof(typename T::Element);
   constexpr Index kSteps = 2 * kCacheLine / kStepBytes;
-  const Index inputs = job.weight.inputs, panel_bytes = job.weight.panel_bytes;
-  const char* w = job.weight.data + panel * panel_bytes;
+  const Index inputs = job.weight.inputs, gap_bytes = job.gap * job.weight.panel_bytes;
+  const char* w = job.weight.data + panel * job.weight.panel_bytes;
   const float* x[R];
   Vec sums[R][2 * P];
-  UNROLL for (int r = 0; r < R; ++r) {
-    x[r] = (const float*)(job.x + (row + r) * job.x_stride_bytes);
-    UNROLL for (int v = 0; v < 2 * P; ++v) sums[r][v] = Vec{};
-  }
+  UNROLL for (int r = 0; r < R; ++r) x[r] = (const float*)(job.x + (row + r) * job.x_stride_bytes);
+  clear(sums);
   Index k = 0;
   for (; k + kSteps <= inputs; k += kSteps) {
     UNROLL for (Index i = 0; i < kSteps; ++i, w += kStepBytes) {
       UNROLL for (Index byte = i * kStepBytes; byte < (i + 1) * kStepBytes; byte += kCacheLine) {
         if (byte % kCacheLine != 0) continue;
-        UNROLL for (int p = 0; p < P; ++p) __builtin_prefetch(ahead.at + p * panel_bytes, 0, 2);
+        UNROLL for (int p = 0; p < P; ++p) fetch(ahead.at + p * gap_bytes);
         ahead.at += ahead.step;
       }
-      accumulate_step<T, R, P>(w, panel_bytes, x, k + i, sums);
+      accumulate_step<T, R, P>(w, gap_bytes, x, k + i, sums);
     }
   }
-  for (; k < inputs; ++k, w += kStepBytes) accumulate_step<T, R, P>(w, panel_bytes, x, k, sums);
+  for (; k < inputs; ++k, w += kStepBytes) accumulate_step<T, R, P>(w, gap_bytes, x, k, sums);
   UNROLL for (int i = 0; i < R * 2 * P; ++i) out[i] = sums[i / (2 * P)][i % (2 * P)];
 }
 
@@ -73,21 +71,22 @@ template <class T, int R, int P>
 NOINLINE void integer_tile(const Product& job, Index row, Index panel, Lookahead ahead, Vec* out) {
   using Group = typename T::Group;
   constexpr Index kLines = (T::kBytes + kCacheLine - 1) / kCacheLine;
-  const Index panel_bytes = job.weight.panel_bytes, stride = job.x_stride_bytes;
+  const Index panel_bytes = job.weight.panel_bytes, gap_bytes = job.gap * panel_bytes;
   const char *w = job.weight.data + panel * panel_bytes, *end = w + panel_bytes;
   const Group* x[R];
-  UNROLL for (int r = 0; r < R; ++r) x[r] = (const Group*)(job.x + (row + r) * stride);
+  UNROLL for (int r = 0; r < R; ++r) x[r] = (const Group*)(job.x + (row + r) * job.x_stride_bytes);
   UNROLL for (int i = 0; i < R * 2 * P; ++i) out[i] = Vec{};
   for (; w < end; w += T::kBytes, ahead.at += ahead.step * T::kBytes / kCacheLine) {
     const char* line = ahead.at;
     UNROLL for (Index i = 0; i < kLines; ++i, line += ahead.step) {
-      UNROLL for (int p = 0; p < P; ++p) __builtin_prefetch(line + p * panel_bytes, 0, 2);
+      UNROLL for (int p = 0; p < P; ++p) fetch(line + p * gap_bytes);
     }
-    Ints dots[R][2 * P] = {};
-    T::template dot<R, P>(w, panel_bytes, x, dots);
+    Ints dots[R][2 * P];
+    clear(dots);
+    T::template dot<R, P>(w, gap_bytes, x, dots);
     Vec scales[2 * P], zeros[2 * P];
     UNROLL for (int p = 0; p < P; ++p) {
-      T::load_header(w + p * panel_bytes, scales + 2 * p, zeros + 2 * p);
+      T::load_header(w + p * gap_bytes, scales + 2 * p, zeros + 2 * p);
     }
     UNROLL for (int r = 0; r < R; ++r) {
       UNROLL for (int v = 0; v < 2 * P; ++v) {
@@ -100,21 +99,25 @@ NOINLINE void integer_tile(const Product& job, Index row, Index panel, Lookahead
   }
 }
 
+// As many rows as leave room in the registers for P panels' sums, a step of their weights, an
+// input and a mask.
+template <int P>
+constexpr int kMostRows = min(kTileRows, (kRegisters - 2 * P - 2) / (2 * P));
+
 // Runs P panels over all the rows, in tiles of nearly equal height.
 template <class T, int P>
-void multiply_panels(const Product& job, Index row, Index rows, Index panel) {
-  constexpr Index kStreamAheadBytes = 1024;
-  constexpr int kMostRows = P == 2 && kRegisters < 32 ? kTileRows / 2 : kTileRows;
-  const Index tiles = ceil_div(rows, kMostRows), panel_bytes = job.weight.panel_bytes;
+void multiply_strip(const Product& job, Index row, Index rows, Index panel) {
+  constexpr Index kStreamAheadBytes = P == 1 ? 4096 : 768;
+  const Index tiles = ceil_div(rows, kMostRows<P>), panel_bytes = job.weight.panel_bytes;
   const char* w = job.weight.data + panel * panel_bytes;
   for (Index tile = 0; tile < tiles; ++tile) {
     const Index height = rows / tiles + (tile < rows % tiles);
-    // A lone tile streams. Several share the fetching of the next panels, which hides all of it.
+    // A lone tile streams. Several share the fetching of the next strip, which hides all of it.
     const Lookahead ahead = {
-        w + (tiles == 1 ? kStreamAheadBytes : P * panel_bytes + tile * panel_bytes / tiles),
+        w + (tiles == 1 ? kStreamAheadBytes : panel_bytes + tile * panel_bytes / tiles),
         ceil_div(kCacheLine, tiles)};
-    Vec sums[kMostRows * 2 * P];
-    with_count<kMostRows>(height, [&](auto r) {
+    Vec sums[kMostRows<P> * 2 * P];
+    with_count<kMostRows<P>>(height, [&](auto r) {
       if constexpr (std::is_same_v<T, Int8> || std::is_same_v<T, Int4>) {
         integer_tile<T, r.value, P>(job, row, panel, ahead, sums);
       } else {
@@ -126,14 +129,19 @@ void multiply_panels(const Product& job, Index row, Index rows, Index panel) {
   }
 }
 
-void multiply(const Product& job, Index row, Index rows, Index panel, Index panels) {
+// With few rows memory is the limit, and a core needs several streams to reach it.
+Index strip_ways(Index rows) {
+  if (rows <= kMostRows<3>) return 3;
+  return rows <= 2 * kMostRows<2> || kMostRows<2> == kTileRows ? 2 : 1;
+}
+
+void multiply(const Product& job, Index row, Index rows, Index strip) {
   const auto run = [&](auto format) {
     using T = decltype(format);
-    const Index end = panel + panels;
-    if (kRegisters == 32 || rows <= kTileRows / 2) {
-      for (; panel + 2 <= end; panel += 2) multiply_panels<T, 2>(job, row, rows, panel);
+    if (strip >= job.gap) {
+      return multiply_strip<T, 1>(job, row, rows, strip + (job.ways - 1) * job.gap);
     }
-    for (; panel < end; ++panel) multiply_panels<T, 1>(job, row, rows, panel);
+    with_count<3>(job.ways, [&](auto p) { multiply_strip<T, p.value>(job, row, rows, strip); });
   };
   const Format format = job.weight.format;
   is_integer(format) ? with_integer_format(format, run) : with_float_format(format, run);

@@ -7,7 +7,7 @@ float read_probe(const char* data, Index bytes, Index streams) {
   Bits seen[kVectors] = {};
   for (Index at = 0; at < length; at += kCacheLine) {
     for (const char* line = data + at; line < data + bytes; line += length) {
-      __builtin_prefetch(line + 1024, 0, 2);
+      fetch(line + 512);
       UNROLL for (Index i = 0; i < kVectors; ++i) seen[i] |= read<Bits>(line + i * sizeof(Vec));
     }
   }

@@ -67,12 +67,12 @@ struct Int8 {
   }
 
   template <int R, int P>
-  static INLINE void dot(const char* w, Index panel_bytes, const Group* const* x,
+  static INLINE void dot(const char* w, Index gap_bytes, const Group* const* x,
                          Ints (&sums)[R][2 * P]) {
     UNROLL for (Index k = 0; k < kGroup; k += kDepth) {
       Ints weights[2 * P];
       UNROLL for (int v = 0; v < 2 * P; ++v) {
-        weights[v] = load_int8(w + v / 2 * panel_bytes + offset(v % 2 * kLanes, k));
+        weights[v] = load_int8(w + v / 2 * gap_bytes + offset(v % 2 * kLanes, k));
       }
       UNROLL for (int r = 0; r < R; ++r) {
         const Ints inputs = read<std::int32_t>(x[r]->values + k) + Ints{};
@@ -157,13 +157,13 @@ struct Int4 {
   }
 
   template <int R, int P>
-  static INLINE void dot(const char* w, Index panel_bytes, const Group* const* x,
+  static INLINE void dot(const char* w, Index gap_bytes, const Group* const* x,
                          Ints (&sums)[R][2 * P]) {
     UNROLL for (Index step = 0; step < kGroup / 4; ++step) {
       const Index k = step / 2 * 4, upper = step % 2;
       Ints weights[2 * P];
       UNROLL for (int v = 0; v < 2 * P; ++v) {
-        const Bits both = read<Bits>(w + v / 2 * panel_bytes + offset(v % 2 * kLanes, k));
+        const Bits both = read<Bits>(w + v / 2 * gap_bytes + offset(v % 2 * kLanes, k));
         weights[v] = (Ints)(both >> (4 * upper) & 0x0f0f0f0f);
       }
       UNROLL for (int r = 0; r < R; ++r) {

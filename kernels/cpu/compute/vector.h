@@ -1,7 +1,7 @@
 // Vector loads, stores and maths, over the few things that each file in simd/ defines:
 //
 //   Vec, Ints              kLanes floats or 32-bit integers, with the usual operators
-//   fma                    a * b + c
+//   fma, add_product       a * b + c; the second is for the inner loops of tiles
 //   load_f16, store_f16    conversion, to nearest; stored values are within f16's range or NaN
 //   load_u16               zero extension
 //   load_int8, dot_int8    each lane adds the products of its 4 / sizeof(Int8Operand) weights,
@@ -14,22 +14,33 @@ using Bits = std::uint32_t __attribute__((vector_size(sizeof(Vec))));
 constexpr float kInfinity = __builtin_inff();
 constexpr Index kCacheLine = 64;
 
-INLINE Index min(Index a, Index b) { return a < b ? a : b; }
-INLINE Index max(Index a, Index b) { return a > b ? a : b; }
+constexpr Index min(Index a, Index b) { return a < b ? a : b; }
+constexpr Index max(Index a, Index b) { return a > b ? a : b; }
 INLINE Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 INLINE Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 
+// Unlike memcpy, this takes no value's address, which would keep a tile's sums out of registers.
+template <class T>
+struct __attribute__((packed, may_alias)) Unaligned {
+  T value;
+};
+
 template <class T>
 INLINE T read(const void* p) {
-  T value;
-  __builtin_memcpy(&value, p, sizeof value);
-  return value;
+  return static_cast<const Unaligned<T>*>(p)->value;
 }
 
 template <class T>
 INLINE void write(void* p, T value) {
-  __builtin_memcpy(p, &value, sizeof value);
+  static_cast<Unaligned<T>*>(p)->value = value;
 }
+
+template <class V, int kRows, int kColumns>
+INLINE void clear(V (&tile)[kRows][kColumns]) {
+  UNROLL for (int i = 0; i < kRows * kColumns; ++i) tile[i / kColumns][i % kColumns] = V{};
+}
+
+INLINE void fetch(const void* p) { __builtin_prefetch(p, 0, 2); }
 
 INLINE Vec splat(float x) { return x - Vec{}; }
 INLINE Vec load(const float* p) { return read<Vec>(p); }

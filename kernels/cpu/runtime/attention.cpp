@@ -47,7 +47,8 @@ void attend_by_bundle(Device& device, const Attention& job, Tokens tokens) {
   device.pool.run(std::ssize(bundles) * heads, [&](Index task, Index thread) {
     const Tokens bundle = bundles[task % bundles.size()];
     const Index head = task / std::ssize(bundles);
-    device.isa.attend(job, bundle.data(), std::ssize(bundle), head, scratch[thread]);
+    const Token* next = &bundle.back() == &tokens.back() ? nullptr : &bundle.back() + 1;
+    device.isa.attend(job, bundle.data(), std::ssize(bundle), head, next, scratch[thread]);
   });
 }
 

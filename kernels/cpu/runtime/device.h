@@ -29,6 +29,7 @@ struct Device {
 
   const Isa& isa;
   Pool pool;
+  Arena weights;
   Scratch shared, per_thread;
   std::mutex busy;  // held while anything runs, and while a step is loaded
 };

@@ -12,9 +12,10 @@ using namespace std::chrono_literals;
 
 constexpr Index kSlotBytes = 128 << 10, kSlotFloats = kSlotBytes / sizeof(float);
 
-// Ranks with a core each are microseconds apart. Without one, a yield hands the core over.
-constexpr Patience kInStep = {10us, 1000us};
-constexpr Patience kBetweenSteps = {5us, 1000us};
+// No rank can do without another, so none yields: on a busy machine that costs a whole time slice
+// for each collective.
+constexpr Patience kOwnCore = {250us, 250us};
+constexpr Patience kSharedCore = {0us, 0us};
 
 enum Collective { kGather, kReduce, kBroadcast };
 
@@ -53,6 +54,7 @@ struct alignas(64) Exchange::Header {
 
 struct Exchange::Seat {
   alignas(64) std::atomic<std::uint64_t> announced;
+  std::atomic<int> core;
   Index tags[2];
   Bell bell;
   alignas(64) char slots[2][kSlotBytes];
@@ -71,28 +73,38 @@ Exchange::Exchange(std::span<char> memory, Index rank, Index size) : rank_(rank)
   seats_ = reinterpret_cast<Seat*>(header_ + 1);
 }
 
-void Exchange::await(Index rank, std::uint64_t round, Patience patience) {
+// Whether a rank that has yet to reach this round last ran on the caller's core.
+bool Exchange::blocks_a_rank(std::uint64_t round) const {
+  const int core = sched_getcpu();
+  return std::any_of(seats_, seats_ + size_, [&](const Seat& seat) {
+    return seat.announced.load() < round && seat.core.load(std::memory_order_relaxed) == core;
+  });
+}
+
+void Exchange::await(Index rank, std::uint64_t round, Fetcher* fetcher) {
   Seat& seat = seats_[rank];
-  seat.bell.wait(patience, [&] { return seat.announced.load() >= round || header_->closed; });
+  const auto ready = [&] { return seat.announced.load() >= round || header_->closed; };
+  if (!ready()) seat.bell.wait(blocks_a_rank(round) ? kSharedCore : kOwnCore, ready, fetcher);
   // What a rank sent before it closed is still delivered.
   if (seat.announced.load() < round || closed_here_) throw ExchangeClosed("the exchange is closed");
 }
 
 char* Exchange::begin_round() {
   if (header_->closed) throw ExchangeClosed("the exchange is closed");
-  for (Index rank = 0; rank < size_; ++rank) await(rank, round_, kInStep);
+  for (Index rank = 0; rank < size_; ++rank) await(rank, round_);
   return seats_[rank_].slots[(round_ + 1) % 2];
 }
 
 void Exchange::announce(Index tag) {
   Seat& seat = seats_[rank_];
   seat.tags[++round_ % 2] = tag;
+  seat.core.store(sched_getcpu(), std::memory_order_relaxed);
   seat.announced.store(round_);
   seat.bell.ring();
 }
 
-const char* Exchange::receive(Index rank, Index tag, Patience patience) {
-  await(rank, round_, patience);
+const char* Exchange::receive(Index rank, Index tag, Fetcher* fetcher) {
+  await(rank, round_, fetcher);
   const Index theirs = seats_[rank].tags[round_ % 2];
   // Only the source knows the size of a broadcast.
   if (tag == tag_of(kBroadcast, 0) ? theirs % 4 != kBroadcast : theirs != tag) {
@@ -109,7 +121,7 @@ void Exchange::check_bounds(const Matrix& buffer, std::span<const Index> bounds)
           "bounds must rise from 0 to at most ", buffer.cols);
 }
 
-void Exchange::all_gather(const Matrix& buffer, std::span<const Index> bounds) {
+void Exchange::all_gather(const Matrix& buffer, std::span<const Index> bounds, Fetcher* fetcher) {
   check_bounds(buffer, bounds);
   const std::lock_guard lock(busy_);
   Index widest = 0;
@@ -120,7 +132,7 @@ void Exchange::all_gather(const Matrix& buffer, std::span<const Index> bounds) {
     announce(tag);
     for (Index i = 1; i < size_; ++i) {
       const Index r = (rank_ + i) % size_;
-      copy_in(buffer, bounds[r], bounds[r + 1], first, receive(r, tag, kInStep));
+      copy_in(buffer, bounds[r], bounds[r + 1], first, receive(r, tag, fetcher));
     }
   }
 }
@@ -132,9 +144,9 @@ void Exchange::all_reduce(const Matrix& buffer) {
     copy_out(buffer, 0, buffer.cols, first, begin_round());
     announce(tag);
     // Every rank adds in rank order, and so gets the same bits.
-    copy_in(buffer, 0, buffer.cols, first, receive(0, tag, kInStep));
+    copy_in(buffer, 0, buffer.cols, first, receive(0, tag));
     for (Index r = 1; r < size_; ++r) {
-      const float* theirs = reinterpret_cast<const float*>(receive(r, tag, kInStep));
+      const float* theirs = reinterpret_cast<const float*>(receive(r, tag));
       for_each_piece(buffer, 0, buffer.cols, first, [&](float* sum, Index offset, Index count) {
         for (Index i = 0; i < count; ++i) sum[i] += theirs[offset + i];
       });
@@ -152,9 +164,9 @@ std::string Exchange::broadcast(std::string message, Index source) {
       announce(tag_of(kBroadcast, std::ssize(message)));
     } else {
       // Even a listener writes its tag, which a slow rank may still be reading.
-      for (Index rank = 0; rank < size_; ++rank) await(rank, round_, kInStep);
+      for (Index rank = 0; rank < size_; ++rank) await(rank, round_);
       announce(tag_of(kBroadcast, 0));
-      const char* slot = receive(source, tag_of(kBroadcast, 0), kBetweenSteps);
+      const char* slot = receive(source, tag_of(kBroadcast, 0));
       message.resize(seats_[source].tags[round_ % 2] / 4);
       if (at < std::ssize(message)) {
         std::memcpy(message.data() + at, slot, std::min(kSlotBytes, std::ssize(message) - at));

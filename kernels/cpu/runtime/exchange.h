@@ -27,7 +27,7 @@ class Exchange {
   Exchange(std::span<char> memory, Index rank, Index size);
 
   void check_bounds(const Matrix& buffer, std::span<const Index> bounds) const;
-  void all_gather(const Matrix& buffer, std::span<const Index> bounds);
+  void all_gather(const Matrix& buffer, std::span<const Index> bounds, Fetcher* fetcher = nullptr);
   void all_reduce(const Matrix& buffer);
   std::string broadcast(std::string message, Index source);
   void close();
@@ -38,8 +38,9 @@ class Exchange {
 
   char* begin_round();
   void announce(Index tag);
-  const char* receive(Index rank, Index tag, Patience patience);
-  void await(Index rank, std::uint64_t round, Patience patience);
+  const char* receive(Index rank, Index tag, Fetcher* fetcher = nullptr);
+  bool blocks_a_rank(std::uint64_t round) const;
+  void await(Index rank, std::uint64_t round, Fetcher* fetcher = nullptr);
 
   Header* header_;
   Seat* seats_;

@@ -47,8 +47,9 @@ Weight::Weight(Device& device, const Source& weight, const std::optional<Source>
   }
   const Format format = quantization.value_or(weight.format);
   const Index panel_bytes = isa_.panel_bytes(format, weight.cols);
-  memory_ = Mapping(count * panel_bytes, Mapping::kDense);
-  panels_ = {.data = memory_.data(),
+  const std::lock_guard lock(device.busy);
+  memory_ = device.weights.allocate(count * panel_bytes);
+  panels_ = {.data = memory_.get(),
              .bias = bias.empty() ? nullptr : bias_.data(),
              .format = format,
              .activation = activation,
@@ -57,16 +58,21 @@ Weight::Weight(Device& device, const Source& weight, const std::optional<Source>
              .inputs = weight.cols,
              .count = count,
              .panel_bytes = panel_bytes};
-  const std::lock_guard lock(device.busy);
   device.pool.run(count, [&](Index panel, Index) {
     isa_.pack_panel(weight, gate ? &*gate : nullptr, panels_, panel);
   });
 }
 
+void forecast_linear(Device& device, Index rows, const Panels& weight) {
+  const Index ways = device.isa.strip_ways(rows);
+  device.pool.forecast.set(weight.data, ways, weight.count / ways * weight.panel_bytes);
+}
+
 void run_linear(Device& device, const Matrix& x, Index rows, const Panels& weight,
                 const Matrix& out) {
   if (rows == 0) return;
-  Product job = {weight, (const char*)x.data, x.stride * Index(sizeof(float)), out};
+  const Index ways = device.isa.strip_ways(rows);
+  Product job = {weight, (const char*)x.data, x.stride * Index(sizeof(float)), out, ways, weight.count / ways};
   Index row_bytes = weight.inputs * sizeof(float);
   if (weight.format == Format::kInt8 || weight.format == Format::kInt4) {
     quantize_rows(device, x, rows, job);
@@ -74,12 +80,14 @@ void run_linear(Device& device, const Matrix& x, Index rows, const Panels& weigh
   }
   const Index blocks = ceil_div(rows, std::max(kRowBlockBytes / row_bytes, kMinBlockRows));
   const Index block_rows = ceil_div(ceil_div(rows, blocks), kTileRows) * kTileRows;
-  const Index task_panels = 2 * ceil_div(kTaskWork, 2 * weight.panel_bytes * rows);
-  const Index columns = ceil_div(weight.count, task_panels);
+  const Index strips = job.gap + weight.count % ways;
+  const Index task_strips = ceil_div(kTaskWork, ways * weight.panel_bytes * rows);
+  const Index columns = ceil_div(strips, task_strips);
   device.pool.run(ceil_div(rows, block_rows) * columns, [&](Index task, Index) {
-    const Index row = task / columns * block_rows, panel = task % columns * task_panels;
-    device.isa.multiply(job, row, std::min(block_rows, rows - row), panel,
-                        std::min(task_panels, weight.count - panel));
+    const Index row = task / columns * block_rows, first = task % columns * task_strips;
+    for (Index strip = first; strip < std::min(strips, first + task_strips); ++strip) {
+      device.isa.multiply(job, row, std::min(block_rows, rows - row), strip);
+    }
   });
 }
 

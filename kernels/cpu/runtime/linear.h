@@ -16,14 +16,17 @@ class Weight {
 
   const Isa& isa() const { return isa_; }
   const Panels& panels() const { return panels_; }
-  Index nbytes() const { return memory_.size() + Index(bias_.size() * sizeof(float)); }
+  Index nbytes() const { return panels_.count * panels_.panel_bytes + Index(bias_.size() * sizeof(float)); }
 
  private:
   const Isa& isa_;
-  Mapping memory_;
+  std::shared_ptr<char> memory_;
   std::vector<float> bias_;
   Panels panels_;
 };
+
+// Tells waiting threads that this product comes next.
+void forecast_linear(Device& device, Index rows, const Panels& weight);
 
 // Shapes are the caller's to check.
 void run_linear(Device& device, const Matrix& x, Index rows, const Panels& weight,

@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <new>
 #include <utility>
 
@@ -18,7 +19,6 @@ Mapping::Mapping(Index bytes, Use use) : size_(bytes) {
   void* address = mmap(nullptr, mapped_, PROT_READ | PROT_WRITE, flags, -1, 0);
   if (address == MAP_FAILED) throw std::bad_alloc();
   data_ = static_cast<char*>(address);
-  // The kernel joins neighbouring mappings, so small matrices share huge pages too.
   madvise(data_, mapped_, use == kDense ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
 }
 
@@ -31,6 +31,18 @@ Mapping& Mapping::operator=(Mapping&& other) noexcept {
 
 Mapping::~Mapping() {
   if (data_) munmap(data_, mapped_);
+}
+
+std::shared_ptr<char> Arena::allocate(Index bytes) {
+  constexpr Index kHugePage = 2 << 20, kChunkBytes = 128 << 20;
+  bytes = ceil_div(bytes, 64) * 64;
+  std::shared_ptr<Mapping> chunk = chunk_.lock();
+  if (!chunk || used_ + bytes > chunk->size()) {
+    chunk_ = chunk =
+        std::make_shared<Mapping>(std::max(kChunkBytes, bytes + kHugePage), Mapping::kDense);
+    used_ = -std::uintptr_t(chunk->data()) % kHugePage;
+  }
+  return {chunk, chunk->data() + std::exchange(used_, used_ + bytes)};
 }
 
 }  // namespace lockstep

@@ -1,6 +1,8 @@
 // Anonymous memory, which reads as zero and costs nothing until it is written.
 #pragma once
 
+#include <memory>
+
 #include "compute/isa.h"
 
 namespace lockstep {
@@ -25,6 +27,17 @@ class Mapping {
  private:
   char* data_ = nullptr;
   Index size_ = 0, mapped_ = 0;
+};
+
+// Zeroed memory for weights, end to end, so that small matrices lie on huge pages too. A chunk is
+// freed with the last matrix in it.
+class Arena {
+ public:
+  std::shared_ptr<char> allocate(Index bytes);
+
+ private:
+  std::weak_ptr<Mapping> chunk_;
+  Index used_ = 0;
 };
 
 // Working memory that only grows. Growing loses its contents.

@@ -9,9 +9,9 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// A worker yields early, in case it sits on the caller's core, and stays awake for about as long
-// as the engine takes between two steps.
-constexpr Patience kWorkerPatience = {5us, 500us};
+// A worker spins through the gaps within a step. Through the gap between two steps it yields, since
+// the caller can do without it.
+constexpr Patience kWorkerPatience = {50us, 500us};
 // The caller waits for tasks that are under way, and a yield could cost it a whole time slice.
 constexpr Patience kCallerPatience = {100us, 100us};
 
@@ -61,7 +61,8 @@ void Pool::dispatch(Index tasks, Call call, const void* context) {
   job_number_.fetch_add(1);
   job_posted_.ring();
   work(0);
-  job_done_.wait(kCallerPatience, [&] { return unfinished_.load() == 0; });
+  Fetcher fetcher(forecast, 0, size());
+  job_done_.wait(kCallerPatience, [&] { return unfinished_.load() == 0; }, &fetcher);
 }
 
 void Pool::work(Index thread) {
@@ -75,8 +76,10 @@ void Pool::work(Index thread) {
 
 void Pool::serve(Index thread) {
   pthread_setname_np(pthread_self(), "lockstep-cpu");
+  Fetcher fetcher(forecast, thread, size());
   for (std::uint64_t seen = 0; !stopping_;) {
-    job_posted_.wait(kWorkerPatience, [&] { return job_number_.load() != seen || stopping_; });
+    const auto posted = [&] { return job_number_.load() != seen || stopping_; };
+    job_posted_.wait(kWorkerPatience, posted, &fetcher);
     seen = job_number_.load();
     work(thread);
   }

@@ -32,6 +32,8 @@ class Pool {
     dispatch(tasks, call, &body);
   }
 
+  Forecast forecast;
+
  private:
   using Call = void (*)(const void* context, Index task, Index thread);
 

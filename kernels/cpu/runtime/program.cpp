@@ -21,10 +21,10 @@ void for_each_row(Device& device, Index rows, Index cost, const Body& body) {
 }
 
 Norm checked_norm(const NormArgs& args, Index width) {
-  if (args.weight.data() == nullptr) return {};
-  require_size("the length of a norm's weight", args.weight.size(), width);
-  if (args.bias.data()) require_size("the length of a norm's bias", args.bias.size(), width);
-  return {args.weight.data(), args.bias.data(), args.eps, args.centered};
+  if (!args.weight) return {};
+  require_size("the length of a norm's weight", args.weight->size(), width);
+  if (args.bias) require_size("the length of a norm's bias", args.bias->size(), width);
+  return {args.weight->data(), args.bias ? args.bias->data() : nullptr, args.eps, args.centered};
 }
 
 Attention checked_attention(const AttentionArgs& args, Matrix qkv, const Pages& cache, Matrix out) {
@@ -71,6 +71,13 @@ void Program::add(const Step& step, Call call) {
 void Program::run() {
   const std::lock_guard lock(device_->busy);
   for (const Call& call : calls_) call(*device_);
+}
+
+// After the last product comes the first, of the next step.
+void Program::forecast(std::size_t product) const {
+  if (products_.empty()) return;
+  const auto& [rows, panels] = products_[product % products_.size()];
+  forecast_linear(*device_, rows.count({}), panels);
 }
 
 Panels Program::own(const Weight& weight) const {
@@ -124,9 +131,13 @@ void Program::norm(Rows rows, Matrix x, const NormArgs& args, Matrix out,
 void Program::linear(Rows rows, Matrix x, const Weight& weight, Matrix out) {
   require_size("the width of x", x.cols, weight.panels().inputs);
   require_size("the width of out", out.cols, weight.panels().outputs);
-  add(*rows.step, [=, panels = own(weight)](Device& device) {
+  const Panels panels = own(weight);
+  add(*rows.step, [=, this, next = products_.size() + 1](Device& device) {
+    forecast(next);
     run_linear(device, x, rows.count({x, out}), panels, out);
   });
+  const std::lock_guard lock(device_->busy);
+  products_.emplace_back(rows, panels);
 }
 
 void Program::attend(const Step& step, Matrix qkv, const AttentionArgs& args, KVCache& cache,
@@ -164,8 +175,10 @@ void Program::softcap(Rows rows, Matrix x, float cap) {
 
 void Program::all_gather(Rows rows, Exchange& exchange, Matrix buffer, std::vector<Index> bounds) {
   exchange.check_bounds(buffer, bounds);
-  add(*rows.step, [=, &exchange](Device&) {
-    exchange.all_gather({buffer.data, rows.count({buffer}), buffer.cols, buffer.stride}, bounds);
+  add(*rows.step, [=, &exchange](Device& device) {
+    Fetcher fetcher(device.pool.forecast, 0, device.pool.size());
+    const Matrix used = {buffer.data, rows.count({buffer}), buffer.cols, buffer.stride};
+    exchange.all_gather(used, bounds, &fetcher);
   });
 }
 

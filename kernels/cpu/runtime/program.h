@@ -18,7 +18,7 @@ struct Rows {
 };
 
 struct NormArgs {
-  std::span<const float> weight, bias;  // no weight: the identity
+  std::optional<std::span<const float>> weight, bias;  // no weight: the identity
   float eps;
   bool centered;
 };
@@ -36,6 +36,7 @@ struct AttentionArgs {
 class Program {
  public:
   explicit Program(std::shared_ptr<Device> device) : device_(std::move(device)) {}
+  Program(const Program&) = delete;  // its calls point back at it
 
   void embed_tokens(const Step& step, const Weight& table, Matrix out, Index first_id, float scale);
   void add_positions(const Step& step, const Weight& table, Matrix out, Index offset);
@@ -53,11 +54,13 @@ class Program {
   using Call = std::function<void(Device&)>;
 
   void add(const Step& step, Call call);
+  void forecast(std::size_t product) const;
   Panels own(const Weight& weight) const;
   Panels own_table(const Weight& table, const Matrix& out) const;
 
   std::shared_ptr<Device> device_;
   std::vector<Call> calls_;
+  std::vector<std::pair<Rows, Panels>> products_;  // of the linear calls, in order
 };
 
 }  // namespace lockstep

@@ -11,6 +11,8 @@
 #include <climits>
 #include <cstdint>
 
+#include "runtime/forecast.h"
+
 namespace lockstep {
 
 using Clock = std::chrono::steady_clock;
@@ -32,8 +34,8 @@ class alignas(64) Bell {
   }
 
   template <class Ready>
-  void wait(Patience patience, Ready ready) {
-    if (ready() || poll(patience, ready)) return;
+  void wait(Patience patience, Ready ready, Fetcher* fetcher) {
+    if (ready() || poll(patience, ready, fetcher)) return;
     sleepers_.fetch_add(1);
     for (std::uint32_t seen = rings_.load(); !ready(); seen = rings_.load()) {
       syscall(SYS_futex, &rings_, FUTEX_WAIT, seen, nullptr, nullptr, 0);
@@ -43,12 +45,13 @@ class alignas(64) Bell {
 
  private:
   template <class Ready>
-  static bool poll(Patience patience, Ready ready) {
+  static bool poll(Patience patience, Ready ready, Fetcher* fetcher) {
     const Clock::time_point start = Clock::now();
     for (Clock::duration waited{}; waited < patience.yield; waited = Clock::now() - start) {
       if (waited >= patience.spin) sched_yield();
       for (int i = 0; i < 16; ++i) {
         if (ready()) return true;
+        if (fetcher && fetcher->fetch_a_little()) continue;
 #if defined(__x86_64__)
         __builtin_ia32_pause();
 #elif defined(__aarch64__)

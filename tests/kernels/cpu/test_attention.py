@@ -1,3 +1,4 @@
+import itertools
 import random
 from dataclasses import replace
 
@@ -81,7 +82,7 @@ def test_no_bit_depends_on_chunks_pages_threads_or_stale_slots(kernels, layer, p
     harness = Harness(CpuKernels(threads), layer, page_size, dtype, sequences=2)
     harness.whole(nans(*qkv.shape))
     cuts = [0, 1, 2, 5, 70, 127, 128, 129, 131, 255, 256, 257, 290, 291, 299, LENGTH]
-    for index, (first, end) in enumerate(zip(cuts, cuts[1:], strict=False)):
+    for index, (first, end) in enumerate(itertools.pairwise(cuts)):
         mates = [(1, other, 0, 9)] if index % 3 == 0 else []
         assert torch.equal(harness.step(*mates, (0, qkv, first, end))[-1], expected[first:end])
 

@@ -8,6 +8,11 @@ using Ints = std::int32_t __attribute__((vector_size(32)));
 
 INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 
+// Spelled out, since a tile fills all 16 registers and the compiler would otherwise spill some.
+INLINE void add_product(Vec& sum, Vec a, Vec b) {
+  asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+}
+
 INLINE Vec load_f16(const void* p) { return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i*)p)); }
 
 INLINE void store_f16(void* p, Vec v) {

@@ -7,6 +7,7 @@ using Vec = float __attribute__((vector_size(64)));
 using Ints = std::int32_t __attribute__((vector_size(64)));
 
 INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE void add_product(Vec& sum, Vec a, Vec b) { sum = fma(a, b, sum); }
 
 INLINE Vec load_f16(const void* p) {
   return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i*)p));

@@ -7,6 +7,7 @@ using Vec = float __attribute__((vector_size(16)));
 using Ints = std::int32_t __attribute__((vector_size(16)));
 
 INLINE Vec fma(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
+INLINE void add_product(Vec& sum, Vec a, Vec b) { sum = fma(a, b, sum); }
 
 INLINE Vec load_f16(const void* p) {
   return vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8((const std::uint8_t*)p)));

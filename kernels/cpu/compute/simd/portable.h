@@ -9,6 +9,7 @@ using Ints = std::int32_t __attribute__((vector_size(16)));
 
 // Two roundings, since a fused one is a library call on the machines that need this file.
 INLINE Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
+INLINE void add_product(Vec& sum, Vec a, Vec b) { sum = fma(a, b, sum); }
 
 INLINE Ints load_u16(const void* p) {
   std::uint16_t h[kLanes];

@@ -1,0 +1,20 @@
+# The builds of scripts/check-isas.
+cmake_minimum_required(VERSION 3.18)
+project(isa_check LANGUAGES CXX)
+option(EMULATE_AVX512 "Run the AVX-512 kernels on AVX2, through SIMDe" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+add_subdirectory(../../../../kernels kernels)
+
+add_executable(isa_check isa_check.cpp)
+target_compile_options(isa_check PRIVATE -ffp-contract=off)
+target_link_libraries(isa_check PRIVATE runtime -static)
+
+if(EMULATE_AVX512)
+  get_target_property(options avx512 COMPILE_OPTIONS)
+  list(FILTER options EXCLUDE REGEX "^-mavx512")
+  set_target_properties(avx512 PROPERTIES COMPILE_OPTIONS "${options}")
+  target_compile_options(avx512 PRIVATE
+    -O1 -mavx2 -Wno-psabi -include ${CMAKE_CURRENT_SOURCE_DIR}/emulate_avx512.h)
+  target_compile_options(runtime PRIVATE "-D__builtin_cpu_supports(feature)=true")
+endif()

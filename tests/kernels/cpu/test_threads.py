@@ -1,0 +1,59 @@
+import gc
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import torch
+
+from lockstep.kernels.cpu.backend import CpuKernels
+from lockstep.kernels.cpu.limits import measure_limits
+from tests.support.cpu_steps import linear, nans, randn, token_rows
+
+X, WEIGHT = randn(3, 256), randn(700, 256, seed=1)
+
+
+def started_threads(start):
+    """The result of `start`, and the ids of the threads that it left running."""
+    before = set(os.listdir("/proc/self/task"))
+    result = start()
+    return result, {int(thread) for thread in set(os.listdir("/proc/self/task")) - before}
+
+
+def test_many_small_jobs_on_more_threads_than_cores():
+    """A task that is lost, or that runs late, leaves a NaN or a stale value."""
+    expected = linear(CpuKernels(1), X, WEIGHT).numpy()
+
+    def work(threads):
+        kernels, out = CpuKernels(threads), nans(3, 700)
+        rows, packed, view = token_rows(kernels, 3), kernels.pack(WEIGHT), out.numpy()
+        replay = kernels.record(rows.step, lambda: kernels.linear(rows, X, packed, out))
+        for _ in range(500):
+            view[:] = torch.nan
+            replay()
+            assert (view == expected).all()
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(work, [2, 3, 17]))
+
+
+def test_idle_threads_sleep_and_end_with_their_kernels():
+    kernels, workers = started_threads(lambda: CpuKernels(4))
+    assert len(workers) == 3
+    linear(kernels, X, WEIGHT)
+    while any(psutil.Process(worker).status() != psutil.STATUS_SLEEPING for worker in workers):
+        time.sleep(0.01)
+    switches = [psutil.Process(worker).num_ctx_switches() for worker in workers]
+    time.sleep(0.2)
+    assert [psutil.Process(worker).num_ctx_switches() for worker in workers] == switches
+    del kernels
+    gc.collect()
+    while any(os.path.exists(f"/proc/self/task/{worker}") for worker in workers):
+        time.sleep(0.01)
+
+
+def test_limits_are_physically_possible():
+    limits = measure_limits(1)
+    # A loop that the compiler dropped, or reads served from the cache, would exceed these.
+    assert 0 < limits.read_bytes_per_s < 200e9
+    assert 0 < limits.fma_flops_per_s < 500e9
