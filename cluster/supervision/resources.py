@@ -36,10 +36,12 @@ class Demand:
         """Both numbers: what `ranks` ranks need, and what Ray has."""
         total = ray.cluster_resources().get(self.resource, 0)
         free = ray.available_resources().get(self.resource, 0)  # type: ignore[no-untyped-call]
+        seats = sum(self.seats_by_node())
+        fragmented = seats < ranks and ranks * self.amount <= total
         return (
             f"{ranks} rank(s) need {ranks * self.amount:g} {self.resource}(s), {self.amount:g} "
             f"each, and Ray has {total:g}, of which {free:g} are free"
-        )
+        ) + (f"; only {seats} of them fit its nodes" if fragmented else "")
 
     def can_grow(self) -> bool:
         """Whether Ray's autoscaler may add nodes with this resource."""

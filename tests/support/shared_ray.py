@@ -1,4 +1,4 @@
-"""A running Ray as users have one: two nodes on loopback, each with 2 CPUs and 4 pretend GPUs.
+"""A running Ray as users have one: two nodes on loopback, each with 3 CPUs and 4 pretend GPUs.
 
 Run as a program, this is that Ray, until its standard input closes.
 """
@@ -24,7 +24,7 @@ def shared_ray():
     with subprocess.Popen(
         [sys.executable, "-m", __name__],
         cwd=CHECKOUT,
-        env={**inherited, "RAY_OVERRIDE_RESOURCES": '{"CPU": 2, "GPU": 4}'},
+        env={**inherited, "RAY_OVERRIDE_RESOURCES": '{"CPU": 3, "GPU": 4}'},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         start_new_session=True,

@@ -134,7 +134,7 @@ def test_counters_are_true_after_200_unruly_requests(clusters, name, caplog):
 def test_preemption_changes_no_reply_and_bills_each_prompt_once(clusters):
     requests = [(f"Hello {number}", params(400, number)) for number in range(12)]
     url = clusters["quiet"].http_url
-    before, preemptions = billed(url), scrape(url)[0]["num_preemptions_total"]
+    before, (counters, _) = billed(url), scrape(url)
     with Client(clusters["loud"].grpc_address) as roomy:
         expected = listen_to_all(roomy, requests)
     with Client(clusters["quiet"].grpc_address) as cramped:
@@ -142,19 +142,23 @@ def test_preemption_changes_no_reply_and_bills_each_prompt_once(clusters):
     assert streams == expected
     total = tuple(map(sum, zip(before, usage_of(streams), strict=True)))
     until(lambda: billed(url) == total, "the counters equal the usage")
-    until(lambda: scrape(url)[0]["num_preemptions_total"] > preemptions, "preemption is counted")
+    until(lambda: (scrape(url)[0] - counters)["num_preemptions_total"], "preemption is counted")
+    # No prompt fills a page, so only a resumption could pass for a hit.
+    rise = scrape(url)[0] - counters
+    assert rise["prefix_cache_queries_total"] and not rise["prefix_cache_hits_total"]
 
 
 def test_lasting_pressure_adds_a_group(clusters):
     cluster = clusters["quiet"]
 
-    def press(client):
+    def press(client, number):
+        """Each prompt takes more than half of the pages, so the others always wait."""
         while cluster.status()["replicas"] < 2 and not gave_up.is_set():
-            assert listen(client, "Hello", params(600)).error is None
+            assert listen(client, [10 + number] * 700, params(100)).error is None
 
     gave_up = threading.Event()
     with Client(cluster.grpc_address) as client, ThreadPoolExecutor(8) as pool:
-        pressing = [pool.submit(press, client) for _ in range(8)]
+        pressing = [pool.submit(press, client, number) for number in range(8)]
         try:
             until(lambda: all(future.done() for future in pressing), "it scales up")
         finally:

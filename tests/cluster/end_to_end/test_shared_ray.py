@@ -94,7 +94,7 @@ def test_refusals_say_why(ray_address, detached, tmp_path):
                 StartupError,
                 pool.submit(attach, ray_address, "two"),
             ),
-            "need 6 CPU.* has 4": (StartupError, launching(name="big", replicas=3, num_threads=2)),
+            "need 6 CPU.* has 6.* only 2 of them fit": (StartupError, launching(name="big", replicas=3, num_threads=2)),
             r"layers\.2\.": (ModelError, launching(broken, name="broken", detach=True)),
         }
         for words, (kind, refusal) in refusals.items():
