@@ -26,17 +26,18 @@ from lockstep.protos.requests import (
     ToolCallDelta,
 )
 
-_ROUTE = Route("chatcmpl", "chat.completion", "chat.completion.chunk")
+ROUTE = Route("chatcmpl", "chat.completion", "chat.completion.chunk")
 
 
 async def create_chat_completion(service: RequestService, http: web.Request) -> web.StreamResponse:
     """Answer a conversation."""
     info = await service.model_info()
-    job = await read_body(http, partial(_parse, info.default_sampling))
-    return await answer(http, service, _ROUTE, job, info.names[0])
+    job = await read_body(http, partial(parse, info.default_sampling))
+    return await answer(http, service, ROUTE, job, info.names[0])
 
 
-def _parse(defaults: Mapping[str, float], document: JsonObject) -> Job:
+def parse(defaults: Mapping[str, float], document: JsonObject) -> Job:
+    """Check a body. `defaults` are the model's sampling options."""
     fields = meaningful(document)
     options = take_sampling(fields)
     prompt = take_conversation(fields)

@@ -18,17 +18,18 @@ MAX_PROMPTS = 2048
 MAX_SEQUENCES = 8192  # prompts times choices
 MAX_REPEATED_BYTES = 2**26  # of one prompt, echoed in each of its further choices
 
-_ROUTE = Route("cmpl", "text_completion", "text_completion")
+ROUTE = Route("cmpl", "text_completion", "text_completion")
 
 
 async def create_completion(service: RequestService, http: web.Request) -> web.StreamResponse:
     """Continue one prompt or a list of them."""
     info = await service.model_info()
-    job = await read_body(http, partial(_parse, service, info.default_sampling))
-    return await answer(http, service, _ROUTE, job, info.names[0])
+    job = await read_body(http, partial(parse, service, info.default_sampling))
+    return await answer(http, service, ROUTE, job, info.names[0])
 
 
-def _parse(service: RequestService, defaults: Mapping[str, float], document: JsonObject) -> Job:
+def parse(service: RequestService, defaults: Mapping[str, float], document: JsonObject) -> Job:
+    """Check a body. `defaults` are the model's sampling options; only the reply uses `service`."""
     fields = meaningful(document)
     options = take_sampling(fields)
     body = convert(fields, CompletionBody)

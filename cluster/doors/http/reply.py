@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -72,24 +73,42 @@ class Job:
 async def answer(
     http: web.Request, service: RequestService, route: Route, job: Job, model: str
 ) -> web.StreamResponse:
-    """Every prompt is admitted or none is, and however this ends none is left running."""
+    """The reply to an HTTP request, in the form that it asked for."""
     name = request_id(http, job.body.request_id)
-    head = {
-        "id": f"{route.id_prefix}-{name}",
-        "object": route.chunk_object if job.body.stream else route.whole_object,
-        "created": int(time.time()),
-        "model": model,
-    }
+    if not job.body.stream:
+        return json_response(await whole_reply(service, route, job, model, name))
+    head = _head(route, route.chunk_object, model, name)
+    async with _running(service, job, name) as streams:
+        return await _EventStream(head, job).send(http, streams)
+
+
+async def whole_reply(
+    service: RequestService, route: Route, job: Job, model: str, name: str
+) -> JsonObject:
+    """The unstreamed reply to the request `name`. Its choices are `msgspec.Raw` JSON."""
+    head = _head(route, route.whole_object, model, name)
+    async with _running(service, job, name) as streams:
+        return {**head, **await _collect(job, streams)}
+
+
+def _head(route: Route, kind: str, model: str, name: str) -> JsonObject:
+    created = int(time.time())
+    return {"id": f"{route.id_prefix}-{name}", "object": kind, "created": created, "model": model}
+
+
+@asynccontextmanager
+async def _running(
+    service: RequestService, job: Job, name: str
+) -> AsyncIterator[list[RequestStream]]:
+    """Every prompt is admitted or none is, and however this ends none is left running."""
     streams: list[RequestStream] = []
     try:
         for number, prompt in enumerate(job.prompts):
             if number:
-                await asyncio.sleep(0)
+                await asyncio.sleep(0)  # admitting a short prompt never yields
             request = _request(job, f"{name}-{number}" if number else name, prompt)
             streams.append(await service.start(request))
-        if job.body.stream:
-            return await _EventStream(head, job).send(http, streams)
-        return await _send_whole(head, job, streams)
+        yield streams
     finally:
         for stream in streams:
             stream.close()
@@ -110,7 +129,7 @@ def _request(job: Job, name: str, prompt: Prompt) -> Request:
     )
 
 
-async def _send_whole(head: JsonObject, job: Job, streams: list[RequestStream]) -> web.Response:
+async def _collect(job: Job, streams: list[RequestStream]) -> JsonObject:
     choices: list[msgspec.Raw] = []
     extras: JsonObject = {}
     usages = []
@@ -127,7 +146,7 @@ async def _send_whole(head: JsonObject, job: Job, streams: list[RequestStream]) 
             else:
                 choices.append(_whole_choice(renderer, choice))
         usages.append(reply.usage)
-    return json_response({**head, "choices": choices, "usage": _usage(usages), **extras})
+    return {"choices": choices, "usage": _usage(usages), **extras}
 
 
 def _whole_choice(renderer: Renderer, choice: ChoiceDelta) -> msgspec.Raw:

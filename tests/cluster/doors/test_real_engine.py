@@ -211,7 +211,7 @@ def test_no_generated_message_causes_a_server_error(site, errors_logged):
                 request = json_format.ParseDict(
                     document, pb.ChatRequest() if is_chat else pb.GenerateRequest()
                 )
-            except (json_format.ParseError, TypeError, ValueError, OverflowError):
+            except (json_format.ParseError, TypeError, ValueError, OverflowError, SystemError):
                 continue  # protobuf cannot carry it
             call = (stub.Chat if is_chat else stub.Generate)(request, timeout=PATIENCE_S)
             try:
