@@ -195,6 +195,7 @@ def test_no_generated_body_causes_a_server_error(site, path, errors_logged):
     assert errors_logged() == []
 
 
+@pytest.mark.filterwarnings("ignore:Bool value:FutureWarning")
 def test_no_generated_message_causes_a_server_error(site, errors_logged):
     rng, codes = random.Random(0), set()
     tool = {"name": "f", "parameters_json": json.dumps(SCHEMA)}
