@@ -11,6 +11,7 @@ from unittest import mock
 
 import numpy as np
 import torch
+import triton.language as tl
 from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime import interpreter
 
@@ -34,6 +35,16 @@ def _adapt_interpreter():
         result = (product + total.data).astype(total.data.dtype)
         return interpreter.TensorHandle(result, total.dtype.scalar)
 
+    binary_op = interpreter.InterpreterBuilder.binary_op
+
+    def typed_binary_op(*args):
+        # A comparison keeps its operands' type, which Triton 3.9 then refuses as a broadcast mask.
+        result = binary_op(*args)
+        return (
+            interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
+        )
+
+    interpreter.InterpreterBuilder.binary_op = typed_binary_op
     launch, lock = interpreter.GridExecutor.__call__, threading.Lock()
     call, prepared = interpreter.InterpretedFunction.__call__, set()
 
