@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import fields
-from itertools import chain, islice, repeat
+from itertools import accumulate, chain, pairwise, repeat
 from operator import attrgetter
 from typing import NamedTuple, TypeVar, cast
 
@@ -170,8 +170,8 @@ def decode_report(data: bytes) -> tuple[StepReport, float]:
 
 
 def _rows(values: Iterable[_T], counts: Iterable[int]) -> list[tuple[_T, ...]]:
-    rest = iter(values)
-    return [tuple(islice(rest, count)) for count in counts]
+    flat = tuple(values)
+    return [flat[start:end] for start, end in pairwise(accumulate(counts, initial=0))]
 
 
 def _encode_sampling(sampling: TokenSampling) -> pb.Sampling:

@@ -6,6 +6,7 @@ from time import monotonic
 
 from lockstep.cluster.router.core import TICK_S, Router, heartbeat_s
 from lockstep.cluster.router.link import Link
+from lockstep.cluster.router.pacing import Pacer
 from lockstep.cluster.router.views import GroupInfo, RouterView
 from lockstep.cluster.stats.ledger import Ledger
 from lockstep.protos import group_codec as codec
@@ -56,8 +57,9 @@ class RouterBackend:
     def abort(self, sequence_ids: Sequence[int]) -> None:
         self._router.abort(sequence_ids, monotonic())
 
-    def check_queue(self) -> None:
-        """Raise `QueueFullError` if `submit` would, whatever the request."""
+    def expect_request(self) -> None:
+        """A request has arrived. Raise `QueueFullError` if `submit` would, whatever it asks."""
+        self._streams.pacer.note_arrival()
         self._router.check_queue()
 
     def set_groups(self, version: int, groups: Sequence[GroupInfo]) -> None:
@@ -100,6 +102,7 @@ class _Streams:
         on_fenced: FailureSink,
     ) -> None:
         self.tasks: set[asyncio.Task[None]] = set()
+        self.pacer = Pacer()
         self._metadata = metadata
         self._on_report = on_report
         self._on_failure = on_failure
@@ -110,6 +113,7 @@ class _Streams:
         self._links[info.slot] = link = Link(
             info.address,
             self._metadata,
+            self.pacer,
             lambda report, stalled_s: self._on_report(info.slot, info.epoch, report, stalled_s),
             lambda reason: self._on_failure(info.slot, info.epoch, reason),
         )

@@ -24,7 +24,7 @@ class GatedLayer(RequestLayer):
         try:
             if self.shut:
                 raise UnavailableError("the server is shutting down")
-            self._router.check_queue()  # under overload, spend nothing on tokenizing
+            self._router.expect_request()  # under overload, spend nothing on tokenizing
             return await super().start(request)
         except LockstepError as error:
             self._ledger.count_refusal(error)

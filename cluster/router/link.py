@@ -7,6 +7,7 @@ from typing import Any
 
 import grpc
 
+from lockstep.cluster.router.pacing import Pacer
 from lockstep.protos import group_codec as codec
 from lockstep.protos.group_pb2_grpc import GroupStub
 from lockstep.protos.sequences import StepReport, Submission
@@ -24,9 +25,11 @@ class Link:
         self,
         address: str,
         metadata: Sequence[tuple[str, str]],
+        pacer: Pacer,
         on_report: Callable[[StepReport, float], None],
         on_failure: Callable[[str], None],
     ) -> None:
+        self._pacer = pacer
         self._on_report = on_report
         self._on_failure = on_failure
         self._submissions: dict[int, Submission] = {}
@@ -69,6 +72,8 @@ class Link:
         joiner = codec.Joiner()
         async for frame in call:
             if (data := joiner.add(frame)) is not None:
+                await self._pacer.reading.wait()
+                self._pacer.note_report()
                 self._credit += 1
                 if 2 * self._credit >= codec.REPORT_WINDOW:
                     self._due.set()

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import random
 import statistics
 import time
@@ -32,6 +33,7 @@ def run(bundle, token_id, doors, seconds):
     )
     engines = [Metronome(token_id, SEATS, STEP_S) for _ in range(GROUPS)]
     with routed(bundle, config, engines) as router:
+        gc.disable()  # in the client only, whose pauses would be timed as the router's
         return uvloop.run(_measure_doors(router.told, doors, seconds))
 
 

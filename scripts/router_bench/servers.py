@@ -57,6 +57,7 @@ class Metronome:
     def __init__(self, token_id, seats, step_s, endless=False):
         self.step_s = _FORK.RawValue("d", step_s)
         self.produced = _FORK.RawValue("q", 0)
+        self.running = _FORK.RawValue("q", 0)
         self.capacity = GroupCapacity(1 << 20, 16, seats, 1 << 20)
         self._token_ids, self._endless = (token_id,), endless
         self._left = {}  # tokens still to come, by sequence
@@ -98,6 +99,7 @@ class Metronome:
             elif not self._endless:
                 left[sequence_id] -= 1
         self.produced.value += len(updates)
+        self.running.value = len(updates)
         return StepReport(tuple(updates), GroupLoad(running=len(updates)))
 
 

@@ -53,10 +53,12 @@ def run(bundle, token_id, doors, seconds):
             engine = Metronome(token_id, 2 * MANY, 0.5, endless=True)
             with routed(bundle, config, [engine]) as router:
                 rates = [load * bare.messages / bare.wall_s for load in loads]
-                measured = uvloop.run(_measure(door, router, engine, streams, rates, seconds))
+                measuring = _measure(door, router, engine, streams, rates, seconds)
+                measured, admit_s = uvloop.run(measuring)
             for load, sample in zip(loads, measured, strict=True):
                 samples[streams, load] = sample
                 _show(f"router, {streams} streams, {load:.0%} load", sample)
+            print(f"    at that load, {FEW} more streams start within {admit_s:.2f} s")
         met += _judge(door, bare, samples)
     return met
 
@@ -87,6 +89,7 @@ async def _measure_bare(door, server, seconds):
 
 
 async def _measure(door, router, engine, streams, tokens_per_s, seconds):
+    """A sample at each rate, and how long new streams then take to reach the group."""
     async with reading(door, router.told[door], streams) as tally:
         engine.step_s.value = 0.1
         while tally.tokens < 5 * streams:
@@ -95,7 +98,11 @@ async def _measure(door, router, engine, streams, tokens_per_s, seconds):
         for rate in tokens_per_s:
             engine.step_s.value = streams / rate
             samples.append(await _sample(router, tally, lambda: engine.produced.value, seconds))
-        return samples
+        started = time.monotonic()
+        async with reading(door, router.told[door], FEW):
+            while engine.running.value < streams + FEW:
+                await asyncio.sleep(0.01)
+        return samples, time.monotonic() - started
 
 
 async def _sample(server, tally, produced, seconds):
