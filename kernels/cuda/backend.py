@@ -10,25 +10,23 @@ from torch import Tensor
 from lockstep.kernels.cuda.errors import UnsupportedOnCudaError
 from lockstep.kernels.cuda.gpu import GIB, Gpu
 from lockstep.kernels.cuda.graphs import Recording, graph_sizes
+from lockstep.kernels.cuda.linear import SMALLER_WEIGHTS, LinearKernels
 from lockstep.kernels.cuda.operations import Operations
-from lockstep.kernels.cuda.step import CudaCache, CudaStep
+from lockstep.kernels.cuda.step import CudaCache, CudaStep, row_count
 from lockstep.kernels.cuda.tiles import MAX_DECODE_TOKENS
-from lockstep.kernels.cuda.weights import CudaWeight, WeightStore
+from lockstep.kernels.cuda.weights import CudaWeight
 from lockstep.kernels.inputs import PendingSamples, SamplingInputs, StepLimits
 from lockstep.kernels.interface import (
-    Activation,
     Attention,
     Exchange,
     KVCache,
     Norm,
-    Quantization,
     Rows,
     Step,
     Weight,
 )
 from lockstep.kernels.reference_sampling import sample_rows
 
-SMALLER_WEIGHTS = "Raise --tensor-parallel-size or --cpu-offload-gb."
 SMALLER_STEP = "Lower --max-num-batched-tokens or --max-num-seqs."
 
 
@@ -37,16 +35,11 @@ def _own(step: Step) -> CudaStep:
     return step
 
 
-def _count(rows: Rows) -> int:
-    batch = _own(rows.step).batch
-    return batch.tokens if rows.kind == "tokens" else batch.logit_rows
-
-
 def _norm_shape(norm: Norm | None) -> tuple[str, bool] | None:
     return None if norm is None else (norm.kind, norm.bias is None)
 
 
-class CudaKernels:
+class CudaKernels(LinearKernels):
     """The back end for one card. Weights and activations are kept in `dtype`."""
 
     def __init__(
@@ -61,13 +54,11 @@ class CudaKernels:
     ) -> None:
         if not 0 <= cpu_offload_gb < math.inf:
             raise UnsupportedOnCudaError(f"--cpu-offload-gb must be 0 or more: {cpu_offload_gb}")
-        self._ops = Operations(dtype, attention_backend, deterministic)
-        self.gpu = device if isinstance(device, Gpu) else Gpu(torch.device(device))
-        self.device = self.gpu.device
-        self.dtype = dtype
+        ops = Operations(dtype, attention_backend, deterministic)
+        gpu = device if isinstance(device, Gpu) else Gpu(torch.device(device))
+        super().__init__(gpu, dtype, ops, int(cpu_offload_gb * GIB))
         self.fixed_order = deterministic
         self._enforce_eager = enforce_eager
-        self._weights = WeightStore(self.gpu, dtype, int(cpu_offload_gb * GIB))
         self._recordings: WeakSet[Recording] = WeakSet()
 
     @property
@@ -97,22 +88,6 @@ class CudaKernels:
         remedy = f"{SMALLER_STEP} {SMALLER_WEIGHTS}"
         with self.gpu.allocating(f"a buffer of {capacity} by {width} values", remedy):
             return torch.empty(capacity, width, dtype=dtype or self.dtype, device=self.device)
-
-    def pack(
-        self,
-        weight: Tensor,
-        bias: Tensor | None = None,
-        *,
-        activation: Activation | None = None,
-        gate: Tensor | None = None,
-        quantization: Quantization | None = None,
-    ) -> CudaWeight:
-        if quantization is not None:
-            raise UnsupportedOnCudaError(
-                f"--quantization {quantization} runs only on the CPU: drop it, or pass --device cpu"
-            )
-        with self.gpu.allocating("the model's weights", SMALLER_WEIGHTS):
-            return self._weights.add(weight, bias, activation, gate)
 
     def new_kv_cache(
         self, num_pages: int, page_size: int, kv_heads: int, head_dim: int, dtype: torch.dtype
@@ -152,25 +127,13 @@ class CudaKernels:
     def norm(
         self, rows: Rows, x: Tensor, norm: Norm | None, out: Tensor, residual: Tensor | None = None
     ) -> None:
-        if n := _count(rows):
+        if n := row_count(rows):
             shape = (x.shape[1], _norm_shape(norm), residual is None)
             self._ops.norm(shape, x[:n], norm, out[:n], None if residual is None else residual[:n])
 
-    def linear(self, rows: Rows, x: Tensor, weight: Weight, out: Tensor) -> None:
-        assert isinstance(weight, CudaWeight)
-        n = _count(rows)
-        x, out = x[:n], out[:n]
-        if not out.numel():
-            return
-        y = x.new_empty(n, weight.shape[0]) if weight.gated else out
-        shape = (weight.shape, weight.bias is None, y.dtype)
-        self._ops.matmul(shape, x, self._weights.fetch(weight), weight.bias, y)
-        if weight.gated or weight.activation:
-            self._ops.activate((shape, weight.activation), y, out, weight.activation, 0.0)
-
     def softcap(self, rows: Rows, x: Tensor, cap: float) -> None:
-        if n := _count(rows):
-            self._ops.activate((x.shape[1], x.dtype), x[:n], x[:n], "softcap", cap)
+        if n := row_count(rows):
+            self._ops.activate((x.shape[1], x.dtype), x[:n], None, x[:n], "softcap", cap)
 
     def attend(
         self, step: Step, qkv: Tensor, attention: Attention, cache: KVCache, out: Tensor
@@ -192,11 +155,11 @@ class CudaKernels:
     def all_gather(
         self, rows: Rows, exchange: Exchange, buffer: Tensor, bounds: Sequence[int]
     ) -> None:
-        if n := _count(rows):
+        if n := row_count(rows):
             exchange.all_gather(buffer[:n], bounds)
 
     def all_reduce(self, rows: Rows, exchange: Exchange, buffer: Tensor) -> None:
-        if n := _count(rows):
+        if n := row_count(rows):
             exchange.all_reduce(buffer[:n])
 
     def record(self, step: Step, forward: Callable[[], None]) -> Recording:

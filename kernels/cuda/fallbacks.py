@@ -8,6 +8,7 @@ from torch import Tensor
 from lockstep.kernels import reference
 from lockstep.kernels.cuda.gpu import Gpu
 from lockstep.kernels.cuda.step import CudaCache, CudaStep
+from lockstep.kernels.cuda.weights import Groups, Matrices
 from lockstep.kernels.inputs import PendingSamples, SamplingInputs
 from lockstep.kernels.interface import Activation, Attention, Norm
 from lockstep.kernels.reference_sampling import sample_rows
@@ -30,15 +31,19 @@ def matmul(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
 
 
 def activate(
-    x: Tensor, out: Tensor, kind: Activation | Literal["softcap"] | None, cap: float
+    x: Tensor,
+    factor: Tensor | None,
+    out: Tensor,
+    kind: Activation | Literal["softcap"] | None,
+    cap: float,
 ) -> None:
-    y, *gated = x.float().chunk(x.shape[1] // out.shape[1], 1)
+    y = x.float()
     y = cap * torch.tanh(y / cap) if kind == "softcap" else reference.ACTIVATIONS[kind](y)
-    out.copy_(y * gated[0] if gated else y)
+    out.copy_(y if factor is None else y * factor)
 
 
 def write_kv(step: CudaStep, qkv: Tensor, attention: Attention, cache: CudaCache) -> Tensor:
-    heads = qkv.float().unflatten(1, (-1, attention.head_dim))
+    heads = qkv.float().view(len(qkv), -1, attention.head_dim)
     q, k, v = torch.split(heads, [attention.heads, attention.kv_heads, attention.kv_heads], 1)
     positions = step.positions[: len(qkv)].tolist()
     q = reference.rotate(reference.normalize(q, attention.q_norm), attention.rotary, positions)
@@ -62,6 +67,50 @@ def attend(step: CudaStep, q: Tensor, attention: Attention, cache: CudaCache, ou
             seen = length - (starts[seq + 1] - last)
             y = reference.causal_attention(q[first:last].float(), k[:seen], v[:seen], attention)
             out[first:last] = y.flatten(1)
+
+
+def route(scores: Tensor, ids: Tensor, shares: Tensor, renormalize: bool) -> None:
+    best = scores.argsort(dim=1, descending=True, stable=True)[:, : ids.shape[1]].sort().values
+    ids.copy_(best)
+    shares.copy_(
+        scores.gather(1, best).softmax(1) if renormalize else scores.softmax(1).gather(1, best)
+    )
+
+
+def sort(ids: Tensor, groups: int) -> Groups:
+    result = Groups(ids.new_zeros(groups, len(ids)), ids.new_zeros(groups))
+    for group in range(groups):
+        own = (ids.flatten() == group).nonzero()[:, 0]
+        result.members[group, : len(own)], result.counts[group] = own, len(own)
+    return result
+
+
+def _matrix(w: Matrices, index: int, rows: int, inputs: int) -> Tensor:
+    own = slice(index * rows, (index + 1) * rows)
+    values = w.values[own]
+    if w.scales is None or w.zeros is None:
+        return values.float()
+    if w.bits == 4:
+        values = torch.stack([values & 15, values >> 4], -1).flatten(1)[:, :inputs]
+    group = torch.arange(inputs, device=values.device) // w.group_size
+    matrix = w.scales[own][:, group] * (values.float() - w.zeros[own][:, group])
+    return matrix if w.order is None else matrix[:, w.order[index].argsort()]
+
+
+def multiply(
+    x: Tensor, w: Matrices, bias: Tensor | None, groups: Groups | None, out: Tensor, add: bool
+) -> None:
+    for index, count in enumerate(groups.counts.tolist() if groups else [len(out)]):
+        own = (
+            groups.members[index, :count].long() if groups else torch.arange(count, device=x.device)
+        )
+        y = x[own // (len(out) // len(x))].float() @ _matrix(w, index, out.shape[1], x.shape[1]).T
+        y = y if bias is None else y + bias
+        out[own] = (out[own] + y if add else y).to(out.dtype)
+
+
+def mix(x: Tensor, shares: Tensor, out: Tensor) -> None:
+    out.copy_((x.view(*shares.shape, -1) * shares[..., None]).sum(1))
 
 
 def sample(gpu: Gpu, raw: Tensor, inputs: SamplingInputs) -> PendingSamples:

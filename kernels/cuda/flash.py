@@ -43,7 +43,7 @@ class FlashAttention:
             q=q[:tokens],
             k=cache.keys,
             v=cache.values,
-            out=out[:tokens].unflatten(1, (attention.heads, attention.head_dim)),
+            out=out[:tokens].view(tokens, attention.heads, attention.head_dim),
             cu_seqlens_q=step.seq_starts[: seqs + 1],
             max_seqlen_q=batch.longest_query,
             max_seqlen_k=longest,

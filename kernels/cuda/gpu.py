@@ -55,7 +55,7 @@ class Gpu:
                 "card free, install a torch built for it. To run on the CPU, pass --device cpu."
             ) from error
         self._free_at_start = torch.cuda.mem_get_info(self.device)[0]
-        self._capture_stream = torch.cuda.Stream(self.device)
+        self._capture_stream = torch.cuda.Stream(self.device)  # type: ignore[no-untyped-call]
 
     def activate(self) -> None:
         """Make this the calling thread's card. Triton launches on that, whatever the tensors."""
@@ -75,7 +75,7 @@ class Gpu:
 
     def fence(self) -> Callable[[], None]:
         """A call that waits for the work queued so far."""
-        event = torch.cuda.Event()
+        event = torch.cuda.Event()  # type: ignore[no-untyped-call]
         event.record(torch.cuda.current_stream(self.device))
         return event.synchronize
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from lockstep.kernels.cuda import fallbacks, flash, trials
 from lockstep.kernels.cuda.errors import UnsupportedOnCudaError
 from lockstep.kernels.cuda.selfcheck import TOLERANCE, Candidate, Operation
-from lockstep.kernels.cuda.triton import attention, matmul, rotary, rowwise, sampling
+from lockstep.kernels.cuda.triton import attention, grouped, matmul, rotary, rowwise, sampling
 
 logger = logging.getLogger(__name__)
 
@@ -89,6 +89,12 @@ class Operations:
         self.activate = simple("activation", trials.activate, rowwise.activate, fallbacks.activate)
         self.write_kv = simple("cache write", trials.write_kv, rotary.write_kv, fallbacks.write_kv)
         self.sample = simple("sampling", trials.sample, sampling.sample, fallbacks.sample)
+        self.route = simple("routing", trials.route, grouped.route, fallbacks.route)
+        self.sort = simple("row sorting", trials.sort, grouped.sort, fallbacks.sort)
+        self.multiply = simple(
+            "grouped matmul", trials.multiply, grouped.multiply, fallbacks.multiply
+        )
+        self.mix = simple("expert sum", trials.mix, grouped.mix, fallbacks.mix)
         matmuls = [Candidate("Triton", matmul.matmul), Candidate("PyTorch", fallbacks.matmul)]
         if not deterministic:
             matmuls.insert(0, Candidate("cuBLAS", cublas_matmul))
@@ -101,6 +107,7 @@ class Operations:
             self.prefill = operation("prefill attention", trials.attend, *prompt, _TORCH_ATTENTION)
         self._in_graphs = (
             self.decode, self.matmul, self.lookup, self.norm, self.activate, self.write_kv,
+            self.route, self.sort, self.multiply, self.mix,
         )  # fmt: skip
 
     @property

@@ -18,6 +18,7 @@ from lockstep.kernels.cuda.tiles import (
     Planner,
 )
 from lockstep.kernels.inputs import StepInputs, StepLimits
+from lockstep.kernels.interface import Rows
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,8 @@ class CudaStep:
             "slots": tokens,
             "order": tokens,
             "logit_rows": limits.max_logit_rows,
+            "token_adapters": tokens,
+            "logit_adapters": limits.max_logit_rows,
             "seq_starts": seqs + 1,
             "seq_lens": seqs,
             "key_starts": seqs + 1,
@@ -82,6 +85,8 @@ class CudaStep:
         self.token_ids, self.positions = views["token_ids"], views["positions"]
         self.slots, self.logit_rows = views["slots"], views["logit_rows"]
         self.seq_starts, self.seq_lens = views["seq_starts"], views["seq_lens"]
+        # Each row's LoRA slot, or -1, by `Rows.kind`.
+        self.adapters = {"tokens": views["token_adapters"], "logits": views["logit_adapters"]}
         self.key_starts = views["key_starts"]  # the running sum of `seq_lens`
         self.order, self.part_starts = views["order"], views["part_starts"]
         self.narrow_tiles, self.wide_tiles = views["narrow_tiles"], views["wide_tiles"]
@@ -128,7 +133,13 @@ class CudaStep:
             rows = seqs = self.padded_sizes[index]
             logit_rows, grid = min(rows, self.limits.max_logit_rows), self.planner.capacity(rows)
         key_starts = np.concatenate([[0], np.cumsum(inputs.seq_lens)])
+        token_adapters = logit_adapters = inputs.token_ids[:0]
+        if inputs.adapter_slots is not None:
+            token_adapters = inputs.adapter_slots[seq_of_row]
+            logit_adapters = token_adapters[inputs.logit_rows]
         self._fill(
+            token_adapters=(token_adapters, rows, -1),
+            logit_adapters=(logit_adapters, logit_rows, -1),
             token_ids=(inputs.token_ids, rows, 0),
             positions=(positions, rows, 0),
             slots=(slots, rows, -1),
@@ -158,3 +169,10 @@ class CudaStep:
             region[: len(values)] = values
             region[len(values) : length] = filler
         self._block.copy_(staging, non_blocking=True)
+
+
+def row_count(rows: Rows) -> int:
+    """How many rows a kernel is launched over, padding included."""
+    assert isinstance(rows.step, CudaStep)
+    batch = rows.step.batch
+    return rows.repeat * (batch.tokens if rows.kind == "tokens" else batch.logit_rows)

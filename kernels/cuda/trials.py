@@ -12,8 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lockstep.kernels.cuda import fallbacks
 from lockstep.kernels.cuda.gpu import Gpu
 from lockstep.kernels.cuda.step import CudaCache, CudaStep
+from lockstep.kernels.cuda.weights import Groups, Matrices
 from lockstep.kernels.inputs import LogitEdits, SamplingInputs, StepInputs, StepLimits, TokenMasks
 from lockstep.kernels.interface import Attention, Norm
 
@@ -60,9 +62,64 @@ def matmul(run: Run, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor
     return [out]
 
 
-def activate(run: Run, x: Tensor, out: Tensor, kind: str | None, cap: float) -> list[Tensor]:
+def activate(
+    run: Run, x: Tensor, factor: Tensor | None, out: Tensor, kind: str | None, cap: float
+) -> list[Tensor]:
     out = _rows(0, out)
-    run(_rows(1, x), out, kind, 0.5)
+    run(_rows(1, x), None if factor is None else _rows(2, factor), out, kind, 0.5)
+    return [out]
+
+
+def route(run: Run, scores: Tensor, ids: Tensor, shares: Tensor, renormalize: bool) -> list[Tensor]:
+    ids, shares = (t.new_zeros(_ROWS, t.shape[1]) for t in (ids, shares))
+    run(_rows(0, scores), ids, shares, renormalize)
+    return [ids, shares]
+
+
+def _random_ids(like: Tensor, groups: int, picks: int) -> Tensor:
+    rng = np.random.default_rng(0)
+    return like.new_tensor([rng.permutation(groups)[:picks].tolist() for _ in range(_ROWS)])
+
+
+def sort(run: Run, ids: Tensor, groups: int) -> list[Tensor]:
+    result = run(_random_ids(ids, groups, ids.shape[1]), groups)
+    used = torch.arange(_ROWS, device=ids.device) < result.counts[:, None]
+    return [result.counts, result.members * used]
+
+
+def multiply(
+    run: Run,
+    x: Tensor,
+    w: Matrices,
+    bias: Tensor | None,
+    groups: Groups | None,
+    out: Tensor,
+    add: bool,
+) -> list[Tensor]:
+    # A few rows of each real matrix, with values or scales drawn so that the products are near 1.
+    count, repeat = len(w.values) // out.shape[1], len(out) // len(x)
+    columns = min(out.shape[1], 80 + out.shape[1] % 16)
+
+    def leading(t: Tensor | None) -> Any:
+        return t if t is None else t.view(count, -1, t.shape[1])[:, :columns].flatten(0, 1).clone()
+
+    w = replace(w, values=leading(w.values), scales=leading(w.scales), zeros=leading(w.zeros))
+    spread = x.shape[1] ** -0.5
+    if w.scales is None:
+        w = replace(w, values=_random(0, w.values, *w.values.shape, scale=spread))
+    else:
+        w = replace(
+            w, scales=_random(0, w.scales, *w.scales.shape, scale=spread / 2 ** (w.bits - 2))
+        )
+    groups = groups and fallbacks.sort(_random_ids(groups.counts, count, repeat), count)
+    out = _random(1, out, _ROWS * repeat, columns)
+    run(_rows(2, x), w, None if bias is None else _random(3, bias, columns), groups, out, add)
+    return [out]
+
+
+def mix(run: Run, x: Tensor, shares: Tensor, out: Tensor) -> list[Tensor]:
+    out = _rows(0, out)
+    run(_random(1, x, _ROWS * shares.shape[1], x.shape[1]), _rows(2, shares), out)
     return [out]
 
 
@@ -78,7 +135,7 @@ def _paged(like: CudaStep, cache: CudaCache, new: list[int]) -> tuple[CudaStep, 
         table[seq, : len(own)] = own
     limits = StepLimits(32, seqs + 1, 1, pages[0], size)
     step = CudaStep(like.gpu, limits, like.planner.fixed_order)
-    fields = ([0] * sum(new), np.cumsum([0, *new]), _CONTEXTS, table, [])
+    fields: tuple[Any, ...] = ([0] * sum(new), np.cumsum([0, *new]), _CONTEXTS, table, [])
     step.load(StepInputs(*(np.array(field, np.int32) for field in fields)))
     shape = (sum(pages), *cache.keys.shape[1:])
     return step, CudaCache(_random(1, cache.keys, *shape), _random(2, cache.values, *shape))

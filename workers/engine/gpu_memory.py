@@ -7,9 +7,10 @@ from functools import partial
 
 import torch
 
-from lockstep.kernels.cuda.backend import SMALLER_STEP, SMALLER_WEIGHTS, CudaKernels
+from lockstep.kernels.cuda.backend import SMALLER_STEP, CudaKernels
 from lockstep.kernels.cuda.errors import GpuMemoryError
 from lockstep.kernels.cuda.gpu import GIB, Memory
+from lockstep.kernels.cuda.linear import SMALLER_WEIGHTS
 from lockstep.kernels.cuda.step import CudaStep
 from lockstep.kernels.cuda.trials import busy_sampling
 from lockstep.kernels.inputs import StepLimits

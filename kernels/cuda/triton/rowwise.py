@@ -83,14 +83,13 @@ def norm(x: Tensor, norm: Norm | None, out: Tensor, residual: Tensor | None) -> 
 
 @triton.jit
 def _activate(
-    x, out, x_stride, out_stride, width, cap,
-    KIND: tl.constexpr, GATED: tl.constexpr, BLOCK: tl.constexpr,
+    x, factor, out, x_stride, factor_stride, out_stride, width, cap,
+    KIND: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < width
-    source = x + row * x_stride + columns
-    y = tl.load(source, inside, 0.0).to(tl.float32)
+    y = tl.load(x + row * x_stride + columns, inside, 0.0).to(tl.float32)
     if KIND == "relu":
         y = tl.where(y < 0.0, 0.0, y)  # unlike `maximum`, this lets a NaN reach the sampler
     elif KIND == "silu":
@@ -101,18 +100,22 @@ def _activate(
         y = y * tl.sigmoid(1.5957691216057308 * (y + 0.044715 * y * y * y))
     elif KIND == "softcap":
         y = cap * tanh(y / cap)
-    if GATED:
-        y *= tl.load(source + width, inside, 0.0).to(tl.float32)
+    if factor is not None:
+        y *= tl.load(factor + row * factor_stride + columns, inside, 0.0).to(tl.float32)
     tl.store(out + row * out_stride + columns, y, inside)
 
 
 def activate(
-    x: Tensor, out: Tensor, kind: Activation | Literal["softcap"] | None, cap: float
+    x: Tensor,
+    factor: Tensor | None,
+    out: Tensor,
+    kind: Activation | Literal["softcap"] | None,
+    cap: float,
 ) -> None:
-    """`out = f(x)`, or `f(left half) * right half` where `x` is twice as wide as `out`."""
+    """`out = f(x)`, or `f(x) * factor`."""
     rows, width = out.shape
     # Ranks with different widths compile different variants, which must round alike.
     _activate[rows, triton.cdiv(width, _BLOCK)](
-        x, out, x.stride(0), out.stride(0), width, float(cap),
-        KIND=kind or "identity", GATED=x.shape[1] != width, BLOCK=_BLOCK, enable_fp_fusion=False,
+        x, factor, out, x.stride(0), 0 if factor is None else factor.stride(0), out.stride(0),
+        width, float(cap), KIND=kind or "identity", BLOCK=_BLOCK, enable_fp_fusion=False,
     )  # fmt: skip

@@ -13,6 +13,7 @@ import torch
 from lockstep.kernels.cuda import triton as triton_kernels
 from lockstep.kernels.cuda.backend import CudaKernels
 from lockstep.kernels.cuda.trials import busy_sampling
+from lockstep.kernels.extensions import IntegerMatrix
 from lockstep.kernels.inputs import StepLimits
 from lockstep.kernels.interface import Attention, Norm, Rotary, Rows
 from lockstep.protos.config import ModelConfig
@@ -131,12 +132,47 @@ def test_other_families_branches_compile_for_the_smallest_card(dtype, head_dim):
         assert binary.metadata.shared <= SHARED_MEMORY_KB[86] * 1024, binary.name
 
 
+@cache
+def mixtral_launches():
+    """Mixtral's expert layer, with a 4-bit matrix and an adapter of its width."""
+    with fake_gpu() as gpu:
+        kernels = CudaKernels(gpu, torch.bfloat16, attention_backend="triton_attn")
+        step, pack = kernels.new_step(LIMITS), kernels.pack
+        rows, w = Rows(step, "tokens"), torch.empty(14_336, 4096)
+        up = kernels.join_experts([pack(w, activation="silu", gate=w) for _ in range(8)])
+        down = kernels.join_experts([pack(w.T) for _ in range(8)])
+        levels, scales = torch.empty(4096, 4096, dtype=torch.uint8), torch.empty(4096, 32)
+        integers = kernels.pack_integers(IntegerMatrix(levels, scales, scales, 4, 128))
+        routes, adapters = kernels.new_routes(8192, 8, 2), kernels.new_adapters(4, 16, 4096, 4096)
+        x, out, inner = (kernels.buffer(16_384, width) for width in (4096, 4096, 14_336))
+        scores = kernels.buffer(8192, 8, torch.float32)
+        with NoBlockingCopies():
+            for sequences in STEPS:
+                step.load(step_inputs(sequences))
+                kernels.route(rows, scores, routes, True)
+                kernels.expand(rows, x, routes, up, inner)
+                kernels.combine(rows, inner, routes, down, out)
+                kernels.linear(rows, x, integers, out)
+                kernels.adapt(rows, x, adapters, out)
+    return gpu.launches
+
+
+@pytest.mark.parametrize("capability", SHARED_MEMORY_KB)
+def test_experts_integers_and_adapters_compile_once_for_any_batch(capability):
+    launches = mixtral_launches()
+    binaries = {b.hash: b for b in compile_launches(launches, capability)}
+    assert len(binaries) <= len(launches) // len(STEPS)
+    for binary in binaries.values():
+        assert binary.metadata.shared <= SHARED_MEMORY_KB[capability] * 1024, binary.name
+
+
 def test_the_traces_reach_every_kernel():
     launched = {
         launch.kernel.__name__
         for options in ({}, {"deterministic": True})
         for launch in trace("llama-3-8b", **options).start_up
     }
+    launched |= {launch.kernel.__name__ for launch in mixtral_launches()}
     sources = "".join(
         path.read_text() for path in Path(triton_kernels.__file__).parent.glob("*.py")
     )

@@ -10,6 +10,7 @@ import torch
 from lockstep.kernels.cuda.backend import CudaKernels
 from lockstep.kernels.cuda.step import CudaCache
 from lockstep.kernels.inputs import StepLimits
+from tests.support import cuda_extensions as extensions
 from tests.support import cuda_parity as parity
 from tests.support.interpreted_gpu import InterpretedGpu
 
@@ -32,6 +33,35 @@ def test_lookups_norms_and_softcap(dtype):
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_matmul_and_activations(dtype, deterministic):
     parity.check_linear(kernels(dtype, deterministic))
+
+
+@each_dtype
+def test_integer_weights(dtype):
+    extensions.check_integers(kernels(dtype))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "integers", "offload_bytes"), [(torch.float16, False, 0), (torch.float32, True, 9000)]
+)
+def test_experts(dtype, integers, offload_bytes):
+    back_end = CudaKernels(InterpretedGpu(), dtype, cpu_offload_gb=offload_bytes / 2**30)
+    extensions.check_experts(back_end, integers)
+    store = back_end._weights
+    on_host = sum(piece.nbytes for weight in store._weights for piece in weight.pieces)
+    assert on_host == store.offloaded_bytes >= offload_bytes
+
+
+def test_a_row_of_nan_scores_still_picks_distinct_experts():
+    side = parity.Side(kernels(), torch.float32, StepLimits(1, 1, 1, 1, 16))
+    side.step.load(parity.step_inputs([(1, 1, [0])]))
+    routes = side.kernels.new_routes(1, 5, 3)
+    side.kernels.route(side.tokens, side.buffer(1, 5).fill_(torch.nan), routes, True)
+    assert routes.ids.tolist() == [[0, 1, 2]]
+
+
+@each_dtype
+def test_adapters(dtype):
+    extensions.check_adapters(kernels(dtype))
 
 
 def test_matmul_covers_a_last_band_that_is_not_full():

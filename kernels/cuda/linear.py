@@ -1,0 +1,176 @@
+"""The back end's matmuls: dense and integer weights, experts, and LoRA adapters."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lockstep.kernels.cuda.errors import UnsupportedOnCudaError
+from lockstep.kernels.cuda.gpu import Gpu
+from lockstep.kernels.cuda.operations import Operations
+from lockstep.kernels.cuda.step import CudaStep, row_count
+from lockstep.kernels.cuda.weights import CudaWeight, Groups, Matrices, WeightStore
+from lockstep.kernels.extensions import Adapters, Experts, IntegerMatrix, Routes
+from lockstep.kernels.interface import Activation, Quantization, Rows, Weight
+
+SMALLER_WEIGHTS = "Raise --tensor-parallel-size or --cpu-offload-gb."
+
+
+@dataclass
+class CudaRoutes:
+    """The latest routing."""
+
+    ids: Tensor  # int32 [capacity, picks]
+    shares: Tensor  # f32, likewise
+    groups: Groups | None = None
+
+
+@dataclass(frozen=True)
+class CudaAdapters:
+    """Every slot's two matrices, padded with zeros to one rank. An empty slot is all zeros."""
+
+    down: Tensor  # [slots, rank, inputs]
+    up: Tensor  # [slots, outputs, rank]
+
+    @property
+    def nbytes(self) -> int:
+        return self.down.nbytes + self.up.nbytes
+
+    def load(self, slot: int, update: tuple[Tensor, Tensor] | None) -> None:
+        self.down[slot].zero_()
+        self.up[slot].zero_()
+        if update is not None:
+            down, up = update
+            self.down[slot, : len(down)].copy_(down)
+            self.up[slot, :, : len(down)].copy_(up)
+
+
+class LinearKernels:
+    """The part of `CudaKernels` that holds and applies matrices."""
+
+    def __init__(self, gpu: Gpu, dtype: torch.dtype, ops: Operations, offload_bytes: int) -> None:
+        self.gpu = gpu
+        self.device = gpu.device
+        self.dtype = dtype
+        self._ops = ops
+        self._weights = WeightStore(gpu, dtype, offload_bytes)
+
+    def pack(
+        self,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        *,
+        activation: Activation | None = None,
+        gate: Tensor | None = None,
+        quantization: Quantization | None = None,
+    ) -> CudaWeight:
+        if quantization is not None:
+            raise UnsupportedOnCudaError(
+                f"--quantization {quantization} runs only on the CPU: drop it, or pass --device cpu"
+            )
+        with self.gpu.allocating("the model's weights", SMALLER_WEIGHTS):
+            return self._weights.add(weight, bias, activation, gate)
+
+    def pack_integers(
+        self,
+        weight: IntegerMatrix,
+        bias: Tensor | None = None,
+        *,
+        activation: Activation | None = None,
+        gate: IntegerMatrix | None = None,
+    ) -> CudaWeight:
+        with self.gpu.allocating("the model's weights", SMALLER_WEIGHTS):
+            return self._weights.add_integers(weight, bias, activation, gate)
+
+    def linear(self, rows: Rows, x: Tensor, weight: Weight, out: Tensor) -> None:
+        assert isinstance(weight, CudaWeight)
+        if n := row_count(rows):
+            self._apply(x[:n], weight, None, out[:n])
+
+    def activate(
+        self, rows: Rows, x: Tensor, activation: Activation, out: Tensor, gate: Tensor | None = None
+    ) -> None:
+        if n := row_count(rows):
+            inputs = (x[:n], None) if gate is None else (gate[:n], x[:n])
+            self._activate(*inputs, out[:n], activation)
+
+    def new_routes(self, capacity: int, experts: int, picks: int) -> CudaRoutes:
+        ids = torch.zeros(capacity, picks, dtype=torch.int32, device=self.device)
+        return CudaRoutes(ids, torch.zeros_like(ids, dtype=torch.float32))
+
+    def join_experts(self, weights: Sequence[Weight]) -> CudaWeight:
+        own = [weight for weight in weights if isinstance(weight, CudaWeight)]
+        with self.gpu.allocating("the model's weights", SMALLER_WEIGHTS):
+            return self._weights.join(own)
+
+    def route(self, rows: Rows, scores: Tensor, routes: Routes, renormalize: bool) -> None:
+        assert isinstance(routes, CudaRoutes)
+        if n := row_count(rows):
+            ids, experts = routes.ids[:n], scores.shape[1]
+            shape = (experts, ids.shape[1], renormalize)
+            self._ops.route(shape, scores[:n], ids, routes.shares[:n], renormalize)
+            routes.groups = self._ops.sort(experts, ids, experts)
+
+    def expand(self, rows: Rows, x: Tensor, routes: Routes, experts: Experts, out: Tensor) -> None:
+        assert isinstance(routes, CudaRoutes) and isinstance(experts, CudaWeight)
+        if n := row_count(rows):
+            self._apply(x[:n], experts, routes.groups, out[: n * routes.ids.shape[1]])
+
+    def combine(self, rows: Rows, x: Tensor, routes: Routes, experts: Experts, out: Tensor) -> None:
+        assert isinstance(routes, CudaRoutes) and isinstance(experts, CudaWeight)
+        picks, width = routes.ids.shape[1], out.shape[1]
+        if (n := row_count(rows)) and width:
+            each = x.new_empty(n * picks, width)
+            self._apply(x[: n * picks], experts, routes.groups, each)
+            self._ops.mix((picks, width), each, routes.shares[:n], out[:n])
+
+    def new_adapters(self, slots: int, max_rank: int, outputs: int, inputs: int) -> CudaAdapters:
+        rank = -(-max_rank // 16) * 16  # so that loads are whole vectors
+        with self.gpu.allocating("the LoRA slots", "Lower --max-loras or --max-lora-rank."):
+            down = torch.zeros(slots, rank, inputs, dtype=self.dtype, device=self.device)
+            return CudaAdapters(down, down.new_zeros(slots, outputs, rank))
+
+    def adapt(self, rows: Rows, x: Tensor, adapters: Adapters, out: Tensor) -> None:
+        assert isinstance(adapters, CudaAdapters) and isinstance(rows.step, CudaStep)
+        if (n := row_count(rows)) and out.shape[1]:
+            slots, rank, inputs = adapters.down.shape
+            groups = self._ops.sort(slots, rows.step.adapters[rows.kind][:n].view(n, 1), slots)
+            down, up = adapters.down.flatten(0, 1), adapters.up.flatten(0, 1)
+            narrow = x.new_empty(n, rank)
+            self._multiply(x[:n], Matrices(down, inputs), None, groups, narrow)
+            self._multiply(narrow, Matrices(up, rank), None, groups, out[:n], add=True)
+
+    def _apply(self, x: Tensor, weight: CudaWeight, groups: Groups | None, out: Tensor) -> None:
+        rows, width = out.shape
+        if not width:
+            return
+        y = x.new_empty(rows, 2 * width) if weight.gated else out
+        if groups is None and weight.integers is None:
+            shape = (weight.shape, weight.bias is None, y.dtype)
+            self._ops.matmul(shape, x, self._weights.fetch(weight), weight.bias, y)
+        else:
+            self._multiply(x, self._weights.matrices(weight), weight.bias, groups, y)
+        if weight.gated:
+            self._activate(y[:, :width], y[:, width:], out, weight.activation)
+        elif weight.activation:
+            self._activate(out, None, out, weight.activation)
+
+    def _multiply(
+        self,
+        x: Tensor,
+        w: Matrices,
+        bias: Tensor | None,
+        groups: Groups | None,
+        out: Tensor,
+        add: bool = False,
+    ) -> None:
+        kind = (w.bits, w.group_size, w.order is None, bias is None, groups is None)
+        shape = (w.values.shape, kind, len(out) // len(x), out.dtype, add)
+        self._ops.multiply(shape, x, w, bias, groups, out, add)
+
+    def _activate(
+        self, x: Tensor, factor: Tensor | None, out: Tensor, activation: Activation | None
+    ) -> None:
+        shape = (out.shape[1], out.dtype, factor is None, activation)
+        self._ops.activate(shape, x, factor, out, activation, 0.0)
