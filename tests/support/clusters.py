@@ -40,10 +40,10 @@ def cluster_config(model, router=None, **options):
 
 def until(condition, what):
     """The first true value of `condition()`."""
-    deadline = time.monotonic() + PATIENCE_S
+    deadline, pause_s = time.monotonic() + PATIENCE_S, 0.02
     while not (value := condition()):
         assert time.monotonic() < deadline, f"gave up waiting until {what}"
-        time.sleep(0.05)
+        time.sleep(pause_s := min(1.2 * pause_s, 0.4))  # asking often slows what is awaited
     return value
 
 

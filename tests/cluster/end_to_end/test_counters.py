@@ -165,9 +165,11 @@ def test_lasting_pressure_adds_a_group(clusters):
             gave_up.set()
         for future in pressing:
             future.result()
-    all_ready(cluster, 2)
+    assert [group["id"] for group in cluster.status()["groups"]] == ["g0", "g1"]
     with pytest.raises(InvalidRequestError, match="from 1 to 2, not 3"):
         cluster.scale(3)
+    cluster.scale(1)  # before the new group has started
+    all_ready(cluster, 1)
 
 
 def test_with_every_group_dead_health_says_so_and_requests_wait_for_the_rebuild(clusters, model):
@@ -184,7 +186,7 @@ def test_with_every_group_dead_health_says_so_and_requests_wait_for_the_rebuild(
     with Client(cluster.grpc_address) as client, ThreadPoolExecutor(1) as pool:
         expected = listen(client, "Hello", params(1500))
         stream = pool.submit(listen, client, "Hello", params(1500), None, kill_and_hide_the_weights)
-        until(lambda: "weights" in cluster.status()["groups"][0].get("last_error", ""), "it fails")
+        until(lambda: "no model.safetensors" in str(cluster.status()["groups"]), "it says why")
         assert get(cluster.http_url + "/health")[0] == 503
         with grpc.insecure_channel(cluster.grpc_address, [("grpc.enable_http_proxy", 0)]) as link:
             health = health_pb2_grpc.HealthStub(link).Check(health_pb2.HealthCheckRequest())
