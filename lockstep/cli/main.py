@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from lockstep import __version__
-from lockstep.cli import bench, control, serve, talk
+from lockstep.cli import batch, bench, control, serve, talk
 from lockstep.logs import show_logs
 from lockstep.protos.errors import ConfigError, LockstepError
 
@@ -33,7 +33,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="lockstep", description="Serve a language model, and talk to it.")
     parser.add_argument("--version", action="version", version=f"lockstep {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (serve, talk, control, bench):
+    for module in (serve, talk, batch, control, bench):
         module.add_commands(commands)
     return parser
 

@@ -1,0 +1,173 @@
+"""Answers rows. A row's own fault is its outcome; an outage is waited out, and is no row's."""
+
+import asyncio
+import dataclasses
+import logging
+import random
+import secrets
+import time
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
+
+from lockstep.cluster.batch.bodies import Recipe, row_seed
+from lockstep.cluster.batch.routes import parse_body, whole_reply
+from lockstep.cluster.batch.rows import Row
+from lockstep.cluster.doors.http.reply import Job, Route
+from lockstep.cluster.doors.http.schema import JsonObject
+from lockstep.protos import errors
+from lockstep.protos.requests import ModelInfo, RequestService
+
+logger = logging.getLogger(__name__)
+
+LOW_PRIORITY = 1000
+MAX_BYTES_IN_FLIGHT = 256 * 2**20
+
+_FIRST_RETRY_S, _LONGEST_RETRY_S = 0.1, 5.0
+_MAX_MESSAGE_CHARS = 2000
+_CODES: dict[type[Exception], str] = {
+    errors.InvalidRequestError: "invalid_request",
+    errors.UnknownModelError: "model_not_found",
+    errors.DeadlineError: "timeout",
+    errors.GenerationError: "generation_failed",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """The reply that the HTTP door would give, or an error."""
+
+    reply: JsonObject | None = None
+    code: str | None = None
+    message: str | None = None
+
+    @property
+    def texts(self) -> list[str | None]:
+        """Of each choice. A choice that only calls tools has None."""
+        choices = self.reply["choices"] if self.reply else ()
+        return [
+            each["message"]["content"] if "message" in each else each["text"] for each in choices
+        ]
+
+    @property
+    def is_empty(self) -> bool:
+        return any(text is not None and not text.strip() for text in self.texts)
+
+    def tokens(self, kind: str) -> int | None:
+        return int(self.reply["usage"][f"{kind}_tokens"]) if self.reply else None
+
+
+@dataclass(frozen=True, slots=True)
+class Pace:
+    """How a job shares its service. None of this changes a reply."""
+
+    max_in_flight: int = 512
+    priority: int = 0  # a higher number waits for lower ones
+    outage_timeout_s: float = 600.0
+
+
+class Answerer:
+    """Runs on the service's event loop."""
+
+    def __init__(
+        self, service: RequestService, model: ModelInfo, recipe: Recipe, seed: int, pace: Pace
+    ) -> None:
+        self._service = service
+        self._model = model
+        self._recipe = recipe
+        self._seed = seed
+        self._pace = pace
+        self._down_since_s: float | None = None
+
+    async def answer_all(
+        self, rows: AsyncIterator[Row], on_outcome: Callable[[Row, Outcome], None]
+    ) -> None:
+        """Keep a bounded number of rows in flight. However this ends, none is left running."""
+        running: dict[asyncio.Task[None], int] = {}
+        ended: asyncio.Queue[asyncio.Task[None]] = asyncio.Queue()
+        size = 0
+
+        async def answer(row: Row) -> None:
+            on_outcome(row, await self.answer(row))
+
+        async def reap() -> int:
+            task = await ended.get()
+            task.result()
+            return running.pop(task)
+
+        try:
+            async for row in rows:
+                while len(running) >= self._pace.max_in_flight or size > MAX_BYTES_IN_FLIGHT:
+                    size -= await reap()
+                task = asyncio.create_task(answer(row))
+                task.add_done_callback(ended.put_nowait)
+                running[task] = row.size
+                size += row.size
+            while running:
+                await reap()
+        finally:
+            for task in running:
+                task.cancel()
+            await asyncio.gather(*running, return_exceptions=True)
+
+    async def answer(self, row: Row) -> Outcome:
+        """Raises only what ends the whole job, such as a refused key or too long an outage."""
+        try:
+            return Outcome(await self._persist(*self._request(row)))
+        except tuple(_CODES) as error:
+            code = next(code for kind, code in _CODES.items() if isinstance(error, kind))
+            message = str(error)[:_MAX_MESSAGE_CHARS].encode(errors="backslashreplace").decode()
+            return Outcome(code=code, message=message)
+
+    def _request(self, row: Row) -> tuple[Route, Job]:
+        own = self._recipe.own_fields(row)
+        body = self._recipe.with_defaults(own)
+        route, job = parse_body(body, self._model.default_sampling, self._service)
+        if job.params.seed is None:
+            job.params.seed = row_seed(self._seed, row)
+        # Naming the model keeps another one, started at the same address, from answering.
+        job.body.model = job.body.model or self._model.names[0]
+        job.body.priority += self._pace.priority
+        # The job's limit is for rows of any length, so it gives way to the context.
+        own_limit = any(
+            own.get(name) is not None for name in ("max_tokens", "max_completion_tokens")
+        )
+        return route, dataclasses.replace(job, clamp_max_tokens=not own_limit)
+
+    async def _persist(self, route: Route, job: Job) -> JsonObject:
+        delay_s = _FIRST_RETRY_S
+        while True:
+            try:
+                return await self._attempt(route, job)
+            except errors.QueueFullError:
+                self._down_since_s = None  # busy, but there
+            except errors.UnavailableError as error:
+                self._note_outage(error)
+            await asyncio.sleep(delay_s * random.uniform(0.5, 1))
+            delay_s = min(2 * delay_s, _LONGEST_RETRY_S)
+
+    async def _attempt(self, route: Route, job: Job) -> JsonObject:
+        if self._down_since_s is not None:
+            await self._check_model()
+        name = secrets.token_hex(16)  # jobs may share a cluster
+        try:
+            reply = await whole_reply(self._service, route, job, self._model.names[0], name)
+        except errors.UnknownModelError:
+            await self._check_model()
+            raise
+        if any(choice["finish_reason"] == "abort" for choice in reply["choices"]):
+            raise errors.UnavailableError("the server aborted a request")
+        self._down_since_s = None
+        return reply
+
+    async def _check_model(self) -> None:
+        if await self._service.model_info() != self._model:
+            raise errors.LockstepError("the cluster now serves a different model")
+
+    def _note_outage(self, error: errors.UnavailableError) -> None:
+        now_s, patience_s = time.monotonic(), self._pace.outage_timeout_s
+        if self._down_since_s is None:
+            self._down_since_s = now_s
+            if patience_s:
+                logger.warning("Rows wait for up to %g s: %s", patience_s, error)
+        if now_s - self._down_since_s >= patience_s:
+            raise error

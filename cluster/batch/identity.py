@@ -1,0 +1,69 @@
+"""What makes a model the same model, for a job that resumes."""
+
+import dataclasses
+import hashlib
+import json
+from pathlib import Path
+
+from lockstep.cluster.doors.http.schema import JsonObject
+from lockstep.protos.config import ClusterConfig
+from lockstep.protos.model import ModelBundle
+from lockstep.protos.requests import ModelInfo
+
+_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt")
+_SAMPLES, _SAMPLE_BYTES = 256, 2**14
+
+
+def served_identity(info: ModelInfo) -> JsonObject:
+    """All that a running cluster tells of its model."""
+    return {
+        "model": info.names[0],
+        "vocab_size": info.vocab_size,
+        "max_model_len": info.max_model_len,
+        "eos_token_ids": sorted(info.eos_token_ids),
+        "default_sampling": {name: float(v) for name, v in info.default_sampling.items()},
+    }
+
+
+def loaded_identity(bundle: ModelBundle, config: ClusterConfig) -> JsonObject:
+    """Every option that changes a reply. Sizes of groups, batches and caches do not."""
+    model, requests = bundle.model, config.requests
+    names = requests.served_model_names or (model.name,)
+    info = ModelInfo(
+        names, model.vocab_size, model.max_model_len, model.eos_token_ids, model.default_sampling
+    )
+    return {
+        **served_identity(info),
+        "weights": model.config.revision or _sample_weights(Path(model.config.model)),
+        "dummy weights": model.config.load_format == "dummy",
+        "config.json": _digest(model.hf_config),
+        "tokenizer": _digest(dataclasses.astuple(bundle.tokenizer)),
+        "dtype": model.dtype,
+        "quantization": model.config.quantization,
+        "kv_cache_dtype": config.group.cache.kv_cache_dtype,
+        "device": config.group.device.device,
+        "kernel_backend": config.group.device.kernel_backend,
+        "chat_template": requests.chat_template,
+        "sys_prompt": requests.sys_prompt,
+        "sys_schema": requests.sys_schema,
+        "tool_call_parser": requests.tool_call_parser,
+        "reasoning_parser": requests.reasoning_parser,
+    }
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
+
+
+def _sample_weights(folder: Path) -> str:
+    """A hash of pieces from all over each file: training changes them, and copying does not."""
+    digest = hashlib.sha256()
+    for path in sorted(folder.iterdir()):
+        if path.suffix in _WEIGHT_SUFFIXES and path.is_file():
+            size = path.stat().st_size
+            digest.update(f"{path.name}:{size}".encode())
+            with path.open("rb") as file:
+                for offset in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
+                    file.seek(offset)
+                    digest.update(file.read(_SAMPLE_BYTES))
+    return digest.hexdigest()

@@ -1,0 +1,194 @@
+"""A batch job over any `RequestService`."""
+
+import asyncio
+import contextlib
+import json
+import logging
+import secrets
+import sqlite3
+import time
+from collections.abc import AsyncIterator, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from lockstep.cluster.batch.answers import Answerer, Outcome, Pace
+from lockstep.cluster.batch.bodies import Recipe
+from lockstep.cluster.batch.ordering import windows
+from lockstep.cluster.batch.outputs import output_class
+from lockstep.cluster.batch.rows import Row
+from lockstep.cluster.batch.source import Source
+from lockstep.cluster.batch.state import SavedRow, State, Totals
+from lockstep.cluster.doors.http.schema import JsonObject
+from lockstep.protos.errors import ConfigError, LockstepError
+from lockstep.protos.requests import ModelInfo, RequestService
+
+logger = logging.getLogger(__name__)
+
+SAVE_INTERVAL_S = 0.5
+
+
+class BatchJob:
+    """Owns an output from its construction to `close`. Call `begin`, `run` and `finish`."""
+
+    def __init__(self, source: Source, output: Path, recipe: Recipe, seed: int | None) -> None:
+        self._source = source
+        self._path = output
+        self._recipe = recipe
+        self._seed = seed
+        self._unsaved: list[SavedRow] = []
+        self.totals = self.resumed = Totals()  # of saved rows: now, and at `begin`
+        self.elapsed_s = 0.0
+        state_path = output.with_name(output.name + ".state")
+        kind = output_class(output)
+        _check_paths(source.path, output, state_path)
+        with self._disk_errors():
+            self._state = State(state_path)
+        self._output = kind(output, source, self._state)
+
+    @property
+    def pending(self) -> int:
+        return self._source.num_rows - self.totals.rows
+
+    def begin(self, model: JsonObject) -> None:
+        """Start, or resume if this is the job that the state belongs to."""
+        settings = {
+            "input": self._source.digest,
+            "encoding": self._source.rows.encoding,
+            **self._recipe.describe(),
+            **model,
+            **({} if self._seed is None else {"seed": self._seed}),
+        }
+        with self._disk_errors():
+            saved = self._state.get("settings")
+            if saved is None and _has_content(self._path):
+                raise _foreign(self._path)
+            if saved is None or self._replaces(saved, json.loads(json.dumps(settings))):
+                saved = {"seed": secrets.randbits(63), **settings}
+                self._state.clear()
+                self._state.put(settings=saved, num_rows=self._source.num_rows)
+            self._job_seed: int = saved["seed"]
+            self.totals = self.resumed = self._state.totals()
+            self._output.adopt()
+
+    async def run(
+        self,
+        service: RequestService,
+        pace: Pace,
+        on_save: Callable[[Totals], object] = lambda _: None,
+    ) -> None:
+        """Answer the pending rows. However this ends, those that have finished are saved."""
+        info = await service.model_info()
+        self._check_models(info)
+        answerer = Answerer(service, info, self._recipe, self._job_seed, pace)
+        started_s = time.monotonic()
+        # One thread does all the reading and writing, so the loop never waits for the disk.
+        with self._disk_errors(), ThreadPoolExecutor(1, "lockstep-batch") as disk:
+            work = asyncio.ensure_future(answerer.answer_all(self._rows(disk), self._keep))
+            try:
+                ended: object = None
+                while not ended:
+                    ended, _ = await asyncio.wait([work], timeout=SAVE_INTERVAL_S)
+                    # Shielded, since these rows have left the list and must not be dropped.
+                    await asyncio.shield(asyncio.wrap_future(disk.submit(self._save, self._take())))
+                    on_save(self.totals)
+                work.result()
+            except asyncio.CancelledError:
+                disk.submit(self._save, self._take()).result()
+                raise
+            finally:
+                self.elapsed_s = time.monotonic() - started_s
+                work.cancel()
+                await asyncio.gather(work, return_exceptions=True)
+
+    def finish(self) -> None:
+        """Complete the output."""
+        if self.pending:
+            raise LockstepError(f"{self.pending} rows are still pending")
+        with self._disk_errors():
+            self._output.finish()
+
+    def close(self) -> None:
+        self._state.close()
+
+    def _replaces(self, saved: JsonObject, settings: JsonObject) -> bool:
+        """Whether a new job begins. It may only where no work would be lost."""
+        # A cluster tells less of its model than a checkpoint does, and the seed may be left out.
+        changed = [name for name in settings if saved.get(name, settings[name]) != settings[name]]
+        if not changed:
+            return False
+        done = self._state.totals().rows
+        if done in (0, self._state.get("num_rows")) and not _has_content(self._path):
+            return True
+        name = changed[0]
+        values = f" from {saved[name]!r:.200} to {settings[name]!r:.200}"
+        raise ConfigError(
+            f"cannot resume {self._path}: "
+            + ("the input has changed" if name == "input" else f"{name} has changed{values}")
+            + f". Name another output, or delete this one and {self._state.path} to start again"
+        )
+
+    def _check_models(self, info: ModelInfo) -> None:
+        named = self._source.models
+        if named and None not in named and named.isdisjoint(info.names):
+            raise ConfigError(
+                f"the rows ask for the model {min(map(str, named))!r:.200}, and {info.names[0]!r} "
+                "is served; --served-model-name makes it answer to another name"
+            )
+
+    async def _rows(self, disk: ThreadPoolExecutor) -> AsyncIterator[Row]:
+        pending = (row for row in self._source.rows if not self._state.has(row.number))
+        ahead = windows(pending, self._recipe)
+        while window := await asyncio.wrap_future(disk.submit(lambda: next(ahead, []))):
+            for row in window:
+                yield row
+
+    def _keep(self, row: Row, outcome: Outcome) -> None:
+        tokens = outcome.tokens("prompt") or 0, outcome.tokens("completion") or 0
+        record = self._output.record(row, outcome)
+        self._unsaved.append(
+            SavedRow(row.number, outcome.reply is None, outcome.is_empty, *tokens, record)
+        )
+
+    def _take(self) -> list[SavedRow]:
+        rows, self._unsaved = self._unsaved, []
+        return rows
+
+    def _save(self, rows: list[SavedRow]) -> None:
+        if not rows:
+            return
+        self._source.check_unchanged()
+        self._state.save(rows)
+        for row in rows:
+            self.totals = self.totals.plus(row)
+        self._output.catch_up()
+
+    @contextlib.contextmanager
+    def _disk_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, sqlite3.Error) as error:
+            cause = getattr(error, "strerror", None) or error
+            raise LockstepError(
+                f"cannot write {self._path} or its state: {cause}. If the disk is full, make room "
+                "and run the same command to resume"
+            ) from None
+
+
+def _check_paths(source: Path, output: Path, state: Path) -> None:
+    for path in (output, state):
+        if path.exists() and path.samefile(source):
+            raise ConfigError(f"{path} is the input; name another output")
+        if path.exists() and not path.is_file():
+            raise ConfigError(f"{path} is not a regular file; name another output")
+    if not output.parent.is_dir():
+        raise ConfigError(f"the output's folder, {output.parent}, does not exist")
+    if _has_content(output) and not state.exists():
+        raise _foreign(output)
+
+
+def _has_content(path: Path) -> bool:
+    return path.exists() and path.stat().st_size > 0
+
+
+def _foreign(output: Path) -> ConfigError:
+    return ConfigError(f"{output} exists and is not a job's output; move it, or name another")

@@ -1,0 +1,169 @@
+"""CSV, as spreadsheets and people write it."""
+
+import csv
+import itertools
+from collections import deque
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+
+from lockstep.cluster.batch.readers.text import encoding_problem, read_lines, spreadsheet_encoding
+from lockstep.cluster.batch.rows import MAX_ROW_CHARS, Row, plain_name, prompt_names
+from lockstep.protos.errors import ConfigError
+
+MAX_TITLE_LINES = 50
+MAX_OPEN_QUOTES = 1000  # each makes the lines after it be read twice
+
+_DELIMITERS = ",;\t|"
+_ONE_COLUMN = "\x1f"  # a delimiter that no text holds
+
+
+class CsvReader:
+    """The header is the first line that names the prompt's column, and it shows the delimiter."""
+
+    format = "CSV"
+
+    def __init__(self, path: Path, encoding: str | None, prompt_column: str | None) -> None:
+        csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
+        self._path = path
+        self.encoding = encoding or spreadsheet_encoding(path)
+        self._wanted = prompt_names(prompt_column)
+        self._header_line, self._delimiter, cells = self._find_header()
+        # People who type a space after each comma do so in the header too.
+        self._spaced = len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
+        self._header = _trimmed(next(self._records())[1])
+        self.columns = self._column_names()
+
+    def __iter__(self) -> Iterator[Row]:
+        numbers = itertools.count()
+        for line, cells, problem in itertools.islice(self._records(), 1, None):
+            content = _trimmed(cells)
+            # Joined files repeat the header, and one pasted from Markdown ends on a fence.
+            if problem is None and content in ([], ["```"], self._header):
+                continue
+            if len(content) > len(self.columns):
+                problem = (
+                    f"the row has {len(content)} cells and the header {len(self.columns)}; "
+                    f"put quotes around text that holds {self._delimiter!r}"
+                )
+            values = dict(
+                zip(self.columns, itertools.chain(cells, itertools.repeat("")), strict=False)
+            )
+            yield Row(next(numbers), line, sum(map(len, cells)), values, problem)
+
+    def _find_header(self) -> tuple[int, str, list[str]]:
+        with closing(read_lines(self._path, self.encoding)) as lines:
+            head = list(itertools.islice(lines, MAX_TITLE_LINES + 1))
+        for line, text in head:
+            splits = {each: _split(text or "", each) for each in _DELIMITERS}
+            fitting = [each for each in splits if self._prompt_cells(splits[each])]
+            if fitting:
+                best = max(fitting, key=lambda each: len(splits[each]))
+                return line, best if len(splits[best]) > 1 else _ONE_COLUMN, splits[best]
+        first = next((text.strip() for _, text in head if text and text.strip()), None)
+        if first is None:
+            raise ConfigError(f"{self._path} has no rows")
+        raise ConfigError(
+            f"{self._path} has no header with a column named {' or '.join(self._wanted)}; it "
+            f"begins with {first[:200]!r}. Add a header, or give --prompt-column"
+        )
+
+    def _prompt_cells(self, cells: list[str]) -> list[str]:
+        names = (plain_name(cell.strip().strip('"')) for cell in cells)
+        return [name for name in names if name in self._wanted]
+
+    def _column_names(self) -> tuple[str, ...]:
+        prompts = self._prompt_cells(self._header)
+        if not prompts or len(set(prompts)) < len(prompts):
+            fault = f"two columns are named {prompts[0]}" if prompts else "a quote is misplaced"
+            raise ConfigError(f"{self._path}, line {self._header_line}: in the header, {fault}")
+        names: dict[str, None] = {}
+        for place, cell in enumerate(self._header, 1):
+            name = cell or f"column_{place}"
+            while name in names:
+                name += f"_{place}"
+            names[name] = None
+        return tuple(names)
+
+    def _records(self) -> Iterator[tuple[int, list[str], str | None]]:
+        """The line, cells and problem of each record, from the header on."""
+        lines = _Lines(self._path, self.encoding, self._header_line)
+        reader = csv.reader(
+            lines, delimiter=self._delimiter, skipinitialspace=self._spaced, strict=True
+        )
+        open_quotes = 0
+        while True:
+            lines.begin_record()
+            try:
+                cells = next(reader)
+            except StopIteration:
+                return
+            except csv.Error as error:
+                line = lines.first_line
+                open_quotes += lines.keep_first_line_only()
+                if open_quotes > MAX_OPEN_QUOTES:
+                    raise ConfigError(
+                        f"{self._path}, line {line}: over {MAX_OPEN_QUOTES} rows have an open quote"
+                    ) from None
+                yield line, [], _explain(error)
+            else:
+                yield lines.first_line, cells, None
+
+
+class _Lines:
+    """Feeds `csv.reader`, and can take back the rows that an open quote has swallowed."""
+
+    def __init__(self, path: Path, encoding: str, first_line: int) -> None:
+        self._path = path
+        self._encoding = encoding
+        self._unread = itertools.islice(read_lines(path, encoding), first_line - 1, None)
+        self._again: deque[tuple[int, str | None]] = deque()
+        self._record: list[tuple[int, str | None]] = []
+        self._chars = 0
+
+    @property
+    def first_line(self) -> int:
+        return self._record[0][0]
+
+    def begin_record(self) -> None:
+        self._record.clear()
+        self._chars = 0
+
+    def keep_first_line_only(self) -> bool:
+        """Read the record's later lines again. True if it had any."""
+        self._again.extendleft(reversed(self._record[1:]))
+        return len(self._record) > 1
+
+    def __iter__(self) -> "_Lines":
+        return self
+
+    def __next__(self) -> str:
+        line, text = self._again.popleft() if self._again else next(self._unread)
+        self._record.append((line, text))
+        self._chars += len(text or "")
+        if text is None or self._chars > MAX_ROW_CHARS:
+            raise csv.Error(f"the row is over the limit of {MAX_ROW_CHARS} characters")
+        if problem := encoding_problem(text, self._encoding):
+            raise ConfigError(f"{self._path}, line {line}: {problem}")
+        return text
+
+
+def _split(line: str, delimiter: str) -> list[str]:
+    try:
+        return next(csv.reader([line], delimiter=delimiter))
+    except csv.Error:
+        return []
+
+
+def _trimmed(cells: list[str]) -> list[str]:
+    """Without padding, and without the empty cells that a spreadsheet adds on the right."""
+    content = [cell.strip() for cell in cells]
+    while content and not content[-1]:
+        content.pop()
+    return content
+
+
+def _explain(error: csv.Error) -> str:
+    if "expected" in str(error):
+        return 'a quote is not closed, or one inside a quoted cell is not doubled ("")'
+    return str(error)
