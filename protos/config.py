@@ -6,6 +6,17 @@ from typing import Literal
 DType = Literal["float32", "bfloat16", "float16"]
 Device = Literal["cpu", "cuda"]
 Quantization = Literal["int8", "int4"]
+# These only state what a checkpoint is. vLLM's names for its Marlin kernels mean the same.
+StoredQuantization = Literal["awq", "awq_marlin", "gptq", "gptq_marlin", "compressed-tensors"]
+
+
+@dataclass(frozen=True)
+class LoraConfig:
+    """Room for LoRA adapters, and those that are served by name."""
+
+    max_loras: int = 4  # in one batch
+    max_rank: int = 16
+    modules: tuple[tuple[str, str], ...] = ()  # each a name, and a folder or a name on the hub
 
 
 @dataclass(frozen=True)
@@ -18,12 +29,13 @@ class ModelConfig:
     tokenizer_revision: str | None = None
     download_dir: str | None = None
     dtype: DType | Literal["auto"] = "auto"
-    quantization: Quantization | None = None
+    quantization: Quantization | StoredQuantization | None = None
     max_model_len: int | None = None
     load_format: Literal["auto", "safetensors", "pt", "dummy"] = "auto"
     trust_remote_code: bool = False
     # Replaces keys of the checkpoint's config.json, `rope_scaling` among them.
     hf_overrides: dict[str, object] = field(default_factory=dict)
+    lora: LoraConfig | None = None
 
 
 @dataclass(frozen=True)
@@ -79,11 +91,17 @@ class GroupConfig:
     cache: CacheConfig = CacheConfig()
     scheduler: SchedulerConfig = SchedulerConfig()
     speculative: SpeculativeConfig | None = None
+    pipeline_parallel_size: int = 1
+
+    @property
+    def ranks(self) -> int:
+        """Each stage of the pipeline has `tensor_parallel_size` of them."""
+        return self.tensor_parallel_size * self.pipeline_parallel_size
 
 
 @dataclass(frozen=True)
 class RequestConfig:
-    """The request layer: names, templates, parsers and seeds."""
+    """The request layer: names, templates, parsers, seeds, and what it tells of requests."""
 
     # The first is the name in replies and metrics. Empty means the model's own name.
     served_model_names: tuple[str, ...] = ()
@@ -96,6 +114,10 @@ class RequestConfig:
     sys_prompt: str | None = None
     sys_schema: str | None = None
     enable_relay_attention: bool = False
+    allow_lora_paths: bool = False  # only where every client is the process that started it
+    enable_log_requests: bool = False
+    max_log_len: int = 1000
+    otlp_traces_endpoint: str | None = None
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from lockstep.protos.config import DType, ModelConfig
+from lockstep.protos.config import DType, ModelConfig, Quantization
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,21 @@ class ResolvedModel:
     eos_token_ids: tuple[int, ...]
     # generation_config.json's sampling defaults, under `SamplingParams` names.
     default_sampling: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def quantization(self) -> Quantization | None:
+        """What is done to the weights at load."""
+        asked = self.config.quantization
+        return asked if asked == "int8" or asked == "int4" else None
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """A LoRA adapter that fits the model, as any host can find it again."""
+
+    location: str  # an absolute path, or a name on the hub
+    revision: str | None
+    digest: str  # of its files
 
 
 @dataclass(frozen=True)
@@ -37,3 +52,4 @@ class ModelBundle:
     model: ResolvedModel  # its `eos_token_ids` include the tokenizer's
     tokenizer: TokenizerSpec
     draft: ResolvedModel | None = None
+    adapters: dict[str, Adapter] = field(default_factory=dict)  # by the names that clients use

@@ -31,6 +31,9 @@ class Checkpoint(Protocol):
     def check_all_read(self, ignored: str) -> None:
         """Refuse tensors that were never read, unless their names match the pattern."""
 
+    def error(self, name: str, fault: str) -> ModelError:
+        """An error that names the model and one of its tensors."""
+
 
 def open_checkpoint(config: ModelConfig, prefixes: Sequence[str]) -> Checkpoint:
     """The weights of a resolved model, under their names less `prefixes`."""
@@ -51,23 +54,25 @@ class FileCheckpoint:
             for stored_name in file.shapes:
                 name = reduce(str.removeprefix, prefixes, stored_name)
                 if name in self._homes:
-                    raise self._error(stored_name, "is stored twice")
+                    raise self.error(stored_name, "is stored twice")
                 self._homes[name] = (file, stored_name)
         self._unread = set(self._homes)
 
     def read(self, name: str, shape: Shape, part: Part, dtype: torch.dtype) -> Tensor:
         if name not in self._homes:
-            raise self._error(name, "is missing")
+            raise self.error(name, "is missing")
         self._unread.discard(name)
         file, name = self._homes[name]
         if file.shapes[name] != shape:
             found = list(file.shapes[name])
-            raise self._error(name, f"has shape {found}, but config.json implies {list(shape)}")
+            raise self.error(name, f"has shape {found}, but config.json implies {list(shape)}")
         stored = file.view(name, part)
+        if stored.dtype != dtype and not (stored.is_floating_point() and dtype.is_floating_point):
+            raise self.error(name, f"has the unsupported type {stored.dtype}")
         tensor = stored if stored.dtype == dtype else transient_copy(stored, dtype)
-        if not _is_finite(tensor):
+        if dtype.is_floating_point and not _is_finite(tensor):
             fault = f"overflows {dtype}" if _is_finite(stored) else "holds NaN or infinity"
-            raise self._error(name, fault)
+            raise self.error(name, fault)
         return tensor
 
     def stores(self, name: str) -> bool:
@@ -78,9 +83,9 @@ class FileCheckpoint:
         if left:
             others = f", nor have {len(left) - 1} more" if len(left) > 1 else ""
             fault = f"has no place in the model that config.json describes{others}"
-            raise self._error(self._homes[left[0]][1], fault)
+            raise self.error(self._homes[left[0]][1], fault)
 
-    def _error(self, name: str, fault: str) -> ModelError:
+    def error(self, name: str, fault: str) -> ModelError:
         return ModelError(f"{self._model}: tensor {name} {fault}")
 
 
@@ -112,3 +117,6 @@ class DummyCheckpoint:
 
     def check_all_read(self, ignored: str) -> None:
         pass
+
+    def error(self, name: str, fault: str) -> ModelError:
+        return ModelError(f"tensor {name} {fault}")

@@ -18,11 +18,13 @@ from lockstep.workers.loading.source import one_line
 Part = tuple[slice, ...]
 
 _MAX_HEADER_BYTES = 100_000_000  # the safetensors format's own limit
-_FLOAT_TYPES = {
+_TYPES = {
     "F16": torch.float16,
     "BF16": torch.bfloat16,
     "F32": torch.float32,
     "F64": torch.float64,
+    "I8": torch.int8,
+    "I32": torch.int32,
 }
 
 
@@ -81,7 +83,7 @@ class SafetensorsFile:
 
     def view(self, name: str, part: Part) -> Tensor:
         entry, shape = self._entries[name], self.shapes[name]
-        dtype = _FLOAT_TYPES.get(entry.dtype)
+        dtype = _TYPES.get(entry.dtype)
         if dtype is None:
             raise ModelError(
                 f"tensor {name} in {self._path} has the unsupported type {entry.dtype}"
@@ -128,7 +130,7 @@ class PickleFile:
 
     def view(self, name: str, part: Part) -> Tensor:
         tensor = self._tensors[name].detach()
-        if tensor.dtype not in _FLOAT_TYPES.values():
+        if tensor.dtype not in _TYPES.values():
             raise ModelError(
                 f"tensor {name} in {self._path} has the unsupported type {tensor.dtype}"
             )

@@ -5,9 +5,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import get_args
 
-from lockstep.protos.config import DType, ModelConfig, Quantization, SpeculativeConfig
+from lockstep.protos.config import (
+    DType,
+    ModelConfig,
+    Quantization,
+    SpeculativeConfig,
+    StoredQuantization,
+)
 from lockstep.protos.errors import ConfigError, ModelError
 from lockstep.protos.model import ModelBundle, ResolvedModel, TokenizerSpec
+from lockstep.workers.loading.adapters import find_adapter
 from lockstep.workers.loading.generation import default_sampling, eos_token_ids
 from lockstep.workers.loading.source import Source, open_source
 from lockstep.workers.loading.tokenizer import load_tokenizer
@@ -32,9 +39,11 @@ def resolve_bundle(
     draft = None
     if speculative and speculative.method == "draft_model":
         draft = _resolve_draft(model, speculative)
+    modules = config.lora.modules if config.lora else ()
+    adapters = {name: find_adapter(place, model).adapter for name, place in modules}
     # Last, so that any mistake shows before the long download.
     _fetch_weights(model, source)
-    return ModelBundle(model, tokenizer, draft)
+    return ModelBundle(model, tokenizer, draft, adapters)
 
 
 def resolve_model(config: ModelConfig) -> ResolvedModel:
@@ -45,8 +54,6 @@ def resolve_model(config: ModelConfig) -> ResolvedModel:
 
 
 def _resolve_config(config: ModelConfig) -> tuple[ResolvedModel, Source]:
-    if config.quantization not in (None, *get_args(Quantization)):
-        raise ConfigError(f"quantization={config.quantization!r} is not int8 or int4")
     if config.download_dir is not None:
         config = replace(
             config, download_dir=str(Path(config.download_dir).expanduser().absolute())
@@ -57,6 +64,7 @@ def _resolve_config(config: ModelConfig) -> tuple[ResolvedModel, Source]:
     generation = source.read_json("generation_config.json")
     try:
         architecture = describe(hf_config)
+        _check_quantization(config, architecture)
         model = ResolvedModel(
             config=replace(config, model=source.location, revision=source.revision),
             name=config.model,
@@ -70,6 +78,28 @@ def _resolve_config(config: ModelConfig) -> tuple[ResolvedModel, Source]:
     except ModelError as error:
         raise ModelError(f"{config.model}: {error}") from None
     return model, source
+
+
+def _check_quantization(config: ModelConfig, architecture: Architecture) -> None:
+    asked, stored = config.quantization, architecture.integers
+    if asked not in (None, *get_args(Quantization), *get_args(StoredQuantization)):
+        raise ConfigError(
+            f"quantization={asked!r} is not int8, int4, awq, gptq or compressed-tensors"
+        )
+    if stored and config.load_format == "dummy":
+        raise ConfigError(
+            f"load_format='dummy' cannot make {stored.method} weights: use the unquantized model's "
+            f"config with quantization='int{stored.bits}'"
+        )
+    if stored and asked and asked.removesuffix("_marlin") != stored.method:
+        raise ConfigError(
+            f"quantization={asked!r}, but {config.model} is quantized with {stored.method}"
+        )
+    if not stored and asked in get_args(StoredQuantization):
+        raise ConfigError(
+            f"quantization={asked!r}, but {config.model} has no quantization_config; "
+            "int8 and int4 quantize at load"
+        )
 
 
 def _override(hf_config: dict[str, object], overrides: Mapping[str, object]) -> dict[str, object]:
@@ -127,7 +157,7 @@ def _resolve_draft(target: ResolvedModel, speculative: SpeculativeConfig) -> Res
             model=speculative.model,
             download_dir=target.config.download_dir,
             dtype=target.dtype,
-            quantization=target.config.quantization,
+            quantization=target.quantization,
             load_format="dummy" if target.config.load_format == "dummy" else "auto",
         )
     )

@@ -3,11 +3,14 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
+from lockstep.workers.models.quantization import IntegerFormat
 from lockstep.workers.models.rope import Rope
 from lockstep.workers.models.settings import Settings
 
 if TYPE_CHECKING:
     from lockstep.kernels.interface import Activation
+
+_MAX_EXPERTS = 1024
 
 ACTIVATIONS: dict[str, "Activation"] = {
     "gelu": "gelu",
@@ -50,6 +53,8 @@ class TensorNames:
     mlp_in: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
     mlp_out: str = "mlp.down_proj"
     mlp_out_norm: str | None = None
+    mixture: str = "mlp"  # holds `gate`, the router, and `experts.{index}`
+    expert: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
 
 
 @dataclass(frozen=True)
@@ -59,6 +64,17 @@ class LayerAttention:
     scale: float
     rope: Rope | None = None
     window: int | None = None
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """Gated MLPs, of which each token picks a few."""
+
+    experts: int
+    picks: int
+    size: int
+    renormalize: bool  # the picked experts' shares add up to 1
+    dense_layers: frozenset[int] = frozenset()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,6 +108,23 @@ class Architecture:
     mlp_bias: bool = False
     attention_softcap: float | None = None
     logit_softcap: float | None = None
+
+    mixture: Mixture | None = None
+    integers: IntegerFormat | None = None  # of a quantized checkpoint
+
+    def has_experts(self, layer: int) -> bool:
+        return self.mixture is not None and layer not in self.mixture.dense_layers
+
+
+def read_mixture(config: Settings, experts: int, size: int, renormalize: bool) -> Mixture:
+    """`experts` is the default. Configs name their number in two ways."""
+    key = "num_experts" if "num_experts" in config else "num_local_experts"
+    experts, picks = config.count(key, experts), config.count("num_experts_per_tok")
+    if experts > _MAX_EXPERTS:
+        config.refuse(key, f"must be at most {_MAX_EXPERTS}")
+    if picks > experts:
+        config.refuse("num_experts_per_tok", f"must be at most {key}")
+    return Mixture(experts, picks, size, renormalize)
 
 
 def sliding_layers(config: Settings, default: list[bool]) -> list[bool]:

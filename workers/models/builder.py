@@ -1,42 +1,43 @@
 """Reads one rank's share of a checkpoint, a tensor at a time, and packs it into layers."""
 
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import accumulate
 
 import torch
-from torch import Tensor
 
-from lockstep.kernels.interface import Activation, Attention, Norm, Quantization, Rotary, Weight
+from lockstep.kernels.extensions import AdapterKernels, ExpertKernels
+from lockstep.kernels.interface import Attention, Norm, Quantization, Rotary, Weight
 from lockstep.protos.model import ResolvedModel
 from lockstep.workers.loading.checkpoint import Checkpoint
-from lockstep.workers.models.architecture import Architecture, LayerAttention
+from lockstep.workers.models.adapters import AdapterTarget
+from lockstep.workers.models.architecture import Architecture, LayerAttention, Mixture
 from lockstep.workers.models.layers import (
+    AdaptedProduct,
     ColumnLinear,
     Embedding,
-    Layer,
     Linear,
-    Mlp,
-    Parts,
+    Product,
     Rank,
     RowLinear,
     SelfAttention,
+)
+from lockstep.workers.models.mlp import AdaptedMlp, DenseMlp, MixtureMlp, Mlp
+from lockstep.workers.models.packer import Packer, require
+from lockstep.workers.models.parts import Entry, Exit, Layer, Parts
+from lockstep.workers.models.projections import (
+    DenseProjections,
+    Piece,
+    Projection,
+    dense_projections,
+    mixture_projections,
+    stacked_experts_name,
 )
 from lockstep.workers.models.rope import Rope
 from lockstep.workers.models.rotary import rotary_tables
 from lockstep.workers.models.shares import Bounds, head_runs, split_columns, split_heads
 
-
-@dataclass(frozen=True)
-class Projection:
-    """A linear module in the checkpoint, or the rows from `first` on of a fused one."""
-
-    name: str
-    outputs: int  # of the whole module
-    inputs: int
-    has_bias: bool = False
-    transposed: bool = False
-    first: int = 0
+# The shape is in the config already, and activations get their scales as they come.
+_UNUSED_BY_INTEGERS = r".*\.(weight_shape|input_scale|input_zero_point)"
 
 
 class Builder:
@@ -49,55 +50,78 @@ class Builder:
         self._names = architecture.names
         self._checkpoint = checkpoint
         self._rank = rank
-        self._dtype: torch.dtype = getattr(torch, model.dtype)
-        self._quantization = model.config.quantization
+        dtype = getattr(torch, model.dtype)
+        self._packer = Packer(checkpoint, rank.kernels, dtype, architecture.integers)
+        self._quantization = model.quantization
+        self._lora = model.config.lora
         self._max_model_len = model.max_model_len
         self._heads = split_heads(architecture.heads, architecture.kv_heads, rank.group_size)
         self._rotaries: dict[Rope, Rotary] = {}
-        self._weight_bytes = 0
-        # Every layer's Q, K and V are joined here. The allocator would keep freed temporaries.
-        self._joined = torch.empty(0, dtype=self._dtype)
+        self._targets: list[AdapterTarget] = []
 
-    def build(self) -> Parts:
-        arch, names = self._arch, self._names
+    def build(self, own_layers: range) -> Parts:
         # The largest tensors go first: each is held twice while it is packed.
-        embedding, head = self._embedding_and_head()
-        parts = Parts(
-            embedding=embedding,
-            project_in=self._plain_linear(names.project_in, arch.hidden_size, arch.embedding_size),
-            positions=self._positions(),
-            layers=tuple(self._layer(i, attention) for i, attention in enumerate(arch.layers)),
-            final_norm=self._optional_norm("", names.final_norm, arch.hidden_size),
-            project_out=self._plain_linear(
-                names.project_out, arch.embedding_size, arch.hidden_size
-            ),
-            head=head,
-            weight_bytes=self._weight_bytes,
-        )
-        self._checkpoint.check_all_read(names.ignored)
-        return parts
+        entry, exit_ = self._ends(own_layers.start == 0, own_layers.stop == len(self._arch.layers))
+        layers = tuple(map(self._layer, own_layers))
+        first_norm: Norm | None = layers[0].attention_norm
+        if self._arch.post_norm:
+            before = f"{self._names.layers}.{own_layers.start - 1}.{self._names.mlp_norm}"
+            first_norm = None if entry else self._norm(before, self._arch.hidden_size)
+        self._checkpoint.check_all_read(self._ignored(own_layers))
+        return Parts(entry, first_norm, layers, exit_, tuple(self._targets), self._packer.nbytes)
 
-    def _embedding_and_head(self) -> tuple[Embedding, Linear]:
-        arch, names = self._arch, self._names
-        vocab = split_columns(arch.vocab_size, self._rank.group_size)
-        own = self._rank.share(vocab)
+    def _ignored(self, own_layers: range) -> str:
+        """A pattern for the tensors that nobody reads, or that another stage does."""
+        names, count = self._names, len(self._arch.layers)
+        theirs: list[str | None] = [
+            f"{names.layers}.{i}" for i in range(count) if i not in own_layers
+        ]
+        if own_layers.start > 0:
+            theirs += [names.embedding, names.project_in, names.positions]
+        if own_layers.stop < count:
+            theirs += [names.final_norm, names.project_out, names.head]
+        patterns = [names.ignored, *(rf"{re.escape(name)}\..*" for name in theirs if name)]
+        return "|".join([*patterns, _UNUSED_BY_INTEGERS] if self._arch.integers else patterns)
 
-        def read(name: str) -> Tensor:
-            return self._matrix(Projection(name, arch.vocab_size, arch.embedding_size), own)
-
-        sources = [names.embedding, names.head]
-        if arch.tied_head:
-            # Either or both may be saved. As in `transformers`, two that differ stay apart.
-            sources = [n for n in sources if self._checkpoint.stores(f"{n}.weight")] or sources[:1]
-            if len(sources) == 2 and torch.equal(*map(read, sources)):
-                del sources[1]
+    def _ends(self, has_entry: bool, has_exit: bool) -> tuple[Entry | None, Exit | None]:
+        if not (has_entry or has_exit):
+            return None, None
+        arch, names, rank = self._arch, self._names, self._rank
+        vocab = split_columns(arch.vocab_size, rank.group_size)
+        embedding, head = self._tables(rank.share(vocab))
         # Four bits cost far more accuracy here than anywhere else.
         width: Quantization | None = "int8" if self._quantization else None
-        tables = [self._pack(read(name), quantization=width) for name in sources]
-        return (
-            Embedding(self._rank, tables[0], own.start, arch.embedding_scale),
-            ColumnLinear(self._rank, tables[-1], vocab),
-        )
+        entry = exit_ = table = None
+        if has_entry:
+            table = self._packer.pack([embedding], width)
+            entry = Entry(
+                Embedding(rank, table, embedding.outputs.start, arch.embedding_scale),
+                self._plain_linear(names.project_in, arch.hidden_size, arch.embedding_size),
+                self._positions(),
+            )
+        if has_exit:
+            if table is None or head != embedding:
+                table = self._packer.pack([head], width)
+            exit_ = Exit(
+                self._optional_norm("", names.final_norm, arch.hidden_size),
+                self._plain_linear(names.project_out, arch.embedding_size, arch.hidden_size),
+                ColumnLinear(rank, Product(rank.kernels, table), vocab),
+            )
+        return entry, exit_
+
+    def _tables(self, own: range) -> tuple[Piece, Piece]:
+        """Where the embedding and the head are."""
+        arch, stores = self._arch, self._checkpoint.stores
+        both = [
+            Piece(Projection(name, arch.vocab_size, arch.embedding_size), own)
+            for name in (self._names.embedding, self._names.head)
+        ]
+        if arch.tied_head:
+            # Either or both may be saved. As in `transformers`, two that differ stay apart.
+            both = [table for table in both if stores(f"{table.source.name}.weight")] or both[:1]
+            if len(both) == 2 and torch.equal(*map(self._packer.matrix, both)):
+                del both[1]
+        return both[0], both[-1]
 
     def _positions(self) -> Weight | None:
         arch = self._arch
@@ -106,38 +130,34 @@ class Builder:
         rows = arch.position_offset + arch.max_positions
         used = range(arch.position_offset, arch.position_offset + self._max_model_len)
         table = Projection(self._names.positions, rows, arch.hidden_size)
-        return self._pack(self._matrix(table, used), quantization=None)
+        return self._packer.pack([Piece(table, used)], None)
 
-    def _layer(self, index: int, attention: LayerAttention) -> Layer:
-        arch, names = self._arch, self._names
+    def _layer(self, index: int) -> Layer:
+        arch, names, dense = self._arch, self._names, dense_projections(self._arch, index)
         at, hidden = f"{names.layers}.{index}.", arch.hidden_size
         heads = tuple(head * arch.head_dim for head in self._heads)
+        mixture = arch.mixture if arch.has_experts(index) else None
         return Layer(
+            index=index,
             attention_norm=self._norm(at + names.attention_norm, hidden),
-            attention=self._self_attention(at, attention, heads),
-            attention_out=self._closing(at + names.attention_out, heads, arch.attention_out_bias),
+            attention=self._self_attention(at, arch.layers[index], dense.qkv, heads),
+            attention_out=self._closing(dense.attention_out, heads),
             attention_out_norm=self._optional_norm(at, names.attention_out_norm, hidden),
             mlp_norm=self._norm(at + names.mlp_norm, hidden),
-            mlp=self._mlp(at),
+            mlp=self._mixture(index, mixture) if mixture else self._mlp(dense),
             mlp_out_norm=self._optional_norm(at, names.mlp_out_norm, hidden),
         )
 
-    def _self_attention(self, at: str, layer: LayerAttention, outputs: Bounds) -> SelfAttention:
+    def _self_attention(
+        self, at: str, layer: LayerAttention, qkv: Sequence[Projection], outputs: Bounds
+    ) -> SelfAttention:
         arch, dim = self._arch, self._arch.head_dim
-        widths = (arch.heads * dim, arch.kv_heads * dim, arch.kv_heads * dim)
-        q, k, v = self._opening(at, self._names.qkv, widths, arch.qkv_bias)
         runs = head_runs(self._rank.share(self._heads), arch.heads // arch.kv_heads)
         pieces = [
-            (projection, range(heads.start * dim, heads.stop * dim))
+            Piece(projection, range(heads.start * dim, heads.stop * dim))
             for run in runs
-            for projection, heads in ((q, run.heads), (k, run.kv_heads), (v, run.kv_heads))
+            for projection, heads in zip(qkv, (run.heads, run.kv_heads, run.kv_heads), strict=True)
         ]
-        biases = [bias for piece in pieces if (bias := self._bias(*piece)) is not None]
-        qkv = self._pack(
-            torch.cat([self._matrix(*piece) for piece in pieces], out=self._joined),
-            torch.cat(biases) if biases else None,
-            quantization=self._quantization,
-        )
         q_norm = self._optional_norm(at, self._names.q_norm, dim)
         k_norm = self._optional_norm(at, self._names.k_norm, dim)
         attentions = tuple(
@@ -154,106 +174,87 @@ class Builder:
             )
             for run in runs
         )
-        return SelfAttention(self._rank, qkv, attentions, outputs)
+        return SelfAttention(self._rank, self._product(pieces), attentions, outputs)
 
-    def _mlp(self, at: str) -> Mlp:
-        arch = self._arch
-        inner = split_columns(arch.mlp_size, self._rank.group_size)
-        own = self._rank.share(inner)
-        widths = (arch.mlp_size,) * (2 if arch.gated_mlp else 1)
-        *gate, up = self._opening(at, self._names.mlp_in, widths, arch.mlp_bias)
-        weight = self._pack(
-            self._matrix(up, own),
-            self._bias(up, own),
-            activation=arch.activation,
-            gate=self._matrix(gate[0], own) if gate else None,
-            quantization=self._quantization,
+    def _mlp(self, dense: DenseProjections) -> Mlp:
+        arch, rank = self._arch, self._rank
+        inner = split_columns(arch.mlp_size, rank.group_size)
+        *gates, up = (Piece(source, rank.share(inner)) for source in dense.mlp_in)
+        down = self._closing(dense.mlp_out, inner)
+        if self._lora:
+            kernels, both = self._adapter_kernels(), self._product([up, *gates])
+            return AdaptedMlp(rank, kernels, both, arch.activation, arch.gated_mlp, inner, down)
+        return DenseMlp(rank, self._activated(up, *gates), inner, down)
+
+    def _mixture(self, index: int, mixture: Mixture) -> Mlp:
+        arch, rank, pack = self._arch, self._rank, self._packer.pack
+        kernels = require(rank.kernels, ExpertKernels, "a mixture of experts")  # type: ignore[type-abstract]
+        stacked = self._checkpoint.stores(stacked_experts_name(arch, index))
+        router, experts = mixture_projections(arch, index, stacked)
+        inner, outputs = (
+            split_columns(n, rank.group_size) for n in (mixture.size, arch.hidden_size)
         )
-        down = self._closing(at + self._names.mlp_out, inner, arch.mlp_bias)
-        return Mlp(self._rank, weight, inner, down)
+        own = rank.share(inner)
+        up = kernels.join_experts(
+            [self._activated(Piece(e.up, own), Piece(e.gate, own)) for e in experts]
+        )
+        down = kernels.join_experts(
+            [pack([Piece(e.down, rank.share(outputs))], self._quantization) for e in experts]
+        )
+        # Never quantized at load: it is tiny, and an error in it picks another expert.
+        scorer = pack([Piece(router, range(mixture.experts))], None)
+        return MixtureMlp(rank, kernels, mixture, scorer, up, inner, down, outputs)
 
-    def _opening(
-        self, at: str, names: Sequence[str], widths: Sequence[int], has_bias: bool
-    ) -> list[Projection]:
-        """The projections that read the residual stream, stored apart or fused under one name."""
-        hidden, transposed = self._arch.hidden_size, self._names.transposed
-        if len(names) == len(widths):
-            return [
-                Projection(at + name, width, hidden, has_bias, transposed)
-                for name, width in zip(names, widths, strict=True)
-            ]
-        return [
-            Projection(at + names[0], sum(widths), hidden, has_bias, transposed, first)
-            for first in accumulate(widths[:-1], initial=0)
-        ]
+    def _activated(self, up: Piece, gate: Piece | None = None) -> Weight:
+        activation = self._arch.activation
+        return self._packer.pack([up], self._quantization, activation=activation, gate=gate)
 
-    def _closing(self, name: str, inputs: Bounds, has_bias: bool) -> Linear:
+    def _closing(self, source: Projection, inputs: Bounds) -> Linear:
         """The projection back to the residual stream, from columns that the ranks divide."""
-        hidden, rank = self._arch.hidden_size, self._rank
-        projection = Projection(name, hidden, inputs[-1], has_bias, self._names.transposed)
-        if rank.kernels.fixed_order:
-            return self._column_linear(projection, inputs)
-        bias = self._bias(projection, range(hidden))
-        weight = self._pack(
-            self._matrix(projection, range(hidden), rank.share(inputs)),
-            bias if rank.index == 0 else None,
-            quantization=self._quantization,
-        )
-        return RowLinear(rank, weight, inputs)
+        rank = self._rank
+        # A share of the inputs would cut through the groups of a quantized matrix.
+        if rank.kernels.fixed_order or self._arch.integers:
+            outputs = split_columns(source.outputs, rank.group_size)
+            product = self._product([Piece(source, rank.share(outputs))])
+            return ColumnLinear(rank, product, outputs, inputs)
+        whole = Piece(source, range(source.outputs))
+        return RowLinear(rank, self._product([whole], rank.share(inputs)), inputs)
 
     def _plain_linear(self, name: str | None, outputs: int, inputs: int) -> Linear | None:
-        return self._column_linear(Projection(name, outputs, inputs), None) if name else None
-
-    def _column_linear(self, projection: Projection, inputs: Bounds | None) -> Linear:
-        outputs = split_columns(projection.outputs, self._rank.group_size)
-        own = self._rank.share(outputs)
-        matrix, bias = self._matrix(projection, own), self._bias(projection, own)
-        weight = self._pack(matrix, bias, quantization=self._quantization)
-        return ColumnLinear(self._rank, weight, outputs, inputs)
-
-    def _matrix(self, source: Projection, outputs: range, inputs: range | None = None) -> Tensor:
-        """Some of a weight, as [outputs, inputs]."""
-        rows = slice(source.first + outputs.start, source.first + outputs.stop)
-        columns = slice(inputs.start, inputs.stop) if inputs else slice(None)
-        name, shape = f"{source.name}.weight", (source.outputs, source.inputs)
-        if source.transposed:
-            return self._checkpoint.read(name, shape[::-1], (columns, rows), self._dtype).T
-        return self._checkpoint.read(name, shape, (rows, columns), self._dtype)
-
-    def _bias(self, source: Projection, outputs: range) -> Tensor | None:
-        if not source.has_bias:
+        if name is None:
             return None
-        part = slice(source.first + outputs.start, source.first + outputs.stop)
-        return self._checkpoint.read(f"{source.name}.bias", (source.outputs,), (part,), self._dtype)
+        rank, bounds = self._rank, split_columns(outputs, self._rank.group_size)
+        piece = Piece(Projection(name, outputs, inputs), rank.share(bounds))
+        weight = self._packer.pack([piece], self._quantization)
+        return ColumnLinear(rank, Product(rank.kernels, weight), bounds)
 
-    def _pack(
-        self,
-        matrix: Tensor,
-        bias: Tensor | None = None,
-        *,
-        activation: Activation | None = None,
-        gate: Tensor | None = None,
-        quantization: Quantization | None,
-    ) -> Weight:
-        weight = self._rank.kernels.pack(
-            matrix, bias, activation=activation, gate=gate, quantization=quantization
+    def _product(self, pieces: Sequence[Piece], inputs: range | None = None) -> Linear:
+        """A layer's matrix, with slots for adapters if there may be any."""
+        weight = self._packer.pack(pieces, self._quantization, inputs=inputs)
+        product = Product(self._rank.kernels, weight)
+        if not self._lora:
+            return product
+        kernels = self._adapter_kernels()
+        slots = kernels.new_adapters(
+            self._lora.max_loras,
+            self._lora.max_rank * len({piece.source.name for piece in pieces}),
+            outputs=sum(len(piece.outputs) for piece in pieces),
+            inputs=len(inputs) if inputs else pieces[0].source.inputs,
         )
-        self._weight_bytes += weight.nbytes
-        return weight
+        self._targets.append(AdapterTarget(slots, pieces, inputs))
+        return AdaptedProduct(product, kernels, slots)
+
+    def _adapter_kernels(self) -> AdapterKernels:
+        return require(self._rank.kernels, AdapterKernels, "LoRA")  # type: ignore[type-abstract]
 
     def _optional_norm(self, at: str, name: str | None, width: int) -> Norm | None:
         return self._norm(at + name, width) if name else None
 
     def _norm(self, name: str, width: int) -> Norm:
-        arch = self._arch
-        weight = self._vector(f"{name}.weight", width).add_(arch.norm_offset)
-        bias = self._vector(f"{name}.bias", width) if arch.norm == "layer" else None
+        arch, vector = self._arch, self._packer.vector
+        weight = vector(f"{name}.weight", width).add_(arch.norm_offset)
+        bias = vector(f"{name}.bias", width) if arch.norm == "layer" else None
         return Norm(arch.norm, weight, bias, arch.norm_eps)
-
-    def _vector(self, name: str, width: int) -> Tensor:
-        vector = self._checkpoint.read(name, (width,), (slice(None),), torch.float32)
-        self._weight_bytes += vector.nbytes
-        return vector.to(self._rank.kernels.device, copy=True)
 
     def _rotary(self, rope: Rope) -> Rotary:
         if rope not in self._rotaries:

@@ -1,28 +1,41 @@
 """The one decoder. Its forward pass is kernel calls alone, so a back end can replay it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from lockstep.kernels.interface import Attention, Exchange, Kernels, KVCache, Norm, Rows, Step
-from lockstep.protos.model import ResolvedModel
+from lockstep.protos.model import Adapter, ResolvedModel
+from lockstep.workers.loading.adapters import reopen_adapter
 from lockstep.workers.loading.checkpoint import open_checkpoint
+from lockstep.workers.models.adapters import load_adapter
 from lockstep.workers.models.architecture import Architecture
 from lockstep.workers.models.builder import Builder
 from lockstep.workers.models.families import describe
-from lockstep.workers.models.layers import Layer, Parts, Rank
+from lockstep.workers.models.layers import Rank
+from lockstep.workers.models.mlp import MlpBuffers
+from lockstep.workers.models.parts import Entry, Exit, Layer, Parts, new_mlp_buffers
+from lockstep.workers.models.shares import split_layers
 
 
 def load_decoder(
-    model: ResolvedModel, kernels: Kernels, step: Step, exchange: Exchange | None = None
+    model: ResolvedModel,
+    kernels: Kernels,
+    step: Step,
+    exchange: Exchange | None = None,
+    *,
+    stage: int = 0,
+    stages: int = 1,
 ) -> "Decoder":
     """Load this rank's share of a model, fetching its files if this host lacks them."""
     architecture = describe(model.hf_config)
     rank = Rank(kernels, exchange if exchange and exchange.size > 1 else None)
     checkpoint = open_checkpoint(model.config, architecture.names.prefixes)
-    return Decoder(architecture, Builder(model, architecture, checkpoint, rank).build(), rank, step)
+    layers = range(*split_layers(len(architecture.layers), stages)[stage : stage + 2])
+    parts = Builder(model, architecture, checkpoint, rank).build(layers)
+    return Decoder(model, architecture, parts, rank, step)
 
 
 @dataclass(frozen=True)
@@ -34,14 +47,17 @@ class Activations:
     normed: Tensor  # [rows, hidden]; the residual itself in a post-norm model
     update: Tensor  # [rows, hidden], about to be added to the residual
     heads: Tensor  # [rows, heads * head_dim]
-    inner: Tensor  # [rows, mlp]
+    mlp: MlpBuffers
     narrow: Tensor | None  # [rows, embedding], where that differs from hidden
 
 
 class Decoder:
     """One rank's share of a model, bound to the step descriptor that its kernels read."""
 
-    def __init__(self, architecture: Architecture, parts: Parts, rank: Rank, step: Step) -> None:
+    def __init__(
+        self, model: ResolvedModel, architecture: Architecture, parts: Parts, rank: Rank, step: Step
+    ) -> None:
+        self._model = model
         self._arch = architecture
         self._parts = parts
         self._rank = rank
@@ -54,6 +70,12 @@ class Decoder:
         # [logit rows, vocab], whole on every rank.
         self.logits = kernels.buffer(limits.max_logit_rows, architecture.vocab_size, torch.float32)
         self.weight_bytes = parts.weight_bytes
+        # What a pipeline stage reads from the one before, and leaves for the next. The next adds
+        # them itself, in the call that a lone rank makes, since a fused add may round differently.
+        self.handover = (self._tokens.residual, self._tokens.update)
+        if not parts.entry:
+            for buffer in self.handover:
+                buffer.zero_()  # a back end may rehearse before any has arrived
 
     def kv_page_bytes(self, dtype: torch.dtype) -> int:
         """What one page costs this rank, over all layers."""
@@ -68,26 +90,45 @@ class Decoder:
             for run in self._runs()
         ]
 
-    def forward(self, caches: Sequence[KVCache]) -> None:
-        """Run the step: write its tokens' K and V to `caches`, and fill `logits`."""
-        layers, x = self._parts.layers, self._tokens
-        each = len(layers[0].attention.runs)
-        self._embed(x)
-        self._kernels.norm(x.rows, x.residual, self._norm_before(0), x.normed)
-        for i, layer in enumerate(layers):
-            own_caches = caches[i * each : (i + 1) * each]
+    def load_adapter(self, slot: int, adapter: Adapter) -> None:
+        """Fill a LoRA slot between steps, or raise `ModelError` and leave it unusable."""
+        load_adapter(self._parts.adapter_targets, slot, reopen_adapter(adapter, self._model))
+
+    def forward(
+        self, caches: Sequence[KVCache], watch: Callable[[str, Tensor], None] = lambda *_: None
+    ) -> None:
+        """Run the step: write its tokens' K and V to `caches`, and fill `logits` or `handover`.
+
+        Outside a recording, `watch` can look at each part's output, which is whole on every rank.
+        """
+        parts, x = self._parts, self._tokens
+        each = len(parts.layers[0].attention.runs)
+        if parts.entry:
+            self._embed(x, parts.entry)
+            self._kernels.norm(x.rows, x.residual, parts.first_norm, x.normed)
+            watch("the embedding", x.normed)
+        else:
+            self._add(x, then=parts.first_norm)
+        for i, layer in enumerate(parts.layers):
+            is_last, own_caches = layer is parts.layers[-1], caches[i * each : (i + 1) * each]
             layer.attention(self._step, x.normed, own_caches, self._qkv, x.heads)
-            if i == len(layers) - 1:
+            if is_last and parts.exit:
                 # All K and V are written, so from here on only the rows that give logits matter.
                 x = self._select_wanted(layer)
             layer.attention_out(x.rows, x.heads, x.update)
-            self._add(x, layer.attention_out_norm, then=self._norm_within(layer))
-            layer.mlp(x.rows, x.normed, x.inner, x.update)
-            self._add(x, layer.mlp_out_norm, then=self._norm_before(i + 1))
-        self._unembed(x)
+            self._norm_update(x, layer.attention_out_norm)
+            watch(f"the attention of layer {layer.index}", x.update)
+            self._add(x, then=self._norm_within(layer))
+            layer.mlp(x.rows, x.normed, x.mlp, x.update)
+            self._norm_update(x, layer.mlp_out_norm)
+            watch(f"the MLP of layer {layer.index}", x.update)
+            if parts.exit or not is_last:
+                self._add(x, then=self._norm_before(i + 1))
+        if parts.exit:
+            self._unembed(x, parts.exit)
+            watch("the head", self.logits)
 
-    def _embed(self, x: Activations) -> None:
-        parts = self._parts
+    def _embed(self, x: Activations, parts: Entry) -> None:
         if parts.project_in and x.narrow is not None:
             parts.embedding(x.rows, x.narrow)
             parts.project_in(x.rows, x.narrow, x.residual)
@@ -96,10 +137,12 @@ class Decoder:
         if parts.positions is not None:
             self._kernels.add_positions(self._step, parts.positions, x.residual)
 
-    def _add(self, x: Activations, update_norm: Norm | None, then: Norm | None) -> None:
-        """`residual += update_norm(update); normed = then(residual)`."""
-        if update_norm:
-            self._kernels.norm(x.rows, x.update, update_norm, x.update)
+    def _norm_update(self, x: Activations, norm: Norm | None) -> None:
+        if norm:
+            self._kernels.norm(x.rows, x.update, norm, x.update)
+
+    def _add(self, x: Activations, then: Norm | None) -> None:
+        """`residual += update; normed = then(residual)`."""
         self._kernels.norm(x.rows, x.update, then, x.normed, x.residual)
 
     def _norm_within(self, layer: Layer) -> Norm:
@@ -107,11 +150,13 @@ class Decoder:
         return layer.attention_norm if self._arch.post_norm else layer.mlp_norm
 
     def _norm_before(self, index: int) -> Norm | None:
-        """The norm ahead of a layer, or of the head after the last."""
+        """The norm ahead of a layer but the first, or of the head after the last."""
         layers = self._parts.layers
         if self._arch.post_norm:
-            return layers[index - 1].mlp_norm if index else None
-        return layers[index].attention_norm if index < len(layers) else self._parts.final_norm
+            return layers[index - 1].mlp_norm
+        if index < len(layers):
+            return layers[index].attention_norm
+        return self._parts.exit.final_norm if self._parts.exit else None
 
     def _select_wanted(self, layer: Layer) -> Activations:
         heads = (
@@ -122,8 +167,7 @@ class Decoder:
         self._kernels.select_logit_rows(self._step, self._tokens.residual, self._wanted.residual)
         return self._wanted
 
-    def _unembed(self, x: Activations) -> None:
-        parts = self._parts
+    def _unembed(self, x: Activations, parts: Exit) -> None:
         if parts.project_out and x.narrow is not None:
             parts.project_out(x.rows, x.normed, x.narrow)
             parts.head(x.rows, x.narrow, self.logits)
@@ -144,6 +188,6 @@ class Decoder:
             normed=residual if arch.post_norm else buffer(capacity, arch.hidden_size),
             update=buffer(capacity, arch.hidden_size),
             heads=buffer(capacity, arch.heads * arch.head_dim),
-            inner=buffer(capacity, arch.mlp_size),
-            narrow=buffer(capacity, arch.embedding_size) if self._parts.project_in else None,
+            mlp=new_mlp_buffers((layer.mlp for layer in self._parts.layers), capacity),
+            narrow=buffer(capacity, arch.embedding_size) if arch.names.project_in else None,
         )

@@ -6,12 +6,12 @@ from typing import Protocol
 
 from torch import Tensor
 
+from lockstep.kernels.extensions import AdapterKernels, Adapters
 from lockstep.kernels.interface import (
     Attention,
     Exchange,
     Kernels,
     KVCache,
-    Norm,
     Rows,
     Step,
     Weight,
@@ -51,9 +51,33 @@ class Rank:
 
 
 class Linear(Protocol):
-    """A matmul between full-width buffers, which leaves the whole output on every rank."""
+    """A matmul."""
 
     def __call__(self, rows: Rows, x: Tensor, out: Tensor) -> None: ...
+
+
+@dataclass(frozen=True)
+class Product:
+    """This rank's own part of a matmul."""
+
+    kernels: Kernels
+    weight: Weight
+
+    def __call__(self, rows: Rows, x: Tensor, out: Tensor) -> None:
+        self.kernels.linear(rows, x, self.weight, out)
+
+
+@dataclass(frozen=True)
+class AdaptedProduct:
+    """A product, plus the low-rank update of each row's adapter."""
+
+    base: Product
+    kernels: AdapterKernels
+    slots: Adapters
+
+    def __call__(self, rows: Rows, x: Tensor, out: Tensor) -> None:
+        self.base(rows, x, out)
+        self.kernels.adapt(rows, x, self.slots, out)
 
 
 @dataclass(frozen=True)
@@ -61,14 +85,14 @@ class ColumnLinear:
     """Each rank computes some outputs whole, so no sum depends on the number of ranks."""
 
     rank: Rank
-    weight: Weight
+    product: Linear
     outputs: Bounds
     inputs: Bounds | None = None  # set where each rank has only its own columns of `x`
 
     def __call__(self, rows: Rows, x: Tensor, out: Tensor) -> None:
         if self.inputs:
             self.rank.all_gather(rows, x, self.inputs)
-        self.rank.kernels.linear(rows, x, self.weight, self.rank.columns(out, self.outputs))
+        self.product(rows, x, self.rank.columns(out, self.outputs))
         self.rank.all_gather(rows, out, self.outputs)
 
 
@@ -77,11 +101,11 @@ class RowLinear:
     """Each rank sums over its own inputs: one exchange for two, but the bits follow the split."""
 
     rank: Rank
-    weight: Weight  # only rank 0's has the bias
+    product: Linear  # only rank 0's has the bias
     inputs: Bounds
 
     def __call__(self, rows: Rows, x: Tensor, out: Tensor) -> None:
-        self.rank.kernels.linear(rows, self.rank.columns(x, self.inputs), self.weight, out)
+        self.product(rows, self.rank.columns(x, self.inputs), out)
         self.rank.all_reduce(rows, out)
 
 
@@ -104,7 +128,7 @@ class SelfAttention:
     """This rank's heads of one layer, in runs that each have a cache."""
 
     rank: Rank
-    qkv: Weight  # Q, K and V of the first run, then of the next
+    qkv: Linear  # Q, K and V of the first run, then of the next
     runs: tuple[Attention, ...]
     outputs: Bounds
 
@@ -117,7 +141,7 @@ class SelfAttention:
     ) -> None:
         """Fill this rank's columns of `out`."""
         kernels = self.rank.kernels
-        kernels.linear(Rows(step, "tokens"), x, self.qkv, qkv)
+        self.qkv(Rows(step, "tokens"), x, qkv)
         out = self.rank.columns(out, self.outputs)
         for run, cache in zip(self.runs, caches, strict=True):
             read, written = _qkv_width(run), run.heads * run.head_dim
@@ -127,44 +151,3 @@ class SelfAttention:
 
 def _qkv_width(run: Attention) -> int:
     return (run.heads + 2 * run.kv_heads) * run.head_dim
-
-
-@dataclass(frozen=True)
-class Mlp:
-    """Each rank computes some of the inner values."""
-
-    rank: Rank
-    up: Weight  # with the gate and the activation
-    inner: Bounds
-    down: Linear
-
-    def __call__(self, rows: Rows, x: Tensor, inner: Tensor, out: Tensor) -> None:
-        self.rank.kernels.linear(rows, x, self.up, self.rank.columns(inner, self.inner))
-        self.down(rows, inner, out)
-
-
-@dataclass(frozen=True)
-class Layer:
-    """One transformer block. An `_out_norm` acts on an output before it joins the residual."""
-
-    attention_norm: Norm
-    attention: SelfAttention
-    attention_out: Linear
-    attention_out_norm: Norm | None
-    mlp_norm: Norm
-    mlp: Mlp
-    mlp_out_norm: Norm | None
-
-
-@dataclass(frozen=True)
-class Parts:
-    """All that one rank holds of a model."""
-
-    embedding: Embedding
-    project_in: Linear | None
-    positions: Weight | None
-    layers: tuple[Layer, ...]
-    final_norm: Norm | None
-    project_out: Linear | None
-    head: Linear
-    weight_bytes: int

@@ -61,3 +61,12 @@ def head_runs(heads: range, group: int) -> list[HeadRun]:
     whole_stop = max(heads.stop // group * group, whole_start)
     cuts = pairwise((heads.start, whole_start, whole_stop, heads.stop))
     return [HeadRun(range(a, b), range(a // group, -(-b // group))) for a, b in cuts if a < b]
+
+
+def split_layers(layers: int, stages: int) -> Bounds:
+    """Each stage's layers. The last has the head as well, so the spare ones go to the others."""
+    if layers < stages:
+        raise ConfigError(
+            f"pipeline_parallel_size={stages} is more than the model's {layers} layers"
+        )
+    return split_evenly(layers, stages)

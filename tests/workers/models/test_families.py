@@ -18,6 +18,7 @@ from tests.support.decoding import decoder_logits, load_oracle, oracle_logits, r
 LENGTH = 72  # past every window and original length below
 WINDOW = {"sliding_window": 20}
 QWEN_WINDOW = WINDOW | {"use_sliding_window": True, "max_window_layers": 1}
+QWEN_EXPERTS = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 96}
 GEMMA = WINDOW | {"query_pre_attn_scalar": 48}
 GEMMA3 = GEMMA | {"num_hidden_layers": 3, "sliding_window_pattern": 3}
 TRAINED = {"original_max_position_embeddings": 32}
@@ -47,6 +48,7 @@ CASES = {
     "opt-galactica": ("opt", {"enable_bias": False, "activation_function": "gelu"}),
     "mistral": ("mistral", WINDOW),
     "mistral-no-window": ("mistral", {"sliding_window": None}),
+    "mixtral": ("mixtral", WINDOW | {"num_local_experts": 4}),
     "phi3": ("phi3", WINDOW),
     "phi3-longrope": ("phi3", TRAINED | {"rope_parameters": longrope(16)}),
     "phi4-mini": (
@@ -56,6 +58,8 @@ CASES = {
     "qwen2": ("qwen2", WINDOW),
     "qwen2-window": ("qwen2", QWEN_WINDOW),
     "qwen3": ("qwen3", QWEN_WINDOW),
+    "qwen3-moe": ("qwen3_moe", QWEN_WINDOW | QWEN_EXPERTS | {"norm_topk_prob": True}),
+    "qwen3-moe-mixed": ("qwen3_moe", QWEN_EXPERTS | {"mlp_only_layers": [0]}),
     "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 4.0}),
     "gemma3": ("gemma3_text", GEMMA3 | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}),
     "glm": ("glm", {}),
@@ -161,6 +165,15 @@ def test_a_rope_scaling_override_keeps_the_base(older, tmp_path):
     assert_matches_transformers(logits, checkpoint("yarn"))
 
 
+@pytest.mark.parametrize("case", ["mixtral", "qwen3-moe"])
+def test_experts_may_be_stacked_in_one_tensor(case, tmp_path):
+    folder = with_config(checkpoint(case), tmp_path, read_config(checkpoint(case)))
+    stacked = load_oracle(folder).state_dict()
+    assert stacked.keys() != load_file(folder / "model.safetensors").keys()
+    save_file({name: t.clone() for name, t in stacked.items()}, folder / "model.safetensors")
+    assert torch.equal(our_logits(folder, ranks=3), our_logits(checkpoint(case)))
+
+
 def test_a_saved_head_that_differs_is_not_tied(tmp_path):
     config = read_config(checkpoint("llama")) | {"tie_word_embeddings": True}
     folder = with_config(checkpoint("llama"), tmp_path, config)
@@ -185,10 +198,10 @@ def test_gemma3_with_a_vision_tower_runs_its_text_model(prefix, tmp_path):
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"model_type": "mixtral"}, "model_type='mixtral' is not supported"),
+        ({"model_type": "mamba"}, "model_type='mamba' is not supported"),
         ({"model_type": None}, "model_type is missing"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "ForSequenceClassification"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config.*awq"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "quantization_config.*fp8"),
         ({"hidden_act": "mish"}, "hidden_act='mish'"),
         ({"mlp_bias": True}, "mlp_bias"),
         ({"hidden_size": "192"}, "hidden_size='192'"),

@@ -1,10 +1,11 @@
 """The supported families. Each turns a config.json into an `Architecture`. No torch."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
-from lockstep.protos.errors import ModelError
 from lockstep.workers.models.architecture import Architecture
 from lockstep.workers.models.families import gemma, glm, gpt2, llama, mistral, opt, phi3, qwen
+from lockstep.workers.models.quantization import read_integer_format
 from lockstep.workers.models.settings import Settings
 
 # By `model_type`.
@@ -17,10 +18,12 @@ FAMILIES: dict[str, Callable[[Settings], Architecture]] = {
     "gpt2": gpt2.gpt2,
     "llama": llama.llama,
     "mistral": mistral.mistral,
+    "mixtral": mistral.mixtral,
     "opt": opt.opt,
     "phi3": phi3.phi3,
     "qwen2": qwen.qwen2,
     "qwen3": qwen.qwen3,
+    "qwen3_moe": qwen.qwen3_moe,
 }
 
 _GENERATING_HEADS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
@@ -34,7 +37,4 @@ def describe(hf_config: Mapping[str, object]) -> Architecture:
     # A classifier or a reward model shares its `model_type` with the model that generates.
     if isinstance(classes, list) and classes and not str(classes[0]).endswith(_GENERATING_HEADS):
         config.refuse("architectures", "is not a model that generates text")
-    if hf_config.get("quantization_config"):
-        method = config.section("quantization_config").values.get("quant_method")
-        raise ModelError(f"config.json: quantization_config ({method!r}) is not supported")
-    return family(config)
+    return replace(family(config), integers=read_integer_format(config))

@@ -1,8 +1,13 @@
-"""Mistral: Llama with a sliding window."""
+"""Mistral: Llama with a sliding window. Mixtral: Mistral with experts."""
 
 from dataclasses import replace
 
-from lockstep.workers.models.architecture import Architecture, sliding_layers
+from lockstep.workers.models.architecture import (
+    Architecture,
+    TensorNames,
+    read_mixture,
+    sliding_layers,
+)
 from lockstep.workers.models.families.llama import llama
 from lockstep.workers.models.settings import Settings
 
@@ -12,6 +17,16 @@ def mistral(config: Settings) -> Architecture:
         num_key_value_heads=8, max_position_embeddings=131_072, sliding_window=4096
     )
     return with_window(llama(config), config)
+
+
+def mixtral(config: Settings) -> Architecture:
+    config = config.with_defaults(sliding_window=None, rms_norm_eps=1e-5, num_experts_per_tok=2)
+    model = mistral(config.with_defaults(rope_theta=1e6))
+    return replace(
+        model,
+        names=TensorNames(mixture="block_sparse_moe", expert=("w1", "w3", "w2")),
+        mixture=read_mixture(config, 8, model.mlp_size, renormalize=True),
+    )
 
 
 def with_window(model: Architecture, config: Settings, first_layer: int = 0) -> Architecture:

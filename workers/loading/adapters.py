@@ -1,0 +1,141 @@
+"""Finds and checks a PEFT LoRA adapter. No torch."""
+
+import hashlib
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import reduce
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+
+from lockstep.protos.errors import ModelError
+from lockstep.protos.model import Adapter, ResolvedModel
+from lockstep.workers.loading.source import Source, one_line, open_source
+from lockstep.workers.models.architecture import Architecture
+from lockstep.workers.models.families import describe
+from lockstep.workers.models.projections import Projection, dense_projections
+from lockstep.workers.models.settings import Settings
+
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+
+_TENSOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_[AB]\.weight")
+_UNSUPPORTED = (
+    "use_dora",
+    "use_qalora",
+    "use_bdlora",
+    "lora_bias",
+    "modules_to_save",
+    "layer_replication",
+    "target_parameters",
+    "trainable_token_indices",
+    "alora_invocation_tokens",
+    "arrow_config",
+)
+
+
+@dataclass(frozen=True)
+class AdaptedModule:
+    """The names of one module's two tensors, and what their product is multiplied by."""
+
+    down: str
+    up: str
+    scale: float
+
+
+@dataclass(frozen=True)
+class AdapterFiles:
+    """An adapter that fits the model."""
+
+    adapter: Adapter
+    weights: Path
+    modules: Mapping[str, AdaptedModule]  # by `Projection.name`
+
+
+def find_adapter(name: str, model: ResolvedModel, revision: str | None = None) -> AdapterFiles:
+    """The adapter in a folder or on the hub, or a `ModelError` that says why it cannot be used."""
+    assert model.config.lora
+    source = open_source(name, revision, model.config.download_dir, (CONFIG,))
+    files = (source.require(CONFIG), source.require(WEIGHTS))
+    try:
+        digest = _digest(files)
+        with safe_open(files[1], "numpy") as file:
+            shapes = {key: tuple(file.get_slice(key).get_shape()) for key in file.keys()}  # noqa: SIM118
+    except (OSError, SafetensorError) as error:
+        raise ModelError(f"cannot read the adapter {name}: {one_line(error)}") from error
+    modules = _modules(source, shapes, describe(model.hf_config), model.config.lora.max_rank)
+    return AdapterFiles(Adapter(source.location, source.revision, digest), files[1], modules)
+
+
+def reopen_adapter(adapter: Adapter, model: ResolvedModel) -> AdapterFiles:
+    """The very files that were found before, perhaps on another host."""
+    files = find_adapter(adapter.location, model, adapter.revision)
+    if files.adapter.digest != adapter.digest:
+        raise ModelError(f"the adapter {adapter.location} has changed since it was first read")
+    return files
+
+
+def _digest(paths: tuple[Path, ...]) -> str:
+    digest = hashlib.sha256()
+    for path in paths:
+        with path.open("rb") as file:
+            while block := file.read(1 << 20):
+                digest.update(block)
+    return digest.hexdigest()
+
+
+def _modules(
+    source: Source, shapes: Mapping[str, tuple[int, ...]], arch: Architecture, max_rank: int
+) -> dict[str, AdaptedModule]:
+    config = Settings(source.read_json(CONFIG), f"{source.location}: {CONFIG}")
+    config.choice("peft_type", {"LORA": None})
+    config.forbid(*_UNSUPPORTED)
+    targets, modules = _targets(arch), {}
+    for tensor in shapes:
+        match = _TENSOR.fullmatch(tensor)
+        target = match and targets.get(reduce(str.removeprefix, arch.names.prefixes, match[1]))
+        if not (match and target):
+            raise ModelError(
+                f"{source.location}: tensor {tensor:.200} is not LoRA on the attention or a dense "
+                "MLP of this model, and nothing else can be adapted"
+            )
+        down, up = (f"{tensor.rpartition('.lora_')[0]}.lora_{side}.weight" for side in "AB")
+        rank = (shapes.get(down) or (0,))[0]
+        found, fitting = (
+            [shapes.get(down), shapes.get(up)],
+            [(rank, target.inputs), (target.outputs, rank)],
+        )
+        if not rank or found != fitting:
+            raise ModelError(
+                f"{source.location}: {match[1]} has lora_A and lora_B of shapes {found}, "
+                f"but the model implies {fitting}"
+            )
+        if rank > max_rank:
+            raise ModelError(f"{source.location} has rank {rank}, above max_lora_rank={max_rank}")
+        divisor = math.sqrt(rank) if config.flag("use_rslora", False) else rank
+        modules[target.name] = AdaptedModule(down, up, _alpha(config, match[1]) / divisor)
+    if not modules:
+        raise ModelError(f"{source.location}: {WEIGHTS} holds no tensor")
+    return modules
+
+
+def _targets(arch: Architecture) -> dict[str, Projection]:
+    targets = []
+    for layer in range(len(arch.layers)):
+        dense = dense_projections(arch, layer)
+        targets += [*dense.qkv, dense.attention_out]
+        if not arch.has_experts(layer):
+            targets += [*dense.mlp_in, dense.mlp_out]
+    return {target.name: target for target in targets}
+
+
+def _alpha(config: Settings, module: str) -> float:
+    patterns = config.section("alpha_pattern")
+    for pattern in patterns.values:
+        try:
+            if re.fullmatch(rf"(.*\.)?({pattern})", module):
+                return patterns.real(pattern)
+        except re.error:
+            config.refuse("alpha_pattern", "has a key that is not a regular expression")
+    return config.real("lora_alpha", 8)

@@ -1,0 +1,65 @@
+"""Puts a LoRA adapter's matrices into the slots beside one rank's weights."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lockstep.kernels.extensions import Adapters
+from lockstep.protos.errors import ModelError
+from lockstep.workers.loading.adapters import AdapterFiles
+from lockstep.workers.loading.formats import open_weight_file
+from lockstep.workers.models.projections import Piece
+
+Update = tuple[Tensor, Tensor]  # down [rank, inputs] and up [outputs, rank]
+
+
+@dataclass(frozen=True)
+class AdapterTarget:
+    """The slots for one packed matrix, which is `pieces` one below another."""
+
+    slots: Adapters
+    pieces: Sequence[Piece]
+    inputs: range | None  # where the rank has only some
+
+    @property
+    def modules(self) -> list[str]:
+        return list(dict.fromkeys(piece.source.name for piece in self.pieces))
+
+    def update(self, modules: Mapping[str, Update]) -> Update | None:
+        """One update for all its modules: their downs stacked, and their ups in blocks."""
+        adapted = [name for name in self.modules if name in modules]
+        if not adapted:
+            return None
+        down = torch.cat([modules[name][0] for name in adapted])
+        if self.inputs:
+            down = down[:, self.inputs.start : self.inputs.stop].contiguous()
+
+        def block(piece: Piece, name: str) -> Tensor:
+            up = modules[name][1]
+            if name == piece.source.name:
+                return up[piece.rows]
+            return up.new_zeros(len(piece.outputs), up.shape[1])
+
+        rows = [torch.cat([block(piece, name) for name in adapted], 1) for piece in self.pieces]
+        return down, torch.cat(rows)
+
+
+def load_adapter(targets: Sequence[AdapterTarget], slot: int, files: AdapterFiles) -> None:
+    """Fill a slot. After an error it holds a mixture, and must not be used."""
+    file = open_weight_file(files.weights)
+
+    def read(name: str, scale: float) -> Tensor:
+        tensor = file.view(name, ()).float() * scale
+        if not tensor.isfinite().all():
+            raise ModelError(f"{files.weights}: tensor {name} holds NaN or infinity")
+        return tensor
+
+    for target in targets:
+        modules = {
+            name: (read(module.down, 1.0), read(module.up, module.scale))
+            for name in target.modules
+            if (module := files.modules.get(name))
+        }
+        target.slots.load(slot, target.update(modules))

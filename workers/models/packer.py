@@ -1,0 +1,148 @@
+"""Reads pieces of a checkpoint's matrices, and packs them for a back end."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from lockstep.kernels.extensions import IntegerKernels, IntegerMatrix
+from lockstep.kernels.interface import Activation, Kernels, Quantization, Weight
+from lockstep.protos.errors import StartupError
+from lockstep.workers.loading.checkpoint import Checkpoint
+from lockstep.workers.loading.integers import IntegerModule, stores_integers
+from lockstep.workers.models.projections import Piece, Projection
+from lockstep.workers.models.quantization import IntegerFormat
+
+T = TypeVar("T")
+
+
+def require(kernels: Kernels, extension: type[T], feature: str) -> T:
+    """The back end as one of `kernels.extensions`, or a refusal that names the feature."""
+    if not isinstance(kernels, extension):
+        raise StartupError(
+            f"{feature} cannot run on this back end, {kernels.description}; "
+            "--kernel-backend reference can, slowly"
+        )
+    return kernels
+
+
+class Packer:
+    """Floats are converted to `dtype`. Matrices stored as integers stay so."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        kernels: Kernels,
+        dtype: torch.dtype,
+        integers: IntegerFormat | None,
+    ) -> None:
+        self.nbytes = 0
+        self._checkpoint = checkpoint
+        self._kernels = kernels
+        self._dtype = dtype
+        self._integers = integers
+        # Every layer's Q, K and V are joined here. The allocator would keep freed temporaries.
+        self._joined = torch.empty(0, dtype=dtype)
+
+    def pack(
+        self,
+        pieces: Sequence[Piece],
+        quantization: Quantization | None,
+        *,
+        activation: Activation | None = None,
+        gate: Piece | None = None,
+        inputs: range | None = None,
+    ) -> Weight:
+        """The pieces one below another. Only the first share of the `inputs` has the bias."""
+        sources = [*pieces, gate] if gate else pieces
+        biases = [bias for piece in sources if (bias := self._bias(piece)) is not None]
+        bias = torch.cat(biases) if biases and not (inputs and inputs.start) else None
+        if self._integers and any(self._is_integer(p.source) for p in sources):
+            assert inputs is None
+            weight = self._pack_integers(sources, bias, activation, gated=gate is not None)
+        else:
+            parts = [self.matrix(piece, inputs) for piece in pieces]
+            weight = self._kernels.pack(
+                torch.cat(parts, out=self._joined.resize_(0)) if parts[1:] else parts[0],
+                bias,
+                activation=activation,
+                gate=self.matrix(gate) if gate else None,
+                quantization=quantization,
+            )
+        self.nbytes += weight.nbytes
+        return weight
+
+    def matrix(self, piece: Piece, inputs: range | None = None) -> Tensor:
+        """Floats, as [outputs, inputs]."""
+        source, read = piece.source, self._checkpoint.read
+        part = (piece.rows, slice(inputs.start, inputs.stop) if inputs else slice(None))
+        name, shape = f"{source.name}.weight", (source.outputs, source.inputs)
+        if source.stacked:
+            index, count = source.stacked
+            return read(
+                source.name, (count, *shape), (slice(index, index + 1), *part), self._dtype
+            )[0]
+        if source.transposed:
+            return read(name, shape[::-1], part[::-1], self._dtype).T
+        return read(name, shape, part, self._dtype)
+
+    def vector(self, name: str, width: int) -> Tensor:
+        """In f32, on the device."""
+        vector = self._checkpoint.read(name, (width,), (slice(None),), torch.float32)
+        self.nbytes += vector.nbytes
+        return vector.to(self._kernels.device, copy=True)
+
+    def _bias(self, piece: Piece) -> Tensor | None:
+        source, name = piece.source, f"{piece.source.name}.bias"
+        # AutoGPTQ gives every module a bias, of zeros where the model has none.
+        if not (source.has_bias or (self._integers and self._checkpoint.stores(name))):
+            return None
+        bias = self._checkpoint.read(name, (source.outputs,), (piece.rows,), self._dtype)
+        if not source.has_bias and bias.any():
+            raise self._checkpoint.error(name, "is not zero, yet config.json implies no bias")
+        return bias if source.has_bias else None
+
+    def _is_integer(self, source: Projection) -> bool:
+        return stores_integers(self._checkpoint, source.name)
+
+    def _pack_integers(
+        self,
+        pieces: Sequence[Piece],
+        bias: Tensor | None,
+        activation: Activation | None,
+        gated: bool,
+    ) -> Weight:
+        """Any gate is the last of the pieces."""
+        assert self._integers
+        feature = f"a checkpoint quantized with {self._integers.method}"
+        kernels = require(self._kernels, IntegerKernels, feature)  # type: ignore[type-abstract]
+        parts = self._read_alike(pieces, self._integers)
+        gating = parts.pop() if gated else None
+        matrix = parts[0]
+        if parts[1:]:
+            matrix = replace(
+                matrix,
+                levels=torch.cat([part.levels for part in parts]),
+                scales=torch.cat([part.scales for part in parts]),
+                zeros=torch.cat([part.zeros for part in parts]),
+            )
+        return kernels.pack_integers(matrix, bias, activation=activation, gate=gating)
+
+    def _read_alike(self, pieces: Sequence[Piece], form: IntegerFormat) -> list[IntegerMatrix]:
+        """Matrices that read one input. Act-order follows that input, so it is the same in all."""
+        parts: list[IntegerMatrix] = []
+        for piece in pieces:
+            source = piece.source
+            module = IntegerModule(
+                self._checkpoint, form, source.name, source.outputs, source.inputs
+            )
+            parts.append(module.read(piece.rows))
+            own, first = parts[-1].order, parts[0].order
+            if own is not first and (own is None or first is None or not own.equal(first)):
+                fault = (
+                    f"has a g_idx unlike that of {pieces[0].source.name}, which is not supported"
+                )
+                raise self._checkpoint.error(source.name, fault)
+        return parts

@@ -1,0 +1,80 @@
+"""All that one rank holds of a model."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+
+from lockstep.kernels.interface import Norm, Weight
+from lockstep.workers.models.adapters import AdapterTarget
+from lockstep.workers.models.layers import Embedding, Linear, SelfAttention
+from lockstep.workers.models.mlp import (
+    AdaptedMlp,
+    DenseMlp,
+    MixtureBuffers,
+    MixtureMlp,
+    Mlp,
+    MlpBuffers,
+)
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One transformer block. An `_out_norm` acts on an output before it joins the residual."""
+
+    index: int
+    attention_norm: Norm
+    attention: SelfAttention
+    attention_out: Linear
+    attention_out_norm: Norm | None
+    mlp_norm: Norm
+    mlp: Mlp
+    mlp_out_norm: Norm | None
+
+
+@dataclass(frozen=True)
+class Entry:
+    """From tokens to the residual stream."""
+
+    embedding: Embedding
+    project_in: Linear | None
+    positions: Weight | None
+
+
+@dataclass(frozen=True)
+class Exit:
+    """From the residual stream to logits."""
+
+    final_norm: Norm | None
+    project_out: Linear | None
+    head: Linear
+
+
+@dataclass(frozen=True)
+class Parts:
+    """In a pipeline, only the first stage has the entry and only the last the exit."""
+
+    entry: Entry | None
+    first_norm: Norm | None  # ahead of its first layer
+    layers: tuple[Layer, ...]
+    exit: Exit | None
+    adapter_targets: tuple[AdapterTarget, ...]
+    weight_bytes: int
+
+
+def new_mlp_buffers(mlps: Iterable[Mlp], capacity: int) -> MlpBuffers:
+    """Buffers for so many rows. MLPs of one kind have one shape."""
+    inner = unactivated = mixture = None
+    for mlp in {type(mlp): mlp for mlp in mlps}.values():
+        if isinstance(mlp, DenseMlp | AdaptedMlp):
+            inner = mlp.rank.kernels.buffer(capacity, mlp.inner[-1])
+        if isinstance(mlp, AdaptedMlp):
+            unactivated = mlp.rank.kernels.buffer(capacity, mlp.unactivated_width)
+        if isinstance(mlp, MixtureMlp):
+            experts, picks = mlp.mixture.experts, mlp.mixture.picks
+            mixture = MixtureBuffers(
+                scores=mlp.rank.kernels.buffer(capacity, experts, torch.float32),
+                routes=mlp.kernels.new_routes(capacity, experts, picks),
+                inner=mlp.rank.kernels.buffer(capacity * picks, mlp.mixture.size),
+            )
+    return MlpBuffers(inner, unactivated, mixture)
