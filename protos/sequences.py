@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
 from lockstep.protos.errors import LockstepError
+from lockstep.protos.model import Adapter
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +48,7 @@ class Submission:
     priority: int = 0  # lower runs first
     cache_salt: str = ""
     pinned_tokens: int = 0  # leading tokens whose pages are never evicted
+    adapter: Adapter | None = None
 
 
 class TokenLogprobs(NamedTuple):

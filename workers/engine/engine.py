@@ -2,10 +2,10 @@
 
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lockstep.kernels.inputs import PendingSamples, Samples, StepInputs
-from lockstep.protos.errors import LockstepError
+from lockstep.protos.errors import GenerationError, LockstepError
 from lockstep.protos.sequences import (
     GroupCapacity,
     GroupLoad,
@@ -14,10 +14,10 @@ from lockstep.protos.sequences import (
     Submission,
 )
 from lockstep.workers.engine.apply import NotFiniteError, SampledRows, apply_work, update_of
-from lockstep.workers.engine.executor import Executor
+from lockstep.workers.engine.executor import Executor, LoadAdapter
 from lockstep.workers.engine.grammar import GrammarCompiler
 from lockstep.workers.engine.intake import Intake
-from lockstep.workers.engine.plan import Plan, fill_placeholders, step_inputs
+from lockstep.workers.engine.plan import Plan, adapter_slots, fill_placeholders, step_inputs
 from lockstep.workers.engine.sampling import SamplingBatch, Vocabulary, as_request_error
 from lockstep.workers.engine.scheduler import Scheduler
 from lockstep.workers.engine.sequence import Sequence
@@ -25,7 +25,7 @@ from lockstep.workers.engine.speculation import Speculator
 
 
 @dataclass(slots=True)
-class _Step:
+class PlannedStep:
     """A plan on its way through the executor."""
 
     plan: Plan
@@ -59,6 +59,7 @@ class Engine:
         *,
         grammars: GrammarCompiler | None = None,
         speculator: Speculator | None = None,
+        load_adapter: LoadAdapter | None = None,
         overlap: bool = False,
         clock: Callable[[], float] = time.monotonic,
         on_close: Callable[[], None] | None = None,
@@ -74,11 +75,12 @@ class Engine:
         self._vocabulary = vocabulary
         self._grammars = grammars
         self._speculator = speculator
+        self._load_adapter = load_adapter
         self._overlap = overlap
         self._on_close = on_close
         self._intake = Intake(vocabulary, longest, grammars)
         self._sequences: dict[int, Sequence] = {}
-        self._in_flight: _Step | None = None
+        self._in_flight: PlannedStep | None = None
         self._updates: list[SequenceUpdate] = []
         self._owes_report = False
 
@@ -95,6 +97,8 @@ class Engine:
     def step(self) -> StepReport | None:
         """Advance by one batch. None means that nothing could run yet."""
         before, self._in_flight = self._in_flight, None
+        if self._scheduler.wanted_adapter:
+            self._fetch_adapter()
         step = self._plan()
         if step:
             if before and (samples := before.wait()):
@@ -108,11 +112,7 @@ class Engine:
                 self._in_flight = step
             else:
                 self._apply(step)
-        if not (step or before or self._updates or self._owes_report):
-            return None
-        report = StepReport(tuple(self._updates), self.load)
-        self._updates, self._owes_report = [], False
-        return report
+        return self._report(stepped=bool(step or before))
 
     def submit(self, submissions: Iterable[Submission], arrived_s: float | None = None) -> None:
         """Queue sequences. One that is here already is replaced only by a higher attempt."""
@@ -142,13 +142,41 @@ class Engine:
         """Stop the followers and let go of the model. Closing twice does nothing."""
         on_close = self._on_close
         self._executor = self._speculator = self._in_flight = self._on_close = None
+        self._load_adapter = None
         if self._grammars:
             self._grammars.close()
         if on_close:
             on_close()
 
+    def _report(self, stepped: bool) -> StepReport | None:
+        if not (stepped or self._updates or self._owes_report):
+            return None
+        report = StepReport(tuple(self._updates), self.load)
+        self._updates, self._owes_report = [], False
+        return report
+
+    def _adapter_vacancy(self) -> int | None:
+        """The slot for the adapter that the next sequence waits for, once there is one."""
+        scheduler = self._scheduler
+        return scheduler.adapters.vacancy(scheduler.running) if scheduler.wanted_adapter else None
+
+    def _fetch_adapter(self) -> None:
+        adapter, slot = self._scheduler.wanted_adapter, self._adapter_vacancy()
+        if adapter is None or slot is None or self._load_adapter is None:
+            return
+        fault = self._load_adapter(slot, adapter)
+        self._scheduler.adapters.fill(slot, None if fault else adapter)
+        self._scheduler.wanted_adapter = None
+        if fault:
+            for sequence in [
+                s for s in self._sequences.values() if s.submission.adapter == adapter
+            ]:
+                self._fail(sequence, GenerationError(f"the adapter did not load: {fault}"))
+
     def _accept(self, submission: Submission, arrived_s: float) -> None:
         try:
+            if submission.adapter and not self._load_adapter:
+                raise GenerationError("an adapter needs an engine started with enable_lora")
             sequence = self._intake.accept(submission, arrived_s)
         except Exception as error:
             refusal = SequenceUpdate(submission.sequence_id, submission.attempt, (), "error")
@@ -161,7 +189,7 @@ class Engine:
             self._sequences[submission.sequence_id] = sequence
             self._scheduler.add(sequence)
 
-    def _plan(self) -> _Step | None:
+    def _plan(self) -> PlannedStep | None:
         started_s = self.clock()
         if not (plan := self._scheduler.plan(started_s)):
             return None
@@ -169,22 +197,25 @@ class Engine:
         if self._speculator:
             plan = self._speculator.add_drafts(plan, self._scheduler)
             draft_s = self.clock() - planned_s
-        return _Step(plan, step_inputs(plan), planned_s - started_s, draft_s)
+        inputs = step_inputs(plan)
+        if self._load_adapter:
+            inputs = replace(inputs, adapter_slots=adapter_slots(plan))
+        return PlannedStep(plan, inputs, planned_s - started_s, draft_s)
 
-    def _forward(self, step: _Step) -> None:
+    def _forward(self, step: PlannedStep) -> None:
         assert self._executor, "the engine is closed"
         step.launched_s = self.clock()
         self._executor.forward(step.inputs)
         step.forward_s = self.clock() - step.launched_s
 
-    def _sample(self, step: _Step) -> None:
+    def _sample(self, step: PlannedStep) -> None:
         batch = SamplingBatch(step.plan, self._vocabulary)
         for sequence, error in batch.failures:
             self._fail(sequence, error)
         if batch.rows and self._executor:
             step.samples = self._executor.sample(batch.inputs())
 
-    def _apply(self, step: _Step) -> None:
+    def _apply(self, step: PlannedStep) -> None:
         sampled = SampledRows(samples) if (samples := step.wait()) else None
         execute_s = self.clock() - step.launched_s + step.draft_s
         # In the background, a forward pass is seen to end only when its samples arrive.

@@ -75,6 +75,11 @@ def step_inputs(plan: Plan) -> StepInputs:
     return pack_spans(map(_span, plan))
 
 
+def adapter_slots(plan: Plan) -> Int32s:
+    """`StepInputs.adapter_slots`."""
+    return int32s(array("i", [work.sequence.adapter_slot for work in plan]))
+
+
 def fill_placeholders(inputs: StepInputs, plan: Plan, before: Samples) -> None:
     """Write in the tokens that were still being sampled when the plan was made."""
     sampled = np.where(before.status == RowStatus.OK, before.token_ids, 0).tolist()

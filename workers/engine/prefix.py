@@ -2,12 +2,13 @@
 
 from hashlib import sha256
 
+from lockstep.protos.sequences import Submission
 from lockstep.workers.engine.pages import PagePool
 from lockstep.workers.engine.sequence import Sequence
 
 
 class PrefixCache:
-    """Keys full pages by a hash of the salt and of every token up to their end.
+    """Keys full pages by a hash of the salt, the adapter and every token up to their end.
 
     When it is not `enabled`, pinned pages are still shared by all, and the rest within a family.
     """
@@ -46,12 +47,14 @@ class PrefixCache:
                 scope = b"%d" % submission.family
             else:
                 return
-            parent = keys[-1] if keys else _root_key(submission.cache_salt)
+            parent = keys[-1] if keys else _root_key(submission)
             keys.append(
                 sha256(parent + sequence.tokens[end - size : end].tobytes() + scope).digest()
             )
 
 
-def _root_key(salt: str) -> bytes:
+def _root_key(submission: Submission) -> bytes:
+    salt, adapter = submission.cache_salt, submission.adapter
     # Hashed twice, so that no salt can spell out a page of another tenant's chain.
-    return sha256(sha256(salt.encode(errors="surrogatepass")).digest()).digest()
+    tenant = sha256(salt.encode(errors="surrogatepass")).digest()
+    return sha256(tenant + (b"adapter " + adapter.digest.encode() if adapter else b"")).digest()

@@ -6,7 +6,9 @@ from itertools import count
 from operator import attrgetter
 
 from lockstep.kernels.inputs import StepLimits
+from lockstep.protos.model import Adapter
 from lockstep.protos.sequences import GroupLoad
+from lockstep.workers.engine.adapters import AdapterSlots
 from lockstep.workers.engine.pages import PagePool
 from lockstep.workers.engine.plan import Plan, Work
 from lockstep.workers.engine.prefix import PrefixCache
@@ -23,9 +25,13 @@ class Scheduler:
     sequence always fits in a step.
     """
 
-    def __init__(self, limits: StepLimits, num_pages: int, prefix_caching: bool = True) -> None:
+    def __init__(
+        self, limits: StepLimits, num_pages: int, prefix_caching: bool = True, max_loras: int = 0
+    ) -> None:
         self.limits = limits
         self.pool = PagePool(num_pages)
+        self.adapters = AdapterSlots(max_loras)
+        self.wanted_adapter: Adapter | None = None  # what the latest plan's admissions stopped at
         self._counts: Counter[str] = Counter()  # by their names in `GroupLoad`
         self.running: list[Sequence] = []  # by rank
         self._waiting = WaitingQueue()
@@ -64,6 +70,7 @@ class Scheduler:
     def plan(self, now_s: float) -> Plan:
         """The next step's work. It is empty if nothing can run yet."""
         self._spare_tokens, self._spare_rows = self.limits.max_tokens, self.limits.max_logit_rows
+        self.wanted_adapter = None
         preemptions = self._counts["preemptions"]
         plan: Plan = []
         prefilling = []
@@ -136,6 +143,9 @@ class Scheduler:
         if not (self._waiting and has_room and len(self.running) < self.limits.max_seqs):
             return None
         sequence = self._waiting.peek(now_s)
+        # One that was preempted with a token still in a pipeline has to wait for that token.
+        if sequence.pending_row is not None or not self._find_adapter(sequence):
+            return None
         cached = self._cache.find(sequence)
         needed = -(-len(sequence.tokens) // self.limits.page_size) - len(cached)
         # A margin, so that the newcomer is not preempted as soon as another needs a page.
@@ -153,6 +163,14 @@ class Scheduler:
         if sequence.most_computed is None:
             self._count_start(sequence, now_s)
         return sequence
+
+    def _find_adapter(self, sequence: Sequence) -> bool:
+        if adapter := sequence.submission.adapter:
+            if (slot := self.adapters.find(adapter)) is None:
+                self.wanted_adapter = adapter
+                return False
+            sequence.adapter_slot = slot
+        return True
 
     def _count_start(self, sequence: Sequence, now_s: float) -> None:
         submission = sequence.submission

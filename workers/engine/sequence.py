@@ -31,6 +31,7 @@ class Sequence:
     unscored: int = 0  # prompt tokens that still need a logprob
     pending_row: int | None = None  # the logit row from which its next token is being sampled
     most_computed: int | None = None  # the furthest it got before a preemption
+    adapter_slot: int = -1
 
     # Speculation's part.
     acceptance: float | None = None

@@ -1,6 +1,7 @@
 """Starts one rank of a group. Every rank makes the same collective calls here, in one order."""
 
 import logging
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, cast
@@ -10,14 +11,23 @@ import torch
 from lockstep.kernels.inputs import StepLimits
 from lockstep.kernels.interface import Exchange, Kernels, Step
 from lockstep.protos.config import GroupConfig, SpeculativeConfig
+from lockstep.protos.errors import ModelError
 from lockstep.protos.model import ModelBundle
 from lockstep.workers.engine.backends import build_kernels, kv_dtype_of, startup_errors
 from lockstep.workers.engine.drafters import ModelDrafter, NgramDrafter
 from lockstep.workers.engine.engine import Engine
-from lockstep.workers.engine.executor import Executor, Follower, Leader, dismiss_followers
+from lockstep.workers.engine.executor import (
+    Executor,
+    Follower,
+    Leader,
+    dismiss_followers,
+    order_adapter,
+)
 from lockstep.workers.engine.grammar import GrammarCompiler
 from lockstep.workers.engine.host import HostShare, Memory, memory_limits
 from lockstep.workers.engine.host_memory import count_host_pages
+from lockstep.workers.engine.peers import Peers, Stage
+from lockstep.workers.engine.pipeline import PipelineEngine, PipelineScheduler
 from lockstep.workers.engine.runner import ModelRunner
 from lockstep.workers.engine.sampling import Vocabulary
 from lockstep.workers.engine.scheduler import Scheduler
@@ -45,7 +55,7 @@ class _Rank:
     kernels: Kernels
     limits: StepLimits
     num_pages: int
-    executors: list[Executor]  # the served model, then any draft model
+    runners: list[ModelRunner]  # the served model, then any draft model
     weight_bytes: list[int]
 
 
@@ -54,37 +64,55 @@ def start_engine(
     config: GroupConfig,
     exchange: Exchange | None = None,
     host: HostShare = _ALONE,
+    stage: Stage | None = None,
 ) -> Engine:
-    """Load the leader's share of the model, and make the group's engine."""
-    link = exchange if exchange is not None and exchange.size > 1 else None
-    model, rank = bundle.model, _start_rank(bundle, config, link, host)
-    executors = rank.executors
-    if link is not None:
-        executors = [Leader(executor, link, index) for index, executor in enumerate(executors)]
+    """Load the leader's share of the model, and make the group's engine.
+
+    In a pipeline, `exchange` joins the ranks of one stage, and the leader's is the last.
+    """
+    peers, lora = Peers(exchange, stage), bundle.model.config.lora
+    model, rank, depth = bundle.model, _start_rank(bundle, config, peers, host), peers.stage.count
+    executors: Sequence[Executor] = rank.runners
+    if peers.exchange is not None:
+        executors = [Leader(runner, peers, index) for index, runner in enumerate(rank.runners)]
     speculator = None
     if config.speculative is not None:
         drafter = _drafter(bundle, config.speculative, rank, executors)
         speculator = _speculator(drafter, config.speculative, config.device.device)
-    return Engine(
+    new_scheduler: Callable[..., Scheduler] = Scheduler
+    new_engine: Callable[..., Engine] = Engine
+    if depth > 1:
+        launch = Leader(rank.runners[0], peers, 0).launch
+        new_scheduler = partial(PipelineScheduler, depth=depth)
+        new_engine = partial(PipelineEngine, launch=launch, depth=depth)
+    caching, max_loras = config.cache.enable_prefix_caching, lora.max_loras if lora else 0
+    return new_engine(
         executors[0],
-        Scheduler(rank.limits, rank.num_pages, config.cache.enable_prefix_caching),
+        new_scheduler(rank.limits, rank.num_pages, caching, max_loras),
         Vocabulary(model.vocab_size, model.eos_token_ids),
         model.max_model_len,
         grammars=GrammarCompiler(
             bundle.tokenizer.tokenizer_json, model.vocab_size, model.eos_token_ids
         ),
         speculator=speculator,
-        overlap=config.device.device == "cuda" and speculator is None,
-        on_close=partial(_stop_rank, rank.kernels, link),
+        load_adapter=partial(order_adapter, peers, rank.runners[0].load_adapter) if lora else None,
+        overlap=config.device.device == "cuda" and speculator is None and depth == 1,
+        on_close=partial(_stop_rank, rank.kernels, peers),
     )
 
 
 def start_follower(
-    bundle: ModelBundle, config: GroupConfig, exchange: Exchange, host: HostShare = _ALONE
+    bundle: ModelBundle,
+    config: GroupConfig,
+    exchange: Exchange | None,
+    host: HostShare = _ALONE,
+    stage: Stage | None = None,
 ) -> Follower:
     """Load another rank's share of the model."""
-    rank = _start_rank(bundle, config, exchange, host)
-    return Follower(rank.executors, exchange, on_stop=partial(_stop_rank, rank.kernels, None))
+    peers = Peers(exchange, stage)
+    rank = _start_rank(bundle, config, peers, host)
+    on_stop = partial(_stop_rank, rank.kernels, None)
+    return Follower(rank.runners, rank.runners[0].load_adapter, peers, on_stop)
 
 
 def step_limits(config: GroupConfig, max_model_len: int) -> StepLimits:
@@ -102,9 +130,8 @@ def step_limits(config: GroupConfig, max_model_len: int) -> StepLimits:
 
 
 @startup_errors()
-def _start_rank(
-    bundle: ModelBundle, config: GroupConfig, exchange: Exchange | None, host: HostShare
-) -> _Rank:
+def _start_rank(bundle: ModelBundle, config: GroupConfig, peers: Peers, host: HostShare) -> _Rank:
+    exchange, stage = peers.exchange, peers.stage
     models = [model for model in (bundle.model, bundle.draft) if model is not None]
     limits = step_limits(config, bundle.model.max_model_len)
     kv_dtype = kv_dtype_of(config.cache, config.device, bundle.model.dtype)
@@ -112,21 +139,25 @@ def _start_rank(
     loaded = []
     for model in models:
         step = kernels.new_step(limits)
-        loaded.append((load_decoder(model, kernels, step, exchange), step))
-    _least(0, exchange)  # free memory is measured once every rank has its weights
+        decoder = load_decoder(
+            model, kernels, step, exchange, stage=stage.index, stages=stage.count
+        )
+        loaded.append((decoder, step))
+    peers.poll(None)  # free memory is measured once every rank has its weights
     own_pages = _count_pages(kernels, loaded, config, kv_dtype, bundle.model.max_model_len, host)
-    num_pages = _least(own_pages, exchange)
-    runners = [ModelRunner(kernels, *parts, num_pages, kv_dtype) for parts in loaded]
+    num_pages = min(peers.poll(own_pages))
+    runners = [ModelRunner(kernels, *parts, num_pages, kv_dtype, peers) for parts in loaded]
     for model, runner in zip(models, runners, strict=True):
         runner.warm_up(model.name)
-    if exchange is None or exchange.rank == 0:
+    _check_adapters(bundle, runners[0])
+    if stage.is_last and (exchange is None or exchange.rank == 0):
         logger.info("Kernels: %s", kernels.description)
         _log_pool(num_pages, limits, kv_dtype, loaded, bundle.model.max_model_len)
     weight_bytes = [decoder.weight_bytes for decoder, _ in loaded]
-    return _Rank(kernels, limits, num_pages, list(runners), weight_bytes)
+    return _Rank(kernels, limits, num_pages, runners, weight_bytes)
 
 
-def _stop_rank(kernels: Kernels, followers: Exchange | None) -> None:
+def _stop_rank(kernels: Kernels, followers: Peers | None) -> None:
     if followers is not None:
         dismiss_followers(followers)
     # NCCL cannot be shut down while CUDA graphs hold its collectives.
@@ -162,14 +193,11 @@ def _count_pages(
     )
 
 
-def _least(own: int, exchange: Exchange | None) -> int:
-    """The least of every rank's number."""
-    if exchange is None:
-        return own
-    return min(
-        int(exchange.broadcast(b"%d" % own if source == exchange.rank else None, source))
-        for source in range(exchange.size)
-    )
+def _check_adapters(bundle: ModelBundle, runner: ModelRunner) -> None:
+    """Load each named adapter once, so that a broken one stops the start."""
+    for name, adapter in bundle.adapters.items():
+        if fault := runner.load_adapter(0, adapter):
+            raise ModelError(f"the adapter {name!r} did not load: {fault}")
 
 
 def _log_pool(
@@ -198,7 +226,7 @@ def _log_pool(
 
 
 def _drafter(
-    bundle: ModelBundle, config: SpeculativeConfig, rank: _Rank, executors: list[Executor]
+    bundle: ModelBundle, config: SpeculativeConfig, rank: _Rank, executors: Sequence[Executor]
 ) -> Drafter:
     if bundle.draft is None:
         return NgramDrafter(config.prompt_lookup_min, config.prompt_lookup_max)

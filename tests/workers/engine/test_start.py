@@ -39,6 +39,18 @@ def test_a_model_that_gives_nan_does_not_start(tmp_path):
         pass
 
 
+@pytest.mark.parametrize(("ranks", "stages"), [(1, 1), (2, 2)])
+@pytest.mark.parametrize("layer", [0, 1])
+def test_the_layer_that_overflows_is_named(layer, ranks, stages, tmp_path):
+    model = shutil.copytree(tiny_checkpoint(), tmp_path / "model")
+    weights = load_file(model / "model.safetensors")
+    weights[f"model.layers.{layer}.mlp.down_proj.weight"][-1] = 3e38
+    save_file(weights, model / "model.safetensors")
+    named = pytest.raises(StartupError, match=f"first in the MLP of layer {layer}")
+    with named, started_engine(model, ranks, stages=stages):
+        pass
+
+
 def test_nan_in_one_sequence_reaches_neither_its_batch_nor_the_next_user_of_its_pages(tmp_path):
     with started_engine(untied_gpt2()) as engine:
         (expected,) = run(engine, [GOOD])
