@@ -44,7 +44,9 @@ class EngineArgs:
     )
     trust_remote_code: bool = option(False, "let the model's own tokenizer code run")
     dtype: DTypeName = option("auto", "the type of the weights; auto is the checkpoint's")
-    quantization: config.Quantization | None = option(None, "quantize the weights at load", "-q")
+    quantization: Literal[config.Quantization, config.StoredQuantization] | None = option(
+        None, "int8 or int4 quantizes at load; a quantized checkpoint is detected", "-q"
+    )
     max_model_len: Count | None = option(None, "the longest prompt plus reply, in tokens")
     hf_overrides: dict[str, Any] | None = option(None, "keys to replace in config.json, as JSON")
     rope_scaling: dict[str, Any] | None = option(None, "replaces the model's RoPE scaling, as JSON")
@@ -83,6 +85,15 @@ class EngineArgs:
         None, 'speculation, as JSON: {"method": "ngram"} or {"model": DRAFT}'
     )
 
+    enable_lora: bool = option(False, "make room for LoRA adapters")
+    lora_modules: list[str] | str | None = option(None, "adapters to serve, each as NAME=PATH")
+    max_loras: Annotated[int, Meta(ge=1, le=256)] = option(
+        config.LoraConfig.max_loras, "different adapters in one batch"
+    )
+    max_lora_rank: Annotated[int, Meta(ge=1, le=512)] = option(
+        config.LoraConfig.max_rank, "the highest rank that an adapter may have"
+    )
+
     seed: Annotated[int, Meta(ge=0)] | None = option(None, "seeds the requests that bring none")
     served_model_name: list[str] | str | None = option(None, "the names that clients may use")
     chat_template: str | None = option(None, "a Jinja chat template, or a file that holds one")
@@ -98,6 +109,13 @@ class EngineArgs:
     sys_prompt_file: str | None = option(None, "a file that holds sys_prompt")
     sys_schema_file: str | None = option(None, "a file that holds sys_schema")
     disable_log_stats: bool = option(False, "do not log throughput every 5 seconds")
+    enable_log_requests: bool = option(False, "log each request, with its prompt")
+    max_log_len: Annotated[int, Meta(ge=0, le=65_536)] = option(
+        config.RequestConfig.max_log_len, "characters or token ids of a prompt to log"
+    )
+    otlp_traces_endpoint: str | None = option(
+        None, "an OpenTelemetry collector for requests' spans"
+    )
 
     def __init__(self, model: str | os.PathLike[str] = "", **options: Any) -> None:
         known = option_types(type(self))

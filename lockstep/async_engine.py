@@ -2,15 +2,17 @@
 
 import asyncio
 import weakref
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from typing import Any
 
 from lockstep.args import EngineArgs
 from lockstep.cluster.requests.collect import ReplyCollector
 from lockstep.inputs import PromptType, read_prompt
+from lockstep.lora.request import LoRARequest, lora_path_of
 from lockstep.protos.outputs import RequestOutput
 from lockstep.protos.requests import Request, RequestDelta, RequestStream
 from lockstep.protos.sampling import RequestOutputKind, SamplingParams
+from lockstep.protos.tracing import trace_headers_in
 from lockstep.replies import to_output
 from lockstep.runtime import Runtime, refuse_options
 
@@ -33,14 +35,23 @@ class AsyncLLMEngine:
         sampling_params: SamplingParams,
         request_id: str,
         *,
+        lora_request: LoRARequest | None = None,
         priority: int = 0,
+        trace_headers: Mapping[str, str] | None = None,
         **refused: Any,
     ) -> AsyncIterator[RequestOutput]:
         """Yield the reply as `sampling_params.output_kind` says. Leaving early aborts it."""
         refuse_options(refused)
         content, salt = read_prompt(prompt)
         params = self._runtime.take_seeds(1).apply(sampling_params, 0)
-        request = Request(request_id, content, params, priority=priority, cache_salt=salt)
+        request = Request(
+            request_id,
+            content,
+            params,
+            priority=priority,
+            cache_salt=salt,
+            lora_path=lora_path_of(lora_request),
+        )
         reader = _Reader(self._runtime, request)
         reply = ReplyCollector()
         try:

@@ -12,6 +12,7 @@ from msgspec import Meta
 from lockstep.args import EngineArgs, ServerArgs, convert
 from lockstep.cluster.requests.options import check_request_config
 from lockstep.kernels.cuda.probe import choose_device
+from lockstep.lora.request import place_of
 from lockstep.protos import config
 from lockstep.protos.errors import ConfigError
 from lockstep.text_files import read_text
@@ -49,7 +50,13 @@ def cluster_config(args: EngineArgs) -> config.ClusterConfig:
     if args.rope_scaling is not None:
         overrides["rope_scaling"] = args.rope_scaling
     return config.ClusterConfig(
-        model=_part(config.ModelConfig, args, dtype=_dtype(args.dtype), hf_overrides=overrides),
+        model=_part(
+            config.ModelConfig,
+            args,
+            dtype=_dtype(args.dtype),
+            hf_overrides=overrides,
+            lora=_lora(args),
+        ),
         group=config.GroupConfig(
             tensor_parallel_size=args.tensor_parallel_size,
             device=_part(config.DeviceConfig, args, device=device),
@@ -125,6 +132,24 @@ def _speculation(given: dict[str, Any] | None) -> config.SpeculativeConfig | Non
         )
     count = asked.num_speculative_tokens or default.num_speculative_tokens
     return config.SpeculativeConfig(method, model, count, shortest, longest)
+
+
+def _lora(args: EngineArgs) -> config.LoraConfig | None:
+    taken, modules = {*(_names(args.served_model_name) or (args.model,))}, []
+    for entry in _names(args.lora_modules):
+        name, _, place = entry.partition("=")
+        if not (name and place):
+            raise ConfigError(f"lora_modules: expected NAME=PATH, got {entry!r:.200}")
+        if name in taken:
+            raise ConfigError(f"lora_modules: the name {name!r} is in use already")
+        taken.add(name)
+        modules.append((name, place_of(place)))
+    lora = config.LoraConfig(args.max_loras, args.max_lora_rank, tuple(modules))
+    if args.enable_lora or modules:
+        return lora
+    if lora != config.LoraConfig():
+        logger.info("max_loras and max_lora_rank have no effect without enable_lora")
+    return None
 
 
 def _requests(args: EngineArgs) -> config.RequestConfig:

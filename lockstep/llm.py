@@ -10,6 +10,7 @@ from typing import Any
 from lockstep.args import EngineArgs
 from lockstep.cluster.requests.collect import ReplyCollector
 from lockstep.inputs import PromptType, read_prompt
+from lockstep.lora.request import LoRARequest, lora_path_of
 from lockstep.progress import Progress
 from lockstep.protos.errors import InvalidRequestError
 from lockstep.protos.outputs import BeamSearchOutput, BeamSearchSequence, RequestOutput
@@ -20,6 +21,7 @@ from lockstep.runtime import Runtime, refuse_options
 
 Conversation = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
+Adapters = LoRARequest | Sequence[LoRARequest | None] | None
 
 
 class LLM:
@@ -40,6 +42,7 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool | Callable[..., Any] = True,
+        lora_request: Adapters = None,
         priority: Sequence[int] | None = None,
         prompt_token_ids: list[int] | list[list[int]] | None = None,
         **refused: Any,
@@ -53,13 +56,21 @@ class LLM:
             sampling_params = self.get_default_sampling_params()
         all_params = _per_prompt("sampling_params", sampling_params, len(batch))
         priorities = _per_prompt("priority", 0 if priority is None else priority, len(batch))
+        adapters = _per_prompt("lora_request", lora_request, len(batch))
         seeds = self._runtime.take_seeds(len(batch))
 
         def request(index: int) -> Request:
             prompt, salt = read_prompt(batch[index])
             params = seeds.apply(all_params[index], index)
             request_id = str(next(self._request_ids))
-            return Request(request_id, prompt, params, priority=priorities[index], cache_salt=salt)
+            return Request(
+                request_id,
+                prompt,
+                params,
+                priority=priorities[index],
+                cache_salt=salt,
+                lora_path=lora_path_of(adapters[index]),
+            )
 
         with Progress(len(batch), use_tqdm) as progress:
             return self._runtime.run(_answer_all(self._runtime, request, len(batch), progress))
@@ -70,6 +81,7 @@ class LLM:
         sampling_params: Params = None,
         use_tqdm: bool | Callable[..., Any] = True,
         *,
+        lora_request: Adapters = None,
         chat_template: str | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
@@ -93,17 +105,17 @@ class LLM:
             )
             for conversation in conversations
         ]
-        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
+        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm, lora_request=lora_request)
 
     def beam_search(
         self,
         prompts: PromptType | Iterable[PromptType],
         params: BeamSearchParams,
         use_tqdm: bool = False,
-        **refused: Any,
+        **options: Any,
     ) -> list[BeamSearchOutput]:
         """The most likely continuations of each prompt."""
-        outputs = self.generate(prompts, params.to_sampling_params(), use_tqdm=use_tqdm, **refused)
+        outputs = self.generate(prompts, params.to_sampling_params(), use_tqdm=use_tqdm, **options)
         return [self._beams(output) for output in outputs]
 
     def get_tokenizer(self) -> Any:

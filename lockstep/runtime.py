@@ -33,13 +33,12 @@ _REPORT_INTERVAL_S = 0.5
 _MIN_WINDOW = 1024
 
 _REFUSED = {
-    "lora_request": "merge the adapter into the model first",
     "prompt_adapter_request": "put the text in the prompt",
     "guided_options_request": "set structured_outputs in SamplingParams",
     "tokenization_kwargs": "pass token ids, or set truncate_prompt_tokens in SamplingParams",
     "multi_modal_data": "only text is served",
     "mm_processor_kwargs": "only text is served",
-    "trace_headers": "leave it out",
+    "trace_headers": "pass it to AsyncLLMEngine.generate",
     "data_parallel_rank": "the router picks the group",
     "concurrency_limit": "set max_num_seqs on the LLM",
     "chat_template_content_format": "leave it out: a message's parts are joined into one string",
@@ -79,7 +78,9 @@ class Runtime(LoopThread):
 
     def __init__(self, args: EngineArgs) -> None:
         show_logs()
-        self._config = config = cluster_config(args)
+        config = cluster_config(args)
+        requests = dataclasses.replace(config.requests, allow_lora_paths=True)
+        self._config = config = dataclasses.replace(config, requests=requests)
         self._arrivals = 0
         self._arrivals_lock = threading.Lock()
         self._resources = contextlib.AsyncExitStack()
@@ -88,7 +89,7 @@ class Runtime(LoopThread):
         self.window = max(_MIN_WINDOW, 2 * replicas * config.group.scheduler.max_num_seqs)
         super().__init__(on_stop=self._resources.aclose)
         try:
-            if config.group.tensor_parallel_size == replicas == 1 and args.address is None:
+            if config.group.ranks == replicas == 1 and args.address is None:
                 self._start_embedded(config)
             else:
                 self._start_cluster(config)

@@ -17,7 +17,6 @@ _SPECULATIVE = {
 _RAY = "one rank runs in this process, and more run on Ray"
 _GRAPHS = "steps are always replayed, at any sequence length"
 _OVERLAP = "output is always processed while the next step runs"
-_QUIET = "prompts are never logged"
 
 # Tuning for machinery that Lockstep does not have. No value changes a reply, so all are accepted.
 HINTS = {
@@ -31,13 +30,15 @@ HINTS = {
     "max_context_len_to_capture": _GRAPHS,
     "compilation_config": "models are not compiled",
     "max_parallel_loading_workers": "each rank reads only its share of the weights",
+    "max_cpu_loras": "an adapter that is not in a slot is read again from its files",
+    "fully_sharded_loras": "adapters are divided as the matrices that they adapt are",
     "use_tqdm_on_load": "loading shows no progress bar",
     "use_v2_block_manager": "there is one page pool",
     "num_scheduler_steps": "every step is scheduled",
     "async_scheduling": _OVERLAP,
     "disable_async_output_proc": _OVERLAP,
-    "disable_log_requests": _QUIET,
-    "max_log_len": _QUIET,
+    "disable_log_requests": "requests are logged only under enable_log_requests",
+    "collect_detailed_traces": "every span has the model's forward and execute times",
     "uvicorn_log_level": "set LOCKSTEP_LOGGING_LEVEL",
     "disable_uvicorn_access_log": "there is no access log",
 }
@@ -59,8 +60,7 @@ FIXED: dict[str, tuple[tuple[object, ...], str]] = {
     "scheduling_policy": (("priority", "fcfs"), "give requests a priority, or none for fcfs"),
     "generation_config": (("auto",), "set the values in each request"),
     "override_generation_config": (({},), "set the values in each request"),
-    "enable_log_requests": ((False,), _QUIET),
-    "enable_lora": ((False,), "merge the adapter into the model first"),
+    "lora_dtype": (("auto",), "leave it out"),
     "enable_sleep_mode": ((False,), "close() frees the model's memory"),
     "hf_token": ((), "set HF_TOKEN in the environment"),
     "code_revision": ((), "use revision or tokenizer_revision"),

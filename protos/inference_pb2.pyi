@@ -160,8 +160,9 @@ class RequestOptions(google.protobuf.message.Message):
     TIMEOUT_S_FIELD_NUMBER: builtins.int
     ECHO_PROMPT_FIELD_NUMBER: builtins.int
     STRICT_MAX_TOKENS_FIELD_NUMBER: builtins.int
+    LORA_PATH_FIELD_NUMBER: builtins.int
     model: builtins.str
-    """When set, it must be a name of the served model."""
+    """When set, it must be a name of the served model or of one of its adapters."""
     add_special_tokens: builtins.bool
     """Whether the tokenizer adds BOS and the like. Unset: yes for text, no for a chat."""
     priority: builtins.int
@@ -174,6 +175,8 @@ class RequestOptions(google.protobuf.message.Message):
     """Sends the prompt back as the model saw it. `sampling.prompt_logprobs` implies this."""
     strict_max_tokens: builtins.bool
     """Refuses a `max_tokens` that does not fit beside the prompt, instead of lowering it."""
+    lora_path: builtins.str
+    """A LoRA adapter's folder. Only the private cluster of a Python `LLM` takes it."""
     def __init__(
         self,
         *,
@@ -184,13 +187,16 @@ class RequestOptions(google.protobuf.message.Message):
         timeout_s: builtins.float | None = ...,
         echo_prompt: builtins.bool = ...,
         strict_max_tokens: builtins.bool = ...,
+        lora_path: builtins.str | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_add_special_tokens", b"_add_special_tokens", "_cache_salt", b"_cache_salt", "_model", b"_model", "_timeout_s", b"_timeout_s", "add_special_tokens", b"add_special_tokens", "cache_salt", b"cache_salt", "model", b"model", "timeout_s", b"timeout_s"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_add_special_tokens", b"_add_special_tokens", "_cache_salt", b"_cache_salt", "_model", b"_model", "_timeout_s", b"_timeout_s", "add_special_tokens", b"add_special_tokens", "cache_salt", b"cache_salt", "echo_prompt", b"echo_prompt", "model", b"model", "priority", b"priority", "strict_max_tokens", b"strict_max_tokens", "timeout_s", b"timeout_s"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_add_special_tokens", b"_add_special_tokens", "_cache_salt", b"_cache_salt", "_lora_path", b"_lora_path", "_model", b"_model", "_timeout_s", b"_timeout_s", "add_special_tokens", b"add_special_tokens", "cache_salt", b"cache_salt", "lora_path", b"lora_path", "model", b"model", "timeout_s", b"timeout_s"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_add_special_tokens", b"_add_special_tokens", "_cache_salt", b"_cache_salt", "_lora_path", b"_lora_path", "_model", b"_model", "_timeout_s", b"_timeout_s", "add_special_tokens", b"add_special_tokens", "cache_salt", b"cache_salt", "echo_prompt", b"echo_prompt", "lora_path", b"lora_path", "model", b"model", "priority", b"priority", "strict_max_tokens", b"strict_max_tokens", "timeout_s", b"timeout_s"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_add_special_tokens", b"_add_special_tokens"]) -> typing.Literal["add_special_tokens"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_cache_salt", b"_cache_salt"]) -> typing.Literal["cache_salt"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_lora_path", b"_lora_path"]) -> typing.Literal["lora_path"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_model", b"_model"]) -> typing.Literal["model"] | None: ...
     @typing.overload
@@ -1160,6 +1166,7 @@ class GetModelInfoResponse(google.protobuf.message.Message):
     MAX_MODEL_LEN_FIELD_NUMBER: builtins.int
     EOS_TOKEN_IDS_FIELD_NUMBER: builtins.int
     DEFAULT_SAMPLING_FIELD_NUMBER: builtins.int
+    ADAPTERS_FIELD_NUMBER: builtins.int
     vocab_size: builtins.int
     """Token ids run from 0 to one less than this."""
     max_model_len: builtins.int
@@ -1176,6 +1183,10 @@ class GetModelInfoResponse(google.protobuf.message.Message):
     def default_sampling(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
         """The checkpoint's own defaults, under SamplingParams' field names."""
 
+    @property
+    def adapters(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Names of LoRA adapters. A request picks one by giving it as `options.model`."""
+
     def __init__(
         self,
         *,
@@ -1184,7 +1195,8 @@ class GetModelInfoResponse(google.protobuf.message.Message):
         max_model_len: builtins.int = ...,
         eos_token_ids: collections.abc.Iterable[builtins.int] | None = ...,
         default_sampling: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
+        adapters: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["default_sampling", b"default_sampling", "eos_token_ids", b"eos_token_ids", "max_model_len", b"max_model_len", "names", b"names", "vocab_size", b"vocab_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapters", b"adapters", "default_sampling", b"default_sampling", "eos_token_ids", b"eos_token_ids", "max_model_len", b"max_model_len", "names", b"names", "vocab_size", b"vocab_size"]) -> None: ...
 
 global___GetModelInfoResponse = GetModelInfoResponse

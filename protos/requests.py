@@ -39,6 +39,8 @@ class Request:
     cache_salt: str | None = None
     timeout_s: float | None = None
     clamp_max_tokens: bool = True  # False refuses a `max_tokens` that overruns the context
+    lora_path: str | None = None  # an adapter's folder or hub name; a server refuses it
+    trace_headers: Mapping[str, str] | None = None  # as `trace_headers_in` gives them
 
 
 @dataclass(slots=True)
@@ -117,6 +119,11 @@ class ModelInfo:
     max_model_len: int
     eos_token_ids: tuple[int, ...]
     default_sampling: Mapping[str, float]
+    adapters: tuple[str, ...] = ()  # further names, each of which picks a LoRA adapter
+
+    def reply_name(self, asked: str | None) -> str:
+        """The model that a reply says it is from."""
+        return asked if asked is not None and asked in self.adapters else self.names[0]
 
 
 class RequestService(Protocol):

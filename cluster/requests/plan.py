@@ -4,6 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 
 from lockstep.cluster.requests import limits
+from lockstep.cluster.requests.adapters import AdapterFinder
 from lockstep.cluster.requests.conversation import Conversation
 from lockstep.cluster.requests.grammars import GrammarCompiler, after_thinking
 from lockstep.cluster.requests.lanes import INLINE_CHARS, LONG_CHARS
@@ -16,7 +17,7 @@ from lockstep.cluster.requests.vocabulary import Vocabulary
 from lockstep.protos.checks import check_integer, check_real, check_text
 from lockstep.protos.config import RequestConfig
 from lockstep.protos.errors import InvalidRequestError, UnknownModelError
-from lockstep.protos.model import ModelBundle
+from lockstep.protos.model import Adapter, ModelBundle
 from lockstep.protos.requests import ChatPrompt, Prompt, Request
 from lockstep.protos.sampling import SamplingParams
 from lockstep.protos.sequences import TokenSampling
@@ -33,6 +34,7 @@ class Plan:
     ending_ids: frozenset[int]  # the tokens that end a choice
     hidden_ids: frozenset[int]  # the tokens that add no text
     reply_format: ReplyFormat | None
+    adapter: Adapter | None = None
 
     @property
     def needs_grammar(self) -> bool:
@@ -48,13 +50,18 @@ class Planner:
         self._vocabulary = vocabulary
         self._grammars = GrammarCompiler(bundle.tokenizer)
         self.names = config.served_model_names or (bundle.model.name,)
+        self._known_names = {*self.names, *bundle.adapters}
+        self._adapters = AdapterFinder(bundle, config.allow_lora_paths)
         self.prompts = PromptEncoder(bundle, config, vocabulary)
 
     def checked(self, request: Request) -> Request:
         """The request with its small fields checked, and options that its sender cannot change."""
         if not check_text("request_id", request.request_id, limits.MAX_REQUEST_ID_CHARS):
             raise InvalidRequestError("request_id must not be empty", "request_id")
-        if request.model is not None and check_text("model", request.model) not in self.names:
+        if (
+            request.model is not None
+            and check_text("model", request.model) not in self._known_names
+        ):
             raise UnknownModelError(
                 f"the model {request.model[:200]!r} is not served; use {self.names[0]!r}"
             )
@@ -104,7 +111,9 @@ class Planner:
         form = self._reply_format(request, prompt)
         hidden = self._hidden_ids(form) if params.skip_special_tokens else frozenset()
         ending = frozenset((*eos_ids, *sampling.stop_token_ids))
-        return Plan(request, prompt, sampling, stops, ending, hidden, form)
+        return Plan(
+            request, prompt, sampling, stops, ending, hidden, form, self._adapters.find(request)
+        )
 
     def with_grammar(self, plan: Plan) -> Plan:
         """The plan of a request that `needs_grammar`, completed."""

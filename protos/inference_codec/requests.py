@@ -50,6 +50,7 @@ def encode_request(
             priority=request.priority,
             cache_salt=request.cache_salt,
             timeout_s=request.timeout_s,
+            lora_path=request.lora_path,
             echo_prompt=True,
             strict_max_tokens=not request.clamp_max_tokens,
         ),
@@ -104,6 +105,7 @@ def encode_model_info(info: ModelInfo) -> pb.GetModelInfoResponse:
     """GetModelInfo's reply."""
     return pb.GetModelInfoResponse(
         names=info.names,
+        adapters=info.adapters,
         vocab_size=info.vocab_size,
         max_model_len=info.max_model_len,
         eos_token_ids=info.eos_token_ids,
@@ -115,6 +117,7 @@ def decode_model_info(message: pb.GetModelInfoResponse) -> ModelInfo:
     """Whole numbers come back as ints, which options such as `top_k` must be."""
     return ModelInfo(
         names=tuple(message.names),
+        adapters=tuple(message.adapters),
         vocab_size=message.vocab_size,
         max_model_len=message.max_model_len,
         eos_token_ids=tuple(message.eos_token_ids),

@@ -33,7 +33,7 @@ async def create_chat_completion(service: RequestService, http: web.Request) -> 
     """Answer a conversation."""
     info = await service.model_info()
     job = await read_body(http, partial(parse, info.default_sampling))
-    return await answer(http, service, ROUTE, job, info.names[0])
+    return await answer(http, service, ROUTE, job, info.reply_name(job.body.model))
 
 
 def parse(defaults: Mapping[str, float], document: JsonObject) -> Job:

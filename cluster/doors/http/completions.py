@@ -25,7 +25,7 @@ async def create_completion(service: RequestService, http: web.Request) -> web.S
     """Continue one prompt or a list of them."""
     info = await service.model_info()
     job = await read_body(http, partial(parse, service, info.default_sampling))
-    return await answer(http, service, ROUTE, job, info.names[0])
+    return await answer(http, service, ROUTE, job, info.reply_name(job.body.model))
 
 
 def parse(service: RequestService, defaults: Mapping[str, float], document: JsonObject) -> Job:

@@ -25,9 +25,10 @@ class ModelRoutes:
         self._created = int(time.time())
 
     async def list_models(self, _: web.Request) -> web.Response:
-        """One entry for each name that the model is served under."""
+        """One entry for each name that the model is served under, then one for each adapter."""
         info = await self._service.model_info()
-        return json_response({"object": "list", "data": [self._card(info, n) for n in info.names]})
+        cards = [self._card(info, name) for name in (*info.names, *info.adapters)]
+        return json_response({"object": "list", "data": cards})
 
     async def retrieve_model(self, request: web.Request) -> web.Response:
         """One of those entries."""
@@ -50,13 +51,14 @@ class ModelRoutes:
 
     async def _model(self, name: str | None) -> ModelInfo:
         info = await self._service.model_info()
-        if name and name not in info.names:
+        if name and name not in (*info.names, *info.adapters):
             served = ", ".join(info.names)
             raise UnknownModelError(f"the model {name[:200]!r} is not served; use {served}")
         return info
 
     def _card(self, info: ModelInfo, name: str) -> JsonObject:
-        return {
+        parent = {"parent": info.names[0]} if name in info.adapters else {}
+        return parent | {
             "id": name,
             "object": "model",
             "created": self._created,

@@ -93,7 +93,7 @@ class TestAgainstAServer:
         ("serve", "model is required"),
         ("serve a --model b", "two models"),
         ("serve a -tp zero", "tensor_parallel_size"),
-        ("serve a --enable-lora", "enable_lora"),
+        ("serve a --enable-sleep-mode", "enable_sleep_mode"),
         ("serve a --config missing.yaml", "missing.yaml"),
         ("generate hi -tp 2", "--tensor-parallel-size needs --model"),
         ("status --url a", "expected http://"),

@@ -1,0 +1,1 @@
+"""LoRA, under the import path that vLLM gives it."""
