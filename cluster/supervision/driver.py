@@ -101,7 +101,7 @@ class Driver(logging.Handler):
                 self._contact.leave()
             processes.end_session(os.getsid(0))
             processes.reap_children()
-            if keep_logs and self._local_ray is not None:
+            if keep_logs and ended.error is not None and self._local_ray is not None:
                 ended = Ended(type(ended.error)(f"{ended.error} Ray's logs: {self._scratch}"))
             else:
                 remove_scratch(self._scratch)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import ray
 import yaml
@@ -29,13 +30,13 @@ class Demand:
 
     def seats_by_node(self) -> list[int]:
         """How many ranks each living node could hold, were it empty."""
-        amounts = (node["Resources"].get(self.resource, 0) for node in ray.nodes() if node["Alive"])
+        amounts = (node["Resources"].get(self.resource, 0) for node in _living_nodes())
         return [int(amount / self.amount + 1e-6) for amount in amounts]
 
     def describe(self, ranks: int) -> str:
         """Both numbers: what `ranks` ranks need, and what Ray has."""
         total = ray.cluster_resources().get(self.resource, 0)
-        free = ray.available_resources().get(self.resource, 0)  # type: ignore[no-untyped-call]
+        free = ray.available_resources().get(self.resource, 0)
         seats = sum(self.seats_by_node())
         fragmented = seats < ranks and ranks * self.amount <= total
         return (
@@ -53,10 +54,14 @@ class Demand:
         return _workers_to_come()
 
 
+def _living_nodes() -> list[dict[str, Any]]:
+    return [node for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
+
+
 def _workers_to_come() -> bool:
     """The first autoscaler tells Ray nothing of its limits, but `ray up` leaves them in a file."""
     try:
         config = yaml.safe_load((Path.home() / "ray_bootstrap_config.yaml").read_text())
-        return bool(config["max_workers"] + 1 > sum(node["Alive"] for node in ray.nodes()))
+        return bool(config["max_workers"] + 1 > len(_living_nodes()))
     except (OSError, yaml.YAMLError, KeyError, TypeError):
         return False

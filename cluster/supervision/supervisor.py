@@ -13,6 +13,7 @@ from lockstep.cluster.supervision.actors import (
     all_of,
     cause_of,
     first_of,
+    model_label,
     relay_logs,
     supervisor_name,
 )
@@ -49,7 +50,12 @@ class Supervisor:
         self._router = RouterService(self._deployment)
         self._stats = StatsService(self._deployment, self._router)
         demand = Demand.of(config.group, shared_ray)
-        placer = Placer(config.deployment.name, demand, config.group.tensor_parallel_size)
+        placer = Placer(
+            config.deployment.name,
+            demand,
+            config.group.tensor_parallel_size,
+            model=model_label(config),
+        )
         self._fleet = Fleet(
             self._deployment, placer, self._router.set_groups, lambda: self._router.view
         )
@@ -59,7 +65,7 @@ class Supervisor:
         self._task = loop.create_task(self._run())
 
     def __repr__(self) -> str:
-        return f"{supervisor_name(self._config.deployment.name)} ({self._config.model.model})"
+        return f"{supervisor_name(self._config.deployment.name)} ({model_label(self._config)})"
 
     # For the launcher, and for the router's doors.
 
@@ -136,6 +142,7 @@ class Supervisor:
         await self._router.wait_serving()
         self._ready = self._addresses()
         self._events.add(self._ready)
+        logger.debug("Serving at %s and %s", self._ready.http_url, self._ready.grpc_address)
         await first_of(self._router.keep(), self._stats.keep(), self._follow_load())
 
     async def _follow_load(self) -> NoReturn:
@@ -158,6 +165,7 @@ class Supervisor:
 
     async def _stop(self) -> None:
         """Groups are still watched and rebuilt while the router drains."""
+        logger.debug("Stopping")
         if self._ready is not None:
             await self._router.drain(self._drain_s)
             await self._stats.stop()
@@ -167,7 +175,9 @@ class Supervisor:
 
     def _addresses(self) -> Ready:
         doors = self._router.doors
-        host = ray.util.get_node_ip_address() if doors.host in ("", "0.0.0.0", "::") else doors.host
+        host = doors.host
+        if host in ("", "0.0.0.0", "::"):
+            host = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
         host = f"[{host}]" if ":" in host else host
         scheme = "https" if doors.ssl_certfile else "http"
         return Ready(f"{scheme}://{host}:{doors.port}", f"{host}:{doors.grpc_port}")

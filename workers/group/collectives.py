@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import Store
 
 from lockstep.workers.group.errors import LinkHangError
 from lockstep.workers.group.star import Star
@@ -65,7 +66,7 @@ class _TorchExchange:
 class GlooExchange(_TorchExchange):
     """CPU ranks on several hosts. It listens on `host`, whatever the hostname resolves to."""
 
-    def __init__(self, rank: int, size: int, star: Star, store: dist.Store, host: str) -> None:
+    def __init__(self, rank: int, size: int, star: Star, store: Store, host: str) -> None:
         super().__init__(rank, size, star)
         gloo: Any = dist.ProcessGroupGloo
         options = gloo._Options()
@@ -106,7 +107,7 @@ class NcclExchange(_TorchExchange):
     """One GPU per rank, and one such group per process."""
 
     def __init__(
-        self, rank: int, size: int, star: Star, store: dist.Store, device: torch.device
+        self, rank: int, size: int, star: Star, store: Store, device: torch.device
     ) -> None:
         super().__init__(rank, size, star)
         torch.cuda.set_device(device)

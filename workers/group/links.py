@@ -64,7 +64,7 @@ class Link:
 
     def _join_network(self, invitation: Invitation, cuda_index: int) -> "Exchange":
         import torch
-        import torch.distributed as dist
+        from torch._C._distributed_c10d import TCPStore
 
         from lockstep.workers.group.collectives import GlooExchange, NcclExchange
 
@@ -73,7 +73,7 @@ class Link:
             star = Star.accept(self._star_listener, size, key, JOIN_TIMEOUT_S)
         else:
             star = Star.connect((invitation.host, invitation.star_port), rank, key, JOIN_TIMEOUT_S)
-        store = dist.TCPStore(
+        store = TCPStore(
             invitation.host,
             invitation.store_port,
             size,

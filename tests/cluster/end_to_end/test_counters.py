@@ -73,9 +73,9 @@ def params(max_tokens, seed=0):
     return SamplingParams(max_tokens=max_tokens, seed=seed, ignore_eos=True)
 
 
-def unruly(client, number):
+def unruly(client, number, twins):
     """Of ten requests one is cancelled, and one has its id sent again while it runs."""
-    name, twins = f"request-{number}", []
+    name = f"request-{number}"
 
     def send_twin_then_cancel(_):
         twins.append(listen(client, "twin", params(1), name))
@@ -84,15 +84,13 @@ def unruly(client, number):
     if number % 10 > 1:
         return listen(client, f"Hello {number}", params(5 + number % 40, number), name)
     on_tokens = send_twin_then_cancel if number % 10 else lambda _: True
-    heard = listen(client, f"Hello {number}", params(1200, number), name, on_tokens)
-    assert all(isinstance(twin.error, DuplicateRequestError) for twin in twins)
-    return heard
+    return listen(client, f"Hello {number}", params(1200, number), name, on_tokens)
 
 
 @pytest.mark.parametrize("name", ["loud", "quiet"])
 def test_counters_are_true_after_200_unruly_requests(clusters, name, caplog):
     caplog.set_level(logging.INFO, "lockstep")
-    url, done, scrapes = clusters[name].http_url, threading.Event(), []
+    url, done, scrapes, twins = clusters[name].http_url, threading.Event(), [], []
 
     def keep_scraping():
         while not done.wait(0.05):
@@ -101,8 +99,11 @@ def test_counters_are_true_after_200_unruly_requests(clusters, name, caplog):
     with Client(clusters[name].grpc_address) as client, ThreadPoolExecutor(201) as pool:
         scraper = pool.submit(keep_scraping)
         try:
-            streams = list(pool.map(lambda number: unruly(client, number), range(200)))
-            until(lambda: scrape(url)[0]["e2e_request_latency_seconds_count"] == 200, "all end")
+            streams = list(pool.map(lambda number: unruly(client, number, twins), range(200)))
+            # On a slow machine a twin may arrive after its original has ended, and be served.
+            late = [twin for twin in twins if not isinstance(twin.error, DuplicateRequestError)]
+            served = 200 + len(late)
+            until(lambda: scrape(url)[0]["e2e_request_latency_seconds_count"] == served, "all end")
         finally:
             done.set()
         scraper.result()
@@ -112,16 +113,14 @@ def test_counters_are_true_after_200_unruly_requests(clusters, name, caplog):
     counters, gauges = scrape(url)
     assert set(GAUGES) <= set(gauges)
     assert not any(a - b for a, b in zip(scrapes, [*scrapes[1:], counters], strict=True))
-    assert [heard.error for heard in streams] == [None] * 200
-    assert counters["request_success_total"] == 200
-    assert counters["request_refused_total"] == 20
-    assert counters["prompt_tokens_total"] == prompt_tokens
+    assert [heard.error for heard in streams + late] == [None] * served
+    assert counters["request_success_total"] == served
+    assert counters["request_refused_total"] == 20 - len(late) > 0
+    assert counters["prompt_tokens_total"] == prompt_tokens + usage_of(late)[0]
     # A cancelled client may not have read its last tokens, but each request's own total has them.
     assert counters["generation_tokens_total"] == counters["request_generation_tokens_sum"]
     assert counters["generation_tokens_total"] >= sum(len(heard.token_ids) for heard in streams)
-    finished = [heard for heard in streams if heard.usage]
-    assert len(finished) == 160
-    for heard in finished:
+    for heard in (heard for number, heard in enumerate(streams) if number % 10 > 1):
         m = heard.metrics
         times = [m.arrival_time, m.first_scheduled_time, m.first_token_time, m.last_token_time]
         assert [*times, m.finished_time] == sorted([*times, m.finished_time])
