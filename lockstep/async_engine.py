@@ -51,6 +51,7 @@ class AsyncLLMEngine:
             priority=priority,
             cache_salt=salt,
             lora_path=lora_path_of(lora_request),
+            trace_headers=trace_headers_in(trace_headers),
         )
         reader = _Reader(self._runtime, request)
         reply = ReplyCollector()

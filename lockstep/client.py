@@ -74,14 +74,14 @@ class Client:
 
         A prompt is text, token ids, `{"prompt_token_ids": [...]}` or a `ChatPrompt`. With no
         `params` the model's own defaults apply. `options` are further fields of `Request`, such
-        as `priority`, `cache_salt` and `timeout_s`.
+        as `priority`, `cache_salt`, `timeout_s` and `trace_headers`.
         """
         if isinstance(prompt, Mapping):
             prompt = _unwrap(prompt)
         request_id = request_id or uuid.uuid4().hex
         request = Request(request_id, prompt, params or SamplingParams(), **options)
         message = codec.encode_request(request, model_defaults=params is None)
-        return self._receive(stream_path(message), serialize(message), request.params)
+        return self._receive(stream_path(message), serialize(message), request)
 
     def generate(
         self,
@@ -147,17 +147,17 @@ class Client:
             return reply.FromString(method(serialize(message), metadata=self._target.metadata))
 
     def _receive(
-        self, path: str, data: bytes, params: SamplingParams
+        self, path: str, data: bytes, request: Request
     ) -> Generator[RequestDelta, None, None]:
         method: grpc.UnaryStreamMultiCallable[bytes, bytes] = self._channel.unary_stream(path)
-        call = method(data, metadata=self._target.metadata)
+        call = method(data, metadata=self._target.metadata_for(request))
         pieces: list[pb.GenerateResponse] = []
         try:
             with self._own_errors():
                 for received in call:
                     pieces.append(pb.GenerateResponse.FromString(received))
                     if not pieces[-1].continued:
-                        yield decode_delta(pieces, params)
+                        yield decode_delta(pieces, request.params)
                         pieces = []
         finally:
             call.cancel()

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from lockstep.cluster.requests.choice import Choice
+from lockstep.cluster.requests.journal import Journal
 from lockstep.cluster.requests.lanes import Lanes
 from lockstep.cluster.requests.logprobs import ScoredDelta
 from lockstep.cluster.requests.plan import Plan
@@ -35,6 +36,7 @@ class Services:
 
     backend: TokenBackend
     observer: RequestObserver
+    journal: Journal
     vocabulary: Vocabulary
     lanes: Lanes
     sequence_ids: Iterator[int]
@@ -88,6 +90,7 @@ class Generation(abc.ABC):
         self._lead_id = submissions[0].sequence_id
         self._timeline.submit()
         self._submit(submissions, admitted=False)
+        self._services.journal.admitted(self._plan)
         timeout_s = self._plan.request.timeout_s
         if timeout_s is not None and self._record is None:
             left_s = timeout_s - self._timeline.elapsed_s()
@@ -144,7 +147,7 @@ class Generation(abc.ABC):
     def _submission(
         self, sampling: TokenSampling, choice: int, family: int | None, output: tuple[int, ...] = ()
     ) -> Submission:
-        request = self._plan.request
+        request, adapter = self._plan.request, self._plan.adapter
         return Submission(
             next(self._services.sequence_ids),
             self._prompt_ids,
@@ -154,8 +157,9 @@ class Generation(abc.ABC):
             family=family,
             priority=request.priority,
             cache_salt=request.cache_salt or "",
-            # Each salt has its own copy of the prefix, and pinning them all would fill the pool.
-            pinned_tokens=0 if request.cache_salt else self._plan.prompt.pinned_tokens,
+            # Each salt and adapter has its own copy of the prefix: all of them would fill the pool.
+            pinned_tokens=0 if request.cache_salt or adapter else self._plan.prompt.pinned_tokens,
+            adapter=adapter,
         )
 
     def _submit(self, submissions: list[Submission], admitted: bool) -> None:
@@ -220,3 +224,4 @@ class Generation(abc.ABC):
         if live:
             self._services.backend.abort(sorted(live))
         self._services.observer.finish(self._record)
+        self._services.journal.finished(self._plan, self._record, self._error)

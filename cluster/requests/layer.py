@@ -10,7 +10,8 @@ from functools import partial
 
 from lockstep.cluster.requests.beams import BeamGeneration
 from lockstep.cluster.requests.generation import Generation, Services, deadline_error
-from lockstep.cluster.requests.lanes import Lane, Lanes
+from lockstep.cluster.requests.journal import Journal
+from lockstep.cluster.requests.lanes import INLINE_CHARS, Lane, Lanes
 from lockstep.cluster.requests.options import check_request_config
 from lockstep.cluster.requests.plan import Plan, Planner
 from lockstep.cluster.requests.sampled import SampledGeneration
@@ -18,7 +19,7 @@ from lockstep.cluster.requests.seeds import arrival_seed
 from lockstep.cluster.requests.timeline import Timeline
 from lockstep.cluster.requests.vocabulary import Vocabulary
 from lockstep.protos.config import RequestConfig
-from lockstep.protos.errors import DuplicateRequestError, UnavailableError
+from lockstep.protos.errors import DuplicateRequestError, LockstepError, UnavailableError
 from lockstep.protos.model import ModelBundle
 from lockstep.protos.requests import ChatPrompt, ModelInfo, Request, RequestObserver, RequestStream
 from lockstep.protos.sequences import TokenBackend
@@ -40,13 +41,21 @@ class RequestLayer:
     ) -> None:
         check_request_config(config)
         self._model = bundle.model
+        self._adapter_names = tuple(bundle.adapters)
         self._seed = config.seed
         self._backend = backend
         self._vocabulary = Vocabulary(bundle.tokenizer)
         self._planner = Planner(bundle, config, self._vocabulary)
         self._lanes = Lanes()
+        self._journal = Journal(config, self._planner.names[0])
         self._services = Services(
-            backend, observer, self._vocabulary, self._lanes, itertools.count(), self._on_end
+            backend,
+            observer,
+            self._journal,
+            self._vocabulary,
+            self._lanes,
+            itertools.count(),
+            self._on_end,
         )
         self._arrivals = itertools.count()
         self._preparing: dict[str, bool] = {}  # whether each was aborted in the meantime
@@ -62,6 +71,13 @@ class RequestLayer:
     async def start(self, request: Request) -> RequestStream:
         """Validate and admit a request, or raise the `LockstepError` that refuses it."""
         timeline = Timeline()
+        try:
+            return await self._admit(request, timeline)
+        except (LockstepError, asyncio.CancelledError) as error:
+            self._journal.refused(request, timeline.elapsed_s(), error)
+            raise
+
+    async def _admit(self, request: Request, timeline: Timeline) -> RequestStream:
         self._check_open()
         request = self._planner.checked(request)
         request_id = request.request_id
@@ -121,6 +137,7 @@ class RequestLayer:
             model.max_model_len,
             model.eos_token_ids,
             dict(model.default_sampling),
+            self._adapter_names,
         )
 
     def close(self) -> None:
@@ -130,6 +147,7 @@ class RequestLayer:
         self._planner.close()
         for generation in list(self._running.values()):
             generation.fail(UnavailableError("the server is shutting down"))
+        self._journal.close()
 
     def _check_open(self) -> None:
         if self._closed:
@@ -152,6 +170,8 @@ class RequestLayer:
             return job.result()
 
         cost = self._planner.cost(request.prompt, request.params)
+        if request.lora_path is not None:  # reading files does not belong on the event loop
+            cost += INLINE_CHARS + 1
         context = min(self._model.max_model_len, self._backend.max_sequence_tokens)
         seed = self._seed_for(request)
         plan = await run(

@@ -1,5 +1,7 @@
 """The request layer's start-up options. Cheap to import, so flags are checked before any load."""
 
+import re
+
 from lockstep.protos.config import RequestConfig
 from lockstep.protos.errors import ConfigError
 
@@ -8,6 +10,9 @@ REASONING_PARSERS = ("deepseek_r1", "qwen3")
 
 SYSTEM_SLOT = "{__SYS_PROMPT}"
 USER_SLOT = "{__USR_PROMPT}"
+
+_HOST = r"([\w.-]+|\[[0-9a-fA-F:.]+\])"
+_COLLECTOR = re.compile(rf"https?://{_HOST}(:\d{{1,5}})?(/[!-~]*)?|(grpc://)?{_HOST}:\d{{1,5}}/?")
 
 
 def check_request_config(config: RequestConfig) -> None:
@@ -26,6 +31,12 @@ def check_request_config(config: RequestConfig) -> None:
         _check_schema(config.sys_schema)
     if config.chat_template is not None:
         _check_template(config.chat_template)
+    endpoint = config.otlp_traces_endpoint
+    if endpoint is not None and not _COLLECTOR.fullmatch(endpoint):
+        raise ConfigError(
+            "otlp_traces_endpoint must be like http://HOST:4317 for gRPC, "
+            "or http://HOST:4318/v1/traces for HTTP"
+        )
 
 
 def _check_name(option: str, name: str | None, known: tuple[str, ...]) -> None:

@@ -12,6 +12,7 @@ from ray.exceptions import ActorDiedError, RayActorError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from lockstep.cluster.supervision.messages import LogLine
+from lockstep.protos.config import ClusterConfig
 from lockstep.protos.errors import LockstepError, StartupError
 
 logger = logging.getLogger(__name__)
@@ -27,8 +28,19 @@ def supervisor_name(name: str) -> str:
     return f"{name}/supervisor"
 
 
+def model_label(config: ClusterConfig) -> str:
+    """The model as clients name it."""
+    return (config.requests.served_model_names or (config.model.model,))[0]
+
+
 def spawn(
-    cls: type, name: str, supervisor: Actor, arguments: tuple[Any, ...], prefix: str, **options: Any
+    cls: type,
+    name: str,
+    supervisor: Actor,
+    arguments: tuple[Any, ...],
+    prefix: str,
+    model: str,
+    **options: Any,
 ) -> Actor:
     """Start a plain class as a named actor, whose log lines reach the supervisor under `prefix`."""
 
@@ -38,7 +50,7 @@ def spawn(
             super().__init__(*arguments)
 
         def __repr__(self) -> str:
-            return name
+            return f"{name} ({model})"  # Ray's dashboard shows this
 
     Shell.__name__ = Shell.__qualname__ = cls.__name__
     options = {"num_cpus": 0, "max_restarts": 0, "name": name, **options}
@@ -61,13 +73,18 @@ class _Relay(logging.Handler):
 
 
 def relay_logs(send: Callable[[LogLine], object], prefix: str = "") -> None:
-    """Send this actor's log lines on, and write them to its own file in Ray's logs too."""
+    """Send this actor's log lines on, and write them to its own file in Ray's logs too.
+
+    The file also gets the debug lines, in which an actor notes its changes of state.
+    """
     to_file = logging.StreamHandler()
     to_file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
-    ours = logging.getLogger("lockstep")
-    ours.handlers = [to_file, _Relay(send, prefix)]
+    relay = _Relay(send, prefix)
     verbose = os.environ.get("LOCKSTEP_LOGGING_LEVEL", "").upper() == "DEBUG"
-    ours.setLevel(logging.DEBUG if verbose else logging.INFO)
+    relay.setLevel(logging.DEBUG if verbose else logging.INFO)
+    ours = logging.getLogger("lockstep")
+    ours.handlers = [to_file, relay]
+    ours.setLevel(logging.DEBUG)
     ours.propagate = False
 
 

@@ -31,6 +31,8 @@ _DEFAULTS = {
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
     "RAY_worker_niceness": "0",  # Ray's 15 would put the ranks behind every other process
+    "RAY_ROTATION_MAX_BYTES": str(32 * 2**20),  # without a size, an actor's log never rotates
+    "RAY_ROTATION_BACKUP_COUNT": "2",
     # One node has nobody to report its resources to.
     "RAY_raylet_report_resources_period_milliseconds": "1000",
     "RAY_gcs_rpc_server_reconnect_timeout_s": "10",
@@ -86,7 +88,7 @@ def _start_node(folder: Path, dashboard_port: int | None) -> Any:
     from ray._private.resource_isolation_config import ResourceIsolationConfig
 
     class PrivateNode(Node):
-        def start_api_server(self, **options: Any) -> None:  # type: ignore[override]
+        def start_api_server(self, **options: Any) -> None:
             if dashboard_port is not None:
                 _start_dashboard(super().start_api_server, options, folder)
 
@@ -96,8 +98,8 @@ def _start_node(folder: Path, dashboard_port: int | None) -> Any:
         object_store_memory=OBJECT_STORE_BYTES,
         include_dashboard=dashboard_port is not None,
         dashboard_host="127.0.0.1",
-        dashboard_port=dashboard_port,
-        include_log_monitor=False,
+        dashboard_port=dashboard_port,  # type: ignore[arg-type]
+        include_log_monitor=False,  # type: ignore[arg-type]
         no_monitor=dashboard_port is None,  # the dashboard's overview reads the monitor's report
         resource_isolation_config=ResourceIsolationConfig(enable_resource_isolation=False),
     )

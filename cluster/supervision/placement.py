@@ -41,10 +41,16 @@ class Placer:
     """Reserves and releases the seats of one deployment."""
 
     def __init__(
-        self, name: str, demand: Demand, size: int, probe: Callable[[], Gpu] = read_gpu
+        self,
+        name: str,
+        demand: Demand,
+        size: int,
+        probe: Callable[[], Gpu] = read_gpu,
+        model: str = "",
     ) -> None:
         self.demand = demand
         self._name = name
+        self._suffix = f" ({model})" if model else ""
         self._size = size
         self._probe = probe
         self._serials = itertools.count()
@@ -71,7 +77,7 @@ class Placer:
                 # A group on one host exchanges through memory. GPUs are too dear to leave in
                 # fragments, and PACK keeps them on one host whenever it can.
                 strategy="STRICT_PACK" if fits_a_node and self.demand.amount < 1 else "PACK",
-                name=f"{self._name}/g{slot}#{next(self._serials)}",
+                name=f"{self._name}/g{slot}#{next(self._serials)}{self._suffix}",
             )
             seats = [Seat(reserved, index) for index in range(self._size)]
         self._taken.update(dict.fromkeys(seats))

@@ -13,7 +13,7 @@ import ray
 
 from lockstep.cluster.router.views import GroupInfo, RouterAddress, RouterView
 from lockstep.cluster.supervision import processes
-from lockstep.cluster.supervision.actors import Actor, answer, spawn, this_node
+from lockstep.cluster.supervision.actors import Actor, answer, model_label, spawn, this_node
 from lockstep.cluster.supervision.backoff import Backoff
 from lockstep.cluster.supervision.ranks import STARTING_SILENCE_S, STOP_TIMEOUT_S, Deployment
 from lockstep.protos.errors import LockstepError, StartupError
@@ -50,6 +50,7 @@ class Service:
             self._deployment.supervisor,
             self._arguments(),
             prefix="",
+            model=model_label(self._deployment.config),
             scheduling_strategy=this_node(),
         )
         self.pid = await self._open(self.actor)

@@ -1,18 +1,22 @@
 """`lockstep status`, `scale` and `stop`: a running cluster, by its HTTP door or through Ray."""
 
 import argparse
+import http.client
 import json
 import os
 import ssl
+import sys
 import time
 import urllib.error
 import urllib.request
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 from lockstep.protos.config import DeploymentConfig, DoorConfig
 from lockstep.protos.errors import ConfigError, LockstepError, UnavailableError
 
 _STOP_TIMEOUT_S = 90
+_CLEAR_SCREEN = "\x1b[H\x1b[J"
 
 
 class _Door:
@@ -37,6 +41,10 @@ class _Door:
     def status(self) -> Any:
         return self._call("/status")
 
+    def metrics(self) -> str:
+        text: str = self._call("/metrics", parse=bytes.decode)
+        return text
+
     def scale(self, replicas: int) -> None:
         self._call("/scale", {"replicas": replicas})
 
@@ -53,19 +61,21 @@ class _Door:
             time.sleep(0.2)
         raise LockstepError(f"the cluster at {self._url} still runs after {_STOP_TIMEOUT_S} s")
 
-    def _call(self, route: str, body: object = None) -> Any:
+    def _call(
+        self, route: str, body: object = None, parse: Callable[[bytes], Any] = json.loads
+    ) -> Any:
         data = None if body is None else json.dumps(body).encode()
         request = urllib.request.Request(self._url + route, data, self._headers)
         try:
             with self._opener.open(request, timeout=30) as response:
-                return json.loads(response.read() or b"null")
+                return parse(response.read() or b"null")
         except urllib.error.HTTPError as error:
             try:
                 reason = json.load(error)["error"]["message"]
             except (ValueError, LookupError, TypeError):
                 reason = f"{error.code} {error.reason}"
             raise LockstepError(f"{self._url}{route}: {reason}") from None
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, http.client.HTTPException) as error:
             cause = getattr(error, "reason", error)
             raise UnavailableError(f"no cluster answers at {self._url} ({cause})") from None
 
@@ -73,6 +83,14 @@ class _Door:
 def add_commands(commands: Any) -> None:
     status_parser = commands.add_parser("status", help="show a running cluster")
     status_parser.add_argument("--json", action="store_true", help="print what /status returns")
+    status_parser.add_argument(
+        "--watch",
+        nargs="?",
+        const=1.0,
+        type=float,
+        metavar="SECONDS",
+        help="add rates and latencies, and show it all again this often (1) until Ctrl-C",
+    )
     status_parser.set_defaults(run=status)
     scale_parser = commands.add_parser("scale", help="change a running cluster's number of groups")
     scale_parser.add_argument("replicas", type=int, metavar="N")
@@ -90,8 +108,37 @@ def add_commands(commands: Any) -> None:
 
 
 def status(args: argparse.Namespace) -> None:
-    report = _cluster(args).status()
+    if args.watch is not None and not 0.1 <= args.watch <= 3600:
+        raise ConfigError(f"--watch {args.watch:g}: expected 0.1 to 3600 seconds")
+    cluster = _cluster(args)
+    through_ray = not isinstance(cluster, _Door)
+    if args.watch is not None:
+        if through_ray:
+            cluster.close()
+        _watch(_door(cluster.http_url, args) if through_ray else cluster, args.watch, args.json)
+    report = cluster.status()
+    if through_ray:  # with free ports, this is how a detached cluster's doors are found
+        report |= {"http_url": cluster.http_url, "grpc_address": cluster.grpc_address}
     print(json.dumps(report, indent=2) if args.json else status_table(report))
+
+
+def _watch(door: _Door, interval_s: float, as_json: bool) -> NoReturn:
+    """Once the cluster has answered, an outage is shown and waited out."""
+    from lockstep.cli.watch import Window, figures_table
+
+    window, answered = Window(), False
+    while True:
+        try:
+            report = door.status()
+            report["figures"] = window.add(door.metrics(), time.monotonic())
+            frame, answered = f"{status_table(report)}\n\n{figures_table(report['figures'])}", True
+        except LockstepError as error:
+            if not answered:
+                raise
+            report, frame = {"error": str(error)}, str(error)
+        frame = f"{_CLEAR_SCREEN * sys.stdout.isatty()}{time.strftime('%H:%M:%S')}  {frame}\n"
+        print(json.dumps(report) if as_json else frame, flush=True)
+        time.sleep(interval_s)
 
 
 def status_table(report: dict[str, Any]) -> str:
@@ -100,14 +147,16 @@ def status_table(report: dict[str, Any]) -> str:
         f"router pid {report['router']['pid']}, stats pid {report['stats']['pid']}",
         f"{'GROUP':<6} {'STATE':<10} {'RUNNING':>7} {'WAITING':>7}  RANKS",
     ]
+    if "http_url" in report:
+        lines.insert(0, f"HTTP {report['http_url']}, gRPC {report['grpc_address']}")
     for group in report["groups"]:
         ranks = ", ".join(f"pid {rank['pid']} on {rank['node']}" for rank in group["ranks"])
         lines.append(
             f"{group['id']:<6} {group['state']:<10} {group['running']:>7} {group['waiting']:>7}"
             f"  {ranks}"
         )
-        if group.get("error"):
-            lines.append(f"       {group['error']}")
+        if group.get("last_error"):
+            lines.append(f"       last error: {group['last_error']!r}")
     return "\n".join(lines)
 
 
@@ -121,4 +170,8 @@ def _cluster(args: argparse.Namespace) -> Any:
 
         return attach(address or "auto", args.name or DeploymentConfig.name)
     url = args.url or f"http://{args.host or DoorConfig.host}:{args.port or DoorConfig.port}"
+    return _door(url, args)
+
+
+def _door(url: str, args: argparse.Namespace) -> _Door:
     return _Door(url, args.api_key or os.environ.get("LOCKSTEP_API_KEY"), args.ssl_ca_certs)

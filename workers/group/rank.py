@@ -4,10 +4,10 @@ Its methods block, and Ray runs them on several threads, so a ping is answered w
 """
 
 import importlib
+import logging
 import os
 import queue
 import threading
-import traceback
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from lockstep.workers.engine.engine import Engine
     from lockstep.workers.engine.thread import EngineThread
     from lockstep.workers.group.stream import GroupServer
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ class RankActor:
         self._place = RankPlace(
             pid=os.getpid(),
             node_id=ray.get_runtime_context().get_node_id(),
-            host=ray.util.get_node_ip_address(),
+            host=ray.util.get_node_ip_address(),  # type: ignore[no-untyped-call]
             gpu_id=next(map(str, ray.get_gpu_ids()), None),
         )
         self._link = Link(rank, self._place.host)
@@ -83,7 +85,9 @@ class RankActor:
 
         host = HostShare(ranks_on_host=plan.ranks_on_host, cuda_index=self._claim_gpu(plan))
         if plan.invitation is not None:
+            logger.debug("Joining %d ranks over %s", plan.invitation.size, plan.invitation.kind)
             self._exchange = self._link.join(plan.invitation, host.cuda_index)
+        logger.debug("Loading %s", bundle.model.name)
         if self._rank == 0:
             return self._lead(start_engine(bundle, plan.config, self._exchange, host), plan.secret)
         assert self._exchange is not None
@@ -96,6 +100,7 @@ class RankActor:
                 self._fail(error)
 
         threading.Thread(target=follow, name="follower", daemon=True).start()
+        logger.debug("Following rank 0")
         return None
 
     def wait_failed(self) -> str:
@@ -104,6 +109,7 @@ class RankActor:
 
     def stop(self) -> None:
         """Stop the engine and release the link. The supervisor then ends the process."""
+        logger.debug("Stopping")
         if self._server is not None:
             self._server.stop()
         if self._thread is not None:
@@ -131,8 +137,10 @@ class RankActor:
             self._fail(error)
 
         self._thread = EngineThread(engine, server.on_report, on_failure)
-        return server.start(self._thread), engine.capacity
+        address = server.start(self._thread)
+        logger.debug("Leading the group from %s", address)
+        return address, engine.capacity
 
     def _fail(self, error: BaseException) -> None:
-        traceback.print_exception(error)  # to this actor's file in Ray's logs
+        logger.debug("Failed", exc_info=error)  # the supervisor logs the cause, and this the rest
         self._failures.put(f"{type(error).__name__}: {error}")

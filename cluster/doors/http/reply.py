@@ -2,9 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import msgspec
@@ -26,6 +26,7 @@ from lockstep.protos.requests import (
     Usage,
 )
 from lockstep.protos.sampling import SamplingParams
+from lockstep.protos.tracing import trace_headers_in
 
 _encode = msgspec.json.Encoder().encode
 
@@ -68,6 +69,7 @@ class Job:
     params: SamplingParams
     clamp_max_tokens: bool
     renderer: Callable[[int], Renderer]  # of the prompt with this number
+    trace_headers: Mapping[str, str] | None = None
 
 
 async def answer(
@@ -75,6 +77,7 @@ async def answer(
 ) -> web.StreamResponse:
     """The reply to an HTTP request, in the form that it asked for."""
     name = request_id(http, job.body.request_id)
+    job = replace(job, trace_headers=trace_headers_in(http.headers))
     if not job.body.stream:
         return json_response(await whole_reply(service, route, job, model, name))
     head = _head(route, route.chunk_object, model, name)
@@ -126,6 +129,7 @@ def _request(job: Job, name: str, prompt: Prompt) -> Request:
         cache_salt=body.cache_salt,
         timeout_s=body.timeout,
         clamp_max_tokens=job.clamp_max_tokens,
+        trace_headers=job.trace_headers,
     )
 
 

@@ -5,6 +5,7 @@ not parse is refused like any other bad input.
 """
 
 import asyncio
+import dataclasses
 import logging
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -20,6 +21,7 @@ from lockstep.protos.inference_codec import requests as codec
 from lockstep.protos.inference_codec.encode_reply import encode_delta
 from lockstep.protos.inference_codec.errors import encode_error
 from lockstep.protos.requests import RequestService
+from lockstep.protos.tracing import trace_headers_in
 
 logger = logging.getLogger(__name__)
 
@@ -60,6 +62,8 @@ class Inference:
         defaults = (await self._service.model_info()).default_sampling
         message = codec.parse(kind, data)
         request = await _decode(data, codec.decode_request, message, defaults)
+        if trace := trace_headers_in(context.invocation_metadata()):
+            request = dataclasses.replace(request, trace_headers=trace)
         echo = message.options.echo_prompt or request.params.prompt_logprobs is not None
         stream = await self._service.start(request)
         # A client's cancel or deadline cancels this task, wherever it waits.

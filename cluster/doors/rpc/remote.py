@@ -17,6 +17,7 @@ from google.protobuf.message import Message
 
 from lockstep.cluster.doors.rpc.target import (
     DEFAULT_ADDRESS,
+    Metadata,
     Target,
     method_path,
     serialize,
@@ -89,7 +90,10 @@ class AsyncClient:
         message = codec.encode_request(request)
         data = serialize(message)
         stream = _RemoteStream(request.params)
-        stream.follow(_GRPC_LOOP.submit(self._receive(stream_path(message), data, stream)))
+        receive = self._receive(
+            stream_path(message), data, self._target.metadata_for(request), stream
+        )
+        stream.follow(_GRPC_LOOP.submit(receive))
         try:
             await stream.admission()
         except BaseException:
@@ -160,9 +164,11 @@ class AsyncClient:
                 raise UnavailableError(_CLOSED) from None
             raise
 
-    async def _receive(self, path: str, data: bytes, stream: "_RemoteStream") -> None:
+    async def _receive(
+        self, path: str, data: bytes, metadata: Metadata, stream: "_RemoteStream"
+    ) -> None:
         method: grpc.aio.UnaryStreamMultiCallable[bytes, bytes] = self._connect().unary_stream(path)
-        call = method(data, metadata=self._target.metadata)
+        call = method(data, metadata=metadata)
         try:
             if (await call.initial_metadata()).get(ADMITTED_KEY):
                 stream.post([])

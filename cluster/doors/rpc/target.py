@@ -12,8 +12,11 @@ from lockstep.protos.errors import ConfigError, LockstepError, UnavailableError
 from lockstep.protos.inference_codec import SERVICE
 from lockstep.protos.inference_codec.errors import decode_error, is_ours
 from lockstep.protos.inference_codec.requests import check_size
+from lockstep.protos.requests import Request
+from lockstep.protos.tracing import trace_headers_in
 
 C = TypeVar("C")
+Metadata = tuple[tuple[str, str], ...]
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 
@@ -44,6 +47,10 @@ class Target:
         self._address = address
         self._credentials = tls
         self.metadata = (("authorization", f"Bearer {check_key_text(api_key)}"),) if api_key else ()
+
+    def metadata_for(self, request: Request) -> Metadata:
+        """The key, and the trace that the request is part of."""
+        return (*self.metadata, *trace_headers_in(request.trace_headers).items())
 
     def dial(self, plain: Callable[..., C], secure: Callable[..., C]) -> C:
         """A channel from whichever of these two constructors fits."""

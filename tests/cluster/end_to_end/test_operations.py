@@ -1,4 +1,4 @@
-"""Two models on one `ray start`, as their operator sees them: commands, dashboard, logs, metrics."""
+"""Two models on one `ray start`, as an operator sees them: commands, dashboard, logs, metrics."""
 
 import json
 import os
@@ -40,7 +40,9 @@ def servers(ray):
         submitted.result()
     job_log = ray.folder / "session_latest/logs/job-driver-job.log"
     until(lambda: job_log.exists() and "Serving" in job_log.read_text(), "the job serves")
-    statuses = {n: json.loads(ray.lockstep("status", "--json", "--name", n)) for n in ("left", "job")}
+    statuses = {
+        n: json.loads(ray.lockstep("status", "--json", "--name", n)) for n in ("left", "job")
+    }
     for status in statuses.values():
         with Client(status["grpc_address"]) as client:
             client.generate(PROMPT, SamplingParams(max_tokens=7, ignore_eos=True))
@@ -56,7 +58,10 @@ def series(url, prefix, model):
     """One model's values, by name and by our own labels."""
     families = text_string_to_metric_families(get(url)[1])
     return {
-        (s.name.removeprefix(prefix), *map(s.labels.get, ("le", "reason", "finished_reason"))): s.value
+        (
+            s.name.removeprefix(prefix),
+            *map(s.labels.get, ("le", "reason", "finished_reason")),
+        ): s.value
         for family in families
         for s in family.samples
         if s.labels.get("model_name") == model and "cache_config_info" not in s.name

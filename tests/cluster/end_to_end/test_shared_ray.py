@@ -94,14 +94,23 @@ def test_refusals_say_why(ray_address, detached, tmp_path):
                 StartupError,
                 pool.submit(attach, ray_address, "two"),
             ),
-            "need 6 CPU.* has 6.* only 2 of them fit": (StartupError, launching(name="big", replicas=3, num_threads=2)),
+            "need 6 CPU.* has 6.* only 2 of them fit": (
+                StartupError,
+                launching(name="big", replicas=3, num_threads=2),
+            ),
             r"layers\.2\.": (ModelError, launching(broken, name="broken", detach=True)),
         }
         for words, (kind, refusal) in refusals.items():
             with pytest.raises(kind, match=words):
                 refusal.result()
     left = run_as_driver(ray_address, LEFT_ON_RAY)
-    assert left == ["one/g0#0", "one/g0/rank0#1", "one/router#1", "one/stats#1", "one/supervisor"]
+    assert left == [
+        f"one/g0#0 ({tiny_checkpoint()})",
+        "one/g0/rank0#1",
+        "one/router#1",
+        "one/stats#1",
+        "one/supervisor",
+    ]
 
 
 def test_a_caller_s_own_ray_is_used_and_too_few_gpus_are_refused_with_both_numbers(ray_address):
