@@ -21,15 +21,18 @@ find_package(Threads REQUIRED)
 set(strict_math -ffp-contract=off -fno-math-errno -Wall -Wextra)
 
 add_library(runtime STATIC
+  cpu/runtime/adapters.cpp
   cpu/runtime/attention.cpp
   cpu/runtime/device.cpp
   cpu/runtime/exchange.cpp
+  cpu/runtime/experts.cpp
   cpu/runtime/linear.cpp
   cpu/runtime/memory.cpp
   cpu/runtime/pool.cpp
   cpu/runtime/program.cpp
   cpu/runtime/sampling.cpp
   cpu/runtime/step.cpp
+  cpu/runtime/weight.cpp
 )
 target_include_directories(runtime PUBLIC cpu)
 target_compile_options(runtime PRIVATE -O2 -ftree-vectorize ${strict_math})
@@ -49,7 +52,9 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_isa(avx2 -mavx2 -mfma -mf16c)
   add_isa(avx512 -mavx512f -mavx512bw -mavx512vl -mavx512dq -mavx512vnni -mfma -mf16c)
   # GCC 12 warns about its own AVX-512 header.
-  target_compile_options(avx512 PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+    target_compile_options(avx512 PRIVATE -Wno-uninitialized -Wno-maybe-uninitialized)
+  endif()
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_isa(neon)
   add_isa(neon_dotprod -march=armv8.2-a+dotprod)
@@ -61,6 +66,6 @@ endif()
 
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
-nanobind_add_module(_native NB_STATIC cpu/module.cpp)
+nanobind_add_module(_native NB_STATIC cpu/bindings/module.cpp cpu/bindings/extensions.cpp)
 target_link_libraries(_native PRIVATE runtime)
 install(TARGETS _native LIBRARY DESTINATION lockstep/kernels/cpu)

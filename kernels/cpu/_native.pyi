@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 _Floats = NDArray[np.float32]
 _Ints = NDArray[np.int32]
+_Levels = tuple[NDArray[np.uint8], _Floats, _Floats]
 
 def supported_isas() -> list[str]: ...
 
@@ -48,7 +49,14 @@ class Step:
         self, device: Device, tokens: int, seqs: int, logit_rows: int, page_size: int, /
     ) -> None: ...
     def load(
-        self, token_ids: _Ints, starts: _Ints, lens: _Ints, table: _Ints, logit_rows: _Ints, /
+        self,
+        token_ids: _Ints,
+        starts: _Ints,
+        lens: _Ints,
+        table: _Ints,
+        logit_rows: _Ints,
+        adapter_slots: _Ints,
+        /,
     ) -> None: ...
 
 class Weight:
@@ -65,6 +73,33 @@ class Weight:
     ) -> None: ...
     @property
     def nbytes(self) -> int: ...
+
+def pack_integers(
+    device: Device,
+    weight: _Levels,
+    gate: _Levels | None,
+    bias: _Floats | None,
+    activation: Activation,
+    bits: int,
+    group_size: int,
+    order: _Ints | None,
+    /,
+) -> Weight: ...
+
+class Experts:
+    def __init__(self, weights: Sequence[Weight], /) -> None: ...
+
+class Routes:
+    def __init__(self, device: Device, capacity: int, experts: int, picks: int, /) -> None: ...
+
+class Adapters:
+    def __init__(
+        self, device: Device, slots: int, max_rank: int, outputs: int, inputs: int, /
+    ) -> None: ...
+    @property
+    def nbytes(self) -> int: ...
+    def load(self, slot: int, down: _Floats, up: _Floats, /) -> None: ...
+    def clear(self, slot: int, /) -> None: ...
 
 class KVCache:
     def __init__(
@@ -128,8 +163,37 @@ class Program:
         k_norm: Norm | None,
     ) -> None: ...
     def select_logit_rows(self, step: Step, x: _Floats, out: _Floats, /) -> None: ...
+    def activate(
+        self,
+        step: Step,
+        logits: bool,
+        x: _Floats,
+        kind: Activation,
+        out: _Floats,
+        gate: _Floats | None,
+        /,
+    ) -> None: ...
+    def adapt(
+        self, step: Step, logits: bool, x: _Floats, slots: Adapters, out: _Floats, /
+    ) -> None: ...
+    def route(
+        self, step: Step, logits: bool, scores: _Floats, routes: Routes, renormalize: bool, /
+    ) -> None: ...
+    def expand(
+        self, step: Step, logits: bool, x: _Floats, routes: Routes, by: Experts, out: _Floats, /
+    ) -> None: ...
+    def combine(
+        self, step: Step, logits: bool, x: _Floats, routes: Routes, by: Experts, out: _Floats, /
+    ) -> None: ...
     def softcap(self, step: Step, logits: bool, x: _Floats, cap: float, /) -> None: ...
     def all_gather(
-        self, step: Step, logits: bool, link: Exchange, buffer: _Floats, bounds: Sequence[int], /
+        self,
+        step: Step,
+        logits: bool,
+        repeat: int,
+        link: Exchange,
+        buffer: _Floats,
+        bounds: Sequence[int],
+        /,
     ) -> None: ...
     def all_reduce(self, step: Step, logits: bool, link: Exchange, buffer: _Floats, /) -> None: ...

@@ -101,7 +101,9 @@ void write_outputs(const Attention& job, const Token& token, Index kv_head, cons
   float* out = job.out.data + token.row * job.out.stride + kv_head * group * dim;
   for (Index h = 0; h < group; ++h, out += dim, state += partial_floats(job)) {
     const float inverse = 1 / state[padded_dim(job) + kPartialSum];
-    for (Index d = 0; d < dim; d += kLanes) store_up_to(out + d, dim - d, load(state + d) * inverse);
+    for (Index d = 0; d < dim; d += kLanes) {
+      store_up_to(out + d, dim - d, load(state + d) * inverse);
+    }
   }
 }
 
@@ -180,9 +182,10 @@ void attend_span(const Attention& job, const Token& token, Index kv_head, Index 
                  float* partials, char* memory) {
   const AttentionScratch scratch = carve(job, 1, memory);
   const Index start = span * kSpan;
+  const Place place = {&token, kv_head, start}, coming = {&token, kv_head, start + kSpan};
   const Index count = list_queries(job, token, kv_head, start, partials, scratch.queries);
   with_float_format(job.cache.format, [&](auto format) {
-    attend_run<decltype(format)>(job, {&token, kv_head, start}, {&token, kv_head, start + kSpan}, scratch, count, false);
+    attend_run<decltype(format)>(job, place, coming, scratch, count, false);
   });
 }
 

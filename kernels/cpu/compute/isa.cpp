@@ -36,6 +36,7 @@ namespace {
 // clang-format off
 #include "compute/vector.h"
 #include "compute/quantized.h"
+#include "compute/rounding.h"
 #include "compute/packing.h"
 #include "compute/matmul.h"
 #include "compute/rowwise.h"
@@ -54,6 +55,7 @@ extern const Isa LOCKSTEP_ISA = {
     .lanes = kLanes,
     .panel_bytes = panel_bytes,
     .pack_panel = pack_panel,
+    .pack_levels = pack_levels,
     .add_weight_row = add_weight_row,
     .quantized_row_bytes = quantized_row_bytes,
     .quantize_row = quantize_row,
@@ -61,6 +63,7 @@ extern const Isa LOCKSTEP_ISA = {
     .multiply = multiply,
     .normalize = normalize,
     .softcap = softcap,
+    .activate_row = activate_row,
     .partial_floats = partial_floats,
     .attention_scratch_bytes = attention_scratch_bytes,
     .store_token = store_token,

@@ -10,7 +10,8 @@ namespace lockstep {
 
 using Index = std::int64_t;
 
-enum class Format { kF32, kBF16, kF16, kInt8, kInt4 };
+// kInt4 and kAffine8 have zero points.
+enum class Format { kF32, kBF16, kF16, kInt8, kInt4, kAffine8 };
 enum class Activation { kNone, kRelu, kSilu, kGelu, kGeluTanh };
 
 // These three fix the order of sums: changing one changes results in their last bits.
@@ -32,11 +33,20 @@ struct Source {
   Index rows, cols, row_stride, col_stride;
 };
 
+// A matrix that a checkpoint holds as integers, as `IntegerMatrix` in kernels/extensions.py.
+struct Levels {
+  const std::uint8_t* levels;
+  const float *scales, *zeros;
+  Index rows, cols, groups, group_size;
+};
+
 // A packed matrix. A panel holds two vectors of outputs, contiguous along K. In a gated matrix
 // these are the gate and the value of the same outputs.
 struct Panels {
   char* data;
-  const float* bias;  // null, or padded to whole panels
+  const float* bias;          // null, or one for each column of each panel
+  float* column_scales;       // likewise
+  const std::int32_t* order;  // null, or the input that each step along K reads
   Format format;
   Activation activation;
   bool gated;
@@ -48,6 +58,8 @@ struct Product {
   const char* x;  // f32 rows, or for integer weights the rows that `quantize_row` made
   Index x_stride_bytes;
   Matrix out;
+  const std::int32_t *x_rows, *out_rows;  // null, or where each row of the product lies
+  bool accumulate;                        // add to `out`
   // Strip `s` is the panels `s + i * gap` for `i < ways`, which run together. Each of a thread's
   // `ways` streams so stays sequential. Panels that are left over follow as strips of one.
   Index ways, gap;
@@ -96,6 +108,7 @@ struct Isa {
 
   Index (*panel_bytes)(Format, Index inputs);
   void (*pack_panel)(const Source& weight, const Source* gate, const Panels&, Index panel);
+  void (*pack_levels)(const Levels& weight, const Levels* gate, const Panels&, Index panel);
   void (*add_weight_row)(const Panels&, Index row, float scale, float* out);
   Index (*quantized_row_bytes)(const Panels&);
   void (*quantize_row)(const Panels&, const float* x, char* out);
@@ -104,6 +117,7 @@ struct Isa {
 
   void (*normalize)(const Norm&, const float* x, float* residual, float* out, Index width);
   void (*softcap)(float* x, Index width, float cap);
+  void (*activate_row)(Activation, const float* x, const float* gate, float* out, Index width);
 
   Index (*partial_floats)(const Attention&);
   Index (*attention_scratch_bytes)(const Attention&, Index tokens);

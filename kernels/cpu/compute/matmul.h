@@ -13,21 +13,32 @@ NOINLINE void finish_tile(const Product& job, Index row, Index rows, Index panel
                           const Vec* sums) {
   const Panels w = job.weight;
   const Matrix out = job.out;
+  const bool accumulate = job.accumulate;
   for (Index r = row; r < row + rows; ++r) {
-    float* to = out.data + r * out.stride;
-    for (Index i = 0, p = panel; i < panels; ++i, p += job.gap, sums += 2) {
-      if (w.gated) {
-        const Index at = p * kLanes;
-        store_up_to(to + at, w.outputs - at, activate(w.activation, sums[0]) * sums[1]);
-        continue;
+    float* to = out.data + (job.out_rows ? job.out_rows[r] : r) * out.stride;
+    const auto store = [&](Index at, Vec y) {
+      const Index n = w.outputs - at;
+      store_up_to(to + at, n, accumulate ? load_up_to(to + at, n) + y : y);
+    };
+    for (Index i = 0, p = panel; i < panels; ++i, p += job.gap) {
+      Vec pair[2];
+      UNROLL for (Index half = 0; half < 2; ++half) {
+        pair[half] = *sums++;
+        if (w.column_scales) pair[half] *= load(w.column_scales + (2 * p + half) * kLanes);
+        if (w.bias) pair[half] += load(w.bias + (2 * p + half) * kLanes);
       }
-      for (Index half = 0; half < 2; ++half) {
-        const Index at = (2 * p + half) * kLanes;
-        const Vec sum = w.bias ? sums[half] + load(w.bias + at) : sums[half];
-        store_up_to(to + at, w.outputs - at, activate(w.activation, sum));
+      if (w.gated) {
+        store(p * kLanes, activate(w.activation, pair[0]) * pair[1]);
+      } else {
+        store(2 * p * kLanes, activate(w.activation, pair[0]));
+        store((2 * p + 1) * kLanes, activate(w.activation, pair[1]));
       }
     }
   }
+}
+
+INLINE const char* input_row(const Product& job, Index row) {
+  return job.x + (job.x_rows ? job.x_rows[row] : row) * job.x_stride_bytes;
 }
 
 template <class T, int R, int P>
@@ -49,7 +60,7 @@ NOINLINE void float_tile(const Product& job, Index row, Index panel, Lookahead a
   const char* w = job.weight.data + panel * job.weight.panel_bytes;
   const float* x[R];
   Vec sums[R][2 * P];
-  UNROLL for (int r = 0; r < R; ++r) x[r] = (const float*)(job.x + (row + r) * job.x_stride_bytes);
+  UNROLL for (int r = 0; r < R; ++r) x[r] = (const float*)input_row(job, row + r);
   clear(sums);
   Index k = 0;
   for (; k + kSteps <= inputs; k += kSteps) {
@@ -74,7 +85,7 @@ NOINLINE void integer_tile(const Product& job, Index row, Index panel, Lookahead
   const Index panel_bytes = job.weight.panel_bytes, gap_bytes = job.gap * panel_bytes;
   const char *w = job.weight.data + panel * panel_bytes, *end = w + panel_bytes;
   const Group* x[R];
-  UNROLL for (int r = 0; r < R; ++r) x[r] = (const Group*)(job.x + (row + r) * job.x_stride_bytes);
+  UNROLL for (int r = 0; r < R; ++r) x[r] = (const Group*)input_row(job, row + r);
   UNROLL for (int i = 0; i < R * 2 * P; ++i) out[i] = Vec{};
   for (; w < end; w += T::kBytes, ahead.at += ahead.step * T::kBytes / kCacheLine) {
     const char* line = ahead.at;
@@ -118,7 +129,7 @@ void multiply_strip(const Product& job, Index row, Index rows, Index panel) {
         ceil_div(kCacheLine, tiles)};
     Vec sums[kMostRows<P> * 2 * P];
     with_count<kMostRows<P>>(height, [&](auto r) {
-      if constexpr (std::is_same_v<T, Int8> || std::is_same_v<T, Int4>) {
+      if constexpr (requires { typename T::Group; }) {
         integer_tile<T, r.value, P>(job, row, panel, ahead, sums);
       } else {
         float_tile<T, r.value, P>(job, row, panel, ahead, sums);

@@ -3,7 +3,11 @@
 
 Index panel_bytes(Format format, Index inputs) {
   if (!is_integer(format)) return inputs * kPanelWidth * (format == Format::kF32 ? 4 : 2);
-  return ceil_div(inputs, kGroup) * (format == Format::kInt8 ? Int8::kBytes : Int4::kBytes);
+  return ceil_div(inputs, kGroup) * with_integer_format(format, [](auto f) { return f.kBytes; });
+}
+
+INLINE Index source_row(bool gated, Index panel, Index column) {
+  return gated ? panel * kLanes + column % kLanes : panel * kPanelWidth + column;
 }
 
 // Copies steps [first, first + count) of a panel to out[step][slot(column)]. Columns past the
@@ -13,7 +17,7 @@ INLINE void transpose(const Source& weight, const Source* gate, Index panel, Ind
                       Index count, Slot slot, Element* out) {
   for (Index column = 0; column < kPanelWidth; ++column) {
     const Source& source = gate && column < kLanes ? *gate : weight;
-    const Index row = gate ? panel * kLanes + column % kLanes : panel * kPanelWidth + column;
+    const Index row = source_row(gate, panel, column);
     if (row >= source.rows) continue;
     const Index stride = source.col_stride;
     const char* from = (const char*)source.data;
@@ -40,9 +44,8 @@ void pack_panel_from(const Source& weight, const Source* gate, const Panels& w, 
     transpose(weight, gate, panel, first, count, [](Index column) { return column; }, raw);
     FloatGroup values;
     for (Index i = 0; i < 2 * kGroup; ++i) values[i / 2][i % 2] = From::load(raw + i * kLanes);
-    with_integer_format(w.format, [&](auto format) {
-      format.quantize(values, out + first / kGroup * format.kBytes);
-    });
+    w.format == Format::kInt8 ? quantize_int8(values, out + first / kGroup * Int8::kBytes)
+                              : quantize_int4(values, out + first / kGroup * Int4::kBytes);
   }
 }
 
@@ -51,6 +54,48 @@ void pack_panel(const Source& weight, const Source* gate, const Panels& w, Index
   with_float_format(weight.format, [&](auto format) {
     pack_panel_from<decltype(format)>(weight, gate, w, panel);
   });
+}
+
+// The power of two that takes the largest of a row's scales to the top of f16's range. Every f16
+// or bf16 scale within 2^28 of that one is then held exactly.
+INLINE float common_factor(const float* scales, Index count) {
+  std::int32_t exponent = 15 << 23;
+  for (Index i = 0; i < count; ++i) {
+    exponent = larger(exponent, read<std::int32_t>(scales + i) & 0x7f800000);
+  }
+  exponent -= 14 << 23;
+  return read<float>(&exponent);
+}
+
+template <class T>
+void pack_levels_as(const Levels& weight, const Levels* gate, const Panels& w, Index panel) {
+  float* factors = w.column_scales + panel * kPanelWidth;
+  char* group = w.data + panel * w.panel_bytes;
+  for (Index first = 0; first < w.inputs; first += kGroup, group += T::kBytes) {
+    float header[2][kPanelWidth] = {};
+    for (Index column = 0; column < kPanelWidth; ++column) {
+      const Levels& source = gate && column < kLanes ? *gate : weight;
+      const Index row = source_row(gate, panel, column), at = row * source.groups;
+      if (row >= source.rows) continue;
+      if (first == 0) factors[column] = common_factor(source.scales + at, source.groups);
+      header[0][column] = source.scales[at + first / source.group_size] / factors[column];
+      header[1][column] = source.zeros[at + first / source.group_size] + T::kLevelShift;
+      const std::uint8_t* levels = source.levels + row * source.cols + first;
+      std::uint8_t padded[kGroup] = {};
+      if (first + kGroup > w.inputs) {
+        levels = (std::uint8_t*)__builtin_memcpy(padded, levels, w.inputs - first);
+      }
+      T::store_levels(group, column, levels);
+    }
+    for (Index i = 0; i < 4; ++i) {
+      F16::store(group + i * kLanes * 2, load(header[i / 2] + i % 2 * kLanes));
+    }
+  }
+}
+
+void pack_levels(const Levels& weight, const Levels* gate, const Panels& w, Index panel) {
+  w.format == Format::kInt4 ? pack_levels_as<Int4>(weight, gate, w, panel)
+                            : pack_levels_as<Affine8>(weight, gate, w, panel);
 }
 
 template <class T>

@@ -34,6 +34,16 @@ void softcap(float* x, Index width, float cap) {
   }
 }
 
+void activate_row(Activation activation, const float* x, const float* gate, float* out,
+                  Index width) {
+  for (Index i = 0; i < width; i += kLanes) {
+    const Index n = width - i;
+    const Vec v = load_up_to(x + i, n);
+    const Vec active = activate(activation, gate ? load_up_to(gate + i, n) : v);
+    store_up_to(out + i, n, gate ? active * v : active);
+  }
+}
+
 bool block_maxima(const float* x, Index n, float* maxima) {
   Ints largest_bits = {};
   for (Index first = 0; first < n; first += kVocabBlock) {

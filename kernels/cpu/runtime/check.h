@@ -21,7 +21,8 @@ void require(bool condition, Parts... parts) {
 }
 
 inline void require_within(const char* name, Index value, Index low, Index high) {
-  require(low <= value && value <= high, name, " must be from ", low, " to ", high, ", not ", value);
+  require(low <= value && value <= high, name, " must be from ", low, " to ", high, ", not ",
+          value);
 }
 
 inline void require_size(const char* name, Index size, Index expected) {

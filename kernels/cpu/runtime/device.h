@@ -1,13 +1,18 @@
 // An instruction set, threads and working memory: what kernels run on.
 #pragma once
 
+#include <algorithm>
 #include <mutex>
-#include <string>
+#include <span>
 
+#include "runtime/check.h"
 #include "runtime/memory.h"
 #include "runtime/pool.h"
 
 namespace lockstep {
+
+using Floats = std::span<const float>;
+using Int32s = std::span<const std::int32_t>;
 
 // Those that this build has and this CPU runs, best first.
 std::vector<const Isa*> supported_isas();
@@ -27,12 +32,31 @@ struct Device {
     return {per_thread.reserve(stride * pool.size()), stride};
   }
 
+  // For results that pass from one job to the next within a kernel.
+  Matrix matrix_between(Index rows, Index cols) {
+    return {reinterpret_cast<float*>(between.reserve(rows * cols * sizeof(float))), rows, cols,
+            cols};
+  }
+
   const Isa& isa;
   Pool pool;
   Arena weights;
   Scratch shared, per_thread;
+  Scratch between;
   std::mutex busy;  // held while anything runs, and while a step is loaded
 };
+
+inline float* row_of(const Matrix& m, Index row) { return m.data + row * m.stride; }
+
+// `cost` is about the work of a row, counted in floats read and written once.
+template <class Body>
+void for_each_row(Device& device, Index rows, Index cost, const Body& body) {
+  constexpr Index kTaskCost = 8192;
+  const Index task_rows = ceil_div(kTaskCost, cost + 1);
+  device.pool.run(ceil_div(rows, task_rows), [&](Index task, Index) {
+    for (Index r = task * task_rows; r < std::min(rows, (task + 1) * task_rows); ++r) body(r);
+  });
+}
 
 // The best of several tries, on all of the device's threads.
 double measure_read_bytes_per_s(Device& device, Index buffer_bytes);

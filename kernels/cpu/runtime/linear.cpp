@@ -7,88 +7,93 @@
 namespace lockstep {
 namespace {
 
-constexpr Index kMaxSide = 1 << 26;
 // A block of input rows stays in the L2 cache while panels stream past it.
 constexpr Index kRowBlockBytes = 256 << 10;
 constexpr Index kMinBlockRows = 8 * kTileRows;
 // Weight bytes times rows: a few microseconds, well above the cost of handing a task out.
 constexpr Index kTaskWork = 32 << 10;
 
-void quantize_rows(Device& device, const Matrix& x, Index rows, Product& job) {
-  constexpr Index kTaskRows = 8;
-  job.x_stride_bytes = device.isa.quantized_row_bytes(job.weight);
-  char* quantized = device.shared.reserve(rows * job.x_stride_bytes);
-  job.x = quantized;
-  device.pool.run(ceil_div(rows, kTaskRows), [&](Index task, Index) {
-    for (Index r = task * kTaskRows; r < std::min(rows, (task + 1) * kTaskRows); ++r) {
-      device.isa.quantize_row(job.weight, x.data + r * x.stride, quantized + r * job.x_stride_bytes);
+// One part, cut into blocks of rows by columns of strips.
+struct Plan {
+  Product job;
+  Index rows, first_row = 0;  // counting the rows of the parts before it
+  Index block_rows = 0, strips = 0, task_strips = 0, columns = 0, first_task = 0;
+
+  // Gives the number of tasks.
+  Index cut(Index row_bytes) {
+    const Index blocks = ceil_div(rows, std::max(kRowBlockBytes / row_bytes, kMinBlockRows));
+    block_rows = ceil_div(ceil_div(rows, blocks), kTileRows) * kTileRows;
+    strips = job.gap + job.weight.count % job.ways;
+    task_strips = ceil_div(kTaskWork, job.ways * job.weight.panel_bytes * rows);
+    columns = ceil_div(strips, task_strips);
+    return ceil_div(rows, block_rows) * columns;
+  }
+
+  void run(const Isa& isa, Index task) const {
+    const Index row = task / columns * block_rows, first = task % columns * task_strips;
+    for (Index strip = first; strip < std::min(strips, first + task_strips); ++strip) {
+      isa.multiply(job, row, std::min(block_rows, rows - row), strip);
     }
+  }
+};
+
+const Plan& plan_at(const std::vector<Plan>& plans, Index index, Index Plan::*first) {
+  return *(std::ranges::upper_bound(plans, index, {}, first) - 1);
+}
+
+// Points the products at quantized copies of their rows.
+void quantize_rows(Device& device, const Matrix& x, std::vector<Plan>& plans) {
+  const Index rows = plans.back().first_row + plans.back().rows;
+  const Index stride = device.isa.quantized_row_bytes(plans.front().job.weight);
+  char* quantized = device.shared.reserve(rows * stride);
+  for_each_row(device, rows, x.cols, [&](Index row) {
+    const Plan& plan = plan_at(plans, row, &Plan::first_row);
+    const Index own = row - plan.first_row, source = plan.job.x_rows ? plan.job.x_rows[own] : own;
+    device.isa.quantize_row(plan.job.weight, row_of(x, source), quantized + row * stride);
   });
+  for (Plan& plan : plans) {
+    plan.job.x = quantized + plan.first_row * stride;
+    plan.job.x_stride_bytes = stride, plan.job.x_rows = nullptr;
+  }
 }
 
 }  // namespace
 
-Weight::Weight(Device& device, const Source& weight, const std::optional<Source>& gate,
-               std::span<const float> bias, Activation activation,
-               std::optional<Format> quantization)
-    : isa_(device.isa) {
-  require_within("a weight's outputs", weight.rows, 0, kMaxSide);
-  require_within("a weight's inputs", weight.cols, 1, kMaxSide);
-  if (gate) {
-    require(gate->rows == weight.rows && gate->cols == weight.cols && gate->format == weight.format,
-            "a gate must have the shape and dtype of its weight");
-    require(bias.empty(), "a gated weight takes no bias");
+void run_linear(Device& device, const Matrix& x, std::span<const Part> parts, const Matrix& out,
+                bool accumulate) {
+  std::vector<Plan> plans;
+  Index rows = 0, tasks = 0;
+  for (const Part& part : parts) {
+    if (part.rows == 0 || part.weight->count == 0) continue;
+    const Index ways = device.isa.strip_ways(part.rows);
+    const Product job = {.weight = *part.weight,
+                         .x = reinterpret_cast<const char*>(x.data),
+                         .x_stride_bytes = x.stride * Index(sizeof(float)),
+                         .out = out,
+                         .x_rows = part.x_rows,
+                         .out_rows = part.out_rows,
+                         .accumulate = accumulate,
+                         .ways = ways,
+                         .gap = part.weight->count / ways};
+    plans.push_back({job, part.rows, rows});
+    rows += part.rows;
   }
-  const Index width = gate ? isa_.lanes : 2 * isa_.lanes, count = ceil_div(weight.rows, width);
-  if (!bias.empty()) {
-    require_size("the length of the bias", bias.size(), weight.rows);
-    bias_.resize(count * width);
-    std::ranges::copy(bias, bias_.begin());
+  if (plans.empty()) return;
+  const bool integers = plans.front().job.weight.format > Format::kF16;
+  if (integers) quantize_rows(device, x, plans);
+  for (Plan& plan : plans) {
+    plan.first_task = tasks;
+    tasks += plan.cut(integers ? plan.job.x_stride_bytes : plan.job.weight.inputs * sizeof(float));
   }
-  const Format format = quantization.value_or(weight.format);
-  const Index panel_bytes = isa_.panel_bytes(format, weight.cols);
-  const std::lock_guard lock(device.busy);
-  memory_ = device.weights.allocate(count * panel_bytes);
-  panels_ = {.data = memory_.get(),
-             .bias = bias.empty() ? nullptr : bias_.data(),
-             .format = format,
-             .activation = activation,
-             .gated = gate.has_value(),
-             .outputs = weight.rows,
-             .inputs = weight.cols,
-             .count = count,
-             .panel_bytes = panel_bytes};
-  device.pool.run(count, [&](Index panel, Index) {
-    isa_.pack_panel(weight, gate ? &*gate : nullptr, panels_, panel);
+  device.pool.run(tasks, [&](Index task, Index) {
+    const Plan& plan = plan_at(plans, task, &Plan::first_task);
+    plan.run(device.isa, task - plan.first_task);
   });
 }
 
 void forecast_linear(Device& device, Index rows, const Panels& weight) {
   const Index ways = device.isa.strip_ways(rows);
   device.pool.forecast.set(weight.data, ways, weight.count / ways * weight.panel_bytes);
-}
-
-void run_linear(Device& device, const Matrix& x, Index rows, const Panels& weight,
-                const Matrix& out) {
-  if (rows == 0) return;
-  const Index ways = device.isa.strip_ways(rows);
-  Product job = {weight, (const char*)x.data, x.stride * Index(sizeof(float)), out, ways, weight.count / ways};
-  Index row_bytes = weight.inputs * sizeof(float);
-  if (weight.format == Format::kInt8 || weight.format == Format::kInt4) {
-    quantize_rows(device, x, rows, job);
-    row_bytes = job.x_stride_bytes;
-  }
-  const Index blocks = ceil_div(rows, std::max(kRowBlockBytes / row_bytes, kMinBlockRows));
-  const Index block_rows = ceil_div(ceil_div(rows, blocks), kTileRows) * kTileRows;
-  const Index strips = job.gap + weight.count % ways;
-  const Index task_strips = ceil_div(kTaskWork, ways * weight.panel_bytes * rows);
-  const Index columns = ceil_div(strips, task_strips);
-  device.pool.run(ceil_div(rows, block_rows) * columns, [&](Index task, Index) {
-    const Index row = task / columns * block_rows, first = task % columns * task_strips;
-    for (Index strip = first; strip < std::min(strips, first + task_strips); ++strip) {
-      device.isa.multiply(job, row, std::min(block_rows, rows - row), strip);
-    }
-  });
 }
 
 }  // namespace lockstep

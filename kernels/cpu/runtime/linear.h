@@ -1,35 +1,22 @@
-// Packed matrices, and how a product with one is shared among threads.
+// How products with packed matrices are shared among threads. Shapes are the caller's to check.
 #pragma once
 
-#include <optional>
-#include <span>
-
-#include "runtime/device.h"
+#include "runtime/weight.h"
 
 namespace lockstep {
 
-class Weight {
- public:
-  // `bias` may be empty. Without a `quantization` the source's format is kept.
-  Weight(Device& device, const Source& weight, const std::optional<Source>& gate,
-         std::span<const float> bias, Activation activation, std::optional<Format> quantization);
-
-  const Isa& isa() const { return isa_; }
-  const Panels& panels() const { return panels_; }
-  Index nbytes() const { return panels_.count * panels_.panel_bytes + Index(bias_.size() * sizeof(float)); }
-
- private:
-  const Isa& isa_;
-  std::shared_ptr<char> memory_;
-  std::vector<float> bias_;
-  Panels panels_;
+// Some rows that go through one matrix: the first `rows` of them, unless they are listed.
+struct Part {
+  const Panels* weight;
+  Index rows;
+  const std::int32_t *x_rows = nullptr, *out_rows = nullptr;
 };
+
+// All the parts run as one job. Their matrices have one format, and no two write the same row.
+void run_linear(Device& device, const Matrix& x, std::span<const Part> parts, const Matrix& out,
+                bool accumulate = false);
 
 // Tells waiting threads that this product comes next.
 void forecast_linear(Device& device, Index rows, const Panels& weight);
-
-// Shapes are the caller's to check.
-void run_linear(Device& device, const Matrix& x, Index rows, const Panels& weight,
-                const Matrix& out);
 
 }  // namespace lockstep

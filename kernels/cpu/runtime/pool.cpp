@@ -62,7 +62,8 @@ void Pool::dispatch(Index tasks, Call call, const void* context) {
   job_posted_.ring();
   work(0);
   Fetcher fetcher(forecast, 0, size());
-  job_done_.wait(kCallerPatience, [&] { return unfinished_.load() == 0; }, &fetcher);
+  job_done_.wait(
+      kCallerPatience, [&] { return unfinished_.load() == 0; }, &fetcher);
 }
 
 void Pool::work(Index thread) {

@@ -8,18 +8,6 @@
 namespace lockstep {
 namespace {
 
-float* row_of(const Matrix& m, Index row) { return m.data + row * m.stride; }
-
-// `cost` is about the work of a row, counted in floats read and written once.
-template <class Body>
-void for_each_row(Device& device, Index rows, Index cost, const Body& body) {
-  constexpr Index kTaskCost = 8192;
-  const Index task_rows = ceil_div(kTaskCost, cost + 1);
-  device.pool.run(ceil_div(rows, task_rows), [&](Index task, Index) {
-    for (Index r = task * task_rows; r < std::min(rows, (task + 1) * task_rows); ++r) body(r);
-  });
-}
-
 Norm checked_norm(const NormArgs& args, Index width) {
   if (!args.weight) return {};
   require_size("the length of a norm's weight", args.weight->size(), width);
@@ -55,7 +43,8 @@ Attention checked_attention(const AttentionArgs& args, Matrix qkv, const Pages& 
 }  // namespace
 
 Index Rows::count(std::initializer_list<Matrix> buffers) const {
-  const Index rows = std::ssize(logits ? step->batch().logit_rows : step->batch().token_ids);
+  const Index rows =
+      repeat * std::ssize(logits ? step->batch().logit_rows : step->batch().token_ids);
   for (const Matrix& buffer : buffers) {
     require(rows <= buffer.rows, "a buffer of ", buffer.rows, " rows cannot hold a step of ", rows);
   }
@@ -86,7 +75,8 @@ Panels Program::own(const Weight& weight) const {
 }
 
 Panels Program::own_table(const Weight& table, const Matrix& out) const {
-  require(!table.panels().gated, "a gated weight is not a table");
+  require(!table.panels().gated && !table.panels().column_scales,
+          "a gated weight, or one of ready-made integers, is not a table");
   require_size("the width of out", out.cols, table.panels().inputs);
   return own(table);
 }
@@ -134,7 +124,8 @@ void Program::linear(Rows rows, Matrix x, const Weight& weight, Matrix out) {
   const Panels panels = own(weight);
   add(*rows.step, [=, this, next = products_.size() + 1](Device& device) {
     forecast(next);
-    run_linear(device, x, rows.count({x, out}), panels, out);
+    const Part whole = {&panels, rows.count({x, out})};
+    run_linear(device, x, {&whole, 1}, out);
   });
   const std::lock_guard lock(device_->busy);
   products_.emplace_back(rows, panels);
@@ -173,8 +164,66 @@ void Program::softcap(Rows rows, Matrix x, float cap) {
   });
 }
 
+void Program::activate(Rows rows, Matrix x, Activation activation, Matrix out,
+                       std::optional<Matrix> gate) {
+  require_size("the width of out", out.cols, x.cols);
+  if (gate) require_size("the width of gate", gate->cols, x.cols);
+  add(*rows.step, [=](Device& device) {
+    for_each_row(device, rows.count({x, out, gate.value_or(x)}), x.cols, [&](Index r) {
+      const float* gating = gate ? row_of(*gate, r) : nullptr;
+      device.isa.activate_row(activation, row_of(x, r), gating, row_of(out, r), x.cols);
+    });
+  });
+}
+
+void Program::adapt(Rows rows, Matrix x, const Adapters& adapters, Matrix out) {
+  require(adapters.device == device_, "these adapters belong to another CpuKernels");
+  require_size("the width of x", x.cols, adapters.inputs);
+  require_size("the width of out", out.cols, adapters.outputs);
+  add(*rows.step, [=, &adapters](Device&) {
+    const Batch& batch = rows.step->batch();
+    adapters.apply(rows.logits ? batch.logit_slots : batch.token_slots, rows.count({x, out}), x,
+                   out);
+  });
+}
+
+void Program::route(Rows rows, Matrix scores, Routes& routes, bool renormalize) {
+  require(routes.device == device_, "these routes belong to another CpuKernels");
+  require_size("the width of scores", scores.cols, routes.experts);
+  add(*rows.step,
+      [=, &routes](Device&) { routes.pick(scores, rows.count({scores}), renormalize); });
+}
+
+void Program::check_experts(Matrix x, const Routes& routes, const Experts& experts,
+                            Matrix out) const {
+  require(routes.device == device_, "these routes belong to another CpuKernels");
+  require_size("the number of experts", experts.weights.size(), routes.experts);
+  const Panels first = own(*experts.weights.front());
+  require_size("the width of x", x.cols, first.inputs);
+  require_size("the width of out", out.cols, first.outputs);
+}
+
+void Program::expand(Rows rows, Matrix x, const Routes& routes, const Experts& experts,
+                     Matrix out) {
+  check_experts(x, routes, experts, out);
+  add(*rows.step, [=, &routes, &experts](Device&) {
+    Rows{rows.step, rows.logits, routes.picks}.count({out});
+    routes.expand(x, rows.count({x}), experts, out);
+  });
+}
+
+void Program::combine(Rows rows, Matrix x, const Routes& routes, const Experts& experts,
+                      Matrix out) {
+  check_experts(x, routes, experts, out);
+  add(*rows.step, [=, &routes, &experts](Device&) {
+    Rows{rows.step, rows.logits, routes.picks}.count({x});
+    routes.combine(x, rows.count({out}), experts, out);
+  });
+}
+
 void Program::all_gather(Rows rows, Exchange& exchange, Matrix buffer, std::vector<Index> bounds) {
   exchange.check_bounds(buffer, bounds);
+  require_within("repeat", rows.repeat, 1, INT32_MAX);
   add(*rows.step, [=, &exchange](Device& device) {
     Fetcher fetcher(device.pool.forecast, 0, device.pool.size());
     const Matrix used = {buffer.data, rows.count({buffer}), buffer.cols, buffer.stride};

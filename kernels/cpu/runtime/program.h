@@ -1,10 +1,12 @@
-// A recorded list of kernel calls. kernels/interface.py says what each one computes.
+// A recorded list of kernel calls. kernels/interface.py and extensions.py say what each computes.
 #pragma once
 
 #include <functional>
 
+#include "runtime/adapters.h"
 #include "runtime/attention.h"
 #include "runtime/exchange.h"
+#include "runtime/experts.h"
 #include "runtime/linear.h"
 
 namespace lockstep {
@@ -12,6 +14,7 @@ namespace lockstep {
 struct Rows {
   const Step* step;
   bool logits;
+  Index repeat = 1;
 
   // The row count of the step's batch, which every one of `buffers` must have room for.
   Index count(std::initializer_list<Matrix> buffers) const;
@@ -45,6 +48,11 @@ class Program {
   void attend(const Step& step, Matrix qkv, const AttentionArgs& args, KVCache& cache, Matrix out);
   void select_logit_rows(const Step& step, Matrix x, Matrix out);
   void softcap(Rows rows, Matrix x, float cap);
+  void activate(Rows rows, Matrix x, Activation activation, Matrix out, std::optional<Matrix> gate);
+  void adapt(Rows rows, Matrix x, const Adapters& adapters, Matrix out);
+  void route(Rows rows, Matrix scores, Routes& routes, bool renormalize);
+  void expand(Rows rows, Matrix x, const Routes& routes, const Experts& experts, Matrix out);
+  void combine(Rows rows, Matrix x, const Routes& routes, const Experts& experts, Matrix out);
   void all_gather(Rows rows, Exchange& exchange, Matrix buffer, std::vector<Index> bounds);
   void all_reduce(Rows rows, Exchange& exchange, Matrix buffer);
 
@@ -55,6 +63,7 @@ class Program {
 
   void add(const Step& step, Call call);
   void forecast(std::size_t product) const;
+  void check_experts(Matrix x, const Routes& routes, const Experts& experts, Matrix out) const;
   Panels own(const Weight& weight) const;
   Panels own_table(const Weight& table, const Matrix& out) const;
 

@@ -184,9 +184,9 @@ void check_edits(const LogitEdits& edits, Index rows, Index vocab) {
   if (edits.starts.empty()) return;
   const Index count = std::ssize(edits.token_ids);
   require_size("the length of the edits' starts", edits.starts.size(), rows + 1);
-  require(edits.starts[0] >= 0 && std::ranges::is_sorted(edits.starts) &&
-              edits.starts[rows] <= count,
-          "the edits' starts must rise from 0 to at most ", count);
+  require(
+      edits.starts[0] >= 0 && std::ranges::is_sorted(edits.starts) && edits.starts[rows] <= count,
+      "the edits' starts must rise from 0 to at most ", count);
   for (const Floats& column : {edits.bias, edits.repetition, edits.penalty}) {
     require_size("the length of each column of the edits", column.size(), count);
   }
@@ -229,10 +229,9 @@ RowStatus pick(Row row, const SamplingInputs& in, Index r, std::int32_t& token) 
   }
   row.edit(in, r);
   if (row.max() == -INFINITY) return kNothingAllowed;
-  token = std::int32_t(
-      in.temperature[r] == 0
-          ? row.argmax()
-          : row.draw(in.temperature[r], in.min_p[r], in.top_k[r], in.top_p[r], in.uniform[r]));
+  token = std::int32_t(in.temperature[r] == 0 ? row.argmax()
+                                              : row.draw(in.temperature[r], in.min_p[r],
+                                                         in.top_k[r], in.top_p[r], in.uniform[r]));
   return kOk;
 }
 

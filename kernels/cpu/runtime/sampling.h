@@ -1,11 +1,9 @@
 // Picking tokens. The structs mirror those of kernels/inputs.py, which state the rules.
 #pragma once
 
-#include "runtime/step.h"
+#include "runtime/device.h"
 
 namespace lockstep {
-
-using Floats = std::span<const float>;
 
 struct LogitEdits {
   Int32s starts, token_ids;  // no starts: no edits

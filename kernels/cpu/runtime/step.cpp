@@ -32,6 +32,15 @@ std::vector<Sequence> read_sequences(const StepInputs& inputs, Index page_size, 
   return sequences;
 }
 
+void spread_adapter_slots(Int32s slots, const std::vector<Sequence>& sequences, Batch& batch) {
+  if (slots.empty()) return;
+  require_size("the length of adapter_slots", slots.size(), std::ssize(sequences));
+  for (std::size_t s = 0; s < slots.size(); ++s) {
+    batch.token_slots.insert(batch.token_slots.end(), sequences[s].rows, slots[s]);
+  }
+  for (const Index row : batch.logit_rows) batch.logit_slots.push_back(batch.token_slots[row]);
+}
+
 // Sorting by page list makes neighbours of all sequences with a common prefix, at every depth.
 void order_tokens(std::vector<Sequence> sequences, Index page_size, Batch& batch) {
   const auto pages_of = [&](const Sequence& s) {
@@ -71,7 +80,9 @@ void Step::load(const StepInputs& inputs) {
   next.token_ids.assign(inputs.token_ids.begin(), inputs.token_ids.end());
   next.logit_rows.assign(inputs.logit_rows.begin(), inputs.logit_rows.end());
   for (const Index row : next.logit_rows) require_within("a logit row", row, 0, tokens - 1);
-  order_tokens(read_sequences(inputs, limits.page_size, next), limits.page_size, next);
+  std::vector<Sequence> sequences = read_sequences(inputs, limits.page_size, next);
+  spread_adapter_slots(inputs.adapter_slots, sequences, next);
+  order_tokens(std::move(sequences), limits.page_size, next);
   for (const Index page : next.pages) {
     require(page >= 0, "page_table holds the negative page ", page);
     next.pages_needed = std::max(next.pages_needed, page + 1);

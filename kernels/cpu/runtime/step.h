@@ -2,13 +2,10 @@
 #pragma once
 
 #include <memory>
-#include <span>
 
 #include "runtime/device.h"
 
 namespace lockstep {
-
-using Int32s = std::span<const std::int32_t>;
 
 struct StepLimits {
   Index max_tokens, max_seqs, max_logit_rows, page_size;
@@ -18,13 +15,15 @@ struct StepLimits {
 struct StepInputs {
   Int32s token_ids, seq_starts, seq_lens, page_table, logit_rows;
   Index table_width;
+  Int32s adapter_slots = {};  // empty: none
 };
 
 struct Batch {
   std::vector<std::int32_t> token_ids, positions, logit_rows;
   std::vector<std::int32_t> pages;  // those in use, sequence after sequence
   std::vector<Token> tokens;        // in attention's order: sequences with common pages adjoin
-  Index pages_needed = 0, positions_needed = 0;  // one more than the highest
+  std::vector<std::int32_t> token_slots, logit_slots;  // each row's adapter; empty if none has one
+  Index pages_needed = 0, positions_needed = 0;        // one more than the highest
 };
 
 class Step {

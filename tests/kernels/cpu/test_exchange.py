@@ -160,3 +160,14 @@ def test_collectives_replay_with_each_batch(wrap):
         for count, out in zip((0, 2, 9), results, strict=True):
             torch.testing.assert_close(out[:count], 2 * x[:count] @ weight.T, atol=1e-4, rtol=0)
             assert out[count:].isnan().all()
+
+
+@pytest.mark.parametrize("wrap", [lambda link: link, OtherExchange])
+def test_all_gather_of_repeated_rows(wrap):
+    def work(link):
+        kernels, buffer = CpuKernels(1), torch.full((7, 2), float(link.rank))
+        rows = Rows(loaded_step(kernels, [(0, 2, [0])]), "tokens", repeat=3)
+        kernels.all_gather(rows, wrap(link), buffer, [0, 1, 2])
+        return buffer.tolist()
+
+    assert on_every_rank(2, work) == [[[0, 1]] * 6 + [[rank, rank]] for rank in range(2)]

@@ -1,5 +1,7 @@
 import gc
 import os
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -50,6 +52,23 @@ def test_idle_threads_sleep_and_end_with_their_kernels():
     gc.collect()
     while any(os.path.exists(f"/proc/self/task/{worker}") for worker in workers):
         time.sleep(0.01)
+
+
+def test_exit_is_clean_while_a_daemon_thread_is_in_native_code():
+    script = """
+import threading, time
+from lockstep.kernels.cpu import _native
+
+def replay(program):
+    while True:
+        program.run()
+
+program = _native.Program(_native.Device(2, "portable"))
+threading.Thread(target=replay, args=(program,), daemon=True).start()
+time.sleep(0.05)
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (0, "")
 
 
 def test_limits_are_physically_possible():

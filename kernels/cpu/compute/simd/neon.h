@@ -31,7 +31,7 @@ INLINE Ints dot_int8(Ints sum, Ints w, Ints x) {
 #ifdef __ARM_FEATURE_DOTPROD
   return vdotq_s32(sum, a, b);
 #else
-  // Two products of at most 127 * 127 fit in 16 bits.
+  // Two products of at most 128 * 127 fit in 16 bits.
   const int16x8_t low = vmull_s8(vget_low_s8(a), vget_low_s8(b));
   return vpadalq_s16(sum, vpaddq_s16(low, vmull_high_s8(a, b)));
 #endif

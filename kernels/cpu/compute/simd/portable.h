@@ -31,7 +31,9 @@ INLINE void store_f16(void* p, Vec v) {
   const Ints subnormal = (Ints)((Vec)size + 0.5f) - 0x3f000000;
   const Ints bits = size > 0x7f800000 ? 0x7e00 : size < (113 << 23) ? subnormal : normal;
   const Ints half = bits | (((Ints)v >> 16) & 0x8000);
-  for (int i = 0; i < kLanes; ++i) __builtin_memcpy((char*)p + 2 * i, (const char*)&half + 4 * i, 2);
+  using Halves = std::uint16_t __attribute__((vector_size(8)));
+  const Halves halves = __builtin_convertvector(half, Halves);
+  __builtin_memcpy(p, &halves, sizeof halves);
 }
 
 using Int8Operand = std::int8_t;
@@ -47,7 +49,7 @@ INLINE Ints dot_int8(Ints sum, Ints w, Ints x) {
   using Shorts = std::int16_t __attribute__((vector_size(16)));
   const auto even = [](Ints v) { return (Shorts)v << 8 >> 8; };
   const auto odd = [](Ints v) { return (Shorts)v >> 8; };
-  // Two products of at most 127 * 127 fit in 16 bits.
+  // Two products of at most 128 * 127 fit in 16 bits.
   const Ints pairs = (Ints)(even(w) * even(x) + odd(w) * odd(x));
   return sum + (pairs << 16 >> 16) + (pairs >> 16);
 }

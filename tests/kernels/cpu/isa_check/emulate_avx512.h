@@ -19,8 +19,12 @@ static inline To by_halves(From from, HalfTo (*convert)(HalfFrom)) {
 }
 
 #pragma GCC diagnostic ignored "-Wignored-attributes"
-#define _mm512_cvtph_ps(v) by_halves<__m512>(v, +[](__m128i h) { return _mm256_cvtph_ps(h); })
+#define _mm512_cvtph_ps(v) \
+  by_halves<__m512>(       \
+      v, +[](__m128i h) { return _mm256_cvtph_ps(h); })
 #define _mm512_cvtps_ph(v, mode) \
-  by_halves<__m256i>(v, +[](__m256 h) { return _mm256_cvtps_ph(h, mode); })
+  by_halves<__m256i>(            \
+      v, +[](__m256 h) { return _mm256_cvtps_ph(h, mode); })
 #define _mm512_cvtepu16_epi32(v) \
-  by_halves<__m512i>(v, +[](__m128i h) { return _mm256_cvtepu16_epi32(h); })
+  by_halves<__m512i>(            \
+      v, +[](__m128i h) { return _mm256_cvtepu16_epi32(h); })

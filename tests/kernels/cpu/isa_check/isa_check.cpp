@@ -7,6 +7,7 @@
 #include <cstdio>
 #include <numeric>
 #include <random>
+#include <string_view>
 
 #include "runtime/program.h"
 #include "runtime/sampling.h"
@@ -23,6 +24,7 @@ struct Case {
   Activation activation;
   Index window;
   float softcap, tolerance;
+  bool integer_head = false;
 };
 
 constexpr Case kCases[] = {
@@ -31,6 +33,7 @@ constexpr Case kCases[] = {
     {Format::kF16, Format::kBF16, {}, Activation::kGeluTanh, kTokens, 5, 1e-3f},
     {Format::kBF16, Format::kF32, Format::kInt8, Activation::kRelu, kTokens, 0, 5e-3f},
     {Format::kF16, Format::kF32, Format::kInt4, Activation::kSilu, kTokens, 0, 5e-3f},
+    {Format::kBF16, Format::kF32, {}, Activation::kSilu, kTokens, 0, 5e-3f, true},
 };
 
 // Owns everything that a program points into.
@@ -45,7 +48,8 @@ class Layer {
     const Rows rows = {&step_, false};
     const Index qkv_width = (kHeads + 2 * kKvHeads) * kDim;
     const Matrix x = matrix(kHidden), normed = matrix(kHidden), qkv = matrix(qkv_width);
-    const Matrix heads = matrix(kHeads * kDim), inner = matrix(99), cos = matrix(9), sin = matrix(9);
+    const Matrix heads = matrix(kHeads * kDim), inner = matrix(99), cos = matrix(9),
+                 sin = matrix(9);
     const NormArgs norm = {row(kHidden), row(kHidden), 1e-5f, true};
     const NormArgs head_norm = {row(kDim), {}, 1e-5f, false};
     logits_ = matrix(kVocab);
@@ -57,7 +61,8 @@ class Layer {
                      head_norm, head_norm},
                     cache_, heads);
     program_.linear(rows, heads, weight(99, kHeads * kDim, true), inner);
-    program_.linear(rows, inner, weight(kVocab, 99), logits_);
+    program_.linear(rows, inner, spec.integer_head ? ready_made(kVocab, 99) : weight(kVocab, 99),
+                    logits_);
     program_.softcap(rows, logits_, 10);
   }
 
@@ -94,6 +99,15 @@ class Layer {
       half = format == Format::kF16 ? 0x2c00 + (bits & 0x87ff) : 0x3d80 + (bits & 0x80ff);
     }
     return {halves.data(), format, rows, cols, cols, 1};
+  }
+
+  const Weight& ready_made(Index rows, Index cols) {
+    const std::vector<float> scales(rows, 0.001f), zeros(rows, 120);
+    std::vector<std::uint8_t> levels(rows * cols);
+    for (std::uint8_t& level : levels) level = random_();
+    const Levels values = {levels.data(), scales.data(), zeros.data(), rows, cols, 1, cols};
+    return *weights_.emplace_back(std::make_unique<Weight>(*device_, values, std::nullopt, Floats(),
+                                                           Activation::kNone, 8, Int32s()));
   }
 
   const Weight& weight(Index rows, Index cols, bool gated = false) {
@@ -141,14 +155,18 @@ double relative_error(const std::vector<float>& got, const std::vector<float>& e
 
 }  // namespace
 
-int main() {
+// An argument names the only instruction set to check, which spares a slow emulator the others.
+int main(int argc, char** argv) {
   const std::vector<const Isa*> isas = supported_isas();
   std::uint64_t digest = 0;
   bool passed = true;
+  int checked = 0;
   for (const Case& spec : kCases) {
     const std::vector<float> expected = Layer(*isas.back(), spec, 1, 16).run(kTokens);
     for (const float value : expected) digest = digest * 31 + std::bit_cast<std::uint32_t>(value);
     for (const Isa* isa : isas) {
+      if (argc > 1 && std::string_view(argv[1]) != isa->name) continue;
+      ++checked;
       const std::vector<float> whole = Layer(*isa, spec, 1, 16).run(kTokens);
       const double error = relative_error(whole, expected);
       const bool same = Layer(*isa, spec, 3, 5).run(1) == whole;
@@ -160,5 +178,5 @@ int main() {
     }
   }
   std::printf("portable digest %016llx\n", static_cast<unsigned long long>(digest));
-  return !passed;
+  return !passed || checked == 0;
 }

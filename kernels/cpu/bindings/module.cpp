@@ -1,92 +1,17 @@
-// The Python module `_native`: NumPy arrays in, checked views out, and the GIL released.
-#include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/shared_ptr.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/tuple.h>
-#include <nanobind/stl/vector.h>
-
-#include "runtime/check.h"
-#include "runtime/program.h"
+// The Python module `_native`. Whatever takes time runs with the GIL released.
+#include "bindings/arguments.h"
 #include "runtime/sampling.h"
 
-namespace nb = nanobind;
 using namespace nb::literals;
 
 namespace lockstep {
 namespace {
 
-using Unlocked = nb::gil_scoped_release;
-using WithoutGil = nb::call_guard<Unlocked>;
-
-template <class T, int kAxes = 1>
-using Dense = nb::ndarray<const T, nb::ndim<kAxes>, nb::c_contig, nb::device::cpu>;
-using Strided = nb::ndarray<nb::ro, nb::ndim<2>, nb::device::cpu>;
-using Bytes = nb::ndarray<std::uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
-
-template <class Array>
-auto span_of(const Array& dense) {
-  return std::span(dense.data(), dense.size());
-}
-
-// Never converted: a kernel must write to the caller's memory, not to a copy.
-Matrix matrix_of(nb::handle object, const char* name) {
-  nb::ndarray<float, nb::ndim<2>, nb::device::cpu> array;
-  require(nb::try_cast(object, array, false), name, " must be a writable f32 matrix on the host");
-  const Matrix m = {array.data(), Index(array.shape(0)), Index(array.shape(1)), array.stride(0)};
-  if (m.rows == 0 || m.cols == 0) return {m.data, m.rows, m.cols, 0};
-  require((m.cols == 1 || array.stride(1) == 1) && (m.rows == 1 || m.stride >= m.cols), name,
-          " must have contiguous rows that do not overlap");
-  return m;
-}
-
-Source source_of(const Strided& array, Format format) {
-  require(format <= Format::kF16 && array.itemsize() == (format == Format::kF32 ? 4 : 2),
-          "a weight must be f32, bf16 or f16");
-  return {array.data(),          format,          Index(array.shape(0)),
-          Index(array.shape(1)), array.stride(0), array.stride(1)};
-}
-
-// A norm and the arrays that it points into.
-struct OwnedNorm {
-  Dense<float> weight;
-  std::optional<Dense<float>> bias;
-  float eps;
-  bool centered;
-};
-
-// A program and the Python objects that it points into.
-struct Recording {
-  Program program;
-  std::vector<nb::object> kept;
-
-  template <class T>
-  T& keep(T& bound) {
-    kept.push_back(nb::find(bound));
-    return bound;
-  }
-
-  Matrix matrix(nb::handle array, const char* name) {
-    kept.push_back(nb::borrow(array));
-    return matrix_of(array, name);
-  }
-
-  NormArgs norm(const OwnedNorm* norm) {
-    if (!norm) return {};
-    keep(*norm);
-    const auto bias = norm->bias ? std::optional(span_of(*norm->bias)) : std::nullopt;
-    return {span_of(norm->weight), bias, norm->eps, norm->centered};
-  }
-
-  Rows rows(const Step& step, bool logits) { return {&keep(step), logits}; }
-};
-
 struct OwnedExchange {
-  OwnedExchange(Bytes bytes, Index rank, Index size)
+  OwnedExchange(ByteArray bytes, Index rank, Index size)
       : memory(bytes), link({(char*)bytes.data(), bytes.size()}, rank, size) {}
 
-  Bytes memory;
+  ByteArray memory;
   Exchange link;
 };
 
@@ -105,9 +30,15 @@ nb::tuple sample_arrays(Device& device, nb::handle logits, Dense<float> temperat
                         Dense<double> uniform, Dense<std::int32_t> forced_ids,
                         Dense<std::int32_t> num_logprobs, std::optional<EditArrays> edits,
                         std::optional<MaskArrays> masks) {
-  SamplingInputs inputs = {span_of(temperature),  span_of(top_p), span_of(min_p),
-                           span_of(uniform),      span_of(top_k), span_of(forced_ids),
-                           span_of(num_logprobs), {},             {}};
+  SamplingInputs inputs = {span_of(temperature),
+                           span_of(top_p),
+                           span_of(min_p),
+                           span_of(uniform),
+                           span_of(top_k),
+                           span_of(forced_ids),
+                           span_of(num_logprobs),
+                           {},
+                           {}};
   if (edits) {
     inputs.edits = std::apply([](auto&... array) { return LogitEdits{span_of(array)...}; }, *edits);
   }
@@ -165,10 +96,10 @@ void bind_data(nb::module_& m) {
            })
       .def("load", [](Step& self, Dense<std::int32_t> token_ids, Dense<std::int32_t> seq_starts,
                       Dense<std::int32_t> seq_lens, Dense<std::int32_t, 2> table,
-                      Dense<std::int32_t> logit_rows) {
+                      Dense<std::int32_t> logit_rows, Dense<std::int32_t> adapter_slots) {
         const Unlocked unlocked;
         self.load({span_of(token_ids), span_of(seq_starts), span_of(seq_lens), span_of(table),
-                   span_of(logit_rows), Index(table.shape(1))});
+                   span_of(logit_rows), Index(table.shape(1)), span_of(adapter_slots)});
       });
   nb::class_<Weight>(m, "Weight")
       .def(
@@ -176,7 +107,6 @@ void bind_data(nb::module_& m) {
           [](Weight* self, Device& device, Strided weight, std::optional<Strided> gate,
              std::optional<Dense<float>> bias, Format format, Activation activation,
              std::optional<Format> quantization) {
-            require(!quantization || *quantization > Format::kF16, "that is not a quantization");
             const Unlocked unlocked;
             new (self) Weight(device, source_of(weight, format),
                               gate ? std::optional(source_of(*gate, format)) : std::nullopt,
@@ -188,15 +118,15 @@ void bind_data(nb::module_& m) {
   nb::class_<KVCache>(m, "KVCache")
       .def(nb::init<const Device&, Index, Index, Index, Index, Format>())
       .def_prop_ro("nbytes", &KVCache::nbytes);
-  nb::class_<OwnedNorm>(m, "Norm")
-      .def(nb::init<Dense<float>, std::optional<Dense<float>>, float, bool>(), nb::arg(),
-           nb::arg().none(), nb::arg(), nb::arg());
+  nb::class_<OwnedNorm>(m, "Norm").def(
+      nb::init<Dense<float>, std::optional<Dense<float>>, float, bool>(), nb::arg(),
+      nb::arg().none(), nb::arg(), nb::arg());
 }
 
 void bind_exchange(nb::module_& m) {
   nb::exception<ExchangeClosed>(m, "ExchangeClosedError", PyExc_ConnectionError);
   nb::class_<OwnedExchange>(m, "Exchange")
-      .def(nb::init<Bytes, Index, Index>(), nb::arg().noconvert(), nb::arg(), nb::arg())
+      .def(nb::init<ByteArray, Index, Index>(), nb::arg().noconvert(), nb::arg(), nb::arg())
       .def_static("bytes_for", Exchange::bytes_for)
       .def("all_gather",
            [](OwnedExchange& self, nb::handle buffer, const std::vector<Index>& bounds) {
@@ -219,14 +149,14 @@ void bind_exchange(nb::module_& m) {
       .def("close", [](OwnedExchange& self) { self.link.close(); });
 }
 
-void bind_program(nb::module_& m) {
-  using Array = nb::handle;
-  nb::class_<Recording>(m, "Program")
+void bind_program(nb::class_<Recording>& program) {
+  program
       .def("__init__",
            [](Recording* self, std::shared_ptr<Device> device) {
              new (self) Recording{Program(std::move(device)), {}};
            })
-      .def("run", [](Recording& r) { r.program.run(); }, WithoutGil())
+      .def(
+          "run", [](Recording& r) { r.program.run(); }, WithoutGil())
       .def("embed_tokens",
            [](Recording& r, Step& step, Weight& table, Array out, Index first_id, float scale) {
              r.program.embed_tokens(r.keep(step), r.keep(table), r.matrix(out, "out"), first_id,
@@ -240,10 +170,8 @@ void bind_program(nb::module_& m) {
           "norm",
           [](Recording& r, Step& step, bool logits, Array x, OwnedNorm* norm, Array out,
              Array residual) {
-            std::optional<Matrix> sum;
-            if (!residual.is_none()) sum = r.matrix(residual, "residual");
             r.program.norm(r.rows(step, logits), r.matrix(x, "x"), r.norm(norm),
-                           r.matrix(out, "out"), sum);
+                           r.matrix(out, "out"), r.matrix_if_any(residual, "residual"));
           },
           nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg().none())
       .def("linear",
@@ -256,9 +184,17 @@ void bind_program(nb::module_& m) {
           [](Recording& r, Step& step, Array qkv, KVCache& cache, Array out, Index heads,
              Index kv_heads, Index head_dim, Index window, float scale, float softcap, Array cos,
              Array sin, bool interleaved, OwnedNorm* q_norm, OwnedNorm* k_norm) {
-            const AttentionArgs args = {
-                heads, kv_heads, head_dim, window, scale, softcap, r.matrix(cos, "cos"),
-                r.matrix(sin, "sin"), interleaved, r.norm(q_norm), r.norm(k_norm)};
+            const AttentionArgs args = {heads,
+                                        kv_heads,
+                                        head_dim,
+                                        window,
+                                        scale,
+                                        softcap,
+                                        r.matrix(cos, "cos"),
+                                        r.matrix(sin, "sin"),
+                                        interleaved,
+                                        r.norm(q_norm),
+                                        r.norm(k_norm)};
             r.program.attend(r.keep(step), r.matrix(qkv, "qkv"), args, r.keep(cache),
                              r.matrix(out, "out"));
           },
@@ -274,9 +210,9 @@ void bind_program(nb::module_& m) {
              r.program.softcap(r.rows(step, logits), r.matrix(x, "x"), cap);
            })
       .def("all_gather",
-           [](Recording& r, Step& step, bool logits, OwnedExchange& exchange, Array buffer,
-              std::vector<Index> bounds) {
-             r.program.all_gather(r.rows(step, logits), r.keep(exchange).link,
+           [](Recording& r, Step& step, bool logits, Index repeat, OwnedExchange& exchange,
+              Array buffer, std::vector<Index> bounds) {
+             r.program.all_gather({&r.keep(step), logits, repeat}, r.keep(exchange).link,
                                   r.matrix(buffer, "buffer"), std::move(bounds));
            })
       .def("all_reduce",
@@ -295,5 +231,7 @@ NB_MODULE(_native, m) {
   lockstep::bind_device(m);
   lockstep::bind_data(m);
   lockstep::bind_exchange(m);
-  lockstep::bind_program(m);
+  nb::class_<lockstep::Recording> program(m, "Program");
+  lockstep::bind_program(program);
+  lockstep::bind_extensions(m, program);
 }

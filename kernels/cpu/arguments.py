@@ -1,0 +1,89 @@
+"""From the interface's tensors and objects to what the native module takes."""
+
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from lockstep.kernels.cpu import _native
+from lockstep.kernels.inputs import StepInputs, StepLimits
+from lockstep.kernels.interface import Activation, Norm, Rows, Step
+
+T = TypeVar("T")
+
+FORMATS = {
+    torch.float32: _native.Format.float32,
+    torch.bfloat16: _native.Format.bfloat16,
+    torch.float16: _native.Format.float16,
+}
+NO_ADAPTERS = np.empty(0, np.int32)
+
+
+class CpuStep:
+    """A step descriptor. `load` copies its inputs."""
+
+    def __init__(self, device: _native.Device, limits: StepLimits) -> None:
+        self.limits = limits
+        self.native = _native.Step(
+            device, limits.max_tokens, limits.max_seqs, limits.max_logit_rows, limits.page_size
+        )
+        self._row_counts = {"tokens": 0, "logits": 0}
+
+    def load(self, inputs: StepInputs) -> None:
+        self.native.load(
+            inputs.token_ids,
+            inputs.seq_starts,
+            inputs.seq_lens,
+            inputs.page_table,
+            inputs.logit_rows,
+            NO_ADAPTERS if inputs.adapter_slots is None else inputs.adapter_slots,
+        )
+        self._row_counts = {"tokens": len(inputs.token_ids), "logits": len(inputs.logit_rows)}
+
+    def count(self, rows: Rows) -> int:
+        return rows.repeat * self._row_counts[rows.kind]
+
+
+def own(value: object, kind: type[T]) -> T:
+    if not isinstance(value, kind):
+        raise TypeError(f"the CPU kernels need a {kind.__name__} of their own, not {type(value)}")
+    return value
+
+
+def native_step(step: Step) -> _native.Step:
+    return own(step, CpuStep).native
+
+
+def native_rows(rows: Rows) -> tuple[_native.Step, bool]:
+    if rows.repeat != 1:
+        raise ValueError("only all_gather takes repeated rows")
+    return native_step(rows.step), rows.kind == "logits"
+
+
+def native_format(dtype: torch.dtype, what: str) -> _native.Format:
+    if dtype not in FORMATS:
+        raise ValueError(f"{what} on the CPU must be float32, bfloat16 or float16, not {dtype}")
+    return FORMATS[dtype]
+
+
+def raw_array(matrix: Tensor) -> NDArray[Any]:
+    """The same memory as an array. NumPy has no bf16."""
+    matrix = matrix.detach()
+    return (matrix.view(torch.int16) if matrix.itemsize == 2 else matrix).numpy()
+
+
+def native_norm(norm: Norm | None) -> _native.Norm | None:
+    if norm is None:
+        return None
+    bias = None if norm.bias is None else norm.bias.numpy()
+    return _native.Norm(norm.weight.numpy(), bias, norm.eps, norm.kind == "layer")
+
+
+def native_bias(bias: Tensor | None) -> NDArray[np.float32] | None:
+    return None if bias is None else raw_array(bias.float())
+
+
+def native_activation(activation: Activation | None) -> _native.Activation:
+    return _native.Activation[activation or "none"]

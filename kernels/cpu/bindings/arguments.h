@@ -1,0 +1,109 @@
+// From NumPy arrays to checked views.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "runtime/check.h"
+#include "runtime/program.h"
+
+namespace nb = nanobind;
+
+namespace lockstep {
+
+// Releases the GIL. An interpreter that is exiting ends a daemon thread that asks for it back, by
+// an unwinding that would abort the process from within a destructor. Such a thread waits instead.
+class Unlocked {
+ public:
+  Unlocked() = default;
+  Unlocked(const Unlocked&) = delete;
+
+  ~Unlocked() {
+    try {
+      PyEval_RestoreThread(state_);
+    } catch (...) {
+      while (true) pause();
+    }
+  }
+
+ private:
+  PyThreadState* state_ = PyEval_SaveThread();
+};
+
+using WithoutGil = nb::call_guard<Unlocked>;
+
+template <class T, int kAxes = 1>
+using Dense = nb::ndarray<const T, nb::ndim<kAxes>, nb::c_contig, nb::device::cpu>;
+using Strided = nb::ndarray<nb::ro, nb::ndim<2>, nb::device::cpu>;
+using Array = nb::handle;
+using ByteArray = nb::ndarray<std::uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+
+template <class Array>
+auto span_of(const Array& dense) {
+  return std::span(dense.data(), dense.size());
+}
+
+// Never converted: a kernel must write to the caller's memory, not to a copy.
+inline Matrix matrix_of(nb::handle object, const char* name) {
+  nb::ndarray<float, nb::ndim<2>, nb::device::cpu> array;
+  require(nb::try_cast(object, array, false), name, " must be a writable f32 matrix on the host");
+  const Matrix m = {array.data(), Index(array.shape(0)), Index(array.shape(1)), array.stride(0)};
+  if (m.rows == 0 || m.cols == 0) return {m.data, m.rows, m.cols, 0};
+  require((m.cols == 1 || array.stride(1) == 1) && (m.rows == 1 || m.stride >= m.cols), name,
+          " must have contiguous rows that do not overlap");
+  return m;
+}
+
+inline Source source_of(const Strided& array, Format format) {
+  require(format <= Format::kF16 && array.itemsize() == (format == Format::kF32 ? 4 : 2),
+          "a weight must be f32, bf16 or f16");
+  return {array.data(),          format,          Index(array.shape(0)),
+          Index(array.shape(1)), array.stride(0), array.stride(1)};
+}
+
+// A norm and the arrays that it points into.
+struct OwnedNorm {
+  Dense<float> weight;
+  std::optional<Dense<float>> bias;
+  float eps;
+  bool centered;
+};
+
+// A program and the Python objects that it points into.
+struct Recording {
+  Program program;
+  std::vector<nb::object> kept;
+
+  template <class T>
+  T& keep(T& bound) {
+    kept.push_back(nb::find(bound));
+    return bound;
+  }
+
+  Matrix matrix(nb::handle array, const char* name) {
+    kept.push_back(nb::borrow(array));
+    return matrix_of(array, name);
+  }
+
+  std::optional<Matrix> matrix_if_any(nb::handle array, const char* name) {
+    return array.is_none() ? std::nullopt : std::optional(matrix(array, name));
+  }
+
+  NormArgs norm(const OwnedNorm* norm) {
+    if (!norm) return {};
+    keep(*norm);
+    const auto bias = norm->bias ? std::optional(span_of(*norm->bias)) : std::nullopt;
+    return {span_of(norm->weight), bias, norm->eps, norm->centered};
+  }
+
+  Rows rows(const Step& step, bool logits) { return {&keep(step), logits}; }
+};
+
+void bind_extensions(nb::module_& m, nb::class_<Recording>& program);
+
+}  // namespace lockstep

@@ -1,0 +1,84 @@
+// The bindings for ready-made integer weights, experts and adapters.
+#include "bindings/arguments.h"
+
+namespace lockstep {
+namespace {
+
+// Levels, scales and zeros.
+using LevelArrays = std::tuple<Dense<std::uint8_t, 2>, Dense<float, 2>, Dense<float, 2>>;
+
+Levels levels_of(const LevelArrays& arrays, Index group_size) {
+  const auto& [levels, scales, zeros] = arrays;
+  require_size("the height of scales", scales.shape(0), levels.shape(0));
+  require(zeros.shape(0) == scales.shape(0) && zeros.shape(1) == scales.shape(1),
+          "zeros must have the shape of scales");
+  return {levels.data(),          scales.data(),          zeros.data(), Index(levels.shape(0)),
+          Index(levels.shape(1)), Index(scales.shape(1)), group_size};
+}
+
+Weight* pack_integers(Device& device, const LevelArrays& weight,
+                      const std::optional<LevelArrays>& gate, std::optional<Dense<float>> bias,
+                      Activation activation, Index bits, Index group_size,
+                      std::optional<Dense<std::int32_t>> order) {
+  const Unlocked unlocked;
+  return new Weight(device, levels_of(weight, group_size),
+                    gate ? std::optional(levels_of(*gate, group_size)) : std::nullopt,
+                    bias ? span_of(*bias) : Floats(), activation, bits,
+                    order ? span_of(*order) : Int32s());
+}
+
+void bind_experts(nb::module_& m, nb::class_<Recording>& program) {
+  nb::class_<Experts>(m, "Experts").def(nb::init<std::vector<std::shared_ptr<const Weight>>>());
+  nb::class_<Routes>(m, "Routes").def(nb::init<std::shared_ptr<Device>, Index, Index, Index>());
+  const auto through = [](auto kernel) {
+    return [kernel](Recording& r, Step& step, bool logits, Array x, Routes& routes,
+                    Experts& experts, Array out) {
+      (r.program.*kernel)(r.rows(step, logits), r.matrix(x, "x"), r.keep(routes), r.keep(experts),
+                          r.matrix(out, "out"));
+    };
+  };
+  program.def("expand", through(&Program::expand))
+      .def("combine", through(&Program::combine))
+      .def("route", [](Recording& r, Step& step, bool logits, Array scores, Routes& routes,
+                       bool norm) {
+        r.program.route(r.rows(step, logits), r.matrix(scores, "scores"), r.keep(routes), norm);
+      });
+}
+
+void bind_adapters(nb::module_& m, nb::class_<Recording>& program) {
+  nb::class_<Adapters>(m, "Adapters")
+      .def(nb::init<std::shared_ptr<Device>, Index, Index, Index, Index>())
+      .def_prop_ro("nbytes", &Adapters::nbytes)
+      .def("clear", &Adapters::clear, WithoutGil())
+      .def("load", [](Adapters& self, Index slot, Dense<float, 2> down, Dense<float, 2> up) {
+        const Source narrowing = source_of(Strided(down), Format::kF32);
+        const Source widening = source_of(Strided(up), Format::kF32);
+        const Unlocked unlocked;
+        self.load(slot, narrowing, widening);
+      });
+  program
+      .def("adapt",
+           [](Recording& r, Step& step, bool logits, Array x, Adapters& adapters, Array out) {
+             r.program.adapt(r.rows(step, logits), r.matrix(x, "x"), r.keep(adapters),
+                             r.matrix(out, "out"));
+           })
+      .def(
+          "activate",
+          [](Recording& r, Step& step, bool logits, Array x, Activation activation, Array out,
+             Array gate) {
+            r.program.activate(r.rows(step, logits), r.matrix(x, "x"), activation,
+                               r.matrix(out, "out"), r.matrix_if_any(gate, "gate"));
+          },
+          nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
+}
+
+}  // namespace
+
+void bind_extensions(nb::module_& m, nb::class_<Recording>& program) {
+  m.def("pack_integers", pack_integers, nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(),
+        nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
+  bind_experts(m, program);
+  bind_adapters(m, program);
+}
+
+}  // namespace lockstep

@@ -1,0 +1,105 @@
+"""Ready-made integer weights, experts and adapters on the CPU."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from lockstep.kernels.cpu import _native
+from lockstep.kernels.cpu.arguments import native_activation, native_bias, native_rows, own
+from lockstep.kernels.cpu.recorder import Recorder
+from lockstep.kernels.extensions import Adapters, Experts, IntegerMatrix, Routes
+from lockstep.kernels.interface import Activation, Rows, Weight
+
+
+class CpuAdapters:
+    """Slots for low-rank updates of one matrix."""
+
+    def __init__(self, native: _native.Adapters) -> None:
+        self.native = native
+        self.nbytes = native.nbytes
+
+    def load(self, slot: int, update: tuple[Tensor, Tensor] | None) -> None:
+        if update is None:
+            self.native.clear(slot)
+        else:
+            self.native.load(slot, update[0].numpy(), update[1].numpy())
+
+
+def _arrays(matrix: IntegerMatrix) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
+    return matrix.levels.numpy(), matrix.scales.numpy(), matrix.zeros.numpy()
+
+
+def _same_scheme(a: IntegerMatrix, b: IntegerMatrix) -> bool:
+    if (a.bits, a.group_size) != (b.bits, b.group_size):
+        return False
+    if a.order is None or b.order is None:
+        return a.order is b.order
+    return torch.equal(a.order, b.order)
+
+
+class CpuExtensions:
+    """The part of `CpuKernels` that implements kernels/extensions.py."""
+
+    def __init__(self, device: _native.Device) -> None:
+        self._device = device
+        self._recorder = Recorder(device)
+
+    def pack_integers(
+        self,
+        weight: IntegerMatrix,
+        bias: Tensor | None = None,
+        *,
+        activation: Activation | None = None,
+        gate: IntegerMatrix | None = None,
+    ) -> _native.Weight:
+        if gate is not None and not _same_scheme(weight, gate):
+            raise ValueError("a gate must have the bits, group_size and order of its weight")
+        return _native.pack_integers(
+            self._device,
+            _arrays(weight),
+            None if gate is None else _arrays(gate),
+            native_bias(bias),
+            native_activation(activation),
+            weight.bits,
+            weight.group_size,
+            None if weight.order is None else weight.order.numpy(),
+        )
+
+    def new_routes(self, capacity: int, experts: int, picks: int) -> _native.Routes:
+        return _native.Routes(self._device, capacity, experts, picks)
+
+    def join_experts(self, weights: Sequence[Weight]) -> _native.Experts:
+        return _native.Experts([own(weight, _native.Weight) for weight in weights])
+
+    def route(self, rows: Rows, scores: Tensor, routes: Routes, renormalize: bool) -> None:
+        with self._recorder.program() as program:
+            picks = own(routes, _native.Routes)
+            program.route(*native_rows(rows), scores.numpy(), picks, renormalize)
+
+    def expand(self, rows: Rows, x: Tensor, routes: Routes, experts: Experts, out: Tensor) -> None:
+        with self._recorder.program() as program:
+            through = own(routes, _native.Routes), own(experts, _native.Experts)
+            program.expand(*native_rows(rows), x.numpy(), *through, out.numpy())
+
+    def combine(self, rows: Rows, x: Tensor, routes: Routes, experts: Experts, out: Tensor) -> None:
+        with self._recorder.program() as program:
+            through = own(routes, _native.Routes), own(experts, _native.Experts)
+            program.combine(*native_rows(rows), x.numpy(), *through, out.numpy())
+
+    def new_adapters(self, slots: int, max_rank: int, outputs: int, inputs: int) -> CpuAdapters:
+        return CpuAdapters(_native.Adapters(self._device, slots, max_rank, outputs, inputs))
+
+    def adapt(self, rows: Rows, x: Tensor, adapters: Adapters, out: Tensor) -> None:
+        with self._recorder.program() as program:
+            slots = own(adapters, CpuAdapters).native
+            program.adapt(*native_rows(rows), x.numpy(), slots, out.numpy())
+
+    def activate(
+        self, rows: Rows, x: Tensor, activation: Activation, out: Tensor, gate: Tensor | None = None
+    ) -> None:
+        with self._recorder.program() as program:
+            kind, gating = native_activation(activation), None if gate is None else gate.numpy()
+            program.activate(*native_rows(rows), x.numpy(), kind, out.numpy(), gating)

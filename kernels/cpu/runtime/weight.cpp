@@ -1,0 +1,102 @@
+#include "runtime/weight.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "runtime/check.h"
+
+namespace lockstep {
+namespace {
+
+constexpr Index kMaxSide = 1 << 26;
+
+std::shared_ptr<char> heap_memory(Index bytes) {
+  struct alignas(64) Line {
+    char bytes[64];
+  };
+  const auto lines = std::make_shared<std::vector<Line>>(bytes / 64 + 1);
+  return {lines, lines->front().bytes};
+}
+
+void check_levels(const Levels& m, Index bits) {
+  require(m.group_size > 0 && (m.group_size % kGroup == 0 || m.group_size >= m.cols),
+          "group_size must be a multiple of 32, or all the inputs, not ", m.group_size);
+  require_size("the number of groups", m.groups, (m.cols - 1) / m.group_size + 1);
+  bool valid = true;
+  for (Index i = 0; i < m.rows * m.groups; ++i) {
+    valid &= std::isfinite(m.scales[i]) && m.zeros[i] >= 0 && m.zeros[i] <= float(1 << bits);
+  }
+  require(valid, "scales must be finite, and zeros from 0 to ", 1 << bits);
+  std::uint8_t seen = 0;
+  for (Index i = 0; bits < 8 && i < m.rows * m.cols; ++i) seen |= m.levels[i];
+  require(seen >> bits == 0, "levels must be below ", 1 << bits);
+}
+
+}  // namespace
+
+// The format and gating are already set.
+void Weight::lay_out(Device& device, Index outputs, Index inputs, Floats bias, Life life) {
+  require_within("a weight's outputs", outputs, 0, kMaxSide);
+  require_within("a weight's inputs", inputs, 1, kMaxSide);
+  panels_.outputs = outputs, panels_.inputs = inputs;
+  panels_.count = ceil_div(outputs, panels_.gated ? isa_.lanes : 2 * isa_.lanes);
+  panels_.panel_bytes = isa_.panel_bytes(panels_.format, inputs);
+  if (!bias.empty()) {
+    require(!panels_.gated, "a gated weight takes no bias");
+    require_size("the length of the bias", bias.size(), outputs);
+    bias_.resize(panels_.count * 2 * isa_.lanes);
+    panels_.bias = bias_.data();
+    std::ranges::copy(bias, bias_.begin());
+  }
+  const Index bytes = panels_.count * panels_.panel_bytes;
+  memory_ = life == kLasting ? device.weights.allocate(bytes) : heap_memory(bytes);
+  panels_.data = memory_.get();
+}
+
+Weight::Weight(Device& device, const Source& weight, const std::optional<Source>& gate, Floats bias,
+               Activation activation, std::optional<Format> quantization, Life life)
+    : isa_(device.isa) {
+  require(!gate || (gate->rows == weight.rows && gate->cols == weight.cols &&
+                    gate->format == weight.format),
+          "a gate must have the shape and dtype of its weight");
+  require(!quantization || quantization == Format::kInt8 || quantization == Format::kInt4,
+          "quantization must be int8 or int4");
+  panels_.format = quantization.value_or(weight.format);
+  panels_.activation = activation, panels_.gated = gate.has_value();
+  const std::lock_guard lock(device.busy);
+  lay_out(device, weight.rows, weight.cols, bias, life);
+  device.pool.run(panels_.count, [&](Index panel, Index) {
+    isa_.pack_panel(weight, gate ? &*gate : nullptr, panels_, panel);
+  });
+}
+
+Weight::Weight(Device& device, const Levels& weight, const std::optional<Levels>& gate, Floats bias,
+               Activation activation, Index bits, Int32s order)
+    : isa_(device.isa), order_(order.begin(), order.end()) {
+  require(bits == 4 || bits == 8, "bits must be 4 or 8, not ", bits);
+  require(!gate || (gate->rows == weight.rows && gate->cols == weight.cols),
+          "a gate must have the shape of its weight");
+  check_levels(weight, bits);
+  if (gate) check_levels(*gate, bits);
+  if (!order_.empty()) {
+    require_size("the length of order", order_.size(), weight.cols);
+    for (const Index input : order_) require_within("an entry of order", input, 0, weight.cols - 1);
+    panels_.order = order_.data();
+  }
+  panels_.format = bits == 4 ? Format::kInt4 : Format::kAffine8;
+  panels_.activation = activation, panels_.gated = gate.has_value();
+  const std::lock_guard lock(device.busy);
+  lay_out(device, weight.rows, weight.cols, bias, kLasting);
+  column_scales_.resize(panels_.count * 2 * isa_.lanes);
+  panels_.column_scales = column_scales_.data();
+  device.pool.run(panels_.count, [&](Index panel, Index) {
+    isa_.pack_levels(weight, gate ? &*gate : nullptr, panels_, panel);
+  });
+}
+
+Index Weight::nbytes() const {
+  const Index words = std::ssize(bias_) + std::ssize(column_scales_) + std::ssize(order_);
+  return panels_.count * panels_.panel_bytes + 4 * words;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,39 @@
+// Packed matrices.
+#pragma once
+
+#include <optional>
+
+#include "runtime/device.h"
+
+namespace lockstep {
+
+class Weight {
+ public:
+  enum Life {
+    kLasting,  // as long as the model, among its other weights
+    kPassing,  // freed by itself
+  };
+
+  // `bias` may be empty. Without a `quantization` the source's format is kept.
+  Weight(Device& device, const Source& weight, const std::optional<Source>& gate, Floats bias,
+         Activation activation, std::optional<Format> quantization, Life life = kLasting);
+  // From ready-made integers. `order` may be empty too.
+  Weight(Device& device, const Levels& weight, const std::optional<Levels>& gate, Floats bias,
+         Activation activation, Index bits, Int32s order);
+  Weight(const Weight&) = delete;  // its panels point into it
+
+  const Isa& isa() const { return isa_; }
+  const Panels& panels() const { return panels_; }
+  Index nbytes() const;
+
+ private:
+  void lay_out(Device& device, Index outputs, Index inputs, Floats bias, Life life);
+
+  const Isa& isa_;
+  std::shared_ptr<char> memory_;
+  std::vector<float> bias_, column_scales_;
+  std::vector<std::int32_t> order_;
+  Panels panels_ = {};
+};
+
+}  // namespace lockstep
