@@ -92,8 +92,8 @@ class LinearKernels:
         self, rows: Rows, x: Tensor, activation: Activation, out: Tensor, gate: Tensor | None = None
     ) -> None:
         if n := row_count(rows):
-            inputs = (x[:n], None) if gate is None else (gate[:n], x[:n])
-            self._activate(*inputs, out[:n], activation)
+            source, factor = (x[:n], None) if gate is None else (gate[:n], x[:n])
+            self._activate(source, factor, out[:n], activation)
 
     def new_routes(self, capacity: int, experts: int, picks: int) -> CudaRoutes:
         ids = torch.zeros(capacity, picks, dtype=torch.int32, device=self.device)

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -24,19 +25,35 @@ def python(*args, **env):
     )
 
 
-@pytest.mark.parametrize("folder", ["interpreted", "compiled"])
-def test_checks(folder):
+def run_folder(folder):
     files = sorted((HERE / folder).glob("check_*.py"))
     assert files
-    done = python("-m", "pytest", "-q", *files, TRITON_INTERPRET=str(int(folder == "interpreted")))
-    assert done.returncode == 0, done.stdout + done.stderr
+    return python("-m", "pytest", "-q", *files, TRITON_INTERPRET=str(int(folder == "interpreted")))
 
 
-def test_gpu_check_runs_without_ray_or_the_native_module():
+def run_gpu_check():
     absent = ("ray", "msgspec", "pydantic", "llguidance", "lockstep.kernels.cpu")
     script = (
         f"import runpy, sys; sys.modules.update(dict.fromkeys({absent}));"
         "runpy.run_path('scripts/gpu-check', run_name='__main__')"
     )
-    done = python("-c", script, "--interpret")
+    return python("-c", script, "--interpret")
+
+
+@pytest.fixture(scope="module")
+def runs():
+    """Each process keeps one core busy, so they run side by side."""
+    with ThreadPoolExecutor() as pool:
+        folders = {name: pool.submit(run_folder, name) for name in ("interpreted", "compiled")}
+        yield folders | {"gpu-check": pool.submit(run_gpu_check)}
+
+
+@pytest.mark.parametrize("folder", ["interpreted", "compiled"])
+def test_checks(runs, folder):
+    done = runs[folder].result()
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_gpu_check_runs_without_ray_or_the_native_module(runs):
+    done = runs["gpu-check"].result()
     assert done.returncode == 0 and done.stdout.count("\nPASS ") == 5, done.stdout + done.stderr
