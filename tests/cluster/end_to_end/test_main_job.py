@@ -3,6 +3,7 @@
 import json
 import re
 import signal
+from functools import partial
 
 import grpc
 import pytest
@@ -19,6 +20,7 @@ from tests.support.clusters import Served, get, listen, listen_to_all, rank_pids
 pytestmark = pytest.mark.cluster
 
 API_KEY = "a-key-that-no-log-may-hold"
+METADATA = [("authorization", f"Bearer {API_KEY}")]
 
 
 @pytest.fixture(scope="module")
@@ -35,10 +37,20 @@ def client(served):
         yield client
 
 
+class WithKey:
+    """A channel whose streams carry the key, which reflection needs too."""
+
+    def __init__(self, channel):
+        self._channel = channel
+
+    def stream_stream(self, *arguments, **options):
+        return partial(self._channel.stream_stream(*arguments, **options), metadata=METADATA)
+
+
 def test_a_client_that_knows_only_reflection_streams(served):
     """What grpcurl does."""
     with grpc.insecure_channel(served.grpc_address, [("grpc.enable_http_proxy", 0)]) as channel:
-        pool = descriptor_pool.DescriptorPool(ProtoReflectionDescriptorDatabase(channel))
+        pool = descriptor_pool.DescriptorPool(ProtoReflectionDescriptorDatabase(WithKey(channel)))
         method = pool.FindServiceByName("lockstep.v1.Inference").FindMethodByName("Generate")
         request = json_format.Parse(
             '{"request_id":"a","prompt":"Hello","sampling":{"max_tokens":8,"temperature":0}}',
@@ -48,7 +60,7 @@ def test_a_client_that_knows_only_reflection_streams(served):
             "/lockstep.v1.Inference/Generate",
             type(request).SerializeToString,
             message_factory.GetMessageClass(method.output_type).FromString,
-        )(request, metadata=[("authorization", f"Bearer {API_KEY}")])
+        )(request, metadata=METADATA)
         messages = list(replies)
     outputs = [output for message in messages for output in message.outputs]
     assert {message.request_id for message in messages} == {"a"}
