@@ -51,7 +51,8 @@ class EngineArgs:
     hf_overrides: dict[str, Any] | None = option(None, "keys to replace in config.json, as JSON")
     rope_scaling: dict[str, Any] | None = option(None, "replaces the model's RoPE scaling, as JSON")
 
-    tensor_parallel_size: Ranks = option(1, "ranks in each group", "-tp")
+    tensor_parallel_size: Ranks = option(1, "ranks that divide each layer", "-tp")
+    pipeline_parallel_size: Ranks = option(1, "stages that divide the layers", "-pp")
     replicas: Ranks = option(1, "groups, each with a copy of the model", "-dp")
     address: str | None = option(None, "a running Ray; else RAY_ADDRESS, else a local one")
     device: Literal["auto", "cpu", "cuda"] = option("auto", "auto is cuda where there is a GPU")

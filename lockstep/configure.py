@@ -45,6 +45,8 @@ def cluster_config(args: EngineArgs) -> config.ClusterConfig:
     args.validate()
     if not args.model:
         raise ConfigError("model is required: a name on the Hugging Face hub, or a folder")
+    if args.pipeline_parallel_size > 1 and args.speculative_config is not None:
+        raise ConfigError("speculative_config is not supported with pipeline_parallel_size above 1")
     device = _device(args)
     overrides = dict(args.hf_overrides or {})
     if args.rope_scaling is not None:
@@ -59,6 +61,7 @@ def cluster_config(args: EngineArgs) -> config.ClusterConfig:
         ),
         group=config.GroupConfig(
             tensor_parallel_size=args.tensor_parallel_size,
+            pipeline_parallel_size=args.pipeline_parallel_size,
             device=_part(config.DeviceConfig, args, device=device),
             cache=_part(config.CacheConfig, args, kv_cache_dtype=_dtype(args.kv_cache_dtype)),
             scheduler=config.SchedulerConfig(

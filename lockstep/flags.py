@@ -34,8 +34,7 @@ def add_flags(parser: argparse.ArgumentParser, cls: type[EngineArgs]) -> None:
             how |= {"nargs": "+", "action": _Strings}
         group.add_argument(_flag(field.name), *field.metadata["flags"], help=text, **how)
     for name in vllm_args.NAMES:
-        flags = [_flag(name), *(["-pp"] if name == "pipeline_parallel_size" else [])]
-        group.add_argument(*flags, nargs="?", const=True, type=_scalar, help=argparse.SUPPRESS)
+        group.add_argument(_flag(name), nargs="?", const=True, type=_scalar, help=argparse.SUPPRESS)
         if name.startswith("enable_"):
             group.add_argument(
                 _flag(f"no_{name}"), dest=name, action="store_false", help=argparse.SUPPRESS

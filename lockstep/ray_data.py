@@ -136,7 +136,8 @@ class Generate:
 
 def _load(model: str | os.PathLike[str], options: dict[str, Any]) -> Runtime:
     args = EngineArgs(model, **{"disable_log_stats": True, **options})
-    if args.tensor_parallel_size > 1 or args.replicas > 1 or args.address is not None:
+    ranks = args.tensor_parallel_size * args.pipeline_parallel_size * args.replicas
+    if ranks > 1 or args.address is not None:
         raise ConfigError(
             "each actor of this stage is one rank: scale with Ray Data's `compute`, or start "
             "`lockstep serve` with several ranks and give grpc"

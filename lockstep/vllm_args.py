@@ -47,7 +47,6 @@ _TEXT_ONLY = "only text generation is served"
 
 # The values that describe what Lockstep does, and what to do instead of any other.
 FIXED: dict[str, tuple[tuple[object, ...], str]] = {
-    "pipeline_parallel_size": ((1,), "use tensor_parallel_size, which may span hosts"),
     "tokenizer_mode": (("auto", "hf"), "leave it out: the model's fast tokenizer is used"),
     "skip_tokenizer_init": ((False,), "pass token ids and SamplingParams(detokenize=False)"),
     "enable_chunked_prefill": ((True,), "raise max_num_batched_tokens to keep prompts whole"),

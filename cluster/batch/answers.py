@@ -150,7 +150,9 @@ class Answerer:
             await self._check_model()
         name = secrets.token_hex(16)  # jobs may share a cluster
         try:
-            reply = await whole_reply(self._service, route, job, self._model.names[0], name)
+            reply = await whole_reply(
+                self._service, route, job, self._model.reply_name(job.body.model), name
+            )
         except errors.UnknownModelError:
             await self._check_model()
             raise

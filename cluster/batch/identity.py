@@ -38,6 +38,7 @@ def loaded_identity(bundle: ModelBundle, config: ClusterConfig) -> JsonObject:
         "dummy weights": model.config.load_format == "dummy",
         "config.json": _digest(model.hf_config),
         "tokenizer": _digest(dataclasses.astuple(bundle.tokenizer)),
+        "adapters": {name: adapter.digest for name, adapter in bundle.adapters.items()},
         "dtype": model.dtype,
         "quantization": model.config.quantization,
         "kv_cache_dtype": config.group.cache.kv_cache_dtype,

@@ -129,14 +129,15 @@ class BatchJob:
 
     def _check_models(self, info: ModelInfo) -> None:
         named = self._source.models
-        if named and None not in named and named.isdisjoint(info.names):
+        if named and None not in named and named.isdisjoint((*info.names, *info.adapters)):
             raise ConfigError(
                 f"the rows ask for the model {min(map(str, named))!r:.200}, and {info.names[0]!r} "
                 "is served; --served-model-name makes it answer to another name"
             )
 
     async def _rows(self, disk: ThreadPoolExecutor) -> AsyncIterator[Row]:
-        pending = (row for row in self._source.rows if not self._state.has(row.number))
+        flagged = zip(self._source.rows, self._state.saved_flags(), strict=False)
+        pending = (row for row, saved in flagged if not saved)
         ahead = windows(pending, self._recipe)
         while window := await asyncio.wrap_future(disk.submit(lambda: next(ahead, []))):
             for row in window:

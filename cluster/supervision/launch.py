@@ -49,11 +49,12 @@ def attach(address: str | None = None, name: str = "default") -> ClusterHandle:
 def _resolve(config: ClusterConfig) -> ModelBundle:
     from lockstep.workers.loading.resolve import resolve_bundle
     from lockstep.workers.models.families import describe
-    from lockstep.workers.models.shares import split_heads
+    from lockstep.workers.models.shares import split_heads, split_layers
 
     bundle = resolve_bundle(config.model, config.group.speculative)
     model = describe(bundle.model.hf_config)
     split_heads(model.heads, model.kv_heads, config.group.tensor_parallel_size)  # may refuse
+    split_layers(len(model.layers), config.group.pipeline_parallel_size)
     return bundle
 
 

@@ -62,8 +62,8 @@ class Placer:
         ranks = replicas * self._size
         if sum(self.demand.seats_by_node()) < ranks and not self.demand.can_grow():
             raise StartupError(
-                f"{self.demand.describe(ranks)}. Lower tensor_parallel_size ({self._size}) or "
-                f"replicas ({replicas}), or add nodes."
+                f"{self.demand.describe(ranks)}. Lower tensor_parallel_size (a group has "
+                f"{self._size} ranks) or replicas ({replicas}), or add nodes."
             )
 
     def reserve(self, slot: int) -> list[Seat]:

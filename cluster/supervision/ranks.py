@@ -16,8 +16,9 @@ from lockstep.protos.config import ClusterConfig
 from lockstep.protos.errors import LockstepError, StartupError
 from lockstep.protos.model import ModelBundle
 from lockstep.protos.sequences import GroupCapacity
-from lockstep.workers.group.links import LinkKind
+from lockstep.workers.group.links import Invitation, LinkKind
 from lockstep.workers.group.rank import RankActor, RankPlace, RankPlan
+from lockstep.workers.group.ring import Address
 
 # Imports and weight loading can hold Python's lock for a long time.
 STARTING_SILENCE_S = 120.0
@@ -74,8 +75,11 @@ class Ranks:
     def describe(self) -> str:
         """For the log, once they have started."""
         where = ", ".join(f"pid {place.pid} on {place.host}" for place in self.places)
-        link = self._link_kind().replace("_", " ")
-        return f"{len(self.places)} ranks over {link} ({where})" if self.places[1:] else where
+        stages = self._stages()
+        links = sorted({self._link_kind(s).replace("_", " ") for s in stages if len(s) > 1})
+        over = f" over {' and '.join(links)}" if links else ""
+        staged = f" in {len(stages)} stages" if stages[1:] else ""
+        return f"{len(self.places)} ranks{over}{staged} ({where})" if self.places[1:] else where
 
     async def wait_failed(self) -> str:
         """Wait until a rank dies, fails or falls silent, and say which."""
@@ -105,20 +109,22 @@ class Ranks:
     async def _load(self, peer_to_peer: bool) -> tuple[str, GroupCapacity]:
         await self._on_each("prepare")
         bundle = await asyncio.shield(self._deployment.bundle)
-        size = len(self._actors)
-        invitation = await self._call(0, "invite", self._link_kind(), size) if size > 1 else None
+        stages = self._stages()
+        invitations = await all_of(*map(self._invite, stages))
+        next_stages = await self._open_pipes([stage[0] for stage in stages])
         plans = [
             RankPlan(
                 config=self._deployment.config.group,
-                invitation=invitation,
+                invitation=invitations[rank // len(stages[0])],
                 ranks_on_host=self._placer.ranks_on(place.node_id),
                 visible_gpus=tuple(
                     p.gpu_id for p in self.places if p.gpu_id and p.node_id == place.node_id
                 ),
                 peer_to_peer=peer_to_peer,
                 secret=self._deployment.secret,
+                next_stage=next_stages.get(rank),
             )
-            for place in self.places
+            for rank, place in enumerate(self.places)
         ]
         results = await all_of(
             *(self._call(rank, "start", bundle, plan) for rank, plan in enumerate(plans))
@@ -126,10 +132,29 @@ class Ranks:
         address, capacity = results[0]
         return address, capacity
 
-    def _link_kind(self) -> LinkKind:
+    def _stages(self) -> list[range]:
+        """Each stage's ranks, from the last stage to the first."""
+        size = self._deployment.config.group.tensor_parallel_size
+        return [range(first, first + size) for first in range(0, len(self._actors), size)]
+
+    async def _invite(self, stage: range) -> Invitation | None:
+        if len(stage) == 1:
+            return None
+        kind = self._link_kind(stage)
+        invitation: Invitation = await self._call(stage[0], "invite", kind, len(stage))
+        return invitation
+
+    async def _open_pipes(self, firsts: list[int]) -> dict[int, Address]:
+        """Where each stage's first rank sends. The last stage closes the ring."""
+        if len(firsts) == 1:
+            return {}
+        addresses = await all_of(*(self._call(rank, "open_pipe") for rank in firsts))
+        return {rank: addresses[index - 1] for index, rank in enumerate(firsts)}
+
+    def _link_kind(self, stage: range) -> LinkKind:
         if self._deployment.config.group.device.device == "cuda":
             return "nccl"
-        return "shared_memory" if len({place.node_id for place in self.places}) == 1 else "gloo"
+        return "shared_memory" if len({self.places[r].node_id for r in stage}) == 1 else "gloo"
 
     async def _listen(self, silence_s: float) -> NoReturn:
         """Raise when a rank misses its heartbeat, which does not wait for any step."""

@@ -53,7 +53,7 @@ class Supervisor:
         placer = Placer(
             config.deployment.name,
             demand,
-            config.group.tensor_parallel_size,
+            config.group.ranks,
             model=model_label(config),
         )
         self._fleet = Fleet(

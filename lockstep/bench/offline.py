@@ -71,7 +71,7 @@ def limit_on(machine: Report, model: ResolvedModel, workload: Workload) -> float
 
 
 def _threads(config: ClusterConfig) -> int:
-    ranks = config.group.tensor_parallel_size * config.deployment.replicas
+    ranks = config.group.ranks * config.deployment.replicas
     per_rank = config.group.device.num_threads
     return min(usable_cpus(), ranks * per_rank) if per_rank else usable_cpus()
 

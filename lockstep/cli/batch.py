@@ -6,6 +6,7 @@ import dataclasses
 import logging
 import os
 import sys
+import threading
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -25,6 +26,7 @@ logger = logging.getLogger(__name__)
 
 MAX_IN_FLIGHT = 65_536
 
+_LAST_SAVE_S = 30
 _SAMPLING_FLAGS = {
     "max_tokens": int,
     "min_tokens": int,
@@ -158,7 +160,8 @@ def _run_here(job: "BatchJob", args: EngineArgs, pace: "Pace", max_in_flight: in
         return
     with contextlib.closing(Runtime(args)) as runtime:
         pace = dataclasses.replace(pace, max_in_flight=max_in_flight or runtime.window)
-        if args.tensor_parallel_size == args.replicas == 1 and args.address is None:
+        ranks = args.tensor_parallel_size * args.pipeline_parallel_size * args.replicas
+        if ranks == 1 and args.address is None:
             pace = dataclasses.replace(pace, outage_timeout_s=0)  # nothing restarts this engine
         _run(job, runtime, runtime.service, pace)
 
@@ -182,7 +185,7 @@ def _run_on_cluster(job: "BatchJob", given: argparse.Namespace, pace: "Pace") ->
 def _run(job: "BatchJob", loop: "LoopThread", service: "RequestService", pace: "Pace") -> None:
     from tqdm import tqdm
 
-    done = job.totals.rows
+    done, ended = job.totals.rows, threading.Event()
     interval_s = 0.1 if sys.stderr.isatty() else 10  # a log file keeps every redraw
     with tqdm(
         total=done + job.pending, initial=done, unit="row", mininterval=interval_s, miniters=1
@@ -192,7 +195,17 @@ def _run(job: "BatchJob", loop: "LoopThread", service: "RequestService", pace: "
             bar.set_postfix_str(f"{totals.errors} errors", refresh=False)
             bar.update(totals.rows - bar.n)
 
-        loop.run(job.run(service, pace, show))
+        async def work() -> None:
+            try:
+                await job.run(service, pace, show)
+            finally:
+                ended.set()
+
+        try:
+            loop.run(work())
+        except KeyboardInterrupt:
+            ended.wait(_LAST_SAVE_S)  # the service must outlive the job's last save
+            raise
 
 
 def _summary(job: "BatchJob", output: Path) -> str:

@@ -171,3 +171,10 @@ def test_a_file_overrides_the_inline_system_prompt(tmp_path):
     schema = "{__SYS_PROMPT} {__USR_PROMPT}"
     config = configure(sys_prompt="x", sys_prompt_file=tmp_path / "p", sys_schema=schema)
     assert config.requests.sys_prompt == "Be\nbrief."
+
+
+def test_stages_multiply_the_ranks_and_exclude_speculation():
+    staged = {"tensor_parallel_size": 2, "pipeline_parallel_size": 3, "device": "cpu"}
+    assert cluster_config(EngineArgs("m", **staged)).group.ranks == 6
+    with pytest.raises(ConfigError, match="speculative_config is not supported with pipeline"):
+        cluster_config(EngineArgs("m", speculative_config={"method": "ngram"}, **staged))

@@ -42,7 +42,8 @@ def quantize_checkpoint(model, name, root):
     floats = dict(tensors)
     for key in filter(_QUANTIZED.fullmatch, floats):
         floats[key], stored = _quantize(tensors.pop(key), CONFIGS[name])
-        tensors |= {key.removesuffix("weight") + k: t.contiguous() for k, t in stored.items()}
+        for suffix, tensor in stored.items():
+            tensors.setdefault(key.removesuffix("weight") + suffix, tensor.contiguous())
     save_file(tensors, packed / "model.safetensors")
     save_file(floats, plain / "model.safetensors")
     config = json.loads((model / "config.json").read_text())
@@ -74,7 +75,7 @@ def _layout(config, bits, levels, scales, zeros, groups):
         qweight, qzeros = (_words(t.T, 4, order) for t in (levels, zeros))
         return {"qweight": qweight, "qzeros": qzeros, "scales": scales.T}
     if config["quant_method"] == "gptq":
-        qzeros = _words(zeros.T - ("checkpoint_format" not in config), bits)
+        qzeros = _words(zeros.T - int("checkpoint_format" not in config), bits)
         stored = {"qweight": _words(levels, bits).T, "qzeros": qzeros, "scales": scales.T}
         return stored | {"g_idx": groups, "bias": torch.zeros(len(levels))}
     if config["format"] == "int-quantized":

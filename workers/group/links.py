@@ -1,4 +1,7 @@
-"""How the ranks of a group find each other. Rank 0 makes an invitation, and every rank joins."""
+"""How the ranks of a group find each other. Rank 0 makes an invitation, and every rank joins.
+
+In a pipeline each stage meets by itself, and its first rank is rank 0 here.
+"""
 
 import os
 import secrets
@@ -59,7 +62,9 @@ class Link:
         if invitation.kind == "shared_memory":
             from lockstep.kernels.cpu.exchange import SharedMemoryExchange
 
-            return SharedMemoryExchange(invitation.path, self._rank, invitation.size)
+            return SharedMemoryExchange(
+                invitation.path, self._rank % invitation.size, invitation.size
+            )
         return self._join_network(invitation, cuda_index)
 
     def _join_network(self, invitation: Invitation, cuda_index: int) -> "Exchange":
@@ -68,7 +73,7 @@ class Link:
 
         from lockstep.workers.group.collectives import GlooExchange, NcclExchange
 
-        rank, size, key = self._rank, invitation.size, invitation.key
+        rank, size, key = self._rank % invitation.size, invitation.size, invitation.key
         if rank == 0:
             star = Star.accept(self._star_listener, size, key, JOIN_TIMEOUT_S)
         else:

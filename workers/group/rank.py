@@ -17,6 +17,7 @@ from lockstep.protos.config import GroupConfig
 from lockstep.protos.model import ModelBundle
 from lockstep.protos.sequences import GroupCapacity
 from lockstep.workers.group.links import Invitation, Link, LinkKind
+from lockstep.workers.group.ring import Address, RingPipe
 
 if TYPE_CHECKING:
     from lockstep.kernels.interface import Exchange
@@ -42,11 +43,12 @@ class RankPlan:
     """What a rank is told once its whole group is placed."""
 
     config: GroupConfig
-    invitation: Invitation | None  # None in a group of one
+    invitation: Invitation | None  # of its stage; None in a stage of one rank
     ranks_on_host: int  # of every group
     visible_gpus: tuple[str, ...]  # its group's, on its host
     peer_to_peer: bool
     secret: str = field(repr=False)
+    next_stage: Address | None = field(default=None, repr=False)  # for a stage's first rank
 
 
 class RankActor:
@@ -63,6 +65,7 @@ class RankActor:
         self._link = Link(rank, self._place.host)
         self._failures: queue.SimpleQueue[str] = queue.SimpleQueue()
         self._exchange: Exchange | None = None
+        self._pipe: RingPipe | None = None
         self._thread: EngineThread | None = None
         self._server: GroupServer | None = None
 
@@ -79,8 +82,14 @@ class RankActor:
     def invite(self, kind: LinkKind, size: int) -> Invitation:
         return self._link.invite(kind, size)
 
+    def open_pipe(self) -> Address:
+        """On the first rank of a pipeline's stage: where the stage before it may connect."""
+        self._pipe = RingPipe(self._place.host)
+        return self._pipe.address
+
     def start(self, bundle: ModelBundle, plan: RankPlan) -> tuple[str, GroupCapacity] | None:
         """Join the others and load the model. The leader gives its address and capacity."""
+        from lockstep.workers.engine.peers import Stage
         from lockstep.workers.engine.start import HostShare, start_engine, start_follower
 
         host = HostShare(ranks_on_host=plan.ranks_on_host, cuda_index=self._claim_gpu(plan))
@@ -88,10 +97,15 @@ class RankActor:
             logger.debug("Joining %d ranks over %s", plan.invitation.size, plan.invitation.kind)
             self._exchange = self._link.join(plan.invitation, host.cuda_index)
         logger.debug("Loading %s", bundle.model.name)
+        if self._pipe is not None and plan.next_stage is not None:
+            self._pipe.join(plan.next_stage)
+        # Ranks count from the last stage, since the leader needs the logits.
+        config, stages = plan.config, plan.config.pipeline_parallel_size
+        stage = Stage(stages - 1 - self._rank // config.tensor_parallel_size, stages, self._pipe)
         if self._rank == 0:
-            return self._lead(start_engine(bundle, plan.config, self._exchange, host), plan.secret)
-        assert self._exchange is not None
-        follower = start_follower(bundle, plan.config, self._exchange, host)
+            engine = start_engine(bundle, config, self._exchange, host, stage)
+            return self._lead(engine, plan.secret)
+        follower = start_follower(bundle, config, self._exchange, host, stage)
 
         def follow() -> None:
             try:
@@ -116,6 +130,8 @@ class RankActor:
             self._thread.stop()
         if self._exchange is not None:
             self._exchange.close()
+        if self._pipe is not None:
+            self._pipe.close()
 
     def _claim_gpu(self, plan: RankPlan) -> int:
         """Ray hides the other ranks' GPUs, which slows or hangs NCCL. CUDA has not started yet."""

@@ -43,7 +43,7 @@ class Packer:
         self._kernels = kernels
         self._dtype = dtype
         self._integers = integers
-        # Every layer's Q, K and V are joined here. The allocator would keep freed temporaries.
+        # Every layer's pieces are joined here. The allocator would keep freed temporaries.
         self._joined = torch.empty(0, dtype=dtype)
 
     def pack(
@@ -65,7 +65,7 @@ class Packer:
         else:
             parts = [self.matrix(piece, inputs) for piece in pieces]
             weight = self._kernels.pack(
-                torch.cat(parts, out=self._joined.resize_(0)) if parts[1:] else parts[0],
+                self._join(parts),
                 bias,
                 activation=activation,
                 gate=self.matrix(gate) if gate else None,
@@ -93,6 +93,14 @@ class Packer:
         vector = self._checkpoint.read(name, (width,), (slice(None),), torch.float32)
         self.nbytes += vector.nbytes
         return vector.to(self._kernels.device, copy=True)
+
+    def _join(self, parts: list[Tensor]) -> Tensor:
+        if len(parts) == 1:
+            return parts[0]
+        size = sum(part.numel() for part in parts)
+        if size > len(self._joined):
+            self._joined = self._joined.new_empty(size)
+        return torch.cat(parts, out=self._joined[:size].view(-1, parts[0].shape[1]))
 
     def _bias(self, piece: Piece) -> Tensor | None:
         source, name = piece.source, f"{piece.source.name}.bias"

@@ -77,7 +77,7 @@ def test_a_server_picks_by_name_and_reads_no_path(llm, adapters):
     backend = EmbeddedBackend(bundle, config.group)
     layer = RequestLayer(bundle, config.requests, backend, RecordingObserver())
     with serving(layer) as site, Client(site.address) as client:
-        cards = site.get("/v1/models").body["data"]
+        cards = site.ask("/v1/models").body["data"]
         assert [(c["id"], c.get("parent")) for c in cards] == [("base", None), ("sql", "base")]
         assert client.model_info().adapters == ("sql",)
         for name, text in zip(("sql", "base"), texts(llm, adapters[0], None), strict=True):
