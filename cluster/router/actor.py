@@ -22,6 +22,7 @@ _LAST_WRITES_S = 2.0  # the least that the doors get to send the ends of replies
 # A step makes a few short-lived objects per stream. At Python's default threshold the collector
 # runs in mid-step and promotes them, which takes a tenth of the time at 1,000 streams.
 _GC_ALLOCATIONS = 50_000
+_FULL_COLLECTION_S = 30
 
 
 class RouterActor:
@@ -76,6 +77,7 @@ class RouterActor:
         self._doors = await open_doors(self._layer, self._config.doors, self._monitor)
         gc.freeze()
         gc.set_threshold(_GC_ALLOCATIONS)
+        _collect_garbage(0)
         return RouterAddress(os.getpid(), self._doors.http_port, self._doors.grpc_port)
 
     async def set_groups(self, version: int, groups: Sequence[GroupInfo]) -> None:
@@ -116,3 +118,9 @@ async def _wait_until(condition: Callable[[], bool], timeout_s: float) -> bool:
     while not condition() and monotonic() < deadline:
         await asyncio.sleep(_POLL_S)
     return condition()
+
+
+def _collect_garbage(seconds: int) -> None:
+    """The collector counts objects, not bytes, and an error's cycle may hold a huge prompt."""
+    gc.collect(1 if seconds % _FULL_COLLECTION_S else 2)
+    asyncio.get_running_loop().call_later(1, _collect_garbage, seconds + 1)

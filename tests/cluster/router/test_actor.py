@@ -6,6 +6,7 @@ import gc
 import signal
 import subprocess
 import sys
+import weakref
 from itertools import count
 
 import aiohttp
@@ -218,6 +219,15 @@ async def test_a_new_router_adopts_the_group_which_drops_the_orphans(rig):
     assert {type(error) for error in errors} == {UnavailableError}
     after = await rig.get("/metrics")
     assert after["generation_tokens_total"] >= before["generation_tokens_total"] + 80
+
+
+async def test_cycles_are_collected_however_few_objects_are_made(rig):
+    await rig.start()
+    gc.set_threshold(10**9)
+    error = InvalidRequestError("a huge prompt")
+    error.cycle, watcher = error, weakref.ref(error)
+    del error
+    await eventually(lambda: watcher() is None)
 
 
 def test_the_router_and_stats_processes_import_no_model_library():
