@@ -79,7 +79,7 @@ class Runtime(LoopThread):
     def __init__(self, args: EngineArgs) -> None:
         show_logs()
         config = cluster_config(args)
-        requests = dataclasses.replace(config.requests, allow_lora_paths=True)
+        requests = dataclasses.replace(config.requests, trusted_clients=True)
         self._config = config = dataclasses.replace(config, requests=requests)
         self._arrivals = 0
         self._arrivals_lock = threading.Lock()

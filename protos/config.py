@@ -114,7 +114,8 @@ class RequestConfig:
     sys_prompt: str | None = None
     sys_schema: str | None = None
     enable_relay_attention: bool = False
-    allow_lora_paths: bool = False  # only where every client is the process that started it
+    # Requests may bring a template or an adapter's path. Only for the process that started it.
+    trusted_clients: bool = False
     enable_log_requests: bool = False
     max_log_len: int = 1000
     otlp_traces_endpoint: str | None = None

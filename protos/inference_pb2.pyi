@@ -497,6 +497,7 @@ class Conversation(google.protobuf.message.Message):
     ADD_GENERATION_PROMPT_FIELD_NUMBER: builtins.int
     CONTINUE_FINAL_MESSAGE_FIELD_NUMBER: builtins.int
     PARSE_OUTPUT_FIELD_NUMBER: builtins.int
+    CHAT_TEMPLATE_FIELD_NUMBER: builtins.int
     tool_choice: builtins.str
     """"none", "auto" or "required"."""
     tool_name: builtins.str
@@ -511,6 +512,8 @@ class Conversation(google.protobuf.message.Message):
     """Leaves the last message open, for the model to continue."""
     parse_output: builtins.bool
     """False leaves tool calls and reasoning in the text; default true."""
+    chat_template: builtins.str
+    """Replaces the model's chat template. Only the private cluster of an `LLM` takes it."""
     @property
     def messages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ChatMessage]:
         """At least one."""
@@ -531,11 +534,14 @@ class Conversation(google.protobuf.message.Message):
         add_generation_prompt: builtins.bool | None = ...,
         continue_final_message: builtins.bool = ...,
         parse_output: builtins.bool | None = ...,
+        chat_template: builtins.str | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_chat_template_kwargs_json", b"_chat_template_kwargs_json", "_parallel_tool_calls", b"_parallel_tool_calls", "_parse_output", b"_parse_output", "add_generation_prompt", b"add_generation_prompt", "chat_template_kwargs_json", b"chat_template_kwargs_json", "parallel_tool_calls", b"parallel_tool_calls", "parse_output", b"parse_output", "tool_choice", b"tool_choice", "tool_name", b"tool_name", "tool_use", b"tool_use"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_chat_template_kwargs_json", b"_chat_template_kwargs_json", "_parallel_tool_calls", b"_parallel_tool_calls", "_parse_output", b"_parse_output", "add_generation_prompt", b"add_generation_prompt", "chat_template_kwargs_json", b"chat_template_kwargs_json", "continue_final_message", b"continue_final_message", "messages", b"messages", "parallel_tool_calls", b"parallel_tool_calls", "parse_output", b"parse_output", "tool_choice", b"tool_choice", "tool_name", b"tool_name", "tool_use", b"tool_use", "tools", b"tools"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_chat_template", b"_chat_template", "_chat_template_kwargs_json", b"_chat_template_kwargs_json", "_parallel_tool_calls", b"_parallel_tool_calls", "_parse_output", b"_parse_output", "add_generation_prompt", b"add_generation_prompt", "chat_template", b"chat_template", "chat_template_kwargs_json", b"chat_template_kwargs_json", "parallel_tool_calls", b"parallel_tool_calls", "parse_output", b"parse_output", "tool_choice", b"tool_choice", "tool_name", b"tool_name", "tool_use", b"tool_use"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_chat_template", b"_chat_template", "_chat_template_kwargs_json", b"_chat_template_kwargs_json", "_parallel_tool_calls", b"_parallel_tool_calls", "_parse_output", b"_parse_output", "add_generation_prompt", b"add_generation_prompt", "chat_template", b"chat_template", "chat_template_kwargs_json", b"chat_template_kwargs_json", "continue_final_message", b"continue_final_message", "messages", b"messages", "parallel_tool_calls", b"parallel_tool_calls", "parse_output", b"parse_output", "tool_choice", b"tool_choice", "tool_name", b"tool_name", "tool_use", b"tool_use", "tools", b"tools"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_add_generation_prompt", b"_add_generation_prompt"]) -> typing.Literal["add_generation_prompt"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_chat_template", b"_chat_template"]) -> typing.Literal["chat_template"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_chat_template_kwargs_json", b"_chat_template_kwargs_json"]) -> typing.Literal["chat_template_kwargs_json"] | None: ...
     @typing.overload

@@ -16,7 +16,7 @@ class ChatPrompt:
     tools: Sequence[Mapping[str, Any]] | None = None
     tool_choice: str | Mapping[str, Any] | None = None
     parallel_tool_calls: bool = True
-    chat_template: str | None = None  # trusted: only in-process callers may set it
+    chat_template: str | None = None  # a program, so a server refuses it
     chat_template_kwargs: Mapping[str, Any] | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False

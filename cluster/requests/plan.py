@@ -51,7 +51,7 @@ class Planner:
         self._grammars = GrammarCompiler(bundle.tokenizer)
         self.names = config.served_model_names or (bundle.model.name,)
         self._known_names = {*self.names, *bundle.adapters}
-        self._adapters = AdapterFinder(bundle, config.allow_lora_paths)
+        self._adapters = AdapterFinder(bundle, config.trusted_clients)
         self.prompts = PromptEncoder(bundle, config, vocabulary)
 
     def checked(self, request: Request) -> Request:

@@ -13,7 +13,7 @@ from lockstep.cluster.requests.conversation import Conversation, read_conversati
 from lockstep.cluster.requests.limits import MAX_PROMPT_CHARS
 from lockstep.cluster.requests.options import SYSTEM_SLOT, USER_SLOT
 from lockstep.cluster.requests.vocabulary import Vocabulary
-from lockstep.protos.checks import check_flag, check_text, check_token_ids
+from lockstep.protos.checks import check_flag, check_text, check_token_ids, invalid
 from lockstep.protos.config import RequestConfig
 from lockstep.protos.errors import InvalidRequestError
 from lockstep.protos.model import ModelBundle
@@ -50,6 +50,7 @@ class PromptEncoder:
         for source in self._templates.values():
             with contextlib.suppress(TemplateSyntaxError):  # refuses chats only, when they come
                 templates.compile_template(source)
+        self._takes_templates = config.trusted_clients
         self._warned: set[str] = set()
         self._system = (config.sys_prompt or "").strip()
         before, _, self._after_user = (config.sys_schema or "").partition(USER_SLOT)
@@ -88,6 +89,10 @@ class PromptEncoder:
     def _encode_chat(
         self, chat: ChatPrompt, add_special_tokens: bool | None, context: int | None
     ) -> EncodedPrompt:
+        if chat.chat_template is not None and not self._takes_templates:
+            raise invalid(
+                "chat_template", "is not supported: start the server with --chat-template"
+            )
         conversation = read_conversation(chat)
         source = chat.chat_template or self._model_template(bool(conversation.tools))
         if conversation.tools and "tools" not in source:

@@ -14,18 +14,13 @@ MAX_CONVERSATION_ITEMS = 16_384  # messages, tool calls and tools together
 
 def encode_conversation(chat: ChatPrompt) -> pb.Conversation:
     """Messages and tools go as JSON, which loses nothing that a template might read."""
-    if chat.chat_template is not None:
-        raise InvalidRequestError(
-            "chat_template cannot be set per request on a cluster; "
-            "pass chat_template to LLM(...), or --chat-template to `lockstep serve`",
-            "chat_template",
-        )
     kwargs = chat.chat_template_kwargs
     return build(
         pb.Conversation,
         messages=[{"json": text} for text in _dump_each(chat.messages, "messages")],
         tools=[{"json": text} for text in _dump_each(chat.tools or (), "tools")],
         parallel_tool_calls=chat.parallel_tool_calls,
+        chat_template=chat.chat_template,
         chat_template_kwargs_json=dump_json(kwargs, "chat_template_kwargs") if kwargs else None,
         add_generation_prompt=chat.add_generation_prompt,
         continue_final_message=chat.continue_final_message,

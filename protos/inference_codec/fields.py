@@ -46,6 +46,8 @@ def dump_json(value: object, field: str) -> str:
 def _plain(value: object) -> object:
     if isinstance(value, Mapping):
         return dict(value)
+    if hasattr(value, "model_dump"):  # the OpenAI client's own message objects
+        return value.model_dump()
     if isinstance(value, Iterable) and not isinstance(value, bytes):
         return list(value)
     raise TypeError(f"it holds a {type(value).__name__}")

@@ -91,6 +91,7 @@ def test_a_cluster_gives_what_the_embedded_engine_gives():
         with LLM(tiny_checkpoint(), device="cpu", seed=3, **options) as model:
             unseeded = model.generate(["a", "a", "b"] * 5, SamplingParams(logprobs=1))
             chat = model.chat([{"role": "user", "content": "Hi"}], GREEDY)
+            chat += model.chat([{"role": "user", "content": "Hi"}], GREEDY, chat_template="Own")
             return replies(unseeded + chat + model.generate(*with_every_option()))
 
     assert run(tensor_parallel_size=2) == run()

@@ -98,7 +98,7 @@ async def test_a_base_model_chats_through_the_plain_template_with_one_warning(ca
 
 
 async def test_the_request_template_beats_the_flag_which_beats_the_model():
-    layer = scripted_layer(config=RequestConfig(chat_template="flag")).layer
+    layer = scripted_layer(config=RequestConfig(chat_template="flag", trusted_clients=True)).layer
     assert await rendered(layer, [USER]) == "flag"
     assert await rendered(layer, [USER], chat_template="own") == "own"
 
@@ -130,8 +130,9 @@ def nested(depth):
     ],
 )
 async def test_a_bad_chat_is_refused_with_the_reason(message, options):
+    layer = scripted_layer(config=RequestConfig(trusted_clients=True)).layer
     with pytest.raises(InvalidRequestError, match=message):
-        await collect(scripted_layer().layer, ChatPrompt(**{"messages": [USER], **options}))
+        await collect(layer, ChatPrompt(**{"messages": [USER], **options}))
 
 
 async def test_a_chat_with_any_part_replaced_is_served_or_refused():

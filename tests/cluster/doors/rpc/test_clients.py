@@ -8,9 +8,11 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from openai.types.chat import ChatCompletionMessage
 
 from lockstep.client import AsyncClient, Client
 from lockstep.protos import errors
+from lockstep.protos.config import RequestConfig
 from lockstep.protos.requests import ChatPrompt, Request
 from lockstep.protos.sampling import SamplingParams
 from tests.support.backends import collect, read_all
@@ -75,12 +77,26 @@ async def test_what_cannot_be_sent_is_refused_by_name(remote):
         (Request("a", "Hi", PARAMS, priority=1.5), "priority"),
         (Request("a", ChatPrompt([{"content": object()}]), PARAMS), "messages"),
         (Request("a", ChatPrompt([{"content": "\ud800"}]), PARAMS), "messages"),
-        (Request("a", ChatPrompt(HELLO, chat_template="x"), PARAMS), "chat_template"),
     ]
     for request, field in cases:
         with pytest.raises(errors.InvalidRequestError) as caught:
             await remote.start(request)
         assert caught.value.field == field
+
+
+async def test_only_trusted_clients_may_send_a_template(serve, remote):
+    chat = ChatPrompt(HELLO, chat_template="{{ messages[0].content }}!")
+    for ask in (lambda: remote.start(Request("a", chat, PARAMS)), lambda: remote.tokenize(chat)):
+        with pytest.raises(errors.InvalidRequestError, match="--chat-template"):
+            await ask()
+    async with AsyncClient(serve(requests=RequestConfig(trusted_clients=True)).address) as owner:
+        assert await owner.tokenize(chat) == await owner.tokenize("Hello!")
+
+
+async def test_the_openai_client_s_objects_are_sent_as_their_json(site, remote):
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+    chat = ChatPrompt([*HELLO, ChatCompletionMessage(role="assistant", tool_calls=[call])])
+    assert await remote.tokenize(chat) == site.run(site.layer.tokenize(chat))
 
 
 async def test_a_failure_comes_after_the_tokens_before_it(site, remote):
