@@ -179,6 +179,15 @@ class SamplingParams:
         """Like the constructor, but None means the default for every field but `max_tokens`."""
         return cls(**{k: v for k, v in options.items() if v is not None or k == "max_tokens"})
 
+    @classmethod
+    def over_defaults(
+        cls, defaults: Mapping[str, Any], options: Mapping[str, Any]
+    ) -> "SamplingParams":
+        """A request's `options`, with the model's `defaults` for those that it leaves unset."""
+        if options.get("use_beam_search"):  # beams take no penalty, and the sender asked for none
+            defaults = {**defaults, "repetition_penalty": 1.0}
+        return cls(**{**defaults, **options})
+
     def clone(self) -> "SamplingParams":
         """A copy that shares nothing with this one."""
         return copy.deepcopy(self)

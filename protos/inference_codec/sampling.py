@@ -33,7 +33,7 @@ def encode_sampling(params: SamplingParams) -> pb.SamplingParams:
 
 def decode_sampling(message: pb.SamplingParams, defaults: Mapping[str, float]) -> SamplingParams:
     """Unset options take `defaults`, and failing that those of `SamplingParams`."""
-    options: dict[str, Any] = {**defaults, **given(message)}
+    options = given(message)
     for name in _LISTS:
         if name in options:
             options[name] = _bounded(name, options[name])[:]
@@ -45,7 +45,7 @@ def decode_sampling(message: pb.SamplingParams, defaults: Mapping[str, float]) -
         options["early_stopping"] = _EARLY_STOPPING_BY_NUMBER.get(message.early_stopping)
     if "structured_outputs" in options:
         options["structured_outputs"] = _decode_constraint(message.structured_outputs)
-    return SamplingParams(**options)
+    return SamplingParams.over_defaults(defaults, options)
 
 
 def _bounded(name: str, values: Any) -> Any:

@@ -95,6 +95,9 @@ class _Renderer:
             "role": "assistant",
             "content": None if choice.tool_calls and not text else text,
             "refusal": None,
+            # As in vLLM. The OpenAI client has no attribute for an extra field that is absent.
+            "reasoning": None,
+            "reasoning_content": None,
             **self._beside_text(choice, _whole_call),
         }
         return self._entry(choice, "message", message)

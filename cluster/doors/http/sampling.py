@@ -67,7 +67,7 @@ def sampling_params(
     With `open_ended`, a reply that is given no limit runs to the end of the context.
     """
     fallback: JsonObject = {"max_tokens": None} if open_ended else {}
-    return SamplingParams(**{**fallback, **defaults, **options, **fixed})
+    return SamplingParams.over_defaults({**fallback, **defaults}, {**options, **fixed})
 
 
 def _take_constraint(fields: JsonObject) -> StructuredOutputsParams | None:

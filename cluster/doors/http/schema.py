@@ -22,6 +22,7 @@ _NO_EFFECT = (
     "metadata",
     "prediction",
     "prompt_cache_key",
+    "prompt_cache_options",
     "prompt_cache_retention",
     "safety_identifier",
     "service_tier",
@@ -159,8 +160,12 @@ class ResponseFormat(Strict):
 
 
 def meaningful(document: JsonObject) -> JsonObject:
-    """The fields that ask for something."""
-    fields = {name: value for name, value in document.items() if value is not None}
+    """The fields that ask for something. To JSON, 64.0 is the integer 64."""
+    fields = {
+        name: int(value) if isinstance(value, float) and value.is_integer() else value
+        for name, value in document.items()
+        if value is not None
+    }
     for name in _NO_EFFECT:
         fields.pop(name, None)
     for name, (nothing, advice) in _REFUSED.items():

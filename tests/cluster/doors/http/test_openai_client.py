@@ -146,7 +146,10 @@ def test_reasoning_has_both_its_names(serve):
     chunks = create(model="scripted", messages=HELLO, stream=True)
     assert "".join(getattr(c.choices[0].delta, "reasoning", "") for c in chunks) == "Hmm"
     hidden = create(model="scripted", messages=HELLO, extra_body={"include_reasoning": False})
-    assert not hasattr(hidden.choices[0].message, "reasoning")
+    assert hidden.choices[0].message.reasoning is None
+    site.backend.script = "No thought"
+    message = create(model="scripted", messages=HELLO).choices[0].message
+    assert (message.reasoning, message.reasoning_content) == (None, None)
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -246,3 +246,20 @@ def test_a_reader_that_stalls_delays_nobody_and_loses_nothing(serve):
     events = read_reply(stalled.getresponse()).body
     stalled.close()
     assert sum(len(piece["logprobs"]["content"]) for piece in pieces(events)[1:]) == 4000
+
+
+def test_a_default_of_the_model_s_never_refuses_beams(serve):
+    bundle = scripted_bundle()
+    model = dataclasses.replace(bundle.model, default_sampling={"repetition_penalty": 1.05})
+    site = serve(bundle=dataclasses.replace(bundle, model=model))
+    assert site.complete(use_beam_search=True, n=2, max_tokens=2).status == 200
+    assert site.complete(use_beam_search=True, repetition_penalty=1.05).status == 400
+    site.complete()
+    assert site.backend.submissions[-1].sampling.repetition_penalty == 1.05
+
+
+def test_a_whole_number_may_be_written_with_a_point(site):
+    assert site.complete(max_tokens=2.0, top_k=5.0, seed=1e3, logprobs=1.0, n=1.0).status == 200
+    rules = site.backend.submissions[-1].sampling
+    assert (rules.max_tokens, rules.top_k, rules.seed, rules.logprobs) == (2, 5, 1000, 1)
+    assert [site.complete(max_tokens=value).status for value in (2.5, 1e300)] == [400, 400]
