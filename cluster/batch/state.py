@@ -3,9 +3,10 @@
 Later releases must open it. docs/batch.md describes the format, and a change needs a new VERSION.
 """
 
+import itertools
 import json
 import sqlite3
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +15,10 @@ from lockstep.protos.errors import ConfigError
 VERSION = 1
 
 _APPLICATION_ID = 0x4C4B5342  # "LKSB"
+# sqlite3 gives up the GIL for every row that it steps over, and beside a busy event loop waits
+# milliseconds to have it back. So a page of rows goes in or out in one step.
+_PAGE_ROWS = 128
+_SMALL_BYTES = 2**15
 _SCHEMA = f"""
 BEGIN;
 PRAGMA application_id = {_APPLICATION_ID};
@@ -81,20 +86,33 @@ class State:
             self._db.execute("DELETE FROM rows")
             self._db.execute("DELETE FROM job")
 
-    def save(self, rows: Iterable[SavedRow]) -> None:
+    def save(self, rows: Sequence[SavedRow]) -> None:
         """Once this returns, the rows are on the disk."""
         with self._db:
-            self._db.executemany("INSERT INTO rows VALUES (?, ?, ?, ?, ?, ?)", rows)
+            for start in range(0, len(rows), _PAGE_ROWS):
+                page = rows[start : start + _PAGE_ROWS]
+                slots = ", ".join(["(?, ?, ?, ?, ?, ?)"] * len(page))
+                self._db.execute(f"INSERT INTO rows VALUES {slots}", [*itertools.chain(*page)])
 
-    def has(self, number: int) -> bool:
-        return bool(self._db.execute("SELECT 1 FROM rows WHERE number = ?", (number,)).fetchone())
+    def saved_flags(self) -> Iterator[bool]:
+        """Whether each row is saved, from row 0 on and without end."""
+        for start in itertools.count(0, _PAGE_ROWS):
+            saved = set(map(int, self._page("number", start)))
+            yield from (number in saved for number in range(start, start + _PAGE_ROWS))
 
     def records(self, start: int = 0) -> Iterator[bytes]:
         """The records from row `start` on, up to the first row that is not saved."""
-        query = "SELECT record FROM rows WHERE number = ?"
-        while found := self._db.execute(query, (start,)).fetchone():
-            yield found[0]
-            start += 1
+        small = f"CASE WHEN length(record) < {_SMALL_BYTES} THEN number || ':' || hex(record) END"
+        single = "SELECT record FROM rows WHERE number = ?"
+        for first in itertools.count(start, _PAGE_ROWS):
+            page = dict(pair.split(":") for pair in self._page(small, first))
+            for number in range(first, first + _PAGE_ROWS):
+                if str(number) in page:
+                    yield bytes.fromhex(page[str(number)])
+                elif found := self._db.execute(single, (number,)).fetchone():
+                    yield found[0]
+                else:
+                    return
 
     def totals(self) -> Totals:
         sums = "SUM(failed), SUM(empty), SUM(prompt_tokens), SUM(completion_tokens)"
@@ -103,6 +121,11 @@ class State:
 
     def close(self) -> None:
         self._db.close()
+
+    def _page(self, expression: str, start: int) -> list[str]:
+        query = f"SELECT group_concat({expression}) FROM rows WHERE number >= ? AND number < ?"
+        (joined,) = self._db.execute(query, (start, start + _PAGE_ROWS)).fetchone()
+        return joined.split(",") if joined else []
 
     def _lock_and_check(self) -> None:
         foreign = ConfigError(f"{self.path} is not a job's state; move it, or name another output")
