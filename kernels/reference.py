@@ -235,7 +235,7 @@ class ReferenceKernels:
     ) -> None:
         assert isinstance(cache, ReferenceCache)
         inputs, positions, size = _own(step).inputs, _own(step).positions, step.limits.page_size
-        heads = qkv[: len(positions)].unflatten(1, (-1, attention.head_dim))
+        heads = torch.unflatten(qkv[: len(positions)], 1, (-1, attention.head_dim))
         q, k, v = torch.split(heads, [attention.heads, attention.kv_heads, attention.kv_heads], 1)
         q = rotate(normalize(q, attention.q_norm), attention.rotary, positions)
         k = rotate(normalize(k, attention.k_norm), attention.rotary, positions)
@@ -306,9 +306,9 @@ class ReferenceKernels:
     def combine(self, rows: Rows, x: Tensor, routes: Routes, experts: Experts, out: Tensor) -> None:
         assert isinstance(routes, ReferenceRoutes)
         each = apply_experts(x[: routes.ids.numel()], routes.ids.flatten(), experts)
-        out[: _count(rows)] = (each.unflatten(0, routes.ids.shape) * routes.shares[..., None]).sum(
-            1
-        )
+        out[: _count(rows)] = (
+            each.view(*routes.ids.shape, each.shape[1]) * routes.shares[..., None]
+        ).sum(1)
 
     def new_adapters(
         self, slots: int, max_rank: int, outputs: int, inputs: int

@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeVar, cast
 
 from lockstep.protos import errors
 from lockstep.protos import group_pb2 as pb
+from lockstep.protos.model import Adapter
 from lockstep.protos.sequences import (
     Finish,
     GroupLoad,
@@ -80,6 +81,7 @@ def encode_orders(orders: Orders) -> bytes:
             priority=submission.priority,
             cache_salt=_encode_text(submission.cache_salt),
             pinned_tokens=submission.pinned_tokens,
+            adapter=_encode_adapter(submission.adapter) if submission.adapter else None,
         )
     return message.SerializeToString()
 
@@ -104,6 +106,7 @@ def decode_orders(data: bytes) -> Orders:
                 priority=item.priority,
                 cache_salt=_decode_text(item.cache_salt),
                 pinned_tokens=item.pinned_tokens,
+                adapter=_decode_adapter(item.adapter) if item.HasField("adapter") else None,
             )
         )
     return Orders(list(message.aborts), submissions, message.credit)
@@ -172,6 +175,16 @@ def decode_report(data: bytes) -> tuple[StepReport, float]:
 def _rows(values: Iterable[_T], counts: Iterable[int]) -> list[tuple[_T, ...]]:
     flat = tuple(values)
     return [flat[start:end] for start, end in pairwise(accumulate(counts, initial=0))]
+
+
+def _encode_adapter(adapter: Adapter) -> pb.Adapter:
+    location = _encode_text(adapter.location)
+    return pb.Adapter(location=location, revision=adapter.revision, digest=adapter.digest)
+
+
+def _decode_adapter(message: pb.Adapter) -> Adapter:
+    revision = message.revision if message.HasField("revision") else None
+    return Adapter(_decode_text(message.location), revision, message.digest)
 
 
 def _encode_sampling(sampling: TokenSampling) -> pb.Sampling:

@@ -72,6 +72,7 @@ class Submission(google.protobuf.message.Message):
     PRIORITY_FIELD_NUMBER: builtins.int
     CACHE_SALT_FIELD_NUMBER: builtins.int
     PINNED_TOKENS_FIELD_NUMBER: builtins.int
+    ADAPTER_FIELD_NUMBER: builtins.int
     sequence_id: builtins.int
     attempt: builtins.int
     choice: builtins.int
@@ -87,6 +88,8 @@ class Submission(google.protobuf.message.Message):
     def output_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
     def sampling(self) -> global___Sampling: ...
+    @property
+    def adapter(self) -> global___Adapter: ...
     def __init__(
         self,
         *,
@@ -100,15 +103,41 @@ class Submission(google.protobuf.message.Message):
         priority: builtins.int = ...,
         cache_salt: builtins.bytes = ...,
         pinned_tokens: builtins.int = ...,
+        adapter: global___Adapter | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_family", b"_family", "_prompt", b"_prompt", "family", b"family", "prompt", b"prompt", "sampling", b"sampling"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_family", b"_family", "_prompt", b"_prompt", "attempt", b"attempt", "cache_salt", b"cache_salt", "choice", b"choice", "family", b"family", "output_ids", b"output_ids", "pinned_tokens", b"pinned_tokens", "priority", b"priority", "prompt", b"prompt", "sampling", b"sampling", "sequence_id", b"sequence_id"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_adapter", b"_adapter", "_family", b"_family", "_prompt", b"_prompt", "adapter", b"adapter", "family", b"family", "prompt", b"prompt", "sampling", b"sampling"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_adapter", b"_adapter", "_family", b"_family", "_prompt", b"_prompt", "adapter", b"adapter", "attempt", b"attempt", "cache_salt", b"cache_salt", "choice", b"choice", "family", b"family", "output_ids", b"output_ids", "pinned_tokens", b"pinned_tokens", "priority", b"priority", "prompt", b"prompt", "sampling", b"sampling", "sequence_id", b"sequence_id"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_adapter", b"_adapter"]) -> typing.Literal["adapter"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_family", b"_family"]) -> typing.Literal["family"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_prompt", b"_prompt"]) -> typing.Literal["prompt"] | None: ...
 
 global___Submission = Submission
+
+@typing.final
+class Adapter(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    LOCATION_FIELD_NUMBER: builtins.int
+    REVISION_FIELD_NUMBER: builtins.int
+    DIGEST_FIELD_NUMBER: builtins.int
+    location: builtins.bytes
+    revision: builtins.str
+    digest: builtins.str
+    def __init__(
+        self,
+        *,
+        location: builtins.bytes = ...,
+        revision: builtins.str | None = ...,
+        digest: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_revision", b"_revision", "revision", b"revision"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_revision", b"_revision", "digest", b"digest", "location", b"location", "revision", b"revision"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_revision", b"_revision"]) -> typing.Literal["revision"] | None: ...
+
+global___Adapter = Adapter
 
 @typing.final
 class TokenIds(google.protobuf.message.Message):

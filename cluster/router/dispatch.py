@@ -133,7 +133,8 @@ class Dispatcher:
         if job.prefix_keys is None:
             first = job.first
             reads_cache = self._prefix_caching and first.sampling.prompt_logprobs is None
-            job.prefix_keys = prefix_keys(first.prompt_ids, first.cache_salt) if reads_cache else []
+            scope = (first.cache_salt, first.adapter.digest if first.adapter else "")
+            job.prefix_keys = prefix_keys(first.prompt_ids, *scope) if reads_cache else []
         return job.prefix_keys
 
     def _send(self, job: Job, group: Group, now: float) -> None:

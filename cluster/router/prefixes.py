@@ -19,10 +19,10 @@ def _cut_points() -> list[int]:
 _CUTS = _cut_points()
 
 
-def prefix_keys(prompt_ids: Sequence[int], cache_salt: str) -> list[int]:
+def prefix_keys(prompt_ids: Sequence[int], cache_salt: str, adapter_digest: str = "") -> list[int]:
     """Hashes of ever longer prefixes. A collision costs a recompute, never a wrong token."""
     keys = []
-    key = hash(cache_salt) if cache_salt else 0
+    key = hash((cache_salt, adapter_digest)) if cache_salt or adapter_digest else 0
     for start, end in pairwise(_CUTS[: bisect_right(_CUTS, len(prompt_ids))]):
         key = hash((key, prompt_ids[start:end]))
         keys.append(key)

@@ -91,4 +91,5 @@ def _fingerprint(job: Job) -> int:
     # Without the seed: a request that names none gets a new one each time that it is sent.
     first = job.first
     sampling = replace(first.sampling, seed=0)
-    return hash((first.prompt_ids, first.output_ids, first.cache_salt, sampling))
+    adapter = (first.adapter.digest,) if first.adapter else ()
+    return hash((first.prompt_ids, first.output_ids, first.cache_salt, sampling, *adapter))

@@ -12,7 +12,7 @@ from lockstep.args import ServerArgs
 from lockstep.cli.main import build_parser
 from lockstep.configure import cluster_config
 from lockstep.flags import options_of
-from lockstep.protos.config import SpeculativeConfig
+from lockstep.protos.config import LoraConfig, SpeculativeConfig
 from lockstep.protos.errors import ConfigError
 
 
@@ -32,11 +32,15 @@ def leaves(config):
 
 def test_no_option_is_dropped_on_its_way_to_the_configs():
     rewritten = {"rope_scaling", "served_model_name", "sys_prompt_file", "sys_schema_file"}
+    rewritten |= {"enable_lora", "lora_modules", "max_loras", "max_lora_rank"}
     reached = {*leaves(configure()), *rewritten, "speculative_config"}
     assert {field.name for field in dataclasses.fields(ServerArgs)} <= reached
     config = configure(rope_scaling={"factor": 2}, rope_theta=5.0, served_model_name="a")
     assert config.model.hf_overrides == {"rope_scaling": {"factor": 2}, "rope_theta": 5.0}
     assert config.requests.served_model_names == ("a",)
+    assert configure().model.lora is None and configure(enable_lora=True).model.lora == LoraConfig()
+    config = configure(lora_modules=["a=b/c"], max_loras=2, max_lora_rank=3)
+    assert config.model.lora == LoraConfig(2, 3, (("a", "b/c"),))
 
 
 def test_values_as_vllm_scripts_give_them():

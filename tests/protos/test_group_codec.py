@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from lockstep.protos import group_codec as codec
 from lockstep.protos import group_pb2
 from lockstep.protos.errors import GenerationError, InvalidRequestError
+from lockstep.protos.model import Adapter
 from lockstep.protos.sequences import (
     GroupLoad,
     SequenceUpdate,
@@ -57,6 +58,10 @@ submissions = every_field(
     family=st.none() | i64,
     priority=i64,
     cache_salt=texts,
+    adapter=st.none()
+    | every_field(
+        Adapter, location=texts, revision=st.none() | st.just("c0ffee"), digest=st.just("ab12")
+    ),
 )
 positions = st.builds(
     lambda logprob, rank, top: TokenLogprobs(logprob, rank, tuple(top), tuple(top.values())),

@@ -14,6 +14,13 @@ def test_a_match_is_never_too_long_and_nearly_whole(shared):
     assert shared - max(15, shared / 16) <= index.match(keys([*range(shared), *[0] * 50])) <= shared
 
 
+def test_adapters_share_nothing():
+    index, prompt = PrefixIndex(1000), tuple(range(64))
+    index.add(prefix_keys(prompt, "", "a"))
+    scopes = [("", "a"), ("", "b"), ("a", ""), ("", "")]
+    assert [index.match(prefix_keys(prompt, *scope)) for scope in scopes] == [64, 0, 0, 0]
+
+
 def test_salts_share_nothing():
     index = PrefixIndex(1000)
     index.add(keys(range(64), "a"))
