@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import logging
 import os
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -16,6 +17,8 @@ from lockstep.cluster.router.views import GroupInfo, RouterAddress, RouterView
 from lockstep.cluster.stats.ledger import Ledger
 from lockstep.protos.config import ClusterConfig
 from lockstep.protos.model import ModelBundle
+
+logger = logging.getLogger(__name__)
 
 _POLL_S = 0.02
 _LAST_WRITES_S = 2.0  # the least that the doors get to send the ends of replies
@@ -75,6 +78,7 @@ class RouterActor:
     async def start(self) -> RouterAddress:
         """Open the doors. A port in use raises `StartupError`."""
         self._doors = await open_doors(self._layer, self._config.doors, self._monitor)
+        logger.debug("Listening on ports %d and %d", self._doors.http_port, self._doors.grpc_port)
         gc.freeze()
         gc.set_threshold(_GC_ALLOCATIONS)
         _collect_garbage(0)
@@ -82,6 +86,8 @@ class RouterActor:
 
     async def set_groups(self, version: int, groups: Sequence[GroupInfo]) -> None:
         """Take the whole list of started groups, unless one with a higher version came first."""
+        epochs = {f"g{group.slot}": group.epoch for group in groups}
+        logger.debug("Groups and their epochs, in version %d: %s", version, epochs)
         self._backend.set_groups(version, groups)
 
     async def set_stats(self, stats: Any) -> None:
@@ -102,6 +108,7 @@ class RouterActor:
 
     async def drain(self, timeout_s: float) -> None:
         """Refuse new requests, let the others finish within `timeout_s`, and close the doors."""
+        logger.debug("Draining %d requests", self._layer.num_in_flight)
         deadline = monotonic() + timeout_s
         self._layer.shut = True
         await _wait_until(lambda: not self._layer.num_in_flight, timeout_s)

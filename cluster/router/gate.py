@@ -1,6 +1,7 @@
 """The request layer as the doors see it: refusals are quick and counted, and it can be shut."""
 
 from lockstep.cluster.requests.layer import RequestLayer
+from lockstep.cluster.requests.timeline import Timeline
 from lockstep.cluster.router.backend import RouterBackend
 from lockstep.cluster.stats.ledger import Ledger
 from lockstep.protos.config import RequestConfig
@@ -20,12 +21,12 @@ class GatedLayer(RequestLayer):
         self._router = router
         self._ledger = ledger
 
-    async def start(self, request: Request) -> RequestStream:
+    async def _admit(self, request: Request, timeline: Timeline) -> RequestStream:
         try:
             if self.shut:
                 raise UnavailableError("the server is shutting down")
             self._router.expect_request()  # under overload, spend nothing on tokenizing
-            return await super().start(request)
+            return await super()._admit(request, timeline)
         except LockstepError as error:
             self._ledger.count_refusal(error)
             raise

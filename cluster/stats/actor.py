@@ -7,6 +7,7 @@ from typing import Any
 
 from lockstep.cluster.stats.aggregator import Aggregator
 from lockstep.cluster.stats.exposition import Exposition
+from lockstep.cluster.stats.ray_export import RayExport, ray_collects_metrics
 from lockstep.cluster.stats.throughput import ThroughputLog
 from lockstep.protos.config import StatsConfig
 from lockstep.protos.errors import UnavailableError
@@ -33,6 +34,7 @@ class StatsActor:
         self._exposition = Exposition(config.metrics_prefix, model_name)
         self._text: bytes | None = None
         self._log = None if config.disable_log_stats else ThroughputLog()
+        self._ray = RayExport(self._exposition) if ray_collects_metrics() else None
         self._lock = asyncio.Lock()
 
     def __repr__(self) -> str:
@@ -40,6 +42,7 @@ class StatsActor:
 
     async def start(self) -> int:
         """The process id."""
+        logger.debug("Counting from %s", "zero" if self._saved is None else "a checkpoint")
         return os.getpid()
 
     async def ping(self) -> None:
@@ -50,6 +53,8 @@ class StatsActor:
         async with self._lock:
             self._aggregator.add(report)
             await self._save()
+            if self._ray is not None:
+                self._ray.publish(self._aggregator.totals, report.gauges)
             if self._log is not None and (line := self._log.add(report)):
                 logger.info(line)
             if render and self._text is None:
@@ -58,6 +63,7 @@ class StatsActor:
 
     async def stop(self) -> None:
         """Log the traffic since the last line."""
+        logger.debug("Stopping")
         if self._log is not None and (line := self._log.flush()):
             logger.info(line)
 

@@ -27,13 +27,19 @@ class Exposition:
 
     def totals(self, totals: Mapping[str, int]) -> bytes:
         """Every counter and histogram. Those that have not yet counted show as zero."""
-        counters = [self._counter(counter, totals) for counter in catalog.COUNTERS]
-        histograms = [self._histogram(histogram, totals) for histogram in catalog.HISTOGRAMS]
-        return generate_latest(_Families([*counters, *histograms]))
+        return generate_latest(_Families(self._totals(totals)))
 
     def gauges(self, gauges: Gauges, cache: CacheConfig) -> bytes:
         """Every gauge."""
-        return generate_latest(_Families(self._gauges(gauges, cache)))
+        return generate_latest(_Families([*self._gauges(gauges), self._info(gauges, cache)]))
+
+    def families(self, totals: Mapping[str, int], gauges: Gauges) -> list[Metric]:
+        """Every figure, not yet rendered."""
+        return [*self._gauges(gauges), *self._totals(totals)]
+
+    def _totals(self, totals: Mapping[str, int]) -> list[Metric]:
+        counters = [self._counter(counter, totals) for counter in catalog.COUNTERS]
+        return counters + [self._histogram(histogram, totals) for histogram in catalog.HISTOGRAMS]
 
     def _counter(self, counter: catalog.Counter, totals: Mapping[str, int]) -> Metric:
         labels = ["model_name"] if counter.label is None else ["model_name", counter.label]
@@ -53,7 +59,7 @@ class Exposition:
         family.add_metric([self._model_name], list(zip(bounds, counts, strict=True)), total)
         return family
 
-    def _gauges(self, gauges: Gauges, cache: CacheConfig) -> Iterator[Metric]:
+    def _gauges(self, gauges: Gauges) -> Iterator[Metric]:
         waiting = gauges.waiting + gauges.preempted
         yield self._gauge("num_requests_running", "Choices being computed.", gauges.running)
         yield self._gauge("num_requests_waiting", "Choices waiting or preempted.", waiting)
@@ -64,7 +70,9 @@ class Exposition:
             "router_queued_requests", "Requests with no group.", gauges.queued_requests
         )
         yield self._gauge("router_queued_tokens", "Tokens with no group.", gauges.queued_tokens)
-        yield self._gauge(
+
+    def _info(self, gauges: Gauges, cache: CacheConfig) -> Metric:
+        return self._gauge(
             "cache_config_info",
             "The KV cache of all serving groups together.",
             1,
