@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import json
+import re
 import typing
 from pathlib import Path
 from typing import Any
@@ -53,7 +54,8 @@ def read_config(path: Path, cls: type[EngineArgs]) -> dict[str, Any]:
     """The options in a YAML file, whose keys take dashes or underscores."""
     import yaml
 
-    loader = yaml.SafeLoader(read_text(path, "config"))
+    text = read_text(path, "config")
+    loader = yaml.SafeLoader(text)
     options: dict[str, Any] = {}
     try:
         root = loader.get_single_node()
@@ -75,10 +77,19 @@ def read_config(path: Path, cls: type[EngineArgs]) -> dict[str, Any]:
             options[name] = value
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise ConfigError(f"{path}, line {line}: {error.problem}") from None
+        raise ConfigError(f"{path}, line {line}: {error.problem}{_odd_space(text)}") from None
     except (yaml.YAMLError, RecursionError, argparse.ArgumentTypeError) as error:
         raise ConfigError(f"{path}: {error}") from None
     return options
+
+
+def _odd_space(text: str) -> str:
+    """Text pasted from a web page has spaces that YAML takes for letters, and nobody can see."""
+    found = re.search(r"^[^#\n]*?[^\S \t\n]", text, re.MULTILINE)
+    if found is None:
+        return ""
+    line = text.count("\n", 0, found.start()) + 1
+    return f"; line {line} has the special space U+{ord(found[0][-1]):04X}: type a plain one"
 
 
 def _from_yaml(value: object, text: str, kind: Any) -> object:

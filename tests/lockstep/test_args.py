@@ -160,6 +160,7 @@ def test_a_config_file_however_it_was_saved(tmp_path, data):
         (b"max-model-len: 1\nmax_model_len: 2\n", "line 2: max_model_len is set twice"),
         (b"\nreplicas: many\n", "line 2: replicas='many'"),
         (b"seed: 1\n\tport: [\n", "line 2"),
+        (b"seed:\xc2\xa01\nport: 2\n", "line 1 has the special space U.00A0"),
         (b"- a\n", "expected lines of"),
         (b"seed: 1\nname: caf\xe9\n", "line 2: save the file as UTF-8"),
     ],
