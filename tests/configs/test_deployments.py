@@ -1,0 +1,96 @@
+"""The shipped files, read by the code that will read them. Nothing is launched."""
+
+import configparser
+import json
+import re
+import shlex
+from pathlib import Path
+
+import jsonschema
+import pytest
+import yaml
+from ray.autoscaler._private.util import prepare_config, validate_config
+
+from lockstep.args import ServerArgs
+from lockstep.cli.main import build_parser
+from lockstep.cluster.requests.options import check_request_config
+from lockstep.cluster.stats.exposition import Exposition
+from lockstep.cluster.supervision.messages import DRAIN_S
+from lockstep.flags import options_of, read_config
+from lockstep.protos.config import CacheConfig, RequestConfig
+from lockstep.protos.stats import Gauges
+from tests.support.scrapes import samples
+
+CONFIGS = Path(__file__).parents[2] / "configs"
+RAY_FILES = ("on-premises", "aws", "gcp")
+
+
+def ray_config(name):
+    return yaml.safe_load((CONFIGS / f"ray/{name}.yaml").read_text())
+
+
+def server_args(command):
+    """What a `lockstep serve` command asks for, with the shipped serve.yaml as its config."""
+    command = re.sub(r"\S+/serve\.yaml", shlex.quote(str(CONFIGS / "serve.yaml")), command)
+    return ServerArgs(**options_of(build_parser().parse_args(shlex.split(command)[1:]), ServerArgs))
+
+
+@pytest.mark.parametrize("name", RAY_FILES)
+def test_ray_s_schema_accepts_it(name):
+    config = prepare_config(ray_config(name))
+    validate_config(config)
+    with pytest.raises(jsonschema.ValidationError):
+        validate_config(config | {"setup_command": []})
+
+
+@pytest.mark.parametrize("name", RAY_FILES)
+def test_every_node_installs_the_checkout_and_the_server_stays_on_a_private_address(name):
+    config = prepare_config(ray_config(name))
+    assert config["file_mounts"] == {"~/lockstep": "."}
+    assert "~/lockstep/configs/ray/install.sh head" in config["head_setup_commands"]
+    assert "~/lockstep/configs/ray/install.sh" in config["worker_setup_commands"]
+    assert "0.0.0.0" not in json.dumps(config)
+    args = server_args(config["head_start_ray_commands"][-1])
+    assert (args.address, args.detach, args.host) == ("auto", True, "$LOCKSTEP_NODE_IP")
+    assert args.tensor_parallel_size * args.replicas == 8
+    if name != "on-premises":
+        workers = config["available_node_types"]["a100"]
+        assert (workers["min_workers"] * workers["resources"]["GPU"], args.device) == (8, "cuda")
+
+
+def test_kuberay_s_service_finds_the_doors_and_they_have_a_key():
+    job, service = yaml.safe_load_all((CONFIGS / "kuberay/lockstep.yaml").read_text())
+    args, cluster = server_args(job["spec"]["entrypoint"]), job["spec"]["rayClusterSpec"]
+    head, (workers,) = cluster["headGroupSpec"]["template"], cluster["workerGroupSpecs"]
+    assert service["spec"]["selector"] == head["metadata"]["labels"]
+    assert [port["port"] for port in service["spec"]["ports"]] == [args.port, args.grpc_port]
+    assert "LOCKSTEP_API_KEY" in [each["name"] for each in head["spec"]["containers"][0]["env"]]
+    gpus = workers["template"]["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"]
+    assert workers["replicas"] * int(gpus) == args.tensor_parallel_size * args.replicas
+
+
+def test_systemd_lets_requests_finish():
+    unit = configparser.ConfigParser()
+    unit.read(CONFIGS / "systemd/lockstep.service")
+    service = unit["Service"]
+    assert not server_args(service["ExecStart"]).detach
+    assert service["KillMode"] == "mixed" and int(service["TimeoutStopSec"]) > DRAIN_S
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_the_serve_config_reads_the_same_from_windows(encoding, tmp_path):
+    shipped, saved = CONFIGS / "serve.yaml", tmp_path / "serve.yaml"
+    saved.write_text(shipped.read_text(), encoding, newline="\r\n")
+    options = read_config(saved, ServerArgs)
+    assert options == read_config(shipped, ServerArgs)
+    check_request_config(RequestConfig(tool_call_parser=options["tool_call_parser"]))
+
+
+@pytest.mark.parametrize("file", ["grafana.json", "alerts.yml"])
+def test_queries_name_series_that_exist(file):
+    exposition = Exposition("lockstep", "m")
+    text = exposition.gauges(Gauges(), CacheConfig()) + exposition.totals({})
+    known = {key.split("/")[0] for key in samples(text)}
+    queries = (CONFIGS / "monitoring" / file).read_text()
+    named = set(re.findall(r"(?:lockstep:|\$\{prefix\})(\w+)", queries))
+    assert len(named) > 10 and named <= known
