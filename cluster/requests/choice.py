@@ -32,6 +32,7 @@ class Choice:
             plan.hidden_ids,
             params.spaces_between_special_tokens,
         )
+        self._shows_text = params.detokenize
         self._stops = None
         if plan.stop_strings:
             self._stops = StopScanner(plan.stop_strings, params.include_stop_str_in_output)
@@ -48,6 +49,12 @@ class Choice:
         self, token_ids: Sequence[int], scores: Sequence[TokenLogprobs] | None, finish: str | None
     ) -> int:
         """Take tokens up to the first stop string, and return how many that was."""
+        if finish is None and self._stops is None and not scores and len(token_ids) == 1:
+            token_id = self.last_token_id = token_ids[0]  # nearly every step is this one
+            self.num_tokens += 1
+            self._token_ids.append(token_id)
+            self._add_text(self._detokenizer.step(token_id))
+            return 1
         ending_id = None
         if finish == "stop" and token_ids and token_ids[-1] in self._plan.ending_ids:
             ending_id = token_ids[-1]
@@ -91,8 +98,8 @@ class Choice:
         """All that is new since the last call, if anything is, but for its logprobs."""
         if not self._token_ids and not self._finish_is_new:
             return None
-        delta = ChoiceDelta(self.index, self._take_text(), self._token_ids)
-        delta.cumulative_logprob = self.cumulative_logprob
+        text = self._take_text()
+        delta = ChoiceDelta(self.index, text, self._token_ids, None, self.cumulative_logprob)
         if self._parser is not None:
             if self.finish_reason is None:
                 self._parser.feed(delta.text)
@@ -126,8 +133,9 @@ class Choice:
             self._has_text, self._has_visible_text = True, not text.isspace()
 
     def _take_text(self) -> str:
-        text, self._text = "".join(self._text), []
-        return text if self._plan.request.params.detokenize else ""
+        text = "".join(self._text) if self._shows_text else ""
+        self._text.clear()
+        return text
 
     def _add_scores(self, scores: Sequence[TokenLogprobs]) -> None:
         total = self.cumulative_logprob or 0.0

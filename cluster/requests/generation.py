@@ -65,7 +65,10 @@ class Generation(abc.ABC):
         self._prompt_scores: Sequence[TokenLogprobs] | None = None
         self._prompt_tokens = self._cached_tokens = self._completion_tokens = 0
         self._timer: asyncio.TimerHandle | None = None
-        self._news = asyncio.Event()
+        # Not an `asyncio.Event`: there is one reader, and this is paid for every token.
+        self._has_news = False
+        self._waiter: asyncio.Future[None] | None = None
+        self._new_waiter = asyncio.get_running_loop().create_future
         self._record: RequestRecord | None = None
         self._error: LockstepError | None = None
         self._has_logprobs = (plan.sampling.logprobs, plan.sampling.prompt_logprobs) != (None, None)
@@ -114,8 +117,10 @@ class Generation(abc.ABC):
 
     async def __anext__(self) -> RequestDelta:
         while self._scored is None and not self._drained:
-            await self._news.wait()
-            self._news.clear()
+            if not self._has_news:
+                self._waiter = self._new_waiter()
+                await self._waiter
+            self._has_news = False
             self._drained = self._record is not None
             if (delta := self._take()) is not None:
                 if not self._has_logprobs:
@@ -133,7 +138,10 @@ class Generation(abc.ABC):
         raise StopAsyncIteration
 
     def _take(self) -> RequestDelta | None:
-        choices = [new for choice in self.choices if (new := choice.take()) is not None]
+        choices = []
+        for choice in self.choices:  # before Python 3.12 a comprehension costs a call
+            if (new := choice.take()) is not None:
+                choices.append(new)
         if not choices:
             return None
         delta = RequestDelta(self.request_id, choices)
@@ -198,7 +206,12 @@ class Generation(abc.ABC):
             self._completion_tokens += tokens
             self._services.observer.count_generated(tokens, gap_s)
         if self._prompt_known:
-            self._news.set()
+            self._wake()
+
+    def _wake(self) -> None:
+        self._has_news = True
+        if self._waiter is not None and not self._waiter.done():
+            self._waiter.set_result(None)
 
     def _reveal(self, best_first: Sequence[Choice]) -> None:
         """Show the winners of a search. The losers are work, and no client's tokens."""
@@ -218,7 +231,7 @@ class Generation(abc.ABC):
             empty_choices=sum(choice.is_empty for choice in self.choices),
             blank_choices=sum(choice.is_blank for choice in self.choices),
         )
-        self._news.set()
+        self._wake()
         self._services.on_end(self)
         live, self._live = self._live, set()
         if live:
