@@ -14,6 +14,8 @@ import threading
 
 from llguidance import LLMatcher, LLTokenizer, grammar_from
 
+from lockstep.cluster.requests.lark import can_end
+
 _STACK_BYTES = 1 << 20
 _MEMORY_BYTES = 4 << 30
 
@@ -30,6 +32,8 @@ def try_grammar(
     matcher = LLMatcher(tokenizer, grammar, log_level=0)
     if matcher.is_error():
         return grammar, matcher.get_error().strip()
+    if may_be_gbnf and not grammar.lstrip().startswith("{") and not can_end(grammar):
+        return grammar, "every text of it must contain another, without end"
     matcher.compute_bitmask()
     problem = matcher.get_error().partition("\n")[0]
     return grammar, "no text matches it" if problem.startswith("NoExtension") else problem

@@ -76,6 +76,27 @@ def test_whitespace_is_bounded_even_if_the_schema_asks_otherwise(compiler, run):
     assert not matches(compiler.calls({"f": PERSON}, True), call.replace("@", run))
 
 
+@pytest.mark.parametrize(
+    "grammar",
+    [
+        *(f'start: "a" start{repeat}' for repeat in ("?", "*", "{0,2}", "{,2}", " ~ 0..2", " ~ 0")),
+        'start: "a" [start start]',
+        'start: "a" (start "b")*',
+        'start: "a" (start | "b")',
+        'start: "b" start  // one way\n  | "a" "b"?',
+        'start: "a" b\nb: start |',
+        'start: "a" b\n?b: /[(|"]/ start | c\nc[capture, max_tokens=9]: /b*/',
+        'start: "a" b?\nb: %json {\n"title": "start: start",\n"enum": [1]\n} start',
+        'start: "a" | "b" endless\nendless: "c" endless',
+        'start: "a" "b"? -> start',
+        'start: "a" b\nb: %lark {\nstart: "b"?\n}',
+    ],
+)
+def test_a_recursive_grammar_that_can_end_is_taken(compiler, grammar):
+    compiled = compiler.constraint(StructuredOutputsParams(grammar=grammar))
+    assert matches(compiled, "a") or matches(compiled, "ab")
+
+
 def chain(link, end):
     return "\n".join([*(link.format(i, i + 1) for i in range(9000)), end.format(9000)])
 
@@ -101,6 +122,9 @@ REFERENCES = {str(i): {"$ref": f"#/$defs/{i + 1}"} for i in range(5000)} | {"500
         ("no text matches", {"regex": r"[^\s\S]"}),
         ("empty", {"choice": []}),
         ("GBNF", {"grammar": "root ::= missing"}),
+        ("without end", {"grammar": 'start: "a" start'}),
+        ("without end", {"grammar": 'start: "a" b+\nb: "(" (b | start) ")"  # | "c"\n  | "|" b'}),
+        ("without end", {"grammar": 'root ::= "[" item "]"\nitem ::= "x" root'}),
         ("unknown special token", {"grammar": "start: <nothing>"}),
         # Each of these overflows llguidance's stack.
         ("too complex", {"grammar": "start: a0\n" + chain('a{}: "x" a{}', 'a{}: "y"')}),
