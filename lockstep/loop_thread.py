@@ -51,7 +51,8 @@ class LoopThread:
             if not self._stopped:
                 self._stopped = True
                 self._loop.call_soon_threadsafe(self._loop.stop)
-        if threading.current_thread() is not self._thread:
+        # The collector may run a finalizer on any thread, even one that `on_stop` waits for.
+        if not threading.current_thread().name.startswith("lockstep-"):
             self._thread.join()
 
     def _submit(self, coroutine: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
