@@ -121,6 +121,7 @@ class EngineArgs:
     def __init__(self, model: str | os.PathLike[str] = "", **options: Any) -> None:
         known = option_types(type(self))
         options, self.hints = vllm_args.translate({"model": model, **options})
+        self.given = frozenset(options)
         for name, value in options.items():
             if name not in known:
                 close = difflib.get_close_matches(name, [*known, *vllm_args.NAMES], n=1)
@@ -146,17 +147,17 @@ class EngineArgs:
     @classmethod
     def add_cli_args(cls, parser: Any) -> Any:
         """Add a flag for every option to an `argparse` parser."""
-        from lockstep.flags import add_flags
+        from lockstep.flags import add_script_flags
 
-        add_flags(parser, cls)
+        add_script_flags(parser, cls)
         return parser
 
     @classmethod
     def from_cli_args(cls: type[Args], args: Any) -> Args:
         """The options in what that parser returned."""
-        from lockstep.flags import options_of
+        from lockstep.flags import flags_of
 
-        return cls(**options_of(args, cls))
+        return cls(**flags_of(args, cls))
 
 
 @dataclass(init=False, repr=False)

@@ -107,7 +107,8 @@ def _device(args: EngineArgs) -> config.Device:
         hints += [
             f"{name} has no effect on a CPU: {reason}"
             for name, reason in _CUDA_ONLY.items()
-            if getattr(args, name) != getattr(EngineArgs, name)
+            if (value := getattr(args, name))
+            and (name in args.given or value != getattr(EngineArgs, name))
         ]
     for hint in hints:
         logger.info(hint)

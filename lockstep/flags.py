@@ -16,8 +16,19 @@ from lockstep.text_files import read_text
 
 def add_flags(parser: argparse.ArgumentParser, cls: type[EngineArgs]) -> None:
     """Add `--config` and a flag per option. A flag that is not given sets nothing."""
-    group = parser.add_argument_group("options of the engine", argument_default=argparse.SUPPRESS)
+    group = _add_options(parser, cls)
     group.add_argument("--config", metavar="FILE", help="a YAML file of options; flags override it")
+
+
+def add_script_flags(parser: argparse.ArgumentParser, cls: type[EngineArgs]) -> None:
+    """As vLLM does for a user's script: every option has a value, and `--config` is left free."""
+    defaults = {f.name: parser.get_default(f.name) or f.default for f in dataclasses.fields(cls)}
+    _add_options(parser, cls)
+    parser.set_defaults(**defaults)
+
+
+def _add_options(parser: argparse.ArgumentParser, cls: type[EngineArgs]) -> Any:
+    group = parser.add_argument_group("options of the engine", argument_default=argparse.SUPPRESS)
     for field in dataclasses.fields(cls):
         kind = option_types(cls)[field.name]
         origins = [typing.get_origin(part) for part in typing.get_args(kind)]
@@ -33,21 +44,27 @@ def add_flags(parser: argparse.ArgumentParser, cls: type[EngineArgs]) -> None:
             how = {"type": _json, "metavar": "JSON"}
         elif list in origins:
             how |= {"nargs": "+", "action": _Strings}
-        group.add_argument(_flag(field.name), *field.metadata["flags"], help=text, **how)
-    for name in vllm_args.NAMES:
+        older = [_flag(old) for old, new in vllm_args.RENAMED.items() if new == field.name]
+        group.add_argument(_flag(field.name), *field.metadata["flags"], *older, help=text, **how)
+    for name in (name for name in vllm_args.NAMES if name not in vllm_args.RENAMED):
         group.add_argument(_flag(name), nargs="?", const=True, type=_scalar, help=argparse.SUPPRESS)
         if name.startswith("enable_"):
             group.add_argument(
                 _flag(f"no_{name}"), dest=name, action="store_false", help=argparse.SUPPRESS
             )
+    return group
 
 
 def options_of(namespace: argparse.Namespace, cls: type[EngineArgs]) -> dict[str, Any]:
     """The options that the flags and their config file set."""
-    given = vars(namespace)
-    options = read_config(Path(given["config"]), cls) if "config" in given else {}
+    options = read_config(Path(namespace.config), cls) if "config" in namespace else {}
+    return options | flags_of(namespace, cls)
+
+
+def flags_of(namespace: argparse.Namespace, cls: type[EngineArgs]) -> dict[str, Any]:
+    """The options that the flags alone set."""
     names = {*option_types(cls), *vllm_args.NAMES}
-    return options | {k: v for k, v in given.items() if k in names and v is not None}
+    return {k: v for k, v in vars(namespace).items() if k in names and v is not None}
 
 
 def read_config(path: Path, cls: type[EngineArgs]) -> dict[str, Any]:
@@ -63,6 +80,7 @@ def read_config(path: Path, cls: type[EngineArgs]) -> dict[str, Any]:
             raise ConfigError(f"{path}: expected lines of `option: value`")
         for key, node in root.value if root else ():
             name = str(key.value).strip().lstrip("-").replace("-", "_")
+            name = vllm_args.RENAMED.get(name, name)
             where = f"{path}, line {key.start_mark.line + 1}"
             if name in options:
                 raise ConfigError(f"{where}: {name} is set twice")
@@ -124,4 +142,4 @@ def _scalar(text: str) -> object:
     try:
         return _json(text)
     except argparse.ArgumentTypeError:
-        return text
+        return {"True": True, "False": False}.get(text, text)

@@ -43,6 +43,7 @@ _REFUSED = {
     "concurrency_limit": "set max_num_seqs on the LLM",
     "chat_template_content_format": "leave it out: a message's parts are joined into one string",
 }
+_AS_IT_IS = [("chat_template_content_format", "string")]
 
 
 def refuse_options(options: Mapping[str, Any]) -> None:
@@ -50,7 +51,7 @@ def refuse_options(options: Mapping[str, Any]) -> None:
     for name, value in options.items():
         if name not in _REFUSED:
             raise TypeError(f"unexpected keyword argument {name!r}")
-        if value not in (None, "auto", {}):
+        if value not in (None, "auto", {}) and (name, value) not in _AS_IT_IS:
             raise InvalidRequestError(f"{name} is not supported: {_REFUSED[name]}", name)
 
 

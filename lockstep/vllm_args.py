@@ -1,5 +1,7 @@
 """vLLM's engine arguments that are not Lockstep's: each is renamed, explained or refused."""
 
+import re
+from decimal import Decimal
 from typing import Any
 
 from lockstep.protos.errors import ConfigError
@@ -13,6 +15,9 @@ _SPECULATIVE = {
     "ngram_prompt_lookup_min": "prompt_lookup_min",
     "ngram_prompt_lookup_max": "prompt_lookup_max",
 }
+
+_TOKEN_COUNTS = ("max_model_len", "max_num_batched_tokens")
+_UNITS = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
 
 _RAY = "one rank runs in this process, and more run on Ray"
 _GRAPHS = "steps are always replayed, at any sequence length"
@@ -39,6 +44,12 @@ HINTS = {
     "disable_async_output_proc": _OVERLAP,
     "disable_log_requests": "requests are logged only under enable_log_requests",
     "collect_detailed_traces": "every span has the model's forward and execute times",
+    "disable_cascade_attn": "there is no cascade attention",
+    "enable_reasoning": "reasoning_parser is enough",
+    "enable_prompt_tokens_details": "usage always has them",
+    "enable_request_id_headers": "every reply has X-Request-Id",
+    "disable_frontend_multiprocessing": "the doors are in the router's process",
+    "disable_fastapi_docs": "no documentation is served",
     "uvicorn_log_level": "set LOCKSTEP_LOGGING_LEVEL",
     "disable_uvicorn_access_log": "there is no access log",
 }
@@ -59,6 +70,13 @@ FIXED: dict[str, tuple[tuple[object, ...], str]] = {
     "scheduling_policy": (("priority", "fcfs"), "give requests a priority, or none for fcfs"),
     "generation_config": (("auto",), "set the values in each request"),
     "override_generation_config": (({},), "set the values in each request"),
+    "chat_template_content_format": (("auto", "string"), "a message's parts become one string"),
+    "logprobs_mode": (("raw_logprobs",), "logprobs are the model's own"),
+    "response_role": (("assistant",), "leave it out"),
+    "model_impl": (("auto", "vllm"), "use a model of a supported family"),
+    "root_path": (("",), "have the proxy strip its prefix"),
+    "enable_force_include_usage": ((False,), "set stream_options.include_usage in each request"),
+    "return_tokens_as_token_ids": ((False,), "set it in each request"),
     "lora_dtype": (("auto",), "leave it out"),
     "enable_sleep_mode": ((False,), "close() frees the model's memory"),
     "hf_token": ((), "set HF_TOKEN in the environment"),
@@ -77,11 +95,16 @@ NAMES = (*RENAMED, *_SPECULATIVE, *HINTS, *FIXED, "rope_theta")
 def translate(given: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
     """Lockstep's own options from these, and a line for the log on each hint among them."""
     options = {name: value for name, value in given.items() if name not in NAMES}
+    options |= {name: _token_count(options[name]) for name in _TOKEN_COUNTS if name in options}
+    if str(options.get("max_model_len")) in ("-1", "auto"):  # the most that fits, as by default
+        del options["max_model_len"]
     hints = []
     for name, value in given.items():
         if value is None or name not in NAMES:
             continue
         if name in RENAMED:
+            if options.get(RENAMED[name]) not in (None, value):
+                raise ConfigError(f"{name} is another name for {RENAMED[name]}; give only one")
             options[RENAMED[name]] = value
         elif name in HINTS:
             hints.append(f"{name} has no effect: {HINTS[name]}")
@@ -94,3 +117,10 @@ def translate(given: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
             parent = "speculative_config" if name in _SPECULATIVE else "hf_overrides"
             options[parent] = {**(options.get(parent) or {}), _SPECULATIVE.get(name, name): value}
     return options, hints
+
+
+def _token_count(value: object) -> object:
+    """vLLM reads "32k" as 32,000 and "32K" as 32,768."""
+    if isinstance(value, str) and (match := re.fullmatch(r"(\d{1,9}(?:\.\d+)?)([kKmM])", value)):
+        return int(Decimal(match[1]) * _UNITS[match[2]])
+    return value

@@ -98,9 +98,10 @@ def test_a_field_set_later_is_checked_at_start():
 
 def test_hints_are_explained_in_the_log(caplog):
     with caplog.at_level(logging.INFO, "lockstep"):
-        configure(gpu_memory_utilization=0.5, swap_space=4)
+        configure(gpu_memory_utilization=0.9, swap_space=4, enforce_eager=False)
     assert "gpu_memory_utilization has no effect on a CPU" in caplog.text
     assert "swap_space has no effect" in caplog.text
+    assert len(caplog.records) == 2
 
 
 def test_the_key_is_never_shown(monkeypatch):
@@ -132,6 +133,30 @@ def test_a_script_can_take_the_flags_itself():
     parser = AsyncEngineArgs.add_cli_args(argparse.ArgumentParser())
     args = AsyncEngineArgs.from_cli_args(parser.parse_args(["--model", "m", "--seed", "3"]))
     assert args == AsyncEngineArgs("m", seed=3)
+
+
+def test_a_script_reads_defaults_and_keeps_its_own_config_flag():
+    parser = argparse.ArgumentParser()
+    parser.set_defaults(model="m")
+    EngineArgs.add_cli_args(parser).add_argument("--config")
+    given = parser.parse_args(["--config", "its-own.toml", "--data-parallel-size", "2"])
+    assert (given.tokenizer, given.tensor_parallel_size) == (None, 1)
+    assert EngineArgs.from_cli_args(given) == EngineArgs("m", replicas=2)
+
+
+@pytest.mark.parametrize(
+    ("text", "tokens"), [("32k", 32_000), ("32K", 32_768), ("4.1k", 4100), ("-1", None)]
+)
+def test_a_length_as_vllm_spells_it(text, tokens):
+    args = from_flags("--max-model-len", text, "--enable-chunked-prefill=True")
+    assert args.max_model_len == tokens
+
+
+def test_neither_name_of_an_option_hides_the_other(tmp_path):
+    (tmp_path / "c.yaml").write_text("data-parallel-size: 2")
+    assert from_flags("--config", str(tmp_path / "c.yaml"), "-dp", "4").replicas == 4
+    with pytest.raises(ConfigError, match="another name"):
+        EngineArgs("m", replicas=4, data_parallel_size=2)
 
 
 CONFIG = "model: 1.10\ntensor-parallel-size: 2\napi_key: 0123\nenforce_eager: yes\nport: 80\n"

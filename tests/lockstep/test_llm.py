@@ -67,6 +67,14 @@ def test_every_form_of_prompt(llm):
     assert llm.generate([]) == []
 
 
+def test_a_chat_with_a_template_of_its_own(llm):
+    options = {
+        "chat_template": "{{ messages[0].content }}!",
+        "chat_template_content_format": "string",
+    }
+    assert llm.chat([{"role": "user", "content": "Hi"}], GREEDY, **options)[0].prompt == "Hi!"
+
+
 def test_results_come_in_input_order_through_a_full_window(llm, monkeypatch):
     monkeypatch.setattr(llm._runtime, "window", 7)
     prompts = [f"prompt {i}" for i in range(60)]
