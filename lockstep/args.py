@@ -96,6 +96,12 @@ class EngineArgs:
     )
 
     seed: Annotated[int, Meta(ge=0)] | None = option(None, "seeds the requests that bring none")
+    generation_config: Literal["auto", "vllm"] = option(
+        "auto", "whose sampling defaults apply: the model's, or vLLM's"
+    )
+    override_generation_config: dict[str, Any] | None = option(
+        None, 'sampling defaults to replace, as JSON: {"temperature": 0.5}'
+    )
     served_model_name: list[str] | str | None = option(None, "the names that clients may use")
     chat_template: str | None = option(None, "a Jinja chat template, or a file that holds one")
     max_logprobs: Annotated[int, Meta(ge=0, le=1024)] = option(

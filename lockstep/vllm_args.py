@@ -68,8 +68,6 @@ FIXED: dict[str, tuple[tuple[object, ...], str]] = {
         "use logit_bias, allowed_token_ids, bad_words or structured_outputs in SamplingParams",
     ),
     "scheduling_policy": (("priority", "fcfs"), "give requests a priority, or none for fcfs"),
-    "generation_config": (("auto",), "set the values in each request"),
-    "override_generation_config": (({},), "set the values in each request"),
     "chat_template_content_format": (("auto", "string"), "a message's parts become one string"),
     "logprobs_mode": (("raw_logprobs",), "logprobs are the model's own"),
     "response_role": (("assistant",), "leave it out"),

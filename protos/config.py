@@ -36,6 +36,9 @@ class ModelConfig:
     # Replaces keys of the checkpoint's config.json, `rope_scaling` among them.
     hf_overrides: dict[str, object] = field(default_factory=dict)
     lora: LoraConfig | None = None
+    # "vllm" leaves out the sampling defaults of generation_config.json; overrides replace keys.
+    generation_config: Literal["auto", "vllm"] = "auto"
+    override_generation_config: dict[str, object] | None = None
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from lockstep.protos.errors import InvalidRequestError, ModelError
+from lockstep.protos.config import ModelConfig
+from lockstep.protos.errors import ConfigError, InvalidRequestError, ModelError
 from lockstep.protos.sampling import SamplingParams
 from lockstep.workers.models.settings import Settings
 
@@ -19,15 +20,25 @@ _SAMPLING_KEYS = {
 }
 
 
-def default_sampling(generation: Mapping[str, Any]) -> dict[str, float]:
-    """The sampling settings that the checkpoint states. As in vLLM, `do_sample` is not one."""
-    settings = Settings(generation, _FILE)
-    defaults = {name: generation[key] for key, name in _SAMPLING_KEYS.items() if key in settings}
+def default_sampling(generation: Mapping[str, Any], config: ModelConfig) -> dict[str, float]:
+    """The checkpoint's sampling settings, under the user's. As in vLLM, `do_sample` is not one."""
+    overrides = config.override_generation_config or {}
+    if unknown := sorted(overrides.keys() - _SAMPLING_KEYS.keys()):
+        known = ", ".join(_SAMPLING_KEYS)
+        raise ConfigError(f"override_generation_config: {unknown[0]!r} is not one of {known}")
+    _checked(overrides, ConfigError, "override_generation_config")
+    stated = generation if config.generation_config == "auto" else {}
+    return _checked({**stated, **overrides}, ModelError, _FILE)
+
+
+def _checked(values: Mapping[str, Any], kind: type[Exception], source: str) -> dict[str, float]:
+    settings = Settings(values, source)
+    defaults = {name: values[key] for key, name in _SAMPLING_KEYS.items() if key in settings}
     try:
         SamplingParams(**defaults)
     except InvalidRequestError as error:
         # Otherwise every request that leaves the field unset would be blamed for it.
-        raise ModelError(f"{_FILE}: {error}") from None
+        raise kind(f"{source}: {error}") from None
     return defaults
 
 

@@ -73,7 +73,7 @@ def _resolve_config(config: ModelConfig) -> tuple[ResolvedModel, Source]:
             vocab_size=architecture.vocab_size,
             max_model_len=_max_model_len(config, architecture),
             eos_token_ids=eos_token_ids(hf_config, generation, architecture.vocab_size),
-            default_sampling=default_sampling(generation),
+            default_sampling=default_sampling(generation, config),
         )
     except ModelError as error:
         raise ModelError(f"{config.model}: {error}") from None

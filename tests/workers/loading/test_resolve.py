@@ -50,6 +50,21 @@ def test_generation_config_gives_stop_tokens_and_sampling_defaults(folder):
     assert model.default_sampling == {"temperature": 0.6, "top_k": 20, "max_tokens": 5}
 
 
+def test_the_user_may_drop_or_replace_the_sampling_defaults(folder):
+    def defaults(source, **overrides):
+        config = ModelConfig(
+            str(folder), generation_config=source, override_generation_config=overrides
+        )
+        return resolve_bundle(config).model.default_sampling
+
+    (folder / "generation_config.json").write_text('{"temperature": 0.6, "top_k": 20}')
+    assert defaults("auto", top_k=3) == {"temperature": 0.6, "top_k": 3}
+    assert defaults("vllm", max_new_tokens=9) == {"max_tokens": 9}
+    for wrong in ({"temprature": 1}, {"top_p": 2}):
+        with pytest.raises(ConfigError, match="override_generation_config"):
+            defaults("auto", **wrong)
+
+
 @pytest.mark.parametrize("key", ["dtype", "torch_dtype"])
 def test_auto_dtype_is_the_checkpoints(folder, key):
     overrides = {"dtype": None} | {key: "bfloat16"}
