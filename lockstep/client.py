@@ -18,8 +18,8 @@ from lockstep.cluster.doors.rpc.target import (
 )
 from lockstep.cluster.doors.tls import client_tls
 from lockstep.cluster.requests.collect import ReplyCollector
+from lockstep.inputs import read_prompt
 from lockstep.protos import inference_pb2 as pb
-from lockstep.protos.errors import InvalidRequestError
 from lockstep.protos.inference_codec import requests as codec
 from lockstep.protos.inference_codec.decode_reply import decode_delta
 from lockstep.protos.inference_codec.fields import build
@@ -72,14 +72,14 @@ class Client:
     ) -> Generator[RequestDelta, None, None]:
         """A reply as it is generated. Leaving the loop early aborts the request.
 
-        A prompt is text, token ids, `{"prompt_token_ids": [...]}` or a `ChatPrompt`. With no
+        A prompt is a `ChatPrompt`, or has one of the forms that `LLM.generate` takes. With no
         `params` the model's own defaults apply. `options` are further fields of `Request`, such
         as `priority`, `cache_salt`, `timeout_s` and `trace_headers`.
         """
-        if isinstance(prompt, Mapping):
-            prompt = _unwrap(prompt)
+        content, salt = read_prompt(prompt)
+        options.setdefault("cache_salt", salt)
         request_id = request_id or uuid.uuid4().hex
-        request = Request(request_id, prompt, params or SamplingParams(), **options)
+        request = Request(request_id, content, params or SamplingParams(), **options)
         message = codec.encode_request(request, model_defaults=params is None)
         return self._receive(stream_path(message), serialize(message), request)
 
@@ -168,13 +168,3 @@ class Client:
             yield
         except grpc.RpcError as failure:
             raise self._target.translate(failure) from None
-
-
-def _unwrap(prompt: Mapping[str, Any]) -> Prompt:
-    match list(prompt.items()):
-        case [("prompt", str(text))]:
-            return text
-        case [("prompt_token_ids", token_ids)]:
-            return list(token_ids)
-    problem = 'as a dict must have one key, "prompt" or "prompt_token_ids"'
-    raise InvalidRequestError(f"prompt {problem}", "prompt")

@@ -162,7 +162,7 @@ def test_the_blocking_client(site, client):
     assert client.detokenize(client.tokenize("Hi")) == "Hi"
     assert client.model_info().names == ("scripted",)
     assert not client.abort("a")
-    with pytest.raises(errors.InvalidRequestError, match="one key"):
+    with pytest.raises(errors.InvalidRequestError, match="multi_modal_data"):
         client.generate({"prompt": "Hi", "multi_modal_data": {}})
 
 
