@@ -1,0 +1,58 @@
+"""A pipeline of real ranks, with adapters, against one rank in this process."""
+
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from lockstep import LLM, Client, SamplingParams
+from lockstep.cluster.supervision.launch import launch
+from lockstep.lora.request import LoRARequest
+from tests.support.adapters import make_adapter
+from tests.support.checkpoints import tiny_checkpoint
+from tests.support.clusters import all_ready, cluster_config, is_gone, rank_pids, scrape, until
+
+pytestmark = pytest.mark.cluster
+
+PROMPTS = [f"Story {n}: " * (1 + 3 * n) for n in range(8)]
+PARAMS = SamplingParams(max_tokens=150, seed=3, logprobs=1, ignore_eos=True)
+MODELS = ["sql", None] * 4
+
+
+def bits(logprobs):
+    return [{token: entry.logprob for token, entry in step.items()} for step in logprobs]
+
+
+def test_two_stages_of_two_ranks_give_one_ranks_bits_through_a_failover(ray_address, tmp_path):
+    model = tiny_checkpoint()
+    make_adapter(model, tmp_path)
+    with LLM(model, enable_lora=True) as llm:
+        adapters = [name and LoRARequest(name, 1, tmp_path) for name in MODELS]
+        outputs = llm.generate(PROMPTS, PARAMS, lora_request=adapters, use_tqdm=False)
+    config = cluster_config(
+        model,
+        address=ray_address,
+        name="pipeline",
+        tensor_parallel_size=2,
+        pipeline_parallel_size=2,
+        max_num_batched_tokens=32,
+        lora_modules=f"sql={tmp_path}",
+    )
+    with launch(config) as cluster, Client(cluster.grpc_address) as client:
+        pids = rank_pids(all_ready(cluster, 1))
+        victims = [pids[2]]  # the first stage's link to the ring
+
+        def listen(prompt, name):
+            logprobs = []
+            for delta in client.stream(prompt, PARAMS, model=name):
+                logprobs += [step for choice in delta.choices for step in choice.logprobs or ()]
+                if prompt == PROMPTS[0] and logprobs and victims:
+                    os.kill(victims.pop(), signal.SIGKILL)
+            return bits(logprobs)
+
+        with ThreadPoolExecutor(len(PROMPTS)) as pool:
+            heard = list(pool.map(listen, PROMPTS, MODELS))
+        assert heard == [bits(output.outputs[0].logprobs) for output in outputs]
+        until(lambda: scrape(cluster.http_url)[0]["request_failovers_total"], "it is counted")
+        until(lambda: all(map(is_gone, pids)), "all four old ranks are gone")
