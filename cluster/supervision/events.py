@@ -1,12 +1,16 @@
 """The supervisor's recent events, which drivers follow by long poll."""
 
 import asyncio
+import contextlib
 from collections import deque
 
 from lockstep.cluster.supervision.messages import Event
 
 # With nobody following, as when detached, older log lines are dropped. Ray's files keep them.
 MAX_EVENTS = 1024
+# Ray lets a call outlive its caller, and runs at most 1,000 of an actor's calls at once. With no
+# limit, the polls that `lockstep status` leaves behind on a quiet cluster would take every place.
+LONGEST_POLL_S = 20.0
 
 
 class EventLog:
@@ -24,7 +28,8 @@ class EventLog:
         self._grown = asyncio.Event()
 
     async def after(self, seen: int) -> tuple[int, list[Event]]:
-        """Wait until there are more than `seen` events; give their count and the new ones."""
-        while self.count <= seen:
-            await self._grown.wait()
-        return self.count, list(self._events)[seen - self.count :]
+        """Wait a while for more than `seen` events; give their count and the new ones, if any."""
+        if self.count <= seen:
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._grown.wait(), LONGEST_POLL_S)
+        return self.count, list(self._events)[seen - self.count :] if self.count > seen else []

@@ -1,5 +1,6 @@
 import asyncio
 
+from lockstep.cluster.supervision import events
 from lockstep.cluster.supervision.events import MAX_EVENTS, EventLog
 
 
@@ -19,3 +20,10 @@ async def test_a_follower_far_behind_gets_the_newest():
     for number in range(3 * MAX_EVENTS):
         log.add(number)
     assert await log.after(0) == (3 * MAX_EVENTS, list(range(2 * MAX_EVENTS, 3 * MAX_EVENTS)))
+
+
+async def test_a_poll_ends_though_nothing_happens(monkeypatch):
+    monkeypatch.setattr(events, "LONGEST_POLL_S", 0.01)
+    log = EventLog()
+    log.add("a")
+    assert await log.after(1) == (1, [])
