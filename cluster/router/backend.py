@@ -1,6 +1,7 @@
 """The router as a `TokenBackend`: its decisions, joined to real streams and a real clock."""
 
 import asyncio
+import logging
 from collections.abc import Callable, Sequence
 from time import monotonic
 
@@ -12,6 +13,8 @@ from lockstep.cluster.stats.ledger import Ledger
 from lockstep.protos import group_codec as codec
 from lockstep.protos.config import GroupConfig, RouterConfig
 from lockstep.protos.sequences import StepReport, Submission, UpdateSink
+
+logger = logging.getLogger(__name__)
 
 FailureSink = Callable[[int, int, str], None]  # slot, epoch, reason
 
@@ -88,7 +91,10 @@ class RouterBackend:
     async def _tick(self) -> None:
         while True:
             await asyncio.sleep(TICK_S)
-            self._router.tick(monotonic())
+            try:
+                self._router.tick(monotonic())
+            except Exception:  # or no time-out would ever fire again, and nothing would say so
+                logger.exception("The router could not act on its time-outs")
 
 
 class _Streams:

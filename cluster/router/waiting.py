@@ -2,7 +2,6 @@
 
 import heapq
 from collections import OrderedDict
-from collections.abc import Iterator
 from itertools import count
 from typing import NamedTuple
 
@@ -19,7 +18,6 @@ class _Entry(NamedTuple):
     number: int
     job: Job
     tokens: int
-    sequences: int
 
 
 class WaitingJobs:
@@ -27,7 +25,6 @@ class WaitingJobs:
 
     def __init__(self) -> None:
         self.tokens = 0
-        self.sequences = 0
         self._by_age: OrderedDict[Job, _Entry] = OrderedDict()
         self._by_rank: list[_Entry] = []  # a heap, which may hold entries that were removed
         self._numbers = count()
@@ -36,26 +33,19 @@ class WaitingJobs:
     def __len__(self) -> int:
         return len(self._by_age)
 
-    def __iter__(self) -> Iterator[Job]:
-        return iter(self._by_age)
-
     def add(self, job: Job) -> None:
         """Queue a job."""
         number = next(self._numbers)
-        entry = _Entry(
-            not job.resumed, job.first.priority, number, job, job.tokens, len(job.flights)
-        )
+        entry = _Entry(not job.resumed, job.first.priority, number, job, job.tokens)
         self._by_age[job] = entry
         heapq.heappush(self._by_rank, entry)
         self.tokens += entry.tokens
-        self.sequences += entry.sequences
 
     def discard(self, job: Job) -> None:
         """Forget a job, if it waits here."""
         if (entry := self._by_age.pop(job, None)) is None:
             return
         self.tokens -= entry.tokens
-        self.sequences -= entry.sequences
         if len(self._by_rank) > 2 * len(self._by_age):
             self._by_rank = list(self._by_age.values())
             heapq.heapify(self._by_rank)

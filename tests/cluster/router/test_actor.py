@@ -14,6 +14,7 @@ import pytest
 
 from lockstep.client import AsyncClient
 from lockstep.cluster.router.actor import RouterActor
+from lockstep.cluster.router.core import Router
 from lockstep.cluster.stats.actor import StatsActor
 from lockstep.protos.config import ClusterConfig, DoorConfig, ModelConfig, RouterConfig
 from lockstep.protos.errors import (
@@ -180,6 +181,16 @@ async def test_a_lost_engine_thread_is_reported_and_health_turns_red(rig, token,
     await eventually(lambda: rig.supervisor.failures)
     assert reason in rig.supervisor.failures[0][2]
     assert (await rig.call("/health")).status == 503
+
+
+async def test_time_outs_still_fire_after_an_error_in_one_tick(rig, monkeypatch, caplog):
+    await rig.start(heartbeat_timeout_s=3)
+    with monkeypatch.context() as patch:
+        patch.setattr(Router, "tick", lambda *_: 1 / 0)
+        await eventually(lambda: "ZeroDivisionError" in caplog.text)
+    rig.processes[0].process.send_signal(signal.SIGSTOP)
+    await eventually(lambda: rig.supervisor.failures)
+    assert "no heartbeat" in rig.supervisor.failures[0][2]
 
 
 async def test_a_draining_group_hands_over_its_streams(rig):
