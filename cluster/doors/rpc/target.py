@@ -70,6 +70,9 @@ class Target:
                 f"cannot reach a Lockstep server at {self._address}. Is `lockstep serve` running "
                 f"there, and do both sides agree on TLS? ({details})"
             )
+        if code is grpc.StatusCode.INTERNAL and not is_ours(metadata):
+            # A stream that gRPC or a proxy reset is no fault of the request, which may be retried.
+            return UnavailableError(f"the connection to {self._address} broke: {details}")
         return decode_error(code, details, metadata)
 
 
