@@ -66,6 +66,8 @@ class BatchJob:
                 saved = {"seed": secrets.randbits(63), **settings}
                 self._state.clear()
                 self._state.put(settings=saved, num_rows=self._source.num_rows)
+            elif settings.keys() - saved.keys():  # begun on a cluster, which tells less
+                self._state.put(settings={**settings, **saved})
             self._job_seed: int = saved["seed"]
             self.totals = self.resumed = self._state.totals()
             self._output.adopt()

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from lockstep.cluster.batch import records
 from lockstep.cluster.batch.answers import Outcome
-from lockstep.cluster.batch.rows import ID_COLUMN, MAX_ROW_CHARS, Row, to_json
+from lockstep.cluster.batch.rows import MAX_ROW_CHARS, Row, id_columns, to_json
 from lockstep.cluster.batch.source import Source, file_digest
 from lockstep.cluster.batch.state import State
 from lockstep.protos.errors import ConfigError
@@ -21,7 +21,7 @@ class Output(ABC):
         self._path = path
         self._source = source
         self._state = state
-        self._kept = [ID_COLUMN] if source.is_openai else list(source.columns)
+        self._kept = id_columns(source.columns) if source.is_openai else list(source.columns)
         self._results = records.result_columns(self._kept)
 
     @abstractmethod

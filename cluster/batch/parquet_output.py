@@ -26,7 +26,7 @@ def write_parquet(
     records: Iterator[bytes],
 ) -> None:
     """Write a row group at a time."""
-    batches = (_joined(batch, results, records) for batch in _kept_columns(source, kept))
+    batches = (_joined(*chunk, results, records) for chunk in _kept_columns(source, kept))
     group, size = [next(batches)], 0
     with pq.ParquetWriter(file, group[0].schema) as writer:
         for batch in batches:
@@ -38,16 +38,19 @@ def write_parquet(
         writer.write_table(pa.Table.from_batches(group))
 
 
-def _joined(batch: Any, results: dict[str, type], records: Iterator[bytes]) -> Any:
-    rows = [msgspec.json.decode(record) for record in itertools.islice(records, len(batch))]
+def _joined(count: int, kept: Any, results: dict[str, type], records: Iterator[bytes]) -> Any:
+    rows = [msgspec.json.decode(record) for record in itertools.islice(records, count)]
+    schema, columns = kept.schema, kept.columns
     for place, (name, kind) in enumerate(results.items()):
-        batch = batch.append_column(name, pa.array([row[place] for row in rows], ARROW_TYPES[kind]))
-    return batch
+        schema = schema.append(pa.field(name, ARROW_TYPES[kind]))
+        columns.append(pa.array([row[place] for row in rows], ARROW_TYPES[kind]))
+    return pa.RecordBatch.from_arrays(columns, schema=schema)
 
 
-def _kept_columns(source: Source, kept: list[str]) -> Iterator[Any]:
+def _kept_columns(source: Source, kept: list[str]) -> Iterator[tuple[int, Any]]:
+    """Batches, each with its count of rows, which one of no columns does not know."""
     if isinstance(source.rows, ParquetReader):
-        yield from (batch.select(kept) for batch in source.rows.batches())
+        yield from ((len(batch), batch.select(kept)) for batch in source.rows.batches())
         return
     kinds = {name: _common_type(source.columns.get(name, set())) for name in kept}
     rows = iter(source.rows)
@@ -56,7 +59,7 @@ def _kept_columns(source: Source, kept: list[str]) -> Iterator[Any]:
             name: _column([row.values.get(name) for row in chunk], kind)
             for name, kind in kinds.items()
         }
-        yield pa.RecordBatch.from_pydict(columns)
+        yield len(chunk), pa.RecordBatch.from_pydict(columns)
 
 
 def _common_type(kinds: set[type]) -> type:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from lockstep.cluster.batch.answers import Outcome
-from lockstep.cluster.batch.rows import ID_COLUMN, Row, to_json
+from lockstep.cluster.batch.rows import ID_COLUMN, Row, id_columns, to_json
 from lockstep.cluster.doors.http.schema import JsonObject
 
 RESULT_COLUMNS: dict[str, type] = {
@@ -60,7 +60,7 @@ def openai_record(row: Row, outcome: Outcome) -> JsonObject:
         error = {"code": outcome.code, "message": message, "line": row.line}
     return {
         "id": f"batch_req_{row.number}",
-        ID_COLUMN: row.values.get(ID_COLUMN),
+        ID_COLUMN: next((row.values[name] for name in id_columns(row.values)), None),
         "response": response,
         "error": error,
     }

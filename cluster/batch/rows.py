@@ -46,6 +46,11 @@ def filled(values: dict[str, Any], names: Iterable[str]) -> list[str]:
     ]
 
 
+def id_columns(names: Iterable[str]) -> list[str]:
+    """Those of these columns that are `custom_id`, however it is typed."""
+    return [name for name in names if plain_name(name) == ID_COLUMN]
+
+
 def custom_id(values: dict[str, Any]) -> str | None:
     """A row's id as text, so that it is the same in every format."""
     names = filled(values, (ID_COLUMN,))

@@ -114,6 +114,19 @@ async def test_plain_rows_keep_their_columns(tmp_path, suffix):
     assert third["error_2"].startswith("line 3: ") and not first["error_2"]
 
 
+@pytest.mark.parametrize("suffix", SUFFIXES)
+@pytest.mark.parametrize("name", ["custom_id", "Custom ID", None])
+@pytest.mark.parametrize("source_name", ["in.jsonl", "in.parquet"])
+async def test_requests_keep_their_id_and_need_none(tmp_path, source_name, name, suffix):
+    rows = [{"body": {"prompt": "Hi"}, **({name: each} if name else {})} for each in "ab"]
+    write_jsonl(tmp_path / "in.jsonl", rows)
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "in.parquet")
+    out = tmp_path / f"out{suffix}"
+    await run_job(seed_teller(), tmp_path / source_name, out)
+    ids = [row.get("custom_id" if suffix == ".jsonl" else name) for row in read_output(out)]
+    assert ids == (["a", "b"] if name else [None, None])
+
+
 async def test_parquet_keeps_its_types(tmp_path):
     named = [{"role": "user", "content": "Hi", "name": "Ann"}]
     days = [datetime.date(2024, 1, 2)] * 300
@@ -228,6 +241,18 @@ async def test_a_changed_job_is_not_resumed(source, out, tmp_path):
     out.unlink()
     with pytest.raises(ConfigError, match="seed has changed"):  # its saved rows would be lost
         await run_job(seed_teller(), source, out, seed=2)
+
+
+async def test_what_a_later_run_learns_of_the_model_binds_the_next(source, out):
+    def begin(**model):
+        with contextlib.closing(BatchJob(Source(source), out, Recipe(), None)) as job:
+            job.begin(model)
+
+    await interrupt(source, out, 5)
+    begin(weights="first")
+    begin()
+    with pytest.raises(ConfigError, match="weights has changed"):
+        begin(weights="second")
 
 
 async def test_deleting_a_finished_output_makes_way_for_another_job(source, out):
