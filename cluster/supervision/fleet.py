@@ -99,7 +99,7 @@ class Fleet:
         self._publish([group.info for group in self._groups.values() if group.info is not None])
 
     async def _retire(self, group: Group) -> None:
-        """Let its sequences finish for a while. The router moves the rest to other groups."""
+        """The router moves its sequences as other groups have room, and after `DRAIN_S` at once."""
         if group.info is not None:
             logger.info("g%d is draining", group.slot)
             group.drain()
