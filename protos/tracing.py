@@ -14,7 +14,8 @@ def trace_headers_in(headers: Mapping[str, Any] | Iterable[Any] | None) -> dict[
     One that is too long or is not printable ASCII is left out: tracing never fails a request.
     """
     found: dict[str, list[str]] = {}
-    for name, value in headers.items() if isinstance(headers, Mapping) else headers or ():
+    pairs: Iterable[Any] = headers.items() if isinstance(headers, Mapping) else headers or ()
+    for name, value in pairs:
         if isinstance(name, str) and name.lower() in _NAMES and isinstance(value, str):
             found.setdefault(name.lower(), []).append(value)
     joined = {name: ",".join(values) for name, values in found.items()}

@@ -19,3 +19,6 @@ scrape_configs:
   - job_name: ray
     file_sd_configs:
       - files: [/tmp/ray/prom_metrics_service_discovery.json]
+    # A copy of ~/.ray/auth_token. Leave these two lines out for a Ray with no token.
+    authorization:
+      credentials_file: /etc/prometheus/ray-token

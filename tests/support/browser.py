@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+from unittest import mock
 
 from selenium import webdriver
 
@@ -33,13 +34,13 @@ def dashboard(ray):
     """A browser that has logged in with the Ray's token."""
     options = webdriver.ChromeOptions()
     options.binary_location = shutil.which("chromium")
-    options.ignore_local_proxy_environment_variables()
     for flag in (*_FLAGS, *["--no-sandbox"] * (os.geteuid() == 0)):
         options.add_argument(flag)
     # With a driver named, Selenium downloads none.
-    with webdriver.Chrome(
-        options, webdriver.ChromeService(shutil.which("chromedriver"))
-    ) as browser:
+    driver = webdriver.ChromeService(shutil.which("chromedriver"))
+    with mock.patch.dict(os.environ, no_proxy="localhost,127.0.0.1"):
+        browser = webdriver.Chrome(options, driver)
+    with browser:
         browser.get(ray.dashboard_url)
         (field,) = until(
             lambda: browser.find_elements("css selector", "[type=password]"), "it asks"

@@ -89,7 +89,7 @@ class Host:
     def lose(self):
         """Pull its cable and then its power, so that nobody is told."""
         _shell(f"ip link set {self.name} down")
-        self._init.kill()
+        self._process.kill()  # and `unshare` takes the whole machine with it
         self._process.wait()
 
     def _wait_for(self, file):

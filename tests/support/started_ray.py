@@ -65,7 +65,7 @@ class StartedRay:
 
     def start(self):
         self.ray("start", "--head", *(f"--{name}={value}" for name, value in self._options.items()))
-        until(lambda: get(self.metrics_url)[0] == 200, "Ray's agent is up")
+        until(lambda: get(self.metrics_url, self.token)[0] == 200, "Ray's agent is up")
 
     def ray(self, *words):
         """What a command of Ray's prints."""

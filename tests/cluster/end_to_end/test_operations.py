@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -54,9 +55,9 @@ def pids_by_actor(status):
     return ranks | {role: status[role]["pid"] for role in ("supervisor", "router", "stats")}
 
 
-def series(url, prefix, model):
+def series(url, prefix, model, token=None):
     """One model's values, by name and by our own labels."""
-    families = text_string_to_metric_families(get(url)[1])
+    families = text_string_to_metric_families(get(url, token)[1])
     return {
         (
             s.name.removeprefix(prefix),
@@ -98,7 +99,8 @@ def test_the_dashboard_shows_every_actor_by_name_and_its_log(ray, servers):
 def test_ray_s_endpoint_has_the_figures_of_ours(ray, servers):
     ours = series(servers["left"]["http_url"] + "/metrics", "lockstep:", "tiny-llama")
     assert ours["generation_tokens_total", None, None, None] == 7
-    until(lambda: series(ray.metrics_url, "ray_lockstep_", "tiny-llama") == ours, "they agree")
+    rays = partial(series, ray.metrics_url, "ray_lockstep_", "tiny-llama", ray.token)
+    until(lambda: rays() == ours, "they agree")
 
 
 def test_watch_finds_the_door_through_ray_and_ends_on_ctrl_c(ray, servers):
