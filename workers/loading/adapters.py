@@ -33,6 +33,7 @@ _UNSUPPORTED = (
     "alora_invocation_tokens",
     "arrow_config",
 )
+_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq")
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,8 @@ def _modules(
     config = Settings(source.read_json(CONFIG), f"{source.location}: {CONFIG}")
     config.choice("peft_type", {"LORA": None})
     config.forbid(*_UNSUPPORTED)
+    if str(config.values.get("init_lora_weights")).startswith(_CHANGE_THE_BASE):
+        config.refuse("init_lora_weights", "alters the base model: save it as a plain LoRA")
     targets, modules = _targets(arch), {}
     for tensor in shapes:
         match = _TENSOR.fullmatch(tensor)

@@ -135,6 +135,7 @@ def test_an_engine_without_lora_refuses_an_adapter(folders):
     ("style", "named"),
     [
         ({"r": 9}, "rank 9, above max_lora_rank=8"),
+        ({"init_lora_weights": "olora"}, "init_lora_weights='olora'"),
         ({"use_dora": True}, "use_dora"),
         ({"modules_to_save": ["lm_head"]}, "modules_to_save"),
         ({"target_modules": ["embed_tokens"]}, "embed_tokens.* is not LoRA on"),

@@ -13,7 +13,7 @@ from lockstep.protos.errors import ModelError
 from lockstep.workers.loading.resolve import resolve_model
 from lockstep.workers.models.families import FAMILIES, describe
 from tests.support.checkpoints import VOCAB_SIZE, tiny_checkpoint
-from tests.support.decoding import decoder_logits, load_oracle, oracle_logits, random_tokens
+from tests.support.decoding import Driver, decoder_logits, load_oracle, oracle_logits, random_tokens
 
 LENGTH = 72  # past every window and original length below
 WINDOW = {"sliding_window": 20}
@@ -172,6 +172,15 @@ def test_experts_may_be_stacked_in_one_tensor(case, tmp_path):
     assert stacked.keys() != load_file(folder / "model.safetensors").keys()
     save_file({name: t.clone() for name, t in stacked.items()}, folder / "model.safetensors")
     assert torch.equal(our_logits(folder, ranks=3), our_logits(checkpoint(case)))
+
+
+@pytest.mark.parametrize("quantization", [None, "int4"])
+def test_experts_give_the_same_bits_in_any_batch(quantization):
+    folder = checkpoint("qwen3-moe")
+    model = resolve_model(ModelConfig(str(folder), max_model_len=LENGTH, quantization=quantization))
+    driver = Driver(model, CpuKernels(2), length=LENGTH)
+    singly = torch.cat([driver.feed([token]) for token in random_tokens(LENGTH, VOCAB_SIZE)])
+    assert torch.equal(our_logits(folder, ranks=2, quantization=quantization), singly)
 
 
 def test_a_saved_head_that_differs_is_not_tied(tmp_path):
