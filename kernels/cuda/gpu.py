@@ -55,7 +55,6 @@ class Gpu:
                 "card free, install a torch built for it. To run on the CPU, pass --device cpu."
             ) from error
         self._free_at_start = torch.cuda.mem_get_info(self.device)[0]
-        self._capture_stream = torch.cuda.Stream(self.device)  # type: ignore[no-untyped-call]
 
     def activate(self) -> None:
         """Make this the calling thread's card. Triton launches on that, whatever the tensors."""
@@ -110,14 +109,16 @@ class Gpu:
         """A scope in which to warm up and capture graphs that share their temporaries.
 
         It runs on a side stream, as capture must. Warming up there too makes cuBLAS take that
-        stream's workspace outside any graph.
+        stream's workspace outside any graph. Some versions of torch free that workspace with the
+        first graph to go, so each pool has its own stream, and its graphs must go together.
         """
         gc.collect()
         collecting = gc.isenabled()
         gc.disable()  # collecting an old graph in mid-capture would spoil the capture
         self.synchronize()
+        side = torch.cuda.Stream(self.device)  # type: ignore[no-untyped-call]
         try:
-            with torch.cuda.stream(self._capture_stream):
+            with torch.cuda.stream(side):
                 yield torch.cuda.graph_pool_handle()
         finally:
             if collecting:

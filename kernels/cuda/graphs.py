@@ -60,9 +60,10 @@ class Recording:
                         self.graphs[size] = gpu.capture(self._forward, pool)
                 except RuntimeError as error:
                     capturing = False
+                    self.graphs.clear()  # the failed graph may take their workspace with it
                     logger.warning(
-                        "Capturing a CUDA graph failed, so decode steps of up to %d tokens run "
-                        "eagerly (--enforce-eager skips capture): %s",
+                        "Capturing a CUDA graph failed at %d tokens, so every step runs eagerly "
+                        "(--enforce-eager skips capture): %s",
                         size,
-                        error,
+                        error.__context__ or error,  # ending a spoilt capture raises a second
                     )

@@ -23,7 +23,7 @@ from lockstep.kernels.cuda.selfcheck import Operation
 CUDA = torch.device("cuda", 0)
 _CUDA_CALLS = (
     *("set_device", "synchronize", "current_stream", "stream", "empty_cache"),
-    *("graph_pool_handle", "CUDAGraph", "Event"),
+    *("graph_pool_handle", "CUDAGraph", "Event", "Stream"),
 )
 
 
@@ -50,7 +50,6 @@ class FakeGpu(Gpu):
 
     def __init__(self):
         self.device, self.name, self.processors = CUDA, "a fake card", 132
-        self._capture_stream = None
         self.launches = []
         self.calls = {name: getattr(torch.cuda, name) for name in _CUDA_CALLS}
 

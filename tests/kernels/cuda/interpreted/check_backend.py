@@ -13,19 +13,22 @@ from lockstep.kernels.cuda.errors import GpuMemoryError, GpuUnusableError, Unsup
 from lockstep.kernels.cuda.selfcheck import Candidate
 from lockstep.kernels.cuda.triton import rotary, rowwise, sampling
 from lockstep.kernels.reference import ReferenceKernels
-from lockstep.protos.config import ModelConfig
+from lockstep.protos.config import LoraConfig, ModelConfig
 from lockstep.protos.errors import StartupError
 from lockstep.protos.sequences import Submission, TokenSampling
 from lockstep.workers.engine import gpu_memory
+from lockstep.workers.loading.adapters import find_adapter
 from lockstep.workers.loading.resolve import resolve_model
 from lockstep.workers.models.decoder import load_decoder
 from tests.support import cuda_parity as parity
+from tests.support.adapters import make_adapter
 from tests.support.checkpoints import tiny_checkpoint
-from tests.support.engine_groups import started_engine
+from tests.support.engine_groups import bundle_of, started_engine
 from tests.support.engine_runs import run
 from tests.support.exchange import run_ranks
 from tests.support.flash_stand_in import varlen_fwd
 from tests.support.interpreted_gpu import InterpretedGpu, as_the_card
+from tests.support.quantized import quantize_checkpoint
 from tests.support.shapes import TOY
 
 PROMPTS = [list(range(3, 14)), [9, 8], [5]]
@@ -64,6 +67,33 @@ def test_the_engine_generates_the_references_tokens(caplog):
         assert outcomes == run(engine, requests)
     assert [len(outcome.token_ids) for outcome in outcomes] == [4, 4] and gpu.replays > 3
     assert "Triton attention, cuBLAS matmul, CUDA graphs" in caplog.text
+
+
+def assert_engines_agree(folder, adapter=None, **options):
+    """A step with a prompt, then graphs. The first sequence has the adapter."""
+    greedy, gpu = TokenSampling(3, ignore_eos=True, logprobs=0), InterpretedGpu()
+    requests = [Submission(0, (9, 8, 7), greedy, adapter=adapter), Submission(1, (5,), greedy)]
+    options |= {"max_num_seqs": 2, "max_num_batched_tokens": 4, "num_gpu_blocks_override": 128}
+    with as_the_card(gpu), started_engine(folder, device="cuda", **options) as engine:
+        outcomes = run(engine, requests)
+    with started_engine(folder, kernel_backend="reference", **options) as engine:
+        for got, want in zip(outcomes, run(engine, requests), strict=True):
+            assert got.token_ids == want.token_ids and got.finish == "length"
+            expected = pytest.approx([entry.logprob for entry in want.logprobs], abs=1e-4)
+            assert [entry.logprob for entry in got.logprobs] == expected
+    assert gpu.replays > 2
+
+
+def test_a_mixture_of_experts_generates_the_references_tokens():
+    assert_engines_agree(tiny_checkpoint("mixtral", **TOY, num_local_experts=3))
+
+
+def test_integer_weights_with_an_adapter_generate_the_references_tokens(tmp_path):
+    model, lora = tiny_checkpoint(**TOY), LoraConfig(max_loras=2, max_rank=4)
+    packed, _ = quantize_checkpoint(model, "awq", tmp_path)
+    make_adapter(model, tmp_path / "adapter")
+    found = find_adapter(str(tmp_path / "adapter"), bundle_of(packed, lora=lora).model)
+    assert_engines_agree(packed, found.adapter, lora=lora)
 
 
 def test_a_card_that_is_too_small_is_refused_at_start():
@@ -137,15 +167,21 @@ def test_a_kernel_that_is_wrong_or_does_not_compile_falls_back(monkeypatch, capl
         parity.check_rowwise(kernels(deterministic=True))
 
 
-def test_a_failed_capture_falls_back_to_eager_steps(caplog):
+@pytest.mark.parametrize("failing_size", [2, 1], ids=["first", "last"])
+def test_a_failed_capture_falls_back_to_eager_steps_of_every_size(caplog, failing_size):
     back_end = kernels()
     step = back_end.new_step(parity.StepLimits(2, 2, 2, 1, 16))
     seen = []
-    replay = back_end.record(step, lambda: seen.append(step.token_ids[0].item()))
+
+    def forward():
+        if step.batch.tokens <= failing_size:
+            seen.append(step.token_ids[0].item())
+
+    replay = back_end.record(step, forward)
     step.load(parity.step_inputs([(1, 1, [0])], token_ids=[7]))
     replay()
     assert seen[-1] == 7 and "Capturing a CUDA graph failed" in caplog.text
-    assert "no CUDA graphs" in back_end.description
+    assert not replay.graphs and "no CUDA graphs" in back_end.description
 
 
 def package_varlen(
