@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import Store
 
+from lockstep.kernels.cuda.probe import check_software
 from lockstep.workers.group.errors import LinkHangError
 from lockstep.workers.group.star import Star
 
@@ -110,6 +111,7 @@ class NcclExchange(_TorchExchange):
         self, rank: int, size: int, star: Star, store: Store, device: torch.device
     ) -> None:
         super().__init__(rank, size, star)
+        check_software()  # this comes before the back end, which would have named the fix
         torch.cuda.set_device(device)
         dist.init_process_group(
             "nccl", store=store, rank=rank, world_size=size, timeout=COLLECTIVE_TIMEOUT

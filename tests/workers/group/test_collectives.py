@@ -10,7 +10,8 @@ import psutil
 import pytest
 import torch
 
-from lockstep.workers.group.collectives import check_first_all_reduce
+from lockstep.kernels.cuda.errors import GpuUnusableError
+from lockstep.workers.group.collectives import NcclExchange, check_first_all_reduce
 from lockstep.workers.group.errors import LinkHangError
 from lockstep.workers.group.links import Link
 
@@ -132,3 +133,9 @@ def test_the_first_all_reduce_reports_a_wrong_sum():
 
     with pytest.raises(LinkHangError, match=r"gave 1\.0, not 2"):
         check_first_all_reduce(Lossy(), torch.device("cpu"), 60)
+
+
+def test_a_torch_that_cannot_use_the_gpu_is_refused_with_the_fix_before_nccl_starts(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(GpuUnusableError, match="--device cpu"):
+        NcclExchange(0, 2, None, None, torch.device("cuda", 0))
