@@ -69,7 +69,7 @@ class AsyncLLMEngine:
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """End these requests; each one's last output has the finish reason "abort"."""
         ids = [request_id] if isinstance(request_id, str) else request_id
-        await asyncio.gather(*(self._runtime.call(self._runtime.service.abort(i)) for i in ids))
+        await asyncio.gather(*(self._runtime.call(self._runtime.abort(i)) for i in ids))
 
     async def get_tokenizer(self) -> Any:
         """The model's `transformers` tokenizer."""
@@ -99,12 +99,16 @@ class _Reader:
         self._runtime = runtime
         self._request = request
         self._stream: RequestStream | None = None
+        self._closed = False
 
     async def next(self) -> RequestDelta:
         if self._stream is None:
             self._stream = await self._runtime.start_when_there_is_room(self._request)
+            if self._closed:  # `close` can overtake a task that has not begun
+                self._stream.close()
         return await anext(self._stream)
 
     def close(self) -> None:
+        self._closed = True
         if self._stream is not None:
             self._stream.close()

@@ -82,6 +82,7 @@ class Runtime(LoopThread):
         config = cluster_config(args)
         requests = dataclasses.replace(config.requests, trusted_clients=True)
         self._config = config = dataclasses.replace(config, requests=requests)
+        self._starting: dict[str, bool] = {}  # whether each was aborted in the meantime
         self._arrivals = 0
         self._arrivals_lock = threading.Lock()
         self._resources = contextlib.AsyncExitStack()
@@ -105,6 +106,27 @@ class Runtime(LoopThread):
             return Seeds(self._config.requests.seed, self._arrivals - count)
 
     async def start_when_there_is_room(self, request: Request) -> RequestStream:
+        request_id = request.request_id
+        self._starting.setdefault(request_id, False)
+        try:
+            stream = await self._start(request)
+        finally:
+            aborted = self._starting.pop(request_id, False)
+        if aborted:
+            try:
+                await self.service.abort(request_id)
+            except BaseException:
+                stream.close()
+                raise
+        return stream
+
+    async def abort(self, request_id: str) -> None:
+        """Abort a request, even one that waits for room or is still on its way to the cluster."""
+        if request_id in self._starting:
+            self._starting[request_id] = True
+        await self.service.abort(request_id)
+
+    async def _start(self, request: Request) -> RequestStream:
         while True:
             try:
                 return await self.service.start(request)

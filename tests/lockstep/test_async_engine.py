@@ -1,9 +1,10 @@
 import asyncio
+import threading
 
 import pytest
 
 from lockstep import AsyncEngineArgs, AsyncLLMEngine, SamplingParams
-from lockstep.protos.errors import DuplicateRequestError, UnavailableError
+from lockstep.protos.errors import DuplicateRequestError, QueueFullError, UnavailableError
 from lockstep.sampling_params import RequestOutputKind
 from tests.support.checkpoints import tiny_checkpoint
 
@@ -46,6 +47,24 @@ async def test_abort_ends_the_stream(engine):
     assert output.outputs[-1].finish_reason == "abort"
 
 
+async def test_an_abort_that_comes_before_admission_is_not_lost(engine, monkeypatch):
+    refused = threading.Event()
+
+    async def refuse(request):
+        refused.set()
+        raise QueueFullError("full")
+
+    async def last():
+        return [output async for output in engine.generate("Hello", ENDLESS, "e")][-1]
+
+    with monkeypatch.context() as patch:
+        patch.setattr(engine._runtime.service, "start", refuse)
+        reading = asyncio.create_task(last())
+        await asyncio.to_thread(refused.wait)
+        await engine.abort("e")
+    assert (await asyncio.wait_for(reading, 60)).outputs[-1].finish_reason == "abort"
+
+
 @pytest.mark.parametrize("delay_s", [0, 0.0002, 0.001, 0.02])
 async def test_a_caller_cancelled_at_any_point_frees_its_id(engine, delay_s):
     async def read():
@@ -58,6 +77,17 @@ async def test_a_caller_cancelled_at_any_point_frees_its_id(engine, delay_s):
     await asyncio.wait([task])
     await collect(engine, "meanwhile")
     assert (await collect(engine, "d"))[-1].finished
+
+
+async def test_a_caller_cancelled_before_a_busy_loop_sees_it_leaves_nothing_running(engine):
+    free = threading.Event()
+    engine._runtime.soon(free.wait)
+    reading = asyncio.ensure_future(anext(engine.generate("Hello", ENDLESS, "f")))
+    await asyncio.sleep(0)
+    reading.cancel()
+    await asyncio.wait([reading])
+    free.set()
+    assert not await engine._runtime.call(engine._runtime.service.abort("f"))
 
 
 async def test_health_follows_shutdown():
