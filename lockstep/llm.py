@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import numbers
 import os
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -91,8 +92,8 @@ class LLM:
     ) -> list[RequestOutput]:
         """Answer a conversation, or each of a list. Tool calls stay in the reply's text."""
         refuse_options(refused)
-        several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list)
-        conversations: Sequence[Any] = messages if several else [messages]
+        first = messages[0] if isinstance(messages, list | tuple) and messages else None
+        conversations: Sequence[Any] = messages if isinstance(first, list | tuple) else [messages]
         prompts = [
             ChatPrompt(
                 conversation,
@@ -159,10 +160,11 @@ def _as_list(prompts: Any) -> list[Any]:
     if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
         return [prompts]
     batch = list(prompts.tolist() if hasattr(prompts, "tolist") else prompts)
-    return [batch] if batch and isinstance(batch[0], int) else batch
+    return [batch] if batch and isinstance(batch[0], numbers.Integral) else batch
 
 
 def _per_prompt(name: str, given: Any, count: int) -> Sequence[Any]:
+    given = given.tolist() if hasattr(given, "tolist") else given
     if not isinstance(given, Sequence):
         return [given] * count
     if len(given) != count:

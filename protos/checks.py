@@ -53,8 +53,8 @@ def check_text(name: str, value: object, max_chars: int = INT32_MAX) -> str:
 def check_token_ids(
     name: str, values: object, limit: int, vocab_size: int = INT32_MAX
 ) -> list[int]:
-    """`values` as a new list of at most `limit` ids within the vocabulary."""
-    ids = check_list(name, values, limit)
+    """`values` as a new list of at most `limit` ids within the vocabulary. It may be an array."""
+    ids = check_list(name, values.tolist() if hasattr(values, "tolist") else values, limit)
     if not set(map(type, ids)) <= {int}:
         ids = [check_integer(name, value, -INT32_MAX, INT32_MAX) for value in ids]
     for extreme in (min(ids), max(ids)) if ids else ():

@@ -1,4 +1,8 @@
-"""Results as users of the Python API see them, under vLLM's names."""
+"""Results as users of the Python API see them, under vLLM's names.
+
+Scripts call `vars` on these and hang attributes on them, so only `Logprob`, of which there may be
+millions, has slots.
+"""
 
 from dataclasses import dataclass, field
 
@@ -18,7 +22,7 @@ class Logprob:
 PositionLogprobs = dict[int, Logprob]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class RequestMetrics:
     """One request's times: Unix seconds, always in this order, then durations in seconds."""
 
@@ -33,7 +37,7 @@ class RequestMetrics:
     model_execute_time: float
 
 
-@dataclass(slots=True)
+@dataclass
 class CompletionOutput:
     """One choice of a reply."""
 
@@ -50,7 +54,7 @@ class CompletionOutput:
         return self.finish_reason is not None
 
 
-@dataclass(slots=True)
+@dataclass
 class RequestOutput:
     """A prompt and its choices."""
 
@@ -64,7 +68,7 @@ class RequestOutput:
     num_cached_tokens: int = 0
 
 
-@dataclass(slots=True)
+@dataclass
 class BeamSearchSequence:
     """One beam. As in vLLM, `tokens` and `text` begin with the prompt."""
 
@@ -76,7 +80,7 @@ class BeamSearchSequence:
     stop_reason: int | str | None
 
 
-@dataclass(slots=True)
+@dataclass
 class BeamSearchOutput:
     """A prompt's beams, best first."""
 

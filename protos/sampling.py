@@ -7,6 +7,7 @@ need the model (token ids, the context, `max_logprobs`) are made there.
 import copy
 import dataclasses
 import enum
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -308,6 +309,7 @@ def _logit_bias(bias: object) -> dict[int, float]:
         # JSON keys are strings.
         is_digits = isinstance(key, str) and key.isascii() and key.isdigit() and len(key) < 20
         token_id = check_integer("logit_bias", int(key) if is_digits else key, 0, INT32_MAX)
-        amount = check_real("logit_bias", value, -1e300, 1e300)
+        infinite = isinstance(value, float) and math.isinf(value)
+        amount = value if infinite else check_real("logit_bias", value, -1e300, 1e300)
         checked[token_id] = max(-100.0, min(100.0, amount))  # clamped, as in vLLM
     return checked

@@ -169,7 +169,7 @@ class Planner:
         return (
             f"the prompt has {tokens} tokens, but the maximum context length is {context} tokens"
             f"{' (all that the KV cache holds)' if by_pool else ''}, the reply included; "
-            "shorten it or set truncate_prompt_tokens"
+            "shorten it or set truncate_prompt_tokens=-1"
         )
 
     def _reply_format(self, request: Request, prompt: EncodedPrompt) -> ReplyFormat | None:

@@ -83,8 +83,7 @@ class PromptEncoder:
 
     def checked_ids(self, name: str, given: Any) -> list[int]:
         """`given` as a list of ids that the model has."""
-        values = given.tolist() if hasattr(given, "tolist") else given
-        return check_token_ids(name, values, MAX_PROMPT_CHARS, self._vocab_size)
+        return check_token_ids(name, given, MAX_PROMPT_CHARS, self._vocab_size)
 
     def _encode_chat(
         self, chat: ChatPrompt, add_special_tokens: bool | None, context: int | None

@@ -75,6 +75,16 @@ def test_a_chat_with_a_template_of_its_own(llm):
     assert llm.chat([{"role": "user", "content": "Hi"}], GREEDY, **options)[0].prompt == "Hi!"
 
 
+def test_habits_of_vllm_scripts(llm):
+    params = SamplingParams(stop_token_ids=np.array([5]), logit_bias={6: -np.inf}, max_tokens=1)
+    assert (params.stop_token_ids, params.logit_bias) == ([5], {6: -100})
+    (output,) = llm.generate(list(np.array([7, 8])), params, priority=np.array([1]))
+    output.score = output.outputs[0].score = 1
+    assert vars(output)["prompt_token_ids"] == [7, 8]
+    assert vars(output.metrics) == dataclasses.asdict(output.metrics)
+    assert len(llm.chat((({"role": "user", "content": "Hi"},),) * 2, params)) == 2
+
+
 def test_results_come_in_input_order_through_a_full_window(llm, monkeypatch):
     monkeypatch.setattr(llm._runtime, "window", 7)
     prompts = [f"prompt {i}" for i in range(60)]
@@ -158,11 +168,13 @@ def test_ctrl_c_aborts_the_call_and_leaves_it_usable(llm):
 
 def test_closing_fails_a_call_in_flight_and_those_after():
     model = LLM(tiny_checkpoint())
-    close = after_first_reply(threading.Thread(target=model.close).start)
+    closer = threading.Thread(target=model.close)
+    close = after_first_reply(closer.start)
     with pytest.raises(UnavailableError, match="closed"):
         model.generate(["a"] * 99, [GREEDY] + [ENDLESS] * 98, use_tqdm=close)
     with pytest.raises(UnavailableError, match="closed"):
         model.generate("a")
+    closer.join()
 
 
 @pytest.mark.parametrize("how", ["close", "del"])
