@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-import psutil
-
 
 @dataclass(frozen=True)
 class HostShare:
@@ -41,6 +39,8 @@ def usable_cpus(root: Path = Path("/")) -> int:
 
 def memory_limits(root: Path = Path("/")) -> list[Memory]:
     """The host's memory, and that of every cgroup that limits this process."""
+    import psutil  # a rank on a GPU never gets here, so `gpu-check` can do without it
+
     host = psutil.virtual_memory()
     limits = [Memory(host.total, host.available)]
     for folder in _cgroup_folders("memory", root):

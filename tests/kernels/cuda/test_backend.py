@@ -31,21 +31,24 @@ def run_folder(folder):
     return python("-m", "pytest", "-q", *files, TRITON_INTERPRET=str(int(folder == "interpreted")))
 
 
-def run_gpu_check():
-    absent = ("ray", "msgspec", "pydantic", "llguidance", "lockstep.kernels.cpu")
+def run_gpu_check(stray):
+    (stray / "tests").mkdir()
+    (stray / "tests/__init__.py").touch()
+    absent = ("ray", "msgspec", "pydantic", "llguidance", "psutil", "lockstep.kernels.cpu")
     script = (
         f"import runpy, sys; sys.modules.update(dict.fromkeys({absent}));"
+        f"sys.path.append({str(stray)!r});"
         "runpy.run_path('scripts/gpu-check', run_name='__main__')"
     )
     return python("-c", script, "--interpret")
 
 
 @pytest.fixture(scope="module")
-def runs():
+def runs(tmp_path_factory):
     """Each process keeps one core busy, so they run side by side."""
     with ThreadPoolExecutor() as pool:
         folders = {name: pool.submit(run_folder, name) for name in ("interpreted", "compiled")}
-        yield folders | {"gpu-check": pool.submit(run_gpu_check)}
+        yield folders | {"gpu-check": pool.submit(run_gpu_check, tmp_path_factory.mktemp("stray"))}
 
 
 @pytest.mark.parametrize("folder", ["interpreted", "compiled"])
