@@ -5,6 +5,7 @@ import difflib
 import functools
 import os
 import typing
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -218,10 +219,10 @@ class ServerArgs(EngineArgs):
     )
 
 
-@functools.cache
-def option_types(cls: type) -> dict[str, Any]:
-    """Each option's type, with its range."""
-    return typing.get_type_hints(cls, include_extras=True)
+# Each option's type, with its range.
+option_types: Callable[[type], dict[str, Any]] = functools.cache(
+    functools.partial(typing.get_type_hints, include_extras=True)
+)
 
 
 def convert(name: str, value: object, kind: Any) -> Any:
