@@ -14,7 +14,8 @@ if(EMULATE_AVX512)
   get_target_property(options avx512 COMPILE_OPTIONS)
   list(FILTER options EXCLUDE REGEX "^-mavx512")
   set_target_properties(avx512 PROPERTIES COMPILE_OPTIONS "${options}")
+  # Unrolled, the emulated tiles take minutes to compile.
   target_compile_options(avx512 PRIVATE
-    -O1 -mavx2 -Wno-psabi -include ${CMAKE_CURRENT_SOURCE_DIR}/emulate_avx512.h)
+    -Og -mavx2 -Wno-psabi -include ${CMAKE_CURRENT_SOURCE_DIR}/emulate_avx512.h)
   target_compile_options(runtime PRIVATE "-D__builtin_cpu_supports(feature)=true")
 endif()
