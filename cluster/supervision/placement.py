@@ -89,8 +89,11 @@ class Placer:
         Unless `patient`, raise after a short while if no autoscaler can help.
         """
         waited_s, pause_s, remind_at_s = 0.0, 0.01, 2.0
+        give_up_at_s = BUSY_TIMEOUT_S
         while not self._locate(seats):
-            if not patient and waited_s >= BUSY_TIMEOUT_S and not self.demand.can_grow():
+            if patient or self.demand.can_grow():
+                give_up_at_s = waited_s + BUSY_TIMEOUT_S  # the last node to come needs time too
+            if waited_s >= give_up_at_s:
                 raise StartupError(f"Ray cannot place the groups: {self._shortfall(seats)}.")
             if waited_s >= remind_at_s:
                 logger.warning("Waiting for Ray's resources: %s", self._shortfall(seats))
