@@ -20,7 +20,7 @@ _FLAGS = (
     "--disable-dev-shm-usage",
     "--no-proxy-server",
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",  # the page links to web fonts
-    "--window-size=1700,1150",
+    "--window-size=1700,1300",
 )
 _ROWS = "return [...document.querySelectorAll('tbody tr')].map(row => row.innerText)"
 

@@ -15,6 +15,7 @@ from lockstep import Client, SamplingParams
 from tests.support.browser import dashboard, has_chromium, row_with
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.clusters import get, is_gone, rank_pids, until
+from tests.support.collector import attributes, collecting
 from tests.support.started_ray import started_ray
 
 pytestmark = pytest.mark.cluster
@@ -30,11 +31,18 @@ def ray():
 
 
 @pytest.fixture(scope="module")
-def servers(ray):
+def collector():
+    with collecting() as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def servers(ray, collector):
     """Their statuses. "left" is detached, "job" runs as a job, and each has answered once."""
     job = ["job", "submit", "--address", ray.dashboard_url, "--no-wait", "--submission-id", "job"]
     job += ["--", sys.executable, "-m", "lockstep", "serve", tiny_checkpoint("gpt2"), *SERVE]
     left = ["serve", tiny_checkpoint(), *SERVE, "-tp", 2, "--served-model-name", "tiny-llama"]
+    left += ["--otlp-traces-endpoint", collector.endpoints["grpc"]]
     with ThreadPoolExecutor() as pool:
         submitted = pool.submit(ray.ray, *job, "--name", "job", "--enable-log-requests")
         ray.lockstep(*left, "--name", "left", "--detach")
@@ -46,7 +54,7 @@ def servers(ray):
     }
     for status in statuses.values():
         with Client(status["grpc_address"]) as client:
-            client.generate(PROMPT, SamplingParams(max_tokens=7, ignore_eos=True))
+            client.generate(PROMPT, SamplingParams(max_tokens=7, ignore_eos=True), "first")
     return statuses
 
 
@@ -85,6 +93,8 @@ def test_each_model_has_its_own_doors_and_its_own_cpus(ray, servers):
 def test_the_dashboard_shows_every_actor_by_name_and_its_log(ray, servers):
     with dashboard(ray) as browser:
         browser.get(f"{ray.dashboard_url}/#/actors")
+        row_with(browser, "ALIVE")
+        browser.find_element("xpath", "//label[.='Name']/..//input").send_keys("left/")  # one page
         for actor, pid in pids_by_actor(servers["left"]).items():
             row_with(browser, f"left/{actor}", "tiny-llama", "ALIVE", str(pid))
         actor_id = row_with(browser, "left/g0/rank1").split()[0]
@@ -101,6 +111,11 @@ def test_ray_s_endpoint_has_the_figures_of_ours(ray, servers):
     assert ours["generation_tokens_total", None, None, None] == 7
     rays = partial(series, ray.metrics_url, "ray_lockstep_", "tiny-llama", ray.token)
     until(lambda: rays() == ours, "they agree")
+
+
+def test_the_router_sends_its_spans(servers, collector):
+    span = until(lambda: collector.by_request().get("first"), "the span has come")
+    assert attributes(span)["gen_ai.usage.completion_tokens"] == 7
 
 
 def test_watch_finds_the_door_through_ray_and_ends_on_ctrl_c(ray, servers):
