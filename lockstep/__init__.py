@@ -4,10 +4,12 @@ import importlib
 import pkgutil
 from typing import TYPE_CHECKING
 
+from lockstep.protos.version import VERSION
+
 # Inside a checkout this folder shadows the installed package, which holds the native module.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
-__version__ = "0.1.0"
+__version__ = VERSION
 
 if TYPE_CHECKING:
     from lockstep.args import AsyncEngineArgs as AsyncEngineArgs

@@ -2,12 +2,12 @@
 
 from aiohttp import web
 
-from lockstep import __version__
 from lockstep.cluster.doors.http.body import json_response, read_body
 from lockstep.cluster.doors.http.errors import HttpError
 from lockstep.cluster.doors.http.schema import ScaleBody, convert
 from lockstep.cluster.doors.monitor import Monitor
 from lockstep.protos.errors import UnavailableError
+from lockstep.protos.version import VERSION
 
 _PROMETHEUS_TEXT = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
 
@@ -34,7 +34,7 @@ class ControlRoutes:
 
     async def version(self, _: web.Request) -> web.Response:
         """Lockstep's version."""
-        return json_response({"version": __version__})
+        return json_response({"version": VERSION})
 
     async def scale(self, request: web.Request) -> web.Response:
         """Ask for a number of groups."""

@@ -1,0 +1,3 @@
+"""The release, for `--version` and the doors."""
+
+VERSION = "0.1.0"
