@@ -195,6 +195,9 @@ class ServerArgs(EngineArgs):
     dashboard_port: Port | None = option(None, "start the local Ray's dashboard on this port")
     min_replicas: Ranks | None = option(None, "scale down no further than this")
     max_replicas: Ranks | None = option(None, "scale up under load, as far as this")
+    shutdown_timeout_s: Annotated[float, Meta(ge=0, le=86_400)] = option(
+        config.DeploymentConfig.shutdown_timeout_s, "how long running requests get at a stop"
+    )
 
     max_queued_requests: Count = option(
         config.RouterConfig.max_queued_requests, "requests that may wait; more are refused"

@@ -170,6 +170,7 @@ class DeploymentConfig:
     replicas: int = 1
     min_replicas: int | None = None
     max_replicas: int | None = None
+    shutdown_timeout_s: float = 30.0  # how long running requests get to finish at a stop
     dashboard_port: int | None = None  # of the local Ray; None starts no dashboard
 
 

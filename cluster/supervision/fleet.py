@@ -10,11 +10,12 @@ from typing import Any
 from lockstep.cluster.router.views import GroupInfo, GroupView, RouterView
 from lockstep.cluster.supervision.actors import all_of
 from lockstep.cluster.supervision.group import Group
-from lockstep.cluster.supervision.messages import DRAIN_S
 from lockstep.cluster.supervision.placement import Placer, Seat
 from lockstep.cluster.supervision.ranks import STOP_TIMEOUT_S, Deployment, Ranks
 
 logger = logging.getLogger(__name__)
+
+DRAIN_S = 30.0  # then the sequences left on a retiring group move at once
 
 
 class Fleet:

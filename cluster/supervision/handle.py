@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from lockstep.cluster.supervision import processes
-from lockstep.cluster.supervision.messages import DRAIN_S, Call, Ended, LogLine, Order, Ready, Reply
+from lockstep.cluster.supervision.messages import Call, Ended, LogLine, Order, Ready, Reply
 from lockstep.cluster.supervision.scratch import make_scratch, remove_scratch
 from lockstep.protos.errors import LockstepError, UnavailableError
 
@@ -33,6 +33,7 @@ class ClusterHandle:
 
     def __init__(self, order: Order) -> None:
         self._owns = order.config is not None and not order.config.deployment.detach
+        self._config = order.config
         self._ready: Future[Ready] = Future()
         self._ended = threading.Event()
         self._error: LockstepError | None = None
@@ -80,9 +81,14 @@ class ClusterHandle:
             raise self._error
         return ended
 
-    def stop(self, drain_s: float = DRAIN_S) -> None:
-        """Refuse new requests, give the running ones `drain_s` to finish, and remove everything."""
+    def stop(self, drain_s: float | None = None) -> None:
+        """Refuse new requests, give the running ones `drain_s` to finish, and remove everything.
+
+        None is the cluster's own `shutdown_timeout_s`.
+        """
         try:
+            if drain_s is None:
+                drain_s = self._shutdown_timeout_s()
             self.call("shutdown", drain_s)
             if not self._ended.wait(drain_s + _STOP_MARGIN_S) and not self._owns:
                 raise UnavailableError("The supervisor does not answer, so the cluster still runs")
@@ -121,6 +127,11 @@ class ClusterHandle:
             self.stop()
         else:
             self.close()
+
+    def _shutdown_timeout_s(self) -> float:
+        if self._config is None:  # attached
+            return float(self.status()["shutdown_timeout_s"])
+        return self._config.deployment.shutdown_timeout_s
 
     @staticmethod
     def _result(future: Future[Any]) -> Any:

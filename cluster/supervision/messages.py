@@ -7,9 +7,6 @@ from typing import Any
 from lockstep.protos.config import ClusterConfig
 from lockstep.protos.errors import LockstepError
 
-# How long a group or the whole cluster waits for running requests before it stops.
-DRAIN_S = 30.0
-
 
 @dataclass(frozen=True)
 class Order:

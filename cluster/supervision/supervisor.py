@@ -19,7 +19,7 @@ from lockstep.cluster.supervision.actors import (
 )
 from lockstep.cluster.supervision.events import EventLog
 from lockstep.cluster.supervision.fleet import Fleet
-from lockstep.cluster.supervision.messages import DRAIN_S, Ended, Event, LogLine, Ready
+from lockstep.cluster.supervision.messages import Ended, Event, LogLine, Ready
 from lockstep.cluster.supervision.placement import Placer
 from lockstep.cluster.supervision.ranks import Deployment
 from lockstep.cluster.supervision.resources import Demand
@@ -61,7 +61,7 @@ class Supervisor:
         )
         self._ready: Ready | None = None
         self._stopping = asyncio.Event()
-        self._drain_s = DRAIN_S
+        self._drain_s = config.deployment.shutdown_timeout_s
         self._task = loop.create_task(self._run())
 
     def __repr__(self) -> str:
@@ -84,6 +84,7 @@ class Supervisor:
         return {
             "name": self._config.deployment.name,
             "replicas": self._fleet.replicas,
+            "shutdown_timeout_s": self._config.deployment.shutdown_timeout_s,
             "supervisor": {"pid": os.getpid()},
             "router": {"pid": self._router.pid},
             "stats": {"pid": self._stats.pid},
@@ -102,10 +103,11 @@ class Supervisor:
         except StartupError as error:
             raise InvalidRequestError(str(error), "replicas") from None
 
-    async def shutdown(self, drain_s: float = DRAIN_S) -> None:
+    async def shutdown(self, drain_s: float | None = None) -> None:
         """Begin to stop, and return at once."""
         if not self._stopping.is_set():
-            self._drain_s = drain_s
+            if drain_s is not None:
+                self._drain_s = drain_s
             self._stopping.set()
 
     # For the other actors.

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 from lockstep.protos.config import DeploymentConfig, DoorConfig
 from lockstep.protos.errors import ConfigError, LockstepError, UnavailableError
 
-_STOP_TIMEOUT_S = 90
+_STOP_MARGIN_S = 60  # past the time that the cluster gives its requests
 _CLEAR_SCREEN = "\x1b[H\x1b[J"
 
 
@@ -49,8 +49,9 @@ class _Door:
         self._call("/scale", {"replicas": replicas})
 
     def stop(self) -> None:
+        limit_s = self.status().get("shutdown_timeout_s", 0) + _STOP_MARGIN_S
         self._call("/shutdown", {})
-        deadline_s = time.monotonic() + _STOP_TIMEOUT_S
+        deadline_s = time.monotonic() + limit_s
         while time.monotonic() < deadline_s:
             try:
                 self.status()
@@ -59,7 +60,7 @@ class _Door:
             except LockstepError:
                 pass  # the door still answers
             time.sleep(0.2)
-        raise LockstepError(f"the cluster at {self._url} still runs after {_STOP_TIMEOUT_S} s")
+        raise LockstepError(f"the cluster at {self._url} still runs after {limit_s:g} s")
 
     def _call(
         self, route: str, body: object = None, parse: Callable[[bytes], Any] = json.loads

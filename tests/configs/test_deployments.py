@@ -15,9 +15,8 @@ from lockstep.args import ServerArgs
 from lockstep.cli.main import build_parser
 from lockstep.cluster.requests.options import check_request_config
 from lockstep.cluster.stats.exposition import Exposition
-from lockstep.cluster.supervision.messages import DRAIN_S
 from lockstep.flags import options_of, read_config
-from lockstep.protos.config import CacheConfig, RequestConfig
+from lockstep.protos.config import CacheConfig, DeploymentConfig, RequestConfig
 from lockstep.protos.stats import Gauges
 from tests.support.scrapes import samples
 
@@ -74,7 +73,8 @@ def test_systemd_lets_requests_finish():
     unit.read(CONFIGS / "systemd/lockstep.service")
     service = unit["Service"]
     assert not server_args(service["ExecStart"]).detach
-    assert service["KillMode"] == "mixed" and int(service["TimeoutStopSec"]) > DRAIN_S
+    assert service["KillMode"] == "mixed"
+    assert int(service["TimeoutStopSec"]) > DeploymentConfig.shutdown_timeout_s
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
