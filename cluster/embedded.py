@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import time
 from collections.abc import Sequence
 
 from lockstep.protos.config import GroupConfig
@@ -25,13 +26,21 @@ class EmbeddedBackend:
     """Loads the model on the calling thread, then serves the loop of its first `submit`.
 
     Its queue has no limit: the caller shares the process, and bounds what it sends.
+
+    Waking the loop takes a core, and the GIL, from a step that may last only milliseconds. For a
+    caller that streams nothing, `hold_s` lets tokens wait that long for others; a sequence's first
+    and last are never held.
     """
 
-    def __init__(self, bundle: ModelBundle, config: GroupConfig) -> None:
+    def __init__(self, bundle: ModelBundle, config: GroupConfig, hold_s: float = 0.0) -> None:
         engine = start_engine(bundle, config)
         self.capacity = engine.capacity
         self.load = GroupLoad()
         self._sinks: dict[int, UpdateSink] = {}
+        self._unheard: set[int] = set()  # sequences with no update yet
+        self._hold_s = hold_s
+        self._held: list[SequenceUpdate] = []  # these two belong to the engine's thread
+        self._due_s = 0.0
         self._loop: asyncio.AbstractEventLoop | None = None
         self._failure: UnavailableError | None = None
         self._thread: EngineThread | None = EngineThread(engine, self._on_report, self._on_failure)
@@ -48,6 +57,7 @@ class EmbeddedBackend:
             self.check_health()
         for submission in submissions:
             self._sinks[submission.sequence_id] = sink
+            self._unheard.add(submission.sequence_id)
         if self._failure is not None:
             self._loop.call_soon(self._fail_all, self._failure)
         elif self._thread is not None:
@@ -59,6 +69,7 @@ class EmbeddedBackend:
             raise UnavailableError(str(self._failure))
 
     def abort(self, sequence_ids: Sequence[int]) -> None:
+        self._unheard.difference_update(sequence_ids)
         live = [i for i in sequence_ids if self._sinks.pop(i, None) is not None]
         if live and self._thread is not None:
             self._thread.abort(live)
@@ -72,9 +83,14 @@ class EmbeddedBackend:
 
     def _on_report(self, report: StepReport) -> None:
         self.load = report.load
-        if self._loop is not None and report.updates:
+        self._held += report.updates
+        now_s = time.monotonic()
+        if now_s < self._due_s and not (self._unheard or any(u.finish for u in report.updates)):
+            return
+        updates, self._held, self._due_s = self._held, [], now_s + self._hold_s
+        if self._loop is not None and updates:
             with contextlib.suppress(RuntimeError):  # the loop closed first; nobody listens
-                self._loop.call_soon_threadsafe(self._deliver, report.updates)
+                self._loop.call_soon_threadsafe(self._deliver, updates)
 
     def _on_failure(self, cause: BaseException) -> None:
         logger.error("The engine stopped", exc_info=cause)
@@ -85,6 +101,7 @@ class EmbeddedBackend:
 
     def _deliver(self, updates: Sequence[SequenceUpdate]) -> None:
         for update in updates:
+            self._unheard.discard(update.sequence_id)
             take = self._sinks.get if update.finish is None else self._sinks.pop
             if (sink := take(update.sequence_id, None)) is not None:
                 sink(update)

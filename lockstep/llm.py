@@ -33,7 +33,8 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         # As in vLLM, the progress bar stands in for the throughput log.
-        self._runtime = Runtime(EngineArgs(model, **{"disable_log_stats": True, **options}))
+        args = EngineArgs(model, **{"disable_log_stats": True, **options})
+        self._runtime = Runtime(args, streams=False)
         self._request_ids = itertools.count()
         self._close = weakref.finalize(self, self._runtime.close)
 

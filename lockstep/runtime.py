@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _RETRY_S = 0.1
+_HOLD_S = 0.05
 _REPORT_INTERVAL_S = 0.5
 _MIN_WINDOW = 1024
 
@@ -77,8 +78,9 @@ class Runtime(LoopThread):
     service: RequestService
     check_health: Callable[[], object]  # raises once the engine has stopped
 
-    def __init__(self, args: EngineArgs) -> None:
+    def __init__(self, args: EngineArgs, *, streams: bool = True) -> None:
         show_logs()
+        self._hold_s = 0.0 if streams else _HOLD_S
         config = cluster_config(args)
         requests = dataclasses.replace(config.requests, trusted_clients=True)
         self._config = config = dataclasses.replace(config, requests=requests)
@@ -157,7 +159,7 @@ class Runtime(LoopThread):
         from lockstep.workers.loading.resolve import resolve_bundle
 
         bundle = resolve_bundle(config.model, config.group.speculative)
-        backend, ledger = EmbeddedBackend(bundle, config.group), Ledger(0)
+        backend, ledger = EmbeddedBackend(bundle, config.group, self._hold_s), Ledger(0)
         self._resources.callback(backend.close)
         self.check_health = backend.check_health
 
