@@ -24,7 +24,8 @@ def bits(logprobs):
     return [{token: entry.logprob for token, entry in step.items()} for step in logprobs]
 
 
-def test_two_stages_of_two_ranks_give_one_ranks_bits_through_a_failover(ray_address, tmp_path):
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_two_stages_give_one_ranks_bits_through_a_failover(ray_address, tmp_path, ranks):
     model = tiny_checkpoint()
     make_adapter(model, tmp_path)
     with LLM(model, enable_lora=True) as llm:
@@ -33,15 +34,15 @@ def test_two_stages_of_two_ranks_give_one_ranks_bits_through_a_failover(ray_addr
     config = cluster_config(
         model,
         address=ray_address,
-        name="pipeline",
-        tensor_parallel_size=2,
+        name=f"pipeline-{ranks}",
+        tensor_parallel_size=ranks,
         pipeline_parallel_size=2,
         max_num_batched_tokens=32,
         lora_modules=f"sql={tmp_path}",
     )
     with launch(config) as cluster, Client(cluster.grpc_address) as client:
         pids = rank_pids(all_ready(cluster, 1))
-        victims = [pids[2]]  # the first stage's link to the ring
+        victims = [pids[ranks]]  # the first stage's link to the ring
 
         def listen(prompt, name):
             logprobs = []
@@ -55,4 +56,4 @@ def test_two_stages_of_two_ranks_give_one_ranks_bits_through_a_failover(ray_addr
             heard = list(pool.map(listen, PROMPTS, MODELS))
         assert heard == [bits(output.outputs[0].logprobs) for output in outputs]
         until(lambda: scrape(cluster.http_url)[0]["request_failovers_total"], "it is counted")
-        until(lambda: all(map(is_gone, pids)), "all four old ranks are gone")
+        until(lambda: all(map(is_gone, pids)), "all the old ranks are gone")
