@@ -87,10 +87,9 @@ class ClusterHandle:
         None is the cluster's own `shutdown_timeout_s`.
         """
         try:
-            if drain_s is None:
-                drain_s = self._shutdown_timeout_s()
+            wait_s = self._shutdown_timeout_s() if drain_s is None else drain_s
             self.call("shutdown", drain_s)
-            if not self._ended.wait(drain_s + _STOP_MARGIN_S) and not self._owns:
+            if not self._ended.wait(wait_s + _STOP_MARGIN_S) and not self._owns:
                 raise UnavailableError("The supervisor does not answer, so the cluster still runs")
         finally:
             self.close()
@@ -129,9 +128,12 @@ class ClusterHandle:
             self.close()
 
     def _shutdown_timeout_s(self) -> float:
-        if self._config is None:  # attached
+        if self._config is not None:
+            return self._config.deployment.shutdown_timeout_s
+        try:
             return float(self.status()["shutdown_timeout_s"])
-        return self._config.deployment.shutdown_timeout_s
+        except UnavailableError:  # it has stopped already, or `stop` will say that it is silent
+            return 0.0
 
     @staticmethod
     def _result(future: Future[Any]) -> Any:
