@@ -3,6 +3,13 @@
 import logging
 
 import pytest
+from hypothesis import HealthCheck, settings
+
+# Time depends on the machine, so nothing fails for being slow.
+_UNTIMED = settings(deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow])
+settings.register_profile("seeded", _UNTIMED, derandomize=True)
+settings.register_profile("fuzz", _UNTIMED, derandomize=False, print_blob=True)
+settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)
