@@ -16,7 +16,7 @@ from lockstep.progress import Progress
 from lockstep.protos.errors import InvalidRequestError
 from lockstep.protos.outputs import BeamSearchOutput, BeamSearchSequence, RequestOutput
 from lockstep.protos.requests import ChatPrompt, Request
-from lockstep.protos.sampling import BeamSearchParams, SamplingParams
+from lockstep.protos.sampling import BeamSearchParams, SamplingParams, beam_sampling
 from lockstep.replies import to_output
 from lockstep.runtime import Runtime, refuse_options
 
@@ -117,7 +117,7 @@ class LLM:
         **options: Any,
     ) -> list[BeamSearchOutput]:
         """The most likely continuations of each prompt."""
-        outputs = self.generate(prompts, params.to_sampling_params(), use_tqdm=use_tqdm, **options)
+        outputs = self.generate(prompts, beam_sampling(params), use_tqdm=use_tqdm, **options)
         return [self._beams(output) for output in outputs]
 
     def get_tokenizer(self) -> Any:

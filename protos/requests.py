@@ -121,9 +121,10 @@ class ModelInfo:
     default_sampling: Mapping[str, float]
     adapters: tuple[str, ...] = ()  # further names, each of which picks a LoRA adapter
 
-    def reply_name(self, asked: str | None) -> str:
-        """The model that a reply says it is from."""
-        return asked if asked is not None and asked in self.adapters else self.names[0]
+
+def reply_name(info: ModelInfo, asked: str | None) -> str:
+    """The model that a reply says it is from."""
+    return asked if asked is not None and asked in info.adapters else info.names[0]
 
 
 class RequestService(Protocol):

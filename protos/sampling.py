@@ -180,27 +180,9 @@ class SamplingParams:
         """Like the constructor, but None means the default for every field but `max_tokens`."""
         return cls(**{k: v for k, v in options.items() if v is not None or k == "max_tokens"})
 
-    @classmethod
-    def over_defaults(
-        cls, defaults: Mapping[str, Any], options: Mapping[str, Any]
-    ) -> "SamplingParams":
-        """A request's `options`, with the model's `defaults` for those that it leaves unset."""
-        if options.get("use_beam_search"):  # beams take no penalty, and the sender asked for none
-            defaults = {**defaults, "repetition_penalty": 1.0}
-        return cls(**{**defaults, **options})
-
     def clone(self) -> "SamplingParams":
         """A copy that shares nothing with this one."""
         return copy.deepcopy(self)
-
-    def checked(self) -> "SamplingParams":
-        """A copy that has passed every check again, with its own lists."""
-        return dataclasses.replace(self)
-
-    @property
-    def constraint(self) -> StructuredOutputsParams | None:
-        """The structured output, under whichever name it was given."""
-        return self.structured_outputs or self.guided_decoding
 
     def _check_scalars(self) -> None:
         for name in ("logprobs", "prompt_logprobs"):
@@ -276,18 +258,39 @@ class BeamSearchParams:
     length_penalty: float = 1.0
     include_stop_str_in_output: bool = False
 
-    def to_sampling_params(self) -> SamplingParams:
-        """The request that returns every beam, best first, with its logprobs."""
-        return SamplingParams(
-            n=check_integer("beam_width", self.beam_width, 1, MAX_CHOICES),
-            use_beam_search=True,
-            max_tokens=self.max_tokens,
-            ignore_eos=self.ignore_eos,
-            temperature=self.temperature,
-            length_penalty=self.length_penalty,
-            include_stop_str_in_output=self.include_stop_str_in_output,
-            logprobs=0,
-        )
+
+# These are functions because every method of the classes above is public.
+
+
+def over_defaults(defaults: Mapping[str, Any], options: Mapping[str, Any]) -> SamplingParams:
+    """A request's `options`, with the model's `defaults` for those that it leaves unset."""
+    if options.get("use_beam_search"):  # beams take no penalty, and the sender asked for none
+        defaults = {**defaults, "repetition_penalty": 1.0}
+    return SamplingParams(**{**defaults, **options})
+
+
+def checked_copy(params: SamplingParams) -> SamplingParams:
+    """A copy that has passed every check again, with its own lists."""
+    return dataclasses.replace(params)
+
+
+def constraint_of(params: SamplingParams) -> StructuredOutputsParams | None:
+    """The structured output, under whichever name it was given."""
+    return params.structured_outputs or params.guided_decoding
+
+
+def beam_sampling(beams: BeamSearchParams) -> SamplingParams:
+    """The request that returns every beam, best first, with its logprobs."""
+    return SamplingParams(
+        n=check_integer("beam_width", beams.beam_width, 1, MAX_CHOICES),
+        use_beam_search=True,
+        max_tokens=beams.max_tokens,
+        ignore_eos=beams.ignore_eos,
+        temperature=beams.temperature,
+        length_penalty=beams.length_penalty,
+        include_stop_str_in_output=beams.include_stop_str_in_output,
+        logprobs=0,
+    )
 
 
 def _phrases(name: str, values: object, limit: int) -> list[str]:

@@ -15,7 +15,7 @@ from lockstep.cluster.batch.rows import Row
 from lockstep.cluster.doors.http.reply import Job, Route
 from lockstep.cluster.doors.http.schema import JsonObject
 from lockstep.protos import errors
-from lockstep.protos.requests import ModelInfo, RequestService
+from lockstep.protos.requests import ModelInfo, RequestService, reply_name
 
 logger = logging.getLogger(__name__)
 
@@ -151,7 +151,7 @@ class Answerer:
         name = secrets.token_hex(16)  # jobs may share a cluster
         try:
             reply = await whole_reply(
-                self._service, route, job, self._model.reply_name(job.body.model), name
+                self._service, route, job, reply_name(self._model, job.body.model), name
             )
         except errors.UnknownModelError:
             await self._check_model()

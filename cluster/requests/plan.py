@@ -19,7 +19,7 @@ from lockstep.protos.config import RequestConfig
 from lockstep.protos.errors import InvalidRequestError, UnknownModelError
 from lockstep.protos.model import Adapter, ModelBundle
 from lockstep.protos.requests import ChatPrompt, Prompt, Request
-from lockstep.protos.sampling import SamplingParams
+from lockstep.protos.sampling import SamplingParams, checked_copy, constraint_of
 from lockstep.protos.sequences import TokenSampling
 
 
@@ -38,7 +38,9 @@ class Plan:
 
     @property
     def needs_grammar(self) -> bool:
-        return self.request.params.constraint is not None or _forces_calls(self.prompt.conversation)
+        return constraint_of(self.request.params) is not None or _forces_calls(
+            self.prompt.conversation
+        )
 
 
 class Planner:
@@ -72,7 +74,7 @@ class Planner:
         if request.timeout_s is not None:
             check_real("timeout_s", request.timeout_s, 0, limits.MAX_TIMEOUT_S)
         priority = check_integer("priority", request.priority, -(2**31), 2**31 - 1)
-        return dataclasses.replace(request, params=request.params.checked(), priority=priority)
+        return dataclasses.replace(request, params=checked_copy(request.params), priority=priority)
 
     def cost(self, prompt: Prompt, params: SamplingParams | None = None) -> int:
         """The work of planning, in characters to tokenize."""
@@ -102,7 +104,7 @@ class Planner:
             max_logprobs=self._config.max_logprobs,
         )
         stops = tuple(params.stop or ())
-        constrained = params.constraint is not None or _forces_calls(prompt.conversation)
+        constrained = constraint_of(params) is not None or _forces_calls(prompt.conversation)
         free_to_stop = not (params.ignore_eos or params.use_beam_search or constrained)
         if prompt.end_of_turn and params.detokenize and free_to_stop:
             stops += (prompt.end_of_turn,)
@@ -118,7 +120,7 @@ class Planner:
     def with_grammar(self, plan: Plan) -> Plan:
         """The plan of a request that `needs_grammar`, completed."""
         chat, conversation = plan.request.prompt, plan.prompt.conversation
-        if (constraint := plan.request.params.constraint) is not None:
+        if (constraint := constraint_of(plan.request.params)) is not None:
             grammar = self._grammars.constraint(constraint)
         else:
             assert isinstance(chat, ChatPrompt) and conversation is not None
@@ -177,7 +179,7 @@ class Planner:
         if conversation is None or not isinstance(chat, ChatPrompt):
             return None
         forced = _forces_calls(conversation)
-        if forced and (params.constraint or params.use_beam_search):
+        if forced and (constraint_of(params) or params.use_beam_search):
             raise InvalidRequestError(
                 "tool_choice cannot force a call together with structured output or beam search",
                 "tool_choice",
@@ -186,8 +188,8 @@ class Planner:
             return None
         parser = None if chat.continue_final_message else self._config.reasoning_parser
         thinking = thinking_after(prompt.text or "", parser)
-        if conversation.tool_mode == "none" or params.constraint:
-            constrained = params.constraint is not None
+        if conversation.tool_mode == "none" or constraint_of(params):
+            constrained = constraint_of(params) is not None
             return None if thinking == "off" else ReplyFormat(thinking, constrained=constrained)
         return ReplyFormat(
             thinking,

@@ -6,7 +6,14 @@ from typing import Any
 from lockstep.protos import inference_pb2 as pb
 from lockstep.protos.errors import InvalidRequestError
 from lockstep.protos.inference_codec.fields import build, dump_json, given
-from lockstep.protos.sampling import MAX_ALLOWED_TOKEN_IDS, SamplingParams, StructuredOutputsParams
+from lockstep.protos.sampling import (
+    MAX_ALLOWED_TOKEN_IDS,
+    SamplingParams,
+    StructuredOutputsParams,
+    checked_copy,
+    constraint_of,
+    over_defaults,
+)
 
 _UNLIMITED_TOKENS = -1
 _LISTS = ("stop", "stop_token_ids", "allowed_token_ids", "bad_words")
@@ -20,14 +27,15 @@ _EARLY_STOPPING_BY_NUMBER = {number: value for value, number in _EARLY_STOPPING.
 
 def encode_sampling(params: SamplingParams) -> pb.SamplingParams:
     """Every option is sent, so that the model's defaults change none of them."""
-    params = params.checked()
+    params = checked_copy(params)
     fields = {name: getattr(params, name) for name in pb.SamplingParams.DESCRIPTOR.fields_by_name}
     if params.max_tokens is None:
         fields["max_tokens"] = _UNLIMITED_TOKENS
     if params.seed is not None:
         fields["seed"] = params.seed % 2**64  # as the request layer reads a negative one
     fields["early_stopping"] = _EARLY_STOPPING[params.early_stopping]
-    fields["structured_outputs"] = params.constraint and _encode_constraint(params.constraint)
+    constraint = constraint_of(params)
+    fields["structured_outputs"] = constraint and _encode_constraint(constraint)
     return build(pb.SamplingParams, **fields)
 
 
@@ -45,7 +53,7 @@ def decode_sampling(message: pb.SamplingParams, defaults: Mapping[str, float]) -
         options["early_stopping"] = _EARLY_STOPPING_BY_NUMBER.get(message.early_stopping)
     if "structured_outputs" in options:
         options["structured_outputs"] = _decode_constraint(message.structured_outputs)
-    return SamplingParams.over_defaults(defaults, options)
+    return over_defaults(defaults, options)
 
 
 def _bounded(name: str, values: Any) -> Any:

@@ -6,7 +6,13 @@ import pytest
 
 from lockstep.protos import sampling
 from lockstep.protos.errors import InvalidRequestError
-from lockstep.protos.sampling import GuidedDecodingParams, SamplingParams, StructuredOutputsParams
+from lockstep.protos.sampling import (
+    GuidedDecodingParams,
+    SamplingParams,
+    StructuredOutputsParams,
+    checked_copy,
+    constraint_of,
+)
 
 REALS = [
     "presence_penalty",
@@ -107,8 +113,8 @@ def test_values_are_normalised():
 def test_copies_share_nothing():
     params = SamplingParams(stop=["a"], guided_decoding=GuidedDecodingParams(choice=["a"]))
     before = dataclasses.asdict(params)
-    for copy in (params.clone(), params.checked()):
+    for copy in (params.clone(), checked_copy(params)):
         assert copy == params
         copy.stop.append("b")
-        copy.constraint.choice.append("b")
+        constraint_of(copy).choice.append("b")
     assert dataclasses.asdict(params) == before

@@ -24,6 +24,7 @@ from lockstep.protos.requests import (
     PromptEcho,
     RequestService,
     ToolCallDelta,
+    reply_name,
 )
 
 ROUTE = Route("chatcmpl", "chat.completion", "chat.completion.chunk")
@@ -33,7 +34,7 @@ async def create_chat_completion(service: RequestService, http: web.Request) -> 
     """Answer a conversation."""
     info = await service.model_info()
     job = await read_body(http, partial(parse, info.default_sampling))
-    return await answer(http, service, ROUTE, job, info.reply_name(job.body.model))
+    return await answer(http, service, ROUTE, job, reply_name(info, job.body.model))
 
 
 def parse(defaults: Mapping[str, float], document: JsonObject) -> Job:

@@ -12,7 +12,7 @@ from lockstep.cluster.doors.http.reply import Job, Route, answer
 from lockstep.cluster.doors.http.sampling import sampling_params, take_sampling
 from lockstep.cluster.doors.http.schema import CompletionBody, JsonObject, convert, meaningful
 from lockstep.protos.errors import InvalidRequestError
-from lockstep.protos.requests import ChoiceDelta, Prompt, PromptEcho, RequestService
+from lockstep.protos.requests import ChoiceDelta, Prompt, PromptEcho, RequestService, reply_name
 
 MAX_PROMPTS = 2048
 MAX_SEQUENCES = 8192  # prompts times choices
@@ -25,7 +25,7 @@ async def create_completion(service: RequestService, http: web.Request) -> web.S
     """Continue one prompt or a list of them."""
     info = await service.model_info()
     job = await read_body(http, partial(parse, service, info.default_sampling))
-    return await answer(http, service, ROUTE, job, info.reply_name(job.body.model))
+    return await answer(http, service, ROUTE, job, reply_name(info, job.body.model))
 
 
 def parse(service: RequestService, defaults: Mapping[str, float], document: JsonObject) -> Job:

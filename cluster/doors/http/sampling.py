@@ -7,7 +7,12 @@ from typing import Any
 from lockstep.cluster.doors.http.schema import JsonObject, ResponseFormat, convert, take
 from lockstep.protos.checks import check_integer
 from lockstep.protos.errors import InvalidRequestError
-from lockstep.protos.sampling import GuidedDecodingParams, SamplingParams, StructuredOutputsParams
+from lockstep.protos.sampling import (
+    GuidedDecodingParams,
+    SamplingParams,
+    StructuredOutputsParams,
+    over_defaults,
+)
 
 # These have the same name and meaning in a body as in `SamplingParams`.
 _PLAIN = (
@@ -67,7 +72,7 @@ def sampling_params(
     With `open_ended`, a reply that is given no limit runs to the end of the context.
     """
     fallback: JsonObject = {"max_tokens": None} if open_ended else {}
-    return SamplingParams.over_defaults({**fallback, **defaults}, {**options, **fixed})
+    return over_defaults({**fallback, **defaults}, {**options, **fixed})
 
 
 def _take_constraint(fields: JsonObject) -> StructuredOutputsParams | None:
