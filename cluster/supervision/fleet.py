@@ -91,7 +91,8 @@ class Fleet:
 
         async def new_ranks(epoch: int) -> Ranks:
             await self._placer.wait_placed(seats, patient=True)
-            return Ranks(self._deployment, self._placer, slot, epoch, seats)
+            ordered = self._placer.in_rank_order(seats)
+            return Ranks(self._deployment, self._placer, slot, epoch, ordered)
 
         self._groups[slot] = Group(slot, self._epochs, new_ranks, self._changed)
         return self._groups[slot]

@@ -47,11 +47,13 @@ class Placer:
         size: int,
         probe: Callable[[], Gpu] = read_gpu,
         model: str = "",
+        stages: int = 1,
     ) -> None:
         self.demand = demand
         self._name = name
         self._suffix = f" ({model})" if model else ""
         self._size = size
+        self._stage_size = size // stages
         self._probe = probe
         self._serials = itertools.count()
         self._taken: dict[Seat, str | None] = {}  # and the node, once Ray has chosen one
@@ -102,15 +104,22 @@ class Placer:
             waited_s, pause_s = waited_s + pause_s, min(2 * pause_s, 1.0)
 
     async def pair(self, groups: list[list[Seat]]) -> list[list[Seat]]:
-        """Deal placed, empty seats again, so that each group's GPUs are NVLink peers."""
-        if self.demand.resource != "GPU" or self._size == 1 or len(groups) == 1:
-            return groups
+        """Deal placed, empty seats again, so that groups and their stages get NVLink peers."""
         seats = [seat for group in groups for seat in group]
+        if self.demand.resource != "GPU" or self._size == 1 or len(seats) == self._stage_size:
+            return groups
         probe = ray.remote(num_cpus=0, num_gpus=1)(self._probe)
         gpus = await asyncio.gather(
             *(probe.options(scheduling_strategy=seat.strategy).remote() for seat in seats)
         )
-        return [[seats[index] for index in group] for group in group_by_links(gpus, self._size)]
+        return [
+            self._by_stage([seats[i] for i in group], [gpus[i] for i in group])
+            for group in group_by_links(gpus, self._size)
+        ]
+
+    def in_rank_order(self, seats: Sequence[Seat]) -> list[Seat]:
+        """Keep each stage's placed seats on one node. Ray numbers bundles in no such order."""
+        return self._by_stage(seats, [Gpu(self._taken[seat] or "", "") for seat in seats])
 
     def ranks_on(self, node_id: str) -> int:
         return max(1, sum(node == node_id for node in self._taken.values()))
@@ -123,6 +132,11 @@ class Placer:
         self._spare = [seat for seat in free if seat.placement_group in in_use]
         for unused in {seat.placement_group for seat in free} - in_use:
             ray.util.remove_placement_group(unused)
+
+    def _by_stage(self, seats: Sequence[Seat], places: Sequence[Gpu]) -> list[Seat]:
+        if self._stage_size == self._size:
+            return list(seats)
+        return [seats[i] for stage in group_by_links(places, self._stage_size) for i in stage]
 
     def _locate(self, seats: Sequence[Seat]) -> bool:
         groups = {seat.placement_group for seat in seats}

@@ -55,6 +55,7 @@ class Supervisor:
             demand,
             config.group.ranks,
             model=model_label(config),
+            stages=config.group.pipeline_parallel_size,
         )
         self._fleet = Fleet(
             self._deployment, placer, self._router.set_groups, lambda: self._router.view
