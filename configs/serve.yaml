@@ -2,6 +2,7 @@
 #
 # Eight GPUs as four groups of two. Flags override these lines, and `lockstep serve --help` lists
 # every option. Keep the API key out of this file: set LOCKSTEP_API_KEY.
+version: 1
 model: Qwen/Qwen2.5-7B-Instruct
 served-model-name: chat
 tensor-parallel-size: 2

@@ -1,53 +1,113 @@
-"""Lockstep: an LLM serving cluster that gives the same tokens whatever the batch."""
+"""Lockstep: an LLM serving cluster that gives the same tokens whatever the batch.
+
+What is in `__all__` is public. docs/compatibility.md lists the few other modules that are.
+"""
 
 import importlib
 import pkgutil
 from typing import TYPE_CHECKING
 
-from lockstep.protos.version import VERSION
+from lockstep.protos import version as _version
 
 # Inside a checkout this folder shadows the installed package, which holds the native module.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
-__version__ = VERSION
+__version__ = _version.VERSION
 
 if TYPE_CHECKING:
     from lockstep.args import AsyncEngineArgs as AsyncEngineArgs
     from lockstep.args import EngineArgs as EngineArgs
     from lockstep.async_engine import AsyncLLMEngine as AsyncLLMEngine
+    from lockstep.client import AsyncClient as AsyncClient
     from lockstep.client import Client as Client
+    from lockstep.inputs import PromptType as PromptType
     from lockstep.inputs import TextPrompt as TextPrompt
     from lockstep.inputs import TokensPrompt as TokensPrompt
     from lockstep.llm import LLM as LLM
+    from lockstep.lora.request import LoRARequest as LoRARequest
+    from lockstep.protos.errors import AuthenticationError as AuthenticationError
+    from lockstep.protos.errors import ConfigError as ConfigError
+    from lockstep.protos.errors import DeadlineError as DeadlineError
+    from lockstep.protos.errors import DuplicateRequestError as DuplicateRequestError
+    from lockstep.protos.errors import GenerationError as GenerationError
+    from lockstep.protos.errors import InvalidRequestError as InvalidRequestError
     from lockstep.protos.errors import LockstepError as LockstepError
+    from lockstep.protos.errors import ModelError as ModelError
+    from lockstep.protos.errors import QueueFullError as QueueFullError
+    from lockstep.protos.errors import StartupError as StartupError
+    from lockstep.protos.errors import UnavailableError as UnavailableError
+    from lockstep.protos.errors import UnknownModelError as UnknownModelError
+    from lockstep.protos.outputs import BeamSearchOutput as BeamSearchOutput
+    from lockstep.protos.outputs import BeamSearchSequence as BeamSearchSequence
     from lockstep.protos.outputs import CompletionOutput as CompletionOutput
     from lockstep.protos.outputs import Logprob as Logprob
     from lockstep.protos.outputs import RequestMetrics as RequestMetrics
     from lockstep.protos.outputs import RequestOutput as RequestOutput
     from lockstep.protos.requests import ChatPrompt as ChatPrompt
+    from lockstep.protos.requests import ChoiceDelta as ChoiceDelta
+    from lockstep.protos.requests import ModelInfo as ModelInfo
+    from lockstep.protos.requests import PromptEcho as PromptEcho
+    from lockstep.protos.requests import Request as Request
+    from lockstep.protos.requests import RequestDelta as RequestDelta
+    from lockstep.protos.requests import RequestStream as RequestStream
+    from lockstep.protos.requests import ToolCallDelta as ToolCallDelta
+    from lockstep.protos.requests import Usage as Usage
     from lockstep.protos.sampling import BeamSearchParams as BeamSearchParams
+    from lockstep.protos.sampling import RequestOutputKind as RequestOutputKind
     from lockstep.protos.sampling import SamplingParams as SamplingParams
     from lockstep.protos.sampling import StructuredOutputsParams as StructuredOutputsParams
+    from lockstep.server import Server as Server
 
 # Actors import this package too, so a name costs nothing until it is used.
-_HOMES = {
-    "AsyncEngineArgs": "args",
-    "AsyncLLMEngine": "async_engine",
-    "BeamSearchParams": "protos.sampling",
-    "ChatPrompt": "protos.requests",
-    "Client": "client",
-    "CompletionOutput": "protos.outputs",
-    "EngineArgs": "args",
-    "LLM": "llm",
-    "LockstepError": "protos.errors",
-    "Logprob": "protos.outputs",
-    "RequestMetrics": "protos.outputs",
-    "RequestOutput": "protos.outputs",
-    "SamplingParams": "protos.sampling",
-    "StructuredOutputsParams": "protos.sampling",
-    "TextPrompt": "inputs",
-    "TokensPrompt": "inputs",
+_NAMES = {
+    "args": ["AsyncEngineArgs", "EngineArgs"],
+    "async_engine": ["AsyncLLMEngine"],
+    "client": ["AsyncClient", "Client"],
+    "inputs": ["PromptType", "TextPrompt", "TokensPrompt"],
+    "llm": ["LLM"],
+    "lora.request": ["LoRARequest"],
+    "protos.errors": [
+        "AuthenticationError",
+        "ConfigError",
+        "DeadlineError",
+        "DuplicateRequestError",
+        "GenerationError",
+        "InvalidRequestError",
+        "LockstepError",
+        "ModelError",
+        "QueueFullError",
+        "StartupError",
+        "UnavailableError",
+        "UnknownModelError",
+    ],
+    "protos.outputs": [
+        "BeamSearchOutput",
+        "BeamSearchSequence",
+        "CompletionOutput",
+        "Logprob",
+        "RequestMetrics",
+        "RequestOutput",
+    ],
+    "protos.requests": [
+        "ChatPrompt",
+        "ChoiceDelta",
+        "ModelInfo",
+        "PromptEcho",
+        "Request",
+        "RequestDelta",
+        "RequestStream",
+        "ToolCallDelta",
+        "Usage",
+    ],
+    "protos.sampling": [
+        "BeamSearchParams",
+        "RequestOutputKind",
+        "SamplingParams",
+        "StructuredOutputsParams",
+    ],
+    "server": ["Server"],
 }
+_HOMES = {name: module for module, names in _NAMES.items() for name in names}
 __all__ = list(_HOMES)
 
 
@@ -55,3 +115,7 @@ def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module 'lockstep' has no attribute {name!r}")
     return getattr(importlib.import_module(f"lockstep.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*_HOMES, "__version__"]

@@ -21,6 +21,7 @@ Args = TypeVar("Args", bound="EngineArgs")
 
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Ranks = Annotated[int, Meta(ge=1, le=1024)]
+Groups = Annotated[int, Meta(ge=1, le=256)]
 Port = Annotated[int, Meta(ge=0, le=65535)]
 Seconds = Annotated[float, Meta(gt=0, le=86_400)]
 DTypeName = Literal["auto", "float32", "float", "bfloat16", "float16", "half"]
@@ -54,7 +55,7 @@ class EngineArgs:
 
     tensor_parallel_size: Ranks = option(1, "ranks that divide each layer", "-tp")
     pipeline_parallel_size: Ranks = option(1, "stages that divide the layers", "-pp")
-    replicas: Ranks = option(1, "groups, each with a copy of the model", "-dp")
+    replicas: Groups = option(1, "groups, each with a copy of the model", "-dp")
     address: str | None = option(None, "a running Ray; else RAY_ADDRESS, else a local one")
     device: Literal["auto", "cpu", "cuda"] = option("auto", "auto is cuda where there is a GPU")
     num_threads: Ranks | None = option(None, "CPU threads per rank; else its share of the cores")
@@ -125,23 +126,18 @@ class EngineArgs:
         None, "an OpenTelemetry collector for requests' spans"
     )
 
-    def __init__(self, model: str | os.PathLike[str] = "", **options: Any) -> None:
+    def __init__(self, /, model: str | os.PathLike[str] = "", **options: Any) -> None:
         known = option_types(type(self))
-        options, self.hints = vllm_args.translate({"model": model, **options})
-        self.given = frozenset(options)
+        options, self._hints = vllm_args.translate({"model": model, **options})
+        self._given = frozenset(options)
         for name, value in options.items():
             if name not in known:
                 close = difflib.get_close_matches(name, [*known, *vllm_args.NAMES], n=1)
                 advice = f"; did you mean {close[0]}?" if close else ""
-                raise ConfigError(f"unknown option {name!r}{advice}")
+                raise ConfigError(f"unknown option {name!r:.200}{advice}")
             if value is not None:  # vLLM's scripts pass None for "the default"
                 setattr(self, name, value)
-        self.validate()
-
-    def validate(self) -> None:
-        """Check every option's type and range. Run again at start, since fields may be set."""
-        for name, kind in option_types(type(self)).items():
-            setattr(self, name, convert(name, getattr(self, name), kind))
+        validate(self)
 
     def __repr__(self) -> str:
         shown = (
@@ -193,8 +189,8 @@ class ServerArgs(EngineArgs):
     )
     detach: bool = option(False, "leave the server running on the Ray at --address")
     dashboard_port: Port | None = option(None, "start the local Ray's dashboard on this port")
-    min_replicas: Ranks | None = option(None, "scale down no further than this")
-    max_replicas: Ranks | None = option(None, "scale up under load, as far as this")
+    min_replicas: Groups | None = option(None, "scale down no further than this")
+    max_replicas: Groups | None = option(None, "scale up under load, as far as this")
     shutdown_timeout_s: Annotated[float, Meta(ge=0, le=86_400)] = option(
         config.DeploymentConfig.shutdown_timeout_s, "how long running requests get at a stop"
     )
@@ -208,7 +204,7 @@ class ServerArgs(EngineArgs):
     routing_policy: Literal["cache_aware", "least_loaded", "round_robin"] = option(
         config.RouterConfig.routing_policy, "how a request's group is chosen"
     )
-    heartbeat_timeout_s: Seconds = option(
+    heartbeat_timeout_s: Annotated[float, Meta(ge=1, le=86_400)] = option(
         config.RouterConfig.heartbeat_timeout_s, "a group silent this long is rebuilt"
     )
     step_timeout_s: Seconds = option(
@@ -228,6 +224,27 @@ option_types: Callable[[type], dict[str, Any]] = functools.cache(
 )
 
 
+def validate(args: EngineArgs) -> None:
+    """Check every option's type and range. Run again at start, since fields may be set."""
+    for name, kind in option_types(type(args)).items():
+        setattr(args, name, convert(name, getattr(args, name), kind))
+
+
+def hints_in(args: EngineArgs) -> list[str]:
+    """A line for the log on each of vLLM's hints that was given."""
+    return list(args._hints)
+
+
+def was_set(args: EngineArgs, name: str) -> bool:
+    """Whether the caller gave this option, even at its default, or changed it later."""
+    return name in args._given or getattr(args, name) != getattr(EngineArgs, name)
+
+
+def api_key_or_default(given: str | None) -> str | None:
+    """The key that was given, or else the environment's."""
+    return given or os.environ.get("LOCKSTEP_API_KEY") or None
+
+
 def convert(name: str, value: object, kind: Any) -> Any:
     """`value` as `kind`, reading numbers from text, or an error that names the option."""
     if isinstance(value, os.PathLike):
@@ -238,11 +255,16 @@ def convert(name: str, value: object, kind: Any) -> Any:
         value = str(value).removeprefix("torch.")
     try:
         return msgspec.convert(value, kind, strict=False)
-    except msgspec.ValidationError as error:
+    except (msgspec.ValidationError, UnicodeError) as error:
         allowed = choices(kind)
         reason = f"expected one of {', '.join(allowed)}" if allowed else str(error)
         shown = "" if name == "api_key" else f"={value!r:.200}"
         raise ConfigError(f"{name}{shown}: {reason}") from None
+
+
+def takes(kind: Any, container: type) -> bool:
+    """Whether an option of this type may be a list, say, or a dict."""
+    return any(typing.get_origin(part) is container for part in typing.get_args(kind))
 
 
 def choices(kind: Any) -> tuple[str, ...]:

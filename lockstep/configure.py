@@ -9,7 +9,15 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from msgspec import Meta
 
-from lockstep.args import EngineArgs, ServerArgs, convert
+from lockstep.args import (
+    EngineArgs,
+    ServerArgs,
+    api_key_or_default,
+    convert,
+    hints_in,
+    validate,
+    was_set,
+)
 from lockstep.cluster.requests.options import check_request_config
 from lockstep.kernels.cuda.probe import choose_device
 from lockstep.lora.request import place_of
@@ -42,7 +50,7 @@ class _Speculation(msgspec.Struct, forbid_unknown_fields=True):
 
 def cluster_config(args: EngineArgs) -> config.ClusterConfig:
     """The configs for these arguments. Each hint that has no effect is logged."""
-    args.validate()
+    validate(args)
     if not args.model:
         raise ConfigError("model is required: a name on the Hugging Face hub, or a folder")
     if args.pipeline_parallel_size > 1 and args.speculative_config is not None:
@@ -102,13 +110,12 @@ def _device(args: EngineArgs) -> config.Device:
             device = choose_device(args.device)
         except (RuntimeError, ValueError) as error:
             raise ConfigError(str(error)) from None
-    hints = list(args.hints)
+    hints = hints_in(args)
     if device == "cpu":
         hints += [
             f"{name} has no effect on a CPU: {reason}"
             for name, reason in _CUDA_ONLY.items()
-            if (value := getattr(args, name))
-            and (name in args.given or value != getattr(EngineArgs, name))
+            if getattr(args, name) and was_set(args, name)
         ]
     for hint in hints:
         logger.info(hint)
@@ -183,7 +190,7 @@ def _doors(args: ServerArgs) -> config.DoorConfig:
     return _part(
         config.DoorConfig,
         args,
-        api_key=args.api_key or os.environ.get("LOCKSTEP_API_KEY") or None,
+        api_key=api_key_or_default(args.api_key),
         allowed_origins=_names(args.allowed_origins),
         **files,
     )

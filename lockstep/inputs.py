@@ -6,6 +6,8 @@ from typing import Any, TypedDict
 from lockstep.protos.errors import InvalidRequestError
 from lockstep.protos.requests import ChatPrompt, Prompt
 
+__all__ = ["PromptType", "TextPrompt", "TokensPrompt"]
+
 
 class _Salted(TypedDict, total=False):
     cache_salt: str

@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow as pa
 import ray
 
-from lockstep.args import EngineArgs
+from lockstep.args import EngineArgs, api_key_or_default
 from lockstep.client import AsyncClient
 from lockstep.cluster.batch.answers import LOW_PRIORITY, Answerer, Outcome, Pace
 from lockstep.cluster.batch.bodies import Recipe
@@ -23,6 +23,8 @@ from lockstep.loop_thread import LoopThread
 from lockstep.protos.errors import ConfigError
 from lockstep.protos.requests import RequestService
 from lockstep.runtime import Runtime
+
+__all__ = ["Generate"]
 
 
 class Generate:
@@ -69,8 +71,9 @@ class Generate:
             self._service = runtime.service
             self._pace = Pace(runtime.window, outage_timeout_s=0)  # Ray restarts a failed actor
         else:
-            key = api_key or os.environ.get("LOCKSTEP_API_KEY")
-            self._service = client = AsyncClient(grpc, key, ca_certs=ca_certs)
+            self._service = client = AsyncClient(
+                grpc, api_key_or_default(api_key), ca_certs=ca_certs
+            )
             self._loop = LoopThread(on_stop=client.close)
             self._pace = Pace(priority=LOW_PRIORITY)
         weakref.finalize(self, self._loop.stop)

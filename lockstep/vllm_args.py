@@ -81,6 +81,8 @@ FIXED: dict[str, tuple[tuple[object, ...], str]] = {
     "code_revision": ((), "use revision or tokenizer_revision"),
     "config_format": (("auto", "hf"), "use a checkpoint with a config.json"),
     "kv_cache_memory_bytes": ((), "use num_gpu_blocks_override or gpu_memory_utilization"),
+    "max_num_queued_reqs": ((), "use max_queued_requests, which counts only those that wait"),
+    "max_num_queued_tokens": ((), "use max_queued_tokens, which counts only those that wait"),
     "task": (("auto", "generate"), _TEXT_ONLY),
     "runner": (("auto", "generate"), _TEXT_ONLY),
     "limit_mm_per_prompt": (({},), _TEXT_ONLY),
@@ -88,6 +90,16 @@ FIXED: dict[str, tuple[tuple[object, ...], str]] = {
 }
 
 NAMES = (*RENAMED, *_SPECULATIVE, *HINTS, *FIXED, "rope_theta")
+
+# As flags these take no value, so the word after one is not theirs.
+SWITCHES = frozenset(name for name in NAMES if name.startswith(("enable_", "disable_", "use_"))) | {
+    "async_scheduling",
+    "engine_use_ray",
+    "fully_sharded_loras",
+    "return_tokens_as_token_ids",
+    "skip_tokenizer_init",
+    "worker_use_ray",
+}
 
 
 def translate(given: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
@@ -113,7 +125,8 @@ def translate(given: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
                 raise ConfigError(f"{name}{shown} is not supported: {advice}")
         else:
             parent = "speculative_config" if name in _SPECULATIVE else "hf_overrides"
-            options[parent] = {**(options.get(parent) or {}), _SPECULATIVE.get(name, name): value}
+            if isinstance(keys := options.get(parent) or {}, dict):  # or else it is refused later
+                options[parent] = {**keys, _SPECULATIVE.get(name, name): value}
     return options, hints
 
 

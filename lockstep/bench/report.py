@@ -10,6 +10,8 @@ from lockstep.protos.errors import ConfigError
 
 Report = dict[str, Any]
 
+JSON_VERSION = 1  # keys may be added; any other change needs a new version
+
 
 def check_outputs(json_path: Path | None, plot_path: Path | None) -> None:
     """Refuse now what would otherwise fail after the measurement."""
@@ -27,7 +29,7 @@ def publish(report: Report, json_path: Path | None, plot_path: Path | None) -> N
     """Print the table, and write the files that were asked for."""
     print(throughput_table(report) if "rows" in report else serving_table(report))
     if json_path is not None:
-        json_path.write_text(json.dumps(report, indent=2) + "\n")
+        json_path.write_text(json.dumps({"version": JSON_VERSION, **report}, indent=2) + "\n")
     if plot_path is not None:
         _plot(report).savefig(plot_path, dpi=130)
 

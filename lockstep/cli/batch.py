@@ -4,14 +4,14 @@ import argparse
 import contextlib
 import dataclasses
 import logging
-import os
 import sys
 import threading
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lockstep.args import EngineArgs, Seconds, convert
+from lockstep.args import EngineArgs, Seconds, api_key_or_default, convert
 from lockstep.flags import add_flags, options_of
+from lockstep.protos.checks import check_text
 from lockstep.protos.errors import ConfigError, InvalidRequestError, LockstepError
 
 if TYPE_CHECKING:
@@ -126,7 +126,9 @@ def _defaults(given: argparse.Namespace) -> dict[str, Any]:
     names = (*_SAMPLING_FLAGS, "stop")
     flags = {name: value for name in names if (value := getattr(given, name)) is not None}
     try:
-        return check_defaults(JsonGauge().load_object(given.body or "{}", "--body") | flags)
+        check_text("--system-prompt", given.system_prompt or "")
+        body = JsonGauge().load_object(check_text("--body", given.body or "{}"), "--body")
+        return check_defaults(body | flags)
     except InvalidRequestError as error:
         raise ConfigError(str(error)) from None
 
@@ -171,7 +173,7 @@ def _run_on_cluster(job: "BatchJob", given: argparse.Namespace, pace: "Pace") ->
     from lockstep.cluster.batch.identity import served_identity
     from lockstep.loop_thread import LoopThread
 
-    key = given.api_key or os.environ.get("LOCKSTEP_API_KEY")
+    key = api_key_or_default(given.api_key)
     client = AsyncClient(given.grpc, key, ca_certs=given.ssl_ca_certs)
     loop = LoopThread(on_stop=client.close)
     try:

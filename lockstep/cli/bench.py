@@ -2,12 +2,11 @@
 
 import argparse
 import math
-import os
 import random
 from pathlib import Path
 from typing import Any
 
-from lockstep.args import EngineArgs
+from lockstep.args import EngineArgs, api_key_or_default
 from lockstep.bench import report
 from lockstep.bench.workloads import WORKLOADS, Workload
 from lockstep.flags import add_flags, options_of
@@ -114,7 +113,7 @@ def _serving(args: argparse.Namespace, options: dict[str, Any]) -> report.Report
 
     from lockstep.bench import serving
 
-    shape = _shape(args)
+    shape, seed = _shape(args), EngineArgs(**options).seed
     load = serving.Load(
         requests=shape.sequences,
         rate_per_s=args.request_rate,
@@ -124,14 +123,14 @@ def _serving(args: argparse.Namespace, options: dict[str, Any]) -> report.Report
         prefix_tokens=shape.prefix_tokens,
         vocab_size=args.vocab_size,
         # New prompts each time, or a second run would find the first in the server's cache.
-        seed=int(options.get("seed", random.getrandbits(32))),
+        seed=random.getrandbits(32) if seed is None else seed,
         slo_ttft_s=args.slo_ttft_ms / 1e3,
         slo_tpot_s=args.slo_tpot_ms / 1e3,
     )
     if "url" in args:  # it may be anyone's server, so our key is not sent unasked
         sender = serving.openai_sender(args.url, options.get("model"), args.api_key)
     else:
-        key = args.api_key or os.environ.get("LOCKSTEP_API_KEY")
+        key = api_key_or_default(args.api_key)
         sender = serving.grpc_sender(args.grpc, options.get("model"), key)
 
     async def run() -> report.Report:

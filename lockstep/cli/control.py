@@ -12,6 +12,7 @@ import urllib.request
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from lockstep.args import Port, api_key_or_default, convert
 from lockstep.protos.config import DeploymentConfig, DoorConfig
 from lockstep.protos.errors import ConfigError, LockstepError, UnavailableError
 
@@ -39,7 +40,10 @@ class _Door:
         )
 
     def status(self) -> Any:
-        return self._call("/status")
+        report = self._call("/status")
+        if not (isinstance(report, dict) and {"router", "stats", "groups"} <= report.keys()):
+            raise LockstepError(f"what answers at {self._url} is not a Lockstep cluster")
+        return report
 
     def metrics(self) -> str:
         text: str = self._call("/metrics", parse=bytes.decode)
@@ -162,7 +166,7 @@ def status_table(report: dict[str, Any]) -> str:
 
 
 def _cluster(args: argparse.Namespace) -> Any:
-    by_door = args.url or args.host or args.port
+    by_door = args.url or args.host or args.port is not None
     if (by_door and (args.address or args.name)) or (args.url and (args.host or args.port)):
         raise ConfigError("give one of --url, --host and --port, or --address and --name")
     address = args.address or os.environ.get("RAY_ADDRESS")
@@ -170,9 +174,14 @@ def _cluster(args: argparse.Namespace) -> Any:
         from lockstep.cluster.supervision.launch import attach
 
         return attach(address or "auto", args.name or DeploymentConfig.name)
-    url = args.url or f"http://{args.host or DoorConfig.host}:{args.port or DoorConfig.port}"
-    return _door(url, args)
+    port = DoorConfig.port if args.port is None else convert("port", args.port, Port)
+    return _door(args.url or f"http://{host_and_port(args.host or DoorConfig.host, port)}", args)
+
+
+def host_and_port(host: str, port: int) -> str:
+    """An address, in which an IPv6 host needs brackets."""
+    return f"[{host.strip('[]')}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def _door(url: str, args: argparse.Namespace) -> _Door:
-    return _Door(url, args.api_key or os.environ.get("LOCKSTEP_API_KEY"), args.ssl_ca_certs)
+    return _Door(url, api_key_or_default(args.api_key), args.ssl_ca_certs)

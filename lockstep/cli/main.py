@@ -4,6 +4,7 @@ import argparse
 import os
 import signal
 import sys
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,20 +13,29 @@ from lockstep.cli import batch, bench, control, serve, talk
 from lockstep.logs import show_logs
 from lockstep.protos.errors import ConfigError, LockstepError
 
+_TRUTHS = {"true": "--", "false": "--no-"}
+
 
 class _Parser(argparse.ArgumentParser):
-    """Takes `--max_model_len` for `--max-model-len`, as vLLM does, and no abbreviations."""
+    """Takes vLLM's spellings, `--max_model_len` and `--a-switch false`, and no abbreviations."""
 
     def __init__(self, **options: Any) -> None:
         super().__init__(allow_abbrev=False, **options)
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
-        words = list(args)
-        for index, word in enumerate(words):
+        given, words = deque(args), []
+        while given and given[0] != "--":
+            word = given.popleft()
             flag, equals, value = word.partition("=")
-            if flag.replace("_", "-") in self._option_string_actions:
-                words[index] = flag.replace("_", "-") + equals + value
-        return super().parse_known_args(words, namespace)
+            flag = flag.replace("_", "-")
+            action = self._option_string_actions.get(flag)
+            if isinstance(action, argparse.BooleanOptionalAction) and flag[:5] != "--no-":
+                if not equals and given and given[0].lower() in _TRUTHS:
+                    value = given.popleft()
+                if value.lower() in _TRUTHS:
+                    flag, equals, value = _TRUTHS[value.lower()] + flag[2:], "", ""
+            words.append(flag + equals + value if action else word)
+        return super().parse_known_args([*words, *given], namespace)
 
 
 def build_parser() -> argparse.ArgumentParser:

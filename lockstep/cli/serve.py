@@ -21,27 +21,28 @@ def add_commands(commands: Any) -> None:
 
 
 def serve(namespace: argparse.Namespace) -> None:
-    from lockstep.cluster.supervision.launch import launch
-    from lockstep.configure import cluster_config
+    from lockstep.server import Server
 
     options = options_of(namespace, ServerArgs)
     if namespace.model_tag is not None:
         if getattr(namespace, "model", namespace.model_tag) != namespace.model_tag:
             raise ConfigError(f"two models are named: {namespace.model_tag} and {namespace.model}")
         options["model"] = namespace.model_tag
-    config = cluster_config(ServerArgs(**options))
-    cluster = launch(config)
+    args = ServerArgs(**options)
+    if not args.model:
+        raise ConfigError(
+            "model is required: a name on the Hugging Face hub, or a folder. Put it before any "
+            "flag that takes a list"
+        )
+    server = Server(**options)
     try:
         logger.info(
-            "Serving %s: HTTP %s, gRPC %s",
-            config.model.model,
-            cluster.http_url,
-            cluster.grpc_address,
+            "Serving %s: HTTP %s, gRPC %s", args.model, server.http_url, server.grpc_address
         )
-        if not config.deployment.detach:
-            cluster.wait()
+        if not args.detach:
+            server.wait()
     except KeyboardInterrupt:
         logger.info("Stopping when the running requests finish; interrupt again to stop now")
     finally:
-        if not config.deployment.detach:
-            cluster.stop()
+        if not args.detach:
+            server.stop()

@@ -2,13 +2,13 @@
 
 import argparse
 import contextlib
-import os
 import sys
 import unicodedata
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from lockstep.args import ServerArgs
+from lockstep.args import ServerArgs, api_key_or_default
+from lockstep.cli.control import host_and_port
 from lockstep.flags import add_flags, options_of
 from lockstep.protos.errors import ConfigError, InvalidRequestError
 from lockstep.protos.requests import ChatPrompt
@@ -87,22 +87,23 @@ def _connect(namespace: argparse.Namespace) -> Iterator[tuple["Client", Sampling
     options = options_of(namespace, ServerArgs)
     names = (*_SAMPLING_FLAGS, "max_tokens", "stop")
     asked = {name: value for name in names if (value := getattr(namespace, name)) is not None}
-    asked["seed"] = options.get("seed")
-    SamplingParams(**asked)  # refuse a bad value before a model loads
+    args = ServerArgs(**options)
+    asked["seed"] = args.seed
+    try:
+        SamplingParams(**asked)  # refuse a bad value before a model loads
+    except InvalidRequestError as error:
+        raise ConfigError(str(error)) from None
     with contextlib.ExitStack() as stack:
         if hasattr(namespace, "model"):
-            from lockstep.cluster.supervision.launch import launch
-            from lockstep.configure import cluster_config
+            from lockstep.server import Server
 
-            args = ServerArgs(**{"port": 0, "grpc_port": 0, "disable_log_stats": True, **options})
-            address = stack.enter_context(launch(cluster_config(args))).grpc_address
+            private = {"port": 0, "grpc_port": 0, "disable_log_stats": True}
+            address = stack.enter_context(Server(**private | options)).grpc_address
         else:
             if extra := sorted(options.keys() & vars(namespace).keys() - _CONNECTION_OPTIONS):
                 raise ConfigError(f"--{extra[0].replace('_', '-')} needs --model")
-            args = ServerArgs(**options)
-            address = f"[{args.host}]" if ":" in args.host else args.host
-            address += f":{args.grpc_port}"
-        key = args.api_key or os.environ.get("LOCKSTEP_API_KEY")
+            address = host_and_port(args.host, args.grpc_port)
+        key = api_key_or_default(args.api_key)
         client = stack.enter_context(Client(address, api_key=key, ca_certs=args.ssl_ca_certs))
         yield client, SamplingParams(**{**client.model_info().default_sampling, **asked})
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from lockstep.protos.errors import InvalidRequestError
 
+__all__ = ["LoRARequest"]
+
 
 @dataclass(frozen=True)
 class LoRARequest:

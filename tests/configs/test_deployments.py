@@ -15,7 +15,8 @@ from lockstep.args import ServerArgs
 from lockstep.cli.main import build_parser
 from lockstep.cluster.requests.options import check_request_config
 from lockstep.cluster.stats.exposition import Exposition
-from lockstep.flags import options_of, read_config
+from lockstep.config_file import read_config
+from lockstep.flags import options_of
 from lockstep.protos.config import CacheConfig, DeploymentConfig, RequestConfig
 from lockstep.protos.stats import Gauges
 from tests.support.scrapes import samples

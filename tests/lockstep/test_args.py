@@ -159,41 +159,37 @@ def test_neither_name_of_an_option_hides_the_other(tmp_path):
         EngineArgs("m", replicas=4, data_parallel_size=2)
 
 
-CONFIG = "model: 1.10\ntensor-parallel-size: 2\napi_key: 0123\nenforce_eager: yes\nport: 80\n"
+@pytest.mark.parametrize("name", sorted(vllm_args.SWITCHES & vllm_args.HINTS.keys()))
+def test_a_hint_that_takes_no_value_leaves_the_next_word(name):
+    flag = "--" + name.replace("_", "-")
+    script = EngineArgs.add_cli_args(argparse.ArgumentParser())
+    script.add_argument("word")
+    assert script.parse_args([flag, "m"]).word == "m"
+    for words in ([flag], [f"--{name}"], [flag, "True"], [f"{flag}=true"]):
+        given = build_parser().parse_args(["serve", *words, "m"])
+        assert (given.model_tag, getattr(given, name)) == ("m", True)
+
+
+def test_every_fixed_choice_of_yes_or_no_is_a_switch():
+    fixed = vllm_args.FIXED.items()
+    truths = {name for name, (values, _) in fixed if any(type(v) is bool for v in values)}
+    assert truths == vllm_args.SWITCHES & vllm_args.FIXED.keys()
 
 
 @pytest.mark.parametrize(
-    "data",
-    [
-        CONFIG.encode(),
-        codecs.BOM_UTF8 + CONFIG.replace("\n", "\r\n").encode(),
-        CONFIG.encode("utf-16"),
-        CONFIG.replace("\n", "\r").rstrip().encode(),
-    ],
+    "words", ["--enable-prefix-caching False", "--enable_prefix_caching=false"]
 )
-def test_a_config_file_however_it_was_saved(tmp_path, data):
-    (tmp_path / "c.yaml").write_bytes(data)
-    args = from_flags("--config", str(tmp_path / "c.yaml"), "-tp", "3")
-    expected = {"api_key": "0123", "enforce_eager": True, "port": 80}
-    assert args == ServerArgs("1.10", tensor_parallel_size=3, **expected)
+def test_a_switch_may_be_given_its_value(words):
+    assert from_flags(*words.split()).enable_prefix_caching is False
 
 
-@pytest.mark.parametrize(
-    ("data", "message"),
-    [
-        (b"seed: 1\nprot: 2\n", "line 2: unknown option 'prot'; did you mean port"),
-        (b"max-model-len: 1\nmax_model_len: 2\n", "line 2: max_model_len is set twice"),
-        (b"\nreplicas: many\n", "line 2: replicas='many'"),
-        (b"seed: 1\n\tport: [\n", "line 2"),
-        (b"seed:\xc2\xa01\nport: 2\n", "line 1 has the special space U.00A0"),
-        (b"- a\n", "expected lines of"),
-        (b"seed: 1\nname: caf\xe9\n", "line 2: save the file as UTF-8"),
-    ],
-)
-def test_a_bad_config_file_names_its_line(tmp_path, data, message):
-    (tmp_path / "c.yaml").write_bytes(data)
-    with pytest.raises(ConfigError, match=message):
-        from_flags("--config", str(tmp_path / "c.yaml"))
+def test_a_flag_after_two_dashes_is_a_word():
+    assert build_parser().parse_args(["generate", "--", "--top_p"]).prompt == "--top_p"
+
+
+def test_an_older_argument_does_not_hide_a_bad_newer_one():
+    with pytest.raises(ConfigError, match="speculative_config"):
+        from_flags("--speculative-config", "[1]", "--num-speculative-tokens", "2")
 
 
 def test_a_file_overrides_the_inline_system_prompt(tmp_path):

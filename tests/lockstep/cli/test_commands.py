@@ -39,6 +39,14 @@ class TestAgainstAServer:
         assert main(["generate", *asked, *server.grpc[:2]]) == 1
         assert "API key" in capsys.readouterr().err
 
+    def test_a_seed_repeats_a_reply(self, server, capsys):
+        replies = []
+        for seed in "112":
+            asked = ["Once", "--max-tokens", "8", "--temperature", "2", "--seed", seed]
+            assert main(["generate", *asked, *server.grpc]) == 0
+            replies.append(capsys.readouterr().out)
+        assert replies[0] == replies[1] != replies[2]
+
     def test_chat_remembers_and_survives_a_refused_turn(self, server, capsys, monkeypatch):
         turns = ["My name is Anna.", "word " * 9000, "What is my name?"]
         monkeypatch.setattr(sys, "stdin", io.StringIO("\n".join(turns)))
@@ -96,6 +104,11 @@ class TestAgainstAServer:
         ("serve a --enable-sleep-mode", "enable_sleep_mode"),
         ("serve a --config missing.yaml", "missing.yaml"),
         ("generate hi -tp 2", "--tensor-parallel-size needs --model"),
+        ("generate hi --temperature -1", "temperature"),
+        ("generate hi --seed x", "seed='x'"),
+        ("bench --url http://127.0.0.1:1 --seed x", "seed='x'"),
+        ("serve --served-model-name a b", "before any flag that takes a list"),
+        ("status --port 65536", "port=65536"),
         ("status --url a", "expected http://"),
         ("stop --port 1 --name x", "give one of"),
         ("bench --model a --request-rate 3", "--request-rate is for --url"),

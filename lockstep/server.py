@@ -1,0 +1,53 @@
+"""`Server`: `lockstep serve`, from Python."""
+
+import os
+from typing import Any
+
+from lockstep.args import ServerArgs
+from lockstep.cluster.supervision.launch import launch
+from lockstep.configure import cluster_config
+from lockstep.logs import show_logs
+
+
+class Server:
+    """A cluster with its HTTP and gRPC doors. Any thread may use it.
+
+    Takes the options of `lockstep serve`, and returns once every group serves. Leaving a `with`
+    block stops it, unless it is detached.
+    """
+
+    def __init__(self, model: str | os.PathLike[str] = "", **options: Any) -> None:
+        show_logs()
+        self._cluster = launch(cluster_config(ServerArgs(model, **options)))
+
+    @property
+    def http_url(self) -> str:
+        """Such as http://127.0.0.1:8000."""
+        return self._cluster.http_url
+
+    @property
+    def grpc_address(self) -> str:
+        """What `Client` takes."""
+        return self._cluster.grpc_address
+
+    def status(self) -> dict[str, Any]:
+        """What `/status` shows."""
+        return self._cluster.status()
+
+    def scale(self, replicas: int) -> None:
+        """Begin to add or drain groups. `status` shows how far that has come."""
+        self._cluster.scale(replicas)
+
+    def wait(self, timeout_s: float | None = None) -> bool:
+        """Block until the cluster ends, and raise if it failed. False if the time ran out."""
+        return self._cluster.wait(timeout_s)
+
+    def stop(self, drain_s: float | None = None) -> None:
+        """Give the running requests `drain_s`, or else `shutdown_timeout_s`, and then stop."""
+        self._cluster.stop(drain_s)
+
+    def __enter__(self) -> "Server":
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        self._cluster.__exit__(*details)
