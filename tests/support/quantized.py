@@ -11,36 +11,37 @@ import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 
-_QUANTIZED = re.compile(r".*layers\..*(_proj|w[123])\.weight")
+_LINEARS = r".*layers\..*(_proj|w[123])"
 
 
-def _compressed(layout, bits, group_size, symmetric):
+def _compressed(layout, bits, group_size, symmetric, actorder=None):
     strategy = "group" if group_size else "channel"
     weights = {"num_bits": bits, "group_size": group_size, "strategy": strategy}
-    groups = {"group_0": {"weights": weights | {"type": "int", "symmetric": symmetric}}}
+    weights |= {"type": "int", "symmetric": symmetric, "actorder": actorder}
+    groups = {"group_0": {"weights": weights}}
     return {"quant_method": "compressed-tensors", "format": layout, "config_groups": groups}
 
 
-GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 64}
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 64, "sym": False}
 CONFIGS = {
     "awq": {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM"},
     "gptq4": GPTQ | {"group_size": 128},  # the last group is short
     "gptq4-act-order": GPTQ | {"desc_act": True},
-    "gptq8-act-order": GPTQ | {"bits": 8, "desc_act": True},
+    "gptq8-act-order": GPTQ | {"bits": 8, "desc_act": True, "sym": True},
     "gptq-v2-ungrouped": GPTQ | {"group_size": -1, "checkpoint_format": "gptq_v2"},
     "w4a16": _compressed("pack-quantized", 4, 64, symmetric=True),
     "w4a16-asymmetric": _compressed("pack-quantized", 4, 32, symmetric=False),
-    "w8a16-act-order": _compressed("pack-quantized", 8, 64, symmetric=True) | {"desc_act": True},
+    "w8a16-act-order": _compressed("pack-quantized", 8, 64, symmetric=True, actorder="group"),
     "w8a8": _compressed("int-quantized", 8, None, symmetric=True),
 }
 
 
-def quantize_checkpoint(model, name, root):
+def quantize_checkpoint(model, name, root, modules=_LINEARS):
     """Two folders: in the layout `CONFIGS[name]`, and as floats of exactly the same values."""
     packed, plain = (shutil.copytree(model, root / kind) for kind in ("packed", "plain"))
     tensors = load_file(model / "model.safetensors")
     floats = dict(tensors)
-    for key in filter(_QUANTIZED.fullmatch, floats):
+    for key in filter(re.compile(rf"({modules})\.weight").fullmatch, floats):
         floats[key], stored = _quantize(tensors.pop(key), CONFIGS[name])
         for suffix, tensor in stored.items():
             tensors.setdefault(key.removesuffix("weight") + suffix, tensor.contiguous())
@@ -56,12 +57,12 @@ def _quantize(weight, config):
     bits, (outputs, inputs) = scheme.get("bits") or scheme["num_bits"], weight.shape
     half, random = 1 << bits - 1, torch.Generator().manual_seed(inputs)
     groups = torch.arange(inputs) // (max(scheme["group_size"] or 0, 0) or inputs)
-    if config.get("desc_act"):
+    if scheme.get("desc_act") or scheme.get("actorder"):
         groups = groups[torch.randperm(inputs, generator=random)]
     shape = (outputs, int(groups.max()) + 1)
     scales = ((1 + torch.rand(shape, generator=random)) * 2 * weight.std() / half).half()
     zeros = torch.full(shape, half)
-    if not scheme.get("symmetric"):
+    if not (scheme.get("symmetric") or scheme.get("sym")):
         zeros += torch.randint(-2, 3, shape, generator=random)
         zeros[0, 0] = 0  # for which GPTQ's first layout borrows from the next output
     levels = ((weight / scales[:, groups]).round() + zeros[:, groups]).clamp(0, 2 * half - 1).long()
@@ -84,7 +85,7 @@ def _layout(config, bits, levels, scales, zeros, groups):
     stored = {"weight_packed": _words(levels, bits), "weight_scale": scales}
     if zeros.unique().numel() > 1:
         stored["weight_zero_point"] = _words(zeros.T, bits).T
-    if config.get("desc_act"):
+    if config["config_groups"]["group_0"]["weights"]["actorder"]:
         stored["weight_g_idx"] = groups
     return stored | {"weight_shape": torch.tensor(levels.shape)}
 

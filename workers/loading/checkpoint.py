@@ -15,6 +15,7 @@ from lockstep.protos.errors import ModelError
 from lockstep.workers.loading.formats import Part, WeightFile, open_weight_file, transient_copy
 from lockstep.workers.loading.source import open_source
 from lockstep.workers.loading.weight_files import fetch_weight_files
+from lockstep.workers.models.architecture import Architecture
 
 Shape = tuple[int, ...]
 
@@ -35,13 +36,14 @@ class Checkpoint(Protocol):
         """An error that names the model and one of its tensors."""
 
 
-def open_checkpoint(config: ModelConfig, prefixes: Sequence[str]) -> Checkpoint:
-    """The weights of a resolved model, under their names less `prefixes`."""
+def open_checkpoint(config: ModelConfig, architecture: Architecture) -> Checkpoint:
+    """The weights of a resolved model, under their names less the family's prefixes."""
     if config.load_format == "dummy":
         return DummyCheckpoint()
     source = open_source(config.model, config.revision, config.download_dir)
-    files = map(open_weight_file, fetch_weight_files(source, config.load_format))
-    return FileCheckpoint(source.location, files, prefixes)
+    paths = fetch_weight_files(source, config.load_format, architecture.integers)
+    files = map(open_weight_file, paths)
+    return FileCheckpoint(source.location, files, architecture.names.prefixes)
 
 
 class FileCheckpoint:

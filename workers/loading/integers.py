@@ -11,11 +11,12 @@ from lockstep.workers.models.quantization import IntegerFormat
 
 _ALL = slice(None)
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # where a word keeps each of its eight outputs
+_SIGNS_OF_INTEGERS = ("qweight", "qzeros", "weight_packed", "weight_scale")
 
 
 def stores_integers(checkpoint: Checkpoint, module: str) -> bool:
     """Whether this module is quantized. The tensors tell more surely than a config's patterns."""
-    return any(checkpoint.stores(f"{module}.{name}") for name in ("qweight", "weight_scale"))
+    return any(checkpoint.stores(f"{module}.{name}") for name in _SIGNS_OF_INTEGERS)
 
 
 @dataclass(frozen=True)
@@ -93,22 +94,32 @@ class IntegerModule:
         words = self._read("qzeros", (self._groups, self._words(self.outputs)))
         if self.form.layout == "gptq":  # which stores each zero less one, borrowing from the next
             words = words + (0x11111111 if self.form.bits == 4 else 0x01010101)
-        return self._unpack(words)
+        zeros, middle = self._unpack(words), 1 << self.form.bits - 1
+        low, high = map(int, zeros[:, : self.outputs].aminmax())
+        # Zeros that vary are believed, since some configs claim a symmetry that is not there.
+        if self.form.symmetric and low == high != middle:
+            fault = (
+                f"holds only the zero point {low}, but symmetric weights have {middle}: "
+                f"it is damaged, or its checkpoint_format is not {self.form.layout}"
+            )
+            raise self.checkpoint.error(f"{self.name}.qzeros", fault)
+        return zeros
 
     def _compressed(self, rows: slice) -> tuple[Tensor, Tensor, Tensor]:
         """Its values are signed, and raised by half their range where they are packed."""
         half, shape = 1 << self.form.bits - 1, (self.outputs, self._groups)
         scales = self._read("weight_scale", shape, (rows,), torch.float32)
         zeros = torch.full_like(scales, half)
+        has_zeros = self._stores("weight_zero_point") or not self.form.symmetric
         if self.form.layout == "pack-quantized":
             words = self._read("weight_packed", (self.outputs, self._words(self.inputs)), (rows,))
             levels = self._unpack(words)[:, : self.inputs]
-            if self._stores("weight_zero_point"):
+            if has_zeros:
                 words = self._read("weight_zero_point", (self._words(self.outputs), self._groups))
                 zeros = self._unpack(words.T)[:, rows].T
             return levels, scales, zeros
         signed = self._read("weight", (self.outputs, self.inputs), (rows,), torch.int8)
-        if self._stores("weight_zero_point"):
+        if has_zeros:
             zeros += self._read("weight_zero_point", shape, (rows,), torch.int8)
         levels = signed.view(torch.uint8) + half
         if int(levels.max()) >> self.form.bits or not 0 <= zeros.min() <= zeros.max() < 2 * half:
@@ -117,7 +128,7 @@ class IntegerModule:
 
     def _order(self, tensor: str) -> Tensor | None:
         """The inputs by group, if act-order has scattered the groups."""
-        if not self._stores(tensor):
+        if not (self._stores(tensor) or (self.form.act_order and self._groups > 1)):
             return None
         groups = self._read(tensor, (self.inputs,))
         plain = torch.arange(self.inputs, dtype=torch.int32) // self._group_size

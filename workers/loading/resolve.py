@@ -21,10 +21,16 @@ from lockstep.workers.loading.tokenizer import load_tokenizer
 from lockstep.workers.loading.weight_files import fetch_weight_files
 from lockstep.workers.models.architecture import Architecture
 from lockstep.workers.models.families import describe
-from lockstep.workers.models.rope import LongRope
+from lockstep.workers.models.quantization import (
+    SETTINGS_FILES,
+    as_quantization_config,
+    read_integer_format,
+)
+from lockstep.workers.models.rope import LongRope, override_rope
 from lockstep.workers.models.settings import Settings
 
 _DTYPES: dict[str, DType] = {name: name for name in get_args(DType)}
+_MAX_CONTEXT = 1 << 24  # RoPE tables hold positions in f32, which counts no further
 
 
 def resolve_bundle(
@@ -60,9 +66,10 @@ def _resolve_config(config: ModelConfig) -> tuple[ResolvedModel, Source]:
         )
     source = open_source(config.model, config.revision, config.download_dir)
     source.require("config.json")
-    hf_config = _override(source.read_json("config.json"), config.hf_overrides)
-    generation = source.read_json("generation_config.json")
+    saved, generation = map(source.read_json, ("config.json", "generation_config.json"))
     try:
+        hf_config = _override(saved, config.hf_overrides)
+        hf_config |= _quantization_beside(source, config, hf_config)
         architecture = describe(hf_config)
         _check_quantization(config, architecture)
         model = ResolvedModel(
@@ -78,6 +85,17 @@ def _resolve_config(config: ModelConfig) -> tuple[ResolvedModel, Source]:
     except ModelError as error:
         raise ModelError(f"{config.model}: {error}") from None
     return model, source
+
+
+def _quantization_beside(
+    source: Source, config: ModelConfig, hf_config: Mapping[str, object]
+) -> dict[str, object]:
+    """An early checkpoint's settings. Looking for them unasked would slow every model's start."""
+    method = str(config.quantization).removesuffix("_marlin")
+    if method not in SETTINGS_FILES or read_integer_format(Settings(hf_config)):
+        return {}
+    values = source.read_json(SETTINGS_FILES[method])
+    return {"quantization_config": as_quantization_config(method, values)} if values else {}
 
 
 def _check_quantization(config: ModelConfig, architecture: Architecture) -> None:
@@ -104,12 +122,12 @@ def _check_quantization(config: ModelConfig, architecture: Architecture) -> None
 
 def _override(hf_config: dict[str, object], overrides: Mapping[str, object]) -> dict[str, object]:
     """Replace keys. A model that nests its language model in `text_config` has them there."""
-    result = {**hf_config, **overrides}
-    nested = hf_config.get("text_config")
-    if isinstance(nested, dict):
-        inner = Settings(overrides, "hf_overrides").section("text_config").values
+    config, given = Settings(hf_config), Settings(overrides, "hf_overrides")
+    result = override_rope(config, given)
+    if "text_config" in config:
         outer = {key: value for key, value in overrides.items() if key != "text_config"}
-        result["text_config"] = {**nested, **outer, **inner}
+        inner = given.section("text_config").with_defaults(**outer)
+        result["text_config"] = override_rope(config.section("text_config"), inner)
     return result
 
 
@@ -125,8 +143,13 @@ def _dtype(config: ModelConfig, hf_config: Mapping[str, object]) -> DType:
 
 
 def _max_model_len(config: ModelConfig, architecture: Architecture) -> int:
-    limit = architecture.max_positions
+    limit = min(architecture.max_positions, _MAX_CONTEXT)
     if config.max_model_len is None:
+        if limit < architecture.max_positions:
+            raise ConfigError(
+                f"{config.model} claims a context of {architecture.max_positions} tokens: "
+                f"set max_model_len to at most {limit}"
+            )
         # LongRoPE's long factors make short prompts worse, so they have to be asked for.
         rope = architecture.layers[0].rope
         if rope and isinstance(rope.scaling, LongRope):
@@ -172,4 +195,4 @@ def _resolve_draft(target: ResolvedModel, speculative: SpeculativeConfig) -> Res
 
 def _fetch_weights(model: ResolvedModel, source: Source) -> None:
     if model.config.load_format != "dummy":
-        fetch_weight_files(source, model.config.load_format)
+        fetch_weight_files(source, model.config.load_format, describe(model.hf_config).integers)

@@ -5,20 +5,27 @@ from pathlib import Path, PurePosixPath
 
 from lockstep.protos.errors import ConfigError, ModelError
 from lockstep.workers.loading.source import Source
+from lockstep.workers.models.quantization import IntegerFormat
 
-_FILES_BY_FORMAT = {
-    "auto": ("model.safetensors", "pytorch_model.bin"),
-    "safetensors": ("model.safetensors",),
-    "pt": ("pytorch_model.bin",),
+_SUFFIXES_BY_FORMAT = {
+    "auto": (".safetensors", ".bin"),
+    "safetensors": (".safetensors",),
+    "pt": (".bin",),
 }
+_USUAL_STEMS = {".safetensors": "model", ".bin": "pytorch_model"}
 _PARALLEL_DOWNLOADS = 8
 
 
-def fetch_weight_files(source: Source, load_format: str) -> list[Path]:
+def fetch_weight_files(
+    source: Source, load_format: str, integers: IntegerFormat | None
+) -> list[Path]:
     """Local paths to one format's weights, whole or sharded. No other file is downloaded."""
-    if load_format not in _FILES_BY_FORMAT:
+    if load_format not in _SUFFIXES_BY_FORMAT:
         raise ConfigError(f"load_format={load_format!r} is not auto, safetensors, pt or dummy")
-    filenames = _FILES_BY_FORMAT[load_format]
+    suffixes = _SUFFIXES_BY_FORMAT[load_format]
+    filenames = [_USUAL_STEMS[suffix] + suffix for suffix in suffixes]
+    if integers and integers.file_stem:
+        filenames += [integers.file_stem + suffix for suffix in suffixes]
     for filename in filenames:
         if whole := source.find(filename):
             return [whole]

@@ -30,7 +30,7 @@ class TensorNames:
     # Stripped from each name in the checkpoint, in turn, where present.
     prefixes: tuple[str, ...] = ("model.",)
     # A regular expression for tensors that carry nothing that we need.
-    ignored: str = r".*rotary_emb\.inv_freq"
+    ignored: str = r".*rotary_emb\.(inv_freq|cos_cached|sin_cached)"
     transposed: bool = False  # a layer's matrices are stored [inputs, outputs]
 
     embedding: str = "embed_tokens"

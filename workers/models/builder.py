@@ -9,6 +9,7 @@ from lockstep.kernels.extensions import AdapterKernels, ExpertKernels
 from lockstep.kernels.interface import Attention, Norm, Quantization, Rotary, Weight
 from lockstep.protos.model import ResolvedModel
 from lockstep.workers.loading.checkpoint import Checkpoint
+from lockstep.workers.loading.integers import stores_integers
 from lockstep.workers.models.adapters import AdapterTarget
 from lockstep.workers.models.architecture import Architecture, LayerAttention, Mixture
 from lockstep.workers.models.layers import (
@@ -116,7 +117,10 @@ class Builder:
             Piece(Projection(name, arch.vocab_size, arch.embedding_size), own)
             for name in (self._names.embedding, self._names.head)
         ]
-        if arch.tied_head:
+        for name in (self._names.embedding, self._names.positions):
+            if name and stores_integers(self._checkpoint, name):
+                raise self._checkpoint.error(name, "is quantized, which an embedding may not be")
+        if arch.tied_head and not stores_integers(self._checkpoint, self._names.head):
             # Either or both may be saved. As in `transformers`, two that differ stay apart.
             both = [table for table in both if stores(f"{table.source.name}.weight")] or both[:1]
             if len(both) == 2 and torch.equal(*map(self._packer.matrix, both)):
@@ -191,6 +195,11 @@ class Builder:
         kernels = require(rank.kernels, ExpertKernels, "a mixture of experts")  # type: ignore[type-abstract]
         stacked = self._checkpoint.stores(stacked_experts_name(arch, index))
         router, experts = mixture_projections(arch, index, stacked)
+        for alike in zip(*experts, strict=True):
+            kinds = {stores_integers(self._checkpoint, p.name): p.name for p in alike}
+            if len(kinds) > 1:
+                fault = f"is not quantized, but {kinds[True]} is: a layer's experts must be alike"
+                raise self._checkpoint.error(kinds[False], fault)
         inner, outputs = (
             split_columns(n, rank.group_size) for n in (mixture.size, arch.hidden_size)
         )

@@ -32,7 +32,7 @@ def load_decoder(
     """Load this rank's share of a model, fetching its files if this host lacks them."""
     architecture = describe(model.hf_config)
     rank = Rank(kernels, exchange if exchange and exchange.size > 1 else None)
-    checkpoint = open_checkpoint(model.config, architecture.names.prefixes)
+    checkpoint = open_checkpoint(model.config, architecture)
     layers = range(*split_layers(len(architecture.layers), stages)[stage : stage + 2])
     parts = Builder(model, architecture, checkpoint, rank).build(layers)
     return Decoder(model, architecture, parts, rank, step)

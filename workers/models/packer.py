@@ -17,6 +17,11 @@ from lockstep.workers.models.quantization import IntegerFormat
 
 T = TypeVar("T")
 
+_UNDECLARED = (
+    "is quantized, but config.json has no quantization_config; --quantization awq or gptq reads "
+    "it from that tool's own file"
+)
+
 
 def require(kernels: Kernels, extension: type[T], feature: str) -> T:
     """The back end as one of `kernels.extensions`, or a refusal that names the feature."""
@@ -59,7 +64,7 @@ class Packer:
         sources = [*pieces, gate] if gate else pieces
         biases = [bias for piece in sources if (bias := self._bias(piece)) is not None]
         bias = torch.cat(biases) if biases and not (inputs and inputs.start) else None
-        if self._integers and any(self._is_integer(p.source) for p in sources):
+        if any(self._is_integer(p.source) for p in sources):
             assert inputs is None
             weight = self._pack_integers(sources, bias, activation, gated=gate is not None)
         else:
@@ -113,7 +118,10 @@ class Packer:
         return bias if source.has_bias else None
 
     def _is_integer(self, source: Projection) -> bool:
-        return stores_integers(self._checkpoint, source.name)
+        quantized = stores_integers(self._checkpoint, source.name)
+        if quantized and not self._integers:
+            raise self._checkpoint.error(source.name, _UNDECLARED)
+        return quantized
 
     def _pack_integers(
         self,

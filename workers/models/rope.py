@@ -4,10 +4,12 @@ The tables that they describe are made in `rotary.py`.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 from lockstep.workers.models.settings import Settings
+
+_BASE_KEYS = ("rope_theta", "partial_rotary_factor")
 
 
 @dataclass(frozen=True)
@@ -78,9 +80,32 @@ class Rope:
         return max_positions
 
 
+def override_rope(config: Settings, overrides: Settings) -> dict[str, object]:
+    """`config` under `overrides`, whichever way each spells RoPE. A new scaling keeps the base."""
+    if overrides.values.keys().isdisjoint(("rope_scaling", "rope_parameters", *_BASE_KEYS)):
+        return {**config.values, **overrides.values}
+    return {**_spelt_apart(config), **_spelt_apart(overrides)}
+
+
+def _spelt_apart(config: Settings) -> Mapping[str, object]:
+    """With the base and the scaling under keys of their own, as `transformers` 4 wrote them."""
+    values = dict(config.values)
+    nested = config.section("rope_parameters")
+    values.pop("rope_parameters", None)
+    if "sliding_attention" in nested:  # the plain keys are for layers that see the whole context
+        values["rope_parameters"] = {"sliding_attention": nested.values["sliding_attention"]}
+    if "sliding_attention" in nested or "full_attention" in nested:
+        nested = nested.section("full_attention")
+    for section in (nested, config.section("rope_scaling")):
+        values |= {key: section.values[key] for key in _BASE_KEYS if key in section}
+        if scaling := {k: value for k, value in section.values.items() if k not in _BASE_KEYS}:
+            values["rope_scaling"] = scaling
+    return values
+
+
 def rope_settings(config: Settings) -> Settings:
     """One flat object from the three places where a config may keep these settings."""
-    outer = ("rope_theta", "partial_rotary_factor", "max_position_embeddings")
+    outer = (*_BASE_KEYS, "max_position_embeddings")
     settings = config.section("rope_parameters")
     if config.values.get("rope_scaling"):
         # Beside `rope_parameters` it is an override, which replaces the scaling but not the base.
@@ -140,6 +165,8 @@ def _yarn(rope: Rope, settings: Settings) -> Rope:
     if settings.values.get("mscale") and settings.values.get("mscale_all_dim"):
         above, below = settings.real("mscale"), settings.real("mscale_all_dim")
         amplitude = (1 + growth * above) / (1 + growth * below)
+    # DeepSeek-R1-0528-Qwen3-8B is written for vLLM, which reads this key. `transformers` does not.
+    amplitude *= settings.real("attn_factor", 1.0)
     slow, fast = settings.real("beta_slow", 1), settings.real("beta_fast", 32)
     scaling = Yarn(factor, _trained(settings), slow, fast, settings.flag("truncate", True))
     return replace(rope, scaling=scaling, amplitude=settings.real("attention_factor", amplitude))

@@ -81,6 +81,15 @@ def test_every_layout_gives_the_same_model_and_is_not_left_mapped(layout, tmp_pa
         assert not [m for m in psutil.Process().memory_maps() if str(tmp_path) in m.path], decoder
 
 
+def test_what_publishers_leave_beside_the_weights_is_passed_over(tmp_path):
+    tensors = take_apart(tiny_checkpoint(), tmp_path)
+    for table in ("inv_freq", "cos_cached", "sin_cached"):
+        tensors[f"model.layers.0.self_attn.rotary_emb.{table}"] = torch.ones(16)
+    LAYOUTS["sharded"](tensors, tmp_path)
+    save_file({"tok_embeddings.weight": torch.ones(1)}, tmp_path / "consolidated.safetensors")
+    assert torch.equal(logits(tmp_path), logits(tiny_checkpoint()))
+
+
 def test_load_format_picks_the_files(tmp_path):
     other = tiny_checkpoint(seed=1)
     LAYOUTS["bin"](take_apart(other, tmp_path), tmp_path)

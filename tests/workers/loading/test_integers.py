@@ -1,6 +1,7 @@
 """Quantized checkpoints, against the same values as floats."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -31,8 +32,8 @@ def native():
     return CpuKernels(1)
 
 
-def logits_of(folder, kernels, ranks=1):
-    return decoder_logits(resolve_model(ModelConfig(str(folder))), kernels, TOKENS, ranks)
+def logits_of(folder, kernels, ranks=1, **config):
+    return decoder_logits(resolve_model(ModelConfig(str(folder), **config)), kernels, TOKENS, ranks)
 
 
 @pytest.mark.parametrize(("family", "name"), CASES)
@@ -55,6 +56,62 @@ def test_native_kernels_keep_it_packed_and_its_bits_on_any_ranks(family, name, t
     assert held < 1.3 * (packed / "model.safetensors").stat().st_size
 
 
+@pytest.mark.parametrize(
+    ("family", "modules", "config"),
+    [
+        ("mixtral", r".*(w[123]|moe\.gate)", {}),
+        ("llama", r".*layers\.0\..*_proj|lm_head", {"tie_word_embeddings": True}),
+    ],
+)
+def test_any_matmul_may_be_quantized_or_left(family, modules, config, tmp_path):
+    model = tiny_checkpoint(family, **MODELS.get(family, {}))
+    packed, plain = quantize_checkpoint(model, "w4a16", tmp_path, modules)
+    expected = logits_of(plain, ReferenceKernels, hf_overrides=config)
+    logits = logits_of(packed, native, ranks=2, hf_overrides=config)
+    assert (logits - expected).abs().median() < 0.05 * expected.std()
+
+
+@pytest.mark.parametrize(
+    ("modules", "fault"),
+    [
+        (".*embed_tokens", "embed_tokens is quantized, which an embedding may not be"),
+        (r".*experts\.[013]\.w[123]", r"experts\.2\.w1 is not quantized"),
+        (r".*experts\.[013]\.w2", r"experts\.2\.w2 is not quantized"),
+    ],
+)
+def test_what_the_kernels_cannot_hold_as_integers_is_refused(modules, fault, tmp_path):
+    model = tiny_checkpoint("mixtral", **MODELS["mixtral"])
+    with pytest.raises(ModelError, match=fault):
+        logits_of(quantize_checkpoint(model, "w8a8", tmp_path, modules)[0], ReferenceKernels)
+
+
+@pytest.mark.parametrize(
+    ("name", "filename", "settings", "weights"),
+    [
+        ("awq", "quant_config.json", {"w_bit": 4, "q_group_size": 32}, "model"),
+        ("gptq4", "quantize_config.json", {"bits": 4, "group_size": 128}, "gptq_model-4bit-128g"),
+    ],
+)
+def test_early_checkpoints_keep_their_settings_apart(name, filename, settings, weights, tmp_path):
+    packed, plain = quantize_checkpoint(tiny_checkpoint(), name, tmp_path)
+    expected = logits_of(packed, native)
+    shutil.copy(plain / "config.json", packed)
+    (packed / filename).write_text(json.dumps(settings))
+    with pytest.raises(ModelError, match=r"q_proj is quantized, .* --quantization awq or gptq"):
+        logits_of(packed, native)
+    (packed / "model.safetensors").rename(packed / f"{weights}.safetensors")
+    assert torch.equal(logits_of(packed, native, quantization=name.rstrip("4")), expected)
+
+
+def test_compressed_tensors_may_use_its_first_key():
+    plain = json.loads((tiny_checkpoint() / "config.json").read_text())
+    first, now = (
+        describe(plain | {key: CONFIGS["w8a8"]})
+        for key in ("compression_config", "quantization_config")
+    )
+    assert first == now != describe(plain)
+
+
 def spoil(tensor, value):
     tensor = tensor.clone()
     tensor.view(-1)[-1] = value
@@ -69,6 +126,12 @@ def spoil(tensor, value):
         ("w8a8", f"{DOWN}.weight_scale", lambda t: spoil(t, torch.nan), "weight_scale holds NaN"),
         ("awq", f"{DOWN}.scales", torch.zeros_like, "down_proj has scales that are all zero"),
         ("awq", f"{DOWN}.qzeros", None, "qzeros is missing"),
+        ("gptq4-act-order", f"{DOWN}.g_idx", None, "g_idx is missing"),
+        ("w8a16-act-order", f"{DOWN}.weight_g_idx", None, "weight_g_idx is missing"),
+        ("w4a16-asymmetric", f"{DOWN}.weight_zero_point", None, "weight_zero_point is missing"),
+        ("w4a16", f"{DOWN}.weight_scale", None, "weight_scale is missing"),
+        ("gptq8-act-order", f"{DOWN}.qzeros", torch.zeros_like, "only the zero point 1,"),
+        ("gptq8-act-order", f"{DOWN}.qzeros", lambda t: t + 0x01010101, "checkpoint_format"),
         ("awq", f"{K}.qweight", None, "k_proj.qweight is missing"),
         ("awq", f"{DOWN}.qweight", lambda t: t[1:], "qweight has shape"),
         ("awq", f"{DOWN}.qweight", lambda t: t.float(), "qweight has the unsupported type"),

@@ -92,6 +92,14 @@ def test_context_length_follows_the_rope_scaling(scaling, default, limit):
         resolve(folder, hf_overrides=overrides, max_model_len=limit + 1)
 
 
+def test_a_context_has_a_limit_whatever_the_config_claims():
+    folder, endless = tiny_checkpoint(), {"max_position_embeddings": 10**12}
+    assert resolve(folder, hf_overrides=endless, max_model_len=2**24).max_model_len == 2**24
+    for length in (None, 2**24 + 1):
+        with pytest.raises(ConfigError, match=f"max_model_len.* {2**24}"):
+            resolve(folder, hf_overrides=endless, max_model_len=length)
+
+
 def test_overrides_reach_a_nested_text_config(tmp_path):
     config = {"model_type": "gemma3", "text_config": {"hidden_size": 64}}
     (tmp_path / "config.json").write_text(json.dumps(config))

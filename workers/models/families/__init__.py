@@ -37,4 +37,6 @@ def describe(hf_config: Mapping[str, object]) -> Architecture:
     # A classifier or a reward model shares its `model_type` with the model that generates.
     if isinstance(classes, list) and classes and not str(classes[0]).endswith(_GENERATING_HEADS):
         config.refuse("architectures", "is not a model that generates text")
+    if not config.flag("is_causal", True):
+        config.refuse("is_causal", "is not a model that generates text")
     return replace(family(config), integers=read_integer_format(config))

@@ -60,8 +60,8 @@ def gemma3_text(config: Settings) -> Architecture:
 def gemma3(config: Settings) -> Architecture:
     model = gemma3_text(config.section("text_config"))
     prefixes = ("model.", "language_model.", "model.")
-    names = replace(model.names, prefixes=prefixes, ignored=r"(vision_tower|multi_modal_\w+)\..*")
-    return replace(model, names=names)
+    ignored = rf"{NAMES.ignored}|(vision_tower|multi_modal_\w+)\..*"
+    return replace(model, names=replace(model.names, prefixes=prefixes, ignored=ignored))
 
 
 def _gemma(config: Settings, period: int, local_rope: Rope | None) -> Architecture:
