@@ -32,8 +32,10 @@ _UNSUPPORTED = (
     "trainable_token_indices",
     "alora_invocation_tokens",
     "arrow_config",
+    "kasa_config",
 )
-_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq")
+# PEFT gains ways to start an adapter with each release, and most of them alter the base model.
+_LEAVE_THE_BASE = ("true", "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
 @dataclass(frozen=True)
@@ -92,12 +94,15 @@ def _modules(
     config = Settings(source.read_json(CONFIG), f"{source.location}: {CONFIG}")
     config.choice("peft_type", {"LORA": None})
     config.forbid(*_UNSUPPORTED)
-    if str(config.values.get("init_lora_weights")).startswith(_CHANGE_THE_BASE):
-        config.refuse("init_lora_weights", "alters the base model: save it as a plain LoRA")
+    if str(config.values.get("init_lora_weights") or True).lower() not in _LEAVE_THE_BASE:
+        config.refuse("init_lora_weights", "may alter the base model: save it as a plain LoRA")
     targets, modules = _targets(arch), {}
     for tensor in shapes:
         match = _TENSOR.fullmatch(tensor)
-        target = match and targets.get(reduce(str.removeprefix, arch.names.prefixes, match[1]))
+        module = reduce(str.removeprefix, arch.names.prefixes, match[1] if match else "")
+        if re.fullmatch(arch.names.ignored, module):
+            continue  # a vision tower, whose modules have the names that people ask PEFT for
+        target = targets.get(module)
         if not (match and target):
             raise ModelError(
                 f"{source.location}: tensor {tensor:.200} is not LoRA on the attention or a dense "
@@ -119,7 +124,7 @@ def _modules(
         divisor = math.sqrt(rank) if config.flag("use_rslora", False) else rank
         modules[target.name] = AdaptedModule(down, up, _alpha(config, match[1]) / divisor)
     if not modules:
-        raise ModelError(f"{source.location}: {WEIGHTS} holds no tensor")
+        raise ModelError(f"{source.location}: {WEIGHTS} holds no tensor for the text model")
     return modules
 
 

@@ -1,5 +1,6 @@
 """LoRA in the engine, against `peft`."""
 
+import json
 import shutil
 from dataclasses import replace
 
@@ -12,7 +13,7 @@ from lockstep.protos.config import LoraConfig
 from lockstep.protos.errors import ModelError
 from lockstep.protos.sequences import Submission, TokenSampling
 from lockstep.workers.engine import start
-from lockstep.workers.loading.adapters import WEIGHTS, find_adapter
+from lockstep.workers.loading.adapters import CONFIG, WEIGHTS, find_adapter
 from tests.support.adapters import make_adapter
 from tests.support.checkpoints import VOCAB_SIZE, tiny_checkpoint
 from tests.support.decoding import load_oracle, oracle_logits, random_tokens
@@ -159,6 +160,14 @@ def test_other_kinds_of_adapter_are_refused_by_name(style, named, tmp_path):
 def test_tensors_that_do_not_fit_are_refused(change, named, folders, tmp_path):
     with pytest.raises(ModelError, match=named):
         found(rewritten(folders[0], tmp_path, change))
+
+
+@pytest.mark.parametrize("name", ["pissa_niter_4", "lora_ga", "astra", "from_a_later_peft"])
+def test_a_start_that_is_not_known_to_leave_the_base_is_refused(name, folders, tmp_path):
+    config = shutil.copytree(folders[0], tmp_path / "copy") / CONFIG
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"init_lora_weights": name}))
+    with pytest.raises(ModelError, match=f"init_lora_weights='{name}'"):
+        found(config.parent)
 
 
 def test_a_file_cut_short_is_refused(folders, tmp_path):

@@ -8,10 +8,12 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from lockstep.kernels.cpu.backend import CpuKernels
-from lockstep.protos.config import ModelConfig
+from lockstep.protos.config import LoraConfig, ModelConfig
 from lockstep.protos.errors import ModelError
+from lockstep.workers.loading.adapters import find_adapter
 from lockstep.workers.loading.resolve import resolve_model
 from lockstep.workers.models.families import FAMILIES, describe
+from tests.support.adapters import make_adapter
 from tests.support.checkpoints import VOCAB_SIZE, tiny_checkpoint
 from tests.support.decoding import Driver, decoder_logits, load_oracle, oracle_logits, random_tokens
 
@@ -156,13 +158,37 @@ def test_phi3_takes_the_first_names_of_longrope(name):
 
 
 @pytest.mark.parametrize("older", [False, True])
-def test_a_rope_scaling_override_keeps_the_base(older, tmp_path):
-    config = read_config(checkpoint("linear"))
-    folder = with_config(
-        checkpoint("linear"), tmp_path, as_transformers_4_wrote(config) if older else config
-    )
-    logits = our_logits(folder, hf_overrides={"rope_scaling": YARN})
-    assert_matches_transformers(logits, checkpoint("yarn"))
+@pytest.mark.parametrize("case", ["linear", "gemma3"])
+@pytest.mark.parametrize(
+    ("overrides", "theta", "scaling"),
+    [
+        ({"rope_scaling": YARN}, None, YARN),
+        ({"rope_parameters": YARN}, None, YARN),
+        ({"rope_parameters": YARN | {"rope_theta": 77}}, 77, YARN),
+        ({"rope_scaling": YARN, "rope_theta": 77}, 77, YARN),
+        ({"rope_theta": 77}, 77, None),
+        ({"rope_parameters": {"rope_theta": 77}}, 77, None),
+        ({"rope_scaling": None}, None, {"rope_type": "default"}),
+    ],
+)
+def test_a_rope_override_replaces_its_like_in_either_spelling(
+    overrides, theta, scaling, case, older, tmp_path
+):
+    config = read_config(checkpoint(case))
+    old = as_transformers_4_wrote(config)
+    (tmp_path / "config.json").write_text(json.dumps(old if older else config))
+    model = resolve_model(ModelConfig(str(tmp_path), load_format="dummy", hf_overrides=overrides))
+    old |= {
+        "rope_theta": theta or old["rope_theta"],
+        "rope_scaling": scaling or old["rope_scaling"],
+    }
+    assert describe(model.hf_config) == describe(old) != describe(config)
+
+
+def test_yarn_takes_the_attn_factor_of_deepseeks_qwen3():
+    scaling = YARN | {"attn_factor": 0.8782488562869419}
+    model = describe(read_config(checkpoint("llama")) | {"rope_scaling": scaling})
+    assert model.layers[0].rope.amplitude == pytest.approx(1)
 
 
 @pytest.mark.parametrize("case", ["mixtral", "qwen3-moe"])
@@ -204,6 +230,28 @@ def test_gemma3_with_a_vision_tower_runs_its_text_model(prefix, tmp_path):
     assert torch.equal(our_logits(tmp_path), our_logits(text))
 
 
+def test_gemma3_and_its_adapters_load_as_transformers_and_peft_save_them(tmp_path):
+    from transformers import Gemma3Config, Gemma3ForConditionalGeneration
+
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
+    vision |= {"num_hidden_layers": 1, "image_size": 16, "patch_size": 8}
+    text, folder = checkpoint("gemma3"), tmp_path / "model"
+    config = Gemma3Config(
+        text_config=read_config(text), vision_config=vision, mm_tokens_per_image=4
+    )
+    whole = Gemma3ForConditionalGeneration(config)
+    whole.model.language_model.load_state_dict(load_oracle(text).model.state_dict())
+    whole.save_pretrained(shutil.copytree(text, folder))
+    assert_matches_transformers(our_logits(folder), folder)
+
+    make_adapter(folder, tmp_path / "adapter", target_modules=["q_proj"])
+    files = find_adapter(
+        str(tmp_path / "adapter"), resolve_model(ModelConfig(str(folder), lora=LoraConfig()))
+    )
+    assert any("vision_tower" in name for name in load_file(files.weights))
+    assert set(files.modules) == {f"layers.{i}.self_attn.q_proj" for i in range(3)}
+
+
 @pytest.mark.parametrize(
     ("change", "named"),
     [
@@ -211,6 +259,7 @@ def test_gemma3_with_a_vision_tower_runs_its_text_model(prefix, tmp_path):
         ({"model_type": None}, "model_type is missing"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "ForSequenceClassification"),
         ({"quantization_config": {"quant_method": "fp8"}}, "quantization_config.*fp8"),
+        ({"is_causal": False}, "is_causal=False"),
         ({"hidden_act": "mish"}, "hidden_act='mish'"),
         ({"mlp_bias": True}, "mlp_bias"),
         ({"hidden_size": "192"}, "hidden_size='192'"),
