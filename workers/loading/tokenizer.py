@@ -13,7 +13,7 @@ from tokenizers import AddedToken, Tokenizer
 from lockstep.protos.errors import ModelError
 from lockstep.protos.model import TokenizerSpec
 from lockstep.workers.loading.source import Source, one_line
-from lockstep.workers.loading.tokenizer_classes import TokenizerClass, choose_class
+from lockstep.workers.loading.tokenizer_classes import AS_SAVED, TokenizerClass, choose_class
 from lockstep.workers.models.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -31,9 +31,13 @@ def load_tokenizer(
     if "auto_map" not in config and not any(map(source.find, _VOCABULARY_FILES)):
         raise source.lacks("tokenizer.json or other vocabulary (name a model's with --tokenizer)")
     try:
-        return _read_directly(source, config) or _ask_transformers(
-            source, download_dir, trust_remote_code
-        )
+        kind = spec = None
+        text = source.read_text("tokenizer.json")
+        if text is not None and "auto_map" not in config and not config.get("fix_mistral_regex"):
+            tokenizer = Tokenizer.from_str(text)
+            kind = choose_class(source.read_json("config.json"), config, tokenizer)
+            spec = _read_directly(source, config, tokenizer, kind) if kind else None
+        return spec or _ask_transformers(source, download_dir, trust_remote_code, kind is AS_SAVED)
     except ModelError:
         raise
     except Exception as error:  # `tokenizers` raises the base class
@@ -42,14 +46,10 @@ def load_tokenizer(
         raise ModelError(f"cannot load the tokenizer of {source.location}: {reason}") from error
 
 
-def _read_directly(source: Source, config: dict[str, Any]) -> TokenizerSpec | None:
-    text = source.read_text("tokenizer.json")
-    if text is None or "auto_map" in config or config.get("fix_mistral_regex"):
-        return None
-    tokenizer = Tokenizer.from_str(text)
-    kind = choose_class(source.read_json("config.json"), config, tokenizer)
-    if kind is None:
-        return None
+def _read_directly(
+    source: Source, config: dict[str, Any], tokenizer: Tokenizer, kind: TokenizerClass
+) -> TokenizerSpec | None:
+    """None if the tokenizer's files disagree."""
     added = tokenizer.get_added_tokens_decoder()
     if "added_tokens_decoder" in config:
         if not _describes(config["added_tokens_decoder"], added):
@@ -113,12 +113,13 @@ def _by_name(templates: str | list[dict[str, str]] | dict[str, str] | None) -> d
 
 
 def _ask_transformers(
-    source: Source, download_dir: str | None, trust_remote_code: bool
+    source: Source, download_dir: str | None, trust_remote_code: bool, as_saved: bool
 ) -> TokenizerSpec:
     logger.info("Loading the tokenizer of %s through transformers", source.location)
-    from transformers import AutoTokenizer
+    from transformers import AutoTokenizer, TokenizersBackend
 
-    loaded: Any = AutoTokenizer.from_pretrained(
+    loader: Any = TokenizersBackend if as_saved else AutoTokenizer
+    loaded = loader.from_pretrained(
         source.location,
         revision=source.revision,
         cache_dir=download_dir,

@@ -73,10 +73,10 @@ def _tokens(**contents: str) -> dict[str, str]:
 
 
 _END = "<|endoftext|>"
-_AS_SAVED = TokenizerClass()
+AS_SAVED = TokenizerClass()
 _CLASSES = {
-    "TokenizersBackend": _AS_SAVED,
-    "PreTrainedTokenizer": _AS_SAVED,
+    "TokenizersBackend": AS_SAVED,
+    "PreTrainedTokenizer": AS_SAVED,
     "GPT2Tokenizer": TokenizerClass(_gpt2, _tokens(bos=_END, eos=_END, unk=_END)),
     "Qwen2Tokenizer": TokenizerClass(_qwen2, _tokens(eos=_END, pad=_END, unk=_END)),
     "LlamaTokenizer": TokenizerClass(_llama, _tokens(bos="<s>", eos="</s>", unk="<unk>")),
@@ -94,13 +94,15 @@ def choose_class(
     """The class that `AutoTokenizer` would use, or None when that is not certain."""
     model_type = hf_config.get("model_type")
     if model_type in _ALWAYS_AS_SAVED:
-        return _AS_SAVED
+        return AS_SAVED
     default = "GPT2Tokenizer" if model_type in ("gpt2", "opt") else ""
     declared = config.get("tokenizer_class") or hf_config.get("tokenizer_class") or default
     name = str(declared).removesuffix("Fast")
     kind = _CLASSES.get(name)
     if model_type == "qwen2" and name != "Qwen2Tokenizer":
         return None
+    if name == "LlamaTokenizer" and isinstance(tokenizer.decoder, decoders.ByteLevel):
+        return AS_SAVED  # DeepSeek's, from which earlier `transformers` 5 drops every space
     if kind and kind.rebuild:
         # Checkpoints that declare the wrong kind of class are treated case by case.
         byte_level = name in ("GPT2Tokenizer", "Qwen2Tokenizer")

@@ -130,7 +130,7 @@ def test_usual_checkpoints_are_read_directly(
                 }
             },
         ),
-        ("llama", "LlamaTokenizer", {}),
+        ("mistral", "LlamaTokenizer", {"pad_token": "<new>"}),
         ("llama", "GPTNeoXTokenizer", {}),
         ("qwen2", "PreTrainedTokenizerFast", {}),
     ],
@@ -138,6 +138,20 @@ def test_usual_checkpoints_are_read_directly(
 def test_checkpoints_whose_files_disagree(model_type, declared, config, tmp_path):
     save(tmp_path, model_type, byte_tokenizer(), tokenizer_class=declared, **config)
     assert_matches_auto_tokenizer(tmp_path)
+
+
+@pytest.mark.parametrize("config", [{}, {"pad_token": "<new>"}])
+@pytest.mark.parametrize("model_type", ["llama", "qwen3"])
+def test_bytes_declared_as_sentencepiece_keep_their_spaces(
+    model_type, config, tmp_path, monkeypatch
+):
+    save(tmp_path, model_type, byte_tokenizer(), tokenizer_class="LlamaTokenizerFast", **config)
+    # What it does with these depends on its version.
+    monkeypatch.setattr(AutoTokenizer, "from_pretrained", None)
+    ours = Tokenizer.from_str(load(tmp_path).tokenizer_json)
+    for text in TEXTS[:5]:
+        assert ours.encode(text).ids == byte_tokenizer().encode(text).ids
+        assert ours.decode(ours.encode(text).ids) == text
 
 
 def test_vocabulary_and_merges_alone_as_opt_has(tmp_path):
