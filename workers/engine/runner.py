@@ -56,7 +56,10 @@ class ModelRunner:
 
     def warm_up(self, name: str) -> None:
         """Run one token, on every rank at once, before any page is handed out."""
-        self._step.load(pack_spans([Span(array("i", [0]), 1, array("i", [0]), 1)]))
+        # Either end of a vocabulary has untrained tokens. Mistral's first is all zeros, which pass
+        # through any weights unharmed.
+        token = self._decoder.logits.shape[1] // 2
+        self._step.load(pack_spans([Span(array("i", [token]), 1, array("i", [0]), 1)]))
         received = self._peers.receive() if self._receives else b""
         self._take_over(received)
         self._replay()
@@ -69,6 +72,11 @@ class ModelRunner:
             )
         if self._sends:
             self._hand_over(1)
+        elif torch.equal(*self._decoder.logits[0].aminmax()):
+            raise StartupError(
+                f"{name} gives every token the same logit, so it would write only blanks: its "
+                "embedding, final norm or head is all zeros, as an unfinished download leaves them"
+            )
 
     def _is_finite(self) -> bool:
         if self._sends:

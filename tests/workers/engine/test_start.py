@@ -45,9 +45,20 @@ def test_the_layer_that_overflows_is_named(layer, ranks, stages, tmp_path):
     model = shutil.copytree(tiny_checkpoint(), tmp_path / "model")
     weights = load_file(model / "model.safetensors")
     weights[f"model.layers.{layer}.mlp.down_proj.weight"][-1] = 3e38
+    weights["model.embed_tokens.weight"][[0, -1]] = 0  # untrained, as in published models
     save_file(weights, model / "model.safetensors")
     named = pytest.raises(StartupError, match=f"first in the MLP of layer {layer}")
     with named, started_engine(model, ranks, stages=stages):
+        pass
+
+
+@pytest.mark.parametrize("module", ["model.embed_tokens", "model.norm", "lm_head"])
+def test_a_model_that_would_write_blanks_does_not_start(module, tmp_path):
+    model = shutil.copytree(tiny_checkpoint(), tmp_path / "model")
+    weights = load_file(model / "model.safetensors")
+    weights[f"{module}.weight"].zero_()
+    save_file(weights, model / "model.safetensors")
+    with pytest.raises(StartupError, match="the same logit"), started_engine(model):
         pass
 
 
