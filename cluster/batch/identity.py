@@ -1,6 +1,5 @@
 """What makes a model the same model, for a job that resumes."""
 
-import dataclasses
 import hashlib
 import json
 from pathlib import Path
@@ -11,6 +10,8 @@ from lockstep.protos.model import ModelBundle
 from lockstep.protos.requests import ModelInfo
 
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt")
+# Stored jobs hold the digest of these, so a new field of `TokenizerSpec` must not join them.
+_TOKENIZER_PARTS = ("tokenizer_json", "chat_templates", "special_tokens", "eos_token_id")
 _SAMPLES, _SAMPLE_BYTES = 256, 2**14
 
 
@@ -37,7 +38,7 @@ def loaded_identity(bundle: ModelBundle, config: ClusterConfig) -> JsonObject:
         "weights": model.config.revision or _sample_weights(Path(model.config.model)),
         "dummy weights": model.config.load_format == "dummy",
         "config.json": _digest(model.hf_config),
-        "tokenizer": _digest(dataclasses.astuple(bundle.tokenizer)),
+        "tokenizer": _digest([getattr(bundle.tokenizer, name) for name in _TOKENIZER_PARTS]),
         "adapters": {name: adapter.digest for name, adapter in bundle.adapters.items()},
         "dtype": model.dtype,
         "quantization": model.config.quantization,

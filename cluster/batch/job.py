@@ -15,6 +15,7 @@ from lockstep.cluster.batch.answers import Answerer, Outcome, Pace
 from lockstep.cluster.batch.bodies import Recipe
 from lockstep.cluster.batch.ordering import windows
 from lockstep.cluster.batch.outputs import output_class
+from lockstep.cluster.batch.records import OUTPUT_VERSION
 from lockstep.cluster.batch.rows import Row
 from lockstep.cluster.batch.source import Source
 from lockstep.cluster.batch.state import SavedRow, State, Totals
@@ -53,6 +54,7 @@ class BatchJob:
         """Start, or resume if this is the job that the state belongs to."""
         settings = {
             "input": self._source.digest,
+            "output_version": OUTPUT_VERSION,
             "encoding": self._source.rows.encoding,
             **self._recipe.describe(),
             **model,

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from lockstep.cluster.batch.bodies import Recipe
-from lockstep.cluster.batch.rows import Row, to_json
+from lockstep.cluster.batch.rows import Row, chunks, to_json
 from lockstep.protos.errors import InvalidRequestError
 
 WINDOW_ROWS = 4096
@@ -14,16 +14,7 @@ _BLOCK_BYTES = 128  # a few pages' worth; less in common is not worth a change o
 
 def windows(rows: Iterable[Row], recipe: Recipe) -> Iterator[list[Row]]:
     """The rows, a bounded window at a time, each with its shared prefixes together."""
-    window: list[Row] = []
-    size = 0
-    for row in rows:
-        window.append(row)
-        size += row.size
-        if len(window) >= WINDOW_ROWS or size >= WINDOW_BYTES:
-            yield _grouped(window, recipe)
-            window, size = [], 0
-    if window:
-        yield _grouped(window, recipe)
+    return (_grouped(window, recipe) for window in chunks(rows, WINDOW_ROWS, WINDOW_BYTES))
 
 
 def _grouped(window: list[Row], recipe: Recipe) -> list[Row]:

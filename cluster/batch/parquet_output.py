@@ -9,7 +9,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from lockstep.cluster.batch.readers.parquet import ParquetReader
-from lockstep.cluster.batch.records import as_text
+from lockstep.cluster.batch.records import OUTPUT_VERSION, as_text
+from lockstep.cluster.batch.rows import chunks
 from lockstep.cluster.batch.source import Source
 
 _BATCH_ROWS = 256
@@ -27,7 +28,8 @@ def write_parquet(
 ) -> None:
     """Write a row group at a time."""
     batches = (_joined(*chunk, results, records) for chunk in _kept_columns(source, kept))
-    group, size = [next(batches)], 0
+    group = [next(batches)]
+    size = group[0].nbytes
     with pq.ParquetWriter(file, group[0].schema) as writer:
         for batch in batches:
             if size >= _GROUP_BYTES:
@@ -44,7 +46,8 @@ def _joined(count: int, kept: Any, results: dict[str, type], records: Iterator[b
     for place, (name, kind) in enumerate(results.items()):
         schema = schema.append(pa.field(name, ARROW_TYPES[kind]))
         columns.append(pa.array([row[place] for row in rows], ARROW_TYPES[kind]))
-    return pa.RecordBatch.from_arrays(columns, schema=schema)
+    metadata = {**(schema.metadata or {}), b"lockstep.output_version": str(OUTPUT_VERSION)}
+    return pa.RecordBatch.from_arrays(columns, schema=schema.with_metadata(metadata))
 
 
 def _kept_columns(source: Source, kept: list[str]) -> Iterator[tuple[int, Any]]:
@@ -53,8 +56,7 @@ def _kept_columns(source: Source, kept: list[str]) -> Iterator[tuple[int, Any]]:
         yield from ((len(batch), batch.select(kept)) for batch in source.rows.batches())
         return
     kinds = {name: _common_type(source.columns.get(name, set())) for name in kept}
-    rows = iter(source.rows)
-    while chunk := list(itertools.islice(rows, _BATCH_ROWS)):
+    for chunk in chunks(source.rows, _BATCH_ROWS, _GROUP_BYTES):
         columns = {
             name: _column([row.values.get(name) for row in chunk], kind)
             for name, kind in kinds.items()

@@ -9,6 +9,9 @@ from lockstep.cluster.batch.answers import Outcome
 from lockstep.cluster.batch.rows import ID_COLUMN, Row, id_columns, to_json
 from lockstep.cluster.doors.http.schema import JsonObject
 
+# Of the outputs. Within it, keys may be added to OpenAI's shape, and nothing else may change.
+OUTPUT_VERSION = 1
+
 RESULT_COLUMNS: dict[str, type] = {
     "generated_text": str,
     "finish_reason": str,

@@ -1,6 +1,6 @@
 """A row of the input, and the columns that have a meaning."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,6 +8,7 @@ import msgspec
 
 MAX_ROW_CHARS = 16 * 2**20
 MAX_COLUMNS = 4096
+CELL_BYTES = 64  # what a cell costs in memory, even an empty one
 
 ID_COLUMN = "custom_id"
 PROMPT_COLUMNS = ("prompt", "messages")
@@ -25,6 +26,20 @@ class Row:
     size: int  # roughly, in bytes
     values: dict[str, Any] = field(default_factory=dict)
     problem: str | None = None  # why it could not be read
+
+
+def chunks(rows: Iterable[Row], max_rows: int, max_bytes: int) -> Iterator[list[Row]]:
+    """The rows in lists, each of which ends on reaching either bound."""
+    chunk: list[Row] = []
+    size = 0
+    for row in rows:
+        chunk.append(row)
+        size += row.size
+        if len(chunk) >= max_rows or size >= max_bytes:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk
 
 
 def plain_name(name: str) -> str:

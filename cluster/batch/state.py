@@ -3,26 +3,28 @@
 Later releases must open it. docs/batch.md describes the format, and a change needs a new VERSION.
 """
 
+import contextlib
 import itertools
 import json
 import sqlite3
+import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from lockstep.protos.errors import ConfigError
 
-VERSION = 1
+VERSION = 2
 
 _APPLICATION_ID = 0x4C4B5342  # "LKSB"
 # sqlite3 gives up the GIL for every row that it steps over, and beside a busy event loop waits
 # milliseconds to have it back. So a page of rows goes in or out in one step.
 _PAGE_ROWS = 128
 _SMALL_BYTES = 2**15
-_SCHEMA = f"""
+_FORMAT_1 = f"""
 BEGIN;
 PRAGMA application_id = {_APPLICATION_ID};
-PRAGMA user_version = {VERSION};
+PRAGMA user_version = 1;
 CREATE TABLE job (key TEXT PRIMARY KEY, value TEXT NOT NULL);
 CREATE TABLE rows (
     number INTEGER PRIMARY KEY,
@@ -34,6 +36,22 @@ CREATE TABLE rows (
 );
 COMMIT;
 """
+# SQLite checks its own structure, and not what it holds.
+_CHECKED = {
+    "job": "key, value",
+    "rows": "number, failed, empty, prompt_tokens, completion_tokens, record",
+}
+_TO_FORMAT_2 = f"""
+BEGIN;
+ALTER TABLE job ADD COLUMN checksum INTEGER;
+ALTER TABLE rows ADD COLUMN checksum INTEGER;
+UPDATE job SET checksum = checksum_of({_CHECKED["job"]});
+UPDATE rows SET checksum = checksum_of({_CHECKED["rows"]});
+PRAGMA user_version = 2;
+COMMIT;
+"""
+# Any other error of SQLite's is in the file.
+_DISK_FAULTS = ("disk is full", "disk I/O", "readonly", "unable to open")
 
 
 class SavedRow(NamedTuple):
@@ -67,7 +85,9 @@ class State:
         self.path = path
         self._db = sqlite3.connect(path, timeout=0, check_same_thread=False)
         try:
-            self._lock_and_check()
+            self._db.create_function("checksum_of", -1, _checksum, deterministic=True)
+            with self._naming_the_fault():
+                self._open()
         except BaseException:
             self._db.close()
             raise
@@ -79,7 +99,10 @@ class State:
     def put(self, **values: Any) -> None:
         pairs = [(key, json.dumps(value)) for key, value in values.items()]
         with self._db:
-            self._db.executemany("INSERT OR REPLACE INTO job VALUES (?, ?)", pairs)
+            self._db.executemany(
+                "INSERT OR REPLACE INTO job VALUES (?, ?, ?)",
+                [(*pair, _checksum(*pair)) for pair in pairs],
+            )
 
     def clear(self) -> None:
         with self._db:
@@ -90,8 +113,8 @@ class State:
         """Once this returns, the rows are on the disk."""
         with self._db:
             for start in range(0, len(rows), _PAGE_ROWS):
-                page = rows[start : start + _PAGE_ROWS]
-                slots = ", ".join(["(?, ?, ?, ?, ?, ?)"] * len(page))
+                page = [(*row, _checksum(*row)) for row in rows[start : start + _PAGE_ROWS]]
+                slots = ", ".join(["(?, ?, ?, ?, ?, ?, ?)"] * len(page))
                 self._db.execute(f"INSERT INTO rows VALUES {slots}", [*itertools.chain(*page)])
 
     def saved_flags(self) -> Iterator[bool]:
@@ -127,30 +150,56 @@ class State:
         (joined,) = self._db.execute(query, (start, start + _PAGE_ROWS)).fetchone()
         return joined.split(",") if joined else []
 
-    def _lock_and_check(self) -> None:
-        foreign = ConfigError(f"{self.path} is not a job's state; move it, or name another output")
+    def _open(self) -> None:
+        self._db.executescript("PRAGMA locking_mode = EXCLUSIVE; BEGIN EXCLUSIVE; COMMIT;")
+        owner = self._ask("PRAGMA application_id")
+        if not (owner or self._ask("SELECT COUNT(*) FROM sqlite_master")):
+            self._db.executescript(_FORMAT_1)
+        elif owner != _APPLICATION_ID:
+            raise self._foreign()
+        version = self._ask("PRAGMA user_version")
+        if version > VERSION:
+            raise ConfigError(
+                f"{self.path} has format {version} and this release reads up to {VERSION}; "
+                "upgrade Lockstep to resume it"
+            )
+        if version < 1 or self._ask("PRAGMA integrity_check(1)") != "ok":
+            raise self._damaged("its structure is broken")
+        if version == 1:
+            self._db.executescript(_TO_FORMAT_2)
+        for table, columns in _CHECKED.items():
+            wrong = f"checksum IS NOT checksum_of({columns})"
+            if self._ask(f"SELECT EXISTS (SELECT 1 FROM {table} WHERE {wrong})"):
+                raise self._damaged("a checksum is wrong")
+
+    def _ask(self, query: str) -> Any:
+        return self._db.execute(query).fetchone()[0]
+
+    @contextlib.contextmanager
+    def _naming_the_fault(self) -> Iterator[None]:
         try:
-            self._db.executescript("PRAGMA locking_mode = EXCLUSIVE; BEGIN EXCLUSIVE; COMMIT;")
-        except sqlite3.DatabaseError as error:
+            yield
+        except (sqlite3.DatabaseError, UnicodeError) as error:
             if "locked" in str(error):
                 raise ConfigError(f"another job is writing {self.path.with_suffix('')}") from None
             if "not a database" in str(error):
-                raise foreign from None
-            raise
-        owner, version, tables = (
-            self._db.execute(query).fetchone()[0]
-            for query in (
-                "PRAGMA application_id",
-                "PRAGMA user_version",
-                "SELECT COUNT(*) FROM sqlite_master",
-            )
+                raise self._foreign() from None
+            if any(fault in str(error) for fault in _DISK_FAULTS):
+                raise
+            raise self._damaged(repr(str(error)[:200])) from None
+
+    def _foreign(self) -> ConfigError:
+        return ConfigError(f"{self.path} is not a job's state; move it, or name another output")
+
+    def _damaged(self, how: str) -> ConfigError:
+        return ConfigError(
+            f"{self.path} is damaged ({how}), so the job cannot resume. The output keeps the rows "
+            "that it has. Restore the state, or name another output to start again"
         )
-        if not (owner or tables):
-            self._db.executescript(_SCHEMA)
-        elif owner != _APPLICATION_ID:
-            raise foreign
-        elif version != VERSION:
-            raise ConfigError(
-                f"{self.path} has format {version} and this release reads {VERSION}; "
-                "upgrade Lockstep to resume it"
-            )
+
+
+def _checksum(*values: object) -> int:
+    """The CRC-32 of a table's row. SQLite keeps a flag as a number."""
+    *first, last = (int(value) if isinstance(value, bool) else value for value in values)
+    data = last if isinstance(last, bytes) else str(last).encode()
+    return zlib.crc32(data, zlib.crc32(",".join(map(str, first)).encode()))

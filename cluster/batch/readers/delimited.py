@@ -8,10 +8,19 @@ from contextlib import closing
 from pathlib import Path
 
 from lockstep.cluster.batch.readers.text import encoding_problem, read_lines, spreadsheet_encoding
-from lockstep.cluster.batch.rows import MAX_ROW_CHARS, Row, plain_name, prompt_names
+from lockstep.cluster.batch.rows import (
+    CELL_BYTES,
+    MAX_COLUMNS,
+    MAX_ROW_CHARS,
+    Row,
+    plain_name,
+    prompt_names,
+)
 from lockstep.protos.errors import ConfigError
 
 MAX_TITLE_LINES = 50
+MAX_HEADER_CHARS = 2**20
+MAX_ROW_LINES = 2**19  # they are kept until the row ends, in case its quote is never closed
 MAX_OPEN_QUOTES = 1000  # each makes the lines after it be read twice
 
 _DELIMITERS = ",;\t|"
@@ -49,23 +58,27 @@ class CsvReader:
             values = dict(
                 zip(self.columns, itertools.chain(cells, itertools.repeat("")), strict=False)
             )
-            yield Row(next(numbers), line, sum(map(len, cells)), values, problem)
+            size = sum(map(len, values.values())) + CELL_BYTES * len(values)
+            yield Row(next(numbers), line, size, values, problem)
 
     def _find_header(self) -> tuple[int, str, list[str]]:
+        first = None
         with closing(read_lines(self._path, self.encoding)) as lines:
-            head = list(itertools.islice(lines, MAX_TITLE_LINES + 1))
-        for line, text in head:
-            splits = {each: _split(text or "", each) for each in _DELIMITERS}
-            fitting = [each for each in splits if self._prompt_cells(splits[each])]
-            if fitting:
-                best = max(fitting, key=lambda each: len(splits[each]))
-                return line, best if len(splits[best]) > 1 else _ONE_COLUMN, splits[best]
-        first = next((text.strip() for _, text in head if text and text.strip()), None)
+            for line, text in itertools.islice(lines, MAX_TITLE_LINES + 1):
+                if text is None or len(text.removesuffix("\n")) > MAX_HEADER_CHARS:
+                    first = first or f"a line of over {MAX_HEADER_CHARS} characters"
+                    continue
+                splits = {each: _split(text, each) for each in _DELIMITERS}
+                if fitting := [each for each in splits if self._prompt_cells(splits[each])]:
+                    best = max(fitting, key=lambda each: len(splits[each]))
+                    return line, best if len(splits[best]) > 1 else _ONE_COLUMN, splits[best]
+                if text.strip():
+                    first = first or repr(text.strip()[:200])
         if first is None:
             raise ConfigError(f"{self._path} has no rows")
         raise ConfigError(
             f"{self._path} has no header with a column named {' or '.join(self._wanted)}; it "
-            f"begins with {first[:200]!r}. Add a header, or give --prompt-column"
+            f"begins with {first}. Add a header, or give --prompt-column"
         )
 
     def _prompt_cells(self, cells: list[str]) -> list[str]:
@@ -73,10 +86,13 @@ class CsvReader:
         return [name for name in names if name in self._wanted]
 
     def _column_names(self) -> tuple[str, ...]:
+        where = f"{self._path}, line {self._header_line}"
+        if len(self._header) > MAX_COLUMNS:
+            raise ConfigError(f"{where}: there are over {MAX_COLUMNS} columns")
         prompts = self._prompt_cells(self._header)
         if not prompts or len(set(prompts)) < len(prompts):
             fault = f"two columns are named {prompts[0]}" if prompts else "a quote is misplaced"
-            raise ConfigError(f"{self._path}, line {self._header_line}: in the header, {fault}")
+            raise ConfigError(f"{where}: in the header, {fault}")
         names: dict[str, None] = {}
         for place, cell in enumerate(self._header, 1):
             name = cell or f"column_{place}"
@@ -141,8 +157,10 @@ class _Lines:
         line, text = self._again.popleft() if self._again else next(self._unread)
         self._record.append((line, text))
         self._chars += len(text or "")
-        if text is None or self._chars > MAX_ROW_CHARS:
+        if text is None or self._chars - text.endswith("\n") > MAX_ROW_CHARS:
             raise csv.Error(f"the row is over the limit of {MAX_ROW_CHARS} characters")
+        if len(self._record) > MAX_ROW_LINES:
+            raise csv.Error(f"the row is over the limit of {MAX_ROW_LINES} lines; is a quote open?")
         if problem := encoding_problem(text, self._encoding):
             raise ConfigError(f"{self._path}, line {line}: {problem}")
         return text

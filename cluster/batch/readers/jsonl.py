@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from lockstep.cluster.batch.readers.text import detect_encoding, encoding_problem, read_lines
-from lockstep.cluster.batch.rows import MAX_ROW_CHARS, Row, to_json
+from lockstep.cluster.batch.rows import CELL_BYTES, MAX_ROW_CHARS, Row, to_json
 from lockstep.protos.bounded_json import MAX_DEPTH, JsonGauge
 from lockstep.protos.errors import ConfigError, InvalidRequestError
 
@@ -33,7 +33,8 @@ class JsonlReader:
             if number == 0 and text is not None:
                 self._refuse_one_document(line, text)
             try:
-                row = Row(number, line, len(text or ""), self._object(text))
+                values = self._object(text)
+                row = Row(number, line, len(text or "") + CELL_BYTES * len(values), values)
             except InvalidRequestError as error:
                 row = Row(number, line, 0, problem=str(error))
             yield row

@@ -8,10 +8,11 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from lockstep.cluster.batch.rows import Row
+from lockstep.cluster.batch.rows import CELL_BYTES, Row
 from lockstep.protos.errors import ConfigError
 
 _BATCH_ROWS = 256
+_BATCH_BYTES = 8 * 2**20
 _BUFFER_BYTES = 2**20  # without a buffer, a row group's column is read whole
 
 
@@ -35,12 +36,17 @@ class ParquetReader:
             with self._clear_errors():
                 rows = batch.to_pylist()
             for values in rows:
-                yield Row(number, number + 1, batch.nbytes // len(rows), values)
+                size = batch.nbytes // len(rows) + CELL_BYTES * len(values)
+                yield Row(number, number + 1, size, values)
                 number += 1
 
     def batches(self) -> Iterator[Any]:
         with self._open() as file:
-            yield from file.iter_batches(_BATCH_ROWS, use_threads=False)
+            for index in range(file.num_row_groups):
+                group = file.metadata.row_group(index)
+                fitting = _BATCH_BYTES * group.num_rows // max(1, group.total_byte_size)
+                count = max(1, min(_BATCH_ROWS, fitting))
+                yield from file.iter_batches(count, row_groups=[index], use_threads=False)
 
     @contextmanager
     def _open(self) -> Iterator[Any]:

@@ -17,8 +17,8 @@ _MARKS = (  # UTF-32's mark begins with UTF-16's
     ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
     ((codecs.BOM_UTF8,), "utf-8"),
 )
-# Bytes that did not decode are kept as these characters.
-_UNDECODED = re.compile("[\udc80-\udcff]")
+# Bytes that did not decode are kept as surrogates, which UTF-7 can also spell.
+_UNDECODED = re.compile("[\ud800-\udfff]")
 # Text that did decode, a run as in Cyrillic or CJK, or a byte that Windows-1252 does not define.
 _NOT_WESTERN = re.compile(
     "[^\0-\x7f\udc80-\udcff]|[\udc80-\udcff]{4}|[\udc81\udc8d\udc8f\udc90\udc9d]"
@@ -62,7 +62,7 @@ def read_lines(path: Path, encoding: str) -> Generator[tuple[int, str | None], N
         try:
             while line := file.readline(MAX_ROW_CHARS + 1):
                 number += 1
-                if len(line) <= MAX_ROW_CHARS:
+                if len(line) - line.endswith("\n") <= MAX_ROW_CHARS:
                     # Files that were joined have a mark in the middle, and DOS ends on Ctrl-Z.
                     yield number, line.lstrip("\ufeff").removesuffix("\x1a")
                     continue

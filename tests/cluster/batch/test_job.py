@@ -6,7 +6,6 @@ import datetime
 import json
 import os
 import resource
-import shutil
 import sqlite3
 from pathlib import Path
 
@@ -315,15 +314,3 @@ async def test_a_disk_that_takes_no_more(tmp_path, out):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     await run_job(seed_teller(), source, out)
     assert len(set(texts(out))) == len(texts(out)) == 12
-
-
-async def test_format_1_resumes_and_a_later_format_is_refused(tmp_path):
-    """The files are those of a job that stopped after two of four rows. Never make them again."""
-    folder = shutil.copytree(Path(__file__).parent / "format_1", tmp_path / "job")
-    source, out = folder / "in.jsonl", folder / "out.jsonl"
-    assert (await run_job(seed_teller(), source, out)).resumed.rows == 2
-    assert out.read_bytes() == (folder / "expected.jsonl").read_bytes()
-    with contextlib.closing(sqlite3.connect(f"{out}.state")) as db:
-        db.execute("PRAGMA user_version = 99")
-    with pytest.raises(ConfigError, match="format 99"):
-        await run_job(seed_teller(), source, out)

@@ -1,0 +1,88 @@
+"""Jobs that earlier runs left half-done, and the outputs that they must end in.
+
+The files in the `format_*` folders stand for those that users keep. Never make them again.
+"""
+
+import contextlib
+import re
+import shutil
+import sqlite3
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import pytest
+
+from lockstep import ConfigError
+from lockstep.cluster.batch import state
+from tests.support.batches import read_output, run_job, seed_teller
+from tests.support.surface import pins
+from tests.support.surface.traits import json_keys
+
+HERE = Path(__file__).parent
+
+
+@pytest.fixture
+def copy(tmp_path):
+    return lambda version: shutil.copytree(HERE / f"format_{version}", tmp_path / "job")
+
+
+def test_every_version_has_its_files():
+    found = {path.name for path in HERE.glob("format_*")}
+    assert found == {f"format_{number + 1}" for number in range(state.VERSION)}
+
+
+@pytest.mark.parametrize(
+    ("version", "source", "suffix"),
+    [(1, "in.jsonl", ".jsonl"), (2, "rows.jsonl", ".jsonl"), (2, "rows.jsonl", ".csv")],
+)
+async def test_text_resumes_to_the_same_bytes(copy, version, source, suffix):
+    folder = copy(version)
+    out = folder / f"out{suffix}"
+    for saved in (2, 4):
+        assert (await run_job(seed_teller(), folder / source, out)).resumed.rows == saved
+        assert out.read_bytes() == (folder / f"expected{suffix}").read_bytes()
+
+
+async def test_parquet_resumes_to_the_same_table(copy):
+    out = copy(2) / "out.parquet"
+    assert (await run_job(seed_teller(), out.with_name("rows.jsonl"), out)).resumed.rows == 2
+    table = pq.read_table(out)
+    assert table.equals(pq.read_table(out.with_name("expected.parquet")), check_metadata=True)
+    assert table.schema.metadata == {b"lockstep.output_version": b"1"}
+
+
+async def test_openai_s_shape_keeps_its_keys_and_replies(copy):
+    out = copy(2) / "replies.jsonl"
+    assert (await run_job(seed_teller(), out.with_name("requests.jsonl"), out)).resumed.rows == 2
+    files = out.with_name("expected_replies.jsonl"), out
+    assert not pins.compare(*(json_keys("line", *read_output(file)) for file in files)).breaks
+    expected, said = (re.findall(r'"s\d+"', file.read_text()) for file in files)
+    assert said == expected and len(said) == 3
+
+
+async def test_a_later_output_is_not_continued(copy):
+    out = copy(2) / "out.csv"
+    with contextlib.closing(state.State(out.with_name("out.csv.state"))) as saved:
+        saved.put(settings={**saved.get("settings"), "output_version": 99})
+    with pytest.raises(ConfigError, match="output_version has changed from 99 to 1"):
+        await run_job(seed_teller(), out.with_name("rows.jsonl"), out)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "UPDATE rows SET record = CAST(replace(record, 'One', 'Owe') AS BLOB)",
+        "UPDATE rows SET number = 3 WHERE number = 1",
+        "UPDATE rows SET prompt_tokens = 'many'",
+        "UPDATE job SET value = substr(value, 2)",
+        "DROP TABLE rows",
+    ],
+)
+async def test_a_damaged_state_is_never_copied_to_the_output(copy, change):
+    out = copy(2) / "out.jsonl"
+    out.unlink()
+    with contextlib.closing(sqlite3.connect(f"{out}.state")) as db, db:
+        db.execute(change)
+    with pytest.raises(ConfigError, match=r"out\.jsonl\.state is damaged"):
+        await run_job(seed_teller(), out.with_name("rows.jsonl"), out)
+    assert not out.exists()
