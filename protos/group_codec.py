@@ -64,18 +64,19 @@ class Joiner:
 
 
 def encode_orders(orders: Orders) -> bytes:
-    """Serialize orders. A prompt that neighbours share is written once."""
+    """Serialize orders. A prompt or options that neighbours share are written once."""
     message = pb.Orders(aborts=orders.aborts, credit=orders.credit)
-    prompt_ids = None
+    prompt_ids = sampling = None
     for submission in orders.submissions:
         shared = submission.prompt_ids == prompt_ids
-        prompt_ids = submission.prompt_ids
+        same_sampling = submission.sampling is sampling
+        prompt_ids, sampling = submission.prompt_ids, submission.sampling
         message.submissions.add(
             sequence_id=submission.sequence_id,
             attempt=submission.attempt,
             prompt=None if shared else pb.TokenIds(ids=prompt_ids),
             output_ids=submission.output_ids,
-            sampling=_encode_sampling(submission.sampling),
+            sampling=None if same_sampling else _encode_sampling(sampling),
             choice=submission.choice,
             family=submission.family,
             priority=submission.priority,
@@ -94,11 +95,13 @@ def decode_orders(data: bytes) -> Orders:
     for item in message.submissions:
         if item.HasField("prompt"):
             prompt_ids = tuple(item.prompt.ids)
+        if item.HasField("sampling"):
+            sampling = _decode_sampling(item.sampling)
         submissions.append(
             Submission(
                 sequence_id=item.sequence_id,
                 prompt_ids=prompt_ids,
-                sampling=_decode_sampling(item.sampling),
+                sampling=sampling,
                 output_ids=tuple(item.output_ids),
                 choice=item.choice,
                 attempt=item.attempt,

@@ -112,11 +112,13 @@ def test_errors_keep_their_public_class_message_and_field(error, kind):
     assert (type(decoded), str(decoded), vars(decoded)) == (kind, str(error), vars(error))
 
 
-def test_choices_share_one_copy_of_their_prompt():
-    first = Submission(0, tuple(range(1000, 3000)), TokenSampling(1))
+def test_choices_share_one_copy_of_their_prompt_and_options():
+    ids = tuple(range(1000, 3000))
+    first = Submission(0, ids, TokenSampling(1, allowed_token_ids=ids))
     family = [dataclasses.replace(first, sequence_id=i) for i in range(16)]
     one, many = (len(codec.encode_orders(codec.Orders((), s))) for s in ([first], family))
     assert many < 1.5 * one
+    assert codec.decode_orders(codec.encode_orders(codec.Orders([], family))).submissions == family
 
 
 @pytest.mark.parametrize("size", [0, 1, codec.FRAME_BYTES, 2 * codec.FRAME_BYTES + 1])
