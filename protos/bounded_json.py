@@ -10,7 +10,7 @@ from array import array
 from itertools import accumulate
 from typing import Any
 
-from lockstep.protos.errors import InvalidRequestError
+from lockstep.protos.checks import check_text, invalid
 
 MAX_DEPTH = 64
 MAX_VALUES = 1_250_000
@@ -61,7 +61,7 @@ class JsonGauge:
             problem = f"holds a number of over {MAX_DIGITS} digits"
         else:
             return
-        raise InvalidRequestError(f"{field} {problem}", field)
+        raise invalid(field, problem)
 
     def _without_strings(self, chunk: bytes) -> bytes:
         """Counts the strings that end in `chunk`, and returns what lies between them."""
@@ -73,13 +73,17 @@ class JsonGauge:
         self._nodes += ended
         return bare
 
-    def load_object(self, text: str, field: str) -> dict[str, Any]:
+    def load(self, text: str, field: str) -> Any:
         """Parse one whole document. All that one gauge loads shares its limits."""
-        self.feed(text.encode(), field)
+        self.feed(check_text(field, text).encode(), field)
         try:
-            value = json.loads(text)
+            return json.loads(text)
         except ValueError as error:
-            raise InvalidRequestError(f"{field} is not valid JSON: {error}", field) from None
+            raise invalid(field, f"is not valid JSON: {error}") from None
+
+    def load_object(self, text: str, field: str) -> dict[str, Any]:
+        """As `load`, for a document that must be an object."""
+        value = self.load(text, field)
         if not isinstance(value, dict):
-            raise InvalidRequestError(f"{field} must be a JSON object", field)
+            raise invalid(field, "must be a JSON object")
         return value

@@ -1,6 +1,7 @@
 """Checks of a request's single fields. Each raises an `InvalidRequestError` that names it."""
 
 import numbers
+from collections.abc import Sized
 from typing import Any
 
 from lockstep.protos.errors import InvalidRequestError
@@ -75,9 +76,14 @@ def check_list(name: str, values: object, limit: int) -> list[Any]:
         return []
     if not isinstance(values, list | tuple | set | frozenset | range):
         raise invalid(name, f"must be a list, got {type(values).__name__}")
+    check_length(name, values, limit)
+    return list(values)
+
+
+def check_length(name: str, values: Sized, limit: int) -> None:
+    """Refuse more than `limit` entries."""
     if len(values) > limit:
         raise invalid(name, f"has {len(values)} entries; the limit is {limit}")
-    return list(values)
 
 
 def _shown(number: object) -> str:

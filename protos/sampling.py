@@ -16,6 +16,7 @@ from lockstep.protos.checks import (
     INT32_MAX,
     check_flag,
     check_integer,
+    check_length,
     check_list,
     check_real,
     check_text,
@@ -305,8 +306,7 @@ def _phrases(name: str, values: object, limit: int) -> list[str]:
 def _logit_bias(bias: object) -> dict[int, float]:
     if not isinstance(bias, Mapping):
         raise invalid("logit_bias", f"must map token ids to numbers, got {type(bias).__name__}")
-    if len(bias) > MAX_BIAS_ENTRIES:
-        raise invalid("logit_bias", f"has {len(bias)} entries; the limit is {MAX_BIAS_ENTRIES}")
+    check_length("logit_bias", bias, MAX_BIAS_ENTRIES)
     checked = {}
     for key, value in bias.items():
         # JSON keys are strings.

@@ -80,7 +80,8 @@ class Choice:
         if self._stops is not None:
             self._add_text(self._stops.held)
         self.is_empty = reason == "stop" and not self._has_text
-        self.is_blank = reason == "length" and self.num_tokens > 0 and not self._has_visible_text
+        nothing_to_see = not (self._has_visible_text or self._detokenizer.in_character)
+        self.is_blank = reason == "length" and self.num_tokens > 0 and nothing_to_see
         self._stop_reason = cause
         if isinstance(cause, int):
             if self._has_visible_text and cause not in self._plan.sampling.stop_token_ids:

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from lockstep.cluster.requests.limits import MAX_MESSAGES, MAX_TOOL_NAME_CHARS, MAX_TOOLS
-from lockstep.cluster.requests.plain_json import parse_json, plain_copy
+from lockstep.cluster.requests.plain_json import plain_copy
+from lockstep.protos.bounded_json import JsonGauge
 from lockstep.protos.checks import check_flag, check_text
 from lockstep.protos.errors import InvalidRequestError
 from lockstep.protos.requests import ChatPrompt
@@ -48,8 +49,9 @@ def read_conversation(chat: ChatPrompt) -> Conversation:
         raise _invalid("messages", "must not be empty")
     tools = [] if chat.tools is None else _objects("tools", chat.tools, MAX_TOOLS)
     mode, callable_tools = _tool_choice(chat.tool_choice, _tool_schemas(tools))
+    gauge = JsonGauge()  # for calls' arguments, which a door saw only as strings
     return Conversation(
-        [_message(f"messages[{i}]", message) for i, message in enumerate(messages)],
+        [_message(f"messages[{i}]", message, gauge) for i, message in enumerate(messages)],
         tools or None,
         mode,
         callable_tools,
@@ -73,23 +75,26 @@ def _objects(path: str, values: object, limit: int) -> list[Json]:
     return objects
 
 
-def _message(path: str, given: Json) -> Json:
+def _message(path: str, given: Json, gauge: JsonGauge) -> Json:
     # Templates test whether a key is there, and print a null as "None".
     message = {key: value for key, value in given.items() if value is not None}
     if message.get("role") not in _ROLES:
         raise _invalid(f"{path}.role", f"must be one of {', '.join(_ROLES)}")
     if "content" not in message and message["role"] != "assistant":
         raise _invalid(f"{path}.content", "is missing")
-    message["content"] = _content(f"{path}.content", message.get("content", ""))
+    message["content"] = content_text(f"{path}.content", message.get("content", ""))
     calls = _objects(f"{path}.tool_calls", message.pop("tool_calls", []), MAX_TOOLS)
     if calls:
-        message["tool_calls"] = [_call(f"{path}.tool_calls[{i}]", c) for i, c in enumerate(calls)]
+        message["tool_calls"] = [
+            _call(f"{path}.tool_calls[{i}]", call, gauge) for i, call in enumerate(calls)
+        ]
     if thoughts := [message[key] for key in _REASONING_KEYS if key in message]:
         message = {"thinking": thoughts[0], **message, "reasoning_content": thoughts[0]}
     return message
 
 
-def _content(path: str, content: object) -> str:
+def content_text(path: str, content: object) -> str:
+    """A message's content as one string. `path` names it in an error."""
     if isinstance(content, str):
         return content
     if not isinstance(content, list):
@@ -118,12 +123,13 @@ def _function(path: str, holder: Json) -> Json:
     return function
 
 
-def _call(path: str, call: Json) -> Json:
+def _call(path: str, call: Json, gauge: JsonGauge) -> Json:
     function = _function(path, call)
     arguments = function.get("arguments") or {}
     if isinstance(arguments, str):  # OpenAI sends text; templates expect the object
+        name = f"{path}.function.arguments"
         try:
-            arguments = parse_json(f"{path}.function.arguments", arguments)
+            arguments = plain_copy(name, gauge.load(arguments, name))
         except InvalidRequestError as error:
             raise InvalidRequestError(str(error), "messages") from None
     return {**call, "function": {**function, "arguments": arguments}}

@@ -27,6 +27,11 @@ class Detokenizer:
         # A prompt of token ids may end inside a character, which the reply then completes.
         self._decode(b"".join(map(vocabulary.token_bytes, prompt_ids[-3:])))
 
+    @property
+    def in_character(self) -> bool:
+        """Whether bytes are held back."""
+        return bool(self._partial)
+
     def step(self, token_id: int) -> str:
         """The text that this token completes."""
         if token_id in self._hidden:

@@ -7,6 +7,7 @@ process, and whatever passes is safe for the engine, whose threads have more sta
 
 import contextlib
 import json
+import re
 import resource
 import signal
 import sys
@@ -18,6 +19,8 @@ from lockstep.cluster.requests.lark import can_end
 
 _STACK_BYTES = 1 << 20
 _MEMORY_BYTES = 4 << 30
+# llguidance reads `?start:` and `start[capture]:` as Lark, but would first mistake them for GBNF.
+_LARK_START = re.compile(r"^[ \t]*[?!]?start[ \t]*[:\[]", re.MULTILINE)
 
 
 def try_grammar(
@@ -25,7 +28,8 @@ def try_grammar(
 ) -> tuple[str, str]:
     """The serialized grammar, and why it cannot be used ("" if it can)."""
     try:
-        grammar = grammar_from("grammar", text) if may_be_gbnf else text
+        is_ready = not may_be_gbnf or _LARK_START.search(text)
+        grammar = text if is_ready else grammar_from("grammar", text)
     except ValueError as error:
         return "", f"it has no Lark `start:` rule, and is not valid GBNF. {error}"
     tokenizer = LLTokenizer(tokenizer_json or "byte", eos_token=eos_id, slices=[])

@@ -1,7 +1,7 @@
 """Structured output: constraints as llguidance grammars, checked before the engine sees them."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from llguidance import LLMatcher
@@ -9,10 +9,10 @@ from llguidance import LLMatcher
 from lockstep.cluster.requests.grammar_checker import GrammarChecker
 from lockstep.cluster.requests.limits import MAX_FORCED_CALLS, MAX_GRAMMAR_CHARS
 from lockstep.cluster.requests.parsers.reply import THINK_CLOSE, THINK_GAP, THINK_OPEN, Thinking
-from lockstep.cluster.requests.plain_json import parse_json, plain_copy
+from lockstep.cluster.requests.plain_json import plain_copy
 from lockstep.cluster.requests.schemas import close_objects, has_finite_instance
-from lockstep.protos.checks import check_text
-from lockstep.protos.errors import InvalidRequestError
+from lockstep.protos.bounded_json import JsonGauge
+from lockstep.protos.checks import check_text, invalid
 from lockstep.protos.model import TokenizerSpec
 from lockstep.protos.sampling import StructuredOutputsParams
 
@@ -42,11 +42,12 @@ class GrammarCompiler:
 
     def arguments(self, parameters: Mapping[str, Any]) -> str:
         """The grammar of one named tool's arguments."""
-        schema = _bounded("tools", _tool_schema(parameters))
-        return self._checked("tools", LLMatcher.grammar_from_json_schema(schema))
+        _check_schemas("tools", [parameters])
+        return self._checked("tools", LLMatcher.grammar_from_json_schema(_tool_schema(parameters)))
 
     def calls(self, tools: Mapping[str, Mapping[str, Any]], parallel: bool) -> str:
         """The grammar of a JSON list of one or more calls to these tools."""
+        _check_schemas("tools", tools.values())
         more = f'(", " call){{0,{MAX_FORCED_CALLS - 1}}}' if parallel else ""
         rules = [
             f'start: "[" call {more} "]"',
@@ -57,13 +58,12 @@ class GrammarCompiler:
             rules.append(f'call_{index}: {json.dumps(opening)} arguments_{index} "}}"')
             # Each schema is a document of its own, so its "$ref"s keep their meaning.
             rules.append(f"arguments_{index}: %json {_tool_schema(parameters)}")
-        lark = _bounded("tools", "\n".join(rules))
-        return self._checked("tools", LLMatcher.grammar_from_lark(lark))
+        return self._checked("tools", LLMatcher.grammar_from_lark("\n".join(rules)))
 
     def _checked(self, name: str, text: str, may_be_gbnf: bool = False) -> str:
         grammar, problem = self._checker.check(text, may_be_gbnf)
         if problem:
-            raise InvalidRequestError(f"{name} cannot be used: {problem:.600}", name)
+            raise invalid(name, f"cannot be used: {problem:.600}")
         return grammar
 
 
@@ -94,31 +94,41 @@ def _bounded(name: str, text: str) -> str:
     return check_text(name, text, MAX_GRAMMAR_CHARS)
 
 
+def _check_schemas(name: str, schemas: Iterable[Mapping[str, Any]]) -> None:
+    """The limit counts what the sender wrote, without its spacing or anything that we add."""
+    try:
+        texts = [json.dumps(each, ensure_ascii=False, separators=(",", ":")) for each in schemas]
+    except ValueError as error:  # an integer of thousands of digits
+        raise invalid(name, f"is not valid JSON: {error}") from None
+    _bounded(name, "".join(texts))
+
+
 def _choice_grammar(choices: list[str]) -> str:
     if not choices:
-        raise InvalidRequestError("choice must not be empty", "choice")
+        raise invalid("choice", "must not be empty")
+    _bounded("choice", "".join(choices))
     options = " | ".join(map(json.dumps, choices))
-    return LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {_bounded('choice', options)}")
+    return LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {options}")
 
 
 def _json_grammar(params: StructuredOutputsParams) -> str:
-    if params.json is None:
-        schema = {"type": "object"}
-    elif isinstance(params.json, str):
-        schema = parse_json("json", _bounded("json", params.json))
-    else:
-        schema = plain_copy("json", params.json)
+    given = {"type": "object"} if params.json is None else params.json
+    if isinstance(given, str):
+        given = JsonGauge().load(_bounded("json", given), "json")
+    schema = plain_copy("json", given)
     if not isinstance(schema, dict):
-        raise InvalidRequestError("json must be a JSON schema object", "json")
+        raise invalid("json", "must be a JSON schema object")
+    _check_schemas("json", [schema])
     if params.disable_additional_properties:
         close_objects(schema)
     whitespace: dict[str, object] = {"whitespace_pattern": _WHITESPACE}
     if params.disable_any_whitespace:
         whitespace = {"whitespace_pattern": None, "whitespace_flexible": False}
     elif params.whitespace_pattern is not None:
-        whitespace = {"whitespace_pattern": params.whitespace_pattern}
-    text = _bounded("json", _schema_text("json", schema, whitespace))
-    return LLMatcher.grammar_from_json_schema(text)
+        whitespace = {
+            "whitespace_pattern": _bounded("whitespace_pattern", params.whitespace_pattern)
+        }
+    return LLMatcher.grammar_from_json_schema(_schema_text("json", schema, whitespace))
 
 
 def _tool_schema(parameters: Mapping[str, Any]) -> str:
@@ -130,13 +140,9 @@ def _tool_schema(parameters: Mapping[str, Any]) -> str:
 
 def _schema_text(name: str, schema: dict[str, Any], options: dict[str, object]) -> str:
     if not has_finite_instance(schema):
-        raise InvalidRequestError(
-            f"{name} cannot be met: every value of the schema must contain another, without end",
-            name,
+        raise invalid(
+            name, "cannot be met: every value of the schema must contain another, without end"
         )
     own = schema.get("x-guidance")
     options = {**own, **options} if isinstance(own, dict) else options
-    try:
-        return json.dumps({**schema, "x-guidance": options}, ensure_ascii=False)
-    except ValueError as error:  # an integer of thousands of digits
-        raise InvalidRequestError(f"{name} is not valid JSON: {error}", name) from None
+    return json.dumps({**schema, "x-guidance": options}, ensure_ascii=False)

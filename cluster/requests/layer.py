@@ -124,7 +124,8 @@ class RequestLayer:
         """The text of these ids, special tokens included."""
 
         def decode() -> str:
-            return self._vocabulary.decode(self._planner.prompts.checked_ids("tokens", token_ids))
+            checked = self._planner.prompts.checked_ids("token_ids", token_ids)
+            return self._vocabulary.decode(checked)
 
         return await self._lanes.run(decode, 8 * self._planner.cost(token_ids))
 

@@ -10,7 +10,8 @@ MAX_TOOLS = 512
 MAX_TOOL_NAME_CHARS = 128
 MAX_FORCED_CALLS = 16  # in one reply under tool_choice="required"
 
-MAX_JSON_DEPTH = 64  # of a schema, a message, a tool or a template argument
-MAX_JSON_VALUES = 262_144
+MAX_LOGPROBS = 2**22  # entries in one reply, each of which the router holds as an object
+
+MAX_JSON_VALUES = 262_144  # in a schema, all messages, all tools or the template's arguments
 MAX_GRAMMAR_CHARS = 262_144  # of a schema, a regex, a grammar or all choices together
 MAX_GRAMMAR_CPU_S = 5.0  # to compile one

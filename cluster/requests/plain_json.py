@@ -1,13 +1,12 @@
 """Bounded handling of the JSON-like values that requests carry."""
 
-import json
 import math
 from collections.abc import Mapping
 from typing import Any
 
-from lockstep.cluster.requests.limits import MAX_JSON_DEPTH, MAX_JSON_VALUES
-from lockstep.protos.checks import check_text
-from lockstep.protos.errors import InvalidRequestError
+from lockstep.cluster.requests.limits import MAX_JSON_VALUES
+from lockstep.protos.bounded_json import MAX_DEPTH
+from lockstep.protos.checks import check_text, invalid
 
 _CHARS_PER_VALUE = 16
 
@@ -16,40 +15,28 @@ def plain_copy(name: str, value: object) -> Any:
     """A copy made of JSON's own types, so that a template can reach no method of the caller's."""
     remaining = MAX_JSON_VALUES
 
-    def refuse(problem: str) -> InvalidRequestError:
-        return InvalidRequestError(f"{name} {problem}", name)
-
     def copy(item: object, depth: int) -> Any:
         nonlocal remaining
         remaining -= 1
         if remaining < 0:
-            raise refuse(f"holds more than {MAX_JSON_VALUES} values")
+            raise invalid(name, f"holds more than {MAX_JSON_VALUES} values")
         if isinstance(item, str):
             return str.__str__(check_text(name, item))
         if isinstance(item, float) and not math.isfinite(item):
-            raise refuse(f"holds {item}, which JSON cannot")
+            raise invalid(name, f"holds {item}, which JSON cannot")
         if item is None or type(item) in (bool, int, float):
             return item
-        if depth == MAX_JSON_DEPTH:
-            raise refuse(f"is nested more than {MAX_JSON_DEPTH} deep")
+        if depth == MAX_DEPTH:
+            raise invalid(name, f"is nested more than {MAX_DEPTH} deep")
         if isinstance(item, list | tuple):
             return [copy(member, depth + 1) for member in item]
         if isinstance(item, Mapping):
             return {check_text(name, key): copy(member, depth + 1) for key, member in item.items()}
         if hasattr(item, "model_dump"):  # the OpenAI client's own message objects
             return copy(item.model_dump(), depth + 1)
-        raise refuse(f"holds a {type(item).__name__}, which is not JSON")
+        raise invalid(name, f"holds a {type(item).__name__}, which is not JSON")
 
     return copy(value, 0)
-
-
-def parse_json(name: str, text: str) -> Any:
-    """The value of a JSON text, within the same limits."""
-    try:
-        value = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InvalidRequestError(f"{name} is not valid JSON: {error}", name) from None
-    return plain_copy(name, value)
 
 
 def rough_chars(value: object, enough: int) -> int:

@@ -12,7 +12,7 @@ from lockstep.cluster.requests.parsers import tools
 from lockstep.cluster.requests.parsers.reply import ReplyFormat, thinking_after
 from lockstep.cluster.requests.plain_json import rough_chars
 from lockstep.cluster.requests.prompts import EncodedPrompt, PromptEncoder
-from lockstep.cluster.requests.rules import token_sampling
+from lockstep.cluster.requests.rules import token_sampling, with_bounded_logprobs
 from lockstep.cluster.requests.vocabulary import Vocabulary
 from lockstep.protos.checks import check_integer, check_real, check_text
 from lockstep.protos.config import RequestConfig
@@ -103,6 +103,8 @@ class Planner:
             seed=seed,
             max_logprobs=self._config.max_logprobs,
         )
+        if not self._config.trusted_clients:  # who fill only their own memory
+            sampling = with_bounded_logprobs(sampling, params, len(prompt.token_ids))
         stops = tuple(params.stop or ())
         constrained = constraint_of(params) is not None or _forces_calls(prompt.conversation)
         free_to_stop = not (params.ignore_eos or params.use_beam_search or constrained)

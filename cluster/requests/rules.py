@@ -1,9 +1,11 @@
 """`SamplingParams` as the engine's `TokenSampling`, with the checks that need the model."""
 
+import dataclasses
 from collections.abc import Sequence
 
+from lockstep.cluster.requests.limits import MAX_LOGPROBS
 from lockstep.cluster.requests.vocabulary import Vocabulary
-from lockstep.protos.checks import check_token_ids
+from lockstep.protos.checks import check_token_ids, invalid
 from lockstep.protos.errors import InvalidRequestError
 from lockstep.protos.model import ResolvedModel
 from lockstep.protos.sampling import SamplingParams
@@ -72,6 +74,32 @@ def token_sampling(
             params, model.vocab_size - len({*model.eos_token_ids, *sampling.stop_token_ids})
         )
     return sampling
+
+
+def with_bounded_logprobs(
+    sampling: TokenSampling, params: SamplingParams, prompt_tokens: int
+) -> TokenSampling:
+    """Refuses a reply of too many logprobs. One with no `max_tokens` ends at the limit instead."""
+    in_prompt = prompt_tokens * logprobs_per_token(sampling.prompt_logprobs)
+    check_logprob_count("prompt_logprobs", in_prompt)
+    per_step = (params.best_of or params.n) * logprobs_per_token(sampling.logprobs)
+    if in_prompt + per_step * sampling.max_tokens <= MAX_LOGPROBS:
+        return sampling
+    needed = max(sampling.min_tokens, 1) if params.max_tokens is None else sampling.max_tokens
+    check_logprob_count("logprobs", in_prompt + per_step * needed)
+    return dataclasses.replace(sampling, max_tokens=(MAX_LOGPROBS - in_prompt) // per_step)
+
+
+def logprobs_per_token(top: int | None) -> int:
+    """The chosen token's, and those of the `top` likeliest."""
+    return 0 if top is None else top + 1
+
+
+def check_logprob_count(name: str, count: int) -> None:
+    """Refuse the option `name` if it asks for a reply of more logprobs than the limit."""
+    if count > MAX_LOGPROBS:
+        advice = "ask for fewer per token, fewer tokens or fewer choices"
+        raise invalid(name, f"would make {count} entries; the limit is {MAX_LOGPROBS}: {advice}")
 
 
 def _bad_words(

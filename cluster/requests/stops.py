@@ -1,18 +1,7 @@
 """Stop strings over streamed text."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
-
-
-def partial_match_start(text: str, phrases: Sequence[str], start: int = 0) -> int:
-    """Where the longest tail of `text[start:]` that could grow into a phrase begins."""
-    earliest = len(text)
-    for phrase in phrases:
-        at = text.find(phrase[0], max(start, len(text) - len(phrase) + 1), earliest)
-        while at >= 0 and not phrase.startswith(text[at:]):
-            at = text.find(phrase[0], at + 1, earliest)
-        if at >= 0:
-            earliest = at
-    return earliest
 
 
 class StopScanner:
@@ -21,7 +10,7 @@ class StopScanner:
     __slots__ = ("_first_chars", "_include", "_stops", "held", "matched")
 
     def __init__(self, stops: Sequence[str], include_stop: bool) -> None:
-        self._stops = stops
+        self._stops = sorted(stops)
         self._first_chars = frozenset(stop[0] for stop in stops)
         self._include = include_stop
         self.held = ""
@@ -36,9 +25,24 @@ class StopScanner:
             end, start = match
             self.held, self.matched = "", text[start:end]
             return text[: end if self._include else start]
-        safe = partial_match_start(text, self._stops)
+        safe = self._partial_match_start(text)
         self.held = text[safe:]
         return text[:safe]
+
+    def _partial_match_start(self, text: str) -> int:
+        """Where the longest tail that could grow into a stop string begins.
+
+        What lies before it is passed on, so each character is ruled out once, however long and
+        alike the stop strings are.
+        """
+        stops = self._stops
+        for at, char in enumerate(text):
+            if char in self._first_chars:
+                # In sorted order, the strings that go on from a text come right after it.
+                after = bisect_right(stops, tail := text[at:])
+                if after < len(stops) and stops[after].startswith(tail):
+                    return at
+        return len(text)
 
     def _first_match(self, text: str) -> tuple[int, int] | None:
         # The match that ends first wins, so the result does not depend on token boundaries.

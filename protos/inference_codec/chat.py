@@ -73,15 +73,14 @@ def _decode_message(message: pb.ChatMessage, gauge: JsonGauge) -> dict[str, Any]
     if "json" in fields:
         return _load_whole(fields, "messages", gauge)
     if message.tool_calls:
-        fields["tool_calls"] = [
-            {
-                "id": call.id,
-                "type": "function",
-                "function": {"name": call.name, "arguments": call.arguments},
-            }
-            for call in message.tool_calls
-        ]
+        fields["tool_calls"] = [_decode_call(call) for call in message.tool_calls]
     return fields
+
+
+def _decode_call(call: pb.ToolCall) -> dict[str, Any]:
+    given(call)
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"id": call.id, "type": "function", "function": function}
 
 
 def _decode_tool(tool: pb.Tool, gauge: JsonGauge) -> dict[str, Any]:

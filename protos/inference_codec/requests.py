@@ -139,6 +139,7 @@ def _decode_prompt(message: pb.GenerateRequest | pb.ChatRequest) -> Prompt:
     if isinstance(message, pb.ChatRequest):
         return decode_conversation(message.conversation)
     if message.HasField("prompt_token_ids"):
+        given(message.prompt_token_ids)
         return message.prompt_token_ids.ids[:]
     if message.HasField("prompt"):
         return message.prompt

@@ -1,13 +1,17 @@
 """Sampling options on the wire."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from lockstep.protos import inference_pb2 as pb
-from lockstep.protos.errors import InvalidRequestError
+from lockstep.protos.checks import check_length
 from lockstep.protos.inference_codec.fields import build, dump_json, given
 from lockstep.protos.sampling import (
     MAX_ALLOWED_TOKEN_IDS,
+    MAX_BAD_WORDS,
+    MAX_BIAS_ENTRIES,
+    MAX_CHOICE_STRINGS,
+    MAX_STOP_STRINGS,
+    MAX_STOP_TOKEN_IDS,
     SamplingParams,
     StructuredOutputsParams,
     checked_copy,
@@ -16,7 +20,12 @@ from lockstep.protos.sampling import (
 )
 
 _UNLIMITED_TOKENS = -1
-_LISTS = ("stop", "stop_token_ids", "allowed_token_ids", "bad_words")
+_LIST_LIMITS = {
+    "stop": MAX_STOP_STRINGS,
+    "stop_token_ids": MAX_STOP_TOKEN_IDS,
+    "allowed_token_ids": MAX_ALLOWED_TOKEN_IDS,
+    "bad_words": MAX_BAD_WORDS,
+}
 _EARLY_STOPPING = {
     False: pb.EARLY_STOPPING_UNSPECIFIED,
     True: pb.EARLY_STOPPING_EAGER,
@@ -42,11 +51,14 @@ def encode_sampling(params: SamplingParams) -> pb.SamplingParams:
 def decode_sampling(message: pb.SamplingParams, defaults: Mapping[str, float]) -> SamplingParams:
     """Unset options take `defaults`, and failing that those of `SamplingParams`."""
     options = given(message)
-    for name in _LISTS:
+    # Each list is measured before it is copied into Python objects.
+    for name, limit in _LIST_LIMITS.items():
         if name in options:
-            options[name] = _bounded(name, options[name])[:]
+            check_length(name, options[name], limit)
+            options[name] = options[name][:]
     if "logit_bias" in options:
-        options["logit_bias"] = dict(sorted(_bounded("logit_bias", message.logit_bias).items()))
+        check_length("logit_bias", message.logit_bias, MAX_BIAS_ENTRIES)
+        options["logit_bias"] = dict(sorted(message.logit_bias.items()))
     if message.max_tokens == _UNLIMITED_TOKENS:
         options["max_tokens"] = None
     if "early_stopping" in options:
@@ -54,13 +66,6 @@ def decode_sampling(message: pb.SamplingParams, defaults: Mapping[str, float]) -
     if "structured_outputs" in options:
         options["structured_outputs"] = _decode_constraint(message.structured_outputs)
     return over_defaults(defaults, options)
-
-
-def _bounded(name: str, values: Any) -> Any:
-    """Refuses a list past the largest of all limits, before it is copied into Python objects."""
-    if len(values) > MAX_ALLOWED_TOKEN_IDS:
-        raise InvalidRequestError(f"{name} has {len(values)} entries, which is too many", name)
-    return values
 
 
 def _encode_constraint(constraint: StructuredOutputsParams) -> pb.StructuredOutputs:
@@ -81,5 +86,7 @@ def _encode_constraint(constraint: StructuredOutputsParams) -> pb.StructuredOutp
 def _decode_constraint(message: pb.StructuredOutputs) -> StructuredOutputsParams:
     options = given(message)
     if "choice" in options:
-        options["choice"] = _bounded("choice", message.choice.values)[:]
+        given(message.choice)
+        check_length("choice", message.choice.values, MAX_CHOICE_STRINGS)
+        options["choice"] = message.choice.values[:]
     return StructuredOutputsParams(**options)

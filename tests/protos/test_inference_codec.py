@@ -2,12 +2,14 @@ import dataclasses
 import math
 
 import pytest
+from google.protobuf.message import Message
 
 from lockstep.cluster.requests.collect import ReplyCollector
 from lockstep.protos import inference_pb2 as pb
+from lockstep.protos.errors import InvalidRequestError
 from lockstep.protos.inference_codec import MAX_MESSAGE_BYTES, encode_reply
 from lockstep.protos.inference_codec.decode_reply import decode_delta
-from lockstep.protos.inference_codec.requests import decode_request, encode_request
+from lockstep.protos.inference_codec.requests import decode_request, encode_request, parse
 from lockstep.protos.outputs import Logprob, RequestMetrics
 from lockstep.protos.requests import (
     ChatPrompt,
@@ -83,6 +85,28 @@ def test_a_request_survives_the_wire(prompt, options):
     received = type(message).FromString(message.SerializeToString())
     # `repr` also sees the order of keys, and 1 from 1.0.
     assert repr(decode_request(received, {"temperature": 0.3, "top_k": 5})) == repr(request)
+
+
+def parts_of(message):
+    yield message
+    for field, value in message.ListFields():
+        if field.message_type is not None and field.name != "logit_bias":
+            for part in [value] if isinstance(value, Message) else value:
+                yield from parts_of(part)
+
+
+def test_a_field_from_a_newer_api_is_refused_at_any_depth():
+    sampling = {"structured_outputs": {"choice": {"values": ["a"]}}}
+    turn = {"role": "assistant", "tool_calls": [{"name": "f"}]}
+    for whole in (
+        pb.GenerateRequest(prompt_token_ids={"ids": [1]}, sampling=sampling, options={}),
+        pb.ChatRequest(conversation={"messages": [turn], "tools": [{"name": "f"}]}),
+    ):
+        for part in parts_of(whole):
+            part.MergeFromString(b"\xf8\x07\x01")  # field 127
+            with pytest.raises(InvalidRequestError, match=f"^{part.DESCRIPTOR.name} field 127"):
+                decode_request(parse(type(whole), whole.SerializeToString()), {})
+            part.DiscardUnknownFields()
 
 
 def large_delta(scale, prompt_text):

@@ -6,7 +6,7 @@ from functools import partial
 
 from aiohttp import web
 
-from lockstep.cluster.doors.http import logprobs
+from lockstep.cluster.doors.http import logprobs, sizes
 from lockstep.cluster.doors.http.body import read_body
 from lockstep.cluster.doors.http.reply import Job, Route, answer
 from lockstep.cluster.doors.http.sampling import sampling_params, take_sampling
@@ -17,6 +17,7 @@ from lockstep.cluster.doors.http.schema import (
     meaningful,
     take_conversation,
 )
+from lockstep.cluster.requests.conversation import content_text
 from lockstep.protos.errors import InvalidRequestError
 from lockstep.protos.requests import (
     ChatPrompt,
@@ -40,7 +41,7 @@ async def create_chat_completion(service: RequestService, http: web.Request) -> 
 def parse(defaults: Mapping[str, float], document: JsonObject) -> Job:
     """Check a body. `defaults` are the model's sampling options."""
     fields = meaningful(document)
-    options = take_sampling(fields)
+    options, names = take_sampling(fields)
     prompt = take_conversation(fields)
     body = convert(fields, ChatBody)
     body.check()
@@ -53,22 +54,22 @@ def parse(defaults: Mapping[str, float], document: JsonObject) -> Job:
         logprobs=body.top_logprobs if body.logprobs else None,
         prompt_logprobs=body.prompt_logprobs,
     )
-    renderer = _Renderer(body, prompt)
-    return Job(body, [prompt], params, "max_tokens" not in options, lambda _: renderer)
+    echo_text = _unfinished_turn(prompt) if body.echo else ""
+    sizes.check_echo(len(echo_text), params)
+    names["logprobs"] = "top_logprobs"
+    renderer = _Renderer(body, echo_text)
+    return Job(body, [prompt], params, "max_tokens" not in options, names, lambda _: renderer)
 
 
 class _Renderer:
-    def __init__(self, body: ChatBody, chat: ChatPrompt) -> None:
+    def __init__(self, body: ChatBody, echo_text: str) -> None:
         self._body = body
-        self._chat = chat
-        self._echo_text = ""
+        self._echo_text = echo_text
         self._begun: set[int] = set()
 
     async def begin(self, prompt: PromptEcho) -> JsonObject:
         body = self._body
         extras: JsonObject = {}
-        if body.echo:
-            self._echo_text = _unfinished_turn(self._chat)
         if body.return_token_ids:
             extras["prompt_token_ids"] = prompt.token_ids
         if body.prompt_logprobs is not None and prompt.logprobs:
@@ -144,8 +145,7 @@ def _call_piece(call: ToolCallDelta) -> JsonObject:
 
 def _unfinished_turn(chat: ChatPrompt) -> str:
     """What `echo` repeats: the last message's text, if it is the assistant's."""
-    last = chat.messages[-1]
-    content = last.get("content") if last.get("role") == "assistant" else None
-    if isinstance(content, list):
-        return "\n".join(str(p.get("text", "")) if isinstance(p, dict) else p for p in content)
-    return content or ""
+    if not chat.messages or chat.messages[-1].get("role") != "assistant":
+        return ""
+    path = f"messages[{len(chat.messages) - 1}].content"
+    return content_text(path, chat.messages[-1].get("content") or "")

@@ -9,6 +9,7 @@ from lockstep.cluster.doors.http.schema import (
     DetokenizeBody,
     JsonObject,
     TokenizeBody,
+    blaming,
     convert,
     meaningful,
     take_conversation,
@@ -47,7 +48,10 @@ class ModelRoutes:
         """The text of ids."""
         body = await read_body(request, lambda fields: convert(meaningful(fields), DetokenizeBody))
         await self._model(body.model)
-        return json_response({"prompt": await self._service.detokenize(body.tokens)})
+        try:
+            return json_response({"prompt": await self._service.detokenize(body.tokens)})
+        except InvalidRequestError as error:
+            raise blaming("tokens", error) from None
 
     async def _model(self, name: str | None) -> ModelInfo:
         info = await self._service.model_info()

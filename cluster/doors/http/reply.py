@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 from typing import Protocol
@@ -13,8 +13,9 @@ from aiohttp import web
 from lockstep.cluster.doors.http.body import json_response
 from lockstep.cluster.doors.http.errors import describe
 from lockstep.cluster.doors.http.request_ids import request_id
-from lockstep.cluster.doors.http.schema import GenerationBody, JsonObject, StreamOptions
+from lockstep.cluster.doors.http.schema import GenerationBody, JsonObject, StreamOptions, blaming
 from lockstep.cluster.requests.collect import ReplyCollector
+from lockstep.protos.errors import InvalidRequestError
 from lockstep.protos.requests import (
     ChoiceDelta,
     Prompt,
@@ -68,7 +69,9 @@ class Job:
     prompts: Sequence[Prompt]
     params: SamplingParams
     clamp_max_tokens: bool
+    field_names: Mapping[str, str]  # the body's, where the request layer has another
     renderer: Callable[[int], Renderer]  # of the prompt with this number
+    check_size: Callable[[], Awaitable[None]] | None = None  # a check that needs the model
     trace_headers: Mapping[str, str] | None = None
 
 
@@ -106,15 +109,28 @@ async def _running(
     """Every prompt is admitted or none is, and however this ends none is left running."""
     streams: list[RequestStream] = []
     try:
+        await _admit(service, job, name, streams)
+        yield streams
+    finally:
+        for stream in streams:
+            stream.close()
+
+
+async def _admit(
+    service: RequestService, job: Job, name: str, streams: list[RequestStream]
+) -> None:
+    try:
+        if job.check_size is not None:
+            await job.check_size()
         for number, prompt in enumerate(job.prompts):
             if number:
                 await asyncio.sleep(0)  # admitting a short prompt never yields
             request = _request(job, f"{name}-{number}" if number else name, prompt)
             streams.append(await service.start(request))
-        yield streams
-    finally:
-        for stream in streams:
-            stream.close()
+    except InvalidRequestError as error:
+        if error.field in job.field_names:
+            raise blaming(job.field_names[error.field], error) from None
+        raise
 
 
 def _request(job: Job, name: str, prompt: Prompt) -> Request:
@@ -138,28 +154,32 @@ async def _collect(job: Job, streams: list[RequestStream]) -> JsonObject:
     extras: JsonObject = {}
     usages = []
     for number, stream in enumerate(streams):
+        if number:
+            await asyncio.sleep(0)  # reading a reply that has finished never yields
         reply = ReplyCollector()
         async for delta in stream:
             reply.add(delta)
         assert reply.prompt is not None and reply.usage is not None
         renderer = job.renderer(number)
         extras.update(await renderer.begin(reply.prompt))
-        for choice in reply.choices:
-            if _is_heavy(choice, reply.prompt):
-                choices.append(await asyncio.to_thread(_whole_choice, renderer, choice))
-            else:
-                choices.append(_whole_choice(renderer, choice))
+        whole = reply.choices
+        if _is_heavy(whole, len(whole) * len(reply.prompt.logprobs or ())):
+            choices += await asyncio.to_thread(_whole_choices, renderer, whole)
+        else:
+            choices += _whole_choices(renderer, whole)
         usages.append(reply.usage)
     return {"choices": choices, "usage": _usage(usages), **extras}
 
 
-def _whole_choice(renderer: Renderer, choice: ChoiceDelta) -> msgspec.Raw:
-    return msgspec.Raw(_encode(renderer.whole(choice)))
+def _whole_choices(renderer: Renderer, choices: list[ChoiceDelta]) -> list[msgspec.Raw]:
+    return [msgspec.Raw(_encode(renderer.whole(choice))) for choice in choices]
 
 
-def _is_heavy(choice: ChoiceDelta, prompt: PromptEcho | None) -> bool:
-    echoed = len(prompt.logprobs or ()) if prompt else 0
-    return len(choice.logprobs or ()) + echoed > _INLINE_POSITIONS
+def _is_heavy(choices: list[ChoiceDelta], echoed_positions: int) -> bool:
+    positions = echoed_positions
+    for choice in choices:
+        positions += len(choice.logprobs or ())
+    return positions > _INLINE_POSITIONS
 
 
 def _usage(usages: Sequence[Usage]) -> JsonObject:
@@ -223,17 +243,18 @@ class _EventStream:
         write = self._response.write
         has_logprobs = self._job.params.logprobs is not None
         usage = Usage(0, 0, 0)
-        prompt = None
+        echoed = 0  # the prompt's logprobs, which go with each choice's first piece
+        begun: set[int] = set()
         extras: JsonObject = {}
         async for delta in stream:
             if delta.prompt is not None:
-                prompt = delta.prompt
-                extras = await renderer.begin(prompt)
+                echoed = len(delta.prompt.logprobs or ())
+                extras = await renderer.begin(delta.prompt)
             if self._running_usage:
                 usage = _usage_after(usage, delta)
                 extras["usage"] = _usage([usage])
             closing = self._closing_with(extras) if extras else self._closing
-            if has_logprobs and any(_is_heavy(choice, prompt) for choice in delta.choices):
+            if has_logprobs and _is_heavy(delta.choices, echoed and echoed * _begin(begun, delta)):
                 events = await asyncio.to_thread(self._events, renderer, delta, closing)
             else:
                 events = self._events(renderer, delta, closing)
@@ -253,6 +274,13 @@ class _EventStream:
     @staticmethod
     def _closing_with(fields: JsonObject) -> bytes:
         return b"]," + _encode(fields)[1:] + b"\n\n"
+
+
+def _begin(begun: set[int], delta: RequestDelta) -> int:
+    """Add the delta's choices to `begun`, and return how many were new to it."""
+    before = len(begun)
+    begun.update(choice.index for choice in delta.choices)
+    return len(begun) - before
 
 
 def _usage_after(before: Usage, delta: RequestDelta) -> Usage:

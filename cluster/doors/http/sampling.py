@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from lockstep.cluster.doors.http.schema import JsonObject, ResponseFormat, convert, take
+from lockstep.cluster.doors.http.schema import JsonObject, ResponseFormat, blaming, convert, take
 from lockstep.protos.checks import check_integer
 from lockstep.protos.errors import InvalidRequestError
 from lockstep.protos.sampling import (
@@ -54,14 +54,19 @@ _CONSTRAINT_FIELDS = {field.name for field in dataclasses.fields(GuidedDecodingP
 _KINDS = ("json", "regex", "choice", "grammar", "json_object")
 
 
-def take_sampling(fields: JsonObject) -> JsonObject:
-    """Remove the sampling fields, and return them under the names of `SamplingParams`."""
-    options = take(fields, _PLAIN)
+def take_sampling(fields: JsonObject) -> tuple[JsonObject, dict[str, str]]:
+    """Remove the sampling fields, and return them under the names of `SamplingParams`.
+
+    With them comes the body's own name for each that the request layer calls otherwise.
+    """
+    options, names = take(fields, _PLAIN), {"timeout_s": "timeout"}
     if (limit := fields.pop("max_completion_tokens", None)) is not None:
         options["max_tokens"] = check_integer("max_completion_tokens", limit, 0, 2**63 - 1)
-    if constraint := _take_constraint(fields):
-        options["structured_outputs"] = constraint
-    return options
+        names["max_tokens"] = "max_completion_tokens"
+    if found := _take_constraint(fields):
+        name, options["structured_outputs"] = found
+        names |= dict.fromkeys((*_CONSTRAINT_FIELDS, "structured_outputs"), name)
+    return options, names
 
 
 def sampling_params(
@@ -75,8 +80,8 @@ def sampling_params(
     return over_defaults({**fallback, **defaults}, {**options, **fixed})
 
 
-def _take_constraint(fields: JsonObject) -> StructuredOutputsParams | None:
-    """One constraint, gathered from the three ways to spell it."""
+def _take_constraint(fields: JsonObject) -> tuple[str, StructuredOutputsParams] | None:
+    """One constraint, gathered from the three ways to spell it, and the field that asks for it."""
     sources = {name: {_GUIDED[name]: value} for name, value in take(fields, tuple(_GUIDED)).items()}
     if "structured_outputs" in fields:
         sources["structured_outputs"] = _structured_outputs(fields.pop("structured_outputs"))
@@ -90,9 +95,9 @@ def _take_constraint(fields: JsonObject) -> StructuredOutputsParams | None:
         raise InvalidRequestError(problem, asking[-1])
     options = {key: value for part in sources.values() for key, value in part.items()}
     try:
-        return GuidedDecodingParams(**options)
+        return asking[0], GuidedDecodingParams(**options)
     except InvalidRequestError as error:
-        raise InvalidRequestError(f"{asking[0]}: {error}", asking[0]) from None
+        raise blaming(asking[0], error) from None
 
 
 def _structured_outputs(value: object) -> JsonObject:

@@ -10,13 +10,15 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
+from lockstep.protos.checks import INT32_MAX
 from lockstep.protos.errors import InvalidRequestError
 from lockstep.protos.requests import ChatPrompt
 
 S = TypeVar("S")
-Count = Annotated[int, Meta(ge=0)]
+Count = Annotated[int, Meta(ge=0, le=INT32_MAX)]
 JsonObject = dict[str, Any]
 
+_FIELD_PROBLEM = re.compile(r"Object (contains unknown|missing required) field `(.*)`", re.DOTALL)
 # Labels for a provider's records, and hints about speed.
 _NO_EFFECT = (
     "metadata",
@@ -192,10 +194,15 @@ def convert(value: object, kind: type[S], name: str = "") -> S:
         raise _named_error(str(error), name) from None
 
 
+def blaming(name: str, error: InvalidRequestError) -> InvalidRequestError:
+    """`error`, as that of the body's field `name`."""
+    return error if name == error.field else InvalidRequestError(f"{name}: {error}", name)
+
+
 def _named_error(message: str, parent: str) -> InvalidRequestError:
     problem, _, path = message.partition(" - at `$")
     path = parent + path.removesuffix("`")
-    if found := re.fullmatch(r"Object (contains unknown|missing required) field `(.*)`", problem):
+    if found := _FIELD_PROBLEM.fullmatch(problem):
         field = f"{path}.{found[2]}".lstrip(".")
         verdict = "is required" if found[1] == "missing required" else "is not a known field"
         return InvalidRequestError(f"{field} {verdict}", field)

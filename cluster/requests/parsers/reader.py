@@ -8,8 +8,6 @@ import re
 from collections.abc import Callable, Generator
 from typing import TypeVar
 
-from lockstep.cluster.requests.stops import partial_match_start
-
 T = TypeVar("T")
 Reading = Generator[None, None, T]
 Sink = Callable[[str], None]
@@ -82,7 +80,7 @@ class Reader:
             if self.ended:
                 sink(self._advance(len(self._text)))
                 return False
-            sink(self._advance(partial_match_start(self._text, (marker,), self._at)))
+            sink(self._advance(self._partial_match_start(marker)))
             yield
         sink(self._advance(found))
         self._advance(found + len(marker))
@@ -110,6 +108,14 @@ class Reader:
             if depth == 0:
                 return True
         return False
+
+    def _partial_match_start(self, marker: str) -> int:
+        """Where the longest unread tail that could grow into `marker` begins."""
+        text = self._text
+        at = text.find(marker[0], max(self._at, len(text) - len(marker) + 1))
+        while at >= 0 and not marker.startswith(text[at:]):
+            at = text.find(marker[0], at + 1)
+        return len(text) if at < 0 else at
 
     def _string_tail(self, sink: Sink) -> Reading[bool]:
         while (char := (yield from self._through(_STRING_STOP, sink))) == "\\":

@@ -53,6 +53,8 @@ def nested_objects(depth):
         ({"regex": r"\d{2}/[a-z]+"}, "12/ab", "12/"),
         ({"choice": ["a.b", 'é"\x7f\n😀']}, 'é"\x7f\n😀', "axb"),
         ({"grammar": 'start: "(" start? ")"'}, "(())", "(()"),
+        ({"grammar": '?start: a\n?a: "a"'}, "a", "b"),
+        ({"grammar": 'start[capture]: "a"'}, "a", "b"),
         ({"grammar": 'root ::= item ("," item)*\nitem ::= [a-c]'}, "a,c", "a,d"),
         ({"grammar": 'start: "a" <|im_start|>'}, "a<|im_start|>", "a"),
     ],
@@ -108,7 +110,7 @@ REFERENCES = {str(i): {"$ref": f"#/$defs/{i + 1}"} for i in range(5000)} | {"500
     ("reason", "options"),
     [
         ("not valid JSON", {"json": "{"}),
-        ("not valid JSON", {"json": "[" * 100_000}),
+        ("nested", {"json": "[" * 100_000}),
         ("schema object", {"json": "[]"}),
         ("Invalid type", {"json": {"type": "thing"}}),
         ("Unsatisfiable", {"json": {"type": "integer", "minimum": 5, "maximum": 1}}),
@@ -137,6 +139,22 @@ def test_a_bad_constraint_is_refused_with_the_reason(compiler, reason, options):
     with pytest.raises(InvalidRequestError, match=reason) as caught:
         compiler.constraint(StructuredOutputsParams(**options))
     assert caught.value.field in options
+
+
+def test_the_limit_on_size_counts_only_what_the_sender_wrote(compiler):
+    def of_size(chars):
+        schema = {"title": "é" * (chars - len('{"title":""}'))}
+        return [
+            lambda: compiler.constraint(StructuredOutputsParams(json=schema)),
+            lambda: compiler.arguments(schema),
+            lambda: compiler.calls({"f": schema}, True),
+            lambda: compiler.constraint(StructuredOutputsParams(choice=["é" * (chars - 1), "a"])),
+        ]
+
+    assert all(compile_it() for compile_it in of_size(limits.MAX_GRAMMAR_CHARS))
+    for compile_it in of_size(limits.MAX_GRAMMAR_CHARS + 1):
+        with pytest.raises(InvalidRequestError, match=f"has {limits.MAX_GRAMMAR_CHARS + 1} char"):
+            compile_it()
 
 
 def test_a_slow_grammar_is_cut_off_and_no_process_is_left(monkeypatch):

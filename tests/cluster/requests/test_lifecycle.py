@@ -233,9 +233,9 @@ async def test_a_blank_reply_is_counted_and_its_token_logged(token, caplog):
     served = scripted_layer(token * 9)
     for _ in range(2):
         await collect(served.layer, max_tokens=4)
-    served.backend.script = token * 3 + "xyz"
-    await collect(served.layer, max_tokens=4)
-    assert [record.blank_choices for record in served.observer.records] == [1, 1, 0]
+    for served.backend.script in (token * 3 + "xyz", token * 3 + "🎉"):  # cut inside a character
+        await collect(served.layer, max_tokens=4)
+    assert [record.blank_choices for record in served.observer.records] == [1, 1, 0, 0]
     [line] = caplog.messages
     assert repr(token) in line
 

@@ -4,10 +4,15 @@ import pytest
 
 from lockstep.cluster.doors.http import body as body_module
 from lockstep.cluster.doors.http.body import MAX_BODY_BYTES
-from lockstep.cluster.doors.http.completions import MAX_PROMPTS
+from lockstep.cluster.doors.http.sizes import MAX_PROMPTS
+from lockstep.cluster.requests import rules
 from tests.support.doors import read_reply
 
 IMAGE = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}
+NO_SUCH_TYPE = {"schema": {"type": "thing"}}
+LONG_ANSWER = {"role": "assistant", "content": "a" * 200_000}
+# Each call's arguments are within the limits on JSON, and all of them together are not.
+CALL = {"function": {"name": "f", "arguments": "[" + "[]," * 100_000 + "0]"}}
 
 EITHER_ROUTE = [
     ({"logit_bias": {"200000": 1}}, "logit_bias"),
@@ -24,6 +29,12 @@ EITHER_ROUTE = [
     ({"request_id": "a\r\nSet-Cookie: b"}, "request_id"),
     ({"guided_regex": "a", "guided_choice": ["a"]}, "guided_choice"),
     ({"guided_regex": 5}, "guided_regex"),
+    ({"guided_regex": "("}, "guided_regex"),
+    ({"guided_choice": ["a"], "use_beam_search": True}, "guided_choice"),
+    ({"response_format": {"type": "json_schema", "json_schema": NO_SUCH_TYPE}}, "response_format"),
+    ({"timeout": -1}, "timeout"),
+    ({"max_completion_tokens": 5000}, "max_completion_tokens"),
+    ({"a\nb": 1}, "a\nb"),
     ({"structured_outputs": {"regexp": "a"}}, "structured_outputs.regexp"),
     ({"structured_outputs": {"structural_tag": "a"}}, "structured_outputs"),
     ({"response_format": {"type": "yaml"}}, "response_format.type"),
@@ -35,10 +46,22 @@ COMPLETIONS = [
     ({"prompt": ["a"] * MAX_PROMPTS, "n": 5}, "prompt"),
     ({"suffix": "end"}, "suffix"),
     ({"logprobs": 21}, "logprobs"),
+    # What prompts and choices multiply.
+    ({"prompt": ["a"] * 2048, "allowed_token_ids": [5] * 513}, "prompt"),
+    ({"prompt": ["a"] * 2048, "guided_json": {"title": "a" * 8192}}, "prompt"),
+    ({"prompt": ["a" * 5000] * 32, "n": 256, "echo": True}, "n"),
+    ({"prompt": ["q" * 1000] * 200, "echo": True, "logprobs": 20, "stream": True}, "logprobs"),
+    ({"prompt": [5] * 1000, "n": 256, "prompt_logprobs": 20}, "prompt_logprobs"),
+    ({"prompt": ["a"] * 2048, "logprobs": 20, "max_tokens": 100}, "logprobs"),
+    ({"prompt": ["a"] * 2048, "logprobs": 1, "max_tokens": None}, "logprobs"),
 ]
 CHATS = [
     *(({"messages": m}, "messages") for m in (None, [], "Hello", [IMAGE])),
     ({"top_logprobs": 2}, "top_logprobs"),
+    ({"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
+    ({"logprobs": True, "top_logprobs": 20, "n": 256, "max_tokens": 1000}, "top_logprobs"),
+    ({"messages": [LONG_ANSWER], "echo": True, "n": 256, "truncate_prompt_tokens": 9}, "n"),
+    ({"messages": [{"role": "assistant", "tool_calls": [CALL] * 3}]}, "messages"),
     ({"chat_template": "{{ 1 }}"}, "chat_template"),
     ({"functions": [{"name": "f"}]}, "functions"),
     ({"tool_choice": "required"}, "tool_choice"),
@@ -74,10 +97,17 @@ def test_what_does_not_fit_is_refused_with_both_numbers(site):
     assert all(number in body["error"]["message"] for number in ("2000", "49", "2048"))
 
 
-def test_a_prompt_cannot_be_echoed_without_bound(site):
-    options = {"prompt": [5] * 500, "echo": True, "logprobs": 20, "max_tokens": 0}
-    assert site.complete(n=256, **options).body["error"]["param"] == "n"
-    assert site.complete(n=2, **options).status == 200
+def test_a_reply_with_no_max_tokens_ends_at_the_limit_on_logprobs(site, monkeypatch):
+    monkeypatch.setattr(rules, "MAX_LOGPROBS", 61)
+    options = {"n": 2, "logprobs": True, "top_logprobs": 2, "ignore_eos": True}
+    for max_tokens in (None, 10):
+        assert site.chat(max_tokens=max_tokens, **options).body["usage"]["completion_tokens"] == 20
+    assert site.chat(max_tokens=11, **options).status == 400
+    assert site.chat(min_tokens=11, **options).status == 400
+
+
+def test_detokenize_names_its_own_field(site):
+    assert site.ask("/detokenize", {"tokens": [-1]}).body["error"]["param"] == "tokens"
 
 
 def test_bodies_that_are_not_a_json_object(site):

@@ -1,8 +1,10 @@
 """What completions and chats say, field by field."""
 
+import asyncio
 import dataclasses
 import itertools
 import math
+from unittest import mock
 
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
@@ -53,6 +55,14 @@ def test_a_stream_adds_up_to_the_whole_reply(serve, tokens_per_update, echo):
     assert chunks[0]["prompt_token_ids"] == whole["prompt_token_ids"] == ids_of("Hi")
     for key, values in whole["logprobs"].items():
         assert [value for chunk in chunks for value in chunk["logprobs"][key]] == values
+
+
+def test_a_long_echo_sends_only_the_first_event_to_a_thread(serve, monkeypatch):
+    site = serve("Hello there " * 20, backend={"step_s": 0.001})
+    to_thread = mock.Mock(wraps=asyncio.to_thread)
+    monkeypatch.setattr(asyncio, "to_thread", to_thread)
+    site.complete(prompt=[5] * 100, echo=True, logprobs=1, stream=True, max_tokens=40)
+    assert to_thread.call_count == 2  # one shapes the prompt's logprobs, and one writes them
 
 
 def test_offsets_count_characters(serve):
