@@ -2,12 +2,13 @@ import json
 from unittest import mock
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from lockstep.protos import bounded_json
 from lockstep.protos.bounded_json import MAX_DEPTH, MAX_DIGITS, MAX_VALUES, JsonGauge
 from lockstep.protos.errors import InvalidRequestError
+from tests.support.fuzzing import fuzz
 
 TEXT = st.text('[]{},"\\aé', max_size=6)
 DOCUMENTS = st.recursive(
@@ -35,7 +36,7 @@ def passes(data, chunk_bytes, max_depth, max_nodes):
     return True
 
 
-@settings(derandomize=True, deadline=None, database=None)
+@fuzz(examples=100)
 @given(DOCUMENTS, st.integers(1, 9))
 def test_limits_are_exact_wherever_the_text_is_cut(document, chunk_bytes):
     data = json.dumps(document, ensure_ascii=False).encode()
@@ -43,6 +44,18 @@ def test_limits_are_exact_wherever_the_text_is_cut(document, chunk_bytes):
     assert passes(data, chunk_bytes, depth, nodes)
     assert not passes(data, chunk_bytes, depth - 1, nodes)
     assert not passes(data, chunk_bytes, depth, nodes - 1)
+
+
+@fuzz(examples=300)
+@given(st.lists(st.sampled_from([*'[]{},:"\\1 \ud800', '"a"', '"a":', "[]"])).map("".join))
+def test_any_text_loads_as_python_loads_it_or_is_refused(text):
+    try:
+        expected = json.loads(text.encode().decode())
+    except ValueError:
+        with pytest.raises(InvalidRequestError, match=r"^tools "):
+            JsonGauge().load(text, "tools")
+    else:
+        assert JsonGauge().load(text, "tools") == expected
 
 
 @pytest.mark.parametrize("chunk_bytes", [7, 10_000])

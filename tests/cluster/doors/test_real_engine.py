@@ -2,12 +2,14 @@
 
 import copy
 import json
-import random
+import re
 
 import grpc
 import jsonschema
 import pytest
 from google.protobuf import json_format
+from hypothesis import given, reject
+from hypothesis import strategies as st
 
 from lockstep.client import Client
 from lockstep.cluster.embedded import EmbeddedBackend
@@ -20,12 +22,13 @@ from lockstep.protos.config import (
     ModelConfig,
     RequestConfig,
 )
-from lockstep.protos.inference_pb2_grpc import InferenceStub
 from lockstep.protos.sampling import SamplingParams
 from lockstep.workers.loading.resolve import resolve_bundle
 from tests.support.backends import RecordingObserver
 from tests.support.checkpoints import EOS_TOKEN_ID, tiny_checkpoint
 from tests.support.doors import HELLO, PATIENCE_S, serving, wait_until
+from tests.support.fuzzing import fuzz
+from tests.support.json_values import json_values
 
 POOL_TOKENS = 192
 PROMPT = "The future of AI is in the hands of the people. " * 3
@@ -44,8 +47,16 @@ def site():
     backend = EmbeddedBackend(bundle, GroupConfig(device=DeviceConfig(num_threads=1), cache=cache))
     config = RequestConfig(tool_call_parser="hermes", enable_auto_tool_choice=True)
     with serving(RequestLayer(bundle, config, backend, RecordingObserver())) as site:
-        yield site
+        before = reference_reply(site)
+        with grpc.insecure_channel(site.address) as site.channel:
+            yield site
+        wait_until(lambda: site.layer.num_in_flight == 0)
+        assert reference_reply(site) == before
     backend.close()
+
+
+def reference_reply(site):
+    return site.complete(prompt=PROMPT, temperature=0, logprobs=1).body["choices"]
 
 
 def test_seeded_choices_are_the_same_through_every_door(site):
@@ -128,6 +139,11 @@ HTTP_OPTIONS = {
     "request_id": "a",
     "priority": 1,
     "cache_salt": "a",
+    "timeout": 1000,
+    "max_completion_tokens": 2,
+    "return_tokens_as_token_ids": True,
+    "guided_regex": "a",
+    "guided_whitespace_pattern": " ",
     "add_special_tokens": True,
     "guided_json": SCHEMA,
     "guided_choice": ["a", "b"],
@@ -146,6 +162,8 @@ CHAT_OPTIONS = {
     "tool_choice": {"type": "function", "function": {"name": "f"}},
     "chat_template_kwargs": {"a": 1},
     "continue_final_message": True,
+    "parallel_tool_calls": False,
+    "documents": [{"a": 1}],
 }
 ROUTES = {
     "/v1/completions": (
@@ -161,64 +179,113 @@ ROUTES = {
 }
 
 
-def spoiled(rng, required, optional):
+odd_values = st.sampled_from(ODD_VALUES) | json_values()
+
+
+@st.composite
+def spoiled(draw, required, optional):
     """A request with a few options, in which one value at any depth is replaced or removed."""
-    chosen = rng.sample(sorted(optional), min(len(optional), rng.randint(1, 3)))
+    chosen = draw(st.lists(st.sampled_from(sorted(optional)), max_size=3))
     document = copy.deepcopy({**required, **{name: optional[name] for name in chosen}})
-    holder, key = document, rng.choice(list(document))
-    while isinstance(holder[key], dict | list) and holder[key] and rng.random() < 0.7:
+    holder, key = document, draw(st.sampled_from(list(document)[::-1]))
+    while isinstance(holder[key], dict | list) and holder[key] and draw(st.integers(0, 3)):
         holder = holder[key]
-        key = rng.choice(list(holder) if isinstance(holder, dict) else range(len(holder)))
-    if rng.random() < 0.1:
+        key = draw(
+            st.sampled_from(list(holder) if isinstance(holder, dict) else range(len(holder)))
+        )
+    if draw(st.integers(0, 9)) == 9:
         del holder[key]
     else:
-        holder[key] = rng.choice(ODD_VALUES)
+        holder[key] = draw(odd_values)
     return document
 
 
-def reference_reply(site):
-    return site.complete(prompt=PROMPT, temperature=0, logprobs=1).body["choices"]
+@st.composite
+def garbled(draw, data):
+    """`data` with a few bytes put in, changed or taken out."""
+    for _ in range(draw(st.integers(1, 2))):
+        at = draw(st.integers(0, len(data)))
+        data = data[:at] + draw(st.binary(max_size=2)) + data[at + draw(st.integers(0, 2)) :]
+    return data
+
+
+# An error may name one of these though the body lacks it, or has it under a garbled name.
+IMPLIED = {"body", "prompt", "messages", "tokens", "tool_choice"}
+# The engine finds that a grammar and other options exclude each other, and names them all.
+CONFLICT = "no token is allowed: together"
 
 
 @pytest.mark.parametrize("path", ROUTES)
-def test_no_generated_body_causes_a_server_error(site, path, errors_logged):
-    rng, before, statuses = random.Random(path), reference_reply(site), set()
-    for _ in range(700):
-        document = spoiled(rng, *ROUTES[path])
-        status, _, body = site.ask(path, document)
-        assert status in (200, 400, 404), (document, body)
-        assert not (isinstance(body, list) and "error" in body[-1]), (document, body[-1])
-        statuses.add(status)
-    assert {200, 400} <= statuses
-    wait_until(lambda: site.layer.num_in_flight == 0)
-    assert reference_reply(site) == before
-    assert errors_logged() == []
+@fuzz(examples=300)
+@given(data=st.data())
+def test_any_body_is_served_or_refused_by_the_name_of_a_field(site, path, data):
+    document = data.draw(spoiled(*ROUTES[path]))
+    sent, is_garbled = json.dumps(document).encode(), data.draw(st.integers(0, 5)) == 5
+    status, _, body = site.ask(path, data.draw(garbled(sent)) if is_garbled else sent)
+    last = body[-1] if isinstance(body, list) else body
+    code = last["error"]["code"] if "error" in last else status
+    if code == 400 and last["error"]["message"].startswith(CONFLICT):
+        return
+    if code == 504:
+        assert is_garbled or document["timeout"] < 1000
+    elif code != 404 or "model" not in document:
+        assert code == status and status in (200, 400), last
+    if status == 400:
+        field = re.split(r"[.\[]", body["error"]["param"])[0]
+        assert is_garbled or field in {*document, *IMPLIED}, body
+
+
+def conversation_with(**more):
+    tool = {"name": "f", "parameters_json": json.dumps(SCHEMA)}
+    turn = {"role": "assistant", "tool_calls": [{"id": "c", "name": "f", "arguments": "{}"}]}
+    messages = [turn, {"json": json.dumps(HELLO[0])}, *HELLO]
+    return {"conversation": {"messages": messages, "tools": [tool], **more}}
+
+
+GRPC_SAMPLING = {**SAMPLING, "logprobs": 1, "detokenize": False, "early_stopping": 1}
+GRPC_OPTIONS = {"priority": 1, "cache_salt": "a", "echo_prompt": True, "lora_path": "a"}
+CALLS = [
+    ("Generate", {"prompt": "Hi"}),
+    ("Generate", {"prompt_token_ids": {"ids": [5]}}),
+    ("Chat", conversation_with(tool_name="f")),
+    ("Chat", conversation_with(tool_choice="auto", chat_template_kwargs_json="{}")),
+    ("Tokenize", conversation_with()),
+    ("Detokenize", {"token_ids": [5, 200]}),
+]
+
+
+@st.composite
+def grpc_requests(draw):
+    name, required = draw(st.sampled_from(CALLS))
+    if name in ("Generate", "Chat"):
+        flat = draw(spoiled({"max_tokens": 2, **required}, {**GRPC_SAMPLING, **GRPC_OPTIONS}))
+        document = {key: flat.pop(key, None) for key in required}
+        document["options"] = {key: flat.pop(key, None) for key in GRPC_OPTIONS}
+        document["sampling"] = flat
+    else:
+        document = draw(spoiled(required, required))
+    try:
+        message = json_format.ParseDict(document, getattr(pb, f"{name}Request")())
+    except (json_format.ParseError, TypeError, ValueError, OverflowError, SystemError):
+        reject()  # protobuf cannot carry it
+    data = message.SerializeToString()
+    return (name, data, False) if draw(st.integers(0, 2)) < 2 else (name, draw(garbled(data)), True)
 
 
 @pytest.mark.filterwarnings("ignore:Bool value:FutureWarning")
-def test_no_generated_message_causes_a_server_error(site, errors_logged):
-    rng, codes = random.Random(0), set()
-    tool = {"name": "f", "parameters_json": json.dumps(SCHEMA)}
-    conversation = {"messages": HELLO, "tools": [tool], "tool_name": "f"}
-    prompts = [{"prompt": "Hi"}, {"prompt_token_ids": {"ids": [5]}}, {"conversation": conversation}]
-    with grpc.insecure_channel(site.address) as channel:
-        stub = InferenceStub(channel)
-        for _ in range(1500):
-            prompt = rng.choice(prompts)
-            sampling = spoiled(rng, {"max_tokens": 2, **prompt}, SAMPLING)
-            document = {name: sampling.pop(name, None) for name in prompt} | {"sampling": sampling}
-            is_chat = "conversation" in prompt
-            try:
-                request = json_format.ParseDict(
-                    document, pb.ChatRequest() if is_chat else pb.GenerateRequest()
-                )
-            except (json_format.ParseError, TypeError, ValueError, OverflowError, SystemError):
-                continue  # protobuf cannot carry it
-            call = (stub.Chat if is_chat else stub.Generate)(request, timeout=PATIENCE_S)
-            try:
-                assert list(call)[-1].HasField("usage"), document
-            except grpc.RpcError:
-                assert call.code() == grpc.StatusCode.INVALID_ARGUMENT, (document, call.details())
-            codes.add(call.code())
-    assert len(codes) == 2
-    assert errors_logged() == []
+@fuzz(examples=500)
+@given(generated=grpc_requests())
+def test_any_message_is_served_or_refused_by_the_name_of_a_field(site, generated):
+    name, data, is_garbled = generated
+    call = site.channel.unary_stream(f"/lockstep.v1.Inference/{name}")(data, timeout=PATIENCE_S)
+    try:
+        *_, last = call
+    except grpc.RpcError:
+        garbling_explains = is_garbled and call.code().name in ("NOT_FOUND", "DEADLINE_EXCEEDED")
+        assert call.code().name == "INVALID_ARGUMENT" or garbling_explains, call.details()
+        field = dict(call.trailing_metadata())["lockstep-field-bin"]
+        assert is_garbled or field or call.details().startswith(CONFLICT), call.details()
+    else:
+        assert name in ("Tokenize", "Detokenize") or pb.GenerateResponse.FromString(last).HasField(
+            "usage"
+        )

@@ -1,18 +1,26 @@
 """Tool calls and reasoning, which must come out the same under any chunking."""
 
 import json
-import random
 import re
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from lockstep.cluster.requests.collect import ReplyCollector
 from lockstep.cluster.requests.options import TOOL_CALL_PARSERS
 from lockstep.cluster.requests.parsers.reply import ReplyFormat, ReplyParser
-from lockstep.cluster.requests.parsers.tools import TOOL_FORMATS
+from lockstep.cluster.requests.parsers.tools import (
+    TOOL_FORMATS,
+    ToolFormat,
+    named_call,
+    required_calls,
+)
 from lockstep.protos.config import RequestConfig
 from lockstep.protos.requests import ChatPrompt, ChoiceDelta, RequestDelta
 from tests.support.backends import CHAT_TEMPLATE, collect, scripted_bundle, scripted_layer
+from tests.support.fuzzing import fuzz
+from tests.support.json_values import json_objects
 
 TRICKY = json.dumps({"s": '</tool_call> [TOOL_CALLS] "}]; \\', "n": [1, {"é": None}]})
 F = f'{{"name": "f", "arguments": {TRICKY}}}'
@@ -63,32 +71,91 @@ def test_the_flag_lists_every_format():
 def test_formats_whole_and_split_anywhere(name, text, content, calls):
     expected = ("", text if content is None else content, calls)
     assert parse(form_of(name), list(text)) == expected
-    for cut in range(len(text) + 1):
-        assert parse(form_of(name), [text[:cut], text[cut:]]) == expected
+    for at in range(len(text) + 1):
+        assert parse(form_of(name), [text[:at], text[at:]]) == expected
 
 
-@pytest.mark.parametrize("name", TOOL_FORMATS)
-def test_any_text_parses_alike_under_any_chunking_and_plain_text_is_kept(name):
-    rng = random.Random(0)
-    atoms = ["<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]", "<think>", "</think>", F, G]
-    atoms += [*'{}[]":,;\\ \nf', '"name"', '"arguments"', '{"name": "f", ', '"\\ud800"', "<tool"]
-    with_calls = 0
-    for _ in range(1500):
-        text = "".join(rng.choices(atoms, k=rng.randint(1, 10)))
-        if rng.random() < 0.5:
-            text = (
-                rng.choice([case[1] for case in CASES if case[0] == name])[: rng.randrange(200)]
-                + text
-            )
-        form = form_of(name, rng.choice(["off", "off", "tagged", "open"]))
-        cuts = sorted(rng.choices(range(len(text) + 1), k=rng.randint(1, len(text))))
-        chunks = [text[a:b] for a, b in zip([0, *cuts], [*cuts, len(text)], strict=True)]
-        _, content, calls = whole = parse(form, [text])
-        assert parse(form, chunks) == whole, text
-        with_calls += bool(calls)
-        if not calls and form.thinking == "off":
-            assert content == text.removeprefix("<|python_tag|>")
-    assert with_calls > 100
+FORMATS = {**TOOL_FORMATS, "required": ToolFormat(required_calls), "named": ToolFormat(named_call)}
+ATOMS = [
+    *("<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]", "<think>", "</think>", "<tool"),
+    *(F, G, '"name"', '"arguments"', '{"name": "f", ', '"\\ud800"', "<|python_tag|>", "null"),
+    *'{}[]":,;\\ \nf',
+]
+beginnings = st.builds(lambda case, end: case[1][:end], st.sampled_from(CASES), st.integers(0, 200))
+pieces = st.sampled_from(ATOMS) | beginnings | st.text(max_size=3)
+outputs = st.lists(pieces, max_size=10).map("".join)
+chunk_sizes = st.lists(st.integers(0, 12), max_size=6).map(lambda sizes: [*sizes, 1])
+
+
+def cut(text, sizes):
+    """Chunks of these sizes, over and over. Some may be empty."""
+    chunks = []
+    while text or not chunks:
+        size = sizes[len(chunks) % len(sizes)]
+        chunks.append(text[:size])
+        text = text[size:]
+    return chunks
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@fuzz(examples=200)
+@given(outputs, chunk_sizes, st.sampled_from(["off", "tagged", "open"]), st.booleans())
+def test_any_text_parses_alike_under_any_chunking_and_plain_text_is_kept(
+    name, text, sizes, thinking, constrained
+):
+    form = ReplyFormat(thinking, FORMATS[name], ("f", "g"), constrained)
+    reasoning, content, calls = whole = parse(form, [text])
+    assert parse(form, cut(text, sizes)) == whole
+
+    thought, answer = "", text
+    tagged = thinking != "off" and text.lstrip().startswith("<think>")
+    if tagged or thinking == "open":
+        inside = text.lstrip().removeprefix("<think>") if tagged else text
+        thought, _, answer = inside.partition("</think>")
+        answer = answer.removeprefix("\n\n") if constrained else answer
+    assert reasoning == thought
+    if name == "llama3_json":
+        answer = re.sub(r"\A(\s*)<\|python_tag\|>", r"\1", answer)
+    if not calls:
+        assert content == answer
+
+
+def spell(name, calls, space):
+    """These calls as a model of this format writes them."""
+    if name == "mistral_args":
+        return "".join(f"[TOOL_CALLS]{tool}[ARGS]{arguments}" for tool, arguments, _ in calls)
+    objects = []
+    for tool, arguments, name_first in calls:
+        members = [f'"name":{space}"{tool}"', f'"arguments":{space}{arguments}']
+        objects.append(f"{{{space}{f',{space}'.join(members[:: 1 if name_first else -1])}{space}}}")
+    if name == "hermes":
+        return space.join(f"<tool_call>{space}{call}{space}</tool_call>" for call in objects)
+    if name == "llama3_json":
+        return f";{space}".join(objects)
+    return ("[TOOL_CALLS]" if name == "mistral" else "") + f"[{f',{space}'.join(objects)}]"
+
+
+arguments = st.builds(
+    json.dumps, json_objects(pieces), indent=st.none() | st.just(1), ensure_ascii=st.booleans()
+)
+prose = st.just("") | st.text("ab<{\"' \n", max_size=8).map("x{}".format)
+
+
+@pytest.mark.parametrize("name", [*TOOL_FORMATS, "mistral_args", "required"])
+@fuzz(examples=40)
+@given(
+    st.lists(st.tuples(st.sampled_from("fg"), arguments, st.booleans()), min_size=1, max_size=3),
+    st.sampled_from(["", " ", "\n"]),
+    prose,
+    prose,
+    chunk_sizes,
+)
+def test_any_calls_and_the_text_around_them_arrive_whole(name, calls, space, before, after, sizes):
+    if name in ("llama3_json", "required"):  # whose calls come first
+        before = ""
+    form = ReplyFormat("off", FORMATS[name.removesuffix("_args")], ("f", "g"))
+    chunks = cut(before + spell(name, calls, space) + after, sizes)
+    assert parse(form, chunks) == ("", before + after, [call[:2] for call in calls])
 
 
 async def chat(script, config, bundle=None, max_tokens=None, **options):

@@ -1,16 +1,19 @@
 """Detokenizing and stop strings, against the tokenizer's own decoding of the whole sequence."""
 
 import asyncio
+import codecs
 import functools
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, models
 
 from lockstep.cluster.requests.detokenizer import Detokenizer
+from lockstep.cluster.requests.stops import StopScanner
 from lockstep.cluster.requests.vocabulary import Vocabulary
 from tests.support.backends import byte_level_tokenizer, collect, scripted_bundle, scripted_layer
+from tests.support.fuzzing import fuzz
 from tests.support.sentencepiece import sentencepiece_bundle, sentencepiece_tokenizer
 
 KINDS = {
@@ -18,9 +21,6 @@ KINDS = {
     "sentencepiece": (sentencepiece_tokenizer, sentencepiece_bundle),
 }
 both_kinds = pytest.mark.parametrize("kind", KINDS)
-seeded = settings(
-    max_examples=200, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck)
-)
 # Few enough fragments that stop strings match, overlap and nearly match all the time.
 fragments = st.sampled_from(["a", "b", "ab", " ", " the", "\n", "é", "日本", "😀", "😁", "\x00"])
 anything = st.characters(codec="utf-8", exclude_characters="▁\ufffd")
@@ -47,7 +47,7 @@ def cut_at_stop(text, stops, include):
 
 
 @both_kinds
-@seeded
+@fuzz(examples=200)
 @given(text=texts, stops=stop_lists, include=st.booleans(), chunk=st.integers(2, 5))
 def test_chunks_add_up_to_the_unstreamed_reply(kind, text, stops, include, chunk):
     tokenizer = KINDS[kind][0]()
@@ -79,10 +79,52 @@ def test_chunks_add_up_to_the_unstreamed_reply(kind, text, stops, include, chunk
     asyncio.run(check())
 
 
-@seeded
+@fuzz(examples=300)
+@given(
+    chunks=st.lists(st.text("abc", max_size=4), max_size=10),
+    stops=st.lists(st.text("abc", min_size=1, max_size=6), min_size=1, max_size=4),
+    include=st.booleans(),
+    unarmed=st.integers(0, 3),
+)
+def test_stop_strings_hold_back_just_what_a_naive_search_would(chunks, stops, include, unarmed):
+    scanner, seen, shown = StopScanner(stops, include), "", ""
+    for number, chunk in enumerate(chunks):
+        shown += scanner.feed(chunk, armed=number >= unarmed)
+        for char in chunk:
+            seen += char
+            if number >= unarmed and (ending := [stop for stop in stops if seen.endswith(stop)]):
+                assert scanner.matched == max(ending, key=len)
+                assert shown == (seen if include else seen.removesuffix(scanner.matched))
+                return
+        beginnings = [stop[:end] for stop in stops for end in range(len(stop))]
+        assert scanner.held == max(filter(seen.endswith, beginnings), key=len)
+        assert (shown + scanner.held, scanner.matched) == (seen, None)
+
+
+@functools.cache
+def vocabulary_of(kind):
+    return Vocabulary(bundle_of(kind).tokenizer)
+
+
+@fuzz(examples=200)
+@given(
+    st.lists(st.integers(0, 255) | st.sampled_from("é日😀".encode()) | st.just("▁the")), st.data()
+)
+def test_any_byte_fallback_tokens_decode_as_python_decodes_their_bytes(pieces, data):
+    tokenizer, pieces = sentencepiece_tokenizer(), [*pieces, "▁the"]
+    ids = [tokenizer.token_to_id(p if p == "▁the" else f"<0x{p:02X}>") for p in pieces]
+    spelled = [b" the" if piece == "▁the" else bytes([piece]) for piece in pieces]
+    in_prompt = data.draw(st.integers(0, len(ids) - 1))
+    python = codecs.getincrementaldecoder("utf-8")("replace")
+    python.decode(b"".join(spelled[:in_prompt]))
+    step = Detokenizer(vocabulary_of("sentencepiece"), ids[:in_prompt], frozenset()).step
+    assert list(map(step, ids[in_prompt:])) == list(map(python.decode, spelled[in_prompt:]))
+
+
+@fuzz(examples=200)
 @given(data=st.data())
 def test_any_byte_level_ids_decode_as_the_tokenizer_decodes_them(data):
-    tokenizer, vocabulary = byte_level_tokenizer(), Vocabulary(bundle_of("byte_level").tokenizer)
+    tokenizer, vocabulary = byte_level_tokenizer(), vocabulary_of("byte_level")
     ids = data.draw(st.lists(st.integers(0, tokenizer.get_vocab_size() + 3), max_size=12))
     ids += tokenizer.encode(".").ids  # which settles any unfinished character
     for hidden in (vocabulary.special_ids, frozenset()):
