@@ -2,11 +2,13 @@
 
 import zlib
 from array import array
+from collections import deque
 
 import numpy as np
 
 from lockstep.kernels.inputs import RowStatus, Samples, StepLimits
 from lockstep.workers.engine.engine import Engine
+from lockstep.workers.engine.pipeline import PipelineEngine, PipelineScheduler
 from lockstep.workers.engine.randomness import random_key, uniform
 from lockstep.workers.engine.sampling import Vocabulary
 from lockstep.workers.engine.scheduler import Scheduler
@@ -20,6 +22,15 @@ def _digest(tokens):
     return zlib.crc32(array("i", tokens).tobytes())
 
 
+def _shift(adapter):
+    """What an adapter, whose digest is a number, adds to the K and V of each token."""
+    return 1000 * int(adapter.digest) if adapter else 0
+
+
+def _adapted(tokens, adapter):
+    return [token + _shift(adapter) for token in tokens] if adapter else tokens
+
+
 def _next_token(context, point):
     return (_digest(context) + int(point * VOCAB_SIZE)) % VOCAB_SIZE
 
@@ -30,15 +41,16 @@ def expected_output(submission, max_sequence_tokens=10**9):
     stops = {*sampling.stop_token_ids, *(() if sampling.ignore_eos else (EOS,))}
     key, start = random_key(sampling.seed, submission.choice), len(tokens)
     while len(tokens) < min(start + sampling.max_tokens, max_sequence_tokens):
-        tokens.append(_next_token(tokens, uniform(key, len(tokens)) if sampling.temperature else 0))
+        point = uniform(key, len(tokens)) if sampling.temperature else 0
+        tokens.append(_next_token(_adapted(tokens, submission.adapter), point))
         if tokens[-1] in stops:
             break
     return tuple(tokens[start:])
 
 
-def expected_logprob(context):
+def expected_logprob(context, adapter=None):
     """The logprob of whatever token follows `context`."""
-    return -float(_digest(context) % 1024)
+    return -float(_digest(_adapted(context, adapter)) % 1024)
 
 
 class FakeModel:
@@ -52,7 +64,14 @@ class FakeModel:
         self.limits = limits
         self.pages = {}
         self.batches = 0
+        self.launched = deque()  # as a pipeline, the batches that are in earlier stages
+        self._adapters = {}  # by slot
         self._contexts = []
+
+    def load_adapter(self, slot, adapter):
+        assert not self.launched, "the ranks agree on the outcome over the pipeline's own links"
+        self._adapters[slot] = adapter
+        return None if _shift(adapter) else "it is broken"
 
     def forward(self, inputs):
         limits, size = self.limits, self.limits.page_size
@@ -61,6 +80,10 @@ class FakeModel:
         assert len(inputs.seq_lens) <= limits.max_seqs
         assert len(inputs.logit_rows) <= limits.max_logit_rows
         assert inputs.page_table.shape[1] <= limits.max_pages_per_seq
+        assert not self.launched or self.launched.popleft() is inputs
+        if inputs.adapter_slots is not None:
+            slots = inputs.adapter_slots.repeat(np.diff(starts)).tolist()
+            tokens = [t + _shift(self._adapters.get(s)) for t, s in zip(tokens, slots, strict=True)]
         places = []
         for s, (length, table) in enumerate(
             zip(inputs.seq_lens.tolist(), inputs.page_table.tolist(), strict=True)
@@ -99,13 +122,26 @@ def fake_limits(page_size=4, max_seqs=8, max_tokens=32, max_logit_rows=None, max
 
 
 def fake_engine(
-    num_pages=64, limits=None, *, prefix_caching=True, model=None, clock=lambda: 0.0, **options
+    num_pages=64,
+    limits=None,
+    *,
+    prefix_caching=True,
+    model=None,
+    clock=lambda: 0.0,
+    depth=1,
+    max_loras=0,
+    **options,
 ):
     """An `Engine` to drive by hand: `submit`, `abort`, and `step` while it `has_work`."""
     limits = limits or fake_limits()
-    return Engine(
-        model or FakeModel(limits),
-        Scheduler(limits, num_pages, prefix_caching),
+    model, pool = model or FakeModel(limits), (limits, num_pages, prefix_caching, max_loras)
+    if depth > 1:
+        options |= {"launch": model.launched.append, "depth": depth}
+    if max_loras:
+        options["load_adapter"] = model.load_adapter
+    return (PipelineEngine if depth > 1 else Engine)(
+        model,
+        PipelineScheduler(*pool, depth=depth) if depth > 1 else Scheduler(*pool),
         Vocabulary(VOCAB_SIZE + 1, (EOS,)),
         limits.max_pages_per_seq * limits.page_size,
         clock=clock,

@@ -112,4 +112,5 @@ def _take_tokens(work: Work, sampled: SampledRows, row: int) -> tuple[int, Finis
         # A failed row after a draft token comes up again in the next step, and is reported then.
         if count > len(work.draft) or work.draft[count - 1] != token or sampled.status[row + count]:
             return count, None
-        sequence.computed += 1
+        if sequence.pages:  # in a pipeline it may have been preempted meanwhile
+            sequence.computed += 1

@@ -45,8 +45,8 @@ class PlannedStep:
 class Engine:
     """Generates tokens for one group. One thread at a time may use it.
 
-    `overlap` is for executors that compute in the background: each step is planned while the one
-    before runs, and that one is applied while this one runs. It excludes a `speculator`, which
+    If the executor computes in the `background`, each step is planned while the one before runs,
+    and that one is applied while this one runs. A `speculator` turns that overlap off, since it
     needs the latest token to draft from.
     """
 
@@ -60,12 +60,10 @@ class Engine:
         grammars: GrammarCompiler | None = None,
         speculator: Speculator | None = None,
         load_adapter: LoadAdapter | None = None,
-        overlap: bool = False,
+        background: bool = False,
         clock: Callable[[], float] = time.monotonic,
         on_close: Callable[[], None] | None = None,
     ) -> None:
-        if overlap and speculator:
-            raise ValueError("an engine cannot both overlap its steps and speculate")
         limits, num_pages = scheduler.limits, scheduler.pool.num_pages
         longest = min(max_model_len, num_pages * limits.page_size)
         self.capacity = GroupCapacity(num_pages, limits.page_size, limits.max_seqs, longest)
@@ -76,7 +74,8 @@ class Engine:
         self._grammars = grammars
         self._speculator = speculator
         self._load_adapter = load_adapter
-        self._overlap = overlap
+        self._background = background
+        self._overlap = background and speculator is None
         self._on_close = on_close
         self._intake = Intake(vocabulary, longest, grammars)
         self._sequences: dict[int, Sequence] = {}
@@ -219,7 +218,7 @@ class Engine:
         sampled = SampledRows(samples) if (samples := step.wait()) else None
         execute_s = self.clock() - step.launched_s + step.draft_s
         # In the background, a forward pass is seen to end only when its samples arrive.
-        forward_s = execute_s if self._overlap else step.forward_s
+        forward_s = execute_s - step.draft_s if self._background else step.forward_s
         end = 0
         for work in step.plan:
             sequence, row, end = work.sequence, end, end + work.logit_rows

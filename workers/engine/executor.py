@@ -65,16 +65,17 @@ class Leader:
         self._peers = peers
         self._model = model
 
-    def launch(self, inputs: StepInputs) -> None:
-        """Start a batch in a pipeline's first stage. `forward` finishes each in turn."""
-        self._peers.send(encode_step(self._model, inputs))
-
     def forward(self, inputs: StepInputs) -> None:
         self._peers.share(encode_step(self._model, inputs))
         self._executor.forward(inputs)
 
     def sample(self, inputs: SamplingInputs) -> PendingSamples:
         return self._executor.sample(inputs)
+
+
+def launch_batch(peers: Peers, inputs: StepInputs) -> None:
+    """On the leader: start a batch in a pipeline's first stage. `forward` finishes each in turn."""
+    peers.send(encode_step(0, inputs))
 
 
 def order_adapter(peers: Peers, load: LoadAdapter, slot: int, adapter: Adapter) -> str | None:

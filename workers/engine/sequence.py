@@ -35,6 +35,7 @@ class Sequence:
 
     # Speculation's part.
     acceptance: float | None = None
+    on_trial: bool = False  # its latest draft was not expected to pay
     draft_computed: int = 0  # `computed`, for the draft model
 
     # What its updates report.

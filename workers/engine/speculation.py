@@ -80,7 +80,7 @@ class Speculator:
             estimate *= 1 - _SEQUENCE_WEIGHT
         sequence.acceptance = min(estimate, _BEST_ACCEPTANCE)
         self._usual_acceptance += _GROUP_WEIGHT * (sequence.acceptance - self._usual_acceptance)
-        if sequence in self._trials:
+        if sequence.on_trial:
             self._allowance += accepted
 
     def _row_cost(self, rows: int) -> float:
@@ -97,7 +97,8 @@ class Speculator:
         depth = 0
         while depth < self._max_depth and sequence.acceptance ** (depth + 1) > break_even:
             depth += 1
-        if not depth and self._allowance >= token_cost + backlog_cost:
+        sequence.on_trial = not depth and self._allowance >= token_cost + backlog_cost
+        if sequence.on_trial:
             self._trials[sequence] = token_cost + backlog_cost
             self._allowance -= token_cost + backlog_cost
             return 1

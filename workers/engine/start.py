@@ -21,6 +21,7 @@ from lockstep.workers.engine.executor import (
     Follower,
     Leader,
     dismiss_followers,
+    launch_batch,
     order_adapter,
 )
 from lockstep.workers.engine.grammar import GrammarCompiler
@@ -55,7 +56,7 @@ class _Rank:
     kernels: Kernels
     limits: StepLimits
     num_pages: int
-    runners: list[ModelRunner]  # the served model, then any draft model
+    runners: list[ModelRunner]  # the served model, then in the last stage any draft model
     weight_bytes: list[int]
 
 
@@ -77,14 +78,13 @@ def start_engine(
         executors = [Leader(runner, peers, index) for index, runner in enumerate(rank.runners)]
     speculator = None
     if config.speculative is not None:
-        drafter = _drafter(bundle, config.speculative, rank, executors)
+        drafter = _drafter(bundle, config.speculative, rank, executors, depth)
         speculator = _speculator(drafter, config.speculative, config.device.device)
     new_scheduler: Callable[..., Scheduler] = Scheduler
     new_engine: Callable[..., Engine] = Engine
     if depth > 1:
-        launch = Leader(rank.runners[0], peers, 0).launch
         new_scheduler = partial(PipelineScheduler, depth=depth)
-        new_engine = partial(PipelineEngine, launch=launch, depth=depth)
+        new_engine = partial(PipelineEngine, launch=partial(launch_batch, peers), depth=depth)
     caching, max_loras = config.cache.enable_prefix_caching, lora.max_loras if lora else 0
     return new_engine(
         executors[0],
@@ -96,7 +96,7 @@ def start_engine(
         ),
         speculator=speculator,
         load_adapter=partial(order_adapter, peers, rank.runners[0].load_adapter) if lora else None,
-        overlap=config.device.device == "cuda" and speculator is None and depth == 1,
+        background=config.device.device == "cuda",
         on_close=partial(_stop_rank, rank.kernels, peers),
     )
 
@@ -132,22 +132,28 @@ def step_limits(config: GroupConfig, max_model_len: int) -> StepLimits:
 @startup_errors()
 def _start_rank(bundle: ModelBundle, config: GroupConfig, peers: Peers, host: HostShare) -> _Rank:
     exchange, stage = peers.exchange, peers.stage
-    models = [model for model in (bundle.model, bundle.draft) if model is not None]
+    models = [(bundle.model, peers)]
+    if bundle.draft is not None and stage.is_last:
+        # Whole and beside the leader, so that a guess does not wait for a lap of the pipeline.
+        models.append((bundle.draft, Peers(exchange)))
     limits = step_limits(config, bundle.model.max_model_len)
     kv_dtype = kv_dtype_of(config.cache, config.device, bundle.model.dtype)
     kernels = build_kernels(config.device, bundle.model.dtype, host)
     loaded = []
-    for model in models:
+    for model, holders in models:
         step = kernels.new_step(limits)
         decoder = load_decoder(
-            model, kernels, step, exchange, stage=stage.index, stages=stage.count
+            model, kernels, step, exchange, stage=holders.stage.index, stages=holders.stage.count
         )
         loaded.append((decoder, step))
     peers.poll(None)  # free memory is measured once every rank has its weights
     own_pages = _count_pages(kernels, loaded, config, kv_dtype, bundle.model.max_model_len, host)
     num_pages = min(peers.poll(own_pages))
-    runners = [ModelRunner(kernels, *parts, num_pages, kv_dtype, peers) for parts in loaded]
-    for model, runner in zip(models, runners, strict=True):
+    runners = [
+        ModelRunner(kernels, *parts, num_pages, kv_dtype, holders)
+        for parts, (_, holders) in zip(loaded, models, strict=True)
+    ]
+    for (model, _), runner in zip(models, runners, strict=True):
         runner.warm_up(model.name)
     _check_adapters(bundle, runners[0])
     if stage.is_last and (exchange is None or exchange.rank == 0):
@@ -226,11 +232,15 @@ def _log_pool(
 
 
 def _drafter(
-    bundle: ModelBundle, config: SpeculativeConfig, rank: _Rank, executors: Sequence[Executor]
+    bundle: ModelBundle,
+    config: SpeculativeConfig,
+    rank: _Rank,
+    executors: Sequence[Executor],
+    stages: int,
 ) -> Drafter:
     if bundle.draft is None:
         return NgramDrafter(config.prompt_lookup_min, config.prompt_lookup_max)
-    cost = rank.weight_bytes[1] / rank.weight_bytes[0]
+    cost = rank.weight_bytes[1] / (stages * rank.weight_bytes[0])
     return ModelDrafter(executors[1], rank.limits, bundle.draft.max_model_len, cost)
 
 

@@ -32,7 +32,7 @@ GOOD = Submission(0, (1, 2, 3), TokenSampling(20, ignore_eos=True))
     ],
 )
 def test_a_failure_ends_its_own_sequence_only(bad, reason, overlap):
-    good, failed = run(fake_engine(16, overlap=overlap), [GOOD, bad])
+    good, failed = run(fake_engine(16, background=overlap), [GOOD, bad])
     assert good.token_ids == expected_output(GOOD)
     assert (failed.finish, failed.token_ids) == ("error", ())
     with pytest.raises(GenerationError, match=reason):
@@ -41,7 +41,7 @@ def test_a_failure_ends_its_own_sequence_only(bad, reason, overlap):
 
 @pytest.mark.parametrize("overlap", [False, True])
 def test_poisoned_pages_are_not_cached(overlap):
-    engine = fake_engine(overlap=overlap)
+    engine = fake_engine(background=overlap)
     poisoned = Submission(0, (POISON, *range(20)), TokenSampling(5), pinned_tokens=8)
     run(engine, [poisoned])
     assert run(engine, [poisoned])[0].cached_tokens == 0
@@ -59,7 +59,7 @@ def test_a_resumed_sequence_that_has_all_its_tokens_ends_at_once():
 
 @pytest.mark.parametrize("overlap", [False, True])
 def test_abort_frees_everything_by_the_next_report(overlap):
-    engine = fake_engine(6, overlap=overlap)
+    engine = fake_engine(6, background=overlap)
     engine.submit([replace(GOOD, sequence_id=n) for n in range(20)])
     while not engine.load.preempted:
         engine.step()
@@ -110,7 +110,7 @@ def test_an_overlapped_step_is_planned_before_the_last_one_is_waited_for(monkeyp
             return Pending(super().sample(inputs))
 
     monkeypatch.setattr(Scheduler, "plan", lambda *args: events.append("plan") or plan(*args))
-    engine, outcomes = fake_engine(model=BackgroundModel(fake_limits()), overlap=True), {}
+    engine, outcomes = fake_engine(model=BackgroundModel(fake_limits()), background=True), {}
     engine.submit([GOOD])
     while engine.has_work:
         step_into(engine, outcomes)

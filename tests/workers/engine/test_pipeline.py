@@ -1,92 +1,81 @@
 """Pipelines: the scheduling over a fake model, and the bits over real ones."""
 
-import random
-from collections import deque
+import threading
+from itertools import count
 
 import pytest
 
 from lockstep.protos.errors import ConfigError
 from lockstep.protos.sequences import Submission, TokenSampling
-from lockstep.workers.engine.pipeline import PipelineEngine, PipelineScheduler
-from lockstep.workers.engine.sampling import Vocabulary
+from lockstep.workers.engine.runner import ModelRunner
 from tests.support.checkpoints import VOCAB_SIZE, tiny_checkpoint
 from tests.support.decoding import random_tokens
-from tests.support.engine_groups import started_engine
-from tests.support.engine_runs import run, step_into
-from tests.support.fake_engine import EOS, FakeModel, expected_output, fake_limits
+from tests.support.engine_groups import network_seats, started_engine
+from tests.support.engine_runs import run
+from tests.support.fake_engine import FakeModel, fake_engine, fake_limits
 
 MODELS = {
     "tied": ("llama", {"num_hidden_layers": 3, "tie_word_embeddings": True}),
     "post-norm": ("opt", {"do_layer_norm_before": False, "word_embed_proj_dim": 96}),
     "output-norms": ("glm4", {}),
 }
+DECODING = [Submission(i, (i + 1,), TokenSampling(20, ignore_eos=True)) for i in range(6)]
+ONE_PROMPT = [Submission(0, tuple(range(3, 123)), TokenSampling(1))]
 
 
-class FakePipeline(FakeModel):
-    """Notes how many batches are on their way, and how many sequences each has."""
-
-    def __init__(self, limits):
-        super().__init__(limits)
-        self.launched = deque()
-        self.finished = []
-
-    def forward(self, inputs):
-        self.finished.append((len(self.launched), len(inputs.seq_lens)))
-        assert self.launched.popleft() is inputs
-        super().forward(inputs)
-
-
-def fake_pipeline(depth, num_pages, limits):
-    model, scheduler = FakePipeline(limits), PipelineScheduler(limits, num_pages, depth=depth)
-    engine = PipelineEngine(
-        model, scheduler, Vocabulary(65, (EOS,)), 256, launch=model.launched.append, depth=depth
-    )
-    return engine, model
+def checkpoint(name):
+    family, overrides = MODELS[name]
+    return tiny_checkpoint(family, **overrides)
 
 
 @pytest.mark.parametrize("depth", [2, 3])
 def test_every_stage_has_an_equal_batch(depth):
-    engine, model = fake_pipeline(depth, 256, fake_limits())
-    run(engine, [Submission(i, (i + 1,), TokenSampling(20, ignore_eos=True)) for i in range(6)])
-    assert set(model.finished[1 : -depth + 1]) == {(depth, 6 // depth)}
+    finished = []
+
+    class Model(FakeModel):
+        def forward(self, inputs):
+            finished.append((len(self.launched), len(inputs.seq_lens)))
+            super().forward(inputs)
+
+    run(fake_engine(256, model=Model(fake_limits()), depth=depth), DECODING)
+    assert set(finished[1 : -depth + 1]) == {(depth, 6 // depth)}
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_random_traffic_gets_its_tokens_through_preemptions_and_aborts(seed):
-    rng = random.Random(seed)
-    engine, _ = fake_pipeline(rng.randint(2, 4), rng.randint(14, 30), fake_limits(max_tokens=12))
-    stem = tuple(rng.randrange(1, 64) for _ in range(20))
-    submissions = [
-        Submission(
-            i,
-            (*stem[: rng.randrange(20)], rng.randrange(1, 64)),
-            TokenSampling(rng.randint(1, 30), i, 1.0, prompt_logprobs=rng.choice([None, 0])),
-            priority=rng.randrange(2),
-        )
-        for i in range(30)
-    ]
-    waiting, outcomes, aborted = deque(submissions), {}, set()
-    while waiting or engine.has_work:
-        if waiting and rng.random() < 0.4:
-            engine.submit([waiting.popleft()])
-        if rng.random() < 0.02:
-            aborted.add(victim := rng.randrange(30))
-            engine.abort([victim])
-        step_into(engine, outcomes)
-    assert engine.load.used_pages == 0 < engine.load.preemptions
-    for submission in (s for s in submissions if s.sequence_id not in aborted):
-        outcome = outcomes[submission.sequence_id]
-        assert outcome.token_ids == expected_output(submission)
-        if submission.sampling.prompt_logprobs is not None:
-            assert len(outcome.prompt_logprobs) == len(submission.prompt_ids) - 1
+@pytest.mark.parametrize("stages", [2, 3])
+@pytest.mark.parametrize("submissions", [DECODING, ONE_PROMPT], ids=["decoding", "one prompt"])
+def test_all_stages_compute_at_once(stages, submissions, monkeypatch):
+    """Round after round, no stage may compute its batch until every other is computing one too."""
+    meeting, met, start = threading.Barrier(stages, timeout=60), [], ModelRunner.__init__
+
+    def start_watched(runner, *arguments):
+        start(runner, *arguments)
+        replay, rounds = runner._replay, count(runner._peers.stage.index)
+
+        def meet_and_replay():
+            if next(rounds) in range(5, 15):
+                met.append(meeting.wait())
+            replay()
+
+        runner._replay = meet_and_replay
+
+    monkeypatch.setattr(ModelRunner, "__init__", start_watched)
+    with started_engine(checkpoint("tied"), stages=stages, max_num_batched_tokens=6) as engine:
+        run(engine, submissions)
+    assert len(met) == 10 * stages
 
 
 @pytest.mark.parametrize(
-    ("name", "ranks", "stages"),
-    [("tied", 1, 2), ("tied", 2, 2), ("tied", 2, 3), ("post-norm", 2, 2), ("output-norms", 1, 2)],
+    ("name", "ranks", "stages", "between_hosts"),
+    [
+        ("tied", 1, 2, False),
+        ("tied", 2, 2, False),
+        ("tied", 2, 3, True),
+        ("post-norm", 2, 2, True),
+        ("output-norms", 1, 2, False),
+    ],
 )
-def test_stages_give_the_bits_of_one_rank(name, ranks, stages):
-    model = tiny_checkpoint(MODELS[name][0], **MODELS[name][1])
+def test_stages_give_the_bits_of_one_rank(name, ranks, stages, between_hosts):
+    model = checkpoint(name)
     submissions = [
         Submission(
             i,
@@ -97,7 +86,10 @@ def test_stages_give_the_bits_of_one_rank(name, ranks, stages):
     ]
     with started_engine(model) as engine:
         expected = run(engine, submissions)
-    with started_engine(model, ranks, stages=stages, max_num_batched_tokens=24) as engine:
+    options = {"seats": network_seats} if between_hosts else {}
+    with started_engine(
+        model, ranks, stages=stages, max_num_batched_tokens=24, **options
+    ) as engine:
         assert run(engine, submissions) == expected
 
 

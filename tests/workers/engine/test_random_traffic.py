@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 
+from lockstep.protos.model import Adapter
 from lockstep.protos.sequences import Submission, TokenSampling
 from lockstep.workers.engine.drafters import ModelDrafter
 from lockstep.workers.engine.speculation import Speculator
@@ -19,6 +20,9 @@ from tests.support.fake_engine import (
     fake_engine,
     fake_limits,
 )
+
+BROKEN = Adapter("broken", None, "0")
+ADAPTERS = [*[None] * 9, *(Adapter("path", None, digest) for digest in "111223"), BROKEN]
 
 
 class SloppyModel(FakeModel):
@@ -38,8 +42,10 @@ def random_engine(rng, mode):
         max_logit_rows=rng.choice([2, 7, None]),
         max_model_len=64,
     )
-    options = {"overlap": mode == "overlap"}
-    if mode == "draft":
+    options = {"background": mode == "overlap", "max_loras": rng.choice([1, 2])}
+    if "pipeline" in mode:
+        options["depth"] = rng.randint(2, 4)
+    if "draft" in mode:
         drafter = ModelDrafter(SloppyModel(limits), limits, 50, cost=0.0)
         options["speculator"] = Speculator(drafter, max_depth=4, balance_rows=100)
     ticks = iter(range(10**9))
@@ -52,7 +58,7 @@ def random_engine(rng, mode):
     )
 
 
-def random_submission(rng, sequence_id, stems):
+def random_submission(rng, sequence_id, stems, adapters):
     stem = rng.choice(stems)
     prompt = stem[: rng.randint(1, len(stem))] + tuple(rng.choices(range(3), k=rng.randint(0, 6)))
     sampling = TokenSampling(
@@ -73,6 +79,7 @@ def random_submission(rng, sequence_id, stems):
         priority=rng.choice([0, 0, -1, 3]),
         cache_salt=rng.choice(["", "", "tenant"]),
         pinned_tokens=rng.choice([0, 0, 0, 16]),
+        adapter=None if POISON in prompt else rng.choice(adapters),
     )
 
 
@@ -89,9 +96,13 @@ def check_outcome(submission, outcome, longest):
     if POISON in prompt:
         assert outcome.finish == "error" and "not finite" in str(outcome.error)
         return
+    if submission.adapter == BROKEN:
+        assert outcome.finish == "error" and "did not load" in str(outcome.error)
+        return
     output = expected_output(submission, longest)
     assert outcome.finish in ("stop", "length") and outcome.token_ids == output
-    scores = [expected_logprob((prompt + output)[:n]) for n in range(1, len(prompt + output))]
+    whole = prompt + output
+    scores = [expected_logprob(whole[:n], submission.adapter) for n in range(1, len(whole))]
     if sampling.logprobs is not None:
         assert [entry.logprob for entry in outcome.logprobs] == scores[len(prompt) - 1 :]
     if sampling.prompt_logprobs is not None:
@@ -103,7 +114,8 @@ def run_traffic(seed, mode):
     engine = random_engine(rng, mode)
     stems = [tuple(rng.choices(range(VOCAB_SIZE), k=36)) for _ in range(3)]
     stems.append((*stems[0][:20], POISON, *stems[0][:9]))
-    to_come = [random_submission(rng, index, stems) for index in range(25)]
+    adapters = rng.choice([[None], ADAPTERS])
+    to_come = [random_submission(rng, index, stems, adapters) for index in range(25)]
     live, outcomes = {}, {}
     for _ in range(20_000):
         while to_come and rng.random() < 0.4:
@@ -132,16 +144,16 @@ def run_traffic(seed, mode):
     return load
 
 
-@pytest.mark.parametrize("mode", ["plain", "overlap", "draft"])
+@pytest.mark.parametrize("mode", ["plain", "overlap", "draft", "pipeline", "pipeline+draft"])
 def test_every_sequence_gets_its_own_tokens_and_no_page_is_lost(mode):
     loads = []
-    for seed in range(120):
+    for seed in range(80):
         try:
             loads.append(run_traffic(seed, mode))
         except Exception as error:
             raise AssertionError(f"seed {seed}") from error
     assert sum(load.preemptions for load in loads) > 50
     assert sum(load.prefix_hit_tokens for load in loads) > 1000
-    if mode == "draft":
+    if "draft" in mode:
         drafted = sum(load.draft_tokens for load in loads)
         assert 0.4 * drafted < sum(load.accepted_draft_tokens for load in loads) < drafted

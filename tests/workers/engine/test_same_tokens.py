@@ -73,6 +73,7 @@ def alone():
         {"num_threads": 2},
         {"tensor_parallel_size": 2},
         {"tensor_parallel_size": 3},
+        {"stages": 2, "max_num_batched_tokens": 40, "num_gpu_blocks_override": 14},
     ],
     ids=str,
 )
@@ -113,11 +114,12 @@ def test_resumed_from_every_position(alone):
 
 
 @pytest.mark.parametrize("method", ["ngram", "draft_model"])
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_with_speculation(alone, method, ranks):
+@pytest.mark.parametrize(("ranks", "stages"), [(1, 1), (2, 1), (2, 2)])
+def test_with_speculation(alone, method, ranks, stages):
     draft = str(tiny_checkpoint(dtype="bfloat16")) if method == "draft_model" else None
     speculative = SpeculativeConfig(method, draft, prompt_lookup_min=1)
-    with started_engine(tiny_checkpoint(), ranks, speculative, max_num_seqs=3) as engine:
+    options = {"stages": stages, "max_num_seqs": 3}
+    with started_engine(tiny_checkpoint(), ranks, speculative, **options) as engine:
         engine._speculator._drafter.cost = 0.0  # or a draft as large as the model is never asked
         assert run(engine, SUBMISSIONS) == alone
         assert 20 < engine.load.accepted_draft_tokens < engine.load.draft_tokens
