@@ -15,7 +15,7 @@ from lockstep.kernels.interface import Activation, Rows, Weight
 
 @dataclass(frozen=True)
 class IntegerMatrix:
-    """Host tensors for `w[o, i] = scales[o, g] * (levels[o, i] - zeros[o, g])`.
+    """The tensors of `w[o, i] = scales[o, g] * (levels[o, i] - zeros[o, g])`.
 
     `g` is `i // group_size`, and the last group may be short. All are contiguous.
     """

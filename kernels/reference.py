@@ -2,15 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from lockstep.kernels.extensions import Adapters, Experts, IntegerMatrix, Routes
 from lockstep.kernels.inputs import Samples, SamplingInputs, StepInputs, StepLimits
+from lockstep.kernels.integers import dequantize, quantize
 from lockstep.kernels.interface import (
     Activation,
     Attention,
@@ -18,20 +17,12 @@ from lockstep.kernels.interface import (
     KVCache,
     Norm,
     Quantization,
-    Rotary,
     Rows,
     Step,
     Weight,
 )
+from lockstep.kernels.reference_math import ACTIVATIONS, causal_attention, normalize, rotate
 from lockstep.kernels.reference_sampling import sample_rows
-
-ACTIVATIONS: dict[Activation | None, Callable[[Tensor], Tensor]] = {
-    None: lambda x: x,
-    "relu": functional.relu,
-    "silu": functional.silu,
-    "gelu": functional.gelu,
-    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
-}
 
 
 class ReferenceStep:
@@ -107,56 +98,13 @@ class ReferenceAdapters:
             self.updates[slot] = (down, up)
 
 
-def dequantize(weight: IntegerMatrix) -> Tensor:
-    """The f32 matrix that multiplies `x` as it comes."""
-    groups = torch.arange(weight.levels.shape[1]) // weight.group_size
-    matrix = weight.scales[:, groups] * (weight.levels - weight.zeros[:, groups])
-    return matrix if weight.order is None else matrix[:, weight.order.argsort()]
-
-
-def apply_experts(x: Tensor, ids: Tensor, experts: Experts) -> Tensor:
+def _apply_experts(x: Tensor, ids: Tensor, experts: Experts) -> Tensor:
     """Each row through the expert that it names."""
     assert isinstance(experts, list)
     out = x.new_empty(len(x), len(experts[0].matrix))
     for expert in set(ids.tolist()):
         out[ids == expert] = experts[expert](x[ids == expert])
     return out
-
-
-def normalize(x: Tensor, norm: Norm | None) -> Tensor:
-    """Apply a norm over the last axis."""
-    if norm is None:
-        return x
-    if norm.kind == "layer":
-        x = x - x.mean(-1, keepdim=True)
-    y = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps) * norm.weight
-    return y if norm.bias is None else y + norm.bias
-
-
-def rotate(x: Tensor, rotary: Rotary | None, positions: list[int]) -> Tensor:
-    """Rotate [tokens, heads, head_dim] by position."""
-    if rotary is None:
-        return x
-    cos, sin = rotary.cos[positions, None], rotary.sin[positions, None]
-    pairs = cos.shape[-1]
-    first = slice(0, 2 * pairs, 2) if rotary.interleaved else slice(0, pairs)
-    second = slice(1, 2 * pairs, 2) if rotary.interleaved else slice(pairs, 2 * pairs)
-    y = x.clone()
-    y[..., first] = x[..., first] * cos - x[..., second] * sin
-    y[..., second] = x[..., second] * cos + x[..., first] * sin
-    return y
-
-
-def causal_attention(q: Tensor, k: Tensor, v: Tensor, attention: Attention) -> Tensor:
-    """Attend one sequence's last positions [new, heads, dim] over [all, kv_heads, dim]."""
-    k, v = (t.float().repeat_interleave(attention.heads // attention.kv_heads, 1) for t in (k, v))
-    scores = torch.einsum("qhd,khd->hqk", q, k) * attention.scale
-    if attention.softcap is not None:
-        scores = attention.softcap * torch.tanh(scores / attention.softcap)
-    positions = torch.arange(len(k), device=q.device)
-    age = positions[len(k) - len(q) :, None] - positions
-    hidden = (age < 0) | (age >= (attention.window or len(k)))
-    return torch.einsum("hqk,khd->qhd", scores.masked_fill(hidden, -torch.inf).softmax(-1), v)
 
 
 def _own(step: Step) -> ReferenceStep:
@@ -194,7 +142,8 @@ class ReferenceKernels:
         quantization: Quantization | None = None,
     ) -> ReferenceWeight:
         if quantization is not None:
-            raise ValueError(f"the reference kernels do not run quantization={quantization!r}")
+            weight = dequantize(quantize(weight, quantization, self.device))
+            gate = None if gate is None else dequantize(quantize(gate, quantization, self.device))
         bias, gate = (None if t is None else t.to(self.device, copy=True) for t in (bias, gate))
         return ReferenceWeight(weight.to(self.device, copy=True), bias, gate, activation)
 
@@ -301,11 +250,11 @@ class ReferenceKernels:
     def expand(self, rows: Rows, x: Tensor, routes: Routes, experts: Experts, out: Tensor) -> None:
         assert isinstance(routes, ReferenceRoutes)
         copies = x[: _count(rows)].repeat_interleave(routes.ids.shape[1], 0)
-        out[: len(copies)] = apply_experts(copies, routes.ids.flatten(), experts)
+        out[: len(copies)] = _apply_experts(copies, routes.ids.flatten(), experts)
 
     def combine(self, rows: Rows, x: Tensor, routes: Routes, experts: Experts, out: Tensor) -> None:
         assert isinstance(routes, ReferenceRoutes)
-        each = apply_experts(x[: routes.ids.numel()], routes.ids.flatten(), experts)
+        each = _apply_experts(x[: routes.ids.numel()], routes.ids.flatten(), experts)
         out[: _count(rows)] = (
             each.view(*routes.ids.shape, each.shape[1]) * routes.shares[..., None]
         ).sum(1)

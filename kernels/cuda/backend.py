@@ -14,7 +14,7 @@ from lockstep.kernels.cuda.linear import SMALLER_WEIGHTS, LinearKernels
 from lockstep.kernels.cuda.operations import Operations
 from lockstep.kernels.cuda.step import CudaCache, CudaStep, row_count
 from lockstep.kernels.cuda.tiles import MAX_DECODE_TOKENS
-from lockstep.kernels.cuda.weights import CudaWeight
+from lockstep.kernels.cuda.weights import CudaWeight, Matrices
 from lockstep.kernels.inputs import PendingSamples, SamplingInputs, StepLimits
 from lockstep.kernels.interface import (
     Attention,
@@ -110,11 +110,12 @@ class CudaKernels(LinearKernels):
         self._lookup(self._weights.table(table), _own(step).positions, out, offset, add=True)
 
     def select_logit_rows(self, step: Step, x: Tensor, out: Tensor) -> None:
-        self._lookup(x, _own(step).logit_rows, out[: _own(step).batch.logit_rows])
+        out = out[: _own(step).batch.logit_rows]
+        self._lookup(Matrices(x, x.shape[1]), _own(step).logit_rows, out)
 
     def _lookup(
         self,
-        table: Tensor,
+        table: Matrices,
         ids: Tensor,
         out: Tensor,
         shift: int = 0,
@@ -122,7 +123,8 @@ class CudaKernels(LinearKernels):
         add: bool = False,
     ) -> None:
         if out.numel():
-            self._ops.lookup((out.shape[1], add), table, ids, out, shift, scale, add)
+            shape = (out.shape[1], table.bits, table.group_size, add)
+            self._ops.lookup(shape, table, ids, out, shift, scale, add)
 
     def norm(
         self, rows: Rows, x: Tensor, norm: Norm | None, out: Tensor, residual: Tensor | None = None

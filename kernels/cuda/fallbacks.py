@@ -5,7 +5,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from lockstep.kernels import reference
+from lockstep.kernels import reference_math as reference
 from lockstep.kernels.cuda.gpu import Gpu
 from lockstep.kernels.cuda.step import CudaCache, CudaStep
 from lockstep.kernels.cuda.weights import Groups, Matrices
@@ -14,10 +14,10 @@ from lockstep.kernels.interface import Activation, Attention, Norm
 from lockstep.kernels.reference_sampling import sample_rows
 
 
-def lookup(table: Tensor, ids: Tensor, out: Tensor, shift: int, scale: float, add: bool) -> None:
+def lookup(table: Matrices, ids: Tensor, out: Tensor, shift: int, scale: float, add: bool) -> None:
     wanted = ids[: len(out)] + shift
-    inside = wanted.clamp(0, len(table) - 1)
-    rows = torch.where((wanted == inside)[:, None], table.index_select(0, inside).float(), 0.0)
+    inside = wanted.clamp(0, len(table.values) - 1)
+    rows = torch.where((wanted == inside)[:, None], _floats(table, inside, out.shape[1]), 0.0)
     out.copy_(out + scale * rows if add else scale * rows)
 
 
@@ -85,15 +85,19 @@ def sort(ids: Tensor, groups: int) -> Groups:
     return result
 
 
-def _matrix(w: Matrices, index: int, rows: int, inputs: int) -> Tensor:
-    own = slice(index * rows, (index + 1) * rows)
+def _floats(w: Matrices, own: Tensor | slice, inputs: int) -> Tensor:
+    """Some rows in f32, with their columns as they are stored."""
     values = w.values[own]
     if w.scales is None or w.zeros is None:
         return values.float()
     if w.bits == 4:
         values = torch.stack([values & 15, values >> 4], -1).flatten(1)[:, :inputs]
     group = torch.arange(inputs, device=values.device) // w.group_size
-    matrix = w.scales[own][:, group] * (values.float() - w.zeros[own][:, group])
+    return w.scales[own][:, group] * (values.float() - w.zeros[own][:, group])
+
+
+def _matrix(w: Matrices, index: int, rows: int, inputs: int) -> Tensor:
+    matrix = _floats(w, slice(index * rows, (index + 1) * rows), inputs)
     return matrix if w.order is None else matrix[:, w.order[index].argsort()]
 
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lockstep.kernels.cuda.errors import UnsupportedOnCudaError
 from lockstep.kernels.cuda.gpu import Gpu
 from lockstep.kernels.cuda.operations import Operations
 from lockstep.kernels.cuda.step import CudaStep, row_count
 from lockstep.kernels.cuda.weights import CudaWeight, Groups, Matrices, WeightStore
 from lockstep.kernels.extensions import Adapters, Experts, IntegerMatrix, Routes
+from lockstep.kernels.integers import quantize
 from lockstep.kernels.interface import Activation, Quantization, Rows, Weight
 
 SMALLER_WEIGHTS = "Raise --tensor-parallel-size or --cpu-offload-gb."
@@ -65,12 +65,12 @@ class LinearKernels:
         gate: Tensor | None = None,
         quantization: Quantization | None = None,
     ) -> CudaWeight:
-        if quantization is not None:
-            raise UnsupportedOnCudaError(
-                f"--quantization {quantization} runs only on the CPU: drop it, or pass --device cpu"
-            )
         with self.gpu.allocating("the model's weights", SMALLER_WEIGHTS):
-            return self._weights.add(weight, bias, activation, gate)
+            if quantization is None:
+                return self._weights.add(weight, bias, activation, gate)
+            levels = quantize(weight, quantization, self.device)
+            gating = None if gate is None else quantize(gate, quantization, self.device)
+            return self._weights.add_integers(levels, bias, activation, gating)
 
     def pack_integers(
         self,

@@ -34,9 +34,14 @@ def _rows(seed: int, like: Tensor) -> Tensor:
     return _random(seed, like, _ROWS, like.shape[1])
 
 
-def lookup(run: Run, table: Tensor, ids: Tensor, out: Tensor, *settings: Any) -> list[Tensor]:
+def lookup(run: Run, table: Matrices, ids: Tensor, out: Tensor, *settings: Any) -> list[Tensor]:
     out = _rows(0, out)
-    run(_rows(1, table), ids.new_tensor([3, 9, 1]), out, -1, 1.5, settings[-1])
+    if table.scales is None:
+        table = replace(table, values=_rows(1, table.values))
+    else:
+        scales = _rows(1, table.scales) / 2 ** (table.bits - 2)
+        table = replace(table, values=table.values[:_ROWS], scales=scales)
+    run(table, ids.new_tensor([3, 9, 1]), out, -1, 1.5, settings[-1])
     return [out]
 
 

@@ -86,7 +86,7 @@ class WeightStore:
         activation: Activation | None,
         gate: IntegerMatrix | None,
     ) -> CudaWeight:
-        """Copy host levels into `bits` bits each. Their scales always stay on the card."""
+        """Copy levels into `bits` bits each. Their scales always stay on the card."""
         device, blocks = self._gpu.device, [weight] if gate is None else [gate, weight]
         levels = [block.levels for block in blocks]
         if weight.bits == 4:
@@ -162,7 +162,7 @@ class WeightStore:
             target.copy_(piece, non_blocking=True)
         return matrix
 
-    def table(self, weight: CudaWeight) -> Tensor:
+    def table(self, weight: CudaWeight) -> Matrices:
         """A matrix to look rows up in. Streaming it whole for a few rows would be a waste.
 
         So the first call, which comes before any capture, trades its place with other matrices.
@@ -174,7 +174,7 @@ class WeightStore:
                 if other.matrix is not None and not other.is_table and self._has_room_on_host():
                     self._offload(other, other.matrix)
             weight.matrix, weight.pieces = self.fetch(weight), []
-        return weight.matrix
+        return self.matrices(weight)
 
     def _has_room_on_host(self) -> bool:
         return self.offloaded_bytes < self._offload_bytes

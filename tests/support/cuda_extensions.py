@@ -43,6 +43,23 @@ def check_integers(kernels):
     compare(kernels, StepLimits(4, 1, 1, 1, 16), work)
 
 
+def check_quantization(kernels, width=70):
+    """Matrices rounded as they are packed, as tables and in products."""
+
+    def work(side):
+        k = side.kernels
+        side.step.load(step_inputs([(3, 3, [0])], token_ids=[12, 3, 24]))
+        for quantization in ("int8", "int4"):
+            matrix, gate = (side.random(width, 20, scale=width**-0.5).T for _ in range(2))
+            x, out = side.buffer(4, width), side.buffer(4, 20)
+            k.embed_tokens(side.step, k.pack(matrix, quantization=quantization), x, 5, 9.0)
+            weight = k.pack(matrix, activation="silu", gate=gate, quantization=quantization)
+            k.linear(side.tokens, x, weight, out)
+            yield from (x, out)
+
+    compare(kernels, StepLimits(4, 1, 1, 1, 16), work)
+
+
 def check_experts(kernels, integers, rows=67, experts=5, picks=2):
     def matrix(side, seed, outputs, inputs):
         if integers:

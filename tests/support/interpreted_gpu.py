@@ -5,7 +5,7 @@ Triton picks its interpreter when a kernel is defined: set TRITON_INTERPRET=1 be
 
 import os
 import threading
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from functools import partial
 from unittest import mock
 
@@ -17,8 +17,19 @@ from triton.runtime import interpreter
 
 from lockstep.kernels.cuda import backend
 from lockstep.kernels.cuda.gpu import GIB, Gpu, Memory
+from lockstep.workers.group.collectives import TorchExchange
 
 assert os.environ.get("TRITON_INTERPRET") == "1", "this module needs Triton's interpreter"
+
+
+_capturing = threading.local()  # a group's ranks may be threads, which each capture by themselves
+
+
+def _launch(call, *args, **kwargs):
+    """Work for the card: done at once, or kept for the graph that this thread is capturing."""
+    if (calls := getattr(_capturing, "calls", None)) is None:
+        return call(*args, **kwargs)
+    calls.append(partial(call, *args, **kwargs))
 
 
 def _adapt_interpreter():
@@ -61,6 +72,8 @@ def _adapt_interpreter():
         prepared.add(self.fn.__module__)
         return call(self, *args, **kwargs)
 
+    run = interpreter.InterpretedFunction.run
+    interpreter.InterpretedFunction.run = lambda *args, **kwargs: _launch(run, *args, **kwargs)
     interpreter.InterpretedFunction.__call__ = call_quickly
     interpreter.GridExecutor.__call__ = launch_alone
     interpreter._patch_lang_tensor = patch_loop_bounds
@@ -98,11 +111,11 @@ class InterpretedGpu(Gpu):
         self.processors = processors
         self.total_bytes = total_bytes
         self.replays = 0
-        # Masked lanes and padding rows overflow freely, as they do on a card.
-        np.seterr(all="ignore")
+        self.activate()
 
     def activate(self):
-        pass
+        # Masked lanes and padding rows overflow freely, as they do on a card.
+        np.seterr(all="ignore")
 
     def synchronize(self):
         pass
@@ -118,9 +131,12 @@ class InterpretedGpu(Gpu):
         return nullcontext()
 
     def capture(self, forward, pool):
-        calls = []
-        with _defer_launches(calls), _Capture(calls):
-            forward()
+        calls = _capturing.calls = []
+        try:
+            with _Capture(calls):
+                forward()
+        finally:
+            del _capturing.calls
 
         def replay():
             self.replays += 1
@@ -140,6 +156,32 @@ class InterpretedGpu(Gpu):
         return int(np.cumsum([0, *(size for _, size in changes)]).max())
 
 
+class SharedGpu(InterpretedGpu):
+    """A card for ranks that are threads. It measures nothing, since torch has only one profiler."""
+
+    def peak_bytes(self, work):
+        return 0
+
+
+class CapturedExchange(TorchExchange):
+    """Stands for NCCL: the code around its two calls, which a graph keeps, over any other link."""
+
+    def __init__(self, link):
+        super().__init__(link.rank, link.size, link)
+        self._link = link
+        self.close = link.close
+
+    def _gather(self, parts, mine):
+        def gather():
+            parts[self.rank] = mine
+            self._link.all_gather(parts.view(1, -1), range(0, parts.numel() + 1, mine.numel()))
+
+        _launch(gather)
+
+    def _reduce(self, packed):
+        _launch(self._link.all_reduce, packed)
+
+
 def as_the_card(gpu):
     """A scope in which an engine that is started with `device="cuda"` runs on `gpu`."""
 
@@ -148,14 +190,3 @@ def as_the_card(gpu):
             return gpu
 
     return mock.patch.object(backend, "Gpu", Opener)
-
-
-@contextmanager
-def _defer_launches(calls):
-    run = interpreter.InterpretedFunction.run
-
-    def defer(*args, **kwargs):
-        calls.append(partial(run, *args, **kwargs))
-
-    with mock.patch.object(interpreter.InterpretedFunction, "run", defer):
-        yield

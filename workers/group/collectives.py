@@ -23,7 +23,7 @@ FIRST_ALL_REDUCE_TIMEOUT_S = 90.0
 _CLOSE_CHECK = timedelta(milliseconds=200)
 
 
-class _TorchExchange:
+class TorchExchange:
     """What gloo and NCCL share. No call reads a value back, so each can be captured in a graph."""
 
     def __init__(self, rank: int, size: int, star: Star) -> None:
@@ -64,7 +64,7 @@ class _TorchExchange:
         raise NotImplementedError
 
 
-class GlooExchange(_TorchExchange):
+class GlooExchange(TorchExchange):
     """CPU ranks on several hosts. It listens on `host`, whatever the hostname resolves to."""
 
     def __init__(self, rank: int, size: int, star: Star, store: Store, host: str) -> None:
@@ -104,7 +104,7 @@ class GlooExchange(_TorchExchange):
             raise ConnectionError("the link between the ranks is closed")
 
 
-class NcclExchange(_TorchExchange):
+class NcclExchange(TorchExchange):
     """One GPU per rank, and one such group per process."""
 
     def __init__(
@@ -131,9 +131,7 @@ class NcclExchange(_TorchExchange):
         dist.all_reduce(packed)
 
 
-def check_first_all_reduce(
-    exchange: _TorchExchange, device: torch.device, timeout_s: float
-) -> None:
+def check_first_all_reduce(exchange: TorchExchange, device: torch.device, timeout_s: float) -> None:
     """Raise `LinkHangError` if a small sum never ends, or is wrong: both mean broken peer access.
 
     The sum runs on a thread of its own, which a hang loses. The process must then be replaced.

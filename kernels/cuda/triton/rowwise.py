@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from lockstep.kernels.cuda.weights import Matrices
 from lockstep.kernels.interface import Activation, Norm
 
 _BLOCK = 1024
@@ -18,27 +19,37 @@ def tanh(x):
 
 @triton.jit(do_not_specialize=["table_rows", "shift"])
 def _lookup(
-    table, ids, out, table_stride, out_stride, width, table_rows, shift, scale,
-    ADD: tl.constexpr, BLOCK: tl.constexpr,
+    table, scales, zeros, ids, out, table_stride, out_stride, width, table_rows, shift, scale,
+    GROUP_SIZE: tl.constexpr, BITS: tl.constexpr, ADD: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < width
     index = tl.load(ids + row).to(tl.int64) + shift
     found = inside & (index >= 0) & (index < table_rows)
-    y = tl.load(table + index * table_stride + columns, found, 0.0).to(tl.float32) * scale
+    if BITS == 4:
+        pairs = tl.load(table + index * table_stride + columns // 2, found, 0).to(tl.int32)
+        y = ((pairs >> (columns % 2 * 4)) & 15).to(tl.float32)
+    else:
+        y = tl.load(table + index * table_stride + columns, found, 0).to(tl.float32)
+    if scales is not None:
+        group = index * tl.cdiv(width, GROUP_SIZE) + columns // GROUP_SIZE
+        y -= tl.load(zeros + group, found, 0.0).to(tl.float32)
+        y *= tl.load(scales + group, found, 0.0)
+    y *= scale
     target = out + row * out_stride + columns
     if ADD:
         y += tl.load(target, inside, 0.0).to(tl.float32)
     tl.store(target, y, inside)
 
 
-def lookup(table: Tensor, ids: Tensor, out: Tensor, shift: int, scale: float, add: bool) -> None:
+def lookup(table: Matrices, ids: Tensor, out: Tensor, shift: int, scale: float, add: bool) -> None:
     """Store or add `scale * table[ids + shift]`, which is zero outside the table."""
     rows, width = out.shape
     _lookup[rows, triton.cdiv(width, _BLOCK)](
-        table, ids, out, table.stride(0), out.stride(0), width, len(table), shift, float(scale),
-        ADD=add, BLOCK=_BLOCK,
+        table.values, table.scales, table.zeros, ids, out,
+        table.values.stride(0), out.stride(0), width, len(table.values), shift, float(scale),
+        GROUP_SIZE=table.group_size, BITS=table.bits, ADD=add, BLOCK=_BLOCK,
     )  # fmt: skip
 
 

@@ -6,8 +6,10 @@ from torch.testing import assert_close
 
 from lockstep.kernels.cpu.backend import CpuKernels
 from lockstep.kernels.extensions import AdapterKernels, ExpertKernels, IntegerKernels, IntegerMatrix
+from lockstep.kernels.integers import dequantize
 from lockstep.kernels.interface import Rows
-from lockstep.kernels.reference import ACTIVATIONS, ReferenceKernels, dequantize
+from lockstep.kernels.reference import ReferenceKernels
+from lockstep.kernels.reference_math import ACTIVATIONS
 from tests.support.cpu_steps import ints, linear, loaded_step, nans, randn, step_inputs, token_rows
 
 REFERENCE = ReferenceKernels()

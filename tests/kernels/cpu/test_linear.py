@@ -3,7 +3,8 @@ import torch
 from torch.testing import assert_close
 
 from lockstep.kernels.cpu.backend import CpuKernels
-from lockstep.kernels.reference import ACTIVATIONS, ReferenceKernels
+from lockstep.kernels.reference import ReferenceKernels
+from lockstep.kernels.reference_math import ACTIVATIONS
 from tests.support.cpu_steps import linear, loaded_step, nans, randn
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]

@@ -134,7 +134,7 @@ def test_other_families_branches_compile_for_the_smallest_card(dtype, head_dim):
 
 @cache
 def mixtral_launches():
-    """Mixtral's expert layer, with a 4-bit matrix and an adapter of its width."""
+    """Mixtral's expert layer, with a 4-bit matrix, an 8-bit table and an adapter of its width."""
     with fake_gpu() as gpu:
         kernels = CudaKernels(gpu, torch.bfloat16, attention_backend="triton_attn")
         step, pack = kernels.new_step(LIMITS), kernels.pack
@@ -143,6 +143,7 @@ def mixtral_launches():
         down = kernels.join_experts([pack(w.T) for _ in range(8)])
         levels, scales = torch.empty(4096, 4096, dtype=torch.uint8), torch.empty(4096, 32)
         integers = kernels.pack_integers(IntegerMatrix(levels, scales, scales, 4, 128))
+        table = kernels.pack_integers(IntegerMatrix(levels, scales, scales, 8, 128))
         routes, adapters = kernels.new_routes(8192, 8, 2), kernels.new_adapters(4, 16, 4096, 4096)
         x, out, inner = (kernels.buffer(16_384, width) for width in (4096, 4096, 14_336))
         scores = kernels.buffer(8192, 8, torch.float32)
@@ -153,6 +154,7 @@ def mixtral_launches():
                 kernels.expand(rows, x, routes, up, inner)
                 kernels.combine(rows, inner, routes, down, out)
                 kernels.linear(rows, x, integers, out)
+                kernels.embed_tokens(step, table, x)
                 kernels.adapt(rows, x, adapters, out)
     return gpu.launches
 

@@ -13,22 +13,18 @@ from lockstep.kernels.cuda.errors import GpuMemoryError, GpuUnusableError, Unsup
 from lockstep.kernels.cuda.selfcheck import Candidate
 from lockstep.kernels.cuda.triton import rotary, rowwise, sampling
 from lockstep.kernels.reference import ReferenceKernels
-from lockstep.protos.config import LoraConfig, ModelConfig
+from lockstep.protos.config import ModelConfig
 from lockstep.protos.errors import StartupError
 from lockstep.protos.sequences import Submission, TokenSampling
 from lockstep.workers.engine import gpu_memory
-from lockstep.workers.loading.adapters import find_adapter
 from lockstep.workers.loading.resolve import resolve_model
 from lockstep.workers.models.decoder import load_decoder
 from tests.support import cuda_parity as parity
-from tests.support.adapters import make_adapter
 from tests.support.checkpoints import tiny_checkpoint
-from tests.support.engine_groups import bundle_of, started_engine
+from tests.support.engine_groups import started_engine
 from tests.support.engine_runs import run
-from tests.support.exchange import run_ranks
 from tests.support.flash_stand_in import varlen_fwd
 from tests.support.interpreted_gpu import InterpretedGpu, as_the_card
-from tests.support.quantized import quantize_checkpoint
 from tests.support.shapes import TOY
 
 PROMPTS = [list(range(3, 14)), [9, 8], [5]]
@@ -69,33 +65,6 @@ def test_the_engine_generates_the_references_tokens(caplog):
     assert "Triton attention, cuBLAS matmul, CUDA graphs" in caplog.text
 
 
-def assert_engines_agree(folder, adapter=None, **options):
-    """A step with a prompt, then graphs. The first sequence has the adapter."""
-    greedy, gpu = TokenSampling(3, ignore_eos=True, logprobs=0), InterpretedGpu()
-    requests = [Submission(0, (9, 8, 7), greedy, adapter=adapter), Submission(1, (5,), greedy)]
-    options |= {"max_num_seqs": 2, "max_num_batched_tokens": 4, "num_gpu_blocks_override": 128}
-    with as_the_card(gpu), started_engine(folder, device="cuda", **options) as engine:
-        outcomes = run(engine, requests)
-    with started_engine(folder, kernel_backend="reference", **options) as engine:
-        for got, want in zip(outcomes, run(engine, requests), strict=True):
-            assert got.token_ids == want.token_ids and got.finish == "length"
-            expected = pytest.approx([entry.logprob for entry in want.logprobs], abs=1e-4)
-            assert [entry.logprob for entry in got.logprobs] == expected
-    assert gpu.replays > 2
-
-
-def test_a_mixture_of_experts_generates_the_references_tokens():
-    assert_engines_agree(tiny_checkpoint("mixtral", **TOY, num_local_experts=3))
-
-
-def test_integer_weights_with_an_adapter_generate_the_references_tokens(tmp_path):
-    model, lora = tiny_checkpoint(**TOY), LoraConfig(max_loras=2, max_rank=4)
-    packed, _ = quantize_checkpoint(model, "awq", tmp_path)
-    make_adapter(model, tmp_path / "adapter")
-    found = find_adapter(str(tmp_path / "adapter"), bundle_of(packed, lora=lora).model)
-    assert_engines_agree(packed, found.adapter, lora=lora)
-
-
 def test_a_card_that_is_too_small_is_refused_at_start():
     options = {"device": "cuda", "attention_backend": "torch", "max_num_batched_tokens": 2}
     with (
@@ -131,15 +100,6 @@ def test_a_large_offloaded_matrix_comes_back_whole():
     weight = back_end.pack(matrix)
     assert [len(piece) for piece in weight.pieces] == [2**21, 1400 * 1500 - 2**21]
     assert back_end._weights.fetch(weight).equal(matrix)
-
-
-def test_deterministic_ranks_give_one_ranks_bits():
-    def work(exchange):
-        back_end = kernels(deterministic=True, enforce_eager=True)
-        batcher = parity.Batcher(toy_model(), back_end, exchange=exchange, **SMALL)
-        return batcher.feed([[9, 8]], [2])
-
-    assert run_ranks(2, work)[1].equal(work(None))
 
 
 def test_a_kernel_that_is_wrong_or_does_not_compile_falls_back(monkeypatch, caplog):
@@ -258,13 +218,12 @@ def test_flash_attention_is_chosen_only_within_its_limits(monkeypatch):
         ({"attention_backend": "flash_attn"}, "pip install vllm.*no_such_package"),
         ({"attention_backend": "flash_attn", "deterministic": True}, "--deterministic"),
         ({"cpu_offload_gb": float("nan")}, "--cpu-offload-gb"),
-        ({}, "--quantization int8"),
     ],
 )
 def test_what_cannot_run_is_refused_by_name(monkeypatch, options, message):
     monkeypatch.setattr(flash, "MODULES", ("no_such_package",))
     with pytest.raises(UnsupportedOnCudaError, match=message):
-        kernels(**options).pack(torch.ones(2, 2), quantization="int8")
+        kernels(**options)
 
 
 def test_weights_that_do_not_fit_are_refused_with_the_flag(monkeypatch):

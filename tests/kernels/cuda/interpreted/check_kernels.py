@@ -38,6 +38,7 @@ def test_matmul_and_activations(dtype, deterministic):
 @each_dtype
 def test_integer_weights(dtype):
     extensions.check_integers(kernels(dtype))
+    extensions.check_quantization(kernels(dtype), width=71)
 
 
 @pytest.mark.parametrize(

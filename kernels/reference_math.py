@@ -1,0 +1,54 @@
+"""A layer's formulas in plain PyTorch, for the reference back end and CUDA's fall-backs."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from lockstep.kernels.interface import Activation, Attention, Norm, Rotary
+
+ACTIVATIONS: dict[Activation | None, Callable[[Tensor], Tensor]] = {
+    None: lambda x: x,
+    "relu": functional.relu,
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+}
+
+
+def normalize(x: Tensor, norm: Norm | None) -> Tensor:
+    """Apply a norm over the last axis."""
+    if norm is None:
+        return x
+    if norm.kind == "layer":
+        x = x - x.mean(-1, keepdim=True)
+    y = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps) * norm.weight
+    return y if norm.bias is None else y + norm.bias
+
+
+def rotate(x: Tensor, rotary: Rotary | None, positions: list[int]) -> Tensor:
+    """Rotate [tokens, heads, head_dim] by position."""
+    if rotary is None:
+        return x
+    cos, sin = rotary.cos[positions, None], rotary.sin[positions, None]
+    pairs = cos.shape[-1]
+    first = slice(0, 2 * pairs, 2) if rotary.interleaved else slice(0, pairs)
+    second = slice(1, 2 * pairs, 2) if rotary.interleaved else slice(pairs, 2 * pairs)
+    y = x.clone()
+    y[..., first] = x[..., first] * cos - x[..., second] * sin
+    y[..., second] = x[..., second] * cos + x[..., first] * sin
+    return y
+
+
+def causal_attention(q: Tensor, k: Tensor, v: Tensor, attention: Attention) -> Tensor:
+    """Attend one sequence's last positions [new, heads, dim] over [all, kv_heads, dim]."""
+    k, v = (t.float().repeat_interleave(attention.heads // attention.kv_heads, 1) for t in (k, v))
+    scores = torch.einsum("qhd,khd->hqk", q, k) * attention.scale
+    if attention.softcap is not None:
+        scores = attention.softcap * torch.tanh(scores / attention.softcap)
+    positions = torch.arange(len(k), device=q.device)
+    age = positions[len(k) - len(q) :, None] - positions
+    hidden = (age < 0) | (age >= (attention.window or len(k)))
+    return torch.einsum("hqk,khd->qhd", scores.masked_fill(hidden, -torch.inf).softmax(-1), v)

@@ -1,0 +1,139 @@
+"""Every kind of model on two ranks, and pipelines. The ranks are threads, each with its graphs."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from lockstep.kernels.cuda.backend import CudaKernels
+from lockstep.kernels.cuda.selfcheck import Operation
+from lockstep.kernels.reference import ReferenceKernels
+from lockstep.protos.config import LoraConfig, ModelConfig, SpeculativeConfig
+from lockstep.protos.sequences import Submission, TokenSampling
+from lockstep.workers.loading.adapters import find_adapter
+from lockstep.workers.loading.resolve import resolve_model
+from lockstep.workers.models.families import FAMILIES
+from tests.support.adapters import make_adapter
+from tests.support.checkpoints import tiny_checkpoint
+from tests.support.cuda_parity import Batcher
+from tests.support.engine_groups import bundle_of, started_engine, thread_seats
+from tests.support.engine_runs import run
+from tests.support.exchange import run_ranks
+from tests.support.interpreted_gpu import CapturedExchange, SharedGpu, as_the_card
+from tests.support.quantized import quantize_checkpoint
+from tests.support.shapes import TOY
+
+WINDOW = {"sliding_window": 2}
+QWEN_WINDOW = WINDOW | {"use_sliding_window": True, "max_window_layers": 0}
+SETTINGS = {
+    "llama": {},
+    "gpt2": {"n_inner": 64},
+    "opt": {"ffn_dim": 64, "do_layer_norm_before": False, "word_embed_proj_dim": 16},
+    "mistral": WINDOW,
+    "mixtral": {"num_local_experts": 3},
+    "phi3": WINDOW | {"partial_rotary_factor": 0.5},
+    "qwen2": QWEN_WINDOW,
+    "qwen3": {},
+    "qwen3_moe": {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+    "gemma2": WINDOW | {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0},
+    "gemma3_text": WINDOW,
+    "glm": {},
+    "glm4": {},
+}
+SMALL = {"max_num_seqs": 3, "max_num_batched_tokens": 3, "num_gpu_blocks_override": 128}
+
+
+@pytest.fixture(autouse=True)
+def first_choices_stand(monkeypatch):
+    """The self-check would take most of the time, and here the reference checks the results."""
+    monkeypatch.setattr(Operation, "_fault", lambda *_: None)
+
+
+def toy(family, **settings):
+    return tiny_checkpoint(family, **TOY | SETTINGS[family] | settings)
+
+
+def assert_two_ranks_match_the_reference(folder, quantization=None):
+    """On a prompt, and then on one token from a graph."""
+    model, gpu = resolve_model(ModelConfig(str(folder), quantization=quantization)), SharedGpu()
+
+    def logits(kernels, exchange=None):
+        batcher = Batcher(model, kernels, seqs=1, length=16, max_tokens=3, exchange=exchange)
+        return [batcher.feed([ids], [n]).clone() for ids, n in (([9, 200, 7], 3), ([300], 4))]
+
+    def work(link):
+        return logits(CudaKernels(gpu, torch.float32), CapturedExchange(link))
+
+    torch.testing.assert_close(
+        run_ranks(2, work), [logits(ReferenceKernels())] * 2, atol=1e-4, rtol=0
+    )
+    assert gpu.replays == 2
+
+
+@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - {"gemma3"}))
+def test_every_family(family):
+    assert_two_ranks_match_the_reference(toy(family))
+
+
+@pytest.mark.parametrize(
+    ("family", "layout"), [("llama", "gptq8-act-order"), ("mistral", "w8a8"), ("mixtral", "awq")]
+)
+def test_quantized_checkpoints(family, layout, tmp_path):
+    assert_two_ranks_match_the_reference(quantize_checkpoint(toy(family), layout, tmp_path)[0])
+
+
+@pytest.mark.parametrize(("family", "quantization"), [("llama", "int8"), ("mixtral", "int4")])
+def test_quantization_at_load(family, quantization):
+    # Heads as wide as a group, so that the ranks' shares have the whole matrix's groups.
+    folder = toy(family, head_dim=32, tie_word_embeddings=family == "llama")
+    assert_two_ranks_match_the_reference(folder, quantization)
+
+
+def captured_seats(*sizes):
+    return [(CapturedExchange(link), stage) for link, stage in thread_seats(*sizes)]
+
+
+def run_on_cuda(folder, requests, *sizes, **options):
+    gpu, options = SharedGpu(), SMALL | options | {"device": "cuda", "seats": captured_seats}
+    with as_the_card(gpu), started_engine(folder, *sizes, **options) as engine:
+        outcomes = run(engine, requests)
+    assert gpu.replays
+    return outcomes, engine.load
+
+
+def assert_close_to_the_reference(outcomes, folder, requests, **options):
+    with started_engine(folder, kernel_backend="reference", **options) as engine:
+        expected = run(engine, requests)
+    for got, want in zip(outcomes, expected, strict=True):
+        assert (got.token_ids, got.finish) == (want.token_ids, "length")
+        logprobs = pytest.approx([entry.logprob for entry in want.logprobs], abs=1e-4)
+        assert [entry.logprob for entry in got.logprobs] == logprobs
+
+
+def requests_with(adapter=None):
+    """Three sequences, so that stages pad their batches. The first comes in chunks."""
+    sampling = TokenSampling(2, ignore_eos=True, logprobs=0)
+    return [
+        Submission(0, (9, 200, 7, 5), sampling, adapter=adapter),
+        Submission(1, (250,), sampling),
+        Submission(2, (250,), sampling, adapter=adapter),
+    ]
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_stages_with_an_adapter(ranks, tmp_path):
+    folder, lora = toy("llama", num_hidden_layers=2), LoraConfig(1, 4)
+    make_adapter(folder, tmp_path)
+    found = find_adapter(str(tmp_path), bundle_of(folder, lora=lora).model)
+    requests = requests_with(found.adapter)
+    outcomes, _ = run_on_cuda(folder, requests, ranks, stages=2, lora=lora)
+    assert outcomes[1] != outcomes[2]
+    assert_close_to_the_reference(outcomes, folder, requests, lora=lora)
+
+
+def test_deterministic_ranks_and_stages_give_one_ranks_bits_while_they_speculate():
+    folder = toy("llama", num_hidden_layers=2, dtype="float16")
+    sampling = TokenSampling(4, logprobs=0, allowed_token_ids=(7,))
+    generate = partial(run_on_cuda, folder, [Submission(0, (7, 7), sampling)], deterministic=True)
+    outcomes, load = generate(2, SpeculativeConfig(), stages=2, max_num_seqs=2)
+    assert outcomes == generate(max_num_seqs=1)[0] and load.accepted_draft_tokens
