@@ -53,7 +53,7 @@ class EngineArgs:
     hf_overrides: dict[str, Any] | None = option(None, "keys to replace in config.json, as JSON")
     rope_scaling: dict[str, Any] | None = option(None, "replaces the model's RoPE scaling, as JSON")
 
-    tensor_parallel_size: Ranks = option(1, "ranks that divide each layer", "-tp")
+    tensor_parallel_size: Ranks = option(1, "processes (ranks) that divide each layer", "-tp")
     pipeline_parallel_size: Ranks = option(1, "stages that divide the layers", "-pp")
     replicas: Groups = option(1, "groups, each with a copy of the model", "-dp")
     address: str | None = option(None, "a running Ray; else RAY_ADDRESS, else a local one")
@@ -62,7 +62,9 @@ class EngineArgs:
     kernel_backend: Literal["auto", "reference"] = option(
         "auto", "reference runs plain PyTorch, to check a result"
     )
-    attention_backend: str | None = option(None, "on CUDA, the attention kernels to use")
+    attention_backend: str | None = option(
+        None, "on CUDA, the attention kernels: auto, triton_attn, flash_attn or torch"
+    )
     deterministic: bool = option(False, "on CUDA, the same tokens whatever the batch")
     enforce_eager: bool = option(False, "on CUDA, use no CUDA graphs")
     cpu_offload_gb: Annotated[float, Meta(ge=0, le=1e6)] = option(
@@ -110,8 +112,12 @@ class EngineArgs:
         config.RequestConfig.max_logprobs, "the most top logprobs that a request may ask for"
     )
     enable_auto_tool_choice: bool = option(False, 'allow tool_choice "auto"')
-    tool_call_parser: str | None = option(None, "the model's format for tool calls")
-    reasoning_parser: str | None = option(None, "the model's format for its thinking")
+    tool_call_parser: str | None = option(
+        None, "the model's format for tool calls: hermes, llama3_json or mistral"
+    )
+    reasoning_parser: str | None = option(
+        None, "the model's format for its thinking: deepseek_r1 or qwen3"
+    )
     enable_relay_attention: bool = option(False, "pin the system prompt in the cache")
     sys_prompt: str | None = option(None, "a system prompt to put before every text prompt")
     sys_schema: str | None = option(None, "a text with {__SYS_PROMPT} and then {__USR_PROMPT}")
@@ -172,7 +178,7 @@ class AsyncEngineArgs(EngineArgs):
 class ServerArgs(EngineArgs):
     """`EngineArgs`, and the options of `lockstep serve`."""
 
-    host: str = option(config.DoorConfig.host, "the address to listen on")
+    host: str = option(config.DoorConfig.host, "the server's address")
     port: Port = option(config.DoorConfig.port, "the HTTP port; 0 takes a free one")
     grpc_port: Port = option(config.DoorConfig.grpc_port, "the gRPC port; 0 takes a free one")
     api_key: Annotated[str, Meta(min_length=1)] | None = option(
@@ -180,9 +186,11 @@ class ServerArgs(EngineArgs):
     )
     public_metrics: bool = option(False, "serve /metrics without the key")
     allowed_origins: list[str] | str | None = option(None, "web origins that may call the API")
-    ssl_certfile: str | None = option(None, "a PEM certificate chain: both doors then use TLS")
+    ssl_certfile: str | None = option(None, "a PEM certificate chain: HTTP and gRPC then use TLS")
     ssl_keyfile: str | None = option(None, "its private key")
-    ssl_ca_certs: str | None = option(None, "require client certificates signed by these")
+    ssl_ca_certs: str | None = option(
+        None, "the authorities that sign the other side's certificates; a server then requires one"
+    )
 
     name: str = option(
         config.DeploymentConfig.name, "tells this server from others on the same Ray"

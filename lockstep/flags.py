@@ -3,16 +3,27 @@
 import argparse
 import dataclasses
 import json
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from lockstep import vllm_args
-from lockstep.args import EngineArgs, choices, option_types, takes
+from lockstep.args import EngineArgs, ServerArgs, choices, option_types, takes
+
+MAIN_OPTIONS = ("model", "tensor_parallel_size", "replicas", "quantization", "seed")
 
 
-def add_flags(parser: argparse.ArgumentParser, cls: type[EngineArgs]) -> None:
-    """Add `--config` and a flag per option. A flag that is not given sets nothing."""
-    group = _add_options(parser, cls)
+def add_flags(
+    parser: argparse.ArgumentParser, cls: type[EngineArgs], shown: Collection[str] | None = None
+) -> None:
+    """Add `--config` and a flag per option. A flag that is not given sets nothing.
+
+    With `shown`, the help lists only those options, so that a command's own stay on the screen.
+    """
+    group = _add_options(parser, cls, shown)
+    if shown is not None:
+        group.description = "With --model, also the others in `lockstep serve --help`"
+        group.description += "." if issubclass(cls, ServerArgs) else ", up to --host."
     group.add_argument("--config", metavar="FILE", help="a YAML file of options; flags override it")
 
 
@@ -23,13 +34,17 @@ def add_script_flags(parser: argparse.ArgumentParser, cls: type[EngineArgs]) -> 
     parser.set_defaults(**defaults)
 
 
-def _add_options(parser: argparse.ArgumentParser, cls: type[EngineArgs]) -> Any:
+def _add_options(
+    parser: argparse.ArgumentParser, cls: type[EngineArgs], shown: Collection[str] | None = None
+) -> Any:
     group = parser.add_argument_group("options of the engine", argument_default=argparse.SUPPRESS)
     for field in dataclasses.fields(cls):
         kind = option_types(cls)[field.name]
         text = field.metadata["help"]
         if field.default not in (None, "", False):
             text += f" (default: {field.default})"
+        if shown is not None and field.name not in shown:
+            text = argparse.SUPPRESS
         how: dict[str, Any] = {
             "metavar": "|".join(choices(kind)) or field.name.split("_")[-1].upper()
         }

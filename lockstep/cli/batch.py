@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lockstep.args import EngineArgs, Seconds, api_key_or_default, convert
-from lockstep.flags import add_flags, options_of
+from lockstep.flags import MAIN_OPTIONS, add_flags, options_of
 from lockstep.protos.checks import check_text
 from lockstep.protos.errors import ConfigError, InvalidRequestError, LockstepError
 
@@ -66,7 +66,7 @@ def add_commands(commands: Any) -> None:
     add("--api-key", metavar="KEY", help="else LOCKSTEP_API_KEY")
     add("--ssl-ca-certs", metavar="FILE", help="who signed its certificate")
     add("--priority", type=int, metavar="N", help="lower goes first (default: 1000)")
-    add_flags(parser, EngineArgs)
+    add_flags(parser, EngineArgs, MAIN_OPTIONS)
     parser.set_defaults(run=batch)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from lockstep.args import EngineArgs, api_key_or_default
 from lockstep.bench import report
 from lockstep.bench.workloads import WORKLOADS, Workload
-from lockstep.flags import add_flags, options_of
+from lockstep.flags import MAIN_OPTIONS, add_flags, options_of
 from lockstep.protos.errors import ConfigError, LockstepError
 
 _LENGTH = 128
@@ -64,7 +64,7 @@ def add_commands(commands: Any) -> None:
     add("--vocab-size", type=_within(int, 4, 2**31), metavar="N", help="(default: 30000)")
     add("--slo-ttft-ms", type=positive, metavar="MS", help="for goodput (default: 2000)")
     add("--slo-tpot-ms", type=positive, metavar="MS", help="for goodput (default: 200)")
-    add_flags(parser, EngineArgs)
+    add_flags(parser, EngineArgs, MAIN_OPTIONS)
     parser.set_defaults(run=bench)
 
 

@@ -82,6 +82,8 @@ class _Door:
             raise LockstepError(f"{self._url}{route}: {reason}") from None
         except (OSError, ValueError, http.client.HTTPException) as error:
             cause = getattr(error, "reason", error)
+            if type(error) is http.client.BadStatusLine:  # its text is the bytes that came
+                cause = "the reply is not HTTP; is that the gRPC port?"
             raise UnavailableError(f"no cluster answers at {self._url} ({cause})") from None
 
 
@@ -98,14 +100,14 @@ def add_commands(commands: Any) -> None:
     )
     status_parser.set_defaults(run=status)
     scale_parser = commands.add_parser("scale", help="change a running cluster's number of groups")
-    scale_parser.add_argument("replicas", type=int, metavar="N")
+    scale_parser.add_argument("replicas", type=int, metavar="N", help="the number of groups")
     scale_parser.set_defaults(run=lambda args: _cluster(args).scale(args.replicas))
     stop_parser = commands.add_parser("stop", help="finish the requests in flight, then stop")
     stop_parser.set_defaults(run=lambda args: _cluster(args).stop())
     for parser in (status_parser, scale_parser, stop_parser):
-        parser.add_argument("--host", help=f"its HTTP door's host (default: {DoorConfig.host})")
-        parser.add_argument("--port", type=int, help=f"and port (default: {DoorConfig.port})")
-        parser.add_argument("--url", help="or that door's whole URL")
+        parser.add_argument("--host", help=f"the server's address (default: {DoorConfig.host})")
+        parser.add_argument("--port", type=int, help=f"its HTTP port (default: {DoorConfig.port})")
+        parser.add_argument("--url", help="instead of those two, such as https://HOST:PORT")
         parser.add_argument("--api-key", metavar="KEY", help="else LOCKSTEP_API_KEY")
         parser.add_argument("--ssl-ca-certs", metavar="FILE", help="who signed its certificate")
         parser.add_argument("--address", help="find it through this Ray instead; else RAY_ADDRESS")

@@ -1,6 +1,7 @@
 """Parses the command line, and turns errors and signals into exit statuses."""
 
 import argparse
+import difflib
 import os
 import signal
 import sys
@@ -35,7 +36,13 @@ class _Parser(argparse.ArgumentParser):
                 if value.lower() in _TRUTHS:
                     flag, equals, value = _TRUTHS[value.lower()] + flag[2:], "", ""
             words.append(flag + equals + value if action else word)
-        return super().parse_known_args([*words, *given], namespace)
+        namespace, unknown = super().parse_known_args([*words, *given], namespace)
+        if unknown:  # refused here, so that the usage and the advice are this subcommand's
+            flag = unknown[0].partition("=")[0]
+            close = difflib.get_close_matches(flag, self._option_string_actions, n=1, cutoff=0.75)
+            advice = f"did you mean {close[0]}?" if close else f"see `{self.prog} --help`"
+            self.error(f"unrecognized argument {flag}; {advice}")
+        return namespace, unknown
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -50,7 +57,11 @@ def build_parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a subcommand. The status is 2 for bad usage, 1 for a failure, 130 for an interrupt."""
-    args = build_parser().parse_args(sys.argv[1:] if argv is None else argv)
+    parser, words = build_parser(), sys.argv[1:] if argv is None else argv
+    if not words:
+        parser.print_help(sys.stderr)
+        return 2
+    args = parser.parse_args(words)
     # SIGTERM unwinds as Ctrl-C does, so that every `finally` cleans up.
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

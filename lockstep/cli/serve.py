@@ -41,6 +41,7 @@ def serve(namespace: argparse.Namespace) -> None:
         )
         if not args.detach:
             server.wait()
+            logger.info("Stopped on request")
     except KeyboardInterrupt:
         logger.info("Stopping when the running requests finish; interrupt again to stop now")
     finally:

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import signal
 import sys
 import unicodedata
 from collections.abc import Iterator
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from lockstep.args import ServerArgs, api_key_or_default
 from lockstep.cli.control import host_and_port
-from lockstep.flags import add_flags, options_of
+from lockstep.flags import MAIN_OPTIONS, add_flags, options_of
 from lockstep.protos.errors import ConfigError, InvalidRequestError
 from lockstep.protos.requests import ChatPrompt
 from lockstep.protos.sampling import SamplingParams
@@ -19,7 +20,16 @@ if TYPE_CHECKING:
 
 # Without --model these say how to reach a running cluster; all other options need --model.
 _CONNECTION_OPTIONS = {"host", "grpc_port", "api_key", "ssl_ca_certs", "seed"}
-_SAMPLING_FLAGS = {"temperature": float, "top_p": float, "top_k": int, "min_tokens": int}
+_SAMPLING_FLAGS = {
+    "temperature": (float, "0 always takes the likeliest token"),
+    "top_p": (float, "sample from the likeliest tokens, up to this total probability"),
+    "top_k": (int, "sample from this many of the likeliest tokens"),
+    "min_tokens": (int, "the shortest reply"),
+}
+
+
+class _ReplyInterrupted(KeyboardInterrupt):
+    """Ctrl-C, as opposed to SIGTERM, which `main` also turns into `KeyboardInterrupt`."""
 
 
 def add_commands(commands: Any) -> None:
@@ -28,7 +38,7 @@ def add_commands(commands: Any) -> None:
         "generate",
         help="stream one reply",
         description=f"Stream one reply {source}.",
-        usage="lockstep generate PROMPT [options]",
+        usage="lockstep generate PROMPT [--model MODEL] [options]",
     )
     generate_parser.add_argument("prompt", metavar="PROMPT", help="- reads standard input")
     generate_parser.add_argument("--chat", action="store_true", help="send it as a user's message")
@@ -37,18 +47,24 @@ def add_commands(commands: Any) -> None:
         "chat",
         help="hold a conversation",
         description=f"Chat, with replies {source}.",
-        usage="lockstep chat [options]",
+        usage="lockstep chat [--model MODEL] [options]",
     )
     chat_parser.set_defaults(run=chat)
     for parser in (generate_parser, chat_parser):
         parser.add_argument("--system-prompt", metavar="TEXT", help="a chat's system message")
         parser.add_argument(
-            "--max-tokens", type=int, default=256, metavar="N", help="(default: 256)"
+            "--max-tokens",
+            type=int,
+            default=256,
+            metavar="N",
+            help="the longest reply (default: 256)",
         )
-        parser.add_argument("--stop", action="append", metavar="TEXT", help="may be repeated")
-        for name, kind in _SAMPLING_FLAGS.items():
-            parser.add_argument("--" + name.replace("_", "-"), type=kind, metavar="N")
-        add_flags(parser, ServerArgs)
+        parser.add_argument(
+            "--stop", action="append", metavar="TEXT", help="ends the reply; may be repeated"
+        )
+        for name, (kind, text) in _SAMPLING_FLAGS.items():
+            parser.add_argument("--" + name.replace("_", "-"), type=kind, metavar="N", help=text)
+        add_flags(parser, ServerArgs, {*MAIN_OPTIONS, *_CONNECTION_OPTIONS})
 
 
 def generate(namespace: argparse.Namespace) -> None:
@@ -62,17 +78,38 @@ def generate(namespace: argparse.Namespace) -> None:
 def chat(namespace: argparse.Namespace) -> None:
     messages = _opening(namespace)
     with _connect(namespace) as (client, params), contextlib.suppress(EOFError):
+        if typed := sys.stdin.isatty():
+            with contextlib.suppress(ImportError):  # Python can be built without it
+                import readline  # noqa: F401 (it gives `input` line editing and history)
+            print(
+                "Ctrl-C takes back a turn while it is answered, and Ctrl-D leaves.", file=sys.stderr
+            )
         while True:
-            line = input("> " if sys.stdin.isatty() else "")
+            line = input("> " if typed else "")
             if not line.strip():
                 continue
             asked = [*messages, {"role": "user", "content": line}]
             try:
-                answer = _stream(client, ChatPrompt(asked), params)
+                with _interruptible() if typed else contextlib.nullcontext():
+                    answer = _stream(client, ChatPrompt(asked), params)
+            except _ReplyInterrupted:
+                print()
             except InvalidRequestError as error:  # too long, say: the conversation can go on
                 print(f"lockstep: {error}", file=sys.stderr)
             else:
                 messages = [*asked, {"role": "assistant", "content": answer}]
+
+
+@contextlib.contextmanager
+def _interruptible() -> Iterator[None]:
+    def interrupt(*_: object) -> None:
+        raise _ReplyInterrupted
+
+    previous = signal.signal(signal.SIGINT, interrupt)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
 
 
 def _opening(namespace: argparse.Namespace) -> list[dict[str, str]]:
@@ -100,6 +137,10 @@ def _connect(namespace: argparse.Namespace) -> Iterator[tuple["Client", Sampling
             private = {"port": 0, "grpc_port": 0, "disable_log_stats": True}
             address = stack.enter_context(Server(**private | options)).grpc_address
         else:
+            if hasattr(namespace, "port"):
+                raise ConfigError(
+                    "--port is for HTTP, and this command uses gRPC: give --grpc-port"
+                )
             if extra := sorted(options.keys() & vars(namespace).keys() - _CONNECTION_OPTIONS):
                 raise ConfigError(f"--{extra[0].replace('_', '-')} needs --model")
             address = host_and_port(args.host, args.grpc_port)
@@ -110,8 +151,8 @@ def _connect(namespace: argparse.Namespace) -> Iterator[tuple["Client", Sampling
 
 def _stream(client: "Client", prompt: str | ChatPrompt, params: SamplingParams) -> str:
     pieces = []
-    for delta in client.stream(prompt, params):
-        for choice in delta.choices:
+    with contextlib.closing(client.stream(prompt, params)) as deltas:
+        for choice in (choice for delta in deltas for choice in delta.choices):
             pieces.append(choice.text)
             print(_printable(choice.reasoning), end="", file=sys.stderr, flush=True)
             print(_printable(choice.text), end="", flush=True)

@@ -94,6 +94,10 @@ class HttpDoor:
             return await handler(request)
         except web.HTTPException as error:  # no such route or method
             problem = f"{request.method} {request.path}: {error.reason}"
+            if isinstance(error, web.HTTPMethodNotAllowed):
+                problem += f"; use {min(error.allowed_methods)}"
+            else:
+                problem += "; see /v1/chat/completions, /v1/completions and /v1/models"
             return error_response(HttpError(error.status, problem))
         except Exception as error:
             return error_response(error)

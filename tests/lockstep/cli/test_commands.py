@@ -2,7 +2,9 @@
 
 import io
 import json
+import os
 import re
+import signal
 import subprocess
 import sys
 
@@ -10,6 +12,7 @@ import pytest
 
 from lockstep.cli.main import main
 from tests.support.checkpoints import chat_model
+from tests.support.clusters import get, until
 
 KEY = ["--api-key", "sesame"]
 
@@ -54,6 +57,29 @@ class TestAgainstAServer:
         shown = capsys.readouterr()
         assert "Anna" in shown.out.splitlines()[-1]
         assert "8192" in shown.err
+
+    def test_at_a_terminal_ctrl_c_ends_a_reply_and_sigterm_the_chat(self, server):
+        endless = ["--min-tokens", "4000", "--max-tokens", "4000"]
+        command = [sys.executable, "-m", "lockstep", "chat", *endless, *server.grpc]
+        keyboard, terminal = os.openpty()
+
+        def running():
+            report = json.loads(get(server.http[1] + "/status", KEY[1])[1])
+            return report["groups"][0]["running"]
+
+        with subprocess.Popen(command, stdin=terminal, stdout=subprocess.DEVNULL) as chat:
+            for ending in (signal.SIGINT, signal.SIGTERM):
+                os.write(keyboard, b"Tell a story.\n")
+                until(running, "the reply begins")
+                chat.send_signal(ending)
+                until(lambda: not running(), "the request is freed")
+        os.close(keyboard)
+        os.close(terminal)
+        assert chat.returncode == 130
+
+    def test_status_at_the_grpc_port_says_so(self, server, capsys):
+        assert main(["status", "--port", server.grpc[1]]) == 1
+        assert capsys.readouterr().err.rstrip().isprintable()
 
     def test_status(self, server, capsys):
         assert main(["status", "--json", *server.http]) == 0
@@ -104,6 +130,7 @@ class TestAgainstAServer:
         ("serve a --enable-sleep-mode", "enable_sleep_mode"),
         ("serve a --config missing.yaml", "missing.yaml"),
         ("generate hi -tp 2", "--tensor-parallel-size needs --model"),
+        ("generate hi --port 8001", "give --grpc-port"),
         ("generate hi --temperature -1", "temperature"),
         ("generate hi --seed x", "seed='x'"),
         ("bench --url http://127.0.0.1:1 --seed x", "seed='x'"),
@@ -120,6 +147,25 @@ def test_bad_usage_is_one_line(words, message, capsys):
     assert main(words.split()) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("serve a --tensor-paralel-size 2", "did you mean --tensor-parallel-size?"),
+        ("batch -i a -o b --temprature=0", "did you mean --temperature?"),
+        ("chat gpt2", "[--model MODEL]"),
+    ],
+)
+def test_an_unknown_argument_gets_advice(words, message, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(words.split())
+    assert message in capsys.readouterr().err
+
+
+def test_no_command_lists_the_commands(capsys):
+    assert main([]) == 2
+    assert "hold a conversation" in capsys.readouterr().err
 
 
 def test_the_command_line_imports_nothing_heavy():
