@@ -71,9 +71,14 @@ class AsyncLLMEngine:
         ids = [request_id] if isinstance(request_id, str) else request_id
         await asyncio.gather(*(self._runtime.call(self._runtime.abort(i)) for i in ids))
 
+    @property
+    def tokenizer(self) -> Any:
+        """The model's `transformers` tokenizer. The first use blocks while it loads."""
+        return self._runtime.tokenizer
+
     async def get_tokenizer(self) -> Any:
-        """The model's `transformers` tokenizer."""
-        return await asyncio.to_thread(lambda: self._runtime.tokenizer)
+        """The same, loaded on another thread."""
+        return await asyncio.to_thread(lambda: self.tokenizer)
 
     async def check_health(self) -> None:
         """Raise `UnavailableError` if the engine has stopped."""

@@ -53,8 +53,6 @@ def cluster_config(args: EngineArgs) -> config.ClusterConfig:
     validate(args)
     if not args.model:
         raise ConfigError("model is required: a name on the Hugging Face hub, or a folder")
-    if args.pipeline_parallel_size > 1 and args.speculative_config is not None:
-        raise ConfigError("speculative_config is not supported with pipeline_parallel_size above 1")
     device = _device(args)
     overrides = dict(args.hf_overrides or {})
     if args.rope_scaling is not None:
@@ -181,6 +179,9 @@ def _requests(args: EngineArgs) -> config.RequestConfig:
 
 
 def _doors(args: ServerArgs) -> config.DoorConfig:
+    api_key = api_key_or_default(args.api_key)
+    if api_key is None and os.environ.get("VLLM_API_KEY"):
+        logger.warning("VLLM_API_KEY is not read, so the server is open. Set LOCKSTEP_API_KEY.")
     # The router's working directory is not ours.
     files = {
         name: os.path.abspath(os.path.expanduser(path))
@@ -190,7 +191,7 @@ def _doors(args: ServerArgs) -> config.DoorConfig:
     return _part(
         config.DoorConfig,
         args,
-        api_key=api_key_or_default(args.api_key),
+        api_key=api_key,
         allowed_origins=_names(args.allowed_origins),
         **files,
     )

@@ -33,10 +33,19 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         # As in vLLM, the progress bar stands in for the throughput log.
-        args = EngineArgs(model, **{"disable_log_stats": True, **options})
+        self._start(EngineArgs(model, **{"disable_log_stats": True, **options}))
+
+    def _start(self, args: EngineArgs) -> None:
         self._runtime = Runtime(args, streams=False)
         self._request_ids = itertools.count()
         self._close = weakref.finalize(self, self._runtime.close)
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs) -> "LLM":
+        """The same, with the options in one object."""
+        llm = cls.__new__(cls)
+        llm._start(engine_args)
+        return llm
 
     def generate(
         self,
@@ -84,6 +93,7 @@ class LLM:
         use_tqdm: bool | Callable[..., Any] = True,
         *,
         lora_request: Adapters = None,
+        priority: Sequence[int] | None = None,
         chat_template: str | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
@@ -107,17 +117,26 @@ class LLM:
             )
             for conversation in conversations
         ]
-        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm, lora_request=lora_request)
+        return self.generate(
+            prompts,
+            sampling_params,
+            use_tqdm=use_tqdm,
+            lora_request=lora_request,
+            priority=priority,
+        )
 
     def beam_search(
         self,
         prompts: PromptType | Iterable[PromptType],
         params: BeamSearchParams,
+        lora_request: Adapters = None,
         use_tqdm: bool = False,
         **options: Any,
     ) -> list[BeamSearchOutput]:
         """The most likely continuations of each prompt."""
-        outputs = self.generate(prompts, beam_sampling(params), use_tqdm=use_tqdm, **options)
+        outputs = self.generate(
+            prompts, beam_sampling(params), use_tqdm=use_tqdm, lora_request=lora_request, **options
+        )
         return [self._beams(output) for output in outputs]
 
     def get_tokenizer(self) -> Any:

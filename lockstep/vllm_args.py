@@ -8,8 +8,11 @@ from lockstep.protos.errors import ConfigError
 
 RENAMED = {"data_parallel_size": "replicas"}
 
-# Older vLLM spelt `speculative_config` as separate arguments.
+# vLLM's short forms for keys of `speculative_config`, and then those of its older releases.
 _SPECULATIVE = {
+    "spec_method": "method",
+    "spec_model": "model",
+    "spec_tokens": "num_speculative_tokens",
     "speculative_model": "model",
     "num_speculative_tokens": "num_speculative_tokens",
     "ngram_prompt_lookup_min": "prompt_lookup_min",
@@ -33,7 +36,14 @@ HINTS = {
     "engine_use_ray": _RAY,
     "max_seq_len_to_capture": _GRAPHS,
     "max_context_len_to_capture": _GRAPHS,
+    "max_cudagraph_capture_size": "the sizes of CUDA graphs follow max_num_seqs",
     "compilation_config": "models are not compiled",
+    "optimization_level": "models are not compiled",
+    "data_parallel_backend": _RAY,
+    "enable_expert_parallel": "every rank holds some columns of every expert",
+    "safetensors_load_strategy": "tensors are mapped one at a time",
+    "prefix_caching_hash_algo": "pages are keyed by SHA-256",
+    "language_model_only": "only the language model is ever loaded",
     "max_parallel_loading_workers": "each rank reads only its share of the weights",
     "max_cpu_loras": "an adapter that is not in a slot is read again from its files",
     "fully_sharded_loras": "adapters are divided as the matrices that they adapt are",
@@ -70,6 +80,8 @@ FIXED: dict[str, tuple[tuple[object, ...], str]] = {
     "scheduling_policy": (("priority", "fcfs"), "give requests a priority, or none for fcfs"),
     "chat_template_content_format": (("auto", "string"), "a message's parts become one string"),
     "logprobs_mode": (("raw_logprobs",), "logprobs are the model's own"),
+    "default_chat_template_kwargs": (({},), "send chat_template_kwargs with each request"),
+    "shutdown_timeout": ((), "use shutdown_timeout_s"),
     "response_role": (("assistant",), "leave it out"),
     "model_impl": (("auto", "vllm"), "use a model of a supported family"),
     "root_path": (("",), "have the proxy strip its prefix"),
@@ -96,6 +108,7 @@ SWITCHES = frozenset(name for name in NAMES if name.startswith(("enable_", "disa
     "async_scheduling",
     "engine_use_ray",
     "fully_sharded_loras",
+    "language_model_only",
     "return_tokens_as_token_ids",
     "skip_tokenizer_init",
     "worker_use_ray",

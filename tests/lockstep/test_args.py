@@ -110,11 +110,24 @@ def test_the_key_is_never_shown(monkeypatch):
     assert "sesame" not in repr(configure()) + repr(ServerArgs("m", api_key="sesame"))
 
 
+def test_vllm_s_key_is_not_passed_over_in_silence(monkeypatch, caplog):
+    monkeypatch.setenv("VLLM_API_KEY", "sesame")
+    configure(api_key="own")
+    assert not caplog.text
+    configure()
+    assert "LOCKSTEP_API_KEY" in caplog.text and "sesame" not in caplog.text
+
+
 def test_older_speculation_arguments():
     config = configure(
         speculative_model="[ngram]", num_speculative_tokens=7, ngram_prompt_lookup_max=1
     )
     assert config.group.speculative == SpeculativeConfig("ngram", None, 7, 1, 1)
+
+
+def test_vllm_s_short_forms_for_speculation():
+    config = configure(spec_method="draft_model", spec_model="small", spec_tokens=7)
+    assert config.group.speculative == SpeculativeConfig("draft_model", "small", 7)
 
 
 def test_flags():
@@ -199,8 +212,6 @@ def test_a_file_overrides_the_inline_system_prompt(tmp_path):
     assert config.requests.sys_prompt == "Be\nbrief."
 
 
-def test_stages_multiply_the_ranks_and_exclude_speculation():
+def test_stages_multiply_the_ranks():
     staged = {"tensor_parallel_size": 2, "pipeline_parallel_size": 3, "device": "cpu"}
     assert cluster_config(EngineArgs("m", **staged)).group.ranks == 6
-    with pytest.raises(ConfigError, match="speculative_config is not supported with pipeline"):
-        cluster_config(EngineArgs("m", speculative_config={"method": "ngram"}, **staged))

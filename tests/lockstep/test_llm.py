@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from tqdm import tqdm
 
-from lockstep import LLM, BeamSearchParams, SamplingParams, StructuredOutputsParams
+from lockstep import LLM, BeamSearchParams, EngineArgs, SamplingParams, StructuredOutputsParams
 from lockstep.protos.errors import InvalidRequestError, ModelError, UnavailableError
 from tests.support.checkpoints import chat_model, tiny_checkpoint
 
@@ -83,6 +83,15 @@ def test_habits_of_vllm_scripts(llm):
     assert vars(output)["prompt_token_ids"] == [7, 8]
     assert vars(output.metrics) == dataclasses.asdict(output.metrics)
     assert len(llm.chat((({"role": "user", "content": "Hi"},),) * 2, params)) == 2
+    with pytest.raises(InvalidRequestError, match="priority has 2 entries"):
+        llm.chat([{"role": "user", "content": "Hi"}], params, priority=[1, 2])
+    with pytest.raises(InvalidRequestError, match="lora_request"):
+        llm.beam_search("Hi", BeamSearchParams(2, 2), "not an adapter")
+
+
+def test_the_options_may_come_as_one_object(llm):
+    with LLM.from_engine_args(EngineArgs(tiny_checkpoint(), device="cpu")) as other:
+        assert replies(other.generate("Hi", GREEDY)) == replies(llm.generate("Hi", GREEDY))
 
 
 def test_results_come_in_input_order_through_a_full_window(llm, monkeypatch):
