@@ -17,30 +17,35 @@ class Gpu:
 def group_by_links(gpus: Sequence[Gpu], size: int) -> list[list[int]]:
     """Split the indices of `gpus` into groups of `size`: on one node first, then by NVLink.
 
-    Greedy, best group first, so that a GPU with no peer left never breaks up a pair.
+    Greedy, best group first, so that a GPU with no peer left never breaks up a pair. What the
+    nodes have left over is dealt last, with each node's GPUs side by side.
     """
-    free = list(range(len(gpus)))
-    groups = []
-    while free:
-        candidates = (_grow(gpus, first, free, size) for first in free)
-        best = max(candidates, key=lambda group: _closeness(gpus, group, group))
-        groups.append(sorted(best))
-        free = [index for index in free if index not in best]
-    return groups
+    nodes: dict[str, list[int]] = {}
+    for index, gpu in enumerate(gpus):
+        nodes.setdefault(gpu.node_id, []).append(index)
+    groups, remainders = [], []
+    for free in nodes.values():
+        while len(free) >= size:
+            candidates = (_grow(gpus, first, free, size) for first in free)
+            best = max(candidates, key=lambda group: _links(gpus, group, group))
+            groups.append(sorted(best))
+            free = [index for index in free if index not in best]
+        remainders.append(free)
+    rest = [index for free in sorted(remainders, key=len, reverse=True) for index in free]
+    return groups + [rest[first : first + size] for first in range(0, len(rest), size)]
 
 
 def _grow(gpus: Sequence[Gpu], first: int, free: list[int], size: int) -> list[int]:
     group = [first]
     while len(group) < size:
         others = (index for index in free if index not in group)
-        group.append(max(others, key=lambda index: _closeness(gpus, [index], group)))
+        group.append(max(others, key=lambda index: _links(gpus, [index], group)))
     return group
 
 
-def _closeness(gpus: Sequence[Gpu], these: list[int], those: list[int]) -> tuple[int, int]:
-    """How many pairs share a node, and how many of them are linked."""
-    pairs = [(gpus[a], gpus[b]) for a in these for b in those if gpus[a].node_id == gpus[b].node_id]
-    return len(pairs), sum(b.id in a.peers for a, b in pairs)
+def _links(gpus: Sequence[Gpu], these: list[int], those: list[int]) -> int:
+    """How many pairs are linked, among GPUs of one node."""
+    return sum(gpus[b].id in gpus[a].peers for a in these for b in those)
 
 
 def read_gpu() -> Gpu:

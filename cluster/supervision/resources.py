@@ -19,14 +19,15 @@ class Demand:
 
     resource: str
     amount: float
+    shared_ray: bool = True  # a local Ray is one node for good
 
     @classmethod
     def of(cls, config: GroupConfig, shared_ray: bool) -> "Demand":
         if config.device.device == "cuda":
-            return cls("GPU", 1)
+            return cls("GPU", 1, shared_ray)
         # On a Ray that others use too, a stated thread count is a claim on that many CPUs.
         threads = config.device.num_threads
-        return cls("CPU", threads if shared_ray and threads else TOKEN_CPU)
+        return cls("CPU", threads if shared_ray and threads else TOKEN_CPU, shared_ray)
 
     def seats_by_node(self) -> list[int]:
         """How many ranks each living node could hold, were it empty."""
@@ -46,6 +47,8 @@ class Demand:
 
     def can_grow(self) -> bool:
         """Whether Ray's autoscaler may add nodes with this resource."""
+        if not self.shared_ray:
+            return False
         from ray._private.state import state
 
         limits = getattr(state, "get_max_resources_from_cluster_config", lambda: None)() or {}

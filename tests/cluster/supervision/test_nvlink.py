@@ -1,3 +1,5 @@
+import cProfile
+import pstats
 import random
 from types import SimpleNamespace
 
@@ -34,6 +36,18 @@ def test_gpus_whose_peer_is_taken_break_no_pair():
 def test_equal_ids_on_two_nodes_are_not_peers():
     gpus = [*bridged([0], "a"), *bridged([1], "b"), *bridged([2], "a"), *bridged([3], "b")]
     assert named(gpus, 2) == [["a0", "a2"], ["b1", "b3"]]
+
+
+def test_the_work_for_a_gpu_does_not_grow_with_the_nodes():
+    def calls(nodes):
+        gpus = [gpu for node in range(nodes) for gpu in bridged(range(7), str(node))]
+        with cProfile.Profile() as profile:
+            groups = group_by_links(gpus, 2)
+        assert sorted(index for group in groups for index in group) == list(range(len(gpus)))
+        assert sum(len({gpus[index].node_id for index in g}) == 1 for g in groups) == 3 * nodes
+        return pstats.Stats(profile).total_calls
+
+    assert calls(64) <= 32 * calls(2)
 
 
 def test_with_no_links_the_order_is_kept():
