@@ -1,7 +1,8 @@
 import asyncio
 
 from lockstep.cluster.supervision import events
-from lockstep.cluster.supervision.events import MAX_EVENTS, EventLog
+from lockstep.cluster.supervision.events import MAX_LINES, EventLog
+from lockstep.cluster.supervision.messages import LogLine, Ready
 
 
 async def test_a_follower_waits_for_news_and_gets_each_event_once():
@@ -15,11 +16,15 @@ async def test_a_follower_waits_for_news_and_gets_each_event_once():
     assert await waiting == (3, ["b", "c"])
 
 
-async def test_a_follower_far_behind_gets_the_newest():
-    log = EventLog()
-    for number in range(3 * MAX_EVENTS):
-        log.add(number)
-    assert await log.after(0) == (3 * MAX_EVENTS, list(range(2 * MAX_EVENTS, 3 * MAX_EVENTS)))
+async def test_a_follower_far_behind_is_told_what_it_missed_and_still_hears_ready():
+    log, ready = EventLog(), Ready("http://h:1", "h:2")
+    lines = [LogLine("lockstep", 20, str(number)) for number in range(3 * MAX_LINES)]
+    for event in (ready, *lines):
+        log.add(event)
+    count, (notice, *rest) = await log.after(0)
+    assert (count, rest) == (1 + len(lines), [ready, *lines[-MAX_LINES:]])
+    assert notice.text.startswith(f"{2 * MAX_LINES} log lines")
+    assert await log.after(count - MAX_LINES) == (count, lines[-MAX_LINES:])
 
 
 async def test_a_poll_ends_though_nothing_happens(monkeypatch):
