@@ -185,3 +185,8 @@ class ClusterConfig:
     router: RouterConfig = RouterConfig()
     stats: StatsConfig = StatsConfig()
     deployment: DeploymentConfig = DeploymentConfig()
+
+    @property
+    def model_name(self) -> str:
+        """The model as clients, metrics and Ray's dashboard name it."""
+        return (self.requests.served_model_names or (self.model.model,))[0]

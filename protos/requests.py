@@ -157,6 +157,8 @@ class RequestRecord:
     finish_reasons: tuple[str, ...]  # per choice: a `ChoiceDelta` reason, or "error"
     empty_choices: int = 0  # ended on their first token
     blank_choices: int = 0  # ran to their length on whitespace or hidden tokens
+    max_tokens: int = 0  # what each choice was allowed
+    longest_choice_tokens: int = 0
 
 
 class RequestObserver(Protocol):

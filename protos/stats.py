@@ -17,6 +17,9 @@ class RequestEvent(NamedTuple):
 
     prompt_tokens: int
     generation_tokens: int
+    longest_choice_tokens: int
+    max_tokens: int
+    choices: int
     e2e_s: float
     queue_s: float
     first_token_s: float | None

@@ -230,6 +230,8 @@ class Generation(abc.ABC):
             reasons or ("error",) * self._plan.request.params.n,
             empty_choices=sum(choice.is_empty for choice in self.choices),
             blank_choices=sum(choice.is_blank for choice in self.choices),
+            max_tokens=self._plan.sampling.max_tokens,
+            longest_choice_tokens=max((choice.num_tokens for choice in self.choices), default=0),
         )
         self._wake()
         self._services.on_end(self)

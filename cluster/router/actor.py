@@ -47,9 +47,6 @@ class RouterActor:
         self._ledger = Ledger(incarnation)
         self._doors: Doors | None = None
 
-    def __repr__(self) -> str:
-        return "router"
-
     # These need the event loop, which an actor's constructor does not run on.
 
     @cached_property
@@ -70,9 +67,9 @@ class RouterActor:
 
     @cached_property
     def _monitor(self) -> RouterMonitor:
-        name = (self._config.requests.served_model_names or (self._bundle.model.name,))[0]
+        adapters = self._bundle.adapters
         return RouterMonitor(
-            self._config, name, self._backend, self._layer, self._ledger, self._supervisor
+            self._config, adapters, self._backend, self._layer, self._ledger, self._supervisor
         )
 
     async def start(self) -> RouterAddress:

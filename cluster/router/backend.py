@@ -8,7 +8,7 @@ from time import monotonic
 from lockstep.cluster.router.core import TICK_S, Router, heartbeat_s
 from lockstep.cluster.router.link import Link
 from lockstep.cluster.router.pacing import Pacer
-from lockstep.cluster.router.views import GroupInfo, RouterView
+from lockstep.cluster.router.views import AdaptersInUse, GroupInfo, RouterView
 from lockstep.cluster.stats.ledger import Ledger
 from lockstep.protos import group_codec as codec
 from lockstep.protos.config import GroupConfig, RouterConfig
@@ -75,6 +75,10 @@ class RouterBackend:
     def view(self) -> RouterView:
         """A snapshot of the gauges."""
         return self._router.view()
+
+    def adapters(self) -> AdaptersInUse:
+        """The adapters of unfinished requests."""
+        return self._router.adapters()
 
     async def close(self) -> None:
         """Fail what still runs, and end the streams."""

@@ -2,14 +2,15 @@
 
 import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Protocol
 
 from lockstep.cluster.router.dispatch import Dispatcher, Outlet
 from lockstep.cluster.router.groups import Group
 from lockstep.cluster.router.jobs import Flight, Job
 from lockstep.cluster.router.policies import POLICIES
-from lockstep.cluster.router.views import GroupInfo, RouterView
+from lockstep.cluster.router.views import AdaptersInUse, GroupInfo, RouterView
 from lockstep.cluster.stats.ledger import Ledger
 from lockstep.protos.config import GroupConfig, RouterConfig
 from lockstep.protos.errors import (
@@ -19,6 +20,7 @@ from lockstep.protos.errors import (
     QueueFullError,
     UnavailableError,
 )
+from lockstep.protos.model import Adapter
 from lockstep.protos.sequences import SequenceUpdate, StepReport, Submission, UpdateSink
 
 logger = logging.getLogger(__name__)
@@ -199,14 +201,23 @@ class Router:
             sequences=len(self._flights),
         )
 
+    def adapters(self) -> AdaptersInUse:
+        """The adapters of unfinished jobs. Apart from `view`, since it visits every running job."""
+        jobs = [job for group in self._groups.values() for job in group.jobs]
+        waiting = [*self._dispatcher.quarantine.suspects, *(j for j in jobs if not j.started)]
+        return AdaptersInUse(
+            running=_adapters_of(job for job in jobs if job.started),
+            waiting=_adapters_of(waiting).union(self._dispatcher.waiting.adapters),
+        )
+
     def _check_room(self, job: Job) -> None:
         waiting, config = self._dispatcher.waiting, self._config
         if len(waiting) >= config.max_queued_requests:
             raise _queue_full(len(waiting))
-        if waiting.tokens + job.tokens > config.max_queued_tokens:
+        if waiting.tokens + job.queued_tokens > config.max_queued_tokens:
             raise QueueFullError(
                 f"the queue is full: {waiting.tokens} of at most {config.max_queued_tokens} "
-                f"tokens are waiting, and this request has {job.tokens}"
+                f"tokens are waiting, and this request counts as {job.queued_tokens}"
             )
 
     def _live(self, slot: int, epoch: int) -> Group | None:
@@ -226,13 +237,32 @@ class Router:
             if not job.started:
                 group.mark_started(job)
             if update.finish is not None:
+                limit = group.capacity.max_sequence_tokens
+                if update.finish != "stop" and flight.outgrows(limit):
+                    self._outgrow(job, update, limit, now)
+                    continue
                 del flights[flight.id]
                 self._dispatcher.retire(flight)
-            try:
-                job.sink(update)
-            except Exception:
-                logger.exception("A request failed while taking its tokens")
-                self._fail(job, GenerationError("the reply could not be assembled"))
+            self._hand_over(job, update)
+
+    def _hand_over(self, job: Job, update: SequenceUpdate) -> None:
+        try:
+            job.sink(update)
+        except Exception:
+            logger.exception("A request failed while taking its tokens")
+            self._fail(job, GenerationError("the reply could not be assembled"))
+
+    def _outgrow(self, job: Job, update: SequenceUpdate, limit: int, now: float) -> None:
+        """A group that started after the job was admitted has too small a pool to finish it."""
+        moved = self._dispatcher.move_to_larger(job, now)
+        if update.token_ids:
+            self._hand_over(job, replace(update, finish=None, error=None))
+        if not moved:
+            reason = (
+                f"this request moved to a group whose KV cache limits a sequence to {limit} "
+                "tokens, and no group with a larger one could take it"
+            )
+            self._fail(job, UnavailableError(reason))
 
     def _fence(self, group: Group, failure: str | None, now: float) -> None:
         """Stop listening to a group. With no `failure`, it is the supervisor that dropped it."""
@@ -277,6 +307,10 @@ class Router:
                 job.sink(SequenceUpdate(sequence_id, flight.attempt, (), "error", error=error))
             except Exception:
                 logger.exception("A request failed while taking its error")
+
+
+def _adapters_of(jobs: Iterable[Job]) -> set[Adapter]:
+    return {job.first.adapter for job in jobs if job.first.adapter is not None}
 
 
 def _queue_full(queued: int) -> QueueFullError:

@@ -93,6 +93,21 @@ class Dispatcher:
                     self._recall(job)
                     self._send(job, idle.pop(), now)
 
+    def move_to_larger(self, job: Job, now: float) -> bool:
+        """Move a job to the group that holds the longest sequence, unless its own is as good."""
+        assert job.group is not None
+        if job is self.quarantine.on_trial:  # it may not be let loose on another group
+            return False
+        largest = max(
+            (job.group, *sorted(self._targets(), key=lambda group: group.assigned)),
+            key=lambda group: group.capacity.max_sequence_tokens,
+        )
+        if largest is job.group:
+            return False
+        self._recall(job)
+        self._send(job, largest, now)
+        return True
+
     def retire(self, flight: Flight) -> None:
         """Forget a sequence that has ended, and its job with the last one."""
         job = flight.job

@@ -9,6 +9,10 @@ from lockstep.protos.sequences import Submission, UpdateSink
 if TYPE_CHECKING:
     from lockstep.cluster.router.groups import Group
 
+# What takes about as much of the router's memory as one token of a waiting prompt.
+GRAMMAR_CHARS_PER_TOKEN = 4
+TOKENS_PER_FURTHER_CHOICE = 32
+
 
 class Flight:
     """One unfinished sequence, and the tokens delivered for it."""
@@ -30,6 +34,11 @@ class Flight:
             output_ids=tuple(self.output_ids),
             attempt=self.attempt,
         )
+
+    def outgrows(self, limit: int) -> bool:
+        """Whether it has reached `limit` tokens, and was admitted to have more."""
+        room = limit - len(self.submission.prompt_ids)
+        return len(self.output_ids) >= room and self.submission.sampling.max_tokens > room
 
 
 class Job:
@@ -69,3 +78,17 @@ class Job:
     def tokens(self) -> int:
         """What a group must compute before the job's next tokens, if nothing is cached."""
         return len(self.first.prompt_ids) + sum(len(f.output_ids) for f in self.flights.values())
+
+    @property
+    def queued_tokens(self) -> int:
+        """What it counts against the queue's limit, which is there to bound the router's memory."""
+        sampling = self.first.sampling
+        return (
+            self.tokens
+            + TOKENS_PER_FURTHER_CHOICE * (len(self.flights) - 1)
+            + len(sampling.stop_token_ids)
+            + len(sampling.allowed_token_ids or ())
+            + 2 * len(sampling.logit_bias)
+            + sum(map(len, sampling.bad_words))
+            + len(sampling.grammar or "") // GRAMMAR_CHARS_PER_TOKEN
+        )

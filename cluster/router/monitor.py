@@ -1,17 +1,19 @@
 """The doors' `Monitor`: health, metrics and status from the router's own view."""
 
 import asyncio
-from collections.abc import Awaitable
+import time
+from collections.abc import Awaitable, Mapping
 from typing import Any
 
 from lockstep.cluster.router.backend import RouterBackend
 from lockstep.cluster.router.gate import GatedLayer
-from lockstep.cluster.router.views import GroupView, RouterView
+from lockstep.cluster.router.views import RouterView
 from lockstep.cluster.stats.exposition import Exposition
 from lockstep.cluster.stats.ledger import Ledger
 from lockstep.cluster.stats.reporter import Reporter
 from lockstep.protos.config import ClusterConfig
 from lockstep.protos.errors import LockstepError, UnavailableError
+from lockstep.protos.model import Adapter
 from lockstep.protos.stats import Gauges
 
 SUPERVISOR_WAIT_S = 10.0
@@ -23,17 +25,19 @@ class RouterMonitor:
     def __init__(
         self,
         config: ClusterConfig,
-        model_name: str,
+        adapters: Mapping[str, Adapter],
         backend: RouterBackend,
         layer: GatedLayer,
         ledger: Ledger,
         supervisor: Any,
     ) -> None:
         self._group_config = config.group
+        self._lora = config.model.lora
+        self._adapters = adapters
         self._backend = backend
         self._layer = layer
         self._supervisor = supervisor
-        self._exposition = Exposition(config.stats.metrics_prefix, model_name)
+        self._exposition = Exposition(config.stats.metrics_prefix, config.model_name)
         self.reporter = Reporter(ledger, self._gauges)
 
     def serving(self) -> bool:
@@ -41,17 +45,11 @@ class RouterMonitor:
 
     async def metrics(self) -> bytes:
         totals = await self.reporter.totals()
-        return self._exposition.gauges(self._gauges(), self._group_config.cache) + totals
+        gauges = self._exposition.gauges(self._gauges(), self._group_config.cache)
+        return gauges + self._adapter_gauge() + totals
 
     async def status(self) -> dict[str, Any]:
         status: dict[str, Any] = await _ask(self._supervisor.status.remote())
-        view = self._backend.view()
-        groups = {f"g{group.slot}": group for group in view.groups}
-        for entry in status["groups"]:
-            group = groups.get(entry["id"])
-            entry["running"] = _running(group) if group else 0
-            entry["waiting"] = group.assigned - _running(group) if group else 0
-        status["router"]["queued"] = view.queued_requests
         return status
 
     async def scale(self, replicas: int) -> None:
@@ -63,12 +61,21 @@ class RouterMonitor:
     def _gauges(self) -> Gauges:
         return gauges_of(self._backend.view(), self._group_config.device.device == "cuda")
 
+    def _adapter_gauge(self) -> bytes:
+        if self._lora is None:
+            return b""
+        running, waiting = (
+            [name for name, adapter in self._adapters.items() if adapter in in_use]
+            for in_use in self._backend.adapters()
+        )
+        return self._exposition.adapters(self._lora.max_loras, running, waiting, time.time())
+
 
 def gauges_of(view: RouterView, on_gpu: bool) -> Gauges:
     """The cluster's gauges. Every unfinished sequence is running, preempted or waiting."""
     groups = [group for group in view.groups if group.serving]
-    running = sum(map(_running, groups))
-    preempted = sum(min(g.load.preempted, g.assigned - _running(g)) for g in groups)
+    running = sum(group.running for group in groups)
+    preempted = sum(min(group.load.preempted, group.waiting) for group in groups)
     return Gauges(
         running=running,
         waiting=view.sequences - running - preempted,
@@ -80,11 +87,6 @@ def gauges_of(view: RouterView, on_gpu: bool) -> Gauges:
         queued_requests=view.queued_requests,
         queued_tokens=view.queued_tokens,
     )
-
-
-def _running(group: GroupView) -> int:
-    # The group's last report may predate an abort.
-    return min(group.load.running, group.assigned)
 
 
 async def _ask(call: Awaitable[Any]) -> Any:

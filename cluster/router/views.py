@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from lockstep.protos.model import Adapter
 from lockstep.protos.sequences import GroupCapacity, GroupLoad
 
 
@@ -29,6 +30,16 @@ class GroupView:
     capacity: GroupCapacity
     load: GroupLoad
 
+    @property
+    def running(self) -> int:
+        """Sequences being computed. The group's last report may predate an abort."""
+        return min(self.load.running, self.assigned)
+
+    @property
+    def waiting(self) -> int:
+        """Its other sequences, the preempted among them."""
+        return self.assigned - self.running
+
 
 @dataclass(frozen=True, slots=True)
 class RouterView:
@@ -41,6 +52,13 @@ class RouterView:
     kv_usage: float  # pages in use, 0 to 1
     seat_usage: float  # sequences assigned over `max_num_seqs`; may pass 1
     sequences: int = 0  # unfinished, wherever they are
+
+
+class AdaptersInUse(NamedTuple):
+    """The adapters of requests that have begun to answer, and of those that have not."""
+
+    running: set[Adapter]
+    waiting: set[Adapter]
 
 
 class RouterAddress(NamedTuple):

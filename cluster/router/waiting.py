@@ -1,11 +1,12 @@
 """The router's queue: by priority, and yet nothing starves."""
 
 import heapq
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from itertools import count
 from typing import NamedTuple
 
 from lockstep.cluster.router.jobs import Job
+from lockstep.protos.model import Adapter
 
 # Once the oldest job has waited this long, it gets one turn in `OVERDUE_TURN`.
 OVERDUE_S = 10.0
@@ -25,6 +26,7 @@ class WaitingJobs:
 
     def __init__(self) -> None:
         self.tokens = 0
+        self.adapters: Counter[Adapter] = Counter()  # how many jobs wait with each
         self._by_age: OrderedDict[Job, _Entry] = OrderedDict()
         self._by_rank: list[_Entry] = []  # a heap, which may hold entries that were removed
         self._numbers = count()
@@ -36,16 +38,22 @@ class WaitingJobs:
     def add(self, job: Job) -> None:
         """Queue a job."""
         number = next(self._numbers)
-        entry = _Entry(not job.resumed, job.first.priority, number, job, job.tokens)
+        entry = _Entry(not job.resumed, job.first.priority, number, job, job.queued_tokens)
         self._by_age[job] = entry
         heapq.heappush(self._by_rank, entry)
         self.tokens += entry.tokens
+        if (adapter := job.first.adapter) is not None:
+            self.adapters[adapter] += 1
 
     def discard(self, job: Job) -> None:
         """Forget a job, if it waits here."""
         if (entry := self._by_age.pop(job, None)) is None:
             return
         self.tokens -= entry.tokens
+        if (adapter := job.first.adapter) is not None:
+            self.adapters[adapter] -= 1
+            if not self.adapters[adapter]:
+                del self.adapters[adapter]
         if len(self._by_rank) > 2 * len(self._by_age):
             self._by_rank = list(self._by_age.values())
             heapq.heapify(self._by_rank)

@@ -37,9 +37,6 @@ class StatsActor:
         self._ray = RayExport(self._exposition) if ray_collects_metrics() else None
         self._lock = asyncio.Lock()
 
-    def __repr__(self) -> str:
-        return "stats"
-
     async def start(self) -> int:
         """The process id."""
         logger.debug("Counting from %s", "zero" if self._saved is None else "a checkpoint")

@@ -62,7 +62,7 @@ FINISHED = Counter(
 REFUSED = Counter(
     "request_refused", "Requests not admitted.", "reason", (*REFUSAL_REASONS.values(), "other")
 )
-EMPTY = Counter("empty_replies", "Choices that ended on their first token.")
+EMPTY = Counter("empty_replies", "Choices that stopped before any text.")
 BLANK = Counter("blank_replies", "Choices that ran to their length with no visible text.")
 GROUP_FAILURES = Counter("group_failures", "Groups that died or were fenced.")
 FAILOVERS = Counter("request_failovers", "Requests that were on a group when it failed.")
@@ -116,6 +116,11 @@ INTER_TOKEN = Histogram("inter_token_latency_seconds", "Time between tokens.", _
 PER_REQUEST = {
     "prompt_tokens": Histogram("request_prompt_tokens", "Prompt length.", _TOKENS),
     "generation_tokens": Histogram("request_generation_tokens", "Tokens generated.", _TOKENS),
+    "longest_choice_tokens": Histogram(
+        "request_max_num_generation_tokens", "Tokens in the longest choice.", _TOKENS
+    ),
+    "max_tokens": Histogram("request_params_max_tokens", "Tokens allowed to a choice.", _TOKENS),
+    "choices": Histogram("request_params_n", "Choices asked for.", _TOKENS[:5]),
     "e2e_s": Histogram("e2e_request_latency_seconds", "Arrival to finish.", _REQUEST_S),
     "queue_s": Histogram("request_queue_time_seconds", "Wait before the first step.", _REQUEST_S),
     "first_token_s": Histogram(

@@ -1,6 +1,6 @@
 """Totals and gauges in Prometheus's text format, under vLLM's names."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
 
 from prometheus_client import generate_latest
@@ -19,7 +19,7 @@ from lockstep.protos.stats import Gauges
 
 
 class Exposition:
-    """Renders the two halves of `/metrics`, which are joined end to end."""
+    """Renders the parts of `/metrics`, which are joined end to end."""
 
     def __init__(self, prefix: str, model_name: str) -> None:
         self._prefix = f"{prefix}:"
@@ -32,6 +32,20 @@ class Exposition:
     def gauges(self, gauges: Gauges, cache: CacheConfig) -> bytes:
         """Every gauge."""
         return generate_latest(_Families([*self._gauges(gauges), self._info(gauges, cache)]))
+
+    def adapters(
+        self, max_loras: int, running: Sequence[str], waiting: Sequence[str], unix_s: float
+    ) -> bytes:
+        """The LoRA adapters in use. Gateways take the series with the latest time as its value."""
+        family = self._gauge(
+            "lora_requests_info",
+            "The adapters of running and of waiting requests.",
+            unix_s,
+            max_lora=str(max_loras),
+            running_lora_adapters=",".join(running),
+            waiting_lora_adapters=",".join(waiting),
+        )
+        return generate_latest(_Families([family]))
 
     def families(self, totals: Mapping[str, int], gauges: Gauges) -> list[Metric]:
         """Every figure, not yet rendered."""

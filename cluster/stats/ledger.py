@@ -115,6 +115,9 @@ def _event(record: RequestRecord) -> RequestEvent:
     return RequestEvent(
         prompt_tokens=record.usage.prompt_tokens,
         generation_tokens=tokens,
+        longest_choice_tokens=record.longest_choice_tokens,
+        max_tokens=record.max_tokens,
+        choices=len(record.finish_reasons),
         e2e_s=times.finished_time - times.arrival_time,
         queue_s=times.time_in_queue,
         first_token_s=times.first_token_time - times.arrival_time if tokens else None,

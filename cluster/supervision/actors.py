@@ -12,7 +12,6 @@ from ray.exceptions import ActorDiedError, RayActorError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from lockstep.cluster.supervision.messages import LogLine
-from lockstep.protos.config import ClusterConfig
 from lockstep.protos.errors import LockstepError, StartupError
 
 logger = logging.getLogger(__name__)
@@ -26,11 +25,6 @@ NAMESPACE = "lockstep"
 def supervisor_name(name: str) -> str:
     """The name that `attach` looks up."""
     return f"{name}/supervisor"
-
-
-def model_label(config: ClusterConfig) -> str:
-    """The model as clients name it."""
-    return (config.requests.served_model_names or (config.model.model,))[0]
 
 
 def spawn(

@@ -49,7 +49,7 @@ class Driver(logging.Handler):
         except EOFError:
             self._end(Ended())
         except LockstepError as error:
-            self._end(Ended(error), keep_logs=isinstance(error, UnavailableError))
+            self._end(Ended(error))
         except Exception as error:
             logging.exception("The driver failed")
             failure = StartupError(f"Ray failed: {type(error).__name__}: {error}")
@@ -79,8 +79,8 @@ class Driver(logging.Handler):
             while os.getppid() == self._parent:
                 if self._launcher.poll(_CHECK_INTERVAL_S):
                     self._forward(self._launcher.recv())
-                elif self._local_ray and (lost := self._local_ray.lost_process()):
-                    self._end(Ended(UnavailableError(f"Ray's {lost} died.")), keep_logs=True)
+                if self._local_ray and (lost := self._local_ray.lost_process()):
+                    self._end(Ended(UnavailableError(f"Ray's {lost} died.")))
         self._end(Ended())
 
     def _forward(self, call: Call) -> None:
@@ -101,6 +101,7 @@ class Driver(logging.Handler):
                 self._contact.leave()
             processes.end_session(os.getsid(0))
             processes.reap_children()
+            keep_logs |= isinstance(ended.error, UnavailableError)  # it had been running
             if keep_logs and ended.error is not None and self._local_ray is not None:
                 ended = Ended(type(ended.error)(f"{ended.error} Ray's logs: {self._scratch}"))
             else:

@@ -12,6 +12,7 @@ from lockstep.cluster.supervision.actors import all_of
 from lockstep.cluster.supervision.group import Group
 from lockstep.cluster.supervision.placement import Placer, Seat
 from lockstep.cluster.supervision.ranks import STOP_TIMEOUT_S, Deployment, Ranks
+from lockstep.protos.errors import UnavailableError
 
 logger = logging.getLogger(__name__)
 
@@ -66,6 +67,13 @@ class Fleet:
             self._seats[slot] = self._placer.reserve(slot)
             self._add(slot)
 
+    def check_alive(self) -> None:
+        """Raise `UnavailableError` if every group has been given up."""
+        groups = list(self._groups.values())
+        if not self._leaving and all(group.state == "failed" for group in groups):
+            cause = f"g{groups[0].slot} could not start again: {groups[0].error}"
+            raise UnavailableError(f"Every group has been given up. {cause.rstrip('.')}.")
+
     def report_failed(self, slot: int, epoch: int, reason: str) -> None:
         if slot in self._groups:
             self._groups[slot].report_failed(epoch, reason)
@@ -74,7 +82,7 @@ class Fleet:
         statuses = []
         for _, group in sorted(self._groups.items()):
             seen = self._seen(group)
-            running, waiting = (seen.load.running, seen.load.waiting) if seen else (0, 0)
+            running, waiting = (seen.running, seen.waiting) if seen else (0, 0)
             statuses.append({**group.status(), "running": running, "waiting": waiting})
         return statuses
 

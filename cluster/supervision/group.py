@@ -16,7 +16,7 @@ from lockstep.workers.group.errors import LinkHangError
 
 logger = logging.getLogger(__name__)
 
-State = Literal["waiting", "starting", "ready", "draining", "rebuilding", "failed", "stopped"]
+State = Literal["waiting", "starting", "ready", "draining", "rebuilding", "failed", "stopping"]
 
 
 class Group:
@@ -73,7 +73,7 @@ class Group:
             self._ranks = None  # so that `_run` leaves them time to stop
         self._task.cancel()
         await asyncio.wait([self._task])
-        self.state = "stopped"
+        self.state = "stopping"
         if serving is not None:
             try:
                 await serving.stop()
@@ -119,7 +119,7 @@ class Group:
         self.state = "ready"
         self._publish(GroupInfo(self.slot, self.epoch, address, capacity))
         self._tried.set()
-        logger.info("g%d is ready in epoch %d: %s", self.slot, self.epoch, ranks.describe())
+        logger.info("g%d is ready: %s", self.slot, ranks.describe())
         return ranks
 
     def _after_failed_start(self, error: LockstepError, backoff: Backoff) -> float | None:

@@ -1,6 +1,7 @@
 """Starting a cluster, and finding one that runs. The calling process never imports Ray."""
 
 import errno
+import logging
 import os
 import re
 import socket
@@ -16,8 +17,11 @@ from lockstep.protos.model import ModelBundle
 
 __all__ = ["ClusterHandle", "attach", "launch"]
 
+logger = logging.getLogger(__name__)
+
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
 _REACH_TIMEOUT_S = 10.0
+MAX_LABEL_CHARS = 1024
 
 
 def launch(config: ClusterConfig) -> ClusterHandle:
@@ -28,6 +32,8 @@ def launch(config: ClusterConfig) -> ClusterHandle:
     handle = ClusterHandle(Order(address, deployment.name, config))
     try:
         handle.call("set_bundle", _resolve(config))  # meanwhile Ray and the ranks start
+        groups = _count(ReplicaRange.of(deployment).start, "group")
+        logger.info("Starting %s of %s", groups, _count(config.group.ranks, "rank"))
         handle.ready.result()
     except BaseException:
         handle.close()
@@ -44,6 +50,10 @@ def attach(address: str | None = None, name: str = "default") -> ClusterHandle:
         handle.close()
         raise
     return handle
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
 
 
 def _resolve(config: ClusterConfig) -> ModelBundle:
@@ -100,7 +110,20 @@ def _check(config: ClusterConfig, address: str | None) -> None:
         )
     if deployment.dashboard_port is not None and address is not None:
         raise ConfigError(f"dashboard_port is for a local Ray; the one at {address} has its own")
+    _check_labels(config)
     _check_doors(config)
+
+
+def _check_labels(config: ClusterConfig) -> None:
+    """These names go into `/metrics`, the model's into each of some 400 series."""
+    adapters = config.model.lora.modules if config.model.lora else ()
+    names = [("served_model_name", config.model_name), *(("lora_modules", n) for n, _ in adapters)]
+    for option, name in names:
+        if len(name) > MAX_LABEL_CHARS or not name.isprintable():
+            raise ConfigError(
+                f"{name!r:.80} cannot be a name in the metrics: give {option} one of at most "
+                f"{MAX_LABEL_CHARS} printable characters"
+            )
 
 
 def _check_doors(config: ClusterConfig) -> None:

@@ -10,7 +10,7 @@ import psutil
 import ray
 
 from lockstep.cluster.supervision import processes
-from lockstep.cluster.supervision.actors import Actor, all_of, answer, first_of, model_label, spawn
+from lockstep.cluster.supervision.actors import Actor, all_of, answer, first_of, spawn
 from lockstep.cluster.supervision.placement import Placer, Seat
 from lockstep.protos.config import ClusterConfig
 from lockstep.protos.errors import LockstepError, StartupError
@@ -30,7 +30,8 @@ class Deployment:
     """What the supervisor starts every actor from."""
 
     config: ClusterConfig
-    bundle: "asyncio.Future[ModelBundle]"  # resolved once, so the revision never moves
+    # Resolved once, so the revision never moves, and stored once: a tokenizer may take 30 MB.
+    bundle: "asyncio.Future[ray.ObjectRef[ModelBundle]]"
     supervisor: Actor
     secret: str = field(repr=False)
 
@@ -53,7 +54,7 @@ class Ranks:
                 deployment.supervisor,
                 (rank,),
                 prefix=f"g{slot}: " if rank == 0 else f"g{slot} rank {rank}: ",
-                model=model_label(deployment.config),
+                model=deployment.config.model_name,
                 num_gpus=int(placer.demand.resource == "GPU"),
                 scheduling_strategy=seat.strategy,
                 max_concurrency=4,

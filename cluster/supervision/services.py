@@ -1,5 +1,6 @@
 """The router and the stats actor. Each comes back by itself, on the supervisor's node."""
 
+import abc
 import asyncio
 import contextlib
 import dataclasses
@@ -13,7 +14,7 @@ import ray
 
 from lockstep.cluster.router.views import GroupInfo, RouterAddress, RouterView
 from lockstep.cluster.supervision import processes
-from lockstep.cluster.supervision.actors import Actor, answer, model_label, spawn, this_node
+from lockstep.cluster.supervision.actors import Actor, answer, spawn, this_node
 from lockstep.cluster.supervision.backoff import Backoff
 from lockstep.cluster.supervision.ranks import STARTING_SILENCE_S, STOP_TIMEOUT_S, Deployment
 from lockstep.protos.errors import LockstepError, StartupError
@@ -25,7 +26,7 @@ _PING_INTERVAL_S = 1.0
 _SILENT_HEARTBEATS = 3
 
 
-class Service:
+class Service(abc.ABC):
     """One actor at a time, under rising incarnations."""
 
     role: str  # also the name of its folder
@@ -50,7 +51,7 @@ class Service:
             self._deployment.supervisor,
             self._arguments(),
             prefix="",
-            model=model_label(self._deployment.config),
+            model=self._deployment.config.model_name,
             scheduling_strategy=this_node(),
         )
         self.pid = await self._open(self.actor)
@@ -91,15 +92,17 @@ class Service:
                 reason, delay_s = error, backoff.after_failed_start()
         raise StartupError(f"The {self.role} actor cannot be started again: {reason}")
 
+    @abc.abstractmethod
     def _arguments(self) -> tuple[Any, ...]:
-        raise NotImplementedError
+        """For the next actor's constructor."""
 
+    @abc.abstractmethod
     async def _open(self, actor: Actor) -> int:
         """Make a new actor work, and give its pid."""
-        raise NotImplementedError
 
+    @abc.abstractmethod
     async def _ping(self, actor: Actor, timeout_s: float) -> None:
-        raise NotImplementedError
+        """Raise unless the actor answers in time."""
 
 
 class RouterService(Service):
@@ -189,10 +192,8 @@ class StatsService(Service):
                 await answer(self.actor.stop.remote(), self._who, STOP_TIMEOUT_S)
 
     def _arguments(self) -> tuple[Any, ...]:
-        config, bundle = self._deployment.config, self._deployment.bundle.result()
-        model_name = (config.requests.served_model_names or (bundle.model.name,))[0]
-        supervisor = self._deployment.supervisor
-        return config.stats, model_name, self.incarnation, self._checkpoint, supervisor
+        config, supervisor = self._deployment.config, self._deployment.supervisor
+        return config.stats, config.model_name, self.incarnation, self._checkpoint, supervisor
 
     async def _open(self, actor: Actor) -> int:
         pid: int = await answer(actor.start.remote(), self._who, STARTING_SILENCE_S)

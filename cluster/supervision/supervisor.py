@@ -13,7 +13,6 @@ from lockstep.cluster.supervision.actors import (
     all_of,
     cause_of,
     first_of,
-    model_label,
     relay_logs,
     supervisor_name,
 )
@@ -54,7 +53,7 @@ class Supervisor:
             config.deployment.name,
             demand,
             config.group.ranks,
-            model=model_label(config),
+            model=config.model_name,
             stages=config.group.pipeline_parallel_size,
         )
         self._fleet = Fleet(
@@ -66,12 +65,12 @@ class Supervisor:
         self._task = loop.create_task(self._run())
 
     def __repr__(self) -> str:
-        return f"{supervisor_name(self._config.deployment.name)} ({model_label(self._config)})"
+        return f"{supervisor_name(self._config.deployment.name)} ({self._config.model_name})"
 
     # For the launcher, and for the router's doors.
 
     async def set_bundle(self, bundle: ModelBundle) -> None:
-        self._deployment.bundle.set_result(bundle)
+        self._deployment.bundle.set_result(ray.put(bundle))
 
     async def events(self, seen: int) -> tuple[int, list[Event]]:
         return await self._events.after(seen)
@@ -82,12 +81,15 @@ class Supervisor:
 
     async def status(self) -> dict[str, Any]:
         await self._router.refresh()
+        ready, view = self._ready, self._router.view
         return {
             "name": self._config.deployment.name,
+            "http_url": ready.http_url if ready else None,
+            "grpc_address": ready.grpc_address if ready else None,
             "replicas": self._fleet.replicas,
             "shutdown_timeout_s": self._config.deployment.shutdown_timeout_s,
             "supervisor": {"pid": os.getpid()},
-            "router": {"pid": self._router.pid},
+            "router": {"pid": self._router.pid, "queued": view.queued_requests if view else 0},
             "stats": {"pid": self._stats.pid},
             "groups": self._fleet.status(),
         }
@@ -146,12 +148,16 @@ class Supervisor:
         self._ready = self._addresses()
         self._events.add(self._ready)
         logger.debug("Serving at %s and %s", self._ready.http_url, self._ready.grpc_address)
-        await first_of(self._router.keep(), self._stats.keep(), self._follow_load())
+        await first_of(self._router.keep(), self._stats.keep(), self._watch_groups())
 
-    async def _follow_load(self) -> NoReturn:
+    async def _watch_groups(self) -> NoReturn:
+        """Follow the load, and end the cluster once no group will ever serve again."""
         autoscaler, refusal = Autoscaler(self._limits), ""
         while True:
             await asyncio.sleep(_SCALING_INTERVAL_S)
+            # Nothing would start a detached cluster afresh. It stays, to be asked why and scaled.
+            if not self._config.deployment.detach:
+                self._fleet.check_alive()
             view, replicas = self._router.view, self._fleet.replicas
             if view and (wanted := autoscaler.decide(time.monotonic(), view, replicas)) != replicas:
                 try:

@@ -14,13 +14,15 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from lockstep import Client, SamplingParams
 from lockstep.cluster.supervision.launch import launch
-from lockstep.protos.errors import DuplicateRequestError, InvalidRequestError
+from lockstep.protos.errors import DuplicateRequestError, InvalidRequestError, UnavailableError
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.clusters import (
+    PATIENCE_S,
     all_ready,
     billed,
     cluster_config,
     get,
+    is_gone,
     listen,
     listen_to_all,
     rank_pids,
@@ -28,6 +30,7 @@ from tests.support.clusters import (
     until,
     usage_of,
 )
+from tests.support.shared_ray import run_as_driver
 
 pytestmark = pytest.mark.cluster
 
@@ -193,3 +196,21 @@ def test_with_every_group_dead_health_says_so_and_requests_wait_for_the_rebuild(
         (model / "hidden").rename(weights)
         assert stream.result() == expected
     assert get(cluster.http_url + "/health")[0] == 200
+
+
+def test_with_every_group_given_up_the_cluster_ends_with_the_cause(clusters, model, ray_address):
+    cluster = clusters["loud"]
+    cluster.scale(1)
+    status = all_ready(cluster, 1)
+    code = """
+        def lose_patience(supervisor):
+            from lockstep.cluster.supervision import backoff
+            backoff.MAX_FAILED_STARTS = 1
+        print(json.dumps(ray.get(ray.get_actor("loud/supervisor").__ray_call__.remote(lose_patience))))
+    """
+    run_as_driver(ray_address, code)
+    (model / "model.safetensors").unlink()
+    os.kill(rank_pids(status)[0], signal.SIGKILL)
+    with pytest.raises(UnavailableError, match=r"given up.* no model\.safetensors"):
+        cluster.wait(PATIENCE_S)
+    until(lambda: is_gone(status["router"]["pid"]), "the router is gone")

@@ -83,6 +83,9 @@ def test_status_shows_every_actor_and_no_key(served):
     assert len(pids) == 6
     assert pids < {process.pid for process in served.traces.processes()}
     assert API_KEY not in text
+    assert (status["http_url"], status["grpc_address"]) == (served.http_url, served.grpc_address)
+    assert list(status["router"]) == ["pid", "queued"]
+    assert list(status["groups"][0]) == ["id", "state", "epoch", "ranks", "running", "waiting"]
 
 
 def test_ray_keeps_no_idle_worker_no_named_shared_memory_and_no_key(served):

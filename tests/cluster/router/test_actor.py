@@ -6,6 +6,7 @@ import gc
 import signal
 import subprocess
 import sys
+import time
 import weakref
 from itertools import count
 
@@ -16,13 +17,14 @@ from lockstep.client import AsyncClient
 from lockstep.cluster.router.actor import RouterActor
 from lockstep.cluster.router.core import Router
 from lockstep.cluster.stats.actor import StatsActor
-from lockstep.protos.config import ClusterConfig, DoorConfig, ModelConfig, RouterConfig
+from lockstep.protos.config import ClusterConfig, DoorConfig, LoraConfig, ModelConfig, RouterConfig
 from lockstep.protos.errors import (
     DuplicateRequestError,
     InvalidRequestError,
     QueueFullError,
     UnavailableError,
 )
+from lockstep.protos.model import Adapter
 from lockstep.protos.requests import Request
 from lockstep.protos.sampling import SamplingParams
 from lockstep.protos.sequences import Submission, TokenSampling
@@ -37,7 +39,7 @@ pytestmark = pytest.mark.timeout(120)
 
 class Supervisor(RecordingSupervisor):
     async def status(self):
-        return {"router": {"pid": 1}, "groups": [{"id": "g0"}, {"id": "g7"}]}
+        return {"groups": [{"id": "g0"}]}
 
     async def scale(self, replicas):
         raise InvalidRequestError("too many", "replicas")
@@ -50,15 +52,16 @@ class Rig:
         self._http = http
         self._numbers = count(1)
 
-    async def start(self, groups=1, **options):
+    async def start(self, groups=1, adapters=(), **options):
         self.processes += [GroupProcess() for _ in range(groups)]
         config = ClusterConfig(
-            ModelConfig("scripted"),
+            ModelConfig("scripted", lora=LoraConfig() if adapters else None),
             doors=DoorConfig(port=0, grpc_port=0),
             router=RouterConfig(**options),
         )
         handle = LocalHandle(self.supervisor)
         bundle = scripted_bundle(max_model_len=4096)
+        bundle.adapters.update((name, Adapter(name, None, name)) for name in adapters)
         self.router = RouterActor(bundle, config, SECRET, next(self._numbers), handle)
         self.routers.append(self.router)
         self.address = await self.router.start()
@@ -130,7 +133,7 @@ async def test_counters_equal_what_clients_got_and_gauges_return_to_zero(rig):
     assert [found[name] for name in gauges] == [0, 0, 0]
 
 
-async def test_refusals_are_counted_and_status_shows_the_load(rig):
+async def test_refusals_are_counted_and_the_view_shows_the_load(rig):
     await rig.start(max_queued_requests=2)
     replies = [await rig.open(i) for i in range(10)]
     with pytest.raises(DuplicateRequestError):
@@ -139,18 +142,30 @@ async def test_refusals_are_counted_and_status_shows_the_load(rig):
     with pytest.raises(QueueFullError):
         await rig.open(11)
     await rig.until_running(8)
-    found, status = await rig.get("/metrics"), await rig.get("/status")
+    found, view = await rig.get("/metrics"), await rig.router.view()
     assert (found["num_requests_running"], found["num_requests_waiting"]) == (8, 3)
     assert (
         found["request_refused_total/queue_full"] == found["request_refused_total/duplicate"] == 1
     )
-    assert [(g["running"], g["waiting"]) for g in status["groups"]] == [(8, 1), (0, 0)]
-    assert status["router"]["queued"] == 2
+    assert [(group.running, group.waiting) for group in view.groups] == [(8, 1)]
+    assert view.queued_requests == 2
+    assert await rig.get("/status") == await rig.supervisor.status()
     assert (await rig.call("/scale", {"replicas": 9})).status == 400
     for reply in replies:
         reply.cancel()
     await rig.until_running(0)
     assert (await rig.get("/metrics"))["request_success_total/length"] == 0
+
+
+async def test_gateways_are_told_which_adapters_are_wanted(rig):
+    await rig.start(adapters=("sql", "idle", "law"))
+    replies = [await rig.open(i) for i in range(9)]
+    for name in ("law", "sql"):
+        await rig.clients[-1].start(Request(name, [5], SamplingParams(), model=name))
+    found = await rig.get("/metrics")
+    assert found["lora_requests_info/4//sql,law"] == pytest.approx(time.time(), abs=3600)
+    for reply in replies:
+        reply.cancel()
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from lockstep.protos.errors import (
     QueueFullError,
     UnavailableError,
 )
+from lockstep.protos.model import Adapter
 from lockstep.protos.sequences import (
     GroupCapacity,
     GroupLoad,
@@ -39,7 +40,8 @@ class Bench:
         self.failed = []
         self.updates = {}
         self.epochs = dict.fromkeys(range(groups), 1)
-        self._capacity = GroupCapacity(4096, 16, seats, 4096)
+        self.limits = dict.fromkeys(range(groups), 4096)  # on a sequence's tokens
+        self._seats = seats
         self._numbers, self._ids = count(), count()
         self.publish()
 
@@ -57,18 +59,21 @@ class Bench:
 
     def abort(self, slot, sequence_ids):
         for sequence_id in sequence_ids:
-            del self.held[slot][sequence_id]
+            self.held[slot].pop(sequence_id, None)
 
     def publish(self, draining=()):
-        infos = [GroupInfo(s, e, "", self._capacity, s in draining) for s, e in self.epochs.items()]
+        infos = [
+            GroupInfo(s, e, "", GroupCapacity(4096, 16, self._seats, self.limits[s]), s in draining)
+            for s, e in self.epochs.items()
+        ]
         self.router.set_groups(next(self._numbers), infos, self.now)
         for slot in list(self.held):
             self.report(slot)
 
-    def send(self, prompt_ids=(1,), admitted=False, seed=0, sink=None, **fields):
+    def send(self, prompt_ids=(1,), admitted=False, seed=0, sink=None, rules=None, **fields):
         i = next(self._ids)
         self.updates[i] = []
-        submission = Submission(i, prompt_ids, TokenSampling(1000, seed), **fields)
+        submission = Submission(i, prompt_ids, TokenSampling(1000, seed, **rules or {}), **fields)
         self.router.submit([submission], sink or self.updates[i].append, admitted, self.now)
         return i
 
@@ -153,6 +158,35 @@ def test_a_full_queue_refuses_at_once_but_never_admitted_work(limit):
     assert (view.queued_requests, view.queued_tokens, view.sequences) == (2, 20, 4)
 
 
+@pytest.mark.parametrize(
+    "rules",
+    [
+        {"allowed_token_ids": tuple(range(99))},
+        {"stop_token_ids": tuple(range(99))},
+        {"logit_bias": ((1, 1.0),) * 49, "stop_token_ids": (1,)},
+        {"bad_words": ((1, 2, 3),) * 33},
+        {"grammar": "x" * 396},
+    ],
+    ids=lambda rules: next(iter(rules)),
+)
+def test_what_a_request_holds_besides_its_prompt_counts_against_the_queue(rules):
+    bench = Bench(max_queued_tokens=199)
+    for _ in range(3):
+        bench.send(rules=rules)
+    with pytest.raises(QueueFullError, match=r"100 of at most 199 .* counts as 100"):
+        bench.send(rules=rules)
+    bench.send((1,) * 99)
+
+
+def test_further_choices_count_against_the_queue():
+    bench = Bench(max_queued_tokens=1000)
+    bench.send(), bench.send()
+    choices = [Submission(10 + i, (1,), TokenSampling(1), choice=i) for i in range(33)]
+    with pytest.raises(QueueFullError):
+        bench.router.submit(choices, print, False, bench.now)
+    bench.router.submit(choices[:32], print, False, bench.now)
+
+
 def test_a_queue_of_no_length_still_lets_groups_fill():
     bench = Bench(max_queued_requests=0)
     bench.router.check_queue()
@@ -222,6 +256,51 @@ def test_failover_resumes_from_the_last_delivered_token_ahead_of_the_queue():
     assert (bench.held[1][moved].output_ids, bench.held[1][moved].attempt) == ((4, 5), 1)
     assert bench.where(queued) is None
     assert [update.token_ids for update in bench.updates[moved]] == [(4, 5)]
+
+
+def on_a_smaller_pool(groups, prompt_ids=(1,)):
+    """A request whose group came back with room for 3 tokens, while the others were away."""
+    bench = Bench(groups)
+    i = bench.send(prompt_ids)
+    for slot in reversed(range(groups)):
+        bench.kill(slot)
+    bench.limits[0] = 3
+    for slot in range(groups):
+        bench.rebuild(slot)
+    assert bench.where(i) == 0
+    return bench, i
+
+
+def test_a_reply_that_outgrows_a_smaller_pool_goes_on_in_a_larger_one():
+    bench, i = on_a_smaller_pool(groups=2)
+    bench.advance(i, (4, 5), finish="length")
+    assert bench.held[1][i].output_ids == (4, 5)
+    assert [(update.token_ids, update.finish) for update in bench.updates[i]] == [((4, 5), None)]
+
+
+def test_so_does_a_prompt_that_it_refuses():
+    bench, i = on_a_smaller_pool(groups=2, prompt_ids=(1, 2, 3))
+    bench.advance(i, (), finish="error")
+    assert (bench.where(i), bench.updates[i]) == (1, [])
+
+
+@pytest.mark.parametrize(("finish", "outcome"), [("length", "error"), ("stop", "stop")])
+def test_with_no_larger_pool_a_cut_reply_is_an_error_and_a_whole_one_is_not(finish, outcome):
+    bench, i = on_a_smaller_pool(groups=1)
+    bench.advance(i, (4, 5), finish)
+    assert (bench.updates[i][0].token_ids, bench.updates[i][-1].finish) == ((4, 5), outcome)
+    assert isinstance(bench.error(i), UnavailableError) == (outcome == "error")
+    assert bench.router.view().sequences == 0
+
+
+def test_adapters_are_told_as_running_or_waiting_wherever_their_requests_are():
+    bench, (a, b, c) = Bench(), (Adapter(name, None, name) for name in "abc")
+    ids = [bench.send(adapter=adapter) for adapter in (a, b, c, c, None)]
+    bench.advance(ids[0])
+    bench.router.abort([ids[2]], bench.now)
+    assert bench.router.adapters() == ({a}, {b, c})
+    bench.router.abort(ids[::-1], bench.now)
+    assert bench.router.adapters() == (set(), set())
 
 
 def test_silence_fences_a_group_and_the_supervisor_is_told_until_it_acts():

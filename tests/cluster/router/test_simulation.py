@@ -11,7 +11,7 @@ def test_200_seeds_lose_nothing_and_meet_every_kind_of_trouble():
     tally = sum(map(simulate, range(200)), Counter())
     assert set(tally) >= {
         *GROUP_DISASTERS,
-        *("router", "stats", "disconnected", "abort", "error", "QueueFullError"),
+        *("router", "stats", "disconnected", "abort", "error", "QueueFullError", "outgrown"),
         *("num_preemptions", "request_failovers", "request_culprits"),
     }
 

@@ -25,7 +25,7 @@ from tests.support.actors import LocalHandle, RecordingSupervisor
 from tests.support.scrapes import samples
 
 TIMES = RequestMetrics(100.0, 100.25, 101.0, 103.0, 103.5, 0.25, 0.0, 0.0, 0.0)
-RECORD = RequestRecord(Usage(7, 10, 0), TIMES, ("length", "tool_calls"), blank_choices=1)
+RECORD = RequestRecord(Usage(7, 10, 0), TIMES, ("length", "tool_calls"), 0, 1, 6, 6)
 
 
 def shown(*reports):
@@ -70,6 +70,9 @@ def test_a_request_feeds_each_series_once_however_often_it_is_reported():
         "request_decode_time_seconds_sum": 2.0,
         "request_inference_time_seconds_sum": 2.75,
         "request_time_per_output_token_seconds_sum": 0.5,
+        "request_params_n_sum": 3,
+        "request_params_max_tokens_sum": 6,
+        "request_max_num_generation_tokens_sum": 6,
     }
     found = shown(report(ledger), early, report(ledger))
     assert {key: found[key] for key in expected} == expected

@@ -5,7 +5,13 @@ import socket
 import pytest
 
 from lockstep.cluster.supervision import launch as module
-from lockstep.protos.config import ClusterConfig, DeploymentConfig, DoorConfig, ModelConfig
+from lockstep.protos.config import (
+    ClusterConfig,
+    DeploymentConfig,
+    DoorConfig,
+    LoraConfig,
+    ModelConfig,
+)
 from lockstep.protos.errors import ConfigError, StartupError
 
 
@@ -46,6 +52,14 @@ def test_a_port_in_use_is_named_with_its_flag(field):
 def test_bad_settings(arguments, words):
     with pytest.raises(ConfigError, match=words):
         launch(**arguments)
+
+
+@pytest.mark.parametrize("name", ["m" * 1025, "not UTF-8: \udcff", "two\nlines"], ids=len)
+@pytest.mark.parametrize("option", ["served_model_name", "lora_modules"])
+def test_a_name_that_cannot_label_the_metrics(name, option):
+    adapter = ModelConfig("模" * 1024, lora=LoraConfig(modules=((name, "/adapter"),)))
+    with pytest.raises(ConfigError, match=f"give {option} one of at most 1024"):
+        module.launch(ClusterConfig(adapter if option == "lora_modules" else ModelConfig(name)))
 
 
 def test_an_address_where_nothing_listens(monkeypatch):

@@ -26,6 +26,7 @@ class Client:
 
     def __init__(self, cluster, prompt_ids, sampling, n=1, rounds=1, stop_after=None, **fields):
         self.outcome = None
+        self.outgrown = False  # it failed for want of a pool that could hold it
         self.counts = Counter()  # what it adds to the counters
         self.output_ids = ()  # of the last choice to finish
         self.on_end = lambda: None
@@ -82,7 +83,12 @@ class Client:
 
     def _check_error(self, update):
         prompt_ids = self._template.prompt_ids
-        if isinstance(update.error, UnavailableError):
+        if isinstance(update.error, UnavailableError) and "KV cache" in str(update.error):
+            self.outgrown = True
+            needs = len(prompt_ids) + self._template.sampling.max_tokens
+            on_trial = self.router.failures_met[update.sequence_id] >= 2
+            assert on_trial or self.router.longest_sequence() < needs, "a larger pool was at hand"
+        elif isinstance(update.error, UnavailableError):
             timeout_s = self._cluster.shape.router.failover_timeout_s
             assert self.router.down_s >= timeout_s - TICK_S, "it failed without waiting"
         elif POISON not in prompt_ids and prompt_ids[: len(KILLER)] != KILLER:

@@ -52,6 +52,7 @@ FAULTS = {
     "resume-one-token-early": lambda: _wrap(Flight, "continuation", _resume_one_token_early),
     "accept-old-attempts": lambda: _wrap(Dispatcher, "_recall", _accept_old_attempts),
     "forget-a-suspect": lambda: _wrap(Dispatcher, "_requeue", _forget_a_suspect),
+    "accept-a-cut-reply": lambda: _wrap(Flight, "outgrows", lambda *_: False),
     "leak-a-page": lambda: _wrap(Scheduler, "_release", _leak_a_page),
     "count-events-again": lambda: _wrap(Aggregator, "add", _count_events_again),
     "trust-the-latest-totals": lambda: _wrap(Aggregator, "_add_totals", _trust_the_latest_totals),

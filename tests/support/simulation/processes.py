@@ -31,6 +31,7 @@ class Shape:
     step_tokens: int = 32
     max_model_len: int = 64
     router: RouterConfig = RouterConfig(heartbeat_timeout_s=1.5, step_timeout_s=1.5)
+    odd_epoch_pages: int | None = None  # the pool of every other rebuilt group, if it is smaller
 
 
 class Stream:
@@ -48,7 +49,8 @@ class Leader:
         limits = fake_limits(
             shape.page_size, shape.seats, shape.step_tokens, max_model_len=shape.max_model_len
         )
-        self.engine = fake_engine(shape.num_pages, limits, clock=lambda: network.now)
+        smaller = shape.odd_epoch_pages if epoch % 2 and network.now else None
+        self.engine = fake_engine(smaller or shape.num_pages, limits, clock=lambda: network.now)
         self.info = GroupInfo(slot, epoch, f"{slot}/{epoch}", self.engine.capacity)
         self.alive, self.frozen, self.stuck_at = True, False, None
         self._network = network
@@ -179,6 +181,11 @@ class RouterProcess:
         for sequence_id in sequence_ids:
             self._streams[slot].held.pop(sequence_id, None)
         self._order(self._streams[slot], codec.Orders(aborts=sequence_ids))
+
+    def longest_sequence(self):
+        """The most tokens that a group which takes work could hold."""
+        targets = self.core._dispatcher._targets()
+        return max((group.capacity.max_sequence_tokens for group in targets), default=0)
 
     def set_groups(self, version, infos):
         if self.alive:

@@ -60,6 +60,7 @@ def _run(network, groups):
     _check_rest(cluster)
     _check_counters(cluster, clients)
     tally = Counter(client.outcome or "disconnected" for client in clients) + Counter(disasters)
+    tally += Counter("outgrown" for client in clients if client.outgrown)
     counters = (catalog.FAILOVERS, catalog.CULPRITS, catalog.WORK["preemptions"])
     return tally + Counter({c.name: cluster.stats.shown[c.name] for c in counters})
 
@@ -72,7 +73,8 @@ def _shape(rng, groups):
         step_timeout_s=1.5,
         failover_timeout_s=rng.choice((0.75, 100, 100)),
     )
-    return Shape(groups, rng.choice((16, 24, 64)), seats=rng.choice((2, 8, 8)), router=router)
+    pages, seats, smaller = map(rng.choice, ((16, 24, 64), (2, 8, 8), (None, None, 6)))
+    return Shape(groups, pages, seats=seats, odd_epoch_pages=smaller, router=router)
 
 
 def _tokens(rng, length):
@@ -88,6 +90,7 @@ def _client(cluster, stems):
         prompt_ids = KILLER + prompt_ids
     rounds = rng.choice((1, 1, 1, 1, 3))
     max_tokens = rng.choice((0, 1, 3, 5, 8, 20)) if rounds == 1 else 1
+    max_tokens = min(max_tokens, cluster.shape.max_model_len - len(prompt_ids))  # as a door does
     client = Client(
         cluster,
         prompt_ids,

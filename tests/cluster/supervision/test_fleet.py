@@ -1,0 +1,60 @@
+"""Several groups over stand-in ranks."""
+
+import asyncio
+from types import SimpleNamespace
+
+import pytest
+
+from lockstep.cluster.supervision import backoff
+from lockstep.cluster.supervision import fleet as module
+from lockstep.protos.errors import ModelError, UnavailableError
+from tests.cluster.supervision.test_group import StandInRanks, until
+
+
+class StandInPlacer:
+    check = reserve = release = in_rank_order = staticmethod(lambda _: [])
+
+    async def wait_placed(self, seats, patient):
+        pass
+
+    async def pair(self, groups):
+        return groups
+
+
+@pytest.fixture
+async def rig(monkeypatch):
+    """Two groups that serve. Later starts raise `rig.error`."""
+    rig = SimpleNamespace(error=None, ranks={})
+
+    def new_ranks(deployment, placer, slot, epoch, seats):
+        rig.ranks[slot] = StandInRanks(rig.error)
+        return rig.ranks[slot]
+
+    monkeypatch.setattr(backoff, "FIRST_DELAY_S", 0.001)
+    monkeypatch.setattr(module, "Ranks", new_ranks)
+    rig.fleet = module.Fleet(None, StandInPlacer(), lambda groups: None, lambda: None)
+    rig.states = lambda: [group["state"] for group in rig.fleet.status()]
+    await rig.fleet.start(2)
+    rig.error = ModelError("model.safetensors is gone")
+    yield rig
+    await rig.fleet.stop()
+
+
+async def test_the_fleet_is_lost_only_once_every_group_is_given_up(rig):
+    for slot in range(2):
+        rig.ranks[slot].failure.set_result("rank 0 died")
+        while rig.states()[slot] != "failed":
+            rig.fleet.check_alive()
+            await asyncio.sleep(0)
+    with pytest.raises(UnavailableError, match=r"given up\. g0 .*: model\.safetensors is gone\.$"):
+        rig.fleet.check_alive()
+
+
+async def test_scaling_to_the_same_count_replaces_groups_that_were_given_up(rig):
+    for ranks in rig.ranks.values():
+        ranks.failure.set_result("rank 0 died")
+    await until(lambda: rig.states() == ["failed"] * 2)
+    rig.error = None
+    rig.fleet.resize(2)
+    rig.fleet.check_alive()
+    await until(lambda: rig.states() == ["ready"] * 2)
