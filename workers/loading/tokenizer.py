@@ -41,8 +41,14 @@ def load_tokenizer(
     except ModelError:
         raise
     except Exception as error:  # `tokenizers` raises the base class
-        needs_trust = "trust_remote_code" in str(error) and not trust_remote_code
-        reason = "its own code needs --trust-remote-code" if needs_trust else one_line(error)
+        reason = one_line(error)
+        if "trust_remote_code" in str(error) and not trust_remote_code:
+            reason = "its own code needs --trust-remote-code"
+        elif "tiktoken" in reason and source.find("tokenizer.model"):  # the last reader it tries
+            reason = (
+                "its tokenizer.model is damaged, or needs `pip install sentencepiece`; or name a "
+                "model that has a tokenizer.json with --tokenizer"
+            )
         raise ModelError(f"cannot load the tokenizer of {source.location}: {reason}") from error
 
 

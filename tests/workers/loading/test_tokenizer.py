@@ -207,6 +207,9 @@ def test_a_missing_or_broken_tokenizer_is_named(tmp_path):
     shutil.copy(tiny_checkpoint() / "config.json", tmp_path)
     with pytest.raises(ModelError, match=r"has no tokenizer\.json .*--tokenizer"):
         load(tmp_path)
+    (tmp_path / "tokenizer.model").write_bytes(b"\x00")
+    with pytest.raises(ModelError, match=r"tokenizer\.model .*pip install sentencepiece"):
+        load(tmp_path)
     (tmp_path / "tokenizer.json").write_text('{"version": ')
     with pytest.raises(ModelError, match=f"cannot load the tokenizer of {tmp_path}"):
         load(tmp_path)
