@@ -32,6 +32,7 @@ from lockstep.protos.tracing import trace_headers_in
 _encode = msgspec.json.Encoder().encode
 
 _INLINE_POSITIONS = 64  # more logprobs than this are formatted off the event loop
+_INLINE_BYTES = 2**20  # a larger reply is written a choice at a time
 _EVENT_HEADERS = {
     "Content-Type": "text/event-stream; charset=utf-8",
     "Cache-Control": "no-cache",
@@ -82,7 +83,10 @@ async def answer(
     name = request_id(http, job.body.request_id)
     job = replace(job, trace_headers=trace_headers_in(http.headers))
     if not job.body.stream:
-        return json_response(await whole_reply(service, route, job, model, name))
+        document = await whole_reply(service, route, job, model, name)
+        if sum(map(len, document["choices"])) <= _INLINE_BYTES:
+            return json_response(document)
+        return web.Response(body=_in_pieces(document), content_type="application/json")
     head = _head(route, route.chunk_object, model, name)
     async with _running(service, job, name) as streams:
         return await _EventStream(head, job).send(http, streams)
@@ -95,6 +99,17 @@ async def whole_reply(
     head = _head(route, route.whole_object, model, name)
     async with _running(service, job, name) as streams:
         return {**head, **await _collect(job, streams)}
+
+
+async def _in_pieces(document: JsonObject) -> AsyncIterator[bytes]:
+    """Joining hundreds of megabytes would double them, and pause every other stream meanwhile."""
+    choices = document.pop("choices")
+    separator = _encode(document)[:-1] + b',"choices":['
+    for choice in choices:
+        yield separator + choice
+        separator = b","
+        await asyncio.sleep(0)  # a write never yields while the reader keeps up
+    yield b"]}"
 
 
 def _head(route: Route, kind: str, model: str, name: str) -> JsonObject:
@@ -128,8 +143,8 @@ async def _admit(
             request = _request(job, f"{name}-{number}" if number else name, prompt)
             streams.append(await service.start(request))
     except InvalidRequestError as error:
-        if error.field in job.field_names:
-            raise blaming(job.field_names[error.field], error) from None
+        if (given := job.field_names.get(error.field or "")) is not None:
+            raise blaming(given, error) from None
         raise
 
 

@@ -6,6 +6,7 @@ from lockstep.cluster.doors.http import body as body_module
 from lockstep.cluster.doors.http.body import MAX_BODY_BYTES
 from lockstep.cluster.doors.http.sizes import MAX_PROMPTS
 from lockstep.cluster.requests import rules
+from lockstep.protos.config import RequestConfig
 from tests.support.doors import read_reply
 
 IMAGE = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}
@@ -97,13 +98,15 @@ def test_what_does_not_fit_is_refused_with_both_numbers(site):
     assert all(number in body["error"]["message"] for number in ("2000", "49", "2048"))
 
 
-def test_a_reply_with_no_max_tokens_ends_at_the_limit_on_logprobs(site, monkeypatch):
+def test_a_reply_with_no_max_tokens_ends_at_the_limit_on_logprobs(site, serve, monkeypatch):
     monkeypatch.setattr(rules, "MAX_LOGPROBS", 61)
     options = {"n": 2, "logprobs": True, "top_logprobs": 2, "ignore_eos": True}
     for max_tokens in (None, 10):
         assert site.chat(max_tokens=max_tokens, **options).body["usage"]["completion_tokens"] == 20
     assert site.chat(max_tokens=11, **options).status == 400
     assert site.chat(min_tokens=11, **options).status == 400
+    trusting = serve(requests=RequestConfig(trusted_clients=True))
+    assert trusting.chat(max_tokens=11, **options).status == 200
 
 
 def test_detokenize_names_its_own_field(site):

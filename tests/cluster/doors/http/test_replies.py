@@ -65,6 +65,16 @@ def test_a_long_echo_sends_only_the_first_event_to_a_thread(serve, monkeypatch):
     assert to_thread.call_count == 2  # one shapes the prompt's logprobs, and one writes them
 
 
+def test_a_reply_written_in_pieces_is_the_same_document(site, monkeypatch):
+    options = {"prompt": ["Hi", "é"], "n": 2, "logprobs": 1, "request_id": "a"}
+    whole = site.complete(**options)
+    monkeypatch.setattr("lockstep.cluster.doors.http.reply._INLINE_BYTES", 0)
+    in_pieces = site.complete(**options)
+    assert "Content-Length" in whole.headers and "Content-Length" not in in_pieces.headers
+    assert in_pieces.headers["X-Request-Id"] == "a"
+    assert in_pieces.body == {**whole.body, "created": in_pieces.body["created"]}
+
+
 def test_offsets_count_characters(serve):
     choice = serve("😎 fox").complete(prompt="é Hello", echo=True, logprobs=0).body["choices"][0]
     offsets = dict(zip(*(choice["logprobs"][k] for k in ("tokens", "text_offset")), strict=True))
