@@ -61,8 +61,8 @@ class GrammarChecker:
         if self._closed:
             raise UnavailableError("the server is shutting down")
         return "", (
-            "it is too complex: its rules nest too deeply, or it needs more than "
-            f"{limits.MAX_GRAMMAR_CPU_S:g} s to compile"
+            "it is too complex: its rules nest too deeply, an object has thousands of properties, "
+            f"or it needs more than {limits.MAX_GRAMMAR_CPU_S:g} s to compile"
         )
 
     def _take(self) -> "subprocess.Popen[bytes]":
