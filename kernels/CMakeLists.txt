@@ -9,6 +9,8 @@ if(NOT CMAKE_BUILD_TYPE)
 endif()
 
 option(LOCKSTEP_PYTHON_MODULE "Build the Python module, and not only the library under it" ON)
+set(LOCKSTEP_ISAS "" CACHE STRING "The instruction sets to build beside portable. Empty is all.")
+set(LOCKSTEP_SANITIZE "" CACHE STRING "A value for -fsanitize=, such as address,undefined")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -19,6 +21,18 @@ find_package(Threads REQUIRED)
 # A multiply and an add are fused only where the source says so, or a loop's body and its tail
 # could round differently.
 set(strict_math -ffp-contract=off -fno-math-errno -Wall -Wextra)
+set(runtime_level -O2 -ftree-vectorize)
+set(isa_level -O3)
+
+if(LOCKSTEP_SANITIZE)
+  add_compile_options(-fsanitize=${LOCKSTEP_SANITIZE} -fno-sanitize-recover=all -g1
+    -fno-omit-frame-pointer -D_GLIBCXX_ASSERTIONS)
+  add_link_options(-fsanitize=${LOCKSTEP_SANITIZE})
+  # Unrolled, the instrumented tiles would be very slow to compile.
+  set(runtime_level -Og)
+  set(isa_level -Og)
+  set(module_options NOSTRIP)
+endif()
 
 add_library(runtime STATIC
   cpu/runtime/adapters.cpp
@@ -35,16 +49,20 @@ add_library(runtime STATIC
   cpu/runtime/weight.cpp
 )
 target_include_directories(runtime PUBLIC cpu)
-target_compile_options(runtime PRIVATE -O2 -ftree-vectorize ${strict_math})
+target_compile_options(runtime PRIVATE ${runtime_level} ${strict_math})
 target_link_libraries(runtime PUBLIC Threads::Threads)
 
 # Compiles the kernels for one instruction set, with the given flags.
 function(add_isa name)
+  if(LOCKSTEP_ISAS AND NOT name IN_LIST LOCKSTEP_ISAS AND NOT name STREQUAL "portable")
+    return()
+  endif()
   add_library(${name} OBJECT cpu/compute/isa.cpp)
   target_include_directories(${name} PRIVATE cpu)
   target_compile_definitions(${name} PRIVATE LOCKSTEP_ISA=${name} LOCKSTEP_ISA_${name})
-  target_compile_options(${name} PRIVATE -O3 -fno-exceptions ${strict_math} ${ARGN})
+  target_compile_options(${name} PRIVATE ${isa_level} -fno-exceptions ${strict_math} ${ARGN})
   target_sources(runtime PRIVATE $<TARGET_OBJECTS:${name}>)
+  target_compile_definitions(runtime PRIVATE LOCKSTEP_HAS_${name})
 endfunction()
 
 add_isa(portable)
@@ -52,7 +70,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_isa(avx2 -mavx2 -mfma -mf16c)
   add_isa(avx512 -mavx512f -mavx512bw -mavx512vl -mavx512dq -mavx512vnni -mfma -mf16c)
   # GCC 12 warns about its own AVX-512 header.
-  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  if(TARGET avx512 AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
     target_compile_options(avx512 PRIVATE -Wno-uninitialized -Wno-maybe-uninitialized)
   endif()
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
@@ -66,6 +84,7 @@ endif()
 
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
-nanobind_add_module(_native NB_STATIC cpu/bindings/module.cpp cpu/bindings/extensions.cpp)
+nanobind_add_module(_native NB_STATIC ${module_options}
+  cpu/bindings/module.cpp cpu/bindings/extensions.cpp)
 target_link_libraries(_native PRIVATE runtime)
 install(TARGETS _native LIBRARY DESTINATION lockstep/kernels/cpu)

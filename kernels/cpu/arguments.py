@@ -74,15 +74,20 @@ def raw_array(matrix: Tensor) -> NDArray[Any]:
     return (matrix.view(torch.int16) if matrix.itemsize == 2 else matrix).numpy()
 
 
+def aligned_array(values: Tensor) -> NDArray[Any]:
+    """The same memory, or a copy if it begins at an odd address, as a mapped checkpoint's may."""
+    return np.require(values.detach().numpy(), requirements="A")
+
+
 def native_norm(norm: Norm | None) -> _native.Norm | None:
     if norm is None:
         return None
-    bias = None if norm.bias is None else norm.bias.numpy()
-    return _native.Norm(norm.weight.numpy(), bias, norm.eps, norm.kind == "layer")
+    bias = None if norm.bias is None else aligned_array(norm.bias)
+    return _native.Norm(aligned_array(norm.weight), bias, norm.eps, norm.kind == "layer")
 
 
 def native_bias(bias: Tensor | None) -> NDArray[np.float32] | None:
-    return None if bias is None else raw_array(bias.float())
+    return None if bias is None else aligned_array(bias.float())
 
 
 def native_activation(activation: Activation | None) -> _native.Activation:

@@ -8,7 +8,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lockstep.kernels.cpu import _native
-from lockstep.kernels.cpu.arguments import native_activation, native_bias, native_rows, own
+from lockstep.kernels.cpu.arguments import (
+    aligned_array,
+    native_activation,
+    native_bias,
+    native_rows,
+    own,
+)
 from lockstep.kernels.cpu.recorder import Recorder
 from lockstep.kernels.extensions import Adapters, Experts, IntegerMatrix, Routes
 from lockstep.kernels.interface import Activation, Rows, Weight
@@ -29,7 +35,7 @@ class CpuAdapters:
 
 
 def _arrays(matrix: IntegerMatrix) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
-    return matrix.levels.numpy(), matrix.scales.numpy(), matrix.zeros.numpy()
+    return matrix.levels.numpy(), aligned_array(matrix.scales), aligned_array(matrix.zeros)
 
 
 def _same_scheme(a: IntegerMatrix, b: IntegerMatrix) -> bool:
@@ -65,7 +71,7 @@ class CpuExtensions:
             native_activation(activation),
             weight.bits,
             weight.group_size,
-            None if weight.order is None else weight.order.numpy(),
+            None if weight.order is None else aligned_array(weight.order),
         )
 
     def new_routes(self, capacity: int, experts: int, picks: int) -> _native.Routes:

@@ -43,21 +43,34 @@ using Strided = nb::ndarray<nb::ro, nb::ndim<2>, nb::device::cpu>;
 using Array = nb::handle;
 using ByteArray = nb::ndarray<std::uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 
+// Within a tuple that may be None, nanobind lets None pass for an array, which then has no shape.
 template <class Array>
-auto span_of(const Array& dense) {
-  return std::span(dense.data(), dense.size());
+auto* data_of(const Array& array, const char* name = "an array") {
+  require(array.is_valid(), name, " is None");
+  require(std::uintptr_t(array.data()) % sizeof *array.data() == 0, name, " is not aligned");
+  return array.data();
 }
 
-// Never converted: a kernel must write to the caller's memory, not to a copy.
-inline Matrix matrix_of(nb::handle object, const char* name) {
-  nb::ndarray<float, nb::ndim<2>, nb::device::cpu> array;
-  require(nb::try_cast(object, array, false), name, " must be a writable f32 matrix on the host");
-  const Matrix m = {array.data(), Index(array.shape(0)), Index(array.shape(1)), array.stride(0)};
-  if (m.rows == 0 || m.cols == 0) return {m.data, m.rows, m.cols, 0};
-  require((m.cols == 1 || array.stride(1) == 1) && (m.rows == 1 || m.stride >= m.cols), name,
-          " must have contiguous rows that do not overlap");
-  return m;
+template <class Array>
+auto span_of(const Array& dense) {
+  return std::span(data_of(dense), dense.size());
 }
+
+// A matrix, and a hold on its memory. Holding the Python object would not do: a memoryview, for
+// one, can let go of what it shows.
+struct OwnedMatrix : Matrix {
+  // Never converted: a kernel must write to the caller's memory, not to a copy.
+  OwnedMatrix(nb::handle object, const char* name) : Matrix{} {
+    require(nb::try_cast(object, array, false), name, " must be a writable f32 matrix on the host");
+    data = data_of(array, name), rows = array.shape(0), cols = array.shape(1);
+    if (rows == 0 || cols == 0) return;
+    stride = rows == 1 ? cols : array.stride(0);
+    require((cols == 1 || array.stride(1) == 1) && stride >= cols, name,
+            " must have contiguous rows that do not overlap");
+  }
+
+  nb::ndarray<float, nb::ndim<2>, nb::device::cpu> array;
+};
 
 inline Source source_of(const Strided& array, Format format) {
   require(format <= Format::kF16 && array.itemsize() == (format == Format::kF32 ? 4 : 2),
@@ -78,6 +91,7 @@ struct OwnedNorm {
 struct Recording {
   Program program;
   std::vector<nb::object> kept;
+  std::vector<OwnedMatrix> matrices;
 
   template <class T>
   T& keep(T& bound) {
@@ -85,10 +99,7 @@ struct Recording {
     return bound;
   }
 
-  Matrix matrix(nb::handle array, const char* name) {
-    kept.push_back(nb::borrow(array));
-    return matrix_of(array, name);
-  }
+  Matrix matrix(nb::handle array, const char* name) { return matrices.emplace_back(array, name); }
 
   std::optional<Matrix> matrix_if_any(nb::handle array, const char* name) {
     return array.is_none() ? std::nullopt : std::optional(matrix(array, name));

@@ -9,11 +9,13 @@ using LevelArrays = std::tuple<Dense<std::uint8_t, 2>, Dense<float, 2>, Dense<fl
 
 Levels levels_of(const LevelArrays& arrays, Index group_size) {
   const auto& [levels, scales, zeros] = arrays;
+  const std::uint8_t* level_data = data_of(levels, "levels");
+  const float *scale_data = data_of(scales, "scales"), *zero_data = data_of(zeros, "zeros");
   require_size("the height of scales", scales.shape(0), levels.shape(0));
   require(zeros.shape(0) == scales.shape(0) && zeros.shape(1) == scales.shape(1),
           "zeros must have the shape of scales");
-  return {levels.data(),          scales.data(),          zeros.data(), Index(levels.shape(0)),
-          Index(levels.shape(1)), Index(scales.shape(1)), group_size};
+  const Index rows = levels.shape(0), cols = levels.shape(1), groups = scales.shape(1);
+  return {level_data, scale_data, zero_data, rows, cols, groups, group_size};
 }
 
 Weight* pack_integers(Device& device, const LevelArrays& weight,

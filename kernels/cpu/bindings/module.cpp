@@ -46,7 +46,7 @@ nb::tuple sample_arrays(Device& device, nb::handle logits, Dense<float> temperat
     const auto& [index, bits] = *masks;
     inputs.masks = {span_of(index), span_of(bits), Index(bits.shape(1))};
   }
-  const Matrix matrix = matrix_of(logits, "logits");
+  const OwnedMatrix matrix(logits, "logits");
   Samples out = (Unlocked(), sample(device, matrix, inputs));
   const std::size_t rows = temperature.size(), width = out.top_width;
   return nb::make_tuple(to_numpy(out.token_ids, {rows}), to_numpy(out.status, {rows}),
@@ -130,13 +130,13 @@ void bind_exchange(nb::module_& m) {
       .def_static("bytes_for", Exchange::bytes_for)
       .def("all_gather",
            [](OwnedExchange& self, nb::handle buffer, const std::vector<Index>& bounds) {
-             const Matrix matrix = matrix_of(buffer, "buffer");
+             const OwnedMatrix matrix(buffer, "buffer");
              const Unlocked unlocked;
              self.link.all_gather(matrix, bounds);
            })
       .def("all_reduce",
            [](OwnedExchange& self, nb::handle buffer) {
-             const Matrix matrix = matrix_of(buffer, "buffer");
+             const OwnedMatrix matrix(buffer, "buffer");
              const Unlocked unlocked;
              self.link.all_reduce(matrix);
            })
@@ -153,7 +153,7 @@ void bind_program(nb::class_<Recording>& program) {
   program
       .def("__init__",
            [](Recording* self, std::shared_ptr<Device> device) {
-             new (self) Recording{Program(std::move(device)), {}};
+             new (self) Recording{Program(std::move(device)), {}, {}};
            })
       .def(
           "run", [](Recording& r) { r.program.run(); }, WithoutGil())

@@ -91,9 +91,13 @@ KVCache::KVCache(const Device& device, Index count, Index page_size, Index kv_he
   require_within("page_size", page_size, 1, 1 << 20);
   require_within("kv_heads", kv_heads, 1, 1 << 12);
   require_within("head_dim", head_dim, 1, 1 << 12);
-  const Index page_bytes = 2 * page_size * kv_heads * head_dim * (format == Format::kF32 ? 4 : 2);
+  const Index element_bytes = format == Format::kF32 ? 4 : 2;
+  const Index page_bytes = 2 * page_size * kv_heads * head_dim * element_bytes;
   require(count <= (Index(1) << 46) / page_bytes, "a layer's KV cache must be at most 64 TiB");
-  memory_ = Mapping(count * page_bytes, Mapping::kSparse);
+  nbytes_ = count * page_bytes;
+  // Values are read in whole vectors, and so past the end of the last slot.
+  const Index overhang = ceil_div(head_dim, isa_.lanes) * isa_.lanes - head_dim;
+  memory_ = Mapping(nbytes_ + overhang * element_bytes, Mapping::kSparse);
   const Index key_tile = page_size % isa_.lanes == 0 ? isa_.lanes : 1;
   pages_ = {memory_.data(), format, count, page_size, kv_heads, head_dim, key_tile};
 }

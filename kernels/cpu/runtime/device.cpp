@@ -15,16 +15,20 @@ extern const Isa avx512, avx2, neon_dotprod, neon, portable;
 
 std::vector<const Isa*> supported_isas() {
   std::vector<const Isa*> found;
-#if defined(__x86_64__)
-  // No CPU has AVX2 and FMA without F16C.
-  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+#ifdef LOCKSTEP_HAS_avx512
   const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                       __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq") &&
                       __builtin_cpu_supports("avx512vnni");
   if (avx512) found.push_back(&isas::avx512);
-  if (avx2) found.push_back(&isas::avx2);
-#elif defined(__aarch64__)
+#endif
+#ifdef LOCKSTEP_HAS_avx2
+  // No CPU has AVX2 and FMA without F16C.
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.push_back(&isas::avx2);
+#endif
+#ifdef LOCKSTEP_HAS_neon_dotprod
   if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) found.push_back(&isas::neon_dotprod);
+#endif
+#ifdef LOCKSTEP_HAS_neon
   found.push_back(&isas::neon);
 #endif
   found.push_back(&isas::portable);

@@ -18,18 +18,17 @@ using Int32s = std::span<const std::int32_t>;
 std::vector<const Isa*> supported_isas();
 
 struct Device {
-  Device(Index threads, const Isa& isa) : isa(isa), pool(threads) {}
+  Device(Index threads, const Isa& isa) : isa(isa), pool(threads), per_thread(threads) {}
 
   // One slice of working memory for each thread.
   struct Slices {
-    char* data;
-    Index stride;
-    char* operator[](Index thread) const { return data + thread * stride; }
+    const Scratch* all;
+    char* operator[](Index thread) const { return all[thread].data(); }
   };
 
   Slices thread_scratch(Index bytes) {
-    const Index stride = (bytes / 64 + 1) * 64;
-    return {per_thread.reserve(stride * pool.size()), stride};
+    for (Scratch& scratch : per_thread) scratch.reserve(bytes);
+    return {per_thread.data()};
   }
 
   // For results that pass from one job to the next within a kernel.
@@ -41,8 +40,8 @@ struct Device {
   const Isa& isa;
   Pool pool;
   Arena weights;
-  Scratch shared, per_thread;
-  Scratch between;
+  Scratch shared, between;
+  std::vector<Scratch> per_thread;
   std::mutex busy;  // held while anything runs, and while a step is loaded
 };
 

@@ -56,8 +56,9 @@ void Routes::sort_by_expert() {
 
 void Routes::pick(const Matrix& scores, Index rows, bool renormalize) {
   require_within("the number of rows to route", rows, 0, capacity);
-  for (auto* column : {&entries_, &entry_rows_, &ids_}) column->resize(rows * picks);
+  // `ids_` says how many rows are routed, so it grows last, in case memory runs out.
   shares_.resize(rows * picks);
+  for (auto* column : {&entries_, &entry_rows_, &ids_}) column->resize(rows * picks);
   for_each_row(*device, rows, 16 * experts,
                [&](Index row) { pick_row(row_of(scores, row), row, renormalize); });
   sort_by_expert();

@@ -1,9 +1,10 @@
 #include "runtime/memory.h"
 
 #include <sys/mman.h>
-#include <unistd.h>
 
 #include <algorithm>
+#include <cstdlib>
+#include <cstring>
 #include <new>
 #include <utility>
 
@@ -12,28 +13,41 @@
 namespace lockstep {
 
 Mapping::Mapping(Index bytes, Use use) : size_(bytes) {
-  constexpr Index kSlackBytes = 64;
-  const Index page = sysconf(_SC_PAGESIZE);
-  mapped_ = ceil_div(bytes + kSlackBytes, page) * page;
+  if (bytes == 0) return;
+  if (kExactBlocks) {
+    data_ = static_cast<char*>(std::calloc(bytes, 1));
+    if (!data_) throw std::bad_alloc();
+    return;
+  }
   const int flags = MAP_PRIVATE | MAP_ANONYMOUS | (use == kSparse ? MAP_NORESERVE : 0);
-  void* address = mmap(nullptr, mapped_, PROT_READ | PROT_WRITE, flags, -1, 0);
+  void* address = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, flags, -1, 0);
   if (address == MAP_FAILED) throw std::bad_alloc();
   data_ = static_cast<char*>(address);
-  madvise(data_, mapped_, use == kDense ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
+  madvise(data_, bytes, use == kDense ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
 }
 
 Mapping& Mapping::operator=(Mapping&& other) noexcept {
   std::swap(data_, other.data_);
   std::swap(size_, other.size_);
-  std::swap(mapped_, other.mapped_);
   return *this;
 }
 
 Mapping::~Mapping() {
-  if (data_) munmap(data_, mapped_);
+  if (kExactBlocks) {
+    std::free(data_);
+  } else if (data_) {
+    munmap(data_, size_);
+  }
+}
+
+std::shared_ptr<char> heap_memory(Index bytes) {
+  void* address = nullptr;
+  if (posix_memalign(&address, 64, std::max<Index>(bytes, 1)) != 0) throw std::bad_alloc();
+  return {static_cast<char*>(std::memset(address, 0, bytes)), std::free};
 }
 
 std::shared_ptr<char> Arena::allocate(Index bytes) {
+  if (kExactBlocks) return heap_memory(bytes);
   constexpr Index kHugePage = 2 << 20, kChunkBytes = 128 << 20;
   bytes = ceil_div(bytes, 64) * 64;
   std::shared_ptr<Mapping> chunk = chunk_.lock();

@@ -7,6 +7,14 @@
 
 namespace lockstep {
 
+// AddressSanitizer sees the ends of heap blocks, and not those of mappings or of their parts. So in
+// its build, each request below gets a heap block of exactly its size.
+#ifdef __SANITIZE_ADDRESS__
+constexpr bool kExactBlocks = true;
+#else
+constexpr bool kExactBlocks = false;
+#endif
+
 class Mapping {
  public:
   enum Use {
@@ -15,7 +23,6 @@ class Mapping {
   };
 
   Mapping() = default;
-  // Aligned to a page, and followed by at least a vector of readable bytes.
   Mapping(Index bytes, Use use);
   Mapping(Mapping&& other) noexcept { *this = static_cast<Mapping&&>(other); }
   Mapping& operator=(Mapping&& other) noexcept;
@@ -26,8 +33,11 @@ class Mapping {
 
  private:
   char* data_ = nullptr;
-  Index size_ = 0, mapped_ = 0;
+  Index size_ = 0;
 };
+
+// Zeroed memory on a cache line's boundary, for what is too small or short-lived to be mapped.
+std::shared_ptr<char> heap_memory(Index bytes);
 
 // Zeroed memory for weights, end to end, so that small matrices lie on huge pages too. A chunk is
 // freed with the last matrix in it.
@@ -44,9 +54,13 @@ class Arena {
 class Scratch {
  public:
   char* reserve(Index bytes) {
-    if (bytes > memory_.size()) memory_ = Mapping(2 * bytes, Mapping::kSparse);
-    return memory_.data();
+    if (kExactBlocks ? bytes != memory_.size() : bytes > memory_.size()) {
+      memory_ = Mapping(kExactBlocks ? bytes : 2 * bytes, Mapping::kSparse);
+    }
+    return data();
   }
+
+  char* data() const { return memory_.data(); }
 
  private:
   Mapping memory_;

@@ -1,6 +1,7 @@
 #include "runtime/program.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 
 #include "runtime/check.h"
@@ -12,6 +13,7 @@ Norm checked_norm(const NormArgs& args, Index width) {
   if (!args.weight) return {};
   require_size("the length of a norm's weight", args.weight->size(), width);
   if (args.bias) require_size("the length of a norm's bias", args.bias->size(), width);
+  require(args.eps >= 0, "a norm's eps must be at least 0, not ", args.eps);
   return {args.weight->data(), args.bias ? args.bias->data() : nullptr, args.eps, args.centered};
 }
 
@@ -21,6 +23,8 @@ Attention checked_attention(const AttentionArgs& args, Matrix qkv, const Pages& 
   require_within("heads", args.heads, 1, 1 << 16);
   require(args.heads % args.kv_heads == 0, "heads must be a multiple of kv_heads");
   require_within("window", args.window, 1, INT32_MAX);
+  require(std::isfinite(args.scale), "scale must be finite, not ", args.scale);
+  require(std::isfinite(args.softcap), "softcap must be finite, not ", args.softcap);
   require_size("the width of qkv", qkv.cols, (args.heads + 2 * args.kv_heads) * args.head_dim);
   require_size("the width of out", out.cols, args.heads * args.head_dim);
   require_within("the number of rotary pairs", args.cos.cols, 0, args.head_dim / 2);
@@ -51,14 +55,17 @@ Index Rows::count(std::initializer_list<Matrix> buffers) const {
   return rows;
 }
 
-void Program::add(const Step& step, Call call) {
+// It never waits: its caller holds the GIL, and a run may be waiting for another Python thread.
+std::unique_lock<std::mutex> Program::add(const Step& step, Call call) {
   require(step.device == device_, "this step belongs to another CpuKernels");
-  const std::lock_guard lock(device_->busy);
+  std::unique_lock lock(in_use_, std::try_to_lock);
+  require(lock.owns_lock(), "a program cannot grow while it runs");
   calls_.push_back(std::move(call));
+  return lock;
 }
 
 void Program::run() {
-  const std::lock_guard lock(device_->busy);
+  const std::lock_guard unchanging(in_use_), lock(device_->busy);
   for (const Call& call : calls_) call(*device_);
 }
 
@@ -122,12 +129,11 @@ void Program::linear(Rows rows, Matrix x, const Weight& weight, Matrix out) {
   require_size("the width of x", x.cols, weight.panels().inputs);
   require_size("the width of out", out.cols, weight.panels().outputs);
   const Panels panels = own(weight);
-  add(*rows.step, [=, this, next = products_.size() + 1](Device& device) {
+  const auto lock = add(*rows.step, [=, this, next = products_.size() + 1](Device& device) {
     forecast(next);
     const Part whole = {&panels, rows.count({x, out})};
     run_linear(device, x, {&whole, 1}, out);
   });
-  const std::lock_guard lock(device_->busy);
   products_.emplace_back(rows, panels);
 }
 
@@ -157,7 +163,7 @@ void Program::select_logit_rows(const Step& step, Matrix x, Matrix out) {
 }
 
 void Program::softcap(Rows rows, Matrix x, float cap) {
-  require(cap > 0, "a softcap must be positive, not ", cap);
+  require(cap > 0 && std::isfinite(cap), "a softcap must be positive and finite, not ", cap);
   add(*rows.step, [=](Device& device) {
     for_each_row(device, rows.count({x}), x.cols,
                  [&](Index r) { device.isa.softcap(row_of(x, r), x.cols, cap); });

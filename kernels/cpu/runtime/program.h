@@ -61,13 +61,15 @@ class Program {
  private:
   using Call = std::function<void(Device&)>;
 
-  void add(const Step& step, Call call);
+  // Gives the lock on `in_use_`, for a caller that has more to change.
+  std::unique_lock<std::mutex> add(const Step& step, Call call);
   void forecast(std::size_t product) const;
   void check_experts(Matrix x, const Routes& routes, const Experts& experts, Matrix out) const;
   Panels own(const Weight& weight) const;
   Panels own_table(const Weight& table, const Matrix& out) const;
 
   std::shared_ptr<Device> device_;
+  std::mutex in_use_;  // held while it runs or grows
   std::vector<Call> calls_;
   std::vector<std::pair<Rows, Panels>> products_;  // of the linear calls, in order
 };

@@ -16,7 +16,8 @@ enum RowStatus { kOk, kNotFinite, kNothingAllowed };
 
 constexpr Index kMaxTopWidth = 1 << 20;
 
-// One thread's view of a row of logits.
+// One thread's view of a row of logits. Should another thread write to them meanwhile, a pass may
+// not find what the one before it saw. The pick is then arbitrary, but stays within the row.
 class Row {
  public:
   static Index scratch_bytes(Index vocab) { return 5 * (vocab + kVocabBlock) * sizeof(float); }
@@ -54,8 +55,8 @@ class Row {
   }
 
   Index argmax() const {
-    const Index block = std::find(maxima_, maxima_ + blocks_, max_) - maxima_;
-    return std::find(x_ + block * kVocabBlock, x_ + vocab_, max_) - x_;
+    const Index block = std::find(maxima_, maxima_ + blocks_ - 1, max_) - maxima_;
+    return std::find(x_ + block * kVocabBlock, x_ + block_end(block) - 1, max_) - x_;
   }
 
   Index draw(float temperature, float min_p, Index top_k, float top_p, double uniform) {
@@ -76,6 +77,7 @@ class Row {
     if ((count = std::min(count, vocab_)) == 0) return {};
     Index found = 0;
     for_each_at_least(kth_largest(count), [&](Index id) { ids_[found++] = std::int32_t(id); });
+    count = std::min(count, found);
     std::partial_sort(ids_, ids_ + count, ids_ + found,
                       [&](Index a, Index b) { return x_[a] > x_[b] || (x_[a] == x_[b] && a < b); });
     return {ids_, std::size_t(count)};
@@ -119,7 +121,7 @@ class Row {
     const float bound = k <= blocks_ ? select(blocks_) : -INFINITY;
     Index count = 0;
     for_each_at_least(bound, [&](Index id) { candidates_[count++] = x_[id]; });
-    return select(count);
+    return count < k ? bound : select(count);
   }
 
   double weigh(const Weighing& weighing) {
@@ -181,8 +183,8 @@ class Row {
 };
 
 void check_edits(const LogitEdits& edits, Index rows, Index vocab) {
-  if (edits.starts.empty()) return;
   const Index count = std::ssize(edits.token_ids);
+  if (edits.starts.empty() && count == 0) return;
   require_size("the length of the edits' starts", edits.starts.size(), rows + 1);
   require(
       edits.starts[0] >= 0 && std::ranges::is_sorted(edits.starts) && edits.starts[rows] <= count,
@@ -247,7 +249,14 @@ void score(Row row, const float* raw, Index r, Index top_count, Samples& out) {
 
 }  // namespace
 
-Samples sample(Device& device, const Matrix& logits, const SamplingInputs& inputs) {
+Samples sample(Device& device, const Matrix& logits, const SamplingInputs& given) {
+  // Indices are copied, so that no other thread can change one after it is checked.
+  SamplingInputs inputs = given;
+  std::vector<std::vector<std::int32_t>> copies;
+  for (Int32s* indices : {&inputs.forced_ids, &inputs.num_logprobs, &inputs.edits.starts,
+                          &inputs.edits.token_ids, &inputs.masks.index}) {
+    *indices = copies.emplace_back(indices->begin(), indices->end());
+  }
   const Index rows = std::ssize(inputs.temperature), vocab = logits.cols;
   check_inputs(inputs, rows, logits);
   Samples out = {};

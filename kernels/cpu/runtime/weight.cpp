@@ -10,14 +10,6 @@ namespace {
 
 constexpr Index kMaxSide = 1 << 26;
 
-std::shared_ptr<char> heap_memory(Index bytes) {
-  struct alignas(64) Line {
-    char bytes[64];
-  };
-  const auto lines = std::make_shared<std::vector<Line>>(bytes / 64 + 1);
-  return {lines, lines->front().bytes};
-}
-
 void check_levels(const Levels& m, Index bits) {
   require(m.group_size > 0 && (m.group_size % kGroup == 0 || m.group_size >= m.cols),
           "group_size must be a multiple of 32, or all the inputs, not ", m.group_size);

@@ -137,6 +137,7 @@ def test_values_round_to_nearest_and_f16_saturates(kernels, dtype):
     assert_close(got, values.clamp(-limit, limit).to(dtype).float(), atol=0, rtol=0, equal_nan=True)
 
 
+@pytest.mark.measures
 def test_pages_cost_memory_only_once_written():
     kernels, process = CpuKernels(1), psutil.Process()
     before = process.memory_info().rss

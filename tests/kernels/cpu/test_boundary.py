@@ -1,4 +1,4 @@
-"""No call from Python may take the native code out of bounds."""
+"""What the native code refuses, and in which words. test_fuzz.py looks for what it misses."""
 
 import gc
 from dataclasses import replace
@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from lockstep.kernels.cpu import _native
 from lockstep.kernels.cpu.backend import CpuKernels
 from lockstep.kernels.cpu.exchange import SharedMemoryExchange
 from lockstep.kernels.cpu.isa import ISA_VARIABLE, supported_isas
@@ -15,6 +16,7 @@ from lockstep.kernels.interface import Attention, Norm, Rotary, Rows
 from tests.support.cpu_steps import (
     floats,
     ints,
+    linear,
     loaded_step,
     nans,
     randn,
@@ -22,8 +24,13 @@ from tests.support.cpu_steps import (
     step_inputs,
     token_rows,
 )
+from tests.support.native_fuzz import misaligned
 
 LAYER = Attention(2, 1, 8, 1.0)
+
+
+def at_odd_address(tensor):
+    return torch.from_numpy(misaligned(tensor.numpy()))
 
 
 @pytest.fixture
@@ -71,6 +78,7 @@ def test_a_bad_step_is_refused_and_the_last_one_stays(kernels, change, message):
         (nans(8, 4).T, nans(4, 5), "x must have contiguous rows"),
         (nans(4, 8), nans(1, 5).expand(4, 5), "out must have contiguous rows"),
         (nans(4, 8), nans(4, 5).half(), "out must be a writable f32 matrix"),
+        (nans(4, 8), at_odd_address(nans(4, 5)), "out is not aligned"),
         (nans(32), nans(4, 5), "x must be a writable f32 matrix"),
     ],
 )
@@ -106,6 +114,8 @@ def test_bad_weights(kernels, options, message):
         ({"layer": replace(LAYER, kv_heads=2)}, "kv_heads"),
         ({"layer": replace(LAYER, head_dim=4)}, "head_dim"),
         ({"layer": replace(LAYER, window=0)}, "window"),
+        ({"layer": replace(LAYER, scale=np.nan)}, "scale must be finite"),
+        ({"layer": replace(LAYER, softcap=np.inf)}, "softcap must be finite"),
         ({"layer": replace(LAYER, rotary=Rotary(nans(5, 4), nans(5, 4)))}, "sequence's length"),
         ({"layer": replace(LAYER, rotary=Rotary(nans(6, 5), nans(6, 5)))}, "rotary pairs"),
         ({"layer": replace(LAYER, rotary=Rotary(nans(6, 4), nans(5, 4)))}, "same shape"),
@@ -139,6 +149,8 @@ def test_bad_row_kernels(kernels):
         "3 rows cannot hold": lambda: kernels.select_logit_rows(step, nans(3, 8), x),
         "1 rows cannot hold": lambda: kernels.select_logit_rows(step, x, nans(1, 8)),
         "positive": lambda: kernels.softcap(rows, x, 0),
+        "finite": lambda: kernels.softcap(rows, x, np.inf),
+        "eps": lambda: kernels.norm(rows, x, Norm("rms", nans(8), None, np.nan), x),
         "another CpuKernels": lambda: CpuKernels(1).softcap(rows, x, 1),
         "64 TiB": lambda: kernels.new_kv_cache(2**31 - 1, 2**20, 2**12, 2**12, torch.float32),
         "num_threads": lambda: CpuKernels(0),
@@ -164,6 +176,7 @@ def edits(starts, token_ids, count=1):
         (sampling_inputs(2, forced_ids=40), "forced token"),
         (sampling_inputs(2, num_logprobs=2**31 - 1), "num_logprobs"),
         (sampling_inputs(2, edits([0, 1], [3])), "length of the edits' starts"),
+        (sampling_inputs(2, edits([], [3])), "length of the edits' starts"),
         (sampling_inputs(2, edits([0, 1, 2], [3])), "must rise"),
         (sampling_inputs(2, edits([0, 1, 0], [3])), "must rise"),
         (sampling_inputs(2, edits([0, 1, 1], [40])), "edited token"),
@@ -171,6 +184,7 @@ def edits(starts, token_ids, count=1):
         (sampling_inputs(2, masks=TokenMasks(ints([0]), ints([[1, 1]]))), "masks' index"),
         (sampling_inputs(2, masks=TokenMasks(ints([0, 1]), ints([[1, 1]]))), "mask's index"),
         (sampling_inputs(2, masks=TokenMasks(ints([0, 0]), ints([[1]]))), "words of a mask"),
+        (sampling_inputs(2, masks=TokenMasks(ints([0, 0]), None)), "is None"),
     ],
 )
 def test_bad_sampling(kernels, inputs, message):
@@ -193,6 +207,26 @@ def test_bad_exchange():
             SharedMemoryExchange(name, 2, 2)
     finally:
         SharedMemoryExchange.unlink(name)
+
+
+def test_a_checkpoint_s_tensors_may_lie_at_any_address(kernels):
+    x, weight, bias = randn(3, 8), randn(5, 8, seed=1), randn(5, seed=2)
+
+    def run(place):
+        normed, norm = nans(3, 8), Norm("layer", place(weight[0]), place(weight[1]), 1e-5)
+        kernels.norm(token_rows(kernels, 3), x, norm, normed)
+        return linear(kernels, normed, place(weight), place(bias))
+
+    assert torch.equal(run(at_odd_address), run(torch.clone))
+
+
+@pytest.mark.parametrize("isa", supported_isas())
+def test_the_read_probe_stays_within_its_buffer(isa):
+    device, smallest = _native.Device(2, isa), 64 * 12 * 5001
+    assert device.measure_read_bytes_per_s(smallest) > 0
+    for size in (-1, smallest - 1, 2**40 + 1):
+        with pytest.raises(ValueError, match="buffer_bytes"):
+            device.measure_read_bytes_per_s(size)
 
 
 def test_a_recording_keeps_alive_what_it_uses():

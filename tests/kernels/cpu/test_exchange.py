@@ -8,10 +8,12 @@ from contextlib import contextmanager
 import pytest
 import torch
 
+from lockstep.kernels.cpu import _native
 from lockstep.kernels.cpu.backend import CpuKernels
 from lockstep.kernels.cpu.exchange import ExchangeClosedError, SharedMemoryExchange
 from lockstep.kernels.interface import Rows
 from tests.support.cpu_steps import loaded_step, nans, randn, step_inputs
+from tests.support.native_fuzz import exchange_memory
 
 
 @contextmanager
@@ -21,6 +23,10 @@ def group(size):
     links = [SharedMemoryExchange(name, rank, size) for rank in range(size)]
     SharedMemoryExchange.unlink(name)
     assert not os.path.exists(name)
+    # ThreadSanitizer goes by address, and would see no race between two mappings of one file.
+    memory = exchange_memory(size)
+    for link in links:
+        link.native = _native.Exchange(memory, link.rank, size)
     with ThreadPoolExecutor(size) as pool:
         try:
             yield links, pool

@@ -4,13 +4,23 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import psutil
+import pytest
 import torch
 
 from lockstep.kernels.cpu.backend import CpuKernels
 from lockstep.kernels.cpu.limits import measure_limits
-from tests.support.cpu_steps import linear, nans, randn, token_rows
+from tests.support.cpu_steps import (
+    ints,
+    linear,
+    nans,
+    randn,
+    sampling_inputs,
+    step_inputs,
+    token_rows,
+)
 
 X, WEIGHT = randn(3, 256), randn(700, 256, seed=1)
 
@@ -37,6 +47,31 @@ def test_many_small_jobs_on_more_threads_than_cores():
 
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(work, [2, 3, 17]))
+
+
+def test_callers_that_share_kernels_take_turns():
+    kernels, x, out = CpuKernels(3), randn(40, 256), nans(40, 700)
+    rows, packed = token_rows(kernels, 40), kernels.pack(WEIGHT, quantization="int8")
+    adapters, update = kernels.new_adapters(1, 4, 700, 256), (randn(4, 256), torch.zeros(700, 4))
+    batch = replace(step_inputs([(0, 40, [0])]), adapter_slots=ints([0]))
+
+    def forward():
+        kernels.linear(rows, x, packed, out)
+        kernels.adapt(rows, x, adapters, out)
+
+    replay = kernels.record(rows.step, forward)
+    calls = [
+        replay,
+        replay,
+        lambda: rows.step.load(batch),
+        lambda: adapters.load(0, update),
+        lambda: adapters.load(0, None),
+        lambda: kernels.pack(WEIGHT),
+        lambda: kernels.sample(WEIGHT, sampling_inputs(9, temperature=1)),
+    ]
+    with ThreadPoolExecutor(len(calls)) as pool:
+        list(pool.map(lambda call: call(), calls * 10))
+    assert torch.equal(out, linear(kernels, x, WEIGHT, quantization="int8"))
 
 
 def test_idle_threads_sleep_and_end_with_their_kernels():
@@ -71,6 +106,7 @@ time.sleep(0.05)
     assert (result.returncode, result.stderr) == (0, "")
 
 
+@pytest.mark.measures
 def test_limits_are_physically_possible():
     limits = measure_limits(1)
     # A loop that the compiler dropped, or reads served from the cache, would exceed these.
