@@ -10,7 +10,6 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import Future
-from concurrent.futures import TimeoutError as FutureTimeoutError
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -139,7 +138,7 @@ class ClusterHandle:
     def _result(future: Future[Any]) -> Any:
         try:
             return future.result(CALL_TIMEOUT_S)
-        except FutureTimeoutError:
+        except TimeoutError:
             message = f"The supervisor did not answer in {CALL_TIMEOUT_S:g} s"
             raise UnavailableError(message) from None
 

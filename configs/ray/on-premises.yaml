@@ -2,7 +2,7 @@
 #
 #   ray up configs/ray/on-premises.yaml
 #
-# Every host needs sshd, rsync, g++, Python 3.10+ with venv and headers, and NVIDIA's driver.
+# Every host needs sshd, rsync, g++, Python 3.11+ with venv and headers, and NVIDIA's driver.
 cluster_name: lockstep
 
 provider:

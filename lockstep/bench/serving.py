@@ -150,7 +150,7 @@ async def run_load(send: Send, load: Load) -> dict[str, Any]:
                 count,
                 lambda: trace.chunk_times_s.append(time.perf_counter() - start_s),
             )
-        except (LockstepError, aiohttp.ClientError, asyncio.TimeoutError, ValueError) as error:
+        except (LockstepError, aiohttp.ClientError, TimeoutError, ValueError) as error:
             trace.error = str(error) or type(error).__name__
         return trace
 

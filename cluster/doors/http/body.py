@@ -28,7 +28,7 @@ async def read_body(request: web.Request, parse: Callable[[dict[str, Any]], T]) 
     else:
         try:
             data = await asyncio.wait_for(_receive(request), BODY_TIMEOUT_S)
-        except asyncio.TimeoutError:
+        except TimeoutError:
             raise HttpError(408, f"the body took over {BODY_TIMEOUT_S:g} s to arrive") from None
     if len(data) <= _INLINE_BYTES:
         return parse(_decode(data))
