@@ -124,8 +124,6 @@ def status(args: argparse.Namespace) -> None:
             cluster.close()
         _watch(_door(cluster.http_url, args) if through_ray else cluster, args.watch, args.json)
     report = cluster.status()
-    if through_ray:  # with free ports, this is how a detached cluster's doors are found
-        report |= {"http_url": cluster.http_url, "grpc_address": cluster.grpc_address}
     print(json.dumps(report, indent=2) if args.json else status_table(report))
 
 
@@ -154,7 +152,7 @@ def status_table(report: dict[str, Any]) -> str:
         f"router pid {report['router']['pid']}, stats pid {report['stats']['pid']}",
         f"{'GROUP':<6} {'STATE':<10} {'RUNNING':>7} {'WAITING':>7}  RANKS",
     ]
-    if "http_url" in report:
+    if report.get("http_url"):  # null during the first start
         lines.insert(0, f"HTTP {report['http_url']}, gRPC {report['grpc_address']}")
     for group in report["groups"]:
         ranks = ", ".join(f"pid {rank['pid']} on {rank['node']}" for rank in group["ranks"])
