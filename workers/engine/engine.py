@@ -105,6 +105,8 @@ class Engine:
             self._forward(step)
         if before:
             self._apply(before)
+            if step:
+                step.launched_s = self.clock()  # the time until now was charged to the one before
         if step:
             self._sample(step)
             if self._overlap:

@@ -1,5 +1,6 @@
 """A submission's state inside the engine."""
 
+import math
 from array import array
 from dataclasses import dataclass, field
 
@@ -45,6 +46,7 @@ class Sequence:
     scheduler_s: float = 0.0
     forward_s: float = 0.0
     execute_s: float = 0.0
+    timed_until_s: float = -math.inf  # in a pipeline, where its batches overlap
 
     @property
     def first_unscored(self) -> int:

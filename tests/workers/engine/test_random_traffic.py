@@ -116,10 +116,11 @@ def run_traffic(seed, mode):
     stems.append((*stems[0][:20], POISON, *stems[0][:9]))
     adapters = rng.choice([[None], ADAPTERS])
     to_come = [random_submission(rng, index, stems, adapters) for index in range(25)]
-    live, outcomes = {}, {}
+    live, outcomes, arrived_s = {}, {}, {}
     for _ in range(20_000):
         while to_come and rng.random() < 0.4:
             live[to_come[-1].sequence_id] = to_come[-1]
+            arrived_s[to_come[-1].sequence_id] = engine.clock()
             engine.submit([to_come.pop()])
         if live and rng.random() < 0.03:
             engine.abort([live.pop(rng.choice(list(live))).sequence_id])
@@ -133,6 +134,9 @@ def run_traffic(seed, mode):
         check_references(engine)
         for update in report.updates if report else ():
             assert update.attempt == live[update.sequence_id].attempt
+            # Steps overlap, but no moment may be counted twice.
+            lived_s = engine.clock() - arrived_s[update.sequence_id] - update.queue_s
+            assert 0 <= update.forward_s <= update.execute_s + 1e-6 <= lived_s
             if update.finish:
                 submission, outcome = live.pop(update.sequence_id), outcomes[update.sequence_id]
                 check_outcome(submission, outcome, engine.capacity.max_sequence_tokens)
