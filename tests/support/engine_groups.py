@@ -16,8 +16,7 @@ from lockstep.protos.config import (
 )
 from lockstep.workers.engine.peers import Stage
 from lockstep.workers.engine.start import start_engine, start_follower
-from lockstep.workers.group.links import Link
-from lockstep.workers.group.ring import RingPipe
+from lockstep.workers.group.member import Member
 from lockstep.workers.loading.resolve import resolve_bundle
 from tests.support.exchange import thread_exchanges
 
@@ -44,32 +43,31 @@ class QueuePipe:
         self._inbox.put(None)
 
 
-def thread_seats(tensor_parallel_size, stages):
+def thread_seats(config):
     """Each rank's exchange and stage, the leader's first."""
+    stages = config.pipeline_parallel_size
     queues = [SimpleQueue() for _ in range(stages)]
     for index in reversed(range(stages)):
         pipe = QueuePipe(queues[index], queues[(index + 1) % stages]) if stages > 1 else None
-        for exchange in thread_exchanges(tensor_parallel_size):
+        for exchange in thread_exchanges(config.tensor_parallel_size):
             yield exchange, Stage(index, stages, None if exchange.rank else pipe)
 
 
-def network_seats(tensor_parallel_size, stages):
-    """The same as for ranks on different hosts: gloo and a ring, each rank at its own address."""
-    size = tensor_parallel_size
-    hosts = [f"127.0.0.{1 + rank}" for rank in range(size * stages)]
-    links = [Link(rank, host) for rank, host in enumerate(hosts)]
-    invitations = [link.invite("gloo", size) for link in links[::size]]
-    pipes = [RingPipe(host) for host in hosts[::size]]
+def introduce(config, ask, kind):
+    """Each rank's invitation and next stage. `ask(rank, method, *arguments)` calls its `Member`."""
+    size = config.tensor_parallel_size
+    firsts = range(0, config.ranks, size)
+    invitations = [ask(rank, "invite", kind, size) if size > 1 else None for rank in firsts]
+    pipes = [ask(rank, "open_pipe") if firsts[1:] else None for rank in firsts]
+    return [(invitations[rank // size], pipes[rank // size - 1]) for rank in range(config.ranks)]
 
-    def join(rank):
-        index, place = divmod(rank, size)
-        exchange, pipe = links[rank].join(invitations[index]), None if place else pipes[index]
-        if pipe:
-            pipe.join(pipes[index - 1].address)
-        return exchange, Stage(stages - 1 - index, stages, pipe)
 
-    with ThreadPoolExecutor(len(links)) as threads:
-        return list(threads.map(join, range(len(links))))
+def network_seats(config):
+    """The same for ranks on different hosts: gloo and a ring, each rank at its own address."""
+    members = [Member(rank, f"127.0.0.{1 + rank}") for rank in range(config.ranks)]
+    contacts = introduce(config, lambda rank, name, *a: getattr(members[rank], name)(*a), "gloo")
+    with ThreadPoolExecutor(len(members)) as threads:
+        return list(threads.map(lambda member, own: member.join(config, *own), members, contacts))
 
 
 @contextmanager
@@ -93,7 +91,7 @@ def started_engine(
     assert not options
     config = GroupConfig(tensor_parallel_size, *parts, speculative, stages)
     bundle = bundle_of(model, speculative, lora, quantization)
-    (leader, last_stage), *others = seats = list(seats(tensor_parallel_size, stages))
+    (leader, last_stage), *others = seats = list(seats(config))
     failures = []
 
     def close_links():

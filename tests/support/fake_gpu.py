@@ -88,6 +88,15 @@ class NoBlockingCopies(TorchDispatchMode):
         return operation(*args, **kwargs)
 
 
+def _indexed(tensor, index):
+    for axis, part in reversed([*enumerate(index if isinstance(index, tuple) else (index,))]):
+        if isinstance(part, int):
+            tensor = torch.ops.aten.select(tensor, axis, part)
+        else:
+            tensor = torch.ops.aten.slice(tensor, axis, part.start, part.stop, part.step or 1)
+    return tensor
+
+
 class _WithoutDeviceGuards(TorchFunctionMode):
     """Some of Tensor's methods select the device first, which a CPU build of torch cannot do."""
 
@@ -97,10 +106,9 @@ class _WithoutDeviceGuards(TorchFunctionMode):
             return np.zeros(args[0].shape, str(args[0].dtype).removeprefix("torch."))
         if args and isinstance(args[0], torch.Tensor) and args[0].is_cuda:
             if function is torch.Tensor.__getitem__:
-                result, index = args
-                for axis, part in enumerate(index if isinstance(index, tuple) else (index,)):
-                    result = aten.slice(result, axis, part.start, part.stop, part.step or 1)
-                return result
+                return _indexed(*args)
+            if function is torch.Tensor.__setitem__:
+                return aten.copy_(_indexed(*args[:2]), args[2])
             if function in (torch.Tensor.copy_, torch.Tensor.contiguous):
                 function = getattr(aten, function.__name__)
         return function(*args, **kwargs)

@@ -16,11 +16,11 @@ import ray
 from lockstep.protos.config import GroupConfig
 from lockstep.protos.model import ModelBundle
 from lockstep.protos.sequences import GroupCapacity
-from lockstep.workers.group.links import Invitation, Link, LinkKind
-from lockstep.workers.group.ring import Address, RingPipe
+from lockstep.workers.group.links import Invitation, LinkKind
+from lockstep.workers.group.member import Member
+from lockstep.workers.group.ring import Address
 
 if TYPE_CHECKING:
-    from lockstep.kernels.interface import Exchange
     from lockstep.workers.engine.engine import Engine
     from lockstep.workers.engine.thread import EngineThread
     from lockstep.workers.group.stream import GroupServer
@@ -62,10 +62,8 @@ class RankActor:
             host=ray.util.get_node_ip_address(),  # type: ignore[no-untyped-call]
             gpu_id=next(map(str, ray.get_gpu_ids()), None),
         )
-        self._link = Link(rank, self._place.host)
+        self._member = Member(rank, self._place.host)
         self._failures: queue.SimpleQueue[str] = queue.SimpleQueue()
-        self._exchange: Exchange | None = None
-        self._pipe: RingPipe | None = None
         self._thread: EngineThread | None = None
         self._server: GroupServer | None = None
 
@@ -80,32 +78,25 @@ class RankActor:
             importlib.import_module("lockstep.workers.group.stream")
 
     def invite(self, kind: LinkKind, size: int) -> Invitation:
-        return self._link.invite(kind, size)
+        return self._member.invite(kind, size)
 
     def open_pipe(self) -> Address:
-        """On the first rank of a pipeline's stage: where the stage before it may connect."""
-        self._pipe = RingPipe(self._place.host)
-        return self._pipe.address
+        return self._member.open_pipe()
 
     def start(self, bundle: ModelBundle, plan: RankPlan) -> tuple[str, GroupCapacity] | None:
         """Join the others and load the model. The leader gives its address and capacity."""
-        from lockstep.workers.engine.peers import Stage
         from lockstep.workers.engine.start import HostShare, start_engine, start_follower
 
         host = HostShare(ranks_on_host=plan.ranks_on_host, cuda_index=self._claim_gpu(plan))
-        if plan.invitation is not None:
-            logger.debug("Joining %d ranks over %s", plan.invitation.size, plan.invitation.kind)
-            self._exchange = self._link.join(plan.invitation, host.cuda_index)
+        config = plan.config
+        exchange, stage = self._member.join(
+            config, plan.invitation, plan.next_stage, host.cuda_index
+        )
         logger.debug("Loading %s", bundle.model.name)
-        if self._pipe is not None and plan.next_stage is not None:
-            self._pipe.join(plan.next_stage)
-        # Ranks count from the last stage, since the leader needs the logits.
-        config, stages = plan.config, plan.config.pipeline_parallel_size
-        stage = Stage(stages - 1 - self._rank // config.tensor_parallel_size, stages, self._pipe)
         if self._rank == 0:
-            engine = start_engine(bundle, config, self._exchange, host, stage)
+            engine = start_engine(bundle, config, exchange, host, stage)
             return self._lead(engine, plan.secret)
-        follower = start_follower(bundle, config, self._exchange, host, stage)
+        follower = start_follower(bundle, config, exchange, host, stage)
 
         def follow() -> None:
             try:
@@ -128,10 +119,7 @@ class RankActor:
             self._server.stop()
         if self._thread is not None:
             self._thread.stop()
-        if self._exchange is not None:
-            self._exchange.close()
-        if self._pipe is not None:
-            self._pipe.close()
+        self._member.close()
 
     def _claim_gpu(self, plan: RankPlan) -> int:
         """Ray hides the other ranks' GPUs, which slows or hangs NCCL. CUDA has not started yet."""

@@ -24,8 +24,13 @@ def bits(logprobs):
     return [{token: entry.logprob for token, entry in step.items()} for step in logprobs]
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_two_stages_give_one_ranks_bits_through_a_failover(ray_address, tmp_path, ranks):
+@pytest.mark.parametrize(
+    ("ranks", "options"),
+    # Ranks that claim two CPUs each cannot share a node.
+    [(1, {"num_threads": 2}), (2, {"speculative_config": {"method": "ngram"}})],
+    ids=["on two nodes", "speculating"],
+)
+def test_two_stages_give_one_ranks_bits_through_a_failover(ray_address, tmp_path, ranks, options):
     model = tiny_checkpoint()
     make_adapter(model, tmp_path)
     with LLM(model, enable_lora=True) as llm:
@@ -39,6 +44,7 @@ def test_two_stages_give_one_ranks_bits_through_a_failover(ray_address, tmp_path
         pipeline_parallel_size=2,
         max_num_batched_tokens=32,
         lora_modules=f"sql={tmp_path}",
+        **options,
     )
     with launch(config) as cluster, Client(cluster.grpc_address) as client:
         pids = rank_pids(all_ready(cluster, 1))

@@ -59,4 +59,4 @@ def test_checks(runs, folder):
 
 def test_gpu_check_runs_without_ray_or_the_native_module(runs):
     done = runs["gpu-check"].result()
-    assert done.returncode == 0 and done.stdout.count("\nPASS ") == 5, done.stdout + done.stderr
+    assert done.returncode == 0 and done.stdout.count("\nPASS ") == 6, done.stdout + done.stderr

@@ -3,9 +3,11 @@
 import json
 import re
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
+from queue import Queue
 from tempfile import TemporaryDirectory
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,6 +19,9 @@ from lockstep.kernels.extensions import IntegerMatrix
 from lockstep.kernels.inputs import StepLimits
 from lockstep.kernels.interface import Attention, Norm, Rotary, Rows
 from lockstep.protos.config import ModelConfig
+from lockstep.workers.engine.peers import Peers, Stage
+from lockstep.workers.engine.runner import ModelRunner
+from lockstep.workers.group.collectives import TorchExchange
 from lockstep.workers.loading.resolve import resolve_model
 from lockstep.workers.models.decoder import load_decoder
 from tests.support.cuda_parity import greedy, step_inputs
@@ -46,11 +51,15 @@ class Trace:
     replays: int
 
 
-@cache
-def trace(name, **options):
+def dummy_model(name):
     with TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(SHAPES[name] | {"num_hidden_layers": 2}))
-        model = resolve_model(ModelConfig(folder, load_format="dummy", max_model_len=8192))
+        return resolve_model(ModelConfig(folder, load_format="dummy", max_model_len=8192))
+
+
+@cache
+def trace(name, **options):
+    model = dummy_model(name)
     with fake_gpu() as gpu:
         kernels = CudaKernels(gpu, torch.bfloat16, attention_backend="triton_attn", **options)
         step = kernels.new_step(LIMITS)
@@ -80,6 +89,49 @@ def test_a_step_stays_on_the_card_and_waits_only_for_its_samples(options):
     result = trace("llama-3-8b", **options)
     assert (result.waits_in_steps, result.waits_in_results) == (0, 2 * len(STEPS))
     assert result.replays == 2
+
+
+def without_blocking_copies(work):
+    with NoBlockingCopies():
+        work()
+
+
+class FakeNccl(TorchExchange):
+    """The first of two ranks. It checks what NCCL would."""
+
+    def __init__(self):
+        super().__init__(0, 2, SimpleNamespace(broadcast=lambda message, source: message))
+        self.calls = 0
+
+    def _gather(self, parts, mine):
+        assert parts.shape == (2, *mine.shape) and parts.is_contiguous() and parts.device == CUDA
+        self._reduce(mine)
+
+    def _reduce(self, packed):
+        assert packed.is_contiguous() and packed.device == CUDA
+        self.calls += 1
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_stages_of_two_ranks_wait_only_to_pass_on_their_hidden_vectors(deterministic):
+    model, ring, sent = dummy_model("llama-3-8b"), Queue(), []
+    pipe, exchange = SimpleNamespace(send=ring.put, receive=ring.get), FakeNccl()
+    with fake_gpu() as gpu:
+        kernels = CudaKernels(gpu, torch.bfloat16, deterministic=deterministic)
+        runners = []
+        for index in range(2):
+            step, peers = kernels.new_step(LIMITS), Peers(exchange, Stage(index, 2, pipe))
+            decoder = load_decoder(model, kernels, step, exchange, stage=index, stages=2)
+            runners.append(runner := ModelRunner(kernels, decoder, step, 512, kernels.dtype, peers))
+            runner._replay = partial(without_blocking_copies, runner._replay)
+        waits, exchange.calls = gpu.waits(), 0
+        for inputs in map(step_inputs, STEPS[1:]):
+            runners[0].forward(inputs)
+            sent.append(len(ring.queue[0]))
+            runners[1].forward(inputs)
+    assert sent == [2 * tokens * 4096 * 2 for tokens in (1, 5, 64, 17)]
+    assert gpu.waits() == waits and exchange.calls
+    assert gpu.calls["CUDAGraph"].return_value.replay.call_count == 2 * 2
 
 
 def test_the_fake_card_notices_each_kind_of_fault():

@@ -89,8 +89,8 @@ def test_quantization_at_load(family, quantization):
     assert_two_ranks_match_the_reference(folder, quantization)
 
 
-def captured_seats(*sizes):
-    return [(CapturedExchange(link), stage) for link, stage in thread_seats(*sizes)]
+def captured_seats(config):
+    return [(CapturedExchange(link), stage) for link, stage in thread_seats(config)]
 
 
 def run_on_cuda(folder, requests, *sizes, **options):
