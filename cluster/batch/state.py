@@ -6,6 +6,7 @@ Later releases must open it. docs/batch.md describes the format, and a change ne
 import contextlib
 import itertools
 import json
+import os
 import sqlite3
 import zlib
 from collections.abc import Iterator, Sequence
@@ -51,7 +52,7 @@ PRAGMA user_version = 2;
 COMMIT;
 """
 # Any other error of SQLite's is in the file.
-_DISK_FAULTS = ("disk is full", "disk I/O", "readonly", "unable to open")
+_DISK_FAULTS = ("disk is full", "disk I/O", "unable to open")
 
 
 class SavedRow(NamedTuple):
@@ -184,7 +185,9 @@ class State:
                 raise ConfigError(f"another job is writing {self.path.with_suffix('')}") from None
             if "not a database" in str(error):
                 raise self._foreign() from None
-            if any(fault in str(error) for fault in _DISK_FAULTS):
+            # A bad header makes SQLite call the file read-only too.
+            writable = all(os.access(path, os.W_OK) for path in (self.path, self.path.parent))
+            if not writable or any(fault in str(error) for fault in _DISK_FAULTS):
                 raise
             raise self._damaged(repr(str(error)[:200])) from None
 

@@ -240,7 +240,7 @@ def _show(source: "Source", recipe: "Recipe") -> None:
             errors += 1
         if not source.is_openai:
             shown["columns"] = row.values
-        print(to_json(shown).decode())
+        sys.stdout.buffer.write(to_json(shown) + b"\n")  # JSON is UTF-8 in any locale
     if errors:
         raise LockstepError(f"{errors} of {source.num_rows} rows would fail")
     logger.info("Read %d rows of %s", source.num_rows, source.rows.format)

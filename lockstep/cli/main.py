@@ -2,6 +2,7 @@
 
 import argparse
 import difflib
+import io
 import os
 import signal
 import sys
@@ -62,6 +63,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.print_help(sys.stderr)
         return 2
     args = parser.parse_args(words)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # the locale may lack a reply's characters
+        sys.stdout.reconfigure(errors="backslashreplace")
     # SIGTERM unwinds as Ctrl-C does, so that every `finally` cleans up.
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

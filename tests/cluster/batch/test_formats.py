@@ -68,6 +68,15 @@ async def test_a_later_output_is_not_continued(copy):
         await run_job(seed_teller(), out.with_name("rows.jsonl"), out)
 
 
+def test_no_byte_of_the_state_s_header_is_blamed_on_the_disk(copy):
+    path = copy(2) / "out.jsonl.state"
+    whole = path.read_bytes()
+    for place in range(100):
+        path.write_bytes(whole[:place] + bytes([whole[place] ^ 2]) + whole[place + 1 :])
+        with contextlib.suppress(ConfigError), contextlib.closing(state.State(path)) as saved:
+            assert saved.totals().rows == 2
+
+
 @pytest.mark.parametrize(
     "change",
     [

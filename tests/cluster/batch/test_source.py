@@ -2,11 +2,13 @@
 
 import gzip
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from lockstep.cluster.batch.bodies import Recipe
 from lockstep.cluster.batch.ordering import windows
-from lockstep.cluster.batch.readers import text
+from lockstep.cluster.batch.readers import delimited, parquet, text
 from lockstep.cluster.batch.rows import Row
 from lockstep.cluster.batch.source import Source
 from lockstep.protos.errors import ConfigError
@@ -127,6 +129,35 @@ def test_a_bad_json_line_takes_no_other_with_it(read, monkeypatch, line, cause):
 def test_refusals_name_the_cause(read, name, content, cause):
     with pytest.raises(ConfigError, match=cause):
         read(name, content)
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n"])
+@pytest.mark.parametrize(("name", "row"), [("in.csv", "%s"), ("in.jsonl", '{"prompt":"%s"}')])
+def test_a_row_s_limit_leaves_out_its_line_end(read, monkeypatch, name, row, line_end):
+    for module in (text, delimited):
+        monkeypatch.setattr(module, "MAX_ROW_CHARS", len(row % "123456"))
+    lines = ["prompt"] * (name == "in.csv") + [row % "123456", row % "1234567", row % "123456"]
+    rows = read(name, line_end.join(lines))
+    assert [bool(row.problem) for row in rows] == [False, True, False]
+
+
+def test_an_open_quote_holds_a_bounded_number_of_lines(read, monkeypatch):
+    monkeypatch.setattr(delimited, "MAX_ROW_LINES", 3)
+    rows = read("in.csv", 'prompt\n"a\n\nb"\n"open\n\n\n\nlast\n')
+    assert [row.values["prompt"] for row in rows] == ["a\n\nb", "", "last"]
+    assert "3 lines" in rows[1].problem
+
+
+def test_an_encoding_that_spells_half_a_character(read):
+    rows = read("in.jsonl", b'{"prompt": "a"}\n{"prompt": "+2AA-"}\n', encoding="utf-7")
+    assert "not utf-7" in rows[1].problem
+
+
+def test_large_parquet_rows_are_read_a_few_at_a_time(tmp_path, monkeypatch):
+    monkeypatch.setattr(parquet, "_BATCH_BYTES", 2500)
+    pq.write_table(pa.table({"prompt": [str(n) * 1000 for n in range(6)]}), tmp_path / "in.parquet")
+    sizes = [len(batch) for batch in Source(tmp_path / "in.parquet").rows.batches()]
+    assert sum(sizes) == 6 and max(sizes) <= 2
 
 
 def test_named_column_and_encoding(read):

@@ -1,5 +1,6 @@
 """`lockstep batch` as a user types it."""
 
+import io
 import json
 import shutil
 import subprocess
@@ -69,6 +70,17 @@ def test_dry_run(tmp_path, capsys):
     assert second["error"].startswith("line 3: ")
 
 
+def test_a_locale_that_lacks_the_letters(tmp_path, monkeypatch):
+    source, out = write_jsonl(tmp_path / "in.jsonl", [{"prompt": "Zürich"}]), tmp_path / "é.csv"
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(printed := io.BytesIO(), "ascii"))
+    assert main(["batch", "-i", str(source), "--dry-run"]) == 0
+    assert json.loads(printed.getvalue())["body"]["prompt"] == "Zürich"
+    with serving(seed_teller().layer) as site:
+        assert main(["batch", "-i", str(source), "-o", str(out), "--grpc", site.address]) == 0
+    sys.stdout.flush()
+    assert b"\\xe9.csv: 1 rows" in printed.getvalue()
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
@@ -78,6 +90,8 @@ def test_dry_run(tmp_path, capsys):
         (["--model", "m", "--body", "{"], "--body"),
         (["--model", "m", "--priority", "1"], "--priority needs --grpc"),
         (["--model", "m", "--max-in-flight", "0"], "--max-in-flight"),
+        (["--model", "m", "--max-in-flight", "65537"], "from 1 to 65536"),
+        (["--model", "m", "--system-prompt", "\udce9"], "--system-prompt"),
         (["--model", "m", "--encoding", "runes"], "--encoding"),
         (["--model", "m", "-o", "out.xlsx"], ".parquet"),
         (["--model", "m", "-i", "absent.csv"], "cannot read absent.csv"),
