@@ -16,6 +16,8 @@ from lockstep import Client, SamplingParams
 from lockstep.protos.requests import ChatPrompt
 from tests.support.checkpoints import chat_model
 from tests.support.clusters import Served, get, listen, listen_to_all, rank_pids, until
+from tests.support.surface import pins
+from tests.support.surface.parts import OF_A_CLUSTER
 
 pytestmark = pytest.mark.cluster
 
@@ -86,6 +88,11 @@ def test_status_shows_every_actor_and_no_key(served):
     assert (status["http_url"], status["grpc_address"]) == (served.http_url, served.grpc_address)
     assert list(status["router"]) == ["pid", "queued"]
     assert list(status["groups"][0]) == ["id", "state", "epoch", "ranks", "running", "waiting"]
+
+
+@pytest.mark.parametrize("part", OF_A_CLUSTER)
+def test_status_and_metrics_are_as_they_were_pinned(served, part):
+    pins.check(part, OF_A_CLUSTER[part](get(f"{served.http_url}/{part}", API_KEY)[1]))
 
 
 def test_ray_keeps_no_idle_worker_no_named_shared_memory_and_no_key(served):

@@ -9,6 +9,7 @@ from lockstep.cli.main import main
 from lockstep.protos.config import ModelConfig
 from lockstep.workers.loading.resolve import resolve_model
 from tests.support.checkpoints import chat_model, tiny_checkpoint
+from tests.support.surface.reports import check_format
 
 
 def test_the_limits_of_a_known_model():
@@ -60,6 +61,7 @@ def test_an_offline_run_beside_transformers(tmp_path, capsys):
     files = ["--json", str(tmp_path / "r.json"), "--plot", str(tmp_path / "r.svg")]
     model = ["--model", str(tiny_checkpoint()), "--device", "cpu"]
     assert main(["bench", *model, "--baseline", "transformers", *shape, *files]) == 0
+    check_format(tmp_path / "r.json", "offline")
     (row,) = json.loads((tmp_path / "r.json").read_text())["rows"]
     assert [len(engine["runs"]) for engine in row["engines"].values()] == [2, 2]
     assert row["limit_tokens_per_s"] > 0

@@ -13,6 +13,7 @@ import pytest
 from lockstep.cli.main import main
 from tests.support.checkpoints import chat_model
 from tests.support.clusters import get, until
+from tests.support.surface.reports import check_format
 
 KEY = ["--api-key", "sesame"]
 
@@ -106,6 +107,7 @@ class TestAgainstAServer:
         ]
         files = ["--json", str(tmp_path / "r.json"), "--plot", str(tmp_path / "r.png")]
         assert main(["bench", *target, *shape, "--request-rate", "50", *files]) == 0
+        check_format(tmp_path / "r.json", "serving")
         report = json.loads((tmp_path / "r.json").read_text())
         assert (report["completed"], report["errors"]) == (5, {})
         assert report["output_tokens_per_s"] * report["duration_s"] == pytest.approx(20)

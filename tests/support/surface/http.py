@@ -1,0 +1,83 @@
+"""The HTTP routes, the fields of their bodies and the keys of their replies, from a real door."""
+
+from lockstep.cluster.doors.http import sampling, schema, server
+from lockstep.cluster.doors.http.errors import describe
+from lockstep.protos import errors
+from lockstep.protos.config import RequestConfig
+from tests.support.backends import scripted_layer
+from tests.support.doors import HELLO, serving
+from tests.support.surface.traits import json_keys, struct_fields
+
+_REPLY = '<think>Hm</think>Hi<tool_call>{"name": "f", "arguments": {}}</tool_call>'
+_PARSERS = RequestConfig(
+    tool_call_parser="hermes", enable_auto_tool_choice=True, reasoning_parser="qwen3"
+)
+_ALL = {"max_tokens": 200, "prompt_logprobs": 1, "return_token_ids": True}
+_STREAM = {"stream": True, "stream_options": {"include_usage": True}, "prompt_logprobs": None}
+_COMPLETION = {"prompt": "Hi there", "logprobs": 1, **_ALL}
+_CHAT = {"messages": HELLO, "logprobs": True, "top_logprobs": 1, **_ALL}
+_CHAT["tools"] = [{"type": "function", "function": {"name": "f"}}]
+# Between them, these bring out every key of a reply. None is a GET.
+_CALLS = {
+    "/v1/completions": [_COMPLETION, _COMPLETION | _STREAM],
+    "/v1/chat/completions": [_CHAT, _CHAT | _STREAM],
+    "/v1/models": [None],
+    "/tokenize": [{"prompt": "Hi"}],
+    "/detokenize": [{"tokens": [9]}],
+    "/version": [None],
+    "/scale": [{"replicas": 1}],
+    "/shutdown": [{}],
+}
+
+
+def listing():
+    found = {f"{route.method} {route.path}": [] for route in server._routes(None, None)}
+    with serving(scripted_layer(_REPLY, _PARSERS, tokens_per_update=500).layer) as site:
+        found |= _bodies(site)
+        for path, bodies in _CALLS.items():
+            for body in bodies:
+                reply = site.ask(path, body)
+                if reply.status == 200:
+                    found |= _reply(f"{'GET' if body is None else 'POST'} {path}", reply.body)
+        refusal = site.complete(n=0)
+    found |= json_keys("error", refusal.body)
+    found |= {f"header {name}": [] for name in refusal.headers if name.startswith("X-")}
+    for kind in errors.LockstepError.__subclasses__():
+        if kind.__module__ == errors.__name__:
+            found[f"status {kind.__name__}"] = [str(describe(kind("x"))[0])]
+    return found
+
+
+def _reply(route, body):
+    name, documents = ("event", body) if isinstance(body, list) else ("reply", [body])
+    maps = ["prompt_logprobs", *["top_logprobs"] * ("chat" not in route)]
+    return json_keys(f"{route} {name}", *documents, maps=maps)
+
+
+def _bodies(site):
+    structs = {
+        "/v1/completions": [schema.CompletionBody],
+        "/v1/chat/completions": [schema.ChatBody, schema.Conversation],
+        "/tokenize": [schema.TokenizeBody],
+        "/detokenize": [schema.DetokenizeBody],
+        "/scale": [schema.ScaleBody],
+    }
+    # These are taken out of a body before its struct is filled, so the door is asked of each.
+    others = [*sampling._PLAIN, *sampling._GUIDED, *schema._NO_EFFECT, *schema._REFUSED]
+    others += ["max_completion_tokens", "response_format", "structured_outputs"]
+    others += schema.Conversation.__struct_fields__
+    found = {}
+    for path, kinds in structs.items():
+        owner, base = f"POST {path} body", _CALLS[path][0]
+        found[owner] = []
+        for kind in kinds:
+            found |= struct_fields(owner, kind)
+        base = {"messages": HELLO} if path == "/tokenize" else base
+        for name in others:
+            reply = site.ask(path, {**base, name: [[]]})
+            if reply.status != 404 and f"{name} is not a known field" not in str(reply.body):
+                found.setdefault(f"{owner} {name}", [])
+        if f"{owner} response_format" in found:
+            found |= struct_fields(f"{owner} response_format", schema.ResponseFormat)
+            found |= {f"{owner} structured_outputs {n}": [] for n in sampling._CONSTRAINT_FIELDS}
+    return found

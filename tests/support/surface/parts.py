@@ -1,0 +1,14 @@
+"""Each pinned part of the surface, and how to list it."""
+
+from tests.support.surface import cluster, http, options, proto, python
+
+LISTINGS = {
+    "python": python.listing,
+    "commands": options.commands,
+    "config": options.config,
+    "environment": options.environment,
+    "http": http.listing,
+    "proto": proto.listing,
+}
+# These take what a running cluster serves at the route of that name.
+OF_A_CLUSTER = {"status": cluster.status, "metrics": cluster.served_metrics}

@@ -1,0 +1,218 @@
+"""A break of each sort, planted in the real thing, is caught; an addition is not a break."""
+
+import dataclasses
+import json
+from typing import Annotated
+
+import msgspec
+import pytest
+from google.protobuf.descriptor_pb2 import FieldDescriptorProto as Field
+
+import lockstep
+from lockstep import LLM, args, vllm_args
+from lockstep.cli import control
+from lockstep.cluster.doors.http import errors, sampling, schema, server
+from lockstep.cluster.doors.http.model import ModelRoutes
+from lockstep.cluster.stats import catalog
+from lockstep.cluster.stats.exposition import Exposition
+from lockstep.protos import outputs
+from tests.support.surface import cluster, options, pins, proto
+from tests.support.surface.parts import LISTINGS
+
+
+def method(source):
+    """Give `Client.abort` another signature."""
+
+    def plant(patch):
+        scope = {}
+        exec(f"{source}: ...", scope)
+        patch.setattr(lockstep.Client, "abort", scope["abort"])
+
+    return plant
+
+
+def field_of(cls, name):
+    return next(field for field in dataclasses.fields(cls) if field.name == name)
+
+
+def new_output(*fields):
+    made = dataclasses.make_dataclass("BeamSearchOutput", fields)
+    return lambda patch: patch.setattr(outputs, "BeamSearchOutput", made)
+
+
+def another_flag(**how):
+    def add_commands(commands, add=control.add_commands):
+        add(commands)
+        commands.choices["stop"].add_argument("--now", **how)
+
+    return lambda patch: patch.setattr(control, "add_commands", add_commands)
+
+
+def without(name):
+    return lambda patch: patch.setattr(
+        vllm_args, "NAMES", tuple(each for each in vllm_args.NAMES if each != name)
+    )
+
+
+def option_type(name, kind):
+    return lambda patch: patch.setitem(args.option_types(args.ServerArgs), name, kind)
+
+
+def drop_route(patch, routes=server._routes):
+    patch.setattr(
+        server, "_routes", lambda *given: [r for r in routes(*given) if r.path != "/version"]
+    )
+
+
+def drop_reply_key(patch, card=ModelRoutes._card):
+    def smaller(*given):
+        return {key: value for key, value in card(*given).items() if key != "owned_by"}
+
+    patch.setattr(ModelRoutes, "_card", smaller)
+
+
+class LongerScale(schema.ScaleBody):
+    reason: str
+
+
+PLANTED = {
+    "python": {
+        "lockstep.Usage: gone": lambda p: p.setattr(
+            lockstep, "__all__", [name for name in lockstep.__all__ if name != "Usage"]
+        ),
+        "LLM chat: gone": lambda p: p.delattr(LLM, "chat"),
+        "abort request_id: gone": method("def abort(self, name: str) -> bool"),
+        "request_id: was position 0": method("def abort(self, *, request_id: str) -> bool"),
+        "abort why: now required": method("def abort(self, request_id: str, why) -> bool"),
+        "abort: was function": method("async def abort(self, request_id: str) -> bool"),
+        "use_tqdm: was default True": lambda p: p.setitem(
+            LLM.generate.__kwdefaults__, "use_tqdm", False
+        ),
+        "max_tokens: was default 16": lambda p: p.setattr(
+            field_of(lockstep.SamplingParams, "max_tokens"), "default", 17
+        ),
+        "sequences: gone": new_output(("beams", list)),
+        "sequences: was position 0": new_output(("score", float), ("sequences", list)),
+    },
+    "commands": {
+        "lockstep stop: gone": lambda p: p.setattr(control, "add_commands", lambda _: None),
+        "--swap-space: gone": without("swap_space"),
+        "--now: now required": another_flag(required=True),
+        "--worker-use-ray: was no value": lambda p: p.setattr(vllm_args, "SWITCHES", ()),
+    },
+    "config": {
+        "key swap_space: gone": without("swap_space"),
+        "key port: was default 8000": lambda p: p.setattr(
+            field_of(args.ServerArgs, "port"), "default", 8080
+        ),
+        "key port: was int(ge=0": option_type("port", Annotated[int, msgspec.Meta(ge=1024)]),
+    },
+    "environment": {
+        "LOCKSTEP_API_KEY: gone": lambda p: p.setattr(
+            options, "SOURCES", [options.ROOT / "kernels"]
+        ),
+    },
+    "http": {
+        "GET /version: gone": drop_route,
+        "body min_p: gone": lambda p: p.setattr(
+            sampling, "_PLAIN", tuple(name for name in sampling._PLAIN if name != "min_p")
+        ),
+        "body reason: now required": lambda p: p.setattr(schema, "ScaleBody", LongerScale),
+        "owned_by: gone": drop_reply_key,
+        "QueueFullError: was 429": lambda p: p.setitem(
+            errors._STATUSES, lockstep.QueueFullError, 503
+        ),
+    },
+}
+
+
+@pytest.mark.parametrize(
+    ("part", "finding"), [(part, finding) for part in PLANTED for finding in PLANTED[part]]
+)
+def test_a_break_in_the_code(part, finding, monkeypatch):
+    PLANTED[part][finding](monkeypatch)
+    with pytest.raises(AssertionError, match="would break users") as caught:
+        pins.check(part, LISTINGS[part]())
+    assert finding in str(caught.value)
+
+
+def message(file, name):
+    return next(each for each in file.message_type if each.name == name)
+
+
+def set_field(name, place, /, **values):
+    return lambda file: message(file, name).field[place].MergeFrom(Field(**values))
+
+
+PROTO_BREAKS = {
+    "field removed": lambda file: message(file, "Usage").field.pop(),
+    "field renamed": set_field("Usage", 0, name="input_tokens"),
+    "field renumbered": set_field("Usage", 0, number=9),
+    "type changed": set_field("Usage", 0, type=Field.TYPE_INT32),
+    "message type changed": set_field(
+        "GenerateResponse", 3, type_name=".lockstep.v1.RequestMetrics"
+    ),
+    "made repeated": set_field("Usage", 0, label=Field.LABEL_REPEATED),
+    "moved into a oneof": set_field("Output", 3, oneof_index=0),
+    "JSON name changed": set_field("Usage", 0, json_name="input"),
+    "enum value removed": lambda file: file.enum_type[0].value.pop(),
+    "call removed": lambda file: file.service[0].method.pop(),
+    "stream removed": lambda file: file.service[0].method[0].ClearField("server_streaming"),
+    "stream added": lambda file: setattr(file.service[0].method[0], "client_streaming", True),
+    "service renamed": lambda file: setattr(file.service[0], "name", "Serving"),
+}
+
+
+@pytest.mark.parametrize("change", PROTO_BREAKS)
+def test_a_break_in_the_proto(change):
+    PROTO_BREAKS[change](file := proto.descriptor())
+    with pytest.raises(AssertionError, match="would break users"):
+        pins.check("proto", proto.listing(file))
+
+
+def test_a_break_in_the_metrics(monkeypatch):
+    def scraped():
+        return cluster.metrics(Exposition("lockstep", "m").totals({}).decode())
+
+    def breaks(**changed):
+        with monkeypatch.context() as patch:
+            for name, value in changed.items():
+                patch.setattr(catalog, name, value)
+            return "\n".join(pins.compare(pinned, scraped()).breaks)
+
+    pinned = {name: traits for name, traits in pins.read("metrics").items() if name in scraped()}
+    finished, gaps = catalog.FINISHED, catalog.INTER_TOKEN
+    assert not breaks()
+    assert "prompt_tokens_total: gone" in breaks(COUNTERS=[])
+    assert "was labels finished_reason" in breaks(COUNTERS=[finished._replace(label="why")])
+    assert "was finished_reason=stop" in breaks(COUNTERS=[finished._replace(label_values=("a",))])
+    assert "was le=0.001" in breaks(HISTOGRAMS=[gaps._replace(bounds=gaps.bounds[1:])])
+    as_gauge = cluster.metrics(f"# TYPE lockstep:{gaps.name} gauge\nlockstep:{gaps.name} 1\n")
+    assert "was histogram" in "\n".join(pins.compare(pinned, as_gauge).breaks)
+
+
+def test_a_break_in_the_status():
+    listing = cluster.status(json.dumps({"router": {"pid": "1"}, "groups": [{"name": "g0"}]}))
+    breaks = pins.compare(pins.read("status"), listing).breaks
+    assert {"status router pid: was int, and is str", "status groups [] id: gone"} <= set(breaks)
+
+
+def test_an_addition_must_be_pinned_and_is_no_break(monkeypatch):
+    another_flag()(monkeypatch)
+    method("def abort(self, request_id: str | int = '', why=None) -> bool")(monkeypatch)
+    message(file := proto.descriptor(), "Usage").field.add(name="more", number=4, type=3)
+    changed = {part: LISTINGS[part]() for part in ("commands", "python")}
+    for part, listing in {**changed, "proto": proto.listing(file)}.items():
+        with pytest.raises(AssertionError, match=f"scripts/pin-surface {part}"):
+            pins.check(part, listing)
+
+
+def test_recording_adds_and_never_drops(tmp_path):
+    first = {"f": [], "f a": ["required", "int"]}
+    wider = {"f": [], "f a": ["default 1", "int", "str"], "g": [], "g a": ["required"]}
+    for listing in (first, wider):
+        assert not pins.record("part", listing, tmp_path).breaks
+        assert pins.read("part", tmp_path) == listing
+    for broken in (first, {**wider, "f a": ["int"], "h": []}, {**wider, "g b": ["required"]}):
+        assert pins.record("part", broken, tmp_path).breaks
+        assert pins.read("part", tmp_path) == wider
