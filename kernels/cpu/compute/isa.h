@@ -51,6 +51,7 @@ struct Panels {
   Activation activation;
   bool gated;
   Index outputs, inputs, count, panel_bytes;
+  Index header_groups = 1;  // groups of integers in a row that share their scales and zeros
 };
 
 struct Product {
@@ -106,7 +107,7 @@ struct Isa {
   const char* name;
   Index lanes;
 
-  Index (*panel_bytes)(Format, Index inputs);
+  Index (*panel_bytes)(Format, Index inputs, Index header_groups);
   void (*pack_panel)(const Source& weight, const Source* gate, const Panels&, Index panel);
   void (*pack_levels)(const Levels& weight, const Levels* gate, const Panels&, Index panel);
   void (*add_weight_row)(const Panels&, Index row, float scale, float* out);

@@ -81,23 +81,29 @@ NOINLINE void float_tile(const Product& job, Index row, Index panel, Lookahead a
 template <class T, int R, int P>
 NOINLINE void integer_tile(const Product& job, Index row, Index panel, Lookahead ahead, Vec* out) {
   using Group = typename T::Group;
-  constexpr Index kLines = (T::kBytes + kCacheLine - 1) / kCacheLine;
+  constexpr Index kLines = (T::kHeaderBytes + T::kGroupBytes + kCacheLine - 1) / kCacheLine;
   const Index panel_bytes = job.weight.panel_bytes, gap_bytes = job.gap * panel_bytes;
-  const char *w = job.weight.data + panel * panel_bytes, *end = w + panel_bytes;
+  const char *w = job.weight.data + panel * panel_bytes, *end = w + panel_bytes, *header = w;
   const Group* x[R];
   UNROLL for (int r = 0; r < R; ++r) x[r] = (const Group*)input_row(job, row + r);
   UNROLL for (int i = 0; i < R * 2 * P; ++i) out[i] = Vec{};
-  for (; w < end; w += T::kBytes, ahead.at += ahead.step * T::kBytes / kCacheLine) {
+  const Index header_groups = job.weight.header_groups;
+  for (Index left = 0; w < end; w += T::kGroupBytes, --left) {
     const char* line = ahead.at;
     UNROLL for (Index i = 0; i < kLines; ++i, line += ahead.step) {
       UNROLL for (int p = 0; p < P; ++p) fetch(line + p * gap_bytes);
+    }
+    ahead.at += ahead.step * T::kGroupBytes / kCacheLine;
+    if (left == 0) {
+      header = w, left = header_groups, w += T::kHeaderBytes;
+      ahead.at += ahead.step * T::kHeaderBytes / kCacheLine;
     }
     Ints dots[R][2 * P];
     clear(dots);
     T::template dot<R, P>(w, gap_bytes, x, dots);
     Vec scales[2 * P], zeros[2 * P];
     UNROLL for (int p = 0; p < P; ++p) {
-      T::load_header(w + p * gap_bytes, scales + 2 * p, zeros + 2 * p);
+      T::load_header(header + p * gap_bytes, scales + 2 * p, zeros + 2 * p);
     }
     UNROLL for (int r = 0; r < R; ++r) {
       UNROLL for (int v = 0; v < 2 * P; ++v) {
@@ -121,6 +127,14 @@ void multiply_strip(const Product& job, Index row, Index rows, Index panel) {
   constexpr Index kStreamAheadBytes = P == 1 ? 4096 : 768;
   const Index tiles = ceil_div(rows, kMostRows<P>), panel_bytes = job.weight.panel_bytes;
   const char* w = job.weight.data + panel * panel_bytes;
+  // `finish_tile` would wait for memory.
+  const float* const by_column[] = {job.weight.column_scales, job.weight.bias};
+  for (const float* columns : by_column) {
+    for (Index p = 0; columns && p < P; ++p) {
+      const char* first = (const char*)(columns + (panel + p * job.gap) * kPanelWidth);
+      for (Index byte = 0; byte <= kPanelWidth * 4; byte += kCacheLine) fetch(first + byte);
+    }
+  }
   for (Index tile = 0; tile < tiles; ++tile) {
     const Index height = rows / tiles + (tile < rows % tiles);
     // A lone tile streams. Several share the fetching of the next strip, which hides all of it.

@@ -1,9 +1,12 @@
 // From a checkpoint's matrix to panels, and from panels back to one row.
 #pragma once
 
-Index panel_bytes(Format format, Index inputs) {
+Index panel_bytes(Format format, Index inputs, Index header_groups) {
   if (!is_integer(format)) return inputs * kPanelWidth * (format == Format::kF32 ? 4 : 2);
-  return ceil_div(inputs, kGroup) * with_integer_format(format, [](auto f) { return f.kBytes; });
+  const Index groups = ceil_div(inputs, kGroup);
+  return with_integer_format(format, [&](auto f) {
+    return ceil_div(groups, header_groups) * f.kHeaderBytes + groups * f.kGroupBytes;
+  });
 }
 
 INLINE Index source_row(bool gated, Index panel, Index column) {
@@ -44,8 +47,8 @@ void pack_panel_from(const Source& weight, const Source* gate, const Panels& w, 
     transpose(weight, gate, panel, first, count, [](Index column) { return column; }, raw);
     FloatGroup values;
     for (Index i = 0; i < 2 * kGroup; ++i) values[i / 2][i % 2] = From::load(raw + i * kLanes);
-    w.format == Format::kInt8 ? quantize_int8(values, out + first / kGroup * Int8::kBytes)
-                              : quantize_int4(values, out + first / kGroup * Int4::kBytes);
+    w.format == Format::kInt8 ? quantize_int8(values, out + header_offset<Int8>(w, first))
+                              : quantize_int4(values, out + header_offset<Int4>(w, first));
   }
 }
 
@@ -70,8 +73,9 @@ INLINE float common_factor(const float* scales, Index count) {
 template <class T>
 void pack_levels_as(const Levels& weight, const Levels* gate, const Panels& w, Index panel) {
   float* factors = w.column_scales + panel * kPanelWidth;
-  char* group = w.data + panel * w.panel_bytes;
-  for (Index first = 0; first < w.inputs; first += kGroup, group += T::kBytes) {
+  char* out = w.data + panel * w.panel_bytes;
+  for (Index first = 0; first < w.inputs; first += kGroup) {
+    char *group = out + group_offset<T>(w, first), *halves = out + header_offset<T>(w, first);
     float header[2][kPanelWidth] = {};
     for (Index column = 0; column < kPanelWidth; ++column) {
       const Levels& source = gate && column < kLanes ? *gate : weight;
@@ -88,7 +92,7 @@ void pack_levels_as(const Levels& weight, const Levels* gate, const Panels& w, I
       T::store_levels(group, column, levels);
     }
     for (Index i = 0; i < 4; ++i) {
-      F16::store(group + i * kLanes * 2, load(header[i / 2] + i % 2 * kLanes));
+      F16::store(halves + i * kLanes * 2, load(header[i / 2] + i % 2 * kLanes));
     }
   }
 }
@@ -110,13 +114,14 @@ void add_float_row(const char* panel, Index column, Index inputs, float scale, f
 }
 
 template <class T>
-void add_integer_row(const char* group, Index column, Index inputs, float scale, float* out) {
-  for (Index first = 0; first < inputs; first += kGroup, group += T::kBytes) {
+void add_integer_row(const Panels& w, const char* panel, Index column, float scale, float* out) {
+  for (Index first = 0; first < w.inputs; first += kGroup) {
+    const char* group = panel + group_offset<T>(w, first);
     Vec scales[2], zeros[2];
-    T::load_header(group, scales, zeros);
+    T::load_header(panel + header_offset<T>(w, first), scales, zeros);
     const float step = scales[column / kLanes][column % kLanes];
     const float zero = zeros[column / kLanes][column % kLanes];
-    for (Index k = 0; k < min(kGroup, inputs - first); ++k) {
+    for (Index k = 0; k < min(kGroup, w.inputs - first); ++k) {
       out[first + k] += step * (float(T::stored(group, column, k)) - zero) * scale;
     }
   }
@@ -127,7 +132,7 @@ void add_weight_row(const Panels& w, Index row, float scale, float* out) {
   const Index column = row % kPanelWidth;
   if (is_integer(w.format)) {
     return with_integer_format(w.format, [&](auto format) {
-      add_integer_row<decltype(format)>(panel, column, w.inputs, scale, out);
+      add_integer_row<decltype(format)>(w, panel, column, scale, out);
     });
   }
   with_float_format(w.format, [&](auto format) {

@@ -1,7 +1,7 @@
 // Integer weights and activations, in groups of kGroup values along K.
 //
-// A weight is `scale * (stored - zero)`, with a scale per output and group. One group of a panel
-// is its scales (and zeros), then its values with each lane's next few steps along K together.
+// A weight is `scale * (stored - zero)`. A panel repeats a header, of a scale (and zero) per output,
+// and the groups that share it. In a group, each lane's next few steps along K lie together.
 #pragma once
 
 constexpr Index kPanelWidth = 2 * kLanes;
@@ -14,24 +14,24 @@ struct QuantizedGroup {
   Operand values[kGroup];
 };
 
-// A group's f16 scales, then its f16 zeros. GPTQ's and AWQ's groups fit this exactly.
+// The f16 scales, then the f16 zeros. GPTQ's and AWQ's groups fit this exactly.
 struct AffineHeader {
   static constexpr Index kHeaderBytes = kPanelWidth * 4;
   static constexpr bool kHasZero = true;
 
-  static INLINE void load_header(const char* group, Vec* scales, Vec* zeros) {
-    F16::load_pair(group, scales);
-    F16::load_pair(group + kHeaderBytes / 2, zeros);
+  static INLINE void load_header(const char* header, Vec* scales, Vec* zeros) {
+    F16::load_pair(header, scales);
+    F16::load_pair(header + kHeaderBytes / 2, zeros);
   }
 };
 
-// A group's bf16 scales.
+// The bf16 scales.
 struct SymmetricHeader {
   static constexpr Index kHeaderBytes = kPanelWidth * 2;
   static constexpr bool kHasZero = kInt8Zero != 0;
 
-  static INLINE void load_header(const char* group, Vec* scales, Vec* zeros) {
-    BF16::load_pair(group, scales);
+  static INLINE void load_header(const char* header, Vec* scales, Vec* zeros) {
+    BF16::load_pair(header, scales);
     zeros[0] = zeros[1] = splat(kInt8Zero);
   }
 };
@@ -40,12 +40,12 @@ template <class Header>
 struct Bytes : Header {
   using Group = QuantizedGroup<Int8Operand>;
   static constexpr Index kDepth = 4 / sizeof(Int8Operand);
-  static constexpr Index kBytes = Header::kHeaderBytes + kPanelWidth * kGroup;
+  static constexpr Index kGroupBytes = kPanelWidth * kGroup;
   static constexpr int kLevelShift = kInt8Zero - 128;  // from a level to what is stored
   using Word = std::conditional_t<kDepth == 2, std::uint16_t, std::uint32_t>;
 
   static INLINE Index offset(Index column, Index k) {
-    return Header::kHeaderBytes + (k / kDepth * kPanelWidth + column) * kDepth + k % kDepth;
+    return (k / kDepth * kPanelWidth + column) * kDepth + k % kDepth;
   }
 
   static INLINE int stored(const char* group, Index column, Index k) {
@@ -83,11 +83,11 @@ using Int8 = Bytes<SymmetricHeader>;
 struct Int4 : AffineHeader {
   using Group = QuantizedGroup<std::int8_t>;
   static constexpr Index kHalf = kGroup / 2;  // a byte holds steps k and k + kHalf
-  static constexpr Index kBytes = kHeaderBytes + kPanelWidth * kHalf;
+  static constexpr Index kGroupBytes = kPanelWidth * kHalf;
   static constexpr int kLevelShift = 0;
 
   static INLINE Index offset(Index column, Index k) {
-    return kHeaderBytes + (k / 4 * kPanelWidth + column) * 4 + k % 4;
+    return (k / 4 * kPanelWidth + column) * 4 + k % 4;
   }
 
   static INLINE int stored(const char* group, Index column, Index k) {
@@ -120,6 +120,17 @@ struct Int4 : AffineHeader {
 
   static INLINE Ints total(Ints sum) { return total_int4(sum); }
 };
+
+// Where in a panel the group that begins at step `k` lies, and its header.
+template <class T>
+INLINE Index group_offset(const Panels& w, Index k) {
+  return (k / kGroup / w.header_groups + 1) * T::kHeaderBytes + k / kGroup * T::kGroupBytes;
+}
+
+template <class T>
+INLINE Index header_offset(const Panels& w, Index k) {
+  return k / kGroup / w.header_groups * (T::kHeaderBytes + w.header_groups * T::kGroupBytes);
+}
 
 INLINE bool is_integer(Format format) { return format > Format::kF16; }
 

@@ -1,7 +1,7 @@
 // Choosing the integers for float weights. Each lane works on one output of its own.
 #pragma once
 
-// One group of a panel before quantization.
+// One group of a panel before quantization. It gets a header of its own.
 using FloatGroup = Vec[kGroup][2];
 
 // NaN if a value is not finite, so that a broken checkpoint does not turn into plausible integers.
@@ -11,7 +11,8 @@ INLINE Vec poison(const FloatGroup& w, int half) {
   return total;
 }
 
-void quantize_int8(const FloatGroup& w, char* group) {
+void quantize_int8(const FloatGroup& w, char* header) {
+  char* group = header + Int8::kHeaderBytes;
   constexpr Index kDepth = Int8::kDepth;
   typedef Int8::Word Words __attribute__((vector_size(kLanes * kDepth)));
   Bits scales[2];
@@ -30,7 +31,7 @@ void quantize_int8(const FloatGroup& w, char* group) {
       write(group + Int8::offset(half * kLanes, k), __builtin_convertvector(word, Words));
     }
   }
-  write(group, scales[0] | scales[1] << 16);
+  write(header, scales[0] | scales[1] << 16);
 }
 
 struct Grid {
@@ -66,11 +67,12 @@ Grid search_grid(const FloatGroup& w, int half) {
   return best;
 }
 
-void quantize_int4(const FloatGroup& w, char* group) {
+void quantize_int4(const FloatGroup& w, char* header) {
+  char* group = header + Int4::kHeaderBytes;
   constexpr Index kHalf = Int4::kHalf;
   for (int half = 0; half < 2; ++half) {
     const Grid grid = search_grid(w, half);
-    char *scale = group + half * kLanes * 2, *zero = scale + Int4::kHeaderBytes / 2;
+    char *scale = header + half * kLanes * 2, *zero = scale + Int4::kHeaderBytes / 2;
     F16::store(scale, larger(grid.scale, splat(0x1p-24f)) + poison(w, half));
     F16::store(zero, grid.zero);
     const Vec inverse = 1.0f / F16::load(scale), shift = F16::load(zero);

@@ -35,7 +35,7 @@ void Adapters::replace(Index slot, Update update) {
 Index Adapters::nbytes() const {
   const Isa& isa = device->isa;
   const auto packed_bytes = [&](Index rows, Index cols) {
-    return ceil_div(rows, 2 * isa.lanes) * isa.panel_bytes(Format::kF32, cols);
+    return ceil_div(rows, 2 * isa.lanes) * isa.panel_bytes(Format::kF32, cols, 1);
   };
   return std::ssize(updates_) * (packed_bytes(max_rank, inputs) + packed_bytes(outputs, max_rank));
 }

@@ -26,13 +26,13 @@ void check_levels(const Levels& m, Index bits) {
 
 }  // namespace
 
-// The format and gating are already set.
+// The format, gating and header_groups are already set.
 void Weight::lay_out(Device& device, Index outputs, Index inputs, Floats bias, Life life) {
   require_within("a weight's outputs", outputs, 0, kMaxSide);
   require_within("a weight's inputs", inputs, 1, kMaxSide);
   panels_.outputs = outputs, panels_.inputs = inputs;
   panels_.count = ceil_div(outputs, panels_.gated ? isa_.lanes : 2 * isa_.lanes);
-  panels_.panel_bytes = isa_.panel_bytes(panels_.format, inputs);
+  panels_.panel_bytes = isa_.panel_bytes(panels_.format, inputs, panels_.header_groups);
   if (!bias.empty()) {
     require(!panels_.gated, "a gated weight takes no bias");
     require_size("the length of the bias", bias.size(), outputs);
@@ -76,6 +76,7 @@ Weight::Weight(Device& device, const Levels& weight, const std::optional<Levels>
     panels_.order = order_.data();
   }
   panels_.format = bits == 4 ? Format::kInt4 : Format::kAffine8;
+  panels_.header_groups = ceil_div(std::clamp<Index>(weight.group_size, 1, kMaxSide), kGroup);
   panels_.activation = activation, panels_.gated = gate.has_value();
   const std::lock_guard lock(device.busy);
   lay_out(device, weight.rows, weight.cols, bias, kLasting);

@@ -49,6 +49,13 @@ def test_integers_keep_every_level_and_scale(kernels, bits, group_size, ordered)
 
 
 @pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("group_size", [32, 64, 128, 1024])
+def test_a_group_s_scale_and_zero_are_stored_once(kernels, bits, group_size):
+    weight = kernels.pack_integers(integer_matrix(64, 1024, bits, group_size))
+    assert weight.nbytes == 64 * (1024 * bits // 8 + 4 * 1024 // group_size + 4)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
 @pytest.mark.parametrize("gated", [False, True])
 def test_integer_products(kernels, bits, gated):
     matrix, x = integer_matrix(37, 200, bits, 128, ordered=True), randn(13, 200)
