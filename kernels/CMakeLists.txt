@@ -82,7 +82,7 @@ if(NOT LOCKSTEP_PYTHON_MODULE)
   return()
 endif()
 
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_native NB_STATIC ${module_options}
   cpu/bindings/module.cpp cpu/bindings/extensions.cpp)

@@ -4,13 +4,16 @@ Like the rest, they can be recorded, and under `fixed_order` an output's bits de
 of the input and its own row of the weight, and on nothing else in the batch or the matrix.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol, runtime_checkable
 
+import torch
 from torch import Tensor
 
-from lockstep.kernels.interface import Activation, Rows, Weight
+from lockstep.kernels.interface import Activation, Quantization, Rows, Weight
+
+BLOCK_ROWS = 1024
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,20 @@ class IntegerKernels(Protocol):
 
         A `gate` has the weight's shape, `bits`, `group_size` and `order`.
         """
+
+
+@runtime_checkable
+class BlockKernels(Protocol):
+    """Packs a matrix that is never whole in memory, such as a large embedding table."""
+
+    def pack_blocks(
+        self,
+        blocks: Iterable[Tensor],
+        shape: tuple[int, int],
+        dtype: torch.dtype,
+        quantization: Quantization | None,
+    ) -> Weight:
+        """As `Kernels.pack` of the blocks one below another. All but the last have `BLOCK_ROWS`."""
 
 
 class Routes(Protocol):

@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from enum import Enum
 from typing import Any
 
@@ -74,6 +74,15 @@ class Weight:
     @property
     def nbytes(self) -> int: ...
 
+def pack_blocks(
+    device: Device,
+    blocks: Iterable[NDArray[Any]],
+    outputs: int,
+    inputs: int,
+    format: Format,
+    quantization: Format | None,
+    /,
+) -> Weight: ...
 def pack_integers(
     device: Device,
     weight: _Levels,

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lockstep.kernels.cpu import _native
 from lockstep.kernels.inputs import StepInputs, StepLimits
-from lockstep.kernels.interface import Activation, Norm, Rows, Step
+from lockstep.kernels.interface import Activation, Norm, Quantization, Rows, Step
 
 T = TypeVar("T")
 
@@ -18,6 +18,7 @@ FORMATS = {
     torch.bfloat16: _native.Format.bfloat16,
     torch.float16: _native.Format.float16,
 }
+QUANTIZATIONS = {None: None, "int8": _native.Format.int8, "int4": _native.Format.int4}
 NO_ADAPTERS = np.empty(0, np.int32)
 
 
@@ -66,6 +67,12 @@ def native_format(dtype: torch.dtype, what: str) -> _native.Format:
     if dtype not in FORMATS:
         raise ValueError(f"{what} on the CPU must be float32, bfloat16 or float16, not {dtype}")
     return FORMATS[dtype]
+
+
+def native_quantization(quantization: Quantization | None) -> _native.Format | None:
+    if quantization not in QUANTIZATIONS:
+        raise ValueError(f"quantization must be 'int8' or 'int4', not {quantization!r}")
+    return QUANTIZATIONS[quantization]
 
 
 def raw_array(matrix: Tensor) -> NDArray[Any]:

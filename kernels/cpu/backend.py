@@ -13,6 +13,7 @@ from lockstep.kernels.cpu.arguments import (
     native_bias,
     native_format,
     native_norm,
+    native_quantization,
     native_rows,
     native_step,
     own,
@@ -34,7 +35,6 @@ from lockstep.kernels.interface import (
     Weight,
 )
 
-QUANTIZATIONS = {None: None, "int8": _native.Format.int8, "int4": _native.Format.int4}
 NO_WINDOW = 2**31 - 1
 NO_ROTATION = np.empty((1, 0), np.float32)
 
@@ -67,8 +67,6 @@ class CpuKernels(CpuExtensions):
         gate: Tensor | None = None,
         quantization: Quantization | None = None,
     ) -> _native.Weight:
-        if quantization not in QUANTIZATIONS:
-            raise ValueError(f"quantization must be 'int8' or 'int4', not {quantization!r}")
         if gate is not None and gate.dtype != weight.dtype:
             weight, gate = weight.float(), gate.float()
         weight_format = native_format(weight.dtype, "a weight")
@@ -79,7 +77,7 @@ class CpuKernels(CpuExtensions):
             native_bias(bias),
             weight_format,
             native_activation(activation),
-            QUANTIZATIONS[quantization],
+            native_quantization(quantization),
         )
 
     def new_kv_cache(

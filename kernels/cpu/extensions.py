@@ -1,6 +1,6 @@
-"""Ready-made integer weights, experts and adapters on the CPU."""
+"""Ready-made integer weights, tables in blocks, experts and adapters on the CPU."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -12,12 +12,15 @@ from lockstep.kernels.cpu.arguments import (
     aligned_array,
     native_activation,
     native_bias,
+    native_format,
+    native_quantization,
     native_rows,
     own,
+    raw_array,
 )
 from lockstep.kernels.cpu.recorder import Recorder
 from lockstep.kernels.extensions import Adapters, Experts, IntegerMatrix, Routes
-from lockstep.kernels.interface import Activation, Rows, Weight
+from lockstep.kernels.interface import Activation, Quantization, Rows, Weight
 
 
 class CpuAdapters:
@@ -73,6 +76,21 @@ class CpuExtensions:
             weight.group_size,
             None if weight.order is None else aligned_array(weight.order),
         )
+
+    def pack_blocks(
+        self,
+        blocks: Iterable[Tensor],
+        shape: tuple[int, int],
+        dtype: torch.dtype,
+        quantization: Quantization | None,
+    ) -> _native.Weight:
+        def checked(block: Tensor) -> NDArray[Any]:
+            if block.dtype != dtype:
+                raise ValueError(f"a block must be {dtype}, not {block.dtype}")
+            return raw_array(block)
+
+        formats = native_format(dtype, "a weight"), native_quantization(quantization)
+        return _native.pack_blocks(self._device, map(checked, blocks), *shape, *formats)
 
     def new_routes(self, capacity: int, experts: int, picks: int) -> _native.Routes:
         return _native.Routes(self._device, capacity, experts, picks)

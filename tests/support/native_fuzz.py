@@ -211,6 +211,9 @@ class Session:
             )
             return values if stored == Format.float32 else values.view(np.int32).astype(np.int16)
 
+        if not gated and call.chance(0.3):
+            blocks = np.split(matrix(), range(32, outputs, 32))
+            return call("pack_blocks", self.device, blocks, outputs, inputs, stored, quantization)
         gate = matrix() if gated else None
         bias = call.floats(outputs) if not gated and call.chance() else None
         activation = call.choice(list(Activation))

@@ -38,9 +38,13 @@ class WeightFile(Protocol):
         """Part of a tensor. The rest is not read."""
 
 
+def _transient_pages(size: int) -> mmap.mmap:
+    return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+
+
 def transient_copy(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """A copy whose memory goes back to the system when it is dropped, as `malloc`'s may not."""
-    pages = mmap.mmap(-1, tensor.numel() * dtype.itemsize, flags=mmap.MAP_PRIVATE)
+    pages = _transient_pages(tensor.numel() * dtype.itemsize)
     return torch.frombuffer(pages, dtype=dtype).view(tensor.shape).copy_(tensor)
 
 
@@ -90,17 +94,26 @@ class SafetensorsFile:
             )
         if entry.stop - entry.start != math.prod(shape) * dtype.itemsize:
             raise ModelError(f"tensor {name} in {self._path} has the wrong size for its shape")
+        if entry.start % dtype.itemsize:
+            return self._read_unaligned(entry.start, shape, part, dtype)
         skip = entry.start % mmap.ALLOCATIONGRANULARITY
         first = entry.start - skip
         with self._path.open("rb") as file:
             pages = mmap.mmap(
                 file.fileno(), entry.stop - first, access=mmap.ACCESS_COPY, offset=first
             )
-        if skip % dtype.itemsize:
-            # Early writers did not pad the header, and kernels may assume aligned values.
-            raw = torch.frombuffer(pages, dtype=torch.uint8, offset=skip).view(*shape, -1)
-            return transient_copy(raw[part], torch.uint8).view(dtype).squeeze(-1)
         return torch.frombuffer(pages, dtype=dtype, offset=skip).view(shape)[part]
+
+    def _read_unaligned(
+        self, start: int, shape: tuple[int, ...], part: Part, dtype: torch.dtype
+    ) -> Tensor:
+        """Early writers did not pad the header, and kernels may assume aligned values."""
+        rows, row_bytes = range(shape[0])[part[0]], math.prod(shape[1:]) * dtype.itemsize
+        pages = _transient_pages(len(rows) * row_bytes)
+        with self._path.open("rb") as file:
+            file.seek(start + rows.start * row_bytes)
+            file.readinto(pages)
+        return torch.frombuffer(pages, dtype=dtype).view(-1, *shape[1:])[:, *part[1:]]
 
 
 class PickleFile:

@@ -94,7 +94,7 @@ class Builder:
         width: Quantization | None = "int8" if self._quantization else None
         entry = exit_ = table = None
         if has_entry:
-            table = self._packer.pack([embedding], width)
+            table = self._packer.pack_table(embedding, width)
             entry = Entry(
                 Embedding(rank, table, embedding.outputs.start, arch.embedding_scale),
                 self._plain_linear(names.project_in, arch.hidden_size, arch.embedding_size),
@@ -102,7 +102,7 @@ class Builder:
             )
         if has_exit:
             if table is None or head != embedding:
-                table = self._packer.pack([head], width)
+                table = self._packer.pack_table(head, width)
             exit_ = Exit(
                 self._optional_norm("", names.final_norm, arch.hidden_size),
                 self._plain_linear(names.project_out, arch.embedding_size, arch.hidden_size),
@@ -123,7 +123,7 @@ class Builder:
         if arch.tied_head and not stores_integers(self._checkpoint, self._names.head):
             # Either or both may be saved. As in `transformers`, two that differ stay apart.
             both = [table for table in both if stores(f"{table.source.name}.weight")] or both[:1]
-            if len(both) == 2 and torch.equal(*map(self._packer.matrix, both)):
+            if len(both) == 2 and self._packer.are_equal(*both):
                 del both[1]
         return both[0], both[-1]
 
@@ -134,7 +134,7 @@ class Builder:
         rows = arch.position_offset + arch.max_positions
         used = range(arch.position_offset, arch.position_offset + self._max_model_len)
         table = Projection(self._names.positions, rows, arch.hidden_size)
-        return self._packer.pack([Piece(table, used)], None)
+        return self._packer.pack_table(Piece(table, used), None)
 
     def _layer(self, index: int) -> Layer:
         arch, names, dense = self._arch, self._names, dense_projections(self._arch, index)

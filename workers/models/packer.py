@@ -1,13 +1,13 @@
 """Reads pieces of a checkpoint's matrices, and packs them for a back end."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from lockstep.kernels.extensions import IntegerKernels, IntegerMatrix
+from lockstep.kernels.extensions import BLOCK_ROWS, BlockKernels, IntegerKernels, IntegerMatrix
 from lockstep.kernels.interface import Activation, Kernels, Quantization, Weight
 from lockstep.protos.errors import StartupError
 from lockstep.workers.loading.checkpoint import Checkpoint
@@ -68,18 +68,36 @@ class Packer:
             assert inputs is None
             weight = self._pack_integers(sources, bias, activation, gated=gate is not None)
         else:
-            parts = [self.matrix(piece, inputs) for piece in pieces]
             weight = self._kernels.pack(
-                self._join(parts),
+                self._join(pieces, inputs),
                 bias,
                 activation=activation,
-                gate=self.matrix(gate) if gate else None,
+                gate=self._matrix(gate) if gate else None,
                 quantization=quantization,
             )
         self.nbytes += weight.nbytes
         return weight
 
-    def matrix(self, piece: Piece, inputs: range | None = None) -> Tensor:
+    def pack_table(self, piece: Piece, quantization: Quantization | None) -> Weight:
+        """An embedding or a head. Its floats can outweigh all of a small model once it is packed."""
+        source, kernels = piece.source, self._kernels
+        is_plain = self._bias(piece) is None and not self._is_integer(source)
+        if not (is_plain and isinstance(kernels, BlockKernels)):
+            return self.pack([piece], quantization)
+        shape = len(piece.outputs), source.inputs
+        weight = kernels.pack_blocks(self._blocks(piece), shape, self._dtype, quantization)
+        self.nbytes += weight.nbytes
+        return weight
+
+    def are_equal(self, first: Piece, second: Piece) -> bool:
+        """Whether two matrices of floats, of one shape, hold the same values."""
+        return all(map(torch.equal, self._blocks(first), self._blocks(second)))
+
+    def _blocks(self, piece: Piece) -> Iterator[Tensor]:
+        for first in range(0, len(piece.outputs), BLOCK_ROWS):
+            yield self._matrix(Piece(piece.source, piece.outputs[first : first + BLOCK_ROWS]))
+
+    def _matrix(self, piece: Piece, inputs: range | None = None) -> Tensor:
         """Floats, as [outputs, inputs]."""
         source, read = piece.source, self._checkpoint.read
         part = (piece.rows, slice(inputs.start, inputs.stop) if inputs else slice(None))
@@ -99,13 +117,18 @@ class Packer:
         self.nbytes += vector.nbytes
         return vector.to(self._kernels.device, copy=True)
 
-    def _join(self, parts: list[Tensor]) -> Tensor:
-        if len(parts) == 1:
-            return parts[0]
-        size = sum(part.numel() for part in parts)
+    def _join(self, pieces: Sequence[Piece], inputs: range | None) -> Tensor:
+        if len(pieces) == 1:
+            return self._matrix(pieces[0], inputs)
+        heights = [len(piece.outputs) for piece in pieces]
+        width = len(inputs) if inputs else pieces[0].source.inputs
+        size = sum(heights) * width
         if size > len(self._joined):
             self._joined = self._joined.new_empty(size)
-        return torch.cat(parts, out=self._joined[:size].view(-1, parts[0].shape[1]))
+        joined = self._joined[:size].view(-1, width)
+        for piece, rows in zip(pieces, joined.split(heights), strict=True):
+            rows.copy_(self._matrix(piece, inputs))
+        return joined
 
     def _bias(self, piece: Piece) -> Tensor | None:
         source, name = piece.source, f"{piece.source.name}.bias"

@@ -1,4 +1,4 @@
-// The bindings for ready-made integer weights, experts and adapters.
+// The bindings for ready-made integer weights, tables in blocks, experts and adapters.
 #include "bindings/arguments.h"
 
 namespace lockstep {
@@ -27,6 +27,26 @@ Weight* pack_integers(Device& device, const LevelArrays& weight,
                     gate ? std::optional(levels_of(*gate, group_size)) : std::nullopt,
                     bias ? span_of(*bias) : Floats(), activation, bits,
                     order ? span_of(*order) : Int32s());
+}
+
+Weight* pack_blocks(Device& device, nb::iterable blocks, Index outputs, Index inputs, Format format,
+                    std::optional<Format> quantization) {
+  std::unique_ptr<Weight> weight;
+  {
+    const Unlocked unlocked;
+    weight = std::make_unique<Weight>(device, outputs, inputs, format, quantization);
+  }
+  Index rows = 0;
+  for (nb::handle item : blocks) {
+    Strided array;
+    require(nb::try_cast(item, array, false) && array.is_valid(), "a block must be a matrix");
+    const Source block = source_of(array, format);
+    const Unlocked unlocked;
+    weight->fill(device, rows, block);
+    rows += block.rows;
+  }
+  require_size("the height of the blocks", rows, outputs);
+  return weight.release();
 }
 
 void bind_experts(nb::module_& m, nb::class_<Recording>& program) {
@@ -79,6 +99,8 @@ void bind_adapters(nb::module_& m, nb::class_<Recording>& program) {
 void bind_extensions(nb::module_& m, nb::class_<Recording>& program) {
   m.def("pack_integers", pack_integers, nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(),
         nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
+  m.def("pack_blocks", pack_blocks, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+        nb::arg().none());
   bind_experts(m, program);
   bind_adapters(m, program);
 }

@@ -10,6 +10,13 @@ namespace {
 
 constexpr Index kMaxSide = 1 << 26;
 
+Format packed_format(Format source, std::optional<Format> quantization) {
+  require(source <= Format::kF16, "a weight must be f32, bf16 or f16");
+  require(!quantization || quantization == Format::kInt8 || quantization == Format::kInt4,
+          "quantization must be int8 or int4");
+  return quantization.value_or(source);
+}
+
 void check_levels(const Levels& m, Index bits) {
   require(m.group_size > 0 && (m.group_size % kGroup == 0 || m.group_size >= m.cols),
           "group_size must be a multiple of 32, or all the inputs, not ", m.group_size);
@@ -51,9 +58,7 @@ Weight::Weight(Device& device, const Source& weight, const std::optional<Source>
   require(!gate || (gate->rows == weight.rows && gate->cols == weight.cols &&
                     gate->format == weight.format),
           "a gate must have the shape and dtype of its weight");
-  require(!quantization || quantization == Format::kInt8 || quantization == Format::kInt4,
-          "quantization must be int8 or int4");
-  panels_.format = quantization.value_or(weight.format);
+  panels_.format = packed_format(weight.format, quantization);
   panels_.activation = activation, panels_.gated = gate.has_value();
   const std::lock_guard lock(device.busy);
   lay_out(device, weight.rows, weight.cols, bias, life);
@@ -85,6 +90,28 @@ Weight::Weight(Device& device, const Levels& weight, const std::optional<Levels>
   device.pool.run(panels_.count, [&](Index panel, Index) {
     isa_.pack_levels(weight, gate ? &*gate : nullptr, panels_, panel);
   });
+}
+
+Weight::Weight(Device& device, Index outputs, Index inputs, Format source,
+               std::optional<Format> quantization)
+    : isa_(device.isa) {
+  panels_.format = packed_format(source, quantization);
+  const std::lock_guard lock(device.busy);
+  lay_out(device, outputs, inputs, Floats(), kLasting);
+}
+
+void Weight::fill(Device& device, Index first, const Source& block) {
+  const Index width = 2 * isa_.lanes;
+  require(panels_.format > Format::kF16 || panels_.format == block.format,
+          "a block must have the dtype of its matrix");
+  require_size("the width of a block", block.cols, panels_.inputs);
+  require_within("the height of a block", block.rows, 0, panels_.outputs - first);
+  require(first % width == 0, "only the last block may end within a panel");
+  Panels rest = panels_;
+  rest.data += first / width * rest.panel_bytes;
+  const std::lock_guard lock(device.busy);
+  device.pool.run(ceil_div(block.rows, width),
+                  [&](Index panel, Index) { isa_.pack_panel(block, nullptr, rest, panel); });
 }
 
 Index Weight::nbytes() const {

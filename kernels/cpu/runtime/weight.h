@@ -20,7 +20,13 @@ class Weight {
   // From ready-made integers. `order` may be empty too.
   Weight(Device& device, const Levels& weight, const std::optional<Levels>& gate, Floats bias,
          Activation activation, Index bits, Int32s order);
+  // All zeros, until `fill` has been given its rows.
+  Weight(Device& device, Index outputs, Index inputs, Format source,
+         std::optional<Format> quantization);
   Weight(const Weight&) = delete;  // its panels point into it
+
+  // The rows from `first` on, where a panel must begin.
+  void fill(Device& device, Index first, const Source& block);
 
   const Isa& isa() const { return isa_; }
   const Panels& panels() const { return panels_; }

@@ -5,7 +5,14 @@ import torch
 from torch.testing import assert_close
 
 from lockstep.kernels.cpu.backend import CpuKernels
-from lockstep.kernels.extensions import AdapterKernels, ExpertKernels, IntegerKernels, IntegerMatrix
+from lockstep.kernels.extensions import (
+    BLOCK_ROWS,
+    AdapterKernels,
+    BlockKernels,
+    ExpertKernels,
+    IntegerKernels,
+    IntegerMatrix,
+)
 from lockstep.kernels.integers import dequantize
 from lockstep.kernels.interface import Rows
 from lockstep.kernels.reference import ReferenceKernels
@@ -36,7 +43,34 @@ def apply(kernels, x, weight, outputs):
 
 def test_every_set_is_offered():
     kernels = CpuKernels(1)
-    assert all(isinstance(kernels, s) for s in (IntegerKernels, ExpertKernels, AdapterKernels))
+    sets = IntegerKernels, BlockKernels, ExpertKernels, AdapterKernels
+    assert all(isinstance(kernels, kind) for kind in sets)
+
+
+@pytest.mark.parametrize("quantization", [None, "int8", "int4"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_blocks_give_the_bits_of_the_whole(kernels, dtype, quantization):
+    matrix, x = randn(2 * BLOCK_ROWS + 5, 70).to(dtype), randn(3, 70)
+    whole = kernels.pack(matrix, quantization=quantization)
+    joined = kernels.pack_blocks(matrix.split(BLOCK_ROWS), matrix.shape, dtype, quantization)
+    assert joined.nbytes == whole.nbytes
+    assert torch.equal(*(apply(kernels, x, weight, len(matrix)) for weight in (whole, joined)))
+
+
+@pytest.mark.parametrize(
+    ("blocks", "fault"),
+    [
+        ([randn(64, 8)], "height of the blocks"),
+        ([randn(64, 8), randn(7, 8)], "height of a block"),
+        ([randn(6, 8), randn(64, 8)], "only the last block"),
+        ([randn(70, 9)], "width of a block"),
+        ([randn(70, 8).half()], "must be torch.float32"),
+        ([randn(70 * 8)], "must be a matrix"),
+    ],
+)
+def test_blocks_that_do_not_make_the_matrix(kernels, blocks, fault):
+    with pytest.raises(ValueError, match=fault):
+        kernels.pack_blocks(blocks, (70, 8), torch.float32, None)
 
 
 @pytest.mark.parametrize("bits", [4, 8])
