@@ -50,7 +50,7 @@ def rough_chars(value: object, enough: int) -> int:
         elif isinstance(item, list | tuple | Mapping):
             chars += _CHARS_PER_VALUE * len(item)
             if chars <= enough:
-                unseen.extend(item.values() if isinstance(item, Mapping) else item)
+                unseen += [*item, *item.values()] if isinstance(item, Mapping) else item
         elif hasattr(item, "model_dump"):
             unseen.append(vars(item))
     return chars

@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 import random
 import threading
+from threading import get_ident
 
 import pytest
 
@@ -19,7 +20,7 @@ from lockstep.protos.errors import (
     QueueFullError,
     UnavailableError,
 )
-from lockstep.protos.requests import Request, Usage
+from lockstep.protos.requests import ChatPrompt, Request, Usage
 from lockstep.protos.sampling import SamplingParams
 from lockstep.protos.sequences import SequenceUpdate
 from tests.support.backends import collect, read_all, scripted_bundle, scripted_layer
@@ -83,6 +84,16 @@ async def test_a_huge_prompt_delays_no_smaller_one(hold_tokenizer):
     assert not any(task.done() for task in huge)
     release.set()
     await asyncio.gather(*huge)
+
+
+@pytest.mark.parametrize("schema", [{"title": LONG_PROMPT}, {"properties": {LONG_PROMPT: {}}}])
+async def test_a_long_chat_is_tokenized_off_the_loop_wherever_its_text_is(schema, monkeypatch):
+    threads = []
+    served = scripted_layer()
+    monkeypatch.setattr(Vocabulary, "encode", lambda *_: threads.append(get_ident()) or [5])
+    tool = {"type": "function", "function": {"name": "f", "parameters": schema}}
+    await served.layer.tokenize(ChatPrompt([{"role": "user", "content": "Hi"}], [tool]))
+    assert threads and get_ident() not in threads
 
 
 async def test_waiting_prompts_are_bounded(hold_tokenizer, monkeypatch):

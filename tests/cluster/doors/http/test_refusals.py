@@ -50,6 +50,7 @@ COMPLETIONS = [
     # What prompts and choices multiply.
     ({"prompt": ["a"] * 2048, "allowed_token_ids": [5] * 513}, "prompt"),
     ({"prompt": ["a"] * 2048, "guided_json": {"title": "a" * 8192}}, "prompt"),
+    ({"prompt": ["a"] * 2048, "guided_json": {"properties": {"a" * 8192: {}}}}, "prompt"),
     ({"prompt": ["a" * 5000] * 32, "n": 256, "echo": True}, "n"),
     ({"prompt": ["q" * 1000] * 200, "echo": True, "logprobs": 20, "stream": True}, "logprobs"),
     ({"prompt": [5] * 1000, "n": 256, "prompt_logprobs": 20}, "prompt_logprobs"),
