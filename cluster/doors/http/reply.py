@@ -217,8 +217,9 @@ class _EventStream:
         self._final_usage = bool(options.include_usage)
         self._running_usage = bool(options.continuous_usage_stats)
         self._response = web.StreamResponse(headers=_EVENT_HEADERS)
+        self._head = head
         # What every event starts and ends with is encoded once.
-        self._opening = b"data: " + _encode(head)[:-1] + b',"choices":['
+        self._opening = self._opening_with({})
         self._closing = b'],"usage":null}\n\n' if self._final_usage else b"]}\n\n"
         self._usages: list[Usage] = []
 
@@ -242,7 +243,7 @@ class _EventStream:
         except Exception as error:
             return b"data: " + describe(error)[1] + b"\n\n"
         if self._final_usage:
-            return self._opening + self._closing_with({"usage": _usage(self._usages)})
+            return self._opening + self._closing_with(self._usages)
         return b""
 
     async def _relay_all(self, streams: list[RequestStream]) -> None:
@@ -260,35 +261,39 @@ class _EventStream:
         usage = Usage(0, 0, 0)
         echoed = 0  # the prompt's logprobs, which go with each choice's first piece
         begun: set[int] = set()
-        extras: JsonObject = {}
         async for delta in stream:
+            opening, closing = self._opening, self._closing
             if delta.prompt is not None:
                 echoed = len(delta.prompt.logprobs or ())
-                extras = await renderer.begin(delta.prompt)
+                opening = self._opening_with(await renderer.begin(delta.prompt))
             if self._running_usage:
                 usage = _usage_after(usage, delta)
-                extras["usage"] = _usage([usage])
-            closing = self._closing_with(extras) if extras else self._closing
+                closing = self._closing_with([usage])
             if has_logprobs and _is_heavy(delta.choices, echoed and echoed * _begin(begun, delta)):
-                events = await asyncio.to_thread(self._events, renderer, delta, closing)
+                events = await asyncio.to_thread(self._events, renderer, delta, opening, closing)
             else:
-                events = self._events(renderer, delta, closing)
-            if events:
-                extras = {}
-                await write(events)
+                events = self._events(renderer, delta, opening, closing)
+            await write(events)
             if delta.usage is not None:
                 self._usages.append(delta.usage)
 
-    def _events(self, renderer: Renderer, delta: RequestDelta, closing: bytes) -> bytes:
+    def _events(
+        self, renderer: Renderer, delta: RequestDelta, opening: bytes, closing: bytes
+    ) -> bytes:
+        """Only the first has `opening`, which may hold a whole prompt's ids."""
         parts: list[bytes] = []
         for choice in delta.choices:
             for piece in renderer.pieces(choice):
-                parts += (self._opening, _encode(piece), closing)
+                parts += (opening, _encode(piece), closing)
+                opening = self._opening
         return b"".join(parts)
 
+    def _opening_with(self, fields: JsonObject) -> bytes:
+        return b"data: " + _encode(self._head | fields)[:-1] + b',"choices":['
+
     @staticmethod
-    def _closing_with(fields: JsonObject) -> bytes:
-        return b"]," + _encode(fields)[1:] + b"\n\n"
+    def _closing_with(usages: Sequence[Usage]) -> bytes:
+        return b'],"usage":' + _encode(_usage(usages)) + b"}\n\n"
 
 
 def _begin(begun: set[int], delta: RequestDelta) -> int:

@@ -159,6 +159,14 @@ def test_running_usage(site):
     assert [event["usage"]["completion_tokens"] for event in events] == expected
 
 
+def test_a_chat_s_stream_has_the_prompt_s_ids_once(site):
+    options = {"n": 3, "return_token_ids": True, "stream_options": {"include_usage": True}}
+    first, *rest = site.chat(stream=True, **options).body
+    assert first["prompt_token_ids"] == site.chat(**options).body["prompt_token_ids"]
+    assert not any("prompt_token_ids" in event for event in rest)
+    assert first["usage"] is None
+
+
 def test_chat_echo_repeats_the_turn_that_is_continued(site):
     messages = [*HELLO, {"role": "assistant", "content": "Well, "}]
     reply = site.chat(messages=messages, continue_final_message=True, echo=True)
