@@ -41,8 +41,7 @@ def check_defaults(fields: Mapping[str, Any]) -> JsonObject:
     for name in ("prompt", "messages", "seed"):
         if name in fields:
             raise InvalidRequestError(f"{name} cannot be set for every row at once", name)
-    try:
-        check_body({**fields, "messages": []})
-    except InvalidRequestError:
-        check_body({**fields, "prompt": ""})
+    # A number for `logprobs` is all that a completion takes and a chat does not.
+    is_chat = isinstance(fields.get("logprobs"), bool | None)
+    check_body({"max_tokens": None, **fields, **({"messages": []} if is_chat else {"prompt": ""})})
     return dict(fields)

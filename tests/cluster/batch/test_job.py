@@ -20,9 +20,16 @@ from lockstep.cluster.batch import ordering
 from lockstep.cluster.batch.answers import Pace
 from lockstep.cluster.batch.bodies import Recipe
 from lockstep.cluster.batch.job import BatchJob
+from lockstep.cluster.batch.routes import check_defaults
 from lockstep.cluster.batch.source import Source
 from lockstep.protos.config import RequestConfig
-from lockstep.protos.errors import ConfigError, LockstepError, QueueFullError, UnavailableError
+from lockstep.protos.errors import (
+    ConfigError,
+    InvalidRequestError,
+    LockstepError,
+    QueueFullError,
+    UnavailableError,
+)
 from tests.support.backends import scripted_layer
 from tests.support.batches import prompts, read_output, run_job, seed_teller, write_jsonl
 
@@ -151,6 +158,18 @@ async def test_further_choices_are_in_details_and_empty_replies_are_counted(sour
     job = await run_job(scripted_layer(" "), source, out, defaults={"n": 2, "max_tokens": 9999})
     assert len(json.loads(read_output(out)[0]["details"])["choices"]) == 2
     assert (job.totals.empty, job.totals.errors) == (20, 0)
+
+
+def test_fields_for_every_row_are_refused_only_for_their_own_fault():
+    for fields in ({"logprobs": 2, "min_tokens": 20}, {"logprobs": True, "top_logprobs": 2}):
+        assert check_defaults(fields) == fields
+    for fields, cause in [
+        ({"top_logprobs": 2}, "needs logprobs=true"),
+        ({"tool_choice": "none", "temprature": 1}, "temprature"),
+        ({"logprobs": 2, "temprature": 1}, "temprature"),
+    ]:
+        with pytest.raises(InvalidRequestError, match=cause):
+            check_defaults(fields)
 
 
 async def test_seeds_follow_the_id_and_shards_do_not_repeat_each_other(tmp_path):
