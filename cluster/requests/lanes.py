@@ -62,16 +62,12 @@ class Lanes:
         self._prompts = Lane("prompts", threads=2)
         self._long_prompts = Lane("long prompts", threads=1)  # one at a time bounds the memory
 
-    def for_size(self, chars: int) -> Lane | None:
-        """None for work so small that it belongs on the event loop."""
-        if chars <= INLINE_CHARS:
-            return None
-        return self._prompts if chars <= LONG_CHARS else self._long_prompts
-
     async def run(self, work: Callable[[], T], chars: int) -> T:
-        """The result of `work`, wherever its size sends it."""
-        lane = self.for_size(chars)
-        return work() if lane is None else await lane.run(work, chars)
+        """The result of `work`. The smallest runs on the event loop, and never yields."""
+        if chars <= INLINE_CHARS:
+            return work()
+        lane = self._prompts if chars <= LONG_CHARS else self._long_prompts
+        return await lane.run(work, chars)
 
     def close(self) -> None:
         for lane in (self.grammars, self._prompts, self._long_prompts):

@@ -5,13 +5,13 @@ import itertools
 import logging
 import secrets
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 from lockstep.cluster.requests.beams import BeamGeneration
 from lockstep.cluster.requests.generation import Generation, Services, deadline_error
 from lockstep.cluster.requests.journal import Journal
-from lockstep.cluster.requests.lanes import INLINE_CHARS, Lane, Lanes
+from lockstep.cluster.requests.lanes import INLINE_CHARS, Lanes
 from lockstep.cluster.requests.options import check_request_config
 from lockstep.cluster.requests.plan import Plan, Planner
 from lockstep.cluster.requests.sampled import SampledGeneration
@@ -155,31 +155,20 @@ class RequestLayer:
             raise UnavailableError("the server is shutting down")
 
     async def _prepare(self, request: Request, timeline: Timeline) -> Plan:
-        async def run(lane: Lane | None, work: Callable[[], Plan]) -> Plan:
-            if lane is None:
-                return work()
-            if request.timeout_s is None:
-                return await lane.run(work, cost)
-            job = asyncio.ensure_future(lane.run(work, cost))
-            try:
-                # Not `wait_for`, which can swallow a cancellation before Python 3.12.
-                await asyncio.wait([job], timeout=request.timeout_s - timeline.elapsed_s())
-            finally:
-                late = job.cancel()
-            if late:
-                raise deadline_error(request.timeout_s)
-            return job.result()
-
         cost = self._planner.cost(request.prompt, request.params)
         if request.lora_path is not None:  # reading files does not belong on the event loop
             cost += INLINE_CHARS + 1
         context = min(self._model.max_model_len, self._backend.max_sequence_tokens)
-        seed = self._seed_for(request)
-        plan = await run(
-            self._lanes.for_size(cost), partial(self._planner.plan, request, seed, context)
-        )
-        if plan.needs_grammar:
-            plan = await run(self._lanes.grammars, partial(self._planner.with_grammar, plan))
+        make = partial(self._planner.plan, request, self._seed_for(request), context)
+        left_s = None if request.timeout_s is None else request.timeout_s - timeline.elapsed_s()
+        try:
+            async with asyncio.timeout(left_s):
+                plan = await self._lanes.run(make, cost)
+                if plan.needs_grammar:
+                    complete = partial(self._planner.with_grammar, plan)
+                    plan = await self._lanes.grammars.run(complete, cost)
+        except TimeoutError:
+            raise deadline_error(request.timeout_s) from None
         return plan
 
     def _seed_for(self, request: Request) -> int:

@@ -23,13 +23,12 @@ _CHUNK_BYTES = 2**16
 async def read_body(request: web.Request, parse: Callable[[dict[str, Any]], T]) -> T:
     """What `parse` makes of the request's JSON object."""
     _check_headers(request)
-    if request.content.is_eof():
-        data = await _receive(request)  # it has all arrived, so a timer would be wasted
-    else:
-        try:
-            data = await asyncio.wait_for(_receive(request), BODY_TIMEOUT_S)
-        except TimeoutError:
-            raise HttpError(408, f"the body took over {BODY_TIMEOUT_S:g} s to arrive") from None
+    try:
+        # Most bodies have all arrived by now, and a timer would be wasted on them.
+        async with asyncio.timeout(None if request.content.is_eof() else BODY_TIMEOUT_S):
+            data = await _receive(request)
+    except TimeoutError:
+        raise HttpError(408, f"the body took over {BODY_TIMEOUT_S:g} s to arrive") from None
     if len(data) <= _INLINE_BYTES:
         return parse(_decode(data))
     return await asyncio.to_thread(lambda: parse(_decode(data)))

@@ -44,8 +44,9 @@ class Health(HealthServicer):
                 await context.write(sent := response)
             if closed:
                 return
-            with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self._closed.wait(), _WATCH_INTERVAL_S)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_WATCH_INTERVAL_S):
+                    await self._closed.wait()
 
     def _status(self, service: str) -> HealthCheckResponse:
         if service not in ("", SERVICE):
