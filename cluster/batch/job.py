@@ -14,7 +14,7 @@ from pathlib import Path
 from lockstep.cluster.batch.answers import Answerer, Outcome, Pace
 from lockstep.cluster.batch.bodies import Recipe
 from lockstep.cluster.batch.ordering import windows
-from lockstep.cluster.batch.outputs import output_class
+from lockstep.cluster.batch.outputs import has_content, output_class
 from lockstep.cluster.batch.records import OUTPUT_VERSION
 from lockstep.cluster.batch.rows import Row
 from lockstep.cluster.batch.source import Source
@@ -62,7 +62,7 @@ class BatchJob:
         }
         with self._disk_errors():
             saved = self._state.get("settings")
-            if saved is None and _has_content(self._path):
+            if saved is None and has_content(self._path):
                 raise _foreign(self._path)
             if saved is None or self._replaces(saved, json.loads(json.dumps(settings))):
                 saved = {"seed": secrets.randbits(63), **settings}
@@ -121,7 +121,7 @@ class BatchJob:
         if not changed:
             return False
         done = self._state.totals().rows
-        if done in (0, self._state.get("num_rows")) and not _has_content(self._path):
+        if done in (0, self._state.get("num_rows")) and not has_content(self._path):
             return True
         name = changed[0]
         values = f" from {saved[name]!r:.200} to {settings[name]!r:.200}"
@@ -187,12 +187,8 @@ def _check_paths(source: Path, output: Path, state: Path) -> None:
             raise ConfigError(f"{path} is not a regular file; name another output")
     if not output.parent.is_dir():
         raise ConfigError(f"the output's folder, {output.parent}, does not exist")
-    if _has_content(output) and not state.exists():
+    if has_content(output) and not state.exists():
         raise _foreign(output)
-
-
-def _has_content(path: Path) -> bool:
-    return path.exists() and path.stat().st_size > 0
 
 
 def _foreign(output: Path) -> ConfigError:

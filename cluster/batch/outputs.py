@@ -121,7 +121,7 @@ class _Parquet(Output):
         return to_json(self._values(row, outcome))
 
     def adopt(self) -> None:
-        if self._has_content() and file_digest(self._path) != self._state.get("output_sha256"):
+        if has_content(self._path) and file_digest(self._path) != self._state.get("output_sha256"):
             raise self._not_ours()
 
     def catch_up(self) -> None:
@@ -131,7 +131,7 @@ class _Parquet(Output):
         from lockstep.cluster.batch.parquet_output import write_parquet
 
         self.adopt()
-        if self._has_content():
+        if has_content(self._path):
             return
         draft = self._state.path.with_name(self._state.path.name + "-draft")
         try:
@@ -145,8 +145,10 @@ class _Parquet(Output):
         finally:
             draft.unlink(missing_ok=True)
 
-    def _has_content(self) -> bool:
-        return self._path.exists() and self._path.stat().st_size > 0
+
+def has_content(path: Path) -> bool:
+    """An empty file is as good as none."""
+    return path.exists() and path.stat().st_size > 0
 
 
 def output_class(path: Path) -> type[Output]:

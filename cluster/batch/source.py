@@ -150,11 +150,8 @@ class Source:
 
 def file_digest(path: Path) -> str:
     """The SHA-256 of a file."""
-    digest = hashlib.sha256()
     with path.open("rb") as file:
-        while chunk := file.read(2**20):
-            digest.update(chunk)
-    return digest.hexdigest()
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _open_reader(path: Path, prompt_column: str | None, encoding: str | None) -> Reader:
