@@ -82,6 +82,11 @@ def test_in_a_batch(alone, options):
         assert run(engine, SUBMISSIONS) == alone
 
 
+def test_a_lone_prompt_in_chunks_that_give_no_logits(alone):
+    with started_engine(tiny_checkpoint(), max_num_batched_tokens=7) as engine:
+        assert len(SUBMISSIONS[0].prompt_ids) > 7 and run(engine, SUBMISSIONS[:1]) == alone[:1]
+
+
 def test_cold_and_cached(alone):
     with started_engine(tiny_checkpoint()) as engine:
         cold, cached = run(engine, SUBMISSIONS), run(engine, SUBMISSIONS)
