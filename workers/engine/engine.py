@@ -33,7 +33,7 @@ class PlannedStep:
     scheduler_s: float
     draft_s: float
     launched_s: float = 0.0
-    forward_s: float = 0.0
+    forwarded_s: float = 0.0
     samples: PendingSamples | None = None
 
     def wait(self) -> Samples | None:
@@ -105,8 +105,6 @@ class Engine:
             self._forward(step)
         if before:
             self._apply(before)
-            if step:
-                step.launched_s = self.clock()  # the time until now was charged to the one before
         if step:
             self._sample(step)
             if self._overlap:
@@ -207,7 +205,7 @@ class Engine:
         assert self._executor, "the engine is closed"
         step.launched_s = self.clock()
         self._executor.forward(step.inputs)
-        step.forward_s = self.clock() - step.launched_s
+        step.forwarded_s = self.clock()
 
     def _sample(self, step: PlannedStep) -> None:
         batch = SamplingBatch(step.plan, self._vocabulary)
@@ -218,17 +216,19 @@ class Engine:
 
     def _apply(self, step: PlannedStep) -> None:
         sampled = SampledRows(samples) if (samples := step.wait()) else None
-        execute_s = self.clock() - step.launched_s + step.draft_s
+        began_s, now_s = step.launched_s - step.draft_s, self.clock()
         # In the background, a forward pass is seen to end only when its samples arrive.
-        forward_s = execute_s - step.draft_s if self._background else step.forward_s
+        forwarded_s = now_s if self._background else step.forwarded_s
         end = 0
         for work in step.plan:
             sequence, row, end = work.sequence, end, end + work.logit_rows
             if sequence.done:
                 continue
             sequence.scheduler_s += step.scheduler_s
-            sequence.forward_s += forward_s
-            sequence.execute_s += execute_s
+            # Its steps may be under way together, and the time that they share counts once.
+            sequence.forward_s += forwarded_s - max(step.launched_s, sequence.timed_until_s)
+            sequence.execute_s += now_s - max(began_s, sequence.timed_until_s)
+            sequence.timed_until_s = now_s
             try:
                 update = apply_work(work, sampled, row) if sampled else None
             except NotFiniteError as error:

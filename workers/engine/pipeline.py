@@ -66,18 +66,7 @@ class PipelineEngine(Engine):
         step = self._launched.popleft()
         assert self._executor, "the engine is closed"
         self._executor.forward(step.inputs)
-        step.forward_s = self.clock() - step.launched_s
+        step.forwarded_s = self.clock()
         self._sample(step)
         self._apply(step)
         return self._report(stepped=True)
-
-    def _apply(self, step: PlannedStep) -> None:
-        """A prompt's chunks are in flight together, and the time that they share counts once."""
-        for work in step.plan:
-            if (shared_s := work.sequence.timed_until_s - step.launched_s) > 0:
-                work.sequence.forward_s -= shared_s
-                work.sequence.execute_s -= shared_s + step.draft_s
-        super()._apply(step)
-        now_s = self.clock()
-        for work in step.plan:
-            work.sequence.timed_until_s = now_s

@@ -46,7 +46,7 @@ class Sequence:
     scheduler_s: float = 0.0
     forward_s: float = 0.0
     execute_s: float = 0.0
-    timed_until_s: float = -math.inf  # in a pipeline, where its batches overlap
+    timed_until_s: float = -math.inf  # when its latest step was applied
 
     @property
     def first_unscored(self) -> int:

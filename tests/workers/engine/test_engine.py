@@ -90,6 +90,17 @@ def test_durations_add_up_over_the_attempt():
     assert second.execute_s == 2 * first.execute_s
 
 
+@pytest.mark.parametrize("options", [{}, {"background": True}, {"depth": 3}], ids=str)
+def test_the_models_time_is_counted_exactly_once_however_steps_overlap(options):
+    model = FakeModel(fake_limits(max_tokens=4))
+    engine = fake_engine(64, model.limits, model=model, clock=lambda: model.batches, **options)
+    engine.submit([Submission(0, tuple(range(1, 21)), TokenSampling(6, ignore_eos=True))])
+    updates = []
+    while engine.has_work:
+        updates += engine.step().updates
+    assert updates[-1].forward_s == updates[-1].execute_s == model.batches == 10
+
+
 def test_an_overlapped_step_is_planned_before_the_last_one_is_waited_for(monkeypatch):
     events, plan = [], Scheduler.plan
 
