@@ -13,11 +13,16 @@ from tests.support.decoding import random_tokens
 from tests.support.engine_groups import network_seats, started_engine
 from tests.support.engine_runs import run
 from tests.support.fake_engine import FakeModel, fake_engine, fake_limits
+from tests.support.quantized import quantize_checkpoint
 
+QWEN_EXPERTS = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 96}
 MODELS = {
     "tied": ("llama", {"num_hidden_layers": 3, "tie_word_embeddings": True}),
     "post-norm": ("opt", {"do_layer_norm_before": False, "word_embed_proj_dim": 96}),
     "output-norms": ("glm4", {}),
+    # Its stages differ: a dense layer, and then one of experts.
+    "experts": ("qwen3_moe", QWEN_EXPERTS | {"mlp_only_layers": [0]}),
+    "mixed-windows": ("gemma2", {"sliding_window": 20}),
 }
 DECODING = [Submission(i, (i + 1,), TokenSampling(20, ignore_eos=True)) for i in range(6)]
 ONE_PROMPT = [Submission(0, tuple(range(3, 123)), TokenSampling(1))]
@@ -72,10 +77,21 @@ def test_all_stages_compute_at_once(stages, submissions, monkeypatch):
         ("tied", 2, 3, True),
         ("post-norm", 2, 2, True),
         ("output-norms", 1, 2, False),
+        ("experts", 2, 2, False),
+        ("mixed-windows", 1, 2, False),
     ],
 )
 def test_stages_give_the_bits_of_one_rank(name, ranks, stages, between_hosts):
-    model = checkpoint(name)
+    assert_stages_give_one_ranks_bits(checkpoint(name), ranks, stages, between_hosts)
+
+
+@pytest.mark.parametrize("layout", ["awq", "gptq4-act-order", "w8a8"])
+def test_stages_of_a_quantized_checkpoint_give_the_bits_of_one_rank(layout, tmp_path):
+    packed, _ = quantize_checkpoint(checkpoint("tied"), layout, tmp_path)
+    assert_stages_give_one_ranks_bits(packed, ranks=2, stages=2, between_hosts=False)
+
+
+def assert_stages_give_one_ranks_bits(model, ranks, stages, between_hosts):
     submissions = [
         Submission(
             i,

@@ -50,7 +50,7 @@ def random_engine(rng, mode):
         options["speculator"] = Speculator(drafter, max_depth=4, balance_rows=100)
     ticks = iter(range(10**9))
     return fake_engine(
-        rng.choice([48, 80, 400]) // limits.page_size,
+        rng.choice([48, 64, 80, 400]) // limits.page_size,
         limits,
         prefix_caching=rng.random() < 0.7,
         clock=lambda: next(ticks) / 10,
@@ -62,7 +62,7 @@ def random_submission(rng, sequence_id, stems, adapters):
     stem = rng.choice(stems)
     prompt = stem[: rng.randint(1, len(stem))] + tuple(rng.choices(range(3), k=rng.randint(0, 6)))
     sampling = TokenSampling(
-        max_tokens=rng.choice([0, 1, 2, 10, 40]),
+        max_tokens=rng.choice([0, 1, 2, 10, 40, 40]),
         seed=rng.randrange(3),
         temperature=rng.choice([0.0, 1.0]),
         ignore_eos=rng.random() < 0.5,
