@@ -185,6 +185,13 @@ def test_a_rope_override_replaces_its_like_in_either_spelling(
     assert describe(model.hf_config) == describe(old) != describe(config)
 
 
+@pytest.mark.parametrize("key", ["rope_scaling", "rope_parameters"])
+@pytest.mark.parametrize("case", ["gpt2", "opt"])
+def test_a_family_that_rotates_nothing_refuses_a_scaling(case, key):
+    with pytest.raises(ModelError, match=r"rope_scaling=.* is not supported"):
+        resolve_model(ModelConfig(str(checkpoint(case)), hf_overrides={key: YARN}))
+
+
 def test_yarn_takes_the_attn_factor_of_deepseeks_qwen3():
     scaling = YARN | {"attn_factor": 0.8782488562869419}
     model = describe(read_config(checkpoint("llama")) | {"rope_scaling": scaling})

@@ -27,7 +27,7 @@ NAMES = TensorNames(
 
 
 def gpt2(config: Settings) -> Architecture:
-    config.forbid("add_cross_attention")
+    config.forbid("add_cross_attention", "rope_scaling")
     hidden_size, head_dim = config.count("n_embd"), split_hidden(config, "n_embd", "n_head")
     scale = head_dim**-0.5 if config.flag("scale_attn_weights", True) else 1.0
     by_depth = config.flag("scale_attn_by_inverse_layer_idx", False)

@@ -11,6 +11,7 @@ from lockstep.workers.models.settings import Settings
 
 
 def opt(config: Settings) -> Architecture:
+    config.forbid("rope_scaling")
     if not config.flag("layer_norm_elementwise_affine", True):
         config.refuse("layer_norm_elementwise_affine", "is not supported")
     hidden_size = config.count("hidden_size")
