@@ -17,7 +17,7 @@ Ints = NDArray[np.integer[Any]]
 # A tile is: row count, first place in `order`, sequence, start, end, piece (-1 if it is whole).
 TILE_FIELDS = 6
 WIDE_TILE_TOKENS = 128
-MAX_DECODE_TOKENS = 8  # a sequence with more new tokens is a prompt; drafts stay below it
+MAX_DECODE_TOKENS = 8  # a sequence with more new tokens is a prompt, even if they are drafts
 SPAN = 512  # in fixed order, contexts are split at its multiples and nowhere else
 
 _BLOCK = 64  # every piece starts at a multiple of the kernel's largest block of keys

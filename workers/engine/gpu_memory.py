@@ -8,7 +8,6 @@ from functools import partial
 import torch
 
 from lockstep.kernels.cuda.backend import SMALLER_STEP, CudaKernels
-from lockstep.kernels.cuda.errors import GpuMemoryError
 from lockstep.kernels.cuda.gpu import GIB, Memory
 from lockstep.kernels.cuda.linear import SMALLER_WEIGHTS
 from lockstep.kernels.cuda.step import CudaStep
@@ -43,11 +42,8 @@ def count_gpu_pages(
     max_model_len: int,
 ) -> int:
     """How many pages this rank can hold for all `models`. It runs them, so every rank calls it."""
-    try:
-        with kernels.gpu.allocating("the largest step", f"{SMALLER_STEP} {SMALLER_WEIGHTS}"):
-            footprint = _measure(kernels, models, kv_dtype)
-    except GpuMemoryError as error:
-        raise StartupError(str(error)) from error
+    with kernels.gpu.allocating("the largest step", f"{SMALLER_STEP} {SMALLER_WEIGHTS}"):
+        footprint = _measure(kernels, models, kv_dtype)
     page_bytes = sum(decoder.kv_page_bytes(kv_dtype) for decoder, _ in models)
     return fit_pages(footprint, page_bytes, cache, max_model_len)
 

@@ -5,12 +5,11 @@ In a pipeline each stage meets by itself, and its first rank is rank 0 here.
 
 import os
 import secrets
-import socket
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import TYPE_CHECKING, Literal
 
-from lockstep.workers.group.star import Star
+from lockstep.workers.group.star import Star, listen
 
 if TYPE_CHECKING:
     from lockstep.kernels.interface import Exchange
@@ -44,10 +43,9 @@ class Link:
         """On rank 0, before any rank joins."""
         if kind == "shared_memory":
             return Invitation(kind, size, path=_nameless_memory(size))
-        family = socket.AF_INET6 if ":" in self._host else socket.AF_INET
-        self._star_listener = socket.create_server((self._host, 0), family=family)
+        self._star_listener = listen(self._host)
         # Left to itself, torch's store would listen on every interface.
-        self._store_listener = socket.create_server((self._host, 0), family=family)
+        self._store_listener = listen(self._host)
         return Invitation(
             kind,
             size,

@@ -2,11 +2,10 @@
 
 import queue
 import secrets
-import socket
 import threading
 
 from lockstep.workers.group.links import JOIN_TIMEOUT_S
-from lockstep.workers.group.star import Star
+from lockstep.workers.group.star import Star, listen
 
 Address = tuple[str, int, bytes]  # a host, a port, and the key that it asks for
 
@@ -15,8 +14,7 @@ class RingPipe:
     """A `Pipe` over TCP. A thread does the sending, or a full ring would wait on itself."""
 
     def __init__(self, host: str) -> None:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        self._listener = socket.create_server((host, 0), family=family)
+        self._listener = listen(host)
         self.address: Address = (host, self._listener.getsockname()[1], secrets.token_bytes(32))
         # Bounded by the batches that the leader keeps in flight.
         self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()

@@ -11,6 +11,13 @@ _RANK = struct.Struct("<I")
 _GREETING_TIMEOUT_S = 5.0
 
 
+def listen(host: str) -> socket.socket:
+    """A listener on a free port of this one address."""
+    return socket.create_server(
+        (host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+    )
+
+
 class Star:
     """Broadcasts through rank 0. A waiting rank sleeps in the kernel, with no time limit."""
 
