@@ -26,7 +26,7 @@ class _Loader(yaml.SafeLoader):
         self._sizes: dict[int, int] = {}  # of each finished node, with its aliases written out
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        mark, before = self.get_mark(), self._values  # type: ignore[no-untyped-call]
+        mark, before = self.get_mark(), self._values
         self._depth += 1
         if self._depth > MAX_DEPTH:
             raise _error_at(mark, f"values are nested over {MAX_DEPTH} levels deep")
@@ -39,10 +39,12 @@ class _Loader(yaml.SafeLoader):
 
 
 # YAML 1.1 reads 1e6, which is how a rope_theta is written, as text. No option is a date.
-_Loader.add_implicit_resolver(  # type: ignore[no-untyped-call]
+_Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), list("-+0123456789")
 )
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", yaml.SafeLoader.construct_yaml_str)
+_Loader.yaml_constructors = _Loader.yaml_constructors | {
+    "tag:yaml.org,2002:timestamp": _Loader.construct_yaml_str
+}
 
 
 def read_config(path: Path, cls: type[EngineArgs]) -> dict[str, Any]:
@@ -50,7 +52,7 @@ def read_config(path: Path, cls: type[EngineArgs]) -> dict[str, Any]:
     entries = _entries(path)
     if "version" in entries:  # first, since a later format has keys that this one lacks
         _check_version(*entries.pop("version"))
-    options = {}
+    options: dict[str, Any] = {}
     for name, (where, node) in entries.items():
         try:
             options[name] = _value(node, option_types(cls).get(name))
