@@ -29,7 +29,10 @@ def add_flags(
 
 def add_script_flags(parser: argparse.ArgumentParser, cls: type[EngineArgs]) -> None:
     """As vLLM does for a user's script: every option has a value, and `--config` is left free."""
-    defaults = {f.name: parser.get_default(f.name) or f.default for f in dataclasses.fields(cls)}
+    defaults = {
+        field.name: field.default if (own := parser.get_default(field.name)) is None else own
+        for field in dataclasses.fields(cls)
+    }
     _add_options(parser, cls)
     parser.set_defaults(**defaults)
 
