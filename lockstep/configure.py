@@ -48,12 +48,14 @@ class _Speculation(msgspec.Struct, forbid_unknown_fields=True):
     prompt_lookup_max: Annotated[int, Meta(ge=1, le=64)] | None = None
 
 
-def cluster_config(args: EngineArgs) -> config.ClusterConfig:
-    """The configs for these arguments. Each hint that has no effect is logged."""
+def cluster_config(args: EngineArgs, *, log_hints: bool = True) -> config.ClusterConfig:
+    """The configs for these arguments. Turn `log_hints` off for a look ahead of the start."""
     validate(args)
     if not args.model:
         raise ConfigError("model is required: a name on the Hugging Face hub, or a folder")
-    device = _device(args)
+    device, lora = _device(args), _lora(args)
+    for hint in _hints(args, device, lora) if log_hints else ():
+        logger.info(hint)
     overrides = dict(args.hf_overrides or {})
     if args.rope_scaling is not None:
         overrides["rope_scaling"] = args.rope_scaling
@@ -63,7 +65,7 @@ def cluster_config(args: EngineArgs) -> config.ClusterConfig:
             args,
             dtype=_dtype(args.dtype),
             hf_overrides=overrides,
-            lora=_lora(args),
+            lora=lora,
         ),
         group=config.GroupConfig(
             tensor_parallel_size=args.tensor_parallel_size,
@@ -100,14 +102,16 @@ def _names(value: list[str] | str | None) -> tuple[str, ...]:
 
 
 def _device(args: EngineArgs) -> config.Device:
-    device: config.Device
     if args.device == "cuda" and (args.address or "RAY_ADDRESS" in os.environ):
-        device = "cuda"  # the GPUs may all be on other nodes; each rank checks its own
-    else:
-        try:
-            device = choose_device(args.device)
-        except (RuntimeError, ValueError) as error:
-            raise ConfigError(str(error)) from None
+        return "cuda"  # the GPUs may all be on other nodes; each rank checks its own
+    try:
+        return choose_device(args.device)
+    except (RuntimeError, ValueError) as error:
+        raise ConfigError(str(error)) from None
+
+
+def _hints(args: EngineArgs, device: config.Device, lora: config.LoraConfig | None) -> list[str]:
+    """A line for the log on each option that was given and has no effect."""
     hints = hints_in(args)
     if device == "cpu":
         hints += [
@@ -115,9 +119,10 @@ def _device(args: EngineArgs) -> config.Device:
             for name, reason in _CUDA_ONLY.items()
             if getattr(args, name) and was_set(args, name)
         ]
-    for hint in hints:
-        logger.info(hint)
-    return device
+    room = config.LoraConfig(args.max_loras, args.max_lora_rank)
+    if lora is None and room != config.LoraConfig():
+        hints.append("max_loras and max_lora_rank have no effect without enable_lora")
+    return hints
 
 
 def _speculation(given: dict[str, Any] | None) -> config.SpeculativeConfig | None:
@@ -153,12 +158,9 @@ def _lora(args: EngineArgs) -> config.LoraConfig | None:
             raise ConfigError(f"lora_modules: the name {name!r} is in use already")
         taken.add(name)
         modules.append((name, place_of(place)))
-    lora = config.LoraConfig(args.max_loras, args.max_lora_rank, tuple(modules))
-    if args.enable_lora or modules:
-        return lora
-    if lora != config.LoraConfig():
-        logger.info("max_loras and max_lora_rank have no effect without enable_lora")
-    return None
+    if not (args.enable_lora or modules):
+        return None
+    return config.LoraConfig(args.max_loras, args.max_lora_rank, tuple(modules))
 
 
 def _requests(args: EngineArgs) -> config.RequestConfig:

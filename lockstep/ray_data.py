@@ -22,7 +22,7 @@ from lockstep.cluster.batch.rows import ID_COLUMN, Row, custom_id, plain_name, p
 from lockstep.loop_thread import LoopThread
 from lockstep.protos.errors import ConfigError
 from lockstep.protos.requests import RequestService
-from lockstep.runtime import Runtime
+from lockstep.runtime import Runtime, is_embedded
 
 __all__ = ["Generate"]
 
@@ -139,8 +139,7 @@ class Generate:
 
 def _load(model: str | os.PathLike[str], options: dict[str, Any]) -> Runtime:
     args = EngineArgs(model, **{"disable_log_stats": True, **options})
-    ranks = args.tensor_parallel_size * args.pipeline_parallel_size * args.replicas
-    if ranks > 1 or args.address is not None:
+    if not is_embedded(args):
         raise ConfigError(
             "each actor of this stage is one rank: scale with Ray Data's `compute`, or start "
             "`lockstep serve` with several ranks and give grpc"

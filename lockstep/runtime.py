@@ -56,6 +56,12 @@ def refuse_options(options: Mapping[str, Any]) -> None:
             raise InvalidRequestError(f"{name} is not supported: {_REFUSED[name]}", name)
 
 
+def is_embedded(args: EngineArgs) -> bool:
+    """Whether the model runs on a thread of this process, and not on a cluster."""
+    ranks = args.tensor_parallel_size * args.pipeline_parallel_size * args.replicas
+    return ranks == 1 and args.address is None
+
+
 @dataclasses.dataclass(frozen=True)
 class Seeds:
     """One call's arrival numbers. They follow its prompts, not the order that they reach a door."""
@@ -88,12 +94,11 @@ class Runtime(LoopThread):
         self._arrivals = 0
         self._arrivals_lock = threading.Lock()
         self._resources = contextlib.AsyncExitStack()
-        replicas = config.deployment.replicas
         # Requests that one call keeps in flight: enough that no group ever runs short.
-        self.window = max(_MIN_WINDOW, 2 * replicas * config.group.scheduler.max_num_seqs)
+        self.window = max(_MIN_WINDOW, 2 * args.replicas * args.max_num_seqs)
         super().__init__(on_stop=self._resources.aclose)
         try:
-            if config.group.ranks == replicas == 1 and args.address is None:
+            if is_embedded(args):
                 self._start_embedded(config)
             else:
                 self._start_cluster(config)

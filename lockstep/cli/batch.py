@@ -153,17 +153,16 @@ def _pace(given: argparse.Namespace) -> "Pace":
 def _run_here(job: "BatchJob", args: EngineArgs, pace: "Pace", max_in_flight: int | None) -> None:
     from lockstep.cluster.batch.identity import loaded_identity
     from lockstep.configure import cluster_config
-    from lockstep.runtime import Runtime
+    from lockstep.runtime import Runtime, is_embedded
     from lockstep.workers.loading.resolve import resolve_bundle
 
-    config = cluster_config(args)
+    config = cluster_config(args, log_hints=False)
     job.begin(loaded_identity(resolve_bundle(config.model), config))
     if not job.pending:
         return
     with contextlib.closing(Runtime(args)) as runtime:
         pace = dataclasses.replace(pace, max_in_flight=max_in_flight or runtime.window)
-        ranks = args.tensor_parallel_size * args.pipeline_parallel_size * args.replicas
-        if ranks == 1 and args.address is None:
+        if is_embedded(args):
             pace = dataclasses.replace(pace, outage_timeout_s=0)  # nothing restarts this engine
         _run(job, runtime, runtime.service, pace)
 

@@ -98,10 +98,11 @@ def test_a_field_set_later_is_checked_at_start():
 
 def test_hints_are_explained_in_the_log(caplog):
     with caplog.at_level(logging.INFO, "lockstep"):
-        configure(gpu_memory_utilization=0.9, swap_space=4, enforce_eager=False)
+        configure(gpu_memory_utilization=0.9, swap_space=4, enforce_eager=False, max_loras=2)
     assert "gpu_memory_utilization has no effect on a CPU" in caplog.text
     assert "swap_space has no effect" in caplog.text
-    assert len(caplog.records) == 2
+    assert "without enable_lora" in caplog.text
+    assert len(caplog.records) == 3
 
 
 def test_the_key_is_never_shown(monkeypatch):
@@ -155,6 +156,13 @@ def test_a_script_reads_defaults_and_keeps_its_own_config_flag():
     given = parser.parse_args(["--config", "its-own.toml", "--data-parallel-size", "2"])
     assert (given.tokenizer, given.tensor_parallel_size) == (None, 1)
     assert EngineArgs.from_cli_args(given) == EngineArgs("m", replicas=2)
+
+
+def test_a_script_s_own_defaults_hold_even_if_they_are_zero_or_false():
+    parser = argparse.ArgumentParser()
+    parser.set_defaults(seed=0, enable_prefix_caching=False)
+    args = EngineArgs.from_cli_args(EngineArgs.add_cli_args(parser).parse_args([]))
+    assert (args.seed, args.enable_prefix_caching) == (0, False)
 
 
 @pytest.mark.parametrize(

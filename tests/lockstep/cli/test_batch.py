@@ -46,6 +46,12 @@ def test_killed_and_run_again(files, tmp_path, capsys):
     assert "weights has changed" in capsys.readouterr().err
 
 
+def test_a_hint_is_logged_once(files, caplog):
+    flags = ["--model", str(tiny_checkpoint()), "--max-tokens", "1", "--swap-space", "4"]
+    assert main([*files(), *flags]) == 0
+    assert caplog.text.count("swap_space has no effect") == 1
+
+
 def test_against_a_cluster_that_restarts(files, tmp_path, capsys):
     first, second = seed_teller(), seed_teller()
     first.backend.step_s = 0.05
