@@ -18,13 +18,14 @@ from lockstep.protos.errors import ConfigError
 from lockstep.protos.model import ResolvedModel
 from lockstep.workers.engine.host import usable_cpus
 from lockstep.workers.loading.resolve import resolve_model
+from lockstep.workers.models.families import describe
 
 
 def measure_throughput(
     options: dict[str, Any], workloads: Sequence[Workload], repeats: int, baseline: bool
 ) -> Report:
     """Time each workload, in alternation with `transformers` if `baseline`."""
-    config = cluster_config(EngineArgs(**options))
+    config = cluster_config(EngineArgs(**options), log_hints=False)
     model = resolve_model(config.model)
     for workload in workloads:
         if workload.context_tokens > model.max_model_len:
@@ -63,8 +64,12 @@ def measure_cpu(threads: int) -> Report:
 
 
 def limit_on(machine: Report, model: ResolvedModel, workload: Workload) -> float | None:
-    """None on a GPU, and for integer weights, whose dot products the FMA peak does not bound."""
-    if "read_bytes_per_s" not in machine or model.config.quantization:
+    """None on a GPU, for integer weights and for experts.
+
+    The FMA peak does not bound integer dot products, and the tokens decide which experts are read.
+    """
+    shape = describe(model.hf_config)
+    if "read_bytes_per_s" not in machine or model.quantization or shape.integers or shape.mixture:
         return None
     peaks = machine["read_bytes_per_s"], machine["fma_flops_per_s"]
     return limit_tokens_per_s(workload, ModelCost.of(model), *peaks)

@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from lockstep.bench.offline import limit_on
 from lockstep.bench.roofline import ModelCost, limit_tokens_per_s
 from lockstep.bench.serving import Load, Trace, summarise
 from lockstep.bench.workloads import WORKLOADS, Workload, time_workload
@@ -23,6 +24,24 @@ def test_the_limits_of_a_known_model():
         "shared-prefix": 200e9 / (269e6 + 30 * 4 * 576 * 4096),
     }
     assert limits == pytest.approx(expected, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    "unlike",
+    [
+        {"quantization": "int8"},
+        {"hf_overrides": {"quantization_config": {"quant_method": "awq", "group_size": 32}}},
+        {"hf_overrides": {"model_type": "mixtral", "num_experts_per_tok": 2}},
+    ],
+)
+def test_only_a_dense_model_of_floats_has_a_limit(unlike):
+    def limit(**options):
+        model = resolve_model(ModelConfig(str(tiny_checkpoint()), **options))
+        machine = {"read_bytes_per_s": 1e9, "fma_flops_per_s": 1e9}
+        return limit_on(machine, model, WORKLOADS["batch"])
+
+    assert limit() > 0
+    assert limit(**unlike) is None
 
 
 def test_prompts_share_only_their_prefix():
