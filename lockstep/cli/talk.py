@@ -2,11 +2,12 @@
 
 import argparse
 import contextlib
+import io
+import re
 import signal
 import sys
-import unicodedata
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TextIO
 
 from lockstep.args import ServerArgs, api_key_or_default
 from lockstep.cli.control import host_and_port
@@ -26,6 +27,7 @@ _SAMPLING_FLAGS = {
     "top_k": (int, "sample from this many of the likeliest tokens"),
     "min_tokens": (int, "the shortest reply"),
 }
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but tab and line feed
 
 
 class _ReplyInterrupted(KeyboardInterrupt):
@@ -68,7 +70,7 @@ def add_commands(commands: Any) -> None:
 
 
 def generate(namespace: argparse.Namespace) -> None:
-    text = sys.stdin.read() if namespace.prompt == "-" else namespace.prompt
+    text = _stdin().read() if namespace.prompt == "-" else namespace.prompt
     as_chat = namespace.chat or namespace.system_prompt is not None
     prompt = ChatPrompt([*_opening(namespace), {"role": "user", "content": text}])
     with _connect(namespace) as (client, params):
@@ -78,7 +80,7 @@ def generate(namespace: argparse.Namespace) -> None:
 def chat(namespace: argparse.Namespace) -> None:
     messages = _opening(namespace)
     with _connect(namespace) as (client, params), contextlib.suppress(EOFError):
-        if typed := sys.stdin.isatty():
+        if typed := _stdin().isatty():
             with contextlib.suppress(ImportError):  # Python can be built without it
                 import readline  # noqa: F401 (it gives `input` line editing and history)
             print(
@@ -98,6 +100,13 @@ def chat(namespace: argparse.Namespace) -> None:
                 print(f"lockstep: {error}", file=sys.stderr)
             else:
                 messages = [*asked, {"role": "assistant", "content": answer}]
+
+
+def _stdin() -> TextIO:
+    """Bytes that do not decode are kept, so that they are refused as an argument's would be."""
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="surrogateescape")
+    return sys.stdin
 
 
 @contextlib.contextmanager
@@ -134,7 +143,7 @@ def _connect(namespace: argparse.Namespace) -> Iterator[tuple["Client", Sampling
         if hasattr(namespace, "model"):
             from lockstep.server import Server
 
-            private = {"port": 0, "grpc_port": 0, "disable_log_stats": True}
+            private: dict[str, Any] = {"port": 0, "grpc_port": 0, "disable_log_stats": True}
             address = stack.enter_context(Server(**private | options)).grpc_address
         else:
             if hasattr(namespace, "port"):
@@ -154,8 +163,8 @@ def _stream(client: "Client", prompt: str | ChatPrompt, params: SamplingParams) 
     with contextlib.closing(client.stream(prompt, params)) as deltas:
         for choice in (choice for delta in deltas for choice in delta.choices):
             pieces.append(choice.text)
-            print(_printable(choice.reasoning), end="", file=sys.stderr, flush=True)
-            print(_printable(choice.text), end="", flush=True)
+            _write(choice.reasoning, sys.stderr)
+            _write(choice.text, sys.stdout)
             if choice.finish_reason and not "".join(pieces).strip():
                 cause = choice.finish_reason if choice.stop_reason is None else choice.stop_reason
                 print(f"lockstep: the reply is blank; it ended on {cause!r}", file=sys.stderr)
@@ -163,10 +172,8 @@ def _stream(client: "Client", prompt: str | ChatPrompt, params: SamplingParams) 
     return "".join(pieces)
 
 
-def _printable(text: str) -> str:
+def _write(text: str, file: TextIO) -> None:
     """Keep a model's control characters from driving the terminal."""
-    if not sys.stdout.isatty():
-        return text
-    return "".join(
-        repr(c)[1:-1] if unicodedata.category(c) == "Cc" and c not in "\n\t" else c for c in text
-    )
+    if file.isatty():
+        text = _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
+    print(text, end="", file=file, flush=True)
