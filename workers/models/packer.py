@@ -79,7 +79,7 @@ class Packer:
         return weight
 
     def pack_table(self, piece: Piece, quantization: Quantization | None) -> Weight:
-        """An embedding or a head. Its floats can outweigh all of a small model once it is packed."""
+        """An embedding or a head, whose floats can outweigh all of a small packed model."""
         source, kernels = piece.source, self._kernels
         is_plain = self._bias(piece) is None and not self._is_integer(source)
         if not (is_plain and isinstance(kernels, BlockKernels)):
