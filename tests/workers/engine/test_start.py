@@ -91,6 +91,15 @@ def test_the_reference_kernels_give_the_same_greedy_tokens():
         assert run(engine, [GOOD]) == expected
 
 
+@pytest.mark.parametrize(
+    "option", [{"deterministic": True}, {"cpu_offload_gb": 1.0}, {"attention_backend": "torch"}]
+)
+def test_the_reference_kernels_refuse_what_they_would_ignore(option):
+    refused = pytest.raises(StartupError, match=next(iter(option)))
+    with refused, started_engine(tiny_checkpoint(), kernel_backend="reference", **option):
+        pass
+
+
 def test_a_draft_model_that_is_too_large_to_help_is_warned_of(caplog):
     speculative = SpeculativeConfig("draft_model", str(tiny_checkpoint()))
     with started_engine(tiny_checkpoint(), speculative=speculative) as engine:
