@@ -126,7 +126,7 @@ class Packer:
         if size > len(self._joined):
             self._joined = self._joined.new_empty(size)
         joined = self._joined[:size].view(-1, width)
-        for piece, rows in zip(pieces, joined.split(heights), strict=True):
+        for piece, rows in zip(pieces, torch.split(joined, heights), strict=True):
             rows.copy_(self._matrix(piece, inputs))
         return joined
 
