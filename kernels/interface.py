@@ -163,8 +163,8 @@ class Kernels(Protocol):
     ) -> None:
         """`out = scale * table[token - first_id]`, or zeros for a token outside the table."""
 
-    def add_positions(self, step: Step, table: Weight, out: Tensor, offset: int = 0) -> None:
-        """`out += table[position + offset]`."""
+    def add_positions(self, step: Step, table: Weight, out: Tensor) -> None:
+        """`out += table[position]`."""
 
     def norm(
         self, rows: Rows, x: Tensor, norm: Norm | None, out: Tensor, residual: Tensor | None = None

@@ -162,10 +162,10 @@ class ReferenceKernels:
         rows = scale * table.matrix[inside].float()
         out[: len(ids)] = torch.where((ids == inside)[:, None], rows, 0.0)
 
-    def add_positions(self, step: Step, table: Weight, out: Tensor, offset: int = 0) -> None:
+    def add_positions(self, step: Step, table: Weight, out: Tensor) -> None:
         assert isinstance(table, ReferenceWeight)
         positions = _own(step).positions
-        out[: len(positions)] += table.matrix[offset:][positions].float()
+        out[: len(positions)] += table.matrix[positions].float()
 
     def norm(
         self, rows: Rows, x: Tensor, norm: Norm | None, out: Tensor, residual: Tensor | None = None

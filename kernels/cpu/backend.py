@@ -93,11 +93,9 @@ class CpuKernels(CpuExtensions):
             packed = own(table, _native.Weight)
             program.embed_tokens(native_step(step), packed, out.numpy(), first_id, scale)
 
-    def add_positions(self, step: Step, table: Weight, out: Tensor, offset: int = 0) -> None:
+    def add_positions(self, step: Step, table: Weight, out: Tensor) -> None:
         with self._recorder.program() as program:
-            program.add_positions(
-                native_step(step), own(table, _native.Weight), out.numpy(), offset
-            )
+            program.add_positions(native_step(step), own(table, _native.Weight), out.numpy())
 
     def norm(
         self, rows: Rows, x: Tensor, norm: Norm | None, out: Tensor, residual: Tensor | None = None

@@ -104,10 +104,10 @@ class CudaKernels(LinearKernels):
         out = out[: _own(step).batch.tokens]
         self._lookup(self._weights.table(table), _own(step).token_ids, out, -first_id, scale)
 
-    def add_positions(self, step: Step, table: Weight, out: Tensor, offset: int = 0) -> None:
+    def add_positions(self, step: Step, table: Weight, out: Tensor) -> None:
         assert isinstance(table, CudaWeight)
         out = out[: _own(step).batch.tokens]
-        self._lookup(self._weights.table(table), _own(step).positions, out, offset, add=True)
+        self._lookup(self._weights.table(table), _own(step).positions, out, add=True)
 
     def select_logit_rows(self, step: Step, x: Tensor, out: Tensor) -> None:
         out = out[: _own(step).batch.logit_rows]

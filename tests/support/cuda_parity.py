@@ -85,7 +85,7 @@ def check_rowwise(kernels, width=1100):
         step.load(step_inputs([(2, 7, [0]), (1, 3, [1])], token_ids=[12, 3, 30]))
         table, x = k.pack(side.random(20, width)), side.buffer(4, width)
         k.embed_tokens(step, table, x, first_id=5, scale=1.5)
-        k.add_positions(step, table, x, offset=2)
+        k.add_positions(step, table, x)
         yield x
         k.select_logit_rows(step, x, picked := side.buffer(4, width))
         k.softcap(Rows(step, "logits"), picked, 0.7)

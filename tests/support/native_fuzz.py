@@ -260,9 +260,9 @@ class Session:
         self.record("embed_tokens", table, out, self.call.randint(0, 9), 2.0)
 
     def add_positions(self):
-        [width], offset = self.widths(1), self.call.randint(0, 2)
-        table = self.float_weight(self.length + offset, width)
-        self.record("add_positions", table, self.call.buffer(self.counts[False], width), offset)
+        [width] = self.widths(1)
+        table = self.float_weight(self.length, width)
+        self.record("add_positions", table, self.call.buffer(self.counts[False], width))
 
     def norm(self):
         call, (logits, rows), [width] = self.call, self.rows(), self.widths(1)

@@ -45,8 +45,7 @@ class Span(NamedTuple):
 
 def int32s(values: "array[int]") -> Int32s:
     """A view, which costs less than converting a list."""
-    # An empty array points at a static string, which the native kernels may refuse as unaligned.
-    return np.frombuffer(values, np.int32) if values else np.empty(0, np.int32)
+    return np.frombuffer(values, np.int32)
 
 
 def pack_spans(spans: Iterable[Span]) -> StepInputs:

@@ -47,7 +47,8 @@ using ByteArray = nb::ndarray<std::uint8_t, nb::ndim<1>, nb::c_contig, nb::devic
 template <class Array>
 auto* data_of(const Array& array, const char* name = "an array") {
   require(array.is_valid(), name, " is None");
-  require(std::uintptr_t(array.data()) % sizeof *array.data() == 0, name, " is not aligned");
+  require(array.size() == 0 || std::uintptr_t(array.data()) % sizeof *array.data() == 0, name,
+          " is not aligned");
   return array.data();
 }
 

@@ -163,8 +163,8 @@ void bind_program(nb::class_<Recording>& program) {
                                     scale);
            })
       .def("add_positions",
-           [](Recording& r, Step& step, Weight& table, Array out, Index offset) {
-             r.program.add_positions(r.keep(step), r.keep(table), r.matrix(out, "out"), offset);
+           [](Recording& r, Step& step, Weight& table, Array out) {
+             r.program.add_positions(r.keep(step), r.keep(table), r.matrix(out, "out"));
            })
       .def(
           "norm",

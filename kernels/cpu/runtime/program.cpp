@@ -102,13 +102,12 @@ void Program::embed_tokens(const Step& step, const Weight& table, Matrix out, In
   });
 }
 
-void Program::add_positions(const Step& step, const Weight& table, Matrix out, Index offset) {
-  require_within("offset", offset, 0, table.panels().outputs);
+void Program::add_positions(const Step& step, const Weight& table, Matrix out) {
   add(step, [=, &step, panels = own_table(table, out)](Device& device) {
     const Batch& batch = step.batch();
-    require_within("a sequence's length", batch.positions_needed, 0, panels.outputs - offset);
+    require_within("a sequence's length", batch.positions_needed, 0, panels.outputs);
     for_each_row(device, Rows{&step, false}.count({out}), 4 * out.cols, [&](Index r) {
-      device.isa.add_weight_row(panels, batch.positions[r] + offset, 1, row_of(out, r));
+      device.isa.add_weight_row(panels, batch.positions[r], 1, row_of(out, r));
     });
   });
 }

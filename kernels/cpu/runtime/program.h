@@ -42,7 +42,7 @@ class Program {
   Program(const Program&) = delete;  // its calls point back at it
 
   void embed_tokens(const Step& step, const Weight& table, Matrix out, Index first_id, float scale);
-  void add_positions(const Step& step, const Weight& table, Matrix out, Index offset);
+  void add_positions(const Step& step, const Weight& table, Matrix out);
   void norm(Rows rows, Matrix x, const NormArgs& norm, Matrix out, std::optional<Matrix> residual);
   void linear(Rows rows, Matrix x, const Weight& weight, Matrix out);
   void attend(const Step& step, Matrix qkv, const AttentionArgs& args, KVCache& cache, Matrix out);

@@ -134,12 +134,20 @@ def test_bad_attention(kernels, change, message):
         attend(**change)
 
 
+def test_an_empty_array_may_lie_anywhere(kernels):
+    """That of an empty `array.array` is a static string."""
+    nowhere = np.frombuffer(bytes(8), np.int32, count=0, offset=1)
+    assert nowhere.ctypes.data % 4
+    step = loaded_step(kernels, [(0, 4, [0])])
+    step.load(replace(step_inputs([(0, 4, [0])]), logit_rows=nowhere, adapter_slots=nowhere))
+    assert step.count(Rows(step, "logits")) == 0
+
+
 def test_bad_row_kernels(kernels):
     step = loaded_step(kernels, [(0, 4, [0])], logit_rows=[0, 3])
     rows, x, table = Rows(step, "tokens"), nans(4, 8), kernels.pack(randn(5, 8))
     calls = {
-        "sequence's length": lambda: kernels.add_positions(step, table, x, offset=2),
-        "offset": lambda: kernels.add_positions(step, table, x, offset=-1),
+        "sequence's length": lambda: kernels.add_positions(step, kernels.pack(randn(3, 8)), x),
         "width of out": lambda: kernels.embed_tokens(step, table, nans(4, 7)),
         "not a table": lambda: kernels.embed_tokens(step, kernels.pack(x, gate=x), x),
         "norm's bias": lambda: kernels.norm(rows, x, Norm("layer", nans(8), nans(7), 0), x),

@@ -35,7 +35,7 @@ def test_embeddings(kernels, dtype):
         step, out = loaded_step(kernels, [(0, 3, [0]), (30, 35, [1])], token_ids=ids), nans(9, 21)
         table = kernels.pack(randn(37, 21).to(dtype))
         kernels.embed_tokens(step, table, out, first_id=10, scale=1.7)
-        kernels.add_positions(step, table, out, offset=2)
+        kernels.add_positions(step, table, out)
         return out
 
     assert_like_reference(kernels, run)
