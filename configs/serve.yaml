@@ -9,7 +9,7 @@ tensor-parallel-size: 2
 replicas: 4
 
 max-num-seqs: 256
-gpu-memory-utilization: 0.9
+gpu-memory-utilization: 0.92
 enable-prefix-caching: true
 
 enable-auto-tool-choice: true

@@ -62,7 +62,7 @@ class CacheConfig:
     block_size: int = 16
     kv_cache_dtype: DType | Literal["auto"] = "auto"
     num_gpu_blocks_override: int | None = None
-    gpu_memory_utilization: float = 0.9
+    gpu_memory_utilization: float = 0.92
     enable_prefix_caching: bool = True
 
 

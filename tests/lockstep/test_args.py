@@ -98,7 +98,7 @@ def test_a_field_set_later_is_checked_at_start():
 
 def test_hints_are_explained_in_the_log(caplog):
     with caplog.at_level(logging.INFO, "lockstep"):
-        configure(gpu_memory_utilization=0.9, swap_space=4, enforce_eager=False, max_loras=2)
+        configure(gpu_memory_utilization=0.8, swap_space=4, enforce_eager=False, max_loras=2)
     assert "gpu_memory_utilization has no effect on a CPU" in caplog.text
     assert "swap_space has no effect" in caplog.text
     assert "without enable_lora" in caplog.text

@@ -18,7 +18,7 @@ def pages(own=16, others=0, max_model_len=8192, **cache):
 
 
 def test_the_pool_is_what_the_share_leaves():
-    assert pages() * PAGE_BYTES == (72 - 16 - 2) * GIB
+    assert pages() == int((0.92 * 80 - 16 - 2) * GIB) // PAGE_BYTES
     assert pages(gpu_memory_utilization=0.5) * PAGE_BYTES == (40 - 16 - 2) * GIB
 
 
@@ -35,9 +35,12 @@ def test_an_override_may_pass_the_share_or_fall_short_of_the_context():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"own": 71}, r"No memory is left.*71\.00 GiB.*--gpu-memory-utilization from 0\.9"),
+        ({"own": 72}, r"No memory is left.*72\.00 GiB.*--gpu-memory-utilization from 0\.92"),
         ({"others": 63}, r"other processes 63\.00 GiB.*Free the GPU"),
-        ({"own": 69, "max_model_len": 8193}, r"8193 tokens.*--max-model-len to 8192"),
+        (
+            {"own": 69, "gpu_memory_utilization": 0.9, "max_model_len": 8193},
+            r"8193 tokens.*--max-model-len to 8192",
+        ),
         ({"num_gpu_blocks_override": 62 * 512 + 1}, "override 31745 .* at most 31744 pages"),
     ],
 )
