@@ -1,6 +1,5 @@
 """A model's tensors by name, checked as they are read."""
 
-import math
 import re
 import zlib
 from collections.abc import Iterable, Sequence
@@ -18,6 +17,8 @@ from lockstep.workers.loading.weight_files import fetch_weight_files
 from lockstep.workers.models.architecture import Architecture
 
 Shape = tuple[int, ...]
+
+_INTEGERS_BY_SIZE = {2: (torch.int16, "u2"), 4: (torch.int32, "u4"), 8: (torch.int64, "u8")}
 
 
 class Checkpoint(Protocol):
@@ -92,10 +93,13 @@ class FileCheckpoint:
 
 
 def _is_finite(tensor: Tensor) -> bool:
-    # The extremes show any NaN or infinity, and unlike `isfinite` need no temporary.
-    # `aminmax` is one pass, but would copy a strided tensor.
-    extremes = tensor.aminmax() if tensor.is_contiguous() else (tensor.amin(), tensor.amax())
-    return all(math.isfinite(extreme) for extreme in extremes)
+    # As integers, infinity and NaN come after the finite values of their sign. A signed maximum
+    # finds the positive ones and an unsigned one the negative, with no temporary.
+    signed, unsigned = _INTEGERS_BY_SIZE[tensor.itemsize]
+    largest = torch.finfo(tensor.dtype).max
+    limits = torch.tensor([largest, -largest], dtype=tensor.dtype).view(signed).numpy()
+    bits = tensor.view(signed).numpy()
+    return bool(bits.max() <= limits[0] and bits.view(unsigned).max() <= limits.view(unsigned)[1])
 
 
 class DummyCheckpoint:

@@ -3,6 +3,7 @@
 import json
 import math
 import mmap
+import os
 import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -94,6 +95,8 @@ class SafetensorsFile:
             )
         if entry.stop - entry.start != math.prod(shape) * dtype.itemsize:
             raise ModelError(f"tensor {name} in {self._path} has the wrong size for its shape")
+        if len(part) == len(shape) == 2 and 0 < len(range(shape[1])[part[1]]) < shape[1]:
+            return self._read_columns(entry.start, shape, part, dtype)
         if entry.start % dtype.itemsize:
             return self._read_unaligned(entry.start, shape, part, dtype)
         skip = entry.start % mmap.ALLOCATIONGRANULARITY
@@ -103,6 +106,21 @@ class SafetensorsFile:
                 file.fileno(), entry.stop - first, access=mmap.ACCESS_COPY, offset=first
             )
         return torch.frombuffer(pages, dtype=dtype, offset=skip).view(shape)[part]
+
+    def _read_columns(
+        self, start: int, shape: tuple[int, ...], part: Part, dtype: torch.dtype
+    ) -> Tensor:
+        """Mapped, some columns of every row would bring the whole matrix into memory."""
+        rows, columns = (range(size)[own] for size, own in zip(shape, part, strict=True))
+        row_bytes = len(columns) * dtype.itemsize
+        pages = _transient_pages(len(rows) * row_bytes)
+        with self._path.open("rb", buffering=0) as file, memoryview(pages) as memory:
+            for i, row in enumerate(rows):
+                offset = start + (row * shape[1] + columns.start) * dtype.itemsize
+                target = memory[i * row_bytes : (i + 1) * row_bytes]
+                if os.preadv(file.fileno(), [target], offset) != row_bytes:
+                    raise ModelError(f"{self._path} was truncated while it was being read")
+        return torch.frombuffer(pages, dtype=dtype).view(len(rows), len(columns))
 
     def _read_unaligned(
         self, start: int, shape: tuple[int, ...], part: Part, dtype: torch.dtype

@@ -1,13 +1,20 @@
-"""Reads some outputs of a quantized matrix, in any stored layout, as an `IntegerMatrix`."""
+"""Reads some outputs of a quantized matrix, in any stored layout, as an `IntegerMatrix`.
+
+The work is done in NumPy: each torch operator brings about a megabyte of code into memory.
+"""
 
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
+from numpy.typing import NDArray
 
 from lockstep.kernels.extensions import IntegerMatrix
 from lockstep.workers.loading.checkpoint import Checkpoint
 from lockstep.workers.models.quantization import IntegerFormat
+
+Array = NDArray[Any]
 
 _ALL = slice(None)
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # where a word keeps each of its eight outputs
@@ -38,16 +45,18 @@ class IntegerModule:
             levels = self._awq_levels(rows) if self.form.layout == "awq" else self._levels(rows)
             shape = (self._groups, self.outputs)
             scales = self._read("scales", shape, (_ALL, rows), torch.float32).T
-            zeros, order = self._zeros()[:, rows].T, self._order("g_idx")
+            zeros, order = self._zeros()[rows], self._order("g_idx")
         if not scales.any():
             raise self.checkpoint.error(self.name, "has scales that are all zero")
         return IntegerMatrix(
-            levels=(levels if order is None else levels[:, order]).contiguous(),
-            scales=scales.contiguous(),
-            zeros=zeros.float().contiguous(),
+            levels=torch.from_numpy(
+                np.ascontiguousarray(levels) if order is None else levels.take(order, axis=1)
+            ),
+            scales=torch.from_numpy(np.ascontiguousarray(scales)),
+            zeros=torch.from_numpy(np.ascontiguousarray(zeros, np.float32)),
             bits=self.form.bits,
             group_size=self._group_size,
-            order=order,
+            order=None if order is None else torch.from_numpy(order),
         )
 
     @property
@@ -67,35 +76,47 @@ class IntegerModule:
         shape: tuple[int, ...],
         part: tuple[slice, ...] = (),
         dtype: torch.dtype = torch.int32,
-    ) -> Tensor:
-        return self.checkpoint.read(f"{self.name}.{tensor}", shape, part, dtype)
+    ) -> Array:
+        return self.checkpoint.read(f"{self.name}.{tensor}", shape, part, dtype).numpy()
 
     def _stores(self, tensor: str) -> bool:
         return self.checkpoint.stores(f"{self.name}.{tensor}")
 
-    def _unpack(self, words: Tensor) -> Tensor:
-        """The values in each row of 32-bit words."""
-        values = words.flatten().contiguous().view(torch.uint8).view(len(words), -1)
-        if self.form.bits == 8:
-            return values
-        values = torch.stack((values & 15, values >> 4), -1).view(len(words), -1, 8)
-        return (values[..., _AWQ_NIBBLES] if self.form.layout == "awq" else values).flatten(1)
+    def _unpack_inputs(self, words: Array) -> Array:
+        """Each row of 32-bit words holds the inputs of one output."""
+        values = np.ascontiguousarray(words).view(np.uint8)
+        if self.form.bits == 4:
+            pairs = np.multiply(values >> 4, 0xF0, dtype=np.uint16)  # moves it to the next byte
+            pairs += values
+            values = pairs.view(np.uint8)
+        return values[:, : self.inputs]
 
-    def _levels(self, rows: slice) -> Tensor:
+    def _unpack_outputs(self, words: Array) -> Array:
+        """Each row of 32-bit words holds several outputs, and becomes a row for each."""
+        bits = self.form.bits
+        places = _AWQ_NIBBLES if self.form.layout == "awq" else range(32 // bits)
+        words = np.ascontiguousarray(words)
+        values = np.empty((len(words), len(places), words.shape[1]), np.uint8)
+        for output, place in enumerate(places):
+            np.right_shift(words, place * bits, out=values[:, output], casting="unsafe")
+        values &= (1 << bits) - 1
+        return values.reshape(-1, words.shape[1])
+
+    def _levels(self, rows: slice) -> Array:
         words = self._read("qweight", (self._words(self.inputs), self.outputs), (_ALL, rows))
-        return self._unpack(words.T)[:, : self.inputs]
+        return self._unpack_inputs(words.T)
 
-    def _awq_levels(self, rows: slice) -> Tensor:
+    def _awq_levels(self, rows: slice) -> Array:
         own = slice(rows.start // 8, self._words(rows.stop))
         words = self._read("qweight", (self.inputs, self._words(self.outputs)), (_ALL, own))
-        return self._unpack(words)[:, rows.start - 8 * own.start : rows.stop - 8 * own.start].T
+        return self._unpack_outputs(words.T)[rows.start - 8 * own.start : rows.stop - 8 * own.start]
 
-    def _zeros(self) -> Tensor:
+    def _zeros(self) -> Array:
         words = self._read("qzeros", (self._groups, self._words(self.outputs)))
         if self.form.layout == "gptq":  # which stores each zero less one, borrowing from the next
             words = words + (0x11111111 if self.form.bits == 4 else 0x01010101)
-        zeros, middle = self._unpack(words), 1 << self.form.bits - 1
-        low, high = map(int, zeros[:, : self.outputs].aminmax())
+        zeros, middle = self._unpack_outputs(words.T)[: self.outputs], 1 << self.form.bits - 1
+        low, high = int(zeros.min()), int(zeros.max())
         # Zeros that vary are believed, since some configs claim a symmetry that is not there.
         if self.form.symmetric and low == high != middle:
             fault = (
@@ -105,37 +126,37 @@ class IntegerModule:
             raise self.checkpoint.error(f"{self.name}.qzeros", fault)
         return zeros
 
-    def _compressed(self, rows: slice) -> tuple[Tensor, Tensor, Tensor]:
+    def _compressed(self, rows: slice) -> tuple[Array, Array, Array]:
         """Its values are signed, and raised by half their range where they are packed."""
         half, shape = 1 << self.form.bits - 1, (self.outputs, self._groups)
         scales = self._read("weight_scale", shape, (rows,), torch.float32)
-        zeros = torch.full_like(scales, half)
+        zeros = np.full_like(scales, half)
         has_zeros = self._stores("weight_zero_point") or not self.form.symmetric
         if self.form.layout == "pack-quantized":
             words = self._read("weight_packed", (self.outputs, self._words(self.inputs)), (rows,))
-            levels = self._unpack(words)[:, : self.inputs]
+            levels = self._unpack_inputs(words)
             if has_zeros:
                 words = self._read("weight_zero_point", (self._words(self.outputs), self._groups))
-                zeros = self._unpack(words.T)[:, rows].T
+                zeros = self._unpack_outputs(words)[rows]
             return levels, scales, zeros
         signed = self._read("weight", (self.outputs, self.inputs), (rows,), torch.int8)
         if has_zeros:
             zeros += self._read("weight_zero_point", shape, (rows,), torch.int8)
-        levels = signed.view(torch.uint8) + half
+        levels = signed.view(np.uint8) + half
         if int(levels.max()) >> self.form.bits or not 0 <= zeros.min() <= zeros.max() < 2 * half:
             raise self.checkpoint.error(self.name, f"has values beyond {self.form.bits} bits")
         return levels, scales, zeros
 
-    def _order(self, tensor: str) -> Tensor | None:
+    def _order(self, tensor: str) -> Array | None:
         """The inputs by group, if act-order has scattered the groups."""
         if not (self._stores(tensor) or (self.form.act_order and self._groups > 1)):
             return None
         groups = self._read(tensor, (self.inputs,))
-        plain = torch.arange(self.inputs, dtype=torch.int32) // self._group_size
-        if torch.equal(groups, plain):
+        plain = np.arange(self.inputs) // self._group_size
+        if np.array_equal(groups, plain):
             return None
-        gathered, order = groups.sort(stable=True)
-        if not torch.equal(gathered, plain):
+        order = groups.argsort(kind="stable")
+        if not np.array_equal(groups[order], plain):
             fault = f"does not put {self._group_size} inputs in each group"
             raise self.checkpoint.error(f"{self.name}.{tensor}", fault)
-        return order.int()
+        return order.astype(np.int32)

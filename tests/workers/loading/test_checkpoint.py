@@ -1,6 +1,7 @@
 """Every layout of weight files gives the same model, and a broken one is named."""
 
 import json
+import math
 import shutil
 import struct
 from pathlib import Path
@@ -13,6 +14,8 @@ from safetensors.torch import load_file, save_file
 from lockstep.kernels.reference import ReferenceKernels
 from lockstep.protos.config import ModelConfig
 from lockstep.protos.errors import ModelError
+from lockstep.workers.loading.checkpoint import FileCheckpoint
+from lockstep.workers.loading.formats import open_weight_file
 from lockstep.workers.loading.resolve import resolve_model
 from tests.support.checkpoints import VOCAB_SIZE, tiny_checkpoint
 from tests.support.decoding import Driver, decoder_logits, random_tokens
@@ -149,6 +152,32 @@ def test_a_bad_tensor_is_named(change, message, layout, tmp_path):
     change(tensors)
     LAYOUTS[layout](tensors, tmp_path)
     assert message in refusal(tmp_path, ranks=2, dtype="float16")
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
+@pytest.mark.parametrize("sign", [1.0, -1.0])
+def test_only_values_that_are_not_finite_are_refused(dtype, sign, tmp_path):
+    def read(value):
+        matrix = torch.tensor([[0.0, 1.0], [-0.0, math.copysign(value, sign)]], dtype=dtype)
+        save_file({"w": matrix}, tmp_path / WEIGHTS)
+        checkpoint = FileCheckpoint("m", [open_weight_file(tmp_path / WEIGHTS)], ())
+        assert torch.equal(checkpoint.read("w", (2, 2), (), dtype), matrix)
+
+    for value in (0.0, torch.finfo(dtype).tiny, torch.finfo(dtype).max):
+        read(value)
+    for value in (math.inf, math.nan):
+        with pytest.raises(ModelError, match="NaN or infinity"):
+            read(value)
+
+
+@pytest.mark.parametrize("layout", ["safetensors", "unaligned"])
+@pytest.mark.parametrize("rows", [slice(None), slice(2, 5), slice(6, 7)])
+@pytest.mark.parametrize("columns", [slice(None), slice(0, 1), slice(3, 8), slice(4, 99)])
+def test_any_part_of_a_matrix_is_read(layout, rows, columns, tmp_path):
+    matrix = torch.arange(7 * 11, dtype=torch.float32).view(7, 11)
+    LAYOUTS[layout]({"a": torch.ones(3), "w": matrix}, tmp_path)
+    part = open_weight_file(tmp_path / WEIGHTS).view("w", (rows, columns))
+    assert torch.equal(part, matrix[rows, columns])
 
 
 def test_a_rank_reads_only_its_share(tmp_path):
