@@ -38,7 +38,7 @@ def measure_throughput(
     dtypes = runners.transformers_timers(model, device, threads) if baseline else {}
     rows = []
     with LLM(**options) as llm:
-        runners.lockstep_generate(llm, [[0]], 2)
+        runners.warm_up(llm)
         ours = runners.timer_of(partial(runners.lockstep_generate, llm), model.vocab_size)
         for workload in workloads:
             timers = {"lockstep": ours}

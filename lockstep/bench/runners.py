@@ -20,6 +20,11 @@ def timer_of(generate: Generate, vocab_size: int) -> Timer:
     return lambda workload, seed: time_workload(generate, workload, vocab_size, seed)
 
 
+def warm_up(llm: LLM) -> None:
+    """The prompt is text, since the reply to a stray token is often blank, which is logged."""
+    llm.generate("Once upon", SamplingParams(temperature=0, max_tokens=2), use_tqdm=False)
+
+
 def lockstep_generate(llm: LLM, prompts: list[list[int]], count: int) -> int:
     params = SamplingParams(temperature=0, max_tokens=count, ignore_eos=True)
     outputs = llm.generate(prompts, params, use_tqdm=False)
