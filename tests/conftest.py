@@ -1,6 +1,7 @@
 """Settings that every test shares."""
 
 import logging
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -10,6 +11,9 @@ _UNTIMED = settings(deadline=None, database=None, suppress_health_check=[HealthC
 settings.register_profile("seeded", _UNTIMED, derandomize=True)
 settings.register_profile("fuzz", _UNTIMED, derandomize=False, print_blob=True)
 settings.load_profile("seeded")
+
+# A shell's background job starts with SIGINT ignored, so no test of Ctrl-C would end.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)
