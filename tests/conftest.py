@@ -1,6 +1,7 @@
 """Settings that every test shares."""
 
 import logging
+import os
 import signal
 
 import pytest
@@ -14,6 +15,16 @@ settings.load_profile("seeded")
 
 # A shell's background job starts with SIGINT ignored, so no test of Ctrl-C would end.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+# Tests run side by side, and torch's threads would spin while they wait for each other.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+_LONGEST_FILES = ("tests/kernels/cuda/", "tests/docs/", "tests/cluster/end_to_end/")
+
+
+def pytest_collection_modifyitems(items):
+    """The longest files go first, so that no worker is left alone with one at the end."""
+    items.sort(key=lambda item: [not item.nodeid.startswith(start) for start in _LONGEST_FILES])
 
 
 @pytest.fixture(autouse=True)

@@ -28,6 +28,7 @@ def cpus_in_use(served):
     return cpus
 
 
+@pytest.mark.slow
 def test_each_keeps_to_its_ports_and_cpus_and_its_logs_are_bounded(tmp_path_factory):
     allowed = sorted(os.sched_getaffinity(0))
     cpus = (allowed[0], allowed[-1])

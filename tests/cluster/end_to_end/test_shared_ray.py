@@ -57,7 +57,11 @@ def expected(detached):
 
 @pytest.mark.parametrize(
     ("size", "threads", "link"),
-    [(2, None, "shared memory"), (3, None, "shared memory"), (2, 2, "gloo")],
+    [
+        (2, None, "shared memory"),
+        pytest.param(3, None, "shared memory", marks=pytest.mark.slow),
+        (2, 2, "gloo"),
+    ],
 )
 def test_tokens_and_logprobs_are_those_of_one_rank(
     ray_address, expected, size, threads, link, caplog

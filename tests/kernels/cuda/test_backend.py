@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -25,38 +24,23 @@ def python(*args, **env):
     )
 
 
-def run_folder(folder):
+@pytest.mark.parametrize("folder", ["interpreted", "compiled"])
+def test_checks(folder):
     files = sorted((HERE / folder).glob("check_*.py"))
     assert files
-    return python("-m", "pytest", "-q", *files, TRITON_INTERPRET=str(int(folder == "interpreted")))
-
-
-def run_gpu_check(stray):
-    (stray / "tests").mkdir()
-    (stray / "tests/__init__.py").touch()
-    absent = ("ray", "msgspec", "pydantic", "llguidance", "psutil", "lockstep.kernels.cpu")
-    script = (
-        f"import runpy, sys; sys.modules.update(dict.fromkeys({absent}));"
-        f"sys.path.append({str(stray)!r});"
-        "runpy.run_path('scripts/gpu-check', run_name='__main__')"
-    )
-    return python("-c", script, "--interpret")
-
-
-@pytest.fixture(scope="module")
-def runs(tmp_path_factory):
-    """Each process keeps one core busy, so they run side by side."""
-    with ThreadPoolExecutor() as pool:
-        folders = {name: pool.submit(run_folder, name) for name in ("interpreted", "compiled")}
-        yield folders | {"gpu-check": pool.submit(run_gpu_check, tmp_path_factory.mktemp("stray"))}
-
-
-@pytest.mark.parametrize("folder", ["interpreted", "compiled"])
-def test_checks(runs, folder):
-    done = runs[folder].result()
+    done = python("-m", "pytest", "-q", *files, TRITON_INTERPRET=str(int(folder == "interpreted")))
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-def test_gpu_check_runs_without_ray_or_the_native_module(runs):
-    done = runs["gpu-check"].result()
+@pytest.mark.slow
+def test_gpu_check_runs_without_ray_or_the_native_module(tmp_path):
+    (tmp_path / "tests").mkdir()  # a stray package must not hide ours
+    (tmp_path / "tests/__init__.py").touch()
+    absent = ("ray", "msgspec", "pydantic", "llguidance", "psutil", "lockstep.kernels.cpu")
+    script = (
+        f"import runpy, sys; sys.modules.update(dict.fromkeys({absent}));"
+        f"sys.path.append({str(tmp_path)!r});"
+        "runpy.run_path('scripts/gpu-check', run_name='__main__')"
+    )
+    done = python("-c", script, "--interpret")
     assert done.returncode == 0 and done.stdout.count("\nPASS ") == 6, done.stdout + done.stderr
