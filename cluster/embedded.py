@@ -16,8 +16,8 @@ from lockstep.protos.sequences import (
     Submission,
     UpdateSink,
 )
-from lockstep.workers.engine.start import start_engine
 from lockstep.workers.engine.thread import EngineThread
+from lockstep.workers.rank.start import start_engine
 
 logger = logging.getLogger(__name__)
 

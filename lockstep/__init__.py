@@ -15,8 +15,6 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 __version__ = _version.VERSION
 
 if TYPE_CHECKING:
-    from lockstep.args import AsyncEngineArgs as AsyncEngineArgs
-    from lockstep.args import EngineArgs as EngineArgs
     from lockstep.async_engine import AsyncLLMEngine as AsyncLLMEngine
     from lockstep.client import AsyncClient as AsyncClient
     from lockstep.client import Client as Client
@@ -25,6 +23,8 @@ if TYPE_CHECKING:
     from lockstep.inputs import TokensPrompt as TokensPrompt
     from lockstep.llm import LLM as LLM
     from lockstep.lora.request import LoRARequest as LoRARequest
+    from lockstep.options.args import AsyncEngineArgs as AsyncEngineArgs
+    from lockstep.options.args import EngineArgs as EngineArgs
     from lockstep.protos.errors import AuthenticationError as AuthenticationError
     from lockstep.protos.errors import ConfigError as ConfigError
     from lockstep.protos.errors import DeadlineError as DeadlineError
@@ -60,7 +60,7 @@ if TYPE_CHECKING:
 
 # Actors import this package too, so a name costs nothing until it is used.
 _NAMES = {
-    "args": ["AsyncEngineArgs", "EngineArgs"],
+    "options.args": ["AsyncEngineArgs", "EngineArgs"],
     "async_engine": ["AsyncLLMEngine"],
     "client": ["AsyncClient", "Client"],
     "inputs": ["PromptType", "TextPrompt", "TokensPrompt"],

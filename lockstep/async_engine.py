@@ -5,16 +5,16 @@ import weakref
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from typing import Any
 
-from lockstep.args import EngineArgs
-from lockstep.cluster.requests.collect import ReplyCollector
+from lockstep.cluster.requests.replies.collect import ReplyCollector
 from lockstep.inputs import PromptType, read_prompt
 from lockstep.lora.request import LoRARequest, lora_path_of
+from lockstep.options.args import EngineArgs
 from lockstep.protos.outputs import RequestOutput
 from lockstep.protos.requests import Request, RequestDelta, RequestStream
 from lockstep.protos.sampling import RequestOutputKind, SamplingParams
 from lockstep.protos.tracing import trace_headers_in
-from lockstep.replies import to_output
-from lockstep.runtime import Runtime, refuse_options
+from lockstep.runtime.replies import to_output
+from lockstep.runtime.service import Runtime, refuse_options
 
 
 class AsyncLLMEngine:

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import grpc
 from google.protobuf.message import Message
 
+from lockstep.cluster.doors.access.tls import client_tls
 from lockstep.cluster.doors.rpc.remote import AsyncClient
 from lockstep.cluster.doors.rpc.target import (
     DEFAULT_ADDRESS,
@@ -16,8 +17,7 @@ from lockstep.cluster.doors.rpc.target import (
     serialize,
     stream_path,
 )
-from lockstep.cluster.doors.tls import client_tls
-from lockstep.cluster.requests.collect import ReplyCollector
+from lockstep.cluster.requests.replies.collect import ReplyCollector
 from lockstep.inputs import read_prompt
 from lockstep.protos import inference_pb2 as pb
 from lockstep.protos.inference_codec import requests as codec
@@ -26,7 +26,7 @@ from lockstep.protos.inference_codec.fields import build
 from lockstep.protos.outputs import RequestOutput
 from lockstep.protos.requests import ChatPrompt, ModelInfo, Prompt, Request, RequestDelta
 from lockstep.protos.sampling import SamplingParams
-from lockstep.replies import to_output
+from lockstep.runtime.replies import to_output
 
 __all__ = ["AsyncClient", "Client"]
 

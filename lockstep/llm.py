@@ -8,17 +8,17 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from lockstep.args import EngineArgs
-from lockstep.cluster.requests.collect import ReplyCollector
+from lockstep.cluster.requests.replies.collect import ReplyCollector
 from lockstep.inputs import PromptType, read_prompt
 from lockstep.lora.request import LoRARequest, lora_path_of
-from lockstep.progress import Progress
+from lockstep.options.args import EngineArgs
 from lockstep.protos.errors import InvalidRequestError
 from lockstep.protos.outputs import BeamSearchOutput, BeamSearchSequence, RequestOutput
 from lockstep.protos.requests import ChatPrompt, Request
 from lockstep.protos.sampling import BeamSearchParams, SamplingParams, beam_sampling
-from lockstep.replies import to_output
-from lockstep.runtime import Runtime, refuse_options
+from lockstep.runtime.progress import Progress
+from lockstep.runtime.replies import to_output
+from lockstep.runtime.service import Runtime, refuse_options
 
 Conversation = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None

@@ -10,19 +10,19 @@ from typing import Any
 import pyarrow as pa
 import ray
 
-from lockstep.args import EngineArgs, api_key_or_default
 from lockstep.client import AsyncClient
 from lockstep.cluster.batch.answers import LOW_PRIORITY, Answerer, Outcome, Pace
 from lockstep.cluster.batch.bodies import Recipe
 from lockstep.cluster.batch.ordering import windows
 from lockstep.cluster.batch.parquet_output import ARROW_TYPES
+from lockstep.cluster.batch.readers.rows import ID_COLUMN, Row, custom_id, plain_name, prompt_names
 from lockstep.cluster.batch.records import result_columns, results
 from lockstep.cluster.batch.routes import check_defaults
-from lockstep.cluster.batch.rows import ID_COLUMN, Row, custom_id, plain_name, prompt_names
-from lockstep.loop_thread import LoopThread
+from lockstep.options.args import EngineArgs, api_key_or_default
 from lockstep.protos.errors import ConfigError
 from lockstep.protos.requests import RequestService
-from lockstep.runtime import Runtime, is_embedded
+from lockstep.runtime.loop_thread import LoopThread
+from lockstep.runtime.service import Runtime, is_embedded
 
 __all__ = ["Generate"]
 

@@ -3,10 +3,10 @@
 import os
 from typing import Any
 
-from lockstep.args import ServerArgs
-from lockstep.cluster.supervision.launch import launch
-from lockstep.configure import cluster_config
-from lockstep.logs import show_logs
+from lockstep.cluster.launch.launcher import launch
+from lockstep.options.args import ServerArgs
+from lockstep.options.configure import cluster_config
+from lockstep.runtime.logs import show_logs
 
 
 class Server:

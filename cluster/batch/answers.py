@@ -10,8 +10,8 @@ from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 
 from lockstep.cluster.batch.bodies import Recipe, row_seed
+from lockstep.cluster.batch.readers.rows import Row
 from lockstep.cluster.batch.routes import parse_body, whole_reply
-from lockstep.cluster.batch.rows import Row
 from lockstep.cluster.doors.http.reply import Job, Route
 from lockstep.cluster.doors.http.schema import JsonObject
 from lockstep.protos import errors

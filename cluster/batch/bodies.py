@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lockstep.cluster.batch.readers.jsonl import load_json
-from lockstep.cluster.batch.rows import Row, custom_id, filled, plain_name, prompt_names
+from lockstep.cluster.batch.readers.rows import Row, custom_id, filled, plain_name, prompt_names
 from lockstep.cluster.doors.http.schema import JsonObject
 from lockstep.protos.errors import InvalidRequestError
 

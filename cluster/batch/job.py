@@ -15,8 +15,8 @@ from lockstep.cluster.batch.answers import Answerer, Outcome, Pace
 from lockstep.cluster.batch.bodies import Recipe
 from lockstep.cluster.batch.ordering import windows
 from lockstep.cluster.batch.outputs import has_content, output_class
+from lockstep.cluster.batch.readers.rows import Row
 from lockstep.cluster.batch.records import OUTPUT_VERSION
-from lockstep.cluster.batch.rows import Row
 from lockstep.cluster.batch.source import Source
 from lockstep.cluster.batch.state import SavedRow, State, Totals
 from lockstep.cluster.doors.http.schema import JsonObject

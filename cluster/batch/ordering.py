@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from lockstep.cluster.batch.bodies import Recipe
-from lockstep.cluster.batch.rows import Row, chunks, to_json
+from lockstep.cluster.batch.readers.rows import Row, chunks, to_json
 from lockstep.protos.errors import InvalidRequestError
 
 WINDOW_ROWS = 4096

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from lockstep.cluster.batch import records
 from lockstep.cluster.batch.answers import Outcome
-from lockstep.cluster.batch.rows import MAX_ROW_CHARS, Row, id_columns, to_json
+from lockstep.cluster.batch.readers.rows import MAX_ROW_CHARS, Row, id_columns, to_json
 from lockstep.cluster.batch.source import Source, file_digest
 from lockstep.cluster.batch.state import State
 from lockstep.protos.errors import ConfigError

@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from lockstep.cluster.batch.readers.parquet import ParquetReader
+from lockstep.cluster.batch.readers.rows import chunks
 from lockstep.cluster.batch.records import OUTPUT_VERSION, as_text
-from lockstep.cluster.batch.rows import chunks
 from lockstep.cluster.batch.source import Source
 
 _BATCH_ROWS = 256

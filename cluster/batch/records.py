@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from lockstep.cluster.batch.answers import Outcome
-from lockstep.cluster.batch.rows import ID_COLUMN, Row, id_columns, to_json
+from lockstep.cluster.batch.readers.rows import ID_COLUMN, Row, id_columns, to_json
 from lockstep.cluster.doors.http.schema import JsonObject
 
 # Of the outputs. Within it, keys may be added to OpenAI's shape, and nothing else may change.

@@ -11,8 +11,7 @@ from typing import Protocol
 
 from lockstep.cluster.batch.readers.delimited import CsvReader
 from lockstep.cluster.batch.readers.jsonl import JsonlReader
-from lockstep.cluster.batch.readers.text import detect_encoding
-from lockstep.cluster.batch.rows import (
+from lockstep.cluster.batch.readers.rows import (
     MAX_COLUMNS,
     Row,
     custom_id,
@@ -20,6 +19,7 @@ from lockstep.cluster.batch.rows import (
     plain_name,
     prompt_names,
 )
+from lockstep.cluster.batch.readers.text import detect_encoding
 from lockstep.protos.errors import ConfigError, LockstepError
 
 logger = logging.getLogger(__name__)

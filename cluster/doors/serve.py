@@ -3,11 +3,11 @@
 import asyncio
 import socket
 
+from lockstep.cluster.doors.access.keys import KeyCheck
+from lockstep.cluster.doors.access.tls import load_server_tls
 from lockstep.cluster.doors.http.server import HttpDoor
-from lockstep.cluster.doors.keys import KeyCheck
-from lockstep.cluster.doors.monitor import Monitor
 from lockstep.cluster.doors.rpc.server import GrpcDoor
-from lockstep.cluster.doors.tls import load_server_tls
+from lockstep.cluster.monitor import Monitor
 from lockstep.protos.config import DoorConfig
 from lockstep.protos.errors import StartupError
 from lockstep.protos.requests import RequestService

@@ -5,10 +5,10 @@ import heapq
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from lockstep.cluster.requests.choice import Choice
 from lockstep.cluster.requests.generation import Generation, Services
-from lockstep.cluster.requests.plan import Plan
-from lockstep.cluster.requests.timeline import Timeline
+from lockstep.cluster.requests.replies.choice import Choice
+from lockstep.cluster.requests.telemetry.timeline import Timeline
+from lockstep.cluster.requests.validation.validator import ValidRequest
 from lockstep.protos.sequences import SequenceUpdate, Submission, TokenLogprobs
 
 
@@ -25,10 +25,10 @@ class Beam:
 class BeamSearch:
     """The decisions alone: given each running beam's likeliest next tokens, the next beams."""
 
-    def __init__(self, plan: Plan) -> None:
-        self._params = plan.request.params
-        self._sampling = plan.sampling
-        self._ending_ids = plan.ending_ids
+    def __init__(self, valid: ValidRequest) -> None:
+        self._params = valid.request.params
+        self._sampling = valid.sampling
+        self._ending_ids = valid.ending_ids
         self.width = self._params.best_of or self._params.n
         self.running = [Beam()]
         self.finished: list[Beam] = []  # best first
@@ -83,12 +83,14 @@ class BeamSearch:
 class BeamGeneration(Generation):
     """Each round submits every running beam for one token, as one family."""
 
-    def __init__(self, plan: Plan, services: Services, timeline: Timeline, vocab_size: int) -> None:
-        super().__init__(plan, services, timeline)
-        self._search = BeamSearch(plan)
+    def __init__(
+        self, valid: ValidRequest, services: Services, timeline: Timeline, vocab_size: int
+    ) -> None:
+        super().__init__(valid, services, timeline)
+        self._search = BeamSearch(valid)
         self._family = next(services.sequence_ids)
         # Enough that `width` of them go on, even if every ending token is among them.
-        needed = max(self._search.width + len(plan.ending_ids), plan.sampling.logprobs or 0)
+        needed = max(self._search.width + len(valid.ending_ids), valid.sampling.logprobs or 0)
         self._top = min(needed, vocab_size)
         self._round: list[int] = []
         self._nexts: dict[int, TokenLogprobs] = {}
@@ -99,12 +101,12 @@ class BeamGeneration(Generation):
     def _next_round(self) -> list[Submission]:
         length = len(self._search.running[0].token_ids)
         sampling = dataclasses.replace(
-            self._plan.sampling,
+            self._valid.sampling,
             max_tokens=length + 1,
             min_tokens=0,
             temperature=0.0,
             logprobs=self._top,
-            prompt_logprobs=None if length else self._plan.sampling.prompt_logprobs,
+            prompt_logprobs=None if length else self._valid.sampling.prompt_logprobs,
         )
         submissions = [
             self._submission(sampling, index, self._family, beam.token_ids)
@@ -133,7 +135,7 @@ class BeamGeneration(Generation):
 
     def _reveal_beams(self, best_first: Sequence[Beam]) -> None:
         choices = []
-        for beam in best_first[: self._plan.request.params.n]:
-            choices.append(Choice(0, self._plan, self._services.vocabulary))
+        for beam in best_first[: self._valid.request.params.n]:
+            choices.append(Choice(0, self._valid, self._services.vocabulary))
             choices[-1].extend(beam.token_ids, beam.scores, beam.finish)
         self._reveal(choices)

@@ -6,13 +6,13 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from lockstep.cluster.requests.choice import Choice
-from lockstep.cluster.requests.journal import Journal
-from lockstep.cluster.requests.lanes import Lanes
-from lockstep.cluster.requests.logprobs import ScoredDelta
-from lockstep.cluster.requests.plan import Plan
-from lockstep.cluster.requests.timeline import Timeline
-from lockstep.cluster.requests.vocabulary import Vocabulary
+from lockstep.cluster.requests.bounds.lanes import Lanes
+from lockstep.cluster.requests.prompts.vocabulary import Vocabulary
+from lockstep.cluster.requests.replies.choice import Choice
+from lockstep.cluster.requests.replies.logprobs import ScoredDelta
+from lockstep.cluster.requests.telemetry.journal import Journal
+from lockstep.cluster.requests.telemetry.timeline import Timeline
+from lockstep.cluster.requests.validation.validator import ValidRequest
 from lockstep.protos.errors import (
     DeadlineError,
     GenerationError,
@@ -53,13 +53,13 @@ class Generation(abc.ABC):
     Nothing is queued for the reader: each choice keeps what is new, and a read takes all of it.
     """
 
-    def __init__(self, plan: Plan, services: Services, timeline: Timeline) -> None:
-        self.request_id = plan.request.request_id
+    def __init__(self, valid: ValidRequest, services: Services, timeline: Timeline) -> None:
+        self.request_id = valid.request.request_id
         self.choices: list[Choice] = []  # those that the reader may see
-        self._plan = plan
+        self._valid = valid
         self._services = services
         self._timeline = timeline
-        self._prompt_ids = tuple(plan.prompt.token_ids)
+        self._prompt_ids = tuple(valid.prompt.token_ids)
         self._live: set[int] = set()
         self._lead_id: int | None = None  # the sequence that reports on the prompt
         self._prompt_scores: Sequence[TokenLogprobs] | None = None
@@ -71,7 +71,10 @@ class Generation(abc.ABC):
         self._new_waiter = asyncio.get_running_loop().create_future
         self._record: RequestRecord | None = None
         self._error: LockstepError | None = None
-        self._has_logprobs = (plan.sampling.logprobs, plan.sampling.prompt_logprobs) != (None, None)
+        self._has_logprobs = (valid.sampling.logprobs, valid.sampling.prompt_logprobs) != (
+            None,
+            None,
+        )
         self._scored: ScoredDelta | None = None
         self._prompt_known = self._prompt_sent = self._drained = False
 
@@ -93,8 +96,8 @@ class Generation(abc.ABC):
         self._lead_id = submissions[0].sequence_id
         self._timeline.submit()
         self._submit(submissions, admitted=False)
-        self._services.journal.admitted(self._plan)
-        timeout_s = self._plan.request.timeout_s
+        self._services.journal.admitted(self._valid)
+        timeout_s = self._valid.request.timeout_s
         if timeout_s is not None and self._record is None:
             left_s = timeout_s - self._timeline.elapsed_s()
             error = deadline_error(timeout_s)
@@ -130,7 +133,7 @@ class Generation(abc.ABC):
                 self._prompt_scores = None
         if self._scored is not None:  # kept until it is returned, in case this read is cancelled
             services = self._services
-            delta = await self._scored.complete(self._plan, services.vocabulary, services.lanes)
+            delta = await self._scored.complete(self._valid, services.vocabulary, services.lanes)
             self._scored = None
             return delta
         if self._error is not None:
@@ -146,7 +149,7 @@ class Generation(abc.ABC):
             return None
         delta = RequestDelta(self.request_id, choices)
         if not self._prompt_sent:
-            self._prompt_sent, prompt = True, self._plan.prompt
+            self._prompt_sent, prompt = True, self._valid.prompt
             delta.prompt = PromptEcho(prompt.text, prompt.token_ids, None, self._cached_tokens)
         if self._record is not None and self._error is None:
             delta.usage, delta.metrics = self._record.usage, self._record.metrics
@@ -155,7 +158,7 @@ class Generation(abc.ABC):
     def _submission(
         self, sampling: TokenSampling, choice: int, family: int | None, output: tuple[int, ...] = ()
     ) -> Submission:
-        request, adapter = self._plan.request, self._plan.adapter
+        request, adapter = self._valid.request, self._valid.adapter
         return Submission(
             next(self._services.sequence_ids),
             self._prompt_ids,
@@ -166,7 +169,7 @@ class Generation(abc.ABC):
             priority=request.priority,
             cache_salt=request.cache_salt or "",
             # Each salt and adapter has its own copy of the prefix: all of them would fill the pool.
-            pinned_tokens=0 if request.cache_salt or adapter else self._plan.prompt.pinned_tokens,
+            pinned_tokens=0 if request.cache_salt or adapter else self._valid.prompt.pinned_tokens,
             adapter=adapter,
         )
 
@@ -215,7 +218,7 @@ class Generation(abc.ABC):
 
     def _reveal(self, best_first: Sequence[Choice]) -> None:
         """Show the winners of a search. The losers are work, and no client's tokens."""
-        self.choices = list(best_first[: self._plan.request.params.n])
+        self.choices = list(best_first[: self._valid.request.params.n])
         for index, choice in enumerate(self.choices):
             choice.index = index
         self._count(sum(choice.num_tokens for choice in self.choices), None)
@@ -227,10 +230,10 @@ class Generation(abc.ABC):
         self._record = RequestRecord(
             Usage(self._prompt_tokens, self._completion_tokens, self._cached_tokens),
             self._timeline.metrics(),
-            reasons or ("error",) * self._plan.request.params.n,
+            reasons or ("error",) * self._valid.request.params.n,
             empty_choices=sum(choice.is_empty for choice in self.choices),
             blank_choices=sum(choice.is_blank for choice in self.choices),
-            max_tokens=self._plan.sampling.max_tokens,
+            max_tokens=self._valid.sampling.max_tokens,
             longest_choice_tokens=max((choice.num_tokens for choice in self.choices), default=0),
         )
         self._wake()
@@ -239,4 +242,4 @@ class Generation(abc.ABC):
         if live:
             self._services.backend.abort(sorted(live))
         self._services.observer.finish(self._record)
-        self._services.journal.finished(self._plan, self._record, self._error)
+        self._services.journal.finished(self._valid, self._record, self._error)

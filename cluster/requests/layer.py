@@ -9,15 +9,15 @@ from collections.abc import Sequence
 from functools import partial
 
 from lockstep.cluster.requests.beams import BeamGeneration
+from lockstep.cluster.requests.bounds.lanes import INLINE_CHARS, Lanes
 from lockstep.cluster.requests.generation import Generation, Services, deadline_error
-from lockstep.cluster.requests.journal import Journal
-from lockstep.cluster.requests.lanes import INLINE_CHARS, Lanes
-from lockstep.cluster.requests.options import check_request_config
-from lockstep.cluster.requests.plan import Plan, Planner
+from lockstep.cluster.requests.prompts.options import check_request_config
+from lockstep.cluster.requests.prompts.vocabulary import Vocabulary
 from lockstep.cluster.requests.sampled import SampledGeneration
 from lockstep.cluster.requests.seeds import arrival_seed
-from lockstep.cluster.requests.timeline import Timeline
-from lockstep.cluster.requests.vocabulary import Vocabulary
+from lockstep.cluster.requests.telemetry.journal import Journal
+from lockstep.cluster.requests.telemetry.timeline import Timeline
+from lockstep.cluster.requests.validation.validator import Validator, ValidRequest
 from lockstep.protos.config import RequestConfig
 from lockstep.protos.errors import DuplicateRequestError, LockstepError, UnavailableError
 from lockstep.protos.model import ModelBundle
@@ -45,9 +45,9 @@ class RequestLayer:
         self._seed = config.seed
         self._backend = backend
         self._vocabulary = Vocabulary(bundle.tokenizer)
-        self._planner = Planner(bundle, config, self._vocabulary)
+        self._validator = Validator(bundle, config, self._vocabulary)
         self._lanes = Lanes()
-        self._journal = Journal(config, self._planner.names[0])
+        self._journal = Journal(config, self._validator.names[0])
         self._services = Services(
             backend,
             observer,
@@ -79,7 +79,7 @@ class RequestLayer:
 
     async def _admit(self, request: Request, timeline: Timeline) -> RequestStream:
         self._check_open()
-        request = self._planner.checked(request)
+        request = self._validator.checked(request)
         request_id = request.request_id
         if request_id in self._preparing or request_id in self._running:
             raise DuplicateRequestError(
@@ -87,12 +87,12 @@ class RequestLayer:
             )
         self._preparing[request_id] = False
         try:
-            plan = await self._prepare(request, timeline)
+            valid = await self._prepare(request, timeline)
         finally:
             aborted = self._preparing.pop(request_id)
         # No await follows, so a caller that is cancelled either has the stream or began nothing.
         self._check_open()
-        generation = self._running[request_id] = self._generation(plan, timeline)
+        generation = self._running[request_id] = self._generation(valid, timeline)
         if aborted:
             generation.close()
             return generation
@@ -117,23 +117,23 @@ class RequestLayer:
         self, prompt: str | ChatPrompt, add_special_tokens: bool | None = None
     ) -> list[int]:
         """The ids that `start` would give this prompt, however many they are."""
-        encode = partial(self._planner.prompts.encode, prompt, add_special_tokens)
-        return (await self._lanes.run(encode, self._planner.cost(prompt))).token_ids
+        encode = partial(self._validator.prompts.encode, prompt, add_special_tokens)
+        return (await self._lanes.run(encode, self._validator.cost(prompt))).token_ids
 
     async def detokenize(self, token_ids: Sequence[int]) -> str:
         """The text of these ids, special tokens included."""
 
         def decode() -> str:
-            checked = self._planner.prompts.checked_ids("token_ids", token_ids)
+            checked = self._validator.prompts.checked_ids("token_ids", token_ids)
             return self._vocabulary.decode(checked)
 
-        return await self._lanes.run(decode, 8 * self._planner.cost(token_ids))
+        return await self._lanes.run(decode, 8 * self._validator.cost(token_ids))
 
     async def model_info(self) -> ModelInfo:
         """Describe the served model."""
         model = self._model
         return ModelInfo(
-            self._planner.names,
+            self._validator.names,
             model.vocab_size,
             model.max_model_len,
             model.eos_token_ids,
@@ -145,7 +145,7 @@ class RequestLayer:
         """Fail what is in flight with `UnavailableError`, refuse the rest, and end the threads."""
         self._closed = True
         self._lanes.close()
-        self._planner.close()
+        self._validator.close()
         for generation in list(self._running.values()):
             generation.fail(UnavailableError("the server is shutting down"))
         self._journal.close()
@@ -154,22 +154,22 @@ class RequestLayer:
         if self._closed:
             raise UnavailableError("the server is shutting down")
 
-    async def _prepare(self, request: Request, timeline: Timeline) -> Plan:
-        cost = self._planner.cost(request.prompt, request.params)
+    async def _prepare(self, request: Request, timeline: Timeline) -> ValidRequest:
+        cost = self._validator.cost(request.prompt, request.params)
         if request.lora_path is not None:  # reading files does not belong on the event loop
             cost += INLINE_CHARS + 1
         context = min(self._model.max_model_len, self._backend.max_sequence_tokens)
-        make = partial(self._planner.plan, request, self._seed_for(request), context)
+        make = partial(self._validator.validate, request, self._seed_for(request), context)
         left_s = None if request.timeout_s is None else request.timeout_s - timeline.elapsed_s()
         try:
             async with asyncio.timeout(left_s):
-                plan = await self._lanes.run(make, cost)
-                if plan.needs_grammar:
-                    complete = partial(self._planner.with_grammar, plan)
-                    plan = await self._lanes.grammars.run(complete, cost)
+                valid = await self._lanes.run(make, cost)
+                if valid.needs_grammar:
+                    complete = partial(self._validator.with_grammar, valid)
+                    valid = await self._lanes.grammars.run(complete, cost)
         except TimeoutError:
             raise deadline_error(request.timeout_s) from None
-        return plan
+        return valid
 
     def _seed_for(self, request: Request) -> int:
         arrival = next(self._arrivals)
@@ -179,10 +179,10 @@ class RequestLayer:
             return secrets.randbits(64)
         return arrival_seed(self._seed, arrival)
 
-    def _generation(self, plan: Plan, timeline: Timeline) -> Generation:
-        if plan.request.params.use_beam_search and plan.sampling.max_tokens:
-            return BeamGeneration(plan, self._services, timeline, self._model.vocab_size)
-        return SampledGeneration(plan, self._services, timeline)
+    def _generation(self, valid: ValidRequest, timeline: Timeline) -> Generation:
+        if valid.request.params.use_beam_search and valid.sampling.max_tokens:
+            return BeamGeneration(valid, self._services, timeline, self._model.vocab_size)
+        return SampledGeneration(valid, self._services, timeline)
 
     def _on_end(self, generation: Generation) -> None:
         del self._running[generation.request_id]

@@ -2,28 +2,28 @@
 
 import dataclasses
 
-from lockstep.cluster.requests.choice import Choice
 from lockstep.cluster.requests.generation import Generation, Services
-from lockstep.cluster.requests.plan import Plan
-from lockstep.cluster.requests.timeline import Timeline
+from lockstep.cluster.requests.replies.choice import Choice
+from lockstep.cluster.requests.telemetry.timeline import Timeline
+from lockstep.cluster.requests.validation.validator import ValidRequest
 from lockstep.protos.sequences import SequenceUpdate, Submission
 
 
 class SampledGeneration(Generation):
     """One sequence per candidate. They share a seed, and differ by their choice number."""
 
-    def __init__(self, plan: Plan, services: Services, timeline: Timeline) -> None:
-        super().__init__(plan, services, timeline)
-        params = plan.request.params
+    def __init__(self, valid: ValidRequest, services: Services, timeline: Timeline) -> None:
+        super().__init__(valid, services, timeline)
+        params = valid.request.params
         count = params.best_of or params.n
-        self._candidates = [Choice(index, plan, services.vocabulary) for index in range(count)]
+        self._candidates = [Choice(index, valid, services.vocabulary) for index in range(count)]
         self._by_sequence: dict[int, Choice] = {}
         self._streams = count == params.n
         if self._streams:
             self.choices = self._candidates
 
     def _first_submissions(self) -> list[Submission]:
-        lead = self._plan.sampling
+        lead = self._valid.sampling
         if not self._streams and lead.logprobs is None:
             lead = dataclasses.replace(lead, logprobs=0)  # to rank the candidates by
         others = lead

@@ -13,8 +13,8 @@ from lockstep.cluster.doors.serve import Doors, open_doors
 from lockstep.cluster.router.backend import RouterBackend
 from lockstep.cluster.router.gate import GatedLayer
 from lockstep.cluster.router.monitor import RouterMonitor
-from lockstep.cluster.router.views import GroupInfo, RouterAddress, RouterView
 from lockstep.cluster.stats.ledger import Ledger
+from lockstep.cluster.views import GroupInfo, RouterAddress, RouterView
 from lockstep.protos.config import ClusterConfig
 from lockstep.protos.model import ModelBundle
 

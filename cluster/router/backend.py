@@ -5,11 +5,11 @@ import logging
 from collections.abc import Callable, Sequence
 from time import monotonic
 
-from lockstep.cluster.router.core import TICK_S, Router, heartbeat_s
+from lockstep.cluster.router.decisions.core import TICK_S, Router, heartbeat_s
 from lockstep.cluster.router.link import Link
 from lockstep.cluster.router.pacing import Pacer
-from lockstep.cluster.router.views import AdaptersInUse, GroupInfo, RouterView
 from lockstep.cluster.stats.ledger import Ledger
+from lockstep.cluster.views import AdaptersInUse, GroupInfo, RouterView
 from lockstep.protos import group_codec as codec
 from lockstep.protos.config import GroupConfig, RouterConfig
 from lockstep.protos.sequences import StepReport, Submission, UpdateSink

@@ -1,7 +1,7 @@
 """The request layer as the doors see it: refusals are quick and counted, and it can be shut."""
 
 from lockstep.cluster.requests.layer import RequestLayer
-from lockstep.cluster.requests.timeline import Timeline
+from lockstep.cluster.requests.telemetry.timeline import Timeline
 from lockstep.cluster.router.backend import RouterBackend
 from lockstep.cluster.stats.ledger import Ledger
 from lockstep.protos.config import RequestConfig

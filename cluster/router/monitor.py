@@ -7,10 +7,10 @@ from typing import Any
 
 from lockstep.cluster.router.backend import RouterBackend
 from lockstep.cluster.router.gate import GatedLayer
-from lockstep.cluster.router.views import RouterView
 from lockstep.cluster.stats.exposition import Exposition
 from lockstep.cluster.stats.ledger import Ledger
 from lockstep.cluster.stats.reporter import Reporter
+from lockstep.cluster.views import RouterView
 from lockstep.protos.config import ClusterConfig
 from lockstep.protos.errors import LockstepError, UnavailableError
 from lockstep.protos.model import Adapter

@@ -1,1 +1,1 @@
-"""Starts, watches and rebuilds the cluster: Ray, the router, the stats actor and the groups."""
+"""The actors that start, watch and rebuild the router, the stats actor and the groups."""

@@ -7,11 +7,11 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from lockstep.cluster.router.views import GroupInfo, GroupView, RouterView
 from lockstep.cluster.supervision.actors import all_of
 from lockstep.cluster.supervision.group import Group
-from lockstep.cluster.supervision.placement import Placer, Seat
+from lockstep.cluster.supervision.placement.placer import Placer, Seat
 from lockstep.cluster.supervision.ranks import STOP_TIMEOUT_S, Deployment, Ranks
+from lockstep.cluster.views import GroupInfo, GroupView, RouterView
 from lockstep.protos.errors import UnavailableError
 
 logger = logging.getLogger(__name__)

@@ -7,10 +7,10 @@ import time
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, Literal
 
-from lockstep.cluster.router.views import GroupInfo
 from lockstep.cluster.supervision.actors import cause_of, first_of
 from lockstep.cluster.supervision.backoff import MAX_FAILED_STARTS, Backoff
 from lockstep.cluster.supervision.ranks import Ranks
+from lockstep.cluster.views import GroupInfo
 from lockstep.protos.errors import LockstepError
 from lockstep.workers.group.errors import LinkHangError
 

@@ -11,13 +11,13 @@ import ray
 
 from lockstep.cluster.supervision import processes
 from lockstep.cluster.supervision.actors import Actor, all_of, answer, first_of, spawn
-from lockstep.cluster.supervision.placement import Placer, Seat
+from lockstep.cluster.supervision.placement.placer import Placer, Seat
 from lockstep.protos.config import ClusterConfig
 from lockstep.protos.errors import LockstepError, StartupError
 from lockstep.protos.model import ModelBundle
 from lockstep.protos.sequences import GroupCapacity
+from lockstep.workers.group.actor import RankActor, RankPlace, RankPlan
 from lockstep.workers.group.links import Invitation, LinkKind
-from lockstep.workers.group.rank import RankActor, RankPlace, RankPlan
 from lockstep.workers.group.ring import Address
 
 # Imports and weight loading can hold Python's lock for a long time.

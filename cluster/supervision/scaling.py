@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from lockstep.cluster.router.views import RouterView
+from lockstep.cluster.views import RouterView
 from lockstep.protos.config import DeploymentConfig
 from lockstep.protos.errors import ConfigError
 

@@ -12,11 +12,11 @@ from typing import Any, NoReturn
 import psutil
 import ray
 
-from lockstep.cluster.router.views import GroupInfo, RouterAddress, RouterView
 from lockstep.cluster.supervision import processes
 from lockstep.cluster.supervision.actors import Actor, answer, spawn, this_node
 from lockstep.cluster.supervision.backoff import Backoff
 from lockstep.cluster.supervision.ranks import STARTING_SILENCE_S, STOP_TIMEOUT_S, Deployment
+from lockstep.cluster.views import GroupInfo, RouterAddress, RouterView
 from lockstep.protos.errors import LockstepError, StartupError
 
 logger = logging.getLogger(__name__)

@@ -19,9 +19,9 @@ from lockstep.cluster.supervision.actors import (
 from lockstep.cluster.supervision.events import EventLog
 from lockstep.cluster.supervision.fleet import Fleet
 from lockstep.cluster.supervision.messages import Ended, Event, LogLine, Ready
-from lockstep.cluster.supervision.placement import Placer
+from lockstep.cluster.supervision.placement.placer import Placer
+from lockstep.cluster.supervision.placement.resources import Demand
 from lockstep.cluster.supervision.ranks import Deployment
-from lockstep.cluster.supervision.resources import Demand
 from lockstep.cluster.supervision.scaling import Autoscaler, ReplicaRange
 from lockstep.cluster.supervision.services import RouterService, StatsService
 from lockstep.protos.config import ClusterConfig

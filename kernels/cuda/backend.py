@@ -7,14 +7,14 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
-from lockstep.kernels.cuda.errors import UnsupportedOnCudaError
-from lockstep.kernels.cuda.gpu import GIB, Gpu
+from lockstep.kernels.cuda.device.errors import UnsupportedOnCudaError
+from lockstep.kernels.cuda.device.gpu import GIB, Gpu
 from lockstep.kernels.cuda.graphs import Recording, graph_sizes
+from lockstep.kernels.cuda.layout.step import CudaCache, CudaStep, row_count
+from lockstep.kernels.cuda.layout.tiles import MAX_DECODE_TOKENS
+from lockstep.kernels.cuda.layout.weights import CudaWeight, Matrices
 from lockstep.kernels.cuda.linear import SMALLER_WEIGHTS, LinearKernels
 from lockstep.kernels.cuda.operations import Operations
-from lockstep.kernels.cuda.step import CudaCache, CudaStep, row_count
-from lockstep.kernels.cuda.tiles import MAX_DECODE_TOKENS
-from lockstep.kernels.cuda.weights import CudaWeight, Matrices
 from lockstep.kernels.inputs import PendingSamples, SamplingInputs, StepLimits
 from lockstep.kernels.interface import (
     Attention,

@@ -7,7 +7,7 @@ from importlib import import_module
 import torch
 from torch import Tensor
 
-from lockstep.kernels.cuda.step import CudaCache, CudaStep
+from lockstep.kernels.cuda.layout.step import CudaCache, CudaStep
 from lockstep.kernels.interface import Attention
 
 MODULES = ("vllm.vllm_flash_attn", "vllm_flash_attn")

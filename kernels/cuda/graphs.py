@@ -3,9 +3,9 @@
 import logging
 from collections.abc import Callable, Sequence
 
+from lockstep.kernels.cuda.layout.step import Batch, CudaStep
+from lockstep.kernels.cuda.layout.tiles import MAX_DECODE_TOKENS
 from lockstep.kernels.cuda.operations import Operations
-from lockstep.kernels.cuda.step import Batch, CudaStep
-from lockstep.kernels.cuda.tiles import MAX_DECODE_TOKENS
 from lockstep.kernels.inputs import StepLimits
 
 logger = logging.getLogger(__name__)

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lockstep.kernels.cuda.gpu import Gpu
+from lockstep.kernels.cuda.device.gpu import Gpu
+from lockstep.kernels.cuda.layout.step import CudaStep, row_count
+from lockstep.kernels.cuda.layout.weights import CudaWeight, Groups, Matrices, WeightStore
 from lockstep.kernels.cuda.operations import Operations
-from lockstep.kernels.cuda.step import CudaStep, row_count
-from lockstep.kernels.cuda.weights import CudaWeight, Groups, Matrices, WeightStore
 from lockstep.kernels.extensions import Adapters, Experts, IntegerMatrix, Routes
 from lockstep.kernels.integers import quantize
 from lockstep.kernels.interface import Activation, Quantization, Rows, Weight

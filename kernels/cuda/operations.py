@@ -6,9 +6,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from lockstep.kernels.cuda import fallbacks, flash, trials
-from lockstep.kernels.cuda.errors import UnsupportedOnCudaError
-from lockstep.kernels.cuda.selfcheck import TOLERANCE, Candidate, Operation
+from lockstep.kernels.cuda import flash
+from lockstep.kernels.cuda.checks import fallbacks, trials
+from lockstep.kernels.cuda.checks.selfcheck import TOLERANCE, Candidate, Operation
+from lockstep.kernels.cuda.device.errors import UnsupportedOnCudaError
 from lockstep.kernels.cuda.triton import attention, grouped, matmul, rotary, rowwise, sampling
 
 logger = logging.getLogger(__name__)

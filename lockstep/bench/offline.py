@@ -6,19 +6,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from lockstep.args import EngineArgs
 from lockstep.bench import runners
 from lockstep.bench.report import Report
 from lockstep.bench.roofline import ModelCost, limit_tokens_per_s
 from lockstep.bench.workloads import Workload
-from lockstep.configure import cluster_config
 from lockstep.llm import LLM
+from lockstep.options.args import EngineArgs
+from lockstep.options.configure import cluster_config
 from lockstep.protos.config import ClusterConfig
 from lockstep.protos.errors import ConfigError
 from lockstep.protos.model import ResolvedModel
-from lockstep.workers.engine.host import usable_cpus
+from lockstep.workers.architectures.families import describe
 from lockstep.workers.loading.resolve import resolve_model
-from lockstep.workers.models.families import describe
+from lockstep.workers.rank.host import usable_cpus
 
 
 def measure_throughput(

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from lockstep.bench.workloads import Workload
 from lockstep.protos.model import ResolvedModel
-from lockstep.workers.models.families import describe
+from lockstep.workers.architectures.families import describe
 
 _BYTES_PER_WEIGHT = {"float32": 4.0, "bfloat16": 2.0, "float16": 2.0}
 

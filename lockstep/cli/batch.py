@@ -9,8 +9,8 @@ import threading
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lockstep.args import EngineArgs, Seconds, api_key_or_default, convert
-from lockstep.flags import MAIN_OPTIONS, add_flags, options_of
+from lockstep.options.args import EngineArgs, Seconds, api_key_or_default, convert
+from lockstep.options.flags import MAIN_OPTIONS, add_flags, options_of
 from lockstep.protos.checks import check_text
 from lockstep.protos.errors import ConfigError, InvalidRequestError, LockstepError
 
@@ -19,8 +19,8 @@ if TYPE_CHECKING:
     from lockstep.cluster.batch.bodies import Recipe
     from lockstep.cluster.batch.job import BatchJob
     from lockstep.cluster.batch.source import Source
-    from lockstep.loop_thread import LoopThread
     from lockstep.protos.requests import RequestService
+    from lockstep.runtime.loop_thread import LoopThread
 
 logger = logging.getLogger(__name__)
 
@@ -152,8 +152,8 @@ def _pace(given: argparse.Namespace) -> "Pace":
 
 def _run_here(job: "BatchJob", args: EngineArgs, pace: "Pace", max_in_flight: int | None) -> None:
     from lockstep.cluster.batch.identity import loaded_identity
-    from lockstep.configure import cluster_config
-    from lockstep.runtime import Runtime, is_embedded
+    from lockstep.options.configure import cluster_config
+    from lockstep.runtime.service import Runtime, is_embedded
     from lockstep.workers.loading.resolve import resolve_bundle
 
     config = cluster_config(args, log_hints=False)
@@ -170,7 +170,7 @@ def _run_here(job: "BatchJob", args: EngineArgs, pace: "Pace", max_in_flight: in
 def _run_on_cluster(job: "BatchJob", given: argparse.Namespace, pace: "Pace") -> None:
     from lockstep.client import AsyncClient
     from lockstep.cluster.batch.identity import served_identity
-    from lockstep.loop_thread import LoopThread
+    from lockstep.runtime.loop_thread import LoopThread
 
     key = api_key_or_default(given.api_key)
     client = AsyncClient(given.grpc, key, ca_certs=given.ssl_ca_certs)
@@ -226,8 +226,8 @@ def _summary(job: "BatchJob", output: Path) -> str:
 
 def _show(source: "Source", recipe: "Recipe") -> None:
     """Print a line of JSON for each row, after every check that needs no model."""
+    from lockstep.cluster.batch.readers.rows import custom_id, to_json
     from lockstep.cluster.batch.routes import check_body
-    from lockstep.cluster.batch.rows import custom_id, to_json
 
     errors = 0
     for row in source.rows:

@@ -6,10 +6,10 @@ import random
 from pathlib import Path
 from typing import Any
 
-from lockstep.args import EngineArgs, api_key_or_default
 from lockstep.bench import report
 from lockstep.bench.workloads import WORKLOADS, Workload
-from lockstep.flags import MAIN_OPTIONS, add_flags, options_of
+from lockstep.options.args import EngineArgs, api_key_or_default
+from lockstep.options.flags import MAIN_OPTIONS, add_flags, options_of
 from lockstep.protos.errors import ConfigError, LockstepError
 
 _LENGTH = 128

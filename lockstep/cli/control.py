@@ -12,7 +12,7 @@ import urllib.request
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from lockstep.args import Port, api_key_or_default, convert
+from lockstep.options.args import Port, api_key_or_default, convert
 from lockstep.protos.config import DeploymentConfig, DoorConfig
 from lockstep.protos.errors import ConfigError, LockstepError, UnavailableError
 
@@ -171,7 +171,7 @@ def _cluster(args: argparse.Namespace) -> Any:
         raise ConfigError("give one of --url, --host and --port, or --address and --name")
     address = args.address or os.environ.get("RAY_ADDRESS")
     if not by_door and (address or args.name):
-        from lockstep.cluster.supervision.launch import attach
+        from lockstep.cluster.launch.launcher import attach
 
         return attach(address or "auto", args.name or DeploymentConfig.name)
     port = DoorConfig.port if args.port is None else convert("port", args.port, Port)

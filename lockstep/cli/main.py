@@ -12,8 +12,8 @@ from typing import Any
 
 from lockstep import __version__
 from lockstep.cli import batch, bench, control, serve, talk
-from lockstep.logs import show_logs
 from lockstep.protos.errors import ConfigError, LockstepError
+from lockstep.runtime.logs import show_logs
 
 _TRUTHS = {"true": "--", "false": "--no-"}
 

@@ -4,8 +4,8 @@ import argparse
 import logging
 from typing import Any
 
-from lockstep.args import ServerArgs
-from lockstep.flags import add_flags, options_of
+from lockstep.options.args import ServerArgs
+from lockstep.options.flags import add_flags, options_of
 from lockstep.protos.errors import ConfigError
 
 logger = logging.getLogger(__name__)

@@ -9,9 +9,9 @@ import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, TextIO
 
-from lockstep.args import ServerArgs, api_key_or_default
 from lockstep.cli.control import host_and_port
-from lockstep.flags import MAIN_OPTIONS, add_flags, options_of
+from lockstep.options.args import ServerArgs, api_key_or_default
+from lockstep.options.flags import MAIN_OPTIONS, add_flags, options_of
 from lockstep.protos.errors import ConfigError, InvalidRequestError
 from lockstep.protos.requests import ChatPrompt
 from lockstep.protos.sampling import SamplingParams

@@ -1,5 +1,5 @@
 """`vllm.engine.arg_utils`."""
 
-from lockstep.args import AsyncEngineArgs, EngineArgs
+from lockstep.options.args import AsyncEngineArgs, EngineArgs
 
 __all__ = ["AsyncEngineArgs", "EngineArgs"]

@@ -4,7 +4,7 @@ from lockstep.cluster.embedded import EmbeddedBackend
 from lockstep.protos.config import GroupConfig, ModelConfig
 from lockstep.protos.sequences import Submission, TokenSampling
 from lockstep.workers.loading.resolve import resolve_bundle
-from tests.support.checkpoints import tiny_checkpoint
+from tests.support.models.checkpoints import tiny_checkpoint
 
 
 async def tokens_of(hold_s):

@@ -11,15 +11,15 @@ import pytest
 import yaml
 from ray.autoscaler._private.util import prepare_config, validate_config
 
-from lockstep.args import ServerArgs
 from lockstep.cli.main import build_parser
-from lockstep.cluster.requests.options import check_request_config
+from lockstep.cluster.requests.prompts.options import check_request_config
 from lockstep.cluster.stats.exposition import Exposition
-from lockstep.config_file import read_config
-from lockstep.flags import options_of
+from lockstep.options.args import ServerArgs
+from lockstep.options.config_file import read_config
+from lockstep.options.flags import options_of
 from lockstep.protos.config import CacheConfig, DeploymentConfig, RequestConfig
 from lockstep.protos.stats import Gauges
-from tests.support.scrapes import samples
+from tests.support.cluster.scrapes import samples
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 RAY_FILES = ("on-premises", "aws", "gcp")

@@ -14,12 +14,12 @@ from itertools import takewhile
 import pytest
 from google.protobuf import json_format
 
-from lockstep.args import ServerArgs
 from lockstep.cli.main import build_parser, main
-from lockstep.config_file import read_config
-from lockstep.flags import flags_of
+from lockstep.options.args import ServerArgs
+from lockstep.options.config_file import read_config
+from lockstep.options.flags import flags_of
 from lockstep.protos import inference_pb2
-from tests.support.clusters import PATIENCE_S, Served
+from tests.support.cluster.clusters import PATIENCE_S, Served
 from tests.support.manual import CHECKOUT, PAGES, examples
 
 EXAMPLES = [example for page in PAGES for example in examples(page)]

@@ -59,7 +59,11 @@ def test_files_that_are_named_exist(page):
 def test_flags_that_are_named_exist(page):
     (commands,) = build_parser()._subparsers._group_actions
     known = {flag for one in commands.choices.values() for flag in one._option_string_actions}
-    scripts = (path for path in (CHECKOUT / "scripts").iterdir() if path.is_file())
+    scripts = (
+        path
+        for path in (CHECKOUT / "scripts").rglob("*")
+        if path.is_file() and path.suffix != ".pyc"
+    )
     known.update(*(re.findall(r"--[a-z-]+", path.read_text()) for path in scripts))
     ours = (span for span in code_spans(page) if span.startswith(("--", "lockstep ")))
     assert not {flag for span in ours for flag in re.findall(r"--[a-z][a-z-]*", span)} - known

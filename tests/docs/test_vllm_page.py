@@ -3,7 +3,7 @@
 import importlib
 import re
 
-from lockstep import vllm_args
+from lockstep.options import vllm_args
 from tests.support.manual import CHECKOUT
 
 PAGE = (CHECKOUT / "docs/vllm.md").read_text()

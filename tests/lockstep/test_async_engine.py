@@ -6,7 +6,7 @@ import pytest
 from lockstep import AsyncEngineArgs, AsyncLLMEngine, SamplingParams
 from lockstep.protos.errors import DuplicateRequestError, QueueFullError, UnavailableError
 from lockstep.sampling_params import RequestOutputKind
-from tests.support.checkpoints import tiny_checkpoint
+from tests.support.models.checkpoints import tiny_checkpoint
 
 ENDLESS = SamplingParams(n=200, max_tokens=None, ignore_eos=True)
 

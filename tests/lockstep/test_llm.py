@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from lockstep import LLM, BeamSearchParams, EngineArgs, SamplingParams, StructuredOutputsParams
 from lockstep.protos.errors import InvalidRequestError, ModelError, UnavailableError
-from tests.support.checkpoints import chat_model, tiny_checkpoint
+from tests.support.models.checkpoints import chat_model, tiny_checkpoint
 
 GREEDY = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True)
 ENDLESS = SamplingParams(n=64, max_tokens=None, ignore_eos=True)

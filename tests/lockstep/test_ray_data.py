@@ -9,9 +9,9 @@ from lockstep.cli.main import main
 from lockstep.protos.errors import ConfigError
 from lockstep.ray_data import Generate
 from tests.support.batches import read_output, seed_teller, write_jsonl
-from tests.support.checkpoints import tiny_checkpoint
+from tests.support.cluster.shared_ray import run_as_driver, shared_ray
 from tests.support.doors import serving
-from tests.support.shared_ray import run_as_driver, shared_ray
+from tests.support.models.checkpoints import tiny_checkpoint
 
 COLUMNS = {"custom_id": ["a", "b", "c"], "prompt": ["Hi", None, "Hi"], "n": [1, 2, 3]}
 FORMATS = {

@@ -4,7 +4,7 @@ import math
 import pytest
 from google.protobuf.message import Message
 
-from lockstep.cluster.requests.collect import ReplyCollector
+from lockstep.cluster.requests.replies.collect import ReplyCollector
 from lockstep.protos import inference_pb2 as pb
 from lockstep.protos.errors import InvalidRequestError
 from lockstep.protos.inference_codec import MAX_MESSAGE_BYTES, encode_reply

@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from lockstep.cluster.requests.collect import ReplyCollector
 from lockstep.cluster.requests.layer import RequestLayer
+from lockstep.cluster.requests.replies.collect import ReplyCollector
 from lockstep.protos.config import ModelConfig, RequestConfig
 from lockstep.protos.errors import LockstepError
 from lockstep.protos.model import ModelBundle, ResolvedModel, TokenizerSpec

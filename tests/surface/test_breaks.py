@@ -9,12 +9,13 @@ import pytest
 from google.protobuf.descriptor_pb2 import FieldDescriptorProto as Field
 
 import lockstep
-from lockstep import LLM, args, vllm_args
+from lockstep import LLM
 from lockstep.cli import control
 from lockstep.cluster.doors.http import errors, sampling, schema, server
 from lockstep.cluster.doors.http.model import ModelRoutes
 from lockstep.cluster.stats import catalog
 from lockstep.cluster.stats.exposition import Exposition
+from lockstep.options import args, vllm_args
 from lockstep.protos import outputs
 from tests.support.surface import cluster, options, pins, proto
 from tests.support.surface.parts import LISTINGS

@@ -13,15 +13,15 @@ from lockstep.protos.sequences import (
     StepReport,
     Submission,
 )
-from lockstep.workers.engine.apply import NotFiniteError, SampledRows, apply_work, update_of
-from lockstep.workers.engine.executor import Executor, LoadAdapter
-from lockstep.workers.engine.grammar import GrammarCompiler
 from lockstep.workers.engine.intake import Intake
-from lockstep.workers.engine.plan import Plan, adapter_slots, fill_placeholders, step_inputs
-from lockstep.workers.engine.sampling import SamplingBatch, Vocabulary, as_request_error
-from lockstep.workers.engine.scheduler import Scheduler
-from lockstep.workers.engine.sequence import Sequence
-from lockstep.workers.engine.speculation import Speculator
+from lockstep.workers.engine.sampling.grammar import GrammarCompiler
+from lockstep.workers.engine.scheduling.scheduler import Scheduler
+from lockstep.workers.engine.speculation.speculator import Speculator
+from lockstep.workers.engine.step.apply import NotFiniteError, SampledRows, apply_work, update_of
+from lockstep.workers.engine.step.executor import Executor, LoadAdapter
+from lockstep.workers.engine.step.picks import SamplingBatch, TokenRange, as_request_error
+from lockstep.workers.engine.step.plan import Plan, adapter_slots, fill_placeholders, step_inputs
+from lockstep.workers.engine.step.sequence import Sequence
 
 
 @dataclass(slots=True)
@@ -54,7 +54,7 @@ class Engine:
         self,
         executor: Executor,
         scheduler: Scheduler,
-        vocabulary: Vocabulary,
+        vocabulary: TokenRange,
         max_model_len: int,
         *,
         grammars: GrammarCompiler | None = None,

@@ -4,17 +4,17 @@ from array import array
 
 from lockstep.protos.errors import GenerationError
 from lockstep.protos.sequences import Submission
-from lockstep.workers.engine.grammar import Grammar, GrammarCompiler
-from lockstep.workers.engine.randomness import random_key
-from lockstep.workers.engine.sampling import Vocabulary
-from lockstep.workers.engine.sequence import Sequence
+from lockstep.workers.engine.sampling.grammar import Grammar, GrammarCompiler
+from lockstep.workers.engine.sampling.randomness import random_key
+from lockstep.workers.engine.step.picks import TokenRange
+from lockstep.workers.engine.step.sequence import Sequence
 
 
 class Intake:
     """Works out where a submission ends, and refuses one that could never run."""
 
     def __init__(
-        self, vocabulary: Vocabulary, max_sequence_tokens: int, grammars: GrammarCompiler | None
+        self, vocabulary: TokenRange, max_sequence_tokens: int, grammars: GrammarCompiler | None
     ) -> None:
         self._eos_ids = frozenset(vocabulary.eos_ids)
         self._max_tokens = max_sequence_tokens

@@ -7,9 +7,9 @@ from typing import Any
 from lockstep.kernels.inputs import StepInputs
 from lockstep.protos.sequences import StepReport
 from lockstep.workers.engine.engine import Engine, PlannedStep
-from lockstep.workers.engine.plan import Plan
-from lockstep.workers.engine.scheduler import Scheduler
-from lockstep.workers.engine.sequence import Sequence
+from lockstep.workers.engine.scheduling.scheduler import Scheduler
+from lockstep.workers.engine.step.plan import Plan
+from lockstep.workers.engine.step.sequence import Sequence
 
 
 class PipelineScheduler(Scheduler):

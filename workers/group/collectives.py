@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import Store
 
-from lockstep.kernels.cuda.probe import check_software
+from lockstep.kernels.cuda.device.probe import check_software
 from lockstep.workers.group.errors import LinkHangError
 from lockstep.workers.group.star import Star
 

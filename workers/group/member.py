@@ -4,9 +4,9 @@ import logging
 from typing import TYPE_CHECKING
 
 from lockstep.protos.config import GroupConfig
-from lockstep.workers.engine.peers import Stage
 from lockstep.workers.group.links import Invitation, Link, LinkKind
 from lockstep.workers.group.ring import Address, RingPipe
+from lockstep.workers.rank.peers import Stage
 
 if TYPE_CHECKING:
     from lockstep.kernels.interface import Exchange

@@ -12,11 +12,11 @@ from safetensors import SafetensorError, safe_open
 
 from lockstep.protos.errors import ModelError
 from lockstep.protos.model import Adapter, ResolvedModel
+from lockstep.workers.architectures.architecture import Architecture
+from lockstep.workers.architectures.families import describe
+from lockstep.workers.architectures.projections import Projection, dense_projections
+from lockstep.workers.architectures.settings import Settings
 from lockstep.workers.loading.source import Source, one_line, open_source
-from lockstep.workers.models.architecture import Architecture
-from lockstep.workers.models.families import describe
-from lockstep.workers.models.projections import Projection, dense_projections
-from lockstep.workers.models.settings import Settings
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from lockstep.protos.config import ModelConfig
 from lockstep.protos.errors import ModelError
+from lockstep.workers.architectures.architecture import Architecture
 from lockstep.workers.loading.formats import Part, WeightFile, open_weight_file, transient_copy
 from lockstep.workers.loading.source import open_source
 from lockstep.workers.loading.weight_files import fetch_weight_files
-from lockstep.workers.models.architecture import Architecture
 
 Shape = tuple[int, ...]
 

@@ -11,8 +11,8 @@ import torch
 from numpy.typing import NDArray
 
 from lockstep.kernels.extensions import IntegerMatrix
+from lockstep.workers.architectures.quantization import IntegerFormat
 from lockstep.workers.loading.checkpoint import Checkpoint
-from lockstep.workers.models.quantization import IntegerFormat
 
 Array = NDArray[Any]
 

@@ -14,20 +14,20 @@ from lockstep.protos.config import (
 )
 from lockstep.protos.errors import ConfigError, ModelError
 from lockstep.protos.model import ModelBundle, ResolvedModel, TokenizerSpec
+from lockstep.workers.architectures.architecture import Architecture
+from lockstep.workers.architectures.families import describe
+from lockstep.workers.architectures.quantization import (
+    SETTINGS_FILES,
+    as_quantization_config,
+    read_integer_format,
+)
+from lockstep.workers.architectures.rope import LongRope, override_rope
+from lockstep.workers.architectures.settings import Settings
 from lockstep.workers.loading.adapters import find_adapter
 from lockstep.workers.loading.generation import default_sampling, eos_token_ids
 from lockstep.workers.loading.source import Source, open_source
 from lockstep.workers.loading.tokenizer import load_tokenizer
 from lockstep.workers.loading.weight_files import fetch_weight_files
-from lockstep.workers.models.architecture import Architecture
-from lockstep.workers.models.families import describe
-from lockstep.workers.models.quantization import (
-    SETTINGS_FILES,
-    as_quantization_config,
-    read_integer_format,
-)
-from lockstep.workers.models.rope import LongRope, override_rope
-from lockstep.workers.models.settings import Settings
 
 _DTYPES: dict[str, DType] = {name: name for name in get_args(DType)}
 _MAX_CONTEXT = 1 << 24  # RoPE tables hold positions in f32, which counts no further

@@ -12,9 +12,9 @@ from tokenizers import AddedToken, Tokenizer
 
 from lockstep.protos.errors import ModelError
 from lockstep.protos.model import TokenizerSpec
+from lockstep.workers.architectures.settings import Settings
 from lockstep.workers.loading.source import Source, one_line
 from lockstep.workers.loading.tokenizer_classes import AS_SAVED, TokenizerClass, choose_class
-from lockstep.workers.models.settings import Settings
 
 logger = logging.getLogger(__name__)
 

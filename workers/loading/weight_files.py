@@ -4,8 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
 
 from lockstep.protos.errors import ConfigError, ModelError
+from lockstep.workers.architectures.quantization import IntegerFormat
 from lockstep.workers.loading.source import Source
-from lockstep.workers.models.quantization import IntegerFormat
 
 _SUFFIXES_BY_FORMAT = {
     "auto": (".safetensors", ".bin"),

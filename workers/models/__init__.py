@@ -1,1 +1,1 @@
-"""One decoder, and the descriptions that make it each family of models."""
+"""One decoder, and the parts of it that one rank holds."""

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from lockstep.kernels.extensions import Adapters
 from lockstep.protos.errors import ModelError
+from lockstep.workers.architectures.projections import Piece
 from lockstep.workers.loading.adapters import AdapterFiles
 from lockstep.workers.loading.formats import open_weight_file
-from lockstep.workers.models.projections import Piece
 
 Update = tuple[Tensor, Tensor]  # down [rank, inputs] and up [outputs, rank]
 

@@ -8,10 +8,20 @@ import torch
 from lockstep.kernels.extensions import AdapterKernels, ExpertKernels
 from lockstep.kernels.interface import Attention, Norm, Quantization, Rotary, Weight
 from lockstep.protos.model import ResolvedModel
+from lockstep.workers.architectures.architecture import Architecture, LayerAttention, Mixture
+from lockstep.workers.architectures.projections import (
+    DenseProjections,
+    Piece,
+    Projection,
+    dense_projections,
+    mixture_projections,
+    stacked_experts_name,
+)
+from lockstep.workers.architectures.rope import Rope
+from lockstep.workers.architectures.shares import Bounds, head_runs, split_columns, split_heads
 from lockstep.workers.loading.checkpoint import Checkpoint
 from lockstep.workers.loading.integers import stores_integers
 from lockstep.workers.models.adapters import AdapterTarget
-from lockstep.workers.models.architecture import Architecture, LayerAttention, Mixture
 from lockstep.workers.models.layers import (
     AdaptedProduct,
     ColumnLinear,
@@ -25,17 +35,7 @@ from lockstep.workers.models.layers import (
 from lockstep.workers.models.mlp import AdaptedMlp, DenseMlp, MixtureMlp, Mlp
 from lockstep.workers.models.packer import Packer, require
 from lockstep.workers.models.parts import Entry, Exit, Layer, Parts
-from lockstep.workers.models.projections import (
-    DenseProjections,
-    Piece,
-    Projection,
-    dense_projections,
-    mixture_projections,
-    stacked_experts_name,
-)
-from lockstep.workers.models.rope import Rope
 from lockstep.workers.models.rotary import rotary_tables
-from lockstep.workers.models.shares import Bounds, head_runs, split_columns, split_heads
 
 # The shape is in the config already, and activations get their scales as they come.
 _UNUSED_BY_INTEGERS = r".*\.(weight_shape|input_scale|input_zero_point)"

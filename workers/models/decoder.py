@@ -8,16 +8,16 @@ from torch import Tensor
 
 from lockstep.kernels.interface import Attention, Exchange, Kernels, KVCache, Norm, Rows, Step
 from lockstep.protos.model import Adapter, ResolvedModel
+from lockstep.workers.architectures.architecture import Architecture
+from lockstep.workers.architectures.families import describe
+from lockstep.workers.architectures.shares import split_layers
 from lockstep.workers.loading.adapters import reopen_adapter
 from lockstep.workers.loading.checkpoint import open_checkpoint
 from lockstep.workers.models.adapters import load_adapter
-from lockstep.workers.models.architecture import Architecture
 from lockstep.workers.models.builder import Builder
-from lockstep.workers.models.families import describe
 from lockstep.workers.models.layers import Rank
 from lockstep.workers.models.mlp import MlpBuffers
 from lockstep.workers.models.parts import Entry, Exit, Layer, Parts, new_mlp_buffers
-from lockstep.workers.models.shares import split_layers
 
 
 def load_decoder(

@@ -16,7 +16,7 @@ from lockstep.kernels.interface import (
     Step,
     Weight,
 )
-from lockstep.workers.models.shares import Bounds
+from lockstep.workers.architectures.shares import Bounds
 
 
 @dataclass(frozen=True)

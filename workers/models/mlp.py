@@ -7,9 +7,9 @@ from torch import Tensor
 
 from lockstep.kernels.extensions import AdapterKernels, ExpertKernels, Experts, Routes
 from lockstep.kernels.interface import Activation, Rows, Weight
-from lockstep.workers.models.architecture import Mixture
+from lockstep.workers.architectures.architecture import Mixture
+from lockstep.workers.architectures.shares import Bounds
 from lockstep.workers.models.layers import Linear, Rank
-from lockstep.workers.models.shares import Bounds
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,10 @@ from torch import Tensor
 from lockstep.kernels.extensions import BLOCK_ROWS, BlockKernels, IntegerKernels, IntegerMatrix
 from lockstep.kernels.interface import Activation, Kernels, Quantization, Weight
 from lockstep.protos.errors import StartupError
+from lockstep.workers.architectures.projections import Piece, Projection
+from lockstep.workers.architectures.quantization import IntegerFormat
 from lockstep.workers.loading.checkpoint import Checkpoint
 from lockstep.workers.loading.integers import IntegerModule, stores_integers
-from lockstep.workers.models.projections import Piece, Projection
-from lockstep.workers.models.quantization import IntegerFormat
 
 T = TypeVar("T")
 

@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 
 from lockstep.kernels.interface import Rotary
-from lockstep.workers.models.rope import Dynamic, Linear, Llama3, LongRope, Rope, Yarn
+from lockstep.workers.architectures.rope import Dynamic, Linear, Llama3, LongRope, Rope, Yarn
 
 Float64s = NDArray[np.float64]
 

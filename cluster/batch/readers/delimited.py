@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 
-from lockstep.cluster.batch.readers.text import encoding_problem, read_lines, spreadsheet_encoding
-from lockstep.cluster.batch.rows import (
+from lockstep.cluster.batch.readers.rows import (
     CELL_BYTES,
     MAX_COLUMNS,
     MAX_ROW_CHARS,
@@ -16,6 +15,7 @@ from lockstep.cluster.batch.rows import (
     plain_name,
     prompt_names,
 )
+from lockstep.cluster.batch.readers.text import encoding_problem, read_lines, spreadsheet_encoding
 from lockstep.protos.errors import ConfigError
 
 MAX_TITLE_LINES = 50

@@ -7,8 +7,8 @@ from typing import Any
 
 import msgspec
 
+from lockstep.cluster.batch.readers.rows import CELL_BYTES, MAX_ROW_CHARS, Row, to_json
 from lockstep.cluster.batch.readers.text import detect_encoding, encoding_problem, read_lines
-from lockstep.cluster.batch.rows import CELL_BYTES, MAX_ROW_CHARS, Row, to_json
 from lockstep.protos.bounded_json import MAX_DEPTH, JsonGauge
 from lockstep.protos.errors import ConfigError, InvalidRequestError
 

@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from lockstep.cluster.batch.rows import CELL_BYTES, Row
+from lockstep.cluster.batch.readers.rows import CELL_BYTES, Row
 from lockstep.protos.errors import ConfigError
 
 _BATCH_ROWS = 256

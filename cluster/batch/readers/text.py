@@ -6,7 +6,7 @@ import re
 from collections.abc import Generator
 from pathlib import Path
 
-from lockstep.cluster.batch.rows import MAX_ROW_CHARS
+from lockstep.cluster.batch.readers.rows import MAX_ROW_CHARS
 from lockstep.protos.errors import ConfigError
 
 logger = logging.getLogger(__name__)

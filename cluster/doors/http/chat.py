@@ -17,7 +17,7 @@ from lockstep.cluster.doors.http.schema import (
     meaningful,
     take_conversation,
 )
-from lockstep.cluster.requests.conversation import content_text
+from lockstep.cluster.requests.prompts.conversation import content_text
 from lockstep.protos.errors import InvalidRequestError
 from lockstep.protos.requests import (
     ChatPrompt,

@@ -5,7 +5,7 @@ from aiohttp import web
 from lockstep.cluster.doors.http.body import json_response, read_body
 from lockstep.cluster.doors.http.errors import HttpError
 from lockstep.cluster.doors.http.schema import ScaleBody, convert
-from lockstep.cluster.doors.monitor import Monitor
+from lockstep.cluster.monitor import Monitor
 from lockstep.protos.errors import UnavailableError
 from lockstep.protos.version import VERSION
 

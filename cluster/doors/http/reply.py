@@ -14,7 +14,7 @@ from lockstep.cluster.doors.http.body import json_response
 from lockstep.cluster.doors.http.errors import describe
 from lockstep.cluster.doors.http.request_ids import request_id
 from lockstep.cluster.doors.http.schema import GenerationBody, JsonObject, StreamOptions, blaming
-from lockstep.cluster.requests.collect import ReplyCollector
+from lockstep.cluster.requests.replies.collect import ReplyCollector
 from lockstep.protos.errors import InvalidRequestError
 from lockstep.protos.requests import (
     ChoiceDelta,

@@ -10,6 +10,7 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
+from lockstep.cluster.doors.access.keys import KeyCheck
 from lockstep.cluster.doors.http import request_ids
 from lockstep.cluster.doors.http.chat import create_chat_completion
 from lockstep.cluster.doors.http.completions import create_completion
@@ -17,8 +18,7 @@ from lockstep.cluster.doors.http.control import ControlRoutes
 from lockstep.cluster.doors.http.cors import Cors
 from lockstep.cluster.doors.http.errors import HttpError, error_response
 from lockstep.cluster.doors.http.model import ModelRoutes
-from lockstep.cluster.doors.keys import KeyCheck
-from lockstep.cluster.doors.monitor import Monitor
+from lockstep.cluster.monitor import Monitor
 from lockstep.protos.config import DoorConfig
 from lockstep.protos.errors import StartupError
 from lockstep.protos.requests import RequestService

@@ -7,8 +7,8 @@ each choice. All of these refuse a request before any of it is admitted.
 import asyncio
 from collections.abc import Sequence
 
-from lockstep.cluster.requests.plain_json import rough_chars
-from lockstep.cluster.requests.rules import check_logprob_count, logprobs_per_token
+from lockstep.cluster.requests.bounds.plain_json import rough_chars
+from lockstep.cluster.requests.validation.rules import check_logprob_count, logprobs_per_token
 from lockstep.protos.checks import invalid
 from lockstep.protos.requests import RequestService
 from lockstep.protos.sampling import SamplingParams, constraint_of

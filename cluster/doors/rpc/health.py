@@ -8,7 +8,7 @@ import grpc
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthServicer
 
-from lockstep.cluster.doors.monitor import Monitor
+from lockstep.cluster.monitor import Monitor
 from lockstep.protos.inference_codec import SERVICE
 
 HEALTH_SERVICE = "grpc.health.v1.Health"

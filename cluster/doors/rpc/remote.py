@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 import grpc
 from google.protobuf.message import Message
 
+from lockstep.cluster.doors.access.tls import client_tls
 from lockstep.cluster.doors.rpc.target import (
     DEFAULT_ADDRESS,
     Metadata,
@@ -23,7 +24,6 @@ from lockstep.cluster.doors.rpc.target import (
     serialize,
     stream_path,
 )
-from lockstep.cluster.doors.tls import client_tls
 from lockstep.protos import inference_pb2 as pb
 from lockstep.protos.errors import UnavailableError
 from lockstep.protos.inference_codec import ADMITTED_KEY

@@ -7,10 +7,10 @@ import grpc
 from grpc_health.v1 import health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from lockstep.cluster.doors.keys import KeyCheck
-from lockstep.cluster.doors.monitor import Monitor
+from lockstep.cluster.doors.access.keys import KeyCheck
 from lockstep.cluster.doors.rpc.health import HEALTH_SERVICE, Health
 from lockstep.cluster.doors.rpc.inference import Inference
+from lockstep.cluster.monitor import Monitor
 from lockstep.protos.errors import StartupError
 from lockstep.protos.inference_codec import MAX_MESSAGE_BYTES, SERVICE
 from lockstep.protos.requests import RequestService

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import grpc
 from google.protobuf.message import Message
 
-from lockstep.cluster.doors.keys import check_key_text
+from lockstep.cluster.doors.access.keys import check_key_text
 from lockstep.protos import inference_pb2 as pb
 from lockstep.protos.errors import ConfigError, LockstepError, UnavailableError
 from lockstep.protos.inference_codec import SERVICE

@@ -14,8 +14,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lockstep.kernels.cuda.step import CudaCache, CudaStep
-from lockstep.kernels.cuda.tiles import SPAN, TILE_FIELDS, WIDE_TILE_TOKENS
+from lockstep.kernels.cuda.layout.step import CudaCache, CudaStep
+from lockstep.kernels.cuda.layout.tiles import SPAN, TILE_FIELDS, WIDE_TILE_TOKENS
 from lockstep.kernels.cuda.triton.rowwise import tanh
 from lockstep.kernels.interface import Attention
 

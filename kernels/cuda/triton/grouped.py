@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lockstep.kernels.cuda.weights import Groups, Matrices
+from lockstep.kernels.cuda.layout.weights import Groups, Matrices
 
 _TILE = 64
 

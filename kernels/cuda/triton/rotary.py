@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lockstep.kernels.cuda.step import CudaCache, CudaStep
+from lockstep.kernels.cuda.layout.step import CudaCache, CudaStep
 from lockstep.kernels.interface import Attention
 
 _HEADS_PER_PROGRAM = 8

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lockstep.kernels.cuda.weights import Matrices
+from lockstep.kernels.cuda.layout.weights import Matrices
 from lockstep.kernels.interface import Activation, Norm
 
 _BLOCK = 1024

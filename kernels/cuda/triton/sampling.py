@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lockstep.kernels.cuda.gpu import Download, Gpu
+from lockstep.kernels.cuda.device.gpu import Download, Gpu
 from lockstep.kernels.inputs import PendingSamples, RowStatus, Samples, SamplingInputs
 
 _INF = tl.constexpr(float("inf"))

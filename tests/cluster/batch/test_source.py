@@ -9,7 +9,7 @@ import pytest
 from lockstep.cluster.batch.bodies import Recipe
 from lockstep.cluster.batch.ordering import windows
 from lockstep.cluster.batch.readers import delimited, parquet, text
-from lockstep.cluster.batch.rows import Row
+from lockstep.cluster.batch.readers.rows import Row
 from lockstep.cluster.batch.source import Source
 from lockstep.protos.errors import ConfigError
 

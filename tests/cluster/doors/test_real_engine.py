@@ -25,10 +25,10 @@ from lockstep.protos.config import (
 from lockstep.protos.sampling import SamplingParams
 from lockstep.workers.loading.resolve import resolve_bundle
 from tests.support.backends import RecordingObserver
-from tests.support.checkpoints import EOS_TOKEN_ID, tiny_checkpoint
 from tests.support.doors import HELLO, PATIENCE_S, serving, wait_until
 from tests.support.fuzzing import fuzz
 from tests.support.json_values import json_values
+from tests.support.models.checkpoints import EOS_TOKEN_ID, tiny_checkpoint
 
 POOL_TOKENS = 192
 PROMPT = "The future of AI is in the hands of the people. " * 3

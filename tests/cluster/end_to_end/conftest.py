@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.shared_ray import shared_ray
+from tests.support.cluster.shared_ray import shared_ray
 
 
 @pytest.fixture(scope="package")

@@ -13,10 +13,9 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from lockstep import Client, SamplingParams
-from lockstep.cluster.supervision.launch import launch
+from lockstep.cluster.launch.launcher import launch
 from lockstep.protos.errors import DuplicateRequestError, InvalidRequestError, UnavailableError
-from tests.support.checkpoints import tiny_checkpoint
-from tests.support.clusters import (
+from tests.support.cluster.clusters import (
     PATIENCE_S,
     all_ready,
     billed,
@@ -30,7 +29,8 @@ from tests.support.clusters import (
     until,
     usage_of,
 )
-from tests.support.shared_ray import run_as_driver
+from tests.support.cluster.shared_ray import run_as_driver
+from tests.support.models.checkpoints import tiny_checkpoint
 
 pytestmark = pytest.mark.cluster
 

@@ -6,8 +6,8 @@ import signal
 
 import pytest
 
-from tests.support.checkpoints import tiny_checkpoint
-from tests.support.clusters import Served, rank_pids, until
+from tests.support.cluster.clusters import Served, rank_pids, until
+from tests.support.models.checkpoints import tiny_checkpoint
 
 pytestmark = pytest.mark.cluster
 

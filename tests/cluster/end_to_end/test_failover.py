@@ -6,11 +6,11 @@ import signal
 import pytest
 
 from lockstep import Client, SamplingParams
-from lockstep.cluster.supervision.launch import launch
+from lockstep.cluster.launch.launcher import launch
 from lockstep.protos.config import RouterConfig
 from lockstep.protos.errors import UnavailableError
 from lockstep.protos.sampling import StructuredOutputsParams
-from tests.support.clusters import (
+from tests.support.cluster.clusters import (
     all_ready,
     billed,
     cluster_config,
@@ -24,7 +24,7 @@ from tests.support.clusters import (
     until,
     usage_of,
 )
-from tests.support.shared_ray import run_as_driver
+from tests.support.cluster.shared_ray import run_as_driver
 
 pytestmark = pytest.mark.cluster
 

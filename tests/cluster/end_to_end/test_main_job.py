@@ -14,8 +14,8 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 
 from lockstep import Client, SamplingParams
 from lockstep.protos.requests import ChatPrompt
-from tests.support.checkpoints import chat_model
-from tests.support.clusters import Served, get, listen, listen_to_all, rank_pids, until
+from tests.support.cluster.clusters import Served, get, listen, listen_to_all, rank_pids, until
+from tests.support.models.checkpoints import chat_model
 from tests.support.surface import pins
 from tests.support.surface.parts import OF_A_CLUSTER
 

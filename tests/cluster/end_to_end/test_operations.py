@@ -12,11 +12,11 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from lockstep import Client, SamplingParams
-from tests.support.browser import dashboard, has_chromium, row_with
-from tests.support.checkpoints import tiny_checkpoint
-from tests.support.clusters import get, is_gone, rank_pids, until
-from tests.support.collector import attributes, collecting
-from tests.support.started_ray import started_ray
+from tests.support.cluster.browser import dashboard, has_chromium, row_with
+from tests.support.cluster.clusters import get, is_gone, rank_pids, until
+from tests.support.cluster.collector import attributes, collecting
+from tests.support.cluster.started_ray import started_ray
+from tests.support.models.checkpoints import tiny_checkpoint
 
 pytestmark = pytest.mark.cluster
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.checkpoints import tiny_checkpoint
-from tests.support.clusters import Served
+from tests.support.cluster.clusters import Served
+from tests.support.models.checkpoints import tiny_checkpoint
 
 pytestmark = pytest.mark.cluster
 

@@ -8,8 +8,8 @@ import sys
 import pytest
 
 from lockstep import Client, SamplingParams
-from tests.support.checkpoints import tiny_checkpoint
-from tests.support.clusters import Served, until
+from tests.support.cluster.clusters import Served, until
+from tests.support.models.checkpoints import tiny_checkpoint
 
 pytestmark = [
     pytest.mark.cluster,

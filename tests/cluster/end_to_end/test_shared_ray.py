@@ -6,10 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from lockstep import Client, SamplingParams
-from lockstep.cluster.supervision.launch import attach, launch
+from lockstep.cluster.launch.launcher import attach, launch
 from lockstep.protos.errors import ModelError, StartupError
-from tests.support.checkpoints import tiny_checkpoint
-from tests.support.clusters import (
+from tests.support.cluster.clusters import (
     all_ready,
     cluster_config,
     is_gone,
@@ -18,7 +17,8 @@ from tests.support.clusters import (
     rank_pids,
     until,
 )
-from tests.support.shared_ray import run_as_driver
+from tests.support.cluster.shared_ray import run_as_driver
+from tests.support.models.checkpoints import tiny_checkpoint
 
 pytestmark = pytest.mark.cluster
 
@@ -119,7 +119,7 @@ def test_refusals_say_why(ray_address, detached, tmp_path):
 
 def test_a_caller_s_own_ray_is_used_and_too_few_gpus_are_refused_with_both_numbers(ray_address):
     code = f"""
-        from lockstep.cluster.supervision.launch import launch
+        from lockstep.cluster.launch.launcher import launch
         from lockstep.protos import config as c
         from lockstep.protos.errors import StartupError
         try:
@@ -141,9 +141,9 @@ def test_groups_trade_seats_for_nvlink_peers_and_give_them_all_back(ray_address)
     """Ray's own bundles and GPU ids, with bridges (0-3, 1-2) that cut across its order."""
     code = """
         import asyncio, dataclasses
-        from lockstep.cluster.supervision.nvlink import read_gpu
-        from lockstep.cluster.supervision.placement import Placer
-        from lockstep.cluster.supervision.resources import Demand
+        from lockstep.cluster.supervision.placement.nvlink import read_gpu
+        from lockstep.cluster.supervision.placement.placer import Placer
+        from lockstep.cluster.supervision.placement.resources import Demand
 
         def probe():
             gpu = read_gpu()

@@ -7,11 +7,18 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from lockstep import LLM, Client, SamplingParams
-from lockstep.cluster.supervision.launch import launch
+from lockstep.cluster.launch.launcher import launch
 from lockstep.lora.request import LoRARequest
-from tests.support.adapters import make_adapter
-from tests.support.checkpoints import tiny_checkpoint
-from tests.support.clusters import all_ready, cluster_config, is_gone, rank_pids, scrape, until
+from tests.support.cluster.clusters import (
+    all_ready,
+    cluster_config,
+    is_gone,
+    rank_pids,
+    scrape,
+    until,
+)
+from tests.support.models.adapters import make_adapter
+from tests.support.models.checkpoints import tiny_checkpoint
 
 pytestmark = pytest.mark.cluster
 

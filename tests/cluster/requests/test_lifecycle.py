@@ -9,8 +9,9 @@ from threading import get_ident
 
 import pytest
 
-from lockstep.cluster.requests import lanes, timeline
-from lockstep.cluster.requests.vocabulary import Vocabulary
+from lockstep.cluster.requests.bounds import lanes
+from lockstep.cluster.requests.prompts.vocabulary import Vocabulary
+from lockstep.cluster.requests.telemetry import timeline
 from lockstep.protos.config import RequestConfig
 from lockstep.protos.errors import (
     DeadlineError,

@@ -14,8 +14,8 @@ from lockstep.protos.requests import ChatPrompt
 from lockstep.protos.sampling import StructuredOutputsParams
 from lockstep.workers.loading.resolve import resolve_bundle
 from tests.support.backends import RecordingObserver, collect
-from tests.support.checkpoints import chat_model, tiny_checkpoint
-from tests.support.decoding import load_oracle
+from tests.support.models.checkpoints import chat_model, tiny_checkpoint
+from tests.support.models.decoding import load_oracle
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 

@@ -15,7 +15,7 @@ import pytest
 
 from lockstep.client import AsyncClient
 from lockstep.cluster.router.actor import RouterActor
-from lockstep.cluster.router.core import Router
+from lockstep.cluster.router.decisions.core import Router
 from lockstep.cluster.stats.actor import StatsActor
 from lockstep.protos.config import ClusterConfig, DoorConfig, LoraConfig, ModelConfig, RouterConfig
 from lockstep.protos.errors import (
@@ -28,11 +28,11 @@ from lockstep.protos.model import Adapter
 from lockstep.protos.requests import Request
 from lockstep.protos.sampling import SamplingParams
 from lockstep.protos.sequences import Submission, TokenSampling
-from tests.support.actors import LocalHandle, RecordingSupervisor, eventually
 from tests.support.backends import scripted_bundle
-from tests.support.fake_engine import expected_output
-from tests.support.group_process import CRASH, HANG, SECRET, GroupProcess
-from tests.support.scrapes import samples
+from tests.support.cluster.actors import LocalHandle, RecordingSupervisor, eventually
+from tests.support.cluster.scrapes import samples
+from tests.support.engine.fake_engine import expected_output
+from tests.support.engine.group_process import CRASH, HANG, SECRET, GroupProcess
 
 pytestmark = pytest.mark.timeout(120)
 

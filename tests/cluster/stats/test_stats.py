@@ -21,8 +21,8 @@ from lockstep.protos.outputs import RequestMetrics
 from lockstep.protos.requests import RequestRecord, Usage
 from lockstep.protos.sequences import GroupLoad
 from lockstep.protos.stats import Gauges
-from tests.support.actors import LocalHandle, RecordingSupervisor
-from tests.support.scrapes import samples
+from tests.support.cluster.actors import LocalHandle, RecordingSupervisor
+from tests.support.cluster.scrapes import samples
 
 TIMES = RequestMetrics(100.0, 100.25, 101.0, 103.0, 103.5, 0.25, 0.0, 0.0, 0.0)
 RECORD = RequestRecord(Usage(7, 10, 0), TIMES, ("length", "tool_calls"), 0, 1, 6, 6)

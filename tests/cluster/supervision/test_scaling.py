@@ -1,12 +1,12 @@
 import pytest
 
-from lockstep.cluster.router.views import GroupView, RouterView
 from lockstep.cluster.supervision.scaling import (
     GROW_AFTER_S,
     SHRINK_AFTER_S,
     Autoscaler,
     ReplicaRange,
 )
+from lockstep.cluster.views import GroupView, RouterView
 from lockstep.protos.config import DeploymentConfig
 from lockstep.protos.errors import ConfigError
 from lockstep.protos.sequences import GroupCapacity, GroupLoad

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from lockstep.kernels.cpu.backend import CpuKernels
 from lockstep.kernels.interface import Attention, Norm, Rotary
 from lockstep.kernels.reference import ReferenceKernels
-from tests.support.cpu_steps import loaded_step, nans, randn
+from tests.support.cpu.steps import loaded_step, nans, randn
 
 LENGTH = 300  # three spans
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]

@@ -13,7 +13,8 @@ from lockstep.kernels.cpu.exchange import SharedMemoryExchange
 from lockstep.kernels.cpu.isa import ISA_VARIABLE, supported_isas
 from lockstep.kernels.inputs import LogitEdits, StepLimits, TokenMasks
 from lockstep.kernels.interface import Attention, Norm, Rotary, Rows
-from tests.support.cpu_steps import (
+from tests.support.cpu.native_fuzz import misaligned
+from tests.support.cpu.steps import (
     floats,
     ints,
     linear,
@@ -24,7 +25,6 @@ from tests.support.cpu_steps import (
     step_inputs,
     token_rows,
 )
-from tests.support.native_fuzz import misaligned
 
 LAYER = Attention(2, 1, 8, 1.0)
 

@@ -12,8 +12,8 @@ from lockstep.kernels.cpu import _native
 from lockstep.kernels.cpu.backend import CpuKernels
 from lockstep.kernels.cpu.exchange import ExchangeClosedError, SharedMemoryExchange
 from lockstep.kernels.interface import Rows
-from tests.support.cpu_steps import loaded_step, nans, randn, step_inputs
-from tests.support.native_fuzz import exchange_memory
+from tests.support.cpu.native_fuzz import exchange_memory
+from tests.support.cpu.steps import loaded_step, nans, randn, step_inputs
 
 
 @contextmanager

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lockstep.kernels.cpu import _native
+from tests.support.cpu.native_fuzz import exchange_memory, play, rank_calls
 from tests.support.fuzzing import fuzz
-from tests.support.native_fuzz import exchange_memory, play, rank_calls
 
 # Of casts that lose a value, and of objects that were never initialised.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")

@@ -11,8 +11,8 @@ import pytest
 from lockstep.kernels.cpu import _native
 from lockstep.kernels.cpu.backend import CpuKernels
 from lockstep.kernels.inputs import LogitEdits, TokenMasks
-from tests.support.cpu_steps import floats, ints, randn, sampling_inputs
-from tests.support.native_fuzz import exchange_memory
+from tests.support.cpu.native_fuzz import exchange_memory
+from tests.support.cpu.steps import floats, ints, randn, sampling_inputs
 
 
 @contextmanager

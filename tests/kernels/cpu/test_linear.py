@@ -5,7 +5,7 @@ from torch.testing import assert_close
 from lockstep.kernels.cpu.backend import CpuKernels
 from lockstep.kernels.reference import ReferenceKernels
 from lockstep.kernels.reference_math import ACTIVATIONS
-from tests.support.cpu_steps import linear, loaded_step, nans, randn
+from tests.support.cpu.steps import linear, loaded_step, nans, randn
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 FORMATS = [*((dtype, None) for dtype in DTYPES), (torch.bfloat16, "int8"), (torch.float32, "int4")]

@@ -4,7 +4,7 @@ from torch.testing import assert_close
 
 from lockstep.kernels.interface import Norm, Rows
 from lockstep.kernels.reference import ReferenceKernels
-from tests.support.cpu_steps import loaded_step, nans, randn, token_rows
+from tests.support.cpu.steps import loaded_step, nans, randn, token_rows
 
 
 def assert_like_reference(kernels, run, tolerance=0.0):

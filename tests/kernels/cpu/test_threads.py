@@ -12,7 +12,7 @@ import torch
 
 from lockstep.kernels.cpu.backend import CpuKernels
 from lockstep.kernels.cpu.limits import measure_limits
-from tests.support.cpu_steps import (
+from tests.support.cpu.steps import (
     ints,
     linear,
     nans,

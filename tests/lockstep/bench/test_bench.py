@@ -9,7 +9,7 @@ from lockstep.bench.workloads import WORKLOADS, Workload, time_workload
 from lockstep.cli.main import main
 from lockstep.protos.config import ModelConfig
 from lockstep.workers.loading.resolve import resolve_model
-from tests.support.checkpoints import chat_model, tiny_checkpoint
+from tests.support.models.checkpoints import chat_model, tiny_checkpoint
 from tests.support.surface.reports import check_format
 
 

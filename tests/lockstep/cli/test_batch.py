@@ -11,8 +11,8 @@ from safetensors.numpy import load_file, save_file
 
 from lockstep.cli.main import main
 from tests.support.batches import prompts, read_output, seed_teller, write_jsonl
-from tests.support.checkpoints import tiny_checkpoint
 from tests.support.doors import serving, wait_until
+from tests.support.models.checkpoints import tiny_checkpoint
 
 
 @pytest.fixture

@@ -11,8 +11,8 @@ import sys
 import pytest
 
 from lockstep.cli.main import main
-from tests.support.checkpoints import chat_model
-from tests.support.clusters import get, until
+from tests.support.cluster.clusters import get, until
+from tests.support.models.checkpoints import chat_model
 from tests.support.surface.reports import check_format
 
 KEY = ["--api-key", "sesame"]

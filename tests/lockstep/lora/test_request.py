@@ -7,14 +7,14 @@ import pytest
 from lockstep import LLM, Client, EngineArgs, SamplingParams
 from lockstep.cluster.embedded import EmbeddedBackend
 from lockstep.cluster.requests.layer import RequestLayer
-from lockstep.configure import cluster_config
 from lockstep.lora.request import LoRARequest
+from lockstep.options.configure import cluster_config
 from lockstep.protos.errors import ConfigError, InvalidRequestError
 from lockstep.workers.loading.resolve import resolve_bundle
-from tests.support.adapters import make_adapter
 from tests.support.backends import RecordingObserver
-from tests.support.checkpoints import tiny_checkpoint
 from tests.support.doors import serving
+from tests.support.models.adapters import make_adapter
+from tests.support.models.checkpoints import tiny_checkpoint
 
 PROMPT = "The future of AI is in the hands of the people. " * 3
 GREEDY = SamplingParams(temperature=0, max_tokens=8)

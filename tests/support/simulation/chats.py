@@ -2,7 +2,7 @@
 
 from lockstep.protos.config import RouterConfig
 from lockstep.protos.sequences import TokenSampling
-from tests.support.fake_engine import VOCAB_SIZE
+from tests.support.engine.fake_engine import VOCAB_SIZE
 from tests.support.simulation.clients import Client
 from tests.support.simulation.network import Network
 from tests.support.simulation.processes import Cluster, Shape

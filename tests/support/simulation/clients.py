@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import replace
 
-from lockstep.cluster.router.core import TICK_S
+from lockstep.cluster.router.decisions.core import TICK_S
 from lockstep.protos.errors import (
     GenerationError,
     InvalidRequestError,
@@ -13,7 +13,7 @@ from lockstep.protos.errors import (
 from lockstep.protos.outputs import RequestMetrics
 from lockstep.protos.requests import RequestRecord, Usage
 from lockstep.protos.sequences import Submission
-from tests.support.fake_engine import POISON, expected_output
+from tests.support.engine.fake_engine import POISON, expected_output
 from tests.support.simulation.processes import KILLER
 
 

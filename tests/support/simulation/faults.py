@@ -3,10 +3,10 @@
 from dataclasses import replace
 from unittest import mock
 
-from lockstep.cluster.router.dispatch import Dispatcher
-from lockstep.cluster.router.jobs import Flight
+from lockstep.cluster.router.decisions.dispatch import Dispatcher
+from lockstep.cluster.router.decisions.jobs import Flight
 from lockstep.cluster.stats.aggregator import Aggregator
-from lockstep.workers.engine.scheduler import Scheduler
+from lockstep.workers.engine.scheduling.scheduler import Scheduler
 
 
 def _wrap(cls, name, wrapper):

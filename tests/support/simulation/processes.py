@@ -4,16 +4,16 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from itertools import count
 
-from lockstep.cluster.router.core import IDS_PER_INCARNATION, TICK_S, Router, heartbeat_s
+from lockstep.cluster.router.decisions.core import IDS_PER_INCARNATION, TICK_S, Router, heartbeat_s
 from lockstep.cluster.router.monitor import gauges_of
-from lockstep.cluster.router.views import GroupInfo
 from lockstep.cluster.stats.aggregator import Aggregator
 from lockstep.cluster.stats.ledger import Ledger
+from lockstep.cluster.views import GroupInfo
 from lockstep.protos import group_codec as codec
 from lockstep.protos.config import GroupConfig, RouterConfig, SchedulerConfig
 from lockstep.protos.sequences import StepReport
 from lockstep.workers.group.stream import merge_steps
-from tests.support.fake_engine import fake_engine, fake_limits
+from tests.support.engine.fake_engine import fake_engine, fake_limits
 from tests.support.simulation.network import Pipe
 
 KILLER = (7, 7, 7, 7, 7, 7)  # a prompt that starts so kills the group that computes it

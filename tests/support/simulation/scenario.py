@@ -7,7 +7,7 @@ from unittest import mock
 from lockstep.cluster.stats import catalog
 from lockstep.protos.config import RouterConfig
 from lockstep.protos.sequences import TokenSampling
-from tests.support.fake_engine import POISON, VOCAB_SIZE
+from tests.support.engine.fake_engine import POISON, VOCAB_SIZE
 from tests.support.simulation.clients import Client
 from tests.support.simulation.network import Network
 from tests.support.simulation.processes import KILLER, PERIOD_S, Cluster, Shape
@@ -22,7 +22,7 @@ def simulate(seed, groups=None):
     try:
         # The router survives a sink that raises, but here that is how a sink reports a fault.
         with mock.patch.object(
-            logging.getLogger("lockstep.cluster.router.core"), "exception", _raise
+            logging.getLogger("lockstep.cluster.router.decisions.core"), "exception", _raise
         ):
             return _run(Network(seed), groups)
     except Exception as error:

@@ -5,10 +5,10 @@ import dataclasses
 import re
 from pathlib import Path
 
-from lockstep import configure, vllm_args
-from lockstep.args import EngineArgs, ServerArgs, option_types
 from lockstep.cli import main
-from lockstep.cluster.requests import options
+from lockstep.cluster.requests.prompts import options
+from lockstep.options import configure, vllm_args
+from lockstep.options.args import EngineArgs, ServerArgs, option_types
 from tests.support.surface.pins import REQUIRED
 from tests.support.surface.traits import alternatives, struct_fields
 

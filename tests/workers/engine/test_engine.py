@@ -9,9 +9,15 @@ import pytest
 
 from lockstep.protos.errors import GenerationError
 from lockstep.protos.sequences import Submission, TokenSampling
-from lockstep.workers.engine.scheduler import Scheduler
-from tests.support.engine_runs import run, step_into
-from tests.support.fake_engine import POISON, FakeModel, expected_output, fake_engine, fake_limits
+from lockstep.workers.engine.scheduling.scheduler import Scheduler
+from tests.support.engine.fake_engine import (
+    POISON,
+    FakeModel,
+    expected_output,
+    fake_engine,
+    fake_limits,
+)
+from tests.support.engine.runs import run, step_into
 
 GOOD = Submission(0, (1, 2, 3), TokenSampling(20, ignore_eos=True))
 

@@ -7,13 +7,13 @@ import pytest
 
 from lockstep.protos.errors import ConfigError
 from lockstep.protos.sequences import Submission, TokenSampling
-from lockstep.workers.engine.runner import ModelRunner
-from tests.support.checkpoints import VOCAB_SIZE, tiny_checkpoint
-from tests.support.decoding import random_tokens
-from tests.support.engine_groups import network_seats, started_engine
-from tests.support.engine_runs import run
-from tests.support.fake_engine import FakeModel, fake_engine, fake_limits
-from tests.support.quantized import quantize_checkpoint
+from lockstep.workers.rank.runner import ModelRunner
+from tests.support.engine.fake_engine import FakeModel, fake_engine, fake_limits
+from tests.support.engine.groups import network_seats, started_engine
+from tests.support.engine.runs import run
+from tests.support.models.checkpoints import VOCAB_SIZE, tiny_checkpoint
+from tests.support.models.decoding import random_tokens
+from tests.support.models.quantized import quantize_checkpoint
 
 QWEN_EXPERTS = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 96}
 MODELS = {

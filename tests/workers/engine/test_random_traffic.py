@@ -8,10 +8,9 @@ import pytest
 
 from lockstep.protos.model import Adapter
 from lockstep.protos.sequences import Submission, TokenSampling
-from lockstep.workers.engine.drafters import ModelDrafter
-from lockstep.workers.engine.speculation import Speculator
-from tests.support.engine_runs import step_into
-from tests.support.fake_engine import (
+from lockstep.workers.engine.speculation.drafters import ModelDrafter
+from lockstep.workers.engine.speculation.speculator import Speculator
+from tests.support.engine.fake_engine import (
     POISON,
     VOCAB_SIZE,
     FakeModel,
@@ -20,6 +19,7 @@ from tests.support.fake_engine import (
     fake_engine,
     fake_limits,
 )
+from tests.support.engine.runs import step_into
 
 BROKEN = Adapter("broken", None, "0")
 ADAPTERS = [*[None] * 9, *(Adapter("path", None, digest) for digest in "111223"), BROKEN]

@@ -8,9 +8,9 @@ from llguidance import LLMatcher
 
 from lockstep.protos.config import SpeculativeConfig
 from lockstep.protos.sequences import Submission, TokenSampling
-from tests.support.checkpoints import VOCAB_SIZE, chat_model, tiny_checkpoint
-from tests.support.engine_groups import started_engine
-from tests.support.engine_runs import run
+from tests.support.engine.groups import started_engine
+from tests.support.engine.runs import run
+from tests.support.models.checkpoints import VOCAB_SIZE, chat_model, tiny_checkpoint
 
 SCHEMA = {
     "type": "object",

@@ -10,7 +10,7 @@ import psutil
 import pytest
 import torch
 
-from lockstep.kernels.cuda.errors import GpuUnusableError
+from lockstep.kernels.cuda.device.errors import GpuUnusableError
 from lockstep.workers.group.collectives import NcclExchange, check_first_all_reduce
 from lockstep.workers.group.errors import LinkHangError
 from lockstep.workers.group.links import Link

@@ -17,9 +17,9 @@ from lockstep.protos.errors import ModelError
 from lockstep.workers.loading.checkpoint import FileCheckpoint
 from lockstep.workers.loading.formats import open_weight_file
 from lockstep.workers.loading.resolve import resolve_model
-from tests.support.checkpoints import VOCAB_SIZE, tiny_checkpoint
-from tests.support.decoding import Driver, decoder_logits, random_tokens
-from tests.support.exchange import thread_exchanges
+from tests.support.engine.exchange import thread_exchanges
+from tests.support.models.checkpoints import VOCAB_SIZE, tiny_checkpoint
+from tests.support.models.decoding import Driver, decoder_logits, random_tokens
 
 WEIGHTS = "model.safetensors"
 UP = "model.layers.1.mlp.up_proj.weight"

@@ -11,11 +11,11 @@ from lockstep.kernels.cpu.backend import CpuKernels
 from lockstep.kernels.reference import ReferenceKernels
 from lockstep.protos.config import ModelConfig
 from lockstep.protos.errors import ConfigError, ModelError, StartupError
+from lockstep.workers.architectures.families import describe
 from lockstep.workers.loading.resolve import resolve_model
-from lockstep.workers.models.families import describe
-from tests.support.checkpoints import VOCAB_SIZE, tiny_checkpoint
-from tests.support.decoding import Driver, decoder_logits, random_tokens
-from tests.support.quantized import CONFIGS, GPTQ, quantize_checkpoint
+from tests.support.models.checkpoints import VOCAB_SIZE, tiny_checkpoint
+from tests.support.models.decoding import Driver, decoder_logits, random_tokens
+from tests.support.models.quantized import CONFIGS, GPTQ, quantize_checkpoint
 
 TOKENS = random_tokens(24, VOCAB_SIZE)
 MODELS = {"qwen2": {}, "phi3": {}, "mixtral": {"sliding_window": 20, "num_local_experts": 4}}

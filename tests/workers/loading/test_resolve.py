@@ -8,7 +8,7 @@ import pytest
 from lockstep.protos.config import ModelConfig, SpeculativeConfig
 from lockstep.protos.errors import ConfigError, ModelError
 from lockstep.workers.loading.resolve import resolve_bundle, resolve_model
-from tests.support.checkpoints import CHAT_TEMPLATE, VOCAB_SIZE, chat_model, tiny_checkpoint
+from tests.support.models.checkpoints import CHAT_TEMPLATE, VOCAB_SIZE, chat_model, tiny_checkpoint
 
 
 @pytest.fixture

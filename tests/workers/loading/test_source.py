@@ -14,8 +14,8 @@ from lockstep.kernels.reference import ReferenceKernels
 from lockstep.protos.config import ModelConfig
 from lockstep.protos.errors import ModelError
 from lockstep.workers.loading.resolve import resolve_bundle, resolve_model
-from tests.support.checkpoints import tiny_checkpoint
-from tests.support.decoding import Driver
+from tests.support.models.checkpoints import tiny_checkpoint
+from tests.support.models.decoding import Driver
 
 FIRST, SECOND = "a" * 40, "b" * 40
 

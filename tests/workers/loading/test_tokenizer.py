@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 from lockstep.protos.errors import ModelError
 from lockstep.workers.loading import tokenizer as loading
 from lockstep.workers.loading.source import open_source
-from tests.support.checkpoints import chat_model, tiny_checkpoint
+from tests.support.models.checkpoints import chat_model, tiny_checkpoint
 
 TEXTS = [
     "",

@@ -12,9 +12,9 @@ from lockstep.kernels.reference import ReferenceKernels
 from lockstep.protos.config import ModelConfig
 from lockstep.workers.loading.resolve import resolve_model
 from lockstep.workers.models.decoder import load_decoder
-from tests.support.checkpoints import VOCAB_SIZE, tiny_checkpoint
-from tests.support.decoding import PAGE_SIZE, Driver, decoder_logits, random_tokens
-from tests.support.exchange import run_ranks, thread_exchanges
+from tests.support.engine.exchange import run_ranks, thread_exchanges
+from tests.support.models.checkpoints import VOCAB_SIZE, tiny_checkpoint
+from tests.support.models.decoding import PAGE_SIZE, Driver, decoder_logits, random_tokens
 
 TOKENS = random_tokens(40, VOCAB_SIZE)
 UNEVEN = {

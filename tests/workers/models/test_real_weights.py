@@ -9,8 +9,8 @@ from tokenizers import Tokenizer
 from lockstep.kernels.cpu.backend import CpuKernels
 from lockstep.protos.config import ModelConfig
 from lockstep.workers.loading.resolve import resolve_bundle
-from tests.support.checkpoints import chat_model
-from tests.support.decoding import Driver, load_oracle, oracle_logits
+from tests.support.models.checkpoints import chat_model
+from tests.support.models.decoding import Driver, load_oracle, oracle_logits
 
 NEW_TOKENS = 16
 PROSE = " ".join((Path(__file__).parents[3] / "LICENSE").read_text().split())

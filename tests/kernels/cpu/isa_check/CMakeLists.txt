@@ -1,4 +1,4 @@
-# The builds of scripts/check-isas.
+# The builds of scripts/check/isas.
 cmake_minimum_required(VERSION 3.18)
 project(isa_check LANGUAGES CXX)
 option(EMULATE_AVX512 "Run the AVX-512 kernels on AVX2, through SIMDe" OFF)

@@ -14,19 +14,19 @@ import torch
 
 from lockstep.kernels.cuda import triton as triton_kernels
 from lockstep.kernels.cuda.backend import CudaKernels
-from lockstep.kernels.cuda.trials import busy_sampling
+from lockstep.kernels.cuda.checks.trials import busy_sampling
 from lockstep.kernels.extensions import IntegerMatrix
 from lockstep.kernels.inputs import StepLimits
 from lockstep.kernels.interface import Attention, Norm, Rotary, Rows
 from lockstep.protos.config import ModelConfig
-from lockstep.workers.engine.peers import Peers, Stage
-from lockstep.workers.engine.runner import ModelRunner
 from lockstep.workers.group.collectives import TorchExchange
 from lockstep.workers.loading.resolve import resolve_model
 from lockstep.workers.models.decoder import load_decoder
-from tests.support.cuda_parity import greedy, step_inputs
-from tests.support.fake_gpu import CUDA, NoBlockingCopies, compile_launches, fake_gpu
-from tests.support.shapes import SHAPES
+from lockstep.workers.rank.peers import Peers, Stage
+from lockstep.workers.rank.runner import ModelRunner
+from tests.support.cuda.fake_gpu import CUDA, NoBlockingCopies, compile_launches, fake_gpu
+from tests.support.cuda.parity import greedy, step_inputs
+from tests.support.models.shapes import SHAPES
 
 SHARED_MEMORY_KB = {80: 163, 86: 99, 90: 227}
 LIMITS = StepLimits(

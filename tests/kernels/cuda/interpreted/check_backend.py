@@ -7,25 +7,30 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from lockstep.kernels.cuda import fallbacks, flash, operations
+from lockstep.kernels.cuda import flash, operations
 from lockstep.kernels.cuda.backend import CudaKernels
-from lockstep.kernels.cuda.errors import GpuMemoryError, GpuUnusableError, UnsupportedOnCudaError
-from lockstep.kernels.cuda.selfcheck import Candidate
+from lockstep.kernels.cuda.checks import fallbacks
+from lockstep.kernels.cuda.checks.selfcheck import Candidate
+from lockstep.kernels.cuda.device.errors import (
+    GpuMemoryError,
+    GpuUnusableError,
+    UnsupportedOnCudaError,
+)
 from lockstep.kernels.cuda.triton import rotary, rowwise, sampling
 from lockstep.kernels.reference import ReferenceKernels
 from lockstep.protos.config import ModelConfig
 from lockstep.protos.errors import StartupError
 from lockstep.protos.sequences import Submission, TokenSampling
-from lockstep.workers.engine import gpu_memory
 from lockstep.workers.loading.resolve import resolve_model
 from lockstep.workers.models.decoder import load_decoder
-from tests.support import cuda_parity as parity
-from tests.support.checkpoints import tiny_checkpoint
-from tests.support.engine_groups import started_engine
-from tests.support.engine_runs import run
-from tests.support.flash_stand_in import varlen_fwd
-from tests.support.interpreted_gpu import InterpretedGpu, as_the_card
-from tests.support.shapes import TOY
+from lockstep.workers.rank import gpu_memory
+from tests.support.cuda import parity
+from tests.support.cuda.flash_stand_in import varlen_fwd
+from tests.support.cuda.interpreted_gpu import InterpretedGpu, as_the_card
+from tests.support.engine.groups import started_engine
+from tests.support.engine.runs import run
+from tests.support.models.checkpoints import tiny_checkpoint
+from tests.support.models.shapes import TOY
 
 PROMPTS = [list(range(3, 14)), [9, 8], [5]]
 SMALL = {"seqs": 4, "length": 32, "max_tokens": 16}

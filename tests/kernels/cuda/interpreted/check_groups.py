@@ -6,22 +6,22 @@ import pytest
 import torch
 
 from lockstep.kernels.cuda.backend import CudaKernels
-from lockstep.kernels.cuda.selfcheck import Operation
+from lockstep.kernels.cuda.checks.selfcheck import Operation
 from lockstep.kernels.reference import ReferenceKernels
 from lockstep.protos.config import LoraConfig, ModelConfig, SpeculativeConfig
 from lockstep.protos.sequences import Submission, TokenSampling
+from lockstep.workers.architectures.families import FAMILIES
 from lockstep.workers.loading.adapters import find_adapter
 from lockstep.workers.loading.resolve import resolve_model
-from lockstep.workers.models.families import FAMILIES
-from tests.support.adapters import make_adapter
-from tests.support.checkpoints import tiny_checkpoint
-from tests.support.cuda_parity import Batcher
-from tests.support.engine_groups import bundle_of, started_engine, thread_seats
-from tests.support.engine_runs import run
-from tests.support.exchange import run_ranks
-from tests.support.interpreted_gpu import CapturedExchange, SharedGpu, as_the_card
-from tests.support.quantized import quantize_checkpoint
-from tests.support.shapes import TOY
+from tests.support.cuda.interpreted_gpu import CapturedExchange, SharedGpu, as_the_card
+from tests.support.cuda.parity import Batcher
+from tests.support.engine.exchange import run_ranks
+from tests.support.engine.groups import bundle_of, started_engine, thread_seats
+from tests.support.engine.runs import run
+from tests.support.models.adapters import make_adapter
+from tests.support.models.checkpoints import tiny_checkpoint
+from tests.support.models.quantized import quantize_checkpoint
+from tests.support.models.shapes import TOY
 
 WINDOW = {"sliding_window": 2}
 QWEN_WINDOW = WINDOW | {"use_sliding_window": True, "max_window_layers": 0}

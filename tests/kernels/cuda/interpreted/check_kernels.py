@@ -8,11 +8,10 @@ import pytest
 import torch
 
 from lockstep.kernels.cuda.backend import CudaKernels
-from lockstep.kernels.cuda.step import CudaCache
+from lockstep.kernels.cuda.layout.step import CudaCache
 from lockstep.kernels.inputs import StepLimits
-from tests.support import cuda_extensions as extensions
-from tests.support import cuda_parity as parity
-from tests.support.interpreted_gpu import InterpretedGpu
+from tests.support.cuda import extensions, parity
+from tests.support.cuda.interpreted_gpu import InterpretedGpu
 
 each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=["f32", "f16"])
 

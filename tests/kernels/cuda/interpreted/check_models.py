@@ -5,13 +5,13 @@ import pytest
 from lockstep.protos.config import LoraConfig
 from lockstep.protos.sequences import Submission, TokenSampling
 from lockstep.workers.loading.adapters import find_adapter
-from tests.support.adapters import make_adapter
-from tests.support.checkpoints import tiny_checkpoint
-from tests.support.engine_groups import bundle_of, started_engine
-from tests.support.engine_runs import run
-from tests.support.interpreted_gpu import InterpretedGpu, as_the_card
-from tests.support.quantized import quantize_checkpoint
-from tests.support.shapes import TOY
+from tests.support.cuda.interpreted_gpu import InterpretedGpu, as_the_card
+from tests.support.engine.groups import bundle_of, started_engine
+from tests.support.engine.runs import run
+from tests.support.models.adapters import make_adapter
+from tests.support.models.checkpoints import tiny_checkpoint
+from tests.support.models.quantized import quantize_checkpoint
+from tests.support.models.shapes import TOY
 
 EXPERTS = {"family": "mixtral", "num_local_experts": 3}
 

@@ -1,0 +1,1 @@
+"""The launcher's side of a cluster: its driver process, and the local Ray."""

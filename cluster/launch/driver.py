@@ -1,0 +1,126 @@
+"""The process that talks to Ray on the launcher's behalf.
+
+Ray's driver takes over signal handlers, reads its environment once, allows one connection per
+process, and ends the process when Ray's head is lost. Here none of that touches the user's program.
+When the launcher goes, however it goes, this process cleans up and follows.
+"""
+
+import contextlib
+import logging
+import os
+import sys
+import threading
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
+
+from lockstep.cluster.launch.local_ray import LocalRay
+from lockstep.cluster.launch.scratch import remove_scratch
+from lockstep.cluster.supervision import processes
+from lockstep.cluster.supervision.messages import Call, Ended, Event, LogLine, Order, Reply
+from lockstep.protos.errors import LockstepError, StartupError, UnavailableError
+
+if TYPE_CHECKING:
+    from lockstep.cluster.launch.contact import Contact
+
+_CHECK_INTERVAL_S = 1.0
+
+
+class Driver(logging.Handler):
+    """The main thread follows the supervisor, and a second one listens to the launcher."""
+
+    def __init__(self, launcher: Connection, scratch: Path) -> None:
+        super().__init__()
+        self._launcher = launcher
+        self._scratch = scratch
+        self._parent = os.getppid()
+        self._sending = threading.Lock()
+        self._ending = threading.Lock()
+        self._linking = threading.Lock()
+        self._local_ray: LocalRay | None = None
+        self._contact: Contact | None = None
+        self._early_calls: list[Call] = []
+
+    def run(self) -> NoReturn:
+        try:
+            order: Order = self._launcher.recv()
+            threading.Thread(target=self._listen, name="launcher", daemon=True).start()
+            self._end(self._connect(order).follow(self._send))
+        except EOFError:
+            self._end(Ended())
+        except LockstepError as error:
+            self._end(Ended(error))
+        except Exception as error:
+            logging.exception("The driver failed")
+            failure = StartupError(f"Ray failed: {type(error).__name__}: {error}")
+            self._end(Ended(failure), keep_logs=True)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._send(LogLine.of(record))
+
+    def _connect(self, order: Order) -> "Contact":
+        address = order.address
+        if address is None:
+            assert order.config is not None
+            self._local_ray = LocalRay(self._scratch, order.config.deployment.dashboard_port)
+            address = self._local_ray.address
+        from lockstep.cluster.launch.contact import Contact  # imports Ray
+
+        contact = Contact(address, order)
+        with self._linking:
+            self._contact = contact
+            for call in self._early_calls:
+                contact.call(call, self._send)
+        return contact
+
+    def _listen(self) -> NoReturn:
+        with contextlib.suppress(EOFError, OSError):
+            # A fork of the launcher may hold its end open after it has died.
+            while os.getppid() == self._parent:
+                if self._launcher.poll(_CHECK_INTERVAL_S):
+                    self._forward(self._launcher.recv())
+                if self._local_ray and (lost := self._local_ray.lost_process()):
+                    self._end(Ended(UnavailableError(f"Ray's {lost} died.")))
+        self._end(Ended())
+
+    def _forward(self, call: Call) -> None:
+        with self._linking:
+            if self._contact is None:
+                self._early_calls.append(call)
+            else:
+                self._contact.call(call, self._send)
+
+    def _send(self, message: Event | Reply) -> None:
+        with self._sending, contextlib.suppress(OSError):
+            self._launcher.send(message)
+
+    def _end(self, ended: Ended, keep_logs: bool = False) -> NoReturn:
+        self._ending.acquire()  # for good: the other thread may have a second opinion
+        try:
+            if self._contact is not None and self._local_ray is None:
+                self._contact.leave()
+            processes.end_session(os.getsid(0))
+            processes.reap_children()
+            keep_logs |= isinstance(ended.error, UnavailableError)  # it had been running
+            if keep_logs and ended.error is not None and self._local_ray is not None:
+                ended = Ended(type(ended.error)(f"{ended.error} Ray's logs: {self._scratch}"))
+            else:
+                remove_scratch(self._scratch)
+            self._send(ended)
+        finally:
+            os._exit(0)  # Ray's exit handlers would wait for processes that are gone
+
+
+def main() -> NoReturn:
+    descriptor, scratch = int(sys.argv[1]), Path(sys.argv[2])
+    os.set_inheritable(descriptor, False)
+    processes.adopt_orphans()
+    driver = Driver(Connection(descriptor), scratch)
+    logger = logging.getLogger("lockstep")
+    logger.addHandler(driver)
+    logger.setLevel(logging.INFO)
+    driver.run()
+
+
+if __name__ == "__main__":
+    main()

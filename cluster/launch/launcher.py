@@ -1,0 +1,156 @@
+"""Starting a cluster, and finding one that runs. The calling process never imports Ray."""
+
+import errno
+import logging
+import os
+import re
+import socket
+import sys
+
+from lockstep.cluster.doors.access.keys import check_key_text
+from lockstep.cluster.launch.handle import ClusterHandle
+from lockstep.cluster.supervision.messages import Order
+from lockstep.cluster.supervision.scaling import ReplicaRange
+from lockstep.protos.config import ClusterConfig
+from lockstep.protos.errors import ConfigError, StartupError
+from lockstep.protos.model import ModelBundle
+
+__all__ = ["ClusterHandle", "attach", "launch"]
+
+logger = logging.getLogger(__name__)
+
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
+_REACH_TIMEOUT_S = 10.0
+MAX_LABEL_CHARS = 1024
+
+
+def launch(config: ClusterConfig) -> ClusterHandle:
+    """Start a cluster and return once every group serves. If that fails, nothing is left."""
+    deployment = config.deployment
+    address = _running_ray(deployment.address)
+    _check(config, address)
+    handle = ClusterHandle(Order(address, deployment.name, config))
+    try:
+        handle.call("set_bundle", _resolve(config))  # meanwhile Ray and the ranks start
+        groups = _count(ReplicaRange.of(deployment).start, "group")
+        logger.info("Starting %s of %s", groups, _count(config.group.ranks, "rank"))
+        handle.ready.result()
+    except BaseException:
+        handle.close()
+        raise
+    return handle
+
+
+def attach(address: str | None = None, name: str = "default") -> ClusterHandle:
+    """Find the cluster `name` on a running Ray. Call it on one of that Ray's nodes."""
+    handle = ClusterHandle(Order(_running_ray(address) or "auto", name))
+    try:
+        handle.ready.result()
+    except BaseException:
+        handle.close()
+        raise
+    return handle
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def _resolve(config: ClusterConfig) -> ModelBundle:
+    from lockstep.workers.architectures.families import describe
+    from lockstep.workers.architectures.shares import split_heads, split_layers
+    from lockstep.workers.loading.resolve import resolve_bundle
+
+    bundle = resolve_bundle(config.model, config.group.speculative)
+    model = describe(bundle.model.hf_config)
+    split_heads(model.heads, model.kv_heads, config.group.tensor_parallel_size)  # may refuse
+    split_layers(len(model.layers), config.group.pipeline_parallel_size)
+    return bundle
+
+
+def _running_ray(address: str | None) -> str | None:
+    """The Ray that was named, or that this process is connected to. None asks for a local one."""
+    ray = sys.modules.get("ray")
+    if address is None and ray is not None and ray.is_initialized():
+        address = ray.get_runtime_context().gcs_address
+    address = address or os.environ.get("RAY_ADDRESS")
+    if not address or address == "local":
+        return None
+    if "://" in address:
+        raise ConfigError(
+            f"address {address!r} is a Ray client or dashboard URL. Run on a node of that Ray, "
+            "through `ray job submit` for instance, and give its head's HOST:PORT or 'auto'."
+        )
+    if address != "auto":
+        _check_reachable(address)
+    return address
+
+
+def _check_reachable(address: str) -> None:
+    """Ray would try for minutes."""
+    host, _, port = address.rpartition(":")
+    if not host or not port.isdecimal() or int(port) > 65535:
+        raise ConfigError(f"address must be HOST:PORT or 'auto', not {address!r}")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), _REACH_TIMEOUT_S).close()
+    except (OSError, UnicodeError) as error:
+        raise StartupError(f"No Ray answers at {address}: {error}") from None
+
+
+def _check(config: ClusterConfig, address: str | None) -> None:
+    deployment = config.deployment
+    ReplicaRange.of(deployment)
+    if not _NAME.fullmatch(deployment.name):
+        raise ConfigError(
+            f"name must be 1 to 64 letters, digits, '_', '.' or '-', not {deployment.name!r}"
+        )
+    if deployment.detach and address is None:
+        raise ConfigError(
+            "detach needs a running Ray to stay on: run `ray start --head`, and give address='auto'"
+        )
+    if deployment.dashboard_port is not None and address is not None:
+        raise ConfigError(f"dashboard_port is for a local Ray; the one at {address} has its own")
+    _check_labels(config)
+    _check_doors(config)
+
+
+def _check_labels(config: ClusterConfig) -> None:
+    """These names go into `/metrics`, the model's into each of some 400 series."""
+    adapters = config.model.lora.modules if config.model.lora else ()
+    names = [("served_model_name", config.model_name), *(("lora_modules", n) for n, _ in adapters)]
+    for option, name in names:
+        if len(name) > MAX_LABEL_CHARS or not name.isprintable():
+            raise ConfigError(
+                f"{name!r:.80} cannot be a name in the metrics: give {option} one of at most "
+                f"{MAX_LABEL_CHARS} printable characters"
+            )
+
+
+def _check_doors(config: ClusterConfig) -> None:
+    """The router runs on this machine, so its refusals are known before anything starts."""
+    deployment, doors = config.deployment, config.doors
+    if doors.api_key is not None:
+        check_key_text(doors.api_key)
+    if doors.ssl_certfile or doors.ssl_keyfile or doors.ssl_ca_certs:
+        from lockstep.cluster.doors.access.tls import load_server_tls  # imports gRPC
+
+        load_server_tls(doors)
+    ports = {"port": doors.port, "grpc_port": doors.grpc_port}
+    if deployment.dashboard_port is not None:
+        ports["dashboard_port"] = deployment.dashboard_port
+    for field, port in ports.items():
+        if port and (twins := [other for other in ports if ports[other] == port])[1:]:
+            raise ConfigError(f"{' and '.join(twins)} are both {port}; they must differ")
+        _check_free("127.0.0.1" if field == "dashboard_port" else doors.host, port, field)
+
+
+def _check_free(host: str, port: int, field: str) -> None:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        socket.create_server((host, port), family=family).close()
+    except (OSError, OverflowError, UnicodeError) as error:
+        if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
+            flag = "--" + field.replace("_", "-")
+            message = f"Port {port} on {host} is already in use. Choose another with {flag}."
+            raise StartupError(message) from None
+        raise StartupError(f"Cannot listen on host {host!r}, {field} {port}: {error}") from None

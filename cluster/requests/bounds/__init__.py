@@ -1,0 +1,1 @@
+"""What keeps one request from holding up the others: size limits and worker threads."""

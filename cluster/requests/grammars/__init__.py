@@ -1,0 +1,1 @@
+"""Structured output: from a request's constraint to a checked llguidance grammar."""

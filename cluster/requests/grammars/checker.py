@@ -1,0 +1,103 @@
+"""The parent's side of `grammar_trial`: a few child processes, started when first needed."""
+
+import contextlib
+import functools
+import json
+import os
+import subprocess
+import sys
+import threading
+
+from lockstep.cluster.requests.bounds import limits
+from lockstep.protos.errors import UnavailableError
+from lockstep.protos.model import TokenizerSpec
+
+_TRIAL_MODULE = "lockstep.cluster.requests.grammars.trial"
+
+
+class GrammarChecker:
+    """`check` blocks. Each thread that is in it at one time has a child to itself."""
+
+    def __init__(self, tokenizer: TokenizerSpec) -> None:
+        self._tokenizer = tokenizer
+        self._lock = threading.Lock()
+        self._children: set[subprocess.Popen[bytes]] = set()
+        self._idle: list[subprocess.Popen[bytes]] = []
+        self._closed = False
+        self.check = functools.lru_cache(maxsize=64)(self._check)
+
+    def close(self) -> None:
+        """End the children, busy ones too. They also end by themselves if this process dies."""
+        with self._lock:
+            self._closed = True
+            idle, self._idle = self._idle, []
+            for child in self._children:
+                child.kill()
+        for child in idle:
+            self._discard(child)
+
+    def _check(self, text: str, may_be_gbnf: bool) -> tuple[str, str]:
+        """The serialized grammar, and why it cannot be used ("" if it can)."""
+        grammar, problem = self._ask([text, may_be_gbnf, None, None])
+        # Loading the model's vocabulary takes a while. Only a grammar that names tokens needs it.
+        if "token" in problem.lower():
+            spec = self._tokenizer
+            return self._ask([text, may_be_gbnf, spec.tokenizer_json, spec.eos_token_id])
+        return grammar, problem
+
+    def _ask(self, question: list[object]) -> tuple[str, str]:
+        child = self._take()
+        assert child.stdin is not None and child.stdout is not None
+        with contextlib.suppress(BrokenPipeError):
+            child.stdin.write(json.dumps(question).encode() + b"\n")
+            child.stdin.flush()
+        answer = child.stdout.readline()
+        with self._lock:
+            if answer.endswith(b"\n") and not self._closed:
+                self._idle.append(child)
+                grammar, problem = json.loads(answer)
+                return grammar, problem
+        self._discard(child)
+        if self._closed:
+            raise UnavailableError("the server is shutting down")
+        return "", (
+            "it is too complex: its rules nest too deeply, an object has thousands of properties, "
+            f"or it needs more than {limits.MAX_GRAMMAR_CPU_S:g} s to compile"
+        )
+
+    def _take(self) -> "subprocess.Popen[bytes]":
+        with self._lock:
+            child = self._idle.pop() if self._idle else None
+        if child is not None and child.poll() is None:
+            return child
+        if child is not None:
+            self._discard(child)
+        return self._start()
+
+    def _start(self) -> "subprocess.Popen[bytes]":
+        with self._lock:
+            if self._closed:
+                raise UnavailableError("the server is shutting down")
+            child = subprocess.Popen(
+                [sys.executable, "-m", _TRIAL_MODULE, str(limits.MAX_GRAMMAR_CPU_S)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                cwd="/",  # `-m` would import from it
+                start_new_session=True,  # Ctrl-C is for the parent
+            )
+            self._children.add(child)
+        assert child.stdout is not None
+        if child.stdout.readline() != b"ready\n":  # so that no grammar is blamed for it
+            self._discard(child)
+            raise UnavailableError(
+                f"`python -m {_TRIAL_MODULE}`, which checks grammars, did not start"
+            )
+        return child
+
+    def _discard(self, child: "subprocess.Popen[bytes]") -> None:
+        with self._lock:
+            self._children.discard(child)
+        with contextlib.suppress(BrokenPipeError), child:  # leaving closes its pipes and waits
+            child.kill()

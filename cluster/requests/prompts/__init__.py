@@ -1,0 +1,1 @@
+"""From a prompt or a conversation to token ids."""

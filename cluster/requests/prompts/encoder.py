@@ -1,0 +1,182 @@
+"""From a prompt as it was given to token ids: templates, the system prompt and the tokenizer."""
+
+import contextlib
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from jinja2 import TemplateSyntaxError
+
+from lockstep.cluster.requests.bounds.limits import MAX_PROMPT_CHARS
+from lockstep.cluster.requests.prompts import templates
+from lockstep.cluster.requests.prompts.conversation import Conversation, read_conversation
+from lockstep.cluster.requests.prompts.options import SYSTEM_SLOT, USER_SLOT
+from lockstep.cluster.requests.prompts.vocabulary import Vocabulary
+from lockstep.protos.checks import check_flag, check_text, check_token_ids, invalid
+from lockstep.protos.config import RequestConfig
+from lockstep.protos.errors import InvalidRequestError
+from lockstep.protos.model import ModelBundle
+from lockstep.protos.requests import ChatPrompt, Prompt
+
+logger = logging.getLogger(__name__)
+
+# The tokenizer needs some hundred bytes per character, so a long text is first counted in slices.
+_SLICE_CHARS = 262_144
+_TOKENS_ADDED_BY_A_CUT = 64
+
+
+@dataclass(frozen=True, slots=True)
+class EncodedPrompt:
+    """A prompt's ids, and what the rest of the request needs to know of their origin."""
+
+    token_ids: list[int]
+    text: str | None = None
+    conversation: Conversation | None = None
+    pinned_tokens: int = 0
+    end_of_turn: str | None = None  # a stop string, where no token ends the model's turn
+
+
+class PromptEncoder:
+    """Called from the event loop and from worker threads alike."""
+
+    def __init__(self, bundle: ModelBundle, config: RequestConfig, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._vocab_size = bundle.model.vocab_size
+        self._special_tokens = bundle.tokenizer.special_tokens
+        self._templates = bundle.tokenizer.chat_templates
+        if config.chat_template is not None:
+            self._templates = {"default": config.chat_template}
+        for source in self._templates.values():
+            with contextlib.suppress(TemplateSyntaxError):  # refuses chats only, when they come
+                templates.compile_template(source)
+        self._takes_templates = config.trusted_clients
+        self._warned: set[str] = set()
+        self._system = (config.sys_prompt or "").strip()
+        before, _, self._after_user = (config.sys_schema or "").partition(USER_SLOT)
+        self._before_user = before.replace(SYSTEM_SLOT, self._system)
+        self._pinned_text: list[int] = []
+        self._pinned_chat: list[int] = []
+        if config.enable_relay_attention:
+            self._find_pinned_prefixes()
+
+    @property
+    def added_chars(self) -> int:
+        """How much the system prompt adds to the text of each request."""
+        return len(self._system)
+
+    def encode(
+        self, prompt: Prompt, add_special_tokens: bool | None, context: int | None = None
+    ) -> EncodedPrompt:
+        """With `context`, a text that is far too long for it is refused without reading it all."""
+        if add_special_tokens is not None:
+            check_flag("add_special_tokens", add_special_tokens)
+        if isinstance(prompt, ChatPrompt):
+            return self._encode_chat(prompt, add_special_tokens, context)
+        if not isinstance(prompt, str):
+            return EncodedPrompt(self.checked_ids("prompt", prompt))
+        text = check_text("prompt", prompt, MAX_PROMPT_CHARS)
+        if self._system:
+            text = self._before_user + text.strip() + self._after_user
+        ids = self._tokenize("prompt", text, add_special_tokens is not False, context)
+        return EncodedPrompt(ids, text, pinned_tokens=_shared_length(ids, self._pinned_text))
+
+    def checked_ids(self, name: str, given: Any) -> list[int]:
+        """`given` as a list of ids that the model has."""
+        return check_token_ids(name, given, MAX_PROMPT_CHARS, self._vocab_size)
+
+    def _encode_chat(
+        self, chat: ChatPrompt, add_special_tokens: bool | None, context: int | None
+    ) -> EncodedPrompt:
+        if chat.chat_template is not None and not self._takes_templates:
+            raise invalid(
+                "chat_template", "is not supported: start the server with --chat-template"
+            )
+        conversation = read_conversation(chat)
+        source = chat.chat_template or self._model_template(bool(conversation.tools))
+        if conversation.tools and "tools" not in source:
+            self._warn_once("The chat template has no place for tools: the model cannot see them")
+        variables = {
+            **self._special_tokens,
+            "documents": None,
+            **conversation.variables,
+            "messages": self._messages_for(source, conversation),
+            "tools": conversation.tools,
+            "add_generation_prompt": chat.add_generation_prompt,
+        }
+        render = templates.render_unfinished if chat.continue_final_message else templates.render
+        text = check_text("messages", render(source, variables))
+        is_plain = source is templates.PLAIN_TEMPLATE
+        if add_special_tokens is None:
+            add_special_tokens = is_plain  # a model's own template writes its BOS
+        ids = self._tokenize("messages", text, add_special_tokens, context)
+        pinned = _shared_length(ids, self._pinned_chat)
+        end_of_turn = templates.PLAIN_TEMPLATE_STOP if is_plain else None
+        return EncodedPrompt(ids, text, conversation, pinned, end_of_turn)
+
+    def _model_template(self, has_tools: bool) -> str:
+        if has_tools and "tool_use" in self._templates:
+            return self._templates["tool_use"]
+        if "default" not in self._templates:
+            self._warn_once(
+                "The model has no chat template, so chats use a plain 'User: ... Assistant:' "
+                "transcript. Set chat_template to give it one"
+            )
+        return self._templates.get("default", templates.PLAIN_TEMPLATE)
+
+    def _messages_for(self, source: str, conversation: Conversation) -> list[dict[str, Any]]:
+        messages = conversation.messages
+        if "developer" not in source:
+            messages = [
+                {**m, "role": "system"} if m["role"] == "developer" else m for m in messages
+            ]
+        if self._system and messages[0]["role"] not in ("system", "developer"):
+            return [{"role": "system", "content": self._system}, *messages]
+        return messages
+
+    def _tokenize(self, name: str, text: str, add_special: bool, context: int | None) -> list[int]:
+        if context is not None and len(text) > _SLICE_CHARS:
+            self._refuse_if_far_too_long(name, text, context)
+        ids = self._vocabulary.encode(text, add_special)
+        if ids and (largest := max(ids)) >= self._vocab_size:
+            raise InvalidRequestError(
+                f"{name} holds the token {self._vocabulary.token_text(largest)!r}, whose id "
+                f"{largest} is outside the model's vocabulary of {self._vocab_size}",
+                name,
+            )
+        return ids
+
+    def _refuse_if_far_too_long(self, name: str, text: str, context: int) -> None:
+        at_least = 0
+        for start in range(0, len(text), _SLICE_CHARS):
+            ids = self._vocabulary.encode(text[start : start + _SLICE_CHARS], False)
+            at_least += len(ids) - _TOKENS_ADDED_BY_A_CUT
+            if at_least > context:
+                raise InvalidRequestError(
+                    f"the prompt has more than {at_least} tokens ({len(text)} characters), "
+                    f"but the maximum context length is {context} tokens",
+                    name,
+                )
+
+    def _find_pinned_prefixes(self) -> None:
+        if not self._system:
+            logger.warning("enable_relay_attention is set, but there is no sys_prompt to pin")
+            return
+        self._pinned_text = self._vocabulary.encode(self._before_user, True)
+        if "default" in self._templates:
+            with contextlib.suppress(InvalidRequestError):  # not every template takes a system turn
+                one, other = (
+                    self._encode_chat(ChatPrompt([{"role": "user", "content": text}]), None, None)
+                    for text in "a1"
+                )
+                self._pinned_chat = one.token_ids[: _shared_length(one.token_ids, other.token_ids)]
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            logger.warning(message)
+
+
+def _shared_length(one: Sequence[int], other: Sequence[int]) -> int:
+    differences = (i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
+    return next(differences, min(len(one), len(other)))

@@ -1,0 +1,1 @@
+"""From generated tokens to the text and logprobs of a reply."""

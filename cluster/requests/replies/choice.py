@@ -1,0 +1,147 @@
+"""One choice of a reply: tokens in, deltas out."""
+
+from collections.abc import Sequence
+
+from lockstep.cluster.requests.parsers.reply import ReplyParser
+from lockstep.cluster.requests.prompts.vocabulary import Vocabulary
+from lockstep.cluster.requests.replies.detokenizer import Detokenizer
+from lockstep.cluster.requests.replies.stops import StopScanner
+from lockstep.cluster.requests.validation.validator import ValidRequest
+from lockstep.protos.requests import ChoiceDelta
+from lockstep.protos.sequences import TokenLogprobs
+
+
+class Choice:
+    """Tokens are judged one by one, so nothing depends on how many an update carries."""
+
+    def __init__(self, index: int, valid: ValidRequest, vocabulary: Vocabulary) -> None:
+        params = valid.request.params
+        self.index = index
+        self.num_tokens = 0
+        self.last_token_id: int | None = None
+        self.last_token_at: float | None = None
+        self.cumulative_logprob: float | None = None
+        self.finish_reason: str | None = None
+        self.is_empty = False  # it stopped before it had any text
+        self.is_blank = False  # it ran to its length with nothing to see
+        self._valid = valid
+        self._vocabulary = vocabulary
+        self._detokenizer = Detokenizer(
+            vocabulary,
+            valid.prompt.token_ids,
+            valid.hidden_ids,
+            params.spaces_between_special_tokens,
+        )
+        self._shows_text = params.detokenize
+        self._stops = None
+        if valid.stop_strings:
+            self._stops = StopScanner(valid.stop_strings, params.include_stop_str_in_output)
+        self._parser = ReplyParser(valid.reply_format) if valid.reply_format else None
+        self._stop_reason: int | str | None = None
+        self._has_text = self._has_visible_text = False
+        # What the reader has not yet taken.
+        self._token_ids: list[int] = []
+        self._scores: list[TokenLogprobs] = []
+        self._text: list[str] = []
+        self._finish_is_new = False
+
+    def extend(
+        self, token_ids: Sequence[int], scores: Sequence[TokenLogprobs] | None, finish: str | None
+    ) -> int:
+        """Take tokens up to the first stop string, and return how many that was."""
+        if finish is None and self._stops is None and not scores and len(token_ids) == 1:
+            token_id = self.last_token_id = token_ids[0]  # nearly every step is this one
+            self.num_tokens += 1
+            self._token_ids.append(token_id)
+            self._add_text(self._detokenizer.step(token_id))
+            return 1
+        ending_id = None
+        if finish == "stop" and token_ids and token_ids[-1] in self._valid.ending_ids:
+            ending_id = token_ids[-1]
+        taken = self._read(token_ids if ending_id is None else token_ids[:-1])
+        matched = self._stops and self._stops.matched
+        if ending_id is not None and not matched:
+            taken += 1
+        if taken:
+            self.num_tokens += taken
+            self.last_token_id = token_ids[taken - 1]
+            self._token_ids += token_ids[:taken]
+            if scores:
+                self._add_scores(scores[:taken])
+        if matched:
+            self.finish("stop", matched)
+        elif finish is not None:
+            self.finish(finish, ending_id)
+        return taken
+
+    def finish(self, reason: str, cause: int | str | None = None) -> None:
+        """End the choice. `cause` is the stop string or the token that did."""
+        params = self._valid.request.params
+        if self._stops is not None:
+            self._add_text(self._stops.held)
+        self.is_empty = reason == "stop" and not self._has_text
+        nothing_to_see = not (self._has_visible_text or self._detokenizer.in_character)
+        self.is_blank = reason == "length" and self.num_tokens > 0 and nothing_to_see
+        self._stop_reason = cause
+        if isinstance(cause, int):
+            if self._has_visible_text and cause not in self._valid.sampling.stop_token_ids:
+                self._stop_reason = None  # an ordinary EOS needs no explanation
+            if params.include_stop_str_in_output:
+                self._add_text(self._detokenizer.step(cause))
+        if self._parser is not None and self._valid.reply_format is not None:
+            self._parser.feed(self._take_text(), last=True)
+            if reason == "stop" and self._parser.output.num_calls:
+                reason = self._valid.reply_format.reason_after_calls
+        self.finish_reason = reason
+        self._finish_is_new = True
+
+    def take(self) -> ChoiceDelta | None:
+        """All that is new since the last call, if anything is, but for its logprobs."""
+        if not self._token_ids and not self._finish_is_new:
+            return None
+        text = self._take_text()
+        delta = ChoiceDelta(self.index, text, self._token_ids, None, self.cumulative_logprob)
+        if self._parser is not None:
+            if self.finish_reason is None:
+                self._parser.feed(delta.text)
+            self._parser.output.move_into(delta)
+        if self._finish_is_new:
+            delta.finish_reason, delta.stop_reason = self.finish_reason, self._stop_reason
+        self._token_ids, self._finish_is_new = [], False
+        return delta
+
+    def take_scores(self) -> list[TokenLogprobs]:
+        """The scores of the tokens that `take` has just given."""
+        scores, self._scores = self._scores, []
+        return scores
+
+    def _read(self, token_ids: Sequence[int]) -> int:
+        step, stops = self._detokenizer.step, self._stops
+        if stops is None:
+            for token_id in token_ids:
+                self._add_text(step(token_id))
+            return len(token_ids)
+        for count, token_id in enumerate(token_ids, 1):
+            armed = self.num_tokens + count > self._valid.sampling.min_tokens
+            self._add_text(stops.feed(step(token_id), armed))
+            if stops.matched is not None:
+                return count
+        return len(token_ids)
+
+    def _add_text(self, text: str) -> None:
+        self._text.append(text)
+        if not self._has_visible_text and text:
+            self._has_text, self._has_visible_text = True, not text.isspace()
+
+    def _take_text(self) -> str:
+        text = "".join(self._text) if self._shows_text else ""
+        self._text.clear()
+        return text
+
+    def _add_scores(self, scores: Sequence[TokenLogprobs]) -> None:
+        total = self.cumulative_logprob or 0.0
+        for position in scores:  # not `sum`, whose rounding would depend on the grouping
+            total += position.logprob
+        self.cumulative_logprob = total
+        if self._valid.request.params.logprobs is not None:
+            self._scores += scores

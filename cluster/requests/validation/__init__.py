@@ -1,0 +1,1 @@
+"""Checks a request once, into a type that the rest of the layer trusts."""

@@ -1,0 +1,52 @@
+"""Which group gets a job."""
+
+from collections.abc import Callable, Sequence
+
+from lockstep.cluster.router.decisions.groups import GroupAccount
+from lockstep.cluster.router.decisions.jobs import Job
+
+# Given a job and the groups that take work, of which one at least has room.
+Policy = Callable[[Job, Sequence[GroupAccount]], GroupAccount]
+
+# A group with one more sequence than another must have this many more tokens cached to be chosen.
+TOKENS_PER_SEQUENCE = 32
+# No cache is worth a load of more than `OVERLOAD_RATIO` times the lightest, plus `OVERLOAD_SLACK`.
+OVERLOAD_RATIO = 1.5
+OVERLOAD_SLACK = 4
+
+
+def round_robin(job: Job, groups: Sequence[GroupAccount]) -> GroupAccount:
+    """The group with room that has gone longest without a job."""
+    return min((group for group in groups if group.has_room), key=lambda group: group.last_turn)
+
+
+def least_loaded(job: Job, groups: Sequence[GroupAccount]) -> GroupAccount:
+    """The group with room that holds the fewest sequences. Equals take turns."""
+    return min(
+        (group for group in groups if group.has_room),
+        key=lambda group: (group.assigned, group.last_turn),
+    )
+
+
+def cache_aware(job: Job, groups: Sequence[GroupAccount]) -> GroupAccount:
+    """The group that has most of the prompt cached, unless it is overloaded."""
+    best = least_loaded(job, groups)
+    if not job.prefix_keys:
+        return best
+    max_assigned = OVERLOAD_RATIO * best.assigned + OVERLOAD_SLACK
+    best_gain = best.prefixes.match(job.prefix_keys) - TOKENS_PER_SEQUENCE * best.assigned
+    for group in groups:
+        if group.assigned > max_assigned or not (cached := group.prefixes.match(job.prefix_keys)):
+            continue
+        gain = cached - TOKENS_PER_SEQUENCE * group.assigned
+        mostly_cached = 2 * cached >= len(job.first.prompt_ids)
+        if gain > best_gain and (group.has_room or (mostly_cached and group.has_room_for_cached)):
+            best, best_gain = group, gain
+    return best
+
+
+POLICIES: dict[str, Policy] = {
+    "cache_aware": cache_aware,
+    "least_loaded": least_loaded,
+    "round_robin": round_robin,
+}

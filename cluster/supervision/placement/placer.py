@@ -1,0 +1,151 @@
+"""Placement groups, and the seats in them that ranks take.
+
+Each group reserves one placement group. Groups that are reserved together may then trade seats, to
+get NVLink peers, so a placement group is given back only when none of its seats is taken.
+"""
+
+import asyncio
+import itertools
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import ray
+from ray.util.placement_group import PlacementGroup, placement_group_table
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from lockstep.cluster.supervision.placement.nvlink import Gpu, group_by_links, read_gpu
+from lockstep.cluster.supervision.placement.resources import Demand
+from lockstep.protos.errors import StartupError
+
+logger = logging.getLogger(__name__)
+
+# How long resources that Ray has, but that something else holds, are waited for.
+BUSY_TIMEOUT_S = 10.0
+_REMINDER_S = 30.0
+
+
+@dataclass(frozen=True)
+class Seat:
+    """One bundle."""
+
+    placement_group: PlacementGroup
+    index: int
+
+    @property
+    def strategy(self) -> PlacementGroupSchedulingStrategy:
+        return PlacementGroupSchedulingStrategy(self.placement_group, self.index)
+
+
+class Placer:
+    """Reserves and releases the seats of one deployment."""
+
+    def __init__(
+        self,
+        name: str,
+        demand: Demand,
+        size: int,
+        probe: Callable[[], Gpu] = read_gpu,
+        model: str = "",
+        stages: int = 1,
+    ) -> None:
+        self.demand = demand
+        self._name = name
+        self._suffix = f" ({model})" if model else ""
+        self._size = size
+        self._stage_size = size // stages
+        self._probe = probe
+        self._serials = itertools.count()
+        self._taken: dict[Seat, str | None] = {}  # and the node, once Ray has chosen one
+        self._spare: list[Seat] = []
+
+    def check(self, replicas: int) -> None:
+        """Raise if Ray can never hold this many groups."""
+        ranks = replicas * self._size
+        if sum(self.demand.seats_by_node()) < ranks and not self.demand.can_grow():
+            raise StartupError(
+                f"{self.demand.describe(ranks)}. Lower tensor_parallel_size (a group has "
+                f"{self._size} ranks) or replicas ({replicas}), or add nodes."
+            )
+
+    def reserve(self, slot: int) -> list[Seat]:
+        """Ask for a group's seats. `wait_placed` tells when they are there."""
+        if len(self._spare) >= self._size:
+            seats, self._spare = self._spare[: self._size], self._spare[self._size :]
+        else:
+            fits_a_node = max(self.demand.seats_by_node(), default=0) >= self._size
+            reserved = ray.util.placement_group(
+                [{self.demand.resource: self.demand.amount}] * self._size,
+                # A group on one host exchanges through memory. GPUs are too dear to leave in
+                # fragments, and PACK keeps them on one host whenever it can.
+                strategy="STRICT_PACK" if fits_a_node and self.demand.amount < 1 else "PACK",
+                name=f"{self._name}/g{slot}#{next(self._serials)}{self._suffix}",
+            )
+            seats = [Seat(reserved, index) for index in range(self._size)]
+        self._taken.update(dict.fromkeys(seats))
+        return seats
+
+    async def wait_placed(self, seats: Sequence[Seat], *, patient: bool) -> None:
+        """Wait, visibly, for Ray to place the seats, or to place them again after a node's loss.
+
+        Unless `patient`, raise after a short while if no autoscaler can help.
+        """
+        waited_s, pause_s, remind_at_s = 0.0, 0.01, 2.0
+        give_up_at_s = BUSY_TIMEOUT_S
+        while not self._locate(seats):
+            if patient or self.demand.can_grow():
+                give_up_at_s = waited_s + BUSY_TIMEOUT_S  # the last node to come needs time too
+            if waited_s >= give_up_at_s:
+                raise StartupError(f"Ray cannot place the groups: {self._shortfall(seats)}.")
+            if waited_s >= remind_at_s:
+                logger.warning("Waiting for Ray's resources: %s", self._shortfall(seats))
+                remind_at_s += _REMINDER_S
+            await asyncio.sleep(pause_s)
+            waited_s, pause_s = waited_s + pause_s, min(2 * pause_s, 1.0)
+
+    async def pair(self, groups: list[list[Seat]]) -> list[list[Seat]]:
+        """Deal placed, empty seats again, so that groups and their stages get NVLink peers."""
+        seats = [seat for group in groups for seat in group]
+        if self.demand.resource != "GPU" or self._size == 1 or len(seats) == self._stage_size:
+            return groups
+        probe = ray.remote(num_cpus=0, num_gpus=1)(self._probe)
+        gpus = await asyncio.gather(
+            *(probe.options(scheduling_strategy=seat.strategy).remote() for seat in seats)
+        )
+        return [
+            self._by_stage([seats[i] for i in group], [gpus[i] for i in group])
+            for group in group_by_links(gpus, self._size)
+        ]
+
+    def in_rank_order(self, seats: Sequence[Seat]) -> list[Seat]:
+        """Keep each stage's placed seats on one node. Ray numbers bundles in no such order."""
+        return self._by_stage(seats, [Gpu(self._taken[seat] or "", "") for seat in seats])
+
+    def ranks_on(self, node_id: str) -> int:
+        return max(1, sum(node == node_id for node in self._taken.values()))
+
+    def release(self, seats: Sequence[Seat]) -> None:
+        for seat in seats:
+            del self._taken[seat]
+        in_use = {seat.placement_group for seat in self._taken}
+        free = [*self._spare, *seats]
+        self._spare = [seat for seat in free if seat.placement_group in in_use]
+        for unused in {seat.placement_group for seat in free} - in_use:
+            ray.util.remove_placement_group(unused)
+
+    def _by_stage(self, seats: Sequence[Seat], places: Sequence[Gpu]) -> list[Seat]:
+        if self._stage_size == self._size:
+            return list(seats)
+        return [seats[i] for stage in group_by_links(places, self._stage_size) for i in stage]
+
+    def _locate(self, seats: Sequence[Seat]) -> bool:
+        groups = {seat.placement_group for seat in seats}
+        tables = {group: placement_group_table(group) for group in groups}
+        for seat in seats:
+            table = tables[seat.placement_group]
+            placed = table["state"] == "CREATED"
+            self._taken[seat] = table["bundles_to_node_id"][seat.index] if placed else None
+        return all(self._taken[seat] for seat in seats)
+
+    def _shortfall(self, seats: Sequence[Seat]) -> str:
+        return self.demand.describe(sum(self._taken[seat] is None for seat in seats))

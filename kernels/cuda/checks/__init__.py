@@ -1,0 +1,1 @@
+"""The self-check, which compares each kernel with the reference before the card serves."""

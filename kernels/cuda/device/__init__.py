@@ -1,0 +1,1 @@
+"""The card itself: finding it, and every call into the CUDA runtime."""

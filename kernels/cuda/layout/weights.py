@@ -1,0 +1,191 @@
+"""Where matrices live: on the card, or up to `--cpu-offload-gb` in pinned host memory."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from lockstep.kernels.cuda.device.gpu import Gpu
+from lockstep.kernels.extensions import IntegerMatrix
+from lockstep.kernels.interface import Activation
+
+_SMALLEST_PIECE = 2**19  # values
+
+
+@dataclass(frozen=True)
+class Matrices:
+    """Matrices of one shape, stacked by rows. With `scales` they hold `IntegerMatrix`'s levels."""
+
+    values: Tensor  # [matrices * rows, inputs]; 4-bit levels go two to a byte, the first lowest
+    group_size: int
+    bits: int = 0
+    scales: Tensor | None = None  # f32 [matrices * rows, groups]
+    zeros: Tensor | None = None  # f16, likewise
+    order: Tensor | None = None  # int32 [matrices, inputs]
+
+
+@dataclass(frozen=True)
+class Groups:
+    """Which rows of a product each of several matrices computes."""
+
+    members: Tensor  # int32 [matrices, capacity]: the first `counts[m]` of row `m`, rising
+    counts: Tensor
+
+
+@dataclass(eq=False)
+class CudaWeight:
+    """A matrix [rows, inputs]. A gated one has the gate's rows first, so one matmul does both."""
+
+    shape: tuple[int, int]
+    dtype: torch.dtype
+    bias: Tensor | None
+    activation: Activation | None
+    gated: bool
+    integers: Matrices | None = None  # all but its `values`, which are `matrix`
+    matrix: Tensor | None = None  # on the card, unless it is in `pieces`
+    pieces: list[Tensor] = field(default_factory=list)
+    is_table: bool = False
+
+    @property
+    def matrix_bytes(self) -> int:
+        return self.shape[0] * self.shape[1] * self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        w = self.integers
+        rest = (self.bias, w.scales, w.zeros, w.order) if w else (self.bias,)
+        return self.matrix_bytes + sum(t.nbytes for t in rest if t is not None)
+
+
+class WeightStore:
+    """Offloads the first matrices that it is given, until `offload_bytes` are on the host."""
+
+    def __init__(self, gpu: Gpu, dtype: torch.dtype, offload_bytes: int) -> None:
+        self.offloaded_bytes = 0
+        self._gpu = gpu
+        self._dtype = dtype
+        self._offload_bytes = offload_bytes
+        self._weights: list[CudaWeight] = []
+
+    def add(
+        self,
+        weight: Tensor,
+        bias: Tensor | None,
+        activation: Activation | None,
+        gate: Tensor | None,
+    ) -> CudaWeight:
+        """Copy host tensors of any strides and type."""
+        blocks = [weight] if gate is None else [gate, weight]
+        return self._place(blocks, self._dtype, bias, activation, gate is not None)
+
+    def add_integers(
+        self,
+        weight: IntegerMatrix,
+        bias: Tensor | None,
+        activation: Activation | None,
+        gate: IntegerMatrix | None,
+    ) -> CudaWeight:
+        """Copy levels into `bits` bits each. Their scales always stay on the card."""
+        device, blocks = self._gpu.device, [weight] if gate is None else [gate, weight]
+        levels = [block.levels for block in blocks]
+        if weight.bits == 4:
+            even = (torch.nn.functional.pad(block, (0, block.shape[1] % 2)) for block in levels)
+            levels = [block[:, ::2] | block[:, 1::2] << 4 for block in even]
+        packed = self._place(levels, torch.uint8, bias, activation, gate is not None)
+        packed.integers = Matrices(
+            values=torch.empty(0),
+            group_size=weight.group_size,
+            bits=weight.bits,
+            scales=torch.cat([block.scales for block in blocks]).to(device),
+            zeros=torch.cat([block.zeros for block in blocks]).to(device, torch.float16),
+            order=None if weight.order is None else weight.order[None].to(device, copy=True),
+        )
+        return packed
+
+    def join(self, weights: Sequence[CudaWeight]) -> CudaWeight:
+        """Stack weights of one kind by rows, and empty them."""
+        first, blocks = weights[0], [self.fetch(weight) for weight in weights]
+        parts = [weight.integers for weight in weights if weight.integers]
+        for weight in weights:
+            self.offloaded_bytes -= sum(piece.nbytes for piece in weight.pieces)
+            weight.matrix, weight.pieces, weight.integers = None, [], None
+        joined = self._place(blocks, first.dtype, None, first.activation, first.gated)
+        if parts:
+            order = None
+            if given := [part.order for part in parts if part.order is not None]:
+                plain = torch.arange(given[0].numel(), dtype=torch.int32, device=given[0].device)
+                order = torch.cat([plain[None] if p.order is None else p.order for p in parts])
+            joined.integers = replace(
+                parts[0],
+                scales=torch.cat([part.scales for part in parts if part.scales is not None]),
+                zeros=torch.cat([part.zeros for part in parts if part.zeros is not None]),
+                order=order,
+            )
+        return joined
+
+    def _place(
+        self,
+        blocks: list[Tensor],
+        dtype: torch.dtype,
+        bias: Tensor | None,
+        activation: Activation | None,
+        gated: bool,
+    ) -> CudaWeight:
+        device, (rows, inputs) = self._gpu.device, blocks[0].shape
+        if bias is not None:
+            bias = bias.to(device, self._dtype, copy=True).contiguous()
+        packed = CudaWeight((len(blocks) * rows, inputs), dtype, bias, activation, gated)
+        if self._has_room_on_host():
+            self._offload(packed, torch.cat(blocks))
+        else:
+            packed.matrix = torch.empty(packed.shape, dtype=dtype, device=device)
+            for block, target in zip(blocks, packed.matrix.chunk(len(blocks)), strict=True):
+                target.copy_(block)
+        if self._offload_bytes:
+            self._weights.append(packed)
+        return packed
+
+    def matrices(self, weight: CudaWeight) -> Matrices:
+        """`fetch`, with all that it takes to read the result."""
+        if weight.integers is None:
+            return Matrices(self.fetch(weight), weight.shape[1])
+        return replace(weight.integers, values=self.fetch(weight))
+
+    def fetch(self, weight: CudaWeight) -> Tensor:
+        """The matrix on the card. An offloaded one is a temporary, whose copy is only queued."""
+        if weight.matrix is not None:
+            return weight.matrix
+        matrix = torch.empty(weight.shape, dtype=weight.dtype, device=self._gpu.device)
+        targets = matrix.view(-1).split_with_sizes([len(piece) for piece in weight.pieces])
+        for target, piece in zip(targets, weight.pieces, strict=True):
+            target.copy_(piece, non_blocking=True)
+        return matrix
+
+    def table(self, weight: CudaWeight) -> Matrices:
+        """A matrix to look rows up in. Streaming it whole for a few rows would be a waste.
+
+        So the first call, which comes before any capture, trades its place with other matrices.
+        """
+        weight.is_table = True
+        if weight.matrix is None:
+            self.offloaded_bytes -= weight.matrix_bytes
+            for other in self._weights:
+                if other.matrix is not None and not other.is_table and self._has_room_on_host():
+                    self._offload(other, other.matrix)
+            weight.matrix, weight.pieces = self.fetch(weight), []
+        return self.matrices(weight)
+
+    def _has_room_on_host(self) -> bool:
+        return self.offloaded_bytes < self._offload_bytes
+
+    def _offload(self, weight: CudaWeight, matrix: Tensor) -> None:
+        # torch rounds pinned blocks up to a power of two. Pieces of those sizes waste nothing.
+        rest = matrix.reshape(-1)
+        while size := len(rest):
+            if size > _SMALLEST_PIECE:
+                size = 1 << (size.bit_length() - 1)
+            weight.pieces.append(self._gpu.pinned(size, weight.dtype).copy_(rest[:size]))
+            rest = rest[size:]
+        weight.matrix = None
+        self.offloaded_bytes += weight.matrix_bytes

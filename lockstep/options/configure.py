@@ -1,0 +1,199 @@
+"""Turns flat arguments into each part's config, checking what no single option can."""
+
+import dataclasses
+import logging
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta
+
+from lockstep.cluster.requests.prompts.options import check_request_config
+from lockstep.kernels.cuda.device.probe import choose_device
+from lockstep.lora.request import place_of
+from lockstep.options.args import (
+    EngineArgs,
+    ServerArgs,
+    api_key_or_default,
+    convert,
+    hints_in,
+    validate,
+    was_set,
+)
+from lockstep.options.text_files import read_text
+from lockstep.protos import config
+from lockstep.protos.errors import ConfigError
+
+logger = logging.getLogger(__name__)
+
+Part = TypeVar("Part")
+
+_DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+_STEP_TOKENS = {"cpu": config.SchedulerConfig.max_num_batched_tokens, "cuda": 8192}
+_CUDA_ONLY = {
+    "gpu_memory_utilization": "the KV pool is sized from the memory available",
+    "enforce_eager": "there are no CUDA graphs to turn off",
+    "cpu_offload_gb": "the weights are in host memory already",
+    "attention_backend": "the native kernels are used",
+    "deterministic": "results are always deterministic",
+}
+
+
+class _Speculation(msgspec.Struct, forbid_unknown_fields=True):
+    method: Literal["ngram", "draft_model"] | None = None
+    model: str | None = None
+    num_speculative_tokens: Annotated[int, Meta(ge=1, le=32)] | None = None
+    prompt_lookup_min: Annotated[int, Meta(ge=1, le=64)] | None = None
+    prompt_lookup_max: Annotated[int, Meta(ge=1, le=64)] | None = None
+
+
+def cluster_config(args: EngineArgs, *, log_hints: bool = True) -> config.ClusterConfig:
+    """The configs for these arguments. Turn `log_hints` off for a look ahead of the start."""
+    validate(args)
+    if not args.model:
+        raise ConfigError("model is required: a name on the Hugging Face hub, or a folder")
+    device, lora = _device(args), _lora(args)
+    for hint in _hints(args, device, lora) if log_hints else ():
+        logger.info(hint)
+    overrides = dict(args.hf_overrides or {})
+    if args.rope_scaling is not None:
+        overrides["rope_scaling"] = args.rope_scaling
+    return config.ClusterConfig(
+        model=_part(
+            config.ModelConfig,
+            args,
+            dtype=_dtype(args.dtype),
+            hf_overrides=overrides,
+            lora=lora,
+        ),
+        group=config.GroupConfig(
+            tensor_parallel_size=args.tensor_parallel_size,
+            pipeline_parallel_size=args.pipeline_parallel_size,
+            device=_part(config.DeviceConfig, args, device=device),
+            cache=_part(config.CacheConfig, args, kv_cache_dtype=_dtype(args.kv_cache_dtype)),
+            scheduler=config.SchedulerConfig(
+                args.max_num_seqs, args.max_num_batched_tokens or _STEP_TOKENS[device]
+            ),
+            speculative=_speculation(args.speculative_config),
+        ),
+        requests=_requests(args),
+        doors=_doors(args) if isinstance(args, ServerArgs) else config.DoorConfig(),
+        router=_part(config.RouterConfig, args),
+        stats=_part(config.StatsConfig, args),
+        deployment=_part(config.DeploymentConfig, args),
+    )
+
+
+def _part(kind: type[Part], args: EngineArgs, **values: Any) -> Part:
+    """A config whose other fields take the arguments of the same name."""
+    for field in dataclasses.fields(kind):  # type: ignore[arg-type]
+        if field.name not in values and hasattr(args, field.name):
+            values[field.name] = getattr(args, field.name)
+    return kind(**values)
+
+
+def _dtype(name: str) -> str:
+    return _DTYPE_ALIASES.get(name, name)
+
+
+def _names(value: list[str] | str | None) -> tuple[str, ...]:
+    return (value,) if isinstance(value, str) else tuple(value or ())
+
+
+def _device(args: EngineArgs) -> config.Device:
+    if args.device == "cuda" and (args.address or "RAY_ADDRESS" in os.environ):
+        return "cuda"  # the GPUs may all be on other nodes; each rank checks its own
+    try:
+        return choose_device(args.device)
+    except (RuntimeError, ValueError) as error:
+        raise ConfigError(str(error)) from None
+
+
+def _hints(args: EngineArgs, device: config.Device, lora: config.LoraConfig | None) -> list[str]:
+    """A line for the log on each option that was given and has no effect."""
+    hints = hints_in(args)
+    if device == "cpu":
+        hints += [
+            f"{name} has no effect on a CPU: {reason}"
+            for name, reason in _CUDA_ONLY.items()
+            if getattr(args, name) and was_set(args, name)
+        ]
+    room = config.LoraConfig(args.max_loras, args.max_lora_rank)
+    if lora is None and room != config.LoraConfig():
+        hints.append("max_loras and max_lora_rank have no effect without enable_lora")
+    return hints
+
+
+def _speculation(given: dict[str, Any] | None) -> config.SpeculativeConfig | None:
+    if given is None:
+        return None
+    asked: _Speculation = convert("speculative_config", given, _Speculation)
+    model = None if asked.model in ("ngram", "[ngram]") else asked.model
+    method = asked.method or ("draft_model" if model else "ngram")
+    if (method == "draft_model") != (model is not None):
+        raise ConfigError("speculative_config: draft_model needs a model, and ngram takes none")
+    if model and (asked.prompt_lookup_min or asked.prompt_lookup_max):
+        raise ConfigError("speculative_config: prompt_lookup_min and _max are for ngram only")
+    default = config.SpeculativeConfig()
+    longest = asked.prompt_lookup_max or max(
+        default.prompt_lookup_max, asked.prompt_lookup_min or 1
+    )
+    shortest = asked.prompt_lookup_min or min(default.prompt_lookup_min, longest)
+    if shortest > longest:
+        raise ConfigError(
+            f"speculative_config: prompt_lookup_min={shortest} is above prompt_lookup_max={longest}"
+        )
+    count = asked.num_speculative_tokens or default.num_speculative_tokens
+    return config.SpeculativeConfig(method, model, count, shortest, longest)
+
+
+def _lora(args: EngineArgs) -> config.LoraConfig | None:
+    taken, modules = {*(_names(args.served_model_name) or (args.model,))}, []
+    for entry in _names(args.lora_modules):
+        name, _, place = entry.partition("=")
+        if not (name and place):
+            raise ConfigError(f"lora_modules: expected NAME=PATH, got {entry!r:.200}")
+        if name in taken:
+            raise ConfigError(f"lora_modules: the name {name!r} is in use already")
+        taken.add(name)
+        modules.append((name, place_of(place)))
+    if not (args.enable_lora or modules):
+        return None
+    return config.LoraConfig(args.max_loras, args.max_lora_rank, tuple(modules))
+
+
+def _requests(args: EngineArgs) -> config.RequestConfig:
+    template = args.chat_template
+    if template is not None and "{" not in template:
+        template = read_text(Path(template), "chat_template")
+    texts = {
+        name: read_text(Path(path), f"{name}_file")
+        for name in ("sys_prompt", "sys_schema")
+        if (path := getattr(args, f"{name}_file")) is not None
+    }
+    names = _names(args.served_model_name)
+    part = _part(
+        config.RequestConfig, args, served_model_names=names, chat_template=template, **texts
+    )
+    check_request_config(part)
+    return part
+
+
+def _doors(args: ServerArgs) -> config.DoorConfig:
+    api_key = api_key_or_default(args.api_key)
+    if api_key is None and os.environ.get("VLLM_API_KEY"):
+        logger.warning("VLLM_API_KEY is not read, so the server is open. Set LOCKSTEP_API_KEY.")
+    # The router's working directory is not ours.
+    files = {
+        name: os.path.abspath(os.path.expanduser(path))
+        for name in ("ssl_certfile", "ssl_keyfile", "ssl_ca_certs")
+        if (path := getattr(args, name))
+    }
+    return _part(
+        config.DoorConfig,
+        args,
+        api_key=api_key,
+        allowed_origins=_names(args.allowed_origins),
+        **files,
+    )

@@ -1,0 +1,212 @@
+"""What `LLM` and `AsyncLLMEngine` run on: a request service, embedded or on a cluster."""
+
+import asyncio
+import contextlib
+import dataclasses
+import functools
+import gc
+import logging
+import secrets
+import threading
+import time
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from lockstep.cluster.requests.seeds import arrival_seed
+from lockstep.options.args import EngineArgs
+from lockstep.options.configure import cluster_config
+from lockstep.protos.config import ClusterConfig, DoorConfig
+from lockstep.protos.errors import InvalidRequestError, QueueFullError
+from lockstep.protos.requests import Request, RequestService, RequestStream
+from lockstep.protos.sampling import SamplingParams
+from lockstep.runtime.logs import show_logs
+from lockstep.runtime.loop_thread import LoopThread
+
+if TYPE_CHECKING:
+    from lockstep.cluster.embedded import EmbeddedBackend
+    from lockstep.cluster.stats.ledger import Ledger
+
+logger = logging.getLogger(__name__)
+
+_RETRY_S = 0.1
+_HOLD_S = 0.05
+_REPORT_INTERVAL_S = 0.5
+_MIN_WINDOW = 1024
+
+_REFUSED = {
+    "prompt_adapter_request": "put the text in the prompt",
+    "guided_options_request": "set structured_outputs in SamplingParams",
+    "tokenization_kwargs": "pass token ids, or set truncate_prompt_tokens in SamplingParams",
+    "multi_modal_data": "only text is served",
+    "mm_processor_kwargs": "only text is served",
+    "trace_headers": "pass it to AsyncLLMEngine.generate",
+    "data_parallel_rank": "the router picks the group",
+    "concurrency_limit": "set max_num_seqs on the LLM",
+    "chat_template_content_format": "leave it out: a message's parts are joined into one string",
+}
+_AS_IT_IS = [("chat_template_content_format", "string")]
+
+
+def refuse_options(options: Mapping[str, Any]) -> None:
+    """Let vLLM's other call arguments pass at their defaults, and refuse any that is set."""
+    for name, value in options.items():
+        if name not in _REFUSED:
+            raise TypeError(f"unexpected keyword argument {name!r}")
+        if value not in (None, "auto", {}) and (name, value) not in _AS_IT_IS:
+            raise InvalidRequestError(f"{name} is not supported: {_REFUSED[name]}", name)
+
+
+def is_embedded(args: EngineArgs) -> bool:
+    """Whether the model runs on a thread of this process, and not on a cluster."""
+    ranks = args.tensor_parallel_size * args.pipeline_parallel_size * args.replicas
+    return ranks == 1 and args.address is None
+
+
+@dataclasses.dataclass(frozen=True)
+class Seeds:
+    """One call's arrival numbers. They follow its prompts, not the order that they reach a door."""
+
+    engine_seed: int | None
+    first: int
+
+    def apply(self, params: SamplingParams, index: int) -> SamplingParams:
+        if not isinstance(params, SamplingParams):
+            message = f"sampling_params must be SamplingParams, got {type(params).__name__}"
+            raise InvalidRequestError(message, "sampling_params")
+        if self.engine_seed is None or params.seed is not None:
+            return params
+        return dataclasses.replace(params, seed=arrival_seed(self.engine_seed, self.first + index))
+
+
+class Runtime(LoopThread):
+    """Starts the model, and serves it on the loop. `service` may only be used there."""
+
+    service: RequestService
+    check_health: Callable[[], object]  # raises once the engine has stopped
+
+    def __init__(self, args: EngineArgs, *, streams: bool = True) -> None:
+        show_logs()
+        self._hold_s = 0.0 if streams else _HOLD_S
+        config = cluster_config(args)
+        requests = dataclasses.replace(config.requests, trusted_clients=True)
+        self._config = config = dataclasses.replace(config, requests=requests)
+        self._starting: dict[str, bool] = {}  # whether each was aborted in the meantime
+        self._arrivals = 0
+        self._arrivals_lock = threading.Lock()
+        self._resources = contextlib.AsyncExitStack()
+        # Requests that one call keeps in flight: enough that no group ever runs short.
+        self.window = max(_MIN_WINDOW, 2 * args.replicas * args.max_num_seqs)
+        super().__init__(on_stop=self._resources.aclose)
+        try:
+            if is_embedded(args):
+                self._start_embedded(config)
+            else:
+                self._start_cluster(config)
+            self.model_info = self.run(self.service.model_info())
+        except BaseException:
+            self.close()
+            raise
+
+    def take_seeds(self, count: int) -> Seeds:
+        with self._arrivals_lock:
+            self._arrivals += count
+            return Seeds(self._config.requests.seed, self._arrivals - count)
+
+    async def start_when_there_is_room(self, request: Request) -> RequestStream:
+        request_id = request.request_id
+        self._starting.setdefault(request_id, False)
+        try:
+            stream = await self._start(request)
+        finally:
+            aborted = self._starting.pop(request_id, False)
+        if aborted:
+            try:
+                await self.service.abort(request_id)
+            except BaseException:
+                stream.close()
+                raise
+        return stream
+
+    async def abort(self, request_id: str) -> None:
+        """Abort a request, even one that waits for room or is still on its way to the cluster."""
+        if request_id in self._starting:
+            self._starting[request_id] = True
+        await self.service.abort(request_id)
+
+    async def _start(self, request: Request) -> RequestStream:
+        while True:
+            try:
+                return await self.service.start(request)
+            except QueueFullError:
+                await asyncio.sleep(_RETRY_S)
+
+    @functools.cached_property
+    def tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        model = self._config.model
+        return AutoTokenizer.from_pretrained(
+            model.tokenizer or model.model,
+            revision=model.tokenizer_revision or (None if model.tokenizer else model.revision),
+            cache_dir=model.download_dir,
+            trust_remote_code=model.trust_remote_code,
+        )
+
+    def close(self) -> None:
+        """Fail the calls in flight, and free everything."""
+        self.stop()
+        gc.collect()  # the weights may sit in a cycle, and the next model needs their memory
+
+    def _start_embedded(self, config: ClusterConfig) -> None:
+        from lockstep.cluster.embedded import EmbeddedBackend
+        from lockstep.cluster.requests.layer import RequestLayer
+        from lockstep.cluster.stats.ledger import Ledger
+        from lockstep.workers.loading.resolve import resolve_bundle
+
+        bundle = resolve_bundle(config.model, config.group.speculative)
+        backend, ledger = EmbeddedBackend(bundle, config.group, self._hold_s), Ledger(0)
+        self._resources.callback(backend.close)
+        self.check_health = backend.check_health
+
+        async def open_layer() -> None:
+            self.service = layer = RequestLayer(bundle, config.requests, backend, ledger)
+            self._resources.callback(layer.close)
+            self._books = asyncio.create_task(_keep_books(ledger, backend, config))
+
+        self.run(open_layer())
+
+    def _start_cluster(self, config: ClusterConfig) -> None:
+        from lockstep.client import AsyncClient
+        from lockstep.cluster.launch.launcher import launch
+
+        # The cluster is ours alone, so its doors take a key that nobody else has.
+        doors = DoorConfig(port=0, grpc_port=0, api_key=secrets.token_urlsafe())
+        deployment = dataclasses.replace(config.deployment, name=f"llm-{secrets.token_hex(4)}")
+        cluster = launch(dataclasses.replace(config, doors=doors, deployment=deployment))
+        self._resources.callback(cluster.stop, drain_s=0)
+        self.check_health = cluster.status
+        self.service = client = AsyncClient(cluster.grpc_address, api_key=doors.api_key)
+        self._resources.push_async_callback(client.close)
+
+
+async def _keep_books(ledger: "Ledger", backend: "EmbeddedBackend", config: ClusterConfig) -> None:
+    """With no stats actor, empty the ledger here, and log the throughput line if asked to."""
+    from lockstep.cluster.stats.throughput import ThroughputLog
+    from lockstep.protos.stats import Gauges
+
+    log = ThroughputLog()
+    while True:
+        load = backend.load
+        gauges = Gauges(
+            running=load.running,
+            waiting=load.waiting,
+            preempted=load.preempted,
+            used_pages=load.used_pages,
+            num_pages=backend.capacity.num_pages,
+            on_gpu=config.group.device.device == "cuda",
+        )
+        report = ledger.report(gauges, time.monotonic())
+        ledger.acknowledge(report)
+        if not config.stats.disable_log_stats and (line := log.add(report)):
+            logger.info(line)
+        await asyncio.sleep(_REPORT_INTERVAL_S)

@@ -1,0 +1,292 @@
+"""Every family and RoPE scaling against `transformers`, on random checkpoints."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from lockstep.kernels.cpu.backend import CpuKernels
+from lockstep.protos.config import LoraConfig, ModelConfig
+from lockstep.protos.errors import ModelError
+from lockstep.workers.architectures.families import FAMILIES, describe
+from lockstep.workers.loading.adapters import find_adapter
+from lockstep.workers.loading.resolve import resolve_model
+from tests.support.models.adapters import make_adapter
+from tests.support.models.checkpoints import VOCAB_SIZE, tiny_checkpoint
+from tests.support.models.decoding import (
+    Driver,
+    decoder_logits,
+    load_oracle,
+    oracle_logits,
+    random_tokens,
+)
+
+LENGTH = 72  # past every window and original length below
+WINDOW = {"sliding_window": 20}
+QWEN_WINDOW = WINDOW | {"use_sliding_window": True, "max_window_layers": 1}
+QWEN_EXPERTS = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 96}
+GEMMA = WINDOW | {"query_pre_attn_scalar": 48}
+GEMMA3 = GEMMA | {"num_hidden_layers": 3, "sliding_window_pattern": 3}
+TRAINED = {"original_max_position_embeddings": 32}
+YARN = {"rope_type": "yarn", "factor": 4.0} | TRAINED
+
+
+def longrope(pairs):
+    return {
+        "rope_type": "longrope",
+        "short_factor": [1 + i / 20 for i in range(pairs)],
+        "long_factor": [1 + i / 2 for i in range(pairs)],
+    }
+
+
+def scaled(**rope):
+    return "llama", {"max_position_embeddings": 128, "rope_parameters": {"rope_theta": 5e3} | rope}
+
+
+CASES = {
+    "llama": ("llama", {}),
+    "llama-tied-biased": ("llama", {"tie_word_embeddings": True, "attention_bias": True}),
+    "llama-wide-heads": ("llama", {"head_dim": 48, "num_key_value_heads": 1}),
+    "gpt2": ("gpt2", {}),
+    "gpt2-scaled-by-depth": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
+    "opt": ("opt", {}),
+    "opt-350m": ("opt", {"do_layer_norm_before": False, "word_embed_proj_dim": 96}),
+    "opt-galactica": ("opt", {"enable_bias": False, "activation_function": "gelu"}),
+    "mistral": ("mistral", WINDOW),
+    "mistral-no-window": ("mistral", {"sliding_window": None}),
+    "mixtral": ("mixtral", WINDOW | {"num_local_experts": 4}),
+    "phi3": ("phi3", WINDOW),
+    "phi3-longrope": ("phi3", TRAINED | {"rope_parameters": longrope(16)}),
+    "phi4-mini": (
+        "phi3",
+        TRAINED | {"rope_parameters": longrope(12), "partial_rotary_factor": 0.75},
+    ),
+    "qwen2": ("qwen2", WINDOW),
+    "qwen2-window": ("qwen2", QWEN_WINDOW),
+    "qwen3": ("qwen3", QWEN_WINDOW),
+    "qwen3-moe": ("qwen3_moe", QWEN_WINDOW | QWEN_EXPERTS | {"norm_topk_prob": True}),
+    "qwen3-moe-mixed": ("qwen3_moe", QWEN_EXPERTS | {"mlp_only_layers": [0]}),
+    "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 4.0}),
+    "gemma3": ("gemma3_text", GEMMA3 | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}),
+    "glm": ("glm", {}),
+    "glm4": ("glm4", {}),
+    "linear": scaled(rope_type="linear", factor=4.0),
+    "dynamic": (
+        "llama",
+        {"max_position_embeddings": 32, "rope_parameters": {"rope_type": "dynamic", "factor": 4.0}},
+    ),
+    "llama3": scaled(
+        rope_type="llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, **TRAINED
+    ),
+    "yarn": scaled(**YARN),
+    "yarn-tuned": scaled(**YARN, beta_fast=4.0, mscale=2.0, mscale_all_dim=1.0, truncate=False),
+}
+
+
+def checkpoint(case):
+    family, overrides = CASES[case]
+    return tiny_checkpoint(family, **overrides)
+
+
+def our_logits(folder, length=LENGTH, ranks=1, **config):
+    model = resolve_model(ModelConfig(str(folder), max_model_len=length, **config))
+    return decoder_logits(model, lambda: CpuKernels(1), random_tokens(length, VOCAB_SIZE), ranks)
+
+
+def assert_matches_transformers(logits, folder):
+    expected = oracle_logits(load_oracle(folder), random_tokens(len(logits), VOCAB_SIZE))
+    torch.testing.assert_close(logits, expected, atol=2e-4, rtol=0)
+
+
+def with_config(folder, copy, config):
+    shutil.copytree(folder, copy, dirs_exist_ok=True)
+    (copy / "config.json").write_text(json.dumps(config))
+    return copy
+
+
+def read_config(folder):
+    return json.loads((folder / "config.json").read_text())
+
+
+def test_every_family_has_a_case():
+    assert {family for family, _ in CASES.values()} | {"gemma3"} == set(FAMILIES)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_logits_match_transformers_on_one_rank_and_two(case):
+    logits = our_logits(checkpoint(case))
+    assert_matches_transformers(logits, checkpoint(case))
+    assert torch.equal(our_logits(checkpoint(case), ranks=2), logits)
+
+
+@pytest.mark.parametrize("case", ["phi3-longrope", "dynamic"])
+def test_a_context_within_the_trained_length_is_not_stretched(case):
+    assert_matches_transformers(our_logits(checkpoint(case), length=32), checkpoint(case))
+
+
+def as_transformers_4_wrote(config):
+    old = {key: config[key] for key in config.keys() - {"rope_parameters", "layer_types", "dtype"}}
+    old["torch_dtype"] = config["dtype"]
+    rope = dict(config["rope_parameters"])
+    if "sliding_attention" in rope:
+        old["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
+        old["sliding_window_pattern"] = GEMMA3["sliding_window_pattern"]
+        rope = dict(rope["full_attention"])
+    old |= {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+    rope["type"] = rope.pop("rope_type")
+    return old | {"rope_scaling": None if rope["type"] == "default" else rope}
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if not case.startswith(("gpt2", "opt"))])
+def test_older_configs_describe_the_same_model(case):
+    config = read_config(checkpoint(case))
+    assert describe(as_transformers_4_wrote(config)) == describe(config)
+
+
+@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - {"gemma3"}))
+def test_absent_keys_default_as_in_transformers(family):
+    from transformers import AutoConfig
+
+    full = json.loads(AutoConfig.for_model(family).to_json_string(use_diff=False))
+    sizes = ("model_type", "vocab_size", "hidden_size", "intermediate_size", "ffn_dim", "n_embd")
+    counts = ("num_hidden_layers", "num_attention_heads", "n_layer", "n_head")
+    assert describe({key: full[key] for key in sizes + counts if key in full}) == describe(full)
+
+
+@pytest.mark.parametrize("name", ["su", "yarn"])
+def test_phi3_takes_the_first_names_of_longrope(name):
+    config = read_config(checkpoint("phi3-longrope"))
+    old = as_transformers_4_wrote(config)
+    old["rope_scaling"]["type"] = name
+    assert describe(old) == describe(config)
+
+
+@pytest.mark.parametrize("older", [False, True])
+@pytest.mark.parametrize("case", ["linear", "gemma3"])
+@pytest.mark.parametrize(
+    ("overrides", "theta", "scaling"),
+    [
+        ({"rope_scaling": YARN}, None, YARN),
+        ({"rope_parameters": YARN}, None, YARN),
+        ({"rope_parameters": YARN | {"rope_theta": 77}}, 77, YARN),
+        ({"rope_scaling": YARN, "rope_theta": 77}, 77, YARN),
+        ({"rope_theta": 77}, 77, None),
+        ({"rope_parameters": {"rope_theta": 77}}, 77, None),
+        ({"rope_scaling": None}, None, {"rope_type": "default"}),
+    ],
+)
+def test_a_rope_override_replaces_its_like_in_either_spelling(
+    overrides, theta, scaling, case, older, tmp_path
+):
+    config = read_config(checkpoint(case))
+    old = as_transformers_4_wrote(config)
+    (tmp_path / "config.json").write_text(json.dumps(old if older else config))
+    model = resolve_model(ModelConfig(str(tmp_path), load_format="dummy", hf_overrides=overrides))
+    old |= {
+        "rope_theta": theta or old["rope_theta"],
+        "rope_scaling": scaling or old["rope_scaling"],
+    }
+    assert describe(model.hf_config) == describe(old) != describe(config)
+
+
+@pytest.mark.parametrize("key", ["rope_scaling", "rope_parameters"])
+@pytest.mark.parametrize("case", ["gpt2", "opt"])
+def test_a_family_that_rotates_nothing_refuses_a_scaling(case, key):
+    with pytest.raises(ModelError, match=r"rope_scaling=.* is not supported"):
+        resolve_model(ModelConfig(str(checkpoint(case)), hf_overrides={key: YARN}))
+
+
+def test_yarn_takes_the_attn_factor_of_deepseeks_qwen3():
+    scaling = YARN | {"attn_factor": 0.8782488562869419}
+    model = describe(read_config(checkpoint("llama")) | {"rope_scaling": scaling})
+    assert model.layers[0].rope.amplitude == pytest.approx(1)
+
+
+@pytest.mark.parametrize("case", ["mixtral", "qwen3-moe"])
+def test_experts_may_be_stacked_in_one_tensor(case, tmp_path):
+    folder = with_config(checkpoint(case), tmp_path, read_config(checkpoint(case)))
+    stacked = load_oracle(folder).state_dict()
+    assert stacked.keys() != load_file(folder / "model.safetensors").keys()
+    save_file({name: t.clone() for name, t in stacked.items()}, folder / "model.safetensors")
+    assert torch.equal(our_logits(folder, ranks=3), our_logits(checkpoint(case)))
+
+
+@pytest.mark.parametrize("quantization", [None, "int4"])
+def test_experts_give_the_same_bits_in_any_batch(quantization):
+    folder = checkpoint("qwen3-moe")
+    model = resolve_model(ModelConfig(str(folder), max_model_len=LENGTH, quantization=quantization))
+    driver = Driver(model, CpuKernels(2), length=LENGTH)
+    singly = torch.cat([driver.feed([token]) for token in random_tokens(LENGTH, VOCAB_SIZE)])
+    assert torch.equal(our_logits(folder, ranks=2, quantization=quantization), singly)
+
+
+def test_a_saved_head_that_differs_is_not_tied(tmp_path):
+    config = read_config(checkpoint("llama")) | {"tie_word_embeddings": True}
+    folder = with_config(checkpoint("llama"), tmp_path, config)
+    assert_matches_transformers(our_logits(folder), folder)
+
+
+@pytest.mark.parametrize("prefix", ["language_model.model.", "model.language_model."])
+def test_gemma3_with_a_vision_tower_runs_its_text_model(prefix, tmp_path):
+    text = checkpoint("gemma3")
+    config = {
+        "model_type": "gemma3",
+        "architectures": ["Gemma3ForConditionalGeneration"],
+        "text_config": read_config(text),
+    }
+    weights = with_config(text, tmp_path, config) / "model.safetensors"
+    tensors = load_file(text / weights.name)
+    tensors = {prefix + name.removeprefix("model."): tensor for name, tensor in tensors.items()}
+    save_file(tensors | {"vision_tower.patch.weight": torch.ones(2)}, weights)
+    assert torch.equal(our_logits(tmp_path), our_logits(text))
+
+
+def test_gemma3_and_its_adapters_load_as_transformers_and_peft_save_them(tmp_path):
+    from transformers import Gemma3Config, Gemma3ForConditionalGeneration
+
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
+    vision |= {"num_hidden_layers": 1, "image_size": 16, "patch_size": 8}
+    text, folder = checkpoint("gemma3"), tmp_path / "model"
+    config = Gemma3Config(
+        text_config=read_config(text), vision_config=vision, mm_tokens_per_image=4
+    )
+    whole = Gemma3ForConditionalGeneration(config)
+    whole.model.language_model.load_state_dict(load_oracle(text).model.state_dict())
+    whole.save_pretrained(shutil.copytree(text, folder))
+    assert_matches_transformers(our_logits(folder), folder)
+
+    make_adapter(folder, tmp_path / "adapter", target_modules=["q_proj"])
+    files = find_adapter(
+        str(tmp_path / "adapter"), resolve_model(ModelConfig(str(folder), lora=LoraConfig()))
+    )
+    assert any("vision_tower" in name for name in load_file(files.weights))
+    assert set(files.modules) == {f"layers.{i}.self_attn.q_proj" for i in range(3)}
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"model_type": "mamba"}, "model_type='mamba' is not supported"),
+        ({"model_type": None}, "model_type is missing"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "ForSequenceClassification"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "quantization_config.*fp8"),
+        ({"is_causal": False}, "is_causal=False"),
+        ({"hidden_act": "mish"}, "hidden_act='mish'"),
+        ({"mlp_bias": True}, "mlp_bias"),
+        ({"hidden_size": "192"}, "hidden_size='192'"),
+        ({"num_hidden_layers": 0}, "num_hidden_layers=0"),
+        ({"num_hidden_layers": 10**12}, "num_hidden_layers"),
+        ({"num_key_value_heads": 4}, "num_key_value_heads=4"),
+        ({"rms_norm_eps": float("nan")}, "rms_norm_eps=nan"),
+        ({"rope_scaling": {"rope_type": "mrope"}}, "rope_type='mrope'"),
+        ({"rope_scaling": {"factor": 2.0}}, "rope_type is missing"),
+        ({"rope_scaling": {"rope_type": "linear"}}, "rope_scaling: factor is missing"),
+        ({"rope_scaling": longrope(3)}, "short_factor.* a list of 16"),
+        ({"rope_scaling": "yarn"}, "rope_scaling='yarn'"),
+    ],
+)
+def test_an_unsupported_config_is_refused_by_name(change, named):
+    with pytest.raises(ModelError, match=named):
+        describe(read_config(checkpoint("llama")) | change)

@@ -1,0 +1,148 @@
+"""What a family says about a model: its shapes, its options and its tensors' names. No torch."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+from lockstep.workers.architectures.quantization import IntegerFormat
+from lockstep.workers.architectures.rope import Rope
+from lockstep.workers.architectures.settings import Settings
+
+if TYPE_CHECKING:
+    from lockstep.kernels.interface import Activation
+
+_MAX_EXPERTS = 1024
+
+ACTIVATIONS: dict[str, "Activation"] = {
+    "gelu": "gelu",
+    "gelu_fast": "gelu_tanh",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "relu": "relu",
+    "silu": "silu",
+    "swish": "silu",
+}
+
+
+@dataclass(frozen=True)
+class TensorNames:
+    """Module names in the checkpoint, by default Llama's. None means there is no such module."""
+
+    # Stripped from each name in the checkpoint, in turn, where present.
+    prefixes: tuple[str, ...] = ("model.",)
+    # A regular expression for tensors that carry nothing that we need.
+    ignored: str = r".*rotary_emb\.(inv_freq|cos_cached|sin_cached)"
+    transposed: bool = False  # a layer's matrices are stored [inputs, outputs]
+
+    embedding: str = "embed_tokens"
+    positions: str | None = None
+    project_in: str | None = None
+    project_out: str | None = None
+    final_norm: str | None = "norm"
+    head: str = "lm_head"
+
+    # The rest are below `{layers}.{index}.`
+    layers: str = "layers"
+    attention_norm: str = "input_layernorm"
+    # One name alone, here and in `mlp_in`, holds the parts one after another.
+    qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
+    q_norm: str | None = None
+    k_norm: str | None = None
+    attention_out: str = "self_attn.o_proj"
+    attention_out_norm: str | None = None
+    mlp_norm: str = "post_attention_layernorm"
+    mlp_in: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
+    mlp_out: str = "mlp.down_proj"
+    mlp_out_norm: str | None = None
+    mixture: str = "mlp"  # holds `gate`, the router, and `experts.{index}`
+    expert: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+
+
+@dataclass(frozen=True)
+class LayerAttention:
+    """The part of attention that may differ from layer to layer."""
+
+    scale: float
+    rope: Rope | None = None
+    window: int | None = None
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """Gated MLPs, of which each token picks a few."""
+
+    experts: int
+    picks: int
+    size: int
+    renormalize: bool  # the picked experts' shares add up to 1
+    dense_layers: frozenset[int] = frozenset()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Architecture:
+    """A decoder-only transformer."""
+
+    names: TensorNames
+    vocab_size: int
+    max_positions: int
+    embedding_size: int  # differs from `hidden_size` only with `names.project_in`
+    hidden_size: int
+    mlp_size: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    layers: tuple[LayerAttention, ...]
+
+    tied_head: bool
+    embedding_scale: float = 1.0
+    position_offset: int = 0  # unused rows at the start of `names.positions`
+
+    norm: Literal["rms", "layer"]
+    norm_eps: float
+    norm_offset: float = 0.0  # added to every norm's weight
+    post_norm: bool = False  # `x = norm(x + f(x))` instead of `x = x + f(norm(x))`
+
+    activation: "Activation"
+    gated_mlp: bool
+    qkv_bias: bool = False
+    attention_out_bias: bool = False
+    mlp_bias: bool = False
+    attention_softcap: float | None = None
+    logit_softcap: float | None = None
+
+    mixture: Mixture | None = None
+    integers: IntegerFormat | None = None  # of a quantized checkpoint
+
+    def has_experts(self, layer: int) -> bool:
+        return self.mixture is not None and layer not in self.mixture.dense_layers
+
+
+def read_mixture(config: Settings, experts: int, size: int, renormalize: bool) -> Mixture:
+    """`experts` is the default. Configs name their number in two ways."""
+    key = "num_experts" if "num_experts" in config else "num_local_experts"
+    experts, picks = config.count(key, experts), config.count("num_experts_per_tok")
+    if experts > _MAX_EXPERTS:
+        config.refuse(key, f"must be at most {_MAX_EXPERTS}")
+    if picks > experts:
+        config.refuse("num_experts_per_tok", f"must be at most {key}")
+    return Mixture(experts, picks, size, renormalize)
+
+
+def sliding_layers(config: Settings, default: list[bool]) -> list[bool]:
+    """Whether each layer has a window: by `layer_types`, or `default` in an older config."""
+    if "layer_types" not in config:
+        return default
+    kinds = config.values["layer_types"]
+    known = ("full_attention", "sliding_attention")
+    if not isinstance(kinds, list) or len(kinds) != len(default):
+        config.refuse("layer_types", f"must be a list of {len(default)}, one for each layer")
+    if any(kind not in known for kind in kinds):
+        config.refuse("layer_types", f"may hold only {' and '.join(known)}")
+    return [kind == "sliding_attention" for kind in kinds]
+
+
+def split_hidden(config: Settings, hidden_key: str, heads_key: str) -> int:
+    """The size of a head, for a config that does not state it."""
+    head_dim, rest = divmod(config.count(hidden_key), config.count(heads_key))
+    if rest:
+        config.refuse(heads_key, f"must divide {hidden_key}")
+    return head_dim

@@ -1,0 +1,51 @@
+"""The supported families. Each turns a config.json into an `Architecture`. No torch."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+from lockstep.workers.architectures.architecture import Architecture
+from lockstep.workers.architectures.families import (
+    gemma,
+    glm,
+    gpt2,
+    llama,
+    mistral,
+    opt,
+    phi3,
+    qwen,
+)
+from lockstep.workers.architectures.quantization import read_integer_format
+from lockstep.workers.architectures.settings import Settings
+
+# By `model_type`.
+FAMILIES: dict[str, Callable[[Settings], Architecture]] = {
+    "gemma2": gemma.gemma2,
+    "gemma3": gemma.gemma3,
+    "gemma3_text": gemma.gemma3_text,
+    "glm": glm.glm,
+    "glm4": glm.glm4,
+    "gpt2": gpt2.gpt2,
+    "llama": llama.llama,
+    "mistral": mistral.mistral,
+    "mixtral": mistral.mixtral,
+    "opt": opt.opt,
+    "phi3": phi3.phi3,
+    "qwen2": qwen.qwen2,
+    "qwen3": qwen.qwen3,
+    "qwen3_moe": qwen.qwen3_moe,
+}
+
+_GENERATING_HEADS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+
+
+def describe(hf_config: Mapping[str, object]) -> Architecture:
+    """The architecture of a config.json, or a `ModelError` that says what is unsupported."""
+    config = Settings(hf_config)
+    family = config.choice("model_type", FAMILIES)
+    classes = hf_config.get("architectures")
+    # A classifier or a reward model shares its `model_type` with the model that generates.
+    if isinstance(classes, list) and classes and not str(classes[0]).endswith(_GENERATING_HEADS):
+        config.refuse("architectures", "is not a model that generates text")
+    if not config.flag("is_causal", True):
+        config.refuse("is_causal", "is not a model that generates text")
+    return replace(family(config), integers=read_integer_format(config))

@@ -1,0 +1,113 @@
+"""Reads a config's `quantization_config`. No torch."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from lockstep.workers.architectures.settings import Settings
+
+Layout = Literal["awq", "gptq", "gptq_v2", "pack-quantized", "int-quantized"]
+
+# Where the first AutoAWQ and AutoGPTQ kept these settings, before config.json did.
+SETTINGS_FILES = {"awq": "quant_config.json", "gptq": "quantize_config.json"}
+_FIRST_AWQ_KEYS = {"w_bit": "bits", "q_group_size": "group_size"}
+
+
+@dataclass(frozen=True)
+class IntegerFormat:
+    """How a checkpoint stores the matrices that it has quantized."""
+
+    method: str  # as `--quantization` names it
+    layout: Layout
+    bits: Literal[4, 8]
+    group_size: int | None  # None is one group for each output
+    symmetric: bool  # every zero point is the middle level
+    act_order: bool = False  # groups are scattered over the inputs, so each matrix needs a map
+    file_stem: str | None = None  # a name that its tool gives the weights, other than the usual
+
+
+def read_integer_format(config: Settings) -> IntegerFormat | None:
+    """None for a checkpoint of floats."""
+    for key in ("quantization_config", "compression_config"):  # compressed-tensors' first name
+        if config.values.get(key):
+            settings = config.section(key)
+            return settings.choice("quant_method", _METHODS)(settings)
+    return None
+
+
+def as_quantization_config(method: str, file: Mapping[str, object]) -> dict[str, object]:
+    """What config.json would say, from the contents of one of the `SETTINGS_FILES`."""
+    return {"quant_method": method} | {_FIRST_AWQ_KEYS.get(key, key): file[key] for key in file}
+
+
+def _awq(settings: Settings) -> IntegerFormat:
+    if settings.count("bits", 4) != 4:
+        settings.refuse("bits", "is not supported: AWQ must have 4")
+    for key in ("version", "format"):
+        if key in settings and str(settings.values[key]).lower() != "gemm":
+            settings.refuse(key, "is not supported: AWQ must be packed for gemm")
+    if not settings.flag("zero_point", True):
+        settings.refuse("zero_point", "is not supported")
+    return IntegerFormat("awq", "awq", 4, _group_size(settings), symmetric=False)
+
+
+def _gptq(settings: Settings) -> IntegerFormat:
+    settings.forbid("dynamic", "is_marlin_format", "rotation", "adapter")
+    layouts: dict[str, Layout] = {"gptq": "gptq", "gptq_v2": "gptq_v2"}
+    key = "checkpoint_format" if "checkpoint_format" in settings else "format"
+    bits, group_size = _bits(settings, "bits"), _group_size(settings)
+    return IntegerFormat(
+        "gptq",
+        settings.choice(key, layouts, "gptq"),
+        bits,
+        group_size,
+        symmetric=settings.flag("sym", True),
+        act_order=settings.flag("desc_act", False) and not settings.flag("static_groups", False),
+        file_stem=f"gptq_model-{bits}bit-{group_size or -1}g",
+    )
+
+
+def _compressed_tensors(settings: Settings) -> IntegerFormat:
+    settings.forbid("kv_cache_scheme", "transform_config")
+    if settings.section("sparsity_config").values.get("format", "dense") != "dense":
+        settings.refuse("sparsity_config", "is not supported")
+    layouts: dict[str, Layout] = {name: name for name in ("pack-quantized", "int-quantized")}
+    layout, groups = settings.choice("format", layouts), settings.section("config_groups")
+    schemes = {_scheme(groups.section(name).section("weights"), layout) for name in groups.values}
+    if len(schemes) != 1:
+        settings.refuse("config_groups", "must quantize all weights in one way")
+    return schemes.pop()
+
+
+def _scheme(weights: Settings, layout: Layout) -> IntegerFormat:
+    weights.choice("type", {"int": None}, "int")
+    grouped = weights.choice("strategy", {"group": True, "channel": False})
+    group_size = _group_size(weights) if grouped else None
+    return IntegerFormat(
+        "compressed-tensors",
+        layout,
+        _bits(weights, "num_bits"),
+        group_size,
+        symmetric=weights.flag("symmetric", True),
+        act_order=weights.values.get("actorder") in (True, "group", "dynamic"),
+    )
+
+
+def _bits(settings: Settings, key: str) -> Literal[4, 8]:
+    if settings.count(key) not in (4, 8):
+        settings.refuse(key, "is not supported: weights must have 4 or 8 bits")
+    return 4 if settings.count(key) == 4 else 8
+
+
+def _group_size(settings: Settings) -> int | None:
+    size = settings.count("group_size", 128, least=-1)
+    if size != -1 and (size == 0 or size % 32):
+        settings.refuse("group_size", "is not supported: it must be a multiple of 32, or -1")
+    return None if size == -1 else size
+
+
+_METHODS: dict[str, Callable[[Settings], IntegerFormat]] = {
+    "awq": _awq,
+    "gptq": _gptq,
+    "compressed-tensors": _compressed_tensors,
+}

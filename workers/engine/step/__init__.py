@@ -1,0 +1,1 @@
+"""The data of one step: sequences, the plan, the model's inputs, and what the samples become."""

@@ -1,0 +1,134 @@
+"""Tells the sampler how to pick from, or score, each logit row of a plan."""
+
+import logging
+from typing import NamedTuple
+
+import numpy as np
+
+from lockstep.kernels.inputs import LogitEdits, SamplingInputs, TokenMasks
+from lockstep.protos.errors import GenerationError, LockstepError
+from lockstep.workers.engine.sampling.randomness import uniform
+from lockstep.workers.engine.sampling.rules import Edits, Rules, check_token
+from lockstep.workers.engine.step.plan import Plan, Work, int32s
+from lockstep.workers.engine.step.sequence import Sequence
+
+logger = logging.getLogger(__name__)
+
+# temperature, top_p, min_p, uniform, top_k, forced_id, num_logprobs
+Row = tuple[float, float, float, float, int, int, int]
+GREEDY_ROW: Row = (0.0, 1.0, 0.0, 0.0, 0, -1, -1)
+_UNUSED_ROW: Row = (0.0, 1.0, 0.0, 0.0, 0, 0, -1)
+
+
+class TokenRange(NamedTuple):
+    """What the engine knows of a model's tokens."""
+
+    size: int
+    eos_ids: tuple[int, ...]
+
+
+def pick_row(sequence: Sequence, position: int, logprobs: int | None = None) -> Row:
+    """The row that picks the token at `position`."""
+    s = sequence.submission.sampling
+    point = uniform(sequence.random_key, position) if s.temperature else 0.0
+    return s.temperature, s.top_p, s.min_p, point, s.top_k, -1, -1 if logprobs is None else logprobs
+
+
+def pack_rows(
+    rows: list[Row], edits: LogitEdits | None = None, masks: TokenMasks | None = None
+) -> SamplingInputs:
+    """Turn rows into columns."""
+    columns = np.array(rows, np.float64).T
+    temperature, top_p, min_p = columns[:3].astype(np.float32, order="C")
+    top_k, forced_ids, num_logprobs = columns[4:].clip(max=2**31 - 1).astype(np.int32, order="C")
+    return SamplingInputs(
+        temperature, top_k, top_p, min_p, columns[3].copy(), forced_ids, num_logprobs, edits, masks
+    )
+
+
+class SamplingBatch:
+    """The logit rows of one plan, and the sequences whose rows could not be made."""
+
+    def __init__(self, plan: Plan, vocabulary: TokenRange) -> None:
+        self.rows: list[Row] = []
+        self.failures: list[tuple[Sequence, LockstepError]] = []
+        self._vocabulary = vocabulary
+        self._edits = Edits()
+        self._edit_counts: dict[int, int] = {}  # by row
+        self._masks: dict[int, bytes] = {}  # by row
+        for work in plan:
+            end = len(self.rows) + work.logit_rows
+            try:
+                if not work.sequence.done:
+                    self._add(work)
+            except Exception as error:
+                self.failures.append((work.sequence, as_request_error(error)))
+            if len(self.rows) < end:
+                self.rows += [_UNUSED_ROW] * (end - len(self.rows))
+
+    def inputs(self) -> SamplingInputs:
+        """The sampler's arrays, for a batch that has rows."""
+        return pack_rows(self.rows, self._packed_edits(), self._packed_masks())
+
+    def _add(self, work: Work) -> None:
+        sequence, sampling = work.sequence, work.sequence.submission.sampling
+        if work.scores:
+            end = work.stop - work.picks + 1
+            count = min(sampling.prompt_logprobs or 0, self._vocabulary.size)
+            for token in sequence.tokens[end - work.scores : end]:
+                check_token(token, self._vocabulary.size)
+                self.rows.append((0.0, 1.0, 0.0, 0.0, 0, token, count))
+        if not work.picks or not sampling.max_tokens:
+            return
+        if sequence.rules is None:
+            sequence.rules = Rules(sequence.submission, *self._vocabulary)
+        rules = sequence.rules
+        if rules.edits_logits or rules.allowed_bits or sequence.grammar:
+            self._constrain(sequence, rules, work.draft)
+        logprobs = sampling.logprobs and min(sampling.logprobs, self._vocabulary.size)
+        for position in range(work.stop, work.stop + len(work.draft) + 1):
+            self.rows.append(pick_row(sequence, position, logprobs))
+
+    def _constrain(self, sequence: Sequence, rules: Rules, draft: tuple[int, ...]) -> None:
+        masks = sequence.grammar.masks(sequence.tokens, draft) if sequence.grammar else None
+        for depth in range(len(draft) + 1):
+            row = len(self.rows) + depth
+            bits, must_stop = masks[depth] if masks else (None, False)
+            if bits and rules.allowed_bits:
+                both = np.frombuffer(bits, np.int32) & np.frombuffer(rules.allowed_bits, np.int32)
+                bits = both.tobytes()
+            if bits := bits or rules.allowed_bits:
+                self._masks[row] = bits
+            if rules.edits_logits:
+                before = len(self._edits.bias)
+                rules.write(sequence.tokens, draft[:depth], must_stop, self._edits)
+                self._edit_counts[row] = len(self._edits.bias) - before
+
+    def _packed_edits(self) -> LogitEdits | None:
+        if not self._edits.token_ids:
+            return None
+        counts = np.zeros(len(self.rows) + 1, np.int32)
+        counts[1:][list(self._edit_counts)] = list(self._edit_counts.values())
+        return LogitEdits(
+            starts=counts.cumsum(dtype=np.int32),
+            token_ids=int32s(self._edits.token_ids),
+            bias=np.frombuffer(self._edits.bias, np.float32),
+            repetition=np.frombuffer(self._edits.repetition, np.float32),
+            penalty=np.frombuffer(self._edits.penalty, np.float32),
+        )
+
+    def _packed_masks(self) -> TokenMasks | None:
+        if not self._masks:
+            return None
+        index = np.full(len(self.rows), -1, np.int32)
+        index[list(self._masks)] = range(len(self._masks))
+        bits = np.frombuffer(bytearray().join(self._masks.values()), np.int32)
+        return TokenMasks(index, bits.reshape(len(self._masks), -1))
+
+
+def as_request_error(error: Exception) -> LockstepError:
+    """What a sequence's owner is told when its work raises."""
+    if isinstance(error, LockstepError):
+        return error.with_traceback(None)
+    logger.error("A sequence failed inside the engine", exc_info=error)
+    return GenerationError(f"the engine failed on this request: {type(error).__name__}: {error}")

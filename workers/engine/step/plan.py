@@ -1,0 +1,96 @@
+"""What one step computes, and the arrays that tell a model so."""
+
+from array import array
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from lockstep.kernels.inputs import Int32s, RowStatus, Samples, StepInputs
+from lockstep.workers.engine.step.sequence import Sequence
+
+
+class Work(NamedTuple):
+    """One sequence's part in a step: positions `start:stop`, then any draft tokens.
+
+    Its logit rows are its last ones: `scores` that score prompt tokens, then one that picks the
+    next token if it `picks`, then one after each draft token.
+    """
+
+    sequence: Sequence
+    start: int
+    stop: int
+    scores: int
+    picks: bool
+    # Set if its one token is still being sampled, from this logit row of the step before.
+    placeholder_row: int | None = None
+    draft: tuple[int, ...] = ()
+
+    @property
+    def logit_rows(self) -> int:
+        return self.scores + self.picks + len(self.draft)
+
+
+Plan = list[Work]
+
+
+class Span(NamedTuple):
+    """Tokens to compute, which end a sequence of `length` that lives in `pages`."""
+
+    tokens: "array[int]"
+    length: int
+    pages: "array[int]"
+    logit_rows: int
+
+
+def int32s(values: "array[int]") -> Int32s:
+    """A view, which costs less than converting a list."""
+    return np.frombuffer(values, np.int32)
+
+
+def pack_spans(spans: Iterable[Span]) -> StepInputs:
+    """Lay spans end to end as one batch."""
+    token_ids, starts, lengths, logit_rows = array("i"), array("i", [0]), array("i"), array("i")
+    tables = []
+    for tokens, length, pages, rows in spans:
+        token_ids += tokens
+        end = len(token_ids)
+        starts.append(end)
+        lengths.append(length)
+        logit_rows.extend(range(end - rows, end))
+        tables.append(pages.tobytes())
+    width = max(map(len, tables))
+    table = bytearray().join([row.ljust(width, b"\0") for row in tables])
+    return StepInputs(
+        token_ids=int32s(token_ids),
+        seq_starts=int32s(starts),
+        seq_lens=int32s(lengths),
+        page_table=np.frombuffer(table, np.int32).reshape(len(tables), -1),
+        logit_rows=int32s(logit_rows),
+    )
+
+
+def step_inputs(plan: Plan) -> StepInputs:
+    """The batch of a plan that has work."""
+    return pack_spans(map(_span, plan))
+
+
+def adapter_slots(plan: Plan) -> Int32s:
+    """`StepInputs.adapter_slots`."""
+    return int32s(array("i", [work.sequence.adapter_slot for work in plan]))
+
+
+def fill_placeholders(inputs: StepInputs, plan: Plan, before: Samples) -> None:
+    """Write in the tokens that were still being sampled when the plan was made."""
+    sampled = np.where(before.status == RowStatus.OK, before.token_ids, 0).tolist()
+    for work, first_row in zip(plan, inputs.seq_starts.tolist(), strict=False):
+        if work.placeholder_row is not None:
+            inputs.token_ids[first_row] = sampled[work.placeholder_row]
+
+
+def _span(work: Work) -> Span:
+    tokens = work.sequence.tokens[work.start : work.stop]
+    if work.placeholder_row is not None:
+        tokens.append(0)
+    tokens.extend(work.draft)
+    return Span(tokens, work.stop + len(work.draft), work.sequence.pages, work.logit_rows)

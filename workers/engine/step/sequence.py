@@ -1,0 +1,54 @@
+"""A submission's state inside the engine."""
+
+import math
+from array import array
+from dataclasses import dataclass, field
+
+from lockstep.protos.sequences import Submission, TokenLogprobs
+from lockstep.workers.engine.sampling.grammar import Grammar
+from lockstep.workers.engine.sampling.rules import Rules
+
+
+@dataclass(slots=True, eq=False)
+class Sequence:
+    """One attempt at one sequence. All of it can be rebuilt from the submission."""
+
+    submission: Submission
+    tokens: "array[int]"  # the prompt, then the output
+    max_len: int  # it ends with "length" at this many tokens
+    stop_ids: frozenset[int]
+    random_key: int
+    arrived_s: float
+    grammar: Grammar | None = None
+    rules: Rules | None = None  # built for its first token
+    done: bool = False
+
+    # The scheduler's part. It moves when a step is planned, ahead of the step's results.
+    rank: tuple[float, int] = (0, 0)  # (priority, arrival number); the lowest goes first
+    computed: int = 0  # positions whose K and V are in its pages
+    pages: "array[int]" = field(default_factory=lambda: array("i"))
+    keys: list[bytes] = field(default_factory=list)  # of its leading full pages
+    published: int = 0  # leading pages that were offered to the cache
+    unscored: int = 0  # prompt tokens that still need a logprob
+    pending_row: int | None = None  # the logit row from which its next token is being sampled
+    most_computed: int | None = None  # the furthest it got before a preemption
+    adapter_slot: int = -1
+
+    # Speculation's part.
+    acceptance: float | None = None
+    on_trial: bool = False  # its latest draft was not expected to pay
+    draft_computed: int = 0  # `computed`, for the draft model
+
+    # What its updates report.
+    prompt_logprobs: list[TokenLogprobs] | None = None  # until the first update takes them
+    cached_tokens: int = 0
+    queue_s: float = 0.0
+    scheduler_s: float = 0.0
+    forward_s: float = 0.0
+    execute_s: float = 0.0
+    timed_until_s: float = -math.inf  # when its latest step was applied
+
+    @property
+    def first_unscored(self) -> int:
+        """The first position whose logits are still wanted."""
+        return len(self.tokens) - 1 - self.unscored

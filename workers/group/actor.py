@@ -1,0 +1,150 @@
+"""The rank actor: one process of a group.
+
+Its methods block, and Ray runs them on several threads, so a ping is answered while it loads.
+"""
+
+import importlib
+import logging
+import os
+import queue
+import threading
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import ray
+
+from lockstep.protos.config import GroupConfig
+from lockstep.protos.model import ModelBundle
+from lockstep.protos.sequences import GroupCapacity
+from lockstep.workers.group.links import Invitation, LinkKind
+from lockstep.workers.group.member import Member
+from lockstep.workers.group.ring import Address
+
+if TYPE_CHECKING:
+    from lockstep.workers.engine.engine import Engine
+    from lockstep.workers.engine.thread import EngineThread
+    from lockstep.workers.group.stream import GroupServer
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class RankPlace:
+    """Where Ray put a rank."""
+
+    pid: int
+    node_id: str
+    host: str
+    gpu_id: str | None
+
+
+@dataclass(frozen=True)
+class RankPlan:
+    """What a rank is told once its whole group is placed."""
+
+    config: GroupConfig
+    invitation: Invitation | None  # of its stage; None in a stage of one rank
+    ranks_on_host: int  # of every group
+    visible_gpus: tuple[str, ...]  # its group's, on its host
+    peer_to_peer: bool
+    secret: str = field(repr=False)
+    next_stage: Address | None = field(default=None, repr=False)  # for a stage's first rank
+
+
+class RankActor:
+    """Rank 0 leads: it runs the engine and serves the router's stream. The others follow it."""
+
+    def __init__(self, rank: int) -> None:
+        self._rank = rank
+        self._place = RankPlace(
+            pid=os.getpid(),
+            node_id=ray.get_runtime_context().get_node_id(),
+            host=ray.util.get_node_ip_address(),  # type: ignore[no-untyped-call]
+            gpu_id=next(map(str, ray.get_gpu_ids()), None),
+        )
+        self._member = Member(rank, self._place.host)
+        self._failures: queue.SimpleQueue[str] = queue.SimpleQueue()
+        self._thread: EngineThread | None = None
+        self._server: GroupServer | None = None
+
+    def place(self) -> RankPlace:
+        """Where this rank runs. Also its heartbeat."""
+        return self._place
+
+    def prepare(self) -> None:
+        """Do the slow imports, which need no model."""
+        importlib.import_module("lockstep.workers.rank.start")
+        if self._rank == 0:
+            importlib.import_module("lockstep.workers.group.stream")
+
+    def invite(self, kind: LinkKind, size: int) -> Invitation:
+        return self._member.invite(kind, size)
+
+    def open_pipe(self) -> Address:
+        return self._member.open_pipe()
+
+    def start(self, bundle: ModelBundle, plan: RankPlan) -> tuple[str, GroupCapacity] | None:
+        """Join the others and load the model. The leader gives its address and capacity."""
+        from lockstep.workers.rank.start import HostShare, start_engine, start_follower
+
+        host = HostShare(ranks_on_host=plan.ranks_on_host, cuda_index=self._claim_gpu(plan))
+        config = plan.config
+        exchange, stage = self._member.join(
+            config, plan.invitation, plan.next_stage, host.cuda_index
+        )
+        logger.debug("Loading %s", bundle.model.name)
+        if self._rank == 0:
+            engine = start_engine(bundle, config, exchange, host, stage)
+            return self._lead(engine, plan.secret)
+        follower = start_follower(bundle, config, exchange, host, stage)
+
+        def follow() -> None:
+            try:
+                follower.run()
+            except BaseException as error:
+                self._fail(error)
+
+        threading.Thread(target=follow, name="follower", daemon=True).start()
+        logger.debug("Following rank 0")
+        return None
+
+    def wait_failed(self) -> str:
+        """Block until this rank's engine fails, and say why. If the process dies, Ray says so."""
+        return self._failures.get()
+
+    def stop(self) -> None:
+        """Stop the engine and release the link. The supervisor then ends the process."""
+        logger.debug("Stopping")
+        if self._server is not None:
+            self._server.stop()
+        if self._thread is not None:
+            self._thread.stop()
+        self._member.close()
+
+    def _claim_gpu(self, plan: RankPlan) -> int:
+        """Ray hides the other ranks' GPUs, which slows or hangs NCCL. CUDA has not started yet."""
+        if self._place.gpu_id is None:
+            return 0
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(plan.visible_gpus)
+        if not plan.peer_to_peer:
+            os.environ["NCCL_P2P_DISABLE"] = "1"
+        return plan.visible_gpus.index(self._place.gpu_id)
+
+    def _lead(self, engine: "Engine", secret: str) -> tuple[str, GroupCapacity]:
+        from lockstep.workers.engine.thread import EngineThread
+        from lockstep.workers.group.stream import GroupServer
+
+        server = self._server = GroupServer(secret, self._place.host)
+
+        def on_failure(error: BaseException) -> None:
+            server.on_failure(error)
+            self._fail(error)
+
+        self._thread = EngineThread(engine, server.on_report, on_failure)
+        address = server.start(self._thread)
+        logger.debug("Leading the group from %s", address)
+        return address, engine.capacity
+
+    def _fail(self, error: BaseException) -> None:
+        logger.debug("Failed", exc_info=error)  # the supervisor logs the cause, and this the rest
+        self._failures.put(f"{type(error).__name__}: {error}")

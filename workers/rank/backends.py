@@ -1,0 +1,74 @@
+"""Chooses and builds a rank's kernels."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from lockstep.kernels.cuda.device.errors import (
+    GpuMemoryError,
+    GpuUnusableError,
+    UnsupportedOnCudaError,
+)
+from lockstep.kernels.interface import Kernels
+from lockstep.protos.config import CacheConfig, DeviceConfig, DType
+from lockstep.protos.errors import StartupError
+from lockstep.workers.rank.host import HostShare, usable_cpus
+
+
+def build_kernels(config: DeviceConfig, dtype: DType, host: HostShare) -> Kernels:
+    """The configured back end. Only its own modules are imported."""
+    device = (
+        torch.device("cpu") if config.device == "cpu" else torch.device("cuda", host.cuda_index)
+    )
+    # Not from OMP_NUM_THREADS, which Ray sets to 1.
+    num_threads = config.num_threads or max(1, usable_cpus() // host.ranks_on_host)
+    if config.kernel_backend == "reference":
+        from lockstep.kernels.reference import ReferenceKernels
+
+        for option in ("deterministic", "cpu_offload_gb", "attention_backend"):
+            if getattr(config, option) not in (None, 0, "auto"):
+                raise StartupError(f"{option} cannot be honoured with kernel_backend='reference'")
+        torch.set_num_threads(num_threads)
+        return ReferenceKernels(device)
+    if config.device == "cuda":
+        from lockstep.kernels.cuda.backend import CudaKernels
+
+        return CudaKernels(
+            device,
+            torch_dtype(dtype),
+            attention_backend=config.attention_backend,
+            deterministic=config.deterministic,
+            enforce_eager=config.enforce_eager,
+            cpu_offload_gb=config.cpu_offload_gb,
+        )
+    from lockstep.kernels.cpu.backend import CpuKernels
+
+    if host.ranks_on_host > 1:
+        # A step's only torch work is a gloo collective's copies, after which torch's threads
+        # would spin on the other ranks' cores. A lone rank may share its process, and leaves it be.
+        torch.set_num_threads(1)
+    return CpuKernels(num_threads)
+
+
+def kv_dtype_of(cache: CacheConfig, device: DeviceConfig, model_dtype: DType) -> torch.dtype:
+    """The type of cached K and V."""
+    if cache.kv_cache_dtype != "auto":
+        return torch_dtype(cache.kv_cache_dtype)
+    # CPU activations are f32, of which float16 keeps three more bits than bfloat16.
+    on_cpu_16_bits = device.device == "cpu" and model_dtype != "float32"
+    return torch.float16 if on_cpu_16_bits else torch_dtype(model_dtype)
+
+
+def torch_dtype(name: DType) -> torch.dtype:
+    """The torch type of this name."""
+    return {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}[name]
+
+
+@contextmanager
+def startup_errors() -> Iterator[None]:
+    """Raise a back end's refusals as `StartupError`."""
+    try:
+        yield
+    except (GpuUnusableError, GpuMemoryError, UnsupportedOnCudaError) as error:
+        raise StartupError(str(error)) from error

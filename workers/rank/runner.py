@@ -1,0 +1,108 @@
+"""A model on a back end, as an `Executor`."""
+
+from array import array
+
+import torch
+
+from lockstep.kernels.inputs import PendingSamples, RowStatus, SamplingInputs, StepInputs
+from lockstep.kernels.interface import Kernels, Step
+from lockstep.protos.errors import ModelError, StartupError
+from lockstep.protos.model import Adapter
+from lockstep.workers.engine.step.picks import GREEDY_ROW, pack_rows
+from lockstep.workers.engine.step.plan import Span, pack_spans
+from lockstep.workers.models.decoder import Decoder
+from lockstep.workers.rank.peers import Peers
+
+
+class ModelRunner:
+    """Holds one rank's KV pages, and replays its recorded forward pass."""
+
+    def __init__(
+        self,
+        kernels: Kernels,
+        decoder: Decoder,
+        step: Step,
+        num_pages: int,
+        kv_dtype: torch.dtype,
+        peers: Peers | None = None,
+    ) -> None:
+        self._peers = peers = peers or Peers()
+        self._receives, self._sends = peers.stage.index > 0, not peers.stage.is_last
+        self._kernels = kernels
+        self._decoder = decoder
+        self._step = step
+        self._caches = caches = decoder.new_caches(num_pages, kv_dtype)
+        self._replay = kernels.record(step, lambda: decoder.forward(caches))
+
+    def forward(self, inputs: StepInputs) -> None:
+        self._step.load(inputs)
+        if self._receives:
+            self._take_over(self._peers.receive())
+        self._replay()
+        if self._sends:
+            self._hand_over(len(inputs.token_ids))
+
+    def sample(self, inputs: SamplingInputs) -> PendingSamples:
+        return self._kernels.sample(self._decoder.logits, inputs)
+
+    def load_adapter(self, slot: int, adapter: Adapter) -> str | None:
+        """A `LoadAdapter`, which every rank calls at once."""
+        fault = None
+        try:
+            self._decoder.load_adapter(slot, adapter)
+        except (ModelError, OSError) as error:
+            fault = str(error)
+        return next(filter(None, self._peers.poll(fault)), None)
+
+    def warm_up(self, name: str) -> None:
+        """Run one token, on every rank at once, before any page is handed out."""
+        # Either end of a vocabulary has untrained tokens. Mistral's first is all zeros, which pass
+        # through any weights unharmed.
+        token = self._decoder.logits.shape[1] // 2
+        self._step.load(pack_spans([Span(array("i", [token]), 1, array("i", [0]), 1)]))
+        received = self._peers.receive() if self._receives else b""
+        self._take_over(received)
+        self._replay()
+        if not self._is_finite():
+            self._take_over(received)
+            raise StartupError(
+                f"{name} gives values that are not finite (NaN or infinity), first in "
+                f"{self._first_fault()}: its weights are damaged, or it overflows 16 bits and "
+                "needs --dtype or --kv-cache-dtype set to bfloat16 or float32"
+            )
+        if self._sends:
+            self._hand_over(1)
+        elif torch.equal(*self._decoder.logits[0].aminmax()):
+            raise StartupError(
+                f"{name} gives every token the same logit, so it would write only blanks: its "
+                "embedding, final norm or head is all zeros, as an unfinished download leaves them"
+            )
+
+    def _is_finite(self) -> bool:
+        if self._sends:
+            return all(buffer[:1].isfinite().all() for buffer in self._decoder.handover)
+        return bool(self.sample(pack_rows([GREEDY_ROW])).result().status[0] == RowStatus.OK)
+
+    def _first_fault(self) -> str:
+        """Run the loaded token again, a kernel at a time."""
+        faults = []
+
+        def watch(part: str, output: torch.Tensor) -> None:
+            if not output[:1].isfinite().all():
+                faults.append(part)
+
+        self._decoder.forward(self._caches, watch)
+        return faults[0] if faults else "the residual stream"
+
+    def _hand_over(self, tokens: int) -> None:
+        if self._peers.stage.pipe:
+            rows = torch.stack([buffer[:tokens] for buffer in self._decoder.handover])
+            self._peers.send(rows.cpu().view(torch.uint8).numpy().tobytes())
+
+    def _take_over(self, message: bytes) -> None:
+        if message:
+            buffers = self._decoder.handover
+            values = torch.frombuffer(bytearray(message), dtype=buffers[0].dtype)
+            parts = values.view(len(buffers), -1, buffers[0].shape[1])
+            for buffer, rows in zip(buffers, parts, strict=True):
+                buffer[: len(rows)].copy_(rows)

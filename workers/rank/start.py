@@ -1,0 +1,255 @@
+"""Starts one rank of a group. Every rank makes the same collective calls here, in one order."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, cast
+
+import torch
+
+from lockstep.kernels.inputs import StepLimits
+from lockstep.kernels.interface import Exchange, Kernels, Step
+from lockstep.protos.config import GroupConfig, SpeculativeConfig
+from lockstep.protos.errors import ModelError
+from lockstep.protos.model import ModelBundle
+from lockstep.workers.engine.engine import Engine
+from lockstep.workers.engine.pipeline import PipelineEngine, PipelineScheduler
+from lockstep.workers.engine.sampling.grammar import GrammarCompiler
+from lockstep.workers.engine.scheduling.scheduler import Scheduler
+from lockstep.workers.engine.speculation.drafters import ModelDrafter, NgramDrafter
+from lockstep.workers.engine.speculation.speculator import Drafter, Speculator
+from lockstep.workers.engine.step.executor import (
+    Executor,
+    Follower,
+    Leader,
+    dismiss_followers,
+    launch_batch,
+    order_adapter,
+)
+from lockstep.workers.engine.step.picks import TokenRange
+from lockstep.workers.models.decoder import Decoder, load_decoder
+from lockstep.workers.rank.backends import build_kernels, kv_dtype_of, startup_errors
+from lockstep.workers.rank.host import HostShare, Memory, memory_limits
+from lockstep.workers.rank.host_memory import count_host_pages
+from lockstep.workers.rank.peers import Peers, Stage
+from lockstep.workers.rank.runner import ModelRunner
+
+if TYPE_CHECKING:
+    from lockstep.kernels.cuda.backend import CudaKernels
+
+__all__ = ["HostShare", "start_engine", "start_follower"]
+
+logger = logging.getLogger(__name__)
+
+# Prompt logprobs and drafts use the logit rows that running sequences leave spare.
+_FEWEST_LOGIT_ROWS = 64
+# The rows at which a step's arithmetic takes about as long as reading its weights.
+_BALANCE_ROWS = {"cpu": 8.0, "cuda": 128.0}
+_ALONE = HostShare()
+
+
+@dataclass(frozen=True)
+class _Rank:
+    """What leaders and followers both have."""
+
+    kernels: Kernels
+    limits: StepLimits
+    num_pages: int
+    runners: list[ModelRunner]  # the served model, then in the last stage any draft model
+    weight_bytes: list[int]
+
+
+def start_engine(
+    bundle: ModelBundle,
+    config: GroupConfig,
+    exchange: Exchange | None = None,
+    host: HostShare = _ALONE,
+    stage: Stage | None = None,
+) -> Engine:
+    """Load the leader's share of the model, and make the group's engine.
+
+    In a pipeline, `exchange` joins the ranks of one stage, and the leader's is the last.
+    """
+    peers, lora = Peers(exchange, stage), bundle.model.config.lora
+    model, rank, depth = bundle.model, _start_rank(bundle, config, peers, host), peers.stage.count
+    executors: Sequence[Executor] = rank.runners
+    if peers.exchange is not None:
+        executors = [Leader(runner, peers, index) for index, runner in enumerate(rank.runners)]
+    speculator = None
+    if config.speculative is not None:
+        drafter = _drafter(bundle, config.speculative, rank, executors, depth)
+        speculator = _speculator(drafter, config.speculative, config.device.device)
+    new_scheduler: Callable[..., Scheduler] = Scheduler
+    new_engine: Callable[..., Engine] = Engine
+    if depth > 1:
+        new_scheduler = partial(PipelineScheduler, depth=depth)
+        new_engine = partial(PipelineEngine, launch=partial(launch_batch, peers), depth=depth)
+    caching, max_loras = config.cache.enable_prefix_caching, lora.max_loras if lora else 0
+    return new_engine(
+        executors[0],
+        new_scheduler(rank.limits, rank.num_pages, caching, max_loras),
+        TokenRange(model.vocab_size, model.eos_token_ids),
+        model.max_model_len,
+        grammars=GrammarCompiler(
+            bundle.tokenizer.tokenizer_json, model.vocab_size, model.eos_token_ids
+        ),
+        speculator=speculator,
+        load_adapter=partial(order_adapter, peers, rank.runners[0].load_adapter) if lora else None,
+        background=config.device.device == "cuda",
+        on_close=partial(_stop_rank, rank.kernels, peers),
+    )
+
+
+def start_follower(
+    bundle: ModelBundle,
+    config: GroupConfig,
+    exchange: Exchange | None,
+    host: HostShare = _ALONE,
+    stage: Stage | None = None,
+) -> Follower:
+    """Load another rank's share of the model."""
+    peers = Peers(exchange, stage)
+    rank = _start_rank(bundle, config, peers, host)
+    on_stop = partial(_stop_rank, rank.kernels, None)
+    return Follower(rank.runners, rank.runners[0].load_adapter, peers, on_stop)
+
+
+def step_limits(config: GroupConfig, max_model_len: int) -> StepLimits:
+    """The largest step that the scheduler will plan."""
+    max_tokens, page_size = config.scheduler.max_num_batched_tokens, config.cache.block_size
+    max_seqs = min(config.scheduler.max_num_seqs, max_tokens)
+    depth = config.speculative.num_speculative_tokens if config.speculative else 0
+    return StepLimits(
+        max_tokens=max_tokens,
+        max_seqs=max_seqs,
+        max_logit_rows=min(max_tokens, max(max_seqs + depth, _FEWEST_LOGIT_ROWS)),
+        max_pages_per_seq=-(-max_model_len // page_size),
+        page_size=page_size,
+    )
+
+
+@startup_errors()
+def _start_rank(bundle: ModelBundle, config: GroupConfig, peers: Peers, host: HostShare) -> _Rank:
+    exchange, stage = peers.exchange, peers.stage
+    models = [(bundle.model, peers)]
+    if bundle.draft is not None and stage.is_last:
+        # Whole and beside the leader, so that a guess does not wait for a lap of the pipeline.
+        models.append((bundle.draft, Peers(exchange)))
+    limits = step_limits(config, bundle.model.max_model_len)
+    kv_dtype = kv_dtype_of(config.cache, config.device, bundle.model.dtype)
+    kernels = build_kernels(config.device, bundle.model.dtype, host)
+    loaded = []
+    for model, holders in models:
+        step = kernels.new_step(limits)
+        decoder = load_decoder(
+            model, kernels, step, exchange, stage=holders.stage.index, stages=holders.stage.count
+        )
+        loaded.append((decoder, step))
+    peers.poll(None)  # free memory is measured once every rank has its weights
+    own_pages = _count_pages(kernels, loaded, config, kv_dtype, bundle.model.max_model_len, host)
+    num_pages = min(peers.poll(own_pages))
+    runners = [
+        ModelRunner(kernels, *parts, num_pages, kv_dtype, holders)
+        for parts, (_, holders) in zip(loaded, models, strict=True)
+    ]
+    for (model, _), runner in zip(models, runners, strict=True):
+        runner.warm_up(model.name)
+    _check_adapters(bundle, runners[0])
+    if stage.is_last and (exchange is None or exchange.rank == 0):
+        logger.info("Kernels: %s", kernels.description)
+        _log_pool(num_pages, limits, kv_dtype, loaded, bundle.model.max_model_len)
+    weight_bytes = [decoder.weight_bytes for decoder, _ in loaded]
+    return _Rank(kernels, limits, num_pages, runners, weight_bytes)
+
+
+def _stop_rank(kernels: Kernels, followers: Peers | None) -> None:
+    if followers is not None:
+        dismiss_followers(followers)
+    # NCCL cannot be shut down while CUDA graphs hold its collectives.
+    if close := getattr(kernels, "close", None):
+        close()
+
+
+def _count_pages(
+    kernels: Kernels,
+    loaded: list[tuple[Decoder, Step]],
+    config: GroupConfig,
+    kv_dtype: torch.dtype,
+    max_model_len: int,
+    host: HostShare,
+) -> int:
+    if config.device.device == "cpu":
+        memory, sharers = memory_limits(), host.ranks_on_host
+    elif config.device.kernel_backend == "reference":  # which cannot measure its largest step
+        free_bytes, total_bytes = torch.cuda.mem_get_info(kernels.device)
+        withheld_bytes = int(total_bytes * (1 - config.cache.gpu_memory_utilization))
+        memory, sharers = [Memory(total_bytes, free_bytes - withheld_bytes)], 1
+    else:
+        from lockstep.workers.rank.gpu_memory import count_gpu_pages
+
+        cuda = cast("CudaKernels", kernels)
+        return count_gpu_pages(cuda, loaded, config.cache, kv_dtype, max_model_len)
+    return count_host_pages(
+        memory,
+        sharers,
+        sum(decoder.kv_page_bytes(kv_dtype) for decoder, _ in loaded),
+        loaded[0][1].limits,
+        config.cache.num_gpu_blocks_override,
+    )
+
+
+def _check_adapters(bundle: ModelBundle, runner: ModelRunner) -> None:
+    """Load each named adapter once, so that a broken one stops the start."""
+    for name, adapter in bundle.adapters.items():
+        if fault := runner.load_adapter(0, adapter):
+            raise ModelError(f"the adapter {name!r} did not load: {fault}")
+
+
+def _log_pool(
+    num_pages: int,
+    limits: StepLimits,
+    kv_dtype: torch.dtype,
+    loaded: list[tuple[Decoder, Step]],
+    max_model_len: int,
+) -> None:
+    tokens = num_pages * limits.page_size
+    logger.info(
+        "KV cache: %d pages of %d tokens in %s (%.2f GiB a rank), for %.1f sequences of %d tokens",
+        num_pages,
+        limits.page_size,
+        str(kv_dtype).removeprefix("torch."),
+        num_pages * sum(decoder.kv_page_bytes(kv_dtype) for decoder, _ in loaded) / 2**30,
+        tokens / max_model_len,
+        max_model_len,
+    )
+    if tokens < max_model_len:
+        logger.warning(
+            "The KV cache limits a sequence to %d tokens, below the model's %d",
+            tokens,
+            max_model_len,
+        )
+
+
+def _drafter(
+    bundle: ModelBundle,
+    config: SpeculativeConfig,
+    rank: _Rank,
+    executors: Sequence[Executor],
+    stages: int,
+) -> Drafter:
+    if bundle.draft is None:
+        return NgramDrafter(config.prompt_lookup_min, config.prompt_lookup_max)
+    cost = rank.weight_bytes[1] / (stages * rank.weight_bytes[0])
+    return ModelDrafter(executors[1], rank.limits, bundle.draft.max_model_len, cost)
+
+
+def _speculator(drafter: Drafter, config: SpeculativeConfig, device: str) -> Speculator:
+    speculator = Speculator(drafter, config.num_speculative_tokens, _BALANCE_ROWS[device])
+    if not speculator.can_pay():
+        logger.warning(
+            "The draft model is %.0f%% of the served model's size, so drafting would only slow "
+            "it down and stays off: choose a smaller one",
+            100 * drafter.cost,
+        )
+    return speculator
