@@ -20,6 +20,7 @@ class StepLimits:
     max_logit_rows: int
     max_pages_per_seq: int
     page_size: int
+    page_tables: int = 1  # how many a step has, `StepInputs.page_table` included
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +30,10 @@ class StepInputs:
     Those rows are its last positions, up to `seq_lens[s] - 1`. Position `p` lives in slot
     `p % page_size` of page `page_table[s, p // page_size]`. Sequences may share leading pages,
     even pages that one of them fills in this very step; back ends find the sharing themselves.
+
+    Layers that keep their pages for different times read different tables. In a table that only
+    windowed layers read, a page that lies wholly before the window of a sequence's first row has
+    been given back. Its entry is 0, and whatever that page holds must not reach a result.
     """
 
     token_ids: Int32s  # [tokens]
@@ -37,6 +42,15 @@ class StepInputs:
     page_table: Int32s  # [seqs, any width that covers the longest]; unused entries are 0
     logit_rows: Int32s  # [logit rows], rising: the rows whose logits are wanted; may be empty
     adapter_slots: Int32s | None = None  # [seqs]: each one's LoRA slot or -1; None is all -1
+    more_tables: Int32s | None = None  # [page tables - 1, *page_table.shape]
+
+    def table(self, index: int) -> Int32s:
+        """The page table of the layers whose `Attention.table` is `index`."""
+        if index == 0:
+            return self.page_table
+        assert self.more_tables is not None
+        table: Int32s = self.more_tables[index - 1]
+        return table
 
 
 @dataclass(frozen=True, slots=True)

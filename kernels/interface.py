@@ -90,6 +90,7 @@ class Attention:
     rotary: Rotary | None = None
     q_norm: Norm | None = None  # RMS over each head, before the rotation
     k_norm: Norm | None = None
+    table: int = 0  # which of the step's page tables finds its pages
 
 
 class Exchange(Protocol):
