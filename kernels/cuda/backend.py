@@ -124,7 +124,7 @@ class CudaKernels(LinearKernels):
     ) -> None:
         if out.numel():
             shape = (out.shape[1], table.bits, table.group_size, add)
-            self._ops.lookup(shape, table, ids, out, shift, scale, add)
+            self._ops.matrices.lookup(shape, table, ids, out, shift, scale, add)
 
     def norm(
         self, rows: Rows, x: Tensor, norm: Norm | None, out: Tensor, residual: Tensor | None = None

@@ -109,8 +109,8 @@ class LinearKernels:
         if n := row_count(rows):
             ids, experts = routes.ids[:n], scores.shape[1]
             shape = (experts, ids.shape[1], renormalize)
-            self._ops.route(shape, scores[:n], ids, routes.shares[:n], renormalize)
-            routes.groups = self._ops.sort(experts, ids, experts)
+            self._ops.matrices.route(shape, scores[:n], ids, routes.shares[:n], renormalize)
+            routes.groups = self._ops.matrices.sort(experts, ids, experts)
 
     def expand(self, rows: Rows, x: Tensor, routes: Routes, experts: Experts, out: Tensor) -> None:
         assert isinstance(routes, CudaRoutes) and isinstance(experts, CudaWeight)
@@ -123,7 +123,7 @@ class LinearKernels:
         if (n := row_count(rows)) and width:
             each = x.new_empty(n * picks, width)
             self._apply(x[: n * picks], experts, routes.groups, each)
-            self._ops.mix((picks, width), each, routes.shares[:n], out[:n])
+            self._ops.matrices.mix((picks, width), each, routes.shares[:n], out[:n])
 
     def new_adapters(self, slots: int, max_rank: int, outputs: int, inputs: int) -> CudaAdapters:
         rank = -(-max_rank // 16) * 16  # so that loads are whole vectors
@@ -135,7 +135,9 @@ class LinearKernels:
         assert isinstance(adapters, CudaAdapters) and isinstance(rows.step, CudaStep)
         if (n := row_count(rows)) and out.shape[1]:
             slots, rank, inputs = adapters.down.shape
-            groups = self._ops.sort(slots, rows.step.adapters[rows.kind][:n].view(n, 1), slots)
+            groups = self._ops.matrices.sort(
+                slots, rows.step.adapters[rows.kind][:n].view(n, 1), slots
+            )
             down, up = adapters.down.flatten(0, 1), adapters.up.flatten(0, 1)
             narrow = x.new_empty(n, rank)
             self._multiply(x[:n], Matrices(down, inputs), None, groups, narrow)
@@ -148,7 +150,7 @@ class LinearKernels:
         y = x.new_empty(rows, 2 * width) if weight.gated else out
         if groups is None and weight.integers is None:
             shape = (weight.shape, weight.bias is None, y.dtype)
-            self._ops.matmul(shape, x, self._weights.fetch(weight), weight.bias, y)
+            self._ops.matrices.matmul(shape, x, self._weights.fetch(weight), weight.bias, y)
         else:
             self._multiply(x, self._weights.matrices(weight), weight.bias, groups, y)
         if weight.gated:
@@ -167,7 +169,7 @@ class LinearKernels:
     ) -> None:
         kind = (w.bits, w.group_size, w.order is None, bias is None, groups is None)
         shape = (w.values.shape, kind, len(out) // len(x), out.dtype, add)
-        self._ops.multiply(shape, x, w, bias, groups, out, add)
+        self._ops.matrices.multiply(shape, x, w, bias, groups, out, add)
 
     def _activate(
         self, x: Tensor, factor: Tensor | None, out: Tensor, activation: Activation | None

@@ -10,7 +10,8 @@ from lockstep.kernels.cuda import flash
 from lockstep.kernels.cuda.checks import fallbacks, trials
 from lockstep.kernels.cuda.checks.selfcheck import TOLERANCE, Candidate, Operation
 from lockstep.kernels.cuda.device.errors import UnsupportedOnCudaError
-from lockstep.kernels.cuda.triton import attention, grouped, matmul, rotary, rowwise, sampling
+from lockstep.kernels.cuda.matrix_operations import MatrixOperations
+from lockstep.kernels.cuda.triton import attention, rotary, rowwise, sampling
 
 logger = logging.getLogger(__name__)
 
@@ -19,20 +20,6 @@ _ALIASES = {"flash": "flash_attn", "triton": "triton_attn"}
 
 _TRITON_ATTENTION = Candidate("Triton", attention.attend)
 _TORCH_ATTENTION = Candidate("PyTorch", fallbacks.attend, graph_tokens=0)
-
-
-def cublas_matmul(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
-    """`out = x @ weight.T + bias`, written in place unless `out` is of a wider type."""
-    if out.dtype == x.dtype:
-        if bias is None:
-            torch.mm(x, weight.T, out=out)
-        else:
-            torch.addmm(bias, x, weight.T, out=out)
-    elif bias is None and x.is_cuda and hasattr(torch.ops.aten.mm, "dtype"):
-        # From torch 2.8, logits can skip the rounding to 16 bits, which makes false ties.
-        out.copy_(torch.ops.aten.mm.dtype(x, weight.T, out.dtype))
-    else:
-        out.copy_(torch.nn.functional.linear(x, weight, bias))
 
 
 def _attention_candidates(
@@ -85,21 +72,11 @@ class Operations:
             last = Candidate("PyTorch", runs[1], graph_tokens=0)
             return operation(name, trial, Candidate("Triton", runs[0]), last)
 
-        self.lookup = simple("lookup", trials.lookup, rowwise.lookup, fallbacks.lookup)
+        self.matrices = MatrixOperations(dtype, deterministic)
         self.norm = simple("norm", trials.norm, rowwise.norm, fallbacks.norm)
         self.activate = simple("activation", trials.activate, rowwise.activate, fallbacks.activate)
         self.write_kv = simple("cache write", trials.write_kv, rotary.write_kv, fallbacks.write_kv)
         self.sample = simple("sampling", trials.sample, sampling.sample, fallbacks.sample)
-        self.route = simple("routing", trials.route, grouped.route, fallbacks.route)
-        self.sort = simple("row sorting", trials.sort, grouped.sort, fallbacks.sort)
-        self.multiply = simple(
-            "grouped matmul", trials.multiply, grouped.multiply, fallbacks.multiply
-        )
-        self.mix = simple("expert sum", trials.mix, grouped.mix, fallbacks.mix)
-        matmuls = [Candidate("Triton", matmul.matmul), Candidate("PyTorch", fallbacks.matmul)]
-        if not deterministic:
-            matmuls.insert(0, Candidate("cuBLAS", cublas_matmul))
-        self.matmul = operation("matmul", trials.matmul, *matmuls)
         prompt, decode = _attention_candidates(attention_backend, deterministic)
         self.decode = self.prefill = operation(
             "attention", trials.attend, *decode, _TORCH_ATTENTION
@@ -107,8 +84,8 @@ class Operations:
         if prompt != decode:
             self.prefill = operation("prefill attention", trials.attend, *prompt, _TORCH_ATTENTION)
         self._in_graphs = (
-            self.decode, self.matmul, self.lookup, self.norm, self.activate, self.write_kv,
-            self.route, self.sort, self.multiply, self.mix,
+            self.decode, self.matrices.matmul, *self.matrices.others, self.norm, self.activate,
+            self.write_kv,
         )  # fmt: skip
 
     @property
@@ -119,7 +96,7 @@ class Operations:
     def describe(self) -> str:
         """The attention and matmul kernels, and any other that is not the usual one."""
         named = [self.prefill] if self.prefill is not self.decode else []
-        named += [self.decode, self.matmul]
+        named += [self.decode, self.matrices.matmul]
         named += [op for op in (*self._in_graphs[2:], self.sample) if _names(op) != "Triton"]
         return ", ".join(f"{_names(op)} {op.name}" for op in named)
 

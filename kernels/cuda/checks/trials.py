@@ -12,10 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lockstep.kernels.cuda.checks import fallbacks
+from lockstep.kernels.cuda.checks.draws import draw
 from lockstep.kernels.cuda.device.gpu import Gpu
 from lockstep.kernels.cuda.layout.step import CudaCache, CudaStep
-from lockstep.kernels.cuda.layout.weights import Groups, Matrices
 from lockstep.kernels.inputs import LogitEdits, SamplingInputs, StepInputs, StepLimits, TokenMasks
 from lockstep.kernels.interface import Attention, Norm
 
@@ -25,24 +24,8 @@ _ROWS = 3
 _CONTEXTS = (540, 70, 3)  # the first is split, even in fixed order
 
 
-def _random(seed: int, like: Tensor, *shape: int, scale: float = 1.0) -> Tensor:
-    values = scale * np.random.default_rng(seed).standard_normal(shape, np.float32)
-    return torch.from_numpy(values).to(like.device, like.dtype)
-
-
 def _rows(seed: int, like: Tensor) -> Tensor:
-    return _random(seed, like, _ROWS, like.shape[1])
-
-
-def lookup(run: Run, table: Matrices, ids: Tensor, out: Tensor, *settings: Any) -> list[Tensor]:
-    out = _rows(0, out)
-    if table.scales is None:
-        table = replace(table, values=_rows(1, table.values))
-    else:
-        scales = _rows(1, table.scales) / 2 ** (table.bits - 2)
-        table = replace(table, values=table.values[:_ROWS], scales=scales)
-    run(table, ids.new_tensor([3, 9, 1]), out, -1, 1.5, settings[-1])
-    return [out]
+    return draw(seed, like, _ROWS, like.shape[1])
 
 
 def norm(
@@ -56,15 +39,8 @@ def norm(
 def _random_norm(seed: int, norm: Norm | None) -> Norm | None:
     if norm is None:
         return None
-    weight, bias = _random(seed, norm.weight, 2, len(norm.weight))
+    weight, bias = draw(seed, norm.weight, 2, len(norm.weight))
     return replace(norm, weight=weight.clone(), bias=None if norm.bias is None else bias.clone())
-
-
-def matmul(run: Run, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> list[Tensor]:
-    columns, depth = 80 + len(weight) % 16, x.shape[1]
-    out, weight = _random(0, out, _ROWS, columns), _random(1, x, columns, depth, scale=depth**-0.5)
-    run(_rows(2, x), weight, None if bias is None else _random(3, bias, columns), out)
-    return [out]
 
 
 def activate(
@@ -72,59 +48,6 @@ def activate(
 ) -> list[Tensor]:
     out = _rows(0, out)
     run(_rows(1, x), None if factor is None else _rows(2, factor), out, kind, 0.5)
-    return [out]
-
-
-def route(run: Run, scores: Tensor, ids: Tensor, shares: Tensor, renormalize: bool) -> list[Tensor]:
-    ids, shares = (t.new_zeros(_ROWS, t.shape[1]) for t in (ids, shares))
-    run(_rows(0, scores), ids, shares, renormalize)
-    return [ids, shares]
-
-
-def _random_ids(like: Tensor, groups: int, picks: int) -> Tensor:
-    rng = np.random.default_rng(0)
-    return like.new_tensor([rng.permutation(groups)[:picks].tolist() for _ in range(_ROWS)])
-
-
-def sort(run: Run, ids: Tensor, groups: int) -> list[Tensor]:
-    result = run(_random_ids(ids, groups, ids.shape[1]), groups)
-    used = torch.arange(_ROWS, device=ids.device) < result.counts[:, None]
-    return [result.counts, result.members * used]
-
-
-def multiply(
-    run: Run,
-    x: Tensor,
-    w: Matrices,
-    bias: Tensor | None,
-    groups: Groups | None,
-    out: Tensor,
-    add: bool,
-) -> list[Tensor]:
-    # A few rows of each real matrix, with values or scales drawn so that the products are near 1.
-    count, repeat = len(w.values) // out.shape[1], len(out) // len(x)
-    columns = min(out.shape[1], 80 + out.shape[1] % 16)
-
-    def leading(t: Tensor | None) -> Any:
-        return t if t is None else t.view(count, -1, t.shape[1])[:, :columns].flatten(0, 1).clone()
-
-    w = replace(w, values=leading(w.values), scales=leading(w.scales), zeros=leading(w.zeros))
-    spread = x.shape[1] ** -0.5
-    if w.scales is None:
-        w = replace(w, values=_random(0, w.values, *w.values.shape, scale=spread))
-    else:
-        w = replace(
-            w, scales=_random(0, w.scales, *w.scales.shape, scale=spread / 2 ** (w.bits - 2))
-        )
-    groups = groups and fallbacks.sort(_random_ids(groups.counts, count, repeat), count)
-    out = _random(1, out, _ROWS * repeat, columns)
-    run(_rows(2, x), w, None if bias is None else _random(3, bias, columns), groups, out, add)
-    return [out]
-
-
-def mix(run: Run, x: Tensor, shares: Tensor, out: Tensor) -> list[Tensor]:
-    out = _rows(0, out)
-    run(_random(1, x, _ROWS * shares.shape[1], x.shape[1]), _rows(2, shares), out)
     return [out]
 
 
@@ -143,7 +66,7 @@ def _paged(like: CudaStep, cache: CudaCache, new: list[int]) -> tuple[CudaStep, 
     fields: tuple[Any, ...] = ([0] * sum(new), np.cumsum([0, *new]), _CONTEXTS, table, [])
     step.load(StepInputs(*(np.array(field, np.int32) for field in fields)))
     shape = (sum(pages), *cache.keys.shape[1:])
-    return step, CudaCache(_random(1, cache.keys, *shape), _random(2, cache.values, *shape))
+    return step, CudaCache(draw(1, cache.keys, *shape), draw(2, cache.values, *shape))
 
 
 def write_kv(
@@ -151,11 +74,11 @@ def write_kv(
 ) -> list[Tensor]:
     step, cache = _paged(step, cache, [1, 2, 1])
     if rotary := attention.rotary:
-        angles = _random(3, rotary.cos, max(_CONTEXTS), rotary.cos.shape[1])
+        angles = draw(3, rotary.cos, max(_CONTEXTS), rotary.cos.shape[1])
         rotary = replace(rotary, cos=angles.cos(), sin=angles.sin())
     q_norm, k_norm = _random_norm(4, attention.q_norm), _random_norm(5, attention.k_norm)
     attention = replace(attention, rotary=rotary, q_norm=q_norm, k_norm=k_norm)
-    q = run(step, _random(6, qkv, step.batch.tokens, qkv.shape[1]), attention, cache)
+    q = run(step, draw(6, qkv, step.batch.tokens, qkv.shape[1]), attention, cache)
     return [q, cache.keys, cache.values]
 
 
@@ -172,8 +95,8 @@ def attend(
     results = []
     for new in ([1, 10, 1], [1, 1, 1]):
         own_step, own_cache = _paged(step, cache, new)
-        results.append(_random(3, out, sum(new), out.shape[1]))
-        run(own_step, _random(4, q, sum(new), *q.shape[1:]), attention, own_cache, results[-1])
+        results.append(draw(3, out, sum(new), out.shape[1]))
+        run(own_step, draw(4, q, sum(new), *q.shape[1:]), attention, own_cache, results[-1])
     return results
 
 
@@ -206,6 +129,6 @@ def busy_sampling(rows: int, vocab: int) -> SamplingInputs:
 def sample(run: Run, gpu: Gpu, raw: Tensor, inputs: SamplingInputs) -> list[Tensor]:
     # Steep logits leave few likely tokens, so that rounding cannot move a pick.
     vocab = raw.shape[1]
-    s = run(gpu, _random(0, raw, 4, vocab, scale=10.0), busy_sampling(4, vocab)).result()
+    s = run(gpu, draw(0, raw, 4, vocab, scale=10.0), busy_sampling(4, vocab)).result()
     arrays = (s.token_ids, s.status, s.logprobs, s.ranks, s.top_ids, s.top_logprobs)
     return [torch.tensor(array) for array in arrays]

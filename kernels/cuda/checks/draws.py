@@ -1,0 +1,10 @@
+"""Seeded random tensors for the self-check."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def draw(seed: int, like: Tensor, *shape: int, scale: float = 1.0) -> Tensor:
+    values = scale * np.random.default_rng(seed).standard_normal(shape, np.float32)
+    return torch.from_numpy(values).to(like.device, like.dtype)
