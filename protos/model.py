@@ -4,6 +4,9 @@ from dataclasses import dataclass, field
 
 from lockstep.protos.config import DType, ModelConfig, Quantization
 
+# A file's inode, size, and times of writing and of change. Any write to the file alters it.
+FileStamp = tuple[int, int, int, int]
+
 
 @dataclass(frozen=True)
 class ResolvedModel:
@@ -46,10 +49,21 @@ class TokenizerSpec:
 
 
 @dataclass(frozen=True)
+class FileDigest:
+    """What one file of weights held while it had this stamp."""
+
+    name: str
+    sha256: str
+    stamp: FileStamp
+
+
+@dataclass(frozen=True)
 class ModelBundle:
     """What is served."""
 
     model: ResolvedModel  # its `eos_token_ids` include the tokenizer's
     tokenizer: TokenizerSpec
+    version: str  # a digest of the weights, the config and the tokenizer
+    weights: tuple[FileDigest, ...] = ()
     draft: ResolvedModel | None = None
     adapters: dict[str, Adapter] = field(default_factory=dict)  # by the names that clients use

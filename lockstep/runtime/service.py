@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import gc
+import importlib
 import logging
 import secrets
 import threading
@@ -158,14 +159,18 @@ class Runtime(LoopThread):
         gc.collect()  # the weights may sit in a cycle, and the next model needs their memory
 
     def _start_embedded(self, config: ClusterConfig) -> None:
-        from lockstep.cluster.embedded import EmbeddedBackend
         from lockstep.cluster.requests.layer import RequestLayer
         from lockstep.cluster.stats.ledger import Ledger
         from lockstep.workers.loading.resolve import resolve_bundle
+        from lockstep.workers.loading.version import proving_version
 
-        bundle = resolve_bundle(config.model, config.group.speculative)
-        backend, ledger = EmbeddedBackend(bundle, config.group, self._hold_s), Ledger(0)
-        self._resources.callback(backend.close)
+        import_torch = functools.partial(importlib.import_module, "lockstep.cluster.embedded")
+        bundle = resolve_bundle(config.model, config.group.speculative, meanwhile=import_torch)
+        from lockstep.cluster.embedded import EmbeddedBackend
+
+        with proving_version(bundle):
+            backend, ledger = EmbeddedBackend(bundle, config.group, self._hold_s), Ledger(0)
+            self._resources.callback(backend.close)
         self.check_health = backend.check_health
 
         async def open_layer() -> None:

@@ -66,7 +66,8 @@ def scripted_bundle(
     )
     templates = {"default": chat_template} if chat_template else {}
     special = {"eos_token": eos} | ({"bos_token": bos} if bos else {})
-    return ModelBundle(model, TokenizerSpec(tokenizer.to_str(), templates, special, eos_id))
+    spec = TokenizerSpec(tokenizer.to_str(), templates, special, eos_id)
+    return ModelBundle(model, spec, version="scripted")
 
 
 class ScriptedBackend:

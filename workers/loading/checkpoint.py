@@ -13,7 +13,6 @@ from lockstep.protos.config import ModelConfig
 from lockstep.protos.errors import ModelError
 from lockstep.workers.architectures.architecture import Architecture
 from lockstep.workers.loading.formats import Part, WeightFile, open_weight_file, transient_copy
-from lockstep.workers.loading.source import open_source
 from lockstep.workers.loading.weight_files import fetch_weight_files
 
 Shape = tuple[int, ...]
@@ -41,10 +40,8 @@ def open_checkpoint(config: ModelConfig, architecture: Architecture) -> Checkpoi
     """The weights of a resolved model, under their names less the family's prefixes."""
     if config.load_format == "dummy":
         return DummyCheckpoint()
-    source = open_source(config.model, config.revision, config.download_dir)
-    paths = fetch_weight_files(source, config.load_format, architecture.integers)
-    files = map(open_weight_file, paths)
-    return FileCheckpoint(source.location, files, architecture.names.prefixes)
+    files = map(open_weight_file, fetch_weight_files(config, architecture))
+    return FileCheckpoint(config.model, files, architecture.names.prefixes)
 
 
 class FileCheckpoint:

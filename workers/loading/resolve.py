@@ -1,6 +1,6 @@
 """Turns the model that a user names into plain data, once, without torch or `transformers`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import get_args
@@ -27,6 +27,7 @@ from lockstep.workers.loading.adapters import find_adapter
 from lockstep.workers.loading.generation import default_sampling, eos_token_ids
 from lockstep.workers.loading.source import Source, open_source
 from lockstep.workers.loading.tokenizer import load_tokenizer
+from lockstep.workers.loading.version import digest_weights, model_version
 from lockstep.workers.loading.weight_files import fetch_weight_files
 
 _DTYPES: dict[str, DType] = {name: name for name in get_args(DType)}
@@ -34,9 +35,14 @@ _MAX_CONTEXT = 1 << 24  # RoPE tables hold positions in f32, which counts no fur
 
 
 def resolve_bundle(
-    config: ModelConfig, speculative: SpeculativeConfig | None = None
+    config: ModelConfig,
+    speculative: SpeculativeConfig | None = None,
+    meanwhile: Callable[[], object] | None = None,
 ) -> ModelBundle:
-    """The model, its tokenizer, and the draft model if there is one."""
+    """The model, its tokenizer, and the draft model if there is one.
+
+    Hashing a folder's weights takes seconds, in which this thread calls `meanwhile`.
+    """
     model, source = _resolve_config(config)
     tokenizer = _resolve_tokenizer(model, source)
     eos = tokenizer.eos_token_id
@@ -48,14 +54,15 @@ def resolve_bundle(
     modules = config.lora.modules if config.lora else ()
     adapters = {name: find_adapter(place, model).adapter for name, place in modules}
     # Last, so that any mistake shows before the long download.
-    _fetch_weights(model, source)
-    return ModelBundle(model, tokenizer, draft, adapters)
+    weights = digest_weights(model, source, meanwhile)
+    version = model_version(model, tokenizer, weights)
+    return ModelBundle(model, tokenizer, version, weights, draft, adapters)
 
 
 def resolve_model(config: ModelConfig) -> ResolvedModel:
     """The model alone. With `load_format="dummy"`, config.json is the only file that it needs."""
     model, source = _resolve_config(config)
-    _fetch_weights(model, source)
+    fetch_weight_files(model.config, describe(model.hf_config), source)
     return model
 
 
@@ -189,10 +196,5 @@ def _resolve_draft(target: ResolvedModel, speculative: SpeculativeConfig) -> Res
             f"speculative_config: {draft.name} has a vocabulary of {draft.vocab_size},"
             f" but {target.name} has one of {target.vocab_size}"
         )
-    _fetch_weights(draft, source)
+    fetch_weight_files(draft.config, describe(draft.hf_config), source)
     return replace(draft, max_model_len=min(draft.max_model_len, target.max_model_len))
-
-
-def _fetch_weights(model: ResolvedModel, source: Source) -> None:
-    if model.config.load_format != "dummy":
-        fetch_weight_files(source, model.config.load_format, describe(model.hf_config).integers)

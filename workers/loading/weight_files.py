@@ -3,9 +3,10 @@
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
 
+from lockstep.protos.config import ModelConfig
 from lockstep.protos.errors import ConfigError, ModelError
-from lockstep.workers.architectures.quantization import IntegerFormat
-from lockstep.workers.loading.source import Source
+from lockstep.workers.architectures.architecture import Architecture
+from lockstep.workers.loading.source import Source, open_source
 
 _SUFFIXES_BY_FORMAT = {
     "auto": (".safetensors", ".bin"),
@@ -17,11 +18,15 @@ _PARALLEL_DOWNLOADS = 8
 
 
 def fetch_weight_files(
-    source: Source, load_format: str, integers: IntegerFormat | None
+    config: ModelConfig, architecture: Architecture, source: Source | None = None
 ) -> list[Path]:
     """Local paths to one format's weights, whole or sharded. No other file is downloaded."""
+    load_format, integers = config.load_format, architecture.integers
+    if load_format == "dummy":
+        return []
     if load_format not in _SUFFIXES_BY_FORMAT:
         raise ConfigError(f"load_format={load_format!r} is not auto, safetensors, pt or dummy")
+    source = source or open_source(config.model, config.revision, config.download_dir)
     suffixes = _SUFFIXES_BY_FORMAT[load_format]
     filenames = [_USUAL_STEMS[suffix] + suffix for suffix in suffixes]
     if integers and integers.file_stem:
