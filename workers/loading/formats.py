@@ -5,7 +5,7 @@ import math
 import mmap
 import os
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -95,10 +95,17 @@ class SafetensorsFile:
             )
         if entry.stop - entry.start != math.prod(shape) * dtype.itemsize:
             raise ModelError(f"tensor {name} in {self._path} has the wrong size for its shape")
-        if len(part) == len(shape) == 2 and 0 < len(range(shape[1])[part[1]]) < shape[1]:
-            return self._read_columns(entry.start, shape, part, dtype)
+        row_bytes = math.prod(shape[1:]) * dtype.itemsize
+        if len(part) == len(shape) == 2 and 0 < len(columns := range(shape[1])[part[1]]) < shape[1]:
+            # Mapped, some columns of every row would bring the whole matrix into memory.
+            starts = range(entry.start + columns.start * dtype.itemsize, entry.stop, row_bytes)
+            values = self._read(starts[part[0]], len(columns) * dtype.itemsize, dtype)
+            return values.view(-1, len(columns))
         if entry.start % dtype.itemsize:
-            return self._read_unaligned(entry.start, shape, part, dtype)
+            # Early writers did not pad the header, and kernels may assume aligned values.
+            starts = range(entry.start, entry.stop, row_bytes)[part[0]]
+            values = self._read(starts[:1], len(starts) * row_bytes, dtype)
+            return values.view(-1, *shape[1:])[:, *part[1:]]
         skip = entry.start % mmap.ALLOCATIONGRANULARITY
         first = entry.start - skip
         with self._path.open("rb") as file:
@@ -107,31 +114,17 @@ class SafetensorsFile:
             )
         return torch.frombuffer(pages, dtype=dtype, offset=skip).view(shape)[part]
 
-    def _read_columns(
-        self, start: int, shape: tuple[int, ...], part: Part, dtype: torch.dtype
-    ) -> Tensor:
-        """Mapped, some columns of every row would bring the whole matrix into memory."""
-        rows, columns = (range(size)[own] for size, own in zip(shape, part, strict=True))
-        row_bytes = len(columns) * dtype.itemsize
-        pages = _transient_pages(len(rows) * row_bytes)
+    def _read(self, starts: Sequence[int], span_bytes: int, dtype: torch.dtype) -> Tensor:
+        """The file's `span_bytes` from each of `starts`, end to end."""
+        pages = _transient_pages(len(starts) * span_bytes)
         with self._path.open("rb", buffering=0) as file, memoryview(pages) as memory:
-            for i, row in enumerate(rows):
-                offset = start + (row * shape[1] + columns.start) * dtype.itemsize
-                target = memory[i * row_bytes : (i + 1) * row_bytes]
-                if os.preadv(file.fileno(), [target], offset) != row_bytes:
-                    raise ModelError(f"{self._path} was truncated while it was being read")
-        return torch.frombuffer(pages, dtype=dtype).view(len(rows), len(columns))
-
-    def _read_unaligned(
-        self, start: int, shape: tuple[int, ...], part: Part, dtype: torch.dtype
-    ) -> Tensor:
-        """Early writers did not pad the header, and kernels may assume aligned values."""
-        rows, row_bytes = range(shape[0])[part[0]], math.prod(shape[1:]) * dtype.itemsize
-        pages = _transient_pages(len(rows) * row_bytes)
-        with self._path.open("rb") as file:
-            file.seek(start + rows.start * row_bytes)
-            file.readinto(pages)
-        return torch.frombuffer(pages, dtype=dtype).view(-1, *shape[1:])[:, *part[1:]]
+            for i, start in enumerate(starts):
+                rest = memory[i * span_bytes : (i + 1) * span_bytes]
+                while rest:  # one call reads at most 2 GB
+                    if not (count := os.preadv(file.fileno(), [rest], start)):
+                        raise ModelError(f"{self._path} was truncated while it was being read")
+                    rest, start = rest[count:], start + count
+        return torch.frombuffer(pages, dtype=dtype)
 
 
 class PickleFile:

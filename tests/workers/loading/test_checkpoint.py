@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import shutil
 import struct
 from pathlib import Path
@@ -178,6 +179,20 @@ def test_any_part_of_a_matrix_is_read(layout, rows, columns, tmp_path):
     LAYOUTS[layout]({"a": torch.ones(3), "w": matrix}, tmp_path)
     part = open_weight_file(tmp_path / WEIGHTS).view("w", (rows, columns))
     assert torch.equal(part, matrix[rows, columns])
+
+
+@pytest.mark.parametrize("columns", [slice(None), slice(3, 11)])
+def test_a_short_read_is_continued_and_a_file_cut_meanwhile_is_named(
+    columns, tmp_path, monkeypatch
+):
+    matrix = torch.arange(7 * 11, dtype=torch.float32).view(7, 11)
+    save_unaligned({"w": matrix}, tmp_path)
+    file, preadv = open_weight_file(tmp_path / WEIGHTS), os.preadv
+    monkeypatch.setattr(os, "preadv", lambda fd, spans, at: preadv(fd, [spans[0][:5]], at))
+    assert torch.equal(file.view("w", (slice(2, 7), columns)), matrix[2:, columns])
+    os.truncate(tmp_path / WEIGHTS, (tmp_path / WEIGHTS).stat().st_size - 1)
+    with pytest.raises(ModelError, match="truncated while it was being read"):
+        file.view("w", (slice(2, 7), columns))
 
 
 def test_a_rank_reads_only_its_share(tmp_path):
