@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from lockstep.kernels.inputs import PendingSamples, Samples, StepInputs
 from lockstep.protos.errors import GenerationError, LockstepError
+from lockstep.protos.model import Adapter
 from lockstep.protos.sequences import (
     GroupCapacity,
     GroupLoad,
@@ -18,7 +19,7 @@ from lockstep.workers.engine.sampling.grammar import GrammarCompiler
 from lockstep.workers.engine.scheduling.scheduler import Scheduler
 from lockstep.workers.engine.speculation.speculator import Speculator
 from lockstep.workers.engine.step.apply import NotFiniteError, SampledRows, apply_work, update_of
-from lockstep.workers.engine.step.executor import Executor, LoadAdapter
+from lockstep.workers.engine.step.executor import Executor
 from lockstep.workers.engine.step.picks import SamplingBatch, TokenRange, as_request_error
 from lockstep.workers.engine.step.plan import Plan, adapter_slots, fill_placeholders, step_inputs
 from lockstep.workers.engine.step.sequence import Sequence
@@ -59,7 +60,7 @@ class Engine:
         *,
         grammars: GrammarCompiler | None = None,
         speculator: Speculator | None = None,
-        load_adapter: LoadAdapter | None = None,
+        load_adapter: Callable[[int, Adapter], str | None] | None = None,
         background: bool = False,
         clock: Callable[[], float] = time.monotonic,
         on_close: Callable[[], None] | None = None,

@@ -46,7 +46,7 @@ class ModelRunner:
         return self._kernels.sample(self._decoder.logits, inputs)
 
     def load_adapter(self, slot: int, adapter: Adapter) -> str | None:
-        """A `LoadAdapter`, which every rank calls at once."""
+        """Fill a slot on every rank at once, and say what went wrong if it did on any."""
         fault = None
         try:
             self._decoder.load_adapter(slot, adapter)

@@ -19,19 +19,12 @@ from lockstep.workers.engine.sampling.grammar import GrammarCompiler
 from lockstep.workers.engine.scheduling.scheduler import Scheduler
 from lockstep.workers.engine.speculation.drafters import ModelDrafter, NgramDrafter
 from lockstep.workers.engine.speculation.speculator import Drafter, Speculator
-from lockstep.workers.engine.step.executor import (
-    Executor,
-    Follower,
-    Leader,
-    dismiss_followers,
-    launch_batch,
-    order_adapter,
-)
 from lockstep.workers.engine.step.picks import TokenRange
 from lockstep.workers.models.decoder import Decoder, load_decoder
 from lockstep.workers.rank.backends import build_kernels, kv_dtype_of, startup_errors
 from lockstep.workers.rank.host import HostShare, Memory, memory_limits
 from lockstep.workers.rank.host_memory import count_host_pages
+from lockstep.workers.rank.orders import Follower, Leader, Stop, encode
 from lockstep.workers.rank.peers import Peers, Stage
 from lockstep.workers.rank.runner import ModelRunner
 
@@ -73,9 +66,7 @@ def start_engine(
     """
     peers, lora = Peers(exchange, stage), bundle.model.config.lora
     model, rank, depth = bundle.model, _start_rank(bundle, config, peers, host), peers.stage.count
-    executors: Sequence[Executor] = rank.runners
-    if peers.exchange is not None:
-        executors = [Leader(runner, peers, index) for index, runner in enumerate(rank.runners)]
+    executors = [Leader(runner, peers, index) for index, runner in enumerate(rank.runners)]
     speculator = None
     if config.speculative is not None:
         drafter = _drafter(bundle, config.speculative, rank, executors, depth)
@@ -84,7 +75,7 @@ def start_engine(
     new_engine: Callable[..., Engine] = Engine
     if depth > 1:
         new_scheduler = partial(PipelineScheduler, depth=depth)
-        new_engine = partial(PipelineEngine, launch=partial(launch_batch, peers), depth=depth)
+        new_engine = partial(PipelineEngine, launch=executors[0].launch, depth=depth)
     caching, max_loras = config.cache.enable_prefix_caching, lora.max_loras if lora else 0
     return new_engine(
         executors[0],
@@ -95,7 +86,7 @@ def start_engine(
             bundle.tokenizer.tokenizer_json, model.vocab_size, model.eos_token_ids
         ),
         speculator=speculator,
-        load_adapter=partial(order_adapter, peers, rank.runners[0].load_adapter) if lora else None,
+        load_adapter=executors[0].load_adapter if lora else None,
         background=config.device.device == "cuda",
         on_close=partial(_stop_rank, rank.kernels, peers),
     )
@@ -111,8 +102,7 @@ def start_follower(
     """Load another rank's share of the model."""
     peers = Peers(exchange, stage)
     rank = _start_rank(bundle, config, peers, host)
-    on_stop = partial(_stop_rank, rank.kernels, None)
-    return Follower(rank.runners, rank.runners[0].load_adapter, peers, on_stop)
+    return Follower(rank.runners, peers, partial(_stop_rank, rank.kernels, Peers()))
 
 
 def step_limits(config: GroupConfig, max_model_len: int) -> StepLimits:
@@ -163,9 +153,8 @@ def _start_rank(bundle: ModelBundle, config: GroupConfig, peers: Peers, host: Ho
     return _Rank(kernels, limits, num_pages, runners, weight_bytes)
 
 
-def _stop_rank(kernels: Kernels, followers: Peers | None) -> None:
-    if followers is not None:
-        dismiss_followers(followers)
+def _stop_rank(kernels: Kernels, followers: Peers) -> None:
+    followers.order(encode(Stop()))
     # NCCL cannot be shut down while CUDA graphs hold its collectives.
     if close := getattr(kernels, "close", None):
         close()
@@ -235,7 +224,7 @@ def _drafter(
     bundle: ModelBundle,
     config: SpeculativeConfig,
     rank: _Rank,
-    executors: Sequence[Executor],
+    executors: Sequence[Leader],
     stages: int,
 ) -> Drafter:
     if bundle.draft is None:

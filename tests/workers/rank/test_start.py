@@ -109,7 +109,7 @@ def test_a_draft_model_that_is_too_large_to_help_is_warned_of(caplog):
 
 def test_closing_lets_go_of_the_model():
     with started_engine(tiny_checkpoint()) as engine:
-        decoder = weakref.ref(engine._executor._decoder)
+        decoder = weakref.ref(engine._executor.runner._decoder)
     gc.collect()
     assert decoder() is None
 
