@@ -47,7 +47,7 @@ class FlashAttention:
             cu_seqlens_q=step.seq_starts[: seqs + 1],
             max_seqlen_q=batch.longest_query,
             max_seqlen_k=longest,
-            block_table=step.page_table[:seqs],
+            block_table=_readable_pages(step, attention, seqs, longest),
             softmax_scale=attention.scale,
             causal=True,
             # Its window counts the keys before the query's own.
@@ -55,6 +55,21 @@ class FlashAttention:
             softcap=attention.softcap or 0.0,
             **contexts,
         )
+
+
+def _readable_pages(step: CudaStep, attention: Attention, seqs: int, longest: int) -> Tensor:
+    """The layer's table, with each page that was given back replaced by the first that was kept.
+
+    FlashAttention reads whole blocks of keys, and gives those before the window a weight of zero,
+    which would not hide another request's NaN.
+    """
+    table, size = step.page_tables[attention.table, :seqs], step.limits.page_size
+    if attention.window is None or attention.window >= longest:
+        return table
+    first_rows = step.seq_lens[:seqs] - (step.seq_starts[1 : seqs + 1] - step.seq_starts[:seqs])
+    first_kept = (first_rows - (attention.window - 1)) // size
+    columns = torch.arange(-(-longest // size), device=table.device)
+    return table.gather(1, torch.maximum(columns, first_kept[:, None]))
 
 
 def why_unfit(

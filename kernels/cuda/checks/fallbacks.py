@@ -35,7 +35,7 @@ def write_kv(step: CudaStep, qkv: Tensor, attention: Attention, cache: CudaCache
     positions = step.positions[: len(qkv)].tolist()
     q = reference.rotate(reference.normalize(q, attention.q_norm), attention.rotary, positions)
     k = reference.rotate(reference.normalize(k, attention.k_norm), attention.rotary, positions)
-    slots = step.slots[: step.batch.written_rows].long()
+    slots = step.slots[: step.batch.written_rows, attention.table].long()
     for pages, new in ((cache.keys, k), (cache.values, v)):
         pages.flatten(0, 1)[slots] = new[: len(slots)].to(pages.dtype)
     return q.to(qkv.dtype).contiguous()
@@ -46,13 +46,15 @@ def attend(step: CudaStep, q: Tensor, attention: Attention, cache: CudaCache, ou
     assert inputs is not None
     starts = inputs.seq_starts.tolist()
     for seq, length in enumerate(inputs.seq_lens.tolist()):
-        pages = step.page_table[seq, : -(-length // step.limits.page_size)]
+        pages = step.page_tables[attention.table, seq, : -(-length // step.limits.page_size)]
         k, v = (t.index_select(0, pages).flatten(0, 1) for t in (cache.keys, cache.values))
         # In runs of rows, so that a long prompt's scores are never all in memory.
         for first in range(starts[seq], starts[seq + 1], 64):
             last = min(first + 64, starts[seq + 1])
             seen = length - (starts[seq + 1] - last)
-            y = reference.causal_attention(q[first:last].float(), k[:seen], v[:seen], attention)
+            # A page before the window may have been given back, and hold anything.
+            own = slice(max(seen - (last - first) + 1 - (attention.window or seen), 0), seen)
+            y = reference.causal_attention(q[first:last].float(), k[own], v[own], attention)
             out[first:last] = y.flatten(1)
 
 

@@ -77,7 +77,7 @@ def write_kv(
         angles = draw(3, rotary.cos, max(_CONTEXTS), rotary.cos.shape[1])
         rotary = replace(rotary, cos=angles.cos(), sin=angles.sin())
     q_norm, k_norm = _random_norm(4, attention.q_norm), _random_norm(5, attention.k_norm)
-    attention = replace(attention, rotary=rotary, q_norm=q_norm, k_norm=k_norm)
+    attention = replace(attention, rotary=rotary, q_norm=q_norm, k_norm=k_norm, table=0)
     q = run(step, draw(6, qkv, step.batch.tokens, qkv.shape[1]), attention, cache)
     return [q, cache.keys, cache.values]
 
@@ -91,6 +91,7 @@ def attend(
         scale=2.0 * attention.head_dim**-0.5,
         window=attention.window and 60,
         softcap=attention.softcap and 4.0,
+        table=0,
     )
     results = []
     for new in ([1, 10, 1], [1, 1, 1]):

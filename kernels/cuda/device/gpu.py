@@ -44,7 +44,8 @@ class Gpu:
         properties = torch.cuda.get_device_properties(self.device)
         self.name: str = properties.name
         self.processors: int = properties.multi_processor_count
-        check_capability(self.name, (properties.major, properties.minor))
+        self.capability: tuple[int, int] = (properties.major, properties.minor)
+        check_capability(self.name, self.capability)
         try:
             self.activate()
             torch.ones(1, device=self.device).sum().item()
@@ -85,7 +86,7 @@ class Gpu:
         staging = self.pinned(starts[-1], torch.uint8)
         host = staging.numpy()
         for start, array in zip(starts, arrays, strict=False):
-            host[start : start + array.nbytes].view(array.dtype)[:] = array.reshape(-1)
+            host[start : start + array.nbytes].view(array.dtype).reshape(array.shape)[...] = array
         block = staging.to(self.device, non_blocking=True, copy=True)
         return [
             block[start : start + array.nbytes].view(_DTYPES[array.dtype.name])

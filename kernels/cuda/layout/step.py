@@ -66,7 +66,7 @@ class CudaStep:
         for name, size in {
             "token_ids": tokens,
             "positions": tokens,
-            "slots": tokens,
+            "slots": tokens * limits.page_tables,
             "order": tokens,
             "logit_rows": limits.max_logit_rows,
             "token_adapters": tokens,
@@ -83,14 +83,16 @@ class CudaStep:
         self._block = torch.zeros(end, dtype=torch.int32, device=gpu.device)
         views = {name: self._block[region] for name, region in self._regions.items()}
         self.token_ids, self.positions = views["token_ids"], views["positions"]
-        self.slots, self.logit_rows = views["slots"], views["logit_rows"]
+        self.slots = views["slots"].view(tokens, limits.page_tables)
+        self.logit_rows = views["logit_rows"]
         self.seq_starts, self.seq_lens = views["seq_starts"], views["seq_lens"]
         # Each row's LoRA slot, or -1, by `Rows.kind`.
         self.adapters = {"tokens": views["token_adapters"], "logits": views["logit_adapters"]}
         self.key_starts = views["key_starts"]  # the running sum of `seq_lens`
         self.order, self.part_starts = views["order"], views["part_starts"]
         self.narrow_tiles, self.wide_tiles = views["narrow_tiles"], views["wide_tiles"]
-        self.page_table = self._block.new_zeros(seqs, limits.max_pages_per_seq)
+        width = -(-limits.max_pages_per_seq // 4) * 4  # so that every table is aligned alike
+        self.page_tables = self._block.new_zeros(limits.page_tables, seqs, width)
 
     def load(self, inputs: StepInputs) -> None:
         """Queue the copy of a batch. It never waits, even for steps that are still running."""
@@ -102,12 +104,15 @@ class CudaStep:
         It writes no page, reads only page 0, and puts every token at position 0.
         """
         lengths, tokens = np.array(counts, np.int32), sum(counts)
+        pages = -(-max(counts) // self.limits.page_size)
+        tables = np.zeros((self.limits.page_tables, len(counts), pages), np.int32)
         inputs = StepInputs(
             token_ids=np.zeros(tokens, np.int32),
             seq_starts=np.cumsum([0, *counts], dtype=np.int32),
             seq_lens=lengths,
-            page_table=np.zeros((len(counts), -(-max(counts) // self.limits.page_size)), np.int32),
+            page_table=tables[0],
             logit_rows=np.arange(min(tokens, self.limits.max_logit_rows), dtype=np.int32),
+            more_tables=tables[1:],
         )
         self._load(inputs, rehearsal=True)
 
@@ -120,7 +125,13 @@ class CudaStep:
             return
         seq_of_row = np.repeat(np.arange(seqs), counts)
         positions = np.arange(tokens) + (inputs.seq_lens - inputs.seq_starts[1:])[seq_of_row]
-        slots = inputs.page_table[seq_of_row, positions // size] * size + positions % size
+        tables = inputs.page_table[None]
+        if self.limits.page_tables > 1:
+            assert inputs.more_tables is not None
+            tables = np.concatenate([tables, inputs.more_tables])
+        # Only the columns in use are sent: at full width a long context's table is megabytes.
+        tables = tables[:, :, : -(-int(inputs.seq_lens.max()) // size)]
+        slots = (tables[:, seq_of_row, positions // size] * size + positions % size).T
         if rehearsal:
             positions, slots = np.zeros_like(positions), slots[:0]
         plan = self.planner.plan(inputs, seq_of_row, positions)
@@ -142,7 +153,7 @@ class CudaStep:
             logit_adapters=(logit_adapters, logit_rows, -1),
             token_ids=(inputs.token_ids, rows, 0),
             positions=(positions, rows, 0),
-            slots=(slots, rows, -1),
+            slots=(slots.reshape(-1), rows * len(tables), -1),
             order=(plan.order, rows, 0),
             logit_rows=(inputs.logit_rows, logit_rows, 0),
             seq_starts=(inputs.seq_starts, seqs + 1, tokens),
@@ -152,10 +163,8 @@ class CudaStep:
             narrow_tiles=(plan.narrow.reshape(-1), grid.narrow_tiles * TILE_FIELDS, 0),
             wide_tiles=(plan.wide.reshape(-1), grid.wide_tiles * TILE_FIELDS, 0),
         )
-        # Only the columns in use are sent: at full width a long context's table is megabytes.
-        table = inputs.page_table[:, : -(-int(inputs.seq_lens.max()) // size)]
-        height, width = table.shape
-        self.page_table[:height, :width].copy_(self.gpu.upload(table)[0].view(height, width))
+        _, height, width = tables.shape
+        self.page_tables[:, :height, :width].copy_(self.gpu.upload(tables)[0].view(tables.shape))
         self.batch = Batch(rows, logit_rows, grid, padded, longest, len(slots), inputs)
 
     def _fill(self, **columns: tuple[Ints, int, int]) -> None:

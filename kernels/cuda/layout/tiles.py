@@ -87,6 +87,7 @@ class Planner:
         self.fixed_order = fixed_order
         self._page_size = limits.page_size
         self._context = limits.max_pages_per_seq * limits.page_size
+        self._tables = limits.page_tables
         self._processors = processors
 
     def capacity(self, rows: int) -> Grid:
@@ -121,7 +122,7 @@ class Planner:
     def _plan_decode(self, inputs: StepInputs, rows: Ints, seqs: Ints, lengths: Ints) -> TilePlan:
         room = self.capacity(len(rows))
         alone = _Decodes(rows, seqs, lengths, np.arange(len(rows)), np.zeros_like(rows))
-        grouped = self._group(inputs.page_table, alone) if room.wide_tiles else None
+        grouped = self._group(inputs, alone) if room.wide_tiles else None
         # Only spans of a fixed size can outgrow the grid. Every choice then gives the same bits.
         for decodes in (alone,) if grouped is None else (grouped, alone):
             plan = self._split(decodes)
@@ -134,24 +135,32 @@ class Planner:
         whole = _tiles(1, alone.group_starts, seqs, 0, lengths, -1)
         return TilePlan(rows, np.zeros(len(rows) + 1, np.int32), whole, whole[:0])
 
-    def _group(self, table: Ints, alone: _Decodes) -> _Decodes | None:
-        """Bring together the rows whose leading pages are the same, if there are any."""
+    def _group(self, inputs: StepInputs, alone: _Decodes) -> _Decodes | None:
+        """Bring together the rows whose leading pages are the same, if there are any.
+
+        Rows that share a page in one table have the same tokens up to it, so every layer may read
+        that prefix through one of them. That one is the shortest, whose window reaches furthest
+        back: the others may have given back pages that it still has.
+        """
         column = (_MIN_SHARED_TOKENS - 1) // self._page_size
-        if column >= table.shape[1]:
+        if column >= inputs.page_table.shape[1]:
             return None
-        key = np.where(alone.lengths > _MIN_SHARED_TOKENS, table[alone.seqs, column], -1)
-        order = np.argsort(key, kind="stable")
+        tables = map(inputs.table, range(self._tables))
+        table = max(tables, key=lambda table: np.count_nonzero(table[:, column]))
+        # An entry of 0 proves no sharing, since it may stand for a page that was given back.
+        key = np.where(alone.lengths > _MIN_SHARED_TOKENS, table[alone.seqs, column], 0)
+        order = np.lexsort((alone.lengths, key))
         key, seqs, lengths = key[order], alone.seqs[order], alone.lengths[order]
-        starts = np.flatnonzero(np.diff(key, prepend=-2))
+        starts = np.flatnonzero(np.diff(key, prepend=-1))
         sizes = np.diff(starts, append=len(key))
-        if not ((sizes >= _MIN_SHARERS) & (key[starts] >= 0)).any():
+        if not ((sizes >= _MIN_SHARERS) & (key[starts] > 0)).any():
             return None
         pages = table[seqs, : _ceil_div(lengths.max(), self._page_size)]
         same = pages == pages[np.repeat(starts, sizes)]
         common = np.where(same.all(1), same.shape[1], same.argmin(1)) * self._page_size
         shared = np.minimum.reduceat(np.minimum(common, lengths - 1), starts)
         shared -= shared % (SPAN if self.fixed_order else _BLOCK)
-        shared[(sizes < _MIN_SHARERS) | (shared < _MIN_SHARED_TOKENS)] = 0
+        shared[(sizes < _MIN_SHARERS) | (key[starts] == 0) | (shared < _MIN_SHARED_TOKENS)] = 0
         group, number = _spread(_ceil_div(sizes, WIDE_TILE_TOKENS))
         starts = starts[group] + number * WIDE_TILE_TOKENS
         return _Decodes(alone.rows[order], seqs, lengths, starts, shared[group])

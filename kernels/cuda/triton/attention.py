@@ -179,6 +179,7 @@ def attend(step: CudaStep, q: Tensor, attention: Attention, cache: CudaCache, ou
     """Attend `q`, which is contiguous [tokens, heads, head_dim], over the pages."""
     heads, kv_heads, dim = attention.heads, attention.kv_heads, attention.head_dim
     grid, fixed = step.batch.grid, step.planner.fixed_order
+    table = step.page_tables[attention.table]
     block_d = max(triton.next_power_of_2(dim), 16)
     value_bytes = max(q.element_size(), cache.keys.element_size())
     part_totals = q.new_empty((max(grid.parts, 1), heads, dim), dtype=torch.float32)
@@ -193,7 +194,7 @@ def attend(step: CudaStep, q: Tensor, attention: Attention, cache: CudaCache, ou
         tokens = min(len(q), WIDE_TILE_TOKENS) if wide else 1
         _attend[kv_heads, triton.cdiv(tokens * heads // kv_heads, shape["BLOCK_M"]), count](
             q, cache.keys, cache.values, out, part_totals, part_scales, tiles, step.order,
-            step.part_starts, step.positions, step.page_table, step.page_table.stride(0),
+            step.part_starts, step.positions, table, table.stride(0),
             out.stride(0), float(attention.scale),
             None if attention.softcap is None else float(attention.softcap),
             min(attention.window or _NO_WINDOW, _NO_WINDOW),

@@ -18,11 +18,11 @@ def _norm_heads(x, partner, chosen, weight, eps, d, partner_d, DIM: tl.constexpr
     return tl.where(chosen, normed, x), tl.where(chosen, normed_partner, partner)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["table", "tables"])
 def _write_kv(
     qkv, q, keys, values, positions, slots, cos, sin, q_weight, k_weight, qkv_stride, q_eps, k_eps,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAIRS: tl.constexpr,
-    INTERLEAVED: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr,
+    table, tables, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr,
+    PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]  # among Q, K and V heads
@@ -55,7 +55,7 @@ def _write_kv(
         x = tl.where(is_v, x, turned)
 
     tl.store(q + (row * HEADS + head) * DIM + d, x, inside & is_q)
-    slot = tl.load(slots + row).to(tl.int64)
+    slot = tl.load(slots + row * tables + table).to(tl.int64)
     inside = inside & (slot >= 0)  # a padding row has no slot
     target = (slot * KV_HEADS + head - HEADS) * DIM + d
     tl.store(keys + target, x, inside & is_k)
@@ -72,6 +72,7 @@ def write_kv(step: CudaStep, qkv: Tensor, attention: Attention, cache: CudaCache
         rotary.cos.contiguous() if rotary else None, rotary.sin.contiguous() if rotary else None,
         q_norm.weight if q_norm else None, k_norm.weight if k_norm else None,
         qkv.stride(0), q_norm.eps if q_norm else 0.0, k_norm.eps if k_norm else 0.0,
+        attention.table, step.limits.page_tables,
         HEADS=heads, KV_HEADS=kv_heads, DIM=dim, PAIRS=rotary.cos.shape[1] if rotary else 0,
         INTERLEAVED=rotary is not None and rotary.interleaved,
         BLOCK_H=_HEADS_PER_PROGRAM, BLOCK_D=triton.next_power_of_2(dim), enable_fp_fusion=False,

@@ -48,8 +48,9 @@ class Launch:
 class FakeGpu(Gpu):
     """`Gpu`'s own code, over stand-ins for `torch.cuda` that check each call's signature."""
 
-    def __init__(self):
+    def __init__(self, capability):
         self.device, self.name, self.processors = CUDA, "a fake card", 132
+        self.capability = capability
         self.launches = []
         self.calls = {name: getattr(torch.cuda, name) for name in _CUDA_CALLS}
 
@@ -115,13 +116,13 @@ class _WithoutDeviceGuards(TorchFunctionMode):
 
 
 @contextmanager
-def fake_gpu():
+def fake_gpu(capability=(9, 0)):
     with ExitStack() as stack:
         stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
         stack.enter_context(_WithoutDeviceGuards())
         for name in _CUDA_CALLS:
             stack.enter_context(mock.patch.object(torch.cuda, name, autospec=True))
-        gpu = FakeGpu()
+        gpu = FakeGpu(capability)
         stack.enter_context(
             mock.patch.object(JITFunction, "run", lambda *a, **k: gpu.launch(*a, **k))
         )

@@ -11,13 +11,13 @@ from unittest import mock
 
 import numpy as np
 import torch
-import triton.language as tl
 from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime import interpreter
 
 from lockstep.kernels.cuda import backend
 from lockstep.kernels.cuda.device.gpu import GIB, Gpu, Memory
 from lockstep.workers.group.collectives import TorchExchange
+from tests.support.cuda import arithmetic
 
 assert os.environ.get("TRITON_INTERPRET") == "1", "this module needs Triton's interpreter"
 
@@ -40,22 +40,6 @@ def _adapt_interpreter():
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
-    def dot(self, a, b, total, *options):
-        # A GPU sums every row of a tile alike. The host's BLAS may not, so its order is hidden.
-        product = np.matmul(a.data.astype(np.float64), b.data.astype(np.float64))
-        result = (product + total.data).astype(total.data.dtype)
-        return interpreter.TensorHandle(result, total.dtype.scalar)
-
-    binary_op = interpreter.InterpreterBuilder.binary_op
-
-    def typed_binary_op(*args):
-        # A comparison keeps its operands' type, which Triton 3.9 then refuses as a broadcast mask.
-        result = binary_op(*args)
-        return (
-            interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
-        )
-
-    interpreter.InterpreterBuilder.binary_op = typed_binary_op
     launch, lock = interpreter.GridExecutor.__call__, threading.Lock()
     call, prepared = interpreter.InterpretedFunction.__call__, set()
 
@@ -77,10 +61,11 @@ def _adapt_interpreter():
     interpreter.InterpretedFunction.__call__ = call_quickly
     interpreter.GridExecutor.__call__ = launch_alone
     interpreter._patch_lang_tensor = patch_loop_bounds
-    interpreter.InterpreterBuilder.create_dot = dot
 
 
 _adapt_interpreter()
+arithmetic.teach_bfloat16()
+arithmetic.divide_through_reciprocals()
 
 
 class _Capture(TorchDispatchMode):
@@ -105,10 +90,11 @@ class _Capture(TorchDispatchMode):
 class InterpretedGpu(Gpu):
     """A card of `total_bytes` whose memory is the host's. Its graphs rerun no model code."""
 
-    def __init__(self, total_bytes=GIB, processors=4):
+    def __init__(self, total_bytes=GIB, processors=4, capability=(8, 0)):
         self.device = torch.device("cpu")
         self.name = "Triton's interpreter"
         self.processors = processors
+        self.capability = capability
         self.total_bytes = total_bytes
         self.replays = 0
         self.activate()

@@ -162,6 +162,47 @@ def check_attention(kernels, settings, page_size, prefix=560):
     compare(kernels, limits, work)
 
 
+def check_page_tables(kernels, window=300):
+    """A full layer and a windowed one, each with its table, over a prefix that five rows share.
+
+    The windowed table has given back what each row has left behind, and page 0 holds NaN.
+    """
+    shared, size, lengths = 32, 16, (900, 530, 700, 515, 640)
+    limits = StepLimits(32, 8, 8, 60, size, page_tables=2)
+    side = Side(kernels, kernels.dtype, limits)
+    settings = {"heads": 2, "kv_heads": 1, "head_dim": 16}
+    full = np.zeros((len(lengths), 60), np.int32)
+    full[:, :shared] = 1 + np.arange(shared)
+    full[:, shared:] = 1 + shared + np.arange(full[:, shared:].size).reshape(len(lengths), -1)
+    count = int(full.max()) + 1
+    for windowed, counts in ((1, (1, 1, 1, 1, 1)), (0, (1, 2, 12, 1, 1))):
+        kept = np.arange(60) >= ((np.subtract(lengths, counts) - window + 1) // size)[:, None]
+        tables = [full, np.where(kept, count - full, 0).astype(np.int32)][:: 1 if windowed else -1]
+        inputs = step_inputs(list(zip(counts, lengths, tables[0], strict=True)))
+        side.step.load(replace(inputs, more_tables=tables[1][None]))
+        assert side.step.batch.grid.wide_tiles
+        for table, reach in ((windowed, window), (1 - windowed, None)):
+            attention = side.attention(**settings, window=reach, table=table)
+            cache = kernels.new_kv_cache(count, size, 1, 16, side.dtype)
+            for pages in (cache.keys, cache.values):
+                pages.copy_(side.random(*pages.shape))[0] = torch.nan
+            qkv, out = side.buffer(32, 64), side.buffer(32, 32)
+            kernels.attend(side.step, qkv, attention, cache, out)
+            keys, values = (pages.float().cpu() for pages in (cache.keys, cache.values))
+            for seq, length in enumerate(lengths):
+                row, seen = (
+                    inputs.seq_starts[seq + 1] - 1,
+                    slice(length - (reach or length), length),
+                )
+                k, v = (t[tables[table][seq]].flatten(0, 2)[seen] for t in (keys, values))
+                own = qkv[row].float().cpu().view(4, 16)
+                assert k[-1].equal(own[2]) and v[-1].equal(own[3])
+                want = (own[:2] @ k.T * attention.scale).softmax(1) @ v
+                margin = TOLERANCE[side.dtype]
+                got = out[row].float().cpu()
+                torch.testing.assert_close(got, want.flatten(), rtol=margin, atol=margin)
+
+
 def check_fixed_order(kernels, settings, prefix=1040):
     """A position's bits are the same in a prompt, in a split decode and beside its sharers."""
     side = Side(kernels, kernels.dtype, StepLimits(16, 8, 8, prefix // 16 + 1, 16))

@@ -193,6 +193,7 @@ def test_flash_attention_takes_prompts_and_padded_steps(monkeypatch, varlen):
             yield out
 
     parity.compare(back_end, parity.StepLimits(10, 4, 4, 11, 16), work)
+    parity.check_page_tables(back_end)
     assert ": FlashAttention attention," in back_end.description
 
 

@@ -13,7 +13,7 @@ from lockstep.kernels.inputs import StepLimits
 from tests.support.cuda import extensions, parity
 from tests.support.cuda.interpreted_gpu import InterpretedGpu
 
-each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=["f32", "f16"])
+each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["f32", "bf16"])
 
 
 @cache
@@ -71,7 +71,7 @@ def test_matmul_covers_a_last_band_that_is_not_full():
 @pytest.mark.parametrize(
     ("case", "dtype", "deterministic"),
     [
-        ("grouped", torch.float16, False),
+        ("grouped", torch.bfloat16, False),
         ("gemma", torch.float32, False),
         ("plain", torch.float16, False),
         ("grouped", torch.float32, True),
@@ -80,6 +80,17 @@ def test_matmul_covers_a_last_band_that_is_not_full():
 )
 def test_attention(case, dtype, deterministic):
     parity.check_attention(kernels(dtype, deterministic), *parity.ATTENTION_CASES[case])
+
+
+@pytest.mark.parametrize("options", [{}, {"deterministic": True}, {"attention_backend": "torch"}])
+def test_each_layer_reads_its_own_table_and_no_page_that_was_given_back(options):
+    parity.check_page_tables(CudaKernels(InterpretedGpu(), torch.bfloat16, **options))
+
+
+def test_the_stand_in_divides_as_a_card_does_for_the_back_end_alone():
+    x = torch.arange(1.0, 100.0)
+    on_card = eval("x / 15", {"__name__": "lockstep.kernels.cuda.linear", "x": x})
+    assert on_card.equal(x * (1 / 15)) and not on_card.equal(x / 15)
 
 
 @pytest.mark.parametrize("window", [None, 700])
