@@ -12,12 +12,11 @@ import ray
 
 from lockstep.client import AsyncClient
 from lockstep.cluster.batch.answers import LOW_PRIORITY, Answerer, Outcome, Pace
-from lockstep.cluster.batch.bodies import Recipe
+from lockstep.cluster.batch.bodies import Recipe, check_defaults
 from lockstep.cluster.batch.ordering import windows
 from lockstep.cluster.batch.parquet_output import ARROW_TYPES
 from lockstep.cluster.batch.readers.rows import ID_COLUMN, Row, custom_id, plain_name, prompt_names
 from lockstep.cluster.batch.records import result_columns, results
-from lockstep.cluster.batch.routes import check_defaults
 from lockstep.options.args import EngineArgs, api_key_or_default
 from lockstep.protos.errors import ConfigError
 from lockstep.protos.requests import RequestService

@@ -122,11 +122,6 @@ class ModelInfo:
     adapters: tuple[str, ...] = ()  # further names, each of which picks a LoRA adapter
 
 
-def reply_name(info: ModelInfo, asked: str | None) -> str:
-    """The model that a reply says it is from."""
-    return asked if asked is not None and asked in info.adapters else info.names[0]
-
-
 class RequestService(Protocol):
     """The request layer, or a gRPC client of one. Every call runs on one event loop."""
 

@@ -9,13 +9,14 @@ import time
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 
-from lockstep.cluster.batch.bodies import Recipe, row_seed
+import msgspec
+
+from lockstep.cluster.apis.fields import JsonObject
+from lockstep.cluster.apis.runner import ApiCall, running
+from lockstep.cluster.batch.bodies import Recipe, parse_body, row_seed
 from lockstep.cluster.batch.readers.rows import Row
-from lockstep.cluster.batch.routes import parse_body, whole_reply
-from lockstep.cluster.doors.http.reply import Job, Route
-from lockstep.cluster.doors.http.schema import JsonObject
 from lockstep.protos import errors
-from lockstep.protos.requests import ModelInfo, RequestService, reply_name
+from lockstep.protos.requests import ModelInfo, RequestService
 
 logger = logging.getLogger(__name__)
 
@@ -112,32 +113,35 @@ class Answerer:
     async def answer(self, row: Row) -> Outcome:
         """Raises only what ends the whole job, such as a refused key or too long an outage."""
         try:
-            return Outcome(await self._persist(*self._request(row)))
+            return Outcome(await self._persist(self._call(row)))
         except tuple(_CODES) as error:
             code = next(code for kind, code in _CODES.items() if isinstance(error, kind))
             message = str(error)[:_MAX_MESSAGE_CHARS].encode(errors="backslashreplace").decode()
             return Outcome(code=code, message=message)
 
-    def _request(self, row: Row) -> tuple[Route, Job]:
+    def _call(self, row: Row) -> ApiCall:
         own = self._recipe.own_fields(row)
-        body = self._recipe.with_defaults(own)
-        route, job = parse_body(body, self._model.default_sampling, self._service)
-        if job.params.seed is None:
-            job.params.seed = row_seed(self._seed, row)
-        # Naming the model keeps another one, started at the same address, from answering.
-        job.body.model = job.body.model or self._model.names[0]
-        job.body.priority += self._pace.priority
-        # The job's limit is for rows of any length, so it gives way to the context.
-        own_limit = any(
-            own.get(name) is not None for name in ("max_tokens", "max_completion_tokens")
+        call = parse_body(self._recipe.with_defaults(own), self._model.default_sampling)
+        request = call.request
+        if request.params.seed is None:
+            request.params.seed = row_seed(self._seed, row)
+        call.request = dataclasses.replace(
+            request,
+            # Naming the model keeps another one, started at the same address, from answering.
+            model=request.model or self._model.names[0],
+            priority=request.priority + self._pace.priority,
+            # The job's limit is for rows of any length, so it gives way to the context.
+            clamp_max_tokens=all(
+                own.get(n) is None for n in ("max_tokens", "max_completion_tokens")
+            ),
         )
-        return route, dataclasses.replace(job, clamp_max_tokens=not own_limit)
+        return call
 
-    async def _persist(self, route: Route, job: Job) -> JsonObject:
+    async def _persist(self, call: ApiCall) -> JsonObject:
         delay_s = _FIRST_RETRY_S
         while True:
             try:
-                return await self._attempt(route, job)
+                return await self._attempt(call)
             except errors.QueueFullError:
                 self._down_since_s = None  # busy, but there
             except errors.UnavailableError as error:
@@ -145,14 +149,14 @@ class Answerer:
             await asyncio.sleep(delay_s * random.uniform(0.5, 1))
             delay_s = min(2 * delay_s, _LONGEST_RETRY_S)
 
-    async def _attempt(self, route: Route, job: Job) -> JsonObject:
+    async def _attempt(self, call: ApiCall) -> JsonObject:
         if self._down_since_s is not None:
             await self._check_model()
-        name = secrets.token_hex(16)  # jobs may share a cluster
+        # The id is random because jobs may share a cluster.
+        call.request = dataclasses.replace(call.request, request_id=secrets.token_hex(16))
         try:
-            reply = await whole_reply(
-                self._service, route, job, reply_name(self._model, job.body.model), name
-            )
+            async with running(self._service, self._model, call) as run:
+                reply: JsonObject = msgspec.json.decode(b"".join(await run.whole()))
         except errors.UnknownModelError:
             await self._check_model()
             raise

@@ -5,9 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from lockstep.cluster.apis.fields import JsonObject
+from lockstep.cluster.apis.formats import CHAT, COMPLETIONS
+from lockstep.cluster.apis.runner import ApiCall
 from lockstep.cluster.batch.readers.jsonl import load_json
 from lockstep.cluster.batch.readers.rows import Row, custom_id, filled, plain_name, prompt_names
-from lockstep.cluster.doors.http.schema import JsonObject
 from lockstep.protos.errors import InvalidRequestError
 
 PLAIN_MAX_TOKENS = 256
@@ -80,6 +82,29 @@ def row_seed(job_seed: int, row: Row) -> int:
     name = custom_id(row.values)
     key = f"{job_seed}:row:{row.number}" if name is None else f"{job_seed}:id:{name}"
     return int.from_bytes(hashlib.blake2b(key.encode(), digest_size=8).digest(), "little") >> 1
+
+
+def parse_body(body: JsonObject, sampling: Mapping[str, float]) -> ApiCall:
+    """Check a body as its API does. A file has no use for a stream, so the reply is whole."""
+    api = CHAT if "messages" in body else COMPLETIONS
+    return api.parse(sampling, {**body, "stream": False})
+
+
+def check_body(body: JsonObject) -> JsonObject:
+    """The body, once it has passed the checks that need no model."""
+    parse_body(body, {})
+    return body
+
+
+def check_defaults(fields: Mapping[str, Any]) -> JsonObject:
+    """Refuse at once the fields that would fail every row."""
+    for name in ("prompt", "messages", "seed"):
+        if name in fields:
+            raise InvalidRequestError(f"{name} cannot be set for every row at once", name)
+    # A number for `logprobs` is all that a completion takes and a chat does not.
+    is_chat = isinstance(fields.get("logprobs"), bool | None)
+    check_body({"max_tokens": None, **fields, **({"messages": []} if is_chat else {"prompt": ""})})
+    return dict(fields)
 
 
 def _request_body(values: JsonObject) -> JsonObject:

@@ -11,6 +11,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from lockstep.cluster.apis.fields import JsonObject
 from lockstep.cluster.batch.answers import Answerer, Outcome, Pace
 from lockstep.cluster.batch.bodies import Recipe
 from lockstep.cluster.batch.ordering import windows
@@ -19,7 +20,6 @@ from lockstep.cluster.batch.readers.rows import Row
 from lockstep.cluster.batch.records import OUTPUT_VERSION
 from lockstep.cluster.batch.source import Source
 from lockstep.cluster.batch.state import SavedRow, State, Totals
-from lockstep.cluster.doors.http.schema import JsonObject
 from lockstep.protos.errors import ConfigError, LockstepError
 from lockstep.protos.requests import ModelInfo, RequestService
 

@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from lockstep.cluster.apis.fields import JsonObject
 from lockstep.cluster.batch.answers import Outcome
 from lockstep.cluster.batch.readers.rows import ID_COLUMN, Row, id_columns, to_json
-from lockstep.cluster.doors.http.schema import JsonObject
 
 # Of the outputs. Within it, keys may be added to OpenAI's shape, and nothing else may change.
 OUTPUT_VERSION = 1

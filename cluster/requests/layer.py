@@ -7,6 +7,7 @@ import secrets
 import time
 from collections.abc import Sequence
 from functools import partial
+from typing import Protocol
 
 from lockstep.cluster.requests.beams import BeamGeneration
 from lockstep.cluster.requests.bounds.lanes import INLINE_CHARS, Lanes
@@ -29,6 +30,16 @@ logger = logging.getLogger(__name__)
 _BLANK_WARNING_INTERVAL_S = 60.0  # per token
 
 
+class Admission(Protocol):
+    """A say in which requests are admitted, besides the layer's own checks."""
+
+    def check(self) -> None:
+        """A request has arrived and nothing is spent on it yet. A `LockstepError` refuses it."""
+
+    def refused(self, error: LockstepError) -> None:
+        """A request was refused, by `check` or by anything after it."""
+
+
 class RequestLayer:
     """A `RequestService` over a `TokenBackend`. Make it anywhere; call it from one event loop."""
 
@@ -38,12 +49,14 @@ class RequestLayer:
         config: RequestConfig,
         backend: TokenBackend,
         observer: RequestObserver,
+        admission: Admission | None = None,
     ) -> None:
         check_request_config(config)
         self._model = bundle.model
         self._adapter_names = tuple(bundle.adapters)
         self._seed = config.seed
         self._backend = backend
+        self._admission = admission
         self._vocabulary = Vocabulary(bundle.tokenizer)
         self._validator = Validator(bundle, config, self._vocabulary)
         self._lanes = Lanes()
@@ -72,8 +85,12 @@ class RequestLayer:
         """Validate and admit a request, or raise the `LockstepError` that refuses it."""
         timeline = Timeline()
         try:
+            if self._admission is not None:
+                self._admission.check()
             return await self._admit(request, timeline)
         except (LockstepError, asyncio.CancelledError) as error:
+            if self._admission is not None and isinstance(error, LockstepError):
+                self._admission.refused(error)
             self._journal.refused(request, timeline.elapsed_s(), error)
             raise
 

@@ -10,8 +10,9 @@ from time import monotonic
 from typing import Any
 
 from lockstep.cluster.doors.serve import Doors, open_doors
+from lockstep.cluster.requests.layer import RequestLayer
 from lockstep.cluster.router.backend import RouterBackend
-from lockstep.cluster.router.gate import GatedLayer
+from lockstep.cluster.router.gate import Gate
 from lockstep.cluster.router.monitor import RouterMonitor
 from lockstep.cluster.stats.ledger import Ledger
 from lockstep.cluster.views import GroupInfo, RouterAddress, RouterView
@@ -62,14 +63,19 @@ class RouterActor:
         )
 
     @cached_property
-    def _layer(self) -> GatedLayer:
-        return GatedLayer(self._bundle, self._config.requests, self._backend, self._ledger)
+    def _gate(self) -> Gate:
+        return Gate(self._backend, self._ledger)
+
+    @cached_property
+    def _layer(self) -> RequestLayer:
+        config = self._config.requests
+        return RequestLayer(self._bundle, config, self._backend, self._ledger, self._gate)
 
     @cached_property
     def _monitor(self) -> RouterMonitor:
         adapters = self._bundle.adapters
         return RouterMonitor(
-            self._config, adapters, self._backend, self._layer, self._ledger, self._supervisor
+            self._config, adapters, self._backend, self._gate, self._ledger, self._supervisor
         )
 
     async def start(self) -> RouterAddress:
@@ -107,7 +113,7 @@ class RouterActor:
         """Refuse new requests, let the others finish within `timeout_s`, and close the doors."""
         logger.debug("Draining %d requests", self._layer.num_in_flight)
         deadline = monotonic() + timeout_s
-        self._layer.shut = True
+        self._gate.shut = True
         await _wait_until(lambda: not self._layer.num_in_flight, timeout_s)
         self._layer.close()
         await self._backend.close()

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Mapping
 from typing import Any
 
 from lockstep.cluster.router.backend import RouterBackend
-from lockstep.cluster.router.gate import GatedLayer
+from lockstep.cluster.router.gate import Gate
 from lockstep.cluster.stats.exposition import Exposition
 from lockstep.cluster.stats.ledger import Ledger
 from lockstep.cluster.stats.reporter import Reporter
@@ -27,7 +27,7 @@ class RouterMonitor:
         config: ClusterConfig,
         adapters: Mapping[str, Adapter],
         backend: RouterBackend,
-        layer: GatedLayer,
+        gate: Gate,
         ledger: Ledger,
         supervisor: Any,
     ) -> None:
@@ -35,13 +35,13 @@ class RouterMonitor:
         self._lora = config.model.lora
         self._adapters = adapters
         self._backend = backend
-        self._layer = layer
+        self._gate = gate
         self._supervisor = supervisor
         self._exposition = Exposition(config.stats.metrics_prefix, config.model_name)
         self.reporter = Reporter(ledger, self._gauges)
 
     def serving(self) -> bool:
-        return self._backend.serving and not self._layer.shut
+        return self._backend.serving and not self._gate.shut
 
     async def metrics(self) -> bytes:
         totals = await self.reporter.totals()

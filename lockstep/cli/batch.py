@@ -120,7 +120,7 @@ def _check_target(given: argparse.Namespace, options: dict[str, Any]) -> None:
 
 
 def _defaults(given: argparse.Namespace) -> dict[str, Any]:
-    from lockstep.cluster.batch.routes import check_defaults
+    from lockstep.cluster.batch.bodies import check_defaults
     from lockstep.protos.bounded_json import JsonGauge
 
     names = (*_SAMPLING_FLAGS, "stop")
@@ -226,8 +226,8 @@ def _summary(job: "BatchJob", output: Path) -> str:
 
 def _show(source: "Source", recipe: "Recipe") -> None:
     """Print a line of JSON for each row, after every check that needs no model."""
+    from lockstep.cluster.batch.bodies import check_body
     from lockstep.cluster.batch.readers.rows import custom_id, to_json
-    from lockstep.cluster.batch.routes import check_body
 
     errors = 0
     for row in source.rows:

@@ -11,7 +11,10 @@ from google.protobuf.descriptor_pb2 import FieldDescriptorProto as Field
 import lockstep
 from lockstep import LLM
 from lockstep.cli import control
-from lockstep.cluster.doors.http import errors, sampling, schema, server
+from lockstep.cluster.apis import errors
+from lockstep.cluster.apis.openai import options as sampling
+from lockstep.cluster.doors.http import control as control_routes
+from lockstep.cluster.doors.http import server
 from lockstep.cluster.doors.http.model import ModelRoutes
 from lockstep.cluster.stats import catalog
 from lockstep.cluster.stats.exposition import Exposition
@@ -72,7 +75,7 @@ def drop_reply_key(patch, card=ModelRoutes._card):
     patch.setattr(ModelRoutes, "_card", smaller)
 
 
-class LongerScale(schema.ScaleBody):
+class LongerScale(control_routes.ScaleBody):
     reason: str
 
 
@@ -118,7 +121,7 @@ PLANTED = {
         "body min_p: gone": lambda p: p.setattr(
             sampling, "_PLAIN", tuple(name for name in sampling._PLAIN if name != "min_p")
         ),
-        "body reason: now required": lambda p: p.setattr(schema, "ScaleBody", LongerScale),
+        "body reason: now required": lambda p: p.setattr(control_routes, "ScaleBody", LongerScale),
         "owned_by: gone": drop_reply_key,
         "QueueFullError: was 429": lambda p: p.setitem(
             errors._STATUSES, lockstep.QueueFullError, 503

@@ -2,14 +2,20 @@
 
 from aiohttp import web
 
+from lockstep.cluster.apis.errors import HttpError
+from lockstep.cluster.apis.fields import Count, Strict, convert
 from lockstep.cluster.doors.http.body import json_response, read_body
-from lockstep.cluster.doors.http.errors import HttpError
-from lockstep.cluster.doors.http.schema import ScaleBody, convert
 from lockstep.cluster.monitor import Monitor
 from lockstep.protos.errors import UnavailableError
 from lockstep.protos.version import VERSION
 
 _PROMETHEUS_TEXT = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
+
+
+class ScaleBody(Strict):
+    """POST /scale."""
+
+    replicas: Count
 
 
 class ControlRoutes:

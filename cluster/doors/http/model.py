@@ -4,16 +4,14 @@ import time
 
 from aiohttp import web
 
-from lockstep.cluster.doors.http.body import json_response, read_body
-from lockstep.cluster.doors.http.schema import (
+from lockstep.cluster.apis.fields import JsonObject, blaming, convert
+from lockstep.cluster.apis.openai.schema import (
     DetokenizeBody,
-    JsonObject,
     TokenizeBody,
-    blaming,
-    convert,
     meaningful,
     take_conversation,
 )
+from lockstep.cluster.doors.http.body import json_response, read_body
 from lockstep.protos.errors import InvalidRequestError, UnknownModelError
 from lockstep.protos.requests import ChatPrompt, ModelInfo, RequestService
 

@@ -15,7 +15,7 @@ _VALID = re.compile(r"[ -~]{1,200}")  # it goes back in a header
 _CHOSEN: ContextVar[str] = ContextVar("request_id", default="")
 
 
-def request_id(request: web.Request, from_body: str | None) -> str:
+def request_id(request: web.Request, from_body: str) -> str:
     """The body's id, or else the header's, or else a new one."""
     chosen = from_body or request.headers.get(HEADER) or uuid.uuid4().hex
     if not _VALID.fullmatch(chosen):

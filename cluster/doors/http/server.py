@@ -10,13 +10,13 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
+from lockstep.cluster.apis.errors import HttpError
+from lockstep.cluster.apis.formats import FORMATS
 from lockstep.cluster.doors.access.keys import KeyCheck
 from lockstep.cluster.doors.http import request_ids
-from lockstep.cluster.doors.http.chat import create_chat_completion
-from lockstep.cluster.doors.http.completions import create_completion
+from lockstep.cluster.doors.http.answers import answer, error_response
 from lockstep.cluster.doors.http.control import ControlRoutes
 from lockstep.cluster.doors.http.cors import Cors
-from lockstep.cluster.doors.http.errors import HttpError, error_response
 from lockstep.cluster.doors.http.model import ModelRoutes
 from lockstep.cluster.monitor import Monitor
 from lockstep.protos.config import DoorConfig
@@ -86,7 +86,7 @@ class HttpDoor:
             return preflight
         refusal = self._keys.refusal(request.headers.get("Authorization"))
         if refusal is not None and request.path not in self._public_paths:
-            return error_response(refusal)
+            return error_response(request, refusal)
         task = asyncio.current_task()
         assert task is not None
         self._in_flight.add(task)
@@ -98,9 +98,9 @@ class HttpDoor:
                 problem += f"; use {min(error.allowed_methods)}"
             else:
                 problem += "; see /v1/chat/completions, /v1/completions and /v1/models"
-            return error_response(HttpError(error.status, problem))
+            return error_response(request, HttpError(error.status, problem))
         except Exception as error:
-            return error_response(error)
+            return error_response(request, error)
         finally:
             self._in_flight.discard(task)
 
@@ -112,8 +112,7 @@ class HttpDoor:
 def _routes(service: RequestService, monitor: Monitor) -> list[web.RouteDef]:
     model, control = ModelRoutes(service), ControlRoutes(monitor)
     return [
-        web.post("/v1/completions", partial(create_completion, service)),
-        web.post("/v1/chat/completions", partial(create_chat_completion, service)),
+        *(web.post(path, partial(answer, service, api)) for path, api in FORMATS.items()),
         web.get("/v1/models", model.list_models),
         web.get("/v1/models/{name:.+}", model.retrieve_model),
         web.post("/tokenize", model.tokenize),

@@ -18,9 +18,8 @@ from openai.types.chat import ChatCompletion
 from lockstep.cluster.batch import job as job_module
 from lockstep.cluster.batch import ordering
 from lockstep.cluster.batch.answers import Pace
-from lockstep.cluster.batch.bodies import Recipe
+from lockstep.cluster.batch.bodies import Recipe, check_defaults
 from lockstep.cluster.batch.job import BatchJob
-from lockstep.cluster.batch.routes import check_defaults
 from lockstep.cluster.batch.source import Source
 from lockstep.protos.config import RequestConfig
 from lockstep.protos.errors import (

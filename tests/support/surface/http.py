@@ -1,7 +1,8 @@
 """The HTTP routes, the fields of their bodies and the keys of their replies, from a real door."""
 
-from lockstep.cluster.doors.http import sampling, schema, server
-from lockstep.cluster.doors.http.errors import describe
+from lockstep.cluster.apis.errors import describe
+from lockstep.cluster.apis.openai import options, schema
+from lockstep.cluster.doors.http import control, server
 from lockstep.protos import errors
 from lockstep.protos.config import RequestConfig
 from tests.support.backends import scripted_layer
@@ -44,7 +45,7 @@ def listing():
     found |= {f"header {name}": [] for name in refusal.headers if name.startswith("X-")}
     for kind in errors.LockstepError.__subclasses__():
         if kind.__module__ == errors.__name__:
-            found[f"status {kind.__name__}"] = [str(describe(kind("x"))[0])]
+            found[f"status {kind.__name__}"] = [str(describe(kind("x")).status)]
     return found
 
 
@@ -57,15 +58,15 @@ def _reply(route, body):
 def _bodies(site):
     structs = {
         "/v1/completions": [schema.CompletionBody],
-        "/v1/chat/completions": [schema.ChatBody, schema.Conversation],
+        "/v1/chat/completions": [schema.ChatBody, schema.ChatFields],
         "/tokenize": [schema.TokenizeBody],
         "/detokenize": [schema.DetokenizeBody],
-        "/scale": [schema.ScaleBody],
+        "/scale": [control.ScaleBody],
     }
     # These are taken out of a body before its struct is filled, so the door is asked of each.
-    others = [*sampling._PLAIN, *sampling._GUIDED, *schema._NO_EFFECT, *schema._REFUSED]
+    others = [*options._PLAIN, *options._GUIDED, *schema._NO_EFFECT, *schema._REFUSED]
     others += ["max_completion_tokens", "response_format", "structured_outputs"]
-    others += schema.Conversation.__struct_fields__
+    others += schema.ChatFields.__struct_fields__
     found = {}
     for path, kinds in structs.items():
         owner, base = f"POST {path} body", _CALLS[path][0]
@@ -79,5 +80,5 @@ def _bodies(site):
                 found.setdefault(f"{owner} {name}", [])
         if f"{owner} response_format" in found:
             found |= struct_fields(f"{owner} response_format", schema.ResponseFormat)
-            found |= {f"{owner} structured_outputs {n}": [] for n in sampling._CONSTRAINT_FIELDS}
+            found |= {f"{owner} structured_outputs {n}": [] for n in options._CONSTRAINT_FIELDS}
     return found

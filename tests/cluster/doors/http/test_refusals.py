@@ -2,9 +2,9 @@
 
 import pytest
 
+from lockstep.cluster.apis.sizes import MAX_PROMPTS
 from lockstep.cluster.doors.http import body as body_module
 from lockstep.cluster.doors.http.body import MAX_BODY_BYTES
-from lockstep.cluster.doors.http.sizes import MAX_PROMPTS
 from lockstep.cluster.requests.validation import rules
 from lockstep.protos.config import RequestConfig
 from tests.support.doors import read_reply

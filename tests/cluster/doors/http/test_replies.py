@@ -68,7 +68,7 @@ def test_a_long_echo_sends_only_the_first_event_to_a_thread(serve, monkeypatch):
 def test_a_reply_written_in_pieces_is_the_same_document(site, monkeypatch):
     options = {"prompt": ["Hi", "é"], "n": 2, "logprobs": 1, "request_id": "a"}
     whole = site.complete(**options)
-    monkeypatch.setattr("lockstep.cluster.doors.http.reply._INLINE_BYTES", 0)
+    monkeypatch.setattr("lockstep.cluster.doors.http.answers._INLINE_BYTES", 0)
     in_pieces = site.complete(**options)
     assert "Content-Length" in whole.headers and "Content-Length" not in in_pieces.headers
     assert in_pieces.headers["X-Request-Id"] == "a"

@@ -48,9 +48,9 @@ def check_echo(length: int, params: SamplingParams) -> None:
         raise invalid("n", f"of {params.n} {problem}")
 
 
-async def check_logprobs(service: RequestService, prompts: Prompts, params: SamplingParams) -> None:
+async def check_logprobs(prompts: Prompts, params: SamplingParams, service: RequestService) -> None:
     """Hold all the prompts and choices together to the limit on one reply's logprobs."""
-    if len(prompts) * params.n == 1:
+    if len(prompts) * params.n == 1 or (params.logprobs, params.prompt_logprobs) == (None, None):
         return
     context = (await service.model_info()).max_model_len
     count = 0

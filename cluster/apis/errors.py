@@ -1,9 +1,7 @@
-"""Errors in OpenAI's shape."""
+"""What a client is told of an error. Each API puts this in a shape of its own."""
 
 import logging
-
-import msgspec
-from aiohttp import web
+from typing import NamedTuple
 
 from lockstep.protos import errors
 
@@ -31,41 +29,24 @@ _STATUSES: dict[type[errors.LockstepError], int] = {
     errors.UnavailableError: 503,
     errors.DeadlineError: 504,
 }
-_TYPES = {
-    401: "authentication_error",
-    403: "permission_error",
-    404: "not_found_error",
-    409: "conflict_error",
-    429: "rate_limit_error",
-}
-_HEADERS = {
-    401: {"WWW-Authenticate": "Bearer"},
-    429: {"Retry-After": "1"},
-    503: {"Retry-After": "1"},
-}
 
 
-def error_response(error: Exception) -> web.Response:
-    """The whole reply to a request that failed before its reply began."""
-    status, body = describe(error)
-    headers = _HEADERS.get(status)
-    return web.Response(status=status, body=body, content_type="application/json", headers=headers)
+class Failure(NamedTuple):
+    """An error, in words that are safe to send."""
+
+    status: int  # as in HTTP
+    message: str
+    field: str | None  # the part of the body at fault
 
 
-def describe(error: Exception) -> tuple[int, bytes]:
-    """An error's status and JSON. One that we did not raise on purpose is logged, not shown."""
+def describe(error: Exception) -> Failure:
+    """An error that we did not raise on purpose is logged, and its cause is not shown."""
     if not isinstance(error, errors.LockstepError):
         logger.error("An HTTP request failed", exc_info=error)
         error = errors.LockstepError("internal error; the server's log has the cause")
-    status = _status(error)
     field = error.field if isinstance(error, errors.InvalidRequestError) else None
-    details = {
-        "message": _clipped(str(error), _MAX_MESSAGE_CHARS),
-        "type": _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error"),
-        "param": field and _clipped(field, _MAX_FIELD_CHARS),
-        "code": status,  # as in vLLM, so that an error in mid-stream has its status too
-    }
-    return status, msgspec.json.encode({"error": details})
+    message = _clipped(str(error), _MAX_MESSAGE_CHARS)
+    return Failure(_status(error), message, field and _clipped(field, _MAX_FIELD_CHARS))
 
 
 def _status(error: errors.LockstepError) -> int:

@@ -1,24 +1,18 @@
-"""The bodies that the routes take. Sampling options are in `sampling.py`.
+"""The bodies that the routes take. Sampling options are in `options.py`.
 
 A field that is null counts as absent. Any other field is either used, known to change nothing in
 the reply, or refused by name.
 """
 
-import re
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Any, Literal
 
 import msgspec
-from msgspec import Meta, Struct
 
-from lockstep.protos.checks import INT32_MAX
+from lockstep.cluster.apis.fields import Count, JsonObject, Strict, convert, take
 from lockstep.protos.errors import InvalidRequestError
-from lockstep.protos.requests import ChatPrompt
+from lockstep.protos.requests import ChatPrompt, Prompt, Request
+from lockstep.protos.sampling import SamplingParams
 
-S = TypeVar("S")
-Count = Annotated[int, Meta(ge=0, le=INT32_MAX)]
-JsonObject = dict[str, Any]
-
-_FIELD_PROBLEM = re.compile(r"Object (contains unknown|missing required) field `(.*)`", re.DOTALL)
 # Labels for a provider's records, and hints about speed.
 _NO_EFFECT = (
     "metadata",
@@ -44,10 +38,6 @@ _REFUSED: dict[str, tuple[object, str]] = {
 }
 
 
-class Strict(Struct, kw_only=True, forbid_unknown_fields=True):
-    """An object that refuses fields it does not know."""
-
-
 class StreamOptions(Strict):
     """Where a stream reports usage."""
 
@@ -56,14 +46,14 @@ class StreamOptions(Strict):
     include_obfuscation: bool | None = None  # padding, which changes no text
 
 
-class Conversation(Strict):
+class ChatFields(Strict):
     """What the chat template is given."""
 
     messages: list[JsonObject]
     tools: list[JsonObject] | None = None
     tool_choice: str | JsonObject | None = None
     parallel_tool_calls: bool = True
-    chat_template_kwargs: JsonObject = {}
+    chat_template_kwargs: JsonObject = msgspec.field(default_factory=dict)
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     reasoning_effort: str | None = None
@@ -108,6 +98,20 @@ class GenerationBody(Strict, kw_only=True):
         if self.stream and self.prompt_logprobs is not None:
             raise InvalidRequestError("prompt_logprobs needs stream=false", "prompt_logprobs")
 
+    def request(self, prompt: Prompt, params: SamplingParams, clamp_max_tokens: bool) -> Request:
+        """What the body asks of the request layer. Its id is empty unless the body gives one."""
+        return Request(
+            request_id=self.request_id or "",
+            prompt=prompt,
+            params=params,
+            model=self.model or None,
+            add_special_tokens=self.add_special_tokens,
+            priority=self.priority,
+            cache_salt=self.cache_salt,
+            timeout_s=self.timeout,
+            clamp_max_tokens=clamp_max_tokens,
+        )
+
 
 class CompletionBody(GenerationBody):
     """POST /v1/completions."""
@@ -117,7 +121,7 @@ class CompletionBody(GenerationBody):
 
 
 class ChatBody(GenerationBody):
-    """POST /v1/chat/completions, less its `Conversation`."""
+    """POST /v1/chat/completions, less its `ChatFields`."""
 
     logprobs: bool = False
     top_logprobs: Count = 0
@@ -125,7 +129,7 @@ class ChatBody(GenerationBody):
 
 
 class TokenizeBody(Strict):
-    """POST /tokenize, less its `Conversation`."""
+    """POST /tokenize, less its `ChatFields`."""
 
     model: str | None = None
     prompt: str | None = None
@@ -137,12 +141,6 @@ class DetokenizeBody(Strict):
 
     tokens: list[int]
     model: str | None = None
-
-
-class ScaleBody(Strict):
-    """POST /scale."""
-
-    replicas: Count
 
 
 class NamedSchema(Strict):
@@ -176,35 +174,6 @@ def meaningful(document: JsonObject) -> JsonObject:
     return fields
 
 
-def take(fields: JsonObject, names: tuple[str, ...]) -> JsonObject:
-    """Remove these fields, and return the ones that were there."""
-    return {name: fields.pop(name) for name in names if name in fields}
-
-
 def take_conversation(fields: JsonObject) -> ChatPrompt:
     """Remove a chat's fields, and return its prompt."""
-    return convert(take(fields, Conversation.__struct_fields__), Conversation).to_prompt()
-
-
-def convert(value: object, kind: type[S], name: str = "") -> S:
-    """`value`, which is the field `name` or the whole body, checked against `kind`."""
-    try:
-        return msgspec.convert(value, kind)
-    except msgspec.ValidationError as error:
-        raise _named_error(str(error), name) from None
-
-
-def blaming(name: str, error: InvalidRequestError) -> InvalidRequestError:
-    """`error`, as that of the body's field `name`."""
-    return error if name == error.field else InvalidRequestError(f"{name}: {error}", name)
-
-
-def _named_error(message: str, parent: str) -> InvalidRequestError:
-    problem, _, path = message.partition(" - at `$")
-    path = parent + path.removesuffix("`")
-    if found := _FIELD_PROBLEM.fullmatch(problem):
-        field = f"{path}.{found[2]}".lstrip(".")
-        verdict = "is required" if found[1] == "missing required" else "is not a known field"
-        return InvalidRequestError(f"{field} {verdict}", field)
-    field = path.lstrip(".") or "body"
-    return InvalidRequestError(f"{field}: {problem}", field)
+    return convert(take(fields, ChatFields.__struct_fields__), ChatFields).to_prompt()

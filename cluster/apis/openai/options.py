@@ -4,7 +4,8 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from lockstep.cluster.doors.http.schema import JsonObject, ResponseFormat, blaming, convert, take
+from lockstep.cluster.apis.fields import JsonObject, blaming, convert, take
+from lockstep.cluster.apis.openai.schema import ResponseFormat
 from lockstep.protos.checks import check_integer
 from lockstep.protos.errors import InvalidRequestError
 from lockstep.protos.sampling import (
@@ -82,7 +83,7 @@ def sampling_params(
 
 def _take_constraint(fields: JsonObject) -> tuple[str, StructuredOutputsParams] | None:
     """One constraint, gathered from the three ways to spell it, and the field that asks for it."""
-    sources = {name: {_GUIDED[name]: value} for name, value in take(fields, tuple(_GUIDED)).items()}
+    sources = {name: {_GUIDED[name]: value} for name, value in take(fields, _GUIDED).items()}
     if "structured_outputs" in fields:
         sources["structured_outputs"] = _structured_outputs(fields.pop("structured_outputs"))
     if "response_format" in fields:

@@ -4,19 +4,17 @@ import asyncio
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 
-from aiohttp import web
-
-from lockstep.cluster.doors.http import logprobs, sizes
-from lockstep.cluster.doors.http.body import read_body
-from lockstep.cluster.doors.http.reply import Job, Route, answer
-from lockstep.cluster.doors.http.sampling import sampling_params, take_sampling
-from lockstep.cluster.doors.http.schema import (
+from lockstep.cluster.apis import sizes
+from lockstep.cluster.apis.fields import JsonObject, convert
+from lockstep.cluster.apis.openai import logprobs
+from lockstep.cluster.apis.openai.options import sampling_params, take_sampling
+from lockstep.cluster.apis.openai.schema import (
     ChatBody,
-    JsonObject,
-    convert,
     meaningful,
     take_conversation,
 )
+from lockstep.cluster.apis.openai.writer import OpenAiWriter
+from lockstep.cluster.apis.runner import ApiCall
 from lockstep.cluster.requests.prompts.conversation import content_text
 from lockstep.protos.errors import InvalidRequestError
 from lockstep.protos.requests import (
@@ -25,20 +23,10 @@ from lockstep.protos.requests import (
     PromptEcho,
     RequestService,
     ToolCallDelta,
-    reply_name,
 )
 
-ROUTE = Route("chatcmpl", "chat.completion", "chat.completion.chunk")
 
-
-async def create_chat_completion(service: RequestService, http: web.Request) -> web.StreamResponse:
-    """Answer a conversation."""
-    info = await service.model_info()
-    job = await read_body(http, partial(parse, info.default_sampling))
-    return await answer(http, service, ROUTE, job, reply_name(info, job.body.model))
-
-
-def parse(defaults: Mapping[str, float], document: JsonObject) -> Job:
+def parse(defaults: Mapping[str, float], document: JsonObject) -> ApiCall:
     """Check a body. `defaults` are the model's sampling options."""
     fields = meaningful(document)
     options, names = take_sampling(fields)
@@ -57,28 +45,30 @@ def parse(defaults: Mapping[str, float], document: JsonObject) -> Job:
     echo_text = _unfinished_turn(prompt) if body.echo else ""
     sizes.check_echo(len(echo_text), params)
     names["logprobs"] = "top_logprobs"
-    renderer = _Renderer(body, echo_text)
-    return Job(body, [prompt], params, "max_tokens" not in options, names, lambda _: renderer)
+    request = body.request(prompt, params, "max_tokens" not in options)
+    return ApiCall(request, body.stream, partial(_ChatWriter, body, echo_text), names)
 
 
-class _Renderer:
-    def __init__(self, body: ChatBody, echo_text: str) -> None:
+class _ChatWriter(OpenAiWriter):
+    def __init__(
+        self, body: ChatBody, echo_text: str, _: RequestService, request_id: str, model: str
+    ) -> None:
+        kind = "chat.completion.chunk" if body.stream else "chat.completion"
+        super().__init__(body, f"chatcmpl-{request_id}", kind, model)
         self._body = body
         self._echo_text = echo_text
         self._begun: set[int] = set()
 
-    async def begin(self, prompt: PromptEcho) -> JsonObject:
+    async def begin(self, number: int, prompt: PromptEcho) -> None:
         body = self._body
-        extras: JsonObject = {}
         if body.return_token_ids:
-            extras["prompt_token_ids"] = prompt.token_ids
+            self._extras["prompt_token_ids"] = prompt.token_ids
         if body.prompt_logprobs is not None and prompt.logprobs:
-            extras["prompt_logprobs"] = await asyncio.to_thread(
+            self._extras["prompt_logprobs"] = await asyncio.to_thread(
                 logprobs.prompt_logprobs, prompt.logprobs, body.prompt_logprobs
             )
-        return extras
 
-    def pieces(self, choice: ChoiceDelta) -> Iterable[JsonObject]:
+    def _pieces(self, number: int, choice: ChoiceDelta) -> Iterable[JsonObject]:
         # A reply's only news may be a token whose text is still held back.
         delta: JsonObject = {"content": choice.text}
         if choice.reasoning or choice.tool_calls:
@@ -91,7 +81,7 @@ class _Renderer:
         role = {"index": choice.index, "delta": opening, "logprobs": None, "finish_reason": None}
         return (role, piece)
 
-    def whole(self, choice: ChoiceDelta) -> JsonObject:
+    def _whole(self, number: int, choice: ChoiceDelta) -> JsonObject:
         text = self._echo_text + choice.text
         message = {
             "role": "assistant",

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from lockstep.cluster.doors.http.schema import JsonObject
+from lockstep.cluster.apis.fields import JsonObject
 from lockstep.protos.outputs import Logprob, PositionLogprobs
 
 # JSON has no infinity. OpenAI and vLLM both write this for an impossible token.

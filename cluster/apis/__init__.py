@@ -1,0 +1,1 @@
+"""The JSON APIs, for the HTTP door and batch jobs: bodies in, replies out, and no transport."""

@@ -1,0 +1,130 @@
+"""POST /v1/completions."""
+
+import asyncio
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import Any
+
+from lockstep.cluster.apis import sizes
+from lockstep.cluster.apis.fields import JsonObject, convert
+from lockstep.cluster.apis.openai import logprobs
+from lockstep.cluster.apis.openai.options import sampling_params, take_sampling
+from lockstep.cluster.apis.openai.schema import (
+    CompletionBody,
+    meaningful,
+)
+from lockstep.cluster.apis.openai.writer import OpenAiWriter
+from lockstep.cluster.apis.runner import ApiCall
+from lockstep.protos.checks import check_length
+from lockstep.protos.requests import ChoiceDelta, PromptEcho, RequestService
+
+
+def parse(defaults: Mapping[str, float], document: JsonObject) -> ApiCall:
+    """Check a body. `defaults` are the model's sampling options."""
+    fields = meaningful(document)
+    options, names = take_sampling(fields)
+    body = convert(fields, CompletionBody)
+    body.check()
+    wanted = (body.prompt_logprobs, body.logprobs if body.echo else None)
+    params = sampling_params(
+        options,
+        defaults,
+        open_ended="max_tokens" in document,  # an explicit null, as in vLLM
+        logprobs=body.logprobs,
+        prompt_logprobs=max((count for count in wanted if count is not None), default=None),
+    )
+    prompts = _prompts(body.prompt)
+    sizes.check_prompts(prompts, params)
+    if body.echo or body.return_token_ids:
+        sizes.check_echo(sum(map(len, prompts)), params)
+    if params.prompt_logprobs != body.prompt_logprobs:
+        names["prompt_logprobs"] = "logprobs"
+    request = body.request(prompts[0], params, "max_tokens" not in options)
+    writer = partial(_CompletionWriter, body, params.n)
+    check = partial(sizes.check_logprobs, prompts, params)
+    return ApiCall(request, body.stream, writer, names, prompts[1:], check)
+
+
+def _prompts(prompt: str | list[Any]) -> sizes.Prompts:
+    """Text, token ids, or a list of either."""
+    if isinstance(prompt, str):
+        return [prompt]
+    if not prompt or isinstance(prompt[0], int):
+        return [convert(prompt, list[int], "prompt")]
+    check_length("prompt", prompt, sizes.MAX_PROMPTS)
+    return convert(prompt, list[str | list[int]], "prompt")
+
+
+class _CompletionWriter(OpenAiWriter):
+    def __init__(
+        self, body: CompletionBody, n: int, service: RequestService, request_id: str, model: str
+    ) -> None:
+        super().__init__(body, f"cmpl-{request_id}", "text_completion", model)
+        self._body = body
+        self._n = n
+        self._service = service
+        self._offsets: dict[int, int] = {}  # of each choice that has begun
+        self._echoes: dict[int, JsonObject] = {}  # by prompt: what starts each of its choices
+
+    async def begin(self, number: int, prompt: PromptEcho) -> None:
+        body, detokenize = self._body, self._service.detokenize
+        echo = self._echoes.setdefault(number, {"text": ""})
+        if body.echo:
+            echo["text"] = (
+                await detokenize(prompt.token_ids) if prompt.text is None else prompt.text
+            )
+        if body.echo and body.logprobs is not None and prompt.logprobs:
+            first = await detokenize(prompt.token_ids[:1])
+            echo["logprobs"] = await asyncio.to_thread(
+                _echoed_logprobs, prompt, first, body.logprobs, body.return_tokens_as_token_ids
+            )
+        if body.prompt_logprobs is not None and prompt.logprobs:
+            echo["prompt_logprobs"] = await asyncio.to_thread(
+                logprobs.prompt_logprobs, prompt.logprobs, body.prompt_logprobs
+            )
+        if body.return_token_ids:
+            echo["prompt_token_ids"] = prompt.token_ids
+
+    def add(self, number: int, choices: list[ChoiceDelta]) -> None:
+        super().add(number, choices)
+        del self._echoes[number]  # its logprobs take far more memory than their JSON
+
+    def _pieces(self, number: int, choice: ChoiceDelta) -> Iterable[JsonObject]:
+        return (self._whole(number, choice),)
+
+    def _whole(self, number: int, choice: ChoiceDelta) -> JsonObject:
+        body, index = self._body, number * self._n + choice.index
+        entry: JsonObject = {
+            "index": index,
+            "text": choice.text,
+            "logprobs": None,
+            "finish_reason": choice.finish_reason,
+            "stop_reason": choice.stop_reason,
+        }
+        if index not in self._offsets:
+            echo = self._echoes[number]
+            self._offsets[index] = len(echo["text"])
+            entry.update(echo, text=echo["text"] + choice.text)
+        if body.logprobs is not None:
+            lists, self._offsets[index] = logprobs.completion_logprobs(
+                choice.logprobs or (),
+                body.logprobs,
+                body.return_tokens_as_token_ids,
+                self._offsets[index],
+            )
+            echoed = entry["logprobs"]
+            entry["logprobs"] = (
+                {key: echoed[key] + lists[key] for key in lists} if echoed else lists
+            )
+        if body.return_token_ids:
+            entry["token_ids"] = choice.token_ids
+        return entry
+
+
+def _echoed_logprobs(prompt: PromptEcho, first_text: str, top: int, as_ids: bool) -> JsonObject:
+    """Nothing predicts the first token, so it has a name and no logprob."""
+    positions = filter(None, prompt.logprobs or ())
+    lists, _ = logprobs.completion_logprobs(positions, top, as_ids, len(first_text))
+    name = logprobs.id_name(prompt.token_ids[0]) if as_ids else first_text
+    head = {"text_offset": 0, "tokens": name}
+    return {key: [head.get(key), *values] for key, values in lists.items()}

@@ -1,0 +1,170 @@
+"""Runs a checked body's prompts, and has its API's format write the reply, whole or streamed."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+from lockstep.cluster.apis.errors import Failure, describe
+from lockstep.cluster.apis.fields import blaming
+from lockstep.cluster.requests.replies.collect import ReplyCollector
+from lockstep.protos.errors import InvalidRequestError
+from lockstep.protos.requests import (
+    ChoiceDelta,
+    ModelInfo,
+    Prompt,
+    PromptEcho,
+    Request,
+    RequestDelta,
+    RequestService,
+    RequestStream,
+    Usage,
+)
+
+_INLINE_POSITIONS = 64  # more logprobs than this are formatted off the event loop
+
+Write = Callable[[bytes], Awaitable[None]]
+
+
+class ReplyWriter(Protocol):
+    """Writes one reply in its API's shape. `add` and `events` may be called on another thread."""
+
+    async def begin(self, number: int, prompt: PromptEcho) -> None:
+        """Take the prompt with this number, before any of its choices."""
+
+    def add(self, number: int, choices: list[ChoiceDelta]) -> None:
+        """Take a prompt's finished choices, for a whole reply. Prompts come in order."""
+
+    def document(self, usage: Usage) -> list[bytes]:
+        """The whole reply's JSON, in pieces so that a huge one need never be joined."""
+
+    def events(self, number: int, delta: RequestDelta) -> bytes:
+        """A stream's server-sent events for one delta of a prompt."""
+
+    def last_events(self, outcome: Usage | Failure) -> bytes:
+        """The events that end a stream."""
+
+
+@dataclass(slots=True)
+class ApiCall:
+    """A checked body. Whoever runs it first gives `request` an id."""
+
+    request: Request
+    stream: bool
+    writer: Callable[[RequestService, str, str], ReplyWriter]  # given the id and the model's name
+    field_names: Mapping[str, str]  # the body's names, where the request layer has others
+    further_prompts: Sequence[Prompt] = ()  # each runs as a copy of `request`
+    check_size: Callable[[RequestService], Awaitable[None]] | None = None  # needs the model
+
+
+@asynccontextmanager
+async def running(service: RequestService, info: ModelInfo, call: ApiCall) -> AsyncIterator["Run"]:
+    """Every prompt is admitted or none is, and however this ends none is left running."""
+    request, streams = call.request, []
+    model = request.model if request.model and request.model in info.adapters else info.names[0]
+    writer = call.writer(service, request.request_id, model)
+    try:
+        try:
+            if call.check_size is not None:
+                await call.check_size(service)
+            streams.append(await service.start(request))
+            for number, prompt in enumerate(call.further_prompts, 1):
+                await asyncio.sleep(0)  # admitting a short prompt never yields
+                further = replace(
+                    request, request_id=f"{request.request_id}-{number}", prompt=prompt
+                )
+                streams.append(await service.start(further))
+        except InvalidRequestError as error:
+            raise blaming(call.field_names.get(error.field or "", error.field), error) from None
+        yield Run(writer, streams, request.params.logprobs is not None)
+    finally:
+        for stream in streams:
+            stream.close()
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    """An admitted call, with one stream for each prompt. Use `whole` or `stream`, once."""
+
+    writer: ReplyWriter
+    streams: Sequence[RequestStream]
+    has_logprobs: bool
+
+    async def whole(self) -> list[bytes]:
+        """The pieces of the reply's JSON. A request that fails raises its error."""
+        usages = []
+        for number, stream in enumerate(self.streams):
+            if number:
+                await asyncio.sleep(0)  # reading a reply that has finished never yields
+            reply = ReplyCollector()
+            async for delta in stream:
+                reply.add(delta)
+            assert reply.prompt is not None and reply.usage is not None
+            await self.writer.begin(number, reply.prompt)
+            choices = reply.choices
+            if _is_heavy(choices, len(choices) * len(reply.prompt.logprobs or ())):
+                await asyncio.to_thread(self.writer.add, number, choices)
+            else:
+                self.writer.add(number, choices)
+            usages.append(reply.usage)
+        return self.writer.document(_total(usages))
+
+    async def stream(self, write: Write) -> bytes:
+        """Write each delta's events, and return the last ones, which tell of any failure.
+
+        Tokens coalesce while `write` waits. If it raises `ConnectionError`, so does this.
+        """
+        try:
+            if len(self.streams) == 1:
+                return self.writer.last_events(await self._relay(0, write))
+            return self.writer.last_events(await self._relay_all(write))
+        except ConnectionError:
+            raise
+        except Exception as error:
+            return self.writer.last_events(describe(error))
+
+    async def _relay_all(self, write: Write) -> Usage:
+        tasks = [asyncio.create_task(self._relay(n, write)) for n in range(len(self.streams))]
+        try:
+            return _total(await asyncio.gather(*tasks))
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def _relay(self, number: int, write: Write) -> Usage:
+        events, has_logprobs = self.writer.events, self.has_logprobs
+        echoed = 0  # the prompt's logprobs, which go with each choice's first piece
+        begun: set[int] = set()
+        async for delta in self.streams[number]:
+            if delta.prompt is not None:
+                echoed = len(delta.prompt.logprobs or ())
+                await self.writer.begin(number, delta.prompt)
+            if has_logprobs and _is_heavy(delta.choices, echoed and echoed * _begin(begun, delta)):
+                await write(await asyncio.to_thread(events, number, delta))
+            else:
+                await write(events(number, delta))
+        assert delta.usage is not None
+        return delta.usage
+
+
+def _is_heavy(choices: list[ChoiceDelta], echoed_positions: int) -> bool:
+    positions = echoed_positions
+    for choice in choices:
+        positions += len(choice.logprobs or ())
+    return positions > _INLINE_POSITIONS
+
+
+def _begin(begun: set[int], delta: RequestDelta) -> int:
+    """Add the delta's choices to `begun`, and return how many were new to it."""
+    before = len(begun)
+    begun.update(choice.index for choice in delta.choices)
+    return len(begun) - before
+
+
+def _total(usages: Sequence[Usage]) -> Usage:
+    return Usage(
+        sum(usage.prompt_tokens for usage in usages),
+        sum(usage.completion_tokens for usage in usages),
+        sum(usage.cached_tokens for usage in usages),
+    )
