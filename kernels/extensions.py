@@ -102,10 +102,6 @@ class ExpertKernels(Protocol):
 class Adapters(Protocol):
     """Slots for low-rank updates of one matrix."""
 
-    @property
-    def nbytes(self) -> int:
-        """The memory that it holds once every slot is full."""
-
     def load(self, slot: int, update: tuple[Tensor, Tensor] | None) -> None:
         """Copy in host matrices `(down [rank, inputs], up [outputs, rank])`, or empty the slot.
 

@@ -48,11 +48,7 @@ class Weight(Protocol):
 
 
 class KVCache(Protocol):
-    """One layer's pages, in a back end's own layout."""
-
-    @property
-    def nbytes(self) -> int:
-        """The memory that it holds once every page is touched."""
+    """Pages in a back end's own layout. Layers with different page tables may share them."""
 
 
 @dataclass(frozen=True)

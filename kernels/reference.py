@@ -70,10 +70,6 @@ class ReferenceCache:
     keys: Tensor  # [pages * page_size, kv_heads, head_dim]
     values: Tensor
 
-    @property
-    def nbytes(self) -> int:
-        return self.keys.nbytes + self.values.nbytes
-
 
 @dataclass
 class ReferenceRoutes:
@@ -89,7 +85,6 @@ class ReferenceAdapters:
 
     device: torch.device
     updates: dict[int, tuple[Tensor, Tensor]]
-    nbytes: int
 
     def load(self, slot: int, update: tuple[Tensor, Tensor] | None) -> None:
         self.updates.pop(slot, None)
@@ -188,10 +183,13 @@ class ReferenceKernels:
         q, k, v = torch.split(heads, [attention.heads, attention.kv_heads, attention.kv_heads], 1)
         q = rotate(normalize(q, attention.q_norm), attention.rotary, positions)
         k = rotate(normalize(k, attention.k_norm), attention.rotary, positions)
-        sequences = []
+        sequences, table = [], inputs.table(attention.table)
         for s, length in enumerate(inputs.seq_lens.tolist()):
             new = slice(int(inputs.seq_starts[s]), int(inputs.seq_starts[s + 1]))
-            slots = [int(inputs.page_table[s, p // size]) * size + p % size for p in range(length)]
+            # Positions before the window may be given back. They are masked, so any will stand in.
+            first = max(0, length - (new.stop - new.start) + 1 - (attention.window or length))
+            read = (max(p, min(first, length - 1)) for p in range(length))
+            slots = [int(table[s, p // size]) * size + p % size for p in read]
             cache.keys[slots[new.start - new.stop :]] = k[new].to(cache.keys.dtype)
             cache.values[slots[new.start - new.stop :]] = v[new].to(cache.values.dtype)
             sequences.append((new, slots))
@@ -262,7 +260,7 @@ class ReferenceKernels:
     def new_adapters(
         self, slots: int, max_rank: int, outputs: int, inputs: int
     ) -> ReferenceAdapters:
-        return ReferenceAdapters(self.device, {}, 4 * slots * max_rank * (outputs + inputs))
+        return ReferenceAdapters(self.device, {})
 
     def adapt(self, rows: Rows, x: Tensor, adapters: Adapters, out: Tensor) -> None:
         assert isinstance(adapters, ReferenceAdapters)

@@ -46,7 +46,7 @@ class Device:
 
 class Step:
     def __init__(
-        self, device: Device, tokens: int, seqs: int, logit_rows: int, page_size: int, /
+        self, device: Device, tokens: int, seqs: int, logits: int, page_size: int, tables: int, /
     ) -> None: ...
     def load(
         self,
@@ -56,6 +56,7 @@ class Step:
         table: _Ints,
         logit_rows: _Ints,
         adapter_slots: _Ints,
+        more_tables: _Ints,
         /,
     ) -> None: ...
 
@@ -105,8 +106,6 @@ class Adapters:
     def __init__(
         self, device: Device, slots: int, max_rank: int, outputs: int, inputs: int, /
     ) -> None: ...
-    @property
-    def nbytes(self) -> int: ...
     def load(self, slot: int, down: _Floats, up: _Floats, /) -> None: ...
     def clear(self, slot: int, /) -> None: ...
 
@@ -114,8 +113,6 @@ class KVCache:
     def __init__(
         self, device: Device, pages: int, page_size: int, heads: int, dim: int, format: Format, /
     ) -> None: ...
-    @property
-    def nbytes(self) -> int: ...
 
 class Norm:
     def __init__(
@@ -170,6 +167,7 @@ class Program:
         interleaved: bool,
         q_norm: Norm | None,
         k_norm: Norm | None,
+        table: int,
     ) -> None: ...
     def select_logit_rows(self, step: Step, x: _Floats, out: _Floats, /) -> None: ...
     def activate(

@@ -20,6 +20,7 @@ FORMATS = {
 }
 QUANTIZATIONS = {None: None, "int8": _native.Format.int8, "int4": _native.Format.int4}
 NO_ADAPTERS = np.empty(0, np.int32)
+NO_TABLES = np.empty((0, 0, 0), np.int32)
 
 
 class CpuStep:
@@ -27,9 +28,8 @@ class CpuStep:
 
     def __init__(self, device: _native.Device, limits: StepLimits) -> None:
         self.limits = limits
-        self.native = _native.Step(
-            device, limits.max_tokens, limits.max_seqs, limits.max_logit_rows, limits.page_size
-        )
+        sizes = (limits.max_tokens, limits.max_seqs, limits.max_logit_rows, limits.page_size)
+        self.native = _native.Step(device, *sizes, limits.page_tables)
         self._row_counts = {"tokens": 0, "logits": 0}
 
     def load(self, inputs: StepInputs) -> None:
@@ -40,6 +40,7 @@ class CpuStep:
             inputs.page_table,
             inputs.logit_rows,
             NO_ADAPTERS if inputs.adapter_slots is None else inputs.adapter_slots,
+            NO_TABLES if inputs.more_tables is None else inputs.more_tables,
         )
         self._row_counts = {"tokens": len(inputs.token_ids), "logits": len(inputs.logit_rows)}
 

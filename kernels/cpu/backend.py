@@ -129,6 +129,7 @@ class CpuKernels(CpuExtensions):
                 interleaved=rotary is not None and rotary.interleaved,
                 q_norm=native_norm(attention.q_norm),
                 k_norm=native_norm(attention.k_norm),
+                table=attention.table,
             )
 
     def select_logit_rows(self, step: Step, x: Tensor, out: Tensor) -> None:

@@ -28,7 +28,6 @@ class CpuAdapters:
 
     def __init__(self, native: _native.Adapters) -> None:
         self.native = native
-        self.nbytes = native.nbytes
 
     def load(self, slot: int, update: tuple[Tensor, Tensor] | None) -> None:
         if update is None:

@@ -42,13 +42,13 @@ class TensorNames:
 
     # The rest are below `{layers}.{index}.`
     layers: str = "layers"
-    attention_norm: str = "input_layernorm"
+    mixer_norm: str = "input_layernorm"
     # One name alone, here and in `mlp_in`, holds the parts one after another.
     qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
     q_norm: str | None = None
     k_norm: str | None = None
     attention_out: str = "self_attn.o_proj"
-    attention_out_norm: str | None = None
+    mixer_out_norm: str | None = None
     mlp_norm: str = "post_attention_layernorm"
     mlp_in: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
     mlp_out: str = "mlp.down_proj"

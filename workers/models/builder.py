@@ -1,14 +1,14 @@
 """Reads one rank's share of a checkpoint, a tensor at a time, and packs it into layers."""
 
 import re
-from collections.abc import Sequence
 
 import torch
 
-from lockstep.kernels.extensions import AdapterKernels, ExpertKernels
-from lockstep.kernels.interface import Attention, Norm, Quantization, Rotary, Weight
+from lockstep.kernels.extensions import ExpertKernels
+from lockstep.kernels.interface import Norm, Quantization, Weight
 from lockstep.protos.model import ResolvedModel
-from lockstep.workers.architectures.architecture import Architecture, LayerAttention, Mixture
+from lockstep.workers.architectures.architecture import Architecture, Mixture
+from lockstep.workers.architectures.page_tables import CachePlace, place_layers
 from lockstep.workers.architectures.projections import (
     DenseProjections,
     Piece,
@@ -17,25 +17,15 @@ from lockstep.workers.architectures.projections import (
     mixture_projections,
     stacked_experts_name,
 )
-from lockstep.workers.architectures.rope import Rope
-from lockstep.workers.architectures.shares import Bounds, head_runs, split_columns, split_heads
+from lockstep.workers.architectures.shares import split_columns
 from lockstep.workers.loading.checkpoint import Checkpoint
 from lockstep.workers.loading.integers import stores_integers
-from lockstep.workers.models.adapters import AdapterTarget
-from lockstep.workers.models.layers import (
-    AdaptedProduct,
-    ColumnLinear,
-    Embedding,
-    Linear,
-    Product,
-    Rank,
-    RowLinear,
-    SelfAttention,
-)
+from lockstep.workers.models.layers import ColumnLinear, Embedding, Linear, Product, Rank
+from lockstep.workers.models.maker import PartMaker
+from lockstep.workers.models.mixers import MIXERS
 from lockstep.workers.models.mlp import AdaptedMlp, DenseMlp, MixtureMlp, Mlp
 from lockstep.workers.models.packer import Packer, require
 from lockstep.workers.models.parts import Entry, Exit, Layer, Parts
-from lockstep.workers.models.rotary import rotary_tables
 
 # The shape is in the config already, and activations get their scales as they come.
 _UNUSED_BY_INTEGERS = r".*\.(weight_shape|input_scale|input_zero_point)"
@@ -56,20 +46,20 @@ class Builder:
         self._quantization = model.quantization
         self._lora = model.config.lora
         self._max_model_len = model.max_model_len
-        self._heads = split_heads(architecture.heads, architecture.kv_heads, rank.group_size)
-        self._rotaries: dict[Rope, Rotary] = {}
-        self._targets: list[AdapterTarget] = []
+        self._make = PartMaker(model, architecture, self._packer, rank)
 
-    def build(self, own_layers: range) -> Parts:
+    def build(self, own_layers: range, page_tables: int) -> Parts:
         # The largest tensors go first: each is held twice while it is packed.
         entry, exit_ = self._ends(own_layers.start == 0, own_layers.stop == len(self._arch.layers))
-        layers = tuple(map(self._layer, own_layers))
-        first_norm: Norm | None = layers[0].attention_norm
+        places = place_layers([self._arch.layers[index] for index in own_layers], page_tables)
+        layers = tuple(map(self._layer, own_layers, places))
+        first_norm: Norm | None = layers[0].mixer_norm
         if self._arch.post_norm:
             before = f"{self._names.layers}.{own_layers.start - 1}.{self._names.mlp_norm}"
-            first_norm = None if entry else self._norm(before, self._arch.hidden_size)
+            first_norm = None if entry else self._make.norm(before, self._arch.hidden_size)
         self._checkpoint.check_all_read(self._ignored(own_layers))
-        return Parts(entry, first_norm, layers, exit_, tuple(self._targets), self._packer.nbytes)
+        targets = tuple(self._make.targets)
+        return Parts(entry, first_norm, layers, exit_, targets, self._packer.nbytes)
 
     def _ignored(self, own_layers: range) -> str:
         """A pattern for the tensors that nobody reads, or that another stage does."""
@@ -104,7 +94,7 @@ class Builder:
             if table is None or head != embedding:
                 table = self._packer.pack_table(head, width)
             exit_ = Exit(
-                self._optional_norm("", names.final_norm, arch.hidden_size),
+                self._make.optional_norm("", names.final_norm, arch.hidden_size),
                 self._plain_linear(names.project_out, arch.embedding_size, arch.hidden_size),
                 ColumnLinear(rank, Product(rank.kernels, table), vocab),
             )
@@ -136,57 +126,28 @@ class Builder:
         table = Projection(self._names.positions, rows, arch.hidden_size)
         return self._packer.pack_table(Piece(table, used), None)
 
-    def _layer(self, index: int) -> Layer:
+    def _layer(self, index: int, place: CachePlace) -> Layer:
         arch, names, dense = self._arch, self._names, dense_projections(self._arch, index)
         at, hidden = f"{names.layers}.{index}.", arch.hidden_size
-        heads = tuple(head * arch.head_dim for head in self._heads)
         mixture = arch.mixture if arch.has_experts(index) else None
         return Layer(
             index=index,
-            attention_norm=self._norm(at + names.attention_norm, hidden),
-            attention=self._self_attention(at, arch.layers[index], dense.qkv, heads),
-            attention_out=self._closing(dense.attention_out, heads),
-            attention_out_norm=self._optional_norm(at, names.attention_out_norm, hidden),
-            mlp_norm=self._norm(at + names.mlp_norm, hidden),
+            shelf=place.shelf,
+            mixer_norm=self._make.norm(at + names.mixer_norm, hidden),
+            mixer=MIXERS[type(arch.layers[index])](self._make, index, place.table),
+            mixer_out_norm=self._make.optional_norm(at, names.mixer_out_norm, hidden),
+            mlp_norm=self._make.norm(at + names.mlp_norm, hidden),
             mlp=self._mixture(index, mixture) if mixture else self._mlp(dense),
-            mlp_out_norm=self._optional_norm(at, names.mlp_out_norm, hidden),
+            mlp_out_norm=self._make.optional_norm(at, names.mlp_out_norm, hidden),
         )
-
-    def _self_attention(
-        self, at: str, layer: LayerAttention, qkv: Sequence[Projection], outputs: Bounds
-    ) -> SelfAttention:
-        arch, dim = self._arch, self._arch.head_dim
-        runs = head_runs(self._rank.share(self._heads), arch.heads // arch.kv_heads)
-        pieces = [
-            Piece(projection, range(heads.start * dim, heads.stop * dim))
-            for run in runs
-            for projection, heads in zip(qkv, (run.heads, run.kv_heads, run.kv_heads), strict=True)
-        ]
-        q_norm = self._optional_norm(at, self._names.q_norm, dim)
-        k_norm = self._optional_norm(at, self._names.k_norm, dim)
-        attentions = tuple(
-            Attention(
-                heads=len(run.heads),
-                kv_heads=len(run.kv_heads),
-                head_dim=dim,
-                scale=layer.scale,
-                window=layer.window,
-                softcap=arch.attention_softcap,
-                rotary=self._rotary(layer.rope) if layer.rope else None,
-                q_norm=q_norm,
-                k_norm=k_norm,
-            )
-            for run in runs
-        )
-        return SelfAttention(self._rank, self._product(pieces), attentions, outputs)
 
     def _mlp(self, dense: DenseProjections) -> Mlp:
         arch, rank = self._arch, self._rank
         inner = split_columns(arch.mlp_size, rank.group_size)
         *gates, up = (Piece(source, rank.share(inner)) for source in dense.mlp_in)
-        down = self._closing(dense.mlp_out, inner)
+        down = self._make.closing(dense.mlp_out, inner)
         if self._lora:
-            kernels, both = self._adapter_kernels(), self._product([up, *gates])
+            kernels, both = self._make.adapter_kernels(), self._make.product([up, *gates])
             return AdaptedMlp(rank, kernels, both, arch.activation, arch.gated_mlp, inner, down)
         return DenseMlp(rank, self._activated(up, *gates), inner, down)
 
@@ -218,17 +179,6 @@ class Builder:
         activation = self._arch.activation
         return self._packer.pack([up], self._quantization, activation=activation, gate=gate)
 
-    def _closing(self, source: Projection, inputs: Bounds) -> Linear:
-        """The projection back to the residual stream, from columns that the ranks divide."""
-        rank = self._rank
-        # A share of the inputs would cut through the groups of a quantized matrix.
-        if rank.kernels.fixed_order or self._arch.integers:
-            outputs = split_columns(source.outputs, rank.group_size)
-            product = self._product([Piece(source, rank.share(outputs))])
-            return ColumnLinear(rank, product, outputs, inputs)
-        whole = Piece(source, range(source.outputs))
-        return RowLinear(rank, self._product([whole], rank.share(inputs)), inputs)
-
     def _plain_linear(self, name: str | None, outputs: int, inputs: int) -> Linear | None:
         if name is None:
             return None
@@ -236,37 +186,3 @@ class Builder:
         piece = Piece(Projection(name, outputs, inputs), rank.share(bounds))
         weight = self._packer.pack([piece], self._quantization)
         return ColumnLinear(rank, Product(rank.kernels, weight), bounds)
-
-    def _product(self, pieces: Sequence[Piece], inputs: range | None = None) -> Linear:
-        """A layer's matrix, with slots for adapters if there may be any."""
-        weight = self._packer.pack(pieces, self._quantization, inputs=inputs)
-        product = Product(self._rank.kernels, weight)
-        if not self._lora:
-            return product
-        kernels = self._adapter_kernels()
-        slots = kernels.new_adapters(
-            self._lora.max_loras,
-            self._lora.max_rank * len({piece.source.name for piece in pieces}),
-            outputs=sum(len(piece.outputs) for piece in pieces),
-            inputs=len(inputs) if inputs else pieces[0].source.inputs,
-        )
-        self._targets.append(AdapterTarget(slots, pieces, inputs))
-        return AdaptedProduct(product, kernels, slots)
-
-    def _adapter_kernels(self) -> AdapterKernels:
-        return require(self._rank.kernels, AdapterKernels, "LoRA")  # type: ignore[type-abstract]
-
-    def _optional_norm(self, at: str, name: str | None, width: int) -> Norm | None:
-        return self._norm(at + name, width) if name else None
-
-    def _norm(self, name: str, width: int) -> Norm:
-        arch, vector = self._arch, self._packer.vector
-        weight = vector(f"{name}.weight", width).add_(arch.norm_offset)
-        bias = vector(f"{name}.bias", width) if arch.norm == "layer" else None
-        return Norm(arch.norm, weight, bias, arch.norm_eps)
-
-    def _rotary(self, rope: Rope) -> Rotary:
-        if rope not in self._rotaries:
-            device = self._rank.kernels.device
-            self._rotaries[rope] = rotary_tables(rope, self._max_model_len, device)
-        return self._rotaries[rope]

@@ -2,20 +2,22 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 import torch
 from torch import Tensor
 
-from lockstep.kernels.interface import Attention, Exchange, Kernels, KVCache, Norm, Rows, Step
+from lockstep.kernels.interface import Exchange, Kernels, KVCache, Norm, Rows, Step
 from lockstep.protos.model import Adapter, ResolvedModel
 from lockstep.workers.architectures.architecture import Architecture
 from lockstep.workers.architectures.families import describe
-from lockstep.workers.architectures.shares import split_layers
+from lockstep.workers.architectures.shares import Bounds, split_layers
 from lockstep.workers.loading.adapters import reopen_adapter
 from lockstep.workers.loading.checkpoint import open_checkpoint
 from lockstep.workers.models.adapters import load_adapter
 from lockstep.workers.models.builder import Builder
 from lockstep.workers.models.layers import Rank
+from lockstep.workers.models.mixers.interface import Mixer
 from lockstep.workers.models.mlp import MlpBuffers
 from lockstep.workers.models.parts import Entry, Exit, Layer, Parts, new_mlp_buffers
 
@@ -34,7 +36,7 @@ def load_decoder(
     rank = Rank(kernels, exchange if exchange and exchange.size > 1 else None)
     checkpoint = open_checkpoint(model.config, architecture)
     layers = range(*split_layers(len(architecture.layers), stages)[stage : stage + 2])
-    parts = Builder(model, architecture, checkpoint, rank).build(layers)
+    parts = Builder(model, architecture, checkpoint, rank).build(layers, step.limits.page_tables)
     return Decoder(model, architecture, parts, rank, step)
 
 
@@ -46,7 +48,7 @@ class Activations:
     residual: Tensor  # [rows, hidden]
     normed: Tensor  # [rows, hidden]; the residual itself in a post-norm model
     update: Tensor  # [rows, hidden], about to be added to the residual
-    heads: Tensor  # [rows, heads * head_dim]
+    mixed: dict[int, Tensor]  # [rows, width], for each width that a mixer fills
     mlp: MlpBuffers
     narrow: Tensor | None  # [rows, embedding], where that differs from hidden
 
@@ -66,7 +68,12 @@ class Decoder:
         limits = step.limits
         self._tokens = self._new_activations(Rows(step, "tokens"), limits.max_tokens)
         self._wanted = self._new_activations(Rows(step, "logits"), limits.max_logit_rows)
-        self._qkv = kernels.buffer(limits.max_tokens, parts.layers[0].attention.qkv_width)
+        self._scratch = self._buffers(limits.max_tokens, lambda mixer: mixer.scratch_width)
+        # Each layer's caches, as (shelf, number within the layer, shape).
+        self._cache_names = [
+            [(layer.shelf, *numbered) for numbered in enumerate(layer.mixer.caches)]
+            for layer in parts.layers
+        ]
         # [logit rows, vocab], whole on every rank.
         self.logits = kernels.buffer(limits.max_logit_rows, architecture.vocab_size, torch.float32)
         self.weight_bytes = parts.weight_bytes
@@ -77,18 +84,21 @@ class Decoder:
             for buffer in self.handover:
                 buffer.zero_()  # a back end may rehearse before any has arrived
 
-    def kv_page_bytes(self, dtype: torch.dtype) -> int:
-        """What one page costs this rank, over all layers."""
-        values = sum(2 * run.kv_heads * run.head_dim for run in self._runs())
+    def kv_page_bytes(self, dtype: torch.dtype, *, of_one_table: bool = False) -> int:
+        """What one page costs this rank: over all layers, or over those of one page table."""
+        names = list(chain(*self._cache_names))
+        shapes = [shape for _, _, shape in (set(names) if of_one_table else names)]
+        values = sum(2 * shape.kv_heads * shape.head_dim for shape in shapes)
         return values * self._step.limits.page_size * dtype.itemsize
 
     def new_caches(self, num_pages: int, dtype: torch.dtype) -> list[KVCache]:
-        """The caches that `forward` takes. A layer has several where heads divide unevenly."""
-        page_size = self._step.limits.page_size
-        return [
-            self._kernels.new_kv_cache(num_pages, page_size, run.kv_heads, run.head_dim, dtype)
-            for run in self._runs()
-        ]
+        """The caches that `forward` takes, layer by layer, with so many pages for all tables."""
+        names, size = list(chain(*self._cache_names)), self._step.limits.page_size
+        caches = {
+            name: self._kernels.new_kv_cache(num_pages, size, *name[-1], dtype)
+            for name in dict.fromkeys(names)
+        }
+        return [caches[name] for name in names]
 
     def load_adapter(self, slot: int, adapter: Adapter) -> None:
         """Fill a LoRA slot between steps, or raise `ModelError` and leave it unusable."""
@@ -97,12 +107,11 @@ class Decoder:
     def forward(
         self, caches: Sequence[KVCache], watch: Callable[[str, Tensor], None] = lambda *_: None
     ) -> None:
-        """Run the step: write its tokens' K and V to `caches`, and fill `logits` or `handover`.
+        """Run the step: write its tokens to `caches`, and fill `logits` or `handover`.
 
         Outside a recording, `watch` can look at each part's output, which is whole on every rank.
         """
-        parts, x = self._parts, self._tokens
-        each = len(parts.layers[0].attention.runs)
+        parts, x, unused = self._parts, self._tokens, iter(caches)
         if parts.entry:
             self._embed(x, parts.entry)
             self._kernels.norm(x.rows, x.residual, parts.first_norm, x.normed)
@@ -110,14 +119,16 @@ class Decoder:
         else:
             self._add(x, then=parts.first_norm)
         for i, layer in enumerate(parts.layers):
-            is_last, own_caches = layer is parts.layers[-1], caches[i * each : (i + 1) * each]
-            layer.attention(self._step, x.normed, own_caches, self._qkv, x.heads)
+            is_last, mixer = layer is parts.layers[-1], layer.mixer
+            own_caches, width = [next(unused) for _ in mixer.caches], mixer.columns[-1]
+            scratch = self._scratch[mixer.scratch_width]
+            mixer(self._step, x.normed, own_caches, scratch, x.mixed[width])
             if is_last and parts.exit:
-                # All K and V are written, so from here on only the rows that give logits matter.
-                x = self._select_wanted(layer)
-            layer.attention_out(x.rows, x.heads, x.update)
-            self._norm_update(x, layer.attention_out_norm)
-            watch(f"the attention of layer {layer.index}", x.update)
+                # All caches are written, so from here on only the rows that give logits matter.
+                x = self._select_wanted(mixer.columns)
+            mixer.closing(x.rows, x.mixed[width], x.update)
+            self._norm_update(x, layer.mixer_out_norm)
+            watch(f"the {mixer.name} of layer {layer.index}", x.update)
             self._add(x, then=self._norm_within(layer))
             layer.mlp(x.rows, x.normed, x.mlp, x.update)
             self._norm_update(x, layer.mlp_out_norm)
@@ -146,8 +157,8 @@ class Decoder:
         self._kernels.norm(x.rows, x.update, then, x.normed, x.residual)
 
     def _norm_within(self, layer: Layer) -> Norm:
-        """The norm between a layer's attention and its MLP."""
-        return layer.attention_norm if self._arch.post_norm else layer.mlp_norm
+        """The norm between a layer's mixer and its MLP."""
+        return layer.mixer_norm if self._arch.post_norm else layer.mlp_norm
 
     def _norm_before(self, index: int) -> Norm | None:
         """The norm ahead of a layer but the first, or of the head after the last."""
@@ -155,15 +166,12 @@ class Decoder:
         if self._arch.post_norm:
             return layers[index - 1].mlp_norm
         if index < len(layers):
-            return layers[index].attention_norm
+            return layers[index].mixer_norm
         return self._parts.exit.final_norm if self._parts.exit else None
 
-    def _select_wanted(self, layer: Layer) -> Activations:
-        heads = (
-            self._rank.columns(x.heads, layer.attention.outputs)
-            for x in (self._tokens, self._wanted)
-        )
-        self._kernels.select_logit_rows(self._step, *heads)
+    def _select_wanted(self, columns: Bounds) -> Activations:
+        both = (x.mixed[columns[-1]] for x in (self._tokens, self._wanted))
+        self._kernels.select_logit_rows(self._step, *(self._rank.columns(x, columns) for x in both))
         self._kernels.select_logit_rows(self._step, self._tokens.residual, self._wanted.residual)
         return self._wanted
 
@@ -176,8 +184,10 @@ class Decoder:
         if self._arch.logit_softcap:
             self._kernels.softcap(x.rows, self.logits, self._arch.logit_softcap)
 
-    def _runs(self) -> list[Attention]:
-        return [run for layer in self._parts.layers for run in layer.attention.runs]
+    def _buffers(self, capacity: int, width_of: Callable[[Mixer], int]) -> dict[int, Tensor]:
+        """A buffer of each width that a mixer declares. The layers take turns in them."""
+        widths = {width_of(layer.mixer) for layer in self._parts.layers}
+        return {width: self._kernels.buffer(capacity, width) for width in widths}
 
     def _new_activations(self, rows: Rows, capacity: int) -> Activations:
         arch, buffer = self._arch, self._kernels.buffer
@@ -187,7 +197,7 @@ class Decoder:
             residual=residual,
             normed=residual if arch.post_norm else buffer(capacity, arch.hidden_size),
             update=buffer(capacity, arch.hidden_size),
-            heads=buffer(capacity, arch.heads * arch.head_dim),
+            mixed=self._buffers(capacity, lambda mixer: mixer.columns[-1]),
             mlp=new_mlp_buffers((layer.mlp for layer in self._parts.layers), capacity),
             narrow=buffer(capacity, arch.embedding_size) if arch.names.project_in else None,
         )

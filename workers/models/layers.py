@@ -1,21 +1,12 @@
 """The decoder's parts, as one rank holds them. They compute through kernel calls alone."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 from torch import Tensor
 
 from lockstep.kernels.extensions import AdapterKernels, Adapters
-from lockstep.kernels.interface import (
-    Attention,
-    Exchange,
-    Kernels,
-    KVCache,
-    Rows,
-    Step,
-    Weight,
-)
+from lockstep.kernels.interface import Exchange, Kernels, Rows, Weight
 from lockstep.workers.architectures.shares import Bounds
 
 
@@ -121,33 +112,3 @@ class Embedding:
     def __call__(self, tokens: Rows, out: Tensor) -> None:
         self.rank.kernels.embed_tokens(tokens.step, self.table, out, self.first_id, self.scale)
         self.rank.all_reduce(tokens, out)
-
-
-@dataclass(frozen=True)
-class SelfAttention:
-    """This rank's heads of one layer, in runs that each have a cache."""
-
-    rank: Rank
-    qkv: Linear  # Q, K and V of the first run, then of the next
-    runs: tuple[Attention, ...]
-    outputs: Bounds
-
-    @property
-    def qkv_width(self) -> int:
-        return sum(map(_qkv_width, self.runs))
-
-    def __call__(
-        self, step: Step, x: Tensor, caches: Sequence[KVCache], qkv: Tensor, out: Tensor
-    ) -> None:
-        """Fill this rank's columns of `out`."""
-        kernels = self.rank.kernels
-        self.qkv(Rows(step, "tokens"), x, qkv)
-        out = self.rank.columns(out, self.outputs)
-        for run, cache in zip(self.runs, caches, strict=True):
-            read, written = _qkv_width(run), run.heads * run.head_dim
-            kernels.attend(step, qkv[:, :read], run, cache, out[:, :written])
-            qkv, out = qkv[:, read:], out[:, written:]
-
-
-def _qkv_width(run: Attention) -> int:
-    return (run.heads + 2 * run.kv_heads) * run.head_dim

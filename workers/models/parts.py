@@ -7,7 +7,8 @@ import torch
 
 from lockstep.kernels.interface import Norm, Weight
 from lockstep.workers.models.adapters import AdapterTarget
-from lockstep.workers.models.layers import Embedding, Linear, SelfAttention
+from lockstep.workers.models.layers import Embedding, Linear
+from lockstep.workers.models.mixers.interface import Mixer
 from lockstep.workers.models.mlp import (
     AdaptedMlp,
     DenseMlp,
@@ -23,10 +24,10 @@ class Layer:
     """One transformer block. An `_out_norm` acts on an output before it joins the residual."""
 
     index: int
-    attention_norm: Norm
-    attention: SelfAttention
-    attention_out: Linear
-    attention_out_norm: Norm | None
+    shelf: int  # layers with one shelf have different page tables, and so can share their caches
+    mixer_norm: Norm
+    mixer: Mixer
+    mixer_out_norm: Norm | None
     mlp_norm: Norm
     mlp: Mlp
     mlp_out_norm: Norm | None

@@ -70,7 +70,6 @@ void bind_experts(nb::module_& m, nb::class_<Recording>& program) {
 void bind_adapters(nb::module_& m, nb::class_<Recording>& program) {
   nb::class_<Adapters>(m, "Adapters")
       .def(nb::init<std::shared_ptr<Device>, Index, Index, Index, Index>())
-      .def_prop_ro("nbytes", &Adapters::nbytes)
       .def("clear", &Adapters::clear, WithoutGil())
       .def("load", [](Adapters& self, Index slot, Dense<float, 2> down, Dense<float, 2> up) {
         const Source narrowing = source_of(Strided(down), Format::kF32);

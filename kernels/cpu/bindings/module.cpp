@@ -91,15 +91,17 @@ void bind_data(nb::module_& m) {
   nb::class_<Step>(m, "Step")
       .def("__init__",
            [](Step* self, std::shared_ptr<Device> device, Index tokens, Index seqs,
-              Index logit_rows, Index page_size) {
-             new (self) Step(std::move(device), {tokens, seqs, logit_rows, page_size});
+              Index logit_rows, Index page_size, Index tables) {
+             new (self) Step(std::move(device), {tokens, seqs, logit_rows, page_size, tables});
            })
       .def("load", [](Step& self, Dense<std::int32_t> token_ids, Dense<std::int32_t> seq_starts,
                       Dense<std::int32_t> seq_lens, Dense<std::int32_t, 2> table,
-                      Dense<std::int32_t> logit_rows, Dense<std::int32_t> adapter_slots) {
+                      Dense<std::int32_t> logit_rows, Dense<std::int32_t> adapter_slots,
+                      Dense<std::int32_t, 3> more_tables) {
         const Unlocked unlocked;
         self.load({span_of(token_ids), span_of(seq_starts), span_of(seq_lens), span_of(table),
-                   span_of(logit_rows), Index(table.shape(1)), span_of(adapter_slots)});
+                   span_of(logit_rows), Index(table.shape(1)), span_of(adapter_slots),
+                   span_of(more_tables)});
       });
   nb::class_<Weight>(m, "Weight")
       .def(
@@ -116,8 +118,7 @@ void bind_data(nb::module_& m) {
           nb::arg().none())
       .def_prop_ro("nbytes", &Weight::nbytes);
   nb::class_<KVCache>(m, "KVCache")
-      .def(nb::init<const Device&, Index, Index, Index, Index, Format>())
-      .def_prop_ro("nbytes", &KVCache::nbytes);
+      .def(nb::init<const Device&, Index, Index, Index, Index, Format>());
   nb::class_<OwnedNorm>(m, "Norm").def(
       nb::init<Dense<float>, std::optional<Dense<float>>, float, bool>(), nb::arg(),
       nb::arg().none(), nb::arg(), nb::arg());
@@ -183,7 +184,7 @@ void bind_program(nb::class_<Recording>& program) {
           "attend",
           [](Recording& r, Step& step, Array qkv, KVCache& cache, Array out, Index heads,
              Index kv_heads, Index head_dim, Index window, float scale, float softcap, Array cos,
-             Array sin, bool interleaved, OwnedNorm* q_norm, OwnedNorm* k_norm) {
+             Array sin, bool interleaved, OwnedNorm* q_norm, OwnedNorm* k_norm, Index table) {
             const AttentionArgs args = {heads,
                                         kv_heads,
                                         head_dim,
@@ -194,13 +195,14 @@ void bind_program(nb::class_<Recording>& program) {
                                         r.matrix(sin, "sin"),
                                         interleaved,
                                         r.norm(q_norm),
-                                        r.norm(k_norm)};
+                                        r.norm(k_norm),
+                                        table};
             r.program.attend(r.keep(step), r.matrix(qkv, "qkv"), args, r.keep(cache),
                              r.matrix(out, "out"));
           },
           "step"_a, "qkv"_a, "cache"_a, "out"_a, "heads"_a, "kv_heads"_a, "head_dim"_a, "window"_a,
           "scale"_a, "softcap"_a, "cos"_a, "sin"_a, "interleaved"_a, "q_norm"_a.none(),
-          "k_norm"_a.none())
+          "k_norm"_a.none(), "table"_a)
       .def("select_logit_rows",
            [](Recording& r, Step& step, Array x, Array out) {
              r.program.select_logit_rows(r.keep(step), r.matrix(x, "x"), r.matrix(out, "out"));

@@ -32,14 +32,6 @@ void Adapters::replace(Index slot, Update update) {
   updates_[slot] = std::move(update);
 }
 
-Index Adapters::nbytes() const {
-  const Isa& isa = device->isa;
-  const auto packed_bytes = [&](Index rows, Index cols) {
-    return ceil_div(rows, 2 * isa.lanes) * isa.panel_bytes(Format::kF32, cols, 1);
-  };
-  return std::ssize(updates_) * (packed_bytes(max_rank, inputs) + packed_bytes(outputs, max_rank));
-}
-
 void Adapters::apply(Int32s slots, Index rows, const Matrix& x, const Matrix& out) const {
   std::vector<std::int32_t> adapted;
   for (Index row = 0; row < std::ssize(slots); ++row) {

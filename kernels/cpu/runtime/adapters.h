@@ -12,7 +12,6 @@ class Adapters {
 
   void load(Index slot, const Source& down, const Source& up);
   void clear(Index slot);
-  Index nbytes() const;
 
   // `slots` is empty, or has one for each row.
   void apply(Int32s slots, Index rows, const Matrix& x, const Matrix& out) const;

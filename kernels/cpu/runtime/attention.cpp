@@ -94,10 +94,9 @@ KVCache::KVCache(const Device& device, Index count, Index page_size, Index kv_he
   const Index element_bytes = format == Format::kF32 ? 4 : 2;
   const Index page_bytes = 2 * page_size * kv_heads * head_dim * element_bytes;
   require(count <= (Index(1) << 46) / page_bytes, "a layer's KV cache must be at most 64 TiB");
-  nbytes_ = count * page_bytes;
   // Values are read in whole vectors, and so past the end of the last slot.
   const Index overhang = ceil_div(head_dim, isa_.lanes) * isa_.lanes - head_dim;
-  memory_ = Mapping(nbytes_ + overhang * element_bytes, Mapping::kSparse);
+  memory_ = Mapping(count * page_bytes + overhang * element_bytes, Mapping::kSparse);
   const Index key_tile = page_size % isa_.lanes == 0 ? isa_.lanes : 1;
   pages_ = {memory_.data(), format, count, page_size, kv_heads, head_dim, key_tile};
 }

@@ -12,13 +12,11 @@ class KVCache {
 
   const Isa& isa() const { return isa_; }
   const Pages& pages() const { return pages_; }
-  Index nbytes() const { return nbytes_; }
 
  private:
   const Isa& isa_;
   Mapping memory_;
   Pages pages_;
-  Index nbytes_;
 };
 
 // Shapes and indices are the caller's to check.

@@ -140,14 +140,16 @@ void Program::attend(const Step& step, Matrix qkv, const AttentionArgs& args, KV
                      Matrix out) {
   require(&cache.isa() == &device_->isa, "this cache was laid out for ", cache.isa().name);
   require_size("the cache's page size", cache.pages().page_size, step.limits.page_size);
-  add(step, [&step, job = checked_attention(args, qkv, cache.pages(), out)](Device& device) {
+  require_within("table", args.table, 0, step.limits.page_tables - 1);
+  const Attention job = checked_attention(args, qkv, cache.pages(), out);
+  add(step, [&step, job, table = args.table](Device& device) {
     const Batch& batch = step.batch();
     Rows{&step, false}.count({job.qkv, job.out});
     require_within("a page", batch.pages_needed - 1, -1, job.cache.count - 1);
     if (job.cos.cols > 0) {
       require_within("a sequence's length", batch.positions_needed, 0, job.cos.rows);
     }
-    run_attention(device, job, batch.tokens);
+    run_attention(device, job, batch.tables[table].tokens);
   });
 }
 

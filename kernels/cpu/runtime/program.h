@@ -32,6 +32,7 @@ struct AttentionArgs {
   Matrix cos, sin;
   bool interleaved;
   NormArgs q_norm, k_norm;
+  Index table = 0;
 };
 
 // Shapes are checked when a call is added, and what depends on the batch each time that it runs.

@@ -16,15 +16,13 @@ std::vector<Sequence> read_sequences(const StepInputs& inputs, Index page_size, 
   const Index tokens = std::ssize(batch.token_ids);
   require_size("the first of seq_starts", inputs.seq_starts[0], 0);
   std::vector<Sequence> sequences;
-  Index row = 0;
+  Index row = 0, pages = 0;
   for (Index s = 0; s < std::ssize(inputs.seq_lens); ++s) {
     const Index end = inputs.seq_starts[s + 1], length = inputs.seq_lens[s];
     require_within("an entry of seq_starts", end, row, tokens);
     require_within("an entry of seq_lens", length, end - row, inputs.table_width * page_size);
-    const Int32s pages =
-        inputs.page_table.subspan(s * inputs.table_width, ceil_div(length, page_size));
-    sequences.push_back({row, end - row, length, std::ssize(batch.pages), std::ssize(pages)});
-    batch.pages.insert(batch.pages.end(), pages.begin(), pages.end());
+    sequences.push_back({row, end - row, length, pages, ceil_div(length, page_size)});
+    pages += sequences.back().page_count;
     for (; row < end; ++row) batch.positions.push_back(std::int32_t(length - end + row));
     batch.positions_needed = std::max(batch.positions_needed, length);
   }
@@ -41,10 +39,23 @@ void spread_adapter_slots(Int32s slots, const std::vector<Sequence>& sequences, 
   for (const Index row : batch.logit_rows) batch.logit_slots.push_back(batch.token_slots[row]);
 }
 
+void read_pages(Int32s entries, Index width, const std::vector<Sequence>& sequences, Batch& batch,
+                PageTable& table) {
+  for (Index s = 0; s < std::ssize(sequences); ++s) {
+    const Int32s pages = entries.subspan(s * width, sequences[s].page_count);
+    table.pages.insert(table.pages.end(), pages.begin(), pages.end());
+  }
+  for (const Index page : table.pages) {
+    require(page >= 0, "page_table holds the negative page ", page);
+    batch.pages_needed = std::max(batch.pages_needed, page + 1);
+  }
+}
+
 // Sorting by page list makes neighbours of all sequences with a common prefix, at every depth.
-void order_tokens(std::vector<Sequence> sequences, Index page_size, Batch& batch) {
+void order_tokens(std::vector<Sequence> sequences, Index page_size, const Batch& batch,
+                  PageTable& table) {
   const auto pages_of = [&](const Sequence& s) {
-    return Int32s(batch.pages).subspan(s.first_page, s.page_count);
+    return Int32s(table.pages).subspan(s.first_page, s.page_count);
   };
   std::erase_if(sequences, [](const Sequence& s) { return s.rows == 0; });
   std::ranges::sort(sequences, std::ranges::lexicographical_compare, pages_of);
@@ -53,7 +64,7 @@ void order_tokens(std::vector<Sequence> sequences, Index page_size, Batch& batch
     const Int32s pages = pages_of(sequence);
     Index shared = (std::ranges::mismatch(pages, previous).in1 - pages.begin()) * page_size;
     for (Index row = sequence.first_row; row < sequence.first_row + sequence.rows; ++row) {
-      batch.tokens.push_back({pages.data(), row, batch.positions[row], shared});
+      table.tokens.push_back({pages.data(), row, batch.positions[row], shared});
       shared = INT64_MAX;
     }
     previous = pages;
@@ -65,6 +76,8 @@ void order_tokens(std::vector<Sequence> sequences, Index page_size, Batch& batch
 Step::Step(std::shared_ptr<Device> owner, const StepLimits& step_limits)
     : device(std::move(owner)), limits(step_limits) {
   require_within("page_size", limits.page_size, 1, 1 << 20);
+  require_within("page_tables", limits.page_tables, 1, 1 << 10);
+  batch_.tables.resize(limits.page_tables);
 }
 
 void Step::load(const StepInputs& inputs) {
@@ -74,18 +87,22 @@ void Step::load(const StepInputs& inputs) {
   require_within("the number of logit rows", inputs.logit_rows.size(), 0, limits.max_logit_rows);
   require_size("the length of seq_starts", inputs.seq_starts.size(), seqs + 1);
   require_within("the width of page_table", inputs.table_width, 0, INT32_MAX);
-  require_size("the size of page_table", inputs.page_table.size(), seqs * inputs.table_width);
+  const Index size = seqs * inputs.table_width;
+  require_size("the size of page_table", inputs.page_table.size(), size);
+  require_size("the size of more_tables", inputs.more_tables.size(),
+               (limits.page_tables - 1) * size);
 
   Batch next;
   next.token_ids.assign(inputs.token_ids.begin(), inputs.token_ids.end());
   next.logit_rows.assign(inputs.logit_rows.begin(), inputs.logit_rows.end());
   for (const Index row : next.logit_rows) require_within("a logit row", row, 0, tokens - 1);
-  std::vector<Sequence> sequences = read_sequences(inputs, limits.page_size, next);
+  const std::vector<Sequence> sequences = read_sequences(inputs, limits.page_size, next);
   spread_adapter_slots(inputs.adapter_slots, sequences, next);
-  order_tokens(std::move(sequences), limits.page_size, next);
-  for (const Index page : next.pages) {
-    require(page >= 0, "page_table holds the negative page ", page);
-    next.pages_needed = std::max(next.pages_needed, page + 1);
+  next.tables.resize(limits.page_tables);
+  for (Index t = 0; t < limits.page_tables; ++t) {
+    const Int32s entries = t ? inputs.more_tables.subspan((t - 1) * size, size) : inputs.page_table;
+    read_pages(entries, inputs.table_width, sequences, next, next.tables[t]);
+    order_tokens(sequences, limits.page_size, next, next.tables[t]);
   }
   const std::lock_guard lock(device->busy);
   batch_ = std::move(next);

@@ -8,7 +8,7 @@
 namespace lockstep {
 
 struct StepLimits {
-  Index max_tokens, max_seqs, max_logit_rows, page_size;
+  Index max_tokens, max_seqs, max_logit_rows, page_size, page_tables = 1;
 };
 
 // As `StepInputs` in kernels/inputs.py.
@@ -16,12 +16,17 @@ struct StepInputs {
   Int32s token_ids, seq_starts, seq_lens, page_table, logit_rows;
   Index table_width;
   Int32s adapter_slots = {};  // empty: none
+  Int32s more_tables = {};
+};
+
+struct PageTable {
+  std::vector<std::int32_t> pages;  // those in use, sequence after sequence
+  std::vector<Token> tokens;        // in attention's order: sequences with common pages adjoin
 };
 
 struct Batch {
   std::vector<std::int32_t> token_ids, positions, logit_rows;
-  std::vector<std::int32_t> pages;  // those in use, sequence after sequence
-  std::vector<Token> tokens;        // in attention's order: sequences with common pages adjoin
+  std::vector<PageTable> tables;
   std::vector<std::int32_t> token_slots, logit_slots;  // each row's adapter; empty if none has one
   Index pages_needed = 0, positions_needed = 0;        // one more than the highest
 };

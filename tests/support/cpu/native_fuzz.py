@@ -165,7 +165,8 @@ class Session:
         self.page_size = call.choice([1, 3, 8, 16, 48, 256])
         self.length = call.choice([1, 9, 130, 300])
         self.pages = 4 * -(-self.length // self.page_size)
-        self.step = call("Step", self.device, 64, 4, 64, self.page_size)
+        self.tables = call.randint(1, 3)
+        self.step = call("Step", self.device, 64, 4, 64, self.page_size, self.tables)
         self.program = call("Program", self.device)
         self.adapters = self.routes = None
         self.load()
@@ -182,7 +183,9 @@ class Session:
         tokens = int(starts[-1])
         wanted = np.flatnonzero(call.numbers.random(tokens) < 0.7).astype(np.int32)
         slots = call.ints(-1, 2, call.choice([0, len(lens), len(lens)]))
-        call("Step.load", self.step, call.ints(-1, 100, tokens), starts, lens, table, wanted, slots)
+        more = (table + np.arange(1, self.tables, dtype=np.int32)[:, None, None]) % self.pages
+        ids = call.ints(-1, 100, tokens)
+        call("Step.load", self.step, ids, starts, lens, table, wanted, slots, more)
         self.counts = {False: tokens, True: len(wanted)}
 
     def run(self):
@@ -281,7 +284,6 @@ class Session:
         kv_heads, stored = call.randint(1, 2), call.choice(FLOAT_FORMATS)
         heads, pairs = kv_heads * call.choice([1, 2, 7]), call.randint(0, dim // 2)
         cache = call("KVCache", self.device, self.pages, self.page_size, kv_heads, dim, stored)
-        assert call("KVCache.nbytes", cache) >= 0
         qkv, out = (call.buffer(tokens, count * dim) for count in (heads + 2 * kv_heads, heads))
         layer = (
             heads,
@@ -292,9 +294,8 @@ class Session:
             call.choice([0.0, 5.0]),
         )
         rotary = call.buffer(self.length, pairs), call.buffer(self.length, pairs), call.chance()
-        self.record(
-            "attend", qkv, cache, out, *layer, *rotary, self.new_norm(dim), self.new_norm(dim)
-        )
+        norms, table = (self.new_norm(dim), self.new_norm(dim)), call.randint(0, self.tables - 1)
+        self.record("attend", qkv, cache, out, *layer, *rotary, *norms, table)
 
     def select_logit_rows(self):
         [width] = self.widths(1)
@@ -315,7 +316,6 @@ class Session:
         call, (logits, rows), (outputs, inputs) = self.call, self.rows(), self.widths(2)
         adapters = call("Adapters", self.device, 3, 17, outputs, inputs)
         self.adapters = adapters, outputs, inputs
-        assert call("Adapters.nbytes", adapters) >= 0
         self.record(
             "adapt", logits, call.buffer(rows, inputs), adapters, call.buffer(rows, outputs)
         )

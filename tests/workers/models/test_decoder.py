@@ -125,6 +125,7 @@ def test_a_rank_holds_only_its_share_and_a_tied_head_once():
 
 def test_page_bytes_add_up_to_the_caches():
     for exchange in thread_exchanges(2):
-        decoder = Driver(resolved("uneven"), native(), exchange, length=8).decoder
+        decoder = Driver(resolved("uneven"), ReferenceKernels(), exchange, length=8).decoder
         caches = decoder.new_caches(5, torch.float16)
-        assert sum(cache.nbytes for cache in caches) == 5 * decoder.kv_page_bytes(torch.float16)
+        held_bytes = sum(cache.keys.nbytes + cache.values.nbytes for cache in caches)
+        assert held_bytes == 5 * decoder.kv_page_bytes(torch.float16)

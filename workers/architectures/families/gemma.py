@@ -24,7 +24,7 @@ DEFAULTS = {
     "tie_word_embeddings": True,
 }
 NAMES = TensorNames(
-    attention_out_norm="post_attention_layernorm",
+    mixer_out_norm="post_attention_layernorm",
     mlp_norm="pre_feedforward_layernorm",
     mlp_out_norm="post_feedforward_layernorm",
 )

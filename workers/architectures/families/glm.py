@@ -31,7 +31,7 @@ def glm4(config: Settings) -> Architecture:
     model = glm(config)
     names = replace(
         model.names,
-        attention_out_norm="post_self_attn_layernorm",
+        mixer_out_norm="post_self_attn_layernorm",
         mlp_out_norm="post_mlp_layernorm",
     )
     return replace(model, names=names)

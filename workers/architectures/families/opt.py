@@ -26,7 +26,7 @@ def opt(config: Settings) -> Architecture:
         project_in="project_in" if embedding_size != hidden_size else None,
         project_out="project_out" if embedding_size != hidden_size else None,
         final_norm="final_layer_norm" if has_final_norm else None,
-        attention_norm="self_attn_layer_norm",
+        mixer_norm="self_attn_layer_norm",
         attention_out="self_attn.out_proj",
         mlp_norm="final_layer_norm",
         mlp_in=("fc1",),

@@ -1,0 +1,33 @@
+"""What the decoder knows of a mixer."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from lockstep.kernels.interface import KVCache, Step
+from lockstep.workers.architectures.shares import Bounds
+from lockstep.workers.models.layers import Linear
+
+
+class PagedCache(NamedTuple):
+    """Keys and values for each position, in pages."""
+
+    kv_heads: int
+    head_dim: int
+
+
+class Mixer(Protocol):
+    """One rank's share of a mixer. It declares its buffers and caches, which the decoder makes."""
+
+    name: str  # for error messages
+    caches: Sequence[PagedCache]
+    scratch_width: int
+    columns: Bounds  # the columns of `mixed` that each rank fills
+    # From `mixed` to the layer's update. The last layer's runs only on the rows that give logits.
+    closing: Linear
+
+    def __call__(
+        self, step: Step, x: Tensor, caches: Sequence[KVCache], scratch: Tensor, mixed: Tensor
+    ) -> None:
+        """Write the step's tokens to `caches`, and fill this rank's columns of `mixed`."""
