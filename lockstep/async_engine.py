@@ -53,18 +53,18 @@ class AsyncLLMEngine:
             lora_path=lora_path_of(lora_request),
             trace_headers=trace_headers_in(trace_headers),
         )
-        reader = _Reader(self._runtime, request)
+        stream = _HeldStream(self._runtime, request)
         reply = ReplyCollector()
         try:
             while reply.usage is None:
-                delta = await self._runtime.call(reader.next())
+                delta = await self._runtime.call(stream.next())
                 reply.add(delta)
                 if params.output_kind is RequestOutputKind.DELTA:
                     yield to_output(reply, request_id, delta.choices)
                 elif params.output_kind is RequestOutputKind.CUMULATIVE or reply.usage:
                     yield to_output(reply, request_id)
         finally:
-            self._runtime.soon(reader.close)
+            self._runtime.soon(stream.close)
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """End these requests; each one's last output has the finish reason "abort"."""
@@ -97,7 +97,7 @@ class AsyncLLMEngine:
         self.shutdown()
 
 
-class _Reader:
+class _HeldStream:
     """Holds the stream on the runtime's loop, so that a caller cancelled at any point frees it."""
 
     def __init__(self, runtime: Runtime, request: Request) -> None:

@@ -20,7 +20,7 @@ from lockstep.runtime.progress import Progress
 from lockstep.runtime.replies import to_output
 from lockstep.runtime.service import Runtime, refuse_options
 
-Conversation = Sequence[Mapping[str, Any]]
+Messages = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
 Adapters = LoRARequest | Sequence[LoRARequest | None] | None
 
@@ -88,7 +88,7 @@ class LLM:
 
     def chat(
         self,
-        messages: Conversation | Sequence[Conversation],
+        messages: Messages | Sequence[Messages],
         sampling_params: Params = None,
         use_tqdm: bool | Callable[..., Any] = True,
         *,

@@ -6,7 +6,7 @@ lint:
     - PACKAGE_DIRECTORY_MATCH # the files sit beside their Python stubs
     - DIRECTORY_SAME_PACKAGE
     - SERVICE_SUFFIX # the service's name is public
-  ignore: [group.proto] # internal
+  ignore: [group_wire] # internal
 breaking:
   use: [FILE]
-  ignore: [group.proto]
+  ignore: [group_wire]

@@ -2,15 +2,20 @@
 
 These objects are mutable, so the request layer checks a private copy of each again. Checks that
 need the model (token ids, the context, `max_logprobs`) are made there.
+
+To add an option, put one line at the end of `SamplingParams`, and a field of the same name in
+inference.proto's message. The doors, batch jobs, `TokenSampling` and the groups' wire all follow
+its `Rule`.
 """
 
 import copy
 import dataclasses
 import enum
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from functools import partial
+from typing import Any, Literal, NamedTuple
 
 from lockstep.protos.checks import (
     INT32_MAX,
@@ -33,39 +38,7 @@ MAX_ALLOWED_TOKEN_IDS = 262_144
 MAX_BIAS_ENTRIES = 16_384
 MAX_CHOICE_STRINGS = 16_384
 
-# Inclusive. The outer bounds keep every product with a logit finite in float32.
-_REAL_RANGES = {
-    "presence_penalty": (-2.0, 2.0),
-    "frequency_penalty": (-2.0, 2.0),
-    "repetition_penalty": (1e-6, 1e6),
-    "temperature": (0.0, 1e6),
-    "top_p": (1e-30, 1.0),
-    "min_p": (0.0, 1.0),
-    "length_penalty": (-32.0, 32.0),
-}
-_INTEGER_RANGES = {"n": (1, MAX_CHOICES), "top_k": (-1, INT32_MAX), "min_tokens": (0, INT32_MAX)}
-_OPTIONAL_INTEGER_RANGES = {
-    "best_of": (1, MAX_CHOICES),
-    "seed": (-(2**63), 2**64 - 1),
-    "max_tokens": (0, 2**63 - 1),
-    "logprobs": (0, INT32_MAX),
-    "prompt_logprobs": (0, INT32_MAX),
-    "truncate_prompt_tokens": (-1, INT32_MAX),
-}
-_FLAGS = (
-    "use_beam_search",
-    "ignore_eos",
-    "detokenize",
-    "skip_special_tokens",
-    "spaces_between_special_tokens",
-    "include_stop_str_in_output",
-)
-_REFUSED = {
-    "logits_processors": "Python callbacks cannot run inside the engine's step; use logit_bias, "
-    "allowed_token_ids, bad_words or structured_outputs",
-    "extra_args": "no plug-in reads them; leave it out",
-    "flat_logprobs": "logprobs are always a list with one dict per position; leave it out",
-}
+Check = Callable[..., Any]  # given a field's name and value, it returns the value to keep
 
 
 class RequestOutputKind(enum.Enum):
@@ -128,53 +101,160 @@ class GuidedDecodingParams(StructuredOutputsParams):
         StructuredOutputsParams.__post_init__(self)
 
 
+class Rule(NamedTuple):
+    """How a field of `SamplingParams` is checked, and where it goes."""
+
+    check: Check
+    limit: int | None = None  # on a collection's entries; `check` is given it as `limit`
+    # `TokenSampling` has a copy of it, for the engine. It must be a number, a flag or a string.
+    copied: bool = False
+    with_beams: bool = True  # False if it would change the logprobs by which beams are ranked
+    in_body: bool = True  # an HTTP or batch body takes it with this name and meaning
+
+
+def _option(default: object, check: Check, **rule: Any) -> Any:
+    """A field with its `Rule`. The default itself is never checked."""
+    if "limit" in rule:
+        check = partial(check, limit=rule["limit"])
+    return dataclasses.field(default=default, metadata={"rule": Rule(check, **rule)})
+
+
+def _integer(low: int, high: int = INT32_MAX) -> Check:
+    return lambda name, value: check_integer(name, value, low, high)
+
+
+def _real(low: float, high: float) -> Check:
+    return lambda name, value: check_real(name, value, low, high)
+
+
+def _token_count(name: str, value: object) -> int | None:
+    return None if value is None else check_integer(name, value, 0, 2**63 - 1)
+
+
+def _top_count(name: str, value: object) -> int:
+    return 1 if value is True else check_integer(name, value, 0, INT32_MAX)  # as in vLLM
+
+
+def _refused(advice: str) -> Check:
+    def check(name: str, value: object) -> object:
+        if value:
+            raise invalid(name, f"is not supported: {advice}")
+        return value
+
+    return check
+
+
+def _early_stopping(name: str, value: object) -> object:
+    if not isinstance(value, bool) and value != "never":
+        raise invalid(name, 'must be true, false or "never"')
+    return value
+
+
+def _output_kind(name: str, value: object) -> object:
+    if not isinstance(value, RequestOutputKind):
+        raise invalid(name, "must be a RequestOutputKind")
+    return value
+
+
+def _constraint(name: str, value: object) -> object:
+    if not isinstance(value, StructuredOutputsParams):
+        raise invalid(name, "must be a StructuredOutputsParams")
+    return dataclasses.replace(value)
+
+
+def _phrases(name: str, values: object, limit: int) -> list[str]:
+    phrases = [
+        check_text(name, value, MAX_PHRASE_CHARS) for value in check_list(name, values, limit)
+    ]
+    if "" in phrases:
+        raise invalid(name, "must not hold an empty string")
+    return phrases
+
+
+def _logit_bias(name: str, bias: object, limit: int) -> dict[int, float]:
+    if not isinstance(bias, Mapping):
+        raise invalid(name, f"must map token ids to numbers, got {type(bias).__name__}")
+    check_length(name, bias, limit)
+    checked = {}
+    for key, value in bias.items():
+        # JSON keys are strings.
+        is_digits = isinstance(key, str) and key.isascii() and key.isdigit() and len(key) < 20
+        token_id = check_integer(name, int(key) if is_digits else key, 0, INT32_MAX)
+        infinite = isinstance(value, float) and math.isinf(value)
+        amount = value if infinite else check_real(name, value, -1e300, 1e300)
+        checked[token_id] = max(-100.0, min(100.0, amount))  # clamped, as in vLLM
+    return checked
+
+
+_NO_CALLBACKS = _refused(
+    "Python callbacks cannot run inside the engine's step; use logit_bias, allowed_token_ids, "
+    "bad_words or structured_outputs"
+)
+_NO_PLUG_INS = _refused("no plug-in reads them; leave it out")
+_NO_FLAT_LISTS = _refused("logprobs are always a list with one dict per position; leave it out")
+
+
 @dataclass(slots=True)
 class SamplingParams:
     """How to generate. docs/sampling.md describes each field."""
 
-    n: int = 1
-    best_of: int | None = None
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0
-    temperature: float = 1.0
-    top_p: float = 1.0
-    top_k: int = 0  # 0 and -1 are off
-    min_p: float = 0.0
-    seed: int | None = None  # -1 is None
-    use_beam_search: bool = False
-    length_penalty: float = 1.0
-    early_stopping: bool | Literal["never"] = False
-    stop: str | list[str] | None = None
-    stop_token_ids: list[int] | None = None
-    ignore_eos: bool = False
-    max_tokens: int | None = 16  # None runs to the end of the context
-    min_tokens: int = 0
-    logprobs: int | None = None
-    prompt_logprobs: int | None = None
-    detokenize: bool = True
-    skip_special_tokens: bool = True
-    spaces_between_special_tokens: bool = True
-    include_stop_str_in_output: bool = False
-    truncate_prompt_tokens: int | None = None  # keeps the last ones; -1 keeps all that fit
-    output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
-    structured_outputs: StructuredOutputsParams | None = None
-    guided_decoding: StructuredOutputsParams | None = None
-    logit_bias: dict[int, float] | None = None
-    allowed_token_ids: list[int] | None = None
-    bad_words: list[str] | None = None
-    # These exist to be refused by name.
-    logits_processors: Any = None
-    extra_args: Any = None
-    flat_logprobs: bool = False
+    # Ranges are inclusive. Their outer bounds keep every product with a logit finite in float32.
+    n: int = _option(1, _integer(1, MAX_CHOICES))
+    best_of: int | None = _option(None, _integer(1, MAX_CHOICES))
+    presence_penalty: float = _option(0.0, _real(-2, 2), copied=True, with_beams=False)
+    frequency_penalty: float = _option(0.0, _real(-2, 2), copied=True, with_beams=False)
+    repetition_penalty: float = _option(1.0, _real(1e-6, 1e6), copied=True, with_beams=False)
+    temperature: float = _option(1.0, _real(0, 1e6))
+    top_p: float = _option(1.0, _real(1e-30, 1), copied=True)
+    top_k: int = _option(0, _integer(-1))  # 0 and -1 are off
+    min_p: float = _option(0.0, _real(0, 1), copied=True)
+    seed: int | None = _option(None, _integer(-(2**63), 2**64 - 1))  # -1 is None
+    use_beam_search: bool = _option(False, check_flag)
+    length_penalty: float = _option(1.0, _real(-32, 32))
+    early_stopping: bool | Literal["never"] = _option(False, _early_stopping)
+    stop: str | list[str] | None = _option(None, _phrases, limit=MAX_STOP_STRINGS, with_beams=False)
+    stop_token_ids: list[int] | None = _option(None, check_token_ids, limit=MAX_STOP_TOKEN_IDS)
+    ignore_eos: bool = _option(False, check_flag, copied=True)
+    max_tokens: int | None = _option(16, _token_count)  # None runs to the end of the context
+    min_tokens: int = _option(0, _integer(0))
+    logprobs: int | None = _option(None, _top_count, in_body=False)
+    prompt_logprobs: int | None = _option(None, _top_count, in_body=False)
+    detokenize: bool = _option(True, check_flag, in_body=False)
+    skip_special_tokens: bool = _option(True, check_flag)
+    spaces_between_special_tokens: bool = _option(True, check_flag)
+    include_stop_str_in_output: bool = _option(False, check_flag)
+    # This keeps the prompt's last tokens, and -1 keeps all that fit.
+    truncate_prompt_tokens: int | None = _option(None, _integer(-1))
+    output_kind: RequestOutputKind = _option(
+        RequestOutputKind.CUMULATIVE, _output_kind, in_body=False
+    )
+    structured_outputs: StructuredOutputsParams | None = _option(
+        None, _constraint, with_beams=False, in_body=False
+    )
+    guided_decoding: StructuredOutputsParams | None = _option(
+        None, _constraint, with_beams=False, in_body=False
+    )
+    logit_bias: dict[int, float] | None = _option(
+        None, _logit_bias, limit=MAX_BIAS_ENTRIES, with_beams=False
+    )
+    allowed_token_ids: list[int] | None = _option(
+        None, check_token_ids, limit=MAX_ALLOWED_TOKEN_IDS, with_beams=False
+    )
+    bad_words: list[str] | None = _option(None, _phrases, limit=MAX_BAD_WORDS, with_beams=False)
+    logits_processors: Any = _option(None, _NO_CALLBACKS, in_body=False)
+    extra_args: Any = _option(None, _NO_PLUG_INS, in_body=False)
+    flat_logprobs: bool = _option(False, _NO_FLAT_LISTS, in_body=False)
 
     def __post_init__(self) -> None:
-        for name, advice in _REFUSED.items():
-            if getattr(self, name):
-                raise invalid(name, f"is not supported: {advice}")
-        self._check_scalars()
-        self._check_collections()
-        self._check_combinations()
+        self.stop = [self.stop] if isinstance(self.stop, str) else self.stop
+        for name, rule in RULES.items():
+            if (value := getattr(self, name)) is not DEFAULTS[name]:
+                setattr(self, name, rule.check(name, value))
+        for name in ("stop", "stop_token_ids", "bad_words"):
+            setattr(self, name, getattr(self, name) or [])
+        if self.seed == -1:
+            self.seed = None
+        self._check_values()
 
     @classmethod
     def from_optional(cls, **options: Any) -> "SamplingParams":
@@ -185,51 +265,11 @@ class SamplingParams:
         """A copy that shares nothing with this one."""
         return copy.deepcopy(self)
 
-    def _check_scalars(self) -> None:
-        for name in ("logprobs", "prompt_logprobs"):
-            if getattr(self, name) is True:  # vLLM reads it as 1
-                setattr(self, name, 1)
-        for name, (least, most) in _REAL_RANGES.items():
-            setattr(self, name, check_real(name, getattr(self, name), least, most))
-        for name, (low, high) in _INTEGER_RANGES.items():
-            setattr(self, name, check_integer(name, getattr(self, name), low, high))
-        for name, (low, high) in _OPTIONAL_INTEGER_RANGES.items():
-            if getattr(self, name) is not None:
-                setattr(self, name, check_integer(name, getattr(self, name), low, high))
-        for name in _FLAGS:
-            check_flag(name, getattr(self, name))
-        if self.seed == -1:
-            self.seed = None
+    def _check_values(self) -> None:
         if self.truncate_prompt_tokens == 0:
             raise invalid("truncate_prompt_tokens", "must be at least 1, or -1 for all that fit")
-        if not isinstance(self.early_stopping, bool) and self.early_stopping != "never":
-            raise invalid("early_stopping", 'must be true, false or "never"')
-        if not isinstance(self.output_kind, RequestOutputKind):
-            raise invalid("output_kind", "must be a RequestOutputKind")
-
-    def _check_collections(self) -> None:
-        stop = [self.stop] if isinstance(self.stop, str) else self.stop
-        self.stop = _phrases("stop", stop, MAX_STOP_STRINGS)
-        self.bad_words = _phrases("bad_words", self.bad_words, MAX_BAD_WORDS)
-        self.stop_token_ids = check_token_ids(
-            "stop_token_ids", self.stop_token_ids, MAX_STOP_TOKEN_IDS
-        )
-        if self.allowed_token_ids is not None:
-            ids = check_token_ids(
-                "allowed_token_ids", self.allowed_token_ids, MAX_ALLOWED_TOKEN_IDS
-            )
-            if not ids:
-                raise invalid("allowed_token_ids", "must not be empty")
-            self.allowed_token_ids = ids
-        if self.logit_bias is not None:
-            self.logit_bias = _logit_bias(self.logit_bias)
-        for name in ("structured_outputs", "guided_decoding"):
-            if (constraint := getattr(self, name)) is not None:
-                if not isinstance(constraint, StructuredOutputsParams):
-                    raise invalid(name, "must be a StructuredOutputsParams")
-                setattr(self, name, dataclasses.replace(constraint))
-
-    def _check_combinations(self) -> None:
+        if self.allowed_token_ids == []:
+            raise invalid("allowed_token_ids", "must not be empty")
         if self.best_of is not None and self.best_of < self.n:
             raise invalid("best_of", f"must be at least n ({self.n}), got {self.best_of}")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
@@ -246,6 +286,11 @@ class SamplingParams:
                 raise invalid("length_penalty", "needs use_beam_search=True")
             if self.early_stopping is not False:
                 raise invalid("early_stopping", "needs use_beam_search=True")
+
+
+RULES: dict[str, Rule] = {f.name: f.metadata["rule"] for f in dataclasses.fields(SamplingParams)}
+DEFAULTS: dict[str, Any] = {f.name: f.default for f in dataclasses.fields(SamplingParams)}
+COPIED = tuple(name for name, rule in RULES.items() if rule.copied)
 
 
 @dataclass(slots=True)
@@ -292,27 +337,3 @@ def beam_sampling(beams: BeamSearchParams) -> SamplingParams:
         include_stop_str_in_output=beams.include_stop_str_in_output,
         logprobs=0,
     )
-
-
-def _phrases(name: str, values: object, limit: int) -> list[str]:
-    phrases = [
-        check_text(name, value, MAX_PHRASE_CHARS) for value in check_list(name, values, limit)
-    ]
-    if "" in phrases:
-        raise invalid(name, "must not hold an empty string")
-    return phrases
-
-
-def _logit_bias(bias: object) -> dict[int, float]:
-    if not isinstance(bias, Mapping):
-        raise invalid("logit_bias", f"must map token ids to numbers, got {type(bias).__name__}")
-    check_length("logit_bias", bias, MAX_BIAS_ENTRIES)
-    checked = {}
-    for key, value in bias.items():
-        # JSON keys are strings.
-        is_digits = isinstance(key, str) and key.isascii() and key.isdigit() and len(key) < 20
-        token_id = check_integer("logit_bias", int(key) if is_digits else key, 0, INT32_MAX)
-        infinite = isinstance(value, float) and math.isinf(value)
-        amount = value if infinite else check_real("logit_bias", value, -1e300, 1e300)
-        checked[token_id] = max(-100.0, min(100.0, amount))  # clamped, as in vLLM
-    return checked

@@ -1,28 +1,37 @@
 """The token-level interface between the request layer and whatever generates tokens."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
+from dataclasses import dataclass, field, make_dataclass
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
 from lockstep.protos.errors import LockstepError
-from lockstep.protos.model import Adapter
+from lockstep.protos.prompts import TokenPrompt
+from lockstep.protos.sampling import COPIED, DEFAULTS
+
+_GRAMMAR_CHARS_PER_TOKEN = 4  # as many take about the memory of one token id
+
+_CopiedOptions: Any = make_dataclass(
+    "_CopiedOptions",
+    [(name, Any, DEFAULTS[name]) for name in COPIED],
+    frozen=True,
+    slots=True,
+    kw_only=True,
+)
 
 
 @dataclass(frozen=True, slots=True)
-class TokenSampling:
-    """Validated sampling rules in token ids. The engine trusts every field."""
+class TokenSampling(_CopiedOptions):  # type: ignore[misc]
+    """The task of generating tokens, under validated rules. The engine trusts every field.
 
-    max_tokens: int  # counts `Submission.output_ids`; 0 only computes the prompt
+    The request layer works out the fields below. The rest, such as `top_p`, are those that
+    `SamplingParams` declares as `copied`.
+    """
+
+    max_tokens: int  # counts `Submission.output_ids`; `task_for` makes a `Scoring` of 0
     seed: int = 0  # 0 <= seed < 2**64
     temperature: float = 0.0  # 0 is greedy
     top_k: int = 0  # 0 is off
-    top_p: float = 1.0
-    min_p: float = 0.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0
     min_tokens: int = 0  # until then EOS and stop tokens are banned, under `ignore_eos` too
-    ignore_eos: bool = False
     stop_token_ids: tuple[int, ...] = ()  # besides the model's EOS ids
     logprobs: int | None = None  # how many of the top tokens to report
     prompt_logprobs: int | None = None
@@ -31,14 +40,46 @@ class TokenSampling:
     bad_words: tuple[tuple[int, ...], ...] = ()
     grammar: str | None = None  # in llguidance's serialized form
 
+    @property
+    def option_tokens(self) -> int:
+        """The memory that its lists and its grammar take, counted in a prompt's tokens."""
+        return (
+            len(self.stop_token_ids)
+            + len(self.allowed_token_ids or ())
+            + 2 * len(self.logit_bias)
+            + sum(map(len, self.bad_words))
+            + len(self.grammar or "") // _GRAMMAR_CHARS_PER_TOKEN
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Scoring:
+    """The task of computing a prompt and no more. Its one update has any logprobs asked for."""
+
+    max_tokens: ClassVar[int] = 0
+    prompt_logprobs: int | None = None
+    option_tokens: int = field(default=0, compare=False)  # of options that its request holds unused
+
+
+# The scheduler and the router read only what every task has: `max_tokens`, `prompt_logprobs` and
+# `option_tokens`.
+Task = TokenSampling | Scoring
+
+
+def task_for(sampling: TokenSampling) -> Task:
+    """To generate under these rules, or only to score the prompt if they allow no token."""
+    if sampling.max_tokens:
+        return sampling
+    return Scoring(sampling.prompt_logprobs, sampling.option_tokens)
+
 
 @dataclass(frozen=True, slots=True)
 class Submission:
-    """One sequence to continue. It holds all that is needed to do so on any group."""
+    """One sequence and its task. It holds all that is needed to carry on with it on any group."""
 
     sequence_id: int  # unique for the life of the submitter
-    prompt_ids: tuple[int, ...]
-    sampling: TokenSampling
+    prompt: TokenPrompt
+    task: Task
     output_ids: tuple[int, ...] = ()
     choice: int = 0
     attempt: int = 0
@@ -46,9 +87,7 @@ class Submission:
     # share their prompt's pages, even with prefix caching off. None has no relatives.
     family: int | None = None
     priority: int = 0  # lower runs first
-    cache_salt: str = ""
     pinned_tokens: int = 0  # leading tokens whose pages are never evicted
-    adapter: Adapter | None = None
 
 
 class TokenLogprobs(NamedTuple):

@@ -11,7 +11,7 @@ from lockstep.cluster.requests.bounds.plain_json import rough_chars
 from lockstep.cluster.requests.validation.rules import check_logprob_count, logprobs_per_token
 from lockstep.protos.checks import invalid
 from lockstep.protos.requests import RequestService
-from lockstep.protos.sampling import SamplingParams, constraint_of
+from lockstep.protos.sampling import RULES, SamplingParams, constraint_of
 
 MAX_PROMPTS = 2048
 MAX_SEQUENCES = 8192  # prompts times choices
@@ -27,8 +27,7 @@ def check_prompts(prompts: Prompts, params: SamplingParams) -> None:
         raise invalid("prompt", f"times choices is {sequences}; the limit is {MAX_SEQUENCES}")
     if len(prompts) == 1:
         return
-    options: list[object] = [params.stop, params.stop_token_ids, params.bad_words]
-    options += [params.allowed_token_ids, params.logit_bias]
+    options = [getattr(params, name) for name, rule in RULES.items() if rule.limit]
     if (constraint := constraint_of(params)) is not None:
         options += [constraint.json, constraint.regex, constraint.choice, constraint.grammar]
         options.append(constraint.whitespace_pattern)

@@ -13,19 +13,9 @@ from lockstep.cluster.requests.replies.logprobs import ScoredDelta
 from lockstep.cluster.requests.telemetry.journal import Journal
 from lockstep.cluster.requests.telemetry.timeline import Timeline
 from lockstep.cluster.requests.validation.validator import ValidRequest
-from lockstep.protos.errors import (
-    DeadlineError,
-    GenerationError,
-    LockstepError,
-)
+from lockstep.protos.errors import DeadlineError, GenerationError, LockstepError
 from lockstep.protos.requests import PromptEcho, RequestDelta, RequestObserver, RequestRecord, Usage
-from lockstep.protos.sequences import (
-    SequenceUpdate,
-    Submission,
-    TokenBackend,
-    TokenLogprobs,
-    TokenSampling,
-)
+from lockstep.protos.sequences import SequenceUpdate, Submission, Task, TokenBackend, TokenLogprobs
 
 logger = logging.getLogger(__name__)
 
@@ -59,7 +49,6 @@ class Generation(abc.ABC):
         self._valid = valid
         self._services = services
         self._timeline = timeline
-        self._prompt_ids = tuple(valid.prompt.token_ids)
         self._live: set[int] = set()
         self._lead_id: int | None = None  # the sequence that reports on the prompt
         self._prompt_scores: Sequence[TokenLogprobs] | None = None
@@ -71,10 +60,8 @@ class Generation(abc.ABC):
         self._new_waiter = asyncio.get_running_loop().create_future
         self._record: RequestRecord | None = None
         self._error: LockstepError | None = None
-        self._has_logprobs = (valid.sampling.logprobs, valid.sampling.prompt_logprobs) != (
-            None,
-            None,
-        )
+        sampling = valid.sampling
+        self._has_logprobs = sampling.logprobs is not None or sampling.prompt_logprobs is not None
         self._scored: ScoredDelta | None = None
         self._prompt_known = self._prompt_sent = self._drained = False
 
@@ -156,21 +143,21 @@ class Generation(abc.ABC):
         return delta
 
     def _submission(
-        self, sampling: TokenSampling, choice: int, family: int | None, output: tuple[int, ...] = ()
+        self, task: Task, choice: int, family: int | None, output: tuple[int, ...] = ()
     ) -> Submission:
-        request, adapter = self._valid.request, self._valid.adapter
+        prompt = self._valid.token_prompt
         return Submission(
             next(self._services.sequence_ids),
-            self._prompt_ids,
-            sampling,
+            prompt,
+            task,
             output,
             choice,
             family=family,
-            priority=request.priority,
-            cache_salt=request.cache_salt or "",
+            priority=self._valid.request.priority,
             # Each salt and adapter has its own copy of the prefix: all of them would fill the pool.
-            pinned_tokens=0 if request.cache_salt or adapter else self._valid.prompt.pinned_tokens,
-            adapter=adapter,
+            pinned_tokens=0
+            if prompt.cache_salt or prompt.adapter
+            else self._valid.prompt.pinned_tokens,
         )
 
     def _submit(self, submissions: list[Submission], admitted: bool) -> None:
@@ -195,7 +182,7 @@ class Generation(abc.ABC):
 
     def _note_prompt(self, update: SequenceUpdate) -> None:
         if not self._prompt_tokens:
-            self._prompt_tokens = len(self._prompt_ids)
+            self._prompt_tokens = len(self._valid.token_prompt.ids)
             self._services.observer.count_prompt(self._prompt_tokens)
         # The other choices find the lead's pages, which is no cache hit for the request.
         if update.sequence_id == self._lead_id:

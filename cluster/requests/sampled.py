@@ -6,7 +6,7 @@ from lockstep.cluster.requests.generation import Generation, Services
 from lockstep.cluster.requests.replies.choice import Choice
 from lockstep.cluster.requests.telemetry.timeline import Timeline
 from lockstep.cluster.requests.validation.validator import ValidRequest
-from lockstep.protos.sequences import SequenceUpdate, Submission
+from lockstep.protos.sequences import SequenceUpdate, Submission, task_for
 
 
 class SampledGeneration(Generation):
@@ -31,7 +31,7 @@ class SampledGeneration(Generation):
             others = dataclasses.replace(lead, prompt_logprobs=None)
         family = next(self._services.sequence_ids) if len(self._candidates) > 1 else None
         submissions = [
-            self._submission(others if choice.index else lead, choice.index, family)
+            self._submission(task_for(others if choice.index else lead), choice.index, family)
             for choice in self._candidates
         ]
         self._by_sequence = {s.sequence_id: self._candidates[s.choice] for s in submissions}

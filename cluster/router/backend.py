@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from time import monotonic
 
 from lockstep.cluster.router.decisions.core import TICK_S, Router, heartbeat_s
-from lockstep.cluster.router.link import Link
+from lockstep.cluster.router.link import GroupLink
 from lockstep.cluster.router.pacing import Pacer
 from lockstep.cluster.stats.ledger import Ledger
 from lockstep.cluster.views import AdaptersInUse, GroupInfo, RouterView
-from lockstep.protos import group_codec as codec
 from lockstep.protos.config import GroupConfig, RouterConfig
+from lockstep.protos.group_wire import codec
 from lockstep.protos.sequences import StepReport, Submission, UpdateSink
 
 logger = logging.getLogger(__name__)
@@ -117,10 +117,10 @@ class _Streams:
         self._on_report = on_report
         self._on_failure = on_failure
         self._on_fenced = on_fenced
-        self._links: dict[int, Link] = {}
+        self._links: dict[int, GroupLink] = {}
 
     def open(self, info: GroupInfo) -> None:
-        self._links[info.slot] = link = Link(
+        self._links[info.slot] = link = GroupLink(
             info.address,
             self._metadata,
             self.pacer,

@@ -8,8 +8,8 @@ from typing import Any
 import grpc
 
 from lockstep.cluster.router.pacing import Pacer
-from lockstep.protos import group_codec as codec
-from lockstep.protos.group_pb2_grpc import GroupStub
+from lockstep.protos.group_wire import codec
+from lockstep.protos.group_wire.group_pb2_grpc import LeaderStub
 from lockstep.protos.sequences import StepReport, Submission
 
 logger = logging.getLogger(__name__)
@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 _CHANNEL_OPTIONS = [("grpc.enable_http_proxy", 0), ("grpc.enable_retries", 0)]
 
 
-class Link:
+class GroupLink:
     """Sends orders, which gather while a write is in flight, and hands on reports."""
 
     def __init__(
@@ -53,7 +53,7 @@ class Link:
 
     async def _run(self, address: str, metadata: tuple[tuple[str, str], ...]) -> None:
         async with grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS) as channel:
-            stub: Any = GroupStub(channel)
+            stub: Any = LeaderStub(channel)
             call = stub.Run(metadata=metadata)
             writer = asyncio.create_task(self._write(call))
             try:

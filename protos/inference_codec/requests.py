@@ -11,7 +11,7 @@ from lockstep.protos.errors import InvalidRequestError
 from lockstep.protos.inference_codec import MAX_MESSAGE_BYTES
 from lockstep.protos.inference_codec.chat import decode_conversation, encode_conversation
 from lockstep.protos.inference_codec.fields import build, given
-from lockstep.protos.inference_codec.sampling import decode_sampling, encode_sampling
+from lockstep.protos.inference_codec.params import decode_sampling, encode_sampling
 from lockstep.protos.requests import ChatPrompt, ModelInfo, Prompt, Request
 
 M = TypeVar("M", bound=Message)

@@ -2,6 +2,7 @@ import asyncio
 
 from lockstep.cluster.embedded import EmbeddedBackend
 from lockstep.protos.config import GroupConfig, ModelConfig
+from lockstep.protos.prompts import TokenPrompt
 from lockstep.protos.sequences import Submission, TokenSampling
 from lockstep.workers.loading.resolve import resolve_bundle
 from tests.support.models.checkpoints import tiny_checkpoint
@@ -21,7 +22,8 @@ async def tokens_of(hold_s):
 
     lengths = enumerate((2000, 40))
     backend.submit(
-        [Submission(i, (5, 6), TokenSampling(n, ignore_eos=True)) for i, n in lengths], sink
+        [Submission(i, TokenPrompt((5, 6)), TokenSampling(n, ignore_eos=True)) for i, n in lengths],
+        sink,
     )
     await ended.wait()
     backend.close()

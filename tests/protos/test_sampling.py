@@ -4,7 +4,7 @@ import math
 import numpy as np
 import pytest
 
-from lockstep.protos import sampling
+from lockstep.protos import inference_pb2, sampling
 from lockstep.protos.errors import InvalidRequestError
 from lockstep.protos.sampling import (
     GuidedDecodingParams,
@@ -118,3 +118,10 @@ def test_copies_share_nothing():
         copy.stop.append("b")
         constraint_of(copy).choice.append("b")
     assert dataclasses.asdict(params) == before
+
+
+def test_the_public_wire_has_every_option_that_a_server_acts_on():
+    refused = {"logits_processors", "extra_args", "flat_logprobs"}
+    settled_by_the_client = {"output_kind", "guided_decoding"}
+    on_the_wire = set(inference_pb2.SamplingParams.DESCRIPTOR.fields_by_name)
+    assert on_the_wire == sampling.RULES.keys() - refused - settled_by_the_client

@@ -19,7 +19,12 @@ from lockstep.protos.errors import LockstepError
 from lockstep.protos.model import ModelBundle, ResolvedModel, TokenizerSpec
 from lockstep.protos.requests import Request
 from lockstep.protos.sampling import SamplingParams
-from lockstep.protos.sequences import SequenceUpdate, TokenLogprobs
+from lockstep.protos.sequences import (
+    Scoring,
+    SequenceUpdate,
+    TokenLogprobs,
+    TokenSampling,
+)
 
 CHAT_TEMPLATE = (
     "{% if tools %}<|im_start|>tools\n{{ tools | tojson }}<|im_end|>\n{% endif %}"
@@ -120,13 +125,17 @@ class ScriptedBackend:
         script = self.script(submission) if callable(self.script) else self.script
         if isinstance(script, str):
             script = self._tokenizer.encode(script, add_special_tokens=False).ids
-        if submission.sampling.ignore_eos:
+        if submission.task.ignore_eos:
             script = itertools.cycle(script)
         tokens = itertools.chain(script, itertools.repeat(self._model.eos_token_ids[0]))
         return itertools.islice(tokens, len(submission.output_ids), None)
 
     def _updates(self, submission):
-        rules, tokens = submission.sampling, self._tokens(submission)
+        rules, tokens = submission.task, ()
+        if isinstance(rules, Scoring):
+            rules = TokenSampling(0, prompt_logprobs=rules.prompt_logprobs)
+        else:
+            tokens = self._tokens(submission)
         endings = {*rules.stop_token_ids, *(() if rules.ignore_eos else self._model.eos_token_ids)}
         left = rules.max_tokens - len(submission.output_ids)
         for step in itertools.count(1):
@@ -143,7 +152,7 @@ class ScriptedBackend:
             update.finish = update.finish or (None if left else "length")
             update.logprobs = self._scores(update.token_ids, rules.logprobs)
             if step == 1:
-                prompt = submission.prompt_ids[1:]
+                prompt = submission.prompt.ids[1:]
                 update.prompt_logprobs = self._scores(prompt, rules.prompt_logprobs)
             update.cached_tokens = self.cached_tokens
             update.scheduler_s, update.forward_s, update.execute_s = (

@@ -15,7 +15,7 @@ from tests.support.backends import scripted_layer
 
 
 def seed_teller():
-    return scripted_layer(lambda submission: f"s{submission.sampling.seed}", tokens_per_update=32)
+    return scripted_layer(lambda submission: f"s{submission.task.seed}", tokens_per_update=32)
 
 
 def write_jsonl(path, rows):

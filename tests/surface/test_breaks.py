@@ -12,7 +12,7 @@ import lockstep
 from lockstep import LLM
 from lockstep.cli import control
 from lockstep.cluster.apis import errors
-from lockstep.cluster.apis.openai import options as sampling
+from lockstep.cluster.apis.openai import params as sampling
 from lockstep.cluster.doors.http import control as control_routes
 from lockstep.cluster.doors.http import server
 from lockstep.cluster.doors.http.model import ModelRoutes

@@ -169,13 +169,13 @@ class Engine:
         self._scheduler.wanted_adapter = None
         if fault:
             for sequence in [
-                s for s in self._sequences.values() if s.submission.adapter == adapter
+                s for s in self._sequences.values() if s.submission.prompt.adapter == adapter
             ]:
                 self._fail(sequence, GenerationError(f"the adapter did not load: {fault}"))
 
     def _accept(self, submission: Submission, arrived_s: float) -> None:
         try:
-            if submission.adapter and not self._load_adapter:
+            if submission.prompt.adapter and not self._load_adapter:
                 raise GenerationError("an adapter needs an engine started with enable_lora")
             sequence = self._intake.accept(submission, arrived_s)
         except Exception as error:

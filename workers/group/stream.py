@@ -11,9 +11,9 @@ from typing import Any, Protocol, TypeVar
 import grpc
 import uvloop
 
-from lockstep.protos import group_codec as codec
-from lockstep.protos import group_pb2 as pb
-from lockstep.protos.group_pb2_grpc import add_GroupServicer_to_server
+from lockstep.protos.group_wire import codec
+from lockstep.protos.group_wire import group_pb2 as pb
+from lockstep.protos.group_wire.group_pb2_grpc import add_LeaderServicer_to_server
 from lockstep.protos.sequences import GroupLoad, SequenceUpdate, StepReport, Submission
 
 logger = logging.getLogger(__name__)
@@ -114,7 +114,7 @@ class GroupServer:
             self._loop.call_soon_threadsafe(self._fail, f"the engine stopped: {cause!a}")
 
     async def Run(self, frames: AsyncIterator[pb.Frame], context: Any) -> None:
-        """The `Group.Run` call."""
+        """The `Leader.Run` call."""
         metadata = dict(context.invocation_metadata())
         if not hmac.compare_digest(metadata.get(codec.SECRET_KEY, "").encode(), self._secret):
             await context.abort(grpc.StatusCode.UNAUTHENTICATED, "wrong cluster secret")
@@ -141,7 +141,7 @@ class GroupServer:
 
     async def _listen(self) -> int:
         self._server = grpc.aio.server(options=[("grpc.so_reuseport", 0)])
-        add_GroupServicer_to_server(self, self._server)  # type: ignore[arg-type]
+        add_LeaderServicer_to_server(self, self._server)  # type: ignore[arg-type]
         port = self._server.add_insecure_port(f"{self._host}:0")
         await self._server.start()
         return port

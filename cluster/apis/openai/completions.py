@@ -8,7 +8,7 @@ from typing import Any
 from lockstep.cluster.apis import sizes
 from lockstep.cluster.apis.fields import JsonObject, convert
 from lockstep.cluster.apis.openai import logprobs
-from lockstep.cluster.apis.openai.options import sampling_params, take_sampling
+from lockstep.cluster.apis.openai.params import sampling_params, take_sampling
 from lockstep.cluster.apis.openai.schema import (
     CompletionBody,
     meaningful,

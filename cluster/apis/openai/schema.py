@@ -1,4 +1,4 @@
-"""The bodies that the routes take. Sampling options are in `options.py`.
+"""The bodies that the routes take. Sampling options are in `params.py`.
 
 A field that is null counts as absent. Any other field is either used, known to change nothing in
 the reply, or refused by name.

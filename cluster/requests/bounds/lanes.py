@@ -12,11 +12,11 @@ T = TypeVar("T")
 INLINE_CHARS = 2048  # up to here the work costs about as much as a hop to a thread
 LONG_CHARS = 65_536
 _MAX_WAITING_CHARS = 256 * 1024 * 1024
-_LEAST_CHARS = 16_384  # what a small job counts for, which bounds their number
+_LEAST_CHARS = 16_384  # what a small task counts for, which bounds their number
 
 
 class Lane:
-    """A few threads and a bounded queue. A cancelled job leaves the queue at once."""
+    """A few threads and a bounded queue. A cancelled task leaves the queue at once."""
 
     def __init__(self, name: str, threads: int) -> None:
         self._name = name
@@ -38,20 +38,20 @@ class Lane:
         if self._closed:
             self._free.release()
             raise UnavailableError("the server is shutting down")
-        job = asyncio.wrap_future(self._pool.submit(work))
-        # A thread cannot be interrupted, so its place is free only when the job really ends.
-        job.add_done_callback(self._release)
-        return await asyncio.shield(job)
+        task = asyncio.wrap_future(self._pool.submit(work))
+        # A thread cannot be interrupted, so its place is free only when the task really ends.
+        task.add_done_callback(self._release)
+        return await asyncio.shield(task)
 
     def close(self) -> None:
-        """Refuse waiting jobs. The threads end with the ones that they have."""
+        """Refuse waiting tasks. The threads end with the ones that they have."""
         self._closed = True
         self._pool.shutdown(wait=False)
 
-    def _release(self, job: "asyncio.Future[T]") -> None:
+    def _release(self, task: "asyncio.Future[T]") -> None:
         self._free.release()
-        if not job.cancelled():
-            job.exception()  # its caller may have gone; asyncio would log that as a fault
+        if not task.cancelled():
+            task.exception()  # its caller may have gone; asyncio would log that as a fault
 
 
 class Lanes:

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from lockstep.cluster.requests.parsers.cursor import Cursor, Reading
 from lockstep.cluster.requests.parsers.output import ParsedOutput
-from lockstep.cluster.requests.parsers.reader import Reader, Reading
 from lockstep.cluster.requests.parsers.tools import ToolFormat, no_calls
 
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
@@ -45,23 +45,23 @@ class ReplyParser:
 
     def __init__(self, form: ReplyFormat) -> None:
         self.output = ParsedOutput(form.max_calls, form.short_ids)
-        self._reader = Reader()
-        self._steps = _parse(self._reader, self.output, form)
+        self._cursor = Cursor()
+        self._steps = _parse(self._cursor, self.output, form)
 
     def feed(self, text: str, last: bool = False) -> None:
-        self._reader.feed(text)
-        self._reader.ended = last
+        self._cursor.feed(text)
+        self._cursor.ended = last
         next(self._steps, None)
 
 
-def _parse(reader: Reader, out: ParsedOutput, form: ReplyFormat) -> Reading[None]:
+def _parse(cursor: Cursor, out: ParsedOutput, form: ReplyFormat) -> Reading[None]:
     if form.thinking != "off":
-        space = yield from reader.space()
-        tagged = yield from reader.take(THINK_OPEN)
+        space = yield from cursor.space()
+        tagged = yield from cursor.take(THINK_OPEN)
         if not tagged:
-            reader.put_back(space)
+            cursor.put_back(space)
         if tagged or form.thinking == "open":
-            yield from reader.until(THINK_CLOSE, out.reasoning)
+            yield from cursor.until(THINK_CLOSE, out.reasoning)
             if form.constrained:
-                yield from reader.take(THINK_GAP)
-    yield from form.tools.parse(reader, out, form.tool_names)
+                yield from cursor.take(THINK_GAP)
+    yield from form.tools.parse(cursor, out, form.tool_names)

@@ -5,10 +5,10 @@ import re
 from collections.abc import Callable, Container
 from typing import NamedTuple
 
+from lockstep.cluster.requests.parsers.cursor import Cursor, Reading
 from lockstep.cluster.requests.parsers.output import ParsedOutput
-from lockstep.cluster.requests.parsers.reader import Reader, Reading
 
-CallParser = Callable[[Reader, ParsedOutput, tuple[str, ...]], Reading[None]]
+CallParser = Callable[[Cursor, ParsedOutput, tuple[str, ...]], Reading[None]]
 
 _HERMES_OPEN, _HERMES_CLOSE = "<tool_call>", "</tool_call>"
 _LLAMA_OPEN = "<|python_tag|>"
@@ -16,64 +16,64 @@ _MISTRAL_OPEN, _MISTRAL_ARGUMENTS = "[TOOL_CALLS]", "[ARGS]"
 _NAME = re.compile(r"[\w.-]*")
 
 
-def hermes(reader: Reader, out: ParsedOutput, _names: tuple[str, ...]) -> Reading[None]:
+def hermes(cursor: Cursor, out: ParsedOutput, _names: tuple[str, ...]) -> Reading[None]:
     """`<tool_call>{"name": ..., "arguments": {...}}</tool_call>`, anywhere in the text."""
-    while opening := (yield from _content_until(reader, out, _HERMES_OPEN)):
-        if (yield from _call_or_content(reader, out, opening)):
-            yield from reader.space()
-            yield from reader.take(_HERMES_CLOSE)
+    while opening := (yield from _content_until(cursor, out, _HERMES_OPEN)):
+        if (yield from _call_or_content(cursor, out, opening)):
+            yield from cursor.space()
+            yield from cursor.take(_HERMES_CLOSE)
 
 
-def llama3_json(reader: Reader, out: ParsedOutput, names: tuple[str, ...]) -> Reading[None]:
+def llama3_json(cursor: Cursor, out: ParsedOutput, names: tuple[str, ...]) -> Reading[None]:
     """`{"name": ..., "parameters": {...}}` at the start, several parted by semicolons."""
-    space = yield from reader.space()
-    yield from reader.take(_LLAMA_OPEN)
+    space = yield from cursor.space()
+    yield from cursor.take(_LLAMA_OPEN)
     # Nothing marks a call, so only a tool's own name tells one from an answer in JSON.
-    while (yield from _call_or_content(reader, out, space, names)):
-        space = yield from reader.space()
-        if (yield from reader.take(";")):
-            space = yield from reader.space()
-        if not (yield from reader.peek()):
+    while (yield from _call_or_content(cursor, out, space, names)):
+        space = yield from cursor.space()
+        if (yield from cursor.take(";")):
+            space = yield from cursor.space()
+        if not (yield from cursor.peek()):
             return
-    yield from reader.rest(out.content)
+    yield from cursor.rest(out.content)
 
 
-def mistral(reader: Reader, out: ParsedOutput, _names: tuple[str, ...]) -> Reading[None]:
+def mistral(cursor: Cursor, out: ParsedOutput, _names: tuple[str, ...]) -> Reading[None]:
     """`[TOOL_CALLS]` and a JSON list of calls, or the newer `[TOOL_CALLS]name[ARGS]{...}`."""
-    while opening := (yield from _content_until(reader, out, _MISTRAL_OPEN)):
-        opening += yield from reader.space()
-        if (yield from reader.take("[")):
-            yield from _call_list(reader, out, opening + "[")
+    while opening := (yield from _content_until(cursor, out, _MISTRAL_OPEN)):
+        opening += yield from cursor.space()
+        if (yield from cursor.take("[")):
+            yield from _call_list(cursor, out, opening + "[")
             continue
-        reader.record()
-        name = yield from reader.run_of(_NAME)
-        yield from reader.take(_MISTRAL_ARGUMENTS)
-        yield from reader.space()
-        opening += reader.recorded()
-        if name and (yield from reader.peek()) == "{":
+        cursor.record()
+        name = yield from cursor.run_of(_NAME)
+        yield from cursor.take(_MISTRAL_ARGUMENTS)
+        yield from cursor.space()
+        opening += cursor.recorded()
+        if name and (yield from cursor.peek()) == "{":
             out.begin_call(name)
-            yield from reader.json_value(out.arguments)
+            yield from cursor.json_value(out.arguments)
         else:
             out.content(opening)
 
 
-def required_calls(reader: Reader, out: ParsedOutput, _names: tuple[str, ...]) -> Reading[None]:
+def required_calls(cursor: Cursor, out: ParsedOutput, _names: tuple[str, ...]) -> Reading[None]:
     """The JSON list of calls that the grammar of tool_choice="required" forces."""
-    if (yield from reader.take("[")):
-        yield from _call_list(reader, out, "[")
-    yield from reader.rest(out.content)
+    if (yield from cursor.take("[")):
+        yield from _call_list(cursor, out, "[")
+    yield from cursor.rest(out.content)
 
 
-def named_call(reader: Reader, out: ParsedOutput, names: tuple[str, ...]) -> Reading[None]:
+def named_call(cursor: Cursor, out: ParsedOutput, names: tuple[str, ...]) -> Reading[None]:
     """The bare arguments that the grammar of a named tool forces."""
-    if (yield from reader.peek()):
+    if (yield from cursor.peek()):
         out.begin_call(names[0])
-        yield from reader.rest(out.arguments)
+        yield from cursor.rest(out.arguments)
 
 
-def no_calls(reader: Reader, out: ParsedOutput, _names: tuple[str, ...]) -> Reading[None]:
+def no_calls(cursor: Cursor, out: ParsedOutput, _names: tuple[str, ...]) -> Reading[None]:
     """Everything is content."""
-    yield from reader.rest(out.content)
+    yield from cursor.rest(out.content)
 
 
 class ToolFormat(NamedTuple):
@@ -90,50 +90,50 @@ TOOL_FORMATS = {
 }
 
 
-def _content_until(reader: Reader, out: ParsedOutput, marker: str) -> Reading[str]:
+def _content_until(cursor: Cursor, out: ParsedOutput, marker: str) -> Reading[str]:
     """The next marker, or "". Whitespace that only sets calls apart goes with it, as no content."""
-    space = yield from reader.space()
-    if (yield from reader.take(marker)):
+    space = yield from cursor.space()
+    if (yield from cursor.take(marker)):
         return space + marker
-    if out.num_calls and not (yield from reader.peek()):
+    if out.num_calls and not (yield from cursor.peek()):
         return ""
     out.content(space)
-    return marker if (yield from reader.until(marker, out.content)) else ""
+    return marker if (yield from cursor.until(marker, out.content)) else ""
 
 
-def _call_list(reader: Reader, out: ParsedOutput, opening: str) -> Reading[None]:
-    while (yield from _call_or_content(reader, out, opening)):
-        yield from reader.space()
-        if not (yield from reader.take(",")):
-            yield from reader.take("]")
+def _call_list(cursor: Cursor, out: ParsedOutput, opening: str) -> Reading[None]:
+    while (yield from _call_or_content(cursor, out, opening)):
+        yield from cursor.space()
+        if not (yield from cursor.take(",")):
+            yield from cursor.take("]")
             return
         opening = ","
 
 
 def _call_or_content(
-    reader: Reader, out: ParsedOutput, opening: str, names: Container[str] | None = None
+    cursor: Cursor, out: ParsedOutput, opening: str, names: Container[str] | None = None
 ) -> Reading[bool]:
     """Read one call. If it is none, `opening` and what was read become content."""
-    reader.record()
-    is_call = yield from _call_object(reader, out, names)
-    text = reader.recorded()
+    cursor.record()
+    is_call = yield from _call_object(cursor, out, names)
+    text = cursor.recorded()
     if not is_call:
         out.content(opening + text)
     return is_call
 
 
-def _call_object(reader: Reader, out: ParsedOutput, names: Container[str] | None) -> Reading[bool]:
+def _call_object(cursor: Cursor, out: ParsedOutput, names: Container[str] | None) -> Reading[bool]:
     """Arguments stream as they come once the name is known, and wait for it otherwise."""
     name, arguments, streamed = None, None, False
-    yield from reader.space()
+    yield from cursor.space()
     separator = "{"
-    while (yield from reader.take(separator)) and (key := (yield from _key(reader))) is not None:
+    while (yield from cursor.take(separator)) and (key := (yield from _key(cursor))) is not None:
         is_arguments = key in ("arguments", "parameters") and not streamed
-        if is_arguments and name and (yield from reader.peek()) == "{":
+        if is_arguments and name and (yield from cursor.peek()) == "{":
             out.begin_call(name)
             streamed = True
-            yield from reader.json_value(out.arguments)
-        elif (value := (yield from _whole_value(reader))) is None:
+            yield from cursor.json_value(out.arguments)
+        elif (value := (yield from _whole_value(cursor))) is None:
             return streamed
         elif is_arguments:
             arguments = _string(value) if value.startswith('"') else value
@@ -141,9 +141,9 @@ def _call_object(reader: Reader, out: ParsedOutput, names: Container[str] | None
             name = _string(value)
             if names is not None and name not in names:
                 return False
-        yield from reader.space()
+        yield from cursor.space()
         separator = ","
-    closed = separator == "," and (yield from reader.take("}"))
+    closed = separator == "," and (yield from cursor.take("}"))
     if closed and name and not streamed:
         out.begin_call(name)
         out.arguments(arguments if arguments and arguments != "null" else "{}")
@@ -151,21 +151,21 @@ def _call_object(reader: Reader, out: ParsedOutput, names: Container[str] | None
     return streamed
 
 
-def _key(reader: Reader) -> Reading[str | None]:
-    yield from reader.space()
-    if (yield from reader.peek()) != '"':
+def _key(cursor: Cursor) -> Reading[str | None]:
+    yield from cursor.space()
+    if (yield from cursor.peek()) != '"':
         return None
-    key = yield from _whole_value(reader)
-    yield from reader.space()
-    if key is None or not (yield from reader.take(":")):
+    key = yield from _whole_value(cursor)
+    yield from cursor.space()
+    if key is None or not (yield from cursor.take(":")):
         return None
-    yield from reader.space()
+    yield from cursor.space()
     return _string(key)
 
 
-def _whole_value(reader: Reader) -> Reading[str | None]:
+def _whole_value(cursor: Cursor) -> Reading[str | None]:
     pieces: list[str] = []
-    return "".join(pieces) if (yield from reader.json_value(pieces.append)) else None
+    return "".join(pieces) if (yield from cursor.json_value(pieces.append)) else None
 
 
 def _string(literal: str) -> str | None:

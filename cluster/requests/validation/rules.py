@@ -8,23 +8,10 @@ from lockstep.cluster.requests.prompts.vocabulary import Vocabulary
 from lockstep.protos.checks import check_token_ids, invalid
 from lockstep.protos.errors import InvalidRequestError
 from lockstep.protos.model import ResolvedModel
-from lockstep.protos.sampling import SamplingParams
+from lockstep.protos.sampling import COPIED, DEFAULTS, RULES, SamplingParams
 from lockstep.protos.sequences import TokenSampling
 
 _GREEDY_BELOW = 1e-5  # as in vLLM; dividing logits by less would overflow
-
-# Beams are ranked by the model's own logprobs, which these options would have to change.
-_NOT_WITH_BEAMS: dict[str, object] = {
-    "presence_penalty": 0.0,
-    "frequency_penalty": 0.0,
-    "repetition_penalty": 1.0,
-    "logit_bias": None,
-    "allowed_token_ids": None,
-    "bad_words": None,
-    "stop": None,
-    "structured_outputs": None,
-    "guided_decoding": None,
-}
 
 
 def token_sampling(
@@ -54,19 +41,14 @@ def token_sampling(
         seed=seed,
         temperature=params.temperature if params.temperature >= _GREEDY_BELOW else 0.0,
         top_k=params.top_k if 0 < params.top_k < model.vocab_size else 0,
-        top_p=params.top_p,
-        min_p=params.min_p,
-        presence_penalty=params.presence_penalty,
-        frequency_penalty=params.frequency_penalty,
-        repetition_penalty=params.repetition_penalty,
         min_tokens=min(params.min_tokens, max_tokens),
-        ignore_eos=params.ignore_eos,
         stop_token_ids=known("stop_token_ids", params.stop_token_ids or ()),
         logprobs=top("logprobs", params.logprobs),
         prompt_logprobs=top("prompt_logprobs", params.prompt_logprobs),
         logit_bias=tuple((i, bias[i]) for i in known("logit_bias", list(bias))),
         allowed_token_ids=None if allowed is None else known("allowed_token_ids", allowed),
         bad_words=_bad_words(params.bad_words or (), vocabulary, model.vocab_size),
+        **{name: getattr(params, name) for name in COPIED},
     )
     _check_something_is_allowed(sampling, model)
     if params.use_beam_search:
@@ -125,8 +107,8 @@ def _check_something_is_allowed(sampling: TokenSampling, model: ResolvedModel) -
 
 
 def _check_beams(params: SamplingParams, num_continuations: int) -> None:
-    for name, default in _NOT_WITH_BEAMS.items():
-        if (getattr(params, name) or default) != default:
+    for name, rule in RULES.items():
+        if not rule.with_beams and getattr(params, name) not in (DEFAULTS[name], [], {}):
             raise InvalidRequestError(
                 f"{name} cannot be used with use_beam_search; sample with best_of instead", name
             )

@@ -17,7 +17,8 @@ from lockstep.cluster.requests.validation.rules import token_sampling, with_boun
 from lockstep.protos.checks import check_integer, check_real, check_text
 from lockstep.protos.config import RequestConfig
 from lockstep.protos.errors import InvalidRequestError, UnknownModelError
-from lockstep.protos.model import Adapter, ModelBundle
+from lockstep.protos.model import ModelBundle
+from lockstep.protos.prompts import TokenPrompt
 from lockstep.protos.requests import ChatPrompt, Prompt, Request
 from lockstep.protos.sampling import SamplingParams, checked_copy, constraint_of
 from lockstep.protos.sequences import TokenSampling
@@ -34,7 +35,7 @@ class ValidRequest:
     ending_ids: frozenset[int]  # the tokens that end a choice
     hidden_ids: frozenset[int]  # the tokens that add no text
     reply_format: ReplyFormat | None
-    adapter: Adapter | None = None
+    token_prompt: TokenPrompt  # the prompt as the groups get it
 
     @property
     def needs_grammar(self) -> bool:
@@ -103,7 +104,7 @@ class Validator:
             seed=seed,
             max_logprobs=self._config.max_logprobs,
         )
-        if not self._config.trusted_clients:  # who fill only their own memory
+        if not self._config.trusted_clients:  # a trusted client fills only its own memory
             sampling = with_bounded_logprobs(sampling, params, len(prompt.token_ids))
         stops = tuple(params.stop or ())
         constrained = constraint_of(params) is not None or _forces_calls(prompt.conversation)
@@ -115,9 +116,9 @@ class Validator:
         form = self._reply_format(request, prompt)
         hidden = self._hidden_ids(form) if params.skip_special_tokens else frozenset()
         ending = frozenset((*eos_ids, *sampling.stop_token_ids))
-        return ValidRequest(
-            request, prompt, sampling, stops, ending, hidden, form, self._adapters.find(request)
-        )
+        salt, adapter = request.cache_salt or "", self._adapters.find(request)
+        tokens = TokenPrompt(tuple(prompt.token_ids), self._bundle.version, salt, adapter)
+        return ValidRequest(request, prompt, sampling, stops, ending, hidden, form, tokens)
 
     def with_grammar(self, valid: ValidRequest) -> ValidRequest:
         """A request that `needs_grammar`, with its grammar."""

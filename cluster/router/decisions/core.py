@@ -6,9 +6,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Protocol
 
+from lockstep.cluster.router.decisions.books import Flight, GroupAccount, Ticket
 from lockstep.cluster.router.decisions.dispatch import Dispatcher, Outlet
-from lockstep.cluster.router.decisions.groups import GroupAccount
-from lockstep.cluster.router.decisions.jobs import Flight, Job
 from lockstep.cluster.router.decisions.policies import POLICIES
 from lockstep.cluster.stats.ledger import Ledger
 from lockstep.cluster.views import AdaptersInUse, GroupInfo, RouterView
@@ -75,7 +74,7 @@ class Router:
         self._groups: dict[int, GroupAccount] = {}
         self._groups_version = -1
         self._flights: dict[int, Flight] = {}
-        self._doomed: list[Job] = []
+        self._doomed: list[Ticket] = []
         self._last_tick: float | None = None
         self._down_since = 0.0
         self.serving = False
@@ -84,19 +83,19 @@ class Router:
         self, submissions: Sequence[Submission], sink: UpdateSink, admitted: bool, now: float
     ) -> None:
         """As `TokenBackend.submit`. A known culprit raises `InvalidRequestError`."""
-        job = Job(submissions, sink, self._first_id, now)
-        job.resumed = admitted
+        ticket = Ticket(submissions, sink, self._first_id, now)
+        ticket.resumed = admitted
         if not (admitted or self.serving):
             raise UnavailableError("no group is able to serve")
-        if self._dispatcher.quarantine.is_culprit(job, now):
+        if self._dispatcher.quarantine.is_culprit(ticket, now):
             if not admitted:
                 raise InvalidRequestError(f"when it was last sent, {_CULPRIT}", "prompt")
-            self._doomed.append(job)  # its sink may not run before `submit` returns
-        elif not self._dispatcher.place(job, now):
+            self._doomed.append(ticket)  # its sink may not run before `submit` returns
+        elif not self._dispatcher.place(ticket, now):
             if not admitted:
-                self._check_room(job)
-            self._dispatcher.waiting.add(job)
-        self._flights.update(job.flights)
+                self._check_room(ticket)
+            self._dispatcher.waiting.add(ticket)
+        self._flights.update(ticket.flights)
 
     def check_queue(self) -> None:
         """Raise `QueueFullError` if `submit` would, whatever the request."""
@@ -108,7 +107,7 @@ class Router:
         for sequence_id in sequence_ids:
             if (flight := self._flights.pop(self._first_id + sequence_id, None)) is None:
                 continue
-            group = flight.job.group
+            group = flight.ticket.group
             self._dispatcher.retire(flight)
             if group is not None:
                 self._links.abort(group.slot, (flight.id,))
@@ -202,22 +201,22 @@ class Router:
         )
 
     def adapters(self) -> AdaptersInUse:
-        """The adapters of unfinished jobs. Apart from `view`, since it visits every running job."""
-        jobs = [job for group in self._groups.values() for job in group.jobs]
-        waiting = [*self._dispatcher.quarantine.suspects, *(j for j in jobs if not j.started)]
+        """The adapters in use. `view` leaves them out, since this visits every running ticket."""
+        tickets = [ticket for group in self._groups.values() for ticket in group.tickets]
+        waiting = [*self._dispatcher.quarantine.suspects, *(j for j in tickets if not j.started)]
         return AdaptersInUse(
-            running=_adapters_of(job for job in jobs if job.started),
+            running=_adapters_of(ticket for ticket in tickets if ticket.started),
             waiting=_adapters_of(waiting).union(self._dispatcher.waiting.adapters),
         )
 
-    def _check_room(self, job: Job) -> None:
+    def _check_room(self, ticket: Ticket) -> None:
         waiting, config = self._dispatcher.waiting, self._config
         if len(waiting) >= config.max_queued_requests:
             raise _queue_full(len(waiting))
-        if waiting.tokens + job.queued_tokens > config.max_queued_tokens:
+        if waiting.tokens + ticket.queued_tokens > config.max_queued_tokens:
             raise QueueFullError(
                 f"the queue is full: {waiting.tokens} of at most {config.max_queued_tokens} "
-                f"tokens are waiting, and this request counts as {job.queued_tokens}"
+                f"tokens are waiting, and this request counts as {ticket.queued_tokens}"
             )
 
     def _live(self, slot: int, epoch: int) -> GroupAccount | None:
@@ -230,39 +229,39 @@ class Router:
             flight = flights.get(update.sequence_id)
             if flight is None or flight.attempt != update.attempt:
                 continue
-            job = flight.job
+            ticket = flight.ticket
             flight.output_ids += update.token_ids
             update.sequence_id = flight.submission.sequence_id
-            update.queue_s += job.waited_s
-            if not job.started:
-                group.mark_started(job)
+            update.queue_s += ticket.waited_s
+            if not ticket.started:
+                group.mark_started(ticket)
             if update.finish is not None:
                 limit = group.capacity.max_sequence_tokens
                 if update.finish != "stop" and flight.outgrows(limit):
-                    self._outgrow(job, update, limit, now)
+                    self._outgrow(ticket, update, limit, now)
                     continue
                 del flights[flight.id]
                 self._dispatcher.retire(flight)
-            self._hand_over(job, update)
+            self._hand_over(ticket, update)
 
-    def _hand_over(self, job: Job, update: SequenceUpdate) -> None:
+    def _hand_over(self, ticket: Ticket, update: SequenceUpdate) -> None:
         try:
-            job.sink(update)
+            ticket.sink(update)
         except Exception:
             logger.exception("A request failed while taking its tokens")
-            self._fail(job, GenerationError("the reply could not be assembled"))
+            self._fail(ticket, GenerationError("the reply could not be assembled"))
 
-    def _outgrow(self, job: Job, update: SequenceUpdate, limit: int, now: float) -> None:
-        """A group that started after the job was admitted has too small a pool to finish it."""
-        moved = self._dispatcher.move_to_larger(job, now)
+    def _outgrow(self, ticket: Ticket, update: SequenceUpdate, limit: int, now: float) -> None:
+        """A group that started after the ticket was admitted has too small a pool to finish it."""
+        moved = self._dispatcher.move_to_larger(ticket, now)
         if update.token_ids:
-            self._hand_over(job, replace(update, finish=None, error=None))
+            self._hand_over(ticket, replace(update, finish=None, error=None))
         if not moved:
             reason = (
                 f"this request moved to a group whose KV cache limits a sequence to {limit} "
                 "tokens, and no group with a larger one could take it"
             )
-            self._fail(job, UnavailableError(reason))
+            self._fail(ticket, UnavailableError(reason))
 
     def _fence(self, group: GroupAccount, failure: str | None, now: float) -> None:
         """Stop listening to a group. With no `failure`, it is the supervisor that dropped it."""
@@ -273,9 +272,9 @@ class Router:
             return
         group.fenced = True
         self._links.close(group.slot)
-        died = not group.draining or (failure is not None and bool(group.jobs))
+        died = not group.draining or (failure is not None and bool(group.tickets))
         if died:
-            self._ledger.count_failover(len(group.jobs))
+            self._ledger.count_failover(len(group.tickets))
         if (culprit := self._dispatcher.evacuate(group, died, now)) is not None:
             self._ledger.count_culprit()
             self._doomed.append(culprit)
@@ -292,25 +291,27 @@ class Router:
             self._fail(self._doomed.pop(), GenerationError(_CULPRIT))
 
     def _fail_all(self, reason: str) -> None:
-        for job in dict.fromkeys(flight.job for flight in self._flights.values()):
-            self._fail(job, UnavailableError(reason))
+        for ticket in dict.fromkeys(flight.ticket for flight in self._flights.values()):
+            self._fail(ticket, UnavailableError(reason))
 
-    def _fail(self, job: Job, error: LockstepError) -> None:
-        while job.flights:  # the sink may abort the rest
-            flight = next(iter(job.flights.values()))
-            if job.group is not None:
-                self._links.abort(job.group.slot, (flight.id,))
+    def _fail(self, ticket: Ticket, error: LockstepError) -> None:
+        while ticket.flights:  # the sink may abort the rest
+            flight = next(iter(ticket.flights.values()))
+            if ticket.group is not None:
+                self._links.abort(ticket.group.slot, (flight.id,))
             del self._flights[flight.id]
             self._dispatcher.retire(flight)
             sequence_id = flight.submission.sequence_id
             try:
-                job.sink(SequenceUpdate(sequence_id, flight.attempt, (), "error", error=error))
+                ticket.sink(SequenceUpdate(sequence_id, flight.attempt, (), "error", error=error))
             except Exception:
                 logger.exception("A request failed while taking its error")
 
 
-def _adapters_of(jobs: Iterable[Job]) -> set[Adapter]:
-    return {job.first.adapter for job in jobs if job.first.adapter is not None}
+def _adapters_of(tickets: Iterable[Ticket]) -> set[Adapter]:
+    return {
+        ticket.first.prompt.adapter for ticket in tickets if ticket.first.prompt.adapter is not None
+    }
 
 
 def _queue_full(queued: int) -> QueueFullError:

@@ -3,7 +3,8 @@
 from bisect import bisect_left, bisect_right
 from collections import OrderedDict
 from collections.abc import Sequence
-from itertools import pairwise
+
+from lockstep.protos.prompts import TokenPrompt
 
 MAX_KEYS_PER_GROUP = 16_384
 
@@ -19,14 +20,9 @@ def _cut_points() -> list[int]:
 _CUTS = _cut_points()
 
 
-def prefix_keys(prompt_ids: Sequence[int], cache_salt: str, adapter_digest: str = "") -> list[int]:
+def prefix_keys(prompt: TokenPrompt) -> list[int]:
     """Hashes of ever longer prefixes. A collision costs a recompute, never a wrong token."""
-    keys = []
-    key = hash((cache_salt, adapter_digest)) if cache_salt or adapter_digest else 0
-    for start, end in pairwise(_CUTS[: bisect_right(_CUTS, len(prompt_ids))]):
-        key = hash((key, prompt_ids[start:end]))
-        keys.append(key)
-    return keys
+    return prompt.quick_keys(_CUTS[: bisect_right(_CUTS, len(prompt.ids))])
 
 
 class PrefixIndex:

@@ -64,7 +64,7 @@ class Metronome:
         self._inbox = deque()
 
     def submit(self, submissions):
-        self._inbox.extend((s.sequence_id, s.sampling.max_tokens) for s in submissions)
+        self._inbox.extend((s.sequence_id, s.task.max_tokens) for s in submissions)
 
     def abort(self, sequence_ids):
         self._inbox.extend((sequence_id, 0) for sequence_id in sequence_ids)

@@ -268,7 +268,7 @@ async def test_seeds_come_from_the_request_or_the_engine_seed_or_chance():
         served = scripted_layer(config=RequestConfig(seed=engine_seed))
         for _ in range(2):
             await collect(served.layer, **options)
-        return [submission.sampling.seed for submission in served.backend.submissions]
+        return [submission.task.seed for submission in served.backend.submissions]
 
     assert await seeds(1) == await seeds(1) != await seeds(2)
     assert len({*await seeds(None), *await seeds(None), *await seeds(1)}) == 6
@@ -284,7 +284,7 @@ async def test_prompt_logprobs_with_no_new_token(prompt):
     assert [next(iter(position)) for position in rest] == ids[1:]
     assert [entry.rank for entry in rest[0].values()] == [1, 2, 3]
     assert [(c.token_ids, c.finish_reason) for c in reply.choices] == [([], "length")] * 2
-    assert [s.sampling.prompt_logprobs for s in served.backend.submissions] == [3, None]
+    assert [s.task.prompt_logprobs for s in served.backend.submissions] == [3, None]
 
 
 async def test_a_read_cancelled_while_logprobs_are_made_loses_no_token(monkeypatch):

@@ -25,6 +25,7 @@ from lockstep.protos.errors import (
     UnavailableError,
 )
 from lockstep.protos.model import Adapter
+from lockstep.protos.prompts import TokenPrompt
 from lockstep.protos.requests import Request
 from lockstep.protos.sampling import SamplingParams
 from lockstep.protos.sequences import Submission, TokenSampling
@@ -84,7 +85,9 @@ class Rig:
         async def read():
             with contextlib.closing(stream):
                 tokens = [t async for d in stream for c in d.choices for t in c.token_ids]
-            assert tuple(tokens) == expected_output(Submission(0, prompt_ids, sampling))
+            assert tuple(tokens) == expected_output(
+                Submission(0, TokenPrompt(prompt_ids), sampling)
+            )
             return len(tokens)
 
         return asyncio.ensure_future(read())

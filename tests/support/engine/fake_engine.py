@@ -7,6 +7,7 @@ from collections import deque
 import numpy as np
 
 from lockstep.kernels.inputs import RowStatus, Samples, StepLimits
+from lockstep.protos.sequences import Scoring
 from lockstep.workers.engine.engine import Engine
 from lockstep.workers.engine.pipeline import PipelineEngine, PipelineScheduler
 from lockstep.workers.engine.sampling.randomness import random_key, uniform
@@ -37,12 +38,14 @@ def _next_token(context, point):
 
 def expected_output(submission, max_sequence_tokens=10**9):
     """The whole output of a submission that uses seeds, stops and `max_tokens` only."""
-    sampling, tokens = submission.sampling, list(submission.prompt_ids)
+    if isinstance(submission.task, Scoring):
+        return ()
+    sampling, tokens = submission.task, list(submission.prompt.ids)
     stops = {*sampling.stop_token_ids, *(() if sampling.ignore_eos else (EOS,))}
     key, start = random_key(sampling.seed, submission.choice), len(tokens)
     while len(tokens) < min(start + sampling.max_tokens, max_sequence_tokens):
         point = uniform(key, len(tokens)) if sampling.temperature else 0
-        tokens.append(_next_token(_adapted(tokens, submission.adapter), point))
+        tokens.append(_next_token(_adapted(tokens, submission.prompt.adapter), point))
         if tokens[-1] in stops:
             break
     return tuple(tokens[start:])

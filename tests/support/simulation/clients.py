@@ -11,8 +11,9 @@ from lockstep.protos.errors import (
     UnavailableError,
 )
 from lockstep.protos.outputs import RequestMetrics
+from lockstep.protos.prompts import TokenPrompt
 from lockstep.protos.requests import RequestRecord, Usage
-from lockstep.protos.sequences import Submission
+from lockstep.protos.sequences import Submission, task_for
 from tests.support.engine.fake_engine import POISON, expected_output
 from tests.support.simulation.processes import KILLER
 
@@ -32,7 +33,8 @@ class Client:
         self.on_end = lambda: None
         self.router = None
         self._cluster, self._network = cluster, cluster.network
-        self._template = Submission(0, prompt_ids, sampling, **fields)
+        prompt = TokenPrompt(prompt_ids, cache_salt=fields.pop("cache_salt", ""))
+        self._template = Submission(0, prompt, task_for(sampling), **fields)
         self._n, self._rounds, self._stop_after = n, rounds, stop_after
         self._open = {}  # by sequence id: the tokens expected, and those received
 
@@ -45,8 +47,8 @@ class Client:
             self.router.ledger.count_refusal(error)
             self.outcome = type(error).__name__
             return
-        self.router.ledger.count_prompt(len(self._template.prompt_ids))
-        self.counts["prompt_tokens"] += len(self._template.prompt_ids)
+        self.router.ledger.count_prompt(len(self._template.prompt.ids))
+        self.counts["prompt_tokens"] += len(self._template.prompt.ids)
 
     def cancel(self):
         if self.outcome is None and self.router.alive:
@@ -82,10 +84,10 @@ class Client:
             self._end("stop")
 
     def _check_error(self, update):
-        prompt_ids = self._template.prompt_ids
+        prompt_ids = self._template.prompt.ids
         if isinstance(update.error, UnavailableError) and "KV cache" in str(update.error):
             self.outgrown = True
-            needs = len(prompt_ids) + self._template.sampling.max_tokens
+            needs = len(prompt_ids) + self._template.task.max_tokens
             on_trial = self.router.failures_met[update.sequence_id] >= 2
             assert on_trial or self.router.longest_sequence() < needs, "a larger pool was at hand"
         elif isinstance(update.error, UnavailableError):
@@ -98,8 +100,8 @@ class Client:
     def _next_round(self):
         self._rounds -= 1
         if self._rounds:
-            sampling = replace(self._template.sampling, seed=self._rounds)
-            self._template = replace(self._template, sampling=sampling)
+            sampling = replace(self._template.task, seed=self._rounds)
+            self._template = replace(self._template, task=sampling)
             self._submit(admitted=True)
         else:
             self._end("length")

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from unittest import mock
 
+from lockstep.cluster.router.decisions.books import Flight
 from lockstep.cluster.router.decisions.dispatch import Dispatcher
-from lockstep.cluster.router.decisions.jobs import Flight
 from lockstep.cluster.stats.aggregator import Aggregator
 from lockstep.workers.engine.scheduling.scheduler import Scheduler
 

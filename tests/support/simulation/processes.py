@@ -9,8 +9,8 @@ from lockstep.cluster.router.monitor import gauges_of
 from lockstep.cluster.stats.aggregator import Aggregator
 from lockstep.cluster.stats.ledger import Ledger
 from lockstep.cluster.views import GroupInfo
-from lockstep.protos import group_codec as codec
 from lockstep.protos.config import GroupConfig, RouterConfig, SchedulerConfig
+from lockstep.protos.group_wire import codec
 from lockstep.protos.sequences import StepReport
 from lockstep.workers.group.stream import merge_steps
 from tests.support.engine.fake_engine import fake_engine, fake_limits
@@ -92,7 +92,7 @@ class Leader:
 
     def _submit(self, submissions):
         self.engine.submit(submissions)
-        if any(submission.prompt_ids[: len(KILLER)] == KILLER for submission in submissions):
+        if any(submission.prompt.ids[: len(KILLER)] == KILLER for submission in submissions):
             self.kill()
 
     def _post(self, command, *args):

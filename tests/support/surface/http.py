@@ -1,7 +1,7 @@
 """The HTTP routes, the fields of their bodies and the keys of their replies, from a real door."""
 
 from lockstep.cluster.apis.errors import describe
-from lockstep.cluster.apis.openai import options, schema
+from lockstep.cluster.apis.openai import params, schema
 from lockstep.cluster.doors.http import control, server
 from lockstep.protos import errors
 from lockstep.protos.config import RequestConfig
@@ -64,7 +64,7 @@ def _bodies(site):
         "/scale": [control.ScaleBody],
     }
     # These are taken out of a body before its struct is filled, so the door is asked of each.
-    others = [*options._PLAIN, *options._GUIDED, *schema._NO_EFFECT, *schema._REFUSED]
+    others = [*params._PLAIN, *params._GUIDED, *schema._NO_EFFECT, *schema._REFUSED]
     others += ["max_completion_tokens", "response_format", "structured_outputs"]
     others += schema.ChatFields.__struct_fields__
     found = {}
@@ -80,5 +80,5 @@ def _bodies(site):
                 found.setdefault(f"{owner} {name}", [])
         if f"{owner} response_format" in found:
             found |= struct_fields(f"{owner} response_format", schema.ResponseFormat)
-            found |= {f"{owner} structured_outputs {n}": [] for n in options._CONSTRAINT_FIELDS}
+            found |= {f"{owner} structured_outputs {n}": [] for n in params._CONSTRAINT_FIELDS}
     return found

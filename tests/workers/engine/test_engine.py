@@ -8,7 +8,8 @@ from itertools import count
 import pytest
 
 from lockstep.protos.errors import GenerationError
-from lockstep.protos.sequences import Submission, TokenSampling
+from lockstep.protos.prompts import TokenPrompt
+from lockstep.protos.sequences import Scoring, Submission, TokenSampling
 from lockstep.workers.engine.scheduling.scheduler import Scheduler
 from tests.support.engine.fake_engine import (
     POISON,
@@ -19,22 +20,34 @@ from tests.support.engine.fake_engine import (
 )
 from tests.support.engine.runs import run, step_into
 
-GOOD = Submission(0, (1, 2, 3), TokenSampling(20, ignore_eos=True))
+GOOD = Submission(0, TokenPrompt((1, 2, 3)), TokenSampling(20, ignore_eos=True))
 
 
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize(
     ("bad", "reason"),
     [
-        (Submission(1, (1, 2, 3, 4, POISON), TokenSampling(5)), "not finite"),
-        (Submission(1, (POISON, 1), TokenSampling(0, prompt_logprobs=1)), "not finite"),
-        (Submission(1, (1,) * 64, TokenSampling(5)), "at least 65 tokens.* allow 64"),
-        (Submission(1, (), TokenSampling(5)), "no tokens"),
-        (Submission(1, (1, 999), TokenSampling(5, prompt_logprobs=0)), "token 999 is outside"),
-        (Submission(1, (1,), TokenSampling(5, logit_bias=((-1, 1.0),))), "token -1 is outside"),
-        (Submission(1, (1,), TokenSampling(5, min_tokens=1, stop_token_ids=(65,))), "token 65"),
-        (Submission(1, (2**40,), TokenSampling(5)), "OverflowError"),
-        (Submission(1, (1,), TokenSampling(5, allowed_token_ids=(10**6,))), "IndexError"),
+        (Submission(1, TokenPrompt((1, 2, 3, 4, POISON)), TokenSampling(5)), "not finite"),
+        (Submission(1, TokenPrompt((POISON, 1)), Scoring(prompt_logprobs=1)), "not finite"),
+        (Submission(1, TokenPrompt((1,) * 64), TokenSampling(5)), "at least 65 tokens.* allow 64"),
+        (Submission(1, TokenPrompt(()), TokenSampling(5)), "no tokens"),
+        (
+            Submission(1, TokenPrompt((1, 999)), TokenSampling(5, prompt_logprobs=0)),
+            "token 999 is outside",
+        ),
+        (
+            Submission(1, TokenPrompt((1,)), TokenSampling(5, logit_bias=((-1, 1.0),))),
+            "token -1 is outside",
+        ),
+        (
+            Submission(1, TokenPrompt((1,)), TokenSampling(5, min_tokens=1, stop_token_ids=(65,))),
+            "token 65",
+        ),
+        (Submission(1, TokenPrompt((2**40,)), TokenSampling(5)), "OverflowError"),
+        (
+            Submission(1, TokenPrompt((1,)), TokenSampling(5, allowed_token_ids=(10**6,))),
+            "IndexError",
+        ),
     ],
 )
 def test_a_failure_ends_its_own_sequence_only(bad, reason, overlap):
@@ -48,7 +61,7 @@ def test_a_failure_ends_its_own_sequence_only(bad, reason, overlap):
 @pytest.mark.parametrize("overlap", [False, True])
 def test_poisoned_pages_are_not_cached(overlap):
     engine = fake_engine(background=overlap)
-    poisoned = Submission(0, (POISON, *range(20)), TokenSampling(5), pinned_tokens=8)
+    poisoned = Submission(0, TokenPrompt((POISON, *range(20))), TokenSampling(5), pinned_tokens=8)
     run(engine, [poisoned])
     assert run(engine, [poisoned])[0].cached_tokens == 0
 
@@ -69,7 +82,7 @@ def test_abort_frees_everything_by_the_next_report(overlap):
     engine.submit([replace(GOOD, sequence_id=n) for n in range(20)])
     while not engine.load.preempted:
         engine.step()
-    engine.submit([Submission(50, (), TokenSampling(1))])
+    engine.submit([Submission(50, TokenPrompt(()), TokenSampling(1))])
     engine.abort([*range(20), 50, 99])
     report = engine.step()
     load = report.load
@@ -100,7 +113,9 @@ def test_durations_add_up_over_the_attempt():
 def test_the_models_time_is_counted_exactly_once_however_steps_overlap(options):
     model = FakeModel(fake_limits(max_tokens=4))
     engine = fake_engine(64, model.limits, model=model, clock=lambda: model.batches, **options)
-    engine.submit([Submission(0, tuple(range(1, 21)), TokenSampling(6, ignore_eos=True))])
+    engine.submit(
+        [Submission(0, TokenPrompt(tuple(range(1, 21))), TokenSampling(6, ignore_eos=True))]
+    )
     updates = []
     while engine.has_work:
         updates += engine.step().updates

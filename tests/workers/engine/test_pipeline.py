@@ -6,6 +6,7 @@ from itertools import count
 import pytest
 
 from lockstep.protos.errors import ConfigError
+from lockstep.protos.prompts import TokenPrompt
 from lockstep.protos.sequences import Submission, TokenSampling
 from lockstep.workers.rank.runner import ModelRunner
 from tests.support.engine.fake_engine import FakeModel, fake_engine, fake_limits
@@ -24,8 +25,10 @@ MODELS = {
     "experts": ("qwen3_moe", QWEN_EXPERTS | {"mlp_only_layers": [0]}),
     "mixed-windows": ("gemma2", {"sliding_window": 20}),
 }
-DECODING = [Submission(i, (i + 1,), TokenSampling(20, ignore_eos=True)) for i in range(6)]
-ONE_PROMPT = [Submission(0, tuple(range(3, 123)), TokenSampling(1))]
+DECODING = [
+    Submission(i, TokenPrompt((i + 1,)), TokenSampling(20, ignore_eos=True)) for i in range(6)
+]
+ONE_PROMPT = [Submission(0, TokenPrompt(tuple(range(3, 123))), TokenSampling(1))]
 
 
 def checkpoint(name):
@@ -95,7 +98,7 @@ def assert_stages_give_one_ranks_bits(model, ranks, stages, between_hosts):
     submissions = [
         Submission(
             i,
-            tuple(random_tokens(5 + 17 * i, VOCAB_SIZE)),
+            TokenPrompt(tuple(random_tokens(5 + 17 * i, VOCAB_SIZE))),
             TokenSampling(8, i, 0.8, logprobs=3, prompt_logprobs=1 if i == 2 else None),
         )
         for i in range(5)

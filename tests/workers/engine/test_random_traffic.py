@@ -7,7 +7,8 @@ from dataclasses import replace
 import pytest
 
 from lockstep.protos.model import Adapter
-from lockstep.protos.sequences import Submission, TokenSampling
+from lockstep.protos.prompts import TokenPrompt
+from lockstep.protos.sequences import Submission, TokenSampling, task_for
 from lockstep.workers.engine.speculation.drafters import ModelDrafter
 from lockstep.workers.engine.speculation.speculator import Speculator
 from tests.support.engine.fake_engine import (
@@ -72,14 +73,16 @@ def random_submission(rng, sequence_id, stems, adapters):
     )
     return Submission(
         sequence_id,
-        prompt,
-        sampling,
+        TokenPrompt(
+            prompt,
+            cache_salt=rng.choice(["", "", "tenant"]),
+            adapter=None if POISON in prompt else rng.choice(adapters),
+        ),
+        task_for(sampling),
         choice=rng.randrange(2),
         family=rng.choice([None, 1, 2]),
         priority=rng.choice([0, 0, -1, 3]),
-        cache_salt=rng.choice(["", "", "tenant"]),
         pinned_tokens=rng.choice([0, 0, 0, 16]),
-        adapter=None if POISON in prompt else rng.choice(adapters),
     )
 
 
@@ -92,18 +95,18 @@ def check_references(engine):
 
 
 def check_outcome(submission, outcome, longest):
-    prompt, sampling = submission.prompt_ids, submission.sampling
+    prompt, sampling = submission.prompt.ids, submission.task
     if POISON in prompt:
         assert outcome.finish == "error" and "not finite" in str(outcome.error)
         return
-    if submission.adapter == BROKEN:
+    if submission.prompt.adapter == BROKEN:
         assert outcome.finish == "error" and "did not load" in str(outcome.error)
         return
     output = expected_output(submission, longest)
     assert outcome.finish in ("stop", "length") and outcome.token_ids == output
     whole = prompt + output
-    scores = [expected_logprob(whole[:n], submission.adapter) for n in range(1, len(whole))]
-    if sampling.logprobs is not None:
+    scores = [expected_logprob(whole[:n], submission.prompt.adapter) for n in range(1, len(whole))]
+    if sampling.max_tokens and sampling.logprobs is not None:
         assert [entry.logprob for entry in outcome.logprobs] == scores[len(prompt) - 1 :]
     if sampling.prompt_logprobs is not None:
         assert [entry.logprob for entry in outcome.prompt_logprobs] == scores[: len(prompt) - 1]

@@ -7,6 +7,7 @@ import pytest
 from llguidance import LLMatcher
 
 from lockstep.protos.config import SpeculativeConfig
+from lockstep.protos.prompts import TokenPrompt
 from lockstep.protos.sequences import Submission, TokenSampling
 from tests.support.engine.groups import started_engine
 from tests.support.engine.runs import run
@@ -44,7 +45,9 @@ def make_submissions(count=32, longest_prompt=150, max_tokens=24):
         # Each option comes up greedy and seeded, since there is an odd number of them.
         sampling = TokenSampling(max_tokens, seed=index, temperature=0.9 * (index % 2), logprobs=3)
         sampling = replace(sampling, **OPTIONS[index % len(OPTIONS)])
-        submissions.append(Submission(index, tuple(prompt), sampling, choice=index % 3))
+        submissions.append(
+            Submission(index, TokenPrompt(tuple(prompt)), sampling, choice=index % 3)
+        )
     return submissions
 
 
@@ -84,7 +87,7 @@ def test_in_a_batch(alone, options):
 
 def test_a_lone_prompt_in_chunks_that_give_no_logits(alone):
     with started_engine(tiny_checkpoint(), max_num_batched_tokens=7) as engine:
-        assert len(SUBMISSIONS[0].prompt_ids) > 7 and run(engine, SUBMISSIONS[:1]) == alone[:1]
+        assert len(SUBMISSIONS[0].prompt.ids) > 7 and run(engine, SUBMISSIONS[:1]) == alone[:1]
 
 
 def test_cold_and_cached(alone):
@@ -92,8 +95,8 @@ def test_cold_and_cached(alone):
         cold, cached = run(engine, SUBMISSIONS), run(engine, SUBMISSIONS)
     assert cold == cached == alone
     for submission, outcome in zip(SUBMISSIONS, cached, strict=True):
-        reads_cache = submission.sampling.prompt_logprobs is None
-        assert outcome.cached_tokens == reads_cache * (len(submission.prompt_ids) - 1) // 16 * 16
+        reads_cache = submission.task.prompt_logprobs is None
+        assert outcome.cached_tokens == reads_cache * (len(submission.prompt.ids) - 1) // 16 * 16
 
 
 @pytest.mark.parametrize("caching", [True, False])

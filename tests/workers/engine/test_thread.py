@@ -3,11 +3,14 @@ import time
 from dataclasses import replace
 from queue import SimpleQueue
 
+from lockstep.protos.prompts import TokenPrompt
 from lockstep.protos.sequences import Submission, TokenSampling
 from lockstep.workers.engine.thread import EngineThread
 from tests.support.engine.fake_engine import FakeModel, expected_output, fake_engine, fake_limits
 
-SUBMISSION = Submission(0, (1, 2, 3), TokenSampling(10, temperature=1.0, ignore_eos=True))
+SUBMISSION = Submission(
+    0, TokenPrompt((1, 2, 3)), TokenSampling(10, temperature=1.0, ignore_eos=True)
+)
 PATIENCE_S = 60
 
 

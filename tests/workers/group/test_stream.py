@@ -3,9 +3,10 @@ from queue import SimpleQueue
 import grpc
 import pytest
 
-from lockstep.protos import group_codec as codec
-from lockstep.protos.group_pb2 import Frame
-from lockstep.protos.group_pb2_grpc import GroupStub
+from lockstep.protos.group_wire import codec
+from lockstep.protos.group_wire.group_pb2 import Frame
+from lockstep.protos.group_wire.group_pb2_grpc import LeaderStub
+from lockstep.protos.prompts import TokenPrompt
 from lockstep.protos.sequences import (
     GroupLoad,
     SequenceUpdate,
@@ -47,7 +48,7 @@ class Peer:
             *([] if secret is None else [(codec.SECRET_KEY, secret)]),
         ]
         self.frames = SimpleQueue()
-        self.call = GroupStub(channel).Run(iter(self.frames.get, None), metadata=metadata)
+        self.call = LeaderStub(channel).Run(iter(self.frames.get, None), metadata=metadata)
 
     def send(self, **orders):
         for frame in codec.split(codec.encode_orders(codec.Orders(**orders))):
@@ -114,7 +115,7 @@ def test_heartbeats_need_no_step_and_carry_the_stall(connect):
 def test_messages_past_the_grpc_limit_pass_both_ways(connect, server, engine):
     router = connect()
     router.read()
-    submission = Submission(1, (2**31,) * 1_000_000, TokenSampling(1))
+    submission = Submission(1, TokenPrompt((2**31,) * 1_000_000), TokenSampling(1))
     router.send(submissions=[submission])
     assert engine.calls.get() == [submission]
     wide = TokenLogprobs(-1.0, 1, (2**31,) * 100, (-1.0,) * 100)

@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from lockstep.protos.config import CacheConfig, DeviceConfig, SpeculativeConfig
 from lockstep.protos.errors import StartupError
+from lockstep.protos.prompts import TokenPrompt
 from lockstep.protos.sequences import Submission, TokenSampling
 from lockstep.workers.rank import start
 from lockstep.workers.rank.backends import kv_dtype_of
@@ -17,7 +18,7 @@ from tests.support.engine.groups import started_engine
 from tests.support.engine.runs import run
 from tests.support.models.checkpoints import tiny_checkpoint
 
-GOOD = Submission(0, tuple(range(3, 40)), TokenSampling(30, ignore_eos=True))
+GOOD = Submission(0, TokenPrompt(tuple(range(3, 40))), TokenSampling(30, ignore_eos=True))
 
 
 def untied_gpt2():
@@ -65,8 +66,8 @@ def test_a_model_that_would_write_blanks_does_not_start(module, tmp_path):
 def test_nan_in_one_sequence_reaches_neither_its_batch_nor_the_next_user_of_its_pages(tmp_path):
     with started_engine(untied_gpt2()) as engine:
         (expected,) = run(engine, [GOOD])
-    token = max(set(range(300)) - {*GOOD.prompt_ids, *expected.token_ids})
-    bad = Submission(1, (token,) * 70, TokenSampling(5))
+    token = max(set(range(300)) - {*GOOD.prompt.ids, *expected.token_ids})
+    bad = Submission(1, TokenPrompt((token,) * 70), TokenSampling(5))
     model = overflowing_on(tmp_path / "model", token)
     with started_engine(model, num_gpu_blocks_override=8, enable_prefix_caching=False) as engine:
         failed, beside = run(engine, [bad, GOOD])

@@ -2,13 +2,12 @@
 
 from hashlib import sha256
 
-from lockstep.protos.sequences import Submission
 from lockstep.workers.engine.cache.pages import PagePool
 from lockstep.workers.engine.step.sequence import Sequence
 
 
 class PrefixCache:
-    """Keys full pages by a hash of the salt, the adapter and every token up to their end.
+    """Keys full pages by a hash of the prompt's scope and every token up to their end.
 
     When it is not `enabled`, pinned pages are still shared by all, and the rest within a family.
     """
@@ -47,14 +46,7 @@ class PrefixCache:
                 scope = b"%d" % submission.family
             else:
                 return
-            parent = keys[-1] if keys else _root_key(submission)
+            parent = keys[-1] if keys else submission.prompt.scope
             keys.append(
                 sha256(parent + sequence.tokens[end - size : end].tobytes() + scope).digest()
             )
-
-
-def _root_key(submission: Submission) -> bytes:
-    salt, adapter = submission.cache_salt, submission.adapter
-    # Hashed twice, so that no salt can spell out a page of another tenant's chain.
-    tenant = sha256(salt.encode(errors="surrogatepass")).digest()
-    return sha256(tenant + (b"adapter " + adapter.digest.encode() if adapter else b"")).digest()

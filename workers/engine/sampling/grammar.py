@@ -74,7 +74,7 @@ class Grammar:
         self._compiler = compiler
         self._grammar = grammar
         self._output_ids = submission.output_ids
-        self._consumed = len(submission.prompt_ids) + len(submission.output_ids)
+        self._consumed = len(submission.prompt.ids) + len(submission.output_ids)
         self._matcher: Future[LLMatcher] | None = None
 
     def ready(self) -> bool:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from lockstep.protos.errors import GenerationError
-from lockstep.protos.sequences import Submission
+from lockstep.protos.sequences import Submission, TokenSampling
 
 
 @dataclass(slots=True)
@@ -35,9 +35,10 @@ class Rules:
     """
 
     def __init__(self, submission: Submission, vocab_size: int, eos_ids: tuple[int, ...]) -> None:
-        self._sampling = sampling = submission.sampling
+        assert isinstance(submission.task, TokenSampling)
+        self._sampling = sampling = submission.task
         self._vocab_size = vocab_size
-        self._counted = len(submission.prompt_ids)
+        self._counted = len(submission.prompt.ids)
         self._min_len = self._counted + sampling.min_tokens
         self._stop_ids = (*eos_ids, *sampling.stop_token_ids)
         self._edits = Edits()
@@ -46,7 +47,7 @@ class Rules:
         self._bad_endings: dict[int, list[tuple[int, ...]]] = {}  # by their last token but one
         repeats = sampling.repetition_penalty != 1
         self._penalizes = bool(repeats or sampling.presence_penalty or sampling.frequency_penalty)
-        self._in_prompt = frozenset(submission.prompt_ids if repeats else ())
+        self._in_prompt = frozenset(submission.prompt.ids if repeats else ())
         for token in self._in_prompt:
             self._count(token, 0)
         for token, bias in sampling.logit_bias:

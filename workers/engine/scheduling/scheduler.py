@@ -165,7 +165,7 @@ class Scheduler:
         return sequence
 
     def _find_adapter(self, sequence: Sequence) -> bool:
-        if adapter := sequence.submission.adapter:
+        if adapter := sequence.submission.prompt.adapter:
             if (slot := self.adapters.find(adapter)) is None:
                 self.wanted_adapter = adapter
                 return False
@@ -176,9 +176,9 @@ class Scheduler:
         submission = sequence.submission
         sequence.queue_s = max(0.0, now_s - sequence.arrived_s)
         if self._cache.enabled:
-            sequence.cached_tokens = min(sequence.computed, len(submission.prompt_ids))
+            sequence.cached_tokens = min(sequence.computed, len(submission.prompt.ids))
             if not submission.output_ids:
-                self._counts["prefix_query_tokens"] += len(submission.prompt_ids)
+                self._counts["prefix_query_tokens"] += len(submission.prompt.ids)
                 self._counts["prefix_hit_tokens"] += sequence.cached_tokens
         if submission.output_ids and submission.attempt:  # another group had got this far
             sequence.most_computed = len(sequence.tokens) - 1

@@ -51,7 +51,7 @@ class SampledRows:
 
 def apply_work(work: Work, sampled: SampledRows, row: int) -> SequenceUpdate | None:
     """Give a sequence the results in its rows, which start at `row`."""
-    sequence, sampling = work.sequence, work.sequence.submission.sampling
+    sequence, sampling = work.sequence, work.sequence.sampling
     if work.scores:
         _score_prompt(sequence, sampled, range(row, row + work.scores))
         row += work.scores
@@ -61,7 +61,7 @@ def apply_work(work: Work, sampled: SampledRows, row: int) -> SequenceUpdate | N
         sequence.pending_row = None
     if sampled.status[row]:
         sampled.check(row)
-    if not sampling.max_tokens:
+    if sampling is None:  # its task was only to score the prompt
         return update_of(sequence, (), "length")
     count, finish = _take_tokens(work, sampled, row)
     update = update_of(sequence, tuple(sampled.token_ids[row : row + count]), finish)
@@ -94,7 +94,7 @@ def _score_prompt(sequence: Sequence, sampled: SampledRows, rows: range) -> None
     assert sequence.prompt_logprobs is not None
     for row in rows:
         sampled.check(row)
-    top = sequence.submission.sampling.prompt_logprobs or 0
+    top = sequence.submission.task.prompt_logprobs or 0
     sequence.prompt_logprobs += sampled.logprobs(rows, top)
 
 

@@ -29,7 +29,8 @@ class TokenRange(NamedTuple):
 
 def pick_row(sequence: Sequence, position: int, logprobs: int | None = None) -> Row:
     """The row that picks the token at `position`."""
-    s = sequence.submission.sampling
+    s = sequence.sampling
+    assert s is not None
     point = uniform(sequence.random_key, position) if s.temperature else 0.0
     return s.temperature, s.top_p, s.min_p, point, s.top_k, -1, -1 if logprobs is None else logprobs
 
@@ -71,14 +72,14 @@ class SamplingBatch:
         return pack_rows(self.rows, self._packed_edits(), self._packed_masks())
 
     def _add(self, work: Work) -> None:
-        sequence, sampling = work.sequence, work.sequence.submission.sampling
+        sequence, sampling = work.sequence, work.sequence.sampling
         if work.scores:
             end = work.stop - work.picks + 1
-            count = min(sampling.prompt_logprobs or 0, self._vocabulary.size)
+            count = min(sequence.submission.task.prompt_logprobs or 0, self._vocabulary.size)
             for token in sequence.tokens[end - work.scores : end]:
                 check_token(token, self._vocabulary.size)
                 self.rows.append((0.0, 1.0, 0.0, 0.0, 0, token, count))
-        if not work.picks or not sampling.max_tokens:
+        if not work.picks or sampling is None:
             return
         if sequence.rules is None:
             sequence.rules = Rules(sequence.submission, *self._vocabulary)

@@ -4,7 +4,7 @@ import math
 from array import array
 from dataclasses import dataclass, field
 
-from lockstep.protos.sequences import Submission, TokenLogprobs
+from lockstep.protos.sequences import Submission, TokenLogprobs, TokenSampling
 from lockstep.workers.engine.sampling.grammar import Grammar
 from lockstep.workers.engine.sampling.rules import Rules
 
@@ -16,12 +16,15 @@ class Sequence:
     submission: Submission
     tokens: "array[int]"  # the prompt, then the output
     max_len: int  # it ends with "length" at this many tokens
-    stop_ids: frozenset[int]
-    random_key: int
     arrived_s: float
+    done: bool = False
+
+    # These are set only if its task is to generate.
+    sampling: TokenSampling | None = None
+    stop_ids: frozenset[int] = frozenset()
+    random_key: int = 0
     grammar: Grammar | None = None
     rules: Rules | None = None  # built for its first token
-    done: bool = False
 
     # The scheduler's part. It moves when a step is planned, ahead of the step's results.
     rank: tuple[float, int] = (0, 0)  # (priority, arrival number); the lowest goes first

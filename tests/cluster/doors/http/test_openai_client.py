@@ -75,7 +75,7 @@ def test_chat(site):
     choice = reply.choices[0]
     assert (choice.message.role, choice.message.content) == ("assistant", "Hello there")
     assert all(len(token.top_logprobs) == 2 for token in choice.logprobs.content)
-    assert site.backend.submissions[0].sampling.max_tokens == 50
+    assert site.backend.submissions[0].task.max_tokens == 50
 
 
 def test_streamed_chat_through_the_accumulating_helper(site):

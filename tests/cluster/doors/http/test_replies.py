@@ -29,7 +29,7 @@ def pieces(events, index=0):
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("as_ids", [False, True])
 def test_each_of_several_prompts_gets_its_own_choices(serve, stream, as_ids):
-    site = serve(lambda submission: [*submission.prompt_ids, 20 + submission.choice])
+    site = serve(lambda submission: [*submission.prompt.ids, 20 + submission.choice])
     texts = ["Hello", " there", " fox"]
     prompts = [ids_of(text) for text in texts] if as_ids else texts
     body = site.complete(prompt=prompts, n=2, stream=stream).body
@@ -148,7 +148,7 @@ def test_a_leading_space_and_one_bos_with_a_sentencepiece_tokenizer(serve):
     )
     assert site.complete(prompt="Hello").body["choices"][0]["text"] == " there"
     site.chat()
-    assert [submission.prompt_ids for submission in site.backend.submissions] == [(1, 3)] * 2
+    assert [submission.prompt.ids for submission in site.backend.submissions] == [(1, 3)] * 2
 
 
 def test_running_usage(site):
@@ -201,11 +201,11 @@ def test_unset_options_take_the_models_defaults(serve):
     site.complete(temperature=0, max_tokens=None)
     prompt_tokens = site.chat(priority=3, cache_salt="tenant").body["usage"]["prompt_tokens"]
     first, second, chat = site.backend.submissions
-    assert (first.sampling.temperature, first.sampling.top_k) == (0.5, 7)
-    assert (first.sampling.max_tokens, second.sampling.temperature) == (16, 0)
-    assert second.sampling.max_tokens == 2048 - len(ids_of("Hi"))
-    assert chat.sampling.max_tokens == 2048 - prompt_tokens
-    assert (chat.priority, chat.cache_salt) == (3, "tenant")
+    assert (first.task.temperature, first.task.top_k) == (0.5, 7)
+    assert (first.task.max_tokens, second.task.temperature) == (16, 0)
+    assert second.task.max_tokens == 2048 - len(ids_of("Hi"))
+    assert chat.task.max_tokens == 2048 - prompt_tokens
+    assert (chat.priority, chat.prompt.cache_salt) == (3, "tenant")
 
 
 def test_every_spelling_of_a_schema_gives_one_grammar(site):
@@ -215,7 +215,7 @@ def test_every_spelling_of_a_schema_gives_one_grammar(site):
     site.chat(structured_outputs={"json": schema, "regex": None})
     site.chat(response_format={"type": "json_schema", "json_schema": named})
     site.chat(response_format={"type": "text"})
-    *constrained, free = [submission.sampling.grammar for submission in site.backend.submissions]
+    *constrained, free = [submission.task.grammar for submission in site.backend.submissions]
     assert len(constrained) == 3 and len(set(constrained)) == 1
     assert constrained[0] is not None and free is None
 
@@ -239,7 +239,7 @@ def test_one_bad_prompt_refuses_them_all(site):
 
 def test_one_prompt_failing_ends_the_stream_and_the_others(serve):
     failing = [GenerationError("the logits are not finite")]
-    site = serve(lambda s: failing if len(s.prompt_ids) == 1 else itertools.repeat(40))
+    site = serve(lambda s: failing if len(s.prompt.ids) == 1 else itertools.repeat(40))
     site.backend.step_s = 0.05
     events = site.complete(prompt=[[5, 6], [5]], stream=True, max_tokens=2000).body
     assert events[-1]["error"]["code"] == 500
@@ -283,11 +283,11 @@ def test_a_default_of_the_model_s_never_refuses_beams(serve):
     assert site.complete(use_beam_search=True, n=2, max_tokens=2).status == 200
     assert site.complete(use_beam_search=True, repetition_penalty=1.05).status == 400
     site.complete()
-    assert site.backend.submissions[-1].sampling.repetition_penalty == 1.05
+    assert site.backend.submissions[-1].task.repetition_penalty == 1.05
 
 
 def test_a_whole_number_may_be_written_with_a_point(site):
     assert site.complete(max_tokens=2.0, top_k=5.0, seed=1e3, logprobs=1.0, n=1.0).status == 200
-    rules = site.backend.submissions[-1].sampling
+    rules = site.backend.submissions[-1].task
     assert (rules.max_tokens, rules.top_k, rules.seed, rules.logprobs) == (2, 5, 1000, 1)
     assert [site.complete(max_tokens=value).status for value in (2.5, 1e300)] == [400, 400]

@@ -49,7 +49,7 @@ async def test_the_async_client_loses_nothing(site, remote, prompt, options):
     assert (far.choices, far.usage) == (near.choices, near.usage)
     assert far.prompt == dataclasses.replace(near.prompt, token_ids=list(near.prompt.token_ids))
     assert far.metrics == site.observer.records[0].metrics
-    rules = [submission.sampling for submission in site.backend.submissions]
+    rules = [submission.task for submission in site.backend.submissions]
     assert rules[: len(rules) // 2] == rules[len(rules) // 2 :]
 
 

@@ -114,7 +114,7 @@ def test_typed_messages_and_tools_render_as_they_do_over_http(serve):
         tools=[{"type": "function", "function": function}],
     )
     over_grpc, over_http = site.backend.submissions
-    assert over_grpc.prompt_ids == over_http.prompt_ids
+    assert over_grpc.prompt.ids == over_http.prompt.ids
 
 
 def test_unset_differs_from_zero(serve):
@@ -122,10 +122,11 @@ def test_unset_differs_from_zero(serve):
     model = dataclasses.replace(bundle.model, default_sampling={"temperature": 0.5, "top_k": 7})
     site = serve(bundle=dataclasses.replace(bundle, model=model))
     list(generate(site))
-    list(generate(site, sampling={"temperature": 0, "top_k": 0, "max_tokens": 0, "seed": 0}))
-    unset, zero = (submission.sampling for submission in site.backend.submissions)
+    list(generate(site, sampling={"temperature": 0, "top_k": 0, "seed": 0}))
+    list(generate(site, sampling={"max_tokens": 0}))
+    unset, zero, scoring = (submission.task for submission in site.backend.submissions)
     assert (unset.temperature, unset.top_k, unset.max_tokens) == (0.5, 7, 16)
-    assert (zero.temperature, zero.top_k, zero.max_tokens, zero.seed) == (0, 0, 0, 0)
+    assert (zero.temperature, zero.top_k, scoring.max_tokens, zero.seed) == (0, 0, 0, 0)
 
 
 @pytest.mark.parametrize(

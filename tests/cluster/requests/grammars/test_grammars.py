@@ -205,7 +205,7 @@ async def test_a_grammar_holds_once_the_model_has_thought(parser, add_tags):
         [choice] = (await collect(served.layer, chat, structured_outputs=constraint)).choices
         assert choice.reasoning == "\na < 😀"
         assert (choice.text or choice.tool_calls[0].arguments) == answer
-        grammar = served.backend.submissions[-1].sampling.grammar
+        grammar = served.backend.submissions[-1].task.grammar
         assert matches(grammar, thought + answer, tokenizer)
         assert not matches(grammar, thought + "x", tokenizer)
         assert matches(grammar, answer, tokenizer) == (parser == "qwen3")

@@ -148,7 +148,7 @@ async def test_a_token_that_the_tokenizer_has_and_the_model_lacks_is_refused():
 async def test_the_engine_gets_rules_in_token_ids():
     served = scripted_layer()
     await collect(served.layer, temperature=1e-9, top_k=-1, bad_words=["fox"], logit_bias={"5": 2})
-    rules = served.backend.submissions[0].sampling
+    rules = served.backend.submissions[0].task
     assert (rules.temperature, rules.top_k, rules.logit_bias) == (0.0, 0, ((5, 2.0),))
     assert {await served.layer.detokenize(word) for word in rules.bad_words} == {"fox", " fox"}
 
@@ -163,7 +163,7 @@ async def test_the_system_prompt_wraps_text_and_relay_pins_it(relay):
     async def seen(prompt, **envelope):
         await read_all(await served.layer.start(Request("a", prompt, SamplingParams(), **envelope)))
         submission = served.backend.submissions[-1]
-        ids, pinned = submission.prompt_ids, submission.pinned_tokens
+        ids, pinned = submission.prompt.ids, submission.pinned_tokens
         return await served.layer.detokenize(ids), await served.layer.detokenize(ids[:pinned])
 
     assert await seen(" Hi ") == ("[Be brief.] {x}\nHi!", "[Be brief.] {x}\n" * relay)

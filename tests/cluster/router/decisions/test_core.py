@@ -18,6 +18,7 @@ from lockstep.protos.errors import (
     UnavailableError,
 )
 from lockstep.protos.model import Adapter
+from lockstep.protos.prompts import TokenPrompt
 from lockstep.protos.sequences import (
     GroupCapacity,
     GroupLoad,
@@ -73,7 +74,9 @@ class Bench:
     def send(self, prompt_ids=(1,), admitted=False, seed=0, sink=None, rules=None, **fields):
         i = next(self._ids)
         self.updates[i] = []
-        submission = Submission(i, prompt_ids, TokenSampling(1000, seed, **rules or {}), **fields)
+        scope = {name: fields.pop(name) for name in ("cache_salt", "adapter") if name in fields}
+        prompt = TokenPrompt(prompt_ids, **scope)
+        submission = Submission(i, prompt, TokenSampling(1000, seed, **rules or {}), **fields)
         self.router.submit([submission], sink or self.updates[i].append, admitted, self.now)
         return i
 
@@ -131,13 +134,13 @@ def test_cached_prompts_do_not_count_as_backlog():
     assert len([bench.send(LONG) for _ in range(50)]) == len(bench.held[0])
 
 
-def test_a_group_out_of_pages_is_sent_one_job_at_a_time():
+def test_a_group_out_of_pages_is_sent_one_ticket_at_a_time():
     bench = Bench(seats=256)
     bench.report(0, preempted=1)
     assert [bench.where(bench.send()) for _ in range(2)] == [0, None]
 
 
-def test_an_idle_group_takes_a_job_that_waits_inside_another():
+def test_an_idle_group_takes_a_ticket_that_waits_inside_another():
     bench = Bench(groups=2)
     first, other, stuck = (bench.send() for _ in range(3))
     bench.advance(first)
@@ -181,7 +184,7 @@ def test_what_a_request_holds_besides_its_prompt_counts_against_the_queue(rules)
 def test_further_choices_count_against_the_queue():
     bench = Bench(max_queued_tokens=1000)
     bench.send(), bench.send()
-    choices = [Submission(10 + i, (1,), TokenSampling(1), choice=i) for i in range(33)]
+    choices = [Submission(10 + i, TokenPrompt((1,)), TokenSampling(1), choice=i) for i in range(33)]
     with pytest.raises(QueueFullError):
         bench.router.submit(choices, print, False, bench.now)
     bench.router.submit(choices[:32], print, False, bench.now)

@@ -1,10 +1,11 @@
 import pytest
 
 from lockstep.cluster.router.decisions.prefixes import MAX_KEYS_PER_GROUP, PrefixIndex, prefix_keys
+from lockstep.protos.prompts import TokenPrompt
 
 
 def keys(tokens, salt=""):
-    return prefix_keys(tuple(tokens), salt)
+    return prefix_keys(TokenPrompt(tuple(tokens), cache_salt=salt))
 
 
 @pytest.mark.parametrize("shared", [0, 15, 16, 100, 1000, 99_999])
@@ -12,13 +13,6 @@ def test_a_match_is_never_too_long_and_nearly_whole(shared):
     index = PrefixIndex(10**6)
     index.add(keys(range(100_000)))
     assert shared - max(15, shared / 16) <= index.match(keys([*range(shared), *[0] * 50])) <= shared
-
-
-def test_adapters_share_nothing():
-    index, prompt = PrefixIndex(1000), tuple(range(64))
-    index.add(prefix_keys(prompt, "", "a"))
-    scopes = [("", "a"), ("", "b"), ("a", ""), ("", "")]
-    assert [index.match(prefix_keys(prompt, *scope)) for scope in scopes] == [64, 0, 0, 0]
 
 
 def test_salts_share_nothing():

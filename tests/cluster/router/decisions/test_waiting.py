@@ -1,33 +1,36 @@
 import random
 import sys
 
-from lockstep.cluster.router.decisions.jobs import Job
-from lockstep.cluster.router.decisions.waiting import WaitingJobs
+from lockstep.cluster.router.decisions.books import Ticket
+from lockstep.cluster.router.decisions.waiting import WaitingTickets
+from lockstep.protos.prompts import TokenPrompt
 from lockstep.protos.sequences import Submission, TokenSampling
 
 
-def job(i, priority):
-    return Job([Submission(i, (1, 2), TokenSampling(1), priority=priority)], print, 0, 0.0)
+def ticket(i, priority):
+    return Ticket(
+        [Submission(i, TokenPrompt((1, 2)), TokenSampling(1), priority=priority)], print, 0, 0.0
+    )
 
 
-def test_jobs_leave_by_priority_then_arrival_whatever_is_cancelled():
-    rng, queue, model = random.Random(0), WaitingJobs(), []
+def test_tickets_leave_by_priority_then_arrival_whatever_is_cancelled():
+    rng, queue, model = random.Random(0), WaitingTickets(), []
     for i in range(3000):
-        model.append(job(i, rng.randrange(3)))
+        model.append(ticket(i, rng.randrange(3)))
         queue.add(model[-1])
         while model and rng.random() < 0.45:
             if rng.random() < 0.5:
                 queue.discard(model.pop(rng.randrange(len(model))))
             else:
-                best = min(model, key=lambda job: job.first.priority)
+                best = min(model, key=lambda ticket: ticket.first.priority)
                 assert queue.pop(0.0) is best
                 model.remove(best)
         assert (len(queue), queue.tokens) == (len(model), 2 * len(model))
 
 
-def test_cancelled_jobs_are_let_go_though_they_never_reach_the_front():
-    queue, cancelled = WaitingJobs(), job(1, priority=9)
-    queue.add(job(0, priority=0))
+def test_cancelled_tickets_are_let_go_though_they_never_reach_the_front():
+    queue, cancelled = WaitingTickets(), ticket(1, priority=9)
+    queue.add(ticket(0, priority=0))
     references = sys.getrefcount(cancelled)
     for _ in range(1000):
         queue.add(cancelled)

@@ -20,6 +20,7 @@ from lockstep.kernels.cuda.triton import rotary, rowwise, sampling
 from lockstep.kernels.reference import ReferenceKernels
 from lockstep.protos.config import ModelConfig
 from lockstep.protos.errors import StartupError
+from lockstep.protos.prompts import TokenPrompt
 from lockstep.protos.sequences import Submission, TokenSampling
 from lockstep.workers.loading.resolve import resolve_model
 from lockstep.workers.models.decoder import load_decoder
@@ -58,8 +59,8 @@ def test_the_engine_generates_the_references_tokens(caplog):
     folder, gpu = tiny_checkpoint(**TOY | {"num_hidden_layers": 2}), InterpretedGpu()
     sampled = TokenSampling(4, seed=1, temperature=1.0, top_k=20, repetition_penalty=1.2)
     requests = [
-        Submission(0, tuple(range(3, 23)), TokenSampling(4)),
-        Submission(1, (9, 8), sampled),
+        Submission(0, TokenPrompt(tuple(range(3, 23))), TokenSampling(4)),
+        Submission(1, TokenPrompt((9, 8)), sampled),
     ]
     options = {"max_num_seqs": 2, "max_num_batched_tokens": 12, "num_gpu_blocks_override": 128}
     with as_the_card(gpu), started_engine(folder, device="cuda", **options) as engine:

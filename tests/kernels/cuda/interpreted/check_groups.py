@@ -9,6 +9,7 @@ from lockstep.kernels.cuda.backend import CudaKernels
 from lockstep.kernels.cuda.checks.selfcheck import Operation
 from lockstep.kernels.reference import ReferenceKernels
 from lockstep.protos.config import LoraConfig, ModelConfig, SpeculativeConfig
+from lockstep.protos.prompts import TokenPrompt
 from lockstep.protos.sequences import Submission, TokenSampling
 from lockstep.workers.architectures.families import FAMILIES
 from lockstep.workers.loading.adapters import find_adapter
@@ -114,9 +115,9 @@ def requests_with(adapter=None):
     """Three sequences, so that stages pad their batches. The first comes in chunks."""
     sampling = TokenSampling(2, ignore_eos=True, logprobs=0)
     return [
-        Submission(0, (9, 200, 7, 5), sampling, adapter=adapter),
-        Submission(1, (250,), sampling),
-        Submission(2, (250,), sampling, adapter=adapter),
+        Submission(0, TokenPrompt((9, 200, 7, 5), adapter=adapter), sampling),
+        Submission(1, TokenPrompt((250,)), sampling),
+        Submission(2, TokenPrompt((250,), adapter=adapter), sampling),
     ]
 
 
@@ -134,6 +135,8 @@ def test_stages_with_an_adapter(ranks, tmp_path):
 def test_deterministic_ranks_and_stages_give_one_ranks_bits_while_they_speculate():
     folder = toy("llama", num_hidden_layers=2, dtype="float16")
     sampling = TokenSampling(4, logprobs=0, allowed_token_ids=(7,))
-    generate = partial(run_on_cuda, folder, [Submission(0, (7, 7), sampling)], deterministic=True)
+    generate = partial(
+        run_on_cuda, folder, [Submission(0, TokenPrompt((7, 7)), sampling)], deterministic=True
+    )
     outcomes, load = generate(2, SpeculativeConfig(), stages=2, max_num_seqs=2)
     assert outcomes == generate(max_num_seqs=1)[0] and load.accepted_draft_tokens

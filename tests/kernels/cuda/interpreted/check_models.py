@@ -3,6 +3,7 @@
 import pytest
 
 from lockstep.protos.config import LoraConfig
+from lockstep.protos.prompts import TokenPrompt
 from lockstep.protos.sequences import Submission, TokenSampling
 from lockstep.workers.loading.adapters import find_adapter
 from tests.support.cuda.interpreted_gpu import InterpretedGpu, as_the_card
@@ -25,7 +26,7 @@ def test_a_quantized_model_with_an_adapter_gives_the_references_logprobs(shape, 
     packed, _ = quantize_checkpoint(model, "gptq4-act-order", tmp_path)
     adapter = find_adapter(str(tmp_path / "lora"), bundle_of(packed, lora=lora).model).adapter
     requests = [
-        Submission(i, (9, 8, 7), TokenSampling(3, logprobs=0), adapter=used)
+        Submission(i, TokenPrompt((9, 8, 7), adapter=used), TokenSampling(3, logprobs=0))
         for i, used in enumerate([adapter, None])
     ]
     options = {"max_num_seqs": 2, "max_num_batched_tokens": 8, "num_gpu_blocks_override": 128}

@@ -8,6 +8,7 @@ from llguidance import LLMatcher
 from tokenizers import Tokenizer
 
 from lockstep.protos.errors import InvalidRequestError
+from lockstep.protos.prompts import TokenPrompt
 from lockstep.protos.sequences import Submission, TokenSampling
 from lockstep.workers.engine.sampling.grammar import GrammarCompiler
 from tests.support.engine.groups import started_engine
@@ -25,7 +26,7 @@ def engine():
 
 def submission(sequence_id, grammar, **options):
     sampling = TokenSampling(100, seed=sequence_id, temperature=1.0, grammar=grammar, **options)
-    return Submission(sequence_id, (5, 6, 7), sampling)
+    return Submission(sequence_id, TokenPrompt((5, 6, 7)), sampling)
 
 
 def text_of(outcome):
@@ -75,7 +76,10 @@ def test_min_tokens_holds_while_the_grammar_can_go_on(engine):
     [
         (submission(1, "start: undefined_rule"), "undefined_rule"),
         (submission(1, YES_OR_NO, allowed_token_ids=(3,)), "no token is allowed"),
-        (Submission(1, (5,), TokenSampling(9, grammar=YES_OR_NO), output_ids=(3,)), "grammar"),
+        (
+            Submission(1, TokenPrompt((5,)), TokenSampling(9, grammar=YES_OR_NO), output_ids=(3,)),
+            "grammar",
+        ),
         # Each token can be any of thousands of parses, which is more than one mask may cost.
         (
             submission(1, "start: (" + "|".join(f'/[a-z]/ "{n}"' for n in range(6000)) + ")*"),

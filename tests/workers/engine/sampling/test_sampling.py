@@ -6,7 +6,8 @@ import torch
 import transformers
 from scipy import stats
 
-from lockstep.protos.sequences import Submission, TokenSampling
+from lockstep.protos.prompts import TokenPrompt
+from lockstep.protos.sequences import Submission, TokenSampling, task_for
 from lockstep.workers.engine.sampling.randomness import random_key, uniform
 from tests.support.engine.groups import started_engine
 from tests.support.engine.runs import run
@@ -29,7 +30,8 @@ def oracle():
 
 
 def generate(engine, prompt=PROMPT, max_tokens=20, **options):
-    return run(engine, [Submission(0, prompt, TokenSampling(max_tokens, **options))])[0]
+    task = task_for(TokenSampling(max_tokens, **options))
+    return run(engine, [Submission(0, TokenPrompt(prompt), task)])[0]
 
 
 def openai_penalties(presence, frequency):
@@ -113,7 +115,9 @@ def test_sampled_frequencies_pass_a_chi_square_test(engine, oracle, ours, theirs
     scores = oracle(torch.tensor([prompt])).logits[:, -1] / temperature
     expected = draws * (theirs(None, scores) if theirs else scores)[0].double().softmax(-1).numpy()
     submissions = [
-        Submission(i, prompt, TokenSampling(1, i // 4, temperature, **ours), choice=i % 4)
+        Submission(
+            i, TokenPrompt(prompt), TokenSampling(1, i // 4, temperature, **ours), choice=i % 4
+        )
         for i in range(draws)
     ]
     picks = [outcome.token_ids[0] for outcome in run(engine, submissions)]

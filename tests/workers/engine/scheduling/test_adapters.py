@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from lockstep.kernels.reference import ReferenceKernels
 from lockstep.protos.config import LoraConfig
 from lockstep.protos.errors import ModelError
+from lockstep.protos.prompts import TokenPrompt
 from lockstep.protos.sequences import Submission, TokenSampling
 from lockstep.workers.loading.adapters import CONFIG, WEIGHTS, find_adapter
 from lockstep.workers.rank import start
@@ -37,7 +38,10 @@ def found(folder, model=None):
 
 
 def submissions_for(adapters):
-    return [Submission(i, PROMPT, GREEDY, adapter=adapter) for i, adapter in enumerate(adapters)]
+    return [
+        Submission(i, TokenPrompt(PROMPT, adapter=adapter), GREEDY)
+        for i, adapter in enumerate(adapters)
+    ]
 
 
 def assert_is_greedy_output_of(oracle, outcome):

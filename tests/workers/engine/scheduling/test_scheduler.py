@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from lockstep.protos.sequences import Submission, TokenSampling
+from lockstep.protos.prompts import TokenPrompt
+from lockstep.protos.sequences import Submission, TokenSampling, task_for
 from lockstep.workers.engine.scheduling.waiting import OVERDUE_S
 from tests.support.engine.fake_engine import expected_output, fake_engine, fake_limits
 from tests.support.engine.runs import run, step_into
@@ -13,8 +14,9 @@ from tests.support.engine.runs import run, step_into
 STEM = tuple(range(1, 41))
 
 
-def submission(sequence_id, prompt=(*STEM, 50), max_tokens=1, **fields):
-    return Submission(sequence_id, prompt, TokenSampling(max_tokens, ignore_eos=True), **fields)
+def submission(sequence_id, prompt=(*STEM, 50), max_tokens=1, cache_salt="", **fields):
+    task = task_for(TokenSampling(max_tokens, ignore_eos=True))
+    return Submission(sequence_id, TokenPrompt(prompt, cache_salt=cache_salt), task, **fields)
 
 
 def cost_of(engine, *submissions):

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from lockstep.protos.prompts import TokenPrompt
 from lockstep.protos.sequences import Submission, TokenSampling
 from lockstep.workers.engine.speculation.drafters import ModelDrafter, NgramDrafter
 from lockstep.workers.engine.speculation.speculator import Speculator
@@ -39,7 +40,7 @@ def drafting_engine(model, cost):
 
 def generate(engine, sequences, tokens, prompt=(1,)):
     sampling = TokenSampling(tokens, temperature=1.0, ignore_eos=True)
-    run(engine, [Submission(n, prompt, sampling, choice=n) for n in range(sequences)])
+    run(engine, [Submission(n, TokenPrompt(prompt), sampling, choice=n) for n in range(sequences)])
     return engine.load
 
 

@@ -9,40 +9,14 @@ from lockstep.cluster.apis.openai.schema import ResponseFormat
 from lockstep.protos.checks import check_integer
 from lockstep.protos.errors import InvalidRequestError
 from lockstep.protos.sampling import (
+    RULES,
     GuidedDecodingParams,
     SamplingParams,
     StructuredOutputsParams,
     over_defaults,
 )
 
-# These have the same name and meaning in a body as in `SamplingParams`.
-_PLAIN = (
-    "allowed_token_ids",
-    "bad_words",
-    "best_of",
-    "early_stopping",
-    "frequency_penalty",
-    "ignore_eos",
-    "include_stop_str_in_output",
-    "length_penalty",
-    "logit_bias",
-    "max_tokens",
-    "min_p",
-    "min_tokens",
-    "n",
-    "presence_penalty",
-    "repetition_penalty",
-    "seed",
-    "skip_special_tokens",
-    "spaces_between_special_tokens",
-    "stop",
-    "stop_token_ids",
-    "temperature",
-    "top_k",
-    "top_p",
-    "truncate_prompt_tokens",
-    "use_beam_search",
-)
+_PLAIN = tuple(name for name, rule in RULES.items() if rule.in_body)
 _GUIDED = {
     "guided_json": "json",
     "guided_regex": "regex",

@@ -6,12 +6,8 @@ from lockstep.protos import inference_pb2 as pb
 from lockstep.protos.checks import check_length
 from lockstep.protos.inference_codec.fields import build, dump_json, given
 from lockstep.protos.sampling import (
-    MAX_ALLOWED_TOKEN_IDS,
-    MAX_BAD_WORDS,
-    MAX_BIAS_ENTRIES,
     MAX_CHOICE_STRINGS,
-    MAX_STOP_STRINGS,
-    MAX_STOP_TOKEN_IDS,
+    RULES,
     SamplingParams,
     StructuredOutputsParams,
     checked_copy,
@@ -20,12 +16,6 @@ from lockstep.protos.sampling import (
 )
 
 _UNLIMITED_TOKENS = -1
-_LIST_LIMITS = {
-    "stop": MAX_STOP_STRINGS,
-    "stop_token_ids": MAX_STOP_TOKEN_IDS,
-    "allowed_token_ids": MAX_ALLOWED_TOKEN_IDS,
-    "bad_words": MAX_BAD_WORDS,
-}
 _EARLY_STOPPING = {
     False: pb.EARLY_STOPPING_UNSPECIFIED,
     True: pb.EARLY_STOPPING_EAGER,
@@ -51,14 +41,10 @@ def encode_sampling(params: SamplingParams) -> pb.SamplingParams:
 def decode_sampling(message: pb.SamplingParams, defaults: Mapping[str, float]) -> SamplingParams:
     """Unset options take `defaults`, and failing that those of `SamplingParams`."""
     options = given(message)
-    # Each list is measured before it is copied into Python objects.
-    for name, limit in _LIST_LIMITS.items():
-        if name in options:
-            check_length(name, options[name], limit)
-            options[name] = options[name][:]
-    if "logit_bias" in options:
-        check_length("logit_bias", message.logit_bias, MAX_BIAS_ENTRIES)
-        options["logit_bias"] = dict(sorted(message.logit_bias.items()))
+    for name, value in options.items():
+        if limit := RULES[name].limit:  # a collection is measured before it is copied
+            check_length(name, value, limit)
+            options[name] = dict(sorted(value.items())) if isinstance(value, Mapping) else value[:]
     if message.max_tokens == _UNLIMITED_TOKENS:
         options["max_tokens"] = None
     if "early_stopping" in options:

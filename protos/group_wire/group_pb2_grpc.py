@@ -3,7 +3,7 @@
 import grpc
 import warnings
 
-from lockstep.protos import group_pb2 as lockstep_dot_protos_dot_group__pb2
+from lockstep.protos.group_wire import group_pb2 as lockstep_dot_protos_dot_group__wire_dot_group__pb2
 
 GRPC_GENERATED_VERSION = '1.66.2'
 GRPC_VERSION = grpc.__version__
@@ -18,14 +18,14 @@ except ImportError:
 if _version_not_supported:
     raise RuntimeError(
         f'The grpc package installed is at version {GRPC_VERSION},'
-        + f' but the generated code in lockstep/protos/group_pb2_grpc.py depends on'
+        + f' but the generated code in lockstep/protos/group_wire/group_pb2_grpc.py depends on'
         + f' grpcio>={GRPC_GENERATED_VERSION}.'
         + f' Please upgrade your grpc module to grpcio>={GRPC_GENERATED_VERSION}'
         + f' or downgrade your generated code using grpcio-tools<={GRPC_VERSION}.'
     )
 
 
-class GroupStub(object):
+class LeaderStub(object):
     """Missing associated documentation comment in .proto file."""
 
     def __init__(self, channel):
@@ -35,13 +35,13 @@ class GroupStub(object):
             channel: A grpc.Channel.
         """
         self.Run = channel.stream_stream(
-                '/lockstep.internal.Group/Run',
-                request_serializer=lockstep_dot_protos_dot_group__pb2.Frame.SerializeToString,
-                response_deserializer=lockstep_dot_protos_dot_group__pb2.Frame.FromString,
+                '/lockstep.internal.Leader/Run',
+                request_serializer=lockstep_dot_protos_dot_group__wire_dot_group__pb2.Frame.SerializeToString,
+                response_deserializer=lockstep_dot_protos_dot_group__wire_dot_group__pb2.Frame.FromString,
                 _registered_method=True)
 
 
-class GroupServicer(object):
+class LeaderServicer(object):
     """Missing associated documentation comment in .proto file."""
 
     def Run(self, request_iterator, context):
@@ -53,22 +53,22 @@ class GroupServicer(object):
         raise NotImplementedError('Method not implemented!')
 
 
-def add_GroupServicer_to_server(servicer, server):
+def add_LeaderServicer_to_server(servicer, server):
     rpc_method_handlers = {
             'Run': grpc.stream_stream_rpc_method_handler(
                     servicer.Run,
-                    request_deserializer=lockstep_dot_protos_dot_group__pb2.Frame.FromString,
-                    response_serializer=lockstep_dot_protos_dot_group__pb2.Frame.SerializeToString,
+                    request_deserializer=lockstep_dot_protos_dot_group__wire_dot_group__pb2.Frame.FromString,
+                    response_serializer=lockstep_dot_protos_dot_group__wire_dot_group__pb2.Frame.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
-            'lockstep.internal.Group', rpc_method_handlers)
+            'lockstep.internal.Leader', rpc_method_handlers)
     server.add_generic_rpc_handlers((generic_handler,))
-    server.add_registered_method_handlers('lockstep.internal.Group', rpc_method_handlers)
+    server.add_registered_method_handlers('lockstep.internal.Leader', rpc_method_handlers)
 
 
  # This class is part of an EXPERIMENTAL API.
-class Group(object):
+class Leader(object):
     """Missing associated documentation comment in .proto file."""
 
     @staticmethod
@@ -85,9 +85,9 @@ class Group(object):
         return grpc.experimental.stream_stream(
             request_iterator,
             target,
-            '/lockstep.internal.Group/Run',
-            lockstep_dot_protos_dot_group__pb2.Frame.SerializeToString,
-            lockstep_dot_protos_dot_group__pb2.Frame.FromString,
+            '/lockstep.internal.Leader/Run',
+            lockstep_dot_protos_dot_group__wire_dot_group__pb2.Frame.SerializeToString,
+            lockstep_dot_protos_dot_group__wire_dot_group__pb2.Frame.FromString,
             options,
             channel_credentials,
             insecure,

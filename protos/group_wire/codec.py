@@ -1,22 +1,24 @@
 """Between the value types of `sequences` and the frames of `group.proto`, losing nothing."""
 
+import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import fields
 from itertools import accumulate, chain, pairwise, repeat
 from operator import attrgetter
-from typing import NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast, get_args
 
 from lockstep.protos import errors
-from lockstep.protos import group_pb2 as pb
+from lockstep.protos.group_wire import group_pb2 as pb
 from lockstep.protos.model import Adapter
+from lockstep.protos.prompts import TokenPrompt
 from lockstep.protos.sequences import (
     Finish,
     GroupLoad,
     SequenceUpdate,
     StepReport,
     Submission,
+    Task,
     TokenLogprobs,
-    TokenSampling,
 )
 
 FRAME_BYTES = 1 << 20
@@ -31,6 +33,9 @@ HEARTBEAT_KEY = "lockstep-heartbeat-s"
 
 _T = TypeVar("_T")
 _load_values = attrgetter(*(field.name for field in fields(GroupLoad)))
+_TASKS: dict[str, type[Task]] = {kind.__name__: kind for kind in get_args(Task)}
+_TASK_FIELDS = {name: [field.name for field in fields(kind)] for name, kind in _TASKS.items()}
+_to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
 class Orders(NamedTuple):
@@ -64,26 +69,22 @@ class Joiner:
 
 
 def encode_orders(orders: Orders) -> bytes:
-    """Serialize orders. A prompt or options that neighbours share are written once."""
+    """Serialize orders. A prompt or a task that neighbours share is written once."""
     message = pb.Orders(aborts=orders.aborts, credit=orders.credit)
-    prompt_ids = sampling = None
+    prompt = task = None
     for submission in orders.submissions:
-        shared = submission.prompt_ids == prompt_ids
-        same_sampling = submission.sampling is sampling
-        prompt_ids, sampling = submission.prompt_ids, submission.sampling
         message.submissions.add(
             sequence_id=submission.sequence_id,
             attempt=submission.attempt,
-            prompt=None if shared else pb.TokenIds(ids=prompt_ids),
+            prompt=None if submission.prompt is prompt else _encode_prompt(submission.prompt),
             output_ids=submission.output_ids,
-            sampling=None if same_sampling else _encode_sampling(sampling),
+            task=None if submission.task is task else _encode_task(submission.task),
             choice=submission.choice,
             family=submission.family,
             priority=submission.priority,
-            cache_salt=_encode_text(submission.cache_salt),
             pinned_tokens=submission.pinned_tokens,
-            adapter=_encode_adapter(submission.adapter) if submission.adapter else None,
         )
+        prompt, task = submission.prompt, submission.task
     return message.SerializeToString()
 
 
@@ -91,25 +92,22 @@ def decode_orders(data: bytes) -> Orders:
     """The inverse of `encode_orders`."""
     message = pb.Orders.FromString(data)
     submissions = []
-    prompt_ids: tuple[int, ...] = ()
     for item in message.submissions:
         if item.HasField("prompt"):
-            prompt_ids = tuple(item.prompt.ids)
-        if item.HasField("sampling"):
-            sampling = _decode_sampling(item.sampling)
+            prompt = _decode_prompt(item.prompt)
+        if item.task:
+            task = _decode_task(item.task)
         submissions.append(
             Submission(
                 sequence_id=item.sequence_id,
-                prompt_ids=prompt_ids,
-                sampling=sampling,
+                prompt=prompt,
+                task=task,
                 output_ids=tuple(item.output_ids),
                 choice=item.choice,
                 attempt=item.attempt,
                 family=item.family if item.HasField("family") else None,
                 priority=item.priority,
-                cache_salt=_decode_text(item.cache_salt),
                 pinned_tokens=item.pinned_tokens,
-                adapter=_decode_adapter(item.adapter) if item.HasField("adapter") else None,
             )
         )
     return Orders(list(message.aborts), submissions, message.credit)
@@ -180,63 +178,31 @@ def _rows(values: Iterable[_T], counts: Iterable[int]) -> list[tuple[_T, ...]]:
     return [flat[start:end] for start, end in pairwise(accumulate(counts, initial=0))]
 
 
-def _encode_adapter(adapter: Adapter) -> pb.Adapter:
-    location = _encode_text(adapter.location)
-    return pb.Adapter(location=location, revision=adapter.revision, digest=adapter.digest)
+def _encode_prompt(prompt: TokenPrompt) -> pb.Prompt:
+    scope = (prompt.model_version, prompt.cache_salt, prompt.adapter and vars(prompt.adapter))
+    return pb.Prompt(ids=prompt.ids, scope=_encode_text(_to_json(scope)))
 
 
-def _decode_adapter(message: pb.Adapter) -> Adapter:
-    revision = message.revision if message.HasField("revision") else None
-    return Adapter(_decode_text(message.location), revision, message.digest)
+def _decode_prompt(message: pb.Prompt) -> TokenPrompt:
+    version, salt, adapter = json.loads(_decode_text(message.scope))
+    return TokenPrompt(tuple(message.ids), version, salt, adapter and Adapter(**adapter))
 
 
-def _encode_sampling(sampling: TokenSampling) -> pb.Sampling:
-    allowed = sampling.allowed_token_ids
-    return pb.Sampling(
-        max_tokens=sampling.max_tokens,
-        seed=sampling.seed,
-        temperature=sampling.temperature,
-        top_k=sampling.top_k,
-        top_p=sampling.top_p,
-        min_p=sampling.min_p,
-        presence_penalty=sampling.presence_penalty,
-        frequency_penalty=sampling.frequency_penalty,
-        repetition_penalty=sampling.repetition_penalty,
-        min_tokens=sampling.min_tokens,
-        ignore_eos=sampling.ignore_eos,
-        stop_token_ids=sampling.stop_token_ids,
-        logprobs=sampling.logprobs,
-        prompt_logprobs=sampling.prompt_logprobs,
-        bias_ids=[token for token, _ in sampling.logit_bias],
-        biases=[bias for _, bias in sampling.logit_bias],
-        allowed=None if allowed is None else pb.TokenIds(ids=allowed),
-        bad_words=[pb.TokenIds(ids=word) for word in sampling.bad_words],
-        grammar=None if sampling.grammar is None else _encode_text(sampling.grammar),
-    )
+def _encode_task(task: Task) -> bytes:
+    name = type(task).__name__
+    return _encode_text(_to_json([name, *[getattr(task, field) for field in _TASK_FIELDS[name]]]))
 
 
-def _decode_sampling(message: pb.Sampling) -> TokenSampling:
-    has = message.HasField
-    return TokenSampling(
-        max_tokens=message.max_tokens,
-        seed=message.seed,
-        temperature=message.temperature,
-        top_k=message.top_k,
-        top_p=message.top_p,
-        min_p=message.min_p,
-        presence_penalty=message.presence_penalty,
-        frequency_penalty=message.frequency_penalty,
-        repetition_penalty=message.repetition_penalty,
-        min_tokens=message.min_tokens,
-        ignore_eos=message.ignore_eos,
-        stop_token_ids=tuple(message.stop_token_ids),
-        logprobs=message.logprobs if has("logprobs") else None,
-        prompt_logprobs=message.prompt_logprobs if has("prompt_logprobs") else None,
-        logit_bias=tuple(zip(message.bias_ids, message.biases, strict=True)),
-        allowed_token_ids=tuple(message.allowed.ids) if has("allowed") else None,
-        bad_words=tuple(tuple(word.ids) for word in message.bad_words),
-        grammar=_decode_text(message.grammar) if has("grammar") else None,
-    )
+def _decode_task(data: bytes) -> Task:
+    name, *values = json.loads(_decode_text(data))
+    return _TASKS[name](**dict(zip(_TASK_FIELDS[name], map(_with_tuples, values), strict=True)))
+
+
+def _with_tuples(value: Any) -> Any:
+    """JSON has only lists, and a task holds only tuples, so that it can be hashed."""
+    if type(value) is not list:
+        return value
+    return tuple(map(_with_tuples, value) if value and type(value[0]) is list else value)
 
 
 def _encode_logprobs(positions: Sequence[TokenLogprobs] | None) -> pb.Logprobs | None:

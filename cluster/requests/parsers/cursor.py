@@ -18,7 +18,7 @@ _STRING_STOP = re.compile(r'["\\]')
 _STRUCTURE = re.compile(r'["{}\[\]]')
 
 
-class Reader:
+class Cursor:
     """The unread text, and perhaps a record of what was read since `record` was called."""
 
     def __init__(self) -> None:

@@ -7,7 +7,7 @@ import abc
 import collections.abc
 import grpc
 import grpc.aio
-import lockstep.protos.group_pb2
+import lockstep.protos.group_wire.group_pb2
 import typing
 
 _T = typing.TypeVar("_T")
@@ -17,34 +17,34 @@ class _MaybeAsyncIterator(collections.abc.AsyncIterator[_T], collections.abc.Ite
 class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type: ignore[misc, type-arg]
     ...
 
-class GroupStub:
+class LeaderStub:
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
     Run: grpc.StreamStreamMultiCallable[
-        lockstep.protos.group_pb2.Frame,
-        lockstep.protos.group_pb2.Frame,
+        lockstep.protos.group_wire.group_pb2.Frame,
+        lockstep.protos.group_wire.group_pb2.Frame,
     ]
     """Frames carry `Orders` to the leader and `Report`s back. A leader serves one stream at a time,
     and drops all its sequences when that stream ends or is replaced.
     """
 
-class GroupAsyncStub:
+class LeaderAsyncStub:
     Run: grpc.aio.StreamStreamMultiCallable[
-        lockstep.protos.group_pb2.Frame,
-        lockstep.protos.group_pb2.Frame,
+        lockstep.protos.group_wire.group_pb2.Frame,
+        lockstep.protos.group_wire.group_pb2.Frame,
     ]
     """Frames carry `Orders` to the leader and `Report`s back. A leader serves one stream at a time,
     and drops all its sequences when that stream ends or is replaced.
     """
 
-class GroupServicer(metaclass=abc.ABCMeta):
+class LeaderServicer(metaclass=abc.ABCMeta):
     @abc.abstractmethod
     def Run(
         self,
-        request_iterator: _MaybeAsyncIterator[lockstep.protos.group_pb2.Frame],
+        request_iterator: _MaybeAsyncIterator[lockstep.protos.group_wire.group_pb2.Frame],
         context: _ServicerContext,
-    ) -> typing.Union[collections.abc.Iterator[lockstep.protos.group_pb2.Frame], collections.abc.AsyncIterator[lockstep.protos.group_pb2.Frame]]:
+    ) -> typing.Union[collections.abc.Iterator[lockstep.protos.group_wire.group_pb2.Frame], collections.abc.AsyncIterator[lockstep.protos.group_wire.group_pb2.Frame]]:
         """Frames carry `Orders` to the leader and `Report`s back. A leader serves one stream at a time,
         and drops all its sequences when that stream ends or is replaced.
         """
 
-def add_GroupServicer_to_server(servicer: GroupServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...
+def add_LeaderServicer_to_server(servicer: LeaderServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -66,49 +66,40 @@ class Submission(google.protobuf.message.Message):
     ATTEMPT_FIELD_NUMBER: builtins.int
     PROMPT_FIELD_NUMBER: builtins.int
     OUTPUT_IDS_FIELD_NUMBER: builtins.int
-    SAMPLING_FIELD_NUMBER: builtins.int
+    TASK_FIELD_NUMBER: builtins.int
     CHOICE_FIELD_NUMBER: builtins.int
     FAMILY_FIELD_NUMBER: builtins.int
     PRIORITY_FIELD_NUMBER: builtins.int
-    CACHE_SALT_FIELD_NUMBER: builtins.int
     PINNED_TOKENS_FIELD_NUMBER: builtins.int
-    ADAPTER_FIELD_NUMBER: builtins.int
     sequence_id: builtins.int
     attempt: builtins.int
+    task: builtins.bytes
+    """JSON: the name of the task's class, then the values of its fields. Left out like `prompt`."""
     choice: builtins.int
     family: builtins.int
     priority: builtins.int
-    cache_salt: builtins.bytes
     pinned_tokens: builtins.int
     @property
-    def prompt(self) -> global___TokenIds:
+    def prompt(self) -> global___Prompt:
         """Left out when it is the previous submission's, as among the choices of one request."""
 
     @property
     def output_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
-    @property
-    def sampling(self) -> global___Sampling: ...
-    @property
-    def adapter(self) -> global___Adapter: ...
     def __init__(
         self,
         *,
         sequence_id: builtins.int = ...,
         attempt: builtins.int = ...,
-        prompt: global___TokenIds | None = ...,
+        prompt: global___Prompt | None = ...,
         output_ids: collections.abc.Iterable[builtins.int] | None = ...,
-        sampling: global___Sampling | None = ...,
+        task: builtins.bytes = ...,
         choice: builtins.int = ...,
         family: builtins.int | None = ...,
         priority: builtins.int = ...,
-        cache_salt: builtins.bytes = ...,
         pinned_tokens: builtins.int = ...,
-        adapter: global___Adapter | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_adapter", b"_adapter", "_family", b"_family", "_prompt", b"_prompt", "adapter", b"adapter", "family", b"family", "prompt", b"prompt", "sampling", b"sampling"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_adapter", b"_adapter", "_family", b"_family", "_prompt", b"_prompt", "adapter", b"adapter", "attempt", b"attempt", "cache_salt", b"cache_salt", "choice", b"choice", "family", b"family", "output_ids", b"output_ids", "pinned_tokens", b"pinned_tokens", "priority", b"priority", "prompt", b"prompt", "sampling", b"sampling", "sequence_id", b"sequence_id"]) -> None: ...
-    @typing.overload
-    def WhichOneof(self, oneof_group: typing.Literal["_adapter", b"_adapter"]) -> typing.Literal["adapter"] | None: ...
+    def HasField(self, field_name: typing.Literal["_family", b"_family", "_prompt", b"_prompt", "family", b"family", "prompt", b"prompt"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_family", b"_family", "_prompt", b"_prompt", "attempt", b"attempt", "choice", b"choice", "family", b"family", "output_ids", b"output_ids", "pinned_tokens", b"pinned_tokens", "priority", b"priority", "prompt", b"prompt", "sequence_id", b"sequence_id", "task", b"task"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_family", b"_family"]) -> typing.Literal["family"] | None: ...
     @typing.overload
@@ -117,126 +108,24 @@ class Submission(google.protobuf.message.Message):
 global___Submission = Submission
 
 @typing.final
-class Adapter(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-    LOCATION_FIELD_NUMBER: builtins.int
-    REVISION_FIELD_NUMBER: builtins.int
-    DIGEST_FIELD_NUMBER: builtins.int
-    location: builtins.bytes
-    revision: builtins.str
-    digest: builtins.str
-    def __init__(
-        self,
-        *,
-        location: builtins.bytes = ...,
-        revision: builtins.str | None = ...,
-        digest: builtins.str = ...,
-    ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_revision", b"_revision", "revision", b"revision"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_revision", b"_revision", "digest", b"digest", "location", b"location", "revision", b"revision"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["_revision", b"_revision"]) -> typing.Literal["revision"] | None: ...
-
-global___Adapter = Adapter
-
-@typing.final
-class TokenIds(google.protobuf.message.Message):
+class Prompt(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     IDS_FIELD_NUMBER: builtins.int
+    SCOPE_FIELD_NUMBER: builtins.int
+    scope: builtins.bytes
+    """JSON: the model's version, the cache salt, and the adapter's fields or null."""
     @property
     def ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     def __init__(
         self,
         *,
         ids: collections.abc.Iterable[builtins.int] | None = ...,
+        scope: builtins.bytes = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["ids", b"ids"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ids", b"ids", "scope", b"scope"]) -> None: ...
 
-global___TokenIds = TokenIds
-
-@typing.final
-class Sampling(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-    MAX_TOKENS_FIELD_NUMBER: builtins.int
-    SEED_FIELD_NUMBER: builtins.int
-    TEMPERATURE_FIELD_NUMBER: builtins.int
-    TOP_K_FIELD_NUMBER: builtins.int
-    TOP_P_FIELD_NUMBER: builtins.int
-    MIN_P_FIELD_NUMBER: builtins.int
-    PRESENCE_PENALTY_FIELD_NUMBER: builtins.int
-    FREQUENCY_PENALTY_FIELD_NUMBER: builtins.int
-    REPETITION_PENALTY_FIELD_NUMBER: builtins.int
-    MIN_TOKENS_FIELD_NUMBER: builtins.int
-    IGNORE_EOS_FIELD_NUMBER: builtins.int
-    STOP_TOKEN_IDS_FIELD_NUMBER: builtins.int
-    LOGPROBS_FIELD_NUMBER: builtins.int
-    PROMPT_LOGPROBS_FIELD_NUMBER: builtins.int
-    BIAS_IDS_FIELD_NUMBER: builtins.int
-    BIASES_FIELD_NUMBER: builtins.int
-    ALLOWED_FIELD_NUMBER: builtins.int
-    BAD_WORDS_FIELD_NUMBER: builtins.int
-    GRAMMAR_FIELD_NUMBER: builtins.int
-    max_tokens: builtins.int
-    seed: builtins.int
-    temperature: builtins.float
-    top_k: builtins.int
-    top_p: builtins.float
-    min_p: builtins.float
-    presence_penalty: builtins.float
-    frequency_penalty: builtins.float
-    repetition_penalty: builtins.float
-    min_tokens: builtins.int
-    ignore_eos: builtins.bool
-    logprobs: builtins.int
-    prompt_logprobs: builtins.int
-    grammar: builtins.bytes
-    @property
-    def stop_token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
-    @property
-    def bias_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
-    @property
-    def biases(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
-    @property
-    def allowed(self) -> global___TokenIds: ...
-    @property
-    def bad_words(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TokenIds]: ...
-    def __init__(
-        self,
-        *,
-        max_tokens: builtins.int = ...,
-        seed: builtins.int = ...,
-        temperature: builtins.float = ...,
-        top_k: builtins.int = ...,
-        top_p: builtins.float = ...,
-        min_p: builtins.float = ...,
-        presence_penalty: builtins.float = ...,
-        frequency_penalty: builtins.float = ...,
-        repetition_penalty: builtins.float = ...,
-        min_tokens: builtins.int = ...,
-        ignore_eos: builtins.bool = ...,
-        stop_token_ids: collections.abc.Iterable[builtins.int] | None = ...,
-        logprobs: builtins.int | None = ...,
-        prompt_logprobs: builtins.int | None = ...,
-        bias_ids: collections.abc.Iterable[builtins.int] | None = ...,
-        biases: collections.abc.Iterable[builtins.float] | None = ...,
-        allowed: global___TokenIds | None = ...,
-        bad_words: collections.abc.Iterable[global___TokenIds] | None = ...,
-        grammar: builtins.bytes | None = ...,
-    ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_allowed", b"_allowed", "_grammar", b"_grammar", "_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "allowed", b"allowed", "grammar", b"grammar", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_allowed", b"_allowed", "_grammar", b"_grammar", "_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "allowed", b"allowed", "bad_words", b"bad_words", "bias_ids", b"bias_ids", "biases", b"biases", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "ignore_eos", b"ignore_eos", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "prompt_logprobs", b"prompt_logprobs", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]) -> None: ...
-    @typing.overload
-    def WhichOneof(self, oneof_group: typing.Literal["_allowed", b"_allowed"]) -> typing.Literal["allowed"] | None: ...
-    @typing.overload
-    def WhichOneof(self, oneof_group: typing.Literal["_grammar", b"_grammar"]) -> typing.Literal["grammar"] | None: ...
-    @typing.overload
-    def WhichOneof(self, oneof_group: typing.Literal["_logprobs", b"_logprobs"]) -> typing.Literal["logprobs"] | None: ...
-    @typing.overload
-    def WhichOneof(self, oneof_group: typing.Literal["_prompt_logprobs", b"_prompt_logprobs"]) -> typing.Literal["prompt_logprobs"] | None: ...
-
-global___Sampling = Sampling
+global___Prompt = Prompt
 
 @typing.final
 class Report(google.protobuf.message.Message):

@@ -1,0 +1,174 @@
+"""The router's books: enough of each request to continue it anywhere, and what each group holds."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from lockstep.cluster.router.decisions.prefixes import PrefixIndex
+from lockstep.cluster.views import GroupInfo, GroupView
+from lockstep.protos.sequences import GroupLoad, Submission, UpdateSink
+
+# A waiting choice takes about as much of the router's memory as this many tokens of a prompt.
+TOKENS_PER_FURTHER_CHOICE = 32
+
+# A group is sent a little more than it can run, so that its next step never waits for the router.
+SPARE_SEAT_SHARE = 1 / 16
+BACKLOG_STEPS = 3
+# It is sent more still of the prompts that it has cached.
+CACHED_SEAT_SHARE = 1 / 4
+FULL_POOL_SHARE = 0.95
+
+
+class Flight:
+    """One unfinished sequence, and the tokens delivered for it."""
+
+    __slots__ = ("attempt", "id", "output_ids", "submission", "ticket")
+
+    def __init__(self, submission: Submission, ticket: "Ticket", first_id: int) -> None:
+        self.id = first_id + submission.sequence_id  # as the groups know it
+        self.submission = submission
+        self.ticket = ticket
+        self.attempt = submission.attempt  # output of any other is dropped
+        self.output_ids = list(submission.output_ids)
+
+    def continuation(self) -> Submission:
+        """The submission that carries on from the last delivered token."""
+        return replace(
+            self.submission,
+            sequence_id=self.id,
+            output_ids=tuple(self.output_ids),
+            attempt=self.attempt,
+        )
+
+    def outgrows(self, limit: int) -> bool:
+        """Whether it has reached `limit` tokens, and was admitted to have more."""
+        room = limit - len(self.submission.prompt.ids)
+        return len(self.output_ids) >= room and self.submission.task.max_tokens > room
+
+
+class Ticket:
+    """The router's record of the sequences of one `submit`. They wait, move and fail together."""
+
+    __slots__ = (
+        "arrived_at",
+        "deaths",
+        "first",
+        "flights",
+        "group",
+        "prefix_keys",
+        "resumed",
+        "sink",
+        "started",
+        "trials",
+        "waited_s",
+    )
+
+    def __init__(
+        self, submissions: Sequence[Submission], sink: UpdateSink, first_id: int, now: float
+    ) -> None:
+        self.first = submissions[0]  # has the prompt, priority and family of them all
+        flights = (Flight(submission, self, first_id) for submission in submissions)
+        self.flights = {flight.id: flight for flight in flights}
+        self.sink = sink
+        self.group: GroupAccount | None = None
+        self.started = False  # its group has sent something for it
+        self.resumed = False  # it was under way before it last began to wait
+        self.arrived_at = now
+        self.waited_s = 0.0  # from its arrival until this attempt was sent
+        self.deaths = 0  # of groups that it was on
+        self.trials = 0  # times that it has been run alone
+        self.prefix_keys: list[int] | None = None
+
+    @property
+    def tokens(self) -> int:
+        """What a group must compute before the ticket's next tokens, if nothing is cached."""
+        return len(self.first.prompt.ids) + sum(len(f.output_ids) for f in self.flights.values())
+
+    @property
+    def queued_tokens(self) -> int:
+        """What it counts against the queue's limit, which is there to bound the router's memory."""
+        further_choices = TOKENS_PER_FURTHER_CHOICE * (len(self.flights) - 1)
+        return self.tokens + further_choices + self.first.task.option_tokens
+
+
+class GroupAccount:
+    """One epoch of one slot."""
+
+    def __init__(self, info: GroupInfo, step_tokens: int) -> None:
+        self.slot = info.slot
+        self.epoch = info.epoch
+        self.capacity = info.capacity
+        self.draining = info.draining
+        self.connected = False
+        self.fenced = False
+        self.failure: str | None = None
+        self.silent_s = 0.0
+        self.overdue = False  # its heartbeats are late
+        self.load = GroupLoad()
+        self.tickets: dict[Ticket, None] = {}  # in the order sent
+        self.assigned = 0  # sequences
+        self.last_turn = 0  # when it was last sent a ticket, counted in tickets
+        self.prefixes = PrefixIndex(info.capacity.num_pages * info.capacity.page_size)
+        self.backlog: dict[Ticket, int] = {}  # tickets not yet started, and their uncached tokens
+        self._backlog_tokens = 0
+        self._max_backlog_tokens = BACKLOG_STEPS * step_tokens
+        seats = info.capacity.max_num_seqs
+        self._max_assigned = seats + max(1, int(seats * SPARE_SEAT_SHARE))
+        self._cached_seats = max(2, int(seats * CACHED_SEAT_SHARE))
+
+    @property
+    def serving(self) -> bool:
+        """Whether its stream is up."""
+        return self.connected and not self.fenced
+
+    @property
+    def has_room(self) -> bool:
+        """Whether it could soon start another ticket."""
+        if self.assigned >= self._max_assigned:
+            return False
+        if not self.backlog:
+            return True
+        load = self.load
+        if load.preempted or load.used_pages > FULL_POOL_SHARE * self.capacity.num_pages:
+            return False
+        return len(self.backlog) == 1 or self._backlog_tokens < self._max_backlog_tokens
+
+    @property
+    def has_room_for_cached(self) -> bool:
+        """Whether a prompt cached here is better off waiting than starting elsewhere."""
+        return (
+            self.assigned < self._max_assigned + self._cached_seats
+            and len(self.backlog) <= self._cached_seats
+        )
+
+    def add(self, ticket: Ticket, uncached_tokens: int) -> None:
+        """Book a ticket."""
+        ticket.group = self
+        ticket.started = False
+        self.tickets[ticket] = None
+        self.assigned += len(ticket.flights)
+        self.backlog[ticket] = uncached_tokens
+        self._backlog_tokens += uncached_tokens
+
+    def mark_started(self, ticket: Ticket) -> None:
+        """Take a ticket off the backlog."""
+        ticket.started = True
+        self._backlog_tokens -= self.backlog.pop(ticket)
+
+    def remove(self, ticket: Ticket) -> None:
+        """Unbook a ticket, with the sequences that it still has."""
+        ticket.group = None
+        del self.tickets[ticket]
+        self.assigned -= len(ticket.flights)
+        self._backlog_tokens -= self.backlog.pop(ticket, 0)
+
+    def view(self) -> GroupView:
+        """A snapshot."""
+        return GroupView(
+            self.slot,
+            self.epoch,
+            self.serving,
+            self.draining,
+            self.assigned,
+            self.capacity,
+            self.load if self.serving else GroupLoad(),
+        )
