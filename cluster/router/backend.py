@@ -12,7 +12,7 @@ from lockstep.cluster.stats.ledger import Ledger
 from lockstep.cluster.views import AdaptersInUse, GroupInfo, RouterView
 from lockstep.protos.config import GroupConfig, RouterConfig
 from lockstep.protos.group_wire import codec
-from lockstep.protos.sequences import StepReport, Submission, UpdateSink
+from lockstep.protos.sequences import Submission, UpdateSink
 
 logger = logging.getLogger(__name__)
 
@@ -38,8 +38,9 @@ class RouterBackend:
             (codec.INCARNATION_KEY, str(incarnation)),
             (codec.HEARTBEAT_KEY, str(heartbeat_s(config))),
         )
-        self._streams = _Streams(metadata, self._on_report, self._on_failure, on_fenced)
+        self._streams = _Streams(metadata, on_fenced)
         self._router = Router(config, group_config, incarnation, self._streams, ledger)
+        self._streams.router = self._router
         self._max_sequence_tokens = max_model_len
         self._ticker = asyncio.create_task(self._tick())
 
@@ -86,12 +87,6 @@ class RouterBackend:
         self._router.close("the server is stopping")
         await asyncio.gather(self._ticker, *self._streams.tasks, return_exceptions=True)
 
-    def _on_report(self, slot: int, epoch: int, report: StepReport, stalled_s: float) -> None:
-        self._router.on_report(slot, epoch, report, stalled_s, monotonic())
-
-    def _on_failure(self, slot: int, epoch: int, reason: str) -> None:
-        self._router.on_failure(slot, epoch, reason, monotonic())
-
     async def _tick(self) -> None:
         while True:
             await asyncio.sleep(TICK_S)
@@ -104,29 +99,17 @@ class RouterBackend:
 class _Streams:
     """The router's `Links`, over gRPC."""
 
-    def __init__(
-        self,
-        metadata: Sequence[tuple[str, str]],
-        on_report: Callable[[int, int, StepReport, float], None],
-        on_failure: FailureSink,
-        on_fenced: FailureSink,
-    ) -> None:
+    router: Router  # it hears the reports, and is set once it has been made with these links
+
+    def __init__(self, metadata: Sequence[tuple[str, str]], on_fenced: FailureSink) -> None:
         self.tasks: set[asyncio.Task[None]] = set()
         self.pacer = Pacer()
         self._metadata = metadata
-        self._on_report = on_report
-        self._on_failure = on_failure
         self._on_fenced = on_fenced
         self._links: dict[int, GroupLink] = {}
 
     def open(self, info: GroupInfo) -> None:
-        self._links[info.slot] = link = GroupLink(
-            info.address,
-            self._metadata,
-            self.pacer,
-            lambda report, stalled_s: self._on_report(info.slot, info.epoch, report, stalled_s),
-            lambda reason: self._on_failure(info.slot, info.epoch, reason),
-        )
+        self._links[info.slot] = link = GroupLink(info, self._metadata, self.pacer, self.router)
         self.tasks.add(link.task)
         link.task.add_done_callback(self.tasks.discard)
 

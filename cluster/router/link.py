@@ -2,15 +2,18 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from time import monotonic
 from typing import Any
 
 import grpc
 
+from lockstep.cluster.router.decisions.core import Router
 from lockstep.cluster.router.pacing import Pacer
+from lockstep.cluster.views import GroupInfo
 from lockstep.protos.group_wire import codec
 from lockstep.protos.group_wire.group_pb2_grpc import LeaderStub
-from lockstep.protos.sequences import StepReport, Submission
+from lockstep.protos.sequences import Submission
 
 logger = logging.getLogger(__name__)
 
@@ -22,21 +25,16 @@ class GroupLink:
     """Sends orders, which gather while a write is in flight, and hands on reports."""
 
     def __init__(
-        self,
-        address: str,
-        metadata: Sequence[tuple[str, str]],
-        pacer: Pacer,
-        on_report: Callable[[StepReport, float], None],
-        on_failure: Callable[[str], None],
+        self, info: GroupInfo, metadata: Sequence[tuple[str, str]], pacer: Pacer, router: Router
     ) -> None:
+        self._info = info
         self._pacer = pacer
-        self._on_report = on_report
-        self._on_failure = on_failure
+        self._router = router
         self._submissions: dict[int, Submission] = {}
         self._aborts: list[int] = []
         self._credit = 0
         self._due = asyncio.Event()
-        self.task = asyncio.create_task(self._run(address, tuple(metadata)))
+        self.task = asyncio.create_task(self._run(info.address, tuple(metadata)))
 
     def submit(self, submissions: Sequence[Submission]) -> None:
         """Send submissions soon."""
@@ -69,7 +67,7 @@ class GroupLink:
                 call.cancel()
 
     async def _read(self, call: Any) -> None:
-        joiner = codec.Joiner()
+        joiner, slot, epoch = codec.Joiner(), self._info.slot, self._info.epoch
         async for frame in call:
             if (data := joiner.add(frame)) is not None:
                 await self._pacer.reading.wait()
@@ -77,7 +75,8 @@ class GroupLink:
                 self._credit += 1
                 if 2 * self._credit >= codec.REPORT_WINDOW:
                     self._due.set()
-                self._on_report(*codec.decode_report(data))
+                report, stalled_s = codec.decode_report(data)
+                self._router.on_report(slot, epoch, report, stalled_s, monotonic())
 
     async def _write(self, call: Any) -> None:
         try:
@@ -93,3 +92,6 @@ class GroupLink:
         except Exception as error:
             logger.exception("Orders could not be sent")
             self._on_failure(f"its orders could not be sent: {error!r}")
+
+    def _on_failure(self, reason: str) -> None:
+        self._router.on_failure(self._info.slot, self._info.epoch, reason, monotonic())

@@ -33,6 +33,8 @@ HEARTBEAT_KEY = "lockstep-heartbeat-s"
 
 _T = TypeVar("_T")
 _load_values = attrgetter(*(field.name for field in fields(GroupLoad)))
+# Each has the same name in group.proto, so one that is missing there fails the first submission.
+_PLAIN_FIELDS = [field.name for field in fields(Submission) if field.name not in ("prompt", "task")]
 _TASKS: dict[str, type[Task]] = {kind.__name__: kind for kind in get_args(Task)}
 _TASK_FIELDS = {name: [field.name for field in fields(kind)] for name, kind in _TASKS.items()}
 _to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
@@ -74,15 +76,9 @@ def encode_orders(orders: Orders) -> bytes:
     prompt = task = None
     for submission in orders.submissions:
         message.submissions.add(
-            sequence_id=submission.sequence_id,
-            attempt=submission.attempt,
             prompt=None if submission.prompt is prompt else _encode_prompt(submission.prompt),
-            output_ids=submission.output_ids,
             task=None if submission.task is task else _encode_task(submission.task),
-            choice=submission.choice,
-            family=submission.family,
-            priority=submission.priority,
-            pinned_tokens=submission.pinned_tokens,
+            **{name: getattr(submission, name) for name in _PLAIN_FIELDS},
         )
         prompt, task = submission.prompt, submission.task
     return message.SerializeToString()
@@ -97,19 +93,10 @@ def decode_orders(data: bytes) -> Orders:
             prompt = _decode_prompt(item.prompt)
         if item.task:
             task = _decode_task(item.task)
-        submissions.append(
-            Submission(
-                sequence_id=item.sequence_id,
-                prompt=prompt,
-                task=task,
-                output_ids=tuple(item.output_ids),
-                choice=item.choice,
-                attempt=item.attempt,
-                family=item.family if item.HasField("family") else None,
-                priority=item.priority,
-                pinned_tokens=item.pinned_tokens,
-            )
-        )
+        plain = {name: getattr(item, name) for name in _PLAIN_FIELDS}
+        plain["output_ids"] = tuple(item.output_ids)
+        plain["family"] = item.family if item.HasField("family") else None
+        submissions.append(Submission(prompt=prompt, task=task, **plain))
     return Orders(list(message.aborts), submissions, message.credit)
 
 
@@ -168,7 +155,7 @@ def decode_report(data: bytes) -> tuple[StepReport, float]:
             update.logprobs = _decode_logprobs(detail.logprobs)
         if detail.HasField("prompt_logprobs"):
             update.prompt_logprobs = _decode_logprobs(detail.prompt_logprobs)
-        if detail.HasField("error"):
+        if detail.error:
             update.error = _decode_error(detail.error)
     return StepReport(updates, GroupLoad(*message.load)), message.stalled_s
 
@@ -180,21 +167,21 @@ def _rows(values: Iterable[_T], counts: Iterable[int]) -> list[tuple[_T, ...]]:
 
 def _encode_prompt(prompt: TokenPrompt) -> pb.Prompt:
     scope = (prompt.model_version, prompt.cache_salt, prompt.adapter and vars(prompt.adapter))
-    return pb.Prompt(ids=prompt.ids, scope=_encode_text(_to_json(scope)))
+    return pb.Prompt(ids=prompt.ids, scope=_encode_json(scope))
 
 
 def _decode_prompt(message: pb.Prompt) -> TokenPrompt:
-    version, salt, adapter = json.loads(_decode_text(message.scope))
+    version, salt, adapter = json.loads(message.scope)
     return TokenPrompt(tuple(message.ids), version, salt, adapter and Adapter(**adapter))
 
 
 def _encode_task(task: Task) -> bytes:
     name = type(task).__name__
-    return _encode_text(_to_json([name, *[getattr(task, field) for field in _TASK_FIELDS[name]]]))
+    return _encode_json([name, *[getattr(task, field) for field in _TASK_FIELDS[name]]])
 
 
 def _decode_task(data: bytes) -> Task:
-    name, *values = json.loads(_decode_text(data))
+    name, *values = json.loads(data)
     return _TASKS[name](**dict(zip(_TASK_FIELDS[name], map(_with_tuples, values), strict=True)))
 
 
@@ -224,25 +211,19 @@ def _decode_logprobs(message: pb.Logprobs) -> tuple[TokenLogprobs, ...]:
     return tuple(map(TokenLogprobs, message.logprobs[:], message.ranks[:], top_ids, top_logprobs))
 
 
-def _encode_error(error: errors.LockstepError | None) -> pb.Error | None:
+def _encode_error(error: errors.LockstepError | None) -> bytes | None:
     if error is None:
         return None
     kind = next(cls for cls in type(error).__mro__ if cls.__module__ == errors.__name__)
-    field = error.field if isinstance(error, errors.InvalidRequestError) else None
-    return pb.Error(kind=kind.__name__, message=_encode_text(str(error)), field=field)
+    field = [error.field] if isinstance(error, errors.InvalidRequestError) else []
+    return _encode_json([kind.__name__, str(error), *field])
 
 
-def _decode_error(message: pb.Error) -> errors.LockstepError:
-    error: errors.LockstepError = getattr(errors, message.kind)(_decode_text(message.message))
-    if isinstance(error, errors.InvalidRequestError) and message.HasField("field"):
-        error.field = message.field
-    return error
+def _decode_error(data: bytes) -> errors.LockstepError:
+    kind, *arguments = json.loads(data)
+    return cast(errors.LockstepError, getattr(errors, kind)(*arguments))
 
 
-def _encode_text(text: str) -> bytes:
-    # Users' strings may hold lone surrogates, which protobuf's `string` refuses.
-    return text.encode("utf-8", "surrogatepass")
-
-
-def _decode_text(data: bytes) -> str:
-    return data.decode("utf-8", "surrogatepass")
+def _encode_json(value: object) -> bytes:
+    # Users' strings may hold lone surrogates. `json.loads` takes them back as they were.
+    return _to_json(value).encode("utf-8", "surrogatepass")

@@ -208,12 +208,12 @@ class Detail(google.protobuf.message.Message):
     ERROR_FIELD_NUMBER: builtins.int
     row: builtins.int
     finish: builtins.str
+    error: builtins.bytes
+    """JSON: the name of a class in `lockstep.protos.errors`, then its arguments."""
     @property
     def logprobs(self) -> global___Logprobs: ...
     @property
     def prompt_logprobs(self) -> global___Logprobs: ...
-    @property
-    def error(self) -> global___Error: ...
     def __init__(
         self,
         *,
@@ -221,12 +221,10 @@ class Detail(google.protobuf.message.Message):
         finish: builtins.str = ...,
         logprobs: global___Logprobs | None = ...,
         prompt_logprobs: global___Logprobs | None = ...,
-        error: global___Error | None = ...,
+        error: builtins.bytes = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_error", b"_error", "_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "error", b"error", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_error", b"_error", "_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "error", b"error", "finish", b"finish", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "row", b"row"]) -> None: ...
-    @typing.overload
-    def WhichOneof(self, oneof_group: typing.Literal["_error", b"_error"]) -> typing.Literal["error"] | None: ...
+    def HasField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "error", b"error", "finish", b"finish", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "row", b"row"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_logprobs", b"_logprobs"]) -> typing.Literal["logprobs"] | None: ...
     @typing.overload
@@ -267,27 +265,3 @@ class Logprobs(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["logprobs", b"logprobs", "ranks", b"ranks", "top_counts", b"top_counts", "top_ids", b"top_ids", "top_logprobs", b"top_logprobs"]) -> None: ...
 
 global___Logprobs = Logprobs
-
-@typing.final
-class Error(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-    KIND_FIELD_NUMBER: builtins.int
-    MESSAGE_FIELD_NUMBER: builtins.int
-    FIELD_FIELD_NUMBER: builtins.int
-    kind: builtins.str
-    """A class in `lockstep.protos.errors`."""
-    message: builtins.bytes
-    field: builtins.str
-    def __init__(
-        self,
-        *,
-        kind: builtins.str = ...,
-        message: builtins.bytes = ...,
-        field: builtins.str | None = ...,
-    ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_field", b"_field", "field", b"field"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_field", b"_field", "field", b"field", "kind", b"kind", "message", b"message"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["_field", b"_field"]) -> typing.Literal["field"] | None: ...
-
-global___Error = Error

@@ -1,5 +1,6 @@
 """Requests and model facts on the wire."""
 
+import dataclasses
 import uuid
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
@@ -103,14 +104,7 @@ def decode_tokenize(message: pb.TokenizeRequest) -> tuple[str | ChatPrompt, bool
 
 def encode_model_info(info: ModelInfo) -> pb.GetModelInfoResponse:
     """GetModelInfo's reply."""
-    return pb.GetModelInfoResponse(
-        names=info.names,
-        adapters=info.adapters,
-        vocab_size=info.vocab_size,
-        max_model_len=info.max_model_len,
-        eos_token_ids=info.eos_token_ids,
-        default_sampling=info.default_sampling,
-    )
+    return pb.GetModelInfoResponse(**dataclasses.asdict(info))
 
 
 def decode_model_info(message: pb.GetModelInfoResponse) -> ModelInfo:

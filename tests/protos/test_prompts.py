@@ -33,7 +33,7 @@ def test_all_three_agree(difference):
     run(engine, [first])
     index.add(prefix_keys(FIRST))
     assert run(engine, [second])[0].cached_tokens == index.match(prefix_keys(other)) == 32 * same
-    likenesses = [_likeness(Ticket([each], print, 0, 0.0)) for each in (first, second)]
+    likenesses = [_likeness(Ticket(each, print, 0.0)) for each in (first, second)]
     assert (likenesses[0] == likenesses[1]) == (other == FIRST) == same
 
 

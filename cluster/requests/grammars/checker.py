@@ -1,4 +1,4 @@
-"""The parent's side of `grammar_trial`: a few child processes, started when first needed."""
+"""The parent's side of `trial.py`: a few child processes, started when first needed."""
 
 import contextlib
 import functools

@@ -139,10 +139,10 @@ class PromptEncoder:
             self._refuse_if_far_too_long(name, text, context)
         ids = self._vocabulary.encode(text, add_special)
         if ids and (largest := max(ids)) >= self._vocab_size:
-            raise InvalidRequestError(
-                f"{name} holds the token {self._vocabulary.token_text(largest)!r}, whose id "
-                f"{largest} is outside the model's vocabulary of {self._vocab_size}",
+            raise invalid(
                 name,
+                f"holds the token {self._vocabulary.token_text(largest)!r}, whose id "
+                f"{largest} is outside the model's vocabulary of {self._vocab_size}",
             )
         return ids
 

@@ -13,6 +13,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from lockstep.cluster.requests.bounds.limits import MAX_PROMPT_CHARS
+from lockstep.protos.checks import invalid
 from lockstep.protos.errors import InvalidRequestError
 
 # For models that have none. docs/tools.md shows what it renders.
@@ -82,9 +83,7 @@ def render(source: str, variables: Mapping[str, Any]) -> str:
     except Exception as error:  # a template is a program, and may raise anything
         raise InvalidRequestError(f"the chat template failed: {error!s:.500}", "messages") from None
     if chars > MAX_PROMPT_CHARS:
-        raise InvalidRequestError(
-            f"messages render to more than the limit of {MAX_PROMPT_CHARS} characters", "messages"
-        )
+        raise invalid("messages", f"render to more than the limit of {MAX_PROMPT_CHARS} characters")
     return "".join(pieces)
 
 
@@ -95,9 +94,8 @@ def render_unfinished(source: str, variables: Mapping[str, Any]) -> str:
     text = render(source, {**variables, "messages": [*earlier, marked]})
     before, mark, after = text.rpartition(_END_MARK)
     if not mark:
-        raise InvalidRequestError(
-            "continue_final_message cannot be used: the chat template drops the final message",
-            "continue_final_message",
+        raise invalid(
+            "continue_final_message", "cannot be used: the chat template drops the final message"
         )
     # A template that trimmed the space after the mark would have trimmed the message too.
     return before if after.startswith(" ") else before.rstrip()

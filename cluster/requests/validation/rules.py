@@ -100,18 +100,13 @@ def _check_something_is_allowed(sampling: TokenSampling, model: ResolvedModel) -
     if sampling.min_tokens:
         banned.update(sampling.stop_token_ids, model.eos_token_ids)
     if banned.issuperset(sampling.allowed_token_ids):
-        raise InvalidRequestError(
-            "allowed_token_ids holds only tokens that bad_words or min_tokens forbid",
-            "allowed_token_ids",
-        )
+        raise invalid("allowed_token_ids", "holds only tokens that bad_words or min_tokens forbid")
 
 
 def _check_beams(params: SamplingParams, num_continuations: int) -> None:
     for name, rule in RULES.items():
         if not rule.with_beams and getattr(params, name) not in (DEFAULTS[name], [], {}):
-            raise InvalidRequestError(
-                f"{name} cannot be used with use_beam_search; sample with best_of instead", name
-            )
+            raise invalid(name, "cannot be used with use_beam_search; sample with best_of instead")
     if (width := params.best_of or params.n) > num_continuations:
         raise InvalidRequestError(
             f"a beam width of {width} is more than the {num_continuations} tokens that can "

@@ -14,7 +14,7 @@ from lockstep.cluster.requests.prompts.encoder import EncodedPrompt, PromptEncod
 from lockstep.cluster.requests.prompts.vocabulary import Vocabulary
 from lockstep.cluster.requests.validation.adapters import AdapterFinder
 from lockstep.cluster.requests.validation.rules import token_sampling, with_bounded_logprobs
-from lockstep.protos.checks import check_integer, check_real, check_text
+from lockstep.protos.checks import check_integer, check_real, check_text, invalid
 from lockstep.protos.config import RequestConfig
 from lockstep.protos.errors import InvalidRequestError, UnknownModelError
 from lockstep.protos.model import ModelBundle
@@ -183,9 +183,8 @@ class Validator:
             return None
         forced = _forces_calls(conversation)
         if forced and (constraint_of(params) or params.use_beam_search):
-            raise InvalidRequestError(
-                "tool_choice cannot force a call together with structured output or beam search",
-                "tool_choice",
+            raise invalid(
+                "tool_choice", "cannot force a call together with structured output or beam search"
             )
         if not (chat.parse_output and params.detokenize):
             return None
@@ -211,10 +210,10 @@ class Validator:
         if conversation.tool_mode == "required":
             return tools.ToolFormat(tools.required_calls)
         if self._config.tool_call_parser is None or not self._config.enable_auto_tool_choice:
-            raise InvalidRequestError(
-                'tool_choice "auto" needs a server started with --enable-auto-tool-choice and '
-                '--tool-call-parser; "required" and a named tool work without them',
+            raise invalid(
                 "tool_choice",
+                '"auto" needs a server started with --enable-auto-tool-choice and '
+                '--tool-call-parser; "required" and a named tool work without them',
             )
         return tools.TOOL_FORMATS[self._config.tool_call_parser]
 

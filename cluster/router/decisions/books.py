@@ -1,7 +1,6 @@
 """The router's books: enough of each request to continue it anywhere, and what each group holds."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 from lockstep.cluster.router.decisions.prefixes import PrefixIndex
 from lockstep.cluster.views import GroupInfo, GroupView
@@ -45,38 +44,21 @@ class Flight:
         return len(self.output_ids) >= room and self.submission.task.max_tokens > room
 
 
+@dataclass(slots=True, eq=False)
 class Ticket:
     """The router's record of the sequences of one `submit`. They wait, move and fail together."""
 
-    __slots__ = (
-        "arrived_at",
-        "deaths",
-        "first",
-        "flights",
-        "group",
-        "prefix_keys",
-        "resumed",
-        "sink",
-        "started",
-        "trials",
-        "waited_s",
-    )
-
-    def __init__(
-        self, submissions: Sequence[Submission], sink: UpdateSink, first_id: int, now: float
-    ) -> None:
-        self.first = submissions[0]  # has the prompt, priority and family of them all
-        flights = (Flight(submission, self, first_id) for submission in submissions)
-        self.flights = {flight.id: flight for flight in flights}
-        self.sink = sink
-        self.group: GroupAccount | None = None
-        self.started = False  # its group has sent something for it
-        self.resumed = False  # it was under way before it last began to wait
-        self.arrived_at = now
-        self.waited_s = 0.0  # from its arrival until this attempt was sent
-        self.deaths = 0  # of groups that it was on
-        self.trials = 0  # times that it has been run alone
-        self.prefix_keys: list[int] | None = None
+    first: Submission  # it has the prompt, priority and family of them all
+    sink: UpdateSink
+    arrived_at: float
+    flights: dict[int, Flight] = field(default_factory=dict)
+    group: "GroupAccount | None" = None
+    started: bool = False  # its group has sent something for it
+    resumed: bool = False  # it was under way before it last began to wait
+    waited_s: float = 0.0  # from its arrival until this attempt was sent
+    deaths: int = 0  # of groups that it was on
+    trials: int = 0  # times that it has been run alone
+    prefix_keys: list[int] | None = None
 
     @property
     def tokens(self) -> int:

@@ -83,8 +83,9 @@ class Router:
         self, submissions: Sequence[Submission], sink: UpdateSink, admitted: bool, now: float
     ) -> None:
         """As `TokenBackend.submit`. A known culprit raises `InvalidRequestError`."""
-        ticket = Ticket(submissions, sink, self._first_id, now)
-        ticket.resumed = admitted
+        ticket = Ticket(submissions[0], sink, now, resumed=admitted)
+        flights = (Flight(submission, ticket, self._first_id) for submission in submissions)
+        ticket.flights = {flight.id: flight for flight in flights}
         if not (admitted or self.serving):
             raise UnavailableError("no group is able to serve")
         if self._dispatcher.quarantine.is_culprit(ticket, now):

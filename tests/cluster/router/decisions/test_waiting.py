@@ -1,16 +1,17 @@
 import random
 import sys
 
-from lockstep.cluster.router.decisions.books import Ticket
+from lockstep.cluster.router.decisions.books import Flight, Ticket
 from lockstep.cluster.router.decisions.waiting import WaitingTickets
 from lockstep.protos.prompts import TokenPrompt
 from lockstep.protos.sequences import Submission, TokenSampling
 
 
 def ticket(i, priority):
-    return Ticket(
-        [Submission(i, TokenPrompt((1, 2)), TokenSampling(1), priority=priority)], print, 0, 0.0
-    )
+    submission = Submission(i, TokenPrompt((1, 2)), TokenSampling(1), priority=priority)
+    made = Ticket(submission, print, 0.0)
+    made.flights[i] = Flight(submission, made, 0)
+    return made
 
 
 def test_tickets_leave_by_priority_then_arrival_whatever_is_cancelled():
