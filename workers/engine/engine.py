@@ -1,6 +1,7 @@
 """The engine's step: plan, execute, apply."""
 
 import time
+from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
@@ -43,12 +44,21 @@ class PlannedStep:
         return samples
 
 
+def engine_depth(stages: int, background: bool, speculates: bool) -> int:
+    """How many steps to keep in flight: one for each stage, or two on a device that runs alone.
+
+    The second is planned with placeholders for the first one's tokens, and a draft needs those.
+    """
+    return max(stages, 2 if background and not speculates else 1)
+
+
 class Engine:
     """Generates tokens for one group. One thread at a time may use it.
 
-    If the executor computes in the `background`, each step is planned while the one before runs,
-    and that one is applied while this one runs. A `speculator` turns that overlap off, since it
-    needs the latest token to draft from.
+    It plans until the cache layout's `depth` of steps are in flight, and then finishes the oldest.
+    In a pipeline, `launch` starts a batch in the first stage, and the executor is the last. Every
+    stage computes batches in the order of their plans, so pages may be shared, freed and used
+    again while earlier batches are still on their way.
     """
 
     def __init__(
@@ -61,11 +71,12 @@ class Engine:
         grammars: GrammarCompiler | None = None,
         speculator: Speculator | None = None,
         load_adapter: Callable[[int, Adapter], str | None] | None = None,
+        launch: Callable[[StepInputs], None] | None = None,
         background: bool = False,
         clock: Callable[[], float] = time.monotonic,
         on_close: Callable[[], None] | None = None,
     ) -> None:
-        limits, num_pages = scheduler.limits, scheduler.pool.num_pages
+        limits, num_pages = scheduler.limits, scheduler.cache.layout.num_pages
         longest = min(max_model_len, num_pages * limits.page_size)
         self.capacity = GroupCapacity(num_pages, limits.page_size, limits.max_seqs, longest)
         self.clock = clock
@@ -76,11 +87,12 @@ class Engine:
         self._speculator = speculator
         self._load_adapter = load_adapter
         self._background = background
-        self._overlap = background and speculator is None
+        self._launch = launch
+        self._depth = scheduler.cache.layout.depth
         self._on_close = on_close
         self._intake = Intake(vocabulary, longest, grammars)
         self._sequences: dict[int, Sequence] = {}
-        self._in_flight: PlannedStep | None = None
+        self._in_flight: deque[PlannedStep] = deque()
         self._updates: list[SequenceUpdate] = []
         self._owes_report = False
 
@@ -96,23 +108,25 @@ class Engine:
 
     def step(self) -> StepReport | None:
         """Advance by one batch. None means that nothing could run yet."""
-        before, self._in_flight = self._in_flight, None
-        if self._scheduler.wanted_adapter:
+        in_flight = self._in_flight
+        if self._scheduler.wanted_adapter and not in_flight:
             self._fetch_adapter()
-        step = self._plan()
-        if step:
-            if before and (samples := before.wait()):
-                fill_placeholders(step.inputs, step.plan, samples)
+        while len(in_flight) < self._depth:
+            # An adapter is loaded while no step is in flight, so none is planned until then.
+            if (in_flight and self._adapter_vacancy() is not None) or not (step := self._plan()):
+                break
+            self._start(step)
+            in_flight.append(step)
+        if not in_flight:
+            return self._report(stepped=False)
+        step = in_flight.popleft()
+        if self._launch:
             self._forward(step)
-        if before:
-            self._apply(before)
-        if step:
             self._sample(step)
-            if self._overlap:
-                self._in_flight = step
-            else:
-                self._apply(step)
-        return self._report(stepped=bool(step or before))
+        self._apply(step)
+        if in_flight and not self._launch:
+            self._sample(in_flight[0])  # its penalties and masks needed the tokens just applied
+        return self._report(stepped=True)
 
     def submit(self, submissions: Iterable[Submission], arrived_s: float | None = None) -> None:
         """Queue sequences. One that is here already is replaced only by a higher attempt."""
@@ -141,8 +155,9 @@ class Engine:
     def close(self) -> None:
         """Stop the followers and let go of the model. Closing twice does nothing."""
         on_close = self._on_close
-        self._executor = self._speculator = self._in_flight = self._on_close = None
-        self._load_adapter = None
+        self._executor = self._speculator = self._on_close = None
+        self._load_adapter = self._launch = None
+        self._in_flight.clear()
         if self._grammars:
             self._grammars.close()
         if on_close:
@@ -197,14 +212,26 @@ class Engine:
         if self._speculator:
             plan = self._speculator.add_drafts(plan, self._scheduler)
             draft_s = self.clock() - planned_s
-        inputs = step_inputs(plan)
+        tables = self._scheduler.cache.page_tables([work.sequence for work in plan])
+        inputs = step_inputs(plan, tables)
         if self._load_adapter:
             inputs = replace(inputs, adapter_slots=adapter_slots(plan))
         return PlannedStep(plan, inputs, planned_s - started_s, draft_s)
 
+    def _start(self, step: PlannedStep) -> None:
+        before = self._in_flight[-1] if self._in_flight else None
+        if before and (samples := before.wait()):
+            fill_placeholders(step.inputs, step.plan, samples)
+        step.launched_s = self.clock()
+        if self._launch:
+            self._launch(step.inputs)
+            return
+        self._forward(step)
+        if not before:
+            self._sample(step)
+
     def _forward(self, step: PlannedStep) -> None:
         assert self._executor, "the engine is closed"
-        step.launched_s = self.clock()
         self._executor.forward(step.inputs)
         step.forwarded_s = self.clock()
 
@@ -239,13 +266,14 @@ class Engine:
             else:
                 if update:
                     self._deliver(sequence, update, drafted=len(work.draft))
+        self._scheduler.cache.commit(step.plan)
 
     def _deliver(self, sequence: Sequence, update: SequenceUpdate, drafted: int) -> None:
         self._updates.append(update)
         if drafted and self._speculator:
             accepted = len(update.token_ids) - 1
             self._speculator.observe(sequence, drafted, accepted)
-            self._scheduler.count_draft(drafted, accepted)
+            self._scheduler.settle_draft(sequence, drafted, accepted)
         if update.finish:
             self._remove(sequence)
 

@@ -2,6 +2,7 @@
 
 from array import array
 
+import numpy as np
 import torch
 
 from lockstep.kernels.inputs import PendingSamples, RowStatus, SamplingInputs, StepInputs
@@ -9,7 +10,7 @@ from lockstep.kernels.interface import Kernels, Step
 from lockstep.protos.errors import ModelError, StartupError
 from lockstep.protos.model import Adapter
 from lockstep.workers.engine.step.picks import GREEDY_ROW, pack_rows
-from lockstep.workers.engine.step.plan import Span, pack_spans
+from lockstep.workers.engine.step.plan import pack_spans
 from lockstep.workers.models.decoder import Decoder
 from lockstep.workers.rank.peers import Peers
 
@@ -59,7 +60,8 @@ class ModelRunner:
         # Either end of a vocabulary has untrained tokens. Mistral's first is all zeros, which pass
         # through any weights unharmed.
         token = self._decoder.logits.shape[1] // 2
-        self._step.load(pack_spans([Span(array("i", [token]), 1, array("i", [0]), 1)]))
+        tables = np.zeros((self._step.limits.page_tables, 1, 1), np.int32)
+        self._step.load(pack_spans([(array("i", [token]), 1, 1)], tables))
         received = self._peers.receive() if self._receives else b""
         self._take_over(received)
         self._replay()

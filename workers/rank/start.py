@@ -1,7 +1,7 @@
 """Starts one rank of a group. Every rank makes the same collective calls here, in one order."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, cast
@@ -13,8 +13,11 @@ from lockstep.kernels.interface import Exchange, Kernels, Step
 from lockstep.protos.config import GroupConfig, SpeculativeConfig
 from lockstep.protos.errors import ModelError
 from lockstep.protos.model import ModelBundle
-from lockstep.workers.engine.engine import Engine
-from lockstep.workers.engine.pipeline import PipelineEngine, PipelineScheduler
+from lockstep.workers.architectures.families import describe
+from lockstep.workers.architectures.page_tables import table_windows
+from lockstep.workers.engine.cache.layout import PoolLayout
+from lockstep.workers.engine.cache.manager import CacheManager
+from lockstep.workers.engine.engine import Engine, engine_depth
 from lockstep.workers.engine.sampling.grammar import GrammarCompiler
 from lockstep.workers.engine.scheduling.scheduler import Scheduler
 from lockstep.workers.engine.speculation.drafters import ModelDrafter, NgramDrafter
@@ -47,8 +50,7 @@ class _Rank:
     """What leaders and followers both have."""
 
     kernels: Kernels
-    limits: StepLimits
-    num_pages: int
+    layout: PoolLayout
     runners: list[ModelRunner]  # the served model, then in the last stage any draft model
     weight_bytes: list[int]
 
@@ -65,21 +67,15 @@ def start_engine(
     In a pipeline, `exchange` joins the ranks of one stage, and the leader's is the last.
     """
     peers, lora = Peers(exchange, stage), bundle.model.config.lora
-    model, rank, depth = bundle.model, _start_rank(bundle, config, peers, host), peers.stage.count
+    model, rank, stages = bundle.model, _start_rank(bundle, config, peers, host), peers.stage.count
     executors = [Leader(runner, peers, index) for index, runner in enumerate(rank.runners)]
-    speculator = None
+    cache, speculator = CacheManager(rank.layout, config.cache.enable_prefix_caching), None
     if config.speculative is not None:
-        drafter = _drafter(bundle, config.speculative, rank, executors, depth)
+        drafter = _drafter(bundle, config.speculative, rank, executors, cache, stages)
         speculator = _speculator(drafter, config.speculative, config.device.device)
-    new_scheduler: Callable[..., Scheduler] = Scheduler
-    new_engine: Callable[..., Engine] = Engine
-    if depth > 1:
-        new_scheduler = partial(PipelineScheduler, depth=depth)
-        new_engine = partial(PipelineEngine, launch=executors[0].launch, depth=depth)
-    caching, max_loras = config.cache.enable_prefix_caching, lora.max_loras if lora else 0
-    return new_engine(
+    return Engine(
         executors[0],
-        new_scheduler(rank.limits, rank.num_pages, caching, max_loras),
+        Scheduler(cache, lora.max_loras if lora else 0, stages),
         TokenRange(model.vocab_size, model.eos_token_ids),
         model.max_model_len,
         grammars=GrammarCompiler(
@@ -87,6 +83,7 @@ def start_engine(
         ),
         speculator=speculator,
         load_adapter=executors[0].load_adapter if lora else None,
+        launch=executors[0].launch if stages > 1 else None,
         background=config.device.device == "cuda",
         on_close=partial(_stop_rank, rank.kernels, peers),
     )
@@ -105,7 +102,7 @@ def start_follower(
     return Follower(rank.runners, peers, partial(_stop_rank, rank.kernels, Peers()))
 
 
-def step_limits(config: GroupConfig, max_model_len: int) -> StepLimits:
+def step_limits(config: GroupConfig, max_model_len: int, page_tables: int) -> StepLimits:
     """The largest step that the scheduler will plan."""
     max_tokens, page_size = config.scheduler.max_num_batched_tokens, config.cache.block_size
     max_seqs = min(config.scheduler.max_num_seqs, max_tokens)
@@ -116,6 +113,7 @@ def step_limits(config: GroupConfig, max_model_len: int) -> StepLimits:
         max_logit_rows=min(max_tokens, max(max_seqs + depth, _FEWEST_LOGIT_ROWS)),
         max_pages_per_seq=-(-max_model_len // page_size),
         page_size=page_size,
+        page_tables=page_tables,
     )
 
 
@@ -126,7 +124,11 @@ def _start_rank(bundle: ModelBundle, config: GroupConfig, peers: Peers, host: Ho
     if bundle.draft is not None and stage.is_last:
         # Whole and beside the leader, so that a guess does not wait for a lap of the pipeline.
         models.append((bundle.draft, Peers(exchange)))
-    limits = step_limits(config, bundle.model.max_model_len)
+    max_len = bundle.model.max_model_len
+    windows: tuple[int | None, ...] = (None,)
+    if bundle.draft is None:  # a draft model needs every page: see `ModelDrafter`
+        windows = table_windows(describe(bundle.model.hf_config), stage.count, max_len)
+    limits = step_limits(config, max_len, len(windows))
     kv_dtype = kv_dtype_of(config.cache, config.device, bundle.model.dtype)
     kernels = build_kernels(config.device, bundle.model.dtype, host)
     loaded = []
@@ -137,10 +139,16 @@ def _start_rank(bundle: ModelBundle, config: GroupConfig, peers: Peers, host: Ho
         )
         loaded.append((decoder, step))
     peers.poll(None)  # free memory is measured once every rank has its weights
-    own_pages = _count_pages(kernels, loaded, config, kv_dtype, bundle.model.max_model_len, host)
-    num_pages = min(peers.poll(own_pages))
+    own_pages = _count_pages(kernels, loaded, config, kv_dtype, max_len, host)
+    table_page_bytes = sum(d.kv_page_bytes(kv_dtype, of_one_table=True) for d, _ in loaded)
+    own_bytes = own_pages * sum(decoder.kv_page_bytes(kv_dtype) for decoder, _ in loaded)
+    num_pages, table_pages = (
+        min(peers.poll(n)) for n in (own_pages, own_bytes // table_page_bytes)
+    )
+    depth = engine_depth(stage.count, config.device.device == "cuda", bool(config.speculative))
+    layout = PoolLayout(limits, num_pages, table_pages, windows, depth)
     runners = [
-        ModelRunner(kernels, *parts, num_pages, kv_dtype, holders)
+        ModelRunner(kernels, *parts, layout.pool_pages, kv_dtype, holders)
         for parts, (_, holders) in zip(loaded, models, strict=True)
     ]
     for (model, _), runner in zip(models, runners, strict=True):
@@ -148,9 +156,9 @@ def _start_rank(bundle: ModelBundle, config: GroupConfig, peers: Peers, host: Ho
     _check_adapters(bundle, runners[0])
     if stage.is_last and (exchange is None or exchange.rank == 0):
         logger.info("Kernels: %s", kernels.description)
-        _log_pool(num_pages, limits, kv_dtype, loaded, bundle.model.max_model_len)
+        _log_pool(layout, kv_dtype, table_page_bytes, max_len)
     weight_bytes = [decoder.weight_bytes for decoder, _ in loaded]
-    return _Rank(kernels, limits, num_pages, runners, weight_bytes)
+    return _Rank(kernels, layout, runners, weight_bytes)
 
 
 def _stop_rank(kernels: Kernels, followers: Peers) -> None:
@@ -196,20 +204,17 @@ def _check_adapters(bundle: ModelBundle, runner: ModelRunner) -> None:
 
 
 def _log_pool(
-    num_pages: int,
-    limits: StepLimits,
-    kv_dtype: torch.dtype,
-    loaded: list[tuple[Decoder, Step]],
-    max_model_len: int,
+    layout: PoolLayout, kv_dtype: torch.dtype, table_page_bytes: int, max_model_len: int
 ) -> None:
-    tokens = num_pages * limits.page_size
+    size, kept = layout.limits.page_size, sum(w or max_model_len for w in layout.windows)
+    tokens = layout.num_pages * size
     logger.info(
         "KV cache: %d pages of %d tokens in %s (%.2f GiB a rank), for %.1f sequences of %d tokens",
-        num_pages,
-        limits.page_size,
+        layout.num_pages,
+        size,
         str(kv_dtype).removeprefix("torch."),
-        num_pages * sum(decoder.kv_page_bytes(kv_dtype) for decoder, _ in loaded) / 2**30,
-        tokens / max_model_len,
+        layout.pool_pages * table_page_bytes / 2**30,
+        tokens / max_model_len if tokens < max_model_len else layout.pool_pages * size / kept,
         max_model_len,
     )
     if tokens < max_model_len:
@@ -225,12 +230,13 @@ def _drafter(
     config: SpeculativeConfig,
     rank: _Rank,
     executors: Sequence[Leader],
+    cache: CacheManager,
     stages: int,
 ) -> Drafter:
     if bundle.draft is None:
         return NgramDrafter(config.prompt_lookup_min, config.prompt_lookup_max)
     cost = rank.weight_bytes[1] / (stages * rank.weight_bytes[0])
-    return ModelDrafter(executors[1], rank.limits, bundle.draft.max_model_len, cost)
+    return ModelDrafter(executors[1], cache, bundle.draft.max_model_len, cost)
 
 
 def _speculator(drafter: Drafter, config: SpeculativeConfig, device: str) -> Speculator:

@@ -2,14 +2,16 @@
 
 import zlib
 from array import array
-from collections import deque
+from collections import Counter, deque
+from dataclasses import replace
 
 import numpy as np
 
 from lockstep.kernels.inputs import RowStatus, Samples, StepLimits
 from lockstep.protos.sequences import Scoring
-from lockstep.workers.engine.engine import Engine
-from lockstep.workers.engine.pipeline import PipelineEngine, PipelineScheduler
+from lockstep.workers.engine.cache.layout import PoolLayout
+from lockstep.workers.engine.cache.manager import CacheManager
+from lockstep.workers.engine.engine import Engine, engine_depth
 from lockstep.workers.engine.sampling.randomness import random_key, uniform
 from lockstep.workers.engine.scheduling.scheduler import Scheduler
 from lockstep.workers.engine.step.picks import TokenRange
@@ -61,11 +63,16 @@ class FakeModel:
 
     Its next token is a hash of the context as read back through the page table, so any fault in
     paging or sharing changes the output. It ignores edits and masks.
+
+    As real K and V do, a page depends on its layers and on all the tokens before it. So it holds
+    its table's number and those tokens too, and every page in a table's window must have the
+    right ones. A window is at least 2, so that a token sees the one before it.
     """
 
-    def __init__(self, limits):
+    def __init__(self, limits, windows=(None,)):
         self.limits = limits
-        self.pages = {}
+        self.windows = windows
+        self.pages = {}  # each is (table, the tokens before it, its own tokens)
         self.batches = 0
         self.launched = deque()  # as a pipeline, the batches that are in earlier stages
         self._adapters = {}  # by slot
@@ -87,14 +94,29 @@ class FakeModel:
         if inputs.adapter_slots is not None:
             slots = inputs.adapter_slots.repeat(np.diff(starts)).tolist()
             tokens = [t + _shift(self._adapters.get(s)) for t, s in zip(tokens, slots, strict=True)]
-        places = []
-        for s, (length, table) in enumerate(
-            zip(inputs.seq_lens.tolist(), inputs.page_table.tolist(), strict=True)
-        ):
-            places += [(table, p) for p in range(length - starts[s + 1] + starts[s], length)]
-        for token, (table, position) in zip(tokens, places, strict=True):
-            self.pages.setdefault(table[position // size], [-1] * size)[position % size] = token
-        self._contexts = [self._read(*places[row]) for row in inputs.logit_rows.tolist()]
+        assert len(self.windows) == 1 + len(
+            () if inputs.more_tables is None else inputs.more_tables
+        )
+        lengths = inputs.seq_lens.tolist()
+        places = [
+            (s, position)
+            for s, length in enumerate(lengths)
+            for position in range(length - starts[s + 1] + starts[s], length)
+        ]
+        tables = [inputs.table(t).tolist() for t in range(len(self.windows))]
+        for t, table in enumerate(tables):
+            for token, (s, position) in zip(tokens, places, strict=True):
+                self._write(t, table[s], position, token)
+        contexts = [self._through(tables[0][s], length - 1) for s, length in enumerate(lengths)]
+        for t, (table, window) in enumerate(zip(tables, self.windows, strict=True)):
+            for s, context in enumerate(contexts):
+                first = max(0, places[starts[s]][1] + 1 - window) // size if window else 0
+                for index in range(first, -(-len(context) // size)):
+                    owner, before, own = self.pages[table[s][index]]
+                    seen = context[: (index + 1) * size]
+                    assert owner == t and (*before, *own)[: len(seen)] == seen, "a wrong page"
+        wanted = (places[row] for row in inputs.logit_rows.tolist())
+        self._contexts = [contexts[s][: position + 1] for s, position in wanted]
         self.batches += 1
 
     def sample(self, inputs):
@@ -111,9 +133,19 @@ class FakeModel:
             top_logprobs=np.zeros((rows, width), np.float32),
         )
 
-    def _read(self, table, position):
-        pages = table[: position // self.limits.page_size + 1]
-        return [token for page in pages for token in self.pages[page]][: position + 1]
+    def _write(self, table, pages, position, token):
+        index, slot = divmod(position, self.limits.page_size)
+        if slot == 0:
+            before = self._through(pages, position - 1) if position else ()
+            # A draft model fills again what a sharer has filled, and leaves the rest as it was.
+            own = self.pages.get(pages[index], [[-1] * self.limits.page_size])[-1]
+            self.pages[pages[index]] = (table, before, own)
+        self.pages[pages[index]][-1][slot] = token
+
+    def _through(self, pages, position):
+        index, slot = divmod(position, self.limits.page_size)
+        _, before, own = self.pages[pages[index]]
+        return (*before, *own[: slot + 1])
 
 
 def fake_limits(page_size=4, max_seqs=8, max_tokens=32, max_logit_rows=None, max_model_len=256):
@@ -133,20 +165,49 @@ def fake_engine(
     clock=lambda: 0.0,
     depth=1,
     max_loras=0,
+    windows=(None,),
+    padding=1.0,
+    speculate=None,
     **options,
 ):
-    """An `Engine` to drive by hand: `submit`, `abort`, and `step` while it `has_work`."""
-    limits = limits or fake_limits()
-    model, pool = model or FakeModel(limits), (limits, num_pages, prefix_caching, max_loras)
-    if depth > 1:
-        options |= {"launch": model.launched.append, "depth": depth}
-    if max_loras:
-        options["load_adapter"] = model.load_adapter
-    return (PipelineEngine if depth > 1 else Engine)(
+    """An `Engine` to drive by hand: `submit`, `abort`, and `step` while it `has_work`.
+
+    `depth` is the number of stages. `speculate` makes a `Speculator` from the cache manager.
+    """
+    limits = replace(limits or fake_limits(), page_tables=len(windows))
+    model = model or FakeModel(limits, windows)
+    in_flight = engine_depth(depth, options.get("background", False), bool(speculate))
+    table_pages = int(num_pages * len(windows) / padding)
+    cache = CacheManager(
+        PoolLayout(limits, num_pages, table_pages, windows, in_flight), prefix_caching
+    )
+    return Engine(
         model,
-        PipelineScheduler(*pool, depth=depth) if depth > 1 else Scheduler(*pool),
+        Scheduler(cache, max_loras, depth),
         TokenRange(VOCAB_SIZE + 1, (EOS,)),
         limits.max_pages_per_seq * limits.page_size,
+        speculator=speculate(cache) if speculate else None,
+        load_adapter=model.load_adapter if max_loras else None,
+        launch=model.launched.append if depth > 1 else None,
         clock=clock,
         **options,
     )
+
+
+def check_pages(engine):
+    """Between steps: no page is lost or miscounted, and none is kept far past its window."""
+    scheduler, held = engine._scheduler, Counter()
+    pool, layout = scheduler.cache.pool, scheduler.cache.layout
+    size, tables = layout.limits.page_size, len(layout.windows)
+    for sequence in scheduler.running:
+        assert sequence.planned - sequence.computed >= 0
+        assert sequence.planned - sequence.computed <= (layout.depth - 1) * layout.limits.max_tokens
+        for table, window in enumerate(layout.windows):
+            pages = sequence.pages[table::tables]
+            gone = max(0, sequence.computed - window) // size if window else 0
+            assert not any(pages[:gone]), "a page that has left its window is still in the table"
+            held.update(pages[gone:])
+    counted = {page: count for page, count in enumerate(pool._references) if count}
+    assert counted == held, "a page is lost, or is held after it was given back"
+    assert engine.load.used_pages == -(-len(held) * layout.num_pages // pool.num_pages)
+    assert pool.available + len(pool._pinned | held.keys()) == pool.num_pages

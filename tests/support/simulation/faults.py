@@ -6,7 +6,9 @@ from unittest import mock
 from lockstep.cluster.router.decisions.books import Flight
 from lockstep.cluster.router.decisions.dispatch import Dispatcher
 from lockstep.cluster.stats.aggregator import Aggregator
-from lockstep.workers.engine.scheduling.scheduler import Scheduler
+from lockstep.workers.engine.cache.layout import PoolLayout
+from lockstep.workers.engine.cache.manager import CacheManager
+from lockstep.workers.engine.cache.prefix import PrefixCache
 
 
 def _wrap(cls, name, wrapper):
@@ -30,10 +32,24 @@ def _forget_a_suspect(real, dispatcher, job):
         real(dispatcher, job)
 
 
-def _leak_a_page(real, scheduler, sequence):
+def _leak_a_page(real, cache, sequence):
     if not sequence.done:  # it is being preempted
         sequence.pages.pop()
-    real(scheduler, sequence)
+    real(cache, sequence)
+
+
+def _lose_a_given_back_page(real, cache, sequence, computed):
+    with mock.patch.object(cache.pool, "release"):
+        real(cache, sequence, computed)
+
+
+def _give_back_early(real, layout, window, computed):
+    return real(layout, window and window - 2, computed)
+
+
+def _mix_up_tables(real, prefixes, sequence):
+    count, runs = real(prefixes, sequence)
+    return count, [*runs[:1], *reversed(runs[1:])]
 
 
 def _count_events_again(real, aggregator, report):
@@ -53,7 +69,10 @@ FAULTS = {
     "accept-old-attempts": lambda: _wrap(Dispatcher, "_recall", _accept_old_attempts),
     "forget-a-suspect": lambda: _wrap(Dispatcher, "_requeue", _forget_a_suspect),
     "accept-a-cut-reply": lambda: _wrap(Flight, "outgrows", lambda *_: False),
-    "leak-a-page": lambda: _wrap(Scheduler, "_release", _leak_a_page),
+    "leak-a-page": lambda: _wrap(CacheManager, "release", _leak_a_page),
+    "lose-a-given-back-page": lambda: _wrap(CacheManager, "_give_back", _lose_a_given_back_page),
+    "give-back-early": lambda: _wrap(PoolLayout, "first_page", _give_back_early),
+    "mix-up-tables": lambda: _wrap(PrefixCache, "find", _mix_up_tables),
     "count-events-again": lambda: _wrap(Aggregator, "add", _count_events_again),
     "trust-the-latest-totals": lambda: _wrap(Aggregator, "_add_totals", _trust_the_latest_totals),
 }

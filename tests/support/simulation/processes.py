@@ -13,7 +13,7 @@ from lockstep.protos.config import GroupConfig, RouterConfig, SchedulerConfig
 from lockstep.protos.group_wire import codec
 from lockstep.protos.sequences import StepReport
 from lockstep.workers.group.stream import merge_steps
-from tests.support.engine.fake_engine import fake_engine, fake_limits
+from tests.support.engine.fake_engine import check_pages, fake_engine, fake_limits
 from tests.support.simulation.network import Pipe
 
 KILLER = (7, 7, 7, 7, 7, 7)  # a prompt that starts so kills the group that computes it
@@ -32,6 +32,7 @@ class Shape:
     max_model_len: int = 64
     router: RouterConfig = RouterConfig(heartbeat_timeout_s=1.5, step_timeout_s=1.5)
     odd_epoch_pages: int | None = None  # the pool of every other rebuilt group, if it is smaller
+    windows: tuple = (None,)  # of the model's page tables
 
 
 class Stream:
@@ -50,7 +51,9 @@ class Leader:
             shape.page_size, shape.seats, shape.step_tokens, max_model_len=shape.max_model_len
         )
         smaller = shape.odd_epoch_pages if epoch % 2 and network.now else None
-        self.engine = fake_engine(smaller or shape.num_pages, limits, clock=lambda: network.now)
+        self.engine = fake_engine(
+            smaller or shape.num_pages, limits, windows=shape.windows, clock=lambda: network.now
+        )
         self.info = GroupInfo(slot, epoch, f"{slot}/{epoch}", self.engine.capacity)
         self.alive, self.frozen, self.stuck_at = True, False, None
         self._network = network
@@ -114,6 +117,7 @@ class Leader:
 
     def _end_step(self):
         report, stream = self.engine.step(), self._stream
+        check_pages(self.engine)
         if stream is not None:
             stream.steps.append(report.updates)
             # Now and then the router has no credit left, and steps are merged.

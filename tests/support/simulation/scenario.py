@@ -74,7 +74,10 @@ def _shape(rng, groups):
         failover_timeout_s=rng.choice((0.75, 100, 100)),
     )
     pages, seats, smaller = map(rng.choice, ((16, 24, 64), (2, 8, 8), (None, None, 6)))
-    return Shape(groups, pages, seats=seats, odd_epoch_pages=smaller, router=router)
+    windows = rng.choice(((None,), (None,), (None, 6, 6), (None, 13), (8,)))
+    return Shape(
+        groups, pages, seats=seats, odd_epoch_pages=smaller, router=router, windows=windows
+    )
 
 
 def _tokens(rng, length):

@@ -1,7 +1,6 @@
 """Seeded traffic through engines of random shapes, over a model that shows any paging fault."""
 
 import random
-from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -15,6 +14,7 @@ from tests.support.engine.fake_engine import (
     POISON,
     VOCAB_SIZE,
     FakeModel,
+    check_pages,
     expected_logprob,
     expected_output,
     fake_engine,
@@ -24,6 +24,7 @@ from tests.support.engine.runs import step_into
 
 BROKEN = Adapter("broken", None, "0")
 ADAPTERS = [*[None] * 9, *(Adapter("path", None, digest) for digest in "111223"), BROKEN]
+WINDOWS = [(2,), (9,), (None, 2), (None, 16), (None, 7, 7, 7), (None, 20, 5), (24, 3)]
 
 
 class SloppyModel(FakeModel):
@@ -35,7 +36,24 @@ class SloppyModel(FakeModel):
         return samples
 
 
-def random_engine(rng, mode):
+class Oracle:
+    """A drafter with no pages, as `ngram` is, that is right most of the time."""
+
+    cost = 0.0
+
+    def backlog(self, sequence):
+        return 0
+
+    def propose(self, wanted):
+        return [self._guess(sequence, depth) for sequence, depth in wanted]
+
+    def _guess(self, sequence, depth):
+        made = len(sequence.tokens) - len(sequence.submission.prompt.ids)
+        coming = expected_output(sequence.submission)[made : made + depth]
+        return tuple(2 if token % 5 == 1 else token for token in coming)
+
+
+def random_engine(rng, mode, windowed):
     limits = fake_limits(
         page_size=rng.choice([1, 2, 4, 16]),
         max_seqs=rng.choice([1, 3, 16]),
@@ -46,12 +64,18 @@ def random_engine(rng, mode):
     options = {"background": mode == "overlap", "max_loras": rng.choice([1, 2])}
     if "pipeline" in mode:
         options["depth"] = rng.randint(2, 4)
+    if windowed:
+        options |= {"windows": rng.choice(WINDOWS), "padding": rng.choice([1.0, 1.125, 100.0])}
+
+    def speculate(cache):
+        drafter = Oracle() if windowed else ModelDrafter(SloppyModel(limits), cache, 50, cost=0.0)
+        return Speculator(drafter, max_depth=4, balance_rows=100)
+
     if "draft" in mode:
-        drafter = ModelDrafter(SloppyModel(limits), limits, 50, cost=0.0)
-        options["speculator"] = Speculator(drafter, max_depth=4, balance_rows=100)
+        options["speculate"] = speculate
     ticks = iter(range(10**9))
     return fake_engine(
-        rng.choice([48, 64, 80, 400]) // limits.page_size,
+        rng.choice([48, 48, 64, 400] if windowed else [48, 64, 80, 400]) // limits.page_size,
         limits,
         prefix_caching=rng.random() < 0.7,
         clock=lambda: next(ticks) / 10,
@@ -86,14 +110,6 @@ def random_submission(rng, sequence_id, stems, adapters):
     )
 
 
-def check_references(engine):
-    """Every page's count is the number of sequences that hold it."""
-    scheduler = engine._scheduler
-    held = Counter(page for sequence in scheduler.running for page in sequence.pages)
-    assert {page: n for page, n in enumerate(scheduler.pool._references) if n} == held
-    assert engine.load.used_pages == len(held)
-
-
 def check_outcome(submission, outcome, longest):
     prompt, sampling = submission.prompt.ids, submission.task
     if POISON in prompt:
@@ -112,9 +128,9 @@ def check_outcome(submission, outcome, longest):
         assert [entry.logprob for entry in outcome.prompt_logprobs] == scores[: len(prompt) - 1]
 
 
-def run_traffic(seed, mode):
+def run_traffic(seed, mode, windowed):
     rng = random.Random(seed)
-    engine = random_engine(rng, mode)
+    engine = random_engine(rng, mode, windowed)
     stems = [tuple(rng.choices(range(VOCAB_SIZE), k=36)) for _ in range(3)]
     stems.append((*stems[0][:20], POISON, *stems[0][:9]))
     adapters = rng.choice([[None], ADAPTERS])
@@ -134,7 +150,7 @@ def run_traffic(seed, mode):
                 live[known.sequence_id] = again
                 engine.submit([again])
         report = step_into(engine, outcomes)
-        check_references(engine)
+        check_pages(engine)
         for update in report.updates if report else ():
             assert update.attempt == live[update.sequence_id].attempt
             # Steps overlap, but no moment may be counted twice.
@@ -151,15 +167,16 @@ def run_traffic(seed, mode):
     return load
 
 
+@pytest.mark.parametrize("windowed", [False, True], ids=["whole", "windowed"])
 @pytest.mark.parametrize("mode", ["plain", "overlap", "draft", "pipeline", "pipeline+draft"])
-def test_every_sequence_gets_its_own_tokens_and_no_page_is_lost(mode):
+def test_every_sequence_gets_its_own_tokens_and_no_page_is_lost(mode, windowed):
     loads = []
-    for seed in range(80):
+    for seed in range(60 if windowed else 80):
         try:
-            loads.append(run_traffic(seed, mode))
+            loads.append(run_traffic(seed, mode, windowed))
         except Exception as error:
             raise AssertionError(f"seed {seed}") from error
-    assert sum(load.preemptions for load in loads) > 50
+    assert sum(load.preemptions for load in loads) > (25 if windowed else 50)
     assert sum(load.prefix_hit_tokens for load in loads) > 1000
     if "draft" in mode:
         drafted = sum(load.draft_tokens for load in loads)

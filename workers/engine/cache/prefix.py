@@ -2,6 +2,7 @@
 
 from hashlib import sha256
 
+from lockstep.workers.engine.cache.layout import PoolLayout
 from lockstep.workers.engine.cache.pages import PagePool
 from lockstep.workers.engine.step.sequence import Sequence
 
@@ -12,33 +13,48 @@ class PrefixCache:
     When it is not `enabled`, pinned pages are still shared by all, and the rest within a family.
     """
 
-    def __init__(self, pool: PagePool, page_size: int, enabled: bool) -> None:
+    def __init__(self, pool: PagePool, layout: PoolLayout, enabled: bool) -> None:
         self.enabled = enabled
         self._pool = pool
-        self._page_size = page_size
+        self._layout = layout
+        self._page_size, self._tables = layout.limits.page_size, len(layout.windows)
 
-    def find(self, sequence: Sequence) -> list[int]:
-        """The cached pages with which it can start. Logits need their position computed."""
-        count = sequence.first_unscored // self._page_size
+    def find(self, sequence: Sequence) -> tuple[int, list[list[int]]]:
+        """How many of its pages it can skip, and the cached ones that each table needs for that."""
+        count = sequence.first_unscored // self._page_size  # logits need their position computed
         self._extend_keys(sequence, count)
-        return self._pool.match(sequence.keys[:count])
+        keys, tables, windows = sequence.keys, self._tables, self._layout.windows
+        runs: list[list[int]] = []
+        while (table := len(runs)) < tables:
+            first = self._layout.first_page(windows[table], count * self._page_size)
+            runs.append(self._pool.match(keys[first * tables + table : count * tables : tables]))
+            if first + len(runs[-1]) < count:
+                # A shorter prefix has its windows elsewhere, so they are looked up again.
+                count = first + len(runs[-1])
+                runs = [run[:count] for t, run in enumerate(runs) if not windows[t]]
+        return count, runs
+
+    def adopt(self, sequence: Sequence, count: int) -> None:
+        """Note that its first `count` pages are published, and pin those of its system prompt."""
+        pinned = min(count, sequence.submission.pinned_tokens // self._page_size)
+        for key in sequence.keys[sequence.published * self._tables : pinned * self._tables]:
+            self._pool.pin(key)
+        sequence.published = count
 
     def publish(self, sequence: Sequence) -> None:
         """Offer the pages that it has filled, or fills in the step being planned."""
-        count = min(sequence.computed, len(sequence.tokens)) // self._page_size
+        count = min(sequence.planned, len(sequence.tokens)) // self._page_size
         if count <= sequence.published:
             return
         self._extend_keys(sequence, count)
-        pinned = sequence.submission.pinned_tokens // self._page_size
-        for index in range(sequence.published, min(count, len(sequence.keys))):
-            self._pool.publish(sequence.pages[index], sequence.keys[index])
-            if index < pinned:
-                self._pool.pin(sequence.keys[index])
-        sequence.published = count
+        keys, tables = sequence.keys, self._tables
+        for entry in range(sequence.published * tables, min(count * tables, len(keys))):
+            self._pool.publish(sequence.pages[entry], keys[entry])
+        self.adopt(sequence, count)
 
     def _extend_keys(self, sequence: Sequence, count: int) -> None:
         submission, keys, size = sequence.submission, sequence.keys, self._page_size
-        for index in range(len(keys), count):
+        for index in range(len(keys) // self._tables, count):
             end = (index + 1) * size
             if self.enabled or end <= submission.pinned_tokens:
                 scope = b""
@@ -46,7 +62,8 @@ class PrefixCache:
                 scope = b"%d" % submission.family
             else:
                 return
-            parent = keys[-1] if keys else submission.prompt.scope
-            keys.append(
-                sha256(parent + sequence.tokens[end - size : end].tobytes() + scope).digest()
-            )
+            parent = keys[-self._tables] if keys else submission.prompt.scope
+            key = sha256(parent + sequence.tokens[end - size : end].tobytes() + scope).digest()
+            keys.append(key)
+            for table in range(1, self._tables):
+                keys.append(key + bytes([table]))

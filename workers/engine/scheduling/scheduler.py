@@ -1,15 +1,13 @@
-"""Decides which tokens each step computes, and who holds which pages."""
+"""Decides which tokens each step computes."""
 
 from bisect import insort
 from collections import Counter
 from itertools import count
 from operator import attrgetter
 
-from lockstep.kernels.inputs import StepLimits
 from lockstep.protos.model import Adapter
 from lockstep.protos.sequences import GroupLoad
-from lockstep.workers.engine.cache.pages import PagePool
-from lockstep.workers.engine.cache.prefix import PrefixCache
+from lockstep.workers.engine.cache.manager import CacheManager
 from lockstep.workers.engine.scheduling.adapters import AdapterSlots
 from lockstep.workers.engine.scheduling.waiting import WaitingQueue
 from lockstep.workers.engine.step.plan import Plan, Work
@@ -22,20 +20,19 @@ class Scheduler:
     Every plan must be executed, in order: its pages are in the prefix cache from the moment it is
     made, which is how requests that arrive together compute their shared prefix once.
     `limits.max_seqs` is at most `limits.max_tokens` and `limits.max_logit_rows`, so every running
-    sequence always fits in a step.
+    sequence always fits in a step. A pipeline's decoding sequences are divided among as many
+    batches as it has `stages`, and a prompt's chunks may be in several.
     """
 
-    def __init__(
-        self, limits: StepLimits, num_pages: int, prefix_caching: bool = True, max_loras: int = 0
-    ) -> None:
-        self.limits = limits
-        self.pool = PagePool(num_pages)
+    def __init__(self, cache: CacheManager, max_loras: int = 0, stages: int = 1) -> None:
+        self.limits = cache.layout.limits
+        self.cache = cache
+        self._stages = stages
         self.adapters = AdapterSlots(max_loras)
         self.wanted_adapter: Adapter | None = None  # what the latest plan's admissions stopped at
         self._counts: Counter[str] = Counter()  # by their names in `GroupLoad`
         self.running: list[Sequence] = []  # by rank
         self._waiting = WaitingQueue()
-        self._cache = PrefixCache(self.pool, limits.page_size, prefix_caching)
         self._arrivals = count()
         self._spare_tokens = self._spare_rows = 0  # of the latest plan
 
@@ -46,7 +43,7 @@ class Scheduler:
             running=len(self.running),
             waiting=len(self._waiting) - self._waiting.preempted,
             preempted=self._waiting.preempted,
-            used_pages=self.pool.used,
+            used_pages=self.cache.used_pages,
             **self._counts,
         )
 
@@ -61,11 +58,11 @@ class Scheduler:
             self._waiting.remove(sequence)
         else:
             self.running.remove(sequence)
-            self._release(sequence)
+            self.cache.release(sequence)
         if poisoned:
-            self.pool.forget(sequence.keys)
+            self.cache.forget(sequence)
         if not self.running:
-            self.pool.check_idle()
+            self.cache.pool.check_idle()
 
     def plan(self, now_s: float) -> Plan:
         """The next step's work. It is empty if nothing can run yet."""
@@ -73,15 +70,18 @@ class Scheduler:
         self.wanted_adapter = None
         preemptions = self._counts["preemptions"]
         plan: Plan = []
-        prefilling = []
+        prefilling, seats, grow = [], -(-len(self.running) // self._stages), self.cache.grow
         for sequence in self.running:  # preemption shortens the list from its end
             length = len(sequence.tokens) + (sequence.pending_row is not None)
-            if length - sequence.computed > 1:
-                prefilling.append(sequence)
-            elif self._wants_token(sequence, length) and self._grow(sequence, length):
-                self._schedule(sequence, length, plan)
+            if length - sequence.planned > 1:
+                if grow(sequence, length) or self._make_room(sequence, length):
+                    prefilling.append(sequence)
+            elif seats and self._wants_token(sequence, length):
+                seats -= 1
+                if grow(sequence, length) or self._make_room(sequence, length):
+                    self._schedule(sequence, length, plan)
         # One prompt at a time is cut short, so those behind it find all that they share with it.
-        if all(self._prefill(s, plan) for s in prefilling if s.pages):
+        if all(self._prefill(sequence, plan) for sequence in prefilling):
             while self._counts["preemptions"] == preemptions and (new := self._admit(now_s)):
                 if not self._prefill(new, plan):
                     break
@@ -91,48 +91,44 @@ class Scheduler:
 
     def reserve_draft(self, sequence: Sequence, wanted: int) -> int:
         """Make room in the latest plan for up to `wanted` draft tokens, at no one's expense."""
-        room = (len(sequence.pages) + self.pool.available) * self.limits.page_size
         granted = min(
             wanted,
             self._spare_tokens,
             self._spare_rows,
-            room - sequence.computed,
-            sequence.max_len - sequence.computed - 1,
+            self.cache.room(sequence) - sequence.planned,
+            sequence.max_len - sequence.planned - 1,
         )
         if granted <= 0:
             return 0
-        self._allocate(sequence, sequence.computed + granted)
+        self.cache.grow(sequence, sequence.planned + granted)
         self._spare_tokens -= granted
         self._spare_rows -= granted
         return granted
 
-    def count_draft(self, drafted: int, accepted: int) -> None:
-        """Count draft tokens that a step computed."""
+    def settle_draft(self, sequence: Sequence, drafted: int, accepted: int) -> None:
+        """Count the draft tokens that a step computed, and keep the accepted ones."""
+        self.cache.accept_draft(sequence, accepted)
         self._counts["computed_tokens"] += drafted
         self._counts["draft_tokens"] += drafted
         self._counts["accepted_draft_tokens"] += accepted
 
     def _wants_token(self, sequence: Sequence, length: int) -> bool:
-        if sequence.pending_row is not None and length >= sequence.max_len:
+        # Only a lone stage can be handed a placeholder for a token that is still being sampled.
+        if sequence.pending_row is not None and (self._stages > 1 or length >= sequence.max_len):
             return False
         return sequence.grammar is None or sequence.grammar.ready()
 
-    def _grow(self, sequence: Sequence, length: int) -> bool:
-        """Find a page for its next token, preempting the last in rank, which may be itself."""
-        if length <= len(sequence.pages) * self.limits.page_size:
-            return True
-        if not self.pool.available and len(self.running) == 1:
-            self.pool.unpin_all()
-        while not self.pool.available:
+    def _make_room(self, sequence: Sequence, length: int) -> bool:
+        """Find the pages that it lacks by preempting the last in rank, which may be itself."""
+        while not self.cache.grow(sequence, length, alone=len(self.running) == 1):
             if self._preempt_last() is sequence:
                 return False
-        self._allocate(sequence, length)
         return True
 
     def _preempt_last(self) -> Sequence:
         sequence = self.running.pop()
-        sequence.most_computed = max(sequence.most_computed or 0, sequence.computed)
-        self._release(sequence)
+        sequence.most_computed = max(sequence.most_computed or 0, sequence.planned)
+        self.cache.release(sequence)
         self._waiting.push(sequence)
         self._counts["preemptions"] += 1
         return sequence
@@ -146,20 +142,10 @@ class Scheduler:
         # One that was preempted with a token still in a pipeline has to wait for that token.
         if sequence.pending_row is not None or not self._find_adapter(sequence):
             return None
-        cached = self._cache.find(sequence)
-        needed = -(-len(sequence.tokens) // self.limits.page_size) - len(cached)
-        # A margin, so that the newcomer is not preempted as soon as another needs a page.
-        margin = min(len(self.running), self.pool.num_pages // 100)
-        if self.pool.available_beside(cached) < needed + margin:
-            if self.running:
-                return None
-            self.pool.unpin_all()  # nothing else stands in its way, and nothing would change
+        if not self.cache.admit(sequence, others=len(self.running)):
+            return None
         self._waiting.take(sequence)
         insort(self.running, sequence, key=attrgetter("rank"))
-        self.pool.share(cached)
-        sequence.pages.extend(cached)
-        sequence.computed = len(cached) * self.limits.page_size
-        self._allocate(sequence, len(sequence.tokens))
         if sequence.most_computed is None:
             self._count_start(sequence, now_s)
         return sequence
@@ -175,8 +161,8 @@ class Scheduler:
     def _count_start(self, sequence: Sequence, now_s: float) -> None:
         submission = sequence.submission
         sequence.queue_s = max(0.0, now_s - sequence.arrived_s)
-        if self._cache.enabled:
-            sequence.cached_tokens = min(sequence.computed, len(submission.prompt.ids))
+        if self.cache.prefixes.enabled:
+            sequence.cached_tokens = min(sequence.planned, len(submission.prompt.ids))
             if not submission.output_ids:
                 self._counts["prefix_query_tokens"] += len(submission.prompt.ids)
                 self._counts["prefix_hit_tokens"] += sequence.cached_tokens
@@ -189,33 +175,21 @@ class Scheduler:
         if sequence.grammar is not None and not sequence.grammar.ready():
             end -= 1  # the last one gives the logits, which wait for the grammar
         stop = min(
-            end, sequence.computed + self._spare_tokens, sequence.first_unscored + self._spare_rows
+            end, sequence.planned + self._spare_tokens, sequence.first_unscored + self._spare_rows
         )
-        if stop > sequence.computed:
+        if stop > sequence.planned:
             self._schedule(sequence, stop, plan)
         return stop == end
 
     def _schedule(self, sequence: Sequence, stop: int, plan: Plan) -> None:
-        start, picks = sequence.computed, stop >= len(sequence.tokens)
+        start, picks = sequence.planned, stop >= len(sequence.tokens)
         scores = max(0, stop - picks - sequence.first_unscored) if sequence.unscored else 0
         plan.append(Work(sequence, start, stop, scores, picks, sequence.pending_row))
         self._spare_tokens -= stop - start
         self._spare_rows -= scores + picks
-        sequence.computed = stop
         sequence.unscored -= scores
         if picks:
             sequence.pending_row = self.limits.max_logit_rows - self._spare_rows - 1
         if sequence.most_computed is not None and start < sequence.most_computed:
             self._counts["recomputed_tokens"] += min(stop, sequence.most_computed) - start
-        self._cache.publish(sequence)
-
-    def _allocate(self, sequence: Sequence, length: int) -> None:
-        while len(sequence.pages) * self.limits.page_size < length:
-            sequence.pages.append(self.pool.allocate())
-
-    def _release(self, sequence: Sequence) -> None:
-        self._cache.publish(sequence)
-        # A page is of no use without those before it, so the last are evicted first.
-        self.pool.release(reversed(sequence.pages))
-        del sequence.pages[:]
-        sequence.computed = sequence.published = sequence.draft_computed = 0
+        self.cache.advance(sequence, stop)

@@ -3,7 +3,9 @@
 from array import array
 from itertools import cycle, islice
 
-from lockstep.kernels.inputs import RowStatus, StepLimits
+from lockstep.kernels.inputs import RowStatus
+from lockstep.workers.engine.cache.drafts import DraftPages
+from lockstep.workers.engine.cache.manager import CacheManager
 from lockstep.workers.engine.step.executor import Executor
 from lockstep.workers.engine.step.picks import pack_rows, pick_row
 from lockstep.workers.engine.step.plan import Span, pack_spans
@@ -45,19 +47,20 @@ class NgramDrafter:
 class ModelDrafter:
     """Guesses with a smaller model, which samples with the same random numbers.
 
-    Its K and V live under the same page numbers as the served model's. They are computed only
-    when a draft is wanted, so the draft model costs nothing while speculation is backed off.
+    Its K and V are computed only when a draft is wanted, so the draft model costs nothing while
+    speculation is backed off. To catch up it needs every page, so none may be given back.
     """
 
-    def __init__(self, executor: Executor, limits: StepLimits, max_len: int, cost: float) -> None:
+    def __init__(self, executor: Executor, cache: CacheManager, max_len: int, cost: float) -> None:
+        assert cache.layout.windows == (None,)
         self.cost = cost
         self._executor = executor
-        self._limits = limits
+        self._cache = cache
         self._max_len = max_len  # of the draft model
-        self._filled: dict[int, bytes] = {}  # the key of each page that it has computed whole
+        self._pages = DraftPages(cache.layout.limits.page_size)
 
     def backlog(self, sequence: Sequence) -> int:
-        return len(sequence.tokens) - 1 - self._skip_seen(sequence)
+        return len(sequence.tokens) - 1 - self._pages.skip_seen(sequence)
 
     def propose(self, wanted: list[tuple[Sequence, int]]) -> list[tuple[int, ...]]:
         depths = {s: min(depth, self._max_len - len(s.tokens)) for s, depth in wanted}
@@ -68,7 +71,7 @@ class ModelDrafter:
             for sequence, token in guesses.items():
                 drafts[sequence].append(token)
             spans = {
-                s: Span(array("i", [token]), spans[s].length + 1, s.pages, 1)
+                s: (array("i", [token]), len(s.tokens) + len(drafts[s]), 1)
                 for s, token in guesses.items()
                 if len(drafts[s]) < depths[s]
             }
@@ -76,42 +79,23 @@ class ModelDrafter:
 
     def _catch_up(self, sequences: list[Sequence]) -> dict[Sequence, Span]:
         """One batch of the tokens that it has not seen. Those left behind get no draft yet."""
-        spans, budget = {}, self._limits.max_tokens
+        spans, budget = {}, self._cache.layout.limits.max_tokens
         for sequence in sequences:
-            start = self._skip_seen(sequence)
+            start = self._pages.skip_seen(sequence)
             stop = min(len(sequence.tokens), start + budget)
             if stop > start:
                 caught_up = stop == len(sequence.tokens)
-                spans[sequence] = Span(sequence.tokens[start:stop], stop, sequence.pages, caught_up)
+                spans[sequence] = (sequence.tokens[start:stop], stop, int(caught_up))
                 budget -= stop - start
-                self._mark_seen(sequence, start, stop)
+                self._pages.mark_seen(sequence, start, stop)
         return spans
 
-    def _skip_seen(self, sequence: Sequence) -> int:
-        """Pass over shared pages that it has filled, and return the first position left."""
-        size = self._limits.page_size
-        index = sequence.draft_computed // size
-        last = min(len(sequence.keys), (len(sequence.tokens) - 1) // size)
-        while index < last and self._filled.get(sequence.pages[index]) == sequence.keys[index]:
-            index += 1
-        sequence.draft_computed = max(sequence.draft_computed, index * size)
-        return sequence.draft_computed
-
-    def _mark_seen(self, sequence: Sequence, start: int, stop: int) -> None:
-        size = self._limits.page_size
-        sequence.draft_computed = stop
-        for index in range(start // size, -(-stop // size)):
-            if index < min(stop // size, len(sequence.keys)):
-                self._filled[sequence.pages[index]] = sequence.keys[index]
-            else:
-                self._filled.pop(sequence.pages[index], None)
-
     def _guess(self, spans: dict[Sequence, Span]) -> dict[Sequence, int]:
-        self._executor.forward(pack_spans(spans.values()))
-        picking = [sequence for sequence, span in spans.items() if span.logit_rows]
+        self._executor.forward(pack_spans(spans.values(), self._cache.page_tables(spans)))
+        picking = {sequence: length for sequence, (_, length, rows) in spans.items() if rows}
         if not picking:
             return {}
-        rows = pack_rows([pick_row(sequence, spans[sequence].length) for sequence in picking])
+        rows = pack_rows([pick_row(sequence, length) for sequence, length in picking.items()])
         samples = self._executor.sample(rows).result()
         picks = zip(picking, samples.token_ids.tolist(), samples.status.tolist(), strict=True)
         return {sequence: token for sequence, token, status in picks if status == RowStatus.OK}

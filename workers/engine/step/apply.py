@@ -57,7 +57,7 @@ def apply_work(work: Work, sampled: SampledRows, row: int) -> SequenceUpdate | N
         row += work.scores
     if not work.picks:
         return None
-    if sequence.computed <= work.stop:  # or a later plan has it, and waits for a token in turn
+    if sequence.planned <= work.stop:  # or a later plan has it, and waits for a token in turn
         sequence.pending_row = None
     if sampled.status[row]:
         sampled.check(row)
@@ -112,5 +112,3 @@ def _take_tokens(work: Work, sampled: SampledRows, row: int) -> tuple[int, Finis
         # A failed row after a draft token comes up again in the next step, and is reported then.
         if count > len(work.draft) or work.draft[count - 1] != token or sampled.status[row + count]:
             return count, None
-        if sequence.pages:  # in a pipeline it may have been preempted meanwhile
-            sequence.computed += 1

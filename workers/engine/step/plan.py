@@ -32,15 +32,8 @@ class Work(NamedTuple):
 
 
 Plan = list[Work]
-
-
-class Span(NamedTuple):
-    """Tokens to compute, which end a sequence of `length` that lives in `pages`."""
-
-    tokens: "array[int]"
-    length: int
-    pages: "array[int]"
-    logit_rows: int
+# Tokens to compute, the length of the sequence that they end, and how many of them give logits.
+Span = tuple["array[int]", int, int]
 
 
 def int32s(values: "array[int]") -> Int32s:
@@ -48,31 +41,28 @@ def int32s(values: "array[int]") -> Int32s:
     return np.frombuffer(values, np.int32)
 
 
-def pack_spans(spans: Iterable[Span]) -> StepInputs:
-    """Lay spans end to end as one batch."""
+def pack_spans(spans: Iterable[Span], tables: Int32s) -> StepInputs:
+    """Lay spans end to end as one batch. `tables` is [tables, spans, width]."""
     token_ids, starts, lengths, logit_rows = array("i"), array("i", [0]), array("i"), array("i")
-    tables = []
-    for tokens, length, pages, rows in spans:
+    for tokens, length, rows in spans:
         token_ids += tokens
         end = len(token_ids)
         starts.append(end)
         lengths.append(length)
         logit_rows.extend(range(end - rows, end))
-        tables.append(pages.tobytes())
-    width = max(map(len, tables))
-    table = bytearray().join([row.ljust(width, b"\0") for row in tables])
     return StepInputs(
         token_ids=int32s(token_ids),
         seq_starts=int32s(starts),
         seq_lens=int32s(lengths),
-        page_table=np.frombuffer(table, np.int32).reshape(len(tables), -1),
+        page_table=tables[0],
         logit_rows=int32s(logit_rows),
+        more_tables=tables[1:] if len(tables) > 1 else None,
     )
 
 
-def step_inputs(plan: Plan) -> StepInputs:
+def step_inputs(plan: Plan, tables: Int32s) -> StepInputs:
     """The batch of a plan that has work."""
-    return pack_spans(map(_span, plan))
+    return pack_spans(map(_span, plan), tables)
 
 
 def adapter_slots(plan: Plan) -> Int32s:
@@ -93,4 +83,4 @@ def _span(work: Work) -> Span:
     if work.placeholder_row is not None:
         tokens.append(0)
     tokens.extend(work.draft)
-    return Span(tokens, work.stop + len(work.draft), work.sequence.pages, work.logit_rows)
+    return tokens, work.stop + len(work.draft), work.logit_rows

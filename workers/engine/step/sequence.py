@@ -28,19 +28,22 @@ class Sequence:
 
     # The scheduler's part. It moves when a step is planned, ahead of the step's results.
     rank: tuple[float, int] = (0, 0)  # (priority, arrival number); the lowest goes first
-    computed: int = 0  # positions whose K and V are in its pages
-    pages: "array[int]" = field(default_factory=lambda: array("i"))
-    keys: list[bytes] = field(default_factory=list)  # of its leading full pages
-    published: int = 0  # leading pages that were offered to the cache
     unscored: int = 0  # prompt tokens that still need a logprob
     pending_row: int | None = None  # the logit row from which its next token is being sampled
     most_computed: int | None = None  # the furthest it got before a preemption
     adapter_slot: int = -1
 
+    # The cache manager's part.
+    planned: int = 0  # positions whose K and V are in its pages once every plan so far has run
+    computed: int = 0  # those of them whose steps have been applied
+    pages: "array[int]" = field(default_factory=lambda: array("i"))
+    keys: list[bytes] = field(default_factory=list)  # of its leading full pages, in their order
+    published: int = 0  # leading pages of each table that were offered to the cache
+    draft_computed: int = 0  # `computed`, for the draft model
+
     # Speculation's part.
     acceptance: float | None = None
     on_trial: bool = False  # its latest draft was not expected to pay
-    draft_computed: int = 0  # `computed`, for the draft model
 
     # What its updates report.
     prompt_logprobs: list[TokenLogprobs] | None = None  # until the first update takes them

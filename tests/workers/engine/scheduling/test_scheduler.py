@@ -129,7 +129,7 @@ def test_blank_pages_are_reused_before_fresh_ones_are_touched():
 
 def test_a_leaked_page_is_noticed_when_the_engine_goes_idle():
     engine = fake_engine()
-    engine._scheduler.pool.allocate()
+    engine._scheduler.cache.pool.allocate()
     engine.submit([submission(0, (1,))])
     with pytest.raises(AssertionError, match="1 of 64 KV pages are in use"):
         engine.step()

@@ -34,8 +34,10 @@ class DraftModel(FakeModel):
 
 
 def drafting_engine(model, cost):
-    drafter = ModelDrafter(model, LIMITS, 2048, cost)
-    return fake_engine(4096, LIMITS, speculator=Speculator(drafter, 4, balance_rows=8))
+    def speculate(cache):
+        return Speculator(ModelDrafter(model, cache, 2048, cost), 4, balance_rows=8)
+
+    return fake_engine(4096, LIMITS, speculate=speculate)
 
 
 def generate(engine, sequences, tokens, prompt=(1,)):

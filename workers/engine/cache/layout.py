@@ -1,0 +1,32 @@
+"""How many pages the pool has, and how many of them a sequence needs."""
+
+from dataclasses import dataclass
+
+from lockstep.kernels.inputs import StepLimits
+
+
+@dataclass(frozen=True)
+class PoolLayout:
+    """Users and the router count pages of all layers. The pool's pages are those of one table."""
+
+    limits: StepLimits
+    num_pages: int  # of all layers
+    table_pages: int  # how many pages of one table fit in the same memory
+    windows: tuple[int | None, ...]  # of each table, widest first; None keeps every page
+    depth: int  # the most steps that are planned and not yet computed
+
+    @property
+    def pool_pages(self) -> int:
+        """A lone sequence of `num_pages` always fits, even where the tables have padding."""
+        longest = min(self.num_pages, self.limits.max_pages_per_seq)
+        return max(self.table_pages, self.most_pages(longest))
+
+    def first_page(self, window: int | None, computed: int) -> int:
+        """The first page that a table keeps once so many positions are computed."""
+        return max(0, computed - window) // self.limits.page_size if window else 0
+
+    def most_pages(self, count: int) -> int:
+        """The most of the pool's pages that a sequence of `count` pages holds at once."""
+        ahead, size = self.depth * self.limits.max_tokens, self.limits.page_size
+        spans = (-(-(window + ahead) // size) + 1 if window else count for window in self.windows)
+        return sum(min(span, count) for span in spans)

@@ -1,0 +1,133 @@
+"""The one owner of sequences' pages."""
+
+from array import array
+from collections.abc import Iterable
+
+import numpy as np
+
+from lockstep.kernels.inputs import Int32s
+from lockstep.workers.engine.cache.layout import PoolLayout
+from lockstep.workers.engine.cache.pages import PagePool
+from lockstep.workers.engine.cache.prefix import PrefixCache
+from lockstep.workers.engine.step.plan import Plan
+from lockstep.workers.engine.step.sequence import Sequence
+
+
+class CacheManager:
+    """Admits, grows, commits and releases.
+
+    A page can be shared once the step that fills it is *planned*, because steps run in the order
+    of their plans. It is given back once the steps that see it through a window are *computed*.
+    A sequence's page `i` in table `t` is `pages[i * tables + t]`, or 0 once given back.
+    """
+
+    def __init__(self, layout: PoolLayout, prefix_caching: bool) -> None:
+        self.layout = layout
+        self.pool = PagePool(layout.pool_pages)
+        self.prefixes = PrefixCache(self.pool, layout, prefix_caching)
+        self._size, self._tables = layout.limits.page_size, len(layout.windows)
+        self._tables_by_window: dict[int, list[int]] = {}
+        for table, window in enumerate(layout.windows):
+            if window:
+                self._tables_by_window.setdefault(window, []).append(table)
+
+    @property
+    def used_pages(self) -> int:
+        """The memory that sequences hold, in pages of all layers."""
+        return -(-self.pool.used * self.layout.num_pages // self.pool.num_pages)
+
+    def admit(self, sequence: Sequence, others: int) -> bool:
+        """Start it after its cached prefix, if there are pages for all the tokens that it has."""
+        count, runs = self.prefixes.find(sequence)
+        cached = [page for run in runs for page in run]
+        needed = self.layout.most_pages(-(-len(sequence.tokens) // self._size)) - len(cached)
+        # A margin keeps the newcomer from being preempted as soon as another needs a page.
+        margin = min(others, self.layout.num_pages // 100) * self._tables
+        if self.pool.available_beside(cached) < needed + margin:
+            if others:
+                return False
+            self.pool.unpin_all()  # nothing else stands in its way, and nothing would change
+        self.pool.share(cached)
+        sequence.pages = array("i", [0]) * (count * self._tables)
+        for table, run in enumerate(runs):
+            first = (count - len(run)) * self._tables + table
+            sequence.pages[first :: self._tables] = array("i", run)
+        sequence.planned = sequence.computed = count * self._size
+        self.prefixes.adopt(sequence, count)
+        self.grow(sequence, len(sequence.tokens))  # which takes no more than `needed`
+        return True
+
+    def grow(self, sequence: Sequence, length: int, alone: bool = False) -> bool:
+        """Find pages for `length` positions, if there are enough. One that is `alone` gets them."""
+        if length * self._tables <= len(sequence.pages) * self._size:
+            return True
+        if self._tables_by_window:  # then a prompt takes pages a step at a time, as it gives back
+            length = min(length, sequence.planned + self.layout.limits.max_tokens)
+        missing = -(-length // self._size) * self._tables - len(sequence.pages)
+        if missing > self.pool.available:
+            if not alone:
+                return False
+            self.pool.unpin_all()
+        for _ in range(missing):
+            sequence.pages.append(self.pool.allocate())
+        return True
+
+    def room(self, sequence: Sequence) -> int:
+        """How many positions it could grow to."""
+        return (len(sequence.pages) + self.pool.available) // self._tables * self._size
+
+    def advance(self, sequence: Sequence, planned: int) -> None:
+        """Note that a plan fills its pages this far, and let others share the full ones."""
+        sequence.planned = planned
+        if planned // self._size > sequence.published:
+            self.prefixes.publish(sequence)
+
+    def accept_draft(self, sequence: Sequence, accepted: int) -> None:
+        """Keep the positions of so many draft tokens. The rest will be written over."""
+        if sequence.pages:  # in a pipeline it may have been preempted meanwhile
+            sequence.planned += accepted
+
+    def commit(self, plan: Plan) -> None:
+        """Note that a plan is computed, and give back the pages that have left their windows."""
+        for work in plan:
+            sequence = work.sequence
+            # Less is planned than was computed if a draft missed, or the sequence lost its pages.
+            computed = min(work.stop + len(work.draft), sequence.planned)
+            if computed > sequence.computed:
+                if self._tables_by_window:
+                    self._give_back(sequence, computed)
+                sequence.computed = computed
+
+    def release(self, sequence: Sequence) -> None:
+        """Free all its pages. The full ones stay cached."""
+        self.prefixes.publish(sequence)
+        pages, tables = sequence.pages, self._tables
+        firsts = [self.layout.first_page(w, sequence.computed) for w in self.layout.windows]
+        # A page is of no use without those before it, so the last are evicted first.
+        whole = max(firsts) * tables  # from this entry on, no table has given a page back
+        self.pool.release(reversed(pages[whole:]))
+        kept = (i for i in reversed(range(whole)) if i // tables >= firsts[i % tables])
+        self.pool.release(pages[i] for i in kept)
+        del pages[:]
+        sequence.planned = sequence.computed = sequence.published = sequence.draft_computed = 0
+
+    def forget(self, sequence: Sequence) -> None:
+        """Take every page of a poisoned sequence out of the cache, given-back ones included."""
+        self.pool.forget(sequence.keys)
+
+    def page_tables(self, sequences: Iterable[Sequence]) -> Int32s:
+        """A step's tables: [tables, sequences, width]."""
+        rows = [sequence.pages.tobytes() for sequence in sequences]
+        width = max(map(len, rows))
+        entries = np.frombuffer(bytearray().join([r.ljust(width, b"\0") for r in rows]), np.int32)
+        return np.ascontiguousarray(entries.reshape(len(rows), -1, self._tables).transpose(2, 0, 1))
+
+    def _give_back(self, sequence: Sequence, computed: int) -> None:
+        first_page = self.layout.first_page
+        for window, tables in self._tables_by_window.items():
+            for index in range(first_page(window, sequence.computed), first_page(window, computed)):
+                if index >= sequence.published:  # so that it stays cached
+                    self.prefixes.publish(sequence)
+                for entry in (index * self._tables + table for table in tables):
+                    self.pool.release([sequence.pages[entry]])
+                    sequence.pages[entry] = 0
