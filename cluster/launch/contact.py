@@ -10,14 +10,8 @@ from typing import Any
 import ray
 from ray.exceptions import RayActorError, RayError
 
-from lockstep.cluster.supervision.actors import (
-    NAMESPACE,
-    Actor,
-    cause_of,
-    supervisor_name,
-    this_node,
-)
-from lockstep.cluster.supervision.messages import Call, Ended, Event, Order, Ready, Reply
+from lockstep.cluster.supervision.actors import Actor, cause_of, supervisor_name, this_node
+from lockstep.cluster.supervision.messages import NAMESPACE, Call, Ended, Event, Order, Ready, Reply
 from lockstep.cluster.supervision.supervisor import Supervisor
 from lockstep.protos.errors import StartupError, UnavailableError
 
@@ -27,8 +21,9 @@ _LEAVE_TIMEOUT_S = 5.0
 class Contact:
     """Starts the supervisor that the order describes, or finds the one that it names."""
 
-    def __init__(self, address: str, order: Order) -> None:
-        _connect(address)
+    def __init__(self, order: Order) -> None:
+        if order.address is not None:  # a local Ray is connected from its start
+            _connect(order.address)
         self._attached = order.config is None
         self._owned = not self._attached  # until a detached cluster is ready
         self._detach = order.config is not None and order.config.deployment.detach

@@ -10,6 +10,7 @@ import logging
 import os
 import sys
 import threading
+from concurrent.futures import Future
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
@@ -36,10 +37,8 @@ class Driver(logging.Handler):
         self._parent = os.getppid()
         self._sending = threading.Lock()
         self._ending = threading.Lock()
-        self._linking = threading.Lock()
         self._local_ray: LocalRay | None = None
-        self._contact: Contact | None = None
-        self._early_calls: list[Call] = []
+        self._contact: Future[Contact] = Future()
 
     def run(self) -> NoReturn:
         try:
@@ -59,19 +58,13 @@ class Driver(logging.Handler):
         self._send(LogLine.of(record))
 
     def _connect(self, order: Order) -> "Contact":
-        address = order.address
-        if address is None:
+        if order.address is None:
             assert order.config is not None
             self._local_ray = LocalRay(self._scratch, order.config.deployment.dashboard_port)
-            address = self._local_ray.address
         from lockstep.cluster.launch.contact import Contact  # imports Ray
 
-        contact = Contact(address, order)
-        with self._linking:
-            self._contact = contact
-            for call in self._early_calls:
-                contact.call(call, self._send)
-        return contact
+        self._contact.set_result(Contact(order))
+        return self._contact.result()
 
     def _listen(self) -> NoReturn:
         with contextlib.suppress(EOFError, OSError):
@@ -84,21 +77,17 @@ class Driver(logging.Handler):
         self._end(Ended())
 
     def _forward(self, call: Call) -> None:
-        with self._linking:
-            if self._contact is None:
-                self._early_calls.append(call)
-            else:
-                self._contact.call(call, self._send)
+        self._contact.add_done_callback(lambda contact: contact.result().call(call, self._send))
 
     def _send(self, message: Event | Reply) -> None:
         with self._sending, contextlib.suppress(OSError):
             self._launcher.send(message)
 
     def _end(self, ended: Ended, keep_logs: bool = False) -> NoReturn:
-        self._ending.acquire()  # for good: the other thread may have a second opinion
+        self._ending.acquire()  # never released, so that only one thread's ending counts
         try:
-            if self._contact is not None and self._local_ray is None:
-                self._contact.leave()
+            if self._contact.done() and self._local_ray is None:
+                self._contact.result().leave()
             processes.end_session(os.getsid(0))
             processes.reap_children()
             keep_logs |= isinstance(ended.error, UnavailableError)  # it had been running

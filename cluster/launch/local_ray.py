@@ -1,27 +1,25 @@
 """A private Ray on this machine: loopback only, silent toward the outside, and small.
 
-`ray.init()` always starts the dashboard's process, which asks cloud metadata services where it
-runs, and takes seconds to come up. So the node is started here, without the parts that we do not
-use, through Ray's internals. Only the driver process calls this, since it changes the environment.
+Only the driver process starts it, since that changes the environment.
 """
 
-import importlib.metadata
+import contextlib
 import logging
 import os
 import secrets
 import site
 import sys
-from collections.abc import Callable
-from functools import partial
+import threading
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
+import psutil
+
+from lockstep.cluster.supervision import processes
+from lockstep.cluster.supervision.messages import NAMESPACE
 from lockstep.protos.errors import StartupError
 
 logger = logging.getLogger(__name__)
-
-# The release whose internals these are. pyproject.toml asks for the same one.
-RAY_RELEASE = "2.61"
 
 # Ray's minimum is 75 MiB. Only the tokenizer and the stats checkpoints pass through the store.
 OBJECT_STORE_BYTES = 256 * 2**20
@@ -59,53 +57,61 @@ _WITHOUT_DASHBOARD = {
     "REPORTER_UPDATE_INTERVAL_MS": "3600000",
     "SCAN_EVENT_DIR_INTERVAL_SECONDS": "3600",
 }
+_DASHBOARD_SCRIPTS = ("dashboard.py", "monitor.py")  # its overview shows the monitor's report
 
 
 class LocalRay:
-    """Its files lie in `folder`, and it dies with the thread that makes it.
+    """Connects this process to it. Its files lie in `folder`, and it dies with the calling thread.
 
     Ray must not have been imported yet: it reads part of its environment on import.
     """
 
     def __init__(self, folder: Path, dashboard_port: int | None) -> None:
-        _set_environment(folder, _DEFAULTS | (_WITHOUT_DASHBOARD if dashboard_port is None else {}))
-        if dashboard_port is None:
-            # Without these imports Ray starts its minimal agent, which opens no port.
-            sys.modules["ray.dashboard.optional_deps"] = None  # type: ignore[assignment]
+        bare = dashboard_port is None
+        _set_environment(folder, _DEFAULTS | (_WITHOUT_DASHBOARD if bare else {}))
+        if bare:
+            # Without the dashboard's packages, Ray starts its minimal agent, which opens no port.
+            sys.modules["aiohttp_cors"] = None  # type: ignore[assignment]
+        import ray
+
         try:
-            self._node = _start_node(folder, dashboard_port)
+            with _ending_scripts({"log_monitor.py", *(_DASHBOARD_SCRIPTS if bare else ())}):
+                context = ray.init(
+                    "local",
+                    namespace=NAMESPACE,
+                    object_store_memory=OBJECT_STORE_BYTES,
+                    include_dashboard=not bare,
+                    dashboard_host="127.0.0.1",
+                    dashboard_port=dashboard_port,
+                    log_to_driver=False,
+                    logging_level=logging.ERROR,
+                )
         except Exception as error:
-            raise StartupError(f"The local Ray did not start: {error}{_release_hint()}") from error
-        self.address = str(self._node.address)
-        if dashboard_port is not None:
-            logger.info("Ray's dashboard is at http://%s%s", self._node.webui_url, _token_hint())
+            raise StartupError(f"The local Ray did not start: {error}") from error
+        (folder / "session_latest").symlink_to("ray/session_latest")
+        children = psutil.Process().children()
+        self._vital = {p.name(): p for p in children if p.name() in ("gcs_server", "raylet")}
+        if not bare:
+            logger.info("Ray's dashboard is at http://%s%s", context.dashboard_url, _token_hint())
 
     def lost_process(self) -> str | None:
         """The name of a process that Ray cannot do without, if one has died."""
-        dead = (name for name, _ in self._node.dead_processes())
-        return next((name for name in dead if name in ("gcs_server", "raylet")), None)
+        return next((name for name, p in self._vital.items() if not processes.is_alive(p)), None)
 
 
 def _set_environment(folder: Path, defaults: dict[str, str]) -> None:
-    os.environ.update(_PRIVATE)
+    os.environ.update(_PRIVATE, RAY_TMPDIR=str(folder))
     os.environ.pop("RAY_ADDRESS", None)
     for name, value in defaults.items():
         os.environ.setdefault(name, value)
     if not {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} & os.environ.keys():
-        # Ray would write a token to ~/.ray. Only its owner can enter `folder`.
+        # Only its owner can enter `folder`.
         (folder / "token").write_text(secrets.token_hex(32))
         os.environ["RAY_AUTH_TOKEN_PATH"] = str(folder / "token")
-
-
-def _release_hint() -> str:
-    installed = importlib.metadata.version("ray")
-    if installed.startswith(f"{RAY_RELEASE}."):
-        return ""
-    return (
-        f". Lockstep starts it through the internals of Ray {RAY_RELEASE}, and this is Ray "
-        f"{installed}. Run `pip install 'ray[default]=={RAY_RELEASE}.*'`, or start a Ray with "
-        "`ray start --head` and pass `--address auto`."
-    )
+    # Ray asks cloud metadata services where it runs, unless a file in its home names the provider.
+    (folder / "ray_bootstrap_config.yaml").write_text("provider:\n  type: local\n")
+    os.environ[processes.USERS_HOME] = os.path.expanduser("~")
+    os.environ.update(HOME=str(folder), PYTHONUSERBASE=site.getuserbase())
 
 
 def _token_hint() -> str:
@@ -114,40 +120,25 @@ def _token_hint() -> str:
     return f", and its token is in {path}" if in_use else ""
 
 
-def _start_node(folder: Path, dashboard_port: int | None) -> Any:
-    from ray._private.node import Node
-    from ray._private.parameter import RayParams
-    from ray._private.resource_isolation_config import ResourceIsolationConfig
+@contextlib.contextmanager
+def _ending_scripts(names: set[str]) -> Iterator[None]:
+    """Kill the children that run these scripts as soon as the block starts them.
 
-    # Were it renamed, this fails. An override alone would be passed over, and the promise with it.
-    start_api_server = Node.start_api_server
+    `ray.init` cannot be told to leave them out, and each costs a second of CPU time and 100 MB.
+    If a release renames one, it only runs for nothing: privacy does not rest on this.
+    """
+    ended = threading.Event()
 
-    class PrivateNode(Node):
-        def start_api_server(self, **options: Any) -> None:
-            if dashboard_port is not None:
-                _start_dashboard(partial(start_api_server, self, **options), folder)
+    def watch() -> None:
+        while names and not ended.wait(0.1):
+            for child in psutil.Process().children():
+                with contextlib.suppress(psutil.Error):
+                    if found := names.intersection(map(os.path.basename, child.cmdline()[:3])):
+                        child.kill()
+                        names.difference_update(found)
 
-    params = RayParams(
-        node_ip_address="127.0.0.1",
-        temp_dir=str(folder),
-        object_store_memory=OBJECT_STORE_BYTES,
-        include_dashboard=dashboard_port is not None,
-        dashboard_host="127.0.0.1",
-        dashboard_port=dashboard_port,  # type: ignore[arg-type]
-        include_log_monitor=False,  # type: ignore[arg-type]
-        no_monitor=dashboard_port is None,  # the dashboard's overview reads the monitor's report
-        resource_isolation_config=ResourceIsolationConfig(enable_resource_isolation=False),
-    )
-    return PrivateNode(params, head=True, shutdown_at_exit=False, ray_init_cluster=True)
-
-
-def _start_dashboard(start: Callable[[], None], folder: Path) -> None:
-    """The dashboard asks no metadata service if a file in its home names the provider."""
-    (folder / "ray_bootstrap_config.yaml").write_text("provider:\n  type: local\n")
-    before = dict(os.environ)
-    os.environ.update(HOME=str(folder), PYTHONUSERBASE=site.getuserbase())
+    threading.Thread(target=watch, name="ray-scripts", daemon=True).start()
     try:
-        start()
+        yield
     finally:
-        os.environ.clear()
-        os.environ.update(before)
+        ended.set()

@@ -5,7 +5,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-# Ray's sockets lie 65 characters deeper, and a socket's path may have 103.
+# Ray's sockets lie 69 characters deeper, and a socket's path may have 107.
 _MAX_PARENT_CHARS = 20
 
 

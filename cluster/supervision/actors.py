@@ -12,14 +12,13 @@ from ray.exceptions import ActorDiedError, RayActorError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from lockstep.cluster.supervision.messages import LogLine
+from lockstep.cluster.supervision.processes import return_home
 from lockstep.protos.errors import LockstepError, StartupError
 
 logger = logging.getLogger(__name__)
 
 # Ray types a handle by the class's methods, which it then replaces with `.remote` stubs.
 Actor = Any
-
-NAMESPACE = "lockstep"
 
 
 def supervisor_name(name: str) -> str:
@@ -40,6 +39,7 @@ def spawn(
 
     class Shell(cls):  # type: ignore[misc]
         def __init__(self, listener: Actor, *arguments: Any) -> None:
+            return_home()
             relay_logs(listener.relay.remote, prefix)
             super().__init__(*arguments)
 

@@ -20,7 +20,7 @@ State = Literal["waiting", "starting", "ready", "draining", "rebuilding", "faile
 
 
 class Group:
-    """One slot's succession of ranks.
+    """One slot, and the ranks that fill it in each epoch.
 
     `new_ranks(epoch)` waits for the seats and asks Ray for the actors. `on_change` is called
     whenever `info` changes.

@@ -7,6 +7,8 @@ from typing import Any
 from lockstep.protos.config import ClusterConfig
 from lockstep.protos.errors import LockstepError
 
+NAMESPACE = "lockstep"  # in which Ray keeps the names of our actors
+
 
 @dataclass(frozen=True)
 class Order:

@@ -1,4 +1,4 @@
-"""Ending processes for certain: Ray asks first, and a stopped process never answers."""
+"""Ray's processes, and ending them for certain: Ray asks, and a stopped one never answers."""
 
 import contextlib
 import ctypes
@@ -8,8 +8,16 @@ import time
 
 import psutil
 
+USERS_HOME = "_LOCKSTEP_USERS_HOME"  # the variable that holds it while HOME is the local Ray's
+
 _PR_SET_CHILD_SUBREAPER = 36
 _SWEEP_TIMEOUT_S = 10.0
+
+
+def return_home() -> None:
+    """Give an actor of the local Ray the user's home, where models and compiled kernels lie."""
+    if USERS_HOME in os.environ:
+        os.environ["HOME"] = os.environ.pop(USERS_HOME)
 
 
 def adopt_orphans() -> None:
@@ -46,12 +54,17 @@ def kill(process: psutil.Process | None) -> None:
             process.kill()
 
 
+def is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
 def _living_members(session: int) -> list[psutil.Process]:
     members = []
     for pid in psutil.pids():
         with contextlib.suppress(OSError, psutil.Error):
             if pid != os.getpid() and os.getsid(pid) == session:
-                process = psutil.Process(pid)
-                if process.status() != psutil.STATUS_ZOMBIE:
-                    members.append(process)
-    return members
+                members.append(psutil.Process(pid))
+    return list(filter(is_alive, members))

@@ -76,7 +76,7 @@ class Supervisor:
         return await self._events.after(seen)
 
     async def greet(self) -> tuple[int, Ready | None]:
-        """Where a late follower begins."""
+        """For a driver that attaches: how many events to skip, and the addresses if it serves."""
         return self._events.count - self._task.done(), self._ready
 
     async def status(self) -> dict[str, Any]:

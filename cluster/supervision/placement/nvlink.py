@@ -50,8 +50,8 @@ def _links(gpus: Sequence[Gpu], these: list[int], those: list[int]) -> int:
 
 def read_gpu() -> Gpu:
     """The GPU of the Ray task that calls this. Without NVML's answer it has no peers."""
+    import pynvml
     import ray
-    from ray._private.thirdparty import pynvml
 
     node_id, gpu_id = ray.get_runtime_context().get_node_id(), str(ray.get_gpu_ids()[0])
     try:

@@ -46,25 +46,15 @@ class Demand:
         ) + (f"; only {seats} of them fit its nodes" if fragmented else "")
 
     def can_grow(self) -> bool:
-        """Whether Ray's autoscaler may add nodes with this resource."""
+        """Whether Ray's autoscaler may add nodes. `ray up` leaves its limits in a file."""
         if not self.shared_ray:
             return False
-        from ray._private.state import state
-
-        limits = getattr(state, "get_max_resources_from_cluster_config", lambda: None)() or {}
-        if limits.get(self.resource, 0) > ray.cluster_resources().get(self.resource, 0):
-            return True
-        return _workers_to_come()
+        try:
+            config = yaml.safe_load((Path.home() / "ray_bootstrap_config.yaml").read_text())
+            return bool(config["max_workers"] + 1 > len(_living_nodes()))
+        except (OSError, yaml.YAMLError, KeyError, TypeError):
+            return False
 
 
 def _living_nodes() -> list[dict[str, Any]]:
     return [node for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
-
-
-def _workers_to_come() -> bool:
-    """The first autoscaler tells Ray nothing of its limits, but `ray up` leaves them in a file."""
-    try:
-        config = yaml.safe_load((Path.home() / "ray_bootstrap_config.yaml").read_text())
-        return bool(config["max_workers"] + 1 > len(_living_nodes()))
-    except (OSError, yaml.YAMLError, KeyError, TypeError):
-        return False

@@ -49,10 +49,21 @@ def test_the_kernel_counts_a_try():
 @pytest.mark.parametrize("extra", [(), ("--dashboard-port", 8265)], ids=["plain", "dashboard"])
 def test_it_listens_on_loopback_contacts_nothing_and_leaves_home_alone(tmp_path, extra):
     home = tmp_path / "home"
-    home.mkdir()
+    # The ranks can find this model only through the user's home, which is not Ray's.
+    cached, commit = home / ".cache/huggingface/hub/models--org--tiny", "a" * 40
+    shutil.copytree(tiny_checkpoint(), cached / "snapshots" / commit)
+    before = set(home.rglob("*"))
     environment = {"HOME": str(home), "PYTHONPATH": os.pathsep.join(sys.path)}
-    model = tiny_checkpoint()
-    with Served(tmp_path, model, *extra, environment=environment, prefix=ISOLATED) as served:
+    prefix = (
+        *ISOLATED,
+        "env",
+        "-uHF_HOME",
+        "-uHF_HUB_CACHE",
+        "-uXDG_CACHE_HOME",
+        "HF_HUB_OFFLINE=1",
+    )
+    words = ("org/tiny", "--revision", commit, *extra)
+    with Served(tmp_path, *words, environment=environment, prefix=prefix) as served:
         served.wait_ready()
         pid = served.process.pid
         assert set() < listening(pid) <= LOOPBACK
@@ -60,4 +71,4 @@ def test_it_listens_on_loopback_contacts_nothing_and_leaves_home_alone(tmp_path,
         assert ("dashboard is at http://127.0.0.1:8265" in served.log()) == bool(extra)
         served.process.send_signal(signal.SIGINT)
         assert served.wait_clean_exit() == 0
-    assert list(home.iterdir()) == []
+    assert set(home.rglob("*")) == before

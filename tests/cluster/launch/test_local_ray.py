@@ -1,35 +1,31 @@
-"""The local Ray is started through the internals of one release of Ray."""
+"""Only Ray's public API is used, so that a team's own release of Ray serves."""
 
 import re
-import subprocess
-import sys
 
 import pytest
 
-from lockstep.cluster.launch.local_ray import RAY_RELEASE
-from tests.support.cluster.clusters import CHECKOUT
+from tests.support.surface.options import SOURCES
 
-_ON_A_LATER_RAY = """
-import importlib.metadata, pathlib, sys
-from ray._private.node import Node
-from lockstep.cluster.launch.local_ray import LocalRay
-importlib.metadata.version = lambda _: "9.0.0"
-Node.__init__ = lambda *_, **__: sys.exit("a node was started")
-{change}
-LocalRay(pathlib.Path(sys.argv[1]), None)
-"""
-
-
-def test_pip_installs_that_release_and_no_other():
-    major, minor = map(int, RAY_RELEASE.split("."))
-    (bounds,) = re.findall(r'"ray\[default\](.*?)"', (CHECKOUT / "pyproject.toml").read_text())
-    assert bounds == f">={RAY_RELEASE},<{major}.{minor + 1}"
+# A name with a leading underscore, in an import from Ray, a path under it or a keyword of `init`.
+INTERNAL = re.compile(
+    r"\bray(\.\w+)*\._(?!_version__)|from ray\b\S* import [^\n]*\b_|ray\.init\([^)]*\b_\w+=|__ray_"
+)
 
 
 @pytest.mark.parametrize(
-    "change", ["del Node.start_api_server", "sys.modules['ray._private.parameter'] = None"]
+    "code",
+    [
+        "from ray._private.node import Node",
+        "from ray.experimental.internal_kv import _internal_kv_get",
+        "ray.autoscaler._private.util",
+        "ray.init(\n    'local',\n    _temp_dir=folder,\n)",
+    ],
 )
-def test_a_ray_with_other_internals_starts_nothing_and_says_what_to_do(change, tmp_path):
-    command = [sys.executable, "-c", _ON_A_LATER_RAY.format(change=change), tmp_path]
-    last = subprocess.run(command, capture_output=True, text=True).stderr.splitlines()[-1]
-    assert re.search(rf"StartupError: .* is Ray 9\.0\.0\. Run .*=={RAY_RELEASE}.*--address", last)
+def test_internals_are_recognized(code):
+    assert INTERNAL.search(code)
+
+
+def test_the_source_names_none_of_ray_s_internals():
+    paths = [path for folder in SOURCES for path in folder.rglob("*.py")]
+    assert paths
+    assert [path for path in paths if INTERNAL.search(path.read_text())] == []

@@ -49,21 +49,24 @@ def run_as_driver(address, code):
 def _serve(scratch):
     from lockstep.cluster.launch.local_ray import OBJECT_STORE_BYTES, LocalRay
 
-    head = LocalRay(scratch, dashboard_port=None)
+    LocalRay(scratch, dashboard_port=None)
 
+    import ray
     from ray._private.node import Node
     from ray._private.parameter import RayParams
     from ray._private.resource_isolation_config import ResourceIsolationConfig
 
+    # `ray start` refuses to add a node to a Ray that is kept to loopback.
+    address = ray.get_runtime_context().gcs_address
     params = RayParams(
-        gcs_address=head.address,
+        gcs_address=address,
         node_ip_address="127.0.0.1",
         object_store_memory=OBJECT_STORE_BYTES,
         include_log_monitor=False,
         resource_isolation_config=ResourceIsolationConfig(enable_resource_isolation=False),
     )
     Node(params, head=False, shutdown_at_exit=False)
-    print(json.dumps([head.address, {k: os.environ[k] for k in _CLIENT_NEEDS}]), flush=True)
+    print(json.dumps([address, {k: os.environ[k] for k in _CLIENT_NEEDS}]), flush=True)
     sys.stdin.read()
 
 

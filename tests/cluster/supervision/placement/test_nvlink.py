@@ -3,8 +3,8 @@ import pstats
 import random
 from types import SimpleNamespace
 
+import pynvml
 import pytest
-from ray._private.thirdparty import pynvml
 
 from lockstep.cluster.supervision.placement.nvlink import Gpu, group_by_links, read_peers
 

@@ -1,5 +1,4 @@
 import ray
-from ray._private.state import state
 
 from lockstep.cluster.supervision.placement.resources import Demand
 from lockstep.protos.config import DeviceConfig, GroupConfig
@@ -9,8 +8,6 @@ def test_a_local_ray_waits_for_no_node_even_on_the_head_of_a_ray_up(tmp_path, mo
     (tmp_path / "ray_bootstrap_config.yaml").write_text("max_workers: 4\n")
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setattr(ray, "nodes", lambda: [{"Alive": True}])
-    monkeypatch.setattr(ray, "cluster_resources", dict)
-    monkeypatch.setattr(state, "get_max_resources_from_cluster_config", dict)
     for device in ("cpu", "cuda"):
         config = GroupConfig(device=DeviceConfig(device))
         assert [Demand.of(config, shared).can_grow() for shared in (True, False)] == [True, False]
