@@ -118,6 +118,7 @@ class Ranks:
                 config=self._deployment.config.group,
                 invitation=invitations[rank // len(stages[0])],
                 ranks_on_host=self._placer.ranks_on(place.node_id),
+                first_on_host=all(p.node_id != place.node_id for p in self.places[:rank]),
                 visible_gpus=tuple(
                     p.gpu_id for p in self.places if p.gpu_id and p.node_id == place.node_id
                 ),

@@ -63,6 +63,11 @@ def is_embedded(args: EngineArgs) -> bool:
     return ranks == 1 and args.address is None
 
 
+def import_engine() -> None:
+    """Import torch and the rest, which takes the seconds in which a model's weights are hashed."""
+    importlib.import_module("lockstep.cluster.embedded")
+
+
 @dataclasses.dataclass(frozen=True)
 class Seeds:
     """One call's arrival numbers. They follow its prompts, not the order that they reach a door."""
@@ -164,8 +169,7 @@ class Runtime(LoopThread):
         from lockstep.workers.loading.resolve import resolve_bundle
         from lockstep.workers.loading.version import proving_version
 
-        import_torch = functools.partial(importlib.import_module, "lockstep.cluster.embedded")
-        bundle = resolve_bundle(config.model, config.group.speculative, meanwhile=import_torch)
+        bundle = resolve_bundle(config.model, config.group.speculative, meanwhile=import_engine)
         from lockstep.cluster.embedded import EmbeddedBackend
 
         with proving_version(bundle):

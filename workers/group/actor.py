@@ -3,6 +3,7 @@
 Its methods block, and Ray runs them on several threads, so a ping is answered while it loads.
 """
 
+import contextlib
 import importlib
 import logging
 import os
@@ -19,6 +20,7 @@ from lockstep.protos.sequences import GroupCapacity
 from lockstep.workers.group.links import Invitation, LinkKind
 from lockstep.workers.group.member import Member
 from lockstep.workers.group.ring import Address
+from lockstep.workers.loading.version import proving_version
 
 if TYPE_CHECKING:
     from lockstep.workers.engine.engine import Engine
@@ -45,6 +47,7 @@ class RankPlan:
     config: GroupConfig
     invitation: Invitation | None  # of its stage; None in a stage of one rank
     ranks_on_host: int  # of every group
+    first_on_host: bool  # of its group's ranks there
     visible_gpus: tuple[str, ...]  # its group's, on its host
     peer_to_peer: bool
     secret: str = field(repr=False)
@@ -93,10 +96,14 @@ class RankActor:
             config, plan.invitation, plan.next_stage, host.cuda_index
         )
         logger.debug("Loading %s", bundle.model.name)
+        # No rank's start returns before every rank has loaded, so one proof covers a host.
+        proof = proving_version(bundle) if plan.first_on_host else contextlib.nullcontext()
         if self._rank == 0:
-            engine = start_engine(bundle, config, exchange, host, stage)
+            with proof:
+                engine = start_engine(bundle, config, exchange, host, stage)
             return self._lead(engine, plan.secret)
-        follower = start_follower(bundle, config, exchange, host, stage)
+        with proof:
+            follower = start_follower(bundle, config, exchange, host, stage)
 
         def follow() -> None:
             try:

@@ -1,6 +1,5 @@
 """Finds and checks a PEFT LoRA adapter. No torch."""
 
-import hashlib
 import math
 import re
 from collections.abc import Mapping
@@ -17,6 +16,7 @@ from lockstep.workers.architectures.families import describe
 from lockstep.workers.architectures.projections import Projection, dense_projections
 from lockstep.workers.architectures.settings import Settings
 from lockstep.workers.loading.source import Source, one_line, open_source
+from lockstep.workers.loading.version import sha256_of
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
@@ -62,7 +62,7 @@ def find_adapter(name: str, model: ResolvedModel, revision: str | None = None) -
     source = open_source(name, revision, model.config.download_dir, (CONFIG,))
     files = (source.require(CONFIG), source.require(WEIGHTS))
     try:
-        digest = _digest(files)
+        digest = sha256_of(*files)
         with safe_open(files[1], "numpy") as file:
             shapes = {key: tuple(file.get_slice(key).get_shape()) for key in file.keys()}  # noqa: SIM118
     except (OSError, SafetensorError) as error:
@@ -77,15 +77,6 @@ def reopen_adapter(adapter: Adapter, model: ResolvedModel) -> AdapterFiles:
     if files.adapter.digest != adapter.digest:
         raise ModelError(f"the adapter {adapter.location} has changed since it was first read")
     return files
-
-
-def _digest(paths: tuple[Path, ...]) -> str:
-    digest = hashlib.sha256()
-    for path in paths:
-        with path.open("rb") as file:
-            while block := file.read(1 << 20):
-                digest.update(block)
-    return digest.hexdigest()
 
 
 def _modules(

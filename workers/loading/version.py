@@ -74,6 +74,16 @@ def proving_version(bundle: ModelBundle) -> Iterator[None]:
     _compare(bundle, digest_weights(bundle.model, known=before.result()))
 
 
+def sha256_of(*paths: Path) -> str:
+    """The digest of these files, one after the other."""
+    digest = hashlib.sha256()
+    for path in paths:
+        with path.open("rb") as file:
+            while block := file.read(_BLOCK_BYTES):
+                digest.update(block)
+    return digest.hexdigest()
+
+
 def _compare(bundle: ModelBundle, found: Sequence[FileDigest]) -> None:
     wanted, held = ({(f.name, f.sha256) for f in files} for files in (bundle.weights, found))
     if wanted != held:
@@ -91,11 +101,7 @@ def _stamp(path: Path) -> FileStamp:
 
 @functools.lru_cache(maxsize=1024)  # a batch job resolves its model twice
 def _read_digest(path: Path, stamp: FileStamp) -> FileDigest:
-    digest = hashlib.sha256()
     try:
-        with path.open("rb") as file:
-            while block := file.read(_BLOCK_BYTES):
-                digest.update(block)
+        return FileDigest(path.name, sha256_of(path), stamp)
     except OSError as error:
         raise ModelError(f"cannot read {path}: {error}") from error
-    return FileDigest(path.name, digest.hexdigest(), stamp)

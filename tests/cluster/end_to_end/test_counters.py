@@ -198,6 +198,21 @@ def test_with_every_group_dead_health_says_so_and_requests_wait_for_the_rebuild(
     assert get(cluster.http_url + "/health")[0] == 200
 
 
+def test_a_group_that_loaded_other_weights_never_serves(clusters, model):
+    cluster, weights = clusters["loud"], model / "model.safetensors"
+    cluster.scale(1)
+    all_ready(cluster, 1)
+    first = weights.read_bytes()
+    weights.unlink()
+    shutil.copy(tiny_checkpoint(seed=1) / weights.name, weights)
+    cluster.scale(2)
+    until(lambda: "model.safetensors differs" in str(cluster.status()["groups"]), "it says why")
+    assert scrape(cluster.http_url)[1]["num_groups_serving"] == 1
+    weights.unlink()
+    weights.write_bytes(first)
+    all_ready(cluster, 2)
+
+
 def test_with_every_group_given_up_the_cluster_ends_with_the_cause(clusters, model, ray_address):
     cluster = clusters["loud"]
     cluster.scale(1)

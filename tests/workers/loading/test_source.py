@@ -13,6 +13,7 @@ from huggingface_hub import constants
 from lockstep.kernels.reference import ReferenceKernels
 from lockstep.protos.config import ModelConfig
 from lockstep.protos.errors import ModelError
+from lockstep.workers.loading import version
 from lockstep.workers.loading.resolve import resolve_bundle, resolve_model
 from tests.support.models.checkpoints import tiny_checkpoint
 from tests.support.models.decoding import Driver
@@ -148,3 +149,11 @@ def test_a_model_that_cannot_be_had_is_a_one_line_error(hub, name, config, messa
         resolve(hub, name, **config)
     assert "\n" not in str(raised.value)
     assert not [path for _, path in hub.requests if path.endswith(".safetensors")]
+
+
+def test_hub_weights_have_their_folder_s_version_without_being_read(hub, monkeypatch):
+    in_a_folder = resolve_bundle(ModelConfig(str(tiny_checkpoint()))).version
+    monkeypatch.setattr(version, "_read_digest", lambda *_: pytest.fail("a file was hashed"))
+    assert resolve(hub).version == in_a_folder
+    hub.main = SECOND
+    assert resolve(hub).version != in_a_folder
