@@ -19,7 +19,7 @@ from lockstep.cluster.batch.outputs import has_content, output_class
 from lockstep.cluster.batch.readers.rows import Row
 from lockstep.cluster.batch.records import OUTPUT_VERSION
 from lockstep.cluster.batch.source import Source
-from lockstep.cluster.batch.state import SavedRow, State, Totals
+from lockstep.cluster.batch.state import SavedRow, State, Totals, state_path
 from lockstep.protos.errors import ConfigError, LockstepError
 from lockstep.protos.requests import ModelInfo, RequestService
 
@@ -39,11 +39,10 @@ class BatchJob:
         self._unsaved: list[SavedRow] = []
         self.totals = self.resumed = Totals()  # of saved rows: now, and at `begin`
         self.elapsed_s = 0.0
-        state_path = output.with_name(output.name + ".state")
         kind = output_class(output)
-        _check_paths(source.path, output, state_path)
+        _check_paths(source.path, output, state_path(output))
         with self._disk_errors():
-            self._state = State(state_path)
+            self._state = State(state_path(output))
         self._output = kind(output, source, self._state)
 
     @property

@@ -19,8 +19,9 @@ from lockstep.cluster.batch.readers.rows import (
     plain_name,
     prompt_names,
 )
-from lockstep.cluster.batch.readers.text import detect_encoding
+from lockstep.cluster.batch.state import saved_encoding
 from lockstep.protos.errors import ConfigError, LockstepError
+from lockstep.protos.text_encoding import detect_encoding
 
 logger = logging.getLogger(__name__)
 
@@ -50,10 +51,17 @@ class Reader(Protocol):
 
 
 class Source:
-    """An input that has passed the checks which concern the whole file."""
+    """An input that has passed the checks which concern the whole file.
+
+    If a job on this input has begun to write `output`, the input is read as that job read it.
+    """
 
     def __init__(
-        self, path: Path, prompt_column: str | None = None, encoding: str | None = None
+        self,
+        path: Path,
+        prompt_column: str | None = None,
+        encoding: str | None = None,
+        output: Path | None = None,
     ) -> None:
         self.path = path
         self.prompt_column = prompt_column
@@ -65,6 +73,8 @@ class Source:
             if not path.is_file():
                 raise ConfigError(f"{path} is not a regular file, which a job reads more than once")
             self.digest = file_digest(path)
+            if encoding is None and output is not None:
+                encoding = saved_encoding(output, self.digest)
             self.rows = _open_reader(path, prompt_column, encoding)
             # Each column, with the types of its values.
             self.columns: dict[str, set[type]] = {name: set() for name in self.rows.columns}
@@ -167,12 +177,20 @@ def _open_reader(path: Path, prompt_column: str | None, encoding: str | None) ->
         if encoding is not None:
             raise ConfigError(f"--encoding is for text files, and {path} is Parquet")
         return ParquetReader(path)
+    # The zeros and the mark that a wide encoding adds hide no character that begins JSON.
+    start = head.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xfe\xff \t\r\n")
+    looks_like_json = start.startswith((b"{", b"[", b"```json")) and suffix not in (".csv", ".tsv")
+    is_jsonl = looks_like_json or suffix in (".jsonl", ".ndjson")
+    if encoding is None:
+        with path.open("rb") as file:
+            encoding = detect_encoding(file, unmarked=True, western=not is_jsonl)
+        if encoding == "cp1252":
+            logger.warning(
+                "%s is not UTF-8; reading it as Windows-1252. --encoding names another", path
+            )
     try:
-        text = head.decode(encoding or detect_encoding(path), "ignore")
+        head.decode(encoding, "ignore")
     except (LookupError, UnicodeError):
         raise ConfigError(f"--encoding {encoding}: not a known text encoding") from None
-    encoding = encoding and codecs.lookup(encoding).name
-    looks_like_json = text.lstrip("\ufeff \t\r\n").startswith(("{", "[", "```json"))
-    if suffix in (".jsonl", ".ndjson") or (looks_like_json and suffix not in (".csv", ".tsv")):
-        return JsonlReader(path, encoding)
-    return CsvReader(path, encoding, prompt_column)
+    encoding = codecs.lookup(encoding).name
+    return JsonlReader(path, encoding) if is_jsonl else CsvReader(path, encoding, prompt_column)

@@ -11,7 +11,7 @@ import sqlite3
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from lockstep.protos.errors import ConfigError
 
@@ -199,6 +199,23 @@ class State:
             f"{self.path} is damaged ({how}), so the job cannot resume. The output keeps the rows "
             "that it has. Restore the state, or name another output to start again"
         )
+
+
+def state_path(output: Path) -> Path:
+    return output.with_name(output.name + ".state")
+
+
+def saved_encoding(output: Path, input_digest: str) -> str | None:
+    """The encoding of a job on this input that is to be resumed. `State` names any fault."""
+    with contextlib.suppress(sqlite3.Error, ValueError, TypeError, KeyError):
+        uri = f"{state_path(output).absolute().as_uri()}?mode=rw"  # which creates no file
+        with contextlib.closing(sqlite3.connect(uri, timeout=0, uri=True)) as db:
+            job = {key: json.loads(text) for key, text in db.execute("SELECT key, value FROM job")}
+            (done,) = db.execute("SELECT COUNT(*) FROM rows").fetchone()
+        begun = done not in (0, job["num_rows"]) or (output.exists() and output.stat().st_size)
+        if begun and job["settings"]["input"] == input_digest:
+            return cast(str | None, job["settings"]["encoding"])
+    return None
 
 
 def _checksum(*values: object) -> int:

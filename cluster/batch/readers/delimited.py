@@ -15,7 +15,7 @@ from lockstep.cluster.batch.readers.rows import (
     plain_name,
     prompt_names,
 )
-from lockstep.cluster.batch.readers.text import encoding_problem, read_lines, spreadsheet_encoding
+from lockstep.cluster.batch.readers.text import encoding_problem, read_lines
 from lockstep.protos.errors import ConfigError
 
 MAX_TITLE_LINES = 50
@@ -32,10 +32,10 @@ class CsvReader:
 
     format = "CSV"
 
-    def __init__(self, path: Path, encoding: str | None, prompt_column: str | None) -> None:
+    def __init__(self, path: Path, encoding: str, prompt_column: str | None) -> None:
         csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
         self._path = path
-        self.encoding = encoding or spreadsheet_encoding(path)
+        self.encoding = encoding
         self._wanted = prompt_names(prompt_column)
         self._header_line, self._delimiter, cells = self._find_header()
         # People who type a space after each comma do so in the header too.

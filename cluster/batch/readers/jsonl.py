@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from lockstep.cluster.batch.readers.rows import CELL_BYTES, MAX_ROW_CHARS, Row, to_json
-from lockstep.cluster.batch.readers.text import detect_encoding, encoding_problem, read_lines
+from lockstep.cluster.batch.readers.text import encoding_problem, read_lines
 from lockstep.protos.bounded_json import MAX_DEPTH, JsonGauge
 from lockstep.protos.errors import ConfigError, InvalidRequestError
 
@@ -21,9 +21,9 @@ class JsonlReader:
     format = "JSONL"
     columns: tuple[str, ...] = ()  # each row names its own
 
-    def __init__(self, path: Path, encoding: str | None) -> None:
+    def __init__(self, path: Path, encoding: str) -> None:
         self._path = path
-        self.encoding = encoding or detect_encoding(path)
+        self.encoding = encoding
 
     def __iter__(self) -> Iterator[Row]:
         number = 0

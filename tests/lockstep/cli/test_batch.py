@@ -46,6 +46,21 @@ def test_killed_and_run_again(files, tmp_path, capsys):
     assert "weights has changed" in capsys.readouterr().err
 
 
+def test_a_job_resumes_with_the_encoding_that_its_state_names(tmp_path, capsys):
+    source, out = tmp_path / "in.csv", tmp_path / "out.jsonl"
+    source.write_bytes("prompt\nété\n".encode("cp850"))  # which passes for Windows-1252
+    with serving(seed_teller().layer) as site:
+        command = ["batch", "-i", str(source), "-o", str(out), "--grpc", site.address]
+        assert main([*command, "--encoding", "cp850"]) == 0
+        assert main(command) == 0
+        assert "1 rows were saved by an earlier run" in capsys.readouterr().out
+        assert [row["prompt"] for row in read_output(out)] == ["été"]
+
+        out.unlink()  # a finished job may then be replaced, and is not resumed
+        assert main(command) == 0
+        assert [row["prompt"] for row in read_output(out)] == ["\u201at\u201a"]
+
+
 def test_a_hint_is_logged_once(files, caplog):
     flags = ["--model", str(tiny_checkpoint()), "--max-tokens", "1", "--swap-space", "4"]
     assert main([*files(), *flags]) == 0
