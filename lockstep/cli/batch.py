@@ -9,8 +9,9 @@ import threading
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lockstep.options.args import EngineArgs, Seconds, api_key_or_default, convert
+from lockstep.options.args import EngineArgs, Seconds, api_key_or_default
 from lockstep.options.flags import MAIN_OPTIONS, add_flags, options_of
+from lockstep.options.kinds import convert
 from lockstep.protos.checks import check_text
 from lockstep.protos.errors import ConfigError, InvalidRequestError, LockstepError
 
@@ -80,7 +81,8 @@ def batch(given: argparse.Namespace) -> None:
     defaults, pace = _defaults(given), _pace(given)
     if not given.dry_run:
         _check_target(given, options)
-    source = Source(given.input_file.expanduser(), given.prompt_column, given.encoding)
+    output = given.output_file and given.output_file.expanduser()
+    source = Source(given.input_file.expanduser(), given.prompt_column, given.encoding, output)
     if source.is_openai and given.chat:
         raise ConfigError("--chat is for plain rows; in OpenAI's requests, `url` decides")
     recipe = Recipe(
@@ -89,7 +91,6 @@ def batch(given: argparse.Namespace) -> None:
     if given.dry_run:
         _show(source, recipe)
         return
-    output = given.output_file.expanduser()
     with contextlib.closing(BatchJob(source, output, recipe, args.seed)) as job:
         try:
             if given.grpc:
@@ -153,11 +154,12 @@ def _pace(given: argparse.Namespace) -> "Pace":
 def _run_here(job: "BatchJob", args: EngineArgs, pace: "Pace", max_in_flight: int | None) -> None:
     from lockstep.cluster.batch.identity import loaded_identity
     from lockstep.options.configure import cluster_config
-    from lockstep.runtime.service import Runtime, is_embedded
+    from lockstep.runtime.service import Runtime, import_engine, is_embedded
     from lockstep.workers.loading.resolve import resolve_bundle
 
     config = cluster_config(args, log_hints=False)
-    job.begin(loaded_identity(resolve_bundle(config.model), config))
+    bundle = resolve_bundle(config.model, meanwhile=import_engine if is_embedded(args) else None)
+    job.begin(loaded_identity(bundle, config))
     if not job.pending:
         return
     with contextlib.closing(Runtime(args)) as runtime:

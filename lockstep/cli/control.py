@@ -12,7 +12,8 @@ import urllib.request
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from lockstep.options.args import Port, api_key_or_default, convert
+from lockstep.options.args import Port, api_key_or_default
+from lockstep.options.kinds import convert
 from lockstep.protos.config import DeploymentConfig, DoorConfig
 from lockstep.protos.errors import ConfigError, LockstepError, UnavailableError
 

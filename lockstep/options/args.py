@@ -1,18 +1,20 @@
-"""Every option, once: the Python arguments, the flags and the keys of a config file."""
+"""Every option, once: the Python arguments, the flags and the keys of a config file.
+
+A new option is a field here and a field of the same name in its part's config, in
+`protos/config.py`. Its flag, its checks and its way to that config follow from the two.
+"""
 
 import dataclasses
 import difflib
-import functools
 import os
-import typing
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, TypeVar
 
-import msgspec
 from msgspec import Meta
 
 from lockstep.options import vllm_args
+from lockstep.options.flags import add_script_flags, flags_of
+from lockstep.options.kinds import convert, option_types
 from lockstep.protos import config
 from lockstep.protos.errors import ConfigError
 
@@ -156,16 +158,12 @@ class EngineArgs:
     @classmethod
     def add_cli_args(cls, parser: Any) -> Any:
         """Add a flag for every option to an `argparse` parser."""
-        from lockstep.options.flags import add_script_flags
-
         add_script_flags(parser, cls)
         return parser
 
     @classmethod
     def from_cli_args(cls: type[Args], args: Any) -> Args:
         """The options in what that parser returned."""
-        from lockstep.options.flags import flags_of
-
         return cls(**flags_of(args, cls))
 
 
@@ -226,12 +224,6 @@ class ServerArgs(EngineArgs):
     )
 
 
-# Each option's type, with its range.
-option_types: Callable[[type], dict[str, Any]] = functools.cache(
-    functools.partial(typing.get_type_hints, include_extras=True)
-)
-
-
 def validate(args: EngineArgs) -> None:
     """Check every option's type and range. Run again at start, since fields may be set."""
     for name, kind in option_types(type(args)).items():
@@ -251,33 +243,3 @@ def was_set(args: EngineArgs, name: str) -> bool:
 def api_key_or_default(given: str | None) -> str | None:
     """The key that was given, or else the environment's."""
     return given or os.environ.get("LOCKSTEP_API_KEY") or None
-
-
-def convert(name: str, value: object, kind: Any) -> Any:
-    """`value` as `kind`, reading numbers from text, or an error that names the option."""
-    if isinstance(value, os.PathLike):
-        value = os.fspath(value)
-    elif type(value).__module__ == "numpy" and hasattr(value, "tolist"):
-        value = value.tolist()
-    elif type(value).__module__ == "torch":  # a dtype or a device
-        value = str(value).removeprefix("torch.")
-    try:
-        return msgspec.convert(value, kind, strict=False)
-    except (msgspec.ValidationError, UnicodeError) as error:
-        allowed = choices(kind)
-        reason = f"expected one of {', '.join(allowed)}" if allowed else str(error)
-        shown = "" if name == "api_key" else f"={value!r:.200}"
-        raise ConfigError(f"{name}{shown}: {reason}") from None
-
-
-def takes(kind: Any, container: type) -> bool:
-    """Whether an option of this type may be a list, say, or a dict."""
-    return any(typing.get_origin(part) is container for part in typing.get_args(kind))
-
-
-def choices(kind: Any) -> tuple[str, ...]:
-    """The values of a `Literal`, optional or not; empty for any other type."""
-    for part in (kind, *typing.get_args(kind)):
-        if typing.get_origin(part) is Literal:
-            return typing.get_args(part)
-    return ()

@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from lockstep.options import vllm_args
-from lockstep.options.args import EngineArgs, option_types, takes
+from lockstep.options.kinds import option_types, takes
 from lockstep.options.text_files import read_text
 from lockstep.protos.errors import ConfigError
 
@@ -47,7 +47,7 @@ _Loader.yaml_constructors = _Loader.yaml_constructors | {
 }
 
 
-def read_config(path: Path, cls: type[EngineArgs]) -> dict[str, Any]:
+def read_config(path: Path, cls: type[Any]) -> dict[str, Any]:
     """The options in a file, whose keys take dashes or underscores."""
     entries = _entries(path)
     if "version" in entries:  # first, since a later format has keys that this one lacks

@@ -16,11 +16,11 @@ from lockstep.options.args import (
     EngineArgs,
     ServerArgs,
     api_key_or_default,
-    convert,
     hints_in,
     validate,
     was_set,
 )
+from lockstep.options.kinds import convert
 from lockstep.options.text_files import read_text
 from lockstep.protos import config
 from lockstep.protos.errors import ConfigError
@@ -59,22 +59,17 @@ def cluster_config(args: EngineArgs, *, log_hints: bool = True) -> config.Cluste
     overrides = dict(args.hf_overrides or {})
     if args.rope_scaling is not None:
         overrides["rope_scaling"] = args.rope_scaling
+    step_tokens = args.max_num_batched_tokens or _STEP_TOKENS[device]
     return config.ClusterConfig(
         model=_part(
-            config.ModelConfig,
-            args,
-            dtype=_dtype(args.dtype),
-            hf_overrides=overrides,
-            lora=lora,
+            config.ModelConfig, args, dtype=_dtype(args.dtype), hf_overrides=overrides, lora=lora
         ),
-        group=config.GroupConfig(
-            tensor_parallel_size=args.tensor_parallel_size,
-            pipeline_parallel_size=args.pipeline_parallel_size,
+        group=_part(
+            config.GroupConfig,
+            args,
             device=_part(config.DeviceConfig, args, device=device),
             cache=_part(config.CacheConfig, args, kv_cache_dtype=_dtype(args.kv_cache_dtype)),
-            scheduler=config.SchedulerConfig(
-                args.max_num_seqs, args.max_num_batched_tokens or _STEP_TOKENS[device]
-            ),
+            scheduler=_part(config.SchedulerConfig, args, max_num_batched_tokens=step_tokens),
             speculative=_speculation(args.speculative_config),
         ),
         requests=_requests(args),
@@ -160,7 +155,7 @@ def _lora(args: EngineArgs) -> config.LoraConfig | None:
         modules.append((name, place_of(place)))
     if not (args.enable_lora or modules):
         return None
-    return config.LoraConfig(args.max_loras, args.max_lora_rank, tuple(modules))
+    return _part(config.LoraConfig, args, max_rank=args.max_lora_rank, modules=tuple(modules))
 
 
 def _requests(args: EngineArgs) -> config.RequestConfig:

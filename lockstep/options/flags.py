@@ -1,4 +1,4 @@
-"""Options as command-line flags."""
+"""Options as command-line flags. `cls` is `EngineArgs` or a subclass, which imports this."""
 
 import argparse
 import dataclasses
@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from lockstep.options import vllm_args
-from lockstep.options.args import EngineArgs, ServerArgs, choices, option_types, takes
+from lockstep.options.kinds import choices, option_types, takes
 
 MAIN_OPTIONS = ("model", "tensor_parallel_size", "replicas", "quantization", "seed")
 
 
 def add_flags(
-    parser: argparse.ArgumentParser, cls: type[EngineArgs], shown: Collection[str] | None = None
+    parser: argparse.ArgumentParser, cls: type[Any], shown: Collection[str] | None = None
 ) -> None:
     """Add `--config` and a flag per option. A flag that is not given sets nothing.
 
@@ -23,11 +23,11 @@ def add_flags(
     group = _add_options(parser, cls, shown)
     if shown is not None:
         group.description = "With --model, also the others in `lockstep serve --help`"
-        group.description += "." if issubclass(cls, ServerArgs) else ", up to --host."
+        group.description += "." if "host" in option_types(cls) else ", up to --host."
     group.add_argument("--config", metavar="FILE", help="a YAML file of options; flags override it")
 
 
-def add_script_flags(parser: argparse.ArgumentParser, cls: type[EngineArgs]) -> None:
+def add_script_flags(parser: argparse.ArgumentParser, cls: type[Any]) -> None:
     """As vLLM does for a user's script: every option has a value, and `--config` is left free."""
     defaults = {
         field.name: field.default if (own := parser.get_default(field.name)) is None else own
@@ -38,7 +38,7 @@ def add_script_flags(parser: argparse.ArgumentParser, cls: type[EngineArgs]) -> 
 
 
 def _add_options(
-    parser: argparse.ArgumentParser, cls: type[EngineArgs], shown: Collection[str] | None = None
+    parser: argparse.ArgumentParser, cls: type[Any], shown: Collection[str] | None = None
 ) -> Any:
     group = parser.add_argument_group("options of the engine", argument_default=argparse.SUPPRESS)
     for field in dataclasses.fields(cls):
@@ -66,16 +66,16 @@ def _add_options(
     return group
 
 
-def options_of(namespace: argparse.Namespace, cls: type[EngineArgs]) -> dict[str, Any]:
+def options_of(namespace: argparse.Namespace, cls: type[Any]) -> dict[str, Any]:
     """The options that the flags and their config file set."""
     if "config" not in namespace:
         return flags_of(namespace, cls)
-    from lockstep.options.config_file import read_config
+    from lockstep.options.config_file import read_config  # imports YAML
 
     return read_config(Path(namespace.config), cls) | flags_of(namespace, cls)
 
 
-def flags_of(namespace: argparse.Namespace, cls: type[EngineArgs]) -> dict[str, Any]:
+def flags_of(namespace: argparse.Namespace, cls: type[Any]) -> dict[str, Any]:
     """The options that the flags alone set."""
     names = {*option_types(cls), *vllm_args.NAMES}
     return {k: v for k, v in vars(namespace).items() if k in names and v is not None}

@@ -10,9 +10,9 @@ import torch
 from lockstep import AsyncEngineArgs, EngineArgs
 from lockstep.cli.main import build_parser
 from lockstep.options import vllm_args
-from lockstep.options.args import ServerArgs
+from lockstep.options.args import Count, ServerArgs, option
 from lockstep.options.configure import cluster_config
-from lockstep.options.flags import options_of
+from lockstep.options.flags import add_flags, options_of
 from lockstep.protos.config import LoraConfig, SpeculativeConfig
 from lockstep.protos.errors import ConfigError
 
@@ -224,3 +224,44 @@ def test_a_file_overrides_the_inline_system_prompt(tmp_path):
 def test_stages_multiply_the_ranks():
     staged = {"tensor_parallel_size": 2, "pipeline_parallel_size": 3, "device": "cpu"}
     assert cluster_config(EngineArgs("m", **staged)).group.ranks == 6
+
+
+def parts(config):
+    yield config
+    for value in vars(config).values():
+        if dataclasses.is_dataclass(value):
+            yield from parts(value)
+
+
+PARTS = [type(part) for part in parts(configure(enable_lora=True))][1:]
+
+
+@pytest.mark.parametrize("part", PARTS, ids=lambda part: part.__name__)
+def test_a_new_option_takes_two_edits(part, monkeypatch, tmp_path):
+    @dataclasses.dataclass(init=False, repr=False)
+    class Args(ServerArgs):
+        lookahead: Count = option(1, "a new option")
+
+    @dataclasses.dataclass(frozen=True)
+    class Part(part):
+        lookahead: int = 1
+
+    monkeypatch.setattr(f"lockstep.protos.config.{part.__name__}", Part)
+    parser = argparse.ArgumentParser()
+    add_flags(parser, Args)
+    assert "a new option" in parser.format_help()
+    (file := tmp_path / "serve.yaml").write_text("lookahead: 7")
+    for words in (["--lookahead", "7"], ["--config", str(file)]):
+        args = Args(
+            "m", device="cpu", enable_lora=True, **options_of(parser.parse_args(words), Args)
+        )
+        assert [p.lookahead for p in parts(cluster_config(args)) if type(p) is Part] == [7]
+    with pytest.raises(ConfigError, match="lookahead=0"):
+        Args(lookahead=0)
+
+
+def test_an_option_and_its_config_field_have_one_default():
+    options = {field.name: field.default for field in dataclasses.fields(ServerArgs)}
+    for field in (field for part in PARTS for field in dataclasses.fields(part)):
+        if options.get(field.name) not in (None, "", "auto"):  # these three are resolved later
+            assert field.default == options[field.name], field.name

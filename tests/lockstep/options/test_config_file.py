@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 from lockstep import ConfigError
 from lockstep.cli.main import build_parser
 from lockstep.options import config_file, vllm_args
-from lockstep.options.args import ServerArgs, option_types
+from lockstep.options.args import ServerArgs
 from lockstep.options.config_file import read_config
 from lockstep.options.flags import options_of
+from lockstep.options.kinds import option_types
 from tests.support.fuzzing import fuzz
 
 

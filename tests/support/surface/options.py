@@ -8,7 +8,8 @@ from pathlib import Path
 from lockstep.cli import main
 from lockstep.cluster.requests.prompts import options
 from lockstep.options import configure, vllm_args
-from lockstep.options.args import EngineArgs, ServerArgs, option_types
+from lockstep.options.args import EngineArgs, ServerArgs
+from lockstep.options.kinds import option_types
 from tests.support.surface.pins import REQUIRED
 from tests.support.surface.traits import alternatives, struct_fields
 
