@@ -12,7 +12,7 @@ from lockstep.cluster.supervision.backoff import MAX_FAILED_STARTS, Backoff
 from lockstep.cluster.supervision.ranks import Ranks
 from lockstep.cluster.views import GroupInfo
 from lockstep.protos.errors import LockstepError
-from lockstep.workers.group.errors import LinkHangError
+from lockstep.workers.group.errors import DOING_WITHOUT, LinkError, LinkRetries
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ class Group:
         self._on_change = on_change
         self._ranks: Ranks | None = None
         self._reports: asyncio.Queue[str] = asyncio.Queue()
-        self._peer_to_peer = True
+        self._link_retries = LinkRetries()
         self._tried = asyncio.Event()
         self._task = asyncio.create_task(self._run())
 
@@ -115,7 +115,7 @@ class Group:
         self.state = "waiting"
         ranks = self._ranks = await self._new_ranks(self.epoch)
         self.state = "rebuilding" if self._tried.is_set() else "starting"
-        address, capacity = await ranks.start(self._peer_to_peer)
+        address, capacity = await ranks.start(self._link_retries.without)
         self.state = "ready"
         self._publish(GroupInfo(self.slot, self.epoch, address, capacity))
         self._tried.set()
@@ -123,15 +123,8 @@ class Group:
         return ranks
 
     def _after_failed_start(self, error: LockstepError, backoff: Backoff) -> float | None:
-        if isinstance(error, LinkHangError) and self._peer_to_peer:
-            # NCCL reads the setting once, so it takes new processes.
-            logger.warning(
-                "g%d: %s. Trying again without GPU peer-to-peer, which is slower. "
-                "Set NCCL_P2P_DISABLE=1 to skip this wait, or turn off PCIe ACS.",
-                self.slot,
-                error,
-            )
-            self._peer_to_peer = False
+        if isinstance(error, LinkError) and (suspect := self._link_retries.blame(error)):
+            logger.warning("g%d: %s. Trying again %s.", self.slot, error, DOING_WITHOUT[suspect])
             return 0.0
         self.error = error
         delay_s = backoff.after_failed_start()

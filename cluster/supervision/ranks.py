@@ -17,6 +17,7 @@ from lockstep.protos.errors import LockstepError, StartupError
 from lockstep.protos.model import ModelBundle
 from lockstep.protos.sequences import GroupCapacity
 from lockstep.workers.group.actor import RankActor, RankPlace, RankPlan
+from lockstep.workers.group.errors import Shortcut
 from lockstep.workers.group.links import Invitation, LinkKind
 from lockstep.workers.group.ring import Address
 
@@ -62,14 +63,14 @@ class Ranks:
             for rank, seat in enumerate(seats)
         ]
 
-    async def start(self, peer_to_peer: bool) -> tuple[str, GroupCapacity]:
+    async def start(self, without: frozenset[Shortcut]) -> tuple[str, GroupCapacity]:
         """Link the ranks and load the model; give the leader's address and capacity."""
         self.places = await self._on_each("place")
         await self._placer.wait_placed(self._seats, patient=True)  # a lost node moves seats
         here = ray.get_runtime_context().get_node_id()
         self._local = [processes.find(p.pid) for p in self.places if p.node_id == here]
         started: tuple[str, GroupCapacity] = await first_of(
-            self._load(peer_to_peer), self._listen(STARTING_SILENCE_S)
+            self._load(without), self._listen(STARTING_SILENCE_S)
         )
         return started
 
@@ -107,7 +108,7 @@ class Ranks:
         for actor in self._actors:
             ray.kill(actor)
 
-    async def _load(self, peer_to_peer: bool) -> tuple[str, GroupCapacity]:
+    async def _load(self, without: frozenset[Shortcut]) -> tuple[str, GroupCapacity]:
         await self._on_each("prepare")
         bundle = await asyncio.shield(self._deployment.bundle)
         stages = self._stages()
@@ -122,7 +123,7 @@ class Ranks:
                 visible_gpus=tuple(
                     p.gpu_id for p in self.places if p.gpu_id and p.node_id == place.node_id
                 ),
-                peer_to_peer=peer_to_peer,
+                without=without,
                 secret=self._deployment.secret,
                 next_stage=next_stages.get(rank),
             )

@@ -17,6 +17,7 @@ import ray
 from lockstep.protos.config import GroupConfig
 from lockstep.protos.model import ModelBundle
 from lockstep.protos.sequences import GroupCapacity
+from lockstep.workers.group.errors import Shortcut
 from lockstep.workers.group.links import Invitation, LinkKind
 from lockstep.workers.group.member import Member
 from lockstep.workers.group.ring import Address
@@ -49,7 +50,7 @@ class RankPlan:
     ranks_on_host: int  # of every group
     first_on_host: bool  # of its group's ranks there
     visible_gpus: tuple[str, ...]  # its group's, on its host
-    peer_to_peer: bool
+    without: frozenset[Shortcut]
     secret: str = field(repr=False)
     next_stage: Address | None = field(default=None, repr=False)  # for a stage's first rank
 
@@ -92,9 +93,12 @@ class RankActor:
 
         host = HostShare(ranks_on_host=plan.ranks_on_host, cuda_index=self._claim_gpu(plan))
         config = plan.config
-        exchange, stage = self._member.join(
-            config, plan.invitation, plan.next_stage, host.cuda_index
-        )
+        nccl = None
+        if config.device.device == "cuda" and config.ranks > 1:
+            from lockstep.workers.group.nccl import Nccl
+
+            nccl = Nccl(host.cuda_index, self._place.host, plan.without)
+        exchange, stage = self._member.join(config, plan.invitation, plan.next_stage, nccl)
         logger.debug("Loading %s", bundle.model.name)
         # No rank's start returns before every rank has loaded, so one proof covers a host.
         proof = proving_version(bundle) if plan.first_on_host else contextlib.nullcontext()
@@ -133,8 +137,6 @@ class RankActor:
         if self._place.gpu_id is None:
             return 0
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(plan.visible_gpus)
-        if not plan.peer_to_peer:
-            os.environ["NCCL_P2P_DISABLE"] = "1"
         return plan.visible_gpus.index(self._place.gpu_id)
 
     def _lead(self, engine: "Engine", secret: str) -> tuple[str, GroupCapacity]:

@@ -1,8 +1,7 @@
 """Exchanges over `torch.distributed`: gloo between hosts, and NCCL between GPUs."""
 
-import threading
+import logging
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from datetime import timedelta
 from itertools import pairwise
 from typing import Any
@@ -12,15 +11,17 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import Store
 
-from lockstep.kernels.cuda.device.probe import check_software
-from lockstep.workers.group.errors import LinkHangError
+from lockstep.workers.group.link_check import FIRST_MESSAGE_VALUES, check_link
+from lockstep.workers.group.nccl import COLLECTIVE_TIMEOUT, Nccl
+from lockstep.workers.group.one_shot import start_one_shot
 from lockstep.workers.group.star import Star
+from lockstep.workers.rank.peers import Peers
 
-# Ranks load their weights at different speeds, and then meet in a collective. A rank that hangs
-# is found much sooner, by its heartbeat or by the step time-out.
-COLLECTIVE_TIMEOUT = timedelta(minutes=30)
-FIRST_ALL_REDUCE_TIMEOUT_S = 90.0
+logger = logging.getLogger(__name__)
+
 _CLOSE_CHECK = timedelta(milliseconds=200)
+# torch 2.13 warns of the older name.
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 
 
 class TorchExchange:
@@ -64,17 +65,22 @@ class TorchExchange:
         raise NotImplementedError
 
 
+def gloo_group(store: Store, rank: int, size: int, host: str) -> Any:
+    """It listens on `host`, whatever the hostname resolves to."""
+    gloo: Any = dist.ProcessGroupGloo
+    options = gloo._Options()
+    options._devices = [gloo.create_device(hostname=host)]
+    options._timeout = COLLECTIVE_TIMEOUT
+    options._threads = 1
+    return gloo(store, rank, size, options)
+
+
 class GlooExchange(TorchExchange):
-    """CPU ranks on several hosts. It listens on `host`, whatever the hostname resolves to."""
+    """CPU ranks on several hosts."""
 
     def __init__(self, rank: int, size: int, star: Star, store: Store, host: str) -> None:
         super().__init__(rank, size, star)
-        gloo: Any = dist.ProcessGroupGloo
-        options = gloo._Options()
-        options._devices = [gloo.create_device(hostname=host)]
-        options._timeout = COLLECTIVE_TIMEOUT
-        options._threads = 1
-        self._group = gloo(store, rank, size, options)
+        self._group = gloo_group(store, rank, size, host)
         self._store = store  # gloo may connect its pairs only when it first needs them
         self._closed = False
 
@@ -105,53 +111,38 @@ class GlooExchange(TorchExchange):
 
 
 class NcclExchange(TorchExchange):
-    """One GPU per rank, and one such group per process."""
+    """One GPU per rank. Small sums take the one-shot all-reduce where the cards allow it."""
 
-    def __init__(
-        self, rank: int, size: int, star: Star, store: Store, device: torch.device
-    ) -> None:
+    def __init__(self, rank: int, size: int, star: Star, store: Store, nccl: Nccl) -> None:
         super().__init__(rank, size, star)
-        check_software()  # this comes before the back end, which would have named the fix
-        torch.cuda.set_device(device)
-        dist.init_process_group(
-            "nccl", store=store, rank=rank, world_size=size, timeout=COLLECTIVE_TIMEOUT
+        self._nccl = nccl
+        self._group = nccl.join_ranks(store, rank, size)
+        peers, ones = Peers(self), torch.ones(FIRST_MESSAGE_VALUES, device=nccl.device)
+        check_link(
+            "the all-reduce between ranks",
+            nccl,
+            peers,
+            hosts=peers.poll(nccl.host),
+            launch=lambda: dist.all_reduce(ones, group=self._group),
+            arrived=lambda: bool((ones == size).all()),
         )
-        check_first_all_reduce(self, device, FIRST_ALL_REDUCE_TIMEOUT_S)
+        self._one_shot = start_one_shot(nccl, peers, self._group)
+        if rank == 0:
+            logger.info("Small all-reduces: %s", "one-shot" if self._one_shot else "NCCL")
+
+    def copy_from_first(self, packed: Tensor) -> None:
+        """Give every rank the values of rank 0, in place."""
+        dist.broadcast(packed, group=self._group, group_src=0)
 
     def close(self) -> None:
         self._star.close()
-        if dist.is_initialized():
-            # Destroying waits for every graph that captured a collective; aborting does not.
-            dist.distributed_c10d._abort_process_group()
+        self._nccl.leave_ranks()
 
     def _gather(self, parts: Tensor, mine: Tensor) -> None:
-        dist.all_gather_into_tensor(parts.flatten(0, 1), mine)
+        _all_gather(parts.flatten(0, 1), mine, group=self._group)
 
     def _reduce(self, packed: Tensor) -> None:
-        dist.all_reduce(packed)
-
-
-def check_first_all_reduce(exchange: TorchExchange, device: torch.device, timeout_s: float) -> None:
-    """Raise `LinkHangError` if a small sum never ends, or is wrong: both mean broken peer access.
-
-    The sum runs on a thread of its own, which a hang loses. The process must then be replaced.
-    """
-    total: Future[float] = Future()
-
-    def add_up() -> None:
-        try:
-            if device.type == "cuda":
-                torch.cuda.set_device(device)
-            ones = torch.ones(1, 1024, device=device)
-            exchange.all_reduce(ones)
-            total.set_result(ones.mean().item())
-        except Exception as error:
-            total.set_exception(error)
-
-    thread = threading.Thread(target=add_up, name="first-all-reduce", daemon=True)
-    thread.start()
-    thread.join(timeout_s)
-    if not total.done():
-        raise LinkHangError(f"the first all-reduce did not finish in {timeout_s:g} s")
-    if total.result() != exchange.size:
-        raise LinkHangError(f"the first all-reduce gave {total.result()}, not {exchange.size}")
+        if self._one_shot and self._one_shot.takes(packed):
+            self._one_shot.all_reduce(packed)
+        else:
+            dist.all_reduce(packed, group=self._group)

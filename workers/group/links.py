@@ -5,6 +5,7 @@ In a pipeline each stage meets by itself, and its first rank is rank 0 here.
 
 import os
 import secrets
+import socket
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import TYPE_CHECKING, Literal
@@ -12,7 +13,10 @@ from typing import TYPE_CHECKING, Literal
 from lockstep.workers.group.star import Star, listen
 
 if TYPE_CHECKING:
+    from torch._C._distributed_c10d import Store
+
     from lockstep.kernels.interface import Exchange
+    from lockstep.workers.group.nccl import Nccl
 
 LinkKind = Literal["shared_memory", "gloo", "nccl"]
 
@@ -55,20 +59,17 @@ class Link:
             key=secrets.token_bytes(32),
         )
 
-    def join(self, invitation: Invitation, cuda_index: int = 0) -> "Exchange":
-        """On every rank at once."""
+    def join(self, invitation: Invitation, nccl: "Nccl | None" = None) -> "Exchange":
+        """On every rank at once. An invitation to NCCL needs `nccl`."""
         if invitation.kind == "shared_memory":
             from lockstep.kernels.cpu.exchange import SharedMemoryExchange
 
             return SharedMemoryExchange(
                 invitation.path, self._rank % invitation.size, invitation.size
             )
-        return self._join_network(invitation, cuda_index)
+        return self._join_network(invitation, nccl)
 
-    def _join_network(self, invitation: Invitation, cuda_index: int) -> "Exchange":
-        import torch
-        from torch._C._distributed_c10d import TCPStore
-
+    def _join_network(self, invitation: Invitation, nccl: "Nccl | None") -> "Exchange":
         from lockstep.workers.group.collectives import GlooExchange, NcclExchange
 
         rank, size, key = self._rank % invitation.size, invitation.size, invitation.key
@@ -76,19 +77,26 @@ class Link:
             star = Star.accept(self._star_listener, size, key, JOIN_TIMEOUT_S)
         else:
             star = Star.connect((invitation.host, invitation.star_port), rank, key, JOIN_TIMEOUT_S)
-        store = TCPStore(
-            invitation.host,
-            invitation.store_port,
-            size,
-            is_master=rank == 0,
-            timeout=timedelta(seconds=JOIN_TIMEOUT_S),
-            master_listen_fd=self._store_listener.detach() if rank == 0 else None,
-        )
+        listener = self._store_listener if rank == 0 else None
+        store = open_store(invitation.host, invitation.store_port, size, listener)
         if invitation.kind == "gloo":
             return GlooExchange(rank, size, star, store, self._host)
-        if self._host.startswith("127."):
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-        return NcclExchange(rank, size, star, store, torch.device("cuda", cuda_index))
+        assert nccl is not None
+        return NcclExchange(rank, size, star, store, nccl)
+
+
+def open_store(host: str, port: int, size: int, listener: socket.socket | None) -> "Store":
+    """Where `size` processes meet for `torch.distributed`. The one with the `listener` serves."""
+    from torch._C._distributed_c10d import TCPStore
+
+    return TCPStore(
+        host,
+        port,
+        size,
+        is_master=listener is not None,
+        timeout=timedelta(seconds=JOIN_TIMEOUT_S),
+        master_listen_fd=listener.detach() if listener else None,
+    )
 
 
 def _nameless_memory(size: int) -> str:

@@ -1,15 +1,18 @@
 """One rank's links: to the others of its stage, and on a stage's first rank to the next stage."""
 
 import logging
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from lockstep.protos.config import GroupConfig
 from lockstep.workers.group.links import Invitation, Link, LinkKind
 from lockstep.workers.group.ring import Address, RingPipe
-from lockstep.workers.rank.peers import Stage
+from lockstep.workers.rank.peers import Peers, Stage
 
 if TYPE_CHECKING:
     from lockstep.kernels.interface import Exchange
+    from lockstep.workers.group.nccl import Nccl
+    from lockstep.workers.group.nccl_handover import NcclHandover
 
 logger = logging.getLogger(__name__)
 
@@ -23,6 +26,7 @@ class Member:
         self._link = Link(rank, host)
         self._exchange: Exchange | None = None
         self._pipe: RingPipe | None = None
+        self._handover: NcclHandover | None = None
 
     def invite(self, kind: LinkKind, size: int) -> Invitation:
         """On the first rank of a stage that has several."""
@@ -38,22 +42,27 @@ class Member:
         config: GroupConfig,
         invitation: Invitation | None,
         next_stage: Address | None,
-        cuda_index: int = 0,
+        nccl: "Nccl | None" = None,
     ) -> tuple["Exchange | None", Stage]:
-        """On every rank at once."""
+        """On every rank at once. Ranks on GPUs bring `nccl`."""
         if invitation is not None:
             logger.debug("Joining %d ranks over %s", invitation.size, invitation.kind)
-            self._exchange = self._link.join(invitation, cuda_index)
+            self._exchange = self._link.join(invitation, nccl)
         if self._pipe is not None and next_stage is not None:
             self._pipe.join(next_stage)
         # Ranks count from the last stage, since the leader needs the logits.
         stages = config.pipeline_parallel_size
         index = stages - 1 - self._rank // config.tensor_parallel_size
-        return self._exchange, Stage(index, stages, self._pipe)
+        stage = Stage(index, stages, self._pipe)
+        if nccl is not None and stages > 1:
+            from lockstep.workers.group.nccl_handover import start_nccl_handover
+
+            self._handover = start_nccl_handover(nccl, Peers(self._exchange, stage))
+        return self._exchange, replace(stage, handover=self._handover)
 
     def close(self) -> None:
         """Release the links. A call that waits on one raises."""
-        if self._exchange is not None:
-            self._exchange.close()
-        if self._pipe is not None:
-            self._pipe.close()
+        # The exchange goes last, since its work on a card may be queued behind a hand-over.
+        for link in (self._pipe, self._handover, self._exchange):
+            if link is not None:
+                link.close()

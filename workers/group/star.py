@@ -9,6 +9,7 @@ import time
 _LENGTH = struct.Struct("<Q")
 _RANK = struct.Struct("<I")
 _GREETING_TIMEOUT_S = 5.0
+_COPY_BYTES = 2**17  # copying a shorter message behind its header costs less than a second send
 
 
 def listen(host: str) -> socket.socket:
@@ -60,10 +61,12 @@ class Star:
             message = _receive(self._peers[source if self._rank == 0 else 0])
         assert message is not None
         if self._rank in (0, source):
-            frame = _LENGTH.pack(len(message)) + message
+            header = _LENGTH.pack(len(message))
+            parts = (header + message,) if len(message) < _COPY_BYTES else (header, message)
             for rank, peer in self._peers.items():
                 if rank != source:
-                    peer.sendall(frame)
+                    for part in parts:
+                        peer.sendall(part)
         return message
 
     def close(self) -> None:

@@ -5,10 +5,13 @@ form a ring: the leader is in the last stage, where the logits are, and its orde
 """
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from lockstep.kernels.interface import Exchange
 
 T = TypeVar("T")
@@ -24,6 +27,16 @@ class Pipe(Protocol):
         """Wait for one from the stage before."""
 
 
+class Handover(Protocol):
+    """How a batch's rows pass from stage to stage. Every rank of a stage makes each call."""
+
+    def send(self, parts: "Sequence[Tensor]") -> None:
+        """Give the next stage these rows, which the caller may then overwrite."""
+
+    def receive(self, parts: "Sequence[Tensor]") -> None:
+        """Fill these rows with what the stage before sent."""
+
+
 @dataclass(frozen=True)
 class Stage:
     """A rank's place in the pipeline."""
@@ -31,6 +44,7 @@ class Stage:
     index: int = 0
     count: int = 1
     pipe: Pipe | None = None
+    handover: Handover | None = None  # None sends the rows through the pipes
 
     @property
     def is_last(self) -> bool:

@@ -12,6 +12,7 @@ from lockstep.protos.model import Adapter
 from lockstep.workers.engine.step.picks import GREEDY_ROW, pack_rows
 from lockstep.workers.engine.step.plan import pack_spans
 from lockstep.workers.models.decoder import Decoder
+from lockstep.workers.rank.handover import HostHandover
 from lockstep.workers.rank.peers import Peers
 
 
@@ -29,6 +30,7 @@ class ModelRunner:
     ) -> None:
         self._peers = peers = peers or Peers()
         self._receives, self._sends = peers.stage.index > 0, not peers.stage.is_last
+        self._handover = peers.stage.handover or HostHandover(peers)
         self._kernels = kernels
         self._decoder = decoder
         self._step = step
@@ -38,10 +40,10 @@ class ModelRunner:
     def forward(self, inputs: StepInputs) -> None:
         self._step.load(inputs)
         if self._receives:
-            self._take_over(self._peers.receive())
+            self._handover.receive(self._passed_rows(len(inputs.token_ids)))
         self._replay()
         if self._sends:
-            self._hand_over(len(inputs.token_ids))
+            self._handover.send(self._passed_rows(len(inputs.token_ids)))
 
     def sample(self, inputs: SamplingInputs) -> PendingSamples:
         return self._kernels.sample(self._decoder.logits, inputs)
@@ -62,18 +64,21 @@ class ModelRunner:
         token = self._decoder.logits.shape[1] // 2
         tables = np.zeros((self._step.limits.page_tables, 1, 1), np.int32)
         self._step.load(pack_spans([(array("i", [token]), 1, 1)], tables))
-        received = self._peers.receive() if self._receives else b""
-        self._take_over(received)
+        passed = self._passed_rows(1)
+        if self._receives:
+            self._handover.receive(passed)
+        received = [rows.clone() for rows in passed]
         self._replay()
         if not self._is_finite():
-            self._take_over(received)
+            for rows, kept in zip(passed, received, strict=True):
+                rows.copy_(kept)
             raise StartupError(
                 f"{name} gives values that are not finite (NaN or infinity), first in "
                 f"{self._first_fault()}: its weights are damaged, or it overflows 16 bits and "
                 "needs --dtype or --kv-cache-dtype set to bfloat16 or float32"
             )
         if self._sends:
-            self._hand_over(1)
+            self._handover.send(passed)
         elif torch.equal(*self._decoder.logits[0].aminmax()):
             raise StartupError(
                 f"{name} gives every token the same logit, so it would write only blanks: its "
@@ -82,7 +87,7 @@ class ModelRunner:
 
     def _is_finite(self) -> bool:
         if self._sends:
-            return all(buffer[:1].isfinite().all() for buffer in self._decoder.handover)
+            return all(rows.isfinite().all() for rows in self._passed_rows(1))
         return bool(self.sample(pack_rows([GREEDY_ROW])).result().status[0] == RowStatus.OK)
 
     def _first_fault(self) -> str:
@@ -96,15 +101,6 @@ class ModelRunner:
         self._decoder.forward(self._caches, watch)
         return faults[0] if faults else "the residual stream"
 
-    def _hand_over(self, tokens: int) -> None:
-        if self._peers.stage.pipe:
-            rows = torch.stack([buffer[:tokens] for buffer in self._decoder.handover])
-            self._peers.send(rows.cpu().view(torch.uint8).numpy().tobytes())
-
-    def _take_over(self, message: bytes) -> None:
-        if message:
-            buffers = self._decoder.handover
-            values = torch.frombuffer(bytearray(message), dtype=buffers[0].dtype)
-            parts = values.view(len(buffers), -1, buffers[0].shape[1])
-            for buffer, rows in zip(buffers, parts, strict=True):
-                buffer[: len(rows)].copy_(rows)
+    def _passed_rows(self, tokens: int) -> list[torch.Tensor]:
+        """Where rows arrive from the stage before, and where they are left for the next."""
+        return [buffer[:tokens] for buffer in self._decoder.handover]

@@ -9,7 +9,7 @@ from lockstep.cluster.supervision import backoff
 from lockstep.cluster.supervision.group import Group
 from lockstep.protos.errors import ModelError
 from lockstep.protos.sequences import GroupCapacity
-from lockstep.workers.group.errors import LinkHangError
+from lockstep.workers.group.errors import LinkError
 
 
 class StandInRanks:
@@ -20,8 +20,8 @@ class StandInRanks:
         self.failure = asyncio.Future()
         self.calls = []
 
-    async def start(self, peer_to_peer):
-        self.peer_to_peer = peer_to_peer
+    async def start(self, without):
+        self.without = without
         if self.error:
             raise self.error
         return "127.0.0.1:1", GroupCapacity(8, 16, 4, 128)
@@ -67,20 +67,23 @@ async def until(condition):
 
 
 async def test_a_hanging_first_all_reduce_is_retried_without_peer_to_peer(make_group, caplog):
-    group, made, _ = make_group(LinkHangError("the first all-reduce did not finish"))
+    group, made, _ = make_group(LinkError("it did not finish", "ranks", "peer_to_peer"))
     await group.first_start()
-    assert [ranks.peer_to_peer for ranks in made] == [True, False]
+    assert [ranks.without for ranks in made] == [set(), {"peer_to_peer"}]
     assert made[0].calls == ["fence"]
     assert [r.levelname for r in caplog.records if "peer-to-peer" in r.message] == ["WARNING"]
     made[1].failure.set_result("rank 1 died")
     await until(lambda: group.epoch == 3 and group.state == "ready")
-    assert not made[2].peer_to_peer
+    assert made[2].without == {"peer_to_peer"}
 
 
-async def test_a_second_hang_is_an_error(make_group):
-    group, _, _ = make_group(LinkHangError("once"), *[LinkHangError("again")] * 9)
-    with pytest.raises(LinkHangError, match="again"):
+async def test_a_second_hang_is_an_error_and_clears_peer_to_peer(make_group):
+    errors = LinkError("once", "ranks", "peer_to_peer"), LinkError("again", "ranks")
+    group, made, _ = make_group(*errors)
+    with pytest.raises(LinkError, match="again"):
         await group.first_start()
+    await until(lambda: group.state == "ready")
+    assert [ranks.without for ranks in made] == [set(), {"peer_to_peer"}, set()]
 
 
 async def test_a_group_that_cannot_start_again_says_why_and_stops_trying(make_group):

@@ -11,6 +11,7 @@ import torch
 
 from lockstep.kernels.cuda.checks.selfcheck import Operation
 from lockstep.workers.group.member import Member
+from lockstep.workers.group.nccl import Nccl
 from lockstep.workers.rank.start import HostShare, start_engine, start_follower
 from tests.support.engine.groups import introduce
 from tests.support.engine.runs import run
@@ -32,7 +33,7 @@ def run_group(bundle, config, submissions, interpret):
 
         ranks = [
             pools[rank].submit(_serve, rank, bundle, config, contacts, submissions, interpret)
-            for rank, contacts in enumerate(introduce(config, ask, "gloo" if interpret else "nccl"))
+            for rank, contacts in enumerate(introduce(config, ask, "nccl"))
         ]
         for rank in as_completed(ranks, PATIENCE_S):
             rank.result()
@@ -55,7 +56,10 @@ def _serve(rank, bundle, config, contacts, submissions, interpret):
     warnings.setLevel(logging.WARNING)
     logging.getLogger("lockstep").addHandler(warnings)
     host = HostShare(cuda_index=0 if interpret else rank % torch.cuda.device_count())
-    exchange, stage = _member(rank).join(config, *contacts, host.cuda_index)
+    if interpret:
+        from tests.support.cuda.host_nccl import HostNccl
+    nccl = HostNccl(rank) if interpret else Nccl(host.cuda_index, "127.0.0.1")
+    exchange, stage = _member(rank).join(config, *contacts, nccl)
     card, outcomes = nullcontext(), None
     if interpret:
         from tests.support.cuda.interpreted_gpu import CapturedExchange, SharedGpu, as_the_card

@@ -10,9 +10,6 @@ import psutil
 import pytest
 import torch
 
-from lockstep.kernels.cuda.device.errors import GpuUnusableError
-from lockstep.workers.group.collectives import NcclExchange, check_first_all_reduce
-from lockstep.workers.group.errors import LinkHangError
 from lockstep.workers.group.links import Link
 
 SIZE = 3
@@ -113,29 +110,3 @@ def test_a_connection_without_the_key_takes_no_rank():
 
     exchanges = meet(2, connect_first)
     assert on_each(exchanges, lambda e: e.broadcast(None if e.rank else b"x")) == [b"x", b"x"]
-
-
-def test_the_first_all_reduce_passes_on_a_sound_link_and_reports_a_hang():
-    first, second = exchanges = meet(2)
-    cpu = torch.device("cpu")
-    on_each(exchanges, lambda exchange: check_first_all_reduce(exchange, cpu, 60))
-    with pytest.raises(LinkHangError, match="did not finish"):
-        check_first_all_reduce(first, cpu, 0.1)
-    check_first_all_reduce(second, cpu, 60)
-
-
-def test_the_first_all_reduce_reports_a_wrong_sum():
-    class Lossy:
-        size = 2
-
-        def all_reduce(self, buffer):
-            pass
-
-    with pytest.raises(LinkHangError, match=r"gave 1\.0, not 2"):
-        check_first_all_reduce(Lossy(), torch.device("cpu"), 60)
-
-
-def test_a_torch_that_cannot_use_the_gpu_is_refused_with_the_fix_before_nccl_starts(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    with pytest.raises(GpuUnusableError, match="--device cpu"):
-        NcclExchange(0, 2, None, None, torch.device("cuda", 0))
