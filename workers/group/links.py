@@ -87,6 +87,7 @@ class Link:
 
 def open_store(host: str, port: int, size: int, listener: socket.socket | None) -> "Store":
     """Where `size` processes meet for `torch.distributed`. The one with the `listener` serves."""
+    import torch
     from torch._C._distributed_c10d import TCPStore
 
     return TCPStore(
@@ -96,6 +97,8 @@ def open_store(host: str, port: int, size: int, listener: socket.socket | None) 
         is_master=listener is not None,
         timeout=timedelta(seconds=JOIN_TIMEOUT_S),
         master_listen_fd=listener.detach() if listener else None,
+        # In older versions of torch, such as 2.6, libuv's server refuses a listener that we made.
+        use_libuv=torch.__version__ >= "2.13",
     )
 
 

@@ -81,6 +81,13 @@ def test_a_collective_outwaits_a_slow_rank(ranks):
     assert on_each(ranks, add) == [[[3.0] * 4]] * SIZE
 
 
+def test_ranks_meet_at_the_store_that_older_versions_of_torch_need(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.6.0"))
+    first, second = meet(2)
+    assert not first._store.libuvBackend
+    on_each([first, second], lambda exchange: exchange.all_reduce(torch.ones(1, 4)))
+
+
 def test_nothing_listens_beyond_the_given_host(ranks):
     sockets = psutil.Process().net_connections()
     hosts = {s.laddr.ip.removeprefix("::ffff:") for s in sockets if s.status == "LISTEN"}
