@@ -4,7 +4,7 @@ A field that is null counts as absent. Any other field is either used, known to 
 the reply, or refused by name.
 """
 
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 
@@ -141,22 +141,6 @@ class DetokenizeBody(Strict):
 
     tokens: list[int]
     model: str | None = None
-
-
-class NamedSchema(Strict):
-    """`response_format.json_schema`. A schema is always enforced, strict or not."""
-
-    schema: JsonObject
-    name: str | None = None
-    description: str | None = None
-    strict: bool | None = None
-
-
-class ResponseFormat(Strict):
-    """OpenAI's way to ask for JSON."""
-
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: NamedSchema | None = None
 
 
 def meaningful(document: JsonObject) -> JsonObject:

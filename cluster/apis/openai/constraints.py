@@ -1,0 +1,77 @@
+"""The fields of a body that constrain the reply: `response_format`, and vLLM's two spellings."""
+
+import dataclasses
+from typing import Literal
+
+from lockstep.cluster.apis.fields import JsonObject, Strict, blaming, convert, take
+from lockstep.protos.errors import InvalidRequestError
+from lockstep.protos.sampling import GuidedDecodingParams, StructuredOutputsParams
+
+_GUIDED = {
+    "guided_json": "json",
+    "guided_regex": "regex",
+    "guided_choice": "choice",
+    "guided_grammar": "grammar",
+    "guided_whitespace_pattern": "whitespace_pattern",
+    "guided_decoding_backend": "backend",
+}
+CONSTRAINT_FIELDS = {field.name for field in dataclasses.fields(GuidedDecodingParams)}
+_KINDS = ("json", "regex", "choice", "grammar", "json_object")
+
+
+class NamedSchema(Strict):
+    """`response_format.json_schema`. A schema is always enforced, strict or not."""
+
+    schema: JsonObject
+    name: str | None = None
+    description: str | None = None
+    strict: bool | None = None
+
+
+class ResponseFormat(Strict):
+    """OpenAI's way to ask for JSON."""
+
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+
+def take_constraint(fields: JsonObject) -> tuple[str, StructuredOutputsParams] | None:
+    """One constraint, gathered from the three ways to spell it, and the field that asks for it."""
+    sources = {name: {_GUIDED[name]: value} for name, value in take(fields, _GUIDED).items()}
+    if "structured_outputs" in fields:
+        sources["structured_outputs"] = _structured_outputs(fields.pop("structured_outputs"))
+    if "response_format" in fields:
+        sources["response_format"] = _response_format(fields.pop("response_format"))
+    asking = [name for name, part in sources.items() if any(kind in part for kind in _KINDS)]
+    if not asking:
+        return None
+    if len(asking) > 1:
+        problem = f"{' and '.join(asking)} each constrain the reply; give only one"
+        raise InvalidRequestError(problem, asking[-1])
+    options = {key: value for part in sources.values() for key, value in part.items()}
+    try:
+        return asking[0], GuidedDecodingParams(**options)
+    except InvalidRequestError as error:
+        raise blaming(asking[0], error) from None
+
+
+def _structured_outputs(value: object) -> JsonObject:
+    given = convert(value, JsonObject, "structured_outputs")
+    options = {key: item for key, item in given.items() if item is not None and item is not False}
+    for key in options.keys() - CONSTRAINT_FIELDS:
+        field = f"structured_outputs.{key}"
+        raise InvalidRequestError(f"{field} is not a known field", field)
+    if options and not any(kind in options for kind in _KINDS):
+        problem = f"structured_outputs needs one of {', '.join(_KINDS)}"
+        raise InvalidRequestError(problem, "structured_outputs")
+    return options
+
+
+def _response_format(value: object) -> JsonObject:
+    wanted = convert(value, ResponseFormat, "response_format")
+    if (wanted.type == "json_schema") != (wanted.json_schema is not None):
+        field = "response_format.json_schema"
+        raise InvalidRequestError(f'{field} goes with the type "json_schema", and only it', field)
+    if wanted.json_schema is not None:
+        return {"json": wanted.json_schema.schema}
+    return {"json_object": True} if wanted.type == "json_object" else {}
