@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from lockstep.protos.errors import StartupError as StartupError
     from lockstep.protos.errors import UnavailableError as UnavailableError
     from lockstep.protos.errors import UnknownModelError as UnknownModelError
+    from lockstep.protos.notices import RequestWarning as RequestWarning
     from lockstep.protos.outputs import BeamSearchOutput as BeamSearchOutput
     from lockstep.protos.outputs import BeamSearchSequence as BeamSearchSequence
     from lockstep.protos.outputs import CompletionOutput as CompletionOutput
@@ -80,6 +81,7 @@ _NAMES = {
         "UnavailableError",
         "UnknownModelError",
     ],
+    "protos.notices": ["RequestWarning"],
     "protos.outputs": [
         "BeamSearchOutput",
         "BeamSearchSequence",

@@ -2,13 +2,14 @@
 
 import asyncio
 import weakref
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from lockstep.cluster.requests.replies.collect import ReplyCollector
 from lockstep.inputs import PromptType, read_prompt
 from lockstep.lora.request import LoRARequest, lora_path_of
 from lockstep.options.args import EngineArgs
+from lockstep.protos.notices import warn_of
 from lockstep.protos.outputs import RequestOutput
 from lockstep.protos.requests import Request, RequestDelta, RequestStream
 from lockstep.protos.sampling import RequestOutputKind, SamplingParams
@@ -58,6 +59,8 @@ class AsyncLLMEngine:
         try:
             while reply.usage is None:
                 delta = await self._runtime.call(stream.next())
+                if reply.prompt is None:
+                    warn_of(stream.notices)
                 reply.add(delta)
                 if params.output_kind is RequestOutputKind.DELTA:
                     yield to_output(reply, request_id, delta.choices)
@@ -101,6 +104,7 @@ class _HeldStream:
     """Holds the stream on the runtime's loop, so that a caller cancelled at any point frees it."""
 
     def __init__(self, runtime: Runtime, request: Request) -> None:
+        self.notices: Sequence[str] = ()
         self._runtime = runtime
         self._request = request
         self._stream: RequestStream | None = None
@@ -109,6 +113,7 @@ class _HeldStream:
     async def next(self) -> RequestDelta:
         if self._stream is None:
             self._stream = await self._runtime.start_when_there_is_room(self._request)
+            self.notices = self._stream.notices
             if self._closed:  # `close` can overtake a task that has not begun
                 self._stream.close()
         return await anext(self._stream)

@@ -14,6 +14,7 @@ from lockstep.cluster.doors.rpc.target import (
     DEFAULT_ADDRESS,
     Target,
     method_path,
+    notices_in,
     serialize,
     stream_path,
 )
@@ -23,6 +24,7 @@ from lockstep.protos import inference_pb2 as pb
 from lockstep.protos.inference_codec import requests as codec
 from lockstep.protos.inference_codec.decode_reply import decode_delta
 from lockstep.protos.inference_codec.fields import build
+from lockstep.protos.notices import warn_of
 from lockstep.protos.outputs import RequestOutput
 from lockstep.protos.requests import ChatPrompt, ModelInfo, Prompt, Request, RequestDelta
 from lockstep.protos.sampling import SamplingParams
@@ -154,6 +156,7 @@ class Client:
         pieces: list[pb.GenerateResponse] = []
         try:
             with self._own_errors():
+                warn_of(notices_in(call.initial_metadata()))
                 for received in call:
                     pieces.append(pb.GenerateResponse.FromString(received))
                     if not pieces[-1].continued:

@@ -13,6 +13,7 @@ from lockstep.inputs import PromptType, read_prompt
 from lockstep.lora.request import LoRARequest, lora_path_of
 from lockstep.options.args import EngineArgs
 from lockstep.protos.errors import InvalidRequestError
+from lockstep.protos.notices import warn_of
 from lockstep.protos.outputs import BeamSearchOutput, BeamSearchSequence, RequestOutput
 from lockstep.protos.requests import ChatPrompt, Request
 from lockstep.protos.sampling import BeamSearchParams, SamplingParams, beam_sampling
@@ -84,7 +85,10 @@ class LLM:
             )
 
         with Progress(len(batch), use_tqdm) as progress:
-            return self._runtime.run(_answer_all(self._runtime, request, len(batch), progress))
+            work = _answer_all(self._runtime, request, len(batch), progress)
+            outputs, notices = self._runtime.run(work)
+        warn_of(notices)
+        return outputs
 
     def chat(
         self,
@@ -194,15 +198,19 @@ def _per_prompt(name: str, given: Any, count: int) -> Sequence[Any]:
 
 async def _answer_all(
     runtime: Runtime, request: Callable[[int], Request], count: int, progress: Progress
-) -> list[RequestOutput]:
-    """Keep a bounded window of requests in flight, so that any number of prompts can wait."""
+) -> tuple[list[RequestOutput], list[str]]:
+    """The replies, and each of their notices once.
+
+    A bounded window of requests is in flight, so that any number of prompts can wait.
+    """
     outputs: dict[int, RequestOutput] = {}
+    notices: set[str] = set()
     indices = iter(range(count))
 
     async def work() -> None:
         for index in indices:
             try:
-                outputs[index] = await _answer(runtime, request(index))
+                outputs[index] = await _answer(runtime, request(index), notices)
             except InvalidRequestError as error:
                 where = f"prompt {index}: " if count > 1 else ""
                 raise InvalidRequestError(f"{where}{error}", error.field) from None
@@ -214,12 +222,13 @@ async def _answer_all(
     finally:
         for worker in workers:
             worker.cancel()
-    return [outputs[index] for index in range(count)]
+    return [outputs[index] for index in range(count)], sorted(notices)
 
 
-async def _answer(runtime: Runtime, request: Request) -> RequestOutput:
+async def _answer(runtime: Runtime, request: Request, notices: set[str]) -> RequestOutput:
     reply = ReplyCollector()
     stream = await runtime.start_when_there_is_room(request)
+    notices.update(stream.notices)
     try:
         async for delta in stream:
             reply.add(delta)

@@ -101,6 +101,10 @@ class RequestDelta:
 class RequestStream(Protocol):
     """One request's deltas. Tokens coalesce while the reader is away."""
 
+    @property
+    def notices(self) -> Sequence[str]:
+        """Sentences that name the parts of the request which have no effect."""
+
     def __aiter__(self) -> "RequestStream": ...
 
     async def __anext__(self) -> RequestDelta:

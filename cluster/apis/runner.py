@@ -10,6 +10,7 @@ from lockstep.cluster.apis.errors import Failure, describe
 from lockstep.cluster.apis.fields import blaming
 from lockstep.cluster.requests.replies.collect import ReplyCollector
 from lockstep.protos.errors import InvalidRequestError
+from lockstep.protos.notices import sendable
 from lockstep.protos.requests import (
     ChoiceDelta,
     ModelInfo,
@@ -56,6 +57,7 @@ class ApiCall:
     field_names: Mapping[str, str]  # the body's names, where the request layer has others
     further_prompts: Sequence[Prompt] = ()  # each runs as a copy of `request`
     check_size: Callable[[RequestService], Awaitable[None]] | None = None  # needs the model
+    notices: Sequence[str] = ()  # each names a part of the body that has no effect
 
 
 @asynccontextmanager
@@ -77,7 +79,9 @@ async def running(service: RequestService, info: ModelInfo, call: ApiCall) -> As
                 streams.append(await service.start(further))
         except InvalidRequestError as error:
             raise blaming(call.field_names.get(error.field or "", error.field), error) from None
-        yield Run(writer, streams, request.params.logprobs is not None)
+        # The request layer's notices come first, so that unknown fields cannot crowd them out.
+        notices = sendable([*(n for stream in streams for n in stream.notices), *call.notices])
+        yield Run(writer, streams, request.params.logprobs is not None, notices)
     finally:
         for stream in streams:
             stream.close()
@@ -90,6 +94,7 @@ class Run:
     writer: ReplyWriter
     streams: Sequence[RequestStream]
     has_logprobs: bool
+    notices: Sequence[str]  # the body's and the request layer's
 
     async def whole(self) -> list[bytes]:
         """The pieces of the reply's JSON. A request that fails raises its error."""

@@ -16,6 +16,7 @@ from lockstep.cluster.apis.runner import ApiCall, running
 from lockstep.cluster.batch.bodies import Recipe, parse_body, row_seed
 from lockstep.cluster.batch.readers.rows import Row
 from lockstep.protos import errors
+from lockstep.protos.notices import NoticeLog
 from lockstep.protos.requests import ModelInfo, RequestService
 
 logger = logging.getLogger(__name__)
@@ -78,6 +79,7 @@ class Answerer:
         self._seed = seed
         self._pace = pace
         self._down_since_s: float | None = None
+        self._notices = NoticeLog()
 
     async def answer_all(
         self, rows: AsyncIterator[Row], on_outcome: Callable[[Row, Outcome], None]
@@ -156,6 +158,7 @@ class Answerer:
         call.request = dataclasses.replace(call.request, request_id=secrets.token_hex(16))
         try:
             async with running(self._service, self._model, call) as run:
+                self._notices.add(run.notices)
                 reply: JsonObject = msgspec.json.decode(b"".join(await run.whole()))
         except errors.UnknownModelError:
             await self._check_model()

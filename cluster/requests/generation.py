@@ -14,6 +14,7 @@ from lockstep.cluster.requests.telemetry.journal import Journal
 from lockstep.cluster.requests.telemetry.timeline import Timeline
 from lockstep.cluster.requests.validation.validator import ValidRequest
 from lockstep.protos.errors import DeadlineError, GenerationError, LockstepError
+from lockstep.protos.notices import sendable
 from lockstep.protos.requests import PromptEcho, RequestDelta, RequestObserver, RequestRecord, Usage
 from lockstep.protos.sequences import SequenceUpdate, Submission, Task, TokenBackend, TokenLogprobs
 
@@ -45,6 +46,7 @@ class Generation(abc.ABC):
 
     def __init__(self, valid: ValidRequest, services: Services, timeline: Timeline) -> None:
         self.request_id = valid.request.request_id
+        self.notices = sendable(valid.notices)
         self.choices: list[Choice] = []  # those that the reader may see
         self._valid = valid
         self._services = services

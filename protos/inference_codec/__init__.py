@@ -5,5 +5,7 @@ MAX_MESSAGE_BYTES = 4 * 2**20
 
 # Initial metadata with this key tells the client that its request was admitted.
 ADMITTED_KEY = "lockstep-admitted"
+# The same metadata has this key once for each of the request's notices.
+NOTICE_KEY = "lockstep-notice"
 
 SERVICE = "lockstep.v1.Inference"

@@ -12,6 +12,7 @@ from lockstep.cluster.apis.errors import describe
 from lockstep.cluster.apis.formats import CHAT, FORMATS, ApiFormat
 from lockstep.cluster.apis.runner import running
 from lockstep.cluster.doors.http.body import read_body
+from lockstep.cluster.doors.http.notices import HttpNotices
 from lockstep.cluster.doors.http.request_ids import request_id
 from lockstep.protos.requests import RequestService
 from lockstep.protos.tracing import trace_headers_in
@@ -29,18 +30,21 @@ _ERROR_HEADERS = {
 }
 
 
-async def answer(service: RequestService, api: ApiFormat, http: web.Request) -> web.StreamResponse:
+async def answer(
+    service: RequestService, notices: HttpNotices, api: ApiFormat, http: web.Request
+) -> web.StreamResponse:
     """The reply to a body of this API, in the form that it asked for."""
     info = await service.model_info()
     call = await read_body(http, partial(api.parse, info.default_sampling))
     name, trace = request_id(http, call.request.request_id), trace_headers_in(http.headers)
     call.request = replace(call.request, request_id=name, trace_headers=trace)
     async with running(service, info, call) as run:
+        headers = notices.headers(run.notices)
         if not call.stream:
             pieces = await run.whole()
             body = b"".join(pieces) if sum(map(len, pieces)) <= _INLINE_BYTES else _paced(pieces)
-            return web.Response(body=body, content_type="application/json")
-        response = web.StreamResponse(headers=_EVENT_HEADERS)
+            return web.Response(body=body, content_type="application/json", headers=headers)
+        response = web.StreamResponse(headers=_EVENT_HEADERS | headers)
         with contextlib.suppress(ConnectionError):  # the client has gone
             await response.prepare(http)
             await response.write_eof(await run.stream(response.write))

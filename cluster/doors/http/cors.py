@@ -4,6 +4,10 @@ from collections.abc import Sequence
 
 from aiohttp import web
 
+from lockstep.cluster.doors.http import notices, request_ids
+
+_EXPOSED = f"{request_ids.HEADER}, Retry-After, {notices.HEADER}"
+
 
 class Cors:
     """Allows the listed origins, or all with "*". Cookies are never allowed."""
@@ -31,7 +35,7 @@ class Cors:
         response.headers["Vary"] = "Origin"
         if allowed := self._allowed(request):
             response.headers["Access-Control-Allow-Origin"] = allowed
-            response.headers["Access-Control-Expose-Headers"] = "X-Request-Id, Retry-After"
+            response.headers["Access-Control-Expose-Headers"] = _EXPOSED
 
     def _allowed(self, request: web.Request) -> str | None:
         origin = request.headers.get("Origin")

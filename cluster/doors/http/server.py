@@ -18,6 +18,7 @@ from lockstep.cluster.doors.http.answers import answer, error_response
 from lockstep.cluster.doors.http.control import ControlRoutes
 from lockstep.cluster.doors.http.cors import Cors
 from lockstep.cluster.doors.http.model import ModelRoutes
+from lockstep.cluster.doors.http.notices import HttpNotices
 from lockstep.cluster.monitor import Monitor
 from lockstep.protos.config import DoorConfig
 from lockstep.protos.errors import StartupError
@@ -111,8 +112,9 @@ class HttpDoor:
 
 def _routes(service: RequestService, monitor: Monitor) -> list[web.RouteDef]:
     model, control = ModelRoutes(service), ControlRoutes(monitor)
+    notices = HttpNotices()
     return [
-        *(web.post(path, partial(answer, service, api)) for path, api in FORMATS.items()),
+        *(web.post(path, partial(answer, service, notices, api)) for path, api in FORMATS.items()),
         web.get("/v1/models", model.list_models),
         web.get("/v1/models/{name:.+}", model.retrieve_model),
         web.post("/tokenize", model.tokenize),

@@ -16,7 +16,7 @@ from google.protobuf.message import Message
 
 from lockstep.protos import inference_pb2 as pb
 from lockstep.protos.errors import LockstepError
-from lockstep.protos.inference_codec import ADMITTED_KEY, SERVICE
+from lockstep.protos.inference_codec import ADMITTED_KEY, NOTICE_KEY, SERVICE
 from lockstep.protos.inference_codec import requests as codec
 from lockstep.protos.inference_codec.encode_reply import encode_delta
 from lockstep.protos.inference_codec.errors import encode_error
@@ -29,7 +29,6 @@ T = TypeVar("T")
 Context = grpc.aio.ServicerContext[bytes, bytes]
 
 _INLINE_BYTES = 2**14  # a larger request is decoded off the event loop
-_ADMITTED = ((ADMITTED_KEY, "1"),)
 
 
 class Inference:
@@ -68,7 +67,8 @@ class Inference:
         stream = await self._service.start(request)
         # A client's cancel or deadline cancels this task, wherever it waits.
         try:
-            await context.send_initial_metadata(_ADMITTED)
+            notices = ((NOTICE_KEY, notice) for notice in stream.notices)
+            await context.send_initial_metadata(((ADMITTED_KEY, "1"), *notices))
             async for delta in stream:
                 for piece in encode_delta(delta, echo):
                     await context.write(piece)

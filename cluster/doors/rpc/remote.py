@@ -21,6 +21,7 @@ from lockstep.cluster.doors.rpc.target import (
     Metadata,
     Target,
     method_path,
+    notices_in,
     serialize,
     stream_path,
 )
@@ -170,7 +171,8 @@ class AsyncClient:
         method: grpc.aio.UnaryStreamMultiCallable[bytes, bytes] = self._connect().unary_stream(path)
         call = method(data, metadata=metadata)
         try:
-            if (await call.initial_metadata()).get(ADMITTED_KEY):
+            if (initial := await call.initial_metadata()).get(ADMITTED_KEY):
+                stream.notices = notices_in(initial)
                 stream.post([])
             pieces: list[pb.GenerateResponse] = []
             async for received in call:
@@ -188,6 +190,7 @@ class _RemoteStream:
     """Holds what the gRPC loop has received until the reader's loop asks for it."""
 
     def __init__(self, params: SamplingParams) -> None:
+        self.notices: Sequence[str] = ()
         self._params = params
         self._loop = asyncio.get_running_loop()
         self._inbox: deque[list[pb.GenerateResponse]] = deque()

@@ -9,7 +9,7 @@ from google.protobuf.message import Message
 from lockstep.cluster.doors.access.keys import check_key_text
 from lockstep.protos import inference_pb2 as pb
 from lockstep.protos.errors import ConfigError, LockstepError, UnavailableError
-from lockstep.protos.inference_codec import SERVICE
+from lockstep.protos.inference_codec import NOTICE_KEY, SERVICE
 from lockstep.protos.inference_codec.errors import decode_error, is_ours
 from lockstep.protos.inference_codec.requests import check_size
 from lockstep.protos.requests import Request
@@ -74,6 +74,11 @@ class Target:
             # A stream that gRPC or a proxy reset is no fault of the request, which may be retried.
             return UnavailableError(f"the connection to {self._address} broke: {details}")
         return decode_error(code, details, metadata)
+
+
+def notices_in(metadata: Iterable[Any] | None) -> list[str]:
+    """The notices in a call's initial metadata."""
+    return [value for key, value in metadata or () if key == NOTICE_KEY]
 
 
 def method_path(name: str) -> str:

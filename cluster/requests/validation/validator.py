@@ -36,6 +36,7 @@ class ValidRequest:
     hidden_ids: frozenset[int]  # the tokens that add no text
     reply_format: ReplyFormat | None
     token_prompt: TokenPrompt  # the prompt as the groups get it
+    notices: tuple[str, ...] = ()  # each names a part of the request that has no effect
 
     @property
     def needs_grammar(self) -> bool:
