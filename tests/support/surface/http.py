@@ -1,7 +1,7 @@
 """The HTTP routes, the fields of their bodies and the keys of their replies, from a real door."""
 
 from lockstep.cluster.apis.errors import describe
-from lockstep.cluster.apis.openai import params, schema
+from lockstep.cluster.apis.openai import constraints, params, schema
 from lockstep.cluster.doors.http import control, server
 from lockstep.protos import errors
 from lockstep.protos.config import RequestConfig
@@ -79,6 +79,6 @@ def _bodies(site):
             if reply.status != 404 and f"{name} is not a known field" not in str(reply.body):
                 found.setdefault(f"{owner} {name}", [])
         if f"{owner} response_format" in found:
-            found |= struct_fields(f"{owner} response_format", schema.ResponseFormat)
+            found |= struct_fields(f"{owner} response_format", constraints.ResponseFormat)
             found |= {f"{owner} structured_outputs {n}": [] for n in params._CONSTRAINT_FIELDS}
     return found
