@@ -64,7 +64,7 @@ def _bodies(site):
         "/scale": [control.ScaleBody],
     }
     # These are taken out of a body before its struct is filled, so the door is asked of each.
-    others = [*params._PLAIN, *params._GUIDED, *schema._NO_EFFECT, *schema._REFUSED]
+    others = [*params._PLAIN, *constraints._GUIDED, *schema._NO_EFFECT, *schema._REFUSED]
     others += ["max_completion_tokens", "response_format", "structured_outputs"]
     others += schema.ChatFields.__struct_fields__
     found = {}
@@ -80,5 +80,5 @@ def _bodies(site):
                 found.setdefault(f"{owner} {name}", [])
         if f"{owner} response_format" in found:
             found |= struct_fields(f"{owner} response_format", constraints.ResponseFormat)
-            found |= {f"{owner} structured_outputs {n}": [] for n in params._CONSTRAINT_FIELDS}
+            found |= {f"{owner} structured_outputs {n}": [] for n in constraints.CONSTRAINT_FIELDS}
     return found
