@@ -86,7 +86,7 @@ class EngineArgs:
         config.SchedulerConfig.max_num_seqs, "sequences in one step"
     )
     max_num_batched_tokens: Annotated[int, Meta(ge=1, le=1_048_576)] | None = option(
-        None, "tokens in one step; 512 on a CPU and 8192 on CUDA unless set"
+        None, "tokens in one step; unless set, 512 on a CPU, 2048 on a GPU and 8192 from an H100 up"
     )
     speculative_config: dict[str, Any] | None = option(
         None, 'speculation, as JSON: {"method": "ngram"} or {"model": DRAFT}'

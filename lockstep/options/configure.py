@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Meta
 
 from lockstep.cluster.requests.prompts.options import check_request_config
-from lockstep.kernels.cuda.device.probe import choose_device
+from lockstep.kernels.cuda.device.probe import choose_device, default_step_tokens
 from lockstep.lora.request import place_of
 from lockstep.options.args import (
     EngineArgs,
@@ -30,7 +30,6 @@ logger = logging.getLogger(__name__)
 Part = TypeVar("Part")
 
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
-_STEP_TOKENS = {"cpu": config.SchedulerConfig.max_num_batched_tokens, "cuda": 8192}
 _CUDA_ONLY = {
     "gpu_memory_utilization": "the KV pool is sized from the memory available",
     "enforce_eager": "there are no CUDA graphs to turn off",
@@ -59,7 +58,7 @@ def cluster_config(args: EngineArgs, *, log_hints: bool = True) -> config.Cluste
     overrides = dict(args.hf_overrides or {})
     if args.rope_scaling is not None:
         overrides["rope_scaling"] = args.rope_scaling
-    step_tokens = args.max_num_batched_tokens or _STEP_TOKENS[device]
+    step_tokens = args.max_num_batched_tokens or _step_tokens(device)
     return config.ClusterConfig(
         model=_part(
             config.ModelConfig, args, dtype=_dtype(args.dtype), hf_overrides=overrides, lora=lora
@@ -103,6 +102,12 @@ def _device(args: EngineArgs) -> config.Device:
         return choose_device(args.device)
     except (RuntimeError, ValueError) as error:
         raise ConfigError(str(error)) from None
+
+
+def _step_tokens(device: config.Device) -> int:
+    if device == "cuda":
+        return default_step_tokens()
+    return config.SchedulerConfig.max_num_batched_tokens
 
 
 def _hints(args: EngineArgs, device: config.Device, lora: config.LoraConfig | None) -> list[str]:

@@ -25,6 +25,22 @@ def choose_device(requested: Literal["auto", "cpu", "cuda"]) -> Literal["cpu", "
     return "cpu"
 
 
+def default_step_tokens() -> int:
+    """The token budget that suits this host's first GPU. It makes no CUDA context.
+
+    Every stream waits for a whole step, so only a card of the H100's class gets the large budget.
+    A host with no GPU, which starts groups on others, assumes the slower cards.
+    """
+    if _why_no_gpu() is None:
+        import torch
+
+        if torch.cuda.is_available():
+            card = torch.cuda.get_device_properties(0)
+            if card.major >= 9 and card.total_memory >= 70 * 2**30:
+                return 8192
+    return 2048
+
+
 def check_software() -> None:
     """Refuse a torch that cannot drive this host's GPUs. It makes no CUDA context."""
     import torch

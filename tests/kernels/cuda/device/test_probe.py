@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -48,6 +49,19 @@ def test_the_fix_follows_the_driver(tmp_path, driver, fix):
     version = tmp_path / "version"
     version.write_text(f"NVRM version: NVIDIA UNIX x86_64 Kernel Module  {driver}  Tue Mar  5 2024")
     assert fix in probe._torch_fix(version) and driver in probe._torch_fix(version)
+
+
+@pytest.mark.parametrize(
+    ("major", "gib", "tokens"),
+    [(8, 48, 2048), (8, 79, 2048), (9, 79, 8192), (12, 32, 2048), (None, 0, 2048)],
+    ids=["A6000", "A100", "H100", "RTX 5090", "on another host"],
+)
+def test_the_token_budget_follows_the_card(monkeypatch, major, gib, tokens):
+    card = SimpleNamespace(major=major, total_memory=gib * 2**30)
+    monkeypatch.setattr(probe, "_why_no_gpu", lambda: None if major else "there is none")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: card)
+    assert probe.default_step_tokens() == tokens
 
 
 def test_a_card_older_than_ampere_is_refused():
