@@ -2,19 +2,23 @@
 
 import math
 from collections.abc import Callable, Sequence
-from weakref import WeakSet
+from weakref import WeakSet, ref
 
 import torch
 from torch import Tensor
 
+from lockstep.kernels.cuda.checks.replays import ReplayCheck
+from lockstep.kernels.cuda.checks.selfcheck import TOLERANCE
 from lockstep.kernels.cuda.device.errors import UnsupportedOnCudaError
 from lockstep.kernels.cuda.device.gpu import GIB, Gpu
-from lockstep.kernels.cuda.graphs import Recording, graph_sizes
-from lockstep.kernels.cuda.layout.step import CudaCache, CudaStep, row_count
+from lockstep.kernels.cuda.graphs import Recording
+from lockstep.kernels.cuda.layout.padding import StepShape, step_shapes
+from lockstep.kernels.cuda.layout.step import Batch, CudaCache, CudaStep, row_count
 from lockstep.kernels.cuda.layout.tiles import MAX_DECODE_TOKENS
 from lockstep.kernels.cuda.layout.weights import CudaWeight, Matrices
 from lockstep.kernels.cuda.linear import SMALLER_WEIGHTS, LinearKernels
 from lockstep.kernels.cuda.operations import Operations
+from lockstep.kernels.extensions import Adapters
 from lockstep.kernels.inputs import PendingSamples, SamplingInputs, StepLimits
 from lockstep.kernels.interface import (
     Attention,
@@ -39,6 +43,10 @@ def _norm_shape(norm: Norm | None) -> tuple[str, bool] | None:
     return None if norm is None else (norm.kind, norm.bias is None)
 
 
+def _alive(tensors: Sequence[ref[Tensor]]) -> list[Tensor]:
+    return [tensor for weak in tensors if (tensor := weak()) is not None]
+
+
 class CudaKernels(LinearKernels):
     """The back end for one card. Weights and activations are kept in `dtype`."""
 
@@ -60,6 +68,9 @@ class CudaKernels(LinearKernels):
         self.fixed_order = deterministic
         self._enforce_eager = enforce_eager
         self._recordings: WeakSet[Recording] = WeakSet()
+        # A forward pass leaves all its results in these, so that is where its graphs are checked.
+        self._buffers: list[ref[Tensor]] = []
+        self._pools: list[ref[Tensor]] = []
 
     @property
     def description(self) -> str:
@@ -72,9 +83,12 @@ class CudaKernels(LinearKernels):
             parts.append(f"{offloaded / GIB:.2f} GiB of weights on the host")
         return f"CUDA on {self.gpu.name}: {', '.join(parts)}"
 
-    def graph_sizes(self, limits: StepLimits) -> list[int]:
-        """The decode batch sizes that `record` captures."""
-        return [] if self._enforce_eager else graph_sizes(limits)
+    def graph_shapes(self, step: CudaStep) -> list[StepShape]:
+        """The shapes that `record` captures, for a step whose model has run once."""
+        if self._enforce_eager:
+            return []
+        prompts = self._ops.graphs_prompts
+        return step_shapes(step.limits, prompts=prompts, adapters=step.has_adapters)
 
     def close(self) -> None:
         """Drop the graphs. NCCL cannot shut down while one still holds its collectives."""
@@ -87,7 +101,9 @@ class CudaKernels(LinearKernels):
     def buffer(self, capacity: int, width: int, dtype: torch.dtype | None = None) -> Tensor:
         remedy = f"{SMALLER_STEP} {SMALLER_WEIGHTS}"
         with self.gpu.allocating(f"a buffer of {capacity} by {width} values", remedy):
-            return torch.empty(capacity, width, dtype=dtype or self.dtype, device=self.device)
+            buffer = torch.empty(capacity, width, dtype=dtype or self.dtype, device=self.device)
+        self._buffers.append(ref(buffer))
+        return buffer
 
     def new_kv_cache(
         self, num_pages: int, page_size: int, kv_heads: int, head_dim: int, dtype: torch.dtype
@@ -95,7 +111,9 @@ class CudaKernels(LinearKernels):
         remedy = "Lower --gpu-memory-utilization or --num-gpu-blocks-override."
         with self.gpu.allocating(f"{num_pages} KV pages", remedy):
             shape = (num_pages, page_size, kv_heads, head_dim)
-            return CudaCache(*(torch.zeros(shape, dtype=dtype, device=self.device) for _ in "kv"))
+            pools = [torch.zeros(shape, dtype=dtype, device=self.device) for _ in "kv"]
+        self._pools += map(ref, pools)
+        return CudaCache(*pools)
 
     def embed_tokens(
         self, step: Step, table: Weight, out: Tensor, first_id: int = 0, scale: float = 1.0
@@ -150,9 +168,15 @@ class CudaKernels(LinearKernels):
             raise UnsupportedOnCudaError("a norm of each head must be an RMS norm with no bias")
         turns = rotary and (rotary.cos.shape[1], rotary.interleaved)
         q = self._ops.write_kv((heads, norms, turns), step, qkv[:n], attention, cache)
-        run = self._ops.prefill if batch.longest_query > MAX_DECODE_TOKENS else self._ops.decode
+        run = self._ops.prefill if batch.long_prompts else self._ops.attend
         shape = (heads, attention.window is None, attention.softcap is None)
         run(shape, step, q, attention, cache, out[:n])
+
+    def adapt(self, rows: Rows, x: Tensor, adapters: Adapters, out: Tensor) -> None:
+        step = _own(rows.step)
+        step.has_adapters = True
+        if step.batch.adapted:
+            super().adapt(rows, x, adapters, out)
 
     def all_gather(
         self, rows: Rows, exchange: Exchange, buffer: Tensor, bounds: Sequence[int]
@@ -165,10 +189,21 @@ class CudaKernels(LinearKernels):
             exchange.all_reduce(buffer[:n])
 
     def record(self, step: Step, forward: Callable[[], None]) -> Recording:
-        """Run `forward` on batches that write no page, and capture it. Every rank calls it."""
+        """Warm up, capture and check `forward`, changing no page. Every rank calls it."""
+        step, limits = _own(step), step.limits
+        recording = Recording(step, forward, self._ops)
         remedy = "Lower --gpu-memory-utilization or --max-num-seqs, or pass --enforce-eager."
         with self.gpu.allocating("the warm-up steps", remedy):
-            recording = Recording(_own(step), forward, self._ops, self.graph_sizes(step.limits))
+            # Check and compile the kernels of each kind of step now, so that no request waits.
+            context = limits.max_pages_per_seq * limits.page_size
+            prompt = min(MAX_DECODE_TOKENS + 1, limits.max_tokens, context)
+            for count, long_prompts in ((prompt, True), (1, False)):
+                step.rehearse([count], long_prompts=long_prompts)
+                forward()
+            if shapes := self.graph_shapes(step):
+                watched = (_alive(self._buffers), _alive(self._pools))
+                recording.capture(shapes, ReplayCheck(step, *watched, TOLERANCE[self.dtype]))
+        step.batch = Batch()
         self._recordings.add(recording)
         return recording
 

@@ -1,8 +1,10 @@
-"""FlashAttention 2 over our pages, from the `vllm_flash_attn` package or an installed vLLM."""
+"""FlashAttention over our pages, from an installed vLLM or the `vllm_flash_attn` package."""
 
 import inspect
-from collections.abc import Callable
+import sys
 from importlib import import_module
+from importlib.util import find_spec
+from types import ModuleType
 
 import torch
 from torch import Tensor
@@ -10,23 +12,30 @@ from torch import Tensor
 from lockstep.kernels.cuda.layout.step import CudaCache, CudaStep
 from lockstep.kernels.interface import Attention
 
-MODULES = ("vllm.vllm_flash_attn", "vllm_flash_attn")
+# vLLM's own requirements conflict with ours, and its FlashAttention needs none of them but torch.
+INSTALL = "pip install 'lockstep-llm[flash]' && pip install --no-deps vllm==0.35.0"
+_VLLMS_COPY = "_lockstep_vllm_flash_attn"
+# Version 3 copies a page that holds whole blocks of keys without clearing its unwritten slots, in
+# which another request may have left NaN. Its smallest block has this many keys.
+_VERSION_3_BLOCK = 64
 
 
 class FlashAttention:
     """An adapter for either package's `flash_attn_varlen_func`, which it calls by keyword only."""
 
-    def __init__(self, varlen: Callable[..., object]) -> None:
-        self._varlen = varlen
+    def __init__(self, interface: ModuleType) -> None:
+        self._varlen = interface.flash_attn_varlen_func
+        parameters = inspect.signature(self._varlen).parameters
         # vLLM's copy takes each paged context's length. The package takes their running sum.
-        self._takes_lengths = "seqused_k" in inspect.signature(varlen).parameters
+        self._takes_lengths = "seqused_k" in parameters
+        self._has_version_3 = "fa_version" in parameters and interface.FA3_AVAILABLE
 
     def __call__(
         self, step: CudaStep, q: Tensor, attention: Attention, cache: CudaCache, out: Tensor
     ) -> None:
         batch, inputs = step.batch, step.batch.inputs
         assert inputs is not None
-        if batch.longest_query == 1:
+        if batch.longest_query == 1 and not (batch.shape and batch.shape.prompts):
             # It then wants a sequence for every row, so padding rows are empty sequences. This
             # call may be in a graph, so the longest context is the longest that there can be.
             seqs = tokens = batch.tokens
@@ -34,11 +43,14 @@ class FlashAttention:
         else:
             seqs, tokens = len(inputs.seq_lens), len(inputs.token_ids)
             longest = int(inputs.seq_lens.max())
-        contexts = (
+        options: dict[str, object] = (
             {"seqused_k": step.seq_lens[:seqs]}
             if self._takes_lengths
             else {"cu_seqlens_k": step.key_starts[: seqs + 1]}
         )
+        on_hopper = step.gpu.capability[0] == 9
+        if self._has_version_3 and on_hopper and step.limits.page_size < _VERSION_3_BLOCK:
+            options["fa_version"] = 3
         self._varlen(
             q=q[:tokens],
             k=cache.keys,
@@ -53,7 +65,7 @@ class FlashAttention:
             # Its window counts the keys before the query's own.
             window_size=(-1, -1) if attention.window is None else (attention.window - 1, 0),
             softcap=attention.softcap or 0.0,
-            **contexts,
+            **options,
         )
 
 
@@ -87,12 +99,25 @@ def why_unfit(
     return None
 
 
+def _import_vllms_copy() -> ModuleType:
+    """Import that one folder under a name of ours, so that none of vLLM's other code runs."""
+    spec = find_spec("vllm")
+    if spec is None or not spec.submodule_search_locations:
+        raise ImportError("it is not installed")
+    package = sys.modules[_VLLMS_COPY] = ModuleType(_VLLMS_COPY)
+    package.__path__ = [f"{root}/vllm_flash_attn" for root in spec.submodule_search_locations]
+    interface = import_module(f"{_VLLMS_COPY}.flash_attn_interface")
+    if reason := getattr(interface, "FA2_UNAVAILABLE_REASON", None):
+        raise ImportError(reason)
+    return interface
+
+
 def load_flash_attention() -> FlashAttention:
     """The first package that imports. If none does, the `ImportError` says why for each."""
     reasons = []
-    for module in MODULES:
+    for name in ("vllm", "vllm_flash_attn"):
         try:
-            return FlashAttention(import_module(module).flash_attn_varlen_func)
+            return FlashAttention(_import_vllms_copy() if name == "vllm" else import_module(name))
         except Exception as error:  # a build for another torch fails in many ways
-            reasons.append(f"{module}: {error}")
+            reasons.append(f"{name}: {error}")
     raise ImportError("; ".join(reasons))

@@ -1,69 +1,74 @@
-"""Replay decode steps from CUDA graphs, one for each padded batch size."""
+"""Replay steps from CUDA graphs, one for each shape that steps are padded to."""
 
 import logging
 from collections.abc import Callable, Sequence
 
-from lockstep.kernels.cuda.layout.step import Batch, CudaStep
-from lockstep.kernels.cuda.layout.tiles import MAX_DECODE_TOKENS
+from lockstep.kernels.cuda.checks.replays import ReplayCheck
+from lockstep.kernels.cuda.layout.padding import StepShape
+from lockstep.kernels.cuda.layout.step import CudaStep
 from lockstep.kernels.cuda.operations import Operations
-from lockstep.kernels.inputs import StepLimits
 
 logger = logging.getLogger(__name__)
 
-_SIZES = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 513, 32))
-
-
-def graph_sizes(limits: StepLimits) -> list[int]:
-    """The batch sizes to capture, rising. Past the last, launches cost little beside the work."""
-    largest = min(limits.max_seqs, limits.max_tokens, _SIZES[-1])
-    return [size for size in _SIZES if size < largest] + [largest]
-
 
 class Recording:
-    """A forward pass, warmed up and captured. Steps that no graph fits run it eagerly."""
+    """A forward pass and its graphs. Steps that no graph serves run it eagerly."""
 
-    def __init__(
-        self, step: CudaStep, forward: Callable[[], None], ops: Operations, sizes: Sequence[int]
-    ) -> None:
-        self.graphs: dict[int, Callable[[], None]] = {}
+    def __init__(self, step: CudaStep, forward: Callable[[], None], ops: Operations) -> None:
+        self.graphs: dict[StepShape, Callable[[], None]] = {}
         self._step = step
         self._forward = forward
-        # Check and compile the kernels of both kinds of step now, so that no request waits for it.
-        limits = step.limits
-        context = limits.max_pages_per_seq * limits.page_size
-        self._rehearse([min(MAX_DECODE_TOKENS + 1, limits.max_tokens, context)])
-        self._rehearse([1])
-        self._graph_tokens = ops.graph_tokens
-        # A rank with no graphs pads and rehearses like the rest, or their collectives would differ.
-        step.padded_sizes = sizes
-        if sizes:
-            self._capture(sizes)
-        step.batch = Batch()
+        self._ops = ops
+        self._graph_tokens = 0
+        self._graphs_long_prompts = False
 
     def __call__(self) -> None:
         batch = self._step.batch
-        fits = batch.padded and batch.longest_query <= self._graph_tokens
-        (self.graphs.get(batch.tokens, self._forward) if fits else self._forward)()
+        graph = self.graphs.get(batch.shape) if batch.shape else None
+        fits = batch.longest_query <= self._graph_tokens and (
+            self._graphs_long_prompts or not batch.long_prompts
+        )
+        (graph if graph and fits else self._forward)()
 
-    def _rehearse(self, counts: list[int]) -> None:
-        self._step.rehearse(counts)
-        self._forward()
+    def capture(self, shapes: Sequence[StepShape], check: ReplayCheck) -> None:
+        """Capture a graph of each shape, and compare it with an eager step.
 
-    def _capture(self, sizes: Sequence[int]) -> None:
-        gpu, capturing = self._step.gpu, self._graph_tokens > 0
-        with gpu.graph_pool() as pool:
+        Whatever a rank finds, it pads steps to these shapes, and here runs two passes of each. Its
+        collectives would otherwise differ from those of the other ranks.
+        """
+        step, capturing = self._step, True
+        step.shapes = shapes
+        with step.gpu.graph_pool() as pool, check:
             # Largest first, so that the smaller graphs find their temporaries in the pool.
-            for size in reversed(sizes):
-                self._rehearse([1] * size)
-                try:
-                    if capturing:
-                        self.graphs[size] = gpu.capture(self._forward, pool)
-                except RuntimeError as error:
+            for shape in sorted(shapes, key=lambda s: (s.tokens, s.logit_rows), reverse=True):
+                # The eager pass also checks and compiles any kernel that only this shape needs.
+                expected = check.outputs(shape, self._forward)
+                self._graph_tokens = self._ops.graph_tokens
+                self._graphs_long_prompts = self._ops.graphs_long_prompts
+                if not self._graph_tokens:
                     capturing = False
-                    self.graphs.clear()  # the failed graph may take their workspace with it
-                    logger.warning(
-                        "Capturing a CUDA graph failed at %d tokens, so every step runs eagerly "
-                        "(--enforce-eager skips capture): %s",
-                        size,
-                        error.__context__ or error,  # ending a spoilt capture raises a second
-                    )
+                    self.graphs.clear()
+                capturing = capturing and self._add_graph(shape, pool)
+                outputs = check.outputs(shape, self.graphs.get(shape, self._forward))
+                if capturing and (fault := check.difference(outputs, expected)):
+                    capturing = False
+                    self._drop_graphs("A CUDA graph failed its self-check", shape, fault)
+
+    def _add_graph(self, shape: StepShape, pool: object) -> bool:
+        # This is not the batch that the graph is checked on, so whatever it bakes in will show.
+        self._step.rehearse([1], shape)
+        try:
+            self.graphs[shape] = self._step.gpu.capture(self._forward, pool)
+        except RuntimeError as error:
+            # Ending a spoilt capture raises a second error, which hides the first.
+            self._drop_graphs("Capturing a CUDA graph failed", shape, error.__context__ or error)
+        return shape in self.graphs
+
+    def _drop_graphs(self, what: str, shape: StepShape, fault: object) -> None:
+        self.graphs.clear()  # the failed graph may take their workspace with it
+        logger.warning(
+            "%s at %d tokens, so every step runs eagerly (--enforce-eager skips capture): %s",
+            what,
+            shape.tokens,
+            fault,
+        )

@@ -25,7 +25,7 @@ _TORCH_ATTENTION = Candidate("PyTorch", fallbacks.attend, graph_tokens=0)
 def _attention_candidates(
     requested: str | None, deterministic: bool
 ) -> tuple[list[Candidate], list[Candidate]]:
-    """The tuned candidates for steps that hold a prompt, and for decode steps."""
+    """The tuned candidates for steps that hold long prompts, and for all other steps."""
     name = (requested or "auto").lower()
     name = _ALIASES.get(name, name)
     if name not in ATTENTION_BACKENDS:
@@ -46,13 +46,13 @@ def _attention_candidates(
     except ImportError as error:
         if demanded:
             raise UnsupportedOnCudaError(
-                f"--attention-backend flash_attn needs `pip install vllm`, or a vllm-flash-attn "
-                f"built for this torch ({error})"
+                f"--attention-backend flash_attn needs vLLM's build of FlashAttention, and the "
+                f"torch that it was built for: run `{flash.INSTALL}` ({error})"
             ) from error
         logger.debug("FlashAttention is not used: %s", error)
         return own, own
     theirs = [Candidate("FlashAttention", run, 1, flash.why_unfit, demanded)]
-    # In decode only ours reads a shared prefix once, and checks drafts inside a graph.
+    # Only ours reads a shared prefix once, and takes prompts and drafts inside a graph.
     return theirs + own, theirs + own if demanded else own + theirs
 
 
@@ -77,14 +77,14 @@ class Operations:
         self.activate = simple("activation", trials.activate, rowwise.activate, fallbacks.activate)
         self.write_kv = simple("cache write", trials.write_kv, rotary.write_kv, fallbacks.write_kv)
         self.sample = simple("sampling", trials.sample, sampling.sample, fallbacks.sample)
-        prompt, decode = _attention_candidates(attention_backend, deterministic)
-        self.decode = self.prefill = operation(
-            "attention", trials.attend, *decode, _TORCH_ATTENTION
-        )
-        if prompt != decode:
+        prompt, usual = _attention_candidates(attention_backend, deterministic)
+        # This follows from the options alone, so that all the ranks of a group pad alike.
+        self.graphs_prompts = usual[:1] == [_TRITON_ATTENTION]
+        self.attend = self.prefill = operation("attention", trials.attend, *usual, _TORCH_ATTENTION)
+        if prompt != usual:
             self.prefill = operation("prefill attention", trials.attend, *prompt, _TORCH_ATTENTION)
         self._in_graphs = (
-            self.decode, self.matrices.matmul, *self.matrices.others, self.norm, self.activate,
+            self.attend, self.matrices.matmul, *self.matrices.others, self.norm, self.activate,
             self.write_kv,
         )  # fmt: skip
 
@@ -93,10 +93,15 @@ class Operations:
         """The most new tokens a sequence may have in a step that a graph serves."""
         return min(candidate.graph_tokens for op in self._in_graphs for candidate in op.in_use)
 
+    @property
+    def graphs_long_prompts(self) -> bool:
+        """Whether a graph serves long prompts too, because no other kernel is quicker on them."""
+        return all(candidate is _TRITON_ATTENTION for candidate in self.prefill.in_use)
+
     def describe(self) -> str:
         """The attention and matmul kernels, and any other that is not the usual one."""
-        named = [self.prefill] if self.prefill is not self.decode else []
-        named += [self.decode, self.matrices.matmul]
+        named = [self.prefill] if self.prefill is not self.attend else []
+        named += [self.attend, self.matrices.matmul]
         named += [op for op in (*self._in_graphs[2:], self.sample) if _names(op) != "Triton"]
         return ", ".join(f"{_names(op)} {op.name}" for op in named)
 

@@ -10,6 +10,7 @@ import torch
 from lockstep.kernels.cuda.backend import SMALLER_STEP, CudaKernels
 from lockstep.kernels.cuda.checks.trials import busy_sampling
 from lockstep.kernels.cuda.device.gpu import GIB, Memory
+from lockstep.kernels.cuda.layout.padding import StepShape
 from lockstep.kernels.cuda.layout.step import CudaStep
 from lockstep.kernels.cuda.linear import SMALLER_WEIGHTS
 from lockstep.kernels.inputs import StepLimits
@@ -104,9 +105,14 @@ def _measure(
         largest()
         # The models take turns, and so reuse each other's temporaries. Their graphs do not.
         step_bytes = max(step_bytes, gpu.peak_bytes(largest))
-        if sizes := kernels.graph_sizes(step.limits):
-            decode = partial(run, [1] * sizes[-1])
-            graph_bytes += gpu.peak_bytes(decode) + len(sizes) * _GRAPH_BYTES
+        assert isinstance(step, CudaStep)
+        shapes = kernels.graph_shapes(step)
+        graph_bytes += len(shapes) * _GRAPH_BYTES
+        # Graphs share their temporaries, but those of prompts may not suit those of decodes.
+        for shape in {shape.prompts: shape for shape in shapes}.values():
+            padded = partial(run, [1], shape=shape)
+            padded()
+            graph_bytes += gpu.peak_bytes(padded)
     return Footprint(gpu.memory(), step_bytes, graph_bytes)
 
 
@@ -123,9 +129,10 @@ def _run(
     caches: Sequence[KVCache],
     counts: Sequence[int],
     sampler: CudaKernels | None = None,
+    shape: StepShape | None = None,
 ) -> None:
     assert isinstance(step, CudaStep)
-    step.rehearse(counts)
+    step.rehearse(counts, shape, long_prompts=sampler is not None)
     decoder.forward(caches)
     if sampler is not None:
         # Prompt logprobs come in slices of at most this many rows, so they are counted too.

@@ -5,6 +5,7 @@ and capture graphs. So it tests the very kernels that this model compiles, and a
 """
 
 import logging
+import sys
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +14,6 @@ import torch
 from torch import Tensor
 
 from lockstep.kernels.cuda.device.errors import GpuUnusableError, UnsupportedOnCudaError
-from lockstep.kernels.cuda.layout.tiles import MAX_DECODE_TOKENS
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ class Candidate:
     name: str
     run: Callable[..., Any]
     # In a graph it serves steps with up to this many new tokens a sequence. 0: it reads the host.
-    graph_tokens: int = MAX_DECODE_TOKENS
+    graph_tokens: int = sys.maxsize
     why_unfit: Callable[..., str | None] = lambda *args: None
     demanded: bool = False  # by the user, so being unfit is an error
 

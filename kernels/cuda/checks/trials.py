@@ -15,13 +15,25 @@ from torch import Tensor
 from lockstep.kernels.cuda.checks.draws import draw
 from lockstep.kernels.cuda.device.gpu import Gpu
 from lockstep.kernels.cuda.layout.step import CudaCache, CudaStep
+from lockstep.kernels.cuda.layout.tiles import SPAN, WIDE_TILE_TOKENS
 from lockstep.kernels.inputs import LogitEdits, SamplingInputs, StepInputs, StepLimits, TokenMasks
 from lockstep.kernels.interface import Attention, Norm
 
 Run = Callable[..., Any]
 
 _ROWS = 3
-_CONTEXTS = (540, 70, 3)  # the first is split, even in fixed order
+_WINDOW = 300
+# Batches of (new tokens, length, whether it starts with the shared prefix of `SPAN` tokens).
+_Sequences = tuple[tuple[int, int, bool], ...]
+_DECODES: _Sequences = ((1, 540, False), (1, 70, False), (1, 3, False))  # the first is split
+# A prompt that fills one tile and starts another, and rows that each have their own window on the
+# prefix, two of them a token and its draft.
+_MIXED: _Sequences = (
+    (1, 700, True),
+    (WIDE_TILE_TOKENS + 10, 450, False),
+    (2, 530, True),
+    (1, 600, True),
+)
 
 
 def _rows(seed: int, like: Tensor) -> Tensor:
@@ -51,33 +63,44 @@ def activate(
     return [out]
 
 
-def _paged(like: CudaStep, cache: CudaCache, new: list[int]) -> tuple[CudaStep, CudaCache]:
-    """A step whose sequences have `new` tokens each, over shuffled pages of random values."""
-    size, seqs = like.limits.page_size, len(new)
-    pages = [-(-length // size) for length in _CONTEXTS]
-    table, ids = (
-        np.zeros((seqs, pages[0]), np.int32),
-        np.random.default_rng(0).permutation(sum(pages)),
-    )
-    for seq, own in enumerate(np.split(ids, np.cumsum(pages)[:-1])):
-        table[seq, : len(own)] = own
-    limits = StepLimits(32, seqs + 1, 1, pages[0], size)
+def _paged(
+    like: CudaStep, cache: CudaCache, attention: Attention, sequences: _Sequences
+) -> tuple[CudaStep, CudaCache]:
+    """A step over shuffled pages of random values. Those behind the window were given back."""
+    size = like.limits.page_size
+    new, lengths, _ = np.array(sequences).T
+    width, shared = -(-lengths.max() // size), -(-SPAN // size)
+    table = np.zeros((len(sequences), width), np.int32)
+    free = iter(1 + np.random.default_rng(0).permutation(table.size + shared))
+    prefix = [next(free) for _ in range(shared)]
+    for row, (_, length, shares) in zip(table, sequences, strict=True):
+        for column in range(-(-length // size)):
+            row[column] = prefix[column] if shares and column < shared else next(free)
+    # The other tables, of which there is always one, name other pages and give none back.
+    count = 1 + table.size + shared
+    tables = np.stack([count - table] * max(like.limits.page_tables, 2))
+    first_kept = (lengths - new + 1 - (attention.window or lengths)) // size
+    tables[attention.table] = np.where(np.arange(width) >= first_kept[:, None], table, 0)
+    limits = StepLimits(int(new.sum()), len(new), 1, int(width), size, len(tables))
     step = CudaStep(like.gpu, limits, like.planner.fixed_order)
-    fields: tuple[Any, ...] = ([0] * sum(new), np.cumsum([0, *new]), _CONTEXTS, table, [])
-    step.load(StepInputs(*(np.array(field, np.int32) for field in fields)))
-    shape = (sum(pages), *cache.keys.shape[1:])
+    # On so small a card, programs take several tiles each, as they do in a large step.
+    step.planner.processors = min(step.planner.processors, 3)
+    fields: tuple[Any, ...] = ([0] * new.sum(), np.cumsum([0, *new]), lengths, tables[0], [])
+    inputs = StepInputs(*(np.array(field, np.int32) for field in fields))
+    step.load(replace(inputs, more_tables=tables[1:]))
+    shape = (count, *cache.keys.shape[1:])
     return step, CudaCache(draw(1, cache.keys, *shape), draw(2, cache.values, *shape))
 
 
 def write_kv(
     run: Run, step: CudaStep, qkv: Tensor, attention: Attention, cache: CudaCache
 ) -> list[Tensor]:
-    step, cache = _paged(step, cache, [1, 2, 1])
+    step, cache = _paged(step, cache, attention, ((1, 70, False), (2, 33, False), (1, 1, False)))
     if rotary := attention.rotary:
-        angles = draw(3, rotary.cos, max(_CONTEXTS), rotary.cos.shape[1])
+        angles = draw(3, rotary.cos, 70, rotary.cos.shape[1])
         rotary = replace(rotary, cos=angles.cos(), sin=angles.sin())
     q_norm, k_norm = _random_norm(4, attention.q_norm), _random_norm(5, attention.k_norm)
-    attention = replace(attention, rotary=rotary, q_norm=q_norm, k_norm=k_norm, table=0)
+    attention = replace(attention, rotary=rotary, q_norm=q_norm, k_norm=k_norm)
     q = run(step, draw(6, qkv, step.batch.tokens, qkv.shape[1]), attention, cache)
     return [q, cache.keys, cache.values]
 
@@ -89,15 +112,18 @@ def attend(
     attention = replace(
         attention,
         scale=2.0 * attention.head_dim**-0.5,
-        window=attention.window and 60,
+        window=attention.window and _WINDOW,
         softcap=attention.softcap and 4.0,
-        table=0,
     )
     results = []
-    for new in ([1, 10, 1], [1, 1, 1]):
-        own_step, own_cache = _paged(step, cache, new)
-        results.append(draw(3, out, sum(new), out.shape[1]))
-        run(own_step, draw(4, q, sum(new), *q.shape[1:]), attention, own_cache, results[-1])
+    for sequences in (_MIXED, _DECODES):
+        own_step, own_cache = _paged(step, cache, attention, sequences)
+        if attention.window:
+            own_cache.keys[:1].fill_(torch.nan)
+            own_cache.values[:1].fill_(torch.nan)
+        rows = own_step.batch.tokens
+        results.append(draw(3, out, rows, out.shape[1]))
+        run(own_step, draw(4, q, rows, *q.shape[1:]), attention, own_cache, results[-1])
     return results
 
 
@@ -108,28 +134,32 @@ def busy_sampling(rows: int, vocab: int) -> SamplingInputs:
         return np.resize(np.array(values, dtype), rows)
 
     odd_tokens = np.full((1, -(-vocab // 32)), ~0x55555555, np.int32)
+    # The fifth row weighs half of the tokens alike, so its cut-off takes several passes and decides
+    # the pick. It draws the middle of a token's share, where rounding cannot move the pick.
+    half = max(vocab // 2, 1)
     return SamplingInputs(
-        temperature=cycle(np.float32, 0, 1, 2, 1),
-        top_k=cycle(np.int32, 0, 5, 0, 0),
-        top_p=cycle(np.float32, 1, 1, 0.8, 1),
-        min_p=cycle(np.float32, 0, 0, 0.01, 0),
-        uniform=cycle(np.float64, 0, 0.9, 0.7, 0),
-        forced_ids=cycle(np.int32, -1, -1, -1, 0),
-        num_logprobs=cycle(np.int32, 2, -1, 0, 1),
+        temperature=cycle(np.float32, 0, 1, 2, 1, 1e30, 8, 1),
+        top_k=cycle(np.int32, 0, 5, 0, 0, half, 20, 0),
+        top_p=cycle(np.float32, 1, 1, 0.8, 1, 1, 0.5, 1),
+        min_p=cycle(np.float32, 0, 0, 0.01, 0, 0, 0, 0),
+        uniform=cycle(np.float64, 0, 0.9, 0.7, 0, (half // 4 + 0.5) / half, 0.6, 0.3),
+        forced_ids=cycle(np.int32, -1, -1, -1, 0, -1, -1, -1),
+        num_logprobs=cycle(np.int32, 2, -1, 0, 1, -1, -1, 0),
         edits=LogitEdits(
             starts=np.arange(rows + 1, dtype=np.int32),
             token_ids=cycle(np.int32, vocab - 1),
-            bias=cycle(np.float32, 200, -np.inf, 0, 0),
+            bias=cycle(np.float32, 200, -np.inf, 0, 0, 0, 0, 0),
             repetition=cycle(np.float32, 1.25),
             penalty=cycle(np.float32, 0.5),
         ),
-        masks=TokenMasks(cycle(np.int32, -1, 0, -1, -1), odd_tokens),
+        masks=TokenMasks(cycle(np.int32, -1, 0, -1, -1, -1, -1, -1), odd_tokens),
     )
 
 
 def sample(run: Run, gpu: Gpu, raw: Tensor, inputs: SamplingInputs) -> list[Tensor]:
     # Steep logits leave few likely tokens, so that rounding cannot move a pick.
-    vocab = raw.shape[1]
-    s = run(gpu, draw(0, raw, 4, vocab, scale=10.0), busy_sampling(4, vocab)).result()
+    logits = draw(0, raw, 7, raw.shape[1], scale=10.0)
+    logits[-1:, -1:].fill_(torch.nan)
+    s = run(gpu, logits, busy_sampling(*logits.shape)).result()
     arrays = (s.token_ids, s.status, s.logprobs, s.ranks, s.top_ids, s.top_logprobs)
     return [torch.tensor(array) for array in arrays]

@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lockstep.kernels.cuda.device.errors import GpuMemoryError, GpuUnusableError
+from lockstep.kernels.cuda.device.first_launch import check_first_launch
 from lockstep.kernels.cuda.device.probe import check_capability, check_software
 
 GIB = 2**30
@@ -28,6 +29,13 @@ class Memory:
     total_bytes: int
     free_bytes: int
     own_bytes: int  # taken by this process since it opened the card, in torch or outside it
+
+
+def _empty_cache() -> None:
+    # After a capture that failed, older versions of torch believe that it is still under way, and
+    # assert. The cached blocks then stay with torch, which can still use them.
+    with suppress(RuntimeError):
+        torch.cuda.empty_cache()
 
 
 class Gpu:
@@ -55,6 +63,7 @@ class Gpu:
                 f"(sm_{properties.major}{properties.minor}): {error}\nIf `nvidia-smi` shows the "
                 "card free, install a torch built for it. To run on the CPU, pass --device cpu."
             ) from error
+        check_first_launch(self.device)
         self._free_at_start = torch.cuda.mem_get_info(self.device)[0]
 
     def activate(self) -> None:
@@ -125,7 +134,7 @@ class Gpu:
             if collecting:
                 gc.enable()
             self.synchronize()
-            torch.cuda.empty_cache()  # no other stream can reuse the side stream's blocks
+            _empty_cache()  # no other stream can reuse the side stream's blocks
 
     def capture(self, forward: Callable[[], None], pool: Any) -> Callable[[], None]:
         """Record the work that `forward` queues, without running it, and return its replay."""
@@ -142,7 +151,7 @@ class Gpu:
     def memory(self) -> Memory:
         """Measure the memory, after handing back what torch only caches."""
         self.synchronize()
-        torch.cuda.empty_cache()
+        _empty_cache()
         free, total = torch.cuda.mem_get_info(self.device)
         own = max(self._free_at_start - free, torch.cuda.memory_reserved(self.device))
         return Memory(total, free, own)

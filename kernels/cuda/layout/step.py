@@ -1,6 +1,5 @@
 """The step descriptor: persistent tensors on the card, refilled from pinned memory each step."""
 
-from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,16 +8,20 @@ import torch
 from torch import Tensor
 
 from lockstep.kernels.cuda.device.gpu import Gpu
+from lockstep.kernels.cuda.layout.padding import StepShape, smallest_holding
 from lockstep.kernels.cuda.layout.tiles import (
     MAX_DECODE_TOKENS,
     TILE_FIELDS,
-    WIDE_TILE_TOKENS,
     Grid,
     Ints,
     Planner,
 )
 from lockstep.kernels.inputs import StepInputs, StepLimits
 from lockstep.kernels.interface import Rows
+
+# From this many pairs of a query and a key, attention is a large part of a step, and the step is
+# long enough to hide its launches.
+_LONG_PROMPT_PAIRS = 2**22
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,7 @@ class CudaCache:
 
 @dataclass(frozen=True)
 class Batch:
-    """What the host knows of a step. In a padded step the first three follow from its size alone.
+    """What the host knows of a step. In a padded step the first four follow from `shape` alone.
 
     Those are all that a graph may depend on. A padding row has token 0, position 0, no slot and no
     tile, so it computes rubbish that touches no page and no other row.
@@ -44,8 +47,10 @@ class Batch:
     tokens: int = 0
     logit_rows: int = 0
     grid: Grid = Grid()
-    padded: bool = False
+    adapted: bool = False
+    shape: StepShape | None = None  # None if the step is not padded
     longest_query: int = 0
+    long_prompts: bool = False
     written_rows: int = 0
     inputs: StepInputs | None = None
 
@@ -56,11 +61,12 @@ class CudaStep:
     def __init__(self, gpu: Gpu, limits: StepLimits, fixed_order: bool) -> None:
         self.limits = limits
         self.planner = Planner(limits, gpu.processors, fixed_order)
-        self.padded_sizes: Sequence[int] = ()  # rising; decode steps are padded to the next one
+        self.shapes: Sequence[StepShape] = ()  # sorted; a step is padded to the first that holds it
+        self.has_adapters = False  # whether the model that reads this step has LoRA slots
         self.batch = Batch()
         self.gpu = gpu
         tokens, seqs = limits.max_tokens, limits.max_seqs
-        most = self.planner.capacity(min(tokens, seqs * MAX_DECODE_TOKENS))
+        most = self.planner.mixed_capacity(tokens, tokens)
         self._regions: dict[str, slice] = {}
         end = 0
         for name, size in {
@@ -75,8 +81,10 @@ class CudaStep:
             "seq_lens": seqs,
             "key_starts": seqs + 1,
             "part_starts": most.decode_rows + 1,
+            "split_places": most.decode_rows,
+            "counts": 3,
             "narrow_tiles": most.narrow_tiles * TILE_FIELDS,
-            "wide_tiles": (most.wide_tiles + seqs + tokens // WIDE_TILE_TOKENS) * TILE_FIELDS,
+            "wide_tiles": most.wide_tiles * TILE_FIELDS,
         }.items():
             self._regions[name] = slice(end, end + size)
             end += -(-size // 4) * 4  # 16-byte alignment, on which Triton specialises
@@ -91,81 +99,120 @@ class CudaStep:
         self.key_starts = views["key_starts"]  # the running sum of `seq_lens`
         self.order, self.part_starts = views["order"], views["part_starts"]
         self.narrow_tiles, self.wide_tiles = views["narrow_tiles"], views["wide_tiles"]
+        self.split_places = views["split_places"]  # the places in `order` that have parts to merge
+        self.counts = views["counts"]  # of narrow tiles, wide tiles and split places
         width = -(-limits.max_pages_per_seq // 4) * 4  # so that every table is aligned alike
         self.page_tables = self._block.new_zeros(limits.page_tables, seqs, width)
 
     def load(self, inputs: StepInputs) -> None:
         """Queue the copy of a batch. It never waits, even for steps that are still running."""
-        self._load(inputs, rehearsal=False)
-
-    def rehearse(self, counts: Sequence[int]) -> None:
-        """Load a batch of new sequences with these lengths, to warm up or to measure.
-
-        It writes no page, reads only page 0, and puts every token at position 0.
-        """
-        lengths, tokens = np.array(counts, np.int32), sum(counts)
-        pages = -(-max(counts) // self.limits.page_size)
-        tables = np.zeros((self.limits.page_tables, len(counts), pages), np.int32)
-        inputs = StepInputs(
-            token_ids=np.zeros(tokens, np.int32),
-            seq_starts=np.cumsum([0, *counts], dtype=np.int32),
-            seq_lens=lengths,
-            page_table=tables[0],
-            logit_rows=np.arange(min(tokens, self.limits.max_logit_rows), dtype=np.int32),
-            more_tables=tables[1:],
-        )
-        self._load(inputs, rehearsal=True)
-
-    def _load(self, inputs: StepInputs, rehearsal: bool) -> None:
-        self.gpu.activate()
-        counts = np.diff(inputs.seq_starts)
-        seqs, tokens, size = len(counts), len(inputs.token_ids), self.limits.page_size
-        if tokens == 0:
+        if not (tokens := len(inputs.token_ids)):
             self.batch = Batch()
             return
-        seq_of_row = np.repeat(np.arange(seqs), counts)
-        positions = np.arange(tokens) + (inputs.seq_lens - inputs.seq_starts[1:])[seq_of_row]
-        tables = inputs.page_table[None]
-        if self.limits.page_tables > 1:
-            assert inputs.more_tables is not None
-            tables = np.concatenate([tables, inputs.more_tables])
-        # Only the columns in use are sent: at full width a long context's table is megabytes.
-        tables = tables[:, :, : -(-int(inputs.seq_lens.max()) // size)]
+        counts, size = np.diff(inputs.seq_starts), self.limits.page_size
+        seq_of_row, positions = _locate_rows(inputs)
+        tables = self._tables(inputs)
         slots = (tables[:, seq_of_row, positions // size] * size + positions % size).T
-        if rehearsal:
-            positions, slots = np.zeros_like(positions), slots[:0]
-        plan = self.planner.plan(inputs, seq_of_row, positions)
+        is_prompt = counts > MAX_DECODE_TOKENS
+        adapters = inputs.adapter_slots
+        adapted = self.has_adapters and adapters is not None and bool((adapters >= 0).any())
+        needed = StepShape(adapted, bool(is_prompt.any()), tokens, len(inputs.logit_rows))
+        shape = smallest_holding(self.shapes, needed)
+        pairs = counts[is_prompt].astype(np.int64) @ inputs.seq_lens[is_prompt]
+        self._send(inputs, tables, seq_of_row, positions, slots, shape, pairs >= _LONG_PROMPT_PAIRS)
 
-        rows, logit_rows, longest = tokens, len(inputs.logit_rows), int(counts.max())
-        decode_rows, parts = len(plan.part_starts) - 1, int(plan.part_starts[-1])
-        grid = Grid(decode_rows, len(plan.narrow), len(plan.wide), parts)
-        index = bisect_left(self.padded_sizes, tokens)
-        if padded := longest <= MAX_DECODE_TOKENS and index < len(self.padded_sizes):
-            rows = seqs = self.padded_sizes[index]
-            logit_rows, grid = min(rows, self.limits.max_logit_rows), self.planner.capacity(rows)
-        key_starts = np.concatenate([[0], np.cumsum(inputs.seq_lens)])
+    def rehearse(
+        self,
+        counts: Sequence[int],
+        shape: StepShape | None = None,
+        *,
+        written_rows: int = 0,
+        long_prompts: bool = False,
+    ) -> None:
+        """Load a batch of new sequences with these lengths, to warm up, check or measure.
+
+        It reads only page 0, to which its first `written_rows` rows are written. It is padded to
+        `shape` if there is one. Otherwise it takes the longer way, with an adapter for every row.
+        """
+        limits, tokens = self.limits, sum(counts)
+        pages = -(-max(counts) // limits.page_size)
+        tables = np.zeros((limits.page_tables, len(counts), pages), np.int32)
+        logit_rows = min(tokens, shape.logit_rows if shape else limits.max_logit_rows)
+        inputs = StepInputs(
+            token_ids=np.arange(tokens, dtype=np.int32),
+            seq_starts=np.cumsum([0, *counts], dtype=np.int32),
+            seq_lens=np.array(counts, np.int32),
+            page_table=tables[0],
+            logit_rows=np.arange(tokens - logit_rows, tokens, dtype=np.int32),
+            adapter_slots=None if shape and not shape.adapted else np.zeros(len(counts), np.int32),
+            more_tables=tables[1:],
+        )
+        seq_of_row, positions = _locate_rows(inputs)
+        # A model's tables of positions may end anywhere in the last page, and a draft's far sooner.
+        last = min((limits.max_pages_per_seq - 1) * limits.page_size, MAX_DECODE_TOKENS)
+        written = np.arange(min(written_rows, tokens, limits.page_size))
+        slots = np.repeat(written[:, None], limits.page_tables, 1)
+        self._send(inputs, tables, seq_of_row, positions.clip(0, last), slots, shape, long_prompts)
+
+    def _tables(self, inputs: StepInputs) -> Ints:
+        """Every table, with only the columns in use: at full width one can be megabytes."""
+        width = -(-int(inputs.seq_lens.max()) // self.limits.page_size)
+        first = inputs.page_table[None, :, :width]
+        if self.limits.page_tables == 1:
+            return first
+        assert inputs.more_tables is not None
+        return np.concatenate([first, inputs.more_tables[:, :, :width]])
+
+    def _send(
+        self,
+        inputs: StepInputs,
+        tables: Ints,
+        seq_of_row: Ints,
+        positions: Ints,
+        slots: Ints,  # [written rows, tables]
+        shape: StepShape | None,
+        long_prompts: bool,
+    ) -> None:
+        self.gpu.activate()
+        plan = self.planner.plan(inputs, seq_of_row, positions)
+        seqs, tokens = len(inputs.seq_lens), len(inputs.token_ids)
+        rows, logit_rows, grid = tokens, len(inputs.logit_rows), plan.grid
         token_adapters = logit_adapters = inputs.token_ids[:0]
         if inputs.adapter_slots is not None:
             token_adapters = inputs.adapter_slots[seq_of_row]
             logit_adapters = token_adapters[inputs.logit_rows]
+        adapted = shape.adapted if shape else bool((token_adapters >= 0).any())
+        if shape:
+            rows, logit_rows = shape.tokens, shape.logit_rows
+            if shape.prompts:
+                grid = self.planner.mixed_capacity(rows, likely_decodes=logit_rows)
+            else:
+                seqs, grid = rows, self.planner.capacity(rows)
+        key_starts = np.concatenate([[0], np.cumsum(inputs.seq_lens)])
+        split = np.flatnonzero(np.diff(plan.part_starts))
         self._fill(
             token_adapters=(token_adapters, rows, -1),
             logit_adapters=(logit_adapters, logit_rows, -1),
             token_ids=(inputs.token_ids, rows, 0),
             positions=(positions, rows, 0),
             slots=(slots.reshape(-1), rows * len(tables), -1),
-            order=(plan.order, rows, 0),
             logit_rows=(inputs.logit_rows, logit_rows, 0),
             seq_starts=(inputs.seq_starts, seqs + 1, tokens),
             seq_lens=(inputs.seq_lens, seqs, 0),
             key_starts=(key_starts, seqs + 1, int(key_starts[-1])),
-            part_starts=(plan.part_starts, grid.decode_rows + 1, parts),
-            narrow_tiles=(plan.narrow.reshape(-1), grid.narrow_tiles * TILE_FIELDS, 0),
-            wide_tiles=(plan.wide.reshape(-1), grid.wide_tiles * TILE_FIELDS, 0),
+            order=_unpadded(plan.order),
+            part_starts=_unpadded(plan.part_starts),
+            split_places=_unpadded(split),
+            counts=_unpadded(np.array([len(plan.narrow), len(plan.wide), len(split)])),
+            narrow_tiles=_unpadded(plan.narrow),
+            wide_tiles=_unpadded(plan.wide),
         )
         _, height, width = tables.shape
         self.page_tables[:, :height, :width].copy_(self.gpu.upload(tables)[0].view(tables.shape))
-        self.batch = Batch(rows, logit_rows, grid, padded, longest, len(slots), inputs)
+        longest = int(np.diff(inputs.seq_starts).max())
+        self.batch = Batch(
+            rows, logit_rows, grid, adapted, shape, longest, bool(long_prompts), len(slots), inputs
+        )
 
     def _fill(self, **columns: tuple[Ints, int, int]) -> None:
         """Send each region its (values, padded length, filler). No kernel reads past that."""
@@ -178,6 +225,17 @@ class CudaStep:
             region[: len(values)] = values
             region[len(values) : length] = filler
         self._block.copy_(staging, non_blocking=True)
+
+
+def _locate_rows(inputs: StepInputs) -> tuple[Ints, Ints]:
+    """Each row's sequence, and its position there."""
+    seq_of_row = np.repeat(np.arange(len(inputs.seq_lens)), np.diff(inputs.seq_starts))
+    offsets = inputs.seq_lens - inputs.seq_starts[1:]
+    return seq_of_row, np.arange(len(seq_of_row)) + offsets[seq_of_row]
+
+
+def _unpadded(values: Ints) -> tuple[Ints, int, int]:
+    return values.reshape(-1), values.size, 0
 
 
 def row_count(rows: Rows) -> int:

@@ -20,22 +20,28 @@ WIDE_TILE_TOKENS = 128
 MAX_DECODE_TOKENS = 8  # a sequence with more new tokens is a prompt, even if they are drafts
 SPAN = 512  # in fixed order, contexts are split at its multiples and nowhere else
 
-_BLOCK = 64  # every piece starts at a multiple of the kernel's largest block of keys
+_BLOCK = 64  # every piece starts at a multiple of the kernel's usual block of keys
 _MIN_PIECE = 128
 _MIN_SHARED_TOKENS = 256
 _MIN_SHARERS = 4
+_LIKELY_PROMPTS = 2  # in one step; each may end in a tile that is not full
 _SHARED_TILES = 32  # pieces to aim for among all shared prefixes
 _SHARED_PARTS = 1024  # and a bound on the partial results that they leave
 
 
 @dataclass(frozen=True)
 class Grid:
-    """How much the attention kernels are launched over. Tiles beyond a plan's are empty."""
+    """What the attention launches are sized by.
+
+    A kernel reads the true number of tiles from the step, and its programs take turns at them, so
+    only `parts` must be large enough, and only a count of zero leaves a kernel out.
+    """
 
     decode_rows: int = 0
     narrow_tiles: int = 0
     wide_tiles: int = 0
     parts: int = 0
+    prompt_tiles: int = 0  # those of the wide tiles that are likely to hold prompt rows
 
 
 @dataclass(frozen=True)
@@ -46,6 +52,13 @@ class TilePlan:
     part_starts: Ints  # [decode rows + 1]
     narrow: Ints  # [tiles, TILE_FIELDS]
     wide: Ints
+    prompt_tiles: int = 0  # they lead the wide ones
+
+    @property
+    def grid(self) -> Grid:
+        """The grid that is just large enough."""
+        rows, parts = len(self.part_starts) - 1, int(self.part_starts[-1])
+        return Grid(rows, len(self.narrow), len(self.wide), parts, self.prompt_tiles)
 
 
 def _ceil_div(a: Any, b: int) -> Any:
@@ -87,17 +100,27 @@ class Planner:
         self.fixed_order = fixed_order
         self._page_size = limits.page_size
         self._context = limits.max_pages_per_seq * limits.page_size
+        self._seqs = limits.max_seqs
         self._tables = limits.page_tables
-        self._processors = processors
+        self.processors = processors
 
     def capacity(self, rows: int) -> Grid:
         """A grid that holds the plan of any `rows` decode rows, for a graph to be captured with."""
-        narrow = 4 * rows + 2 * self._processors if self.fixed_order else rows + self._processors
+        narrow = 4 * rows + 2 * self.processors if self.fixed_order else rows + self.processors
         narrow = min(narrow, rows * _ceil_div(self._context, _MIN_PIECE))
         if rows < _MIN_SHARERS or self._context <= _MIN_SHARED_TOKENS:
             return Grid(rows, narrow, 0, narrow if narrow > rows else 0)
         shared_parts = rows + min(_SHARED_PARTS, _SHARED_TILES * rows)
         return Grid(rows, narrow, rows // _MIN_SHARERS + _SHARED_TILES, narrow + shared_parts)
+
+    def mixed_capacity(self, tokens: int, likely_decodes: int) -> Grid:
+        """A grid that holds the plan of any step of `tokens` rows, prompts included."""
+        room = self.capacity(min(tokens, self._seqs * MAX_DECODE_TOKENS))
+        prompts = min(self._seqs, tokens // (MAX_DECODE_TOKENS + 1))
+        whole = tokens // WIDE_TILE_TOKENS
+        wide, likely = room.wide_tiles + whole + prompts, whole + min(prompts, _LIKELY_PROMPTS)
+        rows = min(likely_decodes, room.decode_rows)
+        return Grid(rows, room.narrow_tiles, wide, room.parts, likely)
 
     def plan(self, inputs: StepInputs, seq_of_row: Ints, positions: Ints) -> TilePlan:
         """Tiles that cover each row's context exactly once."""
@@ -117,7 +140,7 @@ class Planner:
         prompts = _tiles(size, first, seqs[owner], 0, inputs.seq_lens[seqs[owner]], -1)[::-1]
         order = np.concatenate([decode.order, np.flatnonzero(is_prompt[seq_of_row])])
         wide = np.concatenate([prompts, decode.wide])
-        return TilePlan(order, decode.part_starts, decode.narrow, wide)
+        return TilePlan(order, decode.part_starts, decode.narrow, wide, len(prompts))
 
     def _plan_decode(self, inputs: StepInputs, rows: Ints, seqs: Ints, lengths: Ints) -> TilePlan:
         room = self.capacity(len(rows))
@@ -172,7 +195,7 @@ class Planner:
         own = decodes.lengths - shared
         wide_size = narrow_size = SPAN
         if not self.fixed_order:
-            narrow_size = _piece_size(int(own.sum()), self._processors)
+            narrow_size = _piece_size(int(own.sum()), self.processors)
             wide_size = max(
                 _piece_size(int(decodes.shared.sum()), _SHARED_TILES),
                 _piece_size(int(shared.sum()), _SHARED_PARTS),

@@ -9,6 +9,8 @@ multiple of `SPAN` and merges as the second kernel does. A row's bits then do no
 its context was split, or on which rows shared its tile.
 """
 
+import math
+
 import torch
 import triton
 import triton.language as tl
@@ -22,12 +24,24 @@ from lockstep.kernels.interface import Attention
 _NO_PEAK = tl.constexpr(-1e30)  # finite, so that merging two empty triples gives no NaN
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _FIELDS = tl.constexpr(TILE_FIELDS)
+_SPLIT = tl.constexpr(2)  # where `CudaStep.counts` has the number of rows that were split
 _NO_WINDOW = 2**30
+_MOST_PROGRAMS = 2**15  # CUDA allows fewer than twice this along a grid's second axis
+
+# (query rows, keys, warps, stages) for 16-bit heads of up to 128, by compute capability. Each fits
+# the card's registers and shared memory. Page ids take two of the stages, so five keep a second
+# block of keys in flight. A card that is not listed takes the shapes of the smallest.
+_SHAPES = {
+    (8, 0): {"narrow": (16, 64, 4, 5), "wide": (128, 64, 8, 5), "fixed": (32, 64, 4, 3)},
+    (8, 6): {"narrow": (16, 64, 4, 3), "wide": (128, 32, 8, 5), "fixed": (32, 64, 4, 3)},
+    (9, 0): {"narrow": (16, 64, 4, 5), "wide": (128, 64, 8, 5), "fixed": (64, 32, 4, 5)},
+}
 
 
 @triton.jit
 def _attend_range(
-    query, position, keys, values, pages, start, end, oldest, scale, softcap, window,
+    query, position, keys, values, pages, start, end, oldest, plain_start, plain_end,
+    scale, softcap, window,
     SLOT: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
 ):  # fmt: skip
@@ -49,8 +63,10 @@ def _attend_range(
             scores = tanh(scores * (scale / softcap)) * (softcap * _LOG2_E)
         else:
             scores *= scale * _LOG2_E
-        age = position[:, None] - n[None, :]
-        scores = tl.where(wanted[None, :] & (age >= 0) & (age < window), scores, float("-inf"))
+        # Every row sees the whole of most blocks, where a mask would change nothing.
+        if (block < plain_start) | (block + BLOCK_N > plain_end):
+            age = position[:, None] - n[None, :]
+            scores = tl.where(wanted[None, :] & (age >= 0) & (age < window), scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         fade = tl.exp2(peak - new_peak)
         weights = tl.exp2(scores - new_peak[:, None])
@@ -68,39 +84,45 @@ def _merge(peak, mass, total, next_peak, next_mass, next_total):
     return new_peak, mass * a + next_mass * b, total * a[:, None] + next_total * b[:, None]
 
 
-@triton.jit(do_not_specialize=["table_stride", "window"])
-def _attend(
-    q, keys, values, out, part_totals, part_scales, tiles, order, part_starts, positions,
+@triton.jit
+def _tile_rows(tile, first_m, order, GROUP: tl.constexpr, BLOCK_M: tl.constexpr):
+    """For each query of a block: whether it exists, its place in `order`, its row and its head."""
+    # The query heads that read one KV head share the tile, so each page is read once for all.
+    m = first_m + tl.arange(0, BLOCK_M)
+    live = m < tl.load(tile, volatile=True) * GROUP
+    place = tl.load(tile + 1, volatile=True) + m // GROUP
+    row = tl.load(order + place, live, 0).to(tl.int64)
+    return live, place, row, tl.program_id(0) * GROUP + m % GROUP
+
+
+@triton.jit
+def _attend_block(
+    q, keys, values, out, part_totals, part_scales, tile, first_m, order, part_starts, positions,
     page_table, table_stride, out_stride, scale, softcap, window,
     GROUP: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
     SPAN: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
 ):  # fmt: skip
     kv_head = tl.program_id(0)
-    tile = tiles + tl.program_id(2) * _FIELDS
-    count = tl.load(tile)
-    if tl.program_id(1) * BLOCK_M >= count * GROUP:
-        return
-    # The query heads that read one KV head share the tile, so each page is read once for all.
-    m = tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M)
-    live = m < count * GROUP
-    place = tl.load(tile + 1) + m // GROUP
-    row = tl.load(order + place, live, 0).to(tl.int64)
-    head = kv_head * GROUP + m % GROUP
+    live, _, row, head = _tile_rows(tile, first_m, order, GROUP, BLOCK_M)
     position = tl.load(positions + row)
     d = tl.arange(0, BLOCK_D)[None, :]
     inside = live[:, None] & (d < DIM)
     query = tl.load(q + ((row * (KV_HEADS * GROUP) + head) * DIM)[:, None] + d, inside, 0.0)
 
     pages = page_table + tl.load(tile + 2).to(tl.int64) * table_stride
-    oldest = tl.maximum(tl.min(tl.where(live, position, 2**30)) - window + 1, 0)
-    start = tl.maximum(tl.load(tile + 3), oldest) // BLOCK_N * BLOCK_N
-    end = tl.minimum(tl.load(tile + 4), tl.max(tl.where(live, position, 0)) + 1)
+    earliest = tl.min(tl.where(live, position, 2**30))
+    latest = tl.max(tl.where(live, position, 0))
+    oldest = tl.maximum(earliest - window + 1, tl.load(tile + 3))
+    start = oldest // BLOCK_N * BLOCK_N
+    end = tl.minimum(tl.load(tile + 4), latest + 1)
+    plain_start = tl.maximum(latest - window + 1, oldest)
+    plain_end = tl.minimum(earliest + 1, end)
     keys += kv_head * DIM
     values += kv_head * DIM
     if SPAN is None:
         peak, mass, total = _attend_range(
-            query, position, keys, values, pages, start, end, oldest, scale, softcap, window,
-            KV_HEADS * DIM, DIM, PAGE, BLOCK_M, BLOCK_N, BLOCK_D,
+            query, position, keys, values, pages, start, end, oldest, plain_start, plain_end,
+            scale, softcap, window, KV_HEADS * DIM, DIM, PAGE, BLOCK_M, BLOCK_N, BLOCK_D,
         )  # fmt: skip
     else:
         peak = tl.full((BLOCK_M,), _NO_PEAK, tl.float32)
@@ -109,11 +131,15 @@ def _attend(
         for span in range(start // SPAN * SPAN, end, SPAN):
             span_peak, span_mass, span_total = _attend_range(
                 query, position, keys, values, pages,
-                tl.maximum(span, start), tl.minimum(span + SPAN, end), oldest, scale, softcap,
-                window, KV_HEADS * DIM, DIM, PAGE, BLOCK_M, BLOCK_N, BLOCK_D,
+                tl.maximum(span, start), tl.minimum(span + SPAN, end), oldest,
+                plain_start, plain_end, scale, softcap, window,
+                KV_HEADS * DIM, DIM, PAGE, BLOCK_M, BLOCK_N, BLOCK_D,
             )  # fmt: skip
             peak, mass, total = _merge(peak, mass, total, span_peak, span_mass, span_total)
 
+    # These are read again, with volatile loads, so that the loop above need not hold them.
+    live, place, row, head = _tile_rows(tile, first_m, order, GROUP, BLOCK_M)
+    inside = live[:, None] & (d < DIM)
     piece = tl.load(tile + 5)
     if piece < 0:
         target = out + (row * out_stride + head * DIM)[:, None] + d
@@ -126,53 +152,85 @@ def _attend(
         tl.store(part_scales + 2 * part + 1, mass, live)
 
 
+@triton.jit(do_not_specialize=["kind", "tile_blocks", "table_stride", "window"])
+def _attend(
+    q, keys, values, out, part_totals, part_scales, tiles, counts, kind, tile_blocks, order,
+    part_starts, positions, page_table, table_stride, out_stride, scale, softcap, window,
+    GROUP: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
+    SPAN: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
+):  # fmt: skip
+    # A graph's grid is fixed, so its programs take turns at however many blocks the step has.
+    # Values hoisted out of this loop would crowd the inner one's registers.
+    items = tl.load(counts + kind) * tile_blocks
+    for item in tl.range(tl.program_id(1), items, tl.num_programs(1), disable_licm=True):
+        tile = tiles + item // tile_blocks * _FIELDS
+        first_m = item % tile_blocks * BLOCK_M
+        if first_m < tl.load(tile) * GROUP:
+            _attend_block(
+                q, keys, values, out, part_totals, part_scales, tile, first_m, order, part_starts,
+                positions, page_table, table_stride, out_stride, scale, softcap, window,
+                GROUP, KV_HEADS, DIM, PAGE, SPAN, BLOCK_M, BLOCK_N, BLOCK_D,
+            )  # fmt: skip
+
+
 @triton.jit
 def _merge_parts(
-    part_totals, part_scales, out, order, part_starts, out_stride,
+    part_totals, part_scales, out, order, part_starts, split_places, counts, out_stride,
     HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_D: tl.constexpr,
 ):  # fmt: skip
-    place = tl.program_id(0)
-    head = tl.program_id(1)
-    first = tl.load(part_starts + place)
-    last = tl.load(part_starts + place + 1)
-    if first == last:
-        return
+    head = tl.program_id(0)
     d = tl.arange(0, BLOCK_D)[None, :]
-    # Each of BLOCK_P lanes merges every BLOCK_P-th part. One lane is the fixed order.
-    peak = tl.full((BLOCK_P,), _NO_PEAK, tl.float32)
-    mass = tl.zeros((BLOCK_P,), tl.float32)
-    total = tl.zeros((BLOCK_P, BLOCK_D), tl.float32)
-    for block in range(first, last, BLOCK_P):
-        p = block + tl.arange(0, BLOCK_P)
-        live = p < last
-        part = p.to(tl.int64) * HEADS + head
-        peak, mass, total = _merge(
-            peak, mass, total,
-            tl.load(part_scales + 2 * part, live, _NO_PEAK),
-            tl.load(part_scales + 2 * part + 1, live, 0.0),
-            tl.load(part_totals + part[:, None] * DIM + d, live[:, None] & (d < DIM), 0.0),
-        )  # fmt: skip
-    fade = tl.exp2(peak - tl.max(peak))
-    result = tl.sum(total * fade[:, None], 0)[None, :] / tl.sum(mass * fade)
-    row = tl.load(order + place).to(tl.int64)
-    tl.store(out + row * out_stride + head * DIM + d, result, d < DIM)
+    for item in range(tl.program_id(1), tl.load(counts + _SPLIT), tl.num_programs(1)):
+        place = tl.load(split_places + item)
+        last = tl.load(part_starts + place + 1)
+        # Each of BLOCK_P lanes merges every BLOCK_P-th part. One lane is the fixed order.
+        peak = tl.full((BLOCK_P,), _NO_PEAK, tl.float32)
+        mass = tl.zeros((BLOCK_P,), tl.float32)
+        total = tl.zeros((BLOCK_P, BLOCK_D), tl.float32)
+        for block in range(tl.load(part_starts + place), last, BLOCK_P):
+            p = block + tl.arange(0, BLOCK_P)
+            live = p < last
+            part = p.to(tl.int64) * HEADS + head
+            peak, mass, total = _merge(
+                peak, mass, total,
+                tl.load(part_scales + 2 * part, live, _NO_PEAK),
+                tl.load(part_scales + 2 * part + 1, live, 0.0),
+                tl.load(part_totals + part[:, None] * DIM + d, live[:, None] & (d < DIM), 0.0),
+            )  # fmt: skip
+        fade = tl.exp2(peak - tl.max(peak))
+        result = tl.sum(total * fade[:, None], 0)[None, :] / tl.sum(mass * fade)
+        row = tl.load(order + place).to(tl.int64)
+        tl.store(out + row * out_stride + head * DIM + d, result, d < DIM)
 
 
-def _tile_shape(block_d: int, value_bytes: int, wide: bool, fixed_order: bool) -> dict[str, int]:
-    """Block sizes that fit the registers, and sm_86's 99 KB of shared memory."""
+def _tile_shape(
+    capability: tuple[int, int], block_d: int, value_bytes: int, wide: bool, fixed_order: bool
+) -> dict[str, int]:
+    shapes = _SHAPES.get(capability, _SHAPES[8, 6])
+    rows, keys, warps, stages = shapes["fixed" if fixed_order else "wide" if wide else "narrow"]
+    # Wider heads and wider values take smaller blocks, and fewer of them in flight.
     shrink = max(block_d // 128, 1) * (value_bytes // 2)
-    rows, warps, stages = 16, 4, 3
-    if fixed_order:
-        rows = 64
-    elif wide:
-        # One such block fills a processor, so it must hide its own loads. Page ids take two stages.
-        rows, warps, stages = 128, 8, 5 if shrink == 1 else 3
     return {
         "BLOCK_M": max(rows // shrink, 16),
-        "BLOCK_N": 64 // min(shrink, 4),
+        "BLOCK_N": max(keys // shrink, 16),
         "num_warps": warps,
-        "num_stages": stages,
+        "num_stages": stages if shrink == 1 else 3,
+        "maxnreg": 255,  # left to itself, ptxas may spill to fit one more block on a processor
     }
+
+
+def _programs(step: CudaStep, kv_heads: int, wide: bool, tile_blocks: int) -> int:
+    """Programs for each KV head: one for each block that the step is likely to have."""
+    grid, processors = step.batch.grid, step.planner.processors
+    at_once = max(2 * processors // kv_heads, 1)
+    if not wide:
+        likely = min(4 * grid.decode_rows, max(grid.decode_rows, 2 * processors))
+        return min(grid.narrow_tiles, max(likely, at_once))
+    programs = grid.prompt_tiles * tile_blocks + at_once
+    # A tile of a few rows fills only its first block. Those blocks must fall to every program.
+    while math.gcd(programs, tile_blocks) > 1:
+        programs += 1
+    return min(grid.wide_tiles * tile_blocks, programs, _MOST_PROGRAMS)
 
 
 def attend(step: CudaStep, q: Tensor, attention: Attention, cache: CudaCache, out: Tensor) -> None:
@@ -190,20 +248,22 @@ def attend(step: CudaStep, q: Tensor, attention: Attention, cache: CudaCache, ou
     ):
         if count == 0:
             continue
-        shape = _tile_shape(block_d, value_bytes, wide, fixed)
+        shape = _tile_shape(step.gpu.capability, block_d, value_bytes, wide, fixed)
         tokens = min(len(q), WIDE_TILE_TOKENS) if wide else 1
-        _attend[kv_heads, triton.cdiv(tokens * heads // kv_heads, shape["BLOCK_M"]), count](
-            q, cache.keys, cache.values, out, part_totals, part_scales, tiles, step.order,
-            step.part_starts, step.positions, table, table.stride(0),
-            out.stride(0), float(attention.scale),
+        tile_blocks = triton.cdiv(tokens * heads // kv_heads, shape["BLOCK_M"])
+        _attend[kv_heads, _programs(step, kv_heads, wide, tile_blocks)](
+            q, cache.keys, cache.values, out, part_totals, part_scales, tiles, step.counts,
+            int(wide), tile_blocks, step.order, step.part_starts, step.positions, table,
+            table.stride(0), out.stride(0), float(attention.scale),
             None if attention.softcap is None else float(attention.softcap),
             min(attention.window or _NO_WINDOW, _NO_WINDOW),
             GROUP=heads // kv_heads, KV_HEADS=kv_heads, DIM=dim, PAGE=step.limits.page_size,
             SPAN=SPAN if fixed else None, BLOCK_D=block_d, enable_fp_fusion=not fixed, **shape,
         )  # fmt: skip
     if grid.parts:
-        _merge_parts[grid.decode_rows, heads](
-            part_totals, part_scales, out, step.order, step.part_starts, out.stride(0),
-            HEADS=heads, DIM=dim, BLOCK_P=1 if fixed else 16, BLOCK_D=block_d,
-            enable_fp_fusion=not fixed,
+        at_once = max(4 * step.planner.processors // heads, 1)
+        _merge_parts[heads, min(grid.decode_rows, at_once)](
+            part_totals, part_scales, out, step.order, step.part_starts, step.split_places,
+            step.counts, out.stride(0), HEADS=heads, DIM=dim, BLOCK_P=1 if fixed else 16,
+            BLOCK_D=block_d, enable_fp_fusion=not fixed,
         )  # fmt: skip

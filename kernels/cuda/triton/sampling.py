@@ -1,7 +1,8 @@
 """`SamplingInputs` on the device. One program owns a row, so its batch-mates cannot change it.
 
-Nothing is sorted: top-k and top-p each find a cut-off logit by bisection. A row of results is
-token, status, logprob, rank, the top ids and the top logprobs, with floats stored as their bits.
+Nothing is sorted: top-k and top-p each find a cut-off logit, usually in one pass over the row. A
+row of results is token, status, logprob, rank, the top ids and the top logprobs, with floats stored
+as their bits.
 """
 
 from dataclasses import dataclass
@@ -71,40 +72,91 @@ def _weights(x, peak, temperature, min_p, floor):
 
 
 @triton.jit
-def _measure(
-    logits, vocab, peak, temperature, min_p, floor, WEIGH: tl.constexpr, BLOCK: tl.constexpr
-):
-    """The count or weight of the logits from `floor` up, and the nearest on each side of it."""
-    amount = tl.zeros((BLOCK,), tl.float32)
-    above = tl.full((BLOCK,), _INF, tl.float32)
-    below = tl.full((BLOCK,), -_INF, tl.float32)
-    for block in range(0, vocab, BLOCK):
-        ids = block + tl.arange(0, BLOCK)
-        x = tl.load(logits + ids, ids < vocab, -_INF)
-        if WEIGH:
-            amount += _weights(x, peak, temperature, min_p, floor)
-        else:
-            amount += tl.where(x >= floor, 1.0, 0.0)
-        above = tl.minimum(above, tl.where(x >= floor, x, _INF))
-        below = tl.maximum(below, tl.where(x >= floor, -_INF, x))
-    return tl.sum(amount), tl.min(above), tl.max(below)
+def _shares(x, peak, temperature, min_p, floor, WEIGH: tl.constexpr):
+    """What each logit from `floor` up adds: its weight for top-p, or 1 for top-k."""
+    if WEIGH:
+        return _weights(x, peak, temperature, min_p, floor)
+    else:
+        return tl.where(x >= floor, 1.0, 0.0)
 
 
 @triton.jit
-def _cut_off(
-    logits, vocab, peak, temperature, min_p, low, need, WEIGH: tl.constexpr, BLOCK: tl.constexpr
-):
-    """The greatest logit from which the measure reaches `need`, or else `low`."""
-    high = peak
+def _from(bound, x, shares):
+    return tl.where(x >= bound, shares, 0.0)
+
+
+@triton.jit
+def _bisect(low, need, a, b, c, a_shares, b_shares, c_shares):
+    """The greatest logit from which the shares reach `need`. In each lane, a >= b >= c."""
+    high = tl.max(a)
     # Each bound moves to a logit that is really there, so every turn rules out at least one.
     while low < high:
         middle = 0.5 * low + 0.5 * high
         middle = tl.where((middle > low) & (middle <= high), middle, high)
-        amount, above, below = _measure(
-            logits, vocab, peak, temperature, min_p, middle, WEIGH, BLOCK
-        )
-        low = tl.where(amount >= need, above, low)
-        high = tl.where(amount >= need, high, below)
+        shares = _from(middle, a, a_shares) + _from(middle, b, b_shares)
+        if tl.sum(shares + _from(middle, c, c_shares)) >= need:
+            above = tl.where(b >= middle, b, tl.where(a >= middle, a, _INF))
+            low = tl.min(tl.where(c >= middle, c, above))
+        else:
+            below = tl.where(b < middle, b, tl.where(c < middle, c, -_INF))
+            high = tl.max(tl.where(a < middle, a, below))
+    return low
+
+
+@triton.jit
+def _cut_off(
+    logits, vocab, peak, temperature, min_p, floor, wanted, WEIGH: tl.constexpr, BLOCK: tl.constexpr
+):  # fmt: skip
+    """The greatest bound that keeps `wanted` logits, or that part of the weight, or else `floor`.
+
+    It lies in [low, high]. A pass keeps each lane's three greatest logits below `high`, which
+    settles it if it is among the next thousand or so. For when it is not, the pass also measures
+    at each quarter of the range, and so leaves a quarter for the next.
+    """
+    low = floor
+    high = peak
+    while low < high:
+        middle = 0.5 * low + 0.5 * high
+        lower = 0.5 * low + 0.5 * middle
+        upper = 0.5 * middle + 0.5 * high
+        whole = tl.zeros((BLOCK,), tl.float32)
+        from_lower, from_middle, from_upper, from_high = whole, whole, whole, whole
+        a = tl.full((BLOCK,), -_INF, tl.float32)
+        b, c, left_out = a, a, a
+        for block in range(0, vocab, BLOCK):
+            ids = block + tl.arange(0, BLOCK)
+            x = tl.load(logits + ids, ids < vocab, -_INF)
+            shares = _shares(x, peak, temperature, min_p, floor, WEIGH)
+            whole += shares
+            from_lower += _from(lower, x, shares)
+            from_middle += _from(middle, x, shares)
+            from_upper += _from(upper, x, shares)
+            from_high += _from(high, x, shares)
+            x = tl.where(x < high, x, -_INF)
+            a, x = tl.maximum(a, x), tl.minimum(a, x)
+            b, x = tl.maximum(b, x), tl.minimum(b, x)
+            c, x = tl.maximum(c, x), tl.minimum(c, x)
+            left_out = tl.maximum(left_out, x)
+        need = wanted * tl.sum(whole) if WEIGH else wanted
+        missing = need - tl.sum(from_high)
+        lower_holds = tl.sum(from_lower) >= need
+        middle_holds = tl.sum(from_middle) >= need
+        upper_holds = tl.sum(from_upper) >= need
+        # The three of each lane include every logit between this one and `high`.
+        known = tl.maximum(tl.max(left_out), low)
+        a_shares = _shares(a, peak, temperature, min_p, known, WEIGH)
+        b_shares = _shares(b, peak, temperature, min_p, known, WEIGH)
+        c_shares = _shares(c, peak, temperature, min_p, known, WEIGH)
+        if missing <= 0:
+            low = high
+        elif tl.sum(a_shares + b_shares + c_shares) >= missing:
+            low = _bisect(known, missing, a, b, c, a_shares, b_shares, c_shares)
+            high = low
+        else:
+            low = tl.where(middle_holds, middle, tl.where(lower_holds, lower, low))
+            low = tl.where(upper_holds, upper, low)
+            top = tl.where(lower_holds, tl.where(middle_holds, upper, middle), lower)
+            high = tl.where(upper_holds, known, tl.minimum(top, known))
     return low
 
 
@@ -146,13 +198,18 @@ def _pick(
     logits = edited + row * edited_stride
     broken = tl.zeros((BLOCK,), tl.int32)
     least = tl.full((BLOCK,), _INF, tl.float32)
+    best = tl.full((BLOCK,), -_INF, tl.float32)
+    best_ids = tl.full((BLOCK,), _NO_ID, tl.int32)
     for block in range(0, vocab, BLOCK):
         ids = block + tl.arange(0, BLOCK)
         finite = tl.abs(tl.load(raw + row * raw_stride + ids, ids < vocab, 0.0)) < _INF
         broken = tl.where(finite, broken, 1)
         x = tl.load(logits + ids, ids < vocab, -_INF)
         least = tl.minimum(least, tl.where(x > -_INF, x, _INF))
-    peak, token = _best_after(logits, vocab, _INF, -1, BLOCK)
+        best_ids = tl.where(x > best, ids, best_ids)
+        best = tl.where(x > best, x, best)
+    peak = tl.max(best)
+    token = tl.min(tl.where(best == peak, best_ids, _NO_ID))
     forced = tl.load(forced_ids + row)
     status = tl.where((forced < 0) & (peak == -_INF), _NOTHING_ALLOWED, _OK)
     status = tl.where(tl.max(broken) > 0, _NOT_FINITE, status)
@@ -164,11 +221,10 @@ def _pick(
         top_k = tl.load(top_ks + row)
         top_p = tl.load(top_ps + row)
         if (top_k > 0) & (top_k < vocab):
-            need = top_k.to(tl.float32)
-            floor = _cut_off(logits, vocab, peak, temperature, min_p, floor, need, False, BLOCK)
+            count = top_k.to(tl.float32)
+            floor = _cut_off(logits, vocab, peak, temperature, min_p, floor, count, False, BLOCK)
         if top_p < 1:
-            need = top_p * _measure(logits, vocab, peak, temperature, min_p, floor, True, BLOCK)[0]
-            floor = _cut_off(logits, vocab, peak, temperature, min_p, floor, need, True, BLOCK)
+            floor = _cut_off(logits, vocab, peak, temperature, min_p, floor, top_p, True, BLOCK)
         uniform = tl.load(uniforms + row)
         token = _draw(logits, vocab, peak, temperature, min_p, floor, uniform, BLOCK, BLOCKS)
     token = tl.where(forced < 0, token, forced)

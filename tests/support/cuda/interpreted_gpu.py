@@ -5,7 +5,7 @@ Triton picks its interpreter when a kernel is defined: set TRITON_INTERPRET=1 be
 
 import os
 import threading
-from contextlib import nullcontext
+from contextlib import contextmanager
 from functools import partial
 from unittest import mock
 
@@ -96,7 +96,7 @@ class InterpretedGpu(Gpu):
         self.processors = processors
         self.capability = capability
         self.total_bytes = total_bytes
-        self.replays = 0
+        self.replays = 0  # leaving out those of the self-check
         self.activate()
 
     def activate(self):
@@ -113,8 +113,13 @@ class InterpretedGpu(Gpu):
     def fence(self):
         return self.synchronize
 
+    @contextmanager
     def graph_pool(self):
-        return nullcontext()
+        _capturing.starting = True
+        try:
+            yield
+        finally:
+            _capturing.starting = False
 
     def capture(self, forward, pool):
         calls = _capturing.calls = []
@@ -125,7 +130,7 @@ class InterpretedGpu(Gpu):
             del _capturing.calls
 
         def replay():
-            self.replays += 1
+            self.replays += not getattr(_capturing, "starting", False)
             for call in calls:
                 call()
 

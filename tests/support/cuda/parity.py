@@ -234,13 +234,14 @@ def check_fixed_order(kernels, settings, prefix=1040):
 
 
 def check_graphs(model, new_kernels, steps=2):
-    """Three sequences, padded to a graph of four, against the same steps run eagerly."""
+    """Three sequences, whose prompts and decodes are padded, against the same steps run eagerly."""
     prompts = [list(range(3, 14)), [9, 8], [5]]
     graphed, eager = (
         Batcher(model, new_kernels(enforce_eager=flag), seqs=4, length=32, max_tokens=16)
         for flag in (False, True)
     )
-    assert sorted(graphed.run.graphs) == [1, 2, 4] and not eager.run.graphs
+    assert sorted(shape.tokens for shape in graphed.run.graphs) == [1, 2, 4, 16]
+    assert not eager.run.graphs
     (tokens, logits), (eager_tokens, eager_logits) = (
         batcher.generate(prompts, steps) for batcher in (graphed, eager)
     )

@@ -15,6 +15,7 @@ import torch
 from lockstep.kernels.cuda import triton as triton_kernels
 from lockstep.kernels.cuda.backend import CudaKernels
 from lockstep.kernels.cuda.checks.trials import busy_sampling
+from lockstep.kernels.cuda.layout import padding
 from lockstep.kernels.extensions import IntegerMatrix
 from lockstep.kernels.inputs import StepLimits
 from lockstep.kernels.interface import Attention, Norm, Rotary, Rows
@@ -37,9 +38,15 @@ STEPS = [
     [(8000, 8000, PAGES), (1, 3000, PAGES), (16, 16, [7])],
     [(1, 1, [3])],
     [(1, 2000 + n, PAGES) for n in range(5)],
-    [(4, 2000, PAGES)] * 16,  # drafts, too many for a graph
+    [(4, 2000, PAGES)] * 16,  # more drafts than a graph of decodes holds
     [(17, 17, PAGES)],
 ]
+
+
+@pytest.fixture(autouse=True)
+def few_graphs(monkeypatch):
+    """Fake tensors are slow, and graphs of the sizes between these launch the same kernels."""
+    monkeypatch.setattr(padding, "_PROMPT_TOKENS", (32, 64, 256, 1024, 8192))
 
 
 @dataclass
@@ -58,9 +65,9 @@ def dummy_model(name):
 
 
 @cache
-def trace(name, **options):
+def trace(name, capability, **options):
     model = dummy_model(name)
-    with fake_gpu() as gpu:
+    with fake_gpu(divmod(capability, 10)) as gpu:
         kernels = CudaKernels(gpu, torch.bfloat16, attention_backend="triton_attn", **options)
         step = kernels.new_step(LIMITS)
         decoder = load_decoder(model, kernels, step)
@@ -68,6 +75,7 @@ def trace(name, **options):
         run = kernels.record(step, lambda: decoder.forward(caches))
         kernels.sample(decoder.logits, busy_sampling(16, model.vocab_size))
         start_up, gpu.launches, waits, pending = gpu.launches, [], gpu.waits(), []
+        gpu.calls["CUDAGraph"].reset_mock()
         with NoBlockingCopies():
             for sequences in STEPS:
                 step.load(step_inputs(sequences))
@@ -86,9 +94,9 @@ def trace(name, **options):
 
 @pytest.mark.parametrize("options", [{}, {"deterministic": True}], ids=str)
 def test_a_step_stays_on_the_card_and_waits_only_for_its_samples(options):
-    result = trace("llama-3-8b", **options)
+    result = trace("llama-3-8b", 90, **options)
     assert (result.waits_in_steps, result.waits_in_results) == (0, 2 * len(STEPS))
-    assert result.replays == 2
+    assert result.replays == len(STEPS)
 
 
 def without_blocking_copies(work):
@@ -124,14 +132,15 @@ def test_stages_of_two_ranks_wait_only_to_pass_on_their_hidden_vectors(determini
             decoder = load_decoder(model, kernels, step, exchange, stage=index, stages=2)
             runners.append(runner := ModelRunner(kernels, decoder, step, 512, kernels.dtype, peers))
             runner._replay = partial(without_blocking_copies, runner._replay)
-        waits, exchange.calls = gpu.waits(), 0
+        gpu.calls["CUDAGraph"].reset_mock()
+        waits = gpu.waits()
         for inputs in map(step_inputs, STEPS[1:]):
             runners[0].forward(inputs)
             sent.append(len(ring.queue[0]))
             runners[1].forward(inputs)
     assert sent == [2 * tokens * 4096 * 2 for tokens in (1, 5, 64, 17)]
     assert gpu.waits() == waits and exchange.calls
-    assert gpu.calls["CUDAGraph"].return_value.replay.call_count == 2 * 2
+    assert gpu.calls["CUDAGraph"].return_value.replay.call_count == 2 * len(STEPS[1:])
 
 
 def test_the_fake_card_notices_each_kind_of_fault():
@@ -152,7 +161,7 @@ def test_the_fake_card_notices_each_kind_of_fault():
     ids=str,
 )
 def test_kernels_compile_at_start_and_fit_shared_memory(name, options, capability):
-    result = trace(name, **options)
+    result = trace(name, capability, **options)
     binaries = {b.hash: b for b in compile_launches(result.start_up, capability)}
     for binary in binaries.values():
         assert binary.asm["cubin"]
@@ -165,7 +174,7 @@ def test_kernels_compile_at_start_and_fit_shared_memory(name, options, capabilit
     ("dtype", "head_dim"), [(torch.bfloat16, 256), (torch.float32, 64)], ids=str
 )
 def test_other_families_branches_compile_for_the_smallest_card(dtype, head_dim):
-    with fake_gpu() as gpu:
+    with fake_gpu((8, 6)) as gpu:
         kernels = CudaKernels(gpu, dtype, attention_backend="triton_attn")
         step, x = kernels.new_step(LIMITS), kernels.buffer(8192, 4 * head_dim)
         step.load(step_inputs(STEPS[0]))
@@ -224,7 +233,7 @@ def test_the_traces_reach_every_kernel():
     launched = {
         launch.kernel.__name__
         for options in ({}, {"deterministic": True})
-        for launch in trace("llama-3-8b", **options).start_up
+        for launch in trace("llama-3-8b", 90, **options).start_up
     }
     launched |= {launch.kernel.__name__ for launch in mixtral_launches()}
     sources = "".join(

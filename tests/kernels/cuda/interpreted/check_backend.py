@@ -1,8 +1,10 @@
 """Whole models through the back end's own code: graphs, offload, groups and the self-check."""
 
 import logging
+import sys
 from functools import partial
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -10,12 +12,14 @@ import torch
 from lockstep.kernels.cuda import flash, matrix_operations, operations
 from lockstep.kernels.cuda.backend import CudaKernels
 from lockstep.kernels.cuda.checks import fallbacks
-from lockstep.kernels.cuda.checks.selfcheck import Candidate
+from lockstep.kernels.cuda.checks.selfcheck import Candidate, Operation
 from lockstep.kernels.cuda.device.errors import (
     GpuMemoryError,
     GpuUnusableError,
     UnsupportedOnCudaError,
 )
+from lockstep.kernels.cuda.layout import step as step_module
+from lockstep.kernels.cuda.layout.padding import StepShape
 from lockstep.kernels.cuda.triton import rotary, rowwise, sampling
 from lockstep.kernels.reference import ReferenceKernels
 from lockstep.protos.config import ModelConfig
@@ -35,6 +39,7 @@ from tests.support.models.shapes import TOY
 
 PROMPTS = [list(range(3, 14)), [9, 8], [5]]
 SMALL = {"seqs": 4, "length": 32, "max_tokens": 16}
+FLASH_CALLS = []
 
 
 def toy_model():
@@ -93,7 +98,7 @@ def test_offloaded_weights_are_streamed_inside_graphs_and_tables_stay_on_the_car
     back_end = kernels(cpu_offload_gb=50_000 / 2**30)
     batcher = assert_generates_the_references_tokens(back_end)
     weights = back_end._weights._weights
-    assert back_end.gpu.replays == 1 and weights[0].is_table and weights[0].matrix is not None
+    assert back_end.gpu.replays == 2 and weights[0].is_table and weights[0].matrix is not None
     on_host = sum(piece.nbytes for weight in weights for piece in weight.pieces)
     assert on_host == back_end._weights.offloaded_bytes >= 50_000
     assert any(weight.matrix is not None for weight in weights[1:])
@@ -160,14 +165,15 @@ def package_varlen(
 
 def vllm_varlen(
     q, k, v, max_seqlen_q, cu_seqlens_q, max_seqlen_k, seqused_k, softmax_scale, causal,
-    window_size, softcap, block_table, out,
+    window_size, softcap, block_table, out, fa_version=2,
 ):  # fmt: skip
+    FLASH_CALLS.append((fa_version, max_seqlen_q))
     paging = (cu_seqlens_q, None, seqused_k, block_table, max_seqlen_q, max_seqlen_k)
     return varlen_fwd(q, k, v, out, *paging, softmax_scale, causal, *window_size, softcap)
 
 
 def install_flash(monkeypatch, varlen):
-    module = SimpleNamespace(flash_attn_varlen_func=varlen)
+    module = SimpleNamespace(flash_attn_varlen_func=varlen, FA3_AVAILABLE=True)
     monkeypatch.setattr(flash, "import_module", lambda name: module)
 
 
@@ -177,7 +183,7 @@ def test_flash_attention_takes_prompts_and_padded_steps(monkeypatch, varlen):
     back_end = kernels(torch.float16, attention_backend="FLASH_ATTN")
 
     def work(side):
-        side.step.padded_sizes = [4]
+        side.step.shapes = [StepShape(False, False, 4, 4)]
         attention = side.attention(**parity.ATTENTION_CASES["gemma"][0])
         pages = parity.Pages(side, attention, 160, 13)
         a, b = (pages.prefix + pages.take(1) for _ in range(2))
@@ -203,7 +209,7 @@ def test_flash_attention_is_chosen_only_within_its_limits(monkeypatch):
 
     def attend(back_end, page_size):
         side = parity.Side(back_end, back_end.dtype, parity.StepLimits(9, 1, 1, 2, page_size))
-        side.step.load(parity.step_inputs([(9, 9, [0, 1])]))
+        side.step.rehearse([9], long_prompts=True)
         cache = back_end.new_kv_cache(2, page_size, 1, 16, back_end.dtype)
         back_end.attend(
             side.step, side.buffer(9, 48), side.attention(1, 1, 16), cache, side.buffer(9, 16)
@@ -219,16 +225,58 @@ def test_flash_attention_is_chosen_only_within_its_limits(monkeypatch):
 
 
 @pytest.mark.parametrize(
+    ("capability", "page_size", "version"), [((8, 0), 16, 2), ((9, 0), 16, 3), ((9, 0), 128, 2)]
+)
+def test_flash_attention_takes_only_long_prompts_in_the_cards_version(
+    monkeypatch, capability, page_size, version
+):
+    install_flash(monkeypatch, vllm_varlen)
+    monkeypatch.setattr(Operation, "_fault", lambda *_: None)
+    monkeypatch.setattr(step_module, "_LONG_PROMPT_PAIRS", 100)
+    gpu = InterpretedGpu(capability=capability)
+    back_end = CudaKernels(gpu, torch.bfloat16)
+    side = parity.Side(back_end, back_end.dtype, parity.StepLimits(10, 1, 1, 2, page_size))
+    cache, attention = (
+        back_end.new_kv_cache(2, page_size, 1, 16, side.dtype),
+        side.attention(1, 1, 16),
+    )
+    qkv, out = side.buffer(10, 48), side.buffer(10, 16)
+    replay = back_end.record(
+        side.step, lambda: back_end.attend(side.step, qkv, attention, cache, out)
+    )
+    FLASH_CALLS.clear()
+    for tokens in (9, 10):
+        side.step.load(parity.step_inputs([(tokens, tokens, [0])]))
+        replay()
+    assert gpu.replays == 1 and [(version, 10)] == FLASH_CALLS
+
+
+def test_vllms_flash_attention_is_imported_without_the_rest_of_vllm(tmp_path, monkeypatch):
+    folder = tmp_path / "vllm/vllm_flash_attn"
+    folder.mkdir(parents=True)
+    for package in (folder, folder.parent):
+        (package / "__init__.py").write_text("import one_of_vllms_requirements")
+    (folder / "_vllm_fa2_C.py").touch()
+    (folder / "flash_attn_interface.py").write_text(
+        "from . import _vllm_fa2_C\ndef flash_attn_varlen_func(seqused_k): ..."
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    with mock.patch.dict(sys.modules):
+        assert "FlashAttention" in kernels(attention_backend="flash_attn").description
+
+
+@pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"attention_backend": "xformers"}, "'xformers' is not one of auto, flash_attn"),
-        ({"attention_backend": "flash_attn"}, "pip install vllm.*no_such_package"),
+        ({"attention_backend": "flash_attn"}, "--no-deps vllm.*vllm_flash_attn: "),
         ({"attention_backend": "flash_attn", "deterministic": True}, "--deterministic"),
         ({"cpu_offload_gb": float("nan")}, "--cpu-offload-gb"),
     ],
 )
 def test_what_cannot_run_is_refused_by_name(monkeypatch, options, message):
-    monkeypatch.setattr(flash, "MODULES", ("no_such_package",))
+    for package in ("vllm", "vllm_flash_attn"):
+        monkeypatch.setitem(sys.modules, package, None)
     with pytest.raises(UnsupportedOnCudaError, match=message):
         kernels(**options)
 

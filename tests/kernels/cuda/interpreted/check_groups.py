@@ -55,7 +55,7 @@ def toy(family, **settings):
 
 
 def assert_two_ranks_match_the_reference(folder, quantization=None):
-    """On a prompt, and then on one token from a graph."""
+    """On a prompt, and then on one token, each from a graph."""
     model, gpu = resolve_model(ModelConfig(str(folder), quantization=quantization)), SharedGpu()
 
     def logits(kernels, exchange=None):
@@ -68,7 +68,7 @@ def assert_two_ranks_match_the_reference(folder, quantization=None):
     torch.testing.assert_close(
         run_ranks(2, work), [logits(ReferenceKernels())] * 2, atol=1e-4, rtol=0
     )
-    assert gpu.replays == 2
+    assert gpu.replays == 2 * 2
 
 
 @pytest.mark.parametrize("family", sorted(FAMILIES.keys() - {"gemma3"}))

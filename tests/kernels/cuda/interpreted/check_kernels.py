@@ -6,6 +6,7 @@ from functools import cache
 import numpy as np
 import pytest
 import torch
+from triton.runtime.interpreter import InterpreterBuilder
 
 from lockstep.kernels.cuda.backend import CudaKernels
 from lockstep.kernels.cuda.layout.step import CudaCache
@@ -120,6 +121,48 @@ def test_pages_beyond_two_to_the_31_values_are_addressed(tmp_path):
 @pytest.mark.parametrize(("rows", "vocab"), [(32, 301), (12, 9000), (8, 2)])
 def test_sampling(rows, vocab):
     parity.check_sampling(kernels(), rows, vocab)
+
+
+@pytest.mark.parametrize(
+    ("spread", "top_k", "top_p", "most_passes"),
+    [(3.0, 50, 1, 1), (5.0, 0, 0.9, 1), (5.0, 50, 0.9, 2), (1.0, 0, 0.9, 4), (0.0, 9, 1, 0)],
+)
+def test_a_cut_off_takes_few_passes(monkeypatch, spread, top_k, top_p, most_passes):
+    rng, blocks = np.random.default_rng(0), 6
+    logits = torch.from_numpy(rng.normal(0, spread, (1, blocks * 4096)).astype(np.float32))
+    settings = {"temperature": np.float32([1]), "uniform": np.array([0.7])}
+    inputs = replace(
+        parity.greedy(1), top_k=np.int32([top_k]), top_p=np.float32([top_p]), **settings
+    )
+    parity.assert_same_samples(kernels(), logits, inputs)
+    load, loaded = InterpreterBuilder.create_masked_load, []
+
+    def counted(self, pointers, *args, **options):
+        loaded.append(pointers.data.size)
+        return load(self, pointers, *args, **options)
+
+    monkeypatch.setattr(InterpreterBuilder, "create_masked_load", counted)
+    kernels().sample(logits, inputs)
+    # The first pass reads the raw and the edited logits, and the draw reads them once more.
+    assert 3 <= sum(loaded) // logits.numel() <= 3 + most_passes
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_cut_offs_among_ties_and_crowded_lanes(seed):
+    rng, vocab = np.random.default_rng(seed), 5 * 4096
+    logits = rng.normal(0, 1, (4, vocab)).astype(np.float32)
+    logits[0] = logits[0].round(1)
+    logits[1, ::4096] += 9  # the best tokens all fall to one lane
+    logits[2, :3] = -3e38, -1e20, 5
+    logits[3, 7::4096] = 6
+    inputs = replace(
+        parity.greedy(4),
+        temperature=np.float32([1, 1e30, 1e30, 1]),
+        top_k=np.int32([rng.integers(1, vocab), 4, 9999, 4]),
+        top_p=np.float32([0.5, 1, 1, 0.9]),
+        uniform=rng.random(4),
+    )
+    parity.assert_same_samples(kernels(), torch.from_numpy(logits), inputs)
 
 
 @pytest.mark.parametrize(("uniform", "token"), [(0, 1), (1 - 2**-50, 4499)])

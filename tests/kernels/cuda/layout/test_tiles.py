@@ -66,6 +66,9 @@ def test_tiles_cover_each_context_once_in_order_and_fit_the_grid(seed, fixed_ord
         room = planner.capacity(padded)
         assert len(plan.narrow) <= room.narrow_tiles and parts.sum() <= room.parts
         assert len(plan.wide) <= room.wide_tiles + prompt_tiles.sum()
+    room = planner.mixed_capacity(len(positions), likely_decodes=1)
+    assert len(plan.narrow) <= room.narrow_tiles and len(plan.wide) <= room.wide_tiles
+    assert parts.sum() <= room.parts
 
 
 @pytest.mark.parametrize("fixed_order", [False, True])
@@ -74,6 +77,11 @@ def test_a_shared_prefix_is_read_once(fixed_order):
     plan = plan_of(sequences, fixed_order=fixed_order)[1]
     assert (plan.wide[:, 4] - plan.wide[:, 3]).sum() == 2048
     assert (plan.wide[:, 0] == 64).all() and (plan.narrow[:, 3] == 2048).all()
+
+
+def test_pages_that_were_given_back_are_not_taken_for_a_shared_prefix():
+    sequences = [(1, 2048, [0] * 64 + [*range(100 * seq, 100 * seq + 64)]) for seq in range(1, 9)]
+    assert not len(plan_of(sequences)[1].wide)
 
 
 def test_one_long_context_is_split_to_fill_the_card():
