@@ -22,7 +22,13 @@ from lockstep.workers.engine.speculation.speculator import Speculator
 from lockstep.workers.engine.step.apply import NotFiniteError, SampledRows, apply_work, update_of
 from lockstep.workers.engine.step.executor import Executor
 from lockstep.workers.engine.step.picks import SamplingBatch, TokenRange, as_request_error
-from lockstep.workers.engine.step.plan import Plan, adapter_slots, fill_placeholders, step_inputs
+from lockstep.workers.engine.step.plan import (
+    Plan,
+    adapter_slots,
+    fill_placeholders,
+    pack_spans,
+    span_of,
+)
 from lockstep.workers.engine.step.sequence import Sequence
 
 
@@ -108,12 +114,14 @@ class Engine:
 
     def step(self) -> StepReport | None:
         """Advance by one batch. None means that nothing could run yet."""
-        in_flight = self._in_flight
-        if self._scheduler.wanted_adapter and not in_flight:
-            self._fetch_adapter()
+        in_flight, scheduler = self._in_flight, self._scheduler
         while len(in_flight) < self._depth:
-            # An adapter is loaded while no step is in flight, so none is planned until then.
-            if (in_flight and self._adapter_vacancy() is not None) or not (step := self._plan()):
+            adapter = scheduler.wanted_adapter
+            if adapter and (slot := scheduler.adapters.vacancy(scheduler.running)) is not None:
+                if in_flight:  # an adapter is loaded while no step is in flight
+                    break
+                self._fetch_adapter(adapter, slot)
+            if not (step := self._plan()):
                 break
             self._start(step)
             in_flight.append(step)
@@ -170,18 +178,10 @@ class Engine:
         self._updates, self._owes_report = [], False
         return report
 
-    def _adapter_vacancy(self) -> int | None:
-        """The slot for the adapter that the next sequence waits for, once there is one."""
-        scheduler = self._scheduler
-        return scheduler.adapters.vacancy(scheduler.running) if scheduler.wanted_adapter else None
-
-    def _fetch_adapter(self) -> None:
-        adapter, slot = self._scheduler.wanted_adapter, self._adapter_vacancy()
-        if adapter is None or slot is None or self._load_adapter is None:
-            return
+    def _fetch_adapter(self, adapter: Adapter, slot: int) -> None:
+        assert self._load_adapter
         fault = self._load_adapter(slot, adapter)
         self._scheduler.adapters.fill(slot, None if fault else adapter)
-        self._scheduler.wanted_adapter = None
         if fault:
             for sequence in [
                 s for s in self._sequences.values() if s.submission.prompt.adapter == adapter
@@ -210,24 +210,24 @@ class Engine:
             return None
         planned_s, draft_s = self.clock(), 0.0
         if self._speculator:
-            plan = self._speculator.add_drafts(plan, self._scheduler)
+            self._speculator.add_drafts(plan, self._scheduler)
             draft_s = self.clock() - planned_s
         tables = self._scheduler.cache.page_tables([work.sequence for work in plan])
-        inputs = step_inputs(plan, tables)
+        inputs = pack_spans(map(span_of, plan), tables)
         if self._load_adapter:
             inputs = replace(inputs, adapter_slots=adapter_slots(plan))
         return PlannedStep(plan, inputs, planned_s - started_s, draft_s)
 
     def _start(self, step: PlannedStep) -> None:
-        before = self._in_flight[-1] if self._in_flight else None
-        if before and (samples := before.wait()):
-            fill_placeholders(step.inputs, step.plan, samples)
-        step.launched_s = self.clock()
         if self._launch:
+            step.launched_s = self.clock()
             self._launch(step.inputs)
             return
+        if self._in_flight and (samples := self._in_flight[-1].wait()):
+            fill_placeholders(step.inputs, step.plan, samples)
+        step.launched_s = self.clock()
         self._forward(step)
-        if not before:
+        if not self._in_flight:
             self._sample(step)
 
     def _forward(self, step: PlannedStep) -> None:

@@ -184,7 +184,9 @@ class Scheduler:
     def _schedule(self, sequence: Sequence, stop: int, plan: Plan) -> None:
         start, picks = sequence.planned, stop >= len(sequence.tokens)
         scores = max(0, stop - picks - sequence.first_unscored) if sequence.unscored else 0
-        plan.append(Work(sequence, start, stop, scores, picks, sequence.pending_row))
+        plan.append(
+            Work(sequence, start, stop, scores, picks, scores + picks, sequence.pending_row)
+        )
         self._spare_tokens -= stop - start
         self._spare_rows -= scores + picks
         sequence.unscored -= scores

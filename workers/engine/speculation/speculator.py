@@ -53,12 +53,12 @@ class Speculator:
         """Whether a lone sequence would ever be drafted for."""
         return self._row_cost(1) + self._drafter.cost < _BEST_ACCEPTANCE
 
-    def add_drafts(self, plan: Plan, scheduler: Scheduler) -> Plan:
-        """The scheduler's latest plan, with drafts where they should pay."""
+    def add_drafts(self, plan: Plan, scheduler: Scheduler) -> None:
+        """Add drafts to the scheduler's latest plan, where they should pay."""
         self._trials.clear()
         row_cost = self._row_cost(sum(work.stop - work.start for work in plan))
         if row_cost + self._drafter.cost >= _BEST_ACCEPTANCE:
-            return plan
+            return
         self._allowance = min(self._allowance + _TRIAL_SHARE * len(plan), _MOST_ALLOWANCE)
         wanted = {}
         for index, work in enumerate(plan):
@@ -70,7 +70,9 @@ class Speculator:
         if not self._drafter.cost:  # then a trial that found nothing to guess was free
             drafted = {plan[index].sequence for index in drafts}
             self._allowance += sum(cost for s, cost in self._trials.items() if s not in drafted)
-        return [w._replace(draft=drafts[i]) if i in drafts else w for i, w in enumerate(plan)]
+        for index, draft in drafts.items():
+            work = plan[index]
+            plan[index] = work._replace(draft=draft, logit_rows=work.logit_rows + len(draft))
 
     def observe(self, sequence: Sequence, drafted: int, accepted: int) -> None:
         """Learn from a draft's fate. Tokens after its first miss tell nothing."""

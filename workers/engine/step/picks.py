@@ -41,7 +41,7 @@ def pack_rows(
     """Turn rows into columns."""
     columns = np.array(rows, np.float64).T
     temperature, top_p, min_p = columns[:3].astype(np.float32, order="C")
-    top_k, forced_ids, num_logprobs = columns[4:].clip(max=2**31 - 1).astype(np.int32, order="C")
+    top_k, forced_ids, num_logprobs = np.minimum(columns[4:], 2**31 - 1).astype(np.int32, order="C")
     return SamplingInputs(
         temperature, top_k, top_p, min_p, columns[3].copy(), forced_ids, num_logprobs, edits, masks
     )
@@ -54,7 +54,7 @@ class SamplingBatch:
         self.rows: list[Row] = []
         self.failures: list[tuple[Sequence, LockstepError]] = []
         self._vocabulary = vocabulary
-        self._edits = Edits()
+        self._edits: Edits | None = None  # most steps have none
         self._edit_counts: dict[int, int] = {}  # by row
         self._masks: dict[int, bytes] = {}  # by row
         for work in plan:
@@ -101,12 +101,13 @@ class SamplingBatch:
             if bits := bits or rules.allowed_bits:
                 self._masks[row] = bits
             if rules.edits_logits:
+                self._edits = self._edits or Edits()
                 before = len(self._edits.bias)
                 rules.write(sequence.tokens, draft[:depth], must_stop, self._edits)
                 self._edit_counts[row] = len(self._edits.bias) - before
 
     def _packed_edits(self) -> LogitEdits | None:
-        if not self._edits.token_ids:
+        if not (self._edits and self._edits.token_ids):
             return None
         counts = np.zeros(len(self.rows) + 1, np.int32)
         counts[1:][list(self._edit_counts)] = list(self._edit_counts.values())

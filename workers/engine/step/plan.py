@@ -1,7 +1,8 @@
 """What one step computes, and the arrays that tell a model so."""
 
 from array import array
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -22,13 +23,10 @@ class Work(NamedTuple):
     stop: int
     scores: int
     picks: bool
+    logit_rows: int
     # Set if its one token is still being sampled, from this logit row of the step before.
     placeholder_row: int | None = None
     draft: tuple[int, ...] = ()
-
-    @property
-    def logit_rows(self) -> int:
-        return self.scores + self.picks + len(self.draft)
 
 
 Plan = list[Work]
@@ -36,9 +34,8 @@ Plan = list[Work]
 Span = tuple["array[int]", int, int]
 
 
-def int32s(values: "array[int]") -> Int32s:
-    """A view, which costs less than converting a list."""
-    return np.frombuffer(values, np.int32)
+# A view of an `array`, which costs less than converting a list.
+int32s: Callable[["array[int]"], Int32s] = partial(np.frombuffer, dtype=np.int32)
 
 
 def pack_spans(spans: Iterable[Span], tables: Int32s) -> StepInputs:
@@ -60,11 +57,6 @@ def pack_spans(spans: Iterable[Span], tables: Int32s) -> StepInputs:
     )
 
 
-def step_inputs(plan: Plan, tables: Int32s) -> StepInputs:
-    """The batch of a plan that has work."""
-    return pack_spans(map(_span, plan), tables)
-
-
 def adapter_slots(plan: Plan) -> Int32s:
     """`StepInputs.adapter_slots`."""
     return int32s(array("i", [work.sequence.adapter_slot for work in plan]))
@@ -78,7 +70,8 @@ def fill_placeholders(inputs: StepInputs, plan: Plan, before: Samples) -> None:
             inputs.token_ids[first_row] = sampled[work.placeholder_row]
 
 
-def _span(work: Work) -> Span:
+def span_of(work: Work) -> Span:
+    """Its tokens, with a placeholder for one that is still being sampled."""
     tokens = work.sequence.tokens[work.start : work.stop]
     if work.placeholder_row is not None:
         tokens.append(0)
