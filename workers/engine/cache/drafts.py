@@ -29,3 +29,7 @@ class DraftPages:
                 self._filled[sequence.pages[index]] = sequence.keys[index]
             else:
                 self._filled.pop(sequence.pages[index], None)
+
+    def mark_guessed(self, sequence: Sequence, position: int) -> None:
+        """Note that it writes a guess here, over whatever it had computed for an earlier holder."""
+        self._filled.pop(sequence.pages[position // self._page_size], None)

@@ -53,8 +53,9 @@ class CacheManager:
             first = (count - len(run)) * self._tables + table
             sequence.pages[first :: self._tables] = array("i", run)
         sequence.planned = sequence.computed = count * self._size
-        self.prefixes.adopt(sequence, count)
-        self.grow(sequence, len(sequence.tokens))  # which takes no more than `needed`
+        grown = self.grow(sequence, len(sequence.tokens))
+        assert grown, "it takes no more than `needed`"
+        self.prefixes.adopt(sequence, count)  # only now, as its pins may take up free pages
         return True
 
     def grow(self, sequence: Sequence, length: int, alone: bool = False) -> bool:

@@ -75,6 +75,8 @@ class ModelDrafter:
                 for s, token in guesses.items()
                 if len(drafts[s]) < depths[s]
             }
+            for sequence, (_, length, _) in spans.items():
+                self._pages.mark_guessed(sequence, length - 1)
         return [tuple(draft) for draft in drafts.values()]
 
     def _catch_up(self, sequences: list[Sequence]) -> dict[Sequence, Span]:

@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -35,7 +35,7 @@ Span = tuple["array[int]", int, int]
 
 
 # A view of an `array`, which costs less than converting a list.
-int32s: Callable[["array[int]"], Int32s] = partial(np.frombuffer, dtype=np.int32)
+int32s = cast(Callable[["array[int]"], Int32s], partial(np.frombuffer, dtype=np.int32))
 
 
 def pack_spans(spans: Iterable[Span], tables: Int32s) -> StepInputs:
