@@ -19,6 +19,8 @@ def quantize(weight: Tensor, quantization: Quantization, device: torch.device) -
     top, groups = 2**bits - 1, -(-inputs // _GROUP_SIZE)
     levels = torch.empty(outputs, inputs, dtype=torch.uint8, device=device)
     scales, zeros = (torch.empty(outputs, groups, device=device) for _ in range(2))
+    # CUDA divides by a Python number through its reciprocal, which would flip some levels.
+    divisor = torch.full((), top, dtype=torch.float32, device=device)
     height = max(_PIECE_VALUES // inputs, 1)
     for first in range(0, outputs, height):
         rows = slice(first, first + height)
@@ -26,7 +28,7 @@ def quantize(weight: Tensor, quantization: Quantization, device: torch.device) -
         values = torch.unflatten(padded.float(), 1, (groups, _GROUP_SIZE))
         # The range takes in 0, since a zero point is one of the levels.
         low, high = values.amin(2).clamp(max=0), values.amax(2).clamp(min=0)
-        scales[rows] = (high / top - low / top).clamp(min=torch.finfo(torch.float32).tiny)
+        scales[rows] = (high / divisor - low / divisor).clamp(min=torch.finfo(torch.float32).tiny)
         zeros[rows] = (-low / scales[rows]).round()
         steps = (values / scales[rows, :, None]).round_().add_(zeros[rows, :, None])
         levels[rows] = steps.clamp_(0, top).flatten(1)[:, :inputs]
