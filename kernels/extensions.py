@@ -20,7 +20,8 @@ BLOCK_ROWS = 1024
 class IntegerMatrix:
     """The tensors of `w[o, i] = scales[o, g] * (levels[o, i] - zeros[o, g])`.
 
-    `g` is `i // group_size`, and the last group may be short. All are contiguous.
+    `g` is `i // group_size`, and the last group may be short. All are contiguous, and on the
+    host or on the back end's device.
     """
 
     levels: Tensor  # uint8 [outputs, inputs], each below 2 ** bits

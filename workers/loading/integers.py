@@ -1,6 +1,7 @@
 """Reads some outputs of a quantized matrix, in any stored layout, as an `IntegerMatrix`.
 
-The work is done in NumPy: each torch operator brings about a megabyte of code into memory.
+For the CPU the work is done in NumPy: each torch operator brings about a megabyte of code into
+memory. A GPU is sent the levels as they are stored, and unpacks them itself.
 """
 
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from lockstep.kernels.extensions import IntegerMatrix
 from lockstep.workers.architectures.quantization import IntegerFormat
@@ -35,6 +37,7 @@ class IntegerModule:
     name: str
     outputs: int
     inputs: int
+    device: torch.device | None = None  # The result is made there. None is the host, in NumPy.
 
     def read(self, rows: slice) -> IntegerMatrix:
         """These outputs, with the columns of each group brought together."""
@@ -48,16 +51,37 @@ class IntegerModule:
             zeros, order = self._zeros()[rows], self._order("g_idx")
         if not scales.any():
             raise self.checkpoint.error(self.name, "has scales that are all zero")
+        columns = None if order is None else self._sent(order)
+        if columns is not None and self.device:
+            levels = levels.index_select(1, columns)
+        elif order is not None:
+            levels = torch.from_numpy(levels.numpy().take(order, axis=1))
         return IntegerMatrix(
-            levels=torch.from_numpy(
-                np.ascontiguousarray(levels) if order is None else levels.take(order, axis=1)
-            ),
-            scales=torch.from_numpy(np.ascontiguousarray(scales)),
-            zeros=torch.from_numpy(np.ascontiguousarray(zeros, np.float32)),
+            levels=self._contiguous(levels),
+            scales=self._contiguous(self._sent(scales)),
+            zeros=self._sent(np.ascontiguousarray(zeros, np.float32)),
             bits=self.form.bits,
             group_size=self._group_size,
-            order=None if order is None else torch.from_numpy(order),
+            order=columns,
         )
+
+    def _sent(self, values: Array) -> Tensor:
+        """On the device, with the strides that it has, so that the host transposes nothing."""
+        tensor = torch.from_numpy(values)
+        return tensor.to(self.device) if self.device else tensor
+
+    def _contiguous(self, tensor: Tensor) -> Tensor:
+        if self.device:
+            return tensor.contiguous()
+        return torch.from_numpy(np.ascontiguousarray(tensor.numpy()))
+
+    def _unpack_on_device(self, words: Array) -> Tensor:
+        """The values in each row of 32-bit words, from the lowest bits up."""
+        values = self._sent(words).contiguous().view(-1).view(torch.uint8)
+        values = values.view(len(words), 4 * words.shape[1])
+        if self.form.bits == 4:
+            values = torch.stack([values & 15, values >> 4], 2).flatten(1)
+        return values
 
     @property
     def _group_size(self) -> int:
@@ -82,14 +106,16 @@ class IntegerModule:
     def _stores(self, tensor: str) -> bool:
         return self.checkpoint.stores(f"{self.name}.{tensor}")
 
-    def _unpack_inputs(self, words: Array) -> Array:
+    def _unpack_inputs(self, words: Array) -> Tensor:
         """Each row of 32-bit words holds the inputs of one output."""
+        if self.device:
+            return self._unpack_on_device(words)[:, : self.inputs]
         values = np.ascontiguousarray(words).view(np.uint8)
         if self.form.bits == 4:
             pairs = np.multiply(values >> 4, 0xF0, dtype=np.uint16)  # moves it to the next byte
             pairs += values
             values = pairs.view(np.uint8)
-        return values[:, : self.inputs]
+        return torch.from_numpy(values[:, : self.inputs])
 
     def _unpack_outputs(self, words: Array) -> Array:
         """Each row of 32-bit words holds several outputs, and becomes a row for each."""
@@ -102,14 +128,19 @@ class IntegerModule:
         values &= (1 << bits) - 1
         return values.reshape(-1, words.shape[1])
 
-    def _levels(self, rows: slice) -> Array:
+    def _levels(self, rows: slice) -> Tensor:
         words = self._read("qweight", (self._words(self.inputs), self.outputs), (_ALL, rows))
         return self._unpack_inputs(words.T)
 
-    def _awq_levels(self, rows: slice) -> Array:
+    def _awq_levels(self, rows: slice) -> Tensor:
         own = slice(rows.start // 8, self._words(rows.stop))
         words = self._read("qweight", (self.inputs, self._words(self.outputs)), (_ALL, own))
-        return self._unpack_outputs(words.T)[rows.start - 8 * own.start : rows.stop - 8 * own.start]
+        wanted = slice(rows.start - 8 * own.start, rows.stop - 8 * own.start)
+        if self.device:
+            # A word has its four even outputs first, and then its four odd ones.
+            nibbles = self._unpack_on_device(words).view(self.inputs, words.shape[1], 2, 4)
+            return nibbles.permute(1, 3, 2, 0).flatten(0, 2)[wanted]
+        return torch.from_numpy(self._unpack_outputs(words.T)[wanted])
 
     def _zeros(self) -> Array:
         words = self._read("qzeros", (self._groups, self._words(self.outputs)))
@@ -126,7 +157,7 @@ class IntegerModule:
             raise self.checkpoint.error(f"{self.name}.qzeros", fault)
         return zeros
 
-    def _compressed(self, rows: slice) -> tuple[Array, Array, Array]:
+    def _compressed(self, rows: slice) -> tuple[Tensor, Array, Array]:
         """Its values are signed, and raised by half their range where they are packed."""
         half, shape = 1 << self.form.bits - 1, (self.outputs, self._groups)
         scales = self._read("weight_scale", shape, (rows,), torch.float32)
@@ -142,10 +173,10 @@ class IntegerModule:
         signed = self._read("weight", (self.outputs, self.inputs), (rows,), torch.int8)
         if has_zeros:
             zeros += self._read("weight_zero_point", shape, (rows,), torch.int8)
-        levels = signed.view(np.uint8) + half
-        if int(levels.max()) >> self.form.bits or not 0 <= zeros.min() <= zeros.max() < 2 * half:
+        raised = signed.view(np.uint8) + half
+        if int(raised.max()) >> self.form.bits or not 0 <= zeros.min() <= zeros.max() < 2 * half:
             raise self.checkpoint.error(self.name, f"has values beyond {self.form.bits} bits")
-        return levels, scales, zeros
+        return self._sent(raised), scales, zeros
 
     def _order(self, tensor: str) -> Array | None:
         """The inputs by group, if act-order has scattered the groups."""

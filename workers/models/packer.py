@@ -33,6 +33,17 @@ def require(kernels: Kernels, extension: type[T], feature: str) -> T:
     return kernels
 
 
+def _stacked(parts: Sequence[IntegerMatrix]) -> IntegerMatrix:
+    if len(parts) == 1:
+        return parts[0]
+    return replace(
+        parts[0],
+        levels=torch.cat([part.levels for part in parts]),
+        scales=torch.cat([part.scales for part in parts]),
+        zeros=torch.cat([part.zeros for part in parts]),
+    )
+
+
 class Packer:
     """Floats are converted to `dtype`. Matrices stored as integers stay so."""
 
@@ -157,25 +168,25 @@ class Packer:
         assert self._integers
         feature = f"a checkpoint quantized with {self._integers.method}"
         kernels = require(self._kernels, IntegerKernels, feature)  # type: ignore[type-abstract]
-        parts = self._read_alike(pieces, self._integers)
-        gating = parts.pop() if gated else None
-        matrix = parts[0]
-        if parts[1:]:
-            matrix = replace(
-                matrix,
-                levels=torch.cat([part.levels for part in parts]),
-                scales=torch.cat([part.scales for part in parts]),
-                zeros=torch.cat([part.zeros for part in parts]),
-            )
+        try:
+            parts = self._read_alike(pieces, self._integers)
+            gating = parts.pop() if gated else None
+            matrix = _stacked(parts)
+        except torch.OutOfMemoryError as error:
+            raise StartupError(
+                f"{self._kernels.device} has no room to unpack {pieces[0].source.name}. "
+                "Raise --tensor-parallel-size or --cpu-offload-gb."
+            ) from error
         return kernels.pack_integers(matrix, bias, activation=activation, gate=gating)
 
     def _read_alike(self, pieces: Sequence[Piece], form: IntegerFormat) -> list[IntegerMatrix]:
         """Matrices that read one input. Act-order follows that input, so it is the same in all."""
         parts: list[IntegerMatrix] = []
+        device = None if self._kernels.device.type == "cpu" else self._kernels.device
         for piece in pieces:
             source = piece.source
             module = IntegerModule(
-                self._checkpoint, form, source.name, source.outputs, source.inputs
+                self._checkpoint, form, source.name, source.outputs, source.inputs, device
             )
             parts.append(module.read(piece.rows))
             own, first = parts[-1].order, parts[0].order

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,6 +13,8 @@ from lockstep.kernels.reference import ReferenceKernels
 from lockstep.protos.config import ModelConfig
 from lockstep.protos.errors import ConfigError, ModelError, StartupError
 from lockstep.workers.architectures.families import describe
+from lockstep.workers.loading.checkpoint import open_checkpoint
+from lockstep.workers.loading.integers import IntegerModule
 from lockstep.workers.loading.resolve import resolve_model
 from tests.support.models.checkpoints import VOCAB_SIZE, tiny_checkpoint
 from tests.support.models.decoding import Driver, decoder_logits, random_tokens
@@ -43,6 +46,19 @@ def test_every_layout_is_read_exactly(family, name, tmp_path):
     torch.testing.assert_close(logits_of(packed, ReferenceKernels), expected, atol=2e-4, rtol=0)
     split = logits_of(packed, lambda: ReferenceKernels(fixed_order=False), ranks=3)
     torch.testing.assert_close(split, expected, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_a_device_unpacks_what_the_host_does(name, tmp_path):
+    packed, _ = quantize_checkpoint(tiny_checkpoint("qwen2"), name, tmp_path)
+    model = resolve_model(ModelConfig(str(packed)))
+    arch = describe(model.hf_config)
+    checkpoint, module = open_checkpoint(model.config, arch), DOWN.removeprefix("model.")
+    host = IntegerModule(checkpoint, arch.integers, module, arch.hidden_size, arch.mlp_size)
+    for rows in (slice(0, arch.hidden_size), slice(5, 27), slice(16, 17)):
+        expected, got = host.read(rows), replace(host, device=torch.device("cpu")).read(rows)
+        torch.testing.assert_close(vars(got), vars(expected), rtol=0, atol=0)
+        assert all(t.is_contiguous() for t in (got.levels, got.scales, got.zeros))
 
 
 @pytest.mark.parametrize(("family", "name"), CASES)
