@@ -1,15 +1,17 @@
 """The back end's matmuls: dense and integer weights, experts, and LoRA adapters."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from lockstep.kernels.cuda.device.gpu import Gpu
-from lockstep.kernels.cuda.layout.step import CudaStep, row_count
+from lockstep.kernels.cuda.layout.products import Matmul
+from lockstep.kernels.cuda.layout.step import Batch, CudaStep, row_count
 from lockstep.kernels.cuda.layout.weights import CudaWeight, Groups, Matrices, WeightStore
 from lockstep.kernels.cuda.operations import Operations
+from lockstep.kernels.cuda.tuning.choice import TileChooser
 from lockstep.kernels.extensions import Adapters, Experts, IntegerMatrix, Routes
 from lockstep.kernels.integers import quantize
 from lockstep.kernels.interface import Activation, Quantization, Rows, Weight
@@ -26,7 +28,7 @@ class CudaRoutes:
     groups: Groups | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class CudaAdapters:
     """Every slot's two matrices, padded with zeros to one rank. An empty slot is all zeros."""
 
@@ -46,6 +48,15 @@ class CudaAdapters:
             self.up[slot, :, : len(down)].copy_(up)
 
 
+@dataclass(frozen=True)
+class _SortedRows:
+    """One forward pass's rows, grouped by their LoRA slots."""
+
+    batch: Batch
+    groups: Groups
+    readers: set[CudaAdapters] = field(default_factory=set)
+
+
 class LinearKernels:
     """The part of `CudaKernels` that holds and applies matrices."""
 
@@ -55,6 +66,9 @@ class LinearKernels:
         self.dtype = dtype
         self._ops = ops
         self._weights = WeightStore(gpu, dtype, offload_bytes)
+        self._fixed_order = ops.matrices.fixed_order
+        self._tiles = TileChooser(gpu, self._fixed_order)
+        self._sorted: dict[tuple[str, int], _SortedRows] = {}
 
     def pack(
         self,
@@ -110,7 +124,7 @@ class LinearKernels:
             ids, experts = routes.ids[:n], scores.shape[1]
             shape = (experts, ids.shape[1], renormalize)
             self._ops.matrices.route(shape, scores[:n], ids, routes.shares[:n], renormalize)
-            routes.groups = self._ops.matrices.sort(experts, ids, experts)
+            routes.groups = self._ops.matrices.sort(shape, ids, experts)
 
     def expand(self, rows: Rows, x: Tensor, routes: Routes, experts: Experts, out: Tensor) -> None:
         assert isinstance(routes, CudaRoutes) and isinstance(experts, CudaWeight)
@@ -134,42 +148,44 @@ class LinearKernels:
     def adapt(self, rows: Rows, x: Tensor, adapters: Adapters, out: Tensor) -> None:
         assert isinstance(adapters, CudaAdapters) and isinstance(rows.step, CudaStep)
         if (n := row_count(rows)) and out.shape[1]:
-            slots, rank, inputs = adapters.down.shape
-            groups = self._ops.matrices.sort(
-                slots, rows.step.adapters[rows.kind][:n].view(n, 1), slots
-            )
+            _, rank, inputs = adapters.down.shape
+            groups = self._rows_by_slot(rows.step, rows.kind, n, adapters)
             down, up = adapters.down.flatten(0, 1), adapters.up.flatten(0, 1)
             narrow = x.new_empty(n, rank)
-            self._multiply(x[:n], Matrices(down, inputs), None, groups, narrow)
-            self._multiply(narrow, Matrices(up, rank), None, groups, out[:n], add=True)
+            self._multiply(Matmul(x[:n], Matrices(down, inputs), narrow, groups=groups))
+            self._multiply(Matmul(narrow, Matrices(up, rank), out[:n], groups=groups, add=True))
+
+    def _rows_by_slot(self, step: CudaStep, kind: str, n: int, adapters: CudaAdapters) -> Groups:
+        """Sort once in each forward pass. A matrix that asks a second time has begun another.
+
+        The batch alone would not tell: it is run and then captured, and the graph needs the sort.
+        """
+        slots = len(adapters.down)
+        known = self._sorted.get((kind, slots))
+        if known is None or known.batch is not step.batch or adapters in known.readers:
+            groups = self._ops.matrices.sort(slots, step.adapters[kind][:n].view(n, 1), slots)
+            known = self._sorted[kind, slots] = _SortedRows(step.batch, groups)
+        known.readers.add(adapters)
+        return known.groups
 
     def _apply(self, x: Tensor, weight: CudaWeight, groups: Groups | None, out: Tensor) -> None:
         rows, width = out.shape
         if not width:
             return
+        w = self._weights.matrices(weight)
+        if groups or w.bits or self._fixed_order:
+            self._multiply(Matmul(x, w, out, weight.bias, groups, weight.activation, weight.gated))
+            return
         y = x.new_empty(rows, 2 * width) if weight.gated else out
-        if groups is None and weight.integers is None:
-            shape = (weight.shape, weight.bias is None, y.dtype)
-            self._ops.matrices.matmul(shape, x, self._weights.fetch(weight), weight.bias, y)
-        else:
-            self._multiply(x, self._weights.matrices(weight), weight.bias, groups, y)
+        p = Matmul(x, w, y, weight.bias)
+        self._ops.matrices.matmul(p.variant, p, self._tiles.tiling(p))
         if weight.gated:
             self._activate(y[:, :width], y[:, width:], out, weight.activation)
         elif weight.activation:
             self._activate(out, None, out, weight.activation)
 
-    def _multiply(
-        self,
-        x: Tensor,
-        w: Matrices,
-        bias: Tensor | None,
-        groups: Groups | None,
-        out: Tensor,
-        add: bool = False,
-    ) -> None:
-        kind = (w.bits, w.group_size, w.order is None, bias is None, groups is None)
-        shape = (w.values.shape, kind, len(out) // len(x), out.dtype, add)
-        self._ops.matrices.multiply(shape, x, w, bias, groups, out, add)
+    def _multiply(self, p: Matmul) -> None:
+        self._ops.matrices.multiply(p.variant, p, self._tiles.tiling(p))
 
     def _activate(
         self, x: Tensor, factor: Tensor | None, out: Tensor, activation: Activation | None

@@ -8,7 +8,10 @@ from torch import Tensor
 from lockstep.kernels.cuda.checks import matrix_fallbacks as fallbacks
 from lockstep.kernels.cuda.checks import matrix_trials as trials
 from lockstep.kernels.cuda.checks.selfcheck import TOLERANCE, Candidate, Operation
-from lockstep.kernels.cuda.triton import grouped, matmul, rowwise
+from lockstep.kernels.cuda.layout.products import DEQUANTIZE, Matmul, Tiling, plain_tile
+from lockstep.kernels.cuda.triton import grouped, integers, matmul, rowwise
+
+_DEQUANTIZED_VALUES = 2**27  # The most that are floats at one time, which take 256 MiB.
 
 
 def cublas_matmul(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
@@ -25,6 +28,36 @@ def cublas_matmul(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -
         out.copy_(torch.nn.functional.linear(x, weight, bias))
 
 
+def _cublas(p: Matmul, tiling: Tiling) -> None:
+    cublas_matmul(p.x, p.w.values, p.bias, p.out)
+
+
+def _through_floats(p: Matmul) -> None:
+    """Write a single integer matrix out as floats, a piece at a time, for cuBLAS to multiply."""
+    x, width = matmul.in_stored_order(p), p.out.shape[1]
+    y = x.new_empty(len(x), p.height) if p.gated else p.out
+    step = max(_DEQUANTIZED_VALUES // p.w.inputs // 256, 1) * 256
+    floats = x.new_empty(min(step, p.height), p.w.inputs)
+    for first in range(0, p.height, step):
+        own, piece = slice(first, first + step), floats[: p.height - first]
+        integers.dequantize(p.w, first, piece)
+        cublas_matmul(x, piece, None if p.bias is None else p.bias[own], y[:, own])
+    if p.gated or p.activation:
+        rowwise.activate(y[:, :width], y[:, width:] if p.gated else None, p.out, p.activation, 0.0)
+
+
+def tiled(p: Matmul, tiling: Tiling) -> None:
+    """Compute `p` with the tile for its number of rows."""
+    if (tile := tiling.tile(p)) == DEQUANTIZE:
+        _through_floats(p)
+    else:
+        matmul.matmul(p, tile, tiling)
+
+
+def _with_plain_tile(p: Matmul, tiling: Tiling) -> None:
+    matmul.matmul(p, plain_tile(p), tiling)
+
+
 class MatrixOperations:
     """Table lookups, matmuls, and the routing of rows to experts and adapters."""
 
@@ -39,19 +72,34 @@ class MatrixOperations:
             last = Candidate("PyTorch", runs[1], graph_tokens=0)
             return operation(name, trial, Candidate("Triton", runs[0]), last)
 
+        self.fixed_order = deterministic
         self.lookup = simple("lookup", trials.lookup, rowwise.lookup, fallbacks.lookup)
         self.route = simple("routing", trials.route, grouped.route, fallbacks.route)
         self.sort = simple("row sorting", trials.sort, grouped.sort, fallbacks.sort)
-        self.multiply = simple(
-            "grouped matmul", trials.multiply, grouped.multiply, fallbacks.multiply
-        )
         self.mix = simple("expert sum", trials.mix, grouped.mix, fallbacks.mix)
-        matmuls = [Candidate("Triton", matmul.matmul), Candidate("PyTorch", fallbacks.matmul)]
+        self._plain = simple("matmul", trials.matmul, _with_plain_tile, fallbacks.matmul)
+        # Any matmul. Its tiles are measured against the plain tile, and that against PyTorch. The
+        # plain tile keeps one order of summation, so --deterministic may fall back to it too.
+        one_tile = Candidate("one plain tile", lambda p, tiling: self._plain(p.variant, p, tiling))
+        self.multiply = Operation(
+            "tiled matmul",
+            [Candidate("Triton", tiled), one_tile],
+            trials.tiles,
+            TOLERANCE[dtype],
+            may_fall_back=True,
+        )
+        # A single matrix of floats, with no activation.
+        self.matmul = self._plain
         if not deterministic:
-            matmuls.insert(0, Candidate("cuBLAS", cublas_matmul))
-        self.matmul = operation("matmul", trials.matmul, *matmuls)
+            self.matmul = operation(
+                "matmul",
+                trials.matmul,
+                Candidate("cuBLAS", _cublas),
+                Candidate("Triton", lambda p, tiling: self.multiply(p.variant, p, tiling)),
+                Candidate("PyTorch", fallbacks.matmul),
+            )
 
     @property
     def others(self) -> tuple[Operation, ...]:
         """Every operation but `matmul`. Triton is the first choice of each."""
-        return (self.lookup, self.route, self.sort, self.multiply, self.mix)
+        return (self.lookup, self.route, self.sort, self._plain, self.multiply, self.mix)

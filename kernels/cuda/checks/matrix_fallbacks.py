@@ -3,19 +3,17 @@
 import torch
 from torch import Tensor
 
+from lockstep.kernels.cuda.layout.levels import unpack_levels
+from lockstep.kernels.cuda.layout.products import Matmul, Tiling
 from lockstep.kernels.cuda.layout.weights import Groups, Matrices
+from lockstep.kernels.reference_math import ACTIVATIONS
 
 
 def lookup(table: Matrices, ids: Tensor, out: Tensor, shift: int, scale: float, add: bool) -> None:
     wanted = ids[: len(out)] + shift
     inside = wanted.clamp(0, len(table.values) - 1)
-    rows = torch.where((wanted == inside)[:, None], _floats(table, inside, out.shape[1]), 0.0)
+    rows = torch.where((wanted == inside)[:, None], _floats(table, inside), 0.0)
     out.copy_(out + scale * rows if add else scale * rows)
-
-
-def matmul(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
-    y = x.float() @ weight.float().T
-    out.copy_(y if bias is None else y + bias)
 
 
 def route(scores: Tensor, ids: Tensor, shares: Tensor, renormalize: bool) -> None:
@@ -27,39 +25,43 @@ def route(scores: Tensor, ids: Tensor, shares: Tensor, renormalize: bool) -> Non
 
 
 def sort(ids: Tensor, groups: int) -> Groups:
-    result = Groups(ids.new_zeros(groups, len(ids)), ids.new_zeros(groups))
+    result = Groups(ids, ids.new_zeros(groups, len(ids)), ids.new_zeros(groups))
     for group in range(groups):
         own = (ids.flatten() == group).nonzero()[:, 0]
         result.members[group, : len(own)], result.counts[group] = own, len(own)
     return result
 
 
-def _floats(w: Matrices, own: Tensor | slice, inputs: int) -> Tensor:
+def _floats(w: Matrices, own: Tensor | slice) -> Tensor:
     """Some rows in f32, with their columns as they are stored."""
-    values = w.values[own]
-    if w.scales is None or w.zeros is None:
-        return values.float()
-    if w.bits == 4:
-        values = torch.stack([values & 15, values >> 4], -1).flatten(1)[:, :inputs]
-    group = torch.arange(inputs, device=values.device) // w.group_size
-    return w.scales[own][:, group] * (values.float() - w.zeros[own][:, group])
+    if w.scales is None:
+        return w.values[own].float()
+    group = torch.arange(w.inputs, device=w.values.device) // w.group_size
+    scales, zeros = w.scales[:, own].float()[group].permute(2, 1, 0).unbind()
+    return scales * (unpack_levels(w.values[own], w.bits, w.inputs) - zeros)
 
 
-def _matrix(w: Matrices, index: int, rows: int, inputs: int) -> Tensor:
-    matrix = _floats(w, slice(index * rows, (index + 1) * rows), inputs)
-    return matrix if w.order is None else matrix[:, w.order[index].argsort()]
+def _product(p: Matmul, x: Tensor, index: int) -> Tensor:
+    """Some rows of `x` times one of the matrices, in f32."""
+    matrix = _floats(p.w, slice(index * p.height, (index + 1) * p.height))
+    y = (x if p.w.order is None else x.index_select(1, p.w.order[index])).float() @ matrix.T
+    y = y if p.bias is None else y + p.bias
+    if not p.gated:
+        return ACTIVATIONS[p.activation](y)
+    gate, factor = y.chunk(2, 1)
+    return ACTIVATIONS[p.activation](gate) * factor
 
 
-def multiply(
-    x: Tensor, w: Matrices, bias: Tensor | None, groups: Groups | None, out: Tensor, add: bool
-) -> None:
-    for index, count in enumerate(groups.counts.tolist() if groups else [len(out)]):
-        own = (
-            groups.members[index, :count].long() if groups else torch.arange(count, device=x.device)
-        )
-        y = x[own // (len(out) // len(x))].float() @ _matrix(w, index, out.shape[1], x.shape[1]).T
-        y = y if bias is None else y + bias
-        out[own] = (out[own] + y if add else y).to(out.dtype)
+def matmul(p: Matmul, tiling: Tiling) -> None:
+    if p.groups is None:
+        y = _product(p, p.x, 0)
+        p.out.copy_(p.out + y if p.add else y)
+        return
+    for index, count in enumerate(p.groups.counts.tolist()):
+        if count:
+            own = p.groups.members[index, :count].long()
+            y = _product(p, p.x[own // (len(p.out) // len(p.x))], index)
+            p.out[own] = (p.out[own] + y if p.add else y).to(p.out.dtype)
 
 
 def mix(x: Tensor, shares: Tensor, out: Tensor) -> None:

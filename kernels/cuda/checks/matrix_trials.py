@@ -1,4 +1,8 @@
-"""The self-check's problems for the operations that read matrices. See `trials`."""
+"""The self-check's problems for the operations that read matrices. See `trials`.
+
+A matmul is tried with every tile that any number of rows would choose, so this is also what
+compiles those kernels before the first request.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -6,36 +10,133 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from lockstep.kernels.cuda.checks import matrix_fallbacks as fallbacks
 from lockstep.kernels.cuda.checks.draws import draw
+from lockstep.kernels.cuda.layout.levels import PADDED_INPUTS
+from lockstep.kernels.cuda.layout.products import DEQUANTIZE, Matmul, Tile, Tiling, plain_tile
 from lockstep.kernels.cuda.layout.weights import Groups, Matrices
+from lockstep.kernels.cuda.triton.grouped import SORTED_ROWS
 
 Run = Callable[..., Any]
 
 _ROWS = 3
+_MATRICES = 3  # The first gets more than a tile of rows, the second none, and the last a few.
 
 
 def _rows(seed: int, like: Tensor) -> Tensor:
     return draw(seed, like, _ROWS, like.shape[1])
 
 
+def _sent(values: NDArray[Any], like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    return torch.from_numpy(values).to(like.device, dtype or like.dtype)
+
+
+def _placed_as(like: Tensor, values: NDArray[Any]) -> Tensor:
+    """Values with the alignment of `like` and of its rows, for which Triton compiles anew."""
+    (rows, width), offset = values.shape, int(like.storage_offset()) % 16
+    stride = width + (like.stride(0) - width) % 16
+    placed = like.new_zeros(offset + rows * stride).as_strided((rows, width), (stride, 1), offset)
+    return placed.copy_(_sent(values, like))
+
+
+def random_matrices(
+    like: Tensor, w: Matrices, count: int, height: int, periodic: bool = False
+) -> Matrices:
+    """`count` matrices of the kind of `w`, whose products with values near 1 are near 1.
+
+    With `periodic`, every other row repeats itself each `PADDED_INPUTS` inputs.
+    """
+    rng, rows, spread = np.random.default_rng(1), count * height, w.inputs**-0.5
+    periods = -(-w.inputs // PADDED_INPUTS)
+    values: NDArray[Any]
+    if w.bits:
+        values = rng.integers(-(2**31), 2**31, (rows, periods, PADDED_INPUTS * w.bits // 32), "i4")
+    else:
+        values = (rng.random((rows, periods, PADDED_INPUTS), np.float32) - 0.5) * (3 * spread)
+    if periodic:
+        values[::2] = values[::2, :1]
+    values = values.reshape(rows, -1)
+    if not w.bits:
+        return replace(w, values=_sent(values[:, : w.inputs].copy(), like))
+    shape = (-(-w.inputs // w.group_size), rows)
+    steps = rng.standard_normal(shape) * 2 * spread / 2**w.bits
+    scales = np.stack([steps, rng.integers(0, 2**w.bits + 1, shape)], 2).astype(np.float32)
+    if periodic:
+        scales[:, ::2] = scales[:1, ::2]
+    order = None
+    if w.order is not None:
+        orders = np.tile(np.arange(w.inputs), (count, 1))
+        order = _sent(orders if periodic else rng.permuted(orders, axis=1), w.order)
+    words = _sent(values, like, torch.int32)
+    return replace(w, values=words, scales=_sent(scales, like), order=order)
+
+
+def _random_groups(like: Groups, entries: int) -> Groups:
+    ids, count = np.zeros(entries, np.int32), len(like.counts)
+    ids[:3], ids[3] = min(count, _MATRICES) - 1, -1
+    np.random.default_rng(2).shuffle(ids)
+    members, counts = np.zeros((count, entries), np.int32), np.zeros(count, np.int32)
+    for group in range(min(count, _MATRICES)):
+        own = np.flatnonzero(ids == group)
+        members[group, : len(own)], counts[group] = own, len(own)
+    return Groups(*(_sent(array, like.counts) for array in (ids[:, None], members, counts)))
+
+
+def _problem(p: Matmul, tile: Tile, cancelling: bool = False) -> Matmul:
+    """A matmul of the variant of `p`, with a full tile and a partial one in both directions.
+
+    With `cancelling`, a quarter of the sums are exactly zero. What a kernel gives for those is its
+    rounding error alone, so any other order of summation shows even in a 16-bit result.
+    """
+    rng, repeat, inputs = np.random.default_rng(0), len(p.out) // len(p.x), p.w.inputs
+    rows, sides = -(-(tile.rows + 7) // repeat), 2 if p.gated else 1
+    columns = min(p.out.shape[1], tile.columns // sides + 16 + p.out.shape[1] % 16)
+    x, out = rng.standard_normal((rows, inputs)), rng.standard_normal((rows * repeat, columns))
+    bias = rng.standard_normal(sides * columns)
+    if cancelling:
+        half = inputs // (2 * PADDED_INPUTS) * PADDED_INPUTS
+        x[::2, :half] *= 4096
+        x[::2, half : 2 * half], x[::2, 2 * half :] = -x[::2, :half], 0
+        out[:, ::2] = bias[::2] = 0
+    count = min(len(p.groups.counts), _MATRICES) if p.groups else 1
+    return replace(
+        p,
+        x=_placed_as(p.x, x),
+        w=random_matrices(p.x, p.w, count, sides * columns, cancelling),
+        out=_placed_as(p.out, out),
+        bias=None if p.bias is None else _sent(bias, p.bias),
+        groups=p.groups and _random_groups(p.groups, rows * repeat),
+    )
+
+
+def matmul(run: Run, p: Matmul, tiling: Tiling) -> list[Tensor]:
+    run(own := _problem(p, plain_tile(p)), tiling)
+    return [own.out]
+
+
+def tiles(run: Run, p: Matmul, tiling: Tiling) -> list[Tensor]:
+    """Each tile, whole and split, beside the plain tile. In fixed order their bits are compared."""
+    # A faulty kernel must not leave its counts to those that passed.
+    tiling, results = replace(tiling, arrivals=torch.zeros_like(tiling.arrivals)), []
+    for tile in dict.fromkeys(tiling.tiles):
+        # With no processors nothing is split, and with very many everything is.
+        for processors in (0, 2**20) if tile.fill else (0,):
+            own = _problem(p, plain_tile(p) if tile == DEQUANTIZE else tile, tiling.fixed_order)
+            run(own, replace(tiling.only(tile), processors=processors))
+            bits = torch.int16 if own.out.itemsize == 2 else torch.int32
+            results.append(own.out.view(bits) if tiling.fixed_order else own.out)
+    return [*results, tiling.arrivals]
+
+
 def lookup(run: Run, table: Matrices, ids: Tensor, out: Tensor, *settings: Any) -> list[Tensor]:
-    out = _rows(0, out)
+    out, scale = _rows(0, out), 1.5
     if table.scales is None:
         table = replace(table, values=_rows(1, table.values))
     else:
-        scales = _rows(1, table.scales) / 2 ** (table.bits - 2)
-        table = replace(table, values=table.values[:_ROWS], scales=scales)
-    run(table, ids.new_tensor([3, 9, 1]), out, -1, 1.5, settings[-1])
-    return [out]
-
-
-def matmul(run: Run, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> list[Tensor]:
-    columns, depth = 80 + len(weight) % 16, x.shape[1]
-    out, weight = draw(0, out, _ROWS, columns), draw(1, x, columns, depth, scale=depth**-0.5)
-    run(_rows(2, x), weight, None if bias is None else draw(3, bias, columns), out)
+        table, scale = random_matrices(table.scales, table, 1, _ROWS), table.inputs**0.5
+    run(table, _sent(np.array([3, 9, 1]), ids), out, -1, scale, settings[-1])
     return [out]
 
 
@@ -45,43 +146,13 @@ def route(run: Run, scores: Tensor, ids: Tensor, shares: Tensor, renormalize: bo
     return [ids, shares]
 
 
-def _random_ids(like: Tensor, groups: int, picks: int) -> Tensor:
-    rng = np.random.default_rng(0)
-    return like.new_tensor([rng.permutation(groups)[:picks].tolist() for _ in range(_ROWS)])
-
-
 def sort(run: Run, ids: Tensor, groups: int) -> list[Tensor]:
-    result = run(_random_ids(ids, groups, ids.shape[1]), groups)
-    used = torch.arange(_ROWS, device=ids.device) < result.counts[:, None]
+    rows = SORTED_ROWS + _ROWS
+    # Rows pick distinct groups, and sometimes none.
+    every = np.random.default_rng(0).permuted(np.tile(np.arange(-1, groups), (rows, 1)), axis=1)
+    result = run(_sent(every[:, : ids.shape[1]].copy(), ids), groups)
+    used = torch.arange(rows, device=ids.device) < result.counts.unsqueeze(1)
     return [result.counts, result.members * used]
-
-
-def multiply(
-    run: Run,
-    x: Tensor,
-    w: Matrices,
-    bias: Tensor | None,
-    groups: Groups | None,
-    out: Tensor,
-    add: bool,
-) -> list[Tensor]:
-    # A few rows of each real matrix, with values or scales drawn so that the products are near 1.
-    count, repeat = len(w.values) // out.shape[1], len(out) // len(x)
-    columns = min(out.shape[1], 80 + out.shape[1] % 16)
-
-    def leading(t: Tensor | None) -> Any:
-        return t if t is None else t.view(count, -1, t.shape[1])[:, :columns].flatten(0, 1).clone()
-
-    w = replace(w, values=leading(w.values), scales=leading(w.scales), zeros=leading(w.zeros))
-    spread = x.shape[1] ** -0.5
-    if w.scales is None:
-        w = replace(w, values=draw(0, w.values, *w.values.shape, scale=spread))
-    else:
-        w = replace(w, scales=draw(0, w.scales, *w.scales.shape, scale=spread / 2 ** (w.bits - 2)))
-    groups = groups and fallbacks.sort(_random_ids(groups.counts, count, repeat), count)
-    out = draw(1, out, _ROWS * repeat, columns)
-    run(_rows(2, x), w, None if bias is None else draw(3, bias, columns), groups, out, add)
-    return [out]
 
 
 def mix(run: Run, x: Tensor, shares: Tensor, out: Tensor) -> list[Tensor]:

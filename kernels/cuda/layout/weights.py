@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lockstep.kernels.cuda.device.gpu import Gpu
+from lockstep.kernels.cuda.layout.levels import pack_levels
 from lockstep.kernels.extensions import IntegerMatrix
 from lockstep.kernels.interface import Activation
 
@@ -17,18 +18,27 @@ _SMALLEST_PIECE = 2**19  # values
 class Matrices:
     """Matrices of one shape, stacked by rows. With `scales` they hold `IntegerMatrix`'s levels."""
 
-    values: Tensor  # [matrices * rows, inputs]; 4-bit levels go two to a byte, the first lowest
-    group_size: int
+    values: Tensor  # [matrices * rows, inputs], or for levels the words of `pack_levels`
+    inputs: int
     bits: int = 0
-    scales: Tensor | None = None  # f32 [matrices * rows, groups]
-    zeros: Tensor | None = None  # f16, likewise
+    group_size: int = 0
+    # [groups, matrices * rows, 2]: each group's scale and zero point, in the activations' type.
+    scales: Tensor | None = None
     order: Tensor | None = None  # int32 [matrices, inputs]
+
+    @property
+    def scale_words(self) -> Tensor | None:
+        """`scales` with each scale and its zero point as one integer, the scale in its low half."""
+        if self.scales is None:
+            return None
+        return self.scales.view(torch.int32 if self.scales.itemsize == 2 else torch.int64)
 
 
 @dataclass(frozen=True)
 class Groups:
     """Which rows of a product each of several matrices computes."""
 
+    ids: Tensor  # int32 [capacity, picks]: the matrix of each row, or -1
     members: Tensor  # int32 [matrices, capacity]: the first `counts[m]` of row `m`, rising
     counts: Tensor
 
@@ -54,7 +64,7 @@ class CudaWeight:
     @property
     def nbytes(self) -> int:
         w = self.integers
-        rest = (self.bias, w.scales, w.zeros, w.order) if w else (self.bias,)
+        rest = (self.bias, w.scales, w.order) if w else (self.bias,)
         return self.matrix_bytes + sum(t.nbytes for t in rest if t is not None)
 
 
@@ -86,19 +96,19 @@ class WeightStore:
         activation: Activation | None,
         gate: IntegerMatrix | None,
     ) -> CudaWeight:
-        """Copy levels into `bits` bits each. Their scales always stay on the card."""
+        """Pack levels into `bits` bits each, on the card. Their scales always stay on the card."""
         device, blocks = self._gpu.device, [weight] if gate is None else [gate, weight]
-        levels = [block.levels for block in blocks]
-        if weight.bits == 4:
-            even = (torch.nn.functional.pad(block, (0, block.shape[1] % 2)) for block in levels)
-            levels = [block[:, ::2] | block[:, 1::2] << 4 for block in even]
-        packed = self._place(levels, torch.uint8, bias, activation, gate is not None)
+        words = [pack_levels(block.levels.to(device), weight.bits) for block in blocks]
+        packed = self._place(words, torch.int32, bias, activation, gate is not None)
+        scales = torch.cat(
+            [torch.stack([b.scales.to(device), b.zeros.to(device)], 2) for b in blocks]
+        )
         packed.integers = Matrices(
             values=torch.empty(0),
-            group_size=weight.group_size,
+            inputs=weight.levels.shape[1],
             bits=weight.bits,
-            scales=torch.cat([block.scales for block in blocks]).to(device),
-            zeros=torch.cat([block.zeros for block in blocks]).to(device, torch.float16),
+            group_size=weight.group_size,
+            scales=scales.to(self._dtype).transpose(0, 1).contiguous(),
             order=None if weight.order is None else weight.order[None].to(device, copy=True),
         )
         return packed
@@ -118,8 +128,7 @@ class WeightStore:
                 order = torch.cat([plain[None] if p.order is None else p.order for p in parts])
             joined.integers = replace(
                 parts[0],
-                scales=torch.cat([part.scales for part in parts if part.scales is not None]),
-                zeros=torch.cat([part.zeros for part in parts if part.zeros is not None]),
+                scales=torch.cat([part.scales for part in parts if part.scales is not None], 1),
                 order=order,
             )
         return joined

@@ -1,16 +1,15 @@
-"""Matmuls whose weights are integers, or differ from row to row, as with experts and adapters.
+"""The steps around a matmul whose matrix differs from row to row, as with experts and adapters.
 
-Rows are sorted into groups on the card, so a graph can hold all of it. There is one tile shape,
-so an output's bits depend on its own row alone.
+Rows are routed and sorted into groups on the card, so a graph can hold all of it.
 """
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from lockstep.kernels.cuda.layout.weights import Groups, Matrices
+from lockstep.kernels.cuda.layout.weights import Groups
 
-_TILE = 64
+SORTED_ROWS = 1024  # at a time
 
 
 @triton.jit
@@ -43,112 +42,34 @@ def route(scores: Tensor, ids: Tensor, shares: Tensor, renormalize: bool) -> Non
     )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["entries", "capacity"])
-def _sort(ids, members, counts, entries, capacity, BLOCK: tl.constexpr):
+@triton.jit(do_not_specialize=["rows"])
+def _sort(
+    ids, members, counts, rows, PICKS: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK: tl.constexpr
+):
     group = tl.program_id(0)
+    pick = tl.arange(0, BLOCK_P)[None, :]
     count = 0
-    for block in range(0, entries, BLOCK):
-        entry = block + tl.arange(0, BLOCK)
-        own = (tl.load(ids + entry, entry < entries, -1) == group).to(tl.int32)
-        tl.store(members + group * capacity + count + tl.cumsum(own, 0) - 1, entry, own != 0)
+    # A row picks a group once at most, so the running count is over rows and not over entries.
+    for first in range(0, rows, BLOCK):
+        row = first + tl.arange(0, BLOCK)[:, None]
+        entries = row * PICKS + pick
+        picked = tl.load(ids + entries, (row < rows) & (pick < PICKS), -1) == group
+        entry = tl.max(tl.where(picked, entries, -1), 1)
+        own = (entry >= 0).to(tl.int32)
+        tl.store(members + group * rows + count + tl.cumsum(own, 0) - 1, entry, entry >= 0)
         count += tl.sum(own)
     tl.store(counts + group, count)
 
 
 def sort(ids: Tensor, groups: int) -> Groups:
     """Group the entries of `ids` [rows, picks]. A row's ids are distinct, and -1 is no group."""
-    members, counts = ids.new_empty(groups, len(ids)), ids.new_empty(groups)
-    _sort[(groups,)](ids, members, counts, ids.numel(), len(ids), BLOCK=1024)
-    return Groups(members, counts)
-
-
-@triton.jit
-def _dequantized(
-    values, scales, zeros, n, live, start,
-    DEPTH: tl.constexpr, GROUP_SIZE: tl.constexpr, BITS: tl.constexpr, BLOCK_K: tl.constexpr,
-):  # fmt: skip
-    if BITS == 4:
-        pair = start // 2 + tl.arange(0, BLOCK_K // 2)[None, :]
-        pairs = (DEPTH + 1) // 2
-        packed = tl.load(values + n * pairs + pair, live & (pair < pairs), 0)
-        levels = tl.interleave(packed & 15, packed >> 4)
-    else:
-        k = start + tl.arange(0, BLOCK_K)[None, :]
-        levels = tl.load(values + n * DEPTH + k, live & (k < DEPTH), 0)
-    # A block of K lies within one group.
-    group = n * ((DEPTH + GROUP_SIZE - 1) // GROUP_SIZE) + start // GROUP_SIZE
-    zero = tl.load(zeros + group, live, 0.0).to(tl.float32)
-    return (levels.to(tl.float32) - zero) * tl.load(scales + group, live, 0.0)
-
-
-@triton.jit(do_not_specialize=["rows", "capacity"])
-def _multiply(
-    x, values, scales, zeros, order, bias, members, counts, out,
-    x_stride, out_stride, rows, capacity, columns,
-    DEPTH: tl.constexpr, GROUP_SIZE: tl.constexpr, BITS: tl.constexpr, MATRICES: tl.constexpr,
-    REPEAT: tl.constexpr, ADD: tl.constexpr, TILE: tl.constexpr, BLOCK_K: tl.constexpr,
-    BLOCK_G: tl.constexpr,
-):  # fmt: skip
-    tile = tl.program_id(1)
-    if members is None:
-        matrix = 0
-        entry = tile * TILE + tl.arange(0, TILE)
-        live = entry < rows
-    else:
-        # Groups take row tiles in turn. The grid is an upper bound, so the last tiles are spare.
-        group = tl.arange(0, BLOCK_G)
-        tiles = (tl.load(counts + group, group < MATRICES, 0) + (TILE - 1)) // TILE
-        if tile >= tl.sum(tiles):
-            return
-        before = tl.cumsum(tiles, 0) <= tile
-        matrix = tl.sum(before.to(tl.int32))
-        place = (tile - tl.sum(tl.where(before, tiles, 0))) * TILE + tl.arange(0, TILE)
-        live = place < tl.load(counts + matrix)
-        entry = tl.load(members + matrix * capacity + place, live, 0)
-    m = entry.to(tl.int64)[:, None]
-    column = tl.program_id(0) * TILE + tl.arange(0, TILE)
-    n = (column + matrix * columns).to(tl.int64)[:, None]
-    wanted = column[:, None] < columns
-    total = tl.zeros((TILE, TILE), tl.float32)
-    for start in range(0, DEPTH, BLOCK_K):
-        k = start + tl.arange(0, BLOCK_K)[None, :]
-        source = k if order is None else tl.load(order + matrix * DEPTH + k, k < DEPTH, 0)
-        a = tl.load(x + m // REPEAT * x_stride + source, live[:, None] & (k < DEPTH), 0.0)
-        if scales is None:
-            b = tl.load(values + n * DEPTH + k, wanted & (k < DEPTH), 0.0)
-        else:
-            b = _dequantized(
-                values, scales, zeros, n, wanted, start, DEPTH, GROUP_SIZE, BITS, BLOCK_K
-            ).to(a.dtype)
-        total = tl.dot(a, tl.trans(b), total, input_precision="ieee")
-    inside = live[:, None] & (column[None, :] < columns)
-    target = out + m * out_stride + column[None, :]
-    if bias is not None:
-        total += tl.load(bias + column, column < columns, 0.0).to(tl.float32)[None, :]
-    if ADD:
-        total += tl.load(target, inside, 0.0).to(tl.float32)
-    tl.store(target, total, inside)
-
-
-def multiply(
-    x: Tensor, w: Matrices, bias: Tensor | None, groups: Groups | None, out: Tensor, add: bool
-) -> None:
-    """Store or add each row of `out` from its group's matrix. `x` may have a row for several."""
-    (rows, columns), depth = out.shape, x.shape[1]
-    count, order, tiles = len(w.values) // columns, w.order, triton.cdiv(rows, _TILE)
-    if groups is not None:
-        tiles = min(tiles + count - 1, rows)
-    elif order is not None:  # one order serves every row, so gather once
-        x, order = x.index_select(1, order.view(-1)), None
-    narrow = x.element_size() == 4 or (w.group_size < depth and w.group_size % 64 != 0)
-    _multiply[triton.cdiv(columns, _TILE), tiles](
-        x, w.values, w.scales, w.zeros, order, bias,
-        groups and groups.members, groups and groups.counts, out,
-        x.stride(0), out.stride(0), rows, groups.members.shape[1] if groups else 0, columns,
-        DEPTH=depth, GROUP_SIZE=w.group_size, BITS=w.bits, MATRICES=count, REPEAT=rows // len(x),
-        ADD=add, TILE=_TILE, BLOCK_K=32 if narrow else 64,
-        BLOCK_G=max(triton.next_power_of_2(count), 2), num_warps=4, num_stages=4,
+    (rows, picks), counts = ids.shape, ids.new_empty(groups)
+    members = ids.new_empty(groups, rows)
+    _sort[(groups,)](
+        ids, members, counts, rows,
+        PICKS=picks, BLOCK_P=triton.next_power_of_2(picks), BLOCK=SORTED_ROWS, num_warps=8,
     )  # fmt: skip
+    return Groups(ids, members, counts)
 
 
 @triton.jit

@@ -19,7 +19,7 @@ def tanh(x):
 
 @triton.jit(do_not_specialize=["table_rows", "shift"])
 def _lookup(
-    table, scales, zeros, ids, out, table_stride, out_stride, width, table_rows, shift, scale,
+    table, scales, ids, out, table_stride, out_stride, width, table_rows, shift, scale,
     GROUP_SIZE: tl.constexpr, BITS: tl.constexpr, ADD: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
@@ -27,15 +27,18 @@ def _lookup(
     inside = columns < width
     index = tl.load(ids + row).to(tl.int64) + shift
     found = inside & (index >= 0) & (index < table_rows)
-    if BITS == 4:
-        pairs = tl.load(table + index * table_stride + columns // 2, found, 0).to(tl.int32)
-        y = ((pairs >> (columns % 2 * 4)) & 15).to(tl.float32)
-    else:
+    if scales is None:
         y = tl.load(table + index * table_stride + columns, found, 0).to(tl.float32)
-    if scales is not None:
-        group = index * tl.cdiv(width, GROUP_SIZE) + columns // GROUP_SIZE
-        y -= tl.load(zeros + group, found, 0.0).to(tl.float32)
-        y *= tl.load(scales + group, found, 0.0)
+    else:
+        # This undoes the order of `layout.levels`.
+        PLACES: tl.constexpr = 16 // BITS
+        word = columns // (16 * PLACES) * 8 + columns // 2 % 4 * 2 + columns // (8 * PLACES) % 2
+        words = tl.load(table + index * table_stride + word, found, 0)
+        place = columns % 2 * 16 + columns // 8 % PLACES * BITS
+        y = ((words >> place) & ((1 << BITS) - 1)).to(tl.float32)
+        group = scales + 2 * ((columns // GROUP_SIZE).to(tl.int64) * table_rows + index)
+        y -= tl.load(group + 1, found, 0.0).to(tl.float32)
+        y *= tl.load(group, found, 0.0).to(tl.float32)
     y *= scale
     target = out + row * out_stride + columns
     if ADD:
@@ -47,7 +50,7 @@ def lookup(table: Matrices, ids: Tensor, out: Tensor, shift: int, scale: float, 
     """Store or add `scale * table[ids + shift]`, which is zero outside the table."""
     rows, width = out.shape
     _lookup[rows, triton.cdiv(width, _BLOCK)](
-        table.values, table.scales, table.zeros, ids, out,
+        table.values, table.scales, ids, out,
         table.values.stride(0), out.stride(0), width, len(table.values), shift, float(scale),
         GROUP_SIZE=table.group_size, BITS=table.bits, ADD=add, BLOCK=_BLOCK,
     )  # fmt: skip
@@ -93,14 +96,8 @@ def norm(x: Tensor, norm: Norm | None, out: Tensor, residual: Tensor | None) -> 
 
 
 @triton.jit
-def _activate(
-    x, factor, out, x_stride, factor_stride, out_stride, width, cap,
-    KIND: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
-    row = tl.program_id(0).to(tl.int64)
-    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside = columns < width
-    y = tl.load(x + row * x_stride + columns, inside, 0.0).to(tl.float32)
+def activated(y, cap, KIND: tl.constexpr):
+    """A function of f32 values. Its callers turn fused multiply-adds off, and so round alike."""
     if KIND == "relu":
         y = tl.where(y < 0.0, 0.0, y)  # unlike `maximum`, this lets a NaN reach the sampler
     elif KIND == "silu":
@@ -111,6 +108,19 @@ def _activate(
         y = y * tl.sigmoid(1.5957691216057308 * (y + 0.044715 * y * y * y))
     elif KIND == "softcap":
         y = cap * tanh(y / cap)
+    return y
+
+
+@triton.jit
+def _activate(
+    x, factor, out, x_stride, factor_stride, out_stride, width, cap,
+    KIND: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < width
+    y = tl.load(x + row * x_stride + columns, inside, 0.0).to(tl.float32)
+    y = activated(y, cap, KIND)
     if factor is not None:
         y *= tl.load(factor + row * factor_stride + columns, inside, 0.0).to(tl.float32)
     tl.store(out + row * out_stride + columns, y, inside)

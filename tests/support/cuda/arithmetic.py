@@ -50,8 +50,11 @@ def teach_bfloat16():
 
     def create_dot(self, a, b, total, *options):
         # A GPU sums every row of a tile alike. The host's BLAS may not, so its order is hidden.
-        product = np.matmul(*(_widened(x).data.astype(np.float64) for x in (a, b)))
-        return TensorHandle((product + total.data).astype(total.data.dtype), total.dtype.scalar)
+        # It rounds after each matrix instruction's 16 inputs, however many a tile has.
+        (a, b), result = (_widened(x).data.astype(np.float64) for x in (a, b)), total.data
+        for k in range(0, a.shape[-1], 16):
+            result = (a[..., k : k + 16] @ b[..., k : k + 16, :] + result).astype(result.dtype)
+        return TensorHandle(result, total.dtype.scalar)
 
     builder.cast_impl, builder.create_fp_to_fp = cast_impl, create_fp_to_fp
     builder.create_dot = create_dot

@@ -8,7 +8,7 @@ import torch
 from lockstep.kernels.extensions import IntegerMatrix
 from lockstep.kernels.inputs import StepLimits
 from lockstep.kernels.interface import Rows
-from tests.support.cuda.parity import compare, step_inputs
+from tests.support.cuda.parity import Side, compare, step_inputs
 
 
 def integer_matrix(seed, outputs, inputs, bits, group_size, shuffled=False):
@@ -129,3 +129,39 @@ def check_adapters(kernels):
             yield from (out, wanted, gated)
 
     compare(kernels, StepLimits(4, 4, 4, 1, 16), work)
+
+
+def _products(side, counts, inputs, outputs, bits, share=slice(None)):
+    """A gated matrix, or a `share` of its outputs, times the first rows of one input."""
+    k, x = side.kernels, side.buffer(max(counts), inputs)
+    if bits:
+        w, gate = (integer_matrix(seed, outputs, inputs, bits, 96) for seed in (0, 1))
+        w, gate = (
+            replace(m, levels=m.levels[share], scales=m.scales[share], zeros=m.zeros[share])
+            for m in (w, gate)
+        )
+        weight = k.pack_integers(w, activation="silu", gate=gate)
+    else:
+        w, gate = (side.random(outputs, inputs, scale=inputs**-0.5)[share] for _ in range(2))
+        weight = k.pack(w, activation="silu", gate=gate)
+    for rows in counts:
+        side.step.load(step_inputs([(rows, rows, [0])]))
+        out = side.buffer(rows, len(range(outputs)[share]))
+        k.linear(side.tokens, x, weight, out)
+        yield out
+
+
+def check_bands(kernels, bits, counts=(1, 17, 64, 300, 2200), inputs=4200, outputs=300):
+    """Integer weights at row counts that each choose another tile."""
+    limits = StepLimits(max(counts), 1, 1, 1, max(counts))
+    compare(kernels, limits, lambda side: _products(side, counts, inputs, outputs, bits))
+
+
+def check_fixed_products(kernels, bits, counts=(1, 17, 64, 300, 2200), inputs=4200, outputs=300):
+    """Under --deterministic, a row has the same bits among any rows and in any share of outputs."""
+    limits, share = StepLimits(max(counts), 1, 1, 1, max(counts)), slice(outputs // 3, None)
+    sides = [Side(kernels, kernels.dtype, limits) for _ in range(2)]
+    *fewer, whole = _products(sides[0], counts, inputs, outputs, bits)
+    assert whole.isfinite().all() and all(out.equal(whole[: len(out)]) for out in fewer)
+    part = next(_products(sides[1], counts, inputs, outputs, bits, share))
+    assert part.equal(whole[: len(part), share])

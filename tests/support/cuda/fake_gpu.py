@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
+from lockstep.kernels.cuda.checks import matrix_trials
 from lockstep.kernels.cuda.checks.selfcheck import Operation
 from lockstep.kernels.cuda.device.gpu import Gpu
 
@@ -115,6 +116,12 @@ class _WithoutDeviceGuards(TorchFunctionMode):
         return function(*args, **kwargs)
 
 
+def _no_fault(operation, candidate, args):
+    """With no values to compare, the first choice stands. The tiles' trial compiles, so it runs."""
+    if operation._trial is matrix_trials.tiles:
+        operation._trial(candidate.run, *args)
+
+
 @contextmanager
 def fake_gpu(capability=(9, 0)):
     with ExitStack() as stack:
@@ -126,8 +133,7 @@ def fake_gpu(capability=(9, 0)):
         stack.enter_context(
             mock.patch.object(JITFunction, "run", lambda *a, **k: gpu.launch(*a, **k))
         )
-        # With no values to compare, the first choice stands.
-        stack.enter_context(mock.patch.object(Operation, "_fault", return_value=None))
+        stack.enter_context(mock.patch.object(Operation, "_fault", _no_fault))
         yield gpu
 
 

@@ -17,7 +17,7 @@ from triton.runtime import interpreter
 from lockstep.kernels.cuda import backend
 from lockstep.kernels.cuda.device.gpu import GIB, Gpu, Memory
 from lockstep.workers.group.collectives import TorchExchange
-from tests.support.cuda import arithmetic
+from tests.support.cuda import arithmetic, assembly
 
 assert os.environ.get("TRITON_INTERPRET") == "1", "this module needs Triton's interpreter"
 
@@ -65,6 +65,7 @@ def _adapt_interpreter():
 
 _adapt_interpreter()
 arithmetic.teach_bfloat16()
+assembly.teach_assembly()
 arithmetic.divide_through_reciprocals()
 
 
