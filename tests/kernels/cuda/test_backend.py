@@ -61,3 +61,11 @@ def test_gpu_check_runs_without_ray_or_the_native_module(tmp_path):
     absent = ("ray", "msgspec", "pydantic", "llguidance", "psutil", "lockstep.kernels.cpu")
     done = gpu_check(tmp_path, f"import sys; sys.modules.update(dict.fromkeys({absent}))")
     assert done.returncode == 0 and done.stdout.count("\nPASS ") == 6, done.stdout + done.stderr
+
+
+@pytest.mark.slow
+def test_gpu_check_tunes_first(tmp_path):
+    done = gpu_check(tmp_path, "", "--tune", "--only", "models")
+    verdicts = re.findall(r"^(?:PASS|FAIL) \w+", done.stdout, re.M)
+    assert verdicts == ["PASS tune", "PASS models"], done.stdout + done.stderr
+    assert "Using the tuned tiles in" in done.stdout

@@ -2,12 +2,14 @@
 
 import gc
 import logging
+import os
 import sys
 import traceback
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 import triton
@@ -16,6 +18,7 @@ from tokenizers import Tokenizer
 from lockstep.kernels.cuda.backend import CudaKernels
 from lockstep.kernels.cuda.device.gpu import GIB, Gpu
 from lockstep.kernels.cuda.device.probe import default_step_tokens
+from lockstep.kernels.cuda.tuning import stored, timing
 from lockstep.protos.config import (
     CacheConfig,
     DeviceConfig,
@@ -79,6 +82,16 @@ class Checks:
             config = GroupConfig(1, DeviceConfig("cuda", **options), cache, scheduler)
             return closing(start_engine(bundle, config))
 
+    def tune(self) -> None:
+        """Time the matmuls' tiles, and save the fastest for the server."""
+        work = timing.TOY_WORKLOAD if self.toy else timing.Workload()
+        ladders = timing.tune(self.gpu, self.dtype, work, print)
+        with TemporaryDirectory() as folder:
+            if self.toy:  # The interpreter's timings are not worth keeping.
+                os.environ["XDG_CACHE_HOME"] = folder
+            print(f"Saved {stored.save_tiles(self.gpu, ladders)}")
+            assert stored.load_tiles(self.gpu) == ladders
+
     def kernels(self) -> None:
         """Every kernel against the reference."""
         cases = [parity.ATTENTION_CASES["grouped"]]
@@ -98,6 +111,10 @@ class Checks:
         self.check(extensions.check_adapters, kernels)
         for integers in [True] if self.toy else [True, False]:
             self.check(extensions.check_experts, kernels, integers)
+        for bits in [] if self.toy else [4, 8]:
+            self.check(extensions.check_bands, kernels, bits)
+            self.check(extensions.check_bands, self.back_end(torch.float16), bits)
+            self.check(extensions.check_experts, kernels, bits == 4, 2500)
         if not self.toy:  # with FlashAttention, where it is installed
             self.check(parity.check_attention, kernels, LLAMA_HEADS, 16)
             self.check(parity.check_page_tables, kernels)
@@ -131,6 +148,8 @@ class Checks:
         """The same bits alone and in a batch, under --deterministic."""
         kernels = self.back_end(deterministic=True)
         self.check(parity.check_linear, kernels)
+        for bits in [] if self.toy else [0, 4, 8]:
+            self.check(extensions.check_fixed_products, kernels, bits)
         small = parity.ATTENTION_CASES["grouped"][0]
         self.check(parity.check_fixed_order, kernels, small if self.toy else LLAMA_HEADS)
         dtype = str(self.dtype).removeprefix("torch.")
