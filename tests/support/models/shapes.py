@@ -20,6 +20,39 @@ SHAPES = {
     "llama-3-8b": _LLAMA_3_8B,
     # Mixtral 8x7B's attention and vocabulary, with an MLP the size of one of its experts.
     "mixtral-expert": _LLAMA_3_8B | {"vocab_size": 32_000, "rope_theta": 1e6},
+    "llama-3-70b": _LLAMA_3_8B
+    | {
+        "hidden_size": 8192,
+        "intermediate_size": 28_672,
+        "num_hidden_layers": 80,
+        "num_attention_heads": 64,
+    },
+    "mixtral": _LLAMA_3_8B
+    | {
+        "architectures": ["MixtralForCausalLM"],
+        "model_type": "mixtral",
+        "vocab_size": 32_000,
+        "rope_theta": 1e6,
+        "num_local_experts": 8,
+        "num_experts_per_tok": 2,
+    },
+    "qwen3-30b-a3b": _LLAMA_3_8B
+    | {
+        "architectures": ["Qwen3MoeForCausalLM"],
+        "model_type": "qwen3_moe",
+        "vocab_size": 151_936,
+        "hidden_size": 2048,
+        "intermediate_size": 6144,
+        "moe_intermediate_size": 768,
+        "num_hidden_layers": 48,
+        "num_key_value_heads": 4,
+        "head_dim": 128,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "norm_topk_prob": True,
+        "rope_theta": 1e6,
+        "rms_norm_eps": 1e-6,
+    },
 }
 
 # A Llama small enough for Triton's interpreter, which spends milliseconds on each row.
