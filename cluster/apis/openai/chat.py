@@ -15,7 +15,7 @@ from lockstep.cluster.apis.openai.schema import (
 )
 from lockstep.cluster.apis.openai.writer import OpenAiWriter
 from lockstep.cluster.apis.runner import ApiCall
-from lockstep.cluster.requests.prompts.conversation import content_text
+from lockstep.cluster.requests.prompts.messages import content_text
 from lockstep.protos.errors import InvalidRequestError
 from lockstep.protos.requests import (
     ChatPrompt,

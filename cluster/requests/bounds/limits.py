@@ -6,6 +6,7 @@ MAX_TIMEOUT_S = 1e9
 
 MAX_PROMPT_CHARS = 4 * 1024 * 1024  # also the most ids in a token prompt
 MAX_MESSAGES = 8192
+MAX_ROLE_CHARS = 128
 MAX_TOOLS = 512
 MAX_TOOL_NAME_CHARS = 128
 MAX_FORCED_CALLS = 16  # in one reply under tool_choice="required"

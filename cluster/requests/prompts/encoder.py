@@ -1,6 +1,7 @@
 """From a prompt as it was given to token ids: templates, the system prompt and the tokenizer."""
 
 import contextlib
+import functools
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from jinja2 import TemplateSyntaxError
 from lockstep.cluster.requests.bounds.limits import MAX_PROMPT_CHARS
 from lockstep.cluster.requests.prompts import templates
 from lockstep.cluster.requests.prompts.conversation import Conversation, read_conversation
+from lockstep.cluster.requests.prompts.fitting import TOOLS_UNSEEN, ChatTemplate
 from lockstep.cluster.requests.prompts.options import SYSTEM_SLOT, USER_SLOT
 from lockstep.cluster.requests.prompts.vocabulary import Vocabulary
 from lockstep.protos.checks import check_flag, check_text, check_token_ids, invalid
@@ -35,6 +37,7 @@ class EncodedPrompt:
     conversation: Conversation | None = None
     pinned_tokens: int = 0
     end_of_turn: str | None = None  # a stop string, where no token ends the model's turn
+    notices: tuple[str, ...] = ()
 
 
 class PromptEncoder:
@@ -43,7 +46,9 @@ class PromptEncoder:
     def __init__(self, bundle: ModelBundle, config: RequestConfig, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
         self._vocab_size = bundle.model.vocab_size
-        self._special_tokens = bundle.tokenizer.special_tokens
+        self._template = functools.lru_cache(maxsize=16)(
+            functools.partial(ChatTemplate, special_tokens=bundle.tokenizer.special_tokens)
+        )
         self._templates = bundle.tokenizer.chat_templates
         if config.chat_template is not None:
             self._templates = {"default": config.chat_template}
@@ -93,28 +98,24 @@ class PromptEncoder:
                 "chat_template", "is not supported: start the server with --chat-template"
             )
         conversation = read_conversation(chat)
-        source = chat.chat_template or self._model_template(bool(conversation.tools))
-        if conversation.tools and "tools" not in source:
+        template = self._template(
+            chat.chat_template or self._model_source(bool(conversation.tools))
+        )
+        rendered = template.render(
+            conversation, self._system, chat.add_generation_prompt, chat.continue_final_message
+        )
+        if TOOLS_UNSEEN in rendered.notices:
             self._warn_once("The chat template has no place for tools: the model cannot see them")
-        variables = {
-            **self._special_tokens,
-            "documents": None,
-            **conversation.variables,
-            "messages": self._messages_for(source, conversation),
-            "tools": conversation.tools,
-            "add_generation_prompt": chat.add_generation_prompt,
-        }
-        render = templates.render_unfinished if chat.continue_final_message else templates.render
-        text = check_text("messages", render(source, variables))
-        is_plain = source is templates.PLAIN_TEMPLATE
+        text = check_text("messages", rendered.text)
+        is_plain = template.source is templates.PLAIN_TEMPLATE
         if add_special_tokens is None:
             add_special_tokens = is_plain  # a model's own template writes its BOS
         ids = self._tokenize("messages", text, add_special_tokens, context)
         pinned = _shared_length(ids, self._pinned_chat)
         end_of_turn = templates.PLAIN_TEMPLATE_STOP if is_plain else None
-        return EncodedPrompt(ids, text, conversation, pinned, end_of_turn)
+        return EncodedPrompt(ids, text, conversation, pinned, end_of_turn, rendered.notices)
 
-    def _model_template(self, has_tools: bool) -> str:
+    def _model_source(self, has_tools: bool) -> str:
         if has_tools and "tool_use" in self._templates:
             return self._templates["tool_use"]
         if "default" not in self._templates:
@@ -123,16 +124,6 @@ class PromptEncoder:
                 "transcript. Set chat_template to give it one"
             )
         return self._templates.get("default", templates.PLAIN_TEMPLATE)
-
-    def _messages_for(self, source: str, conversation: Conversation) -> list[dict[str, Any]]:
-        messages = conversation.messages
-        if "developer" not in source:
-            messages = [
-                {**m, "role": "system"} if m["role"] == "developer" else m for m in messages
-            ]
-        if self._system and messages[0]["role"] not in ("system", "developer"):
-            return [{"role": "system", "content": self._system}, *messages]
-        return messages
 
     def _tokenize(self, name: str, text: str, add_special: bool, context: int | None) -> list[int]:
         if context is not None and len(text) > _SLICE_CHARS:

@@ -13,6 +13,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from lockstep.cluster.requests.bounds.limits import MAX_PROMPT_CHARS
+from lockstep.cluster.requests.prompts.messages import text_part
 from lockstep.protos.checks import invalid
 from lockstep.protos.errors import InvalidRequestError
 
@@ -90,8 +91,12 @@ def render(source: str, variables: Mapping[str, Any]) -> str:
 def render_unfinished(source: str, variables: Mapping[str, Any]) -> str:
     """The text up to the end of the final message's content, for the model to continue."""
     *earlier, final = variables["messages"]
-    marked = {**final, "content": f"{final['content']}{_END_MARK} "}
-    text = render(source, {**variables, "messages": [*earlier, marked]})
+    content = final["content"] or ""
+    if isinstance(content, list):
+        marked: object = [*content[:-1], text_part(f"{content[-1]['text']}{_END_MARK} ")]
+    else:
+        marked = f"{content}{_END_MARK} "
+    text = render(source, {**variables, "messages": [*earlier, {**final, "content": marked}]})
     before, mark, after = text.rpartition(_END_MARK)
     if not mark:
         raise invalid(

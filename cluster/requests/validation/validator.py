@@ -119,7 +119,9 @@ class Validator:
         ending = frozenset((*eos_ids, *sampling.stop_token_ids))
         salt, adapter = request.cache_salt or "", self._adapters.find(request)
         tokens = TokenPrompt(tuple(prompt.token_ids), self._bundle.version, salt, adapter)
-        return ValidRequest(request, prompt, sampling, stops, ending, hidden, form, tokens)
+        return ValidRequest(
+            request, prompt, sampling, stops, ending, hidden, form, tokens, prompt.notices
+        )
 
     def with_grammar(self, valid: ValidRequest) -> ValidRequest:
         """A request that `needs_grammar`, with its grammar."""

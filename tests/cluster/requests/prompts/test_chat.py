@@ -113,7 +113,7 @@ def nested(depth):
         ("messages must not be empty", {"messages": []}),
         ("messages must be a list", {"messages": "Hi"}),
         ("limit is 8192", {"messages": [USER] * 8193}),
-        (r"messages\[1\].role", {"messages": [USER, {"role": "wizard", "content": ""}]}),
+        (r"messages\[1\].role", {"messages": [USER, {"role": 7, "content": ""}]}),
         (r"messages\[0\].content is missing", {"messages": [{"role": "user"}]}),
         (r"content\[0\]", {"messages": [{**USER, "content": [{"type": "image_url"}]}]}),
         ("lone surrogate", {"messages": [{**USER, "content": "\ud800"}]}),
