@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from lockstep.kernels.cuda.checks.replays import ReplayCheck
 from lockstep.kernels.cuda.layout.padding import StepShape
 from lockstep.kernels.cuda.layout.step import CudaStep
+from lockstep.kernels.cuda.layout.tiles import MAX_DECODE_TOKENS
 from lockstep.kernels.cuda.operations import Operations
 
 logger = logging.getLogger(__name__)
@@ -48,7 +49,8 @@ class Recording:
                 if not self._graph_tokens:
                     capturing = False
                     self.graphs.clear()
-                capturing = capturing and self._add_graph(shape, pool)
+                if capturing and (self._graph_tokens > MAX_DECODE_TOKENS or not shape.prompts):
+                    capturing = self._add_graph(shape, pool)
                 outputs = check.outputs(shape, self.graphs.get(shape, self._forward))
                 if capturing and (fault := check.difference(outputs, expected)):
                     capturing = False

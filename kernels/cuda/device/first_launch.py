@@ -14,7 +14,7 @@ from lockstep.kernels.cuda.device.errors import GpuUnusableError
 
 
 @triton.jit
-def _add_one(x):
+def _add_one(x):  # type: ignore[no-untyped-def]
     tl.store(x, tl.load(x) + 1)
 
 

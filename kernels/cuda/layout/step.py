@@ -118,7 +118,7 @@ class CudaStep:
         adapted = self.has_adapters and adapters is not None and bool((adapters >= 0).any())
         needed = StepShape(adapted, bool(is_prompt.any()), tokens, len(inputs.logit_rows))
         shape = smallest_holding(self.shapes, needed)
-        pairs = counts[is_prompt].astype(np.int64) @ inputs.seq_lens[is_prompt]
+        pairs = int(counts[is_prompt].astype(np.int64) @ inputs.seq_lens[is_prompt])
         self._send(inputs, tables, seq_of_row, positions, slots, shape, pairs >= _LONG_PROMPT_PAIRS)
 
     def rehearse(
@@ -211,7 +211,7 @@ class CudaStep:
         self.page_tables[:, :height, :width].copy_(self.gpu.upload(tables)[0].view(tables.shape))
         longest = int(np.diff(inputs.seq_starts).max())
         self.batch = Batch(
-            rows, logit_rows, grid, adapted, shape, longest, bool(long_prompts), len(slots), inputs
+            rows, logit_rows, grid, adapted, shape, longest, long_prompts, len(slots), inputs
         )
 
     def _fill(self, **columns: tuple[Ints, int, int]) -> None:

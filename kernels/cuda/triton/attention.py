@@ -225,7 +225,7 @@ def _programs(step: CudaStep, kv_heads: int, wide: bool, tile_blocks: int) -> in
     at_once = max(2 * processors // kv_heads, 1)
     if not wide:
         likely = min(4 * grid.decode_rows, max(grid.decode_rows, 2 * processors))
-        return min(grid.narrow_tiles, max(likely, at_once))
+        return min(grid.narrow_tiles, max(likely, at_once), _MOST_PROGRAMS)
     programs = grid.prompt_tiles * tile_blocks + at_once
     # A tile of a few rows fills only its first block. Those blocks must fall to every program.
     while math.gcd(programs, tile_blocks) > 1:

@@ -251,6 +251,15 @@ def test_flash_attention_takes_only_long_prompts_in_the_cards_version(
     assert gpu.replays == 1 and [(version, 10)] == FLASH_CALLS
 
 
+def test_when_attention_falls_back_to_flash_attention_decodes_keep_their_graphs(monkeypatch):
+    install_flash(monkeypatch, vllm_varlen)
+    broken = Candidate("Triton", mock.Mock(side_effect=RuntimeError("ptxas failed")))
+    monkeypatch.setattr(operations, "_TRITON_ATTENTION", broken)
+    back_end = kernels(torch.float16, attention_backend=None)
+    graphs = assert_generates_the_references_tokens(back_end).run.graphs
+    assert sorted(shape.tokens for shape in graphs) == [1, 2, 4] and back_end.gpu.replays == 1
+
+
 def test_vllms_flash_attention_is_imported_without_the_rest_of_vllm(tmp_path, monkeypatch):
     folder = tmp_path / "vllm/vllm_flash_attn"
     folder.mkdir(parents=True)

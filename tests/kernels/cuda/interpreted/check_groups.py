@@ -7,6 +7,7 @@ import torch
 
 from lockstep.kernels.cuda.backend import CudaKernels
 from lockstep.kernels.cuda.checks.selfcheck import Operation
+from lockstep.kernels.cuda.layout import padding
 from lockstep.kernels.reference import ReferenceKernels
 from lockstep.protos.config import LoraConfig, ModelConfig, SpeculativeConfig
 from lockstep.protos.prompts import TokenPrompt
@@ -48,6 +49,7 @@ SMALL = {"max_num_seqs": 3, "max_num_batched_tokens": 3, "num_gpu_blocks_overrid
 def first_choices_stand(monkeypatch):
     """The self-check would take most of the time, and here the reference checks the results."""
     monkeypatch.setattr(Operation, "_fault", lambda *_: None)
+    monkeypatch.setattr(padding, "_DECODE_TOKENS", (1, 512))  # each graph costs two passes
 
 
 def toy(family, **settings):

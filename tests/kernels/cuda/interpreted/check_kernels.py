@@ -6,10 +6,12 @@ from functools import cache
 import numpy as np
 import pytest
 import torch
-from triton.runtime.interpreter import InterpreterBuilder
+from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder
 
 from lockstep.kernels.cuda.backend import CudaKernels
+from lockstep.kernels.cuda.layout.padding import StepShape
 from lockstep.kernels.cuda.layout.step import CudaCache
+from lockstep.kernels.cuda.triton.attention import attend
 from lockstep.kernels.inputs import StepLimits
 from tests.support.cuda import extensions, parity
 from tests.support.cuda.interpreted_gpu import InterpretedGpu
@@ -86,6 +88,18 @@ def test_attention(case, dtype, deterministic):
 @pytest.mark.parametrize("options", [{}, {"deterministic": True}, {"attention_backend": "torch"}])
 def test_each_layer_reads_its_own_table_and_no_page_that_was_given_back(options):
     parity.check_page_tables(CudaKernels(InterpretedGpu(), torch.bfloat16, **options))
+
+
+def test_a_graph_of_256_decodes_launches_few_attention_blocks_that_may_be_empty(monkeypatch):
+    grids, gpu = [], InterpretedGpu(processors=132)
+    monkeypatch.setattr(InterpretedFunction, "run", lambda *a, grid, **k: grids.append(grid))
+    side = parity.Side(
+        CudaKernels(gpu, torch.bfloat16), torch.bfloat16, StepLimits(256, 256, 256, 512, 16)
+    )
+    side.step.rehearse([1], StepShape(False, False, 256, 256))
+    q, cache = torch.empty(256, 32, 128), side.kernels.new_kv_cache(1, 16, 8, 128, side.dtype)
+    attend(side.step, q.bfloat16(), side.attention(32, 8, 128), cache, q.flatten(1))
+    assert len(grids) == 3 and 0 <= sum(map(np.prod, grids)) - 256 * 8 < 1000
 
 
 def test_the_stand_in_divides_as_a_card_does_for_the_back_end_alone():
