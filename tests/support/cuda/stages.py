@@ -51,7 +51,7 @@ class Checks:
         if toy:
             from tests.support.cuda.interpreted_gpu import InterpretedGpu, as_the_card
 
-            self.gpu = InterpretedGpu(total_bytes=8 * GIB)
+            self.gpu = InterpretedGpu(total_bytes=GIB // 2)  # its pool is real memory
             self.on_card = partial(as_the_card, self.gpu)
         else:
             self.gpu, self.on_card = Gpu(torch.device("cuda")), nullcontext
