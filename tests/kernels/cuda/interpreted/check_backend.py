@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from functools import partial
+from functools import partial, wraps
 from types import SimpleNamespace
 from unittest import mock
 
@@ -29,7 +29,7 @@ from lockstep.protos.sequences import Submission, TokenSampling
 from lockstep.workers.loading.resolve import resolve_model
 from lockstep.workers.models.decoder import load_decoder
 from lockstep.workers.rank import gpu_memory
-from tests.support.cuda import parity
+from tests.support.cuda import interpreted_gpu, parity
 from tests.support.cuda.flash_stand_in import varlen_fwd
 from tests.support.cuda.interpreted_gpu import InterpretedGpu, as_the_card
 from tests.support.engine.groups import started_engine
@@ -252,7 +252,8 @@ def test_flash_attention_takes_only_long_prompts_in_the_cards_version(
 
 
 def test_when_attention_falls_back_to_flash_attention_decodes_keep_their_graphs(monkeypatch):
-    install_flash(monkeypatch, vllm_varlen)
+    # A graph keeps the stand-in as one launch, since it reads values back.
+    install_flash(monkeypatch, wraps(vllm_varlen)(partial(interpreted_gpu._launch, vllm_varlen)))
     broken = Candidate("Triton", mock.Mock(side_effect=RuntimeError("ptxas failed")))
     monkeypatch.setattr(operations, "_TRITON_ATTENTION", broken)
     back_end = kernels(torch.float16, attention_backend=None)
