@@ -140,8 +140,9 @@ def test_a_step_runs_no_more_python_with_ten_thousand_waiting():
         engine, lines = fake_engine(), [0]
         engine.submit([replace(submission(0, (1, 2), 3), sequence_id=n) for n in range(waiting)])
 
-        def count(*_):
-            lines[0] += 1
+        def count(frame, *_):
+            # Other code may run here too: Hypothesis has a callback in the garbage collector.
+            lines[0] += frame.f_globals["__name__"].startswith("lockstep.")
             return count
 
         tracer = sys.gettrace()
@@ -153,4 +154,4 @@ def test_a_step_runs_no_more_python_with_ten_thousand_waiting():
             sys.settrace(tracer)
         return lines[0]
 
-    assert lines_run(10_000) <= lines_run(100)
+    assert 0 < lines_run(10_000) <= lines_run(100)
