@@ -135,6 +135,7 @@ def _ending_scripts(names: set[str]) -> Iterator[None]:
                 with contextlib.suppress(psutil.Error):
                     if found := names.intersection(map(os.path.basename, child.cmdline()[:3])):
                         child.kill()
+                        child.wait()
                         names.difference_update(found)
 
     threading.Thread(target=watch, name="ray-scripts", daemon=True).start()
