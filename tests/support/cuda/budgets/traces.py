@@ -139,8 +139,8 @@ class _AwqCheckpoint(DummyCheckpoint):
         return SimpleNamespace(numpy=lambda: values[part])
 
 
-def _two_layers(case):
-    settings = SHAPES[case.shape] | {"num_hidden_layers": 2}
+def _three_layers(case):
+    settings = SHAPES[case.shape] | {"num_hidden_layers": 3}
     with TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(settings))
         config = ModelConfig(folder, load_format="dummy", max_model_len=2048)
@@ -153,8 +153,8 @@ def _two_layers(case):
 
 
 def trace(case, capability, limits=LIMITS, **options):
-    """Start two layers of the model on a card such as sm_80, and run the steps within `limits`."""
-    model, shape, work = _two_layers(case), SHAPES[case.shape], Work()
+    """Start three layers of the model on a card such as 80, and run the steps within `limits`."""
+    model, shape, work = _three_layers(case), SHAPES[case.shape], Work()
     checkpoint = _AwqCheckpoint() if case.awq else DummyCheckpoint()
     with (
         fake_gpu(divmod(capability, 10)) as gpu,
@@ -177,17 +177,16 @@ def trace(case, capability, limits=LIMITS, **options):
                 run()
                 served = counter.now()
                 decoder.forward(caches, lambda part, _, m=marks: m.update({part: counter.now()}))
-                both_layers = counter.now().plus(served, -1)
+                all_three = counter.now().plus(served, -1)
             for settings in greedy(len(sequences)), busy_sampling(len(sequences), model.vocab_size):
                 kernels.sample(decoder.logits, settings)
-            # The last layer works on the logit rows alone, so the first stands for the rest.
-            layer = marks["the MLP of layer 0"].plus(marks["the embedding"], -1)
-            layer.launches += 1  # The norm between two layers comes after the mark.
+            # The first layer sorts rows for all, and the last works on the logit rows alone.
+            layer = marks["the MLP of layer 1"].plus(marks["the MLP of layer 0"], -1)
             result.steps[name] = StepTrace(
                 tokens=step.batch.tokens,
                 has_prompt=any(new > 1 for new, _, _ in sequences),
                 served=served.plus(before, -1),
-                inside=both_layers.plus(layer, shape["num_hidden_layers"] - 2),
+                inside=all_three.plus(layer, shape["num_hidden_layers"] - 3),
                 layer=layer,
                 kernels=gpu.launches[first:],
             )
