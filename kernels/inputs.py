@@ -34,6 +34,9 @@ class StepInputs:
     Layers that keep their pages for different times read different tables. In a table that only
     windowed layers read, a page that lies wholly before the window of a sequence's first row has
     been given back. Its entry is 0, and whatever that page holds must not reach a result.
+
+    A token that the step before is still sampling has the placeholder 0 in `token_ids`, and
+    `fed_rows` says which sample replaces it. Only a `QueuedStep` takes such a batch.
     """
 
     token_ids: Int32s  # [tokens]
@@ -43,6 +46,8 @@ class StepInputs:
     logit_rows: Int32s  # [logit rows], rising: the rows whose logits are wanted; may be empty
     adapter_slots: Int32s | None = None  # [seqs]: each one's LoRA slot or -1; None is all -1
     more_tables: Int32s | None = None  # [page tables - 1, *page_table.shape]
+    # For each logit row of the step before, the row of this step that takes its token, or -1.
+    fed_rows: Int32s | None = None
 
     def table(self, index: int) -> Int32s:
         """The page table of the layers whose `Attention.table` is `index`."""
@@ -108,7 +113,7 @@ class RowStatus(IntEnum):
 class Samples:
     """Picked tokens. Logprobs and ranks are of the raw logits, and set only where asked for."""
 
-    token_ids: Int32s  # [rows]
+    token_ids: Int32s  # [rows]; 0 in a row that failed
     status: Int32s  # [rows] of `RowStatus`
     logprobs: Float32s  # [rows]
     ranks: Int32s  # [rows]: 1 + the number of tokens with a greater logit

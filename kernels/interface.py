@@ -7,7 +7,7 @@ Kernels write into preallocated buffers and read row counts, positions and page 
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Literal, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -27,6 +27,20 @@ class Step(Protocol):
 
     def load(self, inputs: StepInputs) -> None:
         """Make this the current batch."""
+
+
+@runtime_checkable
+class QueuedStep(Protocol):
+    """What a `Step` also offers on a device that works through a queue while the host goes on."""
+
+    def feed(self, samples: PendingSamples | None, exchange: "DeviceExchange | None") -> None:
+        """Queue the replacement of the loaded batch's placeholders, without waiting for them.
+
+        Every rank calls it. The first passes the `samples`, which are still on its device.
+        """
+
+    def fence(self) -> Callable[[], None]:
+        """A call that waits for the work queued so far."""
 
 
 @dataclass(frozen=True)
@@ -111,6 +125,13 @@ class Exchange(Protocol):
 
     def close(self) -> None:
         """Release the link. A call that waits on it, in any thread, raises."""
+
+
+class DeviceExchange(Exchange, Protocol):
+    """The link between ranks whose steps are `QueuedStep`s."""
+
+    def copy_from_first(self, packed: Tensor) -> None:
+        """Give every rank the values of rank 0, in place."""
 
 
 class Kernels(Protocol):

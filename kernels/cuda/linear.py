@@ -35,10 +35,6 @@ class CudaAdapters:
     down: Tensor  # [slots, rank, inputs]
     up: Tensor  # [slots, outputs, rank]
 
-    @property
-    def nbytes(self) -> int:
-        return self.down.nbytes + self.up.nbytes
-
     def load(self, slot: int, update: tuple[Tensor, Tensor] | None) -> None:
         self.down[slot].zero_()
         self.up[slot].zero_()

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
-from lockstep.kernels.inputs import PendingSamples, Samples, StepInputs
+from lockstep.kernels.inputs import PendingSamples, StepInputs
 from lockstep.protos.errors import GenerationError, LockstepError
 from lockstep.protos.model import Adapter
 from lockstep.protos.sequences import (
@@ -25,7 +25,7 @@ from lockstep.workers.engine.step.picks import SamplingBatch, TokenRange, as_req
 from lockstep.workers.engine.step.plan import (
     Plan,
     adapter_slots,
-    fill_placeholders,
+    mark_placeholders,
     pack_spans,
     span_of,
 )
@@ -43,11 +43,7 @@ class PlannedStep:
     launched_s: float = 0.0
     forwarded_s: float = 0.0
     samples: PendingSamples | None = None
-
-    def wait(self) -> Samples | None:
-        """Its samples, if it has logit rows. The device is asked for them only once."""
-        self.samples = samples = self.samples.result() if self.samples else None
-        return samples
+    fence: Callable[[], None] | None = None  # waits for a step that has no samples to wait for
 
 
 def engine_depth(stages: int, background: bool, speculates: bool) -> int:
@@ -62,6 +58,9 @@ class Engine:
     """Generates tokens for one group. One thread at a time may use it.
 
     It plans until the cache layout's `depth` of steps are in flight, and then finishes the oldest.
+    A lone stage in the `background` starts a step before it reads the tokens of the one before,
+    and samples it afterwards, since penalties and grammars need those tokens.
+
     In a pipeline, `launch` starts a batch in the first stage, and the executor is the last. Every
     stage computes batches in the order of their plans, so pages may be shared, freed and used
     again while earlier batches are still on their way.
@@ -223,8 +222,9 @@ class Engine:
             step.launched_s = self.clock()
             self._launch(step.inputs)
             return
-        if self._in_flight and (samples := self._in_flight[-1].wait()):
-            fill_placeholders(step.inputs, step.plan, samples)
+        if self._in_flight:
+            rows_before = self._in_flight[-1].inputs.logit_rows.size
+            step.inputs = mark_placeholders(step.inputs, step.plan, rows_before)
         step.launched_s = self.clock()
         self._forward(step)
         if not self._in_flight:
@@ -241,9 +241,14 @@ class Engine:
             self._fail(sequence, error)
         if batch.rows and self._executor:
             step.samples = self._executor.sample(batch.inputs())
+        elif self._background and self._executor:
+            # The host would otherwise queue all the chunks of a long prompt, ahead of any newcomer.
+            step.fence = self._executor.fence()
 
     def _apply(self, step: PlannedStep) -> None:
-        sampled = SampledRows(samples) if (samples := step.wait()) else None
+        if step.fence:
+            step.fence()
+        sampled = SampledRows(step.samples.result()) if step.samples else None
         began_s, now_s = step.launched_s - step.draft_s, self.clock()
         # In the background, a forward pass is seen to end only when its samples arrive.
         forwarded_s = now_s if self._background else step.forwarded_s

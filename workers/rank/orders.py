@@ -9,8 +9,9 @@ from typing import Any, cast, get_args, get_type_hints
 
 import numpy as np
 
-from lockstep.kernels.inputs import PendingSamples, SamplingInputs, StepInputs
+from lockstep.kernels.inputs import PendingSamples, Samples, SamplingInputs, StepInputs
 from lockstep.protos.model import Adapter
+from lockstep.workers.engine.step.plan import fill_placeholders
 from lockstep.workers.rank.peers import Peers
 from lockstep.workers.rank.runner import ModelRunner
 
@@ -92,12 +93,18 @@ class Leader:
         self.peers.send(encode(Forward(self.model, inputs)))
 
     def forward(self, inputs: StepInputs) -> None:
+        # The PyTorch sampler works on the host, so its tokens travel in the order itself.
+        if inputs.fed_rows is not None and isinstance(self.runner.samples, Samples):
+            inputs = fill_placeholders(inputs, self.runner.samples)
         if self.peers.exchange is not None:
             self.peers.share(encode(Forward(self.model, inputs)))
         self.runner.forward(inputs)
 
     def sample(self, inputs: SamplingInputs) -> PendingSamples:
         return self.runner.sample(inputs)
+
+    def fence(self) -> Callable[[], None]:
+        return self.runner.fence()
 
     def load_adapter(self, slot: int, adapter: Adapter) -> str | None:
         self.peers.order(encode(order := LoadAdapter(slot, adapter)))

@@ -1,12 +1,14 @@
 """A model on a back end, as an `Executor`."""
 
 from array import array
+from collections.abc import Callable
+from typing import cast
 
 import numpy as np
 import torch
 
 from lockstep.kernels.inputs import PendingSamples, RowStatus, SamplingInputs, StepInputs
-from lockstep.kernels.interface import Kernels, Step
+from lockstep.kernels.interface import DeviceExchange, Kernels, QueuedStep, Step
 from lockstep.protos.errors import ModelError, StartupError
 from lockstep.protos.model import Adapter
 from lockstep.workers.engine.step.picks import GREEDY_ROW, pack_rows
@@ -34,11 +36,16 @@ class ModelRunner:
         self._kernels = kernels
         self._decoder = decoder
         self._step = step
+        self._queue = step if isinstance(step, QueuedStep) else None
+        self.samples: PendingSamples | None = None  # the latest, on the rank that samples
         self._caches = caches = decoder.new_caches(num_pages, kv_dtype)
         self._replay = kernels.record(step, lambda: decoder.forward(caches))
 
     def forward(self, inputs: StepInputs) -> None:
         self._step.load(inputs)
+        if inputs.fed_rows is not None:
+            assert self._queue, "other back ends' samples are on the host"
+            self._queue.feed(self.samples, cast(DeviceExchange | None, self._peers.exchange))
         if self._receives:
             self._handover.receive(self._passed_rows(len(inputs.token_ids)))
         self._replay()
@@ -46,7 +53,11 @@ class ModelRunner:
             self._handover.send(self._passed_rows(len(inputs.token_ids)))
 
     def sample(self, inputs: SamplingInputs) -> PendingSamples:
-        return self._kernels.sample(self._decoder.logits, inputs)
+        self.samples = self._kernels.sample(self._decoder.logits, inputs)
+        return self.samples
+
+    def fence(self) -> Callable[[], None]:
+        return self._queue.fence() if self._queue else lambda: None
 
     def load_adapter(self, slot: int, adapter: Adapter) -> str | None:
         """Fill a slot on every rank at once, and say what went wrong if it did on any."""
@@ -88,7 +99,8 @@ class ModelRunner:
     def _is_finite(self) -> bool:
         if self._sends:
             return all(rows.isfinite().all() for rows in self._passed_rows(1))
-        return bool(self.sample(pack_rows([GREEDY_ROW])).result().status[0] == RowStatus.OK)
+        samples = self._kernels.sample(self._decoder.logits, pack_rows([GREEDY_ROW]))
+        return bool(samples.result().status[0] == RowStatus.OK)
 
     def _first_fault(self) -> str:
         """Run the loaded token again, a kernel at a time."""

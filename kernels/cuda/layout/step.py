@@ -1,7 +1,8 @@
 """The step descriptor: persistent tensors on the card, refilled from pinned memory each step."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Protocol, cast
 
 import numpy as np
 import torch
@@ -16,8 +17,8 @@ from lockstep.kernels.cuda.layout.tiles import (
     Ints,
     Planner,
 )
-from lockstep.kernels.inputs import StepInputs, StepLimits
-from lockstep.kernels.interface import Rows
+from lockstep.kernels.inputs import PendingSamples, StepInputs, StepLimits
+from lockstep.kernels.interface import DeviceExchange, Rows
 
 # From this many pairs of a query and a key, attention is a large part of a step, and the step is
 # long enough to hide its launches.
@@ -31,9 +32,9 @@ class CudaCache:
     keys: Tensor  # [pages, page_size, kv_heads, head_dim]
     values: Tensor
 
-    @property
-    def nbytes(self) -> int:
-        return self.keys.nbytes + self.values.nbytes
+
+class _SamplesOnCard(PendingSamples, Protocol):
+    token_ids: Tensor  # int32 [rows]
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,8 @@ class CudaStep:
         self._regions: dict[str, slice] = {}
         end = 0
         for name, size in {
-            "token_ids": tokens,
+            "token_ids": tokens + 1,  # the last entry takes the samples that no row wants
+            "fed_rows": limits.max_logit_rows,
             "positions": tokens,
             "slots": tokens * limits.page_tables,
             "order": tokens,
@@ -90,7 +92,8 @@ class CudaStep:
             end += -(-size // 4) * 4  # 16-byte alignment, on which Triton specialises
         self._block = torch.zeros(end, dtype=torch.int32, device=gpu.device)
         views = {name: self._block[region] for name, region in self._regions.items()}
-        self.token_ids, self.positions = views["token_ids"], views["positions"]
+        self._fed_ids, self._fed_rows = views["token_ids"], views["fed_rows"]
+        self.token_ids, self.positions = self._fed_ids[:tokens], views["positions"]
         self.slots = views["slots"].view(tokens, limits.page_tables)
         self.logit_rows = views["logit_rows"]
         self.seq_starts, self.seq_lens = views["seq_starts"], views["seq_lens"]
@@ -120,6 +123,19 @@ class CudaStep:
         shape = smallest_holding(self.shapes, needed)
         pairs = int(counts[is_prompt].astype(np.int64) @ inputs.seq_lens[is_prompt])
         self._send(inputs, tables, seq_of_row, positions, slots, shape, pairs >= _LONG_PROMPT_PAIRS)
+
+    def feed(self, samples: PendingSamples | None, exchange: DeviceExchange | None) -> None:
+        """One launch adds the samples to their placeholders, which are 0. See `QueuedStep`."""
+        inputs = self.batch.inputs
+        assert inputs is not None and inputs.fed_rows is not None
+        if samples is not None:
+            sampled = cast(_SamplesOnCard, samples).token_ids
+            self._fed_ids.index_add_(0, self._fed_rows[: len(inputs.fed_rows)], sampled)
+        if exchange is not None:
+            exchange.copy_from_first(self.token_ids[: len(inputs.token_ids)])
+
+    def fence(self) -> Callable[[], None]:
+        return self.gpu.fence()
 
     def rehearse(
         self,
@@ -190,7 +206,9 @@ class CudaStep:
                 seqs, grid = rows, self.planner.capacity(rows)
         key_starts = np.concatenate([[0], np.cumsum(inputs.seq_lens)])
         split = np.flatnonzero(np.diff(plan.part_starts))
+        fed = inputs.token_ids[:0] if inputs.fed_rows is None else inputs.fed_rows
         self._fill(
+            fed_rows=_unpadded(np.where(fed < 0, self.limits.max_tokens, fed)),
             token_adapters=(token_adapters, rows, -1),
             logit_adapters=(logit_adapters, logit_rows, -1),
             token_ids=(inputs.token_ids, rows, 0),

@@ -261,6 +261,7 @@ def _score(raw, results, num_logprobs, stride, width, vocab, BLOCK: tl.constexpr
 
 @dataclass(frozen=True)
 class _Pending:
+    token_ids: Tensor  # on the card, as `CudaStep.feed` takes them
     download: Download
     width: int
 
@@ -317,4 +318,4 @@ def sample(gpu: Gpu, raw: Tensor, inputs: SamplingInputs) -> PendingSamples:
         _score[(rows,)](
             raw, results, num_logprobs, raw.stride(0), width, vocab, BLOCK=block, num_warps=warps
         )
-    return _Pending(gpu.download(results), width)
+    return _Pending(results[:, 0], gpu.download(results), width)

@@ -163,6 +163,9 @@ class CapturedExchange(TorchExchange):
         self._link = link
         self.close = link.close
 
+    def copy_from_first(self, packed):
+        _launch(self._link.copy_from_first, packed)
+
     def _gather(self, parts, mine):
         def gather():
             parts[self.rank] = mine

@@ -29,6 +29,9 @@ class ThreadExchange:
         first, *others = self._swap(buffer.clone())
         buffer.copy_(sum(others, first))
 
+    def copy_from_first(self, packed):
+        packed.copy_(self._swap(packed.clone())[0])
+
     def broadcast(self, message, source=0):
         return self._swap(message)[source]
 

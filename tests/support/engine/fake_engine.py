@@ -15,6 +15,7 @@ from lockstep.workers.engine.engine import Engine, engine_depth
 from lockstep.workers.engine.sampling.randomness import random_key, uniform
 from lockstep.workers.engine.scheduling.scheduler import Scheduler
 from lockstep.workers.engine.step.picks import TokenRange
+from lockstep.workers.engine.step.plan import fill_placeholders
 
 VOCAB_SIZE = 64
 EOS = 0
@@ -77,6 +78,7 @@ class FakeModel:
         self.launched = deque()  # as a pipeline, the batches that are in earlier stages
         self._adapters = {}  # by slot
         self._contexts = []
+        self._samples = None  # of the latest batch
 
     def load_adapter(self, slot, adapter):
         assert not self.launched, "the ranks agree on the outcome over the pipeline's own links"
@@ -84,6 +86,9 @@ class FakeModel:
         return None if _shift(adapter) else "it is broken"
 
     def forward(self, inputs):
+        if inputs.fed_rows is not None:
+            inputs = fill_placeholders(inputs, self._samples)
+        self._samples = None
         limits, size = self.limits, self.limits.page_size
         starts, tokens = inputs.seq_starts.tolist(), inputs.token_ids.tolist()
         assert 0 < len(tokens) <= limits.max_tokens
@@ -124,7 +129,7 @@ class FakeModel:
         assert len(inputs.uniform) == rows
         picked = list(map(_next_token, self._contexts, inputs.uniform.tolist()))
         status = [RowStatus.NOT_FINITE if POISON in c else RowStatus.OK for c in self._contexts]
-        return Samples(
+        self._samples = Samples(
             token_ids=np.where(inputs.forced_ids >= 0, inputs.forced_ids, picked).astype(np.int32),
             status=np.array(status, np.int32),
             logprobs=np.array(list(map(expected_logprob, self._contexts)), np.float32),
@@ -132,6 +137,10 @@ class FakeModel:
             top_ids=np.zeros((rows, width), np.int32),
             top_logprobs=np.zeros((rows, width), np.float32),
         )
+        return self._samples
+
+    def fence(self):
+        return lambda: None
 
     def _write(self, table, pages, position, token):
         index, slot = divmod(position, self.limits.page_size)

@@ -4,13 +4,13 @@ import subprocess
 import sys
 from dataclasses import replace
 from itertools import count
+from types import SimpleNamespace
 
 import pytest
 
 from lockstep.protos.errors import GenerationError
 from lockstep.protos.prompts import TokenPrompt
 from lockstep.protos.sequences import Scoring, Submission, TokenSampling
-from lockstep.workers.engine.scheduling.scheduler import Scheduler
 from tests.support.engine.fake_engine import (
     POISON,
     FakeModel,
@@ -18,7 +18,7 @@ from tests.support.engine.fake_engine import (
     fake_engine,
     fake_limits,
 )
-from tests.support.engine.runs import run, step_into
+from tests.support.engine.runs import run
 
 GOOD = Submission(0, TokenPrompt((1, 2, 3)), TokenSampling(20, ignore_eos=True))
 
@@ -122,32 +122,42 @@ def test_the_models_time_is_counted_exactly_once_however_steps_overlap(options):
     assert updates[-1].forward_s == updates[-1].execute_s == model.batches == 10
 
 
-def test_an_overlapped_step_is_planned_before_the_last_one_is_waited_for(monkeypatch):
-    events, plan = [], Scheduler.plan
+class QueueingModel(FakeModel):
+    """Notes each call with the number of the batch that it concerns."""
 
-    class Pending:
-        def __init__(self, samples):
-            self.samples = samples
+    def __init__(self, limits):
+        super().__init__(limits)
+        self.calls = []
 
-        def result(self):
-            events.append("wait")
-            return self.samples
+    def forward(self, inputs):
+        super().forward(inputs)
+        self.calls.append(f"forward {self.batches}")
 
-    class BackgroundModel(FakeModel):
-        def forward(self, inputs):
-            events.append("forward")
-            super().forward(inputs)
+    def sample(self, inputs):
+        self.calls.append(f"sample {self.batches}")
+        samples, wait = super().sample(inputs), self.fence()
+        return SimpleNamespace(result=lambda: wait() or samples)
 
-        def sample(self, inputs):
-            return Pending(super().sample(inputs))
+    def fence(self):
+        return lambda batch=self.batches: self.calls.append(f"wait {batch}")
 
-    monkeypatch.setattr(Scheduler, "plan", lambda *args: events.append("plan") or plan(*args))
-    engine, outcomes = fake_engine(model=BackgroundModel(fake_limits()), background=True), {}
-    engine.submit([GOOD])
-    while engine.has_work:
-        step_into(engine, outcomes)
-    assert events == ["plan", "forward", *["plan", "wait", "forward"] * 19, "plan", "wait"]
-    assert outcomes[0].token_ids == expected_output(GOOD)
+
+@pytest.mark.parametrize("penalty", [0.0, 1.0])
+def test_a_step_is_launched_before_the_tokens_of_the_last_one_are_read(penalty):
+    model = QueueingModel(fake_limits())
+    request = replace(GOOD, task=replace(GOOD.task, frequency_penalty=penalty))
+    (outcome,) = run(fake_engine(model=model, background=True), [request])
+    steps = [(f"forward {n}", f"wait {n - 1}", f"sample {n}") for n in range(2, 21)]
+    assert model.calls == ["forward 1", "sample 1", *sum(steps, ()), "wait 20"]
+    assert outcome.token_ids == expected_output(GOOD)
+
+
+def test_the_host_stays_one_step_ahead_through_a_long_prompt():
+    model = QueueingModel(fake_limits(max_tokens=4))
+    request = Submission(0, TokenPrompt(tuple(range(1, 17))), TokenSampling(1))
+    run(fake_engine(64, model.limits, model=model, background=True), [request])
+    steps = [(f"forward {n}", f"wait {n - 1}") for n in range(2, 5)]
+    assert model.calls == ["forward 1", *sum(steps, ()), "sample 4", "wait 4"]
 
 
 def test_the_decisions_import_no_torch():

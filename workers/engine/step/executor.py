@@ -1,5 +1,6 @@
 """What the engine needs of a model."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 from lockstep.kernels.inputs import PendingSamples, SamplingInputs, StepInputs
@@ -9,7 +10,10 @@ class Executor(Protocol):
     """A model with its pages."""
 
     def forward(self, inputs: StepInputs) -> None:
-        """Compute a batch, or begin to."""
+        """Compute a batch, or begin to. Its placeholders take tokens from the latest `sample`."""
 
     def sample(self, inputs: SamplingInputs) -> PendingSamples:
         """Pick from the latest batch's logit rows. Not called for a batch that has none."""
+
+    def fence(self) -> Callable[[], None]:
+        """A call that waits for the batches begun so far."""

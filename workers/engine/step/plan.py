@@ -2,12 +2,13 @@
 
 from array import array
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, cast
 
 import numpy as np
 
-from lockstep.kernels.inputs import Int32s, RowStatus, Samples, StepInputs
+from lockstep.kernels.inputs import Int32s, Samples, StepInputs
 from lockstep.workers.engine.step.sequence import Sequence
 
 
@@ -62,12 +63,23 @@ def adapter_slots(plan: Plan) -> Int32s:
     return int32s(array("i", [work.sequence.adapter_slot for work in plan]))
 
 
-def fill_placeholders(inputs: StepInputs, plan: Plan, before: Samples) -> None:
-    """Write in the tokens that were still being sampled when the plan was made."""
-    sampled = np.where(before.status == RowStatus.OK, before.token_ids, 0).tolist()
+def mark_placeholders(inputs: StepInputs, plan: Plan, rows_before: int) -> StepInputs:
+    """Add `fed_rows`, if the plan takes any token from the logit rows of the step before."""
+    fed_rows = array("i", [-1]) * rows_before
     for work, first_row in zip(plan, inputs.seq_starts.tolist(), strict=False):
         if work.placeholder_row is not None:
-            inputs.token_ids[first_row] = sampled[work.placeholder_row]
+            fed_rows[work.placeholder_row] = first_row
+    if fed_rows.count(-1) == rows_before:
+        return inputs
+    return replace(inputs, fed_rows=int32s(fed_rows))
+
+
+def fill_placeholders(inputs: StepInputs, before: Samples) -> StepInputs:
+    """Do on the host what `fed_rows` asks for, with samples that are there already."""
+    assert inputs.fed_rows is not None
+    token_ids, wanted = inputs.token_ids.copy(), inputs.fed_rows >= 0
+    token_ids[inputs.fed_rows[wanted]] = before.token_ids[wanted]
+    return replace(inputs, token_ids=token_ids, fed_rows=None)
 
 
 def span_of(work: Work) -> Span:
