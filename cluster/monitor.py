@@ -9,6 +9,9 @@ class Monitor(Protocol):
     def serving(self) -> bool:
         """Whether a group can serve now. Polled often, so it never blocks."""
 
+    def requests_in_flight(self) -> int:
+        """How many requests, from either door, are being prepared, waiting or running."""
+
     async def metrics(self) -> bytes:
         """The Prometheus text exposition."""
 

@@ -99,6 +99,8 @@ class SamplingInputs:
     num_logprobs: Int32s  # -1: none; 0: the picked token's; n: also the top n
     edits: LogitEdits | None = None
     masks: TokenMasks | None = None
+    # By row, the tokens whose logprobs replace the top n. The runner reads this, not a back end.
+    named_ids: dict[int, tuple[int, ...]] | None = None
 
 
 class RowStatus(IntEnum):
@@ -119,6 +121,8 @@ class Samples:
     ranks: Int32s  # [rows]: 1 + the number of tokens with a greater logit
     top_ids: Int32s  # [rows, max(num_logprobs, 0)], most likely first, ties by lowest id
     top_logprobs: Float32s  # likewise
+    # By row, the ids and logprobs that replace the two above. The runner fills this.
+    listed: dict[int, tuple[NDArray[np.int64], Float32s]] | None = None
 
     def result(self) -> "Samples":
         """Finished samples are their own `PendingSamples`."""

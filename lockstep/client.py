@@ -1,5 +1,6 @@
 """Clients of a running cluster, over gRPC: the blocking `Client`, and `AsyncClient`."""
 
+import json
 import uuid
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
@@ -132,6 +133,17 @@ class Client:
         """The text of these ids, special tokens included."""
         message = build(pb.DetokenizeRequest, token_ids=token_ids)
         return self._call("Detokenize", message, pb.DetokenizeResponse).text
+
+    def token_strs(self, token_ids: Sequence[int]) -> list[str]:
+        """Each of these ids as the tokenizer's vocabulary spells it."""
+        message = build(pb.DetokenizeRequest, token_ids=token_ids, return_token_strs=True)
+        return (self._call("Detokenize", message, pb.DetokenizeResponse)).token_strs[:]
+
+    def tokenizer_info(self) -> dict[str, Any]:
+        """The tokenizer's special tokens and chat template, under tokenizer_config.json's keys."""
+        message = pb.GetTokenizerInfoRequest()
+        reply = self._call("GetTokenizerInfo", message, pb.GetTokenizerInfoResponse)
+        return dict(json.loads(reply.json))
 
     def model_info(self) -> ModelInfo:
         """Describe the served model."""

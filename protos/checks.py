@@ -60,7 +60,7 @@ def check_token_ids(
         ids = [check_integer(name, value, -INT32_MAX, INT32_MAX) for value in ids]
     for extreme in (min(ids), max(ids)) if ids else ():
         if not 0 <= extreme < vocab_size:
-            known = "" if vocab_size == INT32_MAX else f" (0 to {vocab_size - 1})"
+            known = "" if vocab_size == INT32_MAX else f" of {vocab_size} (0 to {vocab_size - 1})"
             raise invalid(name, f"holds {_shown(extreme)}, an id outside the vocabulary{known}")
     return ids
 
@@ -68,6 +68,18 @@ def check_token_ids(
 def invalid(name: str, problem: str) -> InvalidRequestError:
     """The error for the field `name`, whose message goes on with `problem`."""
     return InvalidRequestError(f"{name} {problem}", name)
+
+
+def context_overflow(
+    name: str, problem: str, context: int, advice: str = ""
+) -> InvalidRequestError:
+    """The error for a request that does not fit in `context` tokens.
+
+    LiteLLM looks for the second sentence and LangChain for the code, before they fall back to
+    another model or shorten the conversation.
+    """
+    limit = f"This model's maximum context length is {context} tokens{advice}"
+    return InvalidRequestError(f"{problem}. {limit} (context_length_exceeded)", name)
 
 
 def check_list(name: str, values: object, limit: int) -> list[Any]:

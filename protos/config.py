@@ -133,6 +133,10 @@ class DoorConfig:
     grpc_port: int = 50051
     api_key: str | None = field(default=None, repr=False)
     public_metrics: bool = False
+    strict_fields: bool = False
+    enable_force_include_usage: bool = False
+    return_tokens_as_token_ids: bool = False
+    root_path: str = ""
     allowed_origins: tuple[str, ...] = ()
     ssl_certfile: str | None = None
     ssl_keyfile: str | None = None

@@ -257,6 +257,8 @@ class SamplingParams(google.protobuf.message.Message):
     LENGTH_PENALTY_FIELD_NUMBER: builtins.int
     EARLY_STOPPING_FIELD_NUMBER: builtins.int
     STRUCTURED_OUTPUTS_FIELD_NUMBER: builtins.int
+    TRUNCATION_SIDE_FIELD_NUMBER: builtins.int
+    LOGPROB_TOKEN_IDS_FIELD_NUMBER: builtins.int
     max_tokens: builtins.int
     """The most tokens per choice; default 16. -1 runs to the end of the context, and 0 only
     scores the prompt.
@@ -288,7 +290,7 @@ class SamplingParams(google.protobuf.message.Message):
     ignore_eos: builtins.bool
     """Goes on past EOS; default false."""
     logprobs: builtins.int
-    """Reports each generated token's logprob, and those of this many most likely tokens."""
+    """Reports each generated token's logprob, and those of this many most likely tokens: -1 is all."""
     prompt_logprobs: builtins.int
     """Likewise for the prompt's tokens."""
     detokenize: builtins.bool
@@ -305,6 +307,8 @@ class SamplingParams(google.protobuf.message.Message):
     """A beam's score is its logprob over its length to this power; default 1."""
     early_stopping: global___EarlyStopping.ValueType
     """When beam search ends."""
+    truncation_side: builtins.str
+    """The end of the prompt that `truncate_prompt_tokens` cuts: "left", the default, or "right"."""
     @property
     def stop(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Strings that end a choice. No part of one is ever streamed."""
@@ -328,6 +332,10 @@ class SamplingParams(google.protobuf.message.Message):
     @property
     def structured_outputs(self) -> global___StructuredOutputs:
         """A constraint that every choice meets."""
+
+    @property
+    def logprob_token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Reports these tokens' logprobs at each generated position, instead of the most likely ones'."""
 
     def __init__(
         self,
@@ -361,9 +369,11 @@ class SamplingParams(google.protobuf.message.Message):
         length_penalty: builtins.float | None = ...,
         early_stopping: global___EarlyStopping.ValueType = ...,
         structured_outputs: global___StructuredOutputs | None = ...,
+        truncation_side: builtins.str | None = ...,
+        logprob_token_ids: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_best_of", b"_best_of", "_detokenize", b"_detokenize", "_frequency_penalty", b"_frequency_penalty", "_ignore_eos", b"_ignore_eos", "_include_stop_str_in_output", b"_include_stop_str_in_output", "_length_penalty", b"_length_penalty", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_min_tokens", b"_min_tokens", "_n", b"_n", "_presence_penalty", b"_presence_penalty", "_prompt_logprobs", b"_prompt_logprobs", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_skip_special_tokens", b"_skip_special_tokens", "_spaces_between_special_tokens", b"_spaces_between_special_tokens", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "_use_beam_search", b"_use_beam_search", "best_of", b"best_of", "detokenize", b"detokenize", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "include_stop_str_in_output", b"include_stop_str_in_output", "length_penalty", b"length_penalty", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "n", b"n", "presence_penalty", b"presence_penalty", "prompt_logprobs", b"prompt_logprobs", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "skip_special_tokens", b"skip_special_tokens", "spaces_between_special_tokens", b"spaces_between_special_tokens", "structured_outputs", b"structured_outputs", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p", "truncate_prompt_tokens", b"truncate_prompt_tokens", "use_beam_search", b"use_beam_search"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_best_of", b"_best_of", "_detokenize", b"_detokenize", "_frequency_penalty", b"_frequency_penalty", "_ignore_eos", b"_ignore_eos", "_include_stop_str_in_output", b"_include_stop_str_in_output", "_length_penalty", b"_length_penalty", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_min_tokens", b"_min_tokens", "_n", b"_n", "_presence_penalty", b"_presence_penalty", "_prompt_logprobs", b"_prompt_logprobs", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_skip_special_tokens", b"_skip_special_tokens", "_spaces_between_special_tokens", b"_spaces_between_special_tokens", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "_use_beam_search", b"_use_beam_search", "allowed_token_ids", b"allowed_token_ids", "bad_words", b"bad_words", "best_of", b"best_of", "detokenize", b"detokenize", "early_stopping", b"early_stopping", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "include_stop_str_in_output", b"include_stop_str_in_output", "length_penalty", b"length_penalty", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "n", b"n", "presence_penalty", b"presence_penalty", "prompt_logprobs", b"prompt_logprobs", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "skip_special_tokens", b"skip_special_tokens", "spaces_between_special_tokens", b"spaces_between_special_tokens", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "structured_outputs", b"structured_outputs", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p", "truncate_prompt_tokens", b"truncate_prompt_tokens", "use_beam_search", b"use_beam_search"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_best_of", b"_best_of", "_detokenize", b"_detokenize", "_frequency_penalty", b"_frequency_penalty", "_ignore_eos", b"_ignore_eos", "_include_stop_str_in_output", b"_include_stop_str_in_output", "_length_penalty", b"_length_penalty", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_min_tokens", b"_min_tokens", "_n", b"_n", "_presence_penalty", b"_presence_penalty", "_prompt_logprobs", b"_prompt_logprobs", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_skip_special_tokens", b"_skip_special_tokens", "_spaces_between_special_tokens", b"_spaces_between_special_tokens", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "_truncation_side", b"_truncation_side", "_use_beam_search", b"_use_beam_search", "best_of", b"best_of", "detokenize", b"detokenize", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "include_stop_str_in_output", b"include_stop_str_in_output", "length_penalty", b"length_penalty", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "n", b"n", "presence_penalty", b"presence_penalty", "prompt_logprobs", b"prompt_logprobs", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "skip_special_tokens", b"skip_special_tokens", "spaces_between_special_tokens", b"spaces_between_special_tokens", "structured_outputs", b"structured_outputs", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p", "truncate_prompt_tokens", b"truncate_prompt_tokens", "truncation_side", b"truncation_side", "use_beam_search", b"use_beam_search"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_best_of", b"_best_of", "_detokenize", b"_detokenize", "_frequency_penalty", b"_frequency_penalty", "_ignore_eos", b"_ignore_eos", "_include_stop_str_in_output", b"_include_stop_str_in_output", "_length_penalty", b"_length_penalty", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_min_tokens", b"_min_tokens", "_n", b"_n", "_presence_penalty", b"_presence_penalty", "_prompt_logprobs", b"_prompt_logprobs", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_skip_special_tokens", b"_skip_special_tokens", "_spaces_between_special_tokens", b"_spaces_between_special_tokens", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "_truncation_side", b"_truncation_side", "_use_beam_search", b"_use_beam_search", "allowed_token_ids", b"allowed_token_ids", "bad_words", b"bad_words", "best_of", b"best_of", "detokenize", b"detokenize", "early_stopping", b"early_stopping", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "include_stop_str_in_output", b"include_stop_str_in_output", "length_penalty", b"length_penalty", "logit_bias", b"logit_bias", "logprob_token_ids", b"logprob_token_ids", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "n", b"n", "presence_penalty", b"presence_penalty", "prompt_logprobs", b"prompt_logprobs", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "skip_special_tokens", b"skip_special_tokens", "spaces_between_special_tokens", b"spaces_between_special_tokens", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "structured_outputs", b"structured_outputs", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p", "truncate_prompt_tokens", b"truncate_prompt_tokens", "truncation_side", b"truncation_side", "use_beam_search", b"use_beam_search"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_best_of", b"_best_of"]) -> typing.Literal["best_of"] | None: ...
     @typing.overload
@@ -406,6 +416,8 @@ class SamplingParams(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_top_p", b"_top_p"]) -> typing.Literal["top_p"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_truncate_prompt_tokens", b"_truncate_prompt_tokens"]) -> typing.Literal["truncate_prompt_tokens"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_truncation_side", b"_truncation_side"]) -> typing.Literal["truncation_side"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_use_beam_search", b"_use_beam_search"]) -> typing.Literal["use_beam_search"] | None: ...
 
@@ -905,7 +917,7 @@ class Logprob(google.protobuf.message.Message):
     logprob: builtins.float
     """A natural logarithm."""
     rank: builtins.int
-    """1 for the most likely token."""
+    """1 for the most likely token. Unset for one that only `logprob_token_ids` asked for."""
     decoded_token: builtins.str
     """The token as text."""
     token_bytes: builtins.bytes
@@ -1102,6 +1114,9 @@ class DetokenizeRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     TOKEN_IDS_FIELD_NUMBER: builtins.int
+    RETURN_TOKEN_STRS_FIELD_NUMBER: builtins.int
+    return_token_strs: builtins.bool
+    """Asks for `token_strs` instead of `text`."""
     @property
     def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Each is below the model's `vocab_size`."""
@@ -1110,8 +1125,9 @@ class DetokenizeRequest(google.protobuf.message.Message):
         self,
         *,
         token_ids: collections.abc.Iterable[builtins.int] | None = ...,
+        return_token_strs: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["token_ids", b"token_ids"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["return_token_strs", b"return_token_strs", "token_ids", b"token_ids"]) -> None: ...
 
 global___DetokenizeRequest = DetokenizeRequest
 
@@ -1122,16 +1138,52 @@ class DetokenizeResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     TEXT_FIELD_NUMBER: builtins.int
+    TOKEN_STRS_FIELD_NUMBER: builtins.int
     text: builtins.str
     """The tokens' text."""
+    @property
+    def token_strs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Each token as the tokenizer's vocabulary spells it."""
+
     def __init__(
         self,
         *,
         text: builtins.str = ...,
+        token_strs: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["text", b"text"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["text", b"text", "token_strs", b"token_strs"]) -> None: ...
 
 global___DetokenizeResponse = DetokenizeResponse
+
+@typing.final
+class GetTokenizerInfoRequest(google.protobuf.message.Message):
+    """GetTokenizerInfo takes nothing yet."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___GetTokenizerInfoRequest = GetTokenizerInfoRequest
+
+@typing.final
+class GetTokenizerInfoResponse(google.protobuf.message.Message):
+    """The tokenizer."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JSON_FIELD_NUMBER: builtins.int
+    json: builtins.str
+    """A JSON object of its special tokens and chat template, under tokenizer_config.json's keys."""
+    def __init__(
+        self,
+        *,
+        json: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["json", b"json"]) -> None: ...
+
+global___GetTokenizerInfoResponse = GetTokenizerInfoResponse
 
 @typing.final
 class GetModelInfoRequest(google.protobuf.message.Message):
@@ -1167,16 +1219,53 @@ class GetModelInfoResponse(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class RootsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    @typing.final
+    class AdapterVersionsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     NAMES_FIELD_NUMBER: builtins.int
     VOCAB_SIZE_FIELD_NUMBER: builtins.int
     MAX_MODEL_LEN_FIELD_NUMBER: builtins.int
     EOS_TOKEN_IDS_FIELD_NUMBER: builtins.int
     DEFAULT_SAMPLING_FIELD_NUMBER: builtins.int
     ADAPTERS_FIELD_NUMBER: builtins.int
+    ROOTS_FIELD_NUMBER: builtins.int
+    MODEL_VERSION_FIELD_NUMBER: builtins.int
+    ADAPTER_VERSIONS_FIELD_NUMBER: builtins.int
     vocab_size: builtins.int
     """Token ids run from 0 to one less than this."""
     max_model_len: builtins.int
     """The most tokens in a prompt and one choice together."""
+    model_version: builtins.str
+    """A digest of the weights, the config and the tokenizer."""
     @property
     def names(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The names that it answers to. The first is the one in replies and metrics."""
@@ -1193,6 +1282,14 @@ class GetModelInfoResponse(google.protobuf.message.Message):
     def adapters(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Names of LoRA adapters. A request picks one by giving it as `options.model`."""
 
+    @property
+    def roots(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """By name and by adapter: the hub name or the folder that it was loaded from."""
+
+    @property
+    def adapter_versions(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """A digest of each adapter's files, by its name."""
+
     def __init__(
         self,
         *,
@@ -1202,7 +1299,10 @@ class GetModelInfoResponse(google.protobuf.message.Message):
         eos_token_ids: collections.abc.Iterable[builtins.int] | None = ...,
         default_sampling: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
         adapters: collections.abc.Iterable[builtins.str] | None = ...,
+        roots: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        model_version: builtins.str = ...,
+        adapter_versions: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["adapters", b"adapters", "default_sampling", b"default_sampling", "eos_token_ids", b"eos_token_ids", "max_model_len", b"max_model_len", "names", b"names", "vocab_size", b"vocab_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapter_versions", b"adapter_versions", "adapters", b"adapters", "default_sampling", b"default_sampling", "eos_token_ids", b"eos_token_ids", "max_model_len", b"max_model_len", "model_version", b"model_version", "names", b"names", "roots", b"roots", "vocab_size", b"vocab_size"]) -> None: ...
 
 global___GetModelInfoResponse = GetModelInfoResponse

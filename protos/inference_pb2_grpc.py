@@ -27,7 +27,8 @@ if _version_not_supported:
 
 class InferenceStub(object):
     """Text generation. When the server has an API key, every call needs the metadata
-    `authorization: Bearer KEY`.
+    `authorization: Bearer KEY`. The initial metadata of Generate and Chat has a `lockstep-notice`
+    for each part of the request that has no effect.
     """
 
     def __init__(self, channel):
@@ -61,6 +62,11 @@ class InferenceStub(object):
                 request_serializer=lockstep_dot_protos_dot_inference__pb2.DetokenizeRequest.SerializeToString,
                 response_deserializer=lockstep_dot_protos_dot_inference__pb2.DetokenizeResponse.FromString,
                 _registered_method=True)
+        self.GetTokenizerInfo = channel.unary_unary(
+                '/lockstep.v1.Inference/GetTokenizerInfo',
+                request_serializer=lockstep_dot_protos_dot_inference__pb2.GetTokenizerInfoRequest.SerializeToString,
+                response_deserializer=lockstep_dot_protos_dot_inference__pb2.GetTokenizerInfoResponse.FromString,
+                _registered_method=True)
         self.GetModelInfo = channel.unary_unary(
                 '/lockstep.v1.Inference/GetModelInfo',
                 request_serializer=lockstep_dot_protos_dot_inference__pb2.GetModelInfoRequest.SerializeToString,
@@ -70,7 +76,8 @@ class InferenceStub(object):
 
 class InferenceServicer(object):
     """Text generation. When the server has an API key, every call needs the metadata
-    `authorization: Bearer KEY`.
+    `authorization: Bearer KEY`. The initial metadata of Generate and Chat has a `lockstep-notice`
+    for each part of the request that has no effect.
     """
 
     def Generate(self, request, context):
@@ -103,6 +110,13 @@ class InferenceServicer(object):
 
     def Detokenize(self, request, context):
         """Gives the text of token ids, special tokens included.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetTokenizerInfo(self, request, context):
+        """Describes the tokenizer.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -143,6 +157,11 @@ def add_InferenceServicer_to_server(servicer, server):
                     request_deserializer=lockstep_dot_protos_dot_inference__pb2.DetokenizeRequest.FromString,
                     response_serializer=lockstep_dot_protos_dot_inference__pb2.DetokenizeResponse.SerializeToString,
             ),
+            'GetTokenizerInfo': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetTokenizerInfo,
+                    request_deserializer=lockstep_dot_protos_dot_inference__pb2.GetTokenizerInfoRequest.FromString,
+                    response_serializer=lockstep_dot_protos_dot_inference__pb2.GetTokenizerInfoResponse.SerializeToString,
+            ),
             'GetModelInfo': grpc.unary_unary_rpc_method_handler(
                     servicer.GetModelInfo,
                     request_deserializer=lockstep_dot_protos_dot_inference__pb2.GetModelInfoRequest.FromString,
@@ -158,7 +177,8 @@ def add_InferenceServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class Inference(object):
     """Text generation. When the server has an API key, every call needs the metadata
-    `authorization: Bearer KEY`.
+    `authorization: Bearer KEY`. The initial metadata of Generate and Chat has a `lockstep-notice`
+    for each part of the request that has no effect.
     """
 
     @staticmethod
@@ -286,6 +306,33 @@ class Inference(object):
             '/lockstep.v1.Inference/Detokenize',
             lockstep_dot_protos_dot_inference__pb2.DetokenizeRequest.SerializeToString,
             lockstep_dot_protos_dot_inference__pb2.DetokenizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetTokenizerInfo(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/lockstep.v1.Inference/GetTokenizerInfo',
+            lockstep_dot_protos_dot_inference__pb2.GetTokenizerInfoRequest.SerializeToString,
+            lockstep_dot_protos_dot_inference__pb2.GetTokenizerInfoResponse.FromString,
             options,
             channel_credentials,
             insecure,

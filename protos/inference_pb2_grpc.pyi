@@ -24,7 +24,8 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
 
 class InferenceStub:
     """Text generation. When the server has an API key, every call needs the metadata
-    `authorization: Bearer KEY`.
+    `authorization: Bearer KEY`. The initial metadata of Generate and Chat has a `lockstep-notice`
+    for each part of the request that has no effect.
     """
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
@@ -58,6 +59,12 @@ class InferenceStub:
     ]
     """Gives the text of token ids, special tokens included."""
 
+    GetTokenizerInfo: grpc.UnaryUnaryMultiCallable[
+        lockstep.protos.inference_pb2.GetTokenizerInfoRequest,
+        lockstep.protos.inference_pb2.GetTokenizerInfoResponse,
+    ]
+    """Describes the tokenizer."""
+
     GetModelInfo: grpc.UnaryUnaryMultiCallable[
         lockstep.protos.inference_pb2.GetModelInfoRequest,
         lockstep.protos.inference_pb2.GetModelInfoResponse,
@@ -66,7 +73,8 @@ class InferenceStub:
 
 class InferenceAsyncStub:
     """Text generation. When the server has an API key, every call needs the metadata
-    `authorization: Bearer KEY`.
+    `authorization: Bearer KEY`. The initial metadata of Generate and Chat has a `lockstep-notice`
+    for each part of the request that has no effect.
     """
 
     Generate: grpc.aio.UnaryStreamMultiCallable[
@@ -99,6 +107,12 @@ class InferenceAsyncStub:
     ]
     """Gives the text of token ids, special tokens included."""
 
+    GetTokenizerInfo: grpc.aio.UnaryUnaryMultiCallable[
+        lockstep.protos.inference_pb2.GetTokenizerInfoRequest,
+        lockstep.protos.inference_pb2.GetTokenizerInfoResponse,
+    ]
+    """Describes the tokenizer."""
+
     GetModelInfo: grpc.aio.UnaryUnaryMultiCallable[
         lockstep.protos.inference_pb2.GetModelInfoRequest,
         lockstep.protos.inference_pb2.GetModelInfoResponse,
@@ -107,7 +121,8 @@ class InferenceAsyncStub:
 
 class InferenceServicer(metaclass=abc.ABCMeta):
     """Text generation. When the server has an API key, every call needs the metadata
-    `authorization: Bearer KEY`.
+    `authorization: Bearer KEY`. The initial metadata of Generate and Chat has a `lockstep-notice`
+    for each part of the request that has no effect.
     """
 
     @abc.abstractmethod
@@ -149,6 +164,14 @@ class InferenceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[lockstep.protos.inference_pb2.DetokenizeResponse, collections.abc.Awaitable[lockstep.protos.inference_pb2.DetokenizeResponse]]:
         """Gives the text of token ids, special tokens included."""
+
+    @abc.abstractmethod
+    def GetTokenizerInfo(
+        self,
+        request: lockstep.protos.inference_pb2.GetTokenizerInfoRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[lockstep.protos.inference_pb2.GetTokenizerInfoResponse, collections.abc.Awaitable[lockstep.protos.inference_pb2.GetTokenizerInfoResponse]]:
+        """Describes the tokenizer."""
 
     @abc.abstractmethod
     def GetModelInfo(

@@ -46,6 +46,7 @@ class TokenizerSpec:
     chat_templates: dict[str, str] = field(repr=False)  # "default", and perhaps "tool_use"
     special_tokens: dict[str, str]  # bos_token, eos_token and so on, as templates name them
     eos_token_id: int | None
+    class_name: str = "TokenizersBackend"  # as tokenizer_config.json has it; only clients read it
 
 
 @dataclass(frozen=True)

@@ -124,6 +124,10 @@ class ModelInfo:
     eos_token_ids: tuple[int, ...]
     default_sampling: Mapping[str, float]
     adapters: tuple[str, ...] = ()  # further names, each of which picks a LoRA adapter
+    # By name and by adapter: the hub name or the folder that it was loaded from.
+    roots: Mapping[str, str] = field(default_factory=dict, compare=False)
+    model_version: str = ""  # a digest of the weights, the config and the tokenizer
+    adapter_versions: Mapping[str, str] = field(default_factory=dict)  # likewise, by adapter
 
 
 class RequestService(Protocol):
@@ -142,6 +146,12 @@ class RequestService(Protocol):
 
     async def detokenize(self, token_ids: Sequence[int]) -> str:
         """The text of these ids, special tokens included."""
+
+    async def token_strs(self, token_ids: Sequence[int]) -> list[str]:
+        """Each of these ids as the tokenizer's vocabulary spells it."""
+
+    async def tokenizer_info(self) -> dict[str, Any]:
+        """The tokenizer's special tokens and chat template, under tokenizer_config.json's keys."""
 
     async def model_info(self) -> ModelInfo:
         """Describe the served model."""

@@ -12,6 +12,7 @@ import copy
 import dataclasses
 import enum
 import math
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -28,6 +29,7 @@ from lockstep.protos.checks import (
     check_token_ids,
     invalid,
 )
+from lockstep.protos.errors import InvalidRequestError
 
 MAX_CHOICES = 256  # `n`, `best_of` and the beam width
 MAX_STOP_STRINGS = 64
@@ -36,7 +38,12 @@ MAX_BAD_WORDS = 1024
 MAX_PHRASE_CHARS = 1024  # one stop string or bad word
 MAX_ALLOWED_TOKEN_IDS = 262_144
 MAX_BIAS_ENTRIES = 16_384
+MAX_LOGPROB_TOKEN_IDS = 128
 MAX_CHOICE_STRINGS = 16_384
+
+ALL_LOGPROBS = -1  # as a count of the most likely tokens, this is the whole vocabulary
+
+_DIGITS = re.compile(r"[0-9]{1,19}")  # JSON's keys are strings, even where they are token ids
 
 Check = Callable[..., Any]  # given a field's name and value, it returns the value to keep
 
@@ -132,7 +139,8 @@ def _token_count(name: str, value: object) -> int | None:
 
 
 def _top_count(name: str, value: object) -> int:
-    return 1 if value is True else check_integer(name, value, 0, INT32_MAX)  # as in vLLM
+    """As in vLLM, True is 1."""
+    return 1 if value is True else check_integer(name, value, ALL_LOGPROBS, INT32_MAX)
 
 
 def _refused(advice: str) -> Check:
@@ -147,6 +155,12 @@ def _refused(advice: str) -> Check:
 def _early_stopping(name: str, value: object) -> object:
     if not isinstance(value, bool) and value != "never":
         raise invalid(name, 'must be true, false or "never"')
+    return value
+
+
+def _side(name: str, value: object) -> object:
+    if value not in ("left", "right"):
+        raise invalid(name, 'must be "left" or "right"')
     return value
 
 
@@ -175,13 +189,17 @@ def _logit_bias(name: str, bias: object, limit: int) -> dict[int, float]:
     if not isinstance(bias, Mapping):
         raise invalid(name, f"must map token ids to numbers, got {type(bias).__name__}")
     check_length(name, bias, limit)
+    if words := [key for key in bias if isinstance(key, str) and not _DIGITS.fullmatch(key)]:
+        shown = ", ".join(f"{word!r:.40}" for word in words[:10]) + ", ..." * (len(words) > 10)
+        raise invalid(name, f"has keys that are not token ids: {shown}")
     checked = {}
     for key, value in bias.items():
-        # JSON keys are strings.
-        is_digits = isinstance(key, str) and key.isascii() and key.isdigit() and len(key) < 20
-        token_id = check_integer(name, int(key) if is_digits else key, 0, INT32_MAX)
+        token_id = check_integer(name, int(key) if isinstance(key, str) else key, 0, INT32_MAX)
         infinite = isinstance(value, float) and math.isinf(value)
-        amount = value if infinite else check_real(name, value, -1e300, 1e300)
+        try:
+            amount = value if infinite else check_real(name, value, -1e300, 1e300)
+        except InvalidRequestError as error:
+            raise InvalidRequestError(f"{error} for the token {token_id}", name) from None
         checked[token_id] = max(-100.0, min(100.0, amount))  # clamped, as in vLLM
     return checked
 
@@ -223,7 +241,7 @@ class SamplingParams:
     skip_special_tokens: bool = _option(True, check_flag)
     spaces_between_special_tokens: bool = _option(True, check_flag)
     include_stop_str_in_output: bool = _option(False, check_flag)
-    # This keeps the prompt's last tokens, and -1 keeps all that fit.
+    # This keeps so many of the prompt's tokens, and -1 keeps all that fit.
     truncate_prompt_tokens: int | None = _option(None, _integer(-1))
     output_kind: RequestOutputKind = _option(
         RequestOutputKind.CUMULATIVE, _output_kind, in_body=False
@@ -244,6 +262,12 @@ class SamplingParams:
     logits_processors: Any = _option(None, _NO_CALLBACKS, in_body=False)
     extra_args: Any = _option(None, _NO_PLUG_INS, in_body=False)
     flat_logprobs: bool = _option(False, _NO_FLAT_LISTS, in_body=False)
+    # This is the end of the prompt that `truncate_prompt_tokens` cuts. None is the left.
+    truncation_side: Literal["left", "right"] | None = _option(None, _side)
+    # These tokens are reported instead of the most likely ones, and `logprobs` becomes their count.
+    logprob_token_ids: list[int] | None = _option(
+        None, check_token_ids, limit=MAX_LOGPROB_TOKEN_IDS, with_beams=False
+    )
 
     def __post_init__(self) -> None:
         self.stop = [self.stop] if isinstance(self.stop, str) else self.stop
@@ -254,6 +278,8 @@ class SamplingParams:
             setattr(self, name, getattr(self, name) or [])
         if self.seed == -1:
             self.seed = None
+        if self.logprob_token_ids:
+            self.logprobs = len(self.logprob_token_ids)
         self._check_values()
 
     @classmethod
@@ -277,6 +303,8 @@ class SamplingParams:
                 "min_tokens",
                 f"must be at most max_tokens ({self.max_tokens}), got {self.min_tokens}",
             )
+        if self.logprob_token_ids and self.max_tokens == 0:
+            raise invalid("logprob_token_ids", "is for generated tokens, and max_tokens is 0")
         if self.stop and not self.detokenize:
             raise invalid("stop", "needs detokenize=True")
         if self.structured_outputs and self.guided_decoding:

@@ -39,12 +39,14 @@ class TokenSampling(_CopiedOptions):  # type: ignore[misc]
     allowed_token_ids: tuple[int, ...] | None = None
     bad_words: tuple[tuple[int, ...], ...] = ()
     grammar: str | None = None  # in llguidance's serialized form
+    logprob_token_ids: tuple[int, ...] = ()  # ascending; reported instead of the top tokens
 
     @property
     def option_tokens(self) -> int:
         """The memory that its lists and its grammar take, counted in a prompt's tokens."""
         return (
             len(self.stop_token_ids)
+            + len(self.logprob_token_ids)
             + len(self.allowed_token_ids or ())
             + 2 * len(self.logit_bias)
             + sum(map(len, self.bad_words))
@@ -95,7 +97,7 @@ class TokenLogprobs(NamedTuple):
 
     logprob: float
     rank: int  # 1 for the most likely token
-    top_ids: tuple[int, ...]  # most likely first
+    top_ids: tuple[int, ...]  # most likely first, or else the task's `logprob_token_ids`
     top_logprobs: tuple[float, ...]
 
 

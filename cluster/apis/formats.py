@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from lockstep.cluster.apis.errors import Failure
 from lockstep.cluster.apis.fields import JsonObject
-from lockstep.cluster.apis.openai import chat, completions, writer
+from lockstep.cluster.apis.openai import chat, completions, routes, writer
 from lockstep.cluster.apis.runner import ApiCall
+from lockstep.protos.config import DoorConfig
 
 
 class ApiFormat(NamedTuple):
@@ -14,9 +15,11 @@ class ApiFormat(NamedTuple):
 
     parse: Callable[[Mapping[str, float], JsonObject], ApiCall]  # the model's defaults, and a body
     error_body: Callable[[Failure], bytes]
+    # This gives a body with the fields that the server's own options set.
+    amend: Callable[[DoorConfig, JsonObject], JsonObject] = lambda _, body: body
 
 
-COMPLETIONS = ApiFormat(completions.parse, writer.error_body)
-CHAT = ApiFormat(chat.parse, writer.error_body)
+COMPLETIONS = ApiFormat(completions.parse, writer.error_body, routes.amend)
+CHAT = ApiFormat(chat.parse, writer.error_body, routes.amend)
 
 FORMATS = {"/v1/completions": COMPLETIONS, "/v1/chat/completions": CHAT}

@@ -3,11 +3,12 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from lockstep.cluster.apis.errors import Failure, describe
 from lockstep.cluster.apis.fields import blaming
+from lockstep.cluster.apis.unknown import Ignored, notices_of
 from lockstep.cluster.requests.replies.collect import ReplyCollector
 from lockstep.protos.errors import InvalidRequestError
 from lockstep.protos.notices import sendable
@@ -58,6 +59,12 @@ class ApiCall:
     further_prompts: Sequence[Prompt] = ()  # each runs as a copy of `request`
     check_size: Callable[[RequestService], Awaitable[None]] | None = None  # needs the model
     notices: Sequence[str] = ()  # each names a part of the body that has no effect
+    ignored: Ignored = field(default_factory=dict)  # further notices, which a door may refuse
+
+
+def prompt_ids(request_id: str, call: ApiCall) -> list[str]:
+    """The id of each prompt's request, for a call with this id."""
+    return [request_id, *(f"{request_id}-{n}" for n in range(1, len(call.further_prompts) + 1))]
 
 
 @asynccontextmanager
@@ -71,16 +78,16 @@ async def running(service: RequestService, info: ModelInfo, call: ApiCall) -> As
             if call.check_size is not None:
                 await call.check_size(service)
             streams.append(await service.start(request))
-            for number, prompt in enumerate(call.further_prompts, 1):
+            further_ids = prompt_ids(request.request_id, call)[1:]
+            for request_id, prompt in zip(further_ids, call.further_prompts, strict=True):
                 await asyncio.sleep(0)  # admitting a short prompt never yields
-                further = replace(
-                    request, request_id=f"{request.request_id}-{number}", prompt=prompt
-                )
+                further = replace(request, request_id=request_id, prompt=prompt)
                 streams.append(await service.start(further))
         except InvalidRequestError as error:
             raise blaming(call.field_names.get(error.field or "", error.field), error) from None
         # The request layer's notices come first, so that unknown fields cannot crowd them out.
-        notices = sendable([*(n for stream in streams for n in stream.notices), *call.notices])
+        of_layer = [notice for stream in streams for notice in stream.notices]
+        notices = sendable([*of_layer, *call.notices, *notices_of(call.ignored)])
         yield Run(writer, streams, request.params.logprobs is not None, notices)
     finally:
         for stream in streams:

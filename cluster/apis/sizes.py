@@ -11,7 +11,7 @@ from lockstep.cluster.requests.bounds.plain_json import rough_chars
 from lockstep.cluster.requests.validation.rules import check_logprob_count, logprobs_per_token
 from lockstep.protos.checks import invalid
 from lockstep.protos.requests import RequestService
-from lockstep.protos.sampling import RULES, SamplingParams, constraint_of
+from lockstep.protos.sampling import ALL_LOGPROBS, RULES, SamplingParams, constraint_of
 
 MAX_PROMPTS = 2048
 MAX_SEQUENCES = 8192  # prompts times choices
@@ -51,12 +51,17 @@ async def check_logprobs(prompts: Prompts, params: SamplingParams, service: Requ
     """Hold all the prompts and choices together to the limit on one reply's logprobs."""
     if len(prompts) * params.n == 1 or (params.logprobs, params.prompt_logprobs) == (None, None):
         return
-    context = (await service.model_info()).max_model_len
+    info = await service.model_info()
+    context = info.max_model_len
+    top, prompt_top = (
+        info.vocab_size if count == ALL_LOGPROBS else count
+        for count in (params.logprobs, params.prompt_logprobs)
+    )
     count = 0
     if params.prompt_logprobs is not None:
         keep = params.truncate_prompt_tokens or -1
         longest = context if keep == -1 else min(keep, context)
-        per_token = params.n * logprobs_per_token(params.prompt_logprobs)
+        per_token = params.n * logprobs_per_token(prompt_top)
         for prompt in prompts:
             ids = await service.tokenize(prompt) if isinstance(prompt, str) else prompt
             await asyncio.sleep(0)  # tokenizing a short prompt never yields
@@ -66,5 +71,5 @@ async def check_logprobs(prompts: Prompts, params: SamplingParams, service: Requ
         return  # the request layer ends this reply at the limit
     tokens = context if params.max_tokens is None else min(params.max_tokens, context)
     sequences = len(prompts) * (params.best_of or params.n)
-    count += sequences * tokens * logprobs_per_token(params.logprobs)
+    count += sequences * tokens * logprobs_per_token(top)
     check_logprob_count("logprobs", count)

@@ -8,6 +8,7 @@ from typing import Any
 from lockstep.cluster.apis.fields import JsonObject
 from lockstep.cluster.apis.formats import CHAT, COMPLETIONS
 from lockstep.cluster.apis.runner import ApiCall
+from lockstep.cluster.apis.unknown import refuse_any
 from lockstep.cluster.batch.readers.jsonl import load_json
 from lockstep.cluster.batch.readers.rows import Row, custom_id, filled, plain_name, prompt_names
 from lockstep.protos.errors import InvalidRequestError
@@ -87,7 +88,7 @@ def row_seed(job_seed: int, row: Row) -> int:
 def parse_body(body: JsonObject, sampling: Mapping[str, float]) -> ApiCall:
     """Check a body as its API does. A file has no use for a stream, so the reply is whole."""
     api = CHAT if "messages" in body else COMPLETIONS
-    return api.parse(sampling, {**body, "stream": False})
+    return api.parse(sampling, {**body, "stream": False, "stream_options": None})
 
 
 def check_body(body: JsonObject) -> JsonObject:
@@ -97,13 +98,14 @@ def check_body(body: JsonObject) -> JsonObject:
 
 
 def check_defaults(fields: Mapping[str, Any]) -> JsonObject:
-    """Refuse at once the fields that would fail every row."""
+    """Refuse at once the fields that would fail every row, or be ignored in every row."""
     for name in ("prompt", "messages", "seed"):
         if name in fields:
             raise InvalidRequestError(f"{name} cannot be set for every row at once", name)
     # A number for `logprobs` is all that a completion takes and a chat does not.
     is_chat = isinstance(fields.get("logprobs"), bool | None)
-    check_body({"max_tokens": None, **fields, **({"messages": []} if is_chat else {"prompt": ""})})
+    prompt: JsonObject = {"messages": []} if is_chat else {"prompt": ""}
+    refuse_any(parse_body({"max_tokens": None, **fields, **prompt}, {}).ignored)
     return dict(fields)
 
 

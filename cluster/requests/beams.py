@@ -42,7 +42,7 @@ class BeamSearch:
             token_id = top.top_ids[index]
             finish = "stop" if token_id in self._ending_ids else "length" if at_limit else None
             if finish is None or place < self.width:
-                kept = self._params.logprobs or 0
+                kept = self._sampling.logprobs or 0
                 score = TokenLogprobs(
                     top.top_logprobs[index], index + 1, top.top_ids[:kept], top.top_logprobs[:kept]
                 )

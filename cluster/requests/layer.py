@@ -7,7 +7,7 @@ import secrets
 import time
 from collections.abc import Sequence
 from functools import partial
-from typing import Protocol
+from typing import Any, Protocol
 
 from lockstep.cluster.requests.beams import BeamGeneration
 from lockstep.cluster.requests.bounds.lanes import INLINE_CHARS, Lanes
@@ -53,7 +53,7 @@ class RequestLayer:
     ) -> None:
         check_request_config(config)
         self._model = bundle.model
-        self._adapter_names = tuple(bundle.adapters)
+        self._bundle = bundle
         self._seed = config.seed
         self._backend = backend
         self._admission = admission
@@ -146,16 +146,42 @@ class RequestLayer:
 
         return await self._lanes.run(decode, 8 * self._validator.cost(token_ids))
 
+    async def token_strs(self, token_ids: Sequence[int]) -> list[str]:
+        """Each of these ids as the tokenizer's vocabulary spells it."""
+
+        def spell() -> list[str]:
+            checked = self._validator.prompts.checked_ids("token_ids", token_ids)
+            return [self._vocabulary.token_str(token_id) for token_id in checked]
+
+        return await self._lanes.run(spell, 8 * self._validator.cost(token_ids))
+
+    async def tokenizer_info(self) -> dict[str, Any]:
+        """The tokenizer's special tokens and chat template, under tokenizer_config.json's keys."""
+        added, special = self._vocabulary.added_tokens, self._vocabulary.special_ids
+        return {
+            **self._bundle.tokenizer.special_tokens,
+            "tokenizer_class": self._bundle.tokenizer.class_name,
+            "chat_template": self._validator.prompts.default_template,
+            "model_max_length": self._model.max_model_len,
+            "added_tokens_decoder": {
+                str(i): {"content": added[i], "special": i in special} for i in sorted(added)
+            },
+        }
+
     async def model_info(self) -> ModelInfo:
         """Describe the served model."""
-        model = self._model
+        model, names, adapters = self._model, self._validator.names, self._bundle.adapters
+        roots = {name: adapter.location for name, adapter in adapters.items()}
         return ModelInfo(
-            self._validator.names,
+            names,
             model.vocab_size,
             model.max_model_len,
             model.eos_token_ids,
             dict(model.default_sampling),
-            self._adapter_names,
+            tuple(adapters),
+            dict.fromkeys(names, model.name) | roots,
+            self._bundle.version,
+            {name: adapter.digest for name, adapter in adapters.items()},
         )
 
     def close(self) -> None:

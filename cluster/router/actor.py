@@ -75,7 +75,13 @@ class RouterActor:
     def _monitor(self) -> RouterMonitor:
         adapters = self._bundle.adapters
         return RouterMonitor(
-            self._config, adapters, self._backend, self._gate, self._ledger, self._supervisor
+            self._config,
+            adapters,
+            self._layer,
+            self._backend,
+            self._gate,
+            self._ledger,
+            self._supervisor,
         )
 
     async def start(self) -> RouterAddress:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Awaitable, Mapping
 from typing import Any
 
+from lockstep.cluster.requests.layer import RequestLayer
 from lockstep.cluster.router.backend import RouterBackend
 from lockstep.cluster.router.gate import Gate
 from lockstep.cluster.stats.exposition import Exposition
@@ -26,6 +27,7 @@ class RouterMonitor:
         self,
         config: ClusterConfig,
         adapters: Mapping[str, Adapter],
+        layer: RequestLayer,
         backend: RouterBackend,
         gate: Gate,
         ledger: Ledger,
@@ -34,6 +36,7 @@ class RouterMonitor:
         self._group_config = config.group
         self._lora = config.model.lora
         self._adapters = adapters
+        self._layer = layer
         self._backend = backend
         self._gate = gate
         self._supervisor = supervisor
@@ -42,6 +45,9 @@ class RouterMonitor:
 
     def serving(self) -> bool:
         return self._backend.serving and not self._gate.shut
+
+    def requests_in_flight(self) -> int:
+        return self._layer.num_in_flight
 
     async def metrics(self) -> bytes:
         totals = await self.reporter.totals()

@@ -110,8 +110,9 @@ class EngineArgs:
     )
     served_model_name: list[str] | str | None = option(None, "the names that clients may use")
     chat_template: str | None = option(None, "a Jinja chat template, or a file that holds one")
-    max_logprobs: Annotated[int, Meta(ge=0, le=1024)] = option(
-        config.RequestConfig.max_logprobs, "the most top logprobs that a request may ask for"
+    max_logprobs: Annotated[int, Meta(ge=-1, le=2**31 - 1)] = option(
+        config.RequestConfig.max_logprobs,
+        "the most top logprobs that a request may ask for; -1 is all",
     )
     enable_auto_tool_choice: bool = option(False, 'allow tool_choice "auto"')
     tool_call_parser: str | None = option(
@@ -136,7 +137,7 @@ class EngineArgs:
 
     def __init__(self, /, model: str | os.PathLike[str] = "", **options: Any) -> None:
         known = option_types(type(self))
-        options, self._hints = vllm_args.translate({"model": model, **options})
+        options, self._hints = vllm_args.translate({"model": model, **options}, known)
         self._given = frozenset(options)
         for name, value in options.items():
             if name not in known:
@@ -183,6 +184,14 @@ class ServerArgs(EngineArgs):
         None, "the Bearer key that clients must send; else LOCKSTEP_API_KEY"
     )
     public_metrics: bool = option(False, "serve /metrics without the key")
+    strict_fields: bool = option(
+        False, "refuse a field that would be ignored, such as an unknown one"
+    )
+    enable_force_include_usage: bool = option(False, "put usage in every event of every stream")
+    return_tokens_as_token_ids: bool = option(False, "the default of the field of this name")
+    root_path: Annotated[str, Meta(pattern=r"^(/[A-Za-z0-9._~-]+)*/?\Z")] = option(
+        "", "a prefix, such as /llm, under which every route is served as well"
+    )
     allowed_origins: list[str] | str | None = option(None, "web origins that may call the API")
     ssl_certfile: str | None = option(None, "a PEM certificate chain: HTTP and gRPC then use TLS")
     ssl_keyfile: str | None = option(None, "its private key")

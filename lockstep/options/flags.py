@@ -54,12 +54,13 @@ def _add_options(
         if kind is bool:
             how = {"action": argparse.BooleanOptionalAction}
         elif takes(kind, dict):
-            how = {"type": _json, "metavar": "JSON"}
+            how = {"type": _json, "metavar": "JSON", "action": _Keys}
         elif takes(kind, list):
             how |= {"nargs": "+", "action": _Strings}
         older = [_flag(old) for old, new in vllm_args.RENAMED.items() if new == field.name]
         group.add_argument(_flag(field.name), *field.metadata["flags"], *older, help=text, **how)
-    for name in (name for name in vllm_args.NAMES if name not in vllm_args.RENAMED):
+    added = {*option_types(cls), *vllm_args.RENAMED}
+    for name in (name for name in vllm_args.NAMES if name not in added):
         is_switch = name in vllm_args.SWITCHES
         how = {"action": argparse.BooleanOptionalAction} if is_switch else {"type": _scalar}
         group.add_argument(_flag(name), help=argparse.SUPPRESS, **how)
@@ -81,12 +82,23 @@ def flags_of(namespace: argparse.Namespace, cls: type[Any]) -> dict[str, Any]:
     return {k: v for k, v in vars(namespace).items() if k in names and v is not None}
 
 
+class _Keys(argparse.Action):
+    """A JSON object. A repeated flag adds its keys to those before."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option: str | None = None) -> None:
+        before = getattr(namespace, self.dest, self.default)
+        adds = before is not self.default and isinstance(before, dict) and isinstance(values, dict)
+        setattr(namespace, self.dest, before | values if adds else values)
+
+
 class _Strings(argparse.Action):
-    """Several words, or one JSON list as vLLM takes."""
+    """Several words, or one JSON list as vLLM takes. A repeated flag adds to those before."""
 
     def __call__(self, parser: Any, namespace: Any, values: Any, option: str | None = None) -> None:
         listed = _scalar(values[0]) if len(values) == 1 else None
-        setattr(namespace, self.dest, listed if isinstance(listed, list) else values)
+        before = getattr(namespace, self.dest, self.default)
+        kept = before if before is not self.default and isinstance(before, list) else []
+        setattr(namespace, self.dest, kept + (listed if isinstance(listed, list) else values))
 
 
 def _flag(name: str) -> str:

@@ -1,6 +1,7 @@
 """vLLM's engine arguments that are not Lockstep's: each is renamed, explained or refused."""
 
 import re
+from collections.abc import Container
 from decimal import Decimal
 from typing import Any
 
@@ -58,6 +59,8 @@ HINTS = {
     "enable_reasoning": "reasoning_parser is enough",
     "enable_prompt_tokens_details": "usage always has them",
     "enable_request_id_headers": "every reply has X-Request-Id",
+    "enable_server_load_tracking": "/load is always served",
+    "enable_tokenizer_info_endpoint": "/tokenizer_info is always served",
     "disable_frontend_multiprocessing": "the doors are in the router's process",
     "disable_fastapi_docs": "no documentation is served",
     "uvicorn_log_level": "set LOCKSTEP_LOGGING_LEVEL",
@@ -65,6 +68,7 @@ HINTS = {
 }
 
 _TEXT_ONLY = "only text generation is served"
+_SERVER_ONLY = "it is an option of `lockstep serve`"
 
 # The values that describe what Lockstep does, and what to do instead of any other.
 FIXED: dict[str, tuple[tuple[object, ...], str]] = {
@@ -84,9 +88,9 @@ FIXED: dict[str, tuple[tuple[object, ...], str]] = {
     "shutdown_timeout": ((), "use shutdown_timeout_s"),
     "response_role": (("assistant",), "leave it out"),
     "model_impl": (("auto", "vllm"), "use a model of a supported family"),
-    "root_path": (("",), "have the proxy strip its prefix"),
-    "enable_force_include_usage": ((False,), "set stream_options.include_usage in each request"),
-    "return_tokens_as_token_ids": ((False,), "set it in each request"),
+    "root_path": (("",), _SERVER_ONLY),
+    "enable_force_include_usage": ((False,), _SERVER_ONLY),
+    "return_tokens_as_token_ids": ((False,), _SERVER_ONLY),
     "lora_dtype": (("auto",), "leave it out"),
     "enable_sleep_mode": ((False,), "close() frees the model's memory"),
     "hf_token": ((), "set HF_TOKEN in the environment"),
@@ -115,15 +119,18 @@ SWITCHES = frozenset(name for name in NAMES if name.startswith(("enable_", "disa
 }
 
 
-def translate(given: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    """Lockstep's own options from these, and a line for the log on each hint among them."""
-    options = {name: value for name, value in given.items() if name not in NAMES}
+def translate(given: dict[str, Any], own: Container[str]) -> tuple[dict[str, Any], list[str]]:
+    """Lockstep's options from these, and a line for the log on each hint among them.
+
+    The `own` names are left alone: a server has a few that are fixed choices for an engine.
+    """
+    options = {name: value for name, value in given.items() if name in own or name not in NAMES}
     options |= {name: _token_count(options[name]) for name in _TOKEN_COUNTS if name in options}
     if str(options.get("max_model_len")) in ("-1", "auto"):  # the most that fits, as by default
         del options["max_model_len"]
     hints = []
     for name, value in given.items():
-        if value is None or name not in NAMES:
+        if value is None or name in own or name not in NAMES:
             continue
         if name in RENAMED:
             if options.get(RENAMED[name]) not in (None, value):

@@ -112,6 +112,9 @@ def decode_model_info(message: pb.GetModelInfoResponse) -> ModelInfo:
     return ModelInfo(
         names=tuple(message.names),
         adapters=tuple(message.adapters),
+        roots=dict(message.roots),
+        model_version=message.model_version,
+        adapter_versions=dict(message.adapter_versions),
         vocab_size=message.vocab_size,
         max_model_len=message.max_model_len,
         eos_token_ids=tuple(message.eos_token_ids),

@@ -60,7 +60,7 @@ def test_integers_refuse_huge_values_and_other_types(name):
         ("top_k", {"top_k": -2}),
         ("repetition_penalty", {"repetition_penalty": 0}),
         ("min_tokens", {"min_tokens": 17}),
-        ("logprobs", {"logprobs": -1}),
+        ("logprobs", {"logprobs": -2}),
         ("truncate_prompt_tokens", {"truncate_prompt_tokens": 0}),
         ("ignore_eos", {"ignore_eos": 1}),
         ("early_stopping", {"early_stopping": "soon", "use_beam_search": True}),

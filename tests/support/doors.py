@@ -22,13 +22,17 @@ HELLO = [{"role": "user", "content": "Hello"}]
 class FakeMonitor:
     """A `Monitor` that keeps what it is asked."""
 
-    def __init__(self):
+    def __init__(self, layer=None):
+        self._layer = layer
         self.is_serving = True
         self.replicas = 1
         self.stopping = False
 
     def serving(self):
         return self.is_serving
+
+    def requests_in_flight(self):
+        return self._layer.num_in_flight
 
     async def metrics(self):
         return b"lockstep:up 1.0\n"
@@ -58,7 +62,7 @@ class Site:
 
     def __init__(self, layer, loop, config):
         self.layer = layer
-        self.monitor = FakeMonitor()
+        self.monitor = FakeMonitor(layer)
         self._loop = loop
         self.doors = self.run(open_doors(layer, config, self.monitor))
         self.url = (

@@ -25,7 +25,7 @@ def test_no_public_signature_needs_an_internal_class():
     text = " ".join(trait for traits in python.listing().values() for trait in traits)
     standard = {"Any", "AsyncIterator", "Callable", "Enum", "Generator", "Iterable", "Mapping"}
     standard |= {"Exception", "OSError", "RuntimeError", "TimeoutError", "ValueError"}
-    standard |= {"False", "None", "PathLike", "Self", "Sequence", "True"}
+    standard |= {"False", "None", "PathLike", "Self", "Sequence", "True", "UserWarning", "Warning"}
     assert set(re.findall(r"(?<![\w.'])[A-Z]\w+", text)) - standard <= set(lockstep.__all__)
 
 

@@ -6,6 +6,7 @@ Whatever that path cannot be sure of is left to `transformers`.
 
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
@@ -37,7 +38,8 @@ def load_tokenizer(
             tokenizer = Tokenizer.from_str(text)
             kind = choose_class(source.read_json("config.json"), config, tokenizer)
             spec = _read_directly(source, config, tokenizer, kind) if kind else None
-        return spec or _ask_transformers(source, download_dir, trust_remote_code, kind is AS_SAVED)
+        spec = spec or _ask_transformers(source, download_dir, trust_remote_code, kind is AS_SAVED)
+        return replace(spec, class_name=str(config.get("tokenizer_class") or spec.class_name))
     except ModelError:
         raise
     except Exception as error:  # `tokenizers` raises the base class

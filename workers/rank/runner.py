@@ -15,6 +15,7 @@ from lockstep.workers.engine.step.picks import GREEDY_ROW, pack_rows
 from lockstep.workers.engine.step.plan import pack_spans
 from lockstep.workers.models.decoder import Decoder
 from lockstep.workers.rank.handover import HostHandover
+from lockstep.workers.rank.listed_logprobs import LogprobLists
 from lockstep.workers.rank.peers import Peers
 
 
@@ -53,8 +54,9 @@ class ModelRunner:
             self._handover.send(self._passed_rows(len(inputs.token_ids)))
 
     def sample(self, inputs: SamplingInputs) -> PendingSamples:
-        self.samples = self._kernels.sample(self._decoder.logits, inputs)
-        return self.samples
+        lists = LogprobLists(self._decoder.logits, inputs)
+        self.samples = self._kernels.sample(self._decoder.logits, lists.sampler_inputs)
+        return lists.added_to(self.samples)
 
     def fence(self) -> Callable[[], None]:
         return self._queue.fence() if self._queue else lambda: None

@@ -1,16 +1,15 @@
 """POST /v1/chat/completions."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 
 from lockstep.cluster.apis import sizes
 from lockstep.cluster.apis.fields import JsonObject, convert
-from lockstep.cluster.apis.openai import logprobs
+from lockstep.cluster.apis.openai import logprobs, routes
 from lockstep.cluster.apis.openai.params import sampling_params, take_sampling
 from lockstep.cluster.apis.openai.schema import (
     ChatBody,
-    meaningful,
     take_conversation,
 )
 from lockstep.cluster.apis.openai.writer import OpenAiWriter
@@ -24,17 +23,22 @@ from lockstep.protos.requests import (
     RequestService,
     ToolCallDelta,
 )
+from lockstep.protos.sampling import ALL_LOGPROBS
 
 
 def parse(defaults: Mapping[str, float], document: JsonObject) -> ApiCall:
     """Check a body. `defaults` are the model's sampling options."""
-    fields = meaningful(document)
+    fields, notices, ignored = routes.sort_generation_fields(document, routes.CHAT)
     options, names = take_sampling(fields)
     prompt = take_conversation(fields)
     body = convert(fields, ChatBody)
     body.check()
     if body.top_logprobs and not body.logprobs:
         raise InvalidRequestError("top_logprobs needs logprobs=true", "top_logprobs")
+    if options.get("logprob_token_ids"):
+        if not body.logprobs:
+            raise InvalidRequestError("logprob_token_ids needs logprobs=true", "logprob_token_ids")
+        body.top_logprobs = ALL_LOGPROBS  # the reply lists all that the request layer reports
     params = sampling_params(
         options,
         defaults,
@@ -46,7 +50,8 @@ def parse(defaults: Mapping[str, float], document: JsonObject) -> ApiCall:
     sizes.check_echo(len(echo_text), params)
     names["logprobs"] = "top_logprobs"
     request = body.request(prompt, params, "max_tokens" not in options)
-    return ApiCall(request, body.stream, partial(_ChatWriter, body, echo_text), names)
+    writer = partial(_ChatWriter, body, echo_text)
+    return ApiCall(request, body.stream, writer, names, notices=notices, ignored=ignored)
 
 
 class _ChatWriter(OpenAiWriter):
@@ -61,25 +66,29 @@ class _ChatWriter(OpenAiWriter):
 
     async def begin(self, number: int, prompt: PromptEcho) -> None:
         body = self._body
-        if body.return_token_ids:
-            self._extras["prompt_token_ids"] = prompt.token_ids
+        self._extras = {
+            "prompt_token_ids": prompt.token_ids if body.return_token_ids else None,
+            "prompt_text": prompt.text if body.return_prompt_text else None,
+            "prompt_logprobs": None,
+        }
         if body.prompt_logprobs is not None and prompt.logprobs:
             self._extras["prompt_logprobs"] = await asyncio.to_thread(
                 logprobs.prompt_logprobs, prompt.logprobs, body.prompt_logprobs
             )
 
-    def _pieces(self, number: int, choice: ChoiceDelta) -> Iterable[JsonObject]:
+    def _lead_in(self, choice: ChoiceDelta) -> JsonObject | None:
+        if choice.index in self._begun:
+            return None
+        self._begun.add(choice.index)
+        role = {"role": "assistant", "content": self._echo_text}
+        return {"index": choice.index, "delta": role, "logprobs": None, "finish_reason": None}
+
+    def _piece(self, number: int, choice: ChoiceDelta) -> JsonObject:
         # A reply's only news may be a token whose text is still held back.
         delta: JsonObject = {"content": choice.text}
         if choice.reasoning or choice.tool_calls:
             delta = {**(delta if choice.text else {}), **self._beside_text(choice, _call_piece)}
-        piece = self._entry(choice, "delta", delta)
-        if choice.index in self._begun:
-            return (piece,)
-        self._begun.add(choice.index)
-        opening = {"role": "assistant", "content": self._echo_text}
-        role = {"index": choice.index, "delta": opening, "logprobs": None, "finish_reason": None}
-        return (role, piece)
+        return self._entry(choice, "delta", delta)
 
     def _whole(self, number: int, choice: ChoiceDelta) -> JsonObject:
         text = self._echo_text + choice.text
@@ -87,7 +96,6 @@ class _ChatWriter(OpenAiWriter):
             "role": "assistant",
             "content": None if choice.tool_calls and not text else text,
             "refusal": None,
-            # As in vLLM. The OpenAI client has no attribute for an extra field that is absent.
             "reasoning": None,
             "reasoning_content": None,
             **self._beside_text(choice, _whole_call),
@@ -112,13 +120,12 @@ class _ChatWriter(OpenAiWriter):
             "logprobs": None,
             "finish_reason": choice.finish_reason,
             "stop_reason": choice.stop_reason,
+            "token_ids": choice.token_ids if body.return_token_ids else None,
         }
         if body.logprobs:
             entry["logprobs"] = logprobs.chat_logprobs(
                 choice.logprobs or (), body.top_logprobs, body.return_tokens_as_token_ids
             )
-        if body.return_token_ids:
-            entry["token_ids"] = choice.token_ids
         return entry
 
 

@@ -1,37 +1,40 @@
 """POST /v1/completions."""
 
 import asyncio
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 from lockstep.cluster.apis import sizes
 from lockstep.cluster.apis.fields import JsonObject, convert
-from lockstep.cluster.apis.openai import logprobs
+from lockstep.cluster.apis.openai import logprobs, routes
 from lockstep.cluster.apis.openai.params import sampling_params, take_sampling
 from lockstep.cluster.apis.openai.schema import (
     CompletionBody,
-    meaningful,
 )
 from lockstep.cluster.apis.openai.writer import OpenAiWriter
 from lockstep.cluster.apis.runner import ApiCall
-from lockstep.protos.checks import check_length
+from lockstep.protos.checks import check_length, invalid
 from lockstep.protos.requests import ChoiceDelta, PromptEcho, RequestService
+from lockstep.protos.sampling import ALL_LOGPROBS, SamplingParams
 
 
 def parse(defaults: Mapping[str, float], document: JsonObject) -> ApiCall:
     """Check a body. `defaults` are the model's sampling options."""
-    fields = meaningful(document)
+    fields, notices, ignored = routes.sort_generation_fields(document, routes.COMPLETION)
     options, names = take_sampling(fields)
     body = convert(fields, CompletionBody)
     body.check()
+    if options.get("logprob_token_ids") and body.logprobs is None:
+        raise invalid("logprob_token_ids", "needs logprobs to be set")
     wanted = (body.prompt_logprobs, body.logprobs if body.echo else None)
+    counts = [count for count in wanted if count is not None]
     params = sampling_params(
         options,
         defaults,
         open_ended="max_tokens" in document,  # an explicit null, as in vLLM
         logprobs=body.logprobs,
-        prompt_logprobs=max((count for count in wanted if count is not None), default=None),
+        prompt_logprobs=ALL_LOGPROBS if ALL_LOGPROBS in counts else max(counts, default=None),
     )
     prompts = _prompts(body.prompt)
     sizes.check_prompts(prompts, params)
@@ -40,9 +43,9 @@ def parse(defaults: Mapping[str, float], document: JsonObject) -> ApiCall:
     if params.prompt_logprobs != body.prompt_logprobs:
         names["prompt_logprobs"] = "logprobs"
     request = body.request(prompts[0], params, "max_tokens" not in options)
-    writer = partial(_CompletionWriter, body, params.n)
+    writer = partial(_CompletionWriter, body, params)
     check = partial(sizes.check_logprobs, prompts, params)
-    return ApiCall(request, body.stream, writer, names, prompts[1:], check)
+    return ApiCall(request, body.stream, writer, names, prompts[1:], check, notices, ignored)
 
 
 def _prompts(prompt: str | list[Any]) -> sizes.Prompts:
@@ -57,11 +60,17 @@ def _prompts(prompt: str | list[Any]) -> sizes.Prompts:
 
 class _CompletionWriter(OpenAiWriter):
     def __init__(
-        self, body: CompletionBody, n: int, service: RequestService, request_id: str, model: str
+        self,
+        body: CompletionBody,
+        params: SamplingParams,
+        service: RequestService,
+        request_id: str,
+        model: str,
     ) -> None:
         super().__init__(body, f"cmpl-{request_id}", "text_completion", model)
         self._body = body
-        self._n = n
+        self._n = params.n
+        self._top = ALL_LOGPROBS if params.logprob_token_ids else body.logprobs
         self._service = service
         self._offsets: dict[int, int] = {}  # of each choice that has begun
         self._echoes: dict[int, JsonObject] = {}  # by prompt: what starts each of its choices
@@ -89,8 +98,8 @@ class _CompletionWriter(OpenAiWriter):
         super().add(number, choices)
         del self._echoes[number]  # its logprobs take far more memory than their JSON
 
-    def _pieces(self, number: int, choice: ChoiceDelta) -> Iterable[JsonObject]:
-        return (self._whole(number, choice),)
+    def _piece(self, number: int, choice: ChoiceDelta) -> JsonObject:
+        return self._whole(number, choice)
 
     def _whole(self, number: int, choice: ChoiceDelta) -> JsonObject:
         body, index = self._body, number * self._n + choice.index
@@ -100,15 +109,18 @@ class _CompletionWriter(OpenAiWriter):
             "logprobs": None,
             "finish_reason": choice.finish_reason,
             "stop_reason": choice.stop_reason,
+            "token_ids": choice.token_ids if body.return_token_ids else None,
+            "prompt_token_ids": None,
+            "prompt_logprobs": None,
         }
         if index not in self._offsets:
             echo = self._echoes[number]
             self._offsets[index] = len(echo["text"])
             entry.update(echo, text=echo["text"] + choice.text)
-        if body.logprobs is not None:
+        if self._top is not None:
             lists, self._offsets[index] = logprobs.completion_logprobs(
                 choice.logprobs or (),
-                body.logprobs,
+                self._top,
                 body.return_tokens_as_token_ids,
                 self._offsets[index],
             )
@@ -116,8 +128,6 @@ class _CompletionWriter(OpenAiWriter):
             entry["logprobs"] = (
                 {key: echoed[key] + lists[key] for key in lists} if echoed else lists
             )
-        if body.return_token_ids:
-            entry["token_ids"] = choice.token_ids
         return entry
 
 

@@ -7,7 +7,7 @@ from lockstep.cluster.apis.fields import JsonObject, Strict, blaming, convert, t
 from lockstep.protos.errors import InvalidRequestError
 from lockstep.protos.sampling import GuidedDecodingParams, StructuredOutputsParams
 
-_GUIDED = {
+GUIDED = {
     "guided_json": "json",
     "guided_regex": "regex",
     "guided_choice": "choice",
@@ -37,7 +37,7 @@ class ResponseFormat(Strict):
 
 def take_constraint(fields: JsonObject) -> tuple[str, StructuredOutputsParams] | None:
     """One constraint, gathered from the three ways to spell it, and the field that asks for it."""
-    sources = {name: {_GUIDED[name]: value} for name, value in take(fields, _GUIDED).items()}
+    sources = {name: {GUIDED[name]: value} for name, value in take(fields, GUIDED).items()}
     if "structured_outputs" in fields:
         sources["structured_outputs"] = _structured_outputs(fields.pop("structured_outputs"))
     if "response_format" in fields:
@@ -58,9 +58,6 @@ def take_constraint(fields: JsonObject) -> tuple[str, StructuredOutputsParams] |
 def _structured_outputs(value: object) -> JsonObject:
     given = convert(value, JsonObject, "structured_outputs")
     options = {key: item for key, item in given.items() if item is not None and item is not False}
-    for key in options.keys() - CONSTRAINT_FIELDS:
-        field = f"structured_outputs.{key}"
-        raise InvalidRequestError(f"{field} is not a known field", field)
     if options and not any(kind in options for kind in _KINDS):
         problem = f"structured_outputs needs one of {', '.join(_KINDS)}"
         raise InvalidRequestError(problem, "structured_outputs")

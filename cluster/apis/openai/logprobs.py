@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from lockstep.cluster.apis.fields import JsonObject
 from lockstep.protos.outputs import Logprob, PositionLogprobs
+from lockstep.protos.sampling import ALL_LOGPROBS
 
 # JSON has no infinity. OpenAI and vLLM both write this for an impossible token.
 _FLOOR = -9999.0
@@ -70,7 +71,8 @@ def _by_id(position: PositionLogprobs, top: int) -> dict[int, JsonObject]:
 
 
 def _most_likely(position: PositionLogprobs, count: int) -> list[tuple[int, Logprob]]:
-    return sorted(position.items(), key=lambda item: -item[1].logprob)[:count] if count else []
+    ranked = sorted(position.items(), key=lambda item: -item[1].logprob) if count else []
+    return ranked if count == ALL_LOGPROBS else ranked[:count]
 
 
 def _chat_entry(token_id: int, entry: Logprob, as_ids: bool) -> JsonObject:

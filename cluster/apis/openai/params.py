@@ -4,7 +4,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from lockstep.cluster.apis.fields import JsonObject, take
-from lockstep.cluster.apis.openai.constraints import CONSTRAINT_FIELDS, take_constraint
+from lockstep.cluster.apis.openai.constraints import (
+    CONSTRAINT_FIELDS,
+    GUIDED,
+    ResponseFormat,
+    take_constraint,
+)
+from lockstep.cluster.apis.unknown import Known, known_in
 from lockstep.protos.checks import check_integer
 from lockstep.protos.sampling import (
     RULES,
@@ -13,6 +19,12 @@ from lockstep.protos.sampling import (
 )
 
 _PLAIN = tuple(name for name, rule in RULES.items() if rule.in_body)
+# These are the fields that `take_sampling` takes.
+SAMPLING_FIELDS: Known = {
+    **dict.fromkeys((*_PLAIN, *GUIDED, "max_completion_tokens")),
+    "response_format": known_in(ResponseFormat),
+    "structured_outputs": dict.fromkeys(sorted(CONSTRAINT_FIELDS)),
+}
 
 
 def take_sampling(fields: JsonObject) -> tuple[JsonObject, dict[str, str]]:

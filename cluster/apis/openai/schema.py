@@ -1,41 +1,16 @@
-"""The bodies that the routes take. Sampling options are in `params.py`.
+"""The bodies that the routes take. Sampling options are in `params.py`."""
 
-A field that is null counts as absent. Any other field is either used, known to change nothing in
-the reply, or refused by name.
-"""
-
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
-from lockstep.cluster.apis.fields import Count, JsonObject, Strict, convert, take
+from lockstep.cluster.apis.fields import JsonObject, Strict, convert, take
+from lockstep.protos.checks import INT32_MAX
 from lockstep.protos.errors import InvalidRequestError
 from lockstep.protos.requests import ChatPrompt, Prompt, Request
-from lockstep.protos.sampling import SamplingParams
+from lockstep.protos.sampling import ALL_LOGPROBS, SamplingParams
 
-# Labels for a provider's records, and hints about speed.
-_NO_EFFECT = (
-    "metadata",
-    "prediction",
-    "prompt_cache_key",
-    "prompt_cache_options",
-    "prompt_cache_retention",
-    "safety_identifier",
-    "service_tier",
-    "user",
-)
-# Accepted only at the value that asks for nothing, each with what to do instead.
-_REFUSED: dict[str, tuple[object, str]] = {
-    "chat_template": (None, "start the server with --chat-template"),
-    "function_call": (None, "use tool_choice"),
-    "functions": ([], "use tools"),
-    "logits_processors": ([], "use logit_bias, allowed_token_ids, bad_words or a schema"),
-    "modalities": (["text"], "replies are text"),
-    "return_token_strs": (False, "send each id to /detokenize"),
-    "store": (False, "replies are never stored"),
-    "structural_tag": (None, "write it as a grammar"),
-    "suffix": ("", "write the model's fill-in-the-middle tokens into the prompt"),
-}
+TopCount = Annotated[int, msgspec.Meta(ge=ALL_LOGPROBS, le=INT32_MAX)]
 
 
 class StreamOptions(Strict):
@@ -84,7 +59,7 @@ class GenerationBody(Strict, kw_only=True):
     stream: bool = False
     stream_options: StreamOptions | None = None
     echo: bool = False
-    prompt_logprobs: Count | None = None
+    prompt_logprobs: TopCount | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     add_special_tokens: bool | None = None
@@ -117,15 +92,16 @@ class CompletionBody(GenerationBody):
     """POST /v1/completions."""
 
     prompt: str | list[Any]
-    logprobs: Count | None = None
+    logprobs: TopCount | None = None
 
 
 class ChatBody(GenerationBody):
     """POST /v1/chat/completions, less its `ChatFields`."""
 
     logprobs: bool = False
-    top_logprobs: Count = 0
+    top_logprobs: TopCount = 0
     include_reasoning: bool = True
+    return_prompt_text: bool = False
 
 
 class TokenizeBody(Strict):
@@ -133,6 +109,7 @@ class TokenizeBody(Strict):
 
     model: str | None = None
     prompt: str | None = None
+    return_token_strs: bool = False
     add_special_tokens: bool | None = None
 
 
@@ -141,21 +118,6 @@ class DetokenizeBody(Strict):
 
     tokens: list[int]
     model: str | None = None
-
-
-def meaningful(document: JsonObject) -> JsonObject:
-    """The fields that ask for something. To JSON, 64.0 is the integer 64."""
-    fields = {
-        name: int(value) if isinstance(value, float) and value.is_integer() else value
-        for name, value in document.items()
-        if value is not None
-    }
-    for name in _NO_EFFECT:
-        fields.pop(name, None)
-    for name, (nothing, advice) in _REFUSED.items():
-        if fields.pop(name, nothing) != nothing:
-            raise InvalidRequestError(f"{name} is not supported: {advice}", name)
-    return fields
 
 
 def take_conversation(fields: JsonObject) -> ChatPrompt:

@@ -2,7 +2,7 @@
 
 import abc
 import time
-from collections.abc import Iterable
+from dataclasses import replace
 
 import msgspec
 
@@ -36,12 +36,16 @@ def error_body(failure: Failure) -> bytes:
 
 
 class OpenAiWriter(abc.ABC):
-    """A `ReplyWriter` but for `begin`. Each route adds that, and the shape of its choices."""
+    """A `ReplyWriter` but for `begin`. Each route adds that, and the shape of its choices.
+
+    A key of vLLM's is written as null where it is empty, since the OpenAI client has no attribute
+    for an extra key that is absent.
+    """
 
     def __init__(self, body: GenerationBody, reply_id: str, kind: str, model: str) -> None:
         options = body.stream_options or StreamOptions()
         self._final_usage = bool(options.include_usage)
-        self._running_usage = bool(options.continuous_usage_stats)
+        self._running_usage = self._final_usage and bool(options.continuous_usage_stats)
         self._head = {"id": reply_id, "object": kind, "created": int(time.time()), "model": model}
         self._extras: JsonObject = {}  # go at the top of a whole reply, or of the first event
         # What every event starts and ends with is encoded once.
@@ -55,8 +59,12 @@ class OpenAiWriter(abc.ABC):
         """A finished choice of the prompt with this number."""
 
     @abc.abstractmethod
-    def _pieces(self, number: int, choice: ChoiceDelta) -> Iterable[JsonObject]:
-        """A stream's entries of `choices`, one for each event."""
+    def _piece(self, number: int, choice: ChoiceDelta) -> JsonObject:
+        """The entry of `choices` in a stream's event."""
+
+    def _lead_in(self, choice: ChoiceDelta) -> JsonObject | None:
+        """The entry of an event that holds no token and goes before this piece, if one does."""
+        return None
 
     def add(self, number: int, choices: list[ChoiceDelta]) -> None:
         for choice in choices:
@@ -67,18 +75,28 @@ class OpenAiWriter(abc.ABC):
         return [_opening(self._head), *self._choices, _closing(usage, self._extras)]
 
     def events(self, number: int, delta: RequestDelta) -> bytes:
-        opening, closing = self._opening, self._closing
-        if delta.prompt is not None:
+        opening = self._opening
+        if (prompt := delta.prompt) is not None:
             opening = b"data: " + _opening(self._head | self._extras)
-        if self._running_usage:
-            usage = self._usages[number] = _usage_after(self._usages.get(number), delta)
-            closing = _closing(usage, {}) + b"\n\n"
+            self._usages[number] = Usage(len(prompt.token_ids), 0, prompt.cached_tokens)
         parts: list[bytes] = []
         for choice in delta.choices:
-            for piece in self._pieces(number, choice):
-                parts += (opening, _encode(piece), closing)
+            if (lead_in := self._lead_in(choice)) is not None:
+                parts += (opening, _encode(lead_in), self._closing_after(number, 0))
                 opening = self._opening
+            closing = self._closing_after(number, len(choice.token_ids))
+            parts += (opening, _encode(self._piece(number, choice)), closing)
+            opening = self._opening
         return b"".join(parts)
+
+    def _closing_after(self, number: int, new_tokens: int) -> bytes:
+        """The end of an event that adds this many tokens to a prompt's choices."""
+        if not self._running_usage:
+            return self._closing
+        before = self._usages[number]
+        usage = replace(before, completion_tokens=before.completion_tokens + new_tokens)
+        self._usages[number] = usage
+        return _closing(usage, {}) + b"\n\n"
 
     def last_events(self, outcome: Usage | Failure) -> bytes:
         if isinstance(outcome, Failure):
@@ -102,13 +120,3 @@ def _closing(usage: Usage, fields: JsonObject) -> bytes:
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
     }
     return b"]," + _encode({"usage": counts, **fields})[1:]
-
-
-def _usage_after(before: Usage | None, delta: RequestDelta) -> Usage:
-    if delta.usage is not None:
-        return delta.usage
-    if before is None:
-        assert delta.prompt is not None
-        before = Usage(len(delta.prompt.token_ids), 0, delta.prompt.cached_tokens)
-    generated = before.completion_tokens + sum(len(choice.token_ids) for choice in delta.choices)
-    return Usage(before.prompt_tokens, generated, before.cached_tokens)

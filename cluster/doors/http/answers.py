@@ -4,16 +4,16 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 from dataclasses import replace
-from functools import partial
 
 from aiohttp import web
 
 from lockstep.cluster.apis.errors import describe
-from lockstep.cluster.apis.formats import CHAT, FORMATS, ApiFormat
-from lockstep.cluster.apis.runner import running
+from lockstep.cluster.apis.formats import ApiFormat
+from lockstep.cluster.apis.runner import Run, running
 from lockstep.cluster.doors.http.body import read_body
 from lockstep.cluster.doors.http.notices import HttpNotices
-from lockstep.cluster.doors.http.request_ids import request_id
+from lockstep.cluster.doors.http.request_ids import RequestIds
+from lockstep.protos.config import DoorConfig
 from lockstep.protos.requests import RequestService
 from lockstep.protos.tracing import trace_headers_in
 
@@ -30,36 +30,55 @@ _ERROR_HEADERS = {
 }
 
 
-async def answer(
-    service: RequestService, notices: HttpNotices, api: ApiFormat, http: web.Request
-) -> web.StreamResponse:
-    """The reply to a body of this API, in the form that it asked for."""
-    info = await service.model_info()
-    call = await read_body(http, partial(api.parse, info.default_sampling))
-    name, trace = request_id(http, call.request.request_id), trace_headers_in(http.headers)
-    call.request = replace(call.request, request_id=name, trace_headers=trace)
-    async with running(service, info, call) as run:
-        headers = notices.headers(run.notices)
-        if not call.stream:
-            pieces = await run.whole()
-            body = b"".join(pieces) if sum(map(len, pieces)) <= _INLINE_BYTES else _paced(pieces)
-            return web.Response(body=body, content_type="application/json", headers=headers)
-        response = web.StreamResponse(headers=_EVENT_HEADERS | headers)
-        with contextlib.suppress(ConnectionError):  # the client has gone
-            await response.prepare(http)
-            await response.write_eof(await run.stream(response.write))
-        return response
+class ApiRoutes:
+    """The routes in `FORMATS`."""
+
+    def __init__(self, service: RequestService, notices: HttpNotices, config: DoorConfig) -> None:
+        self._service = service
+        self._notices = notices
+        self._config = config
+        self._ids = RequestIds()
+
+    async def answer(self, api: ApiFormat, http: web.Request) -> web.StreamResponse:
+        """The reply to a body of this API, in the form that it asked for."""
+        info = await self._service.model_info()
+        call = await read_body(
+            http, lambda body: api.parse(info.default_sampling, api.amend(self._config, body))
+        )
+        self._notices.check(call.ignored)
+        with self._ids.holding(http, call) as request_id:
+            trace = trace_headers_in(http.headers)
+            call.request = replace(call.request, request_id=request_id, trace_headers=trace)
+            async with running(self._service, info, call) as run:
+                headers = self._notices.headers(run.notices)
+                return await (
+                    _streamed(http, run, headers) if call.stream else _whole(run, headers)
+                )
 
 
-def error_response(http: web.Request, error: Exception) -> web.Response:
+def error_response(api: ApiFormat, error: Exception) -> web.Response:
     """The reply to a request that failed before its reply began, in the shape of its API."""
     failure = describe(error)
     return web.Response(
         status=failure.status,
-        body=FORMATS.get(http.path, CHAT).error_body(failure),  # other routes use OpenAI's
+        body=api.error_body(failure),
         content_type="application/json",
         headers=_ERROR_HEADERS.get(failure.status),
     )
+
+
+async def _whole(run: Run, headers: dict[str, str]) -> web.StreamResponse:
+    pieces = await run.whole()
+    body = b"".join(pieces) if sum(map(len, pieces)) <= _INLINE_BYTES else _paced(pieces)
+    return web.Response(body=body, content_type="application/json", headers=headers)
+
+
+async def _streamed(http: web.Request, run: Run, headers: dict[str, str]) -> web.StreamResponse:
+    response = web.StreamResponse(headers=_EVENT_HEADERS | headers)
+    with contextlib.suppress(ConnectionError):  # the client has gone
+        await response.prepare(http)
+        await response.write_eof(await run.stream(response.write))
+    return response
 
 
 async def _paced(pieces: list[bytes]) -> AsyncIterator[bytes]:

@@ -34,10 +34,10 @@ async def read_body(request: web.Request, parse: Callable[[dict[str, Any]], T]) 
     return await asyncio.to_thread(lambda: parse(_decode(data)))
 
 
-def json_response(document: object, status: int = 200) -> web.Response:
+def json_response(document: object, headers: dict[str, str] | None = None) -> web.Response:
     """`document` as a whole reply."""
     body = msgspec.json.encode(document)
-    return web.Response(body=body, status=status, content_type="application/json")
+    return web.Response(body=body, headers=headers, content_type="application/json")
 
 
 def _check_headers(request: web.Request) -> None:

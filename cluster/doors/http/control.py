@@ -19,7 +19,7 @@ class ScaleBody(Strict):
 
 
 class ControlRoutes:
-    """/health, /metrics, /status, /version, /scale and /shutdown."""
+    """/health, /load, /metrics, /status, /version, /scale and /shutdown."""
 
     def __init__(self, monitor: Monitor) -> None:
         self._monitor = monitor
@@ -29,6 +29,10 @@ class ControlRoutes:
         if not self._monitor.serving():
             raise UnavailableError("no group is able to serve")
         return web.Response()
+
+    async def load(self, _: web.Request) -> web.Response:
+        """The requests in flight, under vLLM's name."""
+        return json_response({"server_load": self._monitor.requests_in_flight()})
 
     async def metrics(self, _: web.Request) -> web.Response:
         """Totals for the whole cluster."""

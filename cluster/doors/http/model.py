@@ -1,26 +1,31 @@
 """The routes that describe the model and use its tokenizer."""
 
 import time
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
 
 from aiohttp import web
 
 from lockstep.cluster.apis.fields import JsonObject, blaming, convert
-from lockstep.cluster.apis.openai.schema import (
-    DetokenizeBody,
-    TokenizeBody,
-    meaningful,
-    take_conversation,
-)
+from lockstep.cluster.apis.openai import routes
+from lockstep.cluster.apis.openai.schema import DetokenizeBody, TokenizeBody, take_conversation
+from lockstep.cluster.apis.unknown import notices_of
 from lockstep.cluster.doors.http.body import json_response, read_body
+from lockstep.cluster.doors.http.notices import HttpNotices
 from lockstep.protos.errors import InvalidRequestError, UnknownModelError
+from lockstep.protos.notices import sendable
 from lockstep.protos.requests import ChatPrompt, ModelInfo, RequestService
+
+T = TypeVar("T")
 
 
 class ModelRoutes:
-    """/v1/models, /tokenize and /detokenize."""
+    """/v1/models, /tokenize, /detokenize and /tokenizer_info."""
 
-    def __init__(self, service: RequestService) -> None:
+    def __init__(self, service: RequestService, notices: HttpNotices) -> None:
         self._service = service
+        self._notices = notices
         self._created = int(time.time())
 
     async def list_models(self, _: web.Request) -> web.Response:
@@ -36,20 +41,46 @@ class ModelRoutes:
 
     async def tokenize(self, request: web.Request) -> web.Response:
         """The ids of a prompt, or of a conversation after its template."""
-        body, prompt = await read_body(request, _parse_tokenize)
+        (body, prompt), headers = await self._read(request, routes.TOKENIZE, _parse_tokenize)
         info = await self._model(body.model)
         tokens = await self._service.tokenize(prompt, body.add_special_tokens)
-        limit = info.max_model_len
-        return json_response({"count": len(tokens), "max_model_len": limit, "tokens": tokens})
+        document = {
+            "count": len(tokens),
+            "max_model_len": info.max_model_len,
+            "tokens": tokens,
+            "token_strs": await self._service.token_strs(tokens)
+            if body.return_token_strs
+            else None,
+        }
+        return json_response(document, headers)
 
     async def detokenize(self, request: web.Request) -> web.Response:
         """The text of ids."""
-        body = await read_body(request, lambda fields: convert(meaningful(fields), DetokenizeBody))
+        parse = partial(convert, kind=DetokenizeBody)
+        body, headers = await self._read(request, routes.DETOKENIZE, parse)
         await self._model(body.model)
         try:
-            return json_response({"prompt": await self._service.detokenize(body.tokens)})
+            return json_response({"prompt": await self._service.detokenize(body.tokens)}, headers)
         except InvalidRequestError as error:
             raise blaming("tokens", error) from None
+
+    async def tokenizer_info(self, _: web.Request) -> web.Response:
+        """The tokenizer's special tokens and chat template."""
+        return json_response(await self._service.tokenizer_info())
+
+    async def _read(
+        self, request: web.Request, route: routes.Route, parse: Callable[[JsonObject], T]
+    ) -> tuple[T, dict[str, str]]:
+        """What `parse` makes of the body's known fields, and the headers that name the others."""
+
+        def sort_and_parse(document: JsonObject) -> tuple[routes.Sorted, T]:
+            fields = routes.sort_fields(document, route)
+            return fields, parse(fields.used)
+
+        fields, parsed = await read_body(request, sort_and_parse)
+        self._notices.check(fields.ignored)
+        notices = sendable([*fields.notices, *notices_of(fields.ignored)])
+        return parsed, self._notices.headers(notices)
 
     async def _model(self, name: str | None) -> ModelInfo:
         info = await self._service.model_info()
@@ -59,18 +90,19 @@ class ModelRoutes:
         return info
 
     def _card(self, info: ModelInfo, name: str) -> JsonObject:
-        parent = {"parent": info.names[0]} if name in info.adapters else {}
-        return parent | {
+        return {
             "id": name,
             "object": "model",
             "created": self._created,
             "owned_by": "lockstep",
             "max_model_len": info.max_model_len,
+            "root": info.roots.get(name),
+            "parent": info.names[0] if name in info.adapters else None,
+            "permission": [],
         }
 
 
-def _parse_tokenize(document: JsonObject) -> tuple[TokenizeBody, str | ChatPrompt]:
-    fields = meaningful(document)
+def _parse_tokenize(fields: JsonObject) -> tuple[TokenizeBody, str | ChatPrompt]:
     chat = take_conversation(fields) if "messages" in fields else None
     body = convert(fields, TokenizeBody)
     prompts = [prompt for prompt in (body.prompt, chat) if prompt is not None]

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from lockstep.cluster.apis.unknown import Ignored, refuse_any
 from lockstep.protos.notices import NoticeLog
 
 HEADER = "X-Lockstep-Notice"
@@ -10,8 +11,14 @@ HEADER = "X-Lockstep-Notice"
 class HttpNotices:
     """One door's notices."""
 
-    def __init__(self) -> None:
+    def __init__(self, strict_fields: bool) -> None:
+        self._strict_fields = strict_fields
         self._log = NoticeLog()
+
+    def check(self, ignored: Ignored) -> None:
+        """Under `--strict-fields`, refuse a body that has a field which would be ignored."""
+        if self._strict_fields:
+            refuse_any(ignored)
 
     def headers(self, notices: Sequence[str]) -> dict[str, str]:
         """The header that carries these `sendable` notices. New ones are logged."""

@@ -11,10 +11,10 @@ from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
 from lockstep.cluster.apis.errors import HttpError
-from lockstep.cluster.apis.formats import FORMATS
+from lockstep.cluster.apis.formats import CHAT, FORMATS
 from lockstep.cluster.doors.access.keys import KeyCheck
 from lockstep.cluster.doors.http import request_ids
-from lockstep.cluster.doors.http.answers import answer, error_response
+from lockstep.cluster.doors.http.answers import ApiRoutes, error_response
 from lockstep.cluster.doors.http.control import ControlRoutes
 from lockstep.cluster.doors.http.cors import Cors
 from lockstep.cluster.doors.http.model import ModelRoutes
@@ -45,7 +45,10 @@ class HttpDoor:
         self, service: RequestService, monitor: Monitor, keys: KeyCheck, config: DoorConfig
     ) -> None:
         self._keys = keys
-        self._public_paths = {"/health", "/metrics"} if config.public_metrics else {"/health"}
+        roots = {"", config.root_path.rstrip("/")}
+        public = ["/health", "/ping", *(["/metrics"] if config.public_metrics else [])]
+        self._public_paths = {root + path for root in roots for path in public}
+        self._formats = {root + path: api for root in roots for path, api in FORMATS.items()}
         self._cors = Cors(config.allowed_origins)
         self._in_flight: set[asyncio.Task[object]] = set()
 
@@ -54,7 +57,8 @@ class HttpDoor:
             return await self._guard(request, handler)
 
         app = web.Application(middlewares=[guard])
-        app.add_routes(_routes(service, monitor))
+        for route in _routes(service, monitor, config):
+            app.add_routes(web.route(route.method, r + route.path, route.handler) for r in roots)
         app.on_response_prepare.append(self._add_headers)
         self._runner = web.AppRunner(
             app,
@@ -85,9 +89,10 @@ class HttpDoor:
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         if (preflight := self._cors.preflight(request)) is not None:
             return preflight
+        api = self._formats.get(request.path, CHAT)  # the other routes' errors have OpenAI's shape
         refusal = self._keys.refusal(request.headers.get("Authorization"))
         if refusal is not None and request.path not in self._public_paths:
-            return error_response(request, refusal)
+            return error_response(api, refusal)
         task = asyncio.current_task()
         assert task is not None
         self._in_flight.add(task)
@@ -99,9 +104,9 @@ class HttpDoor:
                 problem += f"; use {min(error.allowed_methods)}"
             else:
                 problem += "; see /v1/chat/completions, /v1/completions and /v1/models"
-            return error_response(request, HttpError(error.status, problem))
+            return error_response(api, HttpError(error.status, problem))
         except Exception as error:
-            return error_response(request, error)
+            return error_response(api, error)
         finally:
             self._in_flight.discard(task)
 
@@ -110,16 +115,21 @@ class HttpDoor:
         self._cors.mark(request, response)
 
 
-def _routes(service: RequestService, monitor: Monitor) -> list[web.RouteDef]:
-    model, control = ModelRoutes(service), ControlRoutes(monitor)
-    notices = HttpNotices()
+def _routes(service: RequestService, monitor: Monitor, config: DoorConfig) -> list[web.RouteDef]:
+    notices = HttpNotices(config.strict_fields)
+    apis, model = ApiRoutes(service, notices, config), ModelRoutes(service, notices)
+    control = ControlRoutes(monitor)
     return [
-        *(web.post(path, partial(answer, service, notices, api)) for path, api in FORMATS.items()),
+        *(web.post(path, partial(apis.answer, api)) for path, api in FORMATS.items()),
         web.get("/v1/models", model.list_models),
         web.get("/v1/models/{name:.+}", model.retrieve_model),
         web.post("/tokenize", model.tokenize),
         web.post("/detokenize", model.detokenize),
+        web.get("/tokenizer_info", model.tokenizer_info),
         web.get("/health", control.health),
+        web.get("/ping", control.health),  # SageMaker's name for it, which may be posted to
+        web.post("/ping", control.health),
+        web.get("/load", control.load),
         web.get("/metrics", control.metrics),
         web.get("/status", control.status),
         web.get("/version", control.version),

@@ -6,6 +6,7 @@ not parse is refused like any other bad input.
 
 import asyncio
 import dataclasses
+import json
 import logging
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -44,6 +45,7 @@ class Inference:
             "Abort": self._abort,
             "Tokenize": self._tokenize,
             "Detokenize": self._detokenize,
+            "GetTokenizerInfo": self._tokenizer_info,
             "GetModelInfo": self._model_info,
         }
         handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {}
@@ -86,8 +88,15 @@ class Inference:
         return pb.TokenizeResponse(token_ids=token_ids)
 
     async def _detokenize(self, data: bytes) -> Message:
-        token_ids = codec.parse(pb.DetokenizeRequest, data).token_ids[:]
+        message = codec.parse(pb.DetokenizeRequest, data)
+        token_ids = message.token_ids[:]
+        if message.return_token_strs:
+            return pb.DetokenizeResponse(token_strs=await self._service.token_strs(token_ids))
         return pb.DetokenizeResponse(text=await self._service.detokenize(token_ids))
+
+    async def _tokenizer_info(self, data: bytes) -> Message:
+        codec.parse(pb.GetTokenizerInfoRequest, data)
+        return pb.GetTokenizerInfoResponse(json=json.dumps(await self._service.tokenizer_info()))
 
     async def _model_info(self, data: bytes) -> Message:
         codec.parse(pb.GetModelInfoRequest, data)

@@ -6,6 +6,7 @@ long as the process, and callers may use any loop they like.
 """
 
 import asyncio
+import json
 import threading
 from collections import deque
 from collections.abc import Coroutine, Sequence
@@ -118,6 +119,17 @@ class AsyncClient:
         """The text of these ids, special tokens included."""
         message = build(pb.DetokenizeRequest, token_ids=token_ids)
         return (await self._call("Detokenize", message, pb.DetokenizeResponse)).text
+
+    async def token_strs(self, token_ids: Sequence[int]) -> list[str]:
+        """Each of these ids as the tokenizer's vocabulary spells it."""
+        message = build(pb.DetokenizeRequest, token_ids=token_ids, return_token_strs=True)
+        return (await self._call("Detokenize", message, pb.DetokenizeResponse)).token_strs[:]
+
+    async def tokenizer_info(self) -> dict[str, Any]:
+        """The tokenizer's special tokens and chat template, under tokenizer_config.json's keys."""
+        message = pb.GetTokenizerInfoRequest()
+        reply = await self._call("GetTokenizerInfo", message, pb.GetTokenizerInfoResponse)
+        return dict(json.loads(reply.json))
 
     async def model_info(self) -> ModelInfo:
         """Describe the served model."""

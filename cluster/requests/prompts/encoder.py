@@ -15,7 +15,13 @@ from lockstep.cluster.requests.prompts.conversation import Conversation, read_co
 from lockstep.cluster.requests.prompts.fitting import TOOLS_UNSEEN, ChatTemplate
 from lockstep.cluster.requests.prompts.options import SYSTEM_SLOT, USER_SLOT
 from lockstep.cluster.requests.prompts.vocabulary import Vocabulary
-from lockstep.protos.checks import check_flag, check_text, check_token_ids, invalid
+from lockstep.protos.checks import (
+    check_flag,
+    check_text,
+    check_token_ids,
+    context_overflow,
+    invalid,
+)
 from lockstep.protos.config import RequestConfig
 from lockstep.protos.errors import InvalidRequestError
 from lockstep.protos.model import ModelBundle
@@ -69,6 +75,11 @@ class PromptEncoder:
     def added_chars(self) -> int:
         """How much the system prompt adds to the text of each request."""
         return len(self._system)
+
+    @property
+    def default_template(self) -> str | None:
+        """The chat template of the model, or the one that the server was given in its place."""
+        return self._templates.get("default")
 
     def encode(
         self, prompt: Prompt, add_special_tokens: bool | None, context: int | None = None
@@ -143,11 +154,8 @@ class PromptEncoder:
             ids = self._vocabulary.encode(text[start : start + _SLICE_CHARS], False)
             at_least += len(ids) - _TOKENS_ADDED_BY_A_CUT
             if at_least > context:
-                raise InvalidRequestError(
-                    f"the prompt has more than {at_least} tokens ({len(text)} characters), "
-                    f"but the maximum context length is {context} tokens",
-                    name,
-                )
+                problem = f"the prompt has more than {at_least} tokens ({len(text)} characters)"
+                raise context_overflow(name, problem, context)
 
     def _find_pinned_prefixes(self) -> None:
         if not self._system:

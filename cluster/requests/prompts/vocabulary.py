@@ -74,6 +74,10 @@ class Vocabulary:
         """`token_bytes` as text, with U+FFFD for a part of a character."""
         return self.whole_text.get(token_id) or self.token_bytes(token_id).decode(errors="replace")
 
+    def token_str(self, token_id: int) -> str:
+        """The token as the vocabulary spells it, such as `Ġthe`. A padding id is empty."""
+        return self._tokenizer.id_to_token(token_id) or ""
+
     def _spell(self, token_id: int) -> bytes:
         token: str | None = self._tokenizer.id_to_token(token_id)
         if token is None:

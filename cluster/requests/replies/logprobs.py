@@ -24,14 +24,15 @@ class ScoredDelta:
         self, valid: ValidRequest, vocabulary: Vocabulary, lanes: Lanes
     ) -> RequestDelta:
         """The delta with its logprobs, made off the event loop if they are many."""
-        top, prompt_top = valid.request.params.logprobs, valid.sampling.prompt_logprobs
+        top, prompt_top = valid.sampling.logprobs, valid.sampling.prompt_logprobs
         entries = sum(map(len, self.choice_scores)) * ((top or 0) + 1)
         entries += len(self.prompt_scores or ()) * ((prompt_top or 0) + 1)
+        ranked = not valid.sampling.logprob_token_ids
 
         def fill() -> RequestDelta:
             if top is not None:
                 for choice, scores in zip(self.delta.choices, self.choice_scores, strict=True):
-                    choice.logprobs = _positions(vocabulary, choice.token_ids, scores, top)
+                    choice.logprobs = _positions(vocabulary, choice.token_ids, scores, top, ranked)
             echo = self.delta.prompt
             if echo is not None and prompt_top is not None and self.prompt_scores is not None:
                 known = _positions(vocabulary, echo.token_ids[1:], self.prompt_scores, prompt_top)
@@ -45,9 +46,13 @@ class ScoredDelta:
 
 
 def _positions(
-    vocabulary: Vocabulary, token_ids: Sequence[int], scores: Sequence[TokenLogprobs], top: int
+    vocabulary: Vocabulary,
+    token_ids: Sequence[int],
+    scores: Sequence[TokenLogprobs],
+    top: int,
+    ranked: bool = True,
 ) -> list[PositionLogprobs]:
-    def entry(token_id: int, logprob: float, rank: int) -> Logprob:
+    def entry(token_id: int, logprob: float, rank: int | None) -> Logprob:
         data = vocabulary.token_bytes(token_id)
         return Logprob(logprob, rank, vocabulary.token_text(token_id), data)
 
@@ -56,6 +61,8 @@ def _positions(
         position = {chosen: entry(chosen, score.logprob, score.rank)}
         for index, other in enumerate(score.top_ids[:top]):
             if other != chosen:
-                position[other] = entry(other, score.top_logprobs[index], index + 1)
+                position[other] = entry(
+                    other, score.top_logprobs[index], index + 1 if ranked else None
+                )
         positions.append(position)
     return positions

@@ -8,7 +8,7 @@ from lockstep.cluster.requests.prompts.vocabulary import Vocabulary
 from lockstep.protos.checks import check_token_ids, invalid
 from lockstep.protos.errors import InvalidRequestError
 from lockstep.protos.model import ResolvedModel
-from lockstep.protos.sampling import COPIED, DEFAULTS, RULES, SamplingParams
+from lockstep.protos.sampling import ALL_LOGPROBS, COPIED, DEFAULTS, RULES, SamplingParams
 from lockstep.protos.sequences import TokenSampling
 
 _GREEDY_BELOW = 1e-5  # as in vLLM; dividing logits by less would overflow
@@ -29,13 +29,16 @@ def token_sampling(
         return tuple(sorted(set(check_token_ids(name, ids, len(ids), model.vocab_size))))
 
     def top(name: str, count: int | None) -> int | None:
-        if count is not None and count > max_logprobs:
-            raise InvalidRequestError(f"{name} must be at most {max_logprobs}, got {count}", name)
-        return count and min(count, model.vocab_size)
+        wanted = model.vocab_size if count == ALL_LOGPROBS else count
+        if wanted is not None and max_logprobs != ALL_LOGPROBS and wanted > max_logprobs:
+            got = f"-1, which is all {wanted} tokens" if count == ALL_LOGPROBS else count
+            raise invalid(name, f"must be at most {max_logprobs} (--max-logprobs), got {got}")
+        return wanted and min(wanted, model.vocab_size)
 
     max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
     bias = params.logit_bias or {}
     allowed = params.allowed_token_ids
+    named = known("logprob_token_ids", params.logprob_token_ids or ())
     sampling = TokenSampling(
         max_tokens=max_tokens,
         seed=seed,
@@ -43,7 +46,8 @@ def token_sampling(
         top_k=params.top_k if 0 < params.top_k < model.vocab_size else 0,
         min_tokens=min(params.min_tokens, max_tokens),
         stop_token_ids=known("stop_token_ids", params.stop_token_ids or ()),
-        logprobs=top("logprobs", params.logprobs),
+        logprobs=len(named) or top("logprobs", params.logprobs),
+        logprob_token_ids=named,
         prompt_logprobs=top("prompt_logprobs", params.prompt_logprobs),
         logit_bias=tuple((i, bias[i]) for i in known("logit_bias", list(bias))),
         allowed_token_ids=None if allowed is None else known("allowed_token_ids", allowed),

@@ -14,7 +14,7 @@ from lockstep.cluster.requests.prompts.encoder import EncodedPrompt, PromptEncod
 from lockstep.cluster.requests.prompts.vocabulary import Vocabulary
 from lockstep.cluster.requests.validation.adapters import AdapterFinder
 from lockstep.cluster.requests.validation.rules import token_sampling, with_bounded_logprobs
-from lockstep.protos.checks import check_integer, check_real, check_text, invalid
+from lockstep.protos.checks import check_integer, check_real, check_text, context_overflow, invalid
 from lockstep.protos.config import RequestConfig
 from lockstep.protos.errors import InvalidRequestError, UnknownModelError
 from lockstep.protos.model import ModelBundle
@@ -156,29 +156,27 @@ class Validator:
             reply_fits = params.max_tokens is not None and params.max_tokens < context
             keep = context - (params.max_tokens or 0) if reply_fits else longest
         if keep is not None and keep < len(prompt.token_ids):
-            ids = prompt.token_ids[-keep:]
+            cuts_end = params.truncation_side == "right"
+            ids = prompt.token_ids[:keep] if cuts_end else prompt.token_ids[-keep:]
             text = None if prompt.text is None else self._vocabulary.decode(ids)
             prompt = dataclasses.replace(prompt, token_ids=ids, text=text, pinned_tokens=0)
         if not prompt.token_ids:
             raise InvalidRequestError(f"{field} must not be empty: it yields no token", field)
         if len(prompt.token_ids) > longest:
-            raise InvalidRequestError(self._too_long(len(prompt.token_ids), context), field)
+            raise self._too_long(field, len(prompt.token_ids), context)
         wanted = len(prompt.token_ids) + (params.max_tokens or 0)
         if wanted > context and not request.clamp_max_tokens:
-            raise InvalidRequestError(
-                f"the prompt's {len(prompt.token_ids)} tokens and max_tokens={params.max_tokens} "
-                f"make {wanted}, but the maximum context length is {context} tokens",
-                "max_tokens",
-            )
+            sizes = f"{len(prompt.token_ids)} tokens and max_tokens={params.max_tokens}"
+            raise context_overflow("max_tokens", f"the prompt's {sizes} make {wanted}", context)
         return prompt
 
-    def _too_long(self, tokens: int, context: int) -> str:
+    def _too_long(self, field: str, tokens: int, context: int) -> InvalidRequestError:
         by_pool = context < self._bundle.model.max_model_len
-        return (
-            f"the prompt has {tokens} tokens, but the maximum context length is {context} tokens"
+        advice = (
             f"{' (all that the KV cache holds)' if by_pool else ''}, the reply included; "
-            "shorten it or set truncate_prompt_tokens=-1"
+            "shorten the prompt or set truncate_prompt_tokens=-1"
         )
+        return context_overflow(field, f"the prompt has {tokens} tokens", context, advice)
 
     def _reply_format(self, request: Request, prompt: EncodedPrompt) -> ReplyFormat | None:
         chat, conversation, params = request.prompt, prompt.conversation, request.params

@@ -14,6 +14,7 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 from lockstep.client import AsyncClient, Client
 from lockstep.cluster.doors.http.server import _routes
 from lockstep.protos import inference_pb2 as pb
+from lockstep.protos.config import DoorConfig
 from lockstep.protos.errors import AuthenticationError, ConfigError, StartupError, UnavailableError
 from lockstep.protos.requests import Request
 from lockstep.protos.sampling import SamplingParams
@@ -26,11 +27,11 @@ WRONG = ["", KEY, f"Basic {KEY}", "Bearer", f"Bearer {KEY}0", f"Bearer {KEY[:-1]
 
 def test_every_route_but_health_needs_the_key(serve):
     site = serve(api_key=KEY)
-    for route in _routes(site.layer, site.monitor):
+    for route in _routes(site.layer, site.monitor, DoorConfig()):
         path, body = route.path.replace("{name:.+}", "x"), {} if route.method == "POST" else None
         for header in [*WRONG, b"Bearer \xff"]:
             status = site.ask(path, body, {"Authorization": header}).status
-            assert status == (200 if path == "/health" else 401), (path, header)
+            assert status == (200 if path in ("/health", "/ping") else 401), (path, header)
         assert site.monitor.stopping is False
         assert site.ask(path, body, {"Authorization": f"bearer {KEY}"}).status != 401
 

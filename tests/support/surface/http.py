@@ -1,10 +1,10 @@
 """The HTTP routes, the fields of their bodies and the keys of their replies, from a real door."""
 
 from lockstep.cluster.apis.errors import describe
-from lockstep.cluster.apis.openai import constraints, params, schema
+from lockstep.cluster.apis.openai import constraints, params, routes, schema
 from lockstep.cluster.doors.http import control, server
 from lockstep.protos import errors
-from lockstep.protos.config import RequestConfig
+from lockstep.protos.config import DoorConfig, RequestConfig
 from tests.support.backends import scripted_layer
 from tests.support.doors import HELLO, serving
 from tests.support.surface.traits import json_keys, struct_fields
@@ -25,6 +25,8 @@ _CALLS = {
     "/v1/models": [None],
     "/tokenize": [{"prompt": "Hi"}],
     "/detokenize": [{"tokens": [9]}],
+    "/tokenizer_info": [None],
+    "/load": [None],
     "/version": [None],
     "/scale": [{"replicas": 1}],
     "/shutdown": [{}],
@@ -32,17 +34,19 @@ _CALLS = {
 
 
 def listing():
-    found = {f"{route.method} {route.path}": [] for route in server._routes(None, None)}
-    with serving(scripted_layer(_REPLY, _PARSERS, tokens_per_update=500).layer) as site:
+    every_route = server._routes(None, None, DoorConfig())
+    found = {f"{route.method} {route.path}": [] for route in every_route}
+    layer = scripted_layer(_REPLY, _PARSERS, tokens_per_update=500).layer
+    with serving(layer, strict_fields=True) as site:
         found |= _bodies(site)
         for path, bodies in _CALLS.items():
             for body in bodies:
                 reply = site.ask(path, body)
                 if reply.status == 200:
                     found |= _reply(f"{'GET' if body is None else 'POST'} {path}", reply.body)
-        refusal = site.complete(n=0)
+        refusal, noted = site.complete(n=0), site.complete(store=True)
     found |= json_keys("error", refusal.body)
-    found |= {f"header {name}": [] for name in refusal.headers if name.startswith("X-")}
+    found |= {f"header {name}": [] for name in noted.headers if name.startswith("X-")}
     for kind in errors.LockstepError.__subclasses__():
         if kind.__module__ == errors.__name__:
             found[f"status {kind.__name__}"] = [str(describe(kind("x")).status)]
@@ -51,7 +55,7 @@ def listing():
 
 def _reply(route, body):
     name, documents = ("event", body) if isinstance(body, list) else ("reply", [body])
-    maps = ["prompt_logprobs", *["top_logprobs"] * ("chat" not in route)]
+    maps = ["added_tokens_decoder", "prompt_logprobs", *["top_logprobs"] * ("chat" not in route)]
     return json_keys(f"{route} {name}", *documents, maps=maps)
 
 
@@ -64,8 +68,7 @@ def _bodies(site):
         "/scale": [control.ScaleBody],
     }
     # These are taken out of a body before its struct is filled, so the door is asked of each.
-    others = [*params._PLAIN, *constraints._GUIDED, *schema._NO_EFFECT, *schema._REFUSED]
-    others += ["max_completion_tokens", "response_format", "structured_outputs"]
+    others = [*params.SAMPLING_FIELDS, *routes._UNUSED]
     others += schema.ChatFields.__struct_fields__
     found = {}
     for path, kinds in structs.items():

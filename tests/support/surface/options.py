@@ -63,7 +63,7 @@ def config():
     found |= struct_fields("key speculative_config", configure._Speculation)
     for name in vllm_args.NAMES:
         accepted, _ = vllm_args.FIXED.get(name, ((), ""))
-        found[f"key {name}"] = list(map(repr, accepted))
+        found.setdefault(f"key {name}", []).extend(map(repr, accepted))
     return found
 
 

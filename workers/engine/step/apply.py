@@ -38,7 +38,7 @@ class SampledRows:
     def logprobs(self, rows: range, top: int) -> list[TokenLogprobs]:
         """The rows' logprobs, each with its `top` most likely tokens."""
         samples, own = self._samples, slice(rows.start, rows.stop)
-        return list(
+        scores = list(
             map(
                 TokenLogprobs,
                 samples.logprobs[own].tolist(),
@@ -47,6 +47,11 @@ class SampledRows:
                 map(tuple, samples.top_logprobs[own, :top].tolist()),
             )
         )
+        for place, row in enumerate(rows):
+            if samples.listed and row in samples.listed:
+                ids, logprobs = (tuple(array.tolist()) for array in samples.listed[row])
+                scores[place] = scores[place]._replace(top_ids=ids, top_logprobs=logprobs)
+        return scores
 
 
 def apply_work(work: Work, sampled: SampledRows, row: int) -> SequenceUpdate | None:

@@ -1,6 +1,7 @@
 """Tells the sampler how to pick from, or score, each logit row of a plan."""
 
 import logging
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -57,6 +58,7 @@ class SamplingBatch:
         self._edits: Edits | None = None  # most steps have none
         self._edit_counts: dict[int, int] = {}  # by row
         self._masks: dict[int, bytes] = {}  # by row
+        self._named_ids: dict[int, tuple[int, ...]] = {}  # by row
         for work in plan:
             end = len(self.rows) + work.logit_rows
             try:
@@ -69,7 +71,8 @@ class SamplingBatch:
 
     def inputs(self) -> SamplingInputs:
         """The sampler's arrays, for a batch that has rows."""
-        return pack_rows(self.rows, self._packed_edits(), self._packed_masks())
+        inputs = pack_rows(self.rows, self._packed_edits(), self._packed_masks())
+        return replace(inputs, named_ids=self._named_ids) if self._named_ids else inputs
 
     def _add(self, work: Work) -> None:
         sequence, sampling = work.sequence, work.sequence.sampling
@@ -88,6 +91,9 @@ class SamplingBatch:
             self._constrain(sequence, rules, work.draft)
         logprobs = sampling.logprobs and min(sampling.logprobs, self._vocabulary.size)
         for position in range(work.stop, work.stop + len(work.draft) + 1):
+            if sampling.logprob_token_ids:
+                check_token(sampling.logprob_token_ids[-1], self._vocabulary.size)
+                self._named_ids[len(self.rows)] = sampling.logprob_token_ids
             self.rows.append(pick_row(sequence, position, logprobs))
 
     def _constrain(self, sequence: Sequence, rules: Rules, draft: tuple[int, ...]) -> None:

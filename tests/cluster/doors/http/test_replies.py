@@ -186,7 +186,7 @@ def test_template_variables_reach_the_template(serve):
 
 def test_tokenize_and_detokenize(site):
     ids = ids_of(UNICODE)
-    expected = {"count": len(ids), "max_model_len": 2048, "tokens": ids}
+    expected = {"count": len(ids), "max_model_len": 2048, "tokens": ids, "token_strs": None}
     assert site.ask("/tokenize", {"prompt": UNICODE}).body == expected
     assert site.ask("/detokenize", {"tokens": ids}).body == {"prompt": UNICODE}
     assert site.ask("/tokenize", {"prompt": "a", "model": "other"}).status == 404

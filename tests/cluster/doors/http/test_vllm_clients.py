@@ -1,0 +1,115 @@
+"""The keys, fields, routes and flags that programs written for vLLM's server rely on."""
+
+import dataclasses
+import itertools
+
+import openai
+import pytest
+
+from lockstep import Client, SamplingParams
+from lockstep.protos.model import Adapter
+from tests.support.backends import CHAT_TEMPLATE, byte_level_tokenizer, scripted_bundle
+from tests.support.doors import HELLO
+
+RUNNING = {"include_usage": True, "continuous_usage_stats": True}
+
+
+@pytest.mark.filterwarnings("ignore:deprecated")
+def test_keys_are_present_when_they_are_empty(site):
+    with openai.OpenAI(base_url=f"{site.url}/v1", api_key="none") as client:
+        chat = client.chat.completions.create(model="scripted", messages=HELLO)
+        first, second, *_ = client.chat.completions.create(model="", messages=HELLO, stream=True)
+        whole = client.completions.create(model="scripted", prompt="Hi")
+        events = list(client.completions.create(model="scripted", prompt="Hi", stream=True))
+    for reply in (chat, first):
+        assert [reply.prompt_logprobs, reply.prompt_token_ids, reply.prompt_text] == [None] * 3
+    assert chat.choices[0].token_ids is second.choices[0].token_ids is None
+    for (choice,) in (reply.choices for reply in (whole, *events)):
+        assert [choice.prompt_logprobs, choice.prompt_token_ids, choice.token_ids] == [None] * 3
+    assert site.ask("/tokenize", {"prompt": "Hi"}).body["token_strs"] is None
+
+
+def test_each_model_has_its_root_and_parent(serve):
+    adapters = {"poet": Adapter("/adapters/poet", None, "digest")}
+    site = serve(bundle=dataclasses.replace(scripted_bundle(), adapters=adapters))
+    cards = [(c["id"], c["root"], c["parent"]) for c in site.ask("/v1/models").body["data"]]
+    assert cards == [("scripted", "scripted", None), ("poet", "/adapters/poet", "scripted")]
+    with Client(site.address) as client:
+        assert client.model_info().roots == {name: root for name, root, _ in cards}
+
+
+def test_running_usage_needs_include_usage(site):
+    for post in (site.chat, site.complete):
+        events = post(stream=True, stream_options={"continuous_usage_stats": True}).body
+        assert not any(event.get("usage") for event in events)
+
+
+@pytest.mark.parametrize("forced", [False, True])
+def test_running_usage_counts_the_tokens_sent_so_far(serve, forced):
+    site = serve(enable_force_include_usage=forced, backend={"tokens_per_update": 2})
+    options = None if forced else RUNNING
+    *events, last = site.chat(n=3, stream=True, stream_options=options, return_token_ids=True).body
+    sent = [len(event["choices"][0].get("token_ids", ())) for event in events]
+    counts = [event["usage"]["completion_tokens"] for event in events]
+    assert counts == list(itertools.accumulate(sent))
+    assert (counts[0], counts[-1]) == (0, last["usage"]["completion_tokens"])
+
+
+@pytest.mark.parametrize(
+    ("bias", "shown"),
+    [
+        ({"cat": 5, "7": 1, "-1": 2}, "'cat', '-1'"),
+        ({"7": "much"}, "token 7"),
+        ({"9999": 1}, "9999"),
+    ],
+)
+def test_a_bad_entry_of_logit_bias_is_named(site, bias, shown):
+    assert shown in site.chat(logit_bias=bias).body["error"]["message"]
+
+
+def test_either_end_of_a_prompt_is_cut(site):
+    ids = list(range(10, 20))
+    with Client(site.address) as client:
+        for side, kept in {None: ids[-3:], "left": ids[-3:], "right": ids[:3]}.items():
+            options = {"truncate_prompt_tokens": 3, "truncation_side": side}
+            (choice,) = site.complete(prompt=ids, return_token_ids=True, **options).body["choices"]
+            assert choice["prompt_token_ids"] == kept
+            assert client.generate(ids, SamplingParams(**options)).prompt_token_ids == kept
+    assert site.complete(truncation_side="top").body["error"]["param"] == "truncation_side"
+
+
+def test_a_chat_returns_its_rendered_prompt(site):
+    text = "<|im_start|>user\nHello<|im_end|>\n<|im_start|>assistant\n"
+    assert site.chat(return_prompt_text=True).body["prompt_text"] == text
+    first, *rest = site.chat(return_prompt_text=True, stream=True).body
+    assert first["prompt_text"] == text and not any("prompt_text" in event for event in rest)
+
+
+def test_both_doors_describe_the_tokenizer(site):
+    text = "Hello there 😀<|im_end|>"
+    expected = byte_level_tokenizer().encode(text)
+    reply = site.ask("/tokenize", {"prompt": text, "return_token_strs": True}).body
+    info = site.ask("/tokenizer_info").body
+    assert (info["eos_token"], info["chat_template"]) == ("<|im_end|>", CHAT_TEMPLATE)
+    assert info["added_tokens_decoder"]["0"] == {"content": "<|im_end|>", "special": True}
+    with Client(site.address) as client:
+        assert client.token_strs(expected.ids) == reply["token_strs"] == expected.tokens
+        assert client.tokenizer_info() == info
+
+
+def test_ping_is_health_and_only_those_need_no_key_under_any_root(serve):
+    site = serve(api_key="k", root_path="/llm/")
+    for root in ("", "/llm"):
+        assert [site.ask(f"{root}/ping", body).status for body in (None, {})] == [200, 200]
+        assert {site.ask(root + path).status for path in ("/load", "/tokenizer_info")} == {401}
+        key = {"Authorization": "Bearer k"}
+        assert site.ask(f"{root}/v1/completions", {"prompt": "Hi"}, key).status == 200
+    site.monitor.is_serving = False
+    assert site.ask("/ping").status == 503
+
+
+def test_a_server_may_name_tokens_by_id_unless_a_request_says_not_to(serve):
+    site = serve(return_tokens_as_token_ids=True)
+    for asked in (None, False):
+        (choice,) = site.complete(logprobs=0, return_tokens_as_token_ids=asked).body["choices"]
+        assert choice["logprobs"]["tokens"][0].startswith("token_id:") is (asked is None)
