@@ -14,6 +14,7 @@ import msgspec
 from lockstep.cluster.apis.fields import JsonObject
 from lockstep.cluster.apis.runner import ApiCall, running
 from lockstep.cluster.batch.bodies import Recipe, parse_body, row_seed
+from lockstep.cluster.batch.identity import describe_change, served_identity
 from lockstep.cluster.batch.readers.rows import Row
 from lockstep.protos import errors
 from lockstep.protos.notices import NoticeLog
@@ -53,6 +54,12 @@ class Outcome:
     @property
     def is_empty(self) -> bool:
         return any(text is not None and not text.strip() for text in self.texts)
+
+    @property
+    def is_cut_short(self) -> bool:
+        """Whether a choice met its limit of tokens. A row that only scores its prompt did not."""
+        choices = self.reply["choices"] if self.reply and self.tokens("completion") else ()
+        return any(choice["finish_reason"] == "length" for choice in choices)
 
     def tokens(self, kind: str) -> int | None:
         return int(self.reply["usage"][f"{kind}_tokens"]) if self.reply else None
@@ -169,8 +176,11 @@ class Answerer:
         return reply
 
     async def _check_model(self) -> None:
-        if await self._service.model_info() != self._model:
-            raise errors.LockstepError("the cluster now serves a different model")
+        before = served_identity(self._model)
+        now = served_identity(await self._service.model_info())
+        if changed := [name for name in before if now.get(name) != before[name]]:
+            change = describe_change(changed[0], before[changed[0]], now.get(changed[0]))
+            raise errors.LockstepError(f"the cluster now serves a different model: {change}")
 
     def _note_outage(self, error: errors.UnavailableError) -> None:
         now_s, patience_s = time.monotonic(), self._pace.outage_timeout_s

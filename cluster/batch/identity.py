@@ -17,12 +17,15 @@ _SAMPLES, _SAMPLE_BYTES = 256, 2**14
 
 def served_identity(info: ModelInfo) -> JsonObject:
     """All that a running cluster tells of its model."""
+    # A server of an earlier release tells no digests.
+    digests = {"adapters": dict(info.adapter_versions), "model_version": info.model_version}
     return {
         "model": info.names[0],
         "vocab_size": info.vocab_size,
         "max_model_len": info.max_model_len,
         "eos_token_ids": sorted(info.eos_token_ids),
         "default_sampling": {name: float(v) for name, v in info.default_sampling.items()},
+        **(digests if info.model_version else {}),
     }
 
 
@@ -50,7 +53,18 @@ def loaded_identity(bundle: ModelBundle, config: ClusterConfig) -> JsonObject:
         "sys_schema": requests.sys_schema,
         "tool_call_parser": requests.tool_call_parser,
         "reasoning_parser": requests.reasoning_parser,
+        "model_version": bundle.version,  # last, since those above name a change more closely
     }
+
+
+def describe_change(name: str, before: object, now: object) -> str:
+    """What users are told of a job's setting that differs from the one that it began with."""
+    if name == "input":
+        return "the input has changed"
+    change = f"{name} has changed from {before!r:.200} to {now!r:.200}"
+    if name == "model_version":
+        return f"the model has other weights, or another config or tokenizer ({change})"
+    return change
 
 
 def _digest(value: object) -> str:

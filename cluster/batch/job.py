@@ -14,6 +14,7 @@ from pathlib import Path
 from lockstep.cluster.apis.fields import JsonObject
 from lockstep.cluster.batch.answers import Answerer, Outcome, Pace
 from lockstep.cluster.batch.bodies import Recipe
+from lockstep.cluster.batch.identity import describe_change
 from lockstep.cluster.batch.ordering import windows
 from lockstep.cluster.batch.outputs import has_content, output_class
 from lockstep.cluster.batch.readers.rows import Row
@@ -38,9 +39,10 @@ class BatchJob:
         self._seed = seed
         self._unsaved: list[SavedRow] = []
         self.totals = self.resumed = Totals()  # of saved rows: now, and at `begin`
+        self.unchecked_rows = 0  # saved by a release that did not count the rows cut short
         self.elapsed_s = 0.0
         kind = output_class(output)
-        _check_paths(source.path, output, state_path(output))
+        _check_paths(source.paths, output, state_path(output))
         with self._disk_errors():
             self._state = State(state_path(output))
         self._output = kind(output, source, self._state)
@@ -54,7 +56,7 @@ class BatchJob:
         settings = {
             "input": self._source.digest,
             "output_version": OUTPUT_VERSION,
-            "encoding": self._source.rows.encoding,
+            "encoding": self._source.encoding,
             **self._recipe.describe(),
             **model,
             **({} if self._seed is None else {"seed": self._seed}),
@@ -66,11 +68,14 @@ class BatchJob:
             if saved is None or self._replaces(saved, json.loads(json.dumps(settings))):
                 saved = {"seed": secrets.randbits(63), **settings}
                 self._state.clear()
-                self._state.put(settings=saved, num_rows=self._source.num_rows)
+                self._state.put(settings=saved, num_rows=self._source.num_rows, unchecked_rows=0)
             elif settings.keys() - saved.keys():  # begun on a cluster, which tells less
                 self._state.put(settings={**settings, **saved})
             self._job_seed: int = saved["seed"]
             self.totals = self.resumed = self._state.totals()
+            if self._state.get("unchecked_rows") is None:
+                self._state.put(unchecked_rows=self.totals.rows)
+            self.unchecked_rows = self._state.get("unchecked_rows")
             self._output.adopt()
 
     async def run(
@@ -123,11 +128,9 @@ class BatchJob:
         if done in (0, self._state.get("num_rows")) and not has_content(self._path):
             return True
         name = changed[0]
-        values = f" from {saved[name]!r:.200} to {settings[name]!r:.200}"
         raise ConfigError(
-            f"cannot resume {self._path}: "
-            + ("the input has changed" if name == "input" else f"{name} has changed{values}")
-            + f". Name another output, or delete this one and {self._state.path} to start again"
+            f"cannot resume {self._path}: {describe_change(name, saved[name], settings[name])}. "
+            f"Name another output, or delete this one and {self._state.path} to start again"
         )
 
     def _check_models(self, info: ModelInfo) -> None:
@@ -150,7 +153,14 @@ class BatchJob:
         tokens = outcome.tokens("prompt") or 0, outcome.tokens("completion") or 0
         record = self._output.record(row, outcome)
         self._unsaved.append(
-            SavedRow(row.number, outcome.reply is None, outcome.is_empty, *tokens, record)
+            SavedRow(
+                row.number,
+                outcome.reply is None,
+                outcome.is_empty,
+                *tokens,
+                record,
+                outcome.is_cut_short,
+            )
         )
 
     def _take(self) -> list[SavedRow]:
@@ -178,9 +188,9 @@ class BatchJob:
             ) from None
 
 
-def _check_paths(source: Path, output: Path, state: Path) -> None:
+def _check_paths(sources: list[Path], output: Path, state: Path) -> None:
     for path in (output, state):
-        if path.exists() and path.samefile(source):
+        if path.exists() and any(map(path.samefile, sources)):
             raise ConfigError(f"{path} is the input; name another output")
         if path.exists() and not path.is_file():
             raise ConfigError(f"{path} is not a regular file; name another output")

@@ -8,8 +8,9 @@ from pathlib import Path
 
 from lockstep.cluster.batch import records
 from lockstep.cluster.batch.answers import Outcome
+from lockstep.cluster.batch.readers.files import file_digest
 from lockstep.cluster.batch.readers.rows import MAX_ROW_CHARS, Row, id_columns, to_json
-from lockstep.cluster.batch.source import Source, file_digest
+from lockstep.cluster.batch.source import Source
 from lockstep.cluster.batch.state import State
 from lockstep.protos.errors import ConfigError
 
@@ -41,7 +42,7 @@ class Output(ABC):
         """Complete the file, once every row is saved."""
 
     def _values(self, row: Row, outcome: Outcome) -> list[object]:
-        return records.results(outcome, f"{self._source.unit} {row.line}")
+        return records.results(outcome, self._source.place(row))
 
     def _not_ours(self) -> ConfigError:
         return ConfigError(
@@ -95,7 +96,7 @@ class _Appended(Output):
 class _Jsonl(_Appended):
     def record(self, row: Row, outcome: Outcome) -> bytes:
         if self._source.is_openai:
-            line = to_json(records.openai_record(row, outcome))
+            line = to_json(records.openai_record(row, outcome, self._source.place(row)))
         else:
             results = zip(self._results, self._values(row, outcome), strict=True)
             line = to_json({**row.values, **dict(results)})

@@ -52,16 +52,41 @@ def _joined(count: int, kept: Any, results: dict[str, type], records: Iterator[b
 
 def _kept_columns(source: Source, kept: list[str]) -> Iterator[tuple[int, Any]]:
     """Batches, each with its count of rows, which one of no columns does not know."""
-    if isinstance(source.rows, ParquetReader):
-        yield from ((len(batch), batch.select(kept)) for batch in source.rows.batches())
-        return
     kinds = {name: _common_type(source.columns.get(name, set())) for name in kept}
+    readers = [reader for reader in source.readers if isinstance(reader, ParquetReader)]
+    if len(readers) == len(source.readers):
+        schema = _common_schema([reader.schema for reader in readers], kinds)
+        for batch in itertools.chain.from_iterable(reader.batches() for reader in readers):
+            arrays = [_as_field(batch, field, kinds[field.name]) for field in schema]
+            yield len(batch), pa.RecordBatch.from_arrays(arrays, schema=schema)
+        return
     for chunk in chunks(source.rows, _BATCH_ROWS, _GROUP_BYTES):
         columns = {
             name: _column([row.values.get(name) for row in chunk], kind)
             for name, kind in kinds.items()
         }
         yield len(chunk), pa.RecordBatch.from_pydict(columns)
+
+
+def _common_schema(schemas: list[Any], kinds: dict[str, type]) -> Any:
+    """A column keeps its Arrow type if every file that has it agrees on that."""
+    first = schemas[0]
+    if all(schema.equals(first) for schema in schemas):
+        return pa.schema([first.field(name) for name in kinds], first.metadata)
+    fields = []
+    for name, kind in kinds.items():
+        types = {s.field(name).type for s in schemas if name in s.names} - {pa.null()}
+        fields.append(pa.field(name, types.pop() if len(types) == 1 else ARROW_TYPES[kind]))
+    return pa.schema(fields)
+
+
+def _as_field(batch: Any, field: Any, kind: type) -> Any:
+    column = batch[field.name] if field.name in batch.schema.names else pa.nulls(len(batch))
+    if column.type == field.type:
+        return column
+    if column.type == pa.null():
+        return pa.nulls(len(batch), field.type)
+    return _column(column.to_pylist(), kind)
 
 
 def _common_type(kinds: set[type]) -> type:

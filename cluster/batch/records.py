@@ -42,7 +42,7 @@ def results(outcome: Outcome, place: str | None) -> list[Any]:
     choices = outcome.reply["choices"]
     first = {**choices[0], **choices[0].get("message", {})}
     has_more = len(choices) > 1 or any(first.get(name) for name in _EXTRAS)
-    has_more = has_more or "prompt_logprobs" in outcome.reply
+    has_more = has_more or any(map(outcome.reply.get, ("prompt_logprobs", "prompt_text")))
     return [
         outcome.texts[0],
         first["finish_reason"],
@@ -53,13 +53,13 @@ def results(outcome: Outcome, place: str | None) -> list[Any]:
     ]
 
 
-def openai_record(row: Row, outcome: Outcome) -> JsonObject:
+def openai_record(row: Row, outcome: Outcome, place: str) -> JsonObject:
     """A line of OpenAI's batch output."""
     response = error = None
     if outcome.reply is not None:
         response = {"status_code": 200, "request_id": outcome.reply["id"], "body": outcome.reply}
     else:
-        message = f"line {row.line}: {outcome.message}"
+        message = f"{place}: {outcome.message}"
         error = {"code": outcome.code, "message": message, "line": row.line}
     return {
         "id": f"batch_req_{row.number}",

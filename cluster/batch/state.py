@@ -11,7 +11,7 @@ import sqlite3
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from lockstep.protos.errors import ConfigError
 
@@ -64,6 +64,7 @@ class SavedRow(NamedTuple):
     prompt_tokens: int
     completion_tokens: int
     record: bytes
+    cut_short: bool = False  # the state keeps only the count of these
 
 
 class Totals(NamedTuple):
@@ -74,9 +75,11 @@ class Totals(NamedTuple):
     empty: int = 0
     prompt_tokens: int = 0
     completion_tokens: int = 0
+    cut_short: int = 0
 
     def plus(self, row: SavedRow) -> "Totals":
-        return Totals(*(total + added for total, added in zip(self, (1, *row[1:5]), strict=True)))
+        added = (1, *row[1:5], row.cut_short)
+        return Totals(*map(sum, zip(self, added, strict=True)))
 
 
 class State:
@@ -98,12 +101,8 @@ class State:
         return found and json.loads(found[0])
 
     def put(self, **values: Any) -> None:
-        pairs = [(key, json.dumps(value)) for key, value in values.items()]
         with self._db:
-            self._db.executemany(
-                "INSERT OR REPLACE INTO job VALUES (?, ?, ?)",
-                [(*pair, _checksum(*pair)) for pair in pairs],
-            )
+            self._put(**values)
 
     def clear(self) -> None:
         with self._db:
@@ -114,9 +113,11 @@ class State:
         """Once this returns, the rows are on the disk."""
         with self._db:
             for start in range(0, len(rows), _PAGE_ROWS):
-                page = [(*row, _checksum(*row)) for row in rows[start : start + _PAGE_ROWS]]
+                page = [(*row[:6], _checksum(*row[:6])) for row in rows[start : start + _PAGE_ROWS]]
                 slots = ", ".join(["(?, ?, ?, ?, ?, ?, ?)"] * len(page))
                 self._db.execute(f"INSERT INTO rows VALUES {slots}", [*itertools.chain(*page)])
+            if cut_short := sum(row.cut_short for row in rows):
+                self._put(cut_short=cut_short + (self.get("cut_short") or 0))
 
     def saved_flags(self) -> Iterator[bool]:
         """Whether each row is saved, from row 0 on and without end."""
@@ -141,10 +142,17 @@ class State:
     def totals(self) -> Totals:
         sums = "SUM(failed), SUM(empty), SUM(prompt_tokens), SUM(completion_tokens)"
         found = self._db.execute(f"SELECT COUNT(*), {sums} FROM rows").fetchone()
-        return Totals(*(value or 0 for value in found))
+        return Totals(*(value or 0 for value in (*found, self.get("cut_short"))))
 
     def close(self) -> None:
         self._db.close()
+
+    def _put(self, **values: Any) -> None:
+        pairs = [(key, json.dumps(value)) for key, value in values.items()]
+        self._db.executemany(
+            "INSERT OR REPLACE INTO job VALUES (?, ?, ?)",
+            [(*pair, _checksum(*pair)) for pair in pairs],
+        )
 
     def _page(self, expression: str, start: int) -> list[str]:
         query = f"SELECT group_concat({expression}) FROM rows WHERE number >= ? AND number < ?"
@@ -205,8 +213,8 @@ def state_path(output: Path) -> Path:
     return output.with_name(output.name + ".state")
 
 
-def saved_encoding(output: Path, input_digest: str) -> str | None:
-    """The encoding of a job on this input that is to be resumed. `State` names any fault."""
+def saved_encodings(output: Path, input_digest: str) -> list[str | None] | None:
+    """Each file's encoding, if a job on this input is to be resumed. `State` names any fault."""
     with contextlib.suppress(sqlite3.Error, ValueError, TypeError, KeyError):
         uri = f"{state_path(output).absolute().as_uri()}?mode=rw"  # which creates no file
         with contextlib.closing(sqlite3.connect(uri, timeout=0, uri=True)) as db:
@@ -214,7 +222,8 @@ def saved_encoding(output: Path, input_digest: str) -> str | None:
             (done,) = db.execute("SELECT COUNT(*) FROM rows").fetchone()
         begun = done not in (0, job["num_rows"]) or (output.exists() and output.stat().st_size)
         if begun and job["settings"]["input"] == input_digest:
-            return cast(str | None, job["settings"]["encoding"])
+            saved = job["settings"]["encoding"]
+            return saved if isinstance(saved, list) else [saved]
     return None
 
 

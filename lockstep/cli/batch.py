@@ -46,7 +46,8 @@ def add_commands(commands: Any) -> None:
         usage="lockstep batch -i IN -o OUT (--model MODEL | --grpc HOST:PORT) [options]",
     )
     add = parser.add_argument
-    add("-i", "--input-file", type=Path, required=True, metavar="IN", help="JSONL, CSV or Parquet")
+    inputs = {"type": Path, "required": True, "nargs": "+", "action": "extend", "metavar": "IN"}
+    add("-i", "--input-file", **inputs, help="JSONL, CSV or Parquet; several are read in turn")
     add("-o", "--output-file", type=Path, metavar="OUT", help="a .jsonl, .csv or .parquet file")
     add("--prompt-column", metavar="NAME", help="(default: prompt or messages)")
     add("--encoding", metavar="NAME", help="of the input, if it is not UTF-8 or UTF-16")
@@ -58,7 +59,8 @@ def add_commands(commands: Any) -> None:
     for name, kind in _SAMPLING_FLAGS.items():
         add("--" + name.replace("_", "-"), type=kind, metavar="N")
     add("--stop", action="append", metavar="TEXT", help="may be repeated")
-    add("--body", metavar="JSON", help="any other fields of an OpenAI request, for every row")
+    others = "any other fields of an OpenAI request, for every row"
+    add("--body", action="append", metavar="JSON", help=others)
     add("--max-in-flight", type=int, metavar="N", help="rows that are sent at once")
     add("--outage-timeout-s", metavar="S", help="wait this long for a cluster (default: 600)")
 
@@ -82,7 +84,8 @@ def batch(given: argparse.Namespace) -> None:
     if not given.dry_run:
         _check_target(given, options)
     output = given.output_file and given.output_file.expanduser()
-    source = Source(given.input_file.expanduser(), given.prompt_column, given.encoding, output)
+    paths = [path.expanduser() for path in given.input_file]
+    source = Source(paths, given.prompt_column, given.encoding, output)
     if source.is_openai and given.chat:
         raise ConfigError("--chat is for plain rows; in OpenAI's requests, `url` decides")
     recipe = Recipe(
@@ -128,7 +131,9 @@ def _defaults(given: argparse.Namespace) -> dict[str, Any]:
     flags = {name: value for name in names if (value := getattr(given, name)) is not None}
     try:
         check_text("--system-prompt", given.system_prompt or "")
-        body = JsonGauge().load_object(check_text("--body", given.body or "{}"), "--body")
+        body: dict[str, Any] = {}
+        for text in given.body or ():
+            body |= JsonGauge().load_object(check_text("--body", text or "{}"), "--body")
         return check_defaults(body | flags)
     except InvalidRequestError as error:
         raise ConfigError(str(error)) from None
@@ -214,6 +219,11 @@ def _run(job: "BatchJob", loop: "LoopThread", service: "RequestService", pace: "
 def _summary(job: "BatchJob", output: Path) -> str:
     now, before = job.totals, job.resumed
     lines = [f"{output}: {now.rows} rows, {now.errors} errors, {now.empty} empty replies"]
+    lines[0] += f", {now.cut_short} cut short"
+    if job.unchecked_rows:
+        lines[0] += f" (not counting {job.unchecked_rows} rows that an earlier release saved)"
+    if now.cut_short:
+        lines.append('Rows that met --max-tokens or the context have the finish_reason "length"')
     if before.rows:
         lines.append(f"{before.rows} rows were saved by an earlier run")
     if now.rows > before.rows:
@@ -237,11 +247,12 @@ def _show(source: "Source", recipe: "Recipe") -> None:
         try:
             shown["body"] = check_body(recipe.with_defaults(recipe.own_fields(row)))
         except InvalidRequestError as error:
-            shown["error"] = f"{source.unit} {row.line}: {error}"
+            shown["error"] = f"{source.place(row)}: {error}"
             errors += 1
         if not source.is_openai:
             shown["columns"] = row.values
         sys.stdout.buffer.write(to_json(shown) + b"\n")  # JSON is UTF-8 in any locale
     if errors:
         raise LockstepError(f"{errors} of {source.num_rows} rows would fail")
-    logger.info("Read %d rows of %s", source.num_rows, source.rows.format)
+    formats = dict.fromkeys(reader.format for reader in source.readers)
+    logger.info("Read %d rows of %s", source.num_rows, " and ".join(formats))

@@ -49,7 +49,13 @@ def add_commands(commands: Any) -> None:
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw them here")
 
     add = parser.add_argument_group("offline", argument_default=argparse.SUPPRESS).add_argument
-    add("--workload", nargs="+", choices=WORKLOADS, help="instead of the lengths above")
+    add(
+        "--workload",
+        nargs="+",
+        action="extend",
+        choices=WORKLOADS,
+        help="instead of the lengths above",
+    )
     add("--baseline", choices=["transformers"], help="time this too, in alternation")
     add("--repeats", type=count, metavar="N", help="the median of this many (default: 3)")
 

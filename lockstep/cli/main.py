@@ -18,13 +18,25 @@ from lockstep.runtime.logs import show_logs
 _TRUTHS = {"true": "--", "false": "--no-"}
 
 
+class _OneValue(argparse.Action):
+    """A flag that holds one value. Scripts repeat it to override it, so the loss is only named."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option: str | None = None) -> None:
+        if option and parser.values_given.setdefault(self, values) != values:
+            note = f"{option} is given more than once, and only its last value counts"
+            print(f"lockstep: {note}", file=sys.stderr)
+        setattr(namespace, self.dest, values)
+
+
 class _Parser(argparse.ArgumentParser):
     """Takes vLLM's spellings, `--max_model_len` and `--a-switch false`, and no abbreviations."""
 
     def __init__(self, **options: Any) -> None:
         super().__init__(allow_abbrev=False, **options)
+        self.register("action", None, _OneValue)
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        self.values_given: dict[argparse.Action, object] = {}
         given, words = deque(args), []
         while given and given[0] != "--":
             word = given.popleft()

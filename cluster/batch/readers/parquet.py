@@ -25,7 +25,8 @@ class ParquetReader:
     def __init__(self, path: Path) -> None:
         self._path = path
         with self._open() as file:
-            self.columns = tuple(file.schema_arrow.names)
+            self.schema = file.schema_arrow
+        self.columns = tuple(self.schema.names)
         if len(set(self.columns)) < len(self.columns):
             raise ConfigError(f"{path} has two columns with one name")
 

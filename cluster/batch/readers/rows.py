@@ -21,11 +21,12 @@ to_json = msgspec.json.Encoder(enc_hook=str).encode
 class Row:
     """One row. Blank lines are not rows, so `number` is the same however the file was saved."""
 
-    number: int  # from 0
+    number: int  # from 0, through all of the input's files
     line: int  # from 1; in Parquet, the row's own place
     size: int  # roughly, in bytes
     values: dict[str, Any] = field(default_factory=dict)
     problem: str | None = None  # why it could not be read
+    file: int = 0  # which of the input's files it is in
 
 
 def chunks(rows: Iterable[Row], max_rows: int, max_bytes: int) -> Iterator[list[Row]]:

@@ -156,7 +156,7 @@ def test_an_encoding_that_spells_half_a_character(read):
 def test_large_parquet_rows_are_read_a_few_at_a_time(tmp_path, monkeypatch):
     monkeypatch.setattr(parquet, "_BATCH_BYTES", 2500)
     pq.write_table(pa.table({"prompt": [str(n) * 1000 for n in range(6)]}), tmp_path / "in.parquet")
-    sizes = [len(batch) for batch in Source(tmp_path / "in.parquet").rows.batches()]
+    sizes = [len(batch) for batch in Source(tmp_path / "in.parquet").readers[0].batches()]
     assert sum(sizes) == 6 and max(sizes) <= 2
 
 
