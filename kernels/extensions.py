@@ -11,7 +11,7 @@ from typing import Literal, Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
-from lockstep.kernels.interface import Activation, Quantization, Rows, Weight
+from lockstep.kernels.interface import Activation, Exchange, Quantization, Rows, Weight
 
 BLOCK_ROWS = 1024
 
@@ -29,7 +29,8 @@ class IntegerMatrix:
     zeros: Tensor  # f32 [outputs, groups], whole numbers from 0 to 2 ** bits
     bits: Literal[4, 8]
     group_size: int  # a multiple of 32, or else `inputs`
-    # int32 [inputs], for act-order: column `i` multiplies `x[:, order[i]]`.
+    # int32 [inputs], for act-order: column `i` multiplies `x[:, order[i]]`. Without `fixed_order`
+    # several columns may multiply one input, so `x` may be narrower than the matrix.
     order: Tensor | None = None
 
 
@@ -63,6 +64,16 @@ class BlockKernels(Protocol):
         quantization: Quantization | None,
     ) -> Weight:
         """As `Kernels.pack` of the blocks one below another. All but the last have `BLOCK_ROWS`."""
+
+
+@runtime_checkable
+class LogitKernels(Protocol):
+    """Gathers logits in half their bytes, at the price of bits that follow the number of ranks."""
+
+    def gather_logits(
+        self, rows: Rows, exchange: Exchange, logits: Tensor, bounds: Sequence[int]
+    ) -> None:
+        """`Kernels.all_gather` of an f32 buffer, rounded as `logit_gather` describes."""
 
 
 class Routes(Protocol):

@@ -21,6 +21,7 @@ from lockstep.kernels.interface import (
     Step,
     Weight,
 )
+from lockstep.kernels.logit_gather import gather_logits
 from lockstep.kernels.reference_math import ACTIVATIONS, causal_attention, normalize, rotate
 from lockstep.kernels.reference_sampling import sample_rows
 
@@ -212,6 +213,11 @@ class ReferenceKernels:
 
     def all_reduce(self, rows: Rows, exchange: Exchange, buffer: Tensor) -> None:
         exchange.all_reduce(buffer[: _count(rows)])
+
+    def gather_logits(
+        self, rows: Rows, exchange: Exchange, logits: Tensor, bounds: Sequence[int]
+    ) -> None:
+        gather_logits(exchange, logits[: _count(rows)], bounds)
 
     def record(self, step: Step, forward: Callable[[], None]) -> Callable[[], None]:
         return forward

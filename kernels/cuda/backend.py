@@ -29,6 +29,7 @@ from lockstep.kernels.interface import (
     Step,
     Weight,
 )
+from lockstep.kernels.logit_gather import gather_logits
 from lockstep.kernels.reference_sampling import sample_rows
 
 SMALLER_STEP = "Lower --max-num-batched-tokens or --max-num-seqs."
@@ -187,6 +188,12 @@ class CudaKernels(LinearKernels):
     def all_reduce(self, rows: Rows, exchange: Exchange, buffer: Tensor) -> None:
         if n := row_count(rows):
             exchange.all_reduce(buffer[:n])
+
+    def gather_logits(
+        self, rows: Rows, exchange: Exchange, logits: Tensor, bounds: Sequence[int]
+    ) -> None:
+        if n := row_count(rows):
+            gather_logits(exchange, logits[:n], bounds)
 
     def record(self, step: Step, forward: Callable[[], None]) -> Recording:
         """Warm up, capture and check `forward`, changing no page. Every rank calls it."""

@@ -1,11 +1,16 @@
 """Where a layer's matrices are in a checkpoint. No torch."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from lockstep.workers.architectures.architecture import Architecture
+
+Indices = NDArray[np.integer[Any]]
 
 
 @dataclass(frozen=True)
@@ -19,6 +24,9 @@ class Projection:
     transposed: bool = False
     first: int = 0
     stacked: tuple[int, int] | None = None  # (index, count), where one tensor holds every expert
+    # Where an MLP's inner values are renumbered: the stored output or input that each one is.
+    output_order: Indices | None = field(default=None, compare=False)
+    input_order: Indices | None = field(default=None, compare=False)
 
 
 class Piece(NamedTuple):
@@ -29,8 +37,16 @@ class Piece(NamedTuple):
 
     @property
     def rows(self) -> slice:
-        """Where they are in the stored module."""
-        return slice(self.source.first + self.outputs.start, self.source.first + self.outputs.stop)
+        """Where they are in the stored module. Renumbered ones are scattered over these rows."""
+        first, order = self.source.first, self.source.output_order
+        span = self.outputs if order is None else range(len(order))
+        return slice(first + span.start, first + span.stop)
+
+    @property
+    def scattered(self) -> Indices | None:
+        """Which of `rows` they are, if they are renumbered."""
+        order = self.source.output_order
+        return None if order is None else order[self.outputs.start : self.outputs.stop]
 
 
 class DenseProjections(NamedTuple):

@@ -8,6 +8,9 @@ from lockstep.protos.errors import ConfigError
 # Rank `r` has `bounds[r]:bounds[r + 1]`.
 Bounds = tuple[int, ...]
 
+# The inputs that share a scale in an integer matrix are a multiple of this many, or else all.
+SMALLEST_GROUP = 32
+
 
 @dataclass(frozen=True)
 class HeadRun:
@@ -28,9 +31,23 @@ def split_columns(total: int, ranks: int) -> Bounds:
     if total < ranks:
         raise ConfigError(f"tensor_parallel_size={ranks} is more than a matrix's {total} columns")
     for unit in (64, 32, 16):
-        if total % (unit * ranks) == 0 or total >= 16 * unit * ranks:
+        if _is_balanced(total, ranks, unit):
             return split_evenly(total, ranks, unit)
     return split_evenly(total, ranks)
+
+
+def split_groups(total: int, ranks: int, group_size: int) -> Bounds:
+    """Shares of a quantized matrix's inputs: whole groups, or failing balance, smaller ones."""
+    for unit in sorted((group_size, 64), reverse=True):
+        if _is_balanced(total, ranks, unit):
+            return split_evenly(total, ranks, unit)
+    if total >= SMALLEST_GROUP * ranks:
+        return split_evenly(total, ranks, SMALLEST_GROUP)
+    return split_columns(total, ranks)
+
+
+def _is_balanced(total: int, ranks: int, unit: int) -> bool:
+    return total % (unit * ranks) == 0 or total >= 16 * unit * ranks
 
 
 def split_heads(heads: int, kv_heads: int, ranks: int) -> Bounds:

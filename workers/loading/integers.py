@@ -43,12 +43,12 @@ class IntegerModule:
         """These outputs, with the columns of each group brought together."""
         if self.form.method == "compressed-tensors":
             levels, scales, zeros = self._compressed(rows)
-            order = self._order("weight_g_idx")
         else:
             levels = self._awq_levels(rows) if self.form.layout == "awq" else self._levels(rows)
             shape = (self._groups, self.outputs)
             scales = self._read("scales", shape, (_ALL, rows), torch.float32).T
-            zeros, order = self._zeros()[rows], self._order("g_idx")
+            zeros = self._zeros()[rows]
+        order = self.order()
         if not scales.any():
             raise self.checkpoint.error(self.name, "has scales that are all zero")
         columns = None if order is None else self._sent(order)
@@ -61,7 +61,7 @@ class IntegerModule:
             scales=self._contiguous(self._sent(scales)),
             zeros=self._sent(np.ascontiguousarray(zeros, np.float32)),
             bits=self.form.bits,
-            group_size=self._group_size,
+            group_size=self.group_size,
             order=columns,
         )
 
@@ -84,12 +84,12 @@ class IntegerModule:
         return values
 
     @property
-    def _group_size(self) -> int:
+    def group_size(self) -> int:
         return min(self.form.group_size or self.inputs, self.inputs)
 
     @property
     def _groups(self) -> int:
-        return -(-self.inputs // self._group_size)
+        return -(-self.inputs // self.group_size)
 
     def _words(self, values: int) -> int:
         return -(-values * self.form.bits // 32)
@@ -178,16 +178,17 @@ class IntegerModule:
             raise self.checkpoint.error(self.name, f"has values beyond {self.form.bits} bits")
         return self._sent(raised), scales, zeros
 
-    def _order(self, tensor: str) -> Array | None:
+    def order(self) -> Array | None:
         """The inputs by group, if act-order has scattered the groups."""
+        tensor = "weight_g_idx" if self.form.method == "compressed-tensors" else "g_idx"
         if not (self._stores(tensor) or (self.form.act_order and self._groups > 1)):
             return None
         groups = self._read(tensor, (self.inputs,))
-        plain = np.arange(self.inputs) // self._group_size
+        plain = np.arange(self.inputs) // self.group_size
         if np.array_equal(groups, plain):
             return None
         order = groups.argsort(kind="stable")
         if not np.array_equal(groups[order], plain):
-            fault = f"does not put {self._group_size} inputs in each group"
+            fault = f"does not put {self.group_size} inputs in each group"
             raise self.checkpoint.error(f"{self.name}.{tensor}", fault)
         return order.astype(np.int32)

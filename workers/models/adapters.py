@@ -11,6 +11,7 @@ from lockstep.protos.errors import ModelError
 from lockstep.workers.architectures.projections import Piece
 from lockstep.workers.loading.adapters import AdapterFiles
 from lockstep.workers.loading.formats import open_weight_file
+from lockstep.workers.models.packer import own_rows
 
 Update = tuple[Tensor, Tensor]  # down [rank, inputs] and up [outputs, rank]
 
@@ -33,13 +34,15 @@ class AdapterTarget:
         if not adapted:
             return None
         down = torch.cat([modules[name][0] for name in adapted])
+        if (order := self.pieces[0].source.input_order) is not None:
+            down = down[:, torch.from_numpy(order)]
         if self.inputs:
             down = down[:, self.inputs.start : self.inputs.stop].contiguous()
 
         def block(piece: Piece, name: str) -> Tensor:
             up = modules[name][1]
             if name == piece.source.name:
-                return up[piece.rows]
+                return own_rows(up[piece.rows], piece)
             return up.new_zeros(len(piece.outputs), up.shape[1])
 
         rows = [torch.cat([block(piece, name) for name in adapted], 1) for piece in self.pieces]

@@ -4,23 +4,31 @@ import re
 
 import torch
 
-from lockstep.kernels.extensions import ExpertKernels
+from lockstep.kernels.extensions import ExpertKernels, LogitKernels
 from lockstep.kernels.interface import Norm, Quantization, Weight
 from lockstep.protos.model import ResolvedModel
 from lockstep.workers.architectures.architecture import Architecture, Mixture
 from lockstep.workers.architectures.page_tables import CachePlace, place_layers
 from lockstep.workers.architectures.projections import (
     DenseProjections,
+    ExpertProjections,
     Piece,
     Projection,
     dense_projections,
     mixture_projections,
     stacked_experts_name,
 )
-from lockstep.workers.architectures.shares import split_columns
+from lockstep.workers.architectures.shares import Bounds, split_columns
 from lockstep.workers.loading.checkpoint import Checkpoint
 from lockstep.workers.loading.integers import stores_integers
-from lockstep.workers.models.layers import ColumnLinear, Embedding, Linear, Product, Rank
+from lockstep.workers.models.layers import (
+    ColumnLinear,
+    Embedding,
+    Linear,
+    Product,
+    Rank,
+    RoundedHead,
+)
 from lockstep.workers.models.maker import PartMaker
 from lockstep.workers.models.mixers import MIXERS
 from lockstep.workers.models.mlp import AdaptedMlp, DenseMlp, MixtureMlp, Mlp
@@ -41,7 +49,7 @@ class Builder:
         self._names = architecture.names
         self._checkpoint = checkpoint
         self._rank = rank
-        dtype = getattr(torch, model.dtype)
+        self._dtype = dtype = getattr(torch, model.dtype)
         self._packer = Packer(checkpoint, rank.kernels, dtype, architecture.integers)
         self._quantization = model.quantization
         self._lora = model.config.lora
@@ -96,9 +104,17 @@ class Builder:
             exit_ = Exit(
                 self._make.optional_norm("", names.final_norm, arch.hidden_size),
                 self._plain_linear(names.project_out, arch.embedding_size, arch.hidden_size),
-                ColumnLinear(rank, Product(rank.kernels, table), vocab),
+                self._head(table, vocab),
             )
         return entry, exit_
+
+    def _head(self, table: Weight, vocab: Bounds) -> Linear:
+        rank, kernels = self._rank, self._rank.kernels
+        product = Product(kernels, table)
+        may_round = rank.exchange and not kernels.fixed_order and self._dtype.itemsize == 2
+        if may_round and isinstance(kernels, LogitKernels):
+            return RoundedHead(rank, kernels, product, vocab)
+        return ColumnLinear(rank, product, vocab)
 
     def _tables(self, own: range) -> tuple[Piece, Piece]:
         """Where the embedding and the head are."""
@@ -143,9 +159,10 @@ class Builder:
 
     def _mlp(self, dense: DenseProjections) -> Mlp:
         arch, rank = self._arch, self._rank
-        inner = split_columns(arch.mlp_size, rank.group_size)
-        *gates, up = (Piece(source, rank.share(inner)) for source in dense.mlp_in)
-        down = self._make.closing(dense.mlp_out, inner)
+        inner = self._make.inner_shares(arch.mlp_size)
+        *mlp_in, mlp_out = self._make.renumbered(*dense.mlp_in, dense.mlp_out)
+        *gates, up = (Piece(source, rank.share(inner)) for source in mlp_in)
+        down = self._make.closing(mlp_out, inner)
         if self._lora:
             kernels, both = self._make.adapter_kernels(), self._make.product([up, *gates])
             return AdaptedMlp(rank, kernels, both, arch.activation, arch.gated_mlp, inner, down)
@@ -161,15 +178,20 @@ class Builder:
             if len(kinds) > 1:
                 fault = f"is not quantized, but {kinds[True]} is: a layer's experts must be alike"
                 raise self._checkpoint.error(kinds[False], fault)
-        inner, outputs = (
-            split_columns(n, rank.group_size) for n in (mixture.size, arch.hidden_size)
-        )
+        experts = [ExpertProjections(*self._make.renumbered(*expert)) for expert in experts]
+        inner, outputs = self._make.inner_shares(mixture.size), None
         own = rank.share(inner)
+        # Once they are renumbered, all the experts have their groups in the same places.
+        if self._make.sums_shares(experts[0].down, inner):
+            rows, inputs = range(arch.hidden_size), own
+        else:
+            outputs = split_columns(arch.hidden_size, rank.group_size)
+            rows, inputs = rank.share(outputs), None
         up = kernels.join_experts(
             [self._activated(Piece(e.up, own), Piece(e.gate, own)) for e in experts]
         )
         down = kernels.join_experts(
-            [pack([Piece(e.down, rank.share(outputs))], self._quantization) for e in experts]
+            [pack([Piece(e.down, rows)], self._quantization, inputs=inputs) for e in experts]
         )
         # Never quantized at load: it is tiny, and an error in it picks another expert.
         scorer = pack([Piece(router, range(mixture.experts))], None)

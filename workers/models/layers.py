@@ -5,7 +5,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from lockstep.kernels.extensions import AdapterKernels, Adapters
+from lockstep.kernels.extensions import AdapterKernels, Adapters, LogitKernels
 from lockstep.kernels.interface import Exchange, Kernels, Rows, Weight
 from lockstep.workers.architectures.shares import Bounds
 
@@ -85,6 +85,21 @@ class ColumnLinear:
             self.rank.all_gather(rows, x, self.inputs)
         self.product(rows, x, self.rank.columns(out, self.outputs))
         self.rank.all_gather(rows, out, self.outputs)
+
+
+@dataclass(frozen=True)
+class RoundedHead:
+    """Each rank computes some of the logits, and they are gathered in 16 bits."""
+
+    rank: Rank
+    kernels: LogitKernels
+    product: Linear
+    vocab: Bounds
+
+    def __call__(self, rows: Rows, x: Tensor, out: Tensor) -> None:
+        assert self.rank.exchange
+        self.product(rows, x, self.rank.columns(out, self.vocab))
+        self.kernels.gather_logits(rows, self.rank.exchange, out, self.vocab)
 
 
 @dataclass(frozen=True)

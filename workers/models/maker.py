@@ -1,14 +1,16 @@
 """Makes the matmuls, norms and RoPE tables from which mixers and MLPs are built."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from lockstep.kernels.extensions import AdapterKernels
+from lockstep.kernels.integers import GROUP_SIZE
 from lockstep.kernels.interface import Norm, Rotary
 from lockstep.protos.model import ResolvedModel
 from lockstep.workers.architectures.architecture import Architecture
 from lockstep.workers.architectures.projections import Piece, Projection
 from lockstep.workers.architectures.rope import Rope
-from lockstep.workers.architectures.shares import Bounds, split_columns
+from lockstep.workers.architectures.shares import Bounds, split_columns, split_groups
 from lockstep.workers.models.adapters import AdapterTarget
 from lockstep.workers.models.layers import (
     AdaptedProduct,
@@ -33,11 +35,36 @@ class PartMaker:
         self._model = model
         self._rotaries: dict[Rope, Rotary] = {}
 
+    def inner_shares(self, width: int) -> Bounds:
+        """How the ranks divide an MLP's inner values, which are its down matrix's inputs."""
+        integers, ranks = self.arch.integers, self.rank.group_size
+        at_load = GROUP_SIZE if self._model.quantization else None
+        group_size = integers.group_size if integers else at_load
+        if group_size and not self.rank.kernels.fixed_order:
+            return split_groups(width, ranks, group_size)
+        return split_columns(width, ranks)
+
+    def renumbered(self, *mlp: Projection) -> list[Projection]:
+        """An MLP's matrices, the down one last, with the inner values in the order of its groups.
+
+        Under act-order, a rank's share of the inner values is then whole groups again.
+        """
+        *openings, down = mlp
+        if self.rank.kernels.fixed_order or (order := self.packer.input_order(down)) is None:
+            return list(mlp)
+        openings = [replace(source, output_order=order) for source in openings]
+        return [*openings, replace(down, input_order=order)]
+
+    def sums_shares(self, source: Projection, inputs: Bounds) -> bool:
+        """Whether the ranks divide this matrix by its inputs, and not by its outputs."""
+        if self.rank.kernels.fixed_order:
+            return False
+        return self.packer.can_split(source, inputs, self._model.quantization)
+
     def closing(self, source: Projection, inputs: Bounds) -> Linear:
         """The projection back to the residual stream, from columns that the ranks divide."""
         rank = self.rank
-        # A share of the inputs would cut through the groups of a quantized matrix.
-        if rank.kernels.fixed_order or self.arch.integers:
+        if not self.sums_shares(source, inputs):
             outputs = split_columns(source.outputs, rank.group_size)
             product = self.product([Piece(source, rank.share(outputs))])
             return ColumnLinear(rank, product, outputs, inputs)

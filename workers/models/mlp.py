@@ -87,14 +87,19 @@ class MixtureMlp:
     up: Experts  # with their gates and the activation
     inner: Bounds
     down: Experts
-    outputs: Bounds
+    outputs: Bounds | None  # None where `down` is divided by its inputs, and the ranks' sums added
 
     def __call__(self, rows: Rows, x: Tensor, buffers: MlpBuffers, out: Tensor) -> None:
         assert buffers.mixture
         rank, kernels, own = self.rank, self.kernels, buffers.mixture
         rank.kernels.linear(rows, x, self.router, own.scores)
         kernels.route(rows, own.scores, own.routes, self.mixture.renormalize)
-        kernels.expand(rows, x, own.routes, self.up, rank.columns(own.inner, self.inner))
+        inner = rank.columns(own.inner, self.inner)
+        kernels.expand(rows, x, own.routes, self.up, inner)
+        if self.outputs is None:
+            kernels.combine(rows, inner, own.routes, self.down, out)
+            rank.all_reduce(rows, out)
+            return
         rank.all_gather(replace(rows, repeat=self.mixture.picks), own.inner, self.inner)
         kernels.combine(rows, own.inner, own.routes, self.down, rank.columns(out, self.outputs))
         rank.all_gather(rows, out, self.outputs)

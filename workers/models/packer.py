@@ -1,21 +1,31 @@
 """Reads pieces of a checkpoint's matrices, and packs them for a back end."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from itertools import pairwise
 from typing import TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from lockstep.kernels.extensions import BLOCK_ROWS, BlockKernels, IntegerKernels, IntegerMatrix
+from lockstep.kernels.integers import GROUP_SIZE, quantize
 from lockstep.kernels.interface import Activation, Kernels, Quantization, Weight
 from lockstep.protos.errors import StartupError
-from lockstep.workers.architectures.projections import Piece, Projection
+from lockstep.workers.architectures.projections import Indices, Piece, Projection
 from lockstep.workers.architectures.quantization import IntegerFormat
+from lockstep.workers.architectures.shares import Bounds
 from lockstep.workers.loading.checkpoint import Checkpoint
 from lockstep.workers.loading.integers import IntegerModule, stores_integers
+from lockstep.workers.models.integer_shares import InputShare, share_inputs
 
 T = TypeVar("T")
+
+# A share of an integer matrix may take this many columns for each of its inputs. Act-order with
+# groups of 128 on eight ranks takes up to 2.25.
+_MOST_PADDED = 2.5
 
 _UNDECLARED = (
     "is quantized, but config.json has no quantization_config; --quantization awq or gptq reads "
@@ -33,6 +43,13 @@ def require(kernels: Kernels, extension: type[T], feature: str) -> T:
     return kernels
 
 
+def own_rows(rows: Tensor, piece: Piece) -> Tensor:
+    """The piece's outputs, given a tensor's `piece.rows`."""
+    if (scattered := piece.scattered) is None:
+        return rows
+    return rows.index_select(0, torch.from_numpy(scattered).to(rows.device))
+
+
 def _stacked(parts: Sequence[IntegerMatrix]) -> IntegerMatrix:
     if len(parts) == 1:
         return parts[0]
@@ -42,6 +59,18 @@ def _stacked(parts: Sequence[IntegerMatrix]) -> IntegerMatrix:
         scales=torch.cat([part.scales for part in parts]),
         zeros=torch.cat([part.zeros for part in parts]),
     )
+
+
+def _cuts_a_group(inputs: range, source: Projection) -> bool:
+    """Whether quantizing these inputs alone would make other groups than the whole matrix has."""
+    return any(end % GROUP_SIZE and end < source.inputs for end in (inputs.start, inputs.stop))
+
+
+def _share(source: Projection, inputs: range, group_size: int, order: Indices | None) -> InputShare:
+    """Inputs that are renumbered to follow the matrix's `order` are in its columns' order."""
+    if order is None or source.input_order is not None:
+        return share_inputs(np.arange(inputs.start, inputs.stop), group_size)
+    return share_inputs(order.argsort()[inputs.start : inputs.stop], group_size)
 
 
 class Packer:
@@ -71,13 +100,14 @@ class Packer:
         gate: Piece | None = None,
         inputs: range | None = None,
     ) -> Weight:
-        """The pieces one below another. Only the first share of the `inputs` has the bias."""
+        """The pieces one below another, or some `inputs` of one. The first share has the bias."""
         sources = [*pieces, gate] if gate else pieces
         biases = [bias for piece in sources if (bias := self._bias(piece)) is not None]
         bias = torch.cat(biases) if biases and not (inputs and inputs.start) else None
         if any(self._is_integer(p.source) for p in sources):
-            assert inputs is None
-            weight = self._pack_integers(sources, bias, activation, gated=gate is not None)
+            weight = self._pack_integers(sources, bias, activation, gate is not None, inputs)
+        elif quantization and inputs and _cuts_a_group(inputs, pieces[0].source):
+            weight = self._quantize_then_cut(pieces[0], bias, quantization, inputs)
         else:
             weight = self._kernels.pack(
                 self._join(pieces, inputs),
@@ -88,6 +118,26 @@ class Packer:
             )
         self.nbytes += weight.nbytes
         return weight
+
+    def input_order(self, source: Projection) -> Indices | None:
+        """A matrix's inputs by group, if act-order has scattered its groups."""
+        return self._module(source).order() if self._is_integer(source) else None
+
+    def can_split(
+        self, source: Projection, inputs: Bounds, quantization: Quantization | None
+    ) -> bool:
+        """Whether each rank can hold its `inputs` with little padding. All ranks answer alike."""
+        if self._is_integer(source):
+            group_size, order = self._module(source).group_size, self.input_order(source)
+        elif quantization:
+            group_size, order = GROUP_SIZE, None
+        else:
+            return True
+        return len(inputs) == 2 or all(
+            len(_share(source, range(start, stop), group_size, order).columns)
+            <= _MOST_PADDED * (stop - start)
+            for start, stop in pairwise(inputs)
+        )
 
     def pack_table(self, piece: Piece, quantization: Quantization | None) -> Weight:
         """An embedding or a head, whose floats can outweigh all of a small packed model."""
@@ -115,12 +165,14 @@ class Packer:
         name, shape = f"{source.name}.weight", (source.outputs, source.inputs)
         if source.stacked:
             index, count = source.stacked
-            return read(
+            rows = read(
                 source.name, (count, *shape), (slice(index, index + 1), *part), self._dtype
             )[0]
-        if source.transposed:
-            return read(name, shape[::-1], part[::-1], self._dtype).T
-        return read(name, shape, part, self._dtype)
+        elif source.transposed:
+            rows = read(name, shape[::-1], part[::-1], self._dtype).T
+        else:
+            rows = read(name, shape, part, self._dtype)
+        return own_rows(rows, piece)
 
     def vector(self, name: str, width: int) -> Tensor:
         """In f32, on the device."""
@@ -149,7 +201,7 @@ class Packer:
         bias = self._checkpoint.read(name, (source.outputs,), (piece.rows,), self._dtype)
         if not source.has_bias and bias.any():
             raise self._checkpoint.error(name, "is not zero, yet config.json implies no bias")
-        return bias if source.has_bias else None
+        return own_rows(bias, piece) if source.has_bias else None
 
     def _is_integer(self, source: Projection) -> bool:
         quantized = stores_integers(self._checkpoint, source.name)
@@ -157,38 +209,67 @@ class Packer:
             raise self._checkpoint.error(source.name, _UNDECLARED)
         return quantized
 
+    def _module(self, source: Projection) -> IntegerModule:
+        assert self._integers
+        device = None if self._kernels.device.type == "cpu" else self._kernels.device
+        return IntegerModule(
+            self._checkpoint, self._integers, source.name, source.outputs, source.inputs, device
+        )
+
+    @contextmanager
+    def _unpacking(self, source: Projection) -> Iterator[None]:
+        try:
+            yield
+        except torch.OutOfMemoryError as error:
+            raise StartupError(
+                f"{self._kernels.device} has no room to unpack {source.name}. "
+                "Raise --tensor-parallel-size or --cpu-offload-gb."
+            ) from error
+
+    def _quantize_then_cut(
+        self, piece: Piece, bias: Tensor | None, quantization: Quantization, inputs: range
+    ) -> Weight:
+        """A group that two ranks divide gets the levels that it has on a lone rank."""
+        kernels = require(self._kernels, IntegerKernels, "--quantization")  # type: ignore[type-abstract]
+        with self._unpacking(piece.source):
+            whole = quantize(self._matrix(piece), quantization, self._kernels.device)
+            matrix = _share(piece.source, inputs, whole.group_size, None).of(whole)
+        return kernels.pack_integers(matrix, bias)
+
     def _pack_integers(
         self,
         pieces: Sequence[Piece],
         bias: Tensor | None,
         activation: Activation | None,
         gated: bool,
+        inputs: range | None,
     ) -> Weight:
         """Any gate is the last of the pieces."""
         assert self._integers
         feature = f"a checkpoint quantized with {self._integers.method}"
         kernels = require(self._kernels, IntegerKernels, feature)  # type: ignore[type-abstract]
-        try:
-            parts = self._read_alike(pieces, self._integers)
+        source = pieces[0].source
+        with self._unpacking(source):
+            parts = self._read_alike(pieces)
             gating = parts.pop() if gated else None
             matrix = _stacked(parts)
-        except torch.OutOfMemoryError as error:
-            raise StartupError(
-                f"{self._kernels.device} has no room to unpack {pieces[0].source.name}. "
-                "Raise --tensor-parallel-size or --cpu-offload-gb."
-            ) from error
+            if inputs and len(inputs) < source.inputs:
+                order = self.input_order(source)
+                matrix = _share(source, inputs, matrix.group_size, order).of(matrix)
+            elif source.input_order is not None:
+                matrix = replace(matrix, order=None)
         return kernels.pack_integers(matrix, bias, activation=activation, gate=gating)
 
-    def _read_alike(self, pieces: Sequence[Piece], form: IntegerFormat) -> list[IntegerMatrix]:
+    def _read_alike(self, pieces: Sequence[Piece]) -> list[IntegerMatrix]:
         """Matrices that read one input. Act-order follows that input, so it is the same in all."""
         parts: list[IntegerMatrix] = []
-        device = None if self._kernels.device.type == "cpu" else self._kernels.device
         for piece in pieces:
             source = piece.source
-            module = IntegerModule(
-                self._checkpoint, form, source.name, source.outputs, source.inputs, device
+            read = self._module(source).read(piece.rows)
+            levels, scales, zeros = (
+                own_rows(rows, piece) for rows in (read.levels, read.scales, read.zeros)
             )
-            parts.append(module.read(piece.rows))
+            parts.append(replace(read, levels=levels, scales=scales, zeros=zeros))
             own, first = parts[-1].order, parts[0].order
             if own is not first and (own is None or first is None or not own.equal(first)):
                 fault = (

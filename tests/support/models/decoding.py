@@ -25,13 +25,15 @@ class Driver:
         self._run = self._kernels.record(self._step, lambda: self.decoder.forward(caches))
         self._length = 0
 
-    def feed(self, token_ids, logit_rows=None):
+    def feed(self, token_ids, logit_rows=None, adapter_slot=None):
         """Append tokens, and return the logits of the given rows, by default all."""
         rows = range(len(token_ids)) if logit_rows is None else logit_rows
         self._length += len(token_ids)
         pages = [range(self._pages)[::-1]]
         fields = (token_ids, [0, len(token_ids)], [self._length], pages, rows)
-        self._step.load(StepInputs(*(np.array(field, np.int32) for field in fields)))
+        slots = None if adapter_slot is None else np.array([adapter_slot], np.int32)
+        arrays = (np.array(field, np.int32) for field in fields)
+        self._step.load(StepInputs(*arrays, adapter_slots=slots))
         self._run()
         return self.decoder.logits[: len(rows)].cpu().clone()
 

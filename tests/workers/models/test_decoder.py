@@ -64,7 +64,7 @@ def test_bits_do_not_depend_on_the_number_of_ranks(name, config):
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("fixed_order", [True, False])
 def test_both_splits_give_the_same_values(name, fixed_order):
-    model = resolved(name)
+    model = resolved(name, dtype="float32")  # A 16-bit model's logits may be rounded.
     alone = decoder_logits(model, native, TOKENS)
     for ranks in (1, 2, 3, 4):
         split = decoder_logits(

@@ -56,9 +56,10 @@ def toy(family, **settings):
     return tiny_checkpoint(family, **TOY | SETTINGS[family] | settings)
 
 
-def assert_two_ranks_match_the_reference(folder, quantization=None):
+def assert_two_ranks_match_the_reference(folder, quantization=None, dtype="auto", atol=1e-4):
     """On a prompt, and then on one token, each from a graph."""
-    model, gpu = resolve_model(ModelConfig(str(folder), quantization=quantization)), SharedGpu()
+    config = ModelConfig(str(folder), quantization=quantization, dtype=dtype)
+    model, gpu = resolve_model(config), SharedGpu()
 
     def logits(kernels, exchange=None):
         batcher = Batcher(model, kernels, seqs=1, length=16, max_tokens=3, exchange=exchange)
@@ -68,7 +69,7 @@ def assert_two_ranks_match_the_reference(folder, quantization=None):
         return logits(CudaKernels(gpu, torch.float32), CapturedExchange(link))
 
     torch.testing.assert_close(
-        run_ranks(2, work), [logits(ReferenceKernels())] * 2, atol=1e-4, rtol=0
+        run_ranks(2, work), [logits(ReferenceKernels())] * 2, atol=atol, rtol=0
     )
     assert gpu.replays == 2 * 2
 
@@ -87,9 +88,21 @@ def test_quantized_checkpoints(family, layout, tmp_path):
 
 @pytest.mark.parametrize(("family", "quantization"), [("llama", "int8"), ("mixtral", "int4")])
 def test_quantization_at_load(family, quantization):
-    # Heads as wide as a group, so that the ranks' shares have the whole matrix's groups.
+    # With heads as wide as a group, no matrix is too narrow to be divided by its inputs.
     folder = toy(family, head_dim=32, tie_word_embeddings=family == "llama")
     assert_two_ranks_match_the_reference(folder, quantization)
+
+
+def test_padded_act_order_shares_and_logits_in_16_bits(tmp_path, monkeypatch):
+    """Only the logits are gathered. They are rounded in a graph, with the rest in f32."""
+    folder = toy("llama", head_dim=64, num_attention_heads=2, intermediate_size=192)
+    packed, _ = quantize_checkpoint(folder, "gptq4-act-order", tmp_path)
+    gathered, gather = set(), CapturedExchange._gather
+    monkeypatch.setattr(
+        CapturedExchange, "_gather", lambda *args: (gathered.add(args[2].dtype), gather(*args))
+    )
+    assert_two_ranks_match_the_reference(packed, dtype="float16", atol=1e-2)
+    assert gathered == {torch.float16}
 
 
 def captured_seats(config):
