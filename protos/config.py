@@ -52,6 +52,7 @@ class DeviceConfig:
     attention_backend: str | None = None
     deterministic: bool = False
     enforce_eager: bool = False
+    disable_custom_all_reduce: bool = False
     cpu_offload_gb: float = 0.0
 
 

@@ -69,6 +69,7 @@ class EngineArgs:
     )
     deterministic: bool = option(False, "on CUDA, the same tokens whatever the batch")
     enforce_eager: bool = option(False, "on CUDA, use no CUDA graphs")
+    disable_custom_all_reduce: bool = option(False, "on CUDA, use NCCL for every all-reduce")
     cpu_offload_gb: Annotated[float, Meta(ge=0, le=1e6)] = option(
         0.0, "on CUDA, GiB of weights per rank to keep in host memory"
     )

@@ -33,6 +33,7 @@ _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 _CUDA_ONLY = {
     "gpu_memory_utilization": "the KV pool is sized from the memory available",
     "enforce_eager": "there are no CUDA graphs to turn off",
+    "disable_custom_all_reduce": "there is no one-shot all-reduce to turn off",
     "cpu_offload_gb": "the weights are in host memory already",
     "attention_backend": "the native kernels are used",
     "deterministic": "results are always deterministic",

@@ -31,7 +31,6 @@ _OVERLAP = "output is always processed while the next step runs"
 HINTS = {
     "swap_space": "preempted sequences are recomputed, not swapped",
     "preemption_mode": "preempted sequences are recomputed",
-    "disable_custom_all_reduce": "the one-shot all-reduce is used only if its self-check passes",
     "distributed_executor_backend": _RAY,
     "worker_use_ray": _RAY,
     "engine_use_ray": _RAY,

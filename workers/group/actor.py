@@ -97,7 +97,10 @@ class RankActor:
         if config.device.device == "cuda" and config.ranks > 1:
             from lockstep.workers.group.nccl import Nccl
 
-            nccl = Nccl(host.cuda_index, self._place.host, plan.without)
+            without = set(plan.without)
+            if config.device.disable_custom_all_reduce:
+                without.add("one_shot")
+            nccl = Nccl(host.cuda_index, self._place.host, without)
         exchange, stage = self._member.join(config, plan.invitation, plan.next_stage, nccl)
         logger.debug("Loading %s", bundle.model.name)
         # No rank's start returns before every rank has loaded, so one proof covers a host.
