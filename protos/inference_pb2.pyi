@@ -455,6 +455,7 @@ class StructuredOutputs(google.protobuf.message.Message):
     DISABLE_ANY_WHITESPACE_FIELD_NUMBER: builtins.int
     DISABLE_ADDITIONAL_PROPERTIES_FIELD_NUMBER: builtins.int
     WHITESPACE_PATTERN_FIELD_NUMBER: builtins.int
+    STRICT_FIELD_NUMBER: builtins.int
     json: builtins.str
     """A JSON schema, as text."""
     regex: builtins.str
@@ -469,6 +470,8 @@ class StructuredOutputs(google.protobuf.message.Message):
     """Allows only the properties that the schema names."""
     whitespace_pattern: builtins.str
     """A regular expression for the whitespace in JSON."""
+    strict: builtins.bool
+    """Refuses a schema with a rule that cannot be enforced, instead of naming the rule in a notice."""
     @property
     def choice(self) -> global___StructuredOutputs.Choices:
         """One of these strings."""
@@ -484,9 +487,10 @@ class StructuredOutputs(google.protobuf.message.Message):
         disable_any_whitespace: builtins.bool = ...,
         disable_additional_properties: builtins.bool = ...,
         whitespace_pattern: builtins.str | None = ...,
+        strict: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_whitespace_pattern", b"_whitespace_pattern", "choice", b"choice", "constraint", b"constraint", "grammar", b"grammar", "json", b"json", "json_object", b"json_object", "regex", b"regex", "whitespace_pattern", b"whitespace_pattern"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_whitespace_pattern", b"_whitespace_pattern", "choice", b"choice", "constraint", b"constraint", "disable_additional_properties", b"disable_additional_properties", "disable_any_whitespace", b"disable_any_whitespace", "grammar", b"grammar", "json", b"json", "json_object", b"json_object", "regex", b"regex", "whitespace_pattern", b"whitespace_pattern"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_whitespace_pattern", b"_whitespace_pattern", "choice", b"choice", "constraint", b"constraint", "disable_additional_properties", b"disable_additional_properties", "disable_any_whitespace", b"disable_any_whitespace", "grammar", b"grammar", "json", b"json", "json_object", b"json_object", "regex", b"regex", "strict", b"strict", "whitespace_pattern", b"whitespace_pattern"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_whitespace_pattern", b"_whitespace_pattern"]) -> typing.Literal["whitespace_pattern"] | None: ...
     @typing.overload
@@ -504,6 +508,7 @@ class Conversation(google.protobuf.message.Message):
     TOOLS_FIELD_NUMBER: builtins.int
     TOOL_CHOICE_FIELD_NUMBER: builtins.int
     TOOL_NAME_FIELD_NUMBER: builtins.int
+    ALLOWED_TOOLS_FIELD_NUMBER: builtins.int
     PARALLEL_TOOL_CALLS_FIELD_NUMBER: builtins.int
     CHAT_TEMPLATE_KWARGS_JSON_FIELD_NUMBER: builtins.int
     ADD_GENERATION_PROMPT_FIELD_NUMBER: builtins.int
@@ -534,6 +539,10 @@ class Conversation(google.protobuf.message.Message):
     def tools(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Tool]:
         """Functions that the model may call."""
 
+    @property
+    def allowed_tools(self) -> global___AllowedTools:
+        """Some of the tools, which alone may be called. The model still sees them all."""
+
     def __init__(
         self,
         *,
@@ -541,6 +550,7 @@ class Conversation(google.protobuf.message.Message):
         tools: collections.abc.Iterable[global___Tool] | None = ...,
         tool_choice: builtins.str = ...,
         tool_name: builtins.str = ...,
+        allowed_tools: global___AllowedTools | None = ...,
         parallel_tool_calls: builtins.bool | None = ...,
         chat_template_kwargs_json: builtins.str | None = ...,
         add_generation_prompt: builtins.bool | None = ...,
@@ -548,8 +558,8 @@ class Conversation(google.protobuf.message.Message):
         parse_output: builtins.bool | None = ...,
         chat_template: builtins.str | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_chat_template", b"_chat_template", "_chat_template_kwargs_json", b"_chat_template_kwargs_json", "_parallel_tool_calls", b"_parallel_tool_calls", "_parse_output", b"_parse_output", "add_generation_prompt", b"add_generation_prompt", "chat_template", b"chat_template", "chat_template_kwargs_json", b"chat_template_kwargs_json", "parallel_tool_calls", b"parallel_tool_calls", "parse_output", b"parse_output", "tool_choice", b"tool_choice", "tool_name", b"tool_name", "tool_use", b"tool_use"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_chat_template", b"_chat_template", "_chat_template_kwargs_json", b"_chat_template_kwargs_json", "_parallel_tool_calls", b"_parallel_tool_calls", "_parse_output", b"_parse_output", "add_generation_prompt", b"add_generation_prompt", "chat_template", b"chat_template", "chat_template_kwargs_json", b"chat_template_kwargs_json", "continue_final_message", b"continue_final_message", "messages", b"messages", "parallel_tool_calls", b"parallel_tool_calls", "parse_output", b"parse_output", "tool_choice", b"tool_choice", "tool_name", b"tool_name", "tool_use", b"tool_use", "tools", b"tools"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_chat_template", b"_chat_template", "_chat_template_kwargs_json", b"_chat_template_kwargs_json", "_parallel_tool_calls", b"_parallel_tool_calls", "_parse_output", b"_parse_output", "add_generation_prompt", b"add_generation_prompt", "allowed_tools", b"allowed_tools", "chat_template", b"chat_template", "chat_template_kwargs_json", b"chat_template_kwargs_json", "parallel_tool_calls", b"parallel_tool_calls", "parse_output", b"parse_output", "tool_choice", b"tool_choice", "tool_name", b"tool_name", "tool_use", b"tool_use"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_chat_template", b"_chat_template", "_chat_template_kwargs_json", b"_chat_template_kwargs_json", "_parallel_tool_calls", b"_parallel_tool_calls", "_parse_output", b"_parse_output", "add_generation_prompt", b"add_generation_prompt", "allowed_tools", b"allowed_tools", "chat_template", b"chat_template", "chat_template_kwargs_json", b"chat_template_kwargs_json", "continue_final_message", b"continue_final_message", "messages", b"messages", "parallel_tool_calls", b"parallel_tool_calls", "parse_output", b"parse_output", "tool_choice", b"tool_choice", "tool_name", b"tool_name", "tool_use", b"tool_use", "tools", b"tools"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_add_generation_prompt", b"_add_generation_prompt"]) -> typing.Literal["add_generation_prompt"] | None: ...
     @typing.overload
@@ -561,9 +571,33 @@ class Conversation(google.protobuf.message.Message):
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_parse_output", b"_parse_output"]) -> typing.Literal["parse_output"] | None: ...
     @typing.overload
-    def WhichOneof(self, oneof_group: typing.Literal["tool_use", b"tool_use"]) -> typing.Literal["tool_choice", "tool_name"] | None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["tool_use", b"tool_use"]) -> typing.Literal["tool_choice", "tool_name", "allowed_tools"] | None: ...
 
 global___Conversation = Conversation
+
+@typing.final
+class AllowedTools(google.protobuf.message.Message):
+    """The tools that a reply may call."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODE_FIELD_NUMBER: builtins.int
+    NAMES_FIELD_NUMBER: builtins.int
+    mode: builtins.str
+    """"auto" or "required"."""
+    @property
+    def names(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Each is the name of one of the conversation's tools."""
+
+    def __init__(
+        self,
+        *,
+        mode: builtins.str = ...,
+        names: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["mode", b"mode", "names", b"names"]) -> None: ...
+
+global___AllowedTools = AllowedTools
 
 @typing.final
 class ChatMessage(google.protobuf.message.Message):
@@ -624,6 +658,7 @@ class Tool(google.protobuf.message.Message):
     DESCRIPTION_FIELD_NUMBER: builtins.int
     PARAMETERS_JSON_FIELD_NUMBER: builtins.int
     JSON_FIELD_NUMBER: builtins.int
+    STRICT_FIELD_NUMBER: builtins.int
     name: builtins.str
     """How the model names it."""
     description: builtins.str
@@ -632,6 +667,10 @@ class Tool(google.protobuf.message.Message):
     """The JSON schema of its arguments."""
     json: builtins.str
     """The whole tool in OpenAI's JSON shape, instead of every field above."""
+    strict: builtins.bool
+    """Holds its calls to the schema under "auto" too, and refuses a rule that cannot be enforced.
+    It counts among the fields that `json` replaces.
+    """
     def __init__(
         self,
         *,
@@ -639,15 +678,18 @@ class Tool(google.protobuf.message.Message):
         description: builtins.str | None = ...,
         parameters_json: builtins.str | None = ...,
         json: builtins.str | None = ...,
+        strict: builtins.bool | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_description", b"_description", "_json", b"_json", "_parameters_json", b"_parameters_json", "description", b"description", "json", b"json", "parameters_json", b"parameters_json"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_description", b"_description", "_json", b"_json", "_parameters_json", b"_parameters_json", "description", b"description", "json", b"json", "name", b"name", "parameters_json", b"parameters_json"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_description", b"_description", "_json", b"_json", "_parameters_json", b"_parameters_json", "_strict", b"_strict", "description", b"description", "json", b"json", "parameters_json", b"parameters_json", "strict", b"strict"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_description", b"_description", "_json", b"_json", "_parameters_json", b"_parameters_json", "_strict", b"_strict", "description", b"description", "json", b"json", "name", b"name", "parameters_json", b"parameters_json", "strict", b"strict"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_description", b"_description"]) -> typing.Literal["description"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_json", b"_json"]) -> typing.Literal["json"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_parameters_json", b"_parameters_json"]) -> typing.Literal["parameters_json"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_strict", b"_strict"]) -> typing.Literal["strict"] | None: ...
 
 global___Tool = Tool
 

@@ -70,6 +70,8 @@ class StructuredOutputsParams:
     disable_additional_properties: bool = False
     whitespace_pattern: str | None = None
     structural_tag: str | None = None  # refused
+    # True refuses a schema with a rule that cannot be enforced, where False names it in a notice.
+    strict: bool = dataclasses.field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         if self.structural_tag is not None:
@@ -83,6 +85,7 @@ class StructuredOutputsParams:
                 check_text(name, getattr(self, name))
         for name in ("disable_fallback", "disable_any_whitespace", "disable_additional_properties"):
             check_flag(name, getattr(self, name))
+        check_flag("strict", self.strict)
         if self.json_object is not None:
             check_flag("json_object", self.json_object)
         if self.choice is not None:

@@ -8,6 +8,7 @@ from lockstep.protos.bounded_json import JsonGauge
 from lockstep.protos.errors import InvalidRequestError
 from lockstep.protos.inference_codec.fields import build, dump_json, given
 from lockstep.protos.requests import ChatPrompt
+from lockstep.protos.tool_choice import CHOICE_SHAPES, allowed_tools
 
 MAX_CONVERSATION_ITEMS = 16_384  # messages, tool calls and tools together
 
@@ -38,6 +39,11 @@ def decode_conversation(message: pb.Conversation) -> ChatPrompt:
     fields["tools"] = [_decode_tool(tool, gauge) for tool in message.tools] or None
     if (name := fields.pop("tool_name", None)) is not None:
         fields["tool_choice"] = {"type": "function", "function": {"name": name}}
+    if (allowed := fields.pop("allowed_tools", None)) is not None:
+        given(allowed)
+        names = [{"type": "function", "function": {"name": name}} for name in allowed.names]
+        subset = {"mode": allowed.mode, "tools": names}
+        fields["tool_choice"] = {"type": "allowed_tools", "allowed_tools": subset}
     if (text := fields.pop("chat_template_kwargs_json", None)) is not None:
         fields["chat_template_kwargs"] = gauge.load_object(text, "chat_template_kwargs")
     return ChatPrompt(**fields)
@@ -55,12 +61,14 @@ def _encode_tool_choice(choice: str | Mapping[str, Any] | None) -> dict[str, Any
             return {"tool_choice": choice}
         case {"type": "function", "function": {"name": str(name)}}:
             return {"tool_name": name}
-    problem = 'must be "none", "auto", "required" or a named function'
-    raise InvalidRequestError(f"tool_choice {problem}", "tool_choice")
+        case {"type": "allowed_tools"}:
+            mode, names = allowed_tools(choice)
+            return {"allowed_tools": {"mode": mode, "names": names}}
+    raise InvalidRequestError(f"tool_choice must be {CHOICE_SHAPES}", "tool_choice")
 
 
 def _check_size(message: pb.Conversation) -> None:
-    items = len(message.messages) + len(message.tools)
+    items = len(message.messages) + len(message.tools) + len(message.allowed_tools.names)
     if items <= MAX_CONVERSATION_ITEMS:
         items += sum(len(turn.tool_calls) for turn in message.messages)
     if items > MAX_CONVERSATION_ITEMS:

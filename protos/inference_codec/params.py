@@ -66,6 +66,7 @@ def _encode_constraint(constraint: StructuredOutputsParams) -> pb.StructuredOutp
         disable_any_whitespace=constraint.disable_any_whitespace,
         disable_additional_properties=constraint.disable_additional_properties,
         whitespace_pattern=constraint.whitespace_pattern,
+        strict=constraint.strict,
     )
 
 

@@ -8,7 +8,9 @@ from lockstep.cluster.requests.replies.collect import ReplyCollector
 from lockstep.protos import inference_pb2 as pb
 from lockstep.protos.errors import InvalidRequestError
 from lockstep.protos.inference_codec import MAX_MESSAGE_BYTES, encode_reply
+from lockstep.protos.inference_codec.chat import decode_conversation, encode_conversation
 from lockstep.protos.inference_codec.decode_reply import decode_delta
+from lockstep.protos.inference_codec.params import decode_sampling, encode_sampling
 from lockstep.protos.inference_codec.requests import decode_request, encode_request, parse
 from lockstep.protos.outputs import Logprob, RequestMetrics
 from lockstep.protos.requests import (
@@ -135,3 +137,14 @@ def test_a_delta_survives_the_wire_in_messages_under_the_limit(scale, prompt_tex
     received.add(decode_delta(messages, SamplingParams(logprobs=1)))
     assert vars(received) == vars(sent)
     assert [e.token_bytes for e in received.choices[1].logprobs[-1].values()] == [b"\xf0", None]
+
+
+def test_allowed_tools_and_strict_cross_the_wire():
+    subset = {"mode": "required", "tools": [{"type": "function", "function": {"name": "f"}}]}
+    chat = dataclasses.replace(CHAT, tool_choice={"type": "allowed_tools", "allowed_tools": subset})
+    assert decode_conversation(encode_conversation(chat)) == chat
+    typed = decode_conversation(pb.Conversation(tools=[pb.Tool(name="f", strict=True)]))
+    assert typed.tools == [{"type": "function", "function": {"name": "f", "strict": True}}]
+    strict = StructuredOutputsParams(json="{}", strict=True)
+    sent = encode_sampling(SamplingParams(structured_outputs=strict))
+    assert decode_sampling(sent, {}).structured_outputs == strict

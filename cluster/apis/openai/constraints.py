@@ -20,7 +20,7 @@ _KINDS = ("json", "regex", "choice", "grammar", "json_object")
 
 
 class NamedSchema(Strict):
-    """`response_format.json_schema`. A schema is always enforced, strict or not."""
+    """`response_format.json_schema`. A schema is enforced, strict or not."""
 
     schema: JsonObject
     name: str | None = None
@@ -70,5 +70,7 @@ def _response_format(value: object) -> JsonObject:
         field = "response_format.json_schema"
         raise InvalidRequestError(f'{field} goes with the type "json_schema", and only it', field)
     if wanted.json_schema is not None:
-        return {"json": wanted.json_schema.schema}
+        named = wanted.json_schema
+        options = {"disable_additional_properties": True, "strict": bool(named.strict)}
+        return {"json": named.schema, **options}
     return {"json_object": True} if wanted.type == "json_object" else {}

@@ -1,18 +1,23 @@
-"""Structured output: constraints as llguidance grammars, checked before the engine sees them."""
+"""What a request demands of its reply, as an llguidance grammar that has been checked."""
 
 import json
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
 
 from llguidance import LLMatcher
 
-from lockstep.cluster.requests.bounds.limits import MAX_FORCED_CALLS, MAX_GRAMMAR_CHARS
+from lockstep.cluster.requests.bounds.limits import MAX_GRAMMAR_CHARS
 from lockstep.cluster.requests.bounds.plain_json import plain_copy
 from lockstep.cluster.requests.grammars.checker import GrammarChecker
-from lockstep.cluster.requests.grammars.schemas import close_objects, has_finite_instance
-from lockstep.cluster.requests.parsers.reply import THINK_CLOSE, THINK_GAP, THINK_OPEN, Thinking
+from lockstep.cluster.requests.grammars.layouts import Layout, listed_calls
+from lockstep.cluster.requests.grammars.schemas.document import Json, mapped
+from lockstep.cluster.requests.grammars.schemas.sets import whole_grammar
+from lockstep.cluster.requests.parsers.reply import Thinking
+from lockstep.cluster.requests.parsers.tools import ToolFormat
 from lockstep.protos.bounded_json import JsonGauge
 from lockstep.protos.checks import check_text, invalid
+from lockstep.protos.errors import InvalidRequestError
 from lockstep.protos.model import TokenizerSpec
 from lockstep.protos.sampling import StructuredOutputsParams
 
@@ -20,17 +25,103 @@ from lockstep.protos.sampling import StructuredOutputsParams
 _WHITESPACE = r"\x20|\x0A[\x20\x09]{0,20}"
 
 
-class GrammarBuilder:
-    """Its methods may take seconds, so they run on worker threads."""
+@dataclass(frozen=True, slots=True)
+class Demand:
+    """What a reply must be: an answer under a constraint, calls, or either."""
 
-    def __init__(self, tokenizer: TokenizerSpec) -> None:
+    constraint: StructuredOutputsParams | None = None
+    tools: Mapping[str, Json] = field(default_factory=dict)  # each one's schema, by its name
+    strict_tools: frozenset[str] = frozenset()
+    # How a call is forced, or else the format in which the model may choose to write one.
+    calls: Literal["named", "required"] | ToolFormat | None = None
+    parallel_calls: bool = True
+    thinking: Thinking = "off"
+
+    @property
+    def allows_any_text(self) -> bool:
+        """Whether it holds only the calls that the model chooses to begin."""
+        return self.constraint is None and isinstance(self.calls, ToolFormat)
+
+
+class BuiltGrammar(NamedTuple):
+    """A `Demand`'s grammar."""
+
+    of_tokens: str  # for the engine
+    of_text: str  # the same with every marker spelled out, to match the reply's text against
+    notices: tuple[str, ...]  # each names a rule that is not enforced
+
+
+class _Schema(NamedTuple):
+    label: str  # how a notice names it
+    schema: Json
+    strict: bool
+
+
+class GrammarBuilder:
+    """`build` may take seconds, so it runs on worker threads."""
+
+    def __init__(self, tokenizer: TokenizerSpec, token_ids: Mapping[str, int]) -> None:
+        """`token_ids` holds, by text, the tokens that llguidance treats as special, less EOS."""
         self._checker = GrammarChecker(tokenizer)
+        self._token_ids = token_ids
 
     def close(self) -> None:
         self._checker.close()
 
-    def constraint(self, params: StructuredOutputsParams) -> str:
-        """The grammar of a request's structured output."""
+    def build(self, demand: Demand) -> BuiltGrammar:
+        notices: list[str] = []
+        write = self._writer(demand, notices)
+        grammars = (write(Layout(demand.thinking, ids)) for ids in (self._token_ids, {}))
+        return BuiltGrammar(next(grammars), next(grammars), tuple(notices))
+
+    def _writer(self, demand: Demand, notices: list[str]) -> Callable[[Layout], str]:
+        if demand.calls is None:
+            assert demand.constraint is not None
+            grammar = self._answer(demand.constraint, notices)
+        elif isinstance(demand.calls, ToolFormat):
+            answer = self._answer(demand.constraint, notices) if demand.constraint else None
+            try:
+                return self._free_calls(demand, demand.calls, demand.tools, answer, notices)
+            except InvalidRequestError:
+                if demand.strict_tools >= demand.tools.keys():
+                    raise
+            # A model that chooses its calls is served whatever schemas its other tools have.
+            tools = {
+                name: schema if name in demand.strict_tools else {"type": "object"}
+                for name, schema in demand.tools.items()
+            }
+            notices.append("tools: only the schemas of strict tools are enforced")
+            return self._free_calls(demand, demand.calls, tools, answer, notices)
+        else:
+            tools, options = self._tools(demand, demand.tools, notices), _whitespace(None)
+            if demand.calls == "named":
+                text = whole_grammar(next(iter(tools.values())), options)
+            else:
+                text = listed_calls(tools, options, demand.parallel_calls)
+            grammar = self._checked("tools", text)
+        return lambda layout: layout.answer(grammar)
+
+    def _free_calls(
+        self,
+        demand: Demand,
+        form: ToolFormat,
+        schemas: Mapping[str, Json],
+        answer: str | None,
+        notices: list[str],
+    ) -> Callable[[Layout], str]:
+        found: list[str] = []
+        tools, options = self._tools(demand, schemas, found), _whitespace(demand.constraint)
+
+        def write(layout: Layout) -> str:
+            if answer is None:
+                return layout.calls_in_text(form, tools, options)
+            return layout.calls_or_answer(form, tools, options, demand.parallel_calls, answer)
+
+        self._checked("tools", write(Layout("off", {})))
+        notices += found
+        return write
+
+    def _answer(self, params: StructuredOutputsParams, notices: list[str]) -> str:
         if params.regex is not None:
             regex = _bounded("regex", params.regex)
             return self._checked("regex", LLMatcher.grammar_from_regex(regex))
@@ -38,27 +129,41 @@ class GrammarBuilder:
             return self._checked("choice", _choice_grammar(params.choice))
         if params.grammar is not None:
             return self._checked("grammar", _bounded("grammar", params.grammar), may_be_gbnf=True)
-        return self._checked("json", _json_grammar(params))
+        given = {"type": "object"} if params.json is None else params.json
+        if isinstance(given, str):
+            given = JsonGauge().load(_bounded("json", given), "json")
+        if not isinstance(schema := plain_copy("json", given), dict):
+            raise invalid("json", "must be a JSON schema object")
+        schemas = [_Schema("the JSON schema", schema, params.strict)]
+        [lowered] = self._lowered("json", schemas, params.disable_additional_properties, notices)
+        options = mapped(schema, "x-guidance") | _whitespace(params)
+        return self._checked("json", whole_grammar(lowered, options))
 
-    def arguments(self, parameters: Mapping[str, Any]) -> str:
-        """The grammar of one named tool's arguments."""
-        _check_schemas("tools", [parameters])
-        return self._checked("tools", LLMatcher.grammar_from_json_schema(_tool_schema(parameters)))
-
-    def calls(self, tools: Mapping[str, Mapping[str, Any]], parallel: bool) -> str:
-        """The grammar of a JSON list of one or more calls to these tools."""
-        _check_schemas("tools", tools.values())
-        more = f'(", " call){{0,{MAX_FORCED_CALLS - 1}}}' if parallel else ""
-        rules = [
-            f'start: "[" call {more} "]"',
-            "call: " + " | ".join(f"call_{index}" for index in range(len(tools))),
+    def _tools(
+        self, demand: Demand, tools: Mapping[str, Json], notices: list[str]
+    ) -> dict[str, Json]:
+        schemas = [
+            _Schema(f"the tool {name!r}", schema, name in demand.strict_tools)
+            for name, schema in tools.items()
         ]
-        for index, (name, parameters) in enumerate(tools.items()):
-            opening = f'{{"name": {json.dumps(name)}, "arguments": '
-            rules.append(f'call_{index}: {json.dumps(opening)} arguments_{index} "}}"')
-            # Each schema is a document of its own, so its "$ref"s keep their meaning.
-            rules.append(f"arguments_{index}: %json {_tool_schema(parameters)}")
-        return self._checked("tools", LLMatcher.grammar_from_lark("\n".join(rules)))
+        return dict(zip(tools, self._lowered("tools", schemas, True, notices), strict=True))
+
+    def _lowered(
+        self, name: str, schemas: list[_Schema], closed: bool, notices: list[str]
+    ) -> list[Json]:
+        """The schemas in llguidance's keywords. `name` is the field that they came in."""
+        texts = _schema_texts(name, (each.schema for each in schemas))
+        results, problem = self._checker.ask("lower", texts, closed)
+        if problem:
+            raise invalid(name, f"cannot be used: {problem:.600}")
+        for (label, _, strict), (_, gaps) in zip(schemas, results, strict=True):
+            for keyword, path, caveat in gaps:
+                rule = f"{keyword} at {path:.200} in {label}"
+                if strict and not caveat:
+                    advice = "remove it, or turn strict off"
+                    raise invalid(name, f"is strict, but {rule} cannot be enforced: {advice}")
+                notices.append(f"{rule} is not enforced" + (caveat and f" exactly: {caveat}"))
+        return [schema for schema, _ in results]
 
     def _checked(self, name: str, text: str, may_be_gbnf: bool = False) -> str:
         grammar, problem = self._checker.check(text, may_be_gbnf)
@@ -67,40 +172,18 @@ class GrammarBuilder:
         return grammar
 
 
-def after_thinking(grammar: str, thinking: Thinking, added_ids: Mapping[str, int]) -> str:
-    """`grammar`, holding only once the model has thought freely. `added_ids` is by token text."""
-    if thinking == "off":
-        return grammar
-    # llguidance matches an added token by its id alone, never by its text.
-    opening, closing = (
-        f"<[{added_ids[tag]}]>" if tag in added_ids else None for tag in (THINK_OPEN, THINK_CLOSE)
-    )
-    closed = f"/(?s:.*)/ {json.dumps(THINK_CLOSE)}"
-    thought = f"thought[lazy]: {closed}"
-    if closing is not None:  # spelled out in other tokens, the tag would mislead the parser
-        thought = f"thought: TEXT {closing}\nTEXT: /(?s:.*)/ & ~({closed} /(?s:.*)/)"
-    start = f"thought {json.dumps(THINK_GAP)}"
-    if thinking == "tagged":
-        start = f"({opening or json.dumps(THINK_OPEN)} {start})?"
-    elif opening is not None:
-        start = f"{opening}? {start}"
-    is_lark = not grammar.lstrip().startswith("{")
-    [answer] = [{"lark_grammar": grammar}] if is_lark else json.loads(grammar)["grammars"]
-    outer = {"lark_grammar": f"start: {start} @answer\n{thought}"}
-    return json.dumps({"grammars": [outer, {**answer, "name": "answer"}]})
-
-
 def _bounded(name: str, text: str) -> str:
     return check_text(name, text, MAX_GRAMMAR_CHARS)
 
 
-def _check_schemas(name: str, schemas: Iterable[Mapping[str, Any]]) -> None:
+def _schema_texts(name: str, schemas: Iterable[Mapping[str, Any]]) -> tuple[str, ...]:
     """The limit counts what the sender wrote, without its spacing or anything that we add."""
     try:
         texts = [json.dumps(each, ensure_ascii=False, separators=(",", ":")) for each in schemas]
     except ValueError as error:  # an integer of thousands of digits
         raise invalid(name, f"is not valid JSON: {error}") from None
     _bounded(name, "".join(texts))
+    return tuple(texts)
 
 
 def _choice_grammar(choices: list[str]) -> str:
@@ -111,38 +194,10 @@ def _choice_grammar(choices: list[str]) -> str:
     return LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {options}")
 
 
-def _json_grammar(params: StructuredOutputsParams) -> str:
-    given = {"type": "object"} if params.json is None else params.json
-    if isinstance(given, str):
-        given = JsonGauge().load(_bounded("json", given), "json")
-    schema = plain_copy("json", given)
-    if not isinstance(schema, dict):
-        raise invalid("json", "must be a JSON schema object")
-    _check_schemas("json", [schema])
-    if params.disable_additional_properties:
-        close_objects(schema)
-    whitespace: dict[str, object] = {"whitespace_pattern": _WHITESPACE}
-    if params.disable_any_whitespace:
-        whitespace = {"whitespace_pattern": None, "whitespace_flexible": False}
-    elif params.whitespace_pattern is not None:
-        whitespace = {
-            "whitespace_pattern": _bounded("whitespace_pattern", params.whitespace_pattern)
-        }
-    return LLMatcher.grammar_from_json_schema(_schema_text("json", schema, whitespace))
-
-
-def _tool_schema(parameters: Mapping[str, Any]) -> str:
-    schema = plain_copy("tools", parameters)
-    if "properties" in schema:  # a function takes no argument that it does not declare
-        schema.setdefault("additionalProperties", False)
-    return _schema_text("tools", schema, {"whitespace_pattern": _WHITESPACE})
-
-
-def _schema_text(name: str, schema: dict[str, Any], options: dict[str, object]) -> str:
-    if not has_finite_instance(schema):
-        raise invalid(
-            name, "cannot be met: every value of the schema must contain another, without end"
-        )
-    own = schema.get("x-guidance")
-    options = {**own, **options} if isinstance(own, dict) else options
-    return json.dumps({**schema, "x-guidance": options}, ensure_ascii=False)
+def _whitespace(params: StructuredOutputsParams | None) -> Json:
+    """llguidance's options for the space between two JSON tokens."""
+    if params is not None and params.disable_any_whitespace:
+        return {"whitespace_pattern": None, "whitespace_flexible": False}
+    if params is not None and params.whitespace_pattern is not None:
+        return {"whitespace_pattern": _bounded("whitespace_pattern", params.whitespace_pattern)}
+    return {"whitespace_pattern": _WHITESPACE}

@@ -4,19 +4,24 @@ import contextlib
 import functools
 import json
 import os
+import signal
 import subprocess
 import sys
 import threading
+from typing import Any
 
 from lockstep.cluster.requests.bounds import limits
 from lockstep.protos.errors import UnavailableError
 from lockstep.protos.model import TokenizerSpec
 
 _TRIAL_MODULE = "lockstep.cluster.requests.grammars.trial"
+_ATTEMPTS = 5
+# How a child ends by its own fault: its stack or its memory ran out, or its thread raised an error.
+_OWN_FAULTS = (-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGABRT, 0)
 
 
 class GrammarChecker:
-    """`check` blocks. Each thread that is in it at one time has a child to itself."""
+    """`check` and `ask` block. Each thread that is in one at one time has a child to itself."""
 
     def __init__(self, tokenizer: TokenizerSpec) -> None:
         self._tokenizer = tokenizer
@@ -24,7 +29,7 @@ class GrammarChecker:
         self._children: set[subprocess.Popen[bytes]] = set()
         self._idle: list[subprocess.Popen[bytes]] = []
         self._closed = False
-        self.check = functools.lru_cache(maxsize=64)(self._check)
+        self.ask = functools.lru_cache(maxsize=128)(self._ask)
 
     def close(self) -> None:
         """End the children, busy ones too. They also end by themselves if this process dies."""
@@ -36,36 +41,56 @@ class GrammarChecker:
         for child in idle:
             self._discard(child)
 
-    def _check(self, text: str, may_be_gbnf: bool) -> tuple[str, str]:
+    def check(self, text: str, may_be_gbnf: bool) -> tuple[str, str]:
         """The serialized grammar, and why it cannot be used ("" if it can)."""
-        grammar, problem = self._ask([text, may_be_gbnf, None, None])
+        grammar, problem = self.ask("try", text, may_be_gbnf, None, None)
         # Loading the model's vocabulary takes a while. Only a grammar that names tokens needs it.
         if "token" in problem.lower():
             spec = self._tokenizer
-            return self._ask([text, may_be_gbnf, spec.tokenizer_json, spec.eos_token_id])
+            return self.ask("try", text, may_be_gbnf, spec.tokenizer_json, spec.eos_token_id)
         return grammar, problem
 
-    def _ask(self, question: list[object]) -> tuple[str, str]:
-        child = self._take()
+    def _ask(self, *question: object) -> tuple[Any, str]:
+        """The result of one of the child's jobs, and its problem. Callers must not change it.
+
+        A grammar is blamed only for running out of time, or for a crash that it repeats.
+        """
+        line, endings = json.dumps(question).encode() + b"\n", []
+        for _ in range(_ATTEMPTS):
+            outcome = self._exchange(line)
+            if isinstance(outcome, bytes):
+                result, problem = json.loads(outcome)
+                return result, problem
+            if outcome == -signal.SIGPROF or (outcome in _OWN_FAULTS and outcome in endings):
+                return "", (
+                    "it is too complex: its rules nest too deeply, an object has thousands of "
+                    f"properties, or it needs more than {limits.MAX_GRAMMAR_CPU_S:g} s to compile"
+                )
+            endings.append(outcome)
+        raise UnavailableError(
+            f"`python -m {_TRIAL_MODULE}`, which checks grammars, ended {_ATTEMPTS} times in a row "
+            f"before it answered (exit statuses {endings}, where None means that it did not start)"
+        )
+
+    def _exchange(self, line: bytes) -> bytes | int | None:
+        """A child's answer, or how it ended. None if it ended before it was asked."""
+        if (child := self._take()) is None:
+            return None
         assert child.stdin is not None and child.stdout is not None
         with contextlib.suppress(BrokenPipeError):
-            child.stdin.write(json.dumps(question).encode() + b"\n")
+            child.stdin.write(line)
             child.stdin.flush()
-        answer = child.stdout.readline()
+        answer: bytes = child.stdout.readline()
         with self._lock:
             if answer.endswith(b"\n") and not self._closed:
                 self._idle.append(child)
-                grammar, problem = json.loads(answer)
-                return grammar, problem
+                return answer
         self._discard(child)
         if self._closed:
             raise UnavailableError("the server is shutting down")
-        return "", (
-            "it is too complex: its rules nest too deeply, an object has thousands of properties, "
-            f"or it needs more than {limits.MAX_GRAMMAR_CPU_S:g} s to compile"
-        )
+        return child.returncode
 
-    def _take(self) -> "subprocess.Popen[bytes]":
+    def _take(self) -> "subprocess.Popen[bytes] | None":
         with self._lock:
             child = self._idle.pop() if self._idle else None
         if child is not None and child.poll() is None:
@@ -74,7 +99,7 @@ class GrammarChecker:
             self._discard(child)
         return self._start()
 
-    def _start(self) -> "subprocess.Popen[bytes]":
+    def _start(self) -> "subprocess.Popen[bytes] | None":
         with self._lock:
             if self._closed:
                 raise UnavailableError("the server is shutting down")
@@ -91,9 +116,7 @@ class GrammarChecker:
         assert child.stdout is not None
         if child.stdout.readline() != b"ready\n":  # so that no grammar is blamed for it
             self._discard(child)
-            raise UnavailableError(
-                f"`python -m {_TRIAL_MODULE}`, which checks grammars, did not start"
-            )
+            return None
         return child
 
     def _discard(self, child: "subprocess.Popen[bytes]") -> None:

@@ -1,4 +1,4 @@
-"""The child process that tries grammars: one JSON line in, one out, until its input closes.
+"""The child process that lowers schemas and tries grammars: one JSON line in, and one out.
 
 llguidance recurses over a grammar's rules, so a long chain of them overflows the native stack, and
 some small grammars compile for minutes. Neither can be stopped on a thread. Here they cost one
@@ -12,10 +12,14 @@ import resource
 import signal
 import sys
 import threading
+from collections.abc import Callable
+from typing import Any
 
 from llguidance import LLMatcher, LLTokenizer, grammar_from
 
 from lockstep.cluster.requests.grammars.lark import can_end
+from lockstep.cluster.requests.grammars.schemas.document import SchemaError
+from lockstep.cluster.requests.grammars.schemas.lowering import lower
 
 _STACK_BYTES = 1 << 20
 _MEMORY_BYTES = 4 << 30
@@ -43,12 +47,24 @@ def try_grammar(
     return grammar, "no text matches it" if problem.startswith("NoExtension") else problem
 
 
+def lower_schemas(texts: list[str], closed: bool) -> tuple[list[Any], str]:
+    """Each schema for llguidance with its gaps, and why one cannot be used ("" if all can)."""
+    try:
+        return [lower(json.loads(text), closed, f"{i}_") for i, text in enumerate(texts)], ""
+    except SchemaError as error:
+        return [], str(error)
+
+
+_JOBS: dict[str, Callable[..., tuple[Any, str]]] = {"try": try_grammar, "lower": lower_schemas}
+
+
 def _serve(cpu_limit_s: float) -> None:
     print("ready", flush=True)
     for line in sys.stdin:
         # CPU time, so that a busy machine refuses nothing more. The signal ends the process.
         signal.setitimer(signal.ITIMER_PROF, cpu_limit_s)
-        print(json.dumps(try_grammar(*json.loads(line))), flush=True)
+        job, *arguments = json.loads(line)
+        print(json.dumps(_JOBS[job](*arguments)), flush=True)
 
 
 if __name__ == "__main__":

@@ -74,17 +74,20 @@ class Cursor:
         """Read any whitespace."""
         return (yield from self.run_of(_SPACE))
 
-    def until(self, marker: str, sink: Sink) -> Reading[bool]:
-        """Pass text to `sink` up to `marker`, and read that too. False if it never comes."""
-        while (found := self._text.find(marker, self._at)) < 0:
+    def until(self, markers: tuple[str, ...], sink: Sink) -> Reading[str]:
+        """Pass text to `sink` up to the first of `markers`, and read that. "" if none comes."""
+        while not (
+            found := [(at, m) for m in markers if (at := self._text.find(m, self._at)) >= 0]
+        ):
             if self.ended:
                 sink(self._advance(len(self._text)))
-                return False
-            sink(self._advance(self._partial_match_start(marker)))
+                return ""
+            sink(self._advance(min(map(self._partial_match_start, markers))))
             yield
-        sink(self._advance(found))
-        self._advance(found + len(marker))
-        return True
+        at, marker = min(found)
+        sink(self._advance(at))
+        self._advance(at + len(marker))
+        return marker
 
     def rest(self, sink: Sink) -> Reading[None]:
         """Pass all remaining text to `sink`."""

@@ -11,8 +11,9 @@ _ID_ALPHABET = string.ascii_letters + string.digits
 class ParsedOutput:
     """Collects pieces until they are moved into a delta."""
 
-    def __init__(self, max_calls: int | None, short_ids: bool) -> None:
+    def __init__(self, max_calls: int | None, short_ids: bool, calls_enforced: bool) -> None:
         self.num_calls = 0
+        self.calls_enforced = calls_enforced  # so what starts a call can be nothing else
         self._max_calls = max_calls
         self._short_ids = short_ids
         self._dropping = False

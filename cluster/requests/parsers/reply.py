@@ -30,6 +30,7 @@ class ReplyFormat:
     tools: ToolFormat = ToolFormat(no_calls)
     tool_names: tuple[str, ...] = ()
     constrained: bool = False  # a grammar wrote the gap, and the answer must match without it
+    calls_enforced: bool = False  # a grammar holds each call that begins
     max_calls: int | None = None
     short_ids: bool = False
     reason_after_calls: str = "tool_calls"
@@ -44,7 +45,7 @@ class ReplyParser:
     """Feed it text, and take the pieces from `output`."""
 
     def __init__(self, form: ReplyFormat) -> None:
-        self.output = ParsedOutput(form.max_calls, form.short_ids)
+        self.output = ParsedOutput(form.max_calls, form.short_ids, form.calls_enforced)
         self._cursor = Cursor()
         self._steps = _parse(self._cursor, self.output, form)
 
@@ -61,7 +62,35 @@ def _parse(cursor: Cursor, out: ParsedOutput, form: ReplyFormat) -> Reading[None
         if not tagged:
             cursor.put_back(space)
         if tagged or form.thinking == "open":
-            yield from cursor.until(THINK_CLOSE, out.reasoning)
-            if form.constrained:
-                yield from cursor.take(THINK_GAP)
-    yield from form.tools.parse(cursor, out, form.tool_names)
+            yield from _thought(cursor, out, form)
+    parse = form.tools.parse
+    if form.constrained and form.tools.marks_calls:  # a marker inside the answer is its own text
+        if (yield from cursor.take(form.tools.markers[0])):
+            cursor.put_back(form.tools.markers[0])
+        else:
+            parse = no_calls
+    yield from parse(cursor, out, form.tool_names)
+
+
+def _thought(cursor: Cursor, out: ParsedOutput, form: ReplyFormat) -> Reading[None]:
+    """Read through the closing tag or, in a thought that never gets one, up to the first call."""
+    openings = form.tools.markers[:1] if form.tools.marks_calls else ()
+    marker = yield from cursor.until((THINK_CLOSE, *openings), out.reasoning)
+    if marker == THINK_CLOSE and form.constrained:
+        yield from cursor.take(THINK_GAP)
+    elif marker in openings and form.constrained:  # the grammar allows only a call here
+        cursor.put_back(marker)
+    elif marker in openings:
+        pieces = [marker]
+        closed = yield from cursor.until((THINK_CLOSE,), pieces.append)
+        text = "".join(pieces)
+        if closed or not _has_call(text, form):
+            out.reasoning(text)
+        else:
+            cursor.put_back(text)
+
+
+def _has_call(text: str, form: ReplyFormat) -> bool:
+    parser = ReplyParser(ReplyFormat(tools=form.tools, tool_names=form.tool_names))
+    parser.feed(text, last=True)
+    return parser.output.num_calls > 0

@@ -13,6 +13,7 @@ CallParser = Callable[[Cursor, ParsedOutput, tuple[str, ...]], Reading[None]]
 _HERMES_OPEN, _HERMES_CLOSE = "<tool_call>", "</tool_call>"
 _LLAMA_OPEN = "<|python_tag|>"
 _MISTRAL_OPEN, _MISTRAL_ARGUMENTS = "[TOOL_CALLS]", "[ARGS]"
+_CALL_START = re.compile(r'\s*\{\s*"name"\s*:\s*("[^"]*")\s*(?:,\s*(?:"\w*"?\s*:?\s*)?)?')
 _NAME = re.compile(r"[\w.-]*")
 
 
@@ -21,7 +22,8 @@ def hermes(cursor: Cursor, out: ParsedOutput, _names: tuple[str, ...]) -> Readin
     while opening := (yield from _content_until(cursor, out, _HERMES_OPEN)):
         if (yield from _call_or_content(cursor, out, opening)):
             yield from cursor.space()
-            yield from cursor.take(_HERMES_CLOSE)
+            if not (yield from cursor.take(_HERMES_CLOSE)) and out.calls_enforced:
+                yield from cursor.rest(_drop)
 
 
 def llama3_json(cursor: Cursor, out: ParsedOutput, names: tuple[str, ...]) -> Reading[None]:
@@ -53,6 +55,8 @@ def mistral(cursor: Cursor, out: ParsedOutput, _names: tuple[str, ...]) -> Readi
         if name and (yield from cursor.peek()) == "{":
             out.begin_call(name)
             yield from cursor.json_value(out.arguments)
+        elif out.calls_enforced:
+            yield from cursor.rest(_drop)
         else:
             out.content(opening)
 
@@ -77,17 +81,42 @@ def no_calls(cursor: Cursor, out: ParsedOutput, _names: tuple[str, ...]) -> Read
 
 
 class ToolFormat(NamedTuple):
-    """A parser, and the special tokens that it must be shown."""
+    """All that is known of one way to write calls: how to read them, and how to enforce them."""
 
     parse: CallParser
-    markers: tuple[str, ...] = ()
+    markers: tuple[str, ...] = ()  # special tokens that the parser must see; the first opens a call
+    marks_calls: bool = False  # whether every call has that opening, and so may come anywhere
+    # Lark, for what follows the opening. `call` is a JSON object of a name and arguments, and
+    # `bare_call` a name, perhaps the second marker, and arguments. `{1}` is the second marker, and
+    # `{more}` is any further `call`s, each after `separator`.
+    grammar: str = ""
+    separator: str = ""
+    arguments_key: str = "arguments"
 
 
 TOOL_FORMATS = {
-    "hermes": ToolFormat(hermes, (_HERMES_OPEN, _HERMES_CLOSE)),
-    "llama3_json": ToolFormat(llama3_json, (_LLAMA_OPEN,)),
-    "mistral": ToolFormat(mistral, (_MISTRAL_OPEN, _MISTRAL_ARGUMENTS)),
+    "hermes": ToolFormat(
+        hermes, (_HERMES_OPEN, _HERMES_CLOSE), marks_calls=True, grammar="SPACE? call SPACE? {1}"
+    ),
+    "llama3_json": ToolFormat(
+        llama3_json,
+        (_LLAMA_OPEN,),
+        grammar="call {more}",
+        separator='";" " "?',
+        arguments_key="parameters",
+    ),
+    "mistral": ToolFormat(
+        mistral,
+        (_MISTRAL_OPEN, _MISTRAL_ARGUMENTS),
+        marks_calls=True,
+        grammar='SPACE? "[" call {more} "]" | bare_call',
+        separator='"," " "?',
+    ),
 }
+
+
+def _drop(_text: str) -> None:
+    """Takes the start of a call that was cut short."""
 
 
 def _content_until(cursor: Cursor, out: ParsedOutput, marker: str) -> Reading[str]:
@@ -98,7 +127,7 @@ def _content_until(cursor: Cursor, out: ParsedOutput, marker: str) -> Reading[st
     if out.num_calls and not (yield from cursor.peek()):
         return ""
     out.content(space)
-    return marker if (yield from cursor.until(marker, out.content)) else ""
+    return (yield from cursor.until((marker,), out.content))
 
 
 def _call_list(cursor: Cursor, out: ParsedOutput, opening: str) -> Reading[None]:
@@ -117,9 +146,21 @@ def _call_or_content(
     cursor.record()
     is_call = yield from _call_object(cursor, out, names)
     text = cursor.recorded()
-    if not is_call:
+    if is_call:
+        return True
+    # Where nothing marks a call, an answer in JSON starts just as one does.
+    begun = names is None or out.num_calls or _cut_call(text) in names
+    if out.calls_enforced and begun and (names is None or text.lstrip().startswith("{")):
+        yield from cursor.rest(_drop)
+    else:
         out.content(opening + text)
-    return is_call
+    return False
+
+
+def _cut_call(text: str) -> str | None:
+    """The name in an object that ends before its second value."""
+    found = _CALL_START.fullmatch(text)
+    return _string(found[1]) if found else None
 
 
 def _call_object(cursor: Cursor, out: ParsedOutput, names: Container[str] | None) -> Reading[bool]:

@@ -8,6 +8,7 @@ from lockstep.cluster.requests.bounds.plain_json import plain_copy
 from lockstep.cluster.requests.prompts.messages import Json, invalid_at, read_messages, read_objects
 from lockstep.protos.checks import check_flag, check_text
 from lockstep.protos.requests import ChatPrompt
+from lockstep.protos.tool_choice import CHOICE_SHAPES, allowed_tools
 
 ToolMode = Literal["none", "auto", "required", "named"]
 
@@ -87,11 +88,17 @@ def _tool_choice(choice: object, schemas: dict[str, Json]) -> tuple[ToolMode, di
             raise invalid_at("tool_choice", '"required" needs at least one tool')
         return "required", schemas
     if not isinstance(choice, dict):
-        raise invalid_at("tool_choice", 'must be "none", "auto", "required" or a named function')
-    name = _function("tool_choice", choice)["name"]
-    if name not in schemas:
-        raise invalid_at("tool_choice", f"names {name!r}, which is not among the tools")
-    return "named", {name: schemas[name]}
+        raise invalid_at("tool_choice", f"must be {CHOICE_SHAPES}")
+    mode: ToolMode
+    if choice.get("type") == "allowed_tools":
+        mode, names = allowed_tools(choice)
+    else:
+        mode, names = "named", [_function("tool_choice", choice)["name"]]
+    for name in names:
+        if name not in schemas:
+            raise invalid_at("tool_choice", f"names {name!r:.200}, which is not among the tools")
+    allowed = {name: schemas[name] for name in names}
+    return (mode, allowed) if allowed else _tool_choice(mode, {})
 
 
 def _variables(given: object) -> Json:

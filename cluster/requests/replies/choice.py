@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from lockstep.cluster.requests.grammars.progress import Progress
 from lockstep.cluster.requests.parsers.reply import ReplyParser
 from lockstep.cluster.requests.prompts.vocabulary import Vocabulary
 from lockstep.cluster.requests.replies.detokenizer import Detokenizer
@@ -33,9 +34,13 @@ class Choice:
             params.spaces_between_special_tokens,
         )
         self._shows_text = params.detokenize
+        self._progress = None if valid.text_matcher is None else Progress(valid.text_matcher)
         self._stops = None
-        if valid.stop_strings:
-            self._stops = StopScanner(valid.stop_strings, params.include_stop_str_in_output)
+        if valid.stop_strings or self._progress:
+            may_end_after = self._progress.may_end_after if self._progress else None
+            include = params.include_stop_str_in_output
+            self._stops = StopScanner(valid.stop_strings, include, may_end_after)
+        self._matched: int | str | None = None  # a stop of which the engine knows nothing
         self._parser = ReplyParser(valid.reply_format) if valid.reply_format else None
         self._stop_reason: int | str | None = None
         self._has_text = self._has_visible_text = False
@@ -48,7 +53,7 @@ class Choice:
     def extend(
         self, token_ids: Sequence[int], scores: Sequence[TokenLogprobs] | None, finish: str | None
     ) -> int:
-        """Take tokens up to the first stop string, and return how many that was."""
+        """Take tokens up to the first stop, and return how many that was."""
         if finish is None and self._stops is None and not scores and len(token_ids) == 1:
             token_id = self.last_token_id = token_ids[0]  # nearly every step is this one
             self.num_tokens += 1
@@ -59,8 +64,8 @@ class Choice:
         if finish == "stop" and token_ids and token_ids[-1] in self._valid.ending_ids:
             ending_id = token_ids[-1]
         taken = self._read(token_ids if ending_id is None else token_ids[:-1])
-        matched = self._stops and self._stops.matched
-        if ending_id is not None and not matched:
+        matched = self._matched
+        if ending_id is not None and matched is None:
             taken += 1
         if taken:
             self.num_tokens += taken
@@ -68,7 +73,7 @@ class Choice:
             self._token_ids += token_ids[:taken]
             if scores:
                 self._add_scores(scores[:taken])
-        if matched:
+        if matched is not None:
             self.finish("stop", matched)
         elif finish is not None:
             self.finish(finish, ending_id)
@@ -84,7 +89,7 @@ class Choice:
         self.is_blank = reason == "length" and self.num_tokens > 0 and nothing_to_see
         self._stop_reason = cause
         if isinstance(cause, int):
-            if self._has_visible_text and cause not in self._valid.sampling.stop_token_ids:
+            if self._has_visible_text and cause not in (params.stop_token_ids or ()):
                 self._stop_reason = None  # an ordinary EOS needs no explanation
             if params.include_stop_str_in_output:
                 self._add_text(self._detokenizer.step(cause))
@@ -123,13 +128,34 @@ class Choice:
             return len(token_ids)
         for count, token_id in enumerate(token_ids, 1):
             armed = self.num_tokens + count > self._valid.sampling.min_tokens
-            self._add_text(stops.feed(step(token_id), armed))
+            if (
+                armed
+                and token_id in self._valid.soft_stop_ids
+                and self._may_end_at(token_id, stops)
+            ):
+                self._matched = token_id
+                return count
+            text = step(token_id)
+            if token_id in self._valid.hidden_ids:
+                text = stops.stand_in(self._vocabulary.added_tokens[token_id])
+            self._add_text(stops.feed(text, armed))
             if stops.matched is not None:
+                self._matched = stops.matched
                 return count
         return len(token_ids)
 
+    def _may_end_at(self, token_id: int, stops: StopScanner) -> bool:
+        """Whether the reply would match its grammar if this stop token ended it."""
+        assert self._progress is not None
+        shown = self._valid.request.params.include_stop_str_in_output
+        shown = shown and token_id not in self._valid.hidden_ids
+        more = stops.held + (self._vocabulary.token_text(token_id) if shown else "")
+        return not self._detokenizer.in_character and self._progress.may_end_after(more)
+
     def _add_text(self, text: str) -> None:
         self._text.append(text)
+        if self._progress is not None:
+            self._progress.add(text)
         if not self._has_visible_text and text:
             self._has_text, self._has_visible_text = True, not text.isspace()
 

@@ -1,5 +1,7 @@
 """Merging a stream's deltas into the whole reply."""
 
+import json
+
 from lockstep.protos.outputs import RequestMetrics
 from lockstep.protos.requests import ChoiceDelta, PromptEcho, RequestDelta, ToolCallDelta, Usage
 
@@ -43,3 +45,15 @@ def _merge(whole: ChoiceDelta, new: ChoiceDelta) -> None:
         if piece.index == len(whole.tool_calls):
             whole.tool_calls.append(ToolCallDelta(piece.index, piece.id, piece.name))
         whole.tool_calls[piece.index].arguments += piece.arguments
+    # A stream has already sent the start of a call that was cut short. A whole reply leaves it out.
+    cut_short = new.finish_reason in ("length", "abort")
+    if cut_short and whole.tool_calls and not _is_json(whole.tool_calls[-1].arguments):
+        whole.tool_calls.pop()
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text, strict=False)
+    except (ValueError, RecursionError):
+        return False
+    return True

@@ -1,33 +1,68 @@
 """Stop strings over streamed text."""
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+
+# No text holds a surrogate, so one can stand for a hidden token until the text is passed on.
+_STAND_INS = range(0xD800, 0xE000)
 
 
 class StopScanner:
-    """Passes text on, but for a tail that may turn out to start a stop string."""
+    """Passes text on, but for a tail that may turn out to start a stop string.
 
-    __slots__ = ("_first_chars", "_include", "_stops", "held", "matched")
+    `may_end_after`, if given, says whether the reply may end after some text not yet passed on.
+    """
 
-    def __init__(self, stops: Sequence[str], include_stop: bool) -> None:
+    def __init__(
+        self,
+        stops: Sequence[str],
+        include_stop: bool,
+        may_end_after: Callable[[str], bool] | None = None,
+    ) -> None:
+        self._given = self._with_stand_ins = stops
         self._stops = sorted(stops)
         self._first_chars = frozenset(stop[0] for stop in stops)
         self._include = include_stop
-        self.held = ""
+        self._may_end_after = may_end_after
+        self._stand_ins: dict[str, str] = {}  # by the hidden token's text
+        self._held = ""
         self.matched: str | None = None
+
+    @property
+    def held(self) -> str:
+        """The text that has not been passed on."""
+        return self._shown(self._held)
+
+    def stand_in(self, hidden_text: str) -> str:
+        """What to feed for a hidden token: a character that a stop string may match, or nothing."""
+        if hidden_text not in self._stand_ins:
+            named = any(hidden_text in stop for stop in self._given)
+            if not named or len(self._stand_ins) == len(_STAND_INS):
+                return ""
+            char = self._stand_ins[hidden_text] = chr(_STAND_INS[len(self._stand_ins)])
+            self._with_stand_ins = [s.replace(hidden_text, char) for s in self._with_stand_ins]
+            self._stops = sorted({*self._given, *self._with_stand_ins})
+            self._first_chars = frozenset(stop[0] for stop in self._stops)
+        return self._stand_ins[hidden_text]
 
     def feed(self, new_text: str, armed: bool = True) -> str:
         """The text that is now safe to show. Stop strings that end while not `armed` are text."""
-        if not self.held and self._first_chars.isdisjoint(new_text):
-            return new_text
-        text = self.held + new_text
-        if armed and (match := self._first_match(text)) is not None:
-            end, start = match
-            self.held, self.matched = "", text[start:end]
-            return text[: end if self._include else start]
+        if not self._held and self._first_chars.isdisjoint(new_text):
+            return self._shown(new_text)
+        text = self._held + new_text
+        # The match that ends first wins, so the result does not depend on token boundaries.
+        for end, start in sorted(self._matches(text)) if armed else ():
+            stop = text[start:end].translate({ord(c): s for s, c in self._stand_ins.items()})
+            shown = self._shown(text[:start]) + (stop if self._include else "")
+            if self._may_end_after is None or self._may_end_after(shown):
+                self._held, self.matched = "", stop
+                return shown
         safe = self._partial_match_start(text)
-        self.held = text[safe:]
-        return text[:safe]
+        self._held = text[safe:]
+        return self._shown(text[:safe])
+
+    def _shown(self, text: str) -> str:
+        return text.encode(errors="ignore").decode() if self._stand_ins else text
 
     def _partial_match_start(self, text: str) -> int:
         """Where the longest tail that could grow into a stop string begins.
@@ -44,11 +79,9 @@ class StopScanner:
                     return at
         return len(text)
 
-    def _first_match(self, text: str) -> tuple[int, int] | None:
-        # The match that ends first wins, so the result does not depend on token boundaries.
-        matches = [
-            (start + len(stop), start)
-            for stop in self._stops
-            if (start := text.find(stop, max(0, len(self.held) - len(stop) + 1))) >= 0
-        ]
-        return min(matches, default=None)
+    def _matches(self, text: str) -> Iterator[tuple[int, int]]:
+        """The end and the start of each stop string that ends in the text after `_held`."""
+        for stop in self._stops:
+            start = max(0, len(self._held) - len(stop) + 1) - 1
+            while (start := text.find(stop, start + 1)) >= 0:
+                yield start + len(stop), start

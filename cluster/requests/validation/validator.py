@@ -3,24 +3,26 @@
 import dataclasses
 from dataclasses import dataclass
 
+from llguidance import LLMatcher
+
 from lockstep.cluster.requests.bounds import limits
 from lockstep.cluster.requests.bounds.lanes import INLINE_CHARS, LONG_CHARS
 from lockstep.cluster.requests.bounds.plain_json import rough_chars
-from lockstep.cluster.requests.grammars.builder import GrammarBuilder, after_thinking
-from lockstep.cluster.requests.parsers import tools
-from lockstep.cluster.requests.parsers.reply import ReplyFormat, thinking_after
-from lockstep.cluster.requests.prompts.conversation import Conversation
+from lockstep.cluster.requests.grammars.builder import Demand, GrammarBuilder
+from lockstep.cluster.requests.grammars.progress import text_matcher
+from lockstep.cluster.requests.parsers.reply import ReplyFormat
 from lockstep.cluster.requests.prompts.encoder import EncodedPrompt, PromptEncoder
 from lockstep.cluster.requests.prompts.vocabulary import Vocabulary
 from lockstep.cluster.requests.validation.adapters import AdapterFinder
 from lockstep.cluster.requests.validation.rules import token_sampling, with_bounded_logprobs
-from lockstep.protos.checks import check_integer, check_real, check_text, context_overflow, invalid
+from lockstep.cluster.requests.validation.shapes import reply_shape
+from lockstep.protos.checks import check_integer, check_real, check_text, context_overflow
 from lockstep.protos.config import RequestConfig
 from lockstep.protos.errors import InvalidRequestError, UnknownModelError
 from lockstep.protos.model import ModelBundle
 from lockstep.protos.prompts import TokenPrompt
 from lockstep.protos.requests import ChatPrompt, Prompt, Request
-from lockstep.protos.sampling import SamplingParams, checked_copy, constraint_of
+from lockstep.protos.sampling import SamplingParams, checked_copy
 from lockstep.protos.sequences import TokenSampling
 
 
@@ -37,12 +39,14 @@ class ValidRequest:
     reply_format: ReplyFormat | None
     token_prompt: TokenPrompt  # the prompt as the groups get it
     notices: tuple[str, ...] = ()  # each names a part of the request that has no effect
+    demand: Demand | None = None
+    # Under a grammar, stop strings and these stop tokens end a choice only where its text matches.
+    soft_stop_ids: frozenset[int] = frozenset()
+    text_matcher: LLMatcher | None = None
 
     @property
     def needs_grammar(self) -> bool:
-        return constraint_of(self.request.params) is not None or _forces_calls(
-            self.prompt.conversation
-        )
+        return self.demand is not None
 
 
 class Validator:
@@ -52,7 +56,7 @@ class Validator:
         self._bundle = bundle
         self._config = config
         self._vocabulary = vocabulary
-        self._grammars = GrammarBuilder(bundle.tokenizer)
+        self._grammars = GrammarBuilder(bundle.tokenizer, _grammar_tokens(bundle, vocabulary))
         self.names = config.served_model_names or (bundle.model.name,)
         self._known_names = {*self.names, *bundle.adapters}
         self._adapters = AdapterFinder(bundle, config.trusted_clients)
@@ -108,39 +112,51 @@ class Validator:
         if not self._config.trusted_clients:  # a trusted client fills only its own memory
             sampling = with_bounded_logprobs(sampling, params, len(prompt.token_ids))
         stops = tuple(params.stop or ())
-        constrained = constraint_of(params) is not None or _forces_calls(prompt.conversation)
-        free_to_stop = not (params.ignore_eos or params.use_beam_search or constrained)
+        demand, form, notices = reply_shape(request, prompt, self._config)
+        constrained = demand is not None
+        in_text = demand is None or demand.allows_any_text
+        free_to_stop = in_text and not (params.ignore_eos or params.use_beam_search)
         if prompt.end_of_turn and params.detokenize and free_to_stop:
             stops += (prompt.end_of_turn,)
         # A finished grammar allows only EOS, which ends the choice under `ignore_eos` too.
         eos_ids = () if params.ignore_eos and not constrained else model.eos_token_ids
-        form = self._reply_format(request, prompt)
         hidden = self._hidden_ids(form) if params.skip_special_tokens else frozenset()
+        soft_ids = frozenset(sampling.stop_token_ids if constrained else ()).difference(eos_ids)
+        if soft_ids:
+            hard_ids = tuple(i for i in sampling.stop_token_ids if i not in soft_ids)
+            sampling = dataclasses.replace(sampling, stop_token_ids=hard_ids)
         ending = frozenset((*eos_ids, *sampling.stop_token_ids))
         salt, adapter = request.cache_salt or "", self._adapters.find(request)
         tokens = TokenPrompt(tuple(prompt.token_ids), self._bundle.version, salt, adapter)
+        notices = prompt.notices + notices
         return ValidRequest(
-            request, prompt, sampling, stops, ending, hidden, form, tokens, prompt.notices
+            request,
+            prompt,
+            sampling,
+            stops,
+            ending,
+            hidden,
+            form,
+            tokens,
+            notices,
+            demand,
+            soft_ids,
         )
 
     def with_grammar(self, valid: ValidRequest) -> ValidRequest:
         """A request that `needs_grammar`, with its grammar."""
-        chat, conversation = valid.request.prompt, valid.prompt.conversation
-        if (constraint := constraint_of(valid.request.params)) is not None:
-            grammar = self._grammars.constraint(constraint)
-        else:
-            assert isinstance(chat, ChatPrompt) and conversation is not None
-            schemas = conversation.callable_tools
-            if conversation.tool_mode == "named":
-                grammar = self._grammars.arguments(*schemas.values())
-            else:
-                grammar = self._grammars.calls(schemas, chat.parallel_tool_calls)
-        if valid.reply_format is not None:
-            grammar = after_thinking(
-                grammar, valid.reply_format.thinking, self._vocabulary.added_ids
-            )
-        sampling = dataclasses.replace(valid.sampling, grammar=grammar)
-        return dataclasses.replace(valid, sampling=sampling)
+        assert valid.demand is not None
+        built = self._grammars.build(valid.demand)
+        sampling = dataclasses.replace(valid.sampling, grammar=built.of_tokens)
+        valid = dataclasses.replace(valid, sampling=sampling, notices=valid.notices + built.notices)
+        if not valid.stop_strings and not valid.soft_stop_ids:
+            return valid
+        if (matcher := text_matcher(built.of_text)) is not None:
+            return dataclasses.replace(valid, text_matcher=matcher)
+        notices = (*valid.notices, "stop and stop_token_ids cannot end a grammar that names tokens")
+        return dataclasses.replace(
+            valid, stop_strings=(), soft_stop_ids=frozenset(), notices=notices
+        )
 
     def close(self) -> None:
         self._grammars.close()
@@ -178,50 +194,16 @@ class Validator:
         )
         return context_overflow(field, f"the prompt has {tokens} tokens", context, advice)
 
-    def _reply_format(self, request: Request, prompt: EncodedPrompt) -> ReplyFormat | None:
-        chat, conversation, params = request.prompt, prompt.conversation, request.params
-        if conversation is None or not isinstance(chat, ChatPrompt):
-            return None
-        forced = _forces_calls(conversation)
-        if forced and (constraint_of(params) or params.use_beam_search):
-            raise invalid(
-                "tool_choice", "cannot force a call together with structured output or beam search"
-            )
-        if not (chat.parse_output and params.detokenize):
-            return None
-        parser = None if chat.continue_final_message else self._config.reasoning_parser
-        thinking = thinking_after(prompt.text or "", parser)
-        if conversation.tool_mode == "none" or constraint_of(params):
-            constrained = constraint_of(params) is not None
-            return None if thinking == "off" else ReplyFormat(thinking, constrained=constrained)
-        return ReplyFormat(
-            thinking,
-            self._tool_format(conversation),
-            tuple(conversation.callable_tools),
-            constrained=forced,
-            max_calls=None if chat.parallel_tool_calls else 1,
-            short_ids=self._config.tool_call_parser == "mistral",
-            # OpenAI and vLLM end a call to a named tool with "stop".
-            reason_after_calls="stop" if conversation.tool_mode == "named" else "tool_calls",
-        )
-
-    def _tool_format(self, conversation: Conversation) -> tools.ToolFormat:
-        if conversation.tool_mode == "named":
-            return tools.ToolFormat(tools.named_call)
-        if conversation.tool_mode == "required":
-            return tools.ToolFormat(tools.required_calls)
-        if self._config.tool_call_parser is None or not self._config.enable_auto_tool_choice:
-            raise invalid(
-                "tool_choice",
-                '"auto" needs a server started with --enable-auto-tool-choice and '
-                '--tool-call-parser; "required" and a named tool work without them',
-            )
-        return tools.TOOL_FORMATS[self._config.tool_call_parser]
-
     def _hidden_ids(self, form: ReplyFormat | None) -> frozenset[int]:
         special, ids = self._vocabulary.special_ids, self._vocabulary.added_ids
         return special if form is None else special - {ids.get(marker) for marker in form.markers}
 
 
-def _forces_calls(conversation: Conversation | None) -> bool:
-    return conversation is not None and conversation.tool_mode in ("required", "named")
+def _grammar_tokens(bundle: ModelBundle, vocabulary: Vocabulary) -> dict[str, int]:
+    """The tokens that llguidance matches by id alone: the special ones, and added ones like <b>."""
+    return {
+        text: token_id
+        for text, token_id in vocabulary.added_ids.items()
+        if token_id not in bundle.model.eos_token_ids
+        and (token_id in vocabulary.special_ids or (text.startswith("<") and text.endswith(">")))
+    }

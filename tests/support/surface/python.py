@@ -58,7 +58,8 @@ def _class(path, cls):
         found[path].append("mutable")
     # What a class inherits from another of ours is listed there.
     own = vars(cls).keys() | inspect.get_annotations(cls).keys()
-    places = {field.name: place for place, field in enumerate(fields)}
+    in_order = sorted(fields, key=lambda field: field.kw_only)  # as the constructor takes them
+    places = {field.name: place for place, field in enumerate(in_order)}
     for field in (field for field in fields if field.name in own):
         made = field.default_factory is not dataclasses.MISSING
         default = field.default_factory() if made else field.default

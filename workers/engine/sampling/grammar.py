@@ -59,12 +59,41 @@ class GrammarCompiler:
         return LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
 
     def _load_tokenizer(self) -> "LLTokenizer":
-        from llguidance import LLTokenizer
+        from llguidance import LLTokenizer, TokenizerWrapper
 
+        eos_ids = list(self._eos_ids)
         try:
-            return LLTokenizer(self._tokenizer_json, self._vocab_size, list(self._eos_ids))
+            own = LLTokenizer(self._tokenizer_json, self._vocab_size, eos_ids, slices=[])
         except ValueError:  # some tokenizers have added tokens that their model lacks
-            return LLTokenizer(self._tokenizer_json, None, list(self._eos_ids))
+            own = LLTokenizer(self._tokenizer_json, None, eos_ids, slices=[])
+        return LLTokenizer(TokenizerWrapper(_ExactTokenizer(own)), eos_token=eos_ids)
+
+
+class _ExactTokenizer:
+    """The model's tokenizer, but that its tokens always spell just the text that it was given.
+
+    Where a grammar leaves no choice of text, llguidance allows only that text's first token. The
+    model's own tokenizer may normalize the text, or find a special token in it, and the grammar
+    would then refuse the one token that it had allowed.
+    """
+
+    def __init__(self, own: "LLTokenizer") -> None:
+        self.eos_token_id, self.bos_token_id = own.eos_token, None
+        self.tokens = [own.decode_bytes([token]) for token in range(own.vocab_size)]
+        # An id that has no text decodes as its number in brackets.
+        self.special_token_ids = [
+            token
+            for token, text in enumerate(self.tokens)
+            if own.is_special_token(token) or text == b"<[%d]>" % token
+        ]
+        self._special = frozenset(self.special_token_ids)
+        self._own = own
+
+    def __call__(self, text: bytes) -> list[int]:
+        ids = self._own.tokenize_bytes(text)
+        if self._special.isdisjoint(ids) and self._own.decode_bytes(ids) == text:
+            return ids
+        return self._own.greedy_tokenize(text.decode())
 
 
 class Grammar:

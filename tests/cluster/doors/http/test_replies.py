@@ -208,16 +208,29 @@ def test_unset_options_take_the_models_defaults(serve):
     assert (chat.priority, chat.prompt.cache_salt) == (3, "tenant")
 
 
-def test_every_spelling_of_a_schema_gives_one_grammar(site):
+def test_every_spelling_of_a_schema_gives_one_grammar_and_response_format_closes_it(site):
     schema = {"type": "object", "properties": {"b": {"type": "null"}, "a": {"type": "null"}}}
     named = {"name": "x", "schema": schema, "strict": True}
     site.chat(guided_json=schema, guided_decoding_backend="guidance")
     site.chat(structured_outputs={"json": schema, "regex": None})
+    site.chat(structured_outputs={"json": schema, "disable_additional_properties": True})
     site.chat(response_format={"type": "json_schema", "json_schema": named})
     site.chat(response_format={"type": "text"})
     *constrained, free = [submission.task.grammar for submission in site.backend.submissions]
-    assert len(constrained) == 3 and len(set(constrained)) == 1
+    assert constrained[0] == constrained[1] != constrained[2] == constrained[3]
     assert constrained[0] is not None and free is None
+
+
+def test_a_rule_that_is_not_enforced_is_named_in_a_header_or_refused_under_strict(site):
+    def reply(strict):
+        named = {"schema": {"type": "array", "uniqueItems": True}, "strict": strict}
+        wanted = {"type": "json_schema", "json_schema": named}
+        body = {"messages": [{"role": "user", "content": "Hi"}], "response_format": wanted}
+        return site.ask("/v1/chat/completions", body)
+
+    assert "uniqueItems" in reply(False).headers["X-Lockstep-Notice"]
+    refusal = reply(True)
+    assert (refusal.status, refusal.body["error"]["param"]) == (400, "response_format")
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -9,19 +9,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 from llguidance import LLMatcher, LLTokenizer
 
-from lockstep.cluster.requests.grammars.builder import GrammarBuilder, after_thinking
 from lockstep.cluster.requests.grammars.lark import can_end
-from lockstep.cluster.requests.grammars.schemas import has_finite_instance
+from lockstep.cluster.requests.grammars.layouts import Layout
+from lockstep.cluster.requests.grammars.schemas.finite import has_finite_instance
 from lockstep.protos.errors import InvalidRequestError
 from lockstep.protos.sampling import StructuredOutputsParams
-from tests.support.backends import scripted_bundle
 from tests.support.fuzzing import fuzz
+from tests.support.grammars import Compiler
 from tests.support.json_values import json_values
 
 
 @pytest.fixture(scope="module")
 def compiler():
-    compiler = GrammarBuilder(scripted_bundle().tokenizer)
+    compiler = Compiler()
     yield compiler
     compiler.close()
 
@@ -115,6 +115,8 @@ KEYWORDS = [
     *("type", "object", "array", "string", "integer", "properties", "required", "items", "enum"),
     *("$ref", "#", "#/$defs/a", "$defs", "a", "anyOf", "allOf", "oneOf", "minItems", "const"),
     *("maximum", "multipleOf", "pattern", "format", "additionalProperties", "x-guidance"),
+    *("not", "if", "then", "propertyNames", "uniqueItems", "patternProperties", "discriminator"),
+    *("minProperties", "maxLength", "dependencies", "unevaluatedProperties", "$id", "prefixItems"),
 ]
 words = st.sampled_from(KEYWORDS)
 constraints = st.one_of(
@@ -141,7 +143,7 @@ def test_any_constraint_gives_a_grammar_that_loads_or_a_reason(compiler, options
         assert error.field in ("grammar", "regex", "json")
         assert "nest too deeply" not in str(error)  # which is said of a child that died
     else:
-        matcher = LLMatcher(bytewise(), after_thinking(grammar, thinking, {}), log_level=0)
+        matcher = LLMatcher(bytewise(), Layout(thinking, {}).answer(grammar), log_level=0)
         assert not matcher.is_error() or "token" in matcher.get_error(), matcher.get_error()
 
 

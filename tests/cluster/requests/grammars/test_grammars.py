@@ -8,12 +8,12 @@ from llguidance import LLMatcher, LLTokenizer
 from tokenizers import Tokenizer
 
 from lockstep.cluster.requests.bounds import limits
-from lockstep.cluster.requests.grammars.builder import GrammarBuilder
 from lockstep.protos.config import RequestConfig
 from lockstep.protos.errors import InvalidRequestError
 from lockstep.protos.requests import ChatPrompt
 from lockstep.protos.sampling import StructuredOutputsParams
 from tests.support.backends import byte_level_tokenizer, collect, scripted_bundle, scripted_layer
+from tests.support.grammars import Compiler
 
 PERSON = {"type": "object", "properties": {"age": {"type": "integer"}}, "required": ["age"]}
 NODE = {"type": "object", "properties": {"next": {"$ref": "#"}}}
@@ -22,7 +22,7 @@ LINK = {"anyOf": [{"$ref": "#"}, {"type": "null"}]}
 
 @pytest.fixture(scope="module")
 def compiler():
-    compiler = GrammarBuilder(scripted_bundle().tokenizer)
+    compiler = Compiler()
     yield compiler
     compiler.close()
 
@@ -114,7 +114,8 @@ REFERENCES = {str(i): {"$ref": f"#/$defs/{i + 1}"} for i in range(5000)} | {"500
         ("schema object", {"json": "[]"}),
         ("Invalid type", {"json": {"type": "thing"}}),
         ("Unsatisfiable", {"json": {"type": "integer", "minimum": 5, "maximum": 1}}),
-        ("uniqueItems", {"json": {"type": "array", "uniqueItems": True}}),
+        ("uniqueItems", {"json": {"type": "array", "uniqueItems": True}, "strict": True}),
+        ("unclosed group", {"json": {"type": "string", "pattern": "("}}),
         ("missing", {"json": {"$ref": "#/$defs/missing"}}),
         ("without end", {"json": {**NODE, "required": ["next"]}}),
         ("without end", {"json": {"type": "array", "items": {"$ref": "#"}, "minItems": 1}}),
@@ -160,7 +161,7 @@ def test_the_limit_on_size_counts_only_what_the_sender_wrote(compiler):
 def test_a_slow_grammar_is_cut_off_and_no_process_is_left(monkeypatch):
     monkeypatch.setattr(limits, "MAX_GRAMMAR_CPU_S", 0.3)
     before = set(psutil.Process().children())
-    compiler = GrammarBuilder(scripted_bundle().tokenizer)
+    compiler = Compiler()
     with pytest.raises(InvalidRequestError, match="too complex"):
         compiler.constraint(StructuredOutputsParams(regex="a?" * 100_000))
     assert matches(compiler.constraint(StructuredOutputsParams(regex="a")), "a")

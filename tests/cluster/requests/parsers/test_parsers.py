@@ -113,6 +113,9 @@ def test_any_text_parses_alike_under_any_chunking_and_plain_text_is_kept(
         inside = text.lstrip().removeprefix("<think>") if tagged else text
         thought, _, answer = inside.partition("</think>")
         answer = answer.removeprefix("\n\n") if constrained else answer
+        opening = "".join(form.tools.markers[:1]) if form.tools.marks_calls else ""
+        if opening and opening in thought and (constrained or (calls and "</think>" not in inside)):
+            thought, answer = thought[: (at := thought.index(opening))], inside[at:]
     assert reasoning == thought
     if name == "llama3_json":
         answer = re.sub(r"\A(\s*)<\|python_tag\|>", r"\1", answer)
@@ -190,7 +193,7 @@ async def test_tool_options():
 
     assert await outcome() == ("", ["f", "g"], "tool_calls")
     assert await outcome(parallel_tool_calls=False) == ("", ["f"], "tool_calls")
-    assert await outcome(max_tokens=50) == ("", ["f"], "length")
+    assert await outcome(max_tokens=50) == ("", [], "length")
     assert await outcome(tool_choice="none") == (text, [], "stop")
     assert await outcome(parse_output=False) == (text, [], "stop")
 
@@ -217,3 +220,15 @@ async def test_a_call_inside_a_thought_is_only_thought():
     config = auto("hermes", reasoning_parser="qwen3")
     [choice] = (await chat(f"<think>{call}</think>\n{call}", config, tools=TOOLS)).choices
     assert (choice.reasoning, choice.text, len(choice.tool_calls)) == (call, "", 1)
+
+
+@pytest.mark.parametrize("thinking", ["tagged", "open"])
+@pytest.mark.parametrize(
+    ("name", "call"),
+    [("hermes", f"<tool_call>\n{G}\n</tool_call>"), ("mistral", "[TOOL_CALLS]g[ARGS]{}")],
+)
+def test_a_call_ends_a_thought_that_is_never_closed(name, call, thinking):
+    form = form_of(name, thinking)
+    assert parse(form, list(f"<think>Hm. {call}")) == ("Hm. ", "", [("g", "{}")])
+    mention = f"I could write {form.tools.markers[0]}, or"
+    assert parse(form, list(f"<think>{mention}")) == (mention, "", [])

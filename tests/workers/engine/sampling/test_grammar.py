@@ -5,7 +5,7 @@ import threading
 import jsonschema
 import pytest
 from llguidance import LLMatcher
-from tokenizers import Tokenizer
+from tokenizers import AddedToken, Tokenizer, normalizers
 
 from lockstep.protos.errors import InvalidRequestError
 from lockstep.protos.prompts import TokenPrompt
@@ -113,3 +113,19 @@ def test_a_slow_compilation_stalls_no_one(engine, monkeypatch):
     while engine.has_work:
         step_into(engine, outcomes)
     assert text_of(outcomes[0]) == "slow"
+
+
+@pytest.mark.parametrize("text", ["<think>a</think>", "x<b>y", "<s>", "e\u0301", "a [X] b"])
+def test_forced_text_is_written_whatever_the_tokenizer_makes_of_it(text):
+    tokenizer = Tokenizer.from_file(str(tiny_checkpoint() / "tokenizer.json"))
+    tokenizer.add_tokens(["<think>", "</think>", "<b>", AddedToken("[X]", lstrip=True)])
+    tokenizer.add_special_tokens(["<s>"])
+    tokenizer.normalizer = normalizers.NFC()
+    compiler = GrammarCompiler(tokenizer.to_str(), tokenizer.get_vocab_size(), (EOS_TOKEN_ID,))
+    matcher, ids = compiler.start(f"start: {json.dumps(text)}", ()).result(), []
+    compiler.close()
+    while not matcher.is_stopped():
+        allowed = int.from_bytes(matcher.compute_bitmask(), "little")
+        ids.append(allowed.bit_length() - 1)
+        assert matcher.consume_token(ids[-1]), matcher.get_error()
+    assert tokenizer.decode(ids) == text

@@ -1,0 +1,1 @@
+"""A JSON schema as its sender wrote it, rewritten in the keywords that llguidance enforces."""
