@@ -7,6 +7,11 @@ from lockstep.protos.config import DType, ModelConfig, Quantization
 # A file's inode, size, and times of writing and of change. Any write to the file alters it.
 FileStamp = tuple[int, int, int, int]
 
+# How a byte-level tokenizer spells bytes: printable ones as themselves, the rest from U+0100 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_OTHERS = [byte for byte in range(256) if byte not in _PRINTABLE]
+BYTE_OF_CHAR = {chr(b): b for b in _PRINTABLE} | {chr(256 + i): b for i, b in enumerate(_OTHERS)}
+
 
 @dataclass(frozen=True)
 class ResolvedModel:

@@ -26,7 +26,7 @@ from lockstep.workers.architectures.settings import Settings
 from lockstep.workers.loading.adapters import find_adapter
 from lockstep.workers.loading.generation import default_sampling, eos_token_ids
 from lockstep.workers.loading.source import Source, open_source
-from lockstep.workers.loading.tokenizer import load_tokenizer
+from lockstep.workers.loading.tokenizer import VOCABULARY_FILES, load_tokenizer
 from lockstep.workers.loading.version import digest_weights, model_version
 from lockstep.workers.loading.weight_files import fetch_weight_files
 
@@ -174,7 +174,7 @@ def _resolve_tokenizer(model: ResolvedModel, source: Source) -> TokenizerSpec:
     config = model.config
     if config.tokenizer not in (None, model.name) or config.tokenizer_revision is not None:
         name = config.tokenizer or model.name
-        anchors = ("tokenizer_config.json", "tokenizer.json", "vocab.json")
+        anchors = ("tokenizer_config.json", *VOCABULARY_FILES)
         source = open_source(name, config.tokenizer_revision, config.download_dir, anchors)
     return load_tokenizer(source, config.download_dir, config.trust_remote_code)
 

@@ -15,11 +15,12 @@ from lockstep.protos.errors import ModelError
 from lockstep.protos.model import TokenizerSpec
 from lockstep.workers.architectures.settings import Settings
 from lockstep.workers.loading.source import Source, one_line
+from lockstep.workers.loading.tekken import NAMED_TOKENS, tekken_chat_template, tekken_tokenizer
 from lockstep.workers.loading.tokenizer_classes import AS_SAVED, TokenizerClass, choose_class
 
 logger = logging.getLogger(__name__)
 
-_VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model", "tekken.json")
+VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model", "tekken.json")
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
@@ -29,15 +30,18 @@ def load_tokenizer(
     """The tokenizer in `source`."""
     config = source.read_json("tokenizer_config.json")
     Settings(config, f"{source.location}: tokenizer_config.json").forbid("split_special_tokens")
-    if "auto_map" not in config and not any(map(source.find, _VOCABULARY_FILES)):
+    if "auto_map" not in config and not any(map(source.find, VOCABULARY_FILES)):
         raise source.lacks("tokenizer.json or other vocabulary (name a model's with --tokenizer)")
     try:
         kind = spec = None
-        text = source.read_text("tokenizer.json")
-        if text is not None and "auto_map" not in config and not config.get("fix_mistral_regex"):
-            tokenizer = Tokenizer.from_str(text)
-            kind = choose_class(source.read_json("config.json"), config, tokenizer)
-            spec = _read_directly(source, config, tokenizer, kind) if kind else None
+        if "auto_map" not in config and "fast_tokenizer_files" not in config:
+            if (text := source.read_text("tokenizer.json")) is not None:
+                tokenizer = Tokenizer.from_str(text)
+                kind = choose_class(source.read_json("config.json"), config, tokenizer)
+                if kind and not config.get("fix_mistral_regex"):
+                    spec = _read_directly(source, config, tokenizer, kind)
+            elif source.find("tekken.json"):
+                spec = _read_tekken(source, config)
         spec = spec or _ask_transformers(source, download_dir, trust_remote_code, kind is AS_SAVED)
         return replace(spec, class_name=str(config.get("tokenizer_class") or spec.class_name))
     except ModelError:
@@ -75,6 +79,22 @@ def _read_directly(
         kind.rebuild(tokenizer, config)
     tokenizer.add_special_tokens([by_content[content] for content in named.values()])
     return _spec(tokenizer, _chat_templates(source, config), named)
+
+
+def _read_tekken(source: Source, config: Mapping[str, Any]) -> TokenizerSpec:
+    tekken = source.read_json("tekken.json")
+    try:
+        tokenizer = tekken_tokenizer(tekken, config.get("add_bos_token") is not False)
+        templates = (
+            _chat_templates(source, config)
+            or _by_name(source.read_json("chat_template.json").get("chat_template"))
+            or {"default": tekken_chat_template(tekken)}
+        )
+    except KeyError as error:
+        raise ModelError(f"{source.find('tekken.json')} lacks the key {error}") from error
+    named, _ = _special_tokens(TokenizerClass(None, NAMED_TOKENS), config)
+    known = {key: text for key, text in named.items() if tokenizer.token_to_id(text) is not None}
+    return _spec(tokenizer, templates, known)
 
 
 def _describes(listed: Mapping[str, Mapping[str, object]], added: Mapping[int, AddedToken]) -> bool:

@@ -85,7 +85,12 @@ _CLASSES = {
     ),
 }
 # For these model types `AutoTokenizer` pays no heed to the class that the checkpoint declares.
-_ALWAYS_AS_SAVED = ("glm", "glm4", "mistral", "phi3")
+_ALWAYS_AS_SAVED = ("glm", "glm4", "mistral", "mixtral", "phi3")
+# For these it does. Any other type is left to `transformers`, so that a new family is never wrong.
+_AS_DECLARED = (
+    *(None, "gemma2", "gemma3", "gemma3_text", "gpt2", "llama", "opt"),
+    *("qwen2", "qwen3", "qwen3_moe"),
+)
 
 
 def choose_class(
@@ -95,6 +100,8 @@ def choose_class(
     model_type = hf_config.get("model_type")
     if model_type in _ALWAYS_AS_SAVED:
         return AS_SAVED
+    if model_type not in _AS_DECLARED:
+        return None
     default = "GPT2Tokenizer" if model_type in ("gpt2", "opt") else ""
     declared = config.get("tokenizer_class") or hf_config.get("tokenizer_class") or default
     name = str(declared).removesuffix("Fast")

@@ -110,7 +110,7 @@ def _with_neighbours_merged(messages: list[Json]) -> list[Json]:
     rewritten: list[Json] = []
     for (role, has_calls), group in groupby(messages, lambda m: (m["role"], "tool_calls" in m)):
         run = list(group)
-        rewritten += run if has_calls or role in _RESULT_ROLES else [_merged(run)]
+        rewritten += run if has_calls or role not in ("user", "assistant") else [_merged(run)]
     return rewritten
 
 

@@ -6,20 +6,10 @@ from collections.abc import Sequence
 
 from tokenizers import Tokenizer
 
-from lockstep.protos.model import TokenizerSpec
+from lockstep.protos.model import BYTE_OF_CHAR, TokenizerSpec
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _LONG_TEXT_CHARS = 4096
-
-
-def _byte_level_alphabet() -> dict[str, int]:
-    """GPT-2's spelling of bytes: printable ones as themselves, the rest from U+0100 on."""
-    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-    others = [byte for byte in range(256) if byte not in printable]
-    return {chr(b): b for b in printable} | {chr(256 + i): b for i, b in enumerate(others)}
-
-
-_ALPHABET = _byte_level_alphabet()
 
 
 class Vocabulary:
@@ -83,9 +73,9 @@ class Vocabulary:
         if token is None:
             return b""
         if "ByteLevel" in self._decoders:
-            if not all(char in _ALPHABET for char in token):
+            if not all(char in BYTE_OF_CHAR for char in token):
                 return token.encode()
-            data = bytes(_ALPHABET[char] for char in token)
+            data = bytes(BYTE_OF_CHAR[char] for char in token)
             return token.encode() if token_id in self.added_tokens and not _is_utf8(data) else data
         if "ByteFallback" in self._decoders and (match := _BYTE_TOKEN.fullmatch(token)):
             return bytes.fromhex(match[1])

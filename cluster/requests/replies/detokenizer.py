@@ -39,7 +39,8 @@ class Detokenizer:
         if self._joins_added:
             added = self._vocabulary.added_tokens.get(token_id)
             after_added, self._after_added = self._after_added, added is not None
-            if added is not None and after_added:
+            # Only a space that the decoder put in goes: Gemma's added "▁▁" is two spaces of text.
+            if added and after_added and self._vocabulary.token_text(token_id) == f" {added}":
                 return added
         if not self._partial and (text := self._whole.get(token_id)) is not None:
             return text

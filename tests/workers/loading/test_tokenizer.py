@@ -8,6 +8,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pro
 from transformers import AutoTokenizer
 
 from lockstep.protos.errors import ModelError
+from lockstep.workers.architectures.families import FAMILIES
 from lockstep.workers.loading import tokenizer as loading
 from lockstep.workers.loading.source import open_source
 from tests.support.models.checkpoints import chat_model, tiny_checkpoint
@@ -20,6 +21,7 @@ TEXTS = [
     "cafe\u0301 日本語 🦜\x00\x04",
     "<|im_start|>user\nhi <|im_end|> the<|endoftext|>the",
     "<s>the</s> the <bos>the<mask> the<eos> <new> the",
+    "<s>[INST] Hi",
 ]
 PIECE_SPECIALS = ["<unk>", "<s>", "</s>", "<pad>", "<bos>", "<eos>"]
 
@@ -99,6 +101,7 @@ def test_real_tokenizers(name, directly):
         ("llama", piece_tokenizer, "LlamaTokenizerFast", {"legacy": True}),
         ("llama", piece_tokenizer, "LlamaTokenizer", {"add_prefix_space": False}),
         ("mistral", piece_tokenizer, "LlamaTokenizer", {"eos_token": "</s>"}),
+        ("mixtral", piece_tokenizer, "LlamaTokenizer", {"legacy": False}),
         ("phi3", piece_tokenizer, "LlamaTokenizer", {"eos_token": "<mask>"}),
         ("glm4", byte_tokenizer, "PreTrainedTokenizer", {"eos_token": "<|im_end|>"}),
         ("opt", byte_tokenizer, None, {"add_bos_token": True}),
@@ -138,6 +141,30 @@ def test_usual_checkpoints_are_read_directly(
 def test_checkpoints_whose_files_disagree(model_type, declared, config, tmp_path):
     save(tmp_path, model_type, byte_tokenizer(), tokenizer_class=declared, **config)
     assert_matches_auto_tokenizer(tmp_path)
+
+
+@pytest.mark.parametrize("model_type", [*FAMILIES, "granite"])
+def test_every_family_under_every_declared_class(model_type, tmp_path):
+    layouts = [
+        (piece_tokenizer, "LlamaTokenizer", {}),
+        (piece_tokenizer, "LlamaTokenizer", {"legacy": True, "list_added": False}),
+        (piece_tokenizer, "GemmaTokenizer", {}),
+        (piece_tokenizer, "PreTrainedTokenizerFast", {"eos_token": "</s>"}),
+        (piece_tokenizer, None, {}),
+        (byte_tokenizer, "GPT2Tokenizer", {"add_prefix_space": True}),
+        (byte_tokenizer, "Qwen2Tokenizer", {}),
+    ]
+    for make, declared, config in layouts:
+        save(tmp_path, model_type, make(), tokenizer_class=declared, **config)
+        assert_matches_auto_tokenizer(tmp_path)
+
+
+def test_a_config_that_names_another_tokenizer_file(tmp_path):
+    save(tmp_path, "gpt2", byte_tokenizer(), False, fast_tokenizer_files=["tokenizer.4.0.0.json"])
+    other = byte_tokenizer()
+    other.add_tokens(["<new>"])
+    other.save(str(tmp_path / "tokenizer.4.0.0.json"))
+    assert "<new>" in assert_matches_auto_tokenizer(tmp_path).tokenizer_json
 
 
 @pytest.mark.parametrize("config", [{}, {"pad_token": "<new>"}])

@@ -7,7 +7,7 @@ import functools
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tokenizers import Tokenizer, models
+from tokenizers import Tokenizer, decoders, models
 
 from lockstep.cluster.requests.prompts.vocabulary import Vocabulary
 from lockstep.cluster.requests.replies.detokenizer import Detokenizer
@@ -182,6 +182,16 @@ async def test_stop_tokens_and_special_tokens():
     assert await outcome(stop_token_ids=[bang]) == ("qz", bang, 4)
     assert await outcome(stop_token_ids=[bang], include_stop_str_in_output=True) == ("qz!", bang, 4)
     assert await outcome(detokenize=False) == ("", None, 6)
+
+
+async def test_added_tokens_that_spell_spaces_print_as_spaces_when_joined():
+    tokenizer = Tokenizer(models.WordLevel({"a": 0, "?": 1}, unk_token="?"))
+    tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.Fuse()])
+    tokenizer.add_tokens(["\n", "▁▁▁▁"])
+    tokenizer.add_special_tokens(["<|im_end|>"])
+    served = scripted_layer([2, 3, 3, 0], bundle=scripted_bundle(tokenizer))
+    reply = await collect(served.layer, "a", spaces_between_special_tokens=False)
+    assert reply.choices[0].text == "\n" + " " * 8 + "a"
 
 
 async def test_spaces_between_special_tokens_where_the_decoder_writes_them():
