@@ -6,13 +6,15 @@ import re
 
 import pytest
 
+from lockstep import AsyncClient, Request, SamplingParams
 from lockstep.cluster.requests.prompts import templates
 from lockstep.cluster.requests.prompts.encoder import PromptEncoder
 from lockstep.cluster.requests.prompts.vocabulary import Vocabulary
 from lockstep.protos.config import RequestConfig
 from lockstep.protos.errors import InvalidRequestError
 from lockstep.protos.requests import ChatPrompt
-from tests.support.backends import scripted_bundle
+from tests.support.backends import scripted_bundle, scripted_layer
+from tests.support.doors import serving
 
 BUNDLE = scripted_bundle()
 VOCABULARY = Vocabulary(BUNDLE.tokenizer)
@@ -297,3 +299,21 @@ def test_a_start_renders_nothing_and_a_known_shape_renders_once(source, monkeypa
     renders.clear()
     prompts.encode(ChatPrompt([say("system", "other"), say("user", "words")], TOOLS), None)
     assert len(renders) == 1
+
+
+async def test_http_and_grpc_get_the_same_prompt_and_the_same_notices():
+    messages = [say("narrator", parts("N", kind="input_text")), calling('{"city'), result("R")]
+    source = "{{ enable_thinking }}" + TWO_ROLES
+    effort = {"reasoning_effort": "none"}
+    expected = encode(source, messages, chat_template_kwargs=effort)
+    assert expected.text.startswith("False<user>narrator: N") and len(expected.notices) == 3
+    with serving(scripted_layer(config=RequestConfig(chat_template=source)).layer) as site:
+        body = {"messages": messages, "return_token_ids": True, **effort}
+        reply = site.ask("/v1/chat/completions", body)
+        assert reply.body["prompt_token_ids"] == expected.token_ids
+        assert reply.headers["X-Lockstep-Notice"] == "; ".join(expected.notices)
+        async with AsyncClient(site.address) as client:
+            chat = ChatPrompt(messages, chat_template_kwargs=effort)
+            assert await client.tokenize(chat) == expected.token_ids
+            stream = await client.start(Request("1", chat, SamplingParams()))
+            assert tuple(stream.notices) == expected.notices
