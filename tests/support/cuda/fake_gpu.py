@@ -91,11 +91,16 @@ class NoBlockingCopies(TorchDispatchMode):
 
 
 def _indexed(tensor, index):
-    for axis, part in reversed([*enumerate(index if isinstance(index, tuple) else (index,))]):
+    axis = 0
+    for part in index if isinstance(index, tuple) else (index,):
         if isinstance(part, int):
             tensor = torch.ops.aten.select(tensor, axis, part)
+            continue
+        if part is None:
+            tensor = torch.ops.aten.unsqueeze(tensor, axis)
         else:
             tensor = torch.ops.aten.slice(tensor, axis, part.start, part.stop, part.step or 1)
+        axis += 1
     return tensor
 
 
