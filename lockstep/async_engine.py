@@ -14,7 +14,7 @@ from lockstep.protos.outputs import RequestOutput
 from lockstep.protos.requests import Request, RequestDelta, RequestStream
 from lockstep.protos.sampling import RequestOutputKind, SamplingParams
 from lockstep.protos.tracing import trace_headers_in
-from lockstep.runtime.replies import to_output
+from lockstep.replies import to_output
 from lockstep.runtime.service import Runtime, refuse_options
 
 

@@ -29,7 +29,7 @@ from lockstep.protos.notices import warn_of
 from lockstep.protos.outputs import RequestOutput
 from lockstep.protos.requests import ChatPrompt, ModelInfo, Prompt, Request, RequestDelta
 from lockstep.protos.sampling import SamplingParams
-from lockstep.runtime.replies import to_output
+from lockstep.replies import to_output
 
 __all__ = ["AsyncClient", "Client"]
 

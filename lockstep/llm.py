@@ -17,8 +17,8 @@ from lockstep.protos.notices import warn_of
 from lockstep.protos.outputs import BeamSearchOutput, BeamSearchSequence, RequestOutput
 from lockstep.protos.requests import ChatPrompt, Request
 from lockstep.protos.sampling import BeamSearchParams, SamplingParams, beam_sampling
+from lockstep.replies import to_output
 from lockstep.runtime.progress import Progress
-from lockstep.runtime.replies import to_output
 from lockstep.runtime.service import Runtime, refuse_options
 
 Messages = Sequence[Mapping[str, Any]]
