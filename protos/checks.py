@@ -60,8 +60,8 @@ def check_token_ids(
         ids = [check_integer(name, value, -INT32_MAX, INT32_MAX) for value in ids]
     for extreme in (min(ids), max(ids)) if ids else ():
         if not 0 <= extreme < vocab_size:
-            known = "" if vocab_size == INT32_MAX else f" of {vocab_size} (0 to {vocab_size - 1})"
-            raise invalid(name, f"holds {_shown(extreme)}, an id outside the vocabulary{known}")
+            known = "" if vocab_size == INT32_MAX else f": the {vocab_size} ids begin at 0"
+            raise invalid(name, f"holds {_shown(extreme)}, an id that is out of vocabulary{known}")
     return ids
 
 

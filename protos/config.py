@@ -137,6 +137,7 @@ class DoorConfig:
     strict_fields: bool = False
     enable_force_include_usage: bool = False
     return_tokens_as_token_ids: bool = False
+    enable_per_request_metrics: bool = False
     root_path: str = ""
     allowed_origins: tuple[str, ...] = ()
     ssl_certfile: str | None = None

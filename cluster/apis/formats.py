@@ -22,4 +22,13 @@ class ApiFormat(NamedTuple):
 COMPLETIONS = ApiFormat(completions.parse, writer.error_body, routes.amend)
 CHAT = ApiFormat(chat.parse, writer.error_body, routes.amend)
 
-FORMATS = {"/v1/completions": COMPLETIONS, "/v1/chat/completions": CHAT}
+
+def format_of(body: JsonObject) -> ApiFormat:
+    """The API that a body is for, where no path says."""
+    return CHAT if "messages" in body else COMPLETIONS
+
+
+# SageMaker posts every body to one path.
+_EITHER = CHAT._replace(parse=lambda defaults, body: format_of(body).parse(defaults, body))
+
+FORMATS = {"/v1/completions": COMPLETIONS, "/v1/chat/completions": CHAT, "/invocations": _EITHER}

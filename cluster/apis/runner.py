@@ -12,6 +12,7 @@ from lockstep.cluster.apis.unknown import Ignored, notices_of
 from lockstep.cluster.requests.replies.collect import ReplyCollector
 from lockstep.protos.errors import InvalidRequestError
 from lockstep.protos.notices import sendable
+from lockstep.protos.outputs import RequestMetrics
 from lockstep.protos.requests import (
     ChoiceDelta,
     ModelInfo,
@@ -35,7 +36,7 @@ class ReplyWriter(Protocol):
     async def begin(self, number: int, prompt: PromptEcho) -> None:
         """Take the prompt with this number, before any of its choices."""
 
-    def add(self, number: int, choices: list[ChoiceDelta]) -> None:
+    def add(self, number: int, choices: list[ChoiceDelta], metrics: RequestMetrics | None) -> None:
         """Take a prompt's finished choices, for a whole reply. Prompts come in order."""
 
     def document(self, usage: Usage) -> list[bytes]:
@@ -116,9 +117,9 @@ class Run:
             await self.writer.begin(number, reply.prompt)
             choices = reply.choices
             if _is_heavy(choices, len(choices) * len(reply.prompt.logprobs or ())):
-                await asyncio.to_thread(self.writer.add, number, choices)
+                await asyncio.to_thread(self.writer.add, number, choices, reply.metrics)
             else:
-                self.writer.add(number, choices)
+                self.writer.add(number, choices, reply.metrics)
             usages.append(reply.usage)
         return self.writer.document(_total(usages))
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lockstep.cluster.apis.fields import JsonObject
-from lockstep.cluster.apis.formats import CHAT, COMPLETIONS
+from lockstep.cluster.apis.formats import format_of
 from lockstep.cluster.apis.runner import ApiCall
 from lockstep.cluster.apis.unknown import refuse_any
 from lockstep.cluster.batch.readers.jsonl import load_json
@@ -87,8 +87,7 @@ def row_seed(job_seed: int, row: Row) -> int:
 
 def parse_body(body: JsonObject, sampling: Mapping[str, float]) -> ApiCall:
     """Check a body as its API does. A file has no use for a stream, so the reply is whole."""
-    api = CHAT if "messages" in body else COMPLETIONS
-    return api.parse(sampling, {**body, "stream": False, "stream_options": None})
+    return format_of(body).parse(sampling, {**body, "stream": False, "stream_options": None})
 
 
 def check_body(body: JsonObject) -> JsonObject:

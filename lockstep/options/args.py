@@ -190,6 +190,7 @@ class ServerArgs(EngineArgs):
     )
     enable_force_include_usage: bool = option(False, "put usage in every event of every stream")
     return_tokens_as_token_ids: bool = option(False, "the default of the field of this name")
+    enable_per_request_metrics: bool = option(False, "put its own timings in every HTTP reply")
     root_path: Annotated[str, Meta(pattern=r"^(/[A-Za-z0-9._~-]+)*/?\Z")] = option(
         "", "a prefix, such as /llm, under which every route is served as well"
     )

@@ -68,7 +68,7 @@ def sdk_calls(base: str):
 
     def stream():
         with chat.stream(**usual, stream_options={"include_usage": True}) as events:
-            return events.get_final_completion().usage.completion_tokens
+            return list(events) and events.current_completion_snapshot.usage.completion_tokens
 
     yield "chat", lambda: chat.create(**usual, store=True, verbosity="low", user="u").choices
     yield "stream", stream

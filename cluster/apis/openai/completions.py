@@ -15,6 +15,7 @@ from lockstep.cluster.apis.openai.schema import (
 from lockstep.cluster.apis.openai.writer import OpenAiWriter
 from lockstep.cluster.apis.runner import ApiCall
 from lockstep.protos.checks import check_length, invalid
+from lockstep.protos.outputs import RequestMetrics
 from lockstep.protos.requests import ChoiceDelta, PromptEcho, RequestService
 from lockstep.protos.sampling import ALL_LOGPROBS, SamplingParams
 
@@ -94,8 +95,8 @@ class _CompletionWriter(OpenAiWriter):
         if body.return_token_ids:
             echo["prompt_token_ids"] = prompt.token_ids
 
-    def add(self, number: int, choices: list[ChoiceDelta]) -> None:
-        super().add(number, choices)
+    def add(self, number: int, choices: list[ChoiceDelta], metrics: RequestMetrics | None) -> None:
+        super().add(number, choices, metrics)
         del self._echoes[number]  # its logprobs take far more memory than their JSON
 
     def _piece(self, number: int, choice: ChoiceDelta) -> JsonObject:
@@ -134,7 +135,9 @@ class _CompletionWriter(OpenAiWriter):
 def _echoed_logprobs(prompt: PromptEcho, first_text: str, top: int, as_ids: bool) -> JsonObject:
     """Nothing predicts the first token, so it has a name and no logprob."""
     positions = filter(None, prompt.logprobs or ())
-    lists, _ = logprobs.completion_logprobs(positions, top, as_ids, len(first_text))
+    # A BOS that the tokenizer added is not in the text, so it takes up none of it.
+    in_text = prompt.text is None or prompt.text.startswith(first_text)
+    lists, _ = logprobs.completion_logprobs(positions, top, as_ids, len(first_text) * in_text)
     name = logprobs.id_name(prompt.token_ids[0]) if as_ids else first_text
     head = {"text_offset": 0, "tokens": name}
     return {key: [head.get(key), *values] for key, values in lists.items()}

@@ -51,7 +51,7 @@ _REFUSED: dict[str, tuple[object, str]] = {
     "mm_processor_kwargs": ({}, _TEXT_ONLY),
     "modalities": (["text"], _TEXT_ONLY),
     "moderation": (None, "nothing is moderated"),
-    "prompt_embeds": (None, "send text or token ids"),
+    "prompt_embeds": ([], "send text or token ids"),
     "repetition_detection": (None, "use a penalty, or max_tokens"),
     "return_token_offsets": (False, "a completion's logprobs have text_offset"),
     "return_token_strs": (False, "send the prompt to /tokenize"),
@@ -91,8 +91,13 @@ class Sorted(NamedTuple):
 
 def amend(config: DoorConfig, document: JsonObject) -> JsonObject:
     """The body of a completion or a chat, with the fields that the server's options set."""
-    if config.return_tokens_as_token_ids and document.get("return_tokens_as_token_ids") is None:
-        document = {**document, "return_tokens_as_token_ids": True}
+    defaults = {
+        "return_tokens_as_token_ids": config.return_tokens_as_token_ids,
+        "return_metrics": config.enable_per_request_metrics,
+    }
+    for name, is_set in defaults.items():
+        if is_set and document.get(name) is None:
+            document = {**document, name: True}
     options = document.get("stream_options") or {}
     if config.enable_force_include_usage and document.get("stream") and isinstance(options, dict):
         forced = {"include_usage": True, "continuous_usage_stats": True}
@@ -127,6 +132,10 @@ def sort_generation_fields(document: JsonObject, route: Route) -> Sorted:
         if name in CHAT.uses | COMPLETION.uses and document.get(name) not in ([], {}):
             path = "/v1/chat/completions" if name in CHAT.uses else "/v1/completions"
             raise invalid(name, f"is not a known field of this route, but of {path}")
-    if "stream_options" in fields.used and not fields.used.get("stream"):
+    options = fields.used.get("stream_options")
+    has_usage = isinstance(options, dict) and options.get("include_usage")
+    if fields.used.get("return_metrics") and fields.used.get("stream") and not has_usage:
+        fields.notices.append("a stream has metrics only with stream_options.include_usage")
+    if options is not None and not fields.used.get("stream"):
         fields.ignored["stream_options"] = "needs stream=true"
     return fields

@@ -62,6 +62,7 @@ class GenerationBody(Strict, kw_only=True):
     prompt_logprobs: TopCount | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
+    return_metrics: bool = False
     add_special_tokens: bool | None = None
     request_id: str | None = None
     priority: int = 0

@@ -9,6 +9,8 @@ import msgspec
 from lockstep.cluster.apis.errors import Failure
 from lockstep.cluster.apis.fields import JsonObject
 from lockstep.cluster.apis.openai.schema import GenerationBody, StreamOptions
+from lockstep.cluster.apis.openai.timings import Timings
+from lockstep.protos.outputs import RequestMetrics
 from lockstep.protos.requests import ChoiceDelta, RequestDelta, Usage
 
 _encode = msgspec.json.Encoder().encode
@@ -51,6 +53,7 @@ class OpenAiWriter(abc.ABC):
         # What every event starts and ends with is encoded once.
         self._opening = b"data: " + _opening(self._head)
         self._closing = b'],"usage":null}\n\n' if self._final_usage else b"]}\n\n"
+        self._timings = Timings() if body.return_metrics else None
         self._choices: list[bytes] = []
         self._usages: dict[int, Usage] = {}  # of each prompt so far
 
@@ -66,19 +69,24 @@ class OpenAiWriter(abc.ABC):
         """The entry of an event that holds no token and goes before this piece, if one does."""
         return None
 
-    def add(self, number: int, choices: list[ChoiceDelta]) -> None:
+    def add(self, number: int, choices: list[ChoiceDelta], metrics: RequestMetrics | None) -> None:
+        if self._timings is not None:
+            self._timings.end(metrics)
         for choice in choices:
             comma = b"," if self._choices else b""
             self._choices.append(comma + _encode(self._whole(number, choice)))
 
     def document(self, usage: Usage) -> list[bytes]:
-        return [_opening(self._head), *self._choices, _closing(usage, self._extras)]
+        extras = {**self._extras, "metrics": self._timings and self._timings.figures(usage)}
+        return [_opening(self._head), *self._choices, _closing(usage, extras)]
 
     def events(self, number: int, delta: RequestDelta) -> bytes:
         opening = self._opening
         if (prompt := delta.prompt) is not None:
             opening = b"data: " + _opening(self._head | self._extras)
             self._usages[number] = Usage(len(prompt.token_ids), 0, prompt.cached_tokens)
+        if self._timings is not None:
+            self._timings.note(delta)
         parts: list[bytes] = []
         for choice in delta.choices:
             if (lead_in := self._lead_in(choice)) is not None:
@@ -102,7 +110,14 @@ class OpenAiWriter(abc.ABC):
         if isinstance(outcome, Failure):
             return b"data: " + error_body(outcome) + b"\n\n" + _DONE
         if self._final_usage:
-            return self._opening + _closing(outcome, {}) + b"\n\n" + _DONE
+            figures = self._timings.figures(outcome) if self._timings else {}
+            known = {name: value for name, value in figures.items() if value is not None}
+            return (
+                self._opening
+                + _closing(outcome, {"metrics": known} if known else {})
+                + b"\n\n"
+                + _DONE
+            )
         return _DONE
 
 

@@ -172,10 +172,7 @@ class Validator:
             reply_fits = params.max_tokens is not None and params.max_tokens < context
             keep = context - (params.max_tokens or 0) if reply_fits else longest
         if keep is not None and keep < len(prompt.token_ids):
-            cuts_end = params.truncation_side == "right"
-            ids = prompt.token_ids[:keep] if cuts_end else prompt.token_ids[-keep:]
-            text = None if prompt.text is None else self._vocabulary.decode(ids)
-            prompt = dataclasses.replace(prompt, token_ids=ids, text=text, pinned_tokens=0)
+            prompt = self._truncated(prompt, keep, params.truncation_side == "right")
         if not prompt.token_ids:
             raise InvalidRequestError(f"{field} must not be empty: it yields no token", field)
         if len(prompt.token_ids) > longest:
@@ -185,6 +182,15 @@ class Validator:
             sizes = f"{len(prompt.token_ids)} tokens and max_tokens={params.max_tokens}"
             raise context_overflow("max_tokens", f"the prompt's {sizes} make {wanted}", context)
         return prompt
+
+    def _truncated(self, prompt: EncodedPrompt, keep: int, cuts_end: bool) -> EncodedPrompt:
+        ids, text = prompt.token_ids[:keep] if cuts_end else prompt.token_ids[-keep:], prompt.text
+        if text is not None:
+            decode, starts_special = self._vocabulary.decode, ids[0] in self._vocabulary.special_ids
+            # A BOS that the tokenizer added is no part of the text.
+            is_added = cuts_end and starts_special and not text.startswith(decode(ids[:1]))
+            text = decode(ids[1:] if is_added else ids)
+        return dataclasses.replace(prompt, token_ids=ids, text=text, pinned_tokens=0)
 
     def _too_long(self, field: str, tokens: int, context: int) -> InvalidRequestError:
         by_pool = context < self._bundle.model.max_model_len

@@ -38,7 +38,7 @@ class NoteWriter:
     async def begin(self, number, prompt):
         self.note["input"] = prompt.text
 
-    def add(self, number, choices):
+    def add(self, number, choices, metrics):
         self.note["text"] = choices[0].text
 
     def document(self, usage):

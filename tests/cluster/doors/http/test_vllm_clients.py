@@ -5,6 +5,7 @@ import itertools
 
 import openai
 import pytest
+from tokenizers import Tokenizer, processors
 
 from lockstep import Client, SamplingParams
 from lockstep.protos.model import Adapter
@@ -76,6 +77,45 @@ def test_either_end_of_a_prompt_is_cut(site):
             assert choice["prompt_token_ids"] == kept
             assert client.generate(ids, SamplingParams(**options)).prompt_token_ids == kept
     assert site.complete(truncation_side="top").body["error"]["param"] == "truncation_side"
+
+
+@pytest.mark.parametrize("keep", [None, 2])
+@pytest.mark.parametrize("prompt", ["Hello there", "<|im_start|>Hello there"])
+def test_an_echo_and_its_offsets_leave_out_a_bos_that_was_added(serve, prompt, keep):
+    tokenizer, bos = Tokenizer.from_str(byte_level_tokenizer().to_str()), "<|im_start|>"
+    tokenizer.post_processor = processors.TemplateProcessing(f"{bos} $A", None, [(bos, 1)])
+    site = serve(bundle=scripted_bundle(tokenizer, bos=bos))
+    cut = {"truncate_prompt_tokens": keep, "truncation_side": "right"}
+    reply = site.complete(prompt=prompt, echo=True, logprobs=0, max_tokens=0, **cut)
+    (choice,) = reply.body["choices"]
+    text, lists = choice["text"], choice["logprobs"]
+    assert text and prompt.startswith(text) and (text == prompt) is (keep is None)
+    assert lists["tokens"][0] == bos
+    for token, offset in zip(lists["tokens"][1:], lists["text_offset"][1:], strict=True):
+        assert text[offset:].startswith(token)
+
+
+def test_invocations_takes_either_kind_of_body(site):
+    assert (
+        site.ask("/invocations", {"messages": HELLO}).body["choices"] == site.chat().body["choices"]
+    )
+    assert (
+        site.ask("/invocations", {"prompt": "Hi"}).body["choices"]
+        == site.complete().body["choices"]
+    )
+
+
+def test_a_reply_has_its_timings_if_the_body_or_the_server_asks(serve, site):
+    assert site.chat().body["metrics"] is None
+    whole = site.complete(prompt=["a", "b"], return_metrics=True).body["metrics"]
+    assert whole["time_to_first_content_token_ms"] is None and whole["tokens_per_second"] > 0
+    timed = serve(enable_per_request_metrics=True)
+    *events, last = timed.chat(stream=True, stream_options=RUNNING, max_tokens=1).body
+    assert not any("metrics" in event for event in events)
+    figures = last["metrics"]
+    assert figures["time_to_first_content_token_ms"] == figures["time_to_first_token_ms"]
+    assert figures["generation_time_ms"] == 0 and "mean_itl_ms" not in figures
+    assert "include_usage" in timed.chat(stream=True).headers["X-Lockstep-Notice"]
 
 
 def test_a_chat_returns_its_rendered_prompt(site):
