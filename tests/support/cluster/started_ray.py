@@ -1,6 +1,7 @@
 """A Ray as `ray start --head` gives it, with its dashboard, jobs and metrics, on loopback."""
 
 import contextlib
+import importlib.metadata
 import os
 import secrets
 import socket
@@ -23,6 +24,8 @@ _SETTINGS = {
     "RAY_metrics_report_interval_ms": "2000",
     "no_proxy": "127.0.0.1",
 }
+if importlib.metadata.version("ray").startswith("2.52."):
+    _SETTINGS["RAY_enable_open_telemetry"] = "0"  # whose exporter sends no token there
 _ANY_PORT = ("dashboard-agent-listen-port", "min-worker-port", "max-worker-port")
 
 
