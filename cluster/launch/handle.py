@@ -33,7 +33,8 @@ class ClusterHandle:
     def __init__(self, order: Order) -> None:
         self._owns = order.config is not None and not order.config.deployment.detach
         self._config = order.config
-        self._ready: Future[Ready] = Future()
+        # This is done once every group serves, or with the error that stopped the start.
+        self.ready: Future[Ready] = Future()
         self._ended = threading.Event()
         self._error: LockstepError | None = None
         self._closing = False
@@ -54,16 +55,11 @@ class ClusterHandle:
 
     @property
     def http_url(self) -> str:
-        return self._ready.result().http_url
+        return self.ready.result().http_url
 
     @property
     def grpc_address(self) -> str:
-        return self._ready.result().grpc_address
-
-    @property
-    def ready(self) -> Future[Ready]:
-        """Done once every group serves, or with the error that stopped the start."""
-        return self._ready
+        return self.ready.result().grpc_address
 
     def status(self) -> dict[str, Any]:
         """What `/status` shows."""
@@ -154,7 +150,7 @@ class ClusterHandle:
                     case Reply(number, _, error):
                         self._calls.pop(number).set_exception(error)
                     case Ready() as ready:
-                        self._ready.set_result(ready)
+                        self.ready.set_result(ready)
                     case Ended() as last:
                         ended = last
         self._finish(ended or self._after_crash())
@@ -177,7 +173,7 @@ class ClusterHandle:
         with self._lock:
             self._driver.close()
             self._socket.close()
-        for future in (self._ready, *self._calls.values()):
+        for future in (self.ready, *self._calls.values()):
             if not future.done():
                 future.set_exception(ended.error or UnavailableError("The cluster has stopped"))
         atexit.unregister(self.close)

@@ -54,13 +54,7 @@ def measure_cpu(threads: int) -> Report:
     """The CPU's name, read bandwidth and f32 FMA peak on this many threads."""
     from lockstep.kernels.cpu.limits import measure_limits
 
-    limits = measure_limits(threads)
-    return {
-        "name": _cpu_name(),
-        "threads": threads,
-        "read_bytes_per_s": limits.read_bytes_per_s,
-        "fma_flops_per_s": limits.fma_flops_per_s,
-    }
+    return {"name": _cpu_name(), "threads": threads, **vars(measure_limits(threads))}
 
 
 def limit_on(machine: Report, model: ResolvedModel, workload: Workload) -> float | None:

@@ -6,7 +6,7 @@ import hmac
 import logging
 import threading
 from collections.abc import AsyncIterator, Coroutine, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import grpc
 import uvloop
@@ -14,24 +14,15 @@ import uvloop
 from lockstep.protos.group_wire import codec
 from lockstep.protos.group_wire import group_pb2 as pb
 from lockstep.protos.group_wire.group_pb2_grpc import add_LeaderServicer_to_server
-from lockstep.protos.sequences import GroupLoad, SequenceUpdate, StepReport, Submission
+from lockstep.protos.sequences import GroupLoad, SequenceUpdate, StepReport
+
+if TYPE_CHECKING:
+    from lockstep.workers.engine.thread import EngineThread
 
 logger = logging.getLogger(__name__)
 
 _T = TypeVar("_T")
 _MAX_REASON_CHARS = 1000  # the reason travels in a header, and gRPC limits those to 8 KiB
-
-
-class EngineControl(Protocol):
-    """The part of `EngineThread` that the stream drives. No call blocks."""
-
-    def submit(self, submissions: Sequence[Submission]) -> None: ...
-
-    def abort(self, sequence_ids: Sequence[int]) -> None: ...
-
-    def abort_all(self) -> None: ...
-
-    def stalled_s(self) -> float: ...
 
 
 def merge_steps(steps: Sequence[Sequence[SequenceUpdate]]) -> tuple[SequenceUpdate, ...]:
@@ -81,14 +72,14 @@ class GroupServer:
         self._host = f"[{host}]" if ":" in host else host
         self._loop = uvloop.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="stream", daemon=True)
-        self._engine: EngineControl
+        self._engine: EngineThread  # none of the calls made on it here blocks
         self._server: grpc.aio.Server | None = None
         self._session: _Session | None = None
         self._incarnation = 0
         self._load = GroupLoad()
         self._failure: str | None = None
 
-    def start(self, engine: EngineControl) -> str:
+    def start(self, engine: "EngineThread") -> str:
         """Listen on a free port, and return the address."""
         self._engine = engine
         self._thread.start()

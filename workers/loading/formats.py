@@ -5,10 +5,9 @@ import math
 import mmap
 import os
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -27,16 +26,6 @@ _TYPES = {
     "I8": torch.int8,
     "I32": torch.int32,
 }
-
-
-class WeightFile(Protocol):
-    """Named tensors."""
-
-    @property
-    def shapes(self) -> Mapping[str, tuple[int, ...]]: ...
-
-    def view(self, name: str, part: Part) -> Tensor:
-        """Part of a tensor. The rest is not read."""
 
 
 def _transient_pages(size: int) -> mmap.mmap:
@@ -87,6 +76,7 @@ class SafetensorsFile:
             self._entries[name] = _Entry(str(entry["dtype"]), 8 + length + start, 8 + length + stop)
 
     def view(self, name: str, part: Part) -> Tensor:
+        """Part of a tensor. The rest is not read."""
         entry, shape = self._entries[name], self.shapes[name]
         dtype = _TYPES.get(entry.dtype)
         if dtype is None:
@@ -162,6 +152,9 @@ class PickleFile:
         if self._mappable and self._viewed_bytes * self._REMAPS > self._path.stat().st_size:
             self._tensors, self._viewed_bytes = self._load(), 0
         return tensor[part]
+
+
+WeightFile = SafetensorsFile | PickleFile
 
 
 def open_weight_file(path: Path) -> WeightFile:

@@ -1,6 +1,5 @@
 """The CPUs and memory that this process may really use."""
 
-import math
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -33,7 +32,7 @@ def usable_cpus(root: Path = Path("/")) -> int:
         )
         if len(words) == 2 and words[0].isdigit():
             # Rounded down: a thread that is throttled in mid-step holds up all the others.
-            quotas.append(math.floor(int(words[0]) / int(words[1])))
+            quotas.append(int(words[0]) // int(words[1]))
     return max(1, min(quotas))
 
 
