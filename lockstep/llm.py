@@ -18,7 +18,7 @@ from lockstep.protos.outputs import BeamSearchOutput, BeamSearchSequence, Reques
 from lockstep.protos.requests import ChatPrompt, Request
 from lockstep.protos.sampling import BeamSearchParams, SamplingParams, beam_sampling
 from lockstep.replies import to_output
-from lockstep.runtime.progress import Progress
+from lockstep.runtime.progress import ProgressBar
 from lockstep.runtime.service import Runtime, refuse_options
 
 Messages = Sequence[Mapping[str, Any]]
@@ -84,7 +84,7 @@ class LLM:
                 lora_path=lora_path_of(adapters[index]),
             )
 
-        with Progress(len(batch), use_tqdm) as progress:
+        with ProgressBar(len(batch), use_tqdm) as progress:
             work = _answer_all(self._runtime, request, len(batch), progress)
             outputs, notices = self._runtime.run(work)
         warn_of(notices)
@@ -197,7 +197,7 @@ def _per_prompt(name: str, given: Any, count: int) -> Sequence[Any]:
 
 
 async def _answer_all(
-    runtime: Runtime, request: Callable[[int], Request], count: int, progress: Progress
+    runtime: Runtime, request: Callable[[int], Request], count: int, progress: ProgressBar
 ) -> tuple[list[RequestOutput], list[str]]:
     """The replies, and each of their notices once.
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 
-class Totals(NamedTuple):
+class SlotTotals(NamedTuple):
     """One source's counters since it started."""
 
     slot: str  # "router", or a group's id
@@ -54,8 +54,8 @@ class StatsReport:
     """All that the stats actor has not yet acknowledged."""
 
     at_s: float  # on the router's monotonic clock
-    router: Totals
-    groups: tuple[Totals, ...]  # a slot's incarnations in rising order
+    router: SlotTotals
+    groups: tuple[SlotTotals, ...]  # a slot's incarnations in rising order
     first_event: int  # the number of `events[0]`, counted from the router's start
     events: tuple[RequestEvent, ...]
     gauges: Gauges

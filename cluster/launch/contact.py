@@ -11,7 +11,15 @@ import ray
 from ray.exceptions import RayActorError, RayError
 
 from lockstep.cluster.supervision.actors import Actor, cause_of, supervisor_name, this_node
-from lockstep.cluster.supervision.messages import NAMESPACE, Call, Ended, Event, Order, Ready, Reply
+from lockstep.cluster.supervision.messages import (
+    NAMESPACE,
+    Call,
+    Ended,
+    Event,
+    LaunchOrder,
+    Ready,
+    Reply,
+)
 from lockstep.cluster.supervision.supervisor import Supervisor
 from lockstep.protos.errors import StartupError, UnavailableError
 
@@ -21,11 +29,11 @@ _LEAVE_TIMEOUT_S = 5.0
 class Contact:
     """Starts the supervisor that the order describes, or finds the one that it names."""
 
-    def __init__(self, order: Order) -> None:
+    def __init__(self, order: LaunchOrder) -> None:
         if order.address is not None:  # a local Ray is connected from its start
             _connect(order.address)
         self._attached = order.config is None
-        self._owned = not self._attached  # until a detached cluster is ready
+        self._owned = not self._attached  # a detached cluster is owned only until it is ready
         self._detach = order.config is not None and order.config.deployment.detach
         self._supervisor = _find(order) if self._attached else _start(order)
 
@@ -83,7 +91,7 @@ class Contact:
                 return
 
     def _wait_gone(self, seen: int) -> None:
-        """Its owner kills an ended supervisor. A detached one kills itself."""
+        """Wait for an ended supervisor that this driver does not own. `leave` kills its own."""
         if not self._owned:
             with contextlib.suppress(RayError):
                 ray.get(self._supervisor.events.remote(seen), timeout=_LEAVE_TIMEOUT_S)
@@ -96,7 +104,7 @@ def _connect(address: str) -> None:
         raise StartupError(f"Cannot connect to Ray at {address}: {error}") from None
 
 
-def _find(order: Order) -> Actor:
+def _find(order: LaunchOrder) -> Actor:
     try:
         return ray.get_actor(supervisor_name(order.name))
     except ValueError:
@@ -109,14 +117,14 @@ def _find(order: Order) -> Actor:
         ) from None
 
 
-def _start(order: Order) -> Actor:
+def _start(order: LaunchOrder) -> Actor:
     assert order.config is not None
     options = ray.remote(Supervisor).options(
         name=supervisor_name(order.name),
         lifetime="detached" if order.config.deployment.detach else None,
         num_cpus=0,
         max_restarts=0,
-        scheduling_strategy=this_node(),  # and with it the router, whose address users are given
+        scheduling_strategy=this_node(),  # the router joins it, so users find it on this node
     )
     try:
         return options.remote(order.config, order.address is not None)

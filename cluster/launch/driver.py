@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, NoReturn
 from lockstep.cluster.launch.local_ray import LocalRay
 from lockstep.cluster.launch.scratch import remove_scratch
 from lockstep.cluster.supervision import processes
-from lockstep.cluster.supervision.messages import Call, Ended, Event, LogLine, Order, Reply
+from lockstep.cluster.supervision.messages import Call, Ended, Event, LaunchOrder, LogLine, Reply
 from lockstep.protos.errors import LockstepError, StartupError, UnavailableError
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ class Driver(logging.Handler):
 
     def run(self) -> NoReturn:
         try:
-            order: Order = self._launcher.recv()
+            order: LaunchOrder = self._launcher.recv()
             threading.Thread(target=self._listen, name="launcher", daemon=True).start()
             self._end(self._connect(order).follow(self._send))
         except EOFError:
@@ -57,7 +57,7 @@ class Driver(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         self._send(LogLine.of(record))
 
-    def _connect(self, order: Order) -> "Contact":
+    def _connect(self, order: LaunchOrder) -> "Contact":
         if order.address is None:
             assert order.config is not None
             self._local_ray = LocalRay(self._scratch, order.config.deployment.dashboard_port)
@@ -90,7 +90,7 @@ class Driver(logging.Handler):
                 self._contact.result().leave()
             processes.end_session(os.getsid(0))
             processes.reap_children()
-            keep_logs |= isinstance(ended.error, UnavailableError)  # it had been running
+            keep_logs |= isinstance(ended.error, UnavailableError)  # a failure after the start
             if keep_logs and ended.error is not None and self._local_ray is not None:
                 ended = Ended(type(ended.error)(f"{ended.error} Ray's logs: {self._scratch}"))
             else:

@@ -16,7 +16,7 @@ from typing import Any
 
 from lockstep.cluster.launch.scratch import make_scratch, remove_scratch
 from lockstep.cluster.supervision import processes
-from lockstep.cluster.supervision.messages import Call, Ended, LogLine, Order, Ready, Reply
+from lockstep.cluster.supervision.messages import Call, Ended, LaunchOrder, LogLine, Ready, Reply
 from lockstep.protos.errors import LockstepError, UnavailableError
 
 CALL_TIMEOUT_S = 60.0
@@ -30,7 +30,7 @@ class ClusterHandle:
     As a context manager it stops a cluster that it owns, and leaves any other running.
     """
 
-    def __init__(self, order: Order) -> None:
+    def __init__(self, order: LaunchOrder) -> None:
         self._owns = order.config is not None and not order.config.deployment.detach
         self._config = order.config
         # This is done once every group serves, or with the error that stopped the start.
@@ -44,7 +44,7 @@ class ClusterHandle:
         self._creator = os.getpid()
         self._scratch = make_scratch()
         self._socket, theirs = socket.socketpair()
-        self._socket.setblocking(True)  # whatever `socket.setdefaulttimeout` says
+        self._socket.setblocking(True)  # the program may have set a default timeout
         with theirs:
             theirs.setblocking(True)
             self._process = _start_driver(theirs.fileno(), self._scratch)
@@ -109,7 +109,7 @@ class ClusterHandle:
                 return future
             number = next(self._numbers)
             self._calls[number] = future
-            with contextlib.suppress(OSError):  # the reader fails the call
+            with contextlib.suppress(OSError):  # if the driver is gone, `_finish` fails the call
                 self._driver.send(Call(number, method, arguments))
         return future
 
@@ -181,8 +181,8 @@ class ClusterHandle:
 
 
 def _start_driver(descriptor: int, scratch: Path) -> "subprocess.Popen[bytes]":
-    """In a session of its own: Ctrl-C reaches the launcher alone, and the session can be swept."""
-    # As multiprocessing does, so that the driver and a local Ray import what the launcher would.
+    """The driver gets its own session, which Ctrl-C does not reach and which can be ended whole."""
+    # Passing the path on makes the driver and a local Ray import what the launcher would.
     path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
     module = "lockstep.cluster.launch.driver"
     with open(scratch / "driver.log", "wb") as log:

@@ -9,7 +9,7 @@ import sys
 
 from lockstep.cluster.doors.access.keys import check_key_text
 from lockstep.cluster.launch.handle import ClusterHandle
-from lockstep.cluster.supervision.messages import Order
+from lockstep.cluster.supervision.messages import LaunchOrder
 from lockstep.cluster.supervision.scaling import ReplicaRange
 from lockstep.protos.config import ClusterConfig
 from lockstep.protos.errors import ConfigError, StartupError
@@ -29,7 +29,7 @@ def launch(config: ClusterConfig) -> ClusterHandle:
     deployment = config.deployment
     address = _running_ray(deployment.address)
     _check(config, address)
-    handle = ClusterHandle(Order(address, deployment.name, config))
+    handle = ClusterHandle(LaunchOrder(address, deployment.name, config))
     try:
         handle.call("set_bundle", _resolve(config))  # meanwhile Ray and the ranks start
         groups = _count(ReplicaRange.of(deployment).start, "group")
@@ -43,7 +43,7 @@ def launch(config: ClusterConfig) -> ClusterHandle:
 
 def attach(address: str | None = None, name: str = "default") -> ClusterHandle:
     """Find the cluster `name` on a running Ray. Call it on one of that Ray's nodes."""
-    handle = ClusterHandle(Order(_running_ray(address) or "auto", name))
+    handle = ClusterHandle(LaunchOrder(_running_ray(address) or "auto", name))
     try:
         handle.ready.result()
     except BaseException:
@@ -87,7 +87,7 @@ def _running_ray(address: str | None) -> str | None:
 
 
 def _check_reachable(address: str) -> None:
-    """Ray would try for minutes."""
+    """Refuse a dead address quickly, since `ray.init` would keep trying it for minutes."""
     host, _, port = address.rpartition(":")
     if not host or not port.isdecimal() or int(port) > 65535:
         raise ConfigError(f"address must be HOST:PORT or 'auto', not {address!r}")
@@ -115,7 +115,7 @@ def _check(config: ClusterConfig, address: str | None) -> None:
 
 
 def _check_labels(config: ClusterConfig) -> None:
-    """These names go into `/metrics`, the model's into each of some 400 series."""
+    """Bound the names that go into `/metrics`, where some 400 series repeat the model's."""
     adapters = config.model.lora.modules if config.model.lora else ()
     names = [("served_model_name", config.model_name), *(("lora_modules", n) for n, _ in adapters)]
     for option, name in names:

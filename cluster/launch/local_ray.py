@@ -47,7 +47,7 @@ _DEFAULTS = {
     "RAY_report_worker_backlog_interval_ms": "30000",
     "RAY_enable_pipe_based_agent_to_parent_health_check": "1",  # or the agent polls /proc
 }
-# What only the dashboard would show.
+# These turn off, or slow down, the collection of what only the dashboard would show.
 _WITHOUT_DASHBOARD = {
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",
@@ -61,7 +61,7 @@ _DASHBOARD_SCRIPTS = ("dashboard.py", "monitor.py")  # its overview shows the mo
 
 
 class LocalRay:
-    """Connects this process to it. Its files lie in `folder`, and it dies with the calling thread.
+    """Starts a Ray and connects to it. Its files lie in `folder`; it dies with the calling thread.
 
     Ray must not have been imported yet: it reads part of its environment on import.
     """

@@ -5,7 +5,7 @@ from collections import Counter
 from typing import Any
 
 from lockstep.cluster.stats import catalog
-from lockstep.protos.stats import RequestEvent, StatsReport, Totals
+from lockstep.protos.stats import RequestEvent, SlotTotals, StatsReport
 
 CHECKPOINT_VERSION = 1
 
@@ -15,7 +15,7 @@ class Aggregator:
 
     def __init__(self, checkpoint: bytes | None = None) -> None:
         self.totals: Counter[str] = Counter()
-        self._highest: dict[str, Totals] = {}
+        self._highest: dict[str, SlotTotals] = {}
         self._next_event = 0  # of the newest router
         if checkpoint is not None:
             self._restore(json.loads(checkpoint))
@@ -47,14 +47,14 @@ class Aggregator:
         if state["version"] != CHECKPOINT_VERSION:
             raise ValueError(f"a stats checkpoint of version {state['version']} cannot be read")
         self.totals.update(state["totals"])
-        self._highest = {source[0]: Totals(*source) for source in state["highest"]}
+        self._highest = {source[0]: SlotTotals(*source) for source in state["highest"]}
         self._next_event = state["next_event"]
 
-    def _add_totals(self, totals: Totals) -> None:
+    def _add_totals(self, totals: SlotTotals) -> None:
         highest = self._highest.get(totals.slot)
         if highest is None or totals.incarnation > highest.incarnation:
             # What the last incarnation counted stays in the sums; the rest of it can go.
-            highest = self._highest[totals.slot] = Totals(totals.slot, totals.incarnation, {})
+            highest = self._highest[totals.slot] = SlotTotals(totals.slot, totals.incarnation, {})
         elif totals.incarnation < highest.incarnation:
             return
         for key, value in totals.values.items():

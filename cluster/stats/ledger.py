@@ -8,7 +8,7 @@ from lockstep.cluster.stats import catalog
 from lockstep.protos.errors import LockstepError
 from lockstep.protos.requests import RequestRecord
 from lockstep.protos.sequences import GroupLoad
-from lockstep.protos.stats import Gauges, RequestEvent, StatsReport, Totals
+from lockstep.protos.stats import Gauges, RequestEvent, SlotTotals, StatsReport
 
 MAX_EVENTS = 65_536
 MAX_EVENTS_PER_REPORT = 8192
@@ -79,7 +79,7 @@ class Ledger:
         values.update((catalog.INTER_TOKEN.bucket_key(i), n) for i, n in enumerate(self._gaps) if n)
         return StatsReport(
             at_s=now,
-            router=Totals("router", self._incarnation, values),
+            router=SlotTotals("router", self._incarnation, values),
             groups=tuple(
                 _work(slot, epoch, load)
                 for slot, epochs in self._loads.items()
@@ -103,9 +103,9 @@ class Ledger:
                     del epochs[epoch]
 
 
-def _work(slot: int, epoch: int, load: GroupLoad) -> Totals:
+def _work(slot: int, epoch: int, load: GroupLoad) -> SlotTotals:
     values = {counter.name: getattr(load, field) for field, counter in catalog.WORK.items()}
-    return Totals(f"g{slot}", epoch, values)
+    return SlotTotals(f"g{slot}", epoch, values)
 
 
 def _event(record: RequestRecord) -> RequestEvent:

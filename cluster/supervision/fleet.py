@@ -16,7 +16,7 @@ from lockstep.protos.errors import UnavailableError
 
 logger = logging.getLogger(__name__)
 
-DRAIN_S = 30.0  # then the sequences left on a retiring group move at once
+DRAIN_S = 30.0  # After this long, the sequences left on a retiring group move at once.
 
 
 class Fleet:

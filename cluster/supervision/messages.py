@@ -7,11 +7,11 @@ from typing import Any
 from lockstep.protos.config import ClusterConfig
 from lockstep.protos.errors import LockstepError
 
-NAMESPACE = "lockstep"  # in which Ray keeps the names of our actors
+NAMESPACE = "lockstep"  # Ray keeps our actors' names in this namespace.
 
 
 @dataclass(frozen=True)
-class Order:
+class LaunchOrder:
     """The driver's first message. With no config, it attaches to a cluster that runs."""
 
     address: str | None

@@ -8,7 +8,7 @@ import time
 
 import psutil
 
-USERS_HOME = "_LOCKSTEP_USERS_HOME"  # the variable that holds it while HOME is the local Ray's
+USERS_HOME = "_LOCKSTEP_USERS_HOME"  # This holds the user's home while HOME is the local Ray's.
 
 _PR_SET_CHILD_SUBREAPER = 36
 _SWEEP_TIMEOUT_S = 10.0

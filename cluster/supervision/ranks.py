@@ -31,7 +31,7 @@ class Deployment:
     """What the supervisor starts every actor from."""
 
     config: ClusterConfig
-    # Resolved once, so the revision never moves, and stored once: a tokenizer may take 30 MB.
+    # The model is resolved once, which fixes its revision, and stored once, as it may take 30 MB.
     bundle: "asyncio.Future[ray.ObjectRef[ModelBundle]]"
     supervisor: Actor
     secret: str = field(repr=False)
@@ -75,7 +75,7 @@ class Ranks:
         return started
 
     def describe(self) -> str:
-        """For the log, once they have started."""
+        """Where the started ranks run and how they are linked, for the log."""
         where = ", ".join(f"pid {place.pid} on {place.host}" for place in self.places)
         stages = self._stages()
         links = sorted({self._link_kind(s).replace("_", " ") for s in stages if len(s) > 1})

@@ -27,7 +27,7 @@ _SILENT_HEARTBEATS = 3
 
 
 class Service(abc.ABC):
-    """One actor at a time, under rising incarnations."""
+    """Keeps one actor running. Each replacement gets a higher incarnation number."""
 
     role: str  # also the name of its folder
     class_name: str
@@ -115,7 +115,7 @@ class RouterService(Service):
         super().__init__(deployment)
         self.doors = deployment.config.doors
         self.view: RouterView | None = None
-        self._groups: tuple[int, list[GroupInfo]] = (0, [])  # under a version
+        self._groups: tuple[int, list[GroupInfo]] = (0, [])  # The number rises with each change.
         self._stats: Actor | None = None
 
     def set_groups(self, groups: list[GroupInfo]) -> None:

@@ -20,7 +20,7 @@ from lockstep.cluster.supervision.events import EventLog
 from lockstep.cluster.supervision.fleet import Fleet
 from lockstep.cluster.supervision.messages import Ended, Event, LogLine, Ready
 from lockstep.cluster.supervision.placement.placer import Placer
-from lockstep.cluster.supervision.placement.resources import Demand
+from lockstep.cluster.supervision.placement.resources import RankDemand
 from lockstep.cluster.supervision.ranks import Deployment
 from lockstep.cluster.supervision.scaling import Autoscaler, ReplicaRange
 from lockstep.cluster.supervision.services import RouterService, StatsService
@@ -48,7 +48,7 @@ class Supervisor:
         self._limits = ReplicaRange.of(config.deployment)
         self._router = RouterService(self._deployment)
         self._stats = StatsService(self._deployment, self._router)
-        demand = Demand.of(config.group, shared_ray)
+        demand = RankDemand.of(config.group, shared_ray)
         placer = Placer(
             config.deployment.name,
             demand,

@@ -18,7 +18,7 @@ class Workload:
     sequences: int
     input_tokens: int
     output_tokens: int
-    prefix_tokens: int = 0  # before each prompt, and already cached
+    prefix_tokens: int = 0  # These come before each prompt, and are already cached.
 
     @property
     def decode_only(self) -> bool:

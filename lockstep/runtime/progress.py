@@ -7,7 +7,7 @@ from typing import Any
 from lockstep.protos.outputs import RequestOutput
 
 
-class Progress:
+class ProgressBar:
     """Counts finished prompts and shows their token rates. `style` is a flag or a tqdm class."""
 
     def __init__(self, total: int, style: bool | Callable[..., Any]) -> None:
@@ -30,7 +30,7 @@ class Progress:
         self._bar.set_postfix_str("in {:.1f} tokens/s, out {:.1f} tokens/s".format(*rates), False)
         self._bar.update()
 
-    def __enter__(self) -> "Progress":
+    def __enter__(self) -> "ProgressBar":
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -96,7 +96,7 @@ class Runtime(LoopThread):
         config = cluster_config(args)
         requests = dataclasses.replace(config.requests, trusted_clients=True)
         self._config = config = dataclasses.replace(config, requests=requests)
-        self._starting: dict[str, bool] = {}  # whether each was aborted in the meantime
+        self._starting: dict[str, bool] = {}  # True marks a request aborted while it starts.
         self._arrivals = 0
         self._arrivals_lock = threading.Lock()
         self._resources = contextlib.AsyncExitStack()

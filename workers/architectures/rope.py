@@ -1,6 +1,6 @@
 """Rotary position settings, read from configs as both older and current `transformers` write them.
 
-The tables that they describe are made in `rotary.py`.
+The tables that they describe are made in `workers/models/rope_tables.py`.
 """
 
 import math
@@ -13,7 +13,7 @@ _BASE_KEYS = ("rope_theta", "partial_rotary_factor")
 
 
 @dataclass(frozen=True)
-class Linear:
+class LinearScaling:
     """Every frequency is divided by `factor`."""
 
     factor: float
@@ -67,13 +67,13 @@ class Rope:
     dim: int
     theta: float
     interleaved: bool = False
-    scaling: Linear | Dynamic | Llama3 | Yarn | LongRope | None = None
+    scaling: LinearScaling | Dynamic | Llama3 | Yarn | LongRope | None = None
     amplitude: float = 1.0  # multiplies cos and sin
 
     def context_limit(self, max_positions: int) -> int:
         """The longest context, given that some scalings leave `max_positions` unscaled."""
         match self.scaling:
-            case Linear(factor) | Dynamic(factor):
+            case LinearScaling(factor) | Dynamic(factor):
                 return int(max_positions * factor)
             case Yarn(factor, trained):
                 return int(trained * factor)
@@ -143,7 +143,7 @@ def _factor(settings: Settings) -> float:
 
 
 def _linear(rope: Rope, settings: Settings) -> Rope:
-    return replace(rope, scaling=Linear(settings.real("factor")))
+    return replace(rope, scaling=LinearScaling(settings.real("factor")))
 
 
 def _dynamic(rope: Rope, settings: Settings) -> Rope:

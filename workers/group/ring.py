@@ -16,12 +16,12 @@ class RingPipe:
     def __init__(self, host: str) -> None:
         self._listener = listen(host)
         self.address: Address = (host, self._listener.getsockname()[1], secrets.token_bytes(32))
-        # Bounded by the batches that the leader keeps in flight.
+        # The queue needs no limit of its own: the leader keeps only so many batches in flight.
         self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._ends: list[Star] = []
 
     def join(self, next_stage: Address) -> None:
-        """On every stage at once."""
+        """Connect to both neighbours. Every stage must call this at the same time."""
         host, port, key = next_stage
         self._to_next = Star.connect((host, port), 1, key, JOIN_TIMEOUT_S)
         self._from_before = Star.accept(self._listener, 2, self.address[2], JOIN_TIMEOUT_S)

@@ -95,7 +95,7 @@ class GroupServer:
 
     def on_report(self, report: StepReport) -> None:
         """Pass on a step. Called on the engine thread."""
-        with contextlib.suppress(RuntimeError):  # stopped: nobody listens
+        with contextlib.suppress(RuntimeError):  # the loop is closed once the server has stopped
             self._loop.call_soon_threadsafe(self._add_step, report)
 
     def on_failure(self, cause: BaseException) -> None:

@@ -15,7 +15,7 @@ from lockstep.workers.architectures.architecture import Architecture
 from lockstep.workers.architectures.families import describe
 from lockstep.workers.architectures.projections import Projection, dense_projections
 from lockstep.workers.architectures.settings import Settings
-from lockstep.workers.loading.source import Source, one_line, open_source
+from lockstep.workers.loading.source import ModelSource, one_line, open_source
 from lockstep.workers.loading.version import sha256_of
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -80,7 +80,7 @@ def reopen_adapter(adapter: Adapter, model: ResolvedModel) -> AdapterFiles:
 
 
 def _modules(
-    source: Source, shapes: Mapping[str, tuple[int, ...]], arch: Architecture, max_rank: int
+    source: ModelSource, shapes: Mapping[str, tuple[int, ...]], arch: Architecture, max_rank: int
 ) -> dict[str, AdaptedModule]:
     config = Settings(source.read_json(CONFIG), f"{source.location}: {CONFIG}")
     config.choice("peft_type", {"LORA": None})

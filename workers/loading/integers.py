@@ -112,7 +112,7 @@ class IntegerModule:
             return self._unpack_on_device(words)[:, : self.inputs]
         values = np.ascontiguousarray(words).view(np.uint8)
         if self.form.bits == 4:
-            pairs = np.multiply(values >> 4, 0xF0, dtype=np.uint16)  # moves it to the next byte
+            pairs = np.multiply(values >> 4, 0xF0, dtype=np.uint16)  # high nibble to the next byte
             pairs += values
             values = pairs.view(np.uint8)
         return torch.from_numpy(values[:, : self.inputs])
@@ -144,7 +144,7 @@ class IntegerModule:
 
     def _zeros(self) -> Array:
         words = self._read("qzeros", (self._groups, self._words(self.outputs)))
-        if self.form.layout == "gptq":  # which stores each zero less one, borrowing from the next
+        if self.form.layout == "gptq":  # it subtracts one from each zero, within the packed word
             words = words + (0x11111111 if self.form.bits == 4 else 0x01010101)
         zeros, middle = self._unpack_outputs(words.T)[: self.outputs], 1 << self.form.bits - 1
         low, high = int(zeros.min()), int(zeros.max())

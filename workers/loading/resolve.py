@@ -25,7 +25,7 @@ from lockstep.workers.architectures.rope import LongRope, override_rope
 from lockstep.workers.architectures.settings import Settings
 from lockstep.workers.loading.adapters import find_adapter
 from lockstep.workers.loading.generation import default_sampling, eos_token_ids
-from lockstep.workers.loading.source import Source, open_source
+from lockstep.workers.loading.source import ModelSource, open_source
 from lockstep.workers.loading.tokenizer import VOCABULARY_FILES, load_tokenizer
 from lockstep.workers.loading.version import digest_weights, model_version
 from lockstep.workers.loading.weight_files import fetch_weight_files
@@ -66,7 +66,7 @@ def resolve_model(config: ModelConfig) -> ResolvedModel:
     return model
 
 
-def _resolve_config(config: ModelConfig) -> tuple[ResolvedModel, Source]:
+def _resolve_config(config: ModelConfig) -> tuple[ResolvedModel, ModelSource]:
     if config.download_dir is not None:
         config = replace(
             config, download_dir=str(Path(config.download_dir).expanduser().absolute())
@@ -95,7 +95,7 @@ def _resolve_config(config: ModelConfig) -> tuple[ResolvedModel, Source]:
 
 
 def _quantization_beside(
-    source: Source, config: ModelConfig, hf_config: Mapping[str, object]
+    source: ModelSource, config: ModelConfig, hf_config: Mapping[str, object]
 ) -> dict[str, object]:
     """An early checkpoint's settings. Looking for them unasked would slow every model's start."""
     method = str(config.quantization).removesuffix("_marlin")
@@ -170,7 +170,7 @@ def _max_model_len(config: ModelConfig, architecture: Architecture) -> int:
     return config.max_model_len
 
 
-def _resolve_tokenizer(model: ResolvedModel, source: Source) -> TokenizerSpec:
+def _resolve_tokenizer(model: ResolvedModel, source: ModelSource) -> TokenizerSpec:
     config = model.config
     if config.tokenizer not in (None, model.name) or config.tokenizer_revision is not None:
         name = config.tokenizer or model.name

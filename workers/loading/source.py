@@ -14,7 +14,7 @@ from lockstep.protos.errors import ConfigError, ModelError
 logger = logging.getLogger(__name__)
 
 
-class Source(ABC):
+class ModelSource(ABC):
     """The files of one model. `location` and `revision` name them again on any host."""
 
     location: str
@@ -53,7 +53,7 @@ class Source(ABC):
         return value
 
 
-class Folder(Source):
+class Folder(ModelSource):
     """Files that are already here."""
 
     def __init__(self, path: Path) -> None:
@@ -64,7 +64,7 @@ class Folder(Source):
         return path if path.is_file() else None
 
 
-class HubCommit(Source):
+class HubCommit(ModelSource):
     """Files fetched one by one into the hub's cache, and read from there when offline."""
 
     def __init__(
@@ -154,7 +154,7 @@ def open_source(
     revision: str | None,
     download_dir: str | None,
     anchors: Sequence[str] = ("config.json",),
-) -> Source:
+) -> ModelSource:
     """A folder or a hub model. On the hub, fetching one of `anchors` pins the commit."""
     path = Path(name).expanduser()
     if name and path.is_dir():

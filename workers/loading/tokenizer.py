@@ -14,7 +14,7 @@ from tokenizers import AddedToken, Tokenizer
 from lockstep.protos.errors import ModelError
 from lockstep.protos.model import TokenizerSpec
 from lockstep.workers.architectures.settings import Settings
-from lockstep.workers.loading.source import Source, one_line
+from lockstep.workers.loading.source import ModelSource, one_line
 from lockstep.workers.loading.tekken import NAMED_TOKENS, tekken_chat_template, tekken_tokenizer
 from lockstep.workers.loading.tokenizer_classes import AS_SAVED, TokenizerClass, choose_class
 
@@ -25,7 +25,7 @@ _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 def load_tokenizer(
-    source: Source, download_dir: str | None, trust_remote_code: bool
+    source: ModelSource, download_dir: str | None, trust_remote_code: bool
 ) -> TokenizerSpec:
     """The tokenizer in `source`."""
     config = source.read_json("tokenizer_config.json")
@@ -59,7 +59,7 @@ def load_tokenizer(
 
 
 def _read_directly(
-    source: Source, config: dict[str, Any], tokenizer: Tokenizer, kind: TokenizerClass
+    source: ModelSource, config: dict[str, Any], tokenizer: Tokenizer, kind: TokenizerClass
 ) -> TokenizerSpec | None:
     """None if the tokenizer's files disagree."""
     added = tokenizer.get_added_tokens_decoder()
@@ -81,7 +81,7 @@ def _read_directly(
     return _spec(tokenizer, _chat_templates(source, config), named)
 
 
-def _read_tekken(source: Source, config: Mapping[str, Any]) -> TokenizerSpec:
+def _read_tekken(source: ModelSource, config: Mapping[str, Any]) -> TokenizerSpec:
     tekken = source.read_json("tekken.json")
     try:
         tokenizer = tekken_tokenizer(tekken, config.get("add_bos_token") is not False)
@@ -127,7 +127,7 @@ def _content(token: str | Mapping[str, str]) -> str:
     return token if isinstance(token, str) else token["content"]
 
 
-def _chat_templates(source: Source, config: Mapping[str, Any]) -> dict[str, str]:
+def _chat_templates(source: ModelSource, config: Mapping[str, Any]) -> dict[str, str]:
     if default := source.read_text("chat_template.jinja"):
         tool_use = source.read_text("additional_chat_templates/tool_use.jinja")
         return {"default": default} | ({"tool_use": tool_use} if tool_use else {})
@@ -141,7 +141,7 @@ def _by_name(templates: str | list[dict[str, str]] | dict[str, str] | None) -> d
 
 
 def _ask_transformers(
-    source: Source, download_dir: str | None, trust_remote_code: bool, as_saved: bool
+    source: ModelSource, download_dir: str | None, trust_remote_code: bool, as_saved: bool
 ) -> TokenizerSpec:
     logger.info("Loading the tokenizer of %s through transformers", source.location)
     from transformers import AutoTokenizer, TokenizersBackend

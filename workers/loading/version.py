@@ -13,7 +13,7 @@ from pathlib import Path
 from lockstep.protos.errors import ModelError
 from lockstep.protos.model import FileDigest, FileStamp, ModelBundle, ResolvedModel, TokenizerSpec
 from lockstep.workers.architectures.families import describe
-from lockstep.workers.loading.source import Source
+from lockstep.workers.loading.source import ModelSource
 from lockstep.workers.loading.weight_files import fetch_weight_files
 
 _PARALLEL_FILES = 8
@@ -32,7 +32,7 @@ def model_version(
 
 def digest_weights(
     model: ResolvedModel,
-    source: Source | None = None,
+    source: ModelSource | None = None,
     meanwhile: Callable[[], object] | None = None,
     known: Sequence[FileDigest] = (),
 ) -> tuple[FileDigest, ...]:

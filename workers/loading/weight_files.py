@@ -6,7 +6,7 @@ from pathlib import Path, PurePosixPath
 from lockstep.protos.config import ModelConfig
 from lockstep.protos.errors import ConfigError, ModelError
 from lockstep.workers.architectures.architecture import Architecture
-from lockstep.workers.loading.source import Source, open_source
+from lockstep.workers.loading.source import ModelSource, open_source
 
 _SUFFIXES_BY_FORMAT = {
     "auto": (".safetensors", ".bin"),
@@ -18,7 +18,7 @@ _PARALLEL_DOWNLOADS = 8
 
 
 def fetch_weight_files(
-    config: ModelConfig, architecture: Architecture, source: Source | None = None
+    config: ModelConfig, architecture: Architecture, source: ModelSource | None = None
 ) -> list[Path]:
     """Local paths to one format's weights, whole or sharded. No other file is downloaded."""
     load_format, integers = config.load_format, architecture.integers
@@ -40,7 +40,7 @@ def fetch_weight_files(
     raise source.lacks(f"{' or '.join(filenames)}, whole or sharded")
 
 
-def _shard_names(source: Source, index: str) -> list[str]:
+def _shard_names(source: ModelSource, index: str) -> list[str]:
     weight_map = source.read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise ModelError(f"{index} of {source.location} has no weight_map")

@@ -22,7 +22,7 @@ class AdapterTarget:
 
     slots: Adapters
     pieces: Sequence[Piece]
-    inputs: range | None  # where the rank has only some
+    inputs: range | None  # These are the rank's inputs. None means that it has them all.
 
     @property
     def modules(self) -> list[str]:

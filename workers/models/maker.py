@@ -21,7 +21,7 @@ from lockstep.workers.models.layers import (
     RowLinear,
 )
 from lockstep.workers.models.packer import Packer, require
-from lockstep.workers.models.rotary import rotary_tables
+from lockstep.workers.models.rope_tables import rope_tables
 
 
 class PartMaker:
@@ -102,5 +102,5 @@ class PartMaker:
     def rotary(self, rope: Rope) -> Rotary:
         if rope not in self._rotaries:
             device = self.rank.kernels.device
-            self._rotaries[rope] = rotary_tables(rope, self._model.max_model_len, device)
+            self._rotaries[rope] = rope_tables(rope, self._model.max_model_len, device)
         return self._rotaries[rope]

@@ -15,7 +15,7 @@ class HostShare:
     cuda_index: int = 0
 
 
-class Memory(NamedTuple):
+class MemoryLimit(NamedTuple):
     """A limit on memory, and how much of it is left."""
 
     total_bytes: int
@@ -36,18 +36,18 @@ def usable_cpus(root: Path = Path("/")) -> int:
     return max(1, min(quotas))
 
 
-def memory_limits(root: Path = Path("/")) -> list[Memory]:
+def memory_limits(root: Path = Path("/")) -> list[MemoryLimit]:
     """The host's memory, and that of every cgroup that limits this process."""
     import psutil  # a rank on a GPU never gets here, so `gpu-check` can do without it
 
     host = psutil.virtual_memory()
-    limits = [Memory(host.total, host.available)]
+    limits = [MemoryLimit(host.total, host.available)]
     for folder in _cgroup_folders("memory", root):
         limit = _words(folder / "memory.max") or _words(folder / "memory.limit_in_bytes")
         usage = _words(folder / "memory.current") or _words(folder / "memory.usage_in_bytes")
         if limit and usage and limit[0].isdigit() and int(limit[0]) < host.total:
             used = int(usage[0]) - _file_cache_bytes(folder)
-            limits.append(Memory(int(limit[0]), int(limit[0]) - used))
+            limits.append(MemoryLimit(int(limit[0]), int(limit[0]) - used))
     return limits
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from lockstep.kernels.inputs import StepLimits
 from lockstep.protos.errors import StartupError
-from lockstep.workers.rank.host import Memory
+from lockstep.workers.rank.host import MemoryLimit
 
 # Ray kills actors once 95% of a node's memory is in use.
 _HEADROOM = 0.07
@@ -14,7 +14,7 @@ _GIB = 2**30
 
 
 def count_host_pages(
-    memory: Iterable[Memory],
+    memory: Iterable[MemoryLimit],
     ranks_on_host: int,
     page_bytes: int,
     limits: StepLimits,

@@ -25,7 +25,7 @@ from lockstep.workers.engine.speculation.speculator import Drafter, Speculator
 from lockstep.workers.engine.step.picks import TokenRange
 from lockstep.workers.models.decoder import Decoder, load_decoder
 from lockstep.workers.rank.backends import build_kernels, kv_dtype_of, startup_errors
-from lockstep.workers.rank.host import HostShare, Memory, memory_limits
+from lockstep.workers.rank.host import HostShare, MemoryLimit, memory_limits
 from lockstep.workers.rank.host_memory import count_host_pages
 from lockstep.workers.rank.orders import Follower, Leader, Stop, encode
 from lockstep.workers.rank.peers import Peers, Stage
@@ -181,7 +181,7 @@ def _count_pages(
     elif config.device.kernel_backend == "reference":  # which cannot measure its largest step
         free_bytes, total_bytes = torch.cuda.mem_get_info(kernels.device)
         withheld_bytes = int(total_bytes * (1 - config.cache.gpu_memory_utilization))
-        memory, sharers = [Memory(total_bytes, free_bytes - withheld_bytes)], 1
+        memory, sharers = [MemoryLimit(total_bytes, free_bytes - withheld_bytes)], 1
     else:
         from lockstep.workers.rank.gpu_memory import count_gpu_pages
 

@@ -12,7 +12,7 @@ T = TypeVar("T")
 INLINE_CHARS = 2048  # up to here the work costs about as much as a hop to a thread
 LONG_CHARS = 65_536
 _MAX_WAITING_CHARS = 256 * 1024 * 1024
-_LEAST_CHARS = 16_384  # what a small task counts for, which bounds their number
+_LEAST_CHARS = 16_384  # A task counts for at least this much, so small ones are bounded too.
 
 
 class Lane:

@@ -8,7 +8,7 @@ from lockstep.protos.sequences import SequenceUpdate
 
 
 class Timeline:
-    """Made when the request arrives."""
+    """The making of a timeline marks its request's arrival."""
 
     def __init__(self) -> None:
         self._wall_arrival = time.time()
@@ -16,7 +16,7 @@ class Timeline:
         self._scheduled: float | None = None
         self._first_token: float | None = None
         self._last_token = self._arrival
-        self._latest: dict[int, SequenceUpdate] = {}  # by sequence: it holds the attempt's totals
+        self._latest: dict[int, SequenceUpdate] = {}  # Each holds its attempt's times so far.
         self._spent = (0.0, 0.0, 0.0)
 
     def elapsed_s(self) -> float:

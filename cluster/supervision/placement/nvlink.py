@@ -6,7 +6,7 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class Gpu:
+class GpuPlace:
     """A GPU as Ray names it, and the GPUs of its node that NVLink joins it to."""
 
     node_id: str
@@ -14,7 +14,7 @@ class Gpu:
     peers: frozenset[str] = frozenset()
 
 
-def group_by_links(gpus: Sequence[Gpu], size: int) -> list[list[int]]:
+def group_by_links(gpus: Sequence[GpuPlace], size: int) -> list[list[int]]:
     """Split the indices of `gpus` into groups of `size`: on one node first, then by NVLink.
 
     Greedy, best group first, so that a GPU with no peer left never breaks up a pair. What the
@@ -35,7 +35,7 @@ def group_by_links(gpus: Sequence[Gpu], size: int) -> list[list[int]]:
     return groups + [rest[first : first + size] for first in range(0, len(rest), size)]
 
 
-def _grow(gpus: Sequence[Gpu], first: int, free: list[int], size: int) -> list[int]:
+def _grow(gpus: Sequence[GpuPlace], first: int, free: list[int], size: int) -> list[int]:
     group = [first]
     while len(group) < size:
         others = (index for index in free if index not in group)
@@ -43,21 +43,21 @@ def _grow(gpus: Sequence[Gpu], first: int, free: list[int], size: int) -> list[i
     return group
 
 
-def _links(gpus: Sequence[Gpu], these: list[int], those: list[int]) -> int:
+def _links(gpus: Sequence[GpuPlace], these: list[int], those: list[int]) -> int:
     """How many pairs are linked, among GPUs of one node."""
     return sum(gpus[b].id in gpus[a].peers for a in these for b in those)
 
 
-def read_gpu() -> Gpu:
+def read_gpu() -> GpuPlace:
     """The GPU of the Ray task that calls this. Without NVML's answer it has no peers."""
     import pynvml
     import ray
 
     node_id, gpu_id = ray.get_runtime_context().get_node_id(), str(ray.get_gpu_ids()[0])
     try:
-        return Gpu(node_id, gpu_id, read_peers(pynvml, gpu_id))
+        return GpuPlace(node_id, gpu_id, read_peers(pynvml, gpu_id))
     except pynvml.NVMLError:
-        return Gpu(node_id, gpu_id)
+        return GpuPlace(node_id, gpu_id)
 
 
 def read_peers(nvml: Any, gpu_id: str) -> frozenset[str]:

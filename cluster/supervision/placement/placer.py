@@ -14,8 +14,8 @@ import ray
 from ray.util.placement_group import PlacementGroup, placement_group_table
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from lockstep.cluster.supervision.placement.nvlink import Gpu, group_by_links, read_gpu
-from lockstep.cluster.supervision.placement.resources import Demand
+from lockstep.cluster.supervision.placement.nvlink import GpuPlace, group_by_links, read_gpu
+from lockstep.cluster.supervision.placement.resources import RankDemand
 from lockstep.protos.errors import StartupError
 
 logger = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ _REMINDER_S = 30.0
 
 @dataclass(frozen=True)
 class Seat:
-    """One bundle."""
+    """The place of one rank: a bundle of a placement group."""
 
     placement_group: PlacementGroup
     index: int
@@ -43,9 +43,9 @@ class Placer:
     def __init__(
         self,
         name: str,
-        demand: Demand,
+        demand: RankDemand,
         size: int,
-        probe: Callable[[], Gpu] = read_gpu,
+        probe: Callable[[], GpuPlace] = read_gpu,
         model: str = "",
         stages: int = 1,
     ) -> None:
@@ -56,7 +56,7 @@ class Placer:
         self._stage_size = size // stages
         self._probe = probe
         self._serials = itertools.count()
-        self._taken: dict[Seat, str | None] = {}  # and the node, once Ray has chosen one
+        self._taken: dict[Seat, str | None] = {}  # Each seat's node is None until it is placed.
         self._spare: list[Seat] = []
 
     def check(self, replicas: int) -> None:
@@ -119,7 +119,7 @@ class Placer:
 
     def in_rank_order(self, seats: Sequence[Seat]) -> list[Seat]:
         """Keep each stage's placed seats on one node. Ray numbers bundles in no such order."""
-        return self._by_stage(seats, [Gpu(self._taken[seat] or "", "") for seat in seats])
+        return self._by_stage(seats, [GpuPlace(self._taken[seat] or "", "") for seat in seats])
 
     def ranks_on(self, node_id: str) -> int:
         return max(1, sum(node == node_id for node in self._taken.values()))
@@ -133,7 +133,7 @@ class Placer:
         for unused in {seat.placement_group for seat in free} - in_use:
             ray.util.remove_placement_group(unused)
 
-    def _by_stage(self, seats: Sequence[Seat], places: Sequence[Gpu]) -> list[Seat]:
+    def _by_stage(self, seats: Sequence[Seat], places: Sequence[GpuPlace]) -> list[Seat]:
         if self._stage_size == self._size:
             return list(seats)
         return [seats[i] for stage in group_by_links(places, self._stage_size) for i in stage]

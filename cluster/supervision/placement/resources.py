@@ -14,15 +14,15 @@ TOKEN_CPU = 0.01
 
 
 @dataclass(frozen=True)
-class Demand:
-    """One rank's bundle."""
+class RankDemand:
+    """What one rank asks of Ray: the contents of its bundle."""
 
     resource: str
     amount: float
-    shared_ray: bool = True  # a local Ray is one node for good
+    shared_ray: bool = True  # A local Ray never has more than its one node.
 
     @classmethod
-    def of(cls, config: GroupConfig, shared_ray: bool) -> "Demand":
+    def of(cls, config: GroupConfig, shared_ray: bool) -> "RankDemand":
         if config.device.device == "cuda":
             return cls("GPU", 1, shared_ray)
         # On a Ray that others use too, a stated thread count is a claim on that many CPUs.

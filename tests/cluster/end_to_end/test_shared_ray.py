@@ -143,7 +143,7 @@ def test_groups_trade_seats_for_nvlink_peers_and_give_them_all_back(ray_address)
         import asyncio, dataclasses
         from lockstep.cluster.supervision.placement.nvlink import read_gpu
         from lockstep.cluster.supervision.placement.placer import Placer
-        from lockstep.cluster.supervision.placement.resources import Demand
+        from lockstep.cluster.supervision.placement.resources import RankDemand
 
         def probe():
             gpu = read_gpu()
@@ -155,7 +155,7 @@ def test_groups_trade_seats_for_nvlink_peers_and_give_them_all_back(ray_address)
 
         async def main():
             ray.util.placement_group([{"GPU": 4}], name="other").wait(240)  # leaves one node
-            placer = Placer("gpus", Demand("GPU", 1), 2, probe)
+            placer = Placer("gpus", RankDemand("GPU", 1), 2, probe)
             reserved = [placer.reserve(slot) for slot in range(2)]
             await placer.wait_placed(sum(reserved, []), patient=True)
             groups = await placer.pair(reserved)

@@ -3,7 +3,7 @@ import os
 import pytest
 
 from lockstep.protos.errors import StartupError
-from lockstep.workers.rank.host import Memory, memory_limits, usable_cpus
+from lockstep.workers.rank.host import MemoryLimit, memory_limits, usable_cpus
 from lockstep.workers.rank.host_memory import count_host_pages
 from tests.support.engine.fake_engine import fake_limits
 
@@ -36,9 +36,9 @@ UNLIMITED_V1 = V1 | {
 @pytest.mark.parametrize(
     ("files", "cpus", "memory"),
     [
-        (V2, 3, [Memory(500 * MIB, 200 * MIB)]),
-        (V1, 3, [Memory(500 * MIB, 200 * MIB)]),
-        (V2 | {"sys/fs/cgroup/pod/app/cpu.max": "5 100"}, 1, [Memory(500 * MIB, 200 * MIB)]),
+        (V2, 3, [MemoryLimit(500 * MIB, 200 * MIB)]),
+        (V1, 3, [MemoryLimit(500 * MIB, 200 * MIB)]),
+        (V2 | {"sys/fs/cgroup/pod/app/cpu.max": "5 100"}, 1, [MemoryLimit(500 * MIB, 200 * MIB)]),
         (UNLIMITED_V1, 16, []),
         ({}, 16, []),
     ],
@@ -55,7 +55,10 @@ def test_cgroup_limits_are_found(tmp_path, monkeypatch, files, cpus, memory):
 
 def pages(available_mib, ranks=1, max_seqs=256, pages_per_seq=64, override=None):
     """With pages of 1 MiB, in a cgroup of 10,000 MiB of which 700 are headroom."""
-    memory = [Memory(10**6 * MIB, 10**6 * MIB), Memory(10_000 * MIB, available_mib * MIB + 1)]
+    memory = [
+        MemoryLimit(10**6 * MIB, 10**6 * MIB),
+        MemoryLimit(10_000 * MIB, available_mib * MIB + 1),
+    ]
     limits = fake_limits(1, max_seqs, max_tokens=512, max_model_len=pages_per_seq)
     return count_host_pages(memory, ranks, MIB, limits, override)
 

@@ -6,12 +6,12 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-from lockstep.cluster.supervision.placement.nvlink import Gpu, group_by_links, read_peers
+from lockstep.cluster.supervision.placement.nvlink import GpuPlace, group_by_links, read_peers
 
 
 def bridged(ids, node="a"):
     """A6000s bridged as 0-1, 2-3 and so on."""
-    return [Gpu(node, str(i), frozenset({str(i ^ 1)})) for i in ids]
+    return [GpuPlace(node, str(i), frozenset({str(i ^ 1)})) for i in ids]
 
 
 def named(gpus, size):
@@ -51,7 +51,7 @@ def test_the_work_for_a_gpu_does_not_grow_with_the_nodes():
 
 
 def test_with_no_links_the_order_is_kept():
-    assert group_by_links([Gpu("a", str(i)) for i in range(4)], 2) == [[0, 1], [2, 3]]
+    assert group_by_links([GpuPlace("a", str(i)) for i in range(4)], 2) == [[0, 1], [2, 3]]
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from lockstep.cluster.supervision.placement import placer as placement
-from lockstep.cluster.supervision.placement.nvlink import Gpu
+from lockstep.cluster.supervision.placement.nvlink import GpuPlace
 from lockstep.cluster.supervision.placement.placer import BUSY_TIMEOUT_S, Placer
 from lockstep.protos.errors import StartupError
 
@@ -59,7 +59,7 @@ async def test_a_lone_groups_stages_get_nvlink_peers(monkeypatch):
             return self
 
         def remote(self):
-            return asyncio.sleep(0, Gpu("node", str(self.id), frozenset({str(3 - self.id)})))
+            return asyncio.sleep(0, GpuPlace("node", str(self.id), frozenset({str(3 - self.id)})))
 
     monkeypatch.setattr(placement.ray, "remote", lambda **_: lambda _: Probe())
     placer = Placer("a", SimpleNamespace(resource="GPU"), 4, stages=2)

@@ -1,6 +1,6 @@
 import ray
 
-from lockstep.cluster.supervision.placement.resources import Demand
+from lockstep.cluster.supervision.placement.resources import RankDemand
 from lockstep.protos.config import DeviceConfig, GroupConfig
 
 
@@ -10,4 +10,7 @@ def test_a_local_ray_waits_for_no_node_even_on_the_head_of_a_ray_up(tmp_path, mo
     monkeypatch.setattr(ray, "nodes", lambda: [{"Alive": True}])
     for device in ("cpu", "cuda"):
         config = GroupConfig(device=DeviceConfig(device))
-        assert [Demand.of(config, shared).can_grow() for shared in (True, False)] == [True, False]
+        assert [RankDemand.of(config, shared).can_grow() for shared in (True, False)] == [
+            True,
+            False,
+        ]

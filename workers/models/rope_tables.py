@@ -7,12 +7,12 @@ import torch
 from numpy.typing import NDArray
 
 from lockstep.kernels.interface import Rotary
-from lockstep.workers.architectures.rope import Dynamic, Linear, Llama3, LongRope, Rope, Yarn
+from lockstep.workers.architectures.rope import Dynamic, LinearScaling, Llama3, LongRope, Rope, Yarn
 
 Float64s = NDArray[np.float64]
 
 
-def rotary_tables(rope: Rope, max_model_len: int, device: torch.device) -> Rotary:
+def rope_tables(rope: Rope, max_model_len: int, device: torch.device) -> Rotary:
     """cos and sin for every position."""
     # Angles are rounded to f32, as they are in training. Their cosines are taken in f64, so that
     # hosts whose maths libraries differ in the last bit still round to the same table.
@@ -33,7 +33,7 @@ def _frequencies(rope: Rope, length: int) -> Float64s:
     match rope.scaling:
         case None:
             return plain
-        case Linear(factor):
+        case LinearScaling(factor):
             return plain / factor
         case Dynamic(factor, trained):
             stretch = 1 + factor * max(length / trained - 1, 0)
