@@ -1,7 +1,5 @@
 """The router's decisions, one at a time. The simulation tests them together."""
 
-import cProfile
-import pstats
 from itertools import count
 
 import pytest
@@ -27,6 +25,7 @@ from lockstep.protos.sequences import (
     Submission,
     TokenSampling,
 )
+from tests.support.counting import count_calls
 
 LONG = tuple(range(400))
 
@@ -215,13 +214,15 @@ def test_serving_a_request_takes_no_more_calls_with_10_000_waiting():
         bench = Bench()
         for _ in range(queued):
             bench.send()
-        with cProfile.Profile() as profile:
+
+        def serve():
             for _ in range(20):
                 bench.router.abort([bench.send()], bench.now)
                 bench.advance(next(iter(bench.held[0])), finish="stop")
                 bench.wait(TICK_S)
                 bench.router.view()
-        return pstats.Stats(profile).total_calls
+
+        return count_calls(serve)
 
     assert calls(10_000) <= calls(100)
 

@@ -1,5 +1,3 @@
-import cProfile
-import pstats
 import random
 from types import SimpleNamespace
 
@@ -7,6 +5,7 @@ import pynvml
 import pytest
 
 from lockstep.cluster.supervision.placement.nvlink import GpuPlace, group_by_links, read_peers
+from tests.support.counting import count_calls
 
 
 def bridged(ids, node="a"):
@@ -41,11 +40,10 @@ def test_equal_ids_on_two_nodes_are_not_peers():
 def test_the_work_for_a_gpu_does_not_grow_with_the_nodes():
     def calls(nodes):
         gpus = [gpu for node in range(nodes) for gpu in bridged(range(7), str(node))]
-        with cProfile.Profile() as profile:
-            groups = group_by_links(gpus, 2)
+        groups = group_by_links(gpus, 2)
         assert sorted(index for group in groups for index in group) == list(range(len(gpus)))
         assert sum(len({gpus[index].node_id for index in g}) == 1 for g in groups) == 3 * nodes
-        return pstats.Stats(profile).total_calls
+        return count_calls(lambda: group_by_links(gpus, 2))
 
     assert calls(64) <= 32 * calls(2)
 
