@@ -3,7 +3,6 @@
 What is in `__all__` is public. docs/compatibility.md lists the few other modules that are.
 """
 
-import ast
 import importlib
 import pkgutil
 from typing import TYPE_CHECKING
@@ -60,23 +59,64 @@ if TYPE_CHECKING:
     from lockstep.protos.sampling import StructuredOutputsParams as StructuredOutputsParams
     from lockstep.server import Server as Server
 
-# Actors import this package too, so a name's module is imported only when the name is first used.
-# The block above is the one list of public names: type checkers follow it, and it is read here.
-_HOMES = {
-    alias.name: str(statement.module)
-    for block in ast.parse(pkgutil.get_data(__name__, "__init__.py") or b"").body
-    if isinstance(block, ast.If)
-    for statement in block.body
-    if isinstance(statement, ast.ImportFrom)
-    for alias in statement.names
+# Actors import this package too, so a name costs nothing until it is used.
+_NAMES = {
+    "options.args": ["AsyncEngineArgs", "EngineArgs"],
+    "async_engine": ["AsyncLLMEngine"],
+    "client": ["AsyncClient", "Client"],
+    "inputs": ["PromptType", "TextPrompt", "TokensPrompt"],
+    "llm": ["LLM"],
+    "lora.request": ["LoRARequest"],
+    "protos.errors": [
+        "AuthenticationError",
+        "ConfigError",
+        "DeadlineError",
+        "DuplicateRequestError",
+        "GenerationError",
+        "InvalidRequestError",
+        "LockstepError",
+        "ModelError",
+        "QueueFullError",
+        "StartupError",
+        "UnavailableError",
+        "UnknownModelError",
+    ],
+    "protos.notices": ["RequestWarning"],
+    "protos.outputs": [
+        "BeamSearchOutput",
+        "BeamSearchSequence",
+        "CompletionOutput",
+        "Logprob",
+        "RequestMetrics",
+        "RequestOutput",
+    ],
+    "protos.requests": [
+        "ChatPrompt",
+        "ChoiceDelta",
+        "ModelInfo",
+        "PromptEcho",
+        "Request",
+        "RequestDelta",
+        "RequestStream",
+        "ToolCallDelta",
+        "Usage",
+    ],
+    "protos.sampling": [
+        "BeamSearchParams",
+        "RequestOutputKind",
+        "SamplingParams",
+        "StructuredOutputsParams",
+    ],
+    "server": ["Server"],
 }
+_HOMES = {name: module for module, names in _NAMES.items() for name in names}
 __all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module 'lockstep' has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    return getattr(importlib.import_module(f"lockstep.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:
