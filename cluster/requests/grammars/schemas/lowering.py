@@ -304,6 +304,8 @@ class _Lowering:
             yield "if"
         for keyword in ("dependencies", "dependentRequired", "dependentSchemas"):
             for key, needs in mapped(part, keyword).items():
+                if keyword == "dependentRequired" and not isinstance(needs, list):
+                    raise SchemaError(f"the dependentRequired at {path} must map keys to arrays")
                 rule = {"required": needs} if isinstance(needs, list) else needs
                 present = self._part(rule, f"{path}/{keyword}/{key}", shared)
                 either = {"anyOf": [{"properties": {key: False}}, present]}

@@ -111,6 +111,7 @@ REFERENCES = {str(i): {"$ref": f"#/$defs/{i + 1}"} for i in range(5000)} | {"500
     [
         ("not valid JSON", {"json": "{"}),
         ("nested", {"json": "[" * 100_000}),
+        ("array", {"json": {"dependentRequired": {"a": {"$ref": "#"}}}}),
         ("schema object", {"json": "[]"}),
         ("Invalid type", {"json": {"type": "thing"}}),
         ("Unsatisfiable", {"json": {"type": "integer", "minimum": 5, "maximum": 1}}),
