@@ -3,11 +3,10 @@
 import codecs
 import math
 import re
+from collections.abc import Iterator
 from typing import BinaryIO
 
 _BLOCK_BYTES = 2**20
-# A character of UTF-8, or a run of letters as in Cyrillic or CJK: Windows-1252 would garble them.
-_NOT_WESTERN = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\x80-\xff]{4}")
 
 
 def detect_encoding(file: BinaryIO, *, unmarked: bool = False, western: bool = False) -> str:
@@ -17,11 +16,11 @@ def detect_encoding(file: BinaryIO, *, unmarked: bool = False, western: bool = F
     """
     from charset_normalizer import from_bytes
 
-    sample = _sample(file)
+    sample = _sample(rest := iter(lambda: file.read(_BLOCK_BYTES), b""))
     candidates = ["utf_8", "utf_16", "utf_32"]
-    if unmarked and b"\0" in sample[:256]:  # nearly any other bytes would pass for Chinese
+    if unmarked and re.search(rb"([^\0]\0){3}", sample[:256]):  # any bytes could pass for Chinese
         candidates += ["utf_16_le", "utf_16_be"]
-    elif western and not _NOT_WESTERN.search(sample):
+    elif western and _is_western(sample) and all(map(_is_western, rest)):
         candidates += ["cp1252"]
     # At its usual threshold, the detector refuses plain Finnish and Portuguese as too messy.
     match = from_bytes(
@@ -30,9 +29,14 @@ def detect_encoding(file: BinaryIO, *, unmarked: bool = False, western: bool = F
     return codecs.lookup(match.encoding).name if match else "utf-8"
 
 
-def _sample(file: BinaryIO) -> bytes:
+def _is_western(block: bytes) -> bool:
+    """Whether it has no character of UTF-8, and no run of letters as in Cyrillic or CJK."""
+    return block.decode("utf-8", "ignore").isascii() and not re.search(rb"[\x80-\xff]{4}", block)
+
+
+def _sample(blocks: Iterator[bytes]) -> bytes:
     """The first block that is more than plain ASCII, cut where no encoding splits a character."""
-    while block := file.read(_BLOCK_BYTES):
+    for block in blocks:
         if len(block) < _BLOCK_BYTES:
             return block
         if b"\0" in block[:256] or not block.isascii():

@@ -6,6 +6,7 @@ from lockstep.protos import text_encoding
 from lockstep.protos.text_encoding import detect_encoding
 
 WESTERN = ["é", "©", "Älä", "Não há ação", "Übermäßig große Äpfel", "« Cœur » à 5 €"]
+WESTERN += ["“Et voilà…”", "«\xa0aquí\xa0»"]  # these bytes come near to characters of UTF-8
 OTHERS = {"Шпиц": "cp1251", "法国的首都": "gbk", "こんにちは": "shift_jis", "Ποια είναι": "cp1253"}
 TEXTS = [*WESTERN, *OTHERS, "Hi", "x² ≤ ½ → ∞", "😀🎉", "# coding: cp1252"]
 UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
@@ -39,6 +40,13 @@ def test_no_other_is_taken_for_windows_1252(text):
 
 def test_nor_is_utf_8_with_a_stray_byte():
     assert detected("prompt\nété\n".encode() + b"caf\xe9\n") == "utf-8"
+    assert detected(b"prompt\ncaf\xe9\n" + b"Hello\n" * 500 + "été\n".encode()) == "utf-8"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_stray_nul_bytes_do_not_make_a_file_utf_16(encoding):
+    for rows in ("café\0\n", "café\0 \n", "é,a\0b\n" * 20, "é\0\0\0\0\0\0\n"):
+        assert detected(f"prompt\n{rows}".encode(encoding)) == encoding
 
 
 @pytest.mark.parametrize("encoding", UNICODE)
