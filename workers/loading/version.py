@@ -40,7 +40,8 @@ def digest_weights(
     from_hub = model.config.revision is not None
 
     def digest(path: Path) -> FileDigest:
-        stamp = _stamp(path)
+        status = path.stat()
+        stamp = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
         for file in known:
             if (file.name, file.stamp) == (path.name, stamp):
                 return file
@@ -92,11 +93,6 @@ def _compare(bundle: ModelBundle, found: Sequence[FileDigest]) -> None:
             f"with (version {bundle.version:.12}): {min(wanted ^ held)[0]} differs. Put the first "
             "files back, or start again to serve the new ones."
         )
-
-
-def _stamp(path: Path) -> FileStamp:
-    status = path.stat()
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 @functools.lru_cache(maxsize=1024)  # a batch job resolves its model twice

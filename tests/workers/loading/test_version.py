@@ -7,6 +7,7 @@ import pytest
 
 from lockstep.protos.config import ModelConfig
 from lockstep.protos.errors import ModelError
+from lockstep.protos.model import FileDigest, ResolvedModel, TokenizerSpec
 from lockstep.workers.loading import version
 from lockstep.workers.loading.resolve import resolve_bundle
 from lockstep.workers.loading.version import proving_version
@@ -40,6 +41,15 @@ def edit(name, **values):
         path.write_text(json.dumps(json.loads(path.read_text()) | values))
 
     return change
+
+
+def test_the_version_that_stored_jobs_hold_does_not_move():
+    """A new field of `TokenizerSpec` would join the digest, and no begun job would resume."""
+    config = ModelConfig("m", quantization="int8")
+    model = ResolvedModel(config, "m", {"model_type": "llama"}, "float32", 8, 8, ())
+    tokenizer = TokenizerSpec("{}", {"default": "t"}, {"eos_token": "e"}, 1)
+    weights = [FileDigest("w", "0" * 64, (0, 0, 0, 0))]
+    assert version.model_version(model, tokenizer, weights).startswith("68b5fad4f14993e1")
 
 
 def test_equal_copies_have_one_version(folder):
