@@ -63,6 +63,8 @@ class CudaKernels(LinearKernels):
     ) -> None:
         if not 0 <= cpu_offload_gb < math.inf:
             raise UnsupportedOnCudaError(f"--cpu-offload-gb must be 0 or more: {cpu_offload_gb}")
+        # NVIDIA's containers turn on TF32, whose error in the self-check's reference fails kernels.
+        torch.set_float32_matmul_precision("highest")
         ops = Operations(dtype, attention_backend, deterministic)
         gpu = device if isinstance(device, Gpu) else Gpu(torch.device(device))
         super().__init__(gpu, dtype, ops, int(cpu_offload_gb * GIB))
@@ -182,10 +184,12 @@ class CudaKernels(LinearKernels):
     def all_gather(
         self, rows: Rows, exchange: Exchange, buffer: Tensor, bounds: Sequence[int]
     ) -> None:
+        _own(rows.step).exchange = exchange
         if n := row_count(rows):
             exchange.all_gather(buffer[:n], bounds)
 
     def all_reduce(self, rows: Rows, exchange: Exchange, buffer: Tensor) -> None:
+        _own(rows.step).exchange = exchange
         if n := row_count(rows):
             exchange.all_reduce(buffer[:n])
 

@@ -18,7 +18,7 @@ from lockstep.kernels.cuda.layout.tiles import (
     Planner,
 )
 from lockstep.kernels.inputs import PendingSamples, StepInputs, StepLimits
-from lockstep.kernels.interface import DeviceExchange, Rows
+from lockstep.kernels.interface import DeviceExchange, Exchange, Rows
 
 # From this many pairs of a query and a key, attention is a large part of a step, and the step is
 # long enough to hide its launches.
@@ -64,6 +64,7 @@ class CudaStep:
         self.planner = Planner(limits, gpu.processors, fixed_order)
         self.shapes: Sequence[StepShape] = ()  # sorted; a step is padded to the first that holds it
         self.has_adapters = False  # whether the model that reads this step has LoRA slots
+        self.exchange: Exchange | None = None  # that model's link to other ranks, once it has run
         self.batch = Batch()
         self.gpu = gpu
         tokens, seqs = limits.max_tokens, limits.max_seqs

@@ -70,6 +70,15 @@ class FakeGpu(Gpu):
         self.launches.append(Launch(kernel, tuple(map(_argument, args)), tuple(options.items())))
 
 
+class EchoingRanks:
+    """The first rank's link to others that say whatever it has just said."""
+
+    def broadcast(self, message, source):
+        if source == 0:
+            self._said = message
+        return self._said
+
+
 def _argument(value):
     if not isinstance(value, torch.Tensor):
         return value

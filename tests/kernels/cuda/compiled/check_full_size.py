@@ -26,7 +26,13 @@ from lockstep.workers.loading.resolve import resolve_model
 from lockstep.workers.models.decoder import load_decoder
 from lockstep.workers.rank.peers import Peers, Stage
 from lockstep.workers.rank.runner import ModelRunner
-from tests.support.cuda.fake_gpu import CUDA, NoBlockingCopies, compile_launches, fake_gpu
+from tests.support.cuda.fake_gpu import (
+    CUDA,
+    EchoingRanks,
+    NoBlockingCopies,
+    compile_launches,
+    fake_gpu,
+)
 from tests.support.cuda.parity import greedy, step_inputs
 from tests.support.models.shapes import SHAPES
 
@@ -109,7 +115,7 @@ class FakeNccl(TorchExchange):
     """The first of two ranks. It checks what NCCL would."""
 
     def __init__(self):
-        super().__init__(0, 2, SimpleNamespace(broadcast=lambda message, source: message))
+        super().__init__(0, 2, EchoingRanks())
         self.calls = 0
 
     def _gather(self, parts, mine):

@@ -1,7 +1,6 @@
 """What start-up finds: a host that cannot build kernels, and planted faults."""
 
 from dataclasses import replace
-from functools import partial
 from unittest import mock
 
 import pytest
@@ -13,6 +12,7 @@ from lockstep.kernels.cuda.checks.selfcheck import Candidate, Operation
 from lockstep.kernels.cuda.device import first_launch
 from lockstep.kernels.cuda.device.errors import GpuUnusableError
 from lockstep.kernels.cuda.device.gpu import Gpu, Memory
+from lockstep.kernels.cuda.layout import step as step_layout
 from lockstep.kernels.cuda.layout.tiles import TILE_FIELDS, WIDE_TILE_TOKENS
 from lockstep.kernels.cuda.triton import attention, sampling
 from lockstep.kernels.reference import ReferenceKernels
@@ -170,16 +170,58 @@ class GraphlessGpu(SharedGpu):
         raise RuntimeError("no graphs here")
 
 
-@pytest.mark.parametrize("faulty", [partial(LossyGpu, "_attend"), GraphlessGpu])
-def test_ranks_stay_in_step_when_one_falls_back(trusted_kernels, faulty):
-    def work(link):
-        gpu = faulty() if link.rank else SharedGpu()
-        logits, batcher = logits_of(CudaKernels(gpu, torch.float32), CapturedExchange(link))
-        assert not (link.rank and batcher.run.graphs)
-        return logits
+def kernels_on(gpu):
+    return CudaKernels(gpu, torch.float32)
 
-    expected = [logits_of(ReferenceKernels())[0]] * 2
+
+def kernels_with_a_failed_norm():
+    kernels = kernels_on(SharedGpu())
+    kernels._ops.norm._fault = lambda *_: "planted"
+    return kernels
+
+
+@pytest.mark.parametrize(
+    "faulty",
+    [
+        lambda: kernels_on(LossyGpu("_attend")),
+        lambda: kernels_on(GraphlessGpu()),
+        kernels_with_a_failed_norm,
+    ],
+    ids=["replay", "capture", "kernel"],
+)
+def test_no_rank_keeps_its_graphs_when_one_falls_back(trusted_kernels, faulty):
+    """NCCL forbids a collective that one rank replays and another launches."""
+
+    def work(link):
+        kernels = faulty() if link.rank else kernels_on(SharedGpu())
+        logits, batcher = logits_of(kernels, CapturedExchange(link))
+        return logits, len(batcher.run.graphs)
+
+    expected = [(logits_of(ReferenceKernels())[0], 0)] * 2
     torch.testing.assert_close(run_ranks(2, work), expected, atol=1e-4, rtol=0)
+
+
+def test_no_rank_replays_a_long_prompt_when_one_has_another_kernel_for_it(
+    trusted_kernels, monkeypatch
+):
+    monkeypatch.setattr(step_layout, "MAX_DECODE_TOKENS", 1)
+    monkeypatch.setattr(step_layout, "_LONG_PROMPT_PAIRS", 4)
+
+    def work(link):
+        kernels = kernels_on(SharedGpu())
+        if link.rank:
+            other = Candidate("FlashAttention", attention.attend)
+            kernels._ops.prefill = Operation("prefill", [other], None, 0, may_fall_back=True)
+        logits_of(kernels, CapturedExchange(link))
+        return kernels.gpu.replays
+
+    assert run_ranks(2, work) == [1, 1]  # the decode step's
+
+
+def test_the_reference_is_exact_where_the_environment_has_turned_on_tf32():
+    torch.set_float32_matmul_precision("high")
+    kernels_on(InterpretedGpu())
+    assert not torch.backends.cuda.matmul.allow_tf32
 
 
 class CountingGpu(SharedGpu):

@@ -19,7 +19,7 @@ from lockstep.workers.group.collectives import TorchExchange
 from lockstep.workers.loading.checkpoint import DummyCheckpoint
 from lockstep.workers.loading.resolve import resolve_model
 from lockstep.workers.models import decoder as decoders
-from tests.support.cuda.fake_gpu import fake_gpu
+from tests.support.cuda.fake_gpu import EchoingRanks, fake_gpu
 from tests.support.cuda.parity import greedy, step_inputs
 from tests.support.models.shapes import SHAPES
 
@@ -106,7 +106,7 @@ class _CountedExchange(TorchExchange):
     """The first rank of a ring."""
 
     def __init__(self, size, work):
-        super().__init__(0, size, SimpleNamespace(broadcast=lambda message, source=0: message))
+        super().__init__(0, size, EchoingRanks())
         self._work = work
 
     def _gather(self, parts, mine):
