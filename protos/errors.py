@@ -1,5 +1,8 @@
 """Errors that reach users. The doors map each class to a gRPC code and an HTTP status."""
 
+# The router says this of a request that it blames, and a batch job knows such a row by it.
+STOPPED_A_GROUP = "this request stopped a group that was running nothing else"
+
 
 class LockstepError(Exception):
     """Base of every error that Lockstep raises on purpose."""

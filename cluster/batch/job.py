@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import logging
+import os
 import secrets
 import sqlite3
 import time
@@ -21,7 +22,7 @@ from lockstep.cluster.batch.readers.rows import Row
 from lockstep.cluster.batch.records import OUTPUT_VERSION
 from lockstep.cluster.batch.source import Source
 from lockstep.cluster.batch.state import SavedRow, State, Totals, state_path
-from lockstep.protos.errors import ConfigError, LockstepError
+from lockstep.protos.errors import STOPPED_A_GROUP, ConfigError, LockstepError
 from lockstep.protos.requests import ModelInfo, RequestService
 
 logger = logging.getLogger(__name__)
@@ -38,6 +39,7 @@ class BatchJob:
         self._recipe = recipe
         self._seed = seed
         self._unsaved: list[SavedRow] = []
+        self._blamed: list[int] = []  # rows that an earlier run saved, and this one tries again
         self.totals = self.resumed = Totals()  # of saved rows: now, and at `begin`
         self.unchecked_rows = 0  # saved by a release that did not count the rows cut short
         self.elapsed_s = 0.0
@@ -77,6 +79,10 @@ class BatchJob:
                 self._state.put(unchecked_rows=self.totals.rows)
             self.unchecked_rows = self._state.get("unchecked_rows")
             self._output.adopt()
+            # The router may have blamed a row for a fault of the host's, so that is never final.
+            self._blamed = self._state.failed_with(STOPPED_A_GROUP)
+            rows, errors = (count - len(self._blamed) for count in self.totals[:2])
+            self.totals = self.resumed = self.totals._replace(rows=rows, errors=errors)
 
     async def run(
         self,
@@ -91,6 +97,7 @@ class BatchJob:
         started_s = time.monotonic()
         # One thread does all the reading and writing, so the loop never waits for the disk.
         with self._disk_errors(), ThreadPoolExecutor(1, "lockstep-batch") as disk:
+            await asyncio.wrap_future(disk.submit(self._reopen_blamed))
             work = asyncio.ensure_future(answerer.answer_all(self._rows(disk), self._keep))
             try:
                 ended: object = None
@@ -132,6 +139,14 @@ class BatchJob:
             f"cannot resume {self._path}: {describe_change(name, saved[name], settings[name])}. "
             f"Name another output, or delete this one and {self._state.path} to start again"
         )
+
+    def _reopen_blamed(self) -> None:
+        """Empty the output first, so that it never holds a row that the state lacks."""
+        if self._blamed:
+            if has_content(self._path):
+                os.truncate(self._path, 0)
+            self._state.forget(self._blamed)
+            self._blamed = []
 
     def _check_models(self, info: ModelInfo) -> None:
         named = self._source.models

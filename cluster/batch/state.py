@@ -119,6 +119,16 @@ class State:
             if cut_short := sum(row.cut_short for row in rows):
                 self._put(cut_short=cut_short + (self.get("cut_short") or 0))
 
+    def failed_with(self, words: str) -> list[int]:
+        """The numbers of the error rows whose record holds these words."""
+        query = "SELECT number FROM rows WHERE failed AND instr(record, ?)"
+        return [number for (number,) in self._db.execute(query, (words.encode(),))]
+
+    def forget(self, numbers: Sequence[int]) -> None:
+        """Make these error rows pending again."""
+        with self._db:
+            self._db.executemany("DELETE FROM rows WHERE number = ?", zip(numbers))
+
     def saved_flags(self) -> Iterator[bool]:
         """Whether each row is saved, from row 0 on and without end."""
         for start in itertools.count(0, _PAGE_ROWS):

@@ -13,6 +13,7 @@ from lockstep.cluster.stats.ledger import Ledger
 from lockstep.cluster.views import AdaptersInUse, GroupInfo, RouterView
 from lockstep.protos.config import GroupConfig, RouterConfig
 from lockstep.protos.errors import (
+    STOPPED_A_GROUP,
     GenerationError,
     InvalidRequestError,
     LockstepError,
@@ -31,7 +32,6 @@ OVERDUE_HEARTBEATS = 2
 # Each router's ids reach the groups in a range of their own. The step that was under way when the
 # last router died could otherwise put its tokens into a new request's reply.
 IDS_PER_INCARNATION = 1 << 44
-_CULPRIT = "this request stopped a group that was running nothing else"
 
 
 def heartbeat_s(config: RouterConfig) -> float:
@@ -90,7 +90,7 @@ class Router:
             raise UnavailableError("no group is able to serve")
         if self._dispatcher.quarantine.is_culprit(ticket, now):
             if not admitted:
-                raise InvalidRequestError(f"when it was last sent, {_CULPRIT}", "prompt")
+                raise InvalidRequestError(f"when it was last sent, {STOPPED_A_GROUP}", "prompt")
             self._doomed.append(ticket)  # its sink may not run before `submit` returns
         elif not self._dispatcher.place(ticket, now):
             if not admitted:
@@ -289,7 +289,7 @@ class Router:
         self._dispatcher.set_serving([group for group in serving if not group.overdue])
         self._dispatcher.dispatch(now)
         while self._doomed:
-            self._fail(self._doomed.pop(), GenerationError(_CULPRIT))
+            self._fail(self._doomed.pop(), GenerationError(STOPPED_A_GROUP))
 
     def _fail_all(self, reason: str) -> None:
         for ticket in dict.fromkeys(flight.ticket for flight in self._flights.values()):

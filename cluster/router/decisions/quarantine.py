@@ -11,6 +11,8 @@ DEATHS_TO_SUSPECT = 2
 # A culprit repeats its steps, so it dies again right after its last delivered token. A suspect
 # that gets this much further is let go. One suspected a second time runs alone to its end.
 TRIAL_TOKENS = 16
+# A fault that never returns to the same token convicts only after this many deaths on trial.
+MAX_DEATHS_ON_TRIAL = 8
 # How long trials wait for their slot's rebuild before they put another group at risk.
 REBUILD_WAIT_S = 60.0
 MAX_CULPRITS = 1024
@@ -27,6 +29,7 @@ class Quarantine:
         # Other work was taken off the group so lately that a death may still be its doing.
         self.in_doubt = False
         self._goals: dict[int, int] = {}  # the output length that clears each sequence on trial
+        self._fell_at: dict[Ticket, list[int]] = {}  # its tokens at each death on trial
         self._lost_slot: int | None = None
         self._lost_at = 0.0
         self._culprits: OrderedDict[int, float] = OrderedDict()  # when each was found
@@ -62,6 +65,7 @@ class Quarantine:
     def discard(self, ticket: Ticket) -> None:
         """Forget a ticket that has ended."""
         self.suspects.pop(ticket, None)
+        self._fell_at.pop(ticket, None)
         if ticket is self.on_trial:
             self.on_trial = None
             self.in_doubt = not ticket.started
@@ -72,7 +76,10 @@ class Quarantine:
         ticket, self.on_trial = self.on_trial, None
         self._lost_slot, self._lost_at = self.group.slot if died else None, now
         self.group = None
-        if ticket is None or not died or self.in_doubt:
+        if ticket is None:
+            return None
+        ticket.trials -= 1  # a trial that was cut short is held again
+        if not died or self.in_doubt or not self._repeats_its_fault(ticket):
             return None
         self._culprits[_likeness(ticket)] = now
         if len(self._culprits) > MAX_CULPRITS:
@@ -85,6 +92,12 @@ class Quarantine:
             return False
         found_at = self._culprits.get(_likeness(ticket))
         return found_at is not None and now - found_at < CULPRIT_MEMORY_S
+
+    def _repeats_its_fault(self, ticket: Ticket) -> bool:
+        """Note a death on trial. One alone proves nothing, since anyone may kill a process."""
+        fell_at = self._fell_at.setdefault(ticket, [])
+        fell_at.append(ticket.tokens)
+        return fell_at.count(ticket.tokens) > 1 or len(fell_at) >= MAX_DEATHS_ON_TRIAL
 
 
 def _likeness(ticket: Ticket) -> int:

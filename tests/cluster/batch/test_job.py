@@ -23,7 +23,9 @@ from lockstep.cluster.batch.job import BatchJob
 from lockstep.cluster.batch.source import Source
 from lockstep.protos.config import RequestConfig
 from lockstep.protos.errors import (
+    STOPPED_A_GROUP,
     ConfigError,
+    GenerationError,
     InvalidRequestError,
     LockstepError,
     QueueFullError,
@@ -332,3 +334,26 @@ async def test_a_disk_that_takes_no_more(tmp_path, out):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     await run_job(seed_teller(), source, out)
     assert len(set(texts(out))) == len(texts(out)) == 12
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+@pytest.mark.parametrize("kind", [GenerationError, InvalidRequestError])
+async def test_a_row_that_was_blamed_for_a_group_s_death_is_tried_again(source, kind, suffix):
+    expected, out = (source.with_name(name + suffix) for name in ("expected", "out"))
+    await run_job(seed_teller(), source, expected, seed=1)
+    served = seed_teller()
+    submit, refusals = served.backend.submit, {3: STOPPED_A_GROUP, 7: "its own fault"}
+    calls = iter(range(20))
+
+    def refusing(*arguments, **options):
+        if words := refusals.get(next(calls)):
+            raise kind(words)
+        submit(*arguments, **options)
+
+    served.backend.submit = refusing
+    assert (await run_job(served, source, out, seed=1)).totals.errors == 2
+    job = await run_job(again := seed_teller(), source, out, seed=1)
+    assert (len(again.backend.submissions), job.totals.rows, job.totals.errors) == (1, 20, 1)
+    pairs = zip(read_output(out), read_output(expected), strict=True)
+    (other,) = (row for row, undisturbed in pairs if row != undisturbed)
+    assert "its own fault" in other["error"]

@@ -95,7 +95,7 @@ class Client:
             assert self.router.down_s >= timeout_s - TICK_S, "it failed without waiting"
         elif POISON not in prompt_ids and prompt_ids[: len(KILLER)] != KILLER:
             assert isinstance(update.error, GenerationError)
-            assert self.router.failures_met[update.sequence_id] >= 3, "an innocent request failed"
+            assert self.router.failures_met[update.sequence_id] >= 4, "an innocent request failed"
 
     def _next_round(self):
         self._rounds -= 1

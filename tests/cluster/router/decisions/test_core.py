@@ -382,10 +382,12 @@ def test_suspects_are_tried_apart_on_one_slot_and_the_culprit_is_remembered():
     assert (list(bench.held[0]), bench.where(before)) == ([culprit], 1)
 
     bench.kill(0)
-    assert isinstance(bench.error(culprit), GenerationError)
-    assert bench.where(after) is None
+    assert (bench.error(culprit), bench.where(after)) == (None, None)
     bench.rebuild(0)
     bench.advance(after, finish="stop")
+    bench.kill(0)
+    assert isinstance(bench.error(culprit), GenerationError)
+    bench.rebuild(0)
     assert bench.where(bench.send((2,), cache_salt="another tenant")) == 0
     with pytest.raises(InvalidRequestError, match="stopped a group"):
         bench.send((2,), seed=123)
@@ -396,11 +398,33 @@ def test_suspects_are_tried_apart_on_one_slot_and_the_culprit_is_remembered():
     assert bench.where(bench.send((2,))) is not None
 
 
+@pytest.mark.parametrize("kills", range(1, quarantine.MAX_DEATHS_ON_TRIAL))
+def test_kills_that_a_request_does_not_repeat_leave_it_free(kills):
+    bench, (harmless,) = suspects_of_two_deaths([(1,)])
+    for _ in range(kills):
+        bench.kill(0)
+        bench.rebuild(0)
+        bench.advance(harmless, (9,))
+    bench.advance(harmless, (9,) * quarantine.TRIAL_TOKENS)
+    assert bench.error(harmless) is None
+    assert {bench.where(bench.send((1,), seed=seed)) for seed in range(16)} == {0, 1}
+
+
+def test_a_fault_that_wanders_costs_only_so_many_groups():
+    bench, (culprit,) = suspects_of_two_deaths([(1,)])
+    for _ in range(quarantine.MAX_DEATHS_ON_TRIAL):
+        bench.advance(culprit, (9,))
+        bench.kill(0)
+        bench.rebuild(0)
+    assert isinstance(bench.error(culprit), GenerationError)
+
+
 def test_a_death_that_a_cancelled_suspect_may_have_caused_convicts_no_one():
     bench, (cancelled, innocent) = suspects_of_two_deaths([(1,), (2,)])
     bench.router.abort([cancelled], bench.now)
-    bench.kill(0)
-    bench.rebuild(0)
+    for _ in range(2):
+        bench.kill(0)
+        bench.rebuild(0)
     assert (bench.error(innocent), bench.where(innocent)) == (None, 0)
 
 
@@ -414,7 +438,7 @@ def test_trials_move_on_if_their_slot_never_returns():
 def test_only_so_many_culprits_are_remembered(monkeypatch):
     monkeypatch.setattr(quarantine, "MAX_CULPRITS", 1)
     bench, _ = suspects_of_two_deaths([(1,), (2,)])
-    for _ in range(2):
+    for _ in range(4):
         bench.kill(0)
         bench.rebuild(0)
     assert bench.where(bench.send((1,))) is not None
