@@ -1,6 +1,6 @@
 """Rotary position settings, read from configs as both older and current `transformers` write them.
 
-The tables that they describe are made in `workers/models/rope_tables.py`.
+The tables that they describe are made in `workers/models/blocks/rope_tables.py`.
 """
 
 import math

@@ -21,7 +21,7 @@ from lockstep.workers.architectures.projections import (
 from lockstep.workers.architectures.shares import Bounds, split_columns
 from lockstep.workers.loading.checkpoint import Checkpoint
 from lockstep.workers.loading.integers import stores_integers
-from lockstep.workers.models.layers import (
+from lockstep.workers.models.blocks.layers import (
     ColumnLinear,
     Embedding,
     Linear,
@@ -29,10 +29,10 @@ from lockstep.workers.models.layers import (
     Rank,
     RoundedHead,
 )
-from lockstep.workers.models.maker import PartMaker
+from lockstep.workers.models.blocks.maker import PartMaker
+from lockstep.workers.models.blocks.packer import Packer, require
 from lockstep.workers.models.mixers import MIXERS
 from lockstep.workers.models.mlp import AdaptedMlp, DenseMlp, MixtureMlp, Mlp
-from lockstep.workers.models.packer import Packer, require
 from lockstep.workers.models.parts import Entry, Exit, Layer, Parts
 
 # The shape is in the config already, and activations get their scales as they come.

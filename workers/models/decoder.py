@@ -14,9 +14,9 @@ from lockstep.workers.architectures.families import describe
 from lockstep.workers.architectures.shares import Bounds, split_layers
 from lockstep.workers.loading.adapters import reopen_adapter
 from lockstep.workers.loading.checkpoint import open_checkpoint
-from lockstep.workers.models.adapters import load_adapter
+from lockstep.workers.models.blocks.adapters import load_adapter
+from lockstep.workers.models.blocks.layers import Rank
 from lockstep.workers.models.builder import Builder
-from lockstep.workers.models.layers import Rank
 from lockstep.workers.models.mixers.interface import Mixer
 from lockstep.workers.models.mlp import MlpBuffers
 from lockstep.workers.models.parts import Entry, Exit, Layer, Parts, new_mlp_buffers

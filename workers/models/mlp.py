@@ -9,7 +9,7 @@ from lockstep.kernels.extensions import AdapterKernels, ExpertKernels, Experts, 
 from lockstep.kernels.interface import Activation, Rows, Weight
 from lockstep.workers.architectures.architecture import Mixture
 from lockstep.workers.architectures.shares import Bounds
-from lockstep.workers.models.layers import Linear, Rank
+from lockstep.workers.models.blocks.layers import Linear, Rank
 
 
 @dataclass(frozen=True)

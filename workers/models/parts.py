@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 
 from lockstep.kernels.interface import Norm, Weight
-from lockstep.workers.models.adapters import AdapterTarget
-from lockstep.workers.models.layers import Embedding, Linear
+from lockstep.workers.models.blocks.adapters import AdapterTarget
+from lockstep.workers.models.blocks.layers import Embedding, Linear
 from lockstep.workers.models.mixers.interface import Mixer
 from lockstep.workers.models.mlp import (
     AdaptedMlp,

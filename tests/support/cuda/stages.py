@@ -15,10 +15,11 @@ import torch
 import triton
 from tokenizers import Tokenizer
 
+from lockstep.kernels.cuda import tuner
 from lockstep.kernels.cuda.backend import CudaKernels
 from lockstep.kernels.cuda.device.gpu import GIB, Gpu
 from lockstep.kernels.cuda.device.probe import default_step_tokens
-from lockstep.kernels.cuda.tuning import stored, timing
+from lockstep.kernels.cuda.tuning import stored
 from lockstep.protos.config import (
     CacheConfig,
     DeviceConfig,
@@ -84,8 +85,8 @@ class Checks:
 
     def tune(self) -> None:
         """Time the matmuls' tiles, and save the fastest for the server."""
-        work = timing.TOY_WORKLOAD if self.toy else timing.Workload()
-        ladders = timing.tune(self.gpu, self.dtype, work, print)
+        work = tuner.TOY_MLP if self.toy else tuner.TimedMlp()
+        ladders = tuner.tune(self.gpu, self.dtype, work, print)
         with TemporaryDirectory() as folder:
             if self.toy:  # The interpreter's timings are not worth keeping.
                 os.environ["XDG_CACHE_HOME"] = folder

@@ -7,7 +7,7 @@ from torch import Tensor
 from lockstep.kernels.interface import Attention, KVCache, Rows, Step
 from lockstep.workers.architectures.projections import Piece, dense_projections
 from lockstep.workers.architectures.shares import head_runs, split_heads
-from lockstep.workers.models.maker import PartMaker
+from lockstep.workers.models.blocks.maker import PartMaker
 from lockstep.workers.models.mixers.interface import Mixer, PagedCache
 
 

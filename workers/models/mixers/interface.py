@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lockstep.kernels.interface import KVCache, Step
 from lockstep.workers.architectures.shares import Bounds
-from lockstep.workers.models.layers import Linear
+from lockstep.workers.models.blocks.layers import Linear
 
 
 class PagedCache(NamedTuple):

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 import torch
 
-from lockstep.kernels.cuda import matrix_operations
+from lockstep.kernels.cuda import matrix_operations, tuner
 from lockstep.kernels.cuda.backend import CudaKernels
 from lockstep.kernels.cuda.layout.products import BANDS, DEQUANTIZE, Tile, Tiling, plain_tile
 from lockstep.kernels.cuda.triton import grouped, integers, matmul
-from lockstep.kernels.cuda.tuning import stored, table, timing
+from lockstep.kernels.cuda.tuning import stored, table
 from lockstep.kernels.inputs import StepLimits
 from lockstep.kernels.integers import dequantize, quantize
 from tests.support.cuda import extensions, parity
@@ -169,9 +169,9 @@ def test_tuning_keeps_the_fastest_tiles_and_a_back_end_then_uses_them(monkeypatc
     gpu, kind = InterpretedGpu(), table.Kind(4, "single")
     offered = [table.candidates(gpu.capability, kind, band) for band in range(len(BANDS))]
     times_s = {offered[0][1]: 0.5, offered[1][1]: 0.99, DEQUANTIZE: 0.1}
-    monkeypatch.setattr(timing, "_seconds", lambda *args: times_s.get(args[3], 1.0))
-    work = replace(timing.TOY_WORKLOAD, kinds=[kind])
-    ladders = timing.tune(gpu, torch.float16, work, print)
+    monkeypatch.setattr(tuner, "_seconds", lambda *args: times_s.get(args[3], 1.0))
+    work = replace(tuner.TOY_MLP, kinds=[kind])
+    ladders = tuner.tune(gpu, torch.float16, work, print)
     assert ladders == {kind: (offered[0][1], offered[1][0], offered[2][0], DEQUANTIZE, DEQUANTIZE)}
     stored.save_tiles(gpu, ladders)
     with mock.patch.object(matmul, "matmul", wraps=matmul.matmul) as launches:
@@ -182,6 +182,6 @@ def test_tuning_keeps_the_fastest_tiles_and_a_back_end_then_uses_them(monkeypatc
 def test_tuning_gives_no_time_to_a_tile_that_falls_back(monkeypatch):
     plant(monkeypatch, lambda p, tile, tiling: tile.stages == 3 and p.out.zero_())
     gpu, kind, lines = InterpretedGpu(), table.Kind(4, "grouped"), []
-    work = replace(timing.TOY_WORKLOAD, kinds=[kind], rows=[1])
-    [ladder] = timing.tune(gpu, torch.float16, work, lines.append).values()
+    work = replace(tuner.TOY_MLP, kinds=[kind], rows=[1])
+    [ladder] = tuner.tune(gpu, torch.float16, work, lines.append).values()
     assert ladder[0].stages != 3 and lines[0].endswith("untuned inf") and gpu.replays

@@ -11,8 +11,8 @@ from lockstep.workers.architectures.architecture import Architecture
 from lockstep.workers.architectures.projections import Piece, Projection
 from lockstep.workers.architectures.rope import Rope
 from lockstep.workers.architectures.shares import Bounds, split_columns, split_groups
-from lockstep.workers.models.adapters import AdapterTarget
-from lockstep.workers.models.layers import (
+from lockstep.workers.models.blocks.adapters import AdapterTarget
+from lockstep.workers.models.blocks.layers import (
     AdaptedProduct,
     ColumnLinear,
     Linear,
@@ -20,8 +20,8 @@ from lockstep.workers.models.layers import (
     Rank,
     RowLinear,
 )
-from lockstep.workers.models.packer import Packer, require
-from lockstep.workers.models.rope_tables import rope_tables
+from lockstep.workers.models.blocks.packer import Packer, require
+from lockstep.workers.models.blocks.rope_tables import rope_tables
 
 
 class PartMaker:

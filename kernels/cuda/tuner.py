@@ -20,7 +20,7 @@ _MARGIN = 0.98  # A candidate replaces the untuned choice only if it wins by mor
 
 
 @dataclass(frozen=True)
-class Workload:
+class TimedMlp:
     """An MLP whose two matmuls are timed. The defaults are Llama-3-8B's."""
 
     hidden: int = 4096
@@ -34,11 +34,11 @@ class Workload:
 
 
 # For Triton's interpreter, which spends milliseconds on each block.
-TOY_WORKLOAD = Workload(64, 32, 2, 1, (1,) * len(BANDS), 1, [Kind(4, "single")])
+TOY_MLP = TimedMlp(64, 32, 2, 1, (1,) * len(BANDS), 1, [Kind(4, "single")])
 
 
 def tune(
-    gpu: Gpu, dtype: torch.dtype, work: Workload, report: Callable[[str], None]
+    gpu: Gpu, dtype: torch.dtype, work: TimedMlp, report: Callable[[str], None]
 ) -> dict[Kind, Ladder]:
     """The fastest tiles among those that pass the self-check."""
     ladders = {}
@@ -67,7 +67,7 @@ def winner(tiles: Sequence[Tile], times_s: Sequence[float]) -> Tile:
 
 
 def _weights(
-    gpu: Gpu, dtype: torch.dtype, work: Workload, kind: Kind
+    gpu: Gpu, dtype: torch.dtype, work: TimedMlp, kind: Kind
 ) -> Iterator[tuple[Matrices, bool]]:
     """Each matrix of each copy, and whether it is gated."""
     count = work.experts if kind.use == "grouped" else 1
@@ -83,7 +83,7 @@ def _weights(
 
 
 def _matmul(
-    gpu: Gpu, dtype: torch.dtype, work: Workload, kind: Kind, rows: int, w: Matrices, gated: bool
+    gpu: Gpu, dtype: torch.dtype, work: TimedMlp, kind: Kind, rows: int, w: Matrices, gated: bool
 ) -> Matmul:
     count, groups = 1, None
     if kind.use == "grouped":

@@ -19,7 +19,7 @@ from lockstep.workers.architectures.quantization import IntegerFormat
 from lockstep.workers.architectures.shares import Bounds
 from lockstep.workers.loading.checkpoint import Checkpoint
 from lockstep.workers.loading.integers import IntegerModule, stores_integers
-from lockstep.workers.models.integer_shares import InputShare, share_inputs
+from lockstep.workers.models.blocks.integer_shares import InputShare, share_inputs
 
 T = TypeVar("T")
 

@@ -9,7 +9,7 @@ import torch
 from lockstep.kernels.extensions import IntegerMatrix
 from lockstep.kernels.integers import dequantize
 from lockstep.workers.architectures.shares import split_groups
-from lockstep.workers.models.integer_shares import share_inputs
+from lockstep.workers.models.blocks.integer_shares import share_inputs
 
 
 @pytest.mark.parametrize("seed", range(40))
