@@ -20,7 +20,7 @@ _KINDS = ("json", "regex", "choice", "grammar", "json_object")
 
 
 class NamedSchema(Strict):
-    """`response_format.json_schema`. A schema is enforced, strict or not."""
+    """`response_format.json_schema`. With `strict`, a rule that cannot be enforced is refused."""
 
     schema: JsonObject
     name: str | None = None

@@ -1,7 +1,7 @@
 """What a request demands of its reply, as an llguidance grammar that has been checked."""
 
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -79,21 +79,10 @@ class GrammarBuilder:
             assert demand.constraint is not None
             grammar = self._answer(demand.constraint, notices)
         elif isinstance(demand.calls, ToolFormat):
-            answer = self._answer(demand.constraint, notices) if demand.constraint else None
-            try:
-                return self._free_calls(demand, demand.calls, demand.tools, answer, notices)
-            except InvalidRequestError:
-                if demand.strict_tools >= demand.tools.keys():
-                    raise
-            # A model that chooses its calls is served whatever schemas its other tools have.
-            tools = {
-                name: schema if name in demand.strict_tools else {"type": "object"}
-                for name, schema in demand.tools.items()
-            }
-            notices.append("tools: only the schemas of strict tools are enforced")
-            return self._free_calls(demand, demand.calls, tools, answer, notices)
+            return self._chosen_calls(demand, demand.calls, notices)
         else:
-            tools, options = self._tools(demand, demand.tools, notices), _whitespace(None)
+            tools = self._tools(demand.tools, demand.strict_tools, notices)
+            options = _whitespace(None)
             if demand.calls == "named":
                 text = whole_grammar(next(iter(tools.values())), options)
             else:
@@ -101,25 +90,34 @@ class GrammarBuilder:
             grammar = self._checked("tools", text)
         return lambda layout: layout.answer(grammar)
 
-    def _free_calls(
-        self,
-        demand: Demand,
-        form: ToolFormat,
-        schemas: Mapping[str, Json],
-        answer: str | None,
-        notices: list[str],
+    def _chosen_calls(
+        self, demand: Demand, form: ToolFormat, notices: list[str]
     ) -> Callable[[Layout], str]:
-        found: list[str] = []
-        tools, options = self._tools(demand, schemas, found), _whitespace(demand.constraint)
+        """A model that chooses its calls is served whatever its tools are, even strict ones.
 
-        def write(layout: Layout) -> str:
-            if answer is None:
-                return layout.calls_in_text(form, tools, options)
-            return layout.calls_or_answer(form, tools, options, demand.parallel_calls, answer)
-
-        self._checked("tools", write(Layout("off", {})))
-        notices += found
-        return write
+        The grammar holds the schemas of all the tools, or else of the strict ones, or else of none.
+        """
+        answer = self._answer(demand.constraint, notices) if demand.constraint else None
+        attempts = dict.fromkeys((frozenset(demand.tools), demand.strict_tools, frozenset[str]()))
+        problem = ""
+        for held in attempts:
+            found: list[str] = []
+            schemas = {n: s if n in held else {"type": "object"} for n, s in demand.tools.items()}
+            try:
+                write = _calls_writer(demand, form, self._tools(schemas, (), found), answer)
+                self._checked("tools", write(Layout("off", {})))
+            except InvalidRequestError as error:
+                problem = str(error)
+                continue
+            if problem:
+                which = "only the schemas of strict tools are" if held else "no tool's schema is"
+                notices.append(f"{which} enforced: {problem}")
+            notices += found
+            return write
+        if answer is None:
+            raise InvalidRequestError(problem, "tools")
+        notices.append(f"no tool can be called beside this structured output: {problem}")
+        return lambda layout: layout.answer(answer)
 
     def _answer(self, params: StructuredOutputsParams, notices: list[str]) -> str:
         if params.regex is not None:
@@ -140,11 +138,10 @@ class GrammarBuilder:
         return self._checked("json", whole_grammar(lowered, options))
 
     def _tools(
-        self, demand: Demand, tools: Mapping[str, Json], notices: list[str]
+        self, tools: Mapping[str, Json], strict: Container[str], notices: list[str]
     ) -> dict[str, Json]:
         schemas = [
-            _Schema(f"the tool {name!r}", schema, name in demand.strict_tools)
-            for name, schema in tools.items()
+            _Schema(f"the tool {name!r}", schema, name in strict) for name, schema in tools.items()
         ]
         return dict(zip(tools, self._lowered("tools", schemas, True, notices), strict=True))
 
@@ -170,6 +167,15 @@ class GrammarBuilder:
         if problem:
             raise invalid(name, f"cannot be used: {problem:.600}")
         return grammar
+
+
+def _calls_writer(
+    demand: Demand, form: ToolFormat, tools: Mapping[str, Json], answer: str | None
+) -> Callable[[Layout], str]:
+    options, parallel = _whitespace(demand.constraint), demand.parallel_calls
+    if answer is None:
+        return lambda layout: layout.calls_in_text(form, tools, options)
+    return lambda layout: layout.calls_or_answer(form, tools, options, parallel, answer)
 
 
 def _bounded(name: str, text: str) -> str:

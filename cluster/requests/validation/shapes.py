@@ -53,9 +53,10 @@ def reply_shape(request: Request, prompt: EncodedPrompt, config: RequestConfig) 
         demand = Demand(None, schemas, strict, mode, parallel, thinking)
     elif constraint is None and not _limits_calls(conversation):
         demand = None
-    elif request.params.use_beam_search:
-        demand = None
-        notices = ("tools: strict and allowed_tools are not enforced under beam search",)
+    elif constraint is None and (request.params.use_beam_search or request.params.ignore_eos):
+        demand = None  # beams follow no grammar, and a grammar ends at EOS
+        option = "beam search" if request.params.use_beam_search else "ignore_eos"
+        notices = (f"tools: strict and allowed_tools are not enforced under {option}",)
     else:
         demand = Demand(constraint, schemas, strict, own, parallel, thinking)
     form = ReplyFormat(

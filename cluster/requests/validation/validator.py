@@ -83,7 +83,7 @@ class Validator:
         return dataclasses.replace(request, params=checked_copy(request.params), priority=priority)
 
     def cost(self, prompt: Prompt, params: SamplingParams | None = None) -> int:
-        """The work of planning, in characters to tokenize."""
+        """The work of validating, in characters to tokenize."""
         if isinstance(prompt, str):
             chars = len(prompt) + self.prompts.added_chars
         elif isinstance(prompt, ChatPrompt):

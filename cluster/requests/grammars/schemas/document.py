@@ -11,7 +11,7 @@ from typing import Any
 
 from referencing import Registry
 from referencing.exceptions import Unresolvable
-from referencing.jsonschema import DRAFT202012
+from referencing.jsonschema import DRAFT202012, specification_with
 
 Json = dict[str, Any]
 
@@ -72,7 +72,10 @@ class Document:
     def __init__(self, root: Json) -> None:
         self.parts: list[Json] = []  # every part that the root reaches
         self._targets: list[tuple[str, object]] = []
-        registry = Registry[Any]().with_resource("", DRAFT202012.create_resource(root))
+        # Older drafts name a part with "$id": "#name". They do not look for names under "$defs".
+        dialect = "" if "$defs" in root else str(root.get("$schema"))
+        draft = specification_with(dialect, default=DRAFT202012)
+        registry = Registry[Any]().with_resource("", draft.create_resource(root))
         unseen: list[tuple[object, Any]] = [(root, registry.resolver())]
         seen: set[int] = set()
         while unseen:

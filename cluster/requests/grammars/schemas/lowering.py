@@ -219,7 +219,8 @@ class _Lowering:
         if "propertyNames" in part and not self._key_rule(part, out, path):
             yield "propertyNames"
         declares = "properties" in part or "patternProperties" in part
-        if self._closed and alone and declares and "additionalProperties" not in out:
+        says_keys = out.keys() & {"additionalProperties", "const", "enum"}
+        if self._closed and alone and declares and not says_keys:
             keys = _declared(part)
             if "patternProperties" in part or number(part, "minProperties", 0) <= len(keys):
                 out["properties"] = {key: mapped(out, "properties").get(key, True) for key in keys}

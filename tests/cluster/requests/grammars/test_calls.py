@@ -7,6 +7,7 @@ import signal
 import pytest
 from tokenizers import AddedToken, Tokenizer
 
+from lockstep.cluster.requests.bounds.limits import MAX_GRAMMAR_CHARS
 from lockstep.cluster.requests.grammars.checker import GrammarChecker
 from lockstep.protos.config import RequestConfig
 from lockstep.protos.errors import InvalidRequestError, UnavailableError
@@ -215,6 +216,46 @@ async def test_a_rule_that_is_not_enforced_is_named_or_under_strict_refused(herm
     for request in requests(True):
         with pytest.raises(InvalidRequestError, match="uniqueItems at #/properties/a"):
             await hermes.served.layer.start(request)
+
+
+async def notices_of(model, chat, **options):
+    stream = await model.served.layer.start(Request("r", chat, SamplingParams(**options)))
+    await read_all(stream)
+    return " ".join(stream.notices)
+
+
+@pytest.mark.parametrize("constraint", [None, StructuredOutputsParams(json=NAME)])
+@pytest.mark.parametrize(
+    ("schema", "notice"),
+    [
+        ({"properties": {"a": {"uniqueItems": True}}}, "uniqueItems at #/properties/a"),
+        ({"properties": {"a": {"$ref": "#/nowhere"}}}, "no tool's schema is enforced"),
+        ({"properties": {"a": 7}}, "no tool's schema is enforced"),
+        ({"properties": {"a": {"$ref": "#"}}, "required": ["a"]}, "without end"),
+        ({"title": "a" * MAX_GRAMMAR_CHARS}, "no tool's schema is enforced"),
+    ],
+)
+async def test_auto_serves_any_strict_tool_with_a_notice(hermes, schema, notice, constraint):
+    chat = ChatPrompt(HI, [tool("f", schema, strict=True)])
+    options = {"structured_outputs": constraint, "truncate_prompt_tokens": 9}
+    assert notice in await notices_of(hermes, chat, **options)
+    assert await hermes.says(hermes.call("f", "{}"), chat, **options) == ("", "", [("f", "{}")])
+    assert await hermes.says(hermes.call("g", "{}"), chat, **options) is None
+
+
+async def test_a_constraint_that_cannot_go_with_calls_gives_the_answer(hermes):
+    chat, wanted = (
+        ChatPrompt(HI, [tool("f")]),
+        StructuredOutputsParams(regex="a", whitespace_pattern="("),
+    )
+    assert "no tool can be called" in await notices_of(hermes, chat, structured_outputs=wanted)
+    assert await hermes.says("a", chat, structured_outputs=wanted) == ("", "a", [])
+
+
+async def test_ignore_eos_outranks_a_strict_tool(hermes):
+    chat = ChatPrompt(HI, [tool("f", strict=True)])
+    assert "not enforced under ignore_eos" in await notices_of(hermes, chat, ignore_eos=True)
+    assert not hermes.served.backend.submissions[-1].task.grammar
 
 
 @pytest.mark.parametrize(

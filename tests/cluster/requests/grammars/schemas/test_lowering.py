@@ -71,6 +71,20 @@ ENFORCED = {
         [{"a": [{"b": 1, "c": 1}]}],
     ),
     "left-open": ({**record(a=INT), "additionalProperties": True}, [{"a": 1, "b": 2}], [{}]),
+    "listed-objects": (
+        {**record(a=INT), "enum": [{"a": 1, "b": 2}]},
+        [{"a": 1, "b": 2}],
+        [{"a": 1}],
+    ),
+    "draft-7-anchor": (
+        {
+            "$schema": "http://json-schema.org/draft-07/schema#",
+            "definitions": {"n": {"$id": "#n", **INT}},
+            **record(a={"$ref": "#n"}),
+        },
+        [{"a": 1}],
+        [{"a": "1"}],
+    ),
     "any-object": ({"type": "object"}, [{"a": {"b": 1}}], [1]),
     "required-only": ({**record(a=INT), "required": ["a", "b"]}, [{"a": 1, "b": 2}], [{"a": 1}]),
     "intersection": (
