@@ -25,7 +25,8 @@ from lockstep.protos.requests import (
     Usage,
 )
 
-_INLINE_POSITIONS = 64  # more logprobs than this are formatted off the event loop
+# Logprobs for more positions than this, or more entries in all, are formatted off the event loop.
+_INLINE_POSITIONS, _INLINE_ENTRIES = 64, 2048
 
 Write = Callable[[bytes], Awaitable[None]]
 
@@ -162,10 +163,12 @@ class Run:
 
 
 def _is_heavy(choices: list[ChoiceDelta], echoed_positions: int) -> bool:
-    positions = echoed_positions
+    positions, width = echoed_positions, 0
     for choice in choices:
-        positions += len(choice.logprobs or ())
-    return positions > _INLINE_POSITIONS
+        if choice.logprobs:
+            positions += len(choice.logprobs)
+            width = len(choice.logprobs[0])
+    return positions > _INLINE_POSITIONS or positions * width > _INLINE_ENTRIES
 
 
 def _begin(begun: set[int], delta: RequestDelta) -> int:

@@ -30,8 +30,7 @@ def only_known(fields: JsonObject, known: Known, ignored: Ignored, parent: str =
             if (inner := known[name]) is not None and isinstance(value, dict):
                 value = only_known(value, inner, ignored, f"{parent}{name}.")
             kept[name] = value
-        elif value is not None:
-            path = parent + name[:_SHOWN_CHARS]
+        elif value is not None and (path := parent + name[:_SHOWN_CHARS]) not in ignored:
             if meant := _meant(name[:_SHOWN_CHARS], known):
                 raise invalid(path, f"{_UNKNOWN}; did you mean {meant}?")
             if len(ignored) >= MAX_UNKNOWN_FIELDS:

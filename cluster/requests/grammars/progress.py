@@ -10,29 +10,36 @@ def _bytewise() -> LLTokenizer:
     return LLTokenizer("byte", slices=[])
 
 
+@functools.lru_cache(maxsize=32)  # each prompt of a list asks for the same one
 def text_matcher(grammar: str) -> LLMatcher | None:
-    """A matcher of bytes for a checked grammar, which may be slow. None if it names tokens."""
+    """A matcher of bytes for a checked grammar, which may be slow. None if it names tokens.
+
+    Requests share it, so each must work on a copy.
+    """
     matcher = LLMatcher(_bytewise(), grammar, log_level=0)
     return None if matcher.is_error() else matcher
 
 
 class Progress:
-    """One choice's text so far. It costs next to nothing until a stop turns up."""
+    """One choice's text so far.
+
+    It is matched as it comes. Saving it until a stop turns up would hold the event loop for the
+    work of a whole reply, which is seconds under an ambiguous grammar.
+    """
 
     def __init__(self, start: LLMatcher) -> None:
         self._start = start
-        self._matcher: LLMatcher | None = None
-        self._unread: list[str] = []
+
+    @functools.cached_property
+    def _matcher(self) -> LLMatcher:
+        return self._start.deep_copy()
 
     def add(self, text: str) -> None:
-        self._unread.append(text)
+        if text:
+            self._matcher.consume_tokens(list(text.encode()))
 
     def may_end_after(self, more: str) -> bool:
         """Whether the text so far, and then `more`, is a whole match."""
-        if self._matcher is None:
-            self._matcher = self._start.deep_copy()
-        self._matcher.consume_tokens(list("".join(self._unread).encode()))
-        self._unread.clear()
         if not more:
             return self._matcher.is_accepting()
         ending = [*more.encode(), _bytewise().eos_token]

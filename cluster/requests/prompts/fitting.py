@@ -31,8 +31,9 @@ TOOLS_UNSEEN = "the chat template never shows tools, so the model cannot see the
 # Each of these fields can have an effect only if the template holds one of the words beside it.
 _READ_AS = {"documents": ("documents",), "reasoning_effort": ("reasoning_effort", "thinking")}
 
-_MARK = re.compile(r"zq(\d+)qz", re.IGNORECASE)
-_NAME_MARK = re.compile(r"zqn(\d+)qz", re.IGNORECASE)
+# The digits are bounded because a role or a tool may hold a mark too, and `int` refuses thousands.
+_MARK = re.compile(r"zq(\d{1,9})qz", re.IGNORECASE)
+_NAME_MARK = re.compile(r"zqn(\d{1,9})qz", re.IGNORECASE)
 _TOOL_MARK = "zqtoolqz"
 _WORD = re.compile(r"[\w-]{8,}")  # a call's id, unless it is short enough to appear by chance
 _LAST_WORD = re.compile(r".*\b([^\W_]{3,})", re.DOTALL)

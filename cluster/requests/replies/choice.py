@@ -84,6 +84,7 @@ class Choice:
         params = self._valid.request.params
         if self._stops is not None:
             self._add_text(self._stops.held)
+        self._stops = self._progress = None  # they hold a matcher, which may be large
         self.is_empty = reason == "stop" and not self._has_text
         nothing_to_see = not (self._has_visible_text or self._detokenizer.in_character)
         self.is_blank = reason == "length" and self.num_tokens > 0 and nothing_to_see

@@ -26,6 +26,7 @@ class StopScanner:
         self._may_end_after = may_end_after
         self._stand_ins: dict[str, str] = {}  # by the hidden token's text
         self._held = ""
+        self._tried: set[int] = set()  # the places in `_held` at which the reply may not end
         self.matched: str | None = None
 
     @property
@@ -52,6 +53,9 @@ class StopScanner:
         text = self._held + new_text
         # The match that ends first wins, so the result does not depend on token boundaries.
         for end, start in sorted(self._matches(text)) if armed else ():
+            if (cut := end if self._include else start) in self._tried:
+                continue
+            self._tried.add(cut)
             stop = text[start:end].translate({ord(c): s for s, c in self._stand_ins.items()})
             shown = self._shown(text[:start]) + (stop if self._include else "")
             if self._may_end_after is None or self._may_end_after(shown):
@@ -59,6 +63,8 @@ class StopScanner:
                 return shown
         safe = self._partial_match_start(text)
         self._held = text[safe:]
+        if self._tried:
+            self._tried = {cut - safe for cut in self._tried if safe <= cut < len(text)}
         return self._shown(text[:safe])
 
     def _shown(self, text: str) -> str:

@@ -1,12 +1,14 @@
 """What clients send that Lockstep does not use is served and named, or refused by name."""
 
 import contextlib
+from unittest import mock
 
 import pytest
 from openai.types.chat.completion_create_params import CompletionCreateParamsBase as ChatParams
 from openai.types.completion_create_params import CompletionCreateParamsBase as CompletionParams
 
 from lockstep import Client, InvalidRequestError
+from lockstep.cluster.apis import unknown
 from lockstep.cluster.apis.openai import routes
 from lockstep.cluster.apis.unknown import MAX_UNKNOWN_FIELDS
 from tests.support.doors import HELLO, read_reply, wait_until
@@ -135,3 +137,10 @@ def test_every_overflow_has_the_words_that_frameworks_look_for(site, repeats, ma
         assert status == 400 and all(part in body["error"]["message"] for part in words)
     with Client(site.address) as client, pytest.raises(InvalidRequestError, match=words[1]):
         client.generate(text * 3)
+
+
+def test_names_that_differ_only_past_what_is_shown_are_judged_once(monkeypatch):
+    meant, ignored = mock.Mock(wraps=unknown._meant), {}
+    monkeypatch.setattr(unknown, "_meant", meant)
+    unknown.only_known({"x" * 100 + str(i): 1 for i in range(1000)}, routes.CHAT.knows, ignored)
+    assert (meant.call_count, list(ignored)) == (1, ["x" * 100])

@@ -317,3 +317,10 @@ async def test_http_and_grpc_get_the_same_prompt_and_the_same_notices():
             assert await client.tokenize(chat) == expected.token_ids
             stream = await client.start(Request("1", chat, SamplingParams()))
             assert tuple(stream.notices) == expected.notices
+
+
+@pytest.mark.parametrize("start", ["zq", "zqn"])
+def test_text_that_looks_like_a_mark_is_served(start):
+    name = start + "1" * 5000 + "qz"
+    source = each(TEXT + "{{ m.name }}")  # it shows no call, so names' marks are searched for too
+    assert name in encode(source, [say("user", "U", name=name), calling("{}")]).text
