@@ -18,7 +18,6 @@ from lockstep.kernels.cuda.layout.tiles import MAX_DECODE_TOKENS
 from lockstep.kernels.cuda.layout.weights import CudaWeight, Matrices
 from lockstep.kernels.cuda.linear import SMALLER_WEIGHTS, LinearKernels
 from lockstep.kernels.cuda.operations import Operations
-from lockstep.kernels.extensions import Adapters
 from lockstep.kernels.inputs import PendingSamples, SamplingInputs, StepLimits
 from lockstep.kernels.interface import (
     Attention,
@@ -68,7 +67,6 @@ class CudaKernels(LinearKernels):
         ops = Operations(dtype, attention_backend, deterministic)
         gpu = device if isinstance(device, Gpu) else Gpu(torch.device(device))
         super().__init__(gpu, dtype, ops, int(cpu_offload_gb * GIB))
-        self.fixed_order = deterministic
         self._enforce_eager = enforce_eager
         self._recordings: WeakSet[Recording] = WeakSet()
         # A forward pass leaves all its results in these, so that is where its graphs are checked.
@@ -145,7 +143,7 @@ class CudaKernels(LinearKernels):
     ) -> None:
         if out.numel():
             shape = (out.shape[1], table.bits, table.group_size, add)
-            self._ops.matrices.lookup(shape, table, ids, out, shift, scale, add)
+            self._ops.lookup(shape, table, ids, out, shift, scale, add)
 
     def norm(
         self, rows: Rows, x: Tensor, norm: Norm | None, out: Tensor, residual: Tensor | None = None
@@ -174,12 +172,6 @@ class CudaKernels(LinearKernels):
         run = self._ops.prefill if batch.long_prompts else self._ops.attend
         shape = (heads, attention.window is None, attention.softcap is None)
         run(shape, step, q, attention, cache, out[:n])
-
-    def adapt(self, rows: Rows, x: Tensor, adapters: Adapters, out: Tensor) -> None:
-        step = _own(rows.step)
-        step.has_adapters = True
-        if step.batch.adapted:
-            super().adapt(rows, x, adapters, out)
 
     def all_gather(
         self, rows: Rows, exchange: Exchange, buffer: Tensor, bounds: Sequence[int]

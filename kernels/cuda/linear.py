@@ -62,8 +62,8 @@ class LinearKernels:
         self.dtype = dtype
         self._ops = ops
         self._weights = WeightStore(gpu, dtype, offload_bytes)
-        self._fixed_order = ops.matrices.fixed_order
-        self._tiles = TileChooser(gpu, self._fixed_order)
+        self.fixed_order = ops.fixed_order
+        self._tiles = TileChooser(gpu, self.fixed_order)
         self._sorted: dict[tuple[str, int], _SortedRows] = {}
 
     def pack(
@@ -119,8 +119,8 @@ class LinearKernels:
         if n := row_count(rows):
             ids, experts = routes.ids[:n], scores.shape[1]
             shape = (experts, ids.shape[1], renormalize)
-            self._ops.matrices.route(shape, scores[:n], ids, routes.shares[:n], renormalize)
-            routes.groups = self._ops.matrices.sort(shape, ids, experts)
+            self._ops.route(shape, scores[:n], ids, routes.shares[:n], renormalize)
+            routes.groups = self._ops.sort(shape, ids, experts)
 
     def expand(self, rows: Rows, x: Tensor, routes: Routes, experts: Experts, out: Tensor) -> None:
         assert isinstance(routes, CudaRoutes) and isinstance(experts, CudaWeight)
@@ -133,7 +133,7 @@ class LinearKernels:
         if (n := row_count(rows)) and width:
             each = x.new_empty(n * picks, width)
             self._apply(x[: n * picks], experts, routes.groups, each)
-            self._ops.matrices.mix((picks, width), each, routes.shares[:n], out[:n])
+            self._ops.mix((picks, width), each, routes.shares[:n], out[:n])
 
     def new_adapters(self, slots: int, max_rank: int, outputs: int, inputs: int) -> CudaAdapters:
         rank = -(-max_rank // 16) * 16  # so that loads are whole vectors
@@ -143,7 +143,8 @@ class LinearKernels:
 
     def adapt(self, rows: Rows, x: Tensor, adapters: Adapters, out: Tensor) -> None:
         assert isinstance(adapters, CudaAdapters) and isinstance(rows.step, CudaStep)
-        if (n := row_count(rows)) and out.shape[1]:
+        rows.step.has_adapters = True
+        if rows.step.batch.adapted and (n := row_count(rows)) and out.shape[1]:
             _, rank, inputs = adapters.down.shape
             groups = self._rows_by_slot(rows.step, rows.kind, n, adapters)
             down, up = adapters.down.flatten(0, 1), adapters.up.flatten(0, 1)
@@ -159,7 +160,7 @@ class LinearKernels:
         slots = len(adapters.down)
         known = self._sorted.get((kind, slots))
         if known is None or known.batch is not step.batch or adapters in known.readers:
-            groups = self._ops.matrices.sort(slots, step.adapters[kind][:n].view(n, 1), slots)
+            groups = self._ops.sort(slots, step.adapters[kind][:n].view(n, 1), slots)
             known = self._sorted[kind, slots] = _SortedRows(step.batch, groups)
         known.readers.add(adapters)
         return known.groups
@@ -169,19 +170,19 @@ class LinearKernels:
         if not width:
             return
         w = self._weights.matrices(weight)
-        if groups or w.bits or self._fixed_order:
+        if groups or w.bits or self.fixed_order:
             self._multiply(Matmul(x, w, out, weight.bias, groups, weight.activation, weight.gated))
             return
         y = x.new_empty(rows, 2 * width) if weight.gated else out
         p = Matmul(x, w, y, weight.bias)
-        self._ops.matrices.matmul(p.variant, p, self._tiles.tiling(p))
+        self._ops.matmul(p.variant, p, self._tiles.tiling(p))
         if weight.gated:
             self._activate(y[:, :width], y[:, width:], out, weight.activation)
         elif weight.activation:
             self._activate(out, None, out, weight.activation)
 
     def _multiply(self, p: Matmul) -> None:
-        self._ops.matrices.multiply(p.variant, p, self._tiles.tiling(p))
+        self._ops.multiply(p.variant, p, self._tiles.tiling(p))
 
     def _activate(
         self, x: Tensor, factor: Tensor | None, out: Tensor, activation: Activation | None

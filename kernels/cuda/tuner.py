@@ -11,7 +11,7 @@ from lockstep.kernels.cuda.checks.matrix_trials import random_matrices
 from lockstep.kernels.cuda.device.gpu import Gpu
 from lockstep.kernels.cuda.layout.products import BANDS, Matmul, Tile
 from lockstep.kernels.cuda.layout.weights import Matrices
-from lockstep.kernels.cuda.matrix_operations import MatrixOperations, tiled
+from lockstep.kernels.cuda.operations import Operations, tiled
 from lockstep.kernels.cuda.triton import grouped
 from lockstep.kernels.cuda.tuning.choice import TileChooser
 from lockstep.kernels.cuda.tuning.table import KINDS, Kind, Ladder, candidates
@@ -101,7 +101,7 @@ def _seconds(
 ) -> float:
     """The best time of a graph of the matmuls, or infinity if the tile fails its self-check."""
     tilings = [chooser.fitted(p, (tile,) * len(BANDS)) for p in matmuls]
-    ops = MatrixOperations(matmuls[0].x.dtype, tilings[0].fixed_order)
+    ops = Operations(matmuls[0].x.dtype, "triton_attn", tilings[0].fixed_order)
 
     def run() -> None:
         for p, tiling in zip(matmuls, tilings, strict=True):

@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lockstep.kernels.cuda.checks.draws import draw
+from lockstep.kernels.cuda.checks.draws import ROWS, draw, draw_rows
 from lockstep.kernels.cuda.layout.levels import PADDED_INPUTS
 from lockstep.kernels.cuda.layout.products import DEQUANTIZE, Matmul, Tile, Tiling, plain_tile
 from lockstep.kernels.cuda.layout.weights import Groups, Matrices
@@ -21,12 +21,7 @@ from lockstep.kernels.cuda.triton.grouped import SORTED_ROWS
 
 Run = Callable[..., Any]
 
-_ROWS = 3
 _MATRICES = 3  # The first gets more than a tile of rows, the second none, and the last a few.
-
-
-def _rows(seed: int, like: Tensor) -> Tensor:
-    return draw(seed, like, _ROWS, like.shape[1])
 
 
 def _sent(values: NDArray[Any], like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
@@ -131,23 +126,23 @@ def tiles(run: Run, p: Matmul, tiling: Tiling) -> list[Tensor]:
 
 
 def lookup(run: Run, table: Matrices, ids: Tensor, out: Tensor, *settings: Any) -> list[Tensor]:
-    out, scale = _rows(0, out), 1.5
+    out, scale = draw_rows(0, out), 1.5
     if table.scales is None:
-        table = replace(table, values=_rows(1, table.values))
+        table = replace(table, values=draw_rows(1, table.values))
     else:
-        table, scale = random_matrices(table.scales, table, 1, _ROWS), table.inputs**0.5
+        table, scale = random_matrices(table.scales, table, 1, ROWS), table.inputs**0.5
     run(table, _sent(np.array([3, 9, 1]), ids), out, -1, scale, settings[-1])
     return [out]
 
 
 def route(run: Run, scores: Tensor, ids: Tensor, shares: Tensor, renormalize: bool) -> list[Tensor]:
-    ids, shares = (t.new_zeros(_ROWS, t.shape[1]) for t in (ids, shares))
-    run(_rows(0, scores), ids, shares, renormalize)
+    ids, shares = (t.new_zeros(ROWS, t.shape[1]) for t in (ids, shares))
+    run(draw_rows(0, scores), ids, shares, renormalize)
     return [ids, shares]
 
 
 def sort(run: Run, ids: Tensor, groups: int) -> list[Tensor]:
-    rows = SORTED_ROWS + _ROWS
+    rows = SORTED_ROWS + ROWS
     # Rows pick distinct groups, and sometimes none.
     every = np.random.default_rng(0).permuted(np.tile(np.arange(-1, groups), (rows, 1)), axis=1)
     result = run(_sent(every[:, : ids.shape[1]].copy(), ids), groups)
@@ -156,6 +151,6 @@ def sort(run: Run, ids: Tensor, groups: int) -> list[Tensor]:
 
 
 def mix(run: Run, x: Tensor, shares: Tensor, out: Tensor) -> list[Tensor]:
-    out = _rows(0, out)
-    run(draw(1, x, _ROWS * shares.shape[1], x.shape[1]), _rows(2, shares), out)
+    out = draw_rows(0, out)
+    run(draw(1, x, ROWS * shares.shape[1], x.shape[1]), draw_rows(2, shares), out)
     return [out]

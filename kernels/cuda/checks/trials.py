@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lockstep.kernels.cuda.checks.draws import draw
+from lockstep.kernels.cuda.checks.draws import draw, draw_rows
 from lockstep.kernels.cuda.device.gpu import Gpu
 from lockstep.kernels.cuda.layout.step import CudaCache, CudaStep
 from lockstep.kernels.cuda.layout.tiles import SPAN, WIDE_TILE_TOKENS
@@ -21,7 +21,6 @@ from lockstep.kernels.interface import Attention, Norm
 
 Run = Callable[..., Any]
 
-_ROWS = 3
 _WINDOW = 300
 # Batches of (new tokens, length, whether it starts with the shared prefix of `SPAN` tokens).
 _Sequences = tuple[tuple[int, int, bool], ...]
@@ -36,15 +35,11 @@ _MIXED: _Sequences = (
 )
 
 
-def _rows(seed: int, like: Tensor) -> Tensor:
-    return draw(seed, like, _ROWS, like.shape[1])
-
-
 def norm(
     run: Run, x: Tensor, norm: Norm | None, out: Tensor, residual: Tensor | None
 ) -> list[Tensor]:
-    out, residual = _rows(0, out), None if residual is None else _rows(1, residual)
-    run(_rows(2, x), _random_norm(3, norm), out, residual)
+    out, residual = draw_rows(0, out), None if residual is None else draw_rows(1, residual)
+    run(draw_rows(2, x), _random_norm(3, norm), out, residual)
     return [out] if residual is None else [out, residual]
 
 
@@ -58,8 +53,8 @@ def _random_norm(seed: int, norm: Norm | None) -> Norm | None:
 def activate(
     run: Run, x: Tensor, factor: Tensor | None, out: Tensor, kind: str | None, cap: float
 ) -> list[Tensor]:
-    out = _rows(0, out)
-    run(_rows(1, x), None if factor is None else _rows(2, factor), out, kind, 0.5)
+    out = draw_rows(0, out)
+    run(draw_rows(1, x), None if factor is None else draw_rows(2, factor), out, kind, 0.5)
     return [out]
 
 

@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 import torch
 
-from lockstep.kernels.cuda import flash, matrix_operations, operations
+from lockstep.kernels.cuda import flash, operations
 from lockstep.kernels.cuda.backend import CudaKernels
 from lockstep.kernels.cuda.checks import fallbacks
 from lockstep.kernels.cuda.checks.selfcheck import Candidate, Operation
@@ -122,7 +122,7 @@ def test_a_kernel_that_is_wrong_or_does_not_compile_falls_back(monkeypatch, capl
         fallbacks.attend(step, q, attention, rolled, out)
 
     monkeypatch.setattr(operations, "_TRITON_ATTENTION", Candidate("Triton", off_by_one_page))
-    monkeypatch.setattr(matrix_operations, "cublas_matmul", broken)
+    monkeypatch.setattr(operations, "cublas_matmul", broken)
     for module, name in (
         *((rowwise, "norm"), (rowwise, "lookup"), (rowwise, "activate")),
         *((rotary, "write_kv"), (sampling, "sample")),

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from lockstep.kernels.cuda import matrix_operations, tuner
+from lockstep.kernels.cuda import operations, tuner
 from lockstep.kernels.cuda.backend import CudaKernels
 from lockstep.kernels.cuda.layout.products import BANDS, DEQUANTIZE, Tile, Tiling, plain_tile
 from lockstep.kernels.cuda.triton import grouped, integers, matmul
@@ -52,7 +52,7 @@ def test_a_card_rounds_weights_to_the_hosts_levels(quantization):
 
 
 def test_each_band_has_its_tile_and_the_last_goes_through_cublas_in_pieces(monkeypatch):
-    monkeypatch.setattr(matrix_operations, "_DEQUANTIZED_VALUES", 1)
+    monkeypatch.setattr(operations, "_DEQUANTIZED_VALUES", 1)
     with mock.patch.object(matmul, "matmul", wraps=matmul.matmul) as launches:
         extensions.check_bands(kernels(torch.bfloat16), 4, (16, 17, 33, 65, 513), 100, 130)
     served = [
