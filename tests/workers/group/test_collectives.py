@@ -10,7 +10,7 @@ import psutil
 import pytest
 import torch
 
-from lockstep.workers.group.links import Link
+from lockstep.workers.group.member import Member
 
 SIZE = 3
 
@@ -21,10 +21,10 @@ def on_each(items, work):
 
 
 def meet(size, before_joining=lambda invitation: None):
-    links = [Link(rank, "127.0.0.1") for rank in range(size)]
-    invitation = links[0].invite("gloo", size)
+    members = [Member(rank, "127.0.0.1") for rank in range(size)]
+    invitation = members[0].invite("gloo", size)
     before_joining(invitation)
-    return on_each(links, lambda link: link.join(invitation))
+    return on_each(members, lambda member: member.join_stage(invitation))
 
 
 @pytest.fixture(scope="module")
