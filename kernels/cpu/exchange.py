@@ -9,12 +9,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from lockstep.kernels.cpu import _native
-from lockstep.kernels.cpu._native import ExchangeClosedError
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-__all__ = ["ExchangeClosedError", "SharedMemoryExchange"]
 
 SHARED_MEMORY_DIR = "/dev/shm"
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import chain
 
 import torch
 from torch import Tensor
@@ -18,8 +17,8 @@ from lockstep.workers.models.blocks.adapters import load_adapter
 from lockstep.workers.models.blocks.layers import Rank
 from lockstep.workers.models.builder import Builder
 from lockstep.workers.models.mixers.interface import Mixer
-from lockstep.workers.models.mlp import MlpBuffers
-from lockstep.workers.models.parts import Entry, Exit, Layer, Parts, new_mlp_buffers
+from lockstep.workers.models.mlp import MlpBuffers, new_mlp_buffers
+from lockstep.workers.models.parts import Entry, Exit, Layer, Parts
 
 
 def load_decoder(
@@ -69,10 +68,11 @@ class Decoder:
         self._tokens = self._new_activations(Rows(step, "tokens"), limits.max_tokens)
         self._wanted = self._new_activations(Rows(step, "logits"), limits.max_logit_rows)
         self._scratch = self._buffers(limits.max_tokens, lambda mixer: mixer.scratch_width)
-        # Each layer's caches, as (shelf, number within the layer, shape).
+        # The caches, layer by layer, as (shelf, number within the layer, shape).
         self._cache_names = [
-            [(layer.shelf, *numbered) for numbered in enumerate(layer.mixer.caches)]
+            (layer.shelf, number, shape)
             for layer in parts.layers
+            for number, shape in enumerate(layer.mixer.caches)
         ]
         # [logit rows, vocab], whole on every rank.
         self.logits = kernels.buffer(limits.max_logit_rows, architecture.vocab_size, torch.float32)
@@ -86,14 +86,13 @@ class Decoder:
 
     def kv_page_bytes(self, dtype: torch.dtype, *, of_one_table: bool = False) -> int:
         """What one page costs this rank: over all layers, or over those of one page table."""
-        names = list(chain(*self._cache_names))
-        shapes = [shape for _, _, shape in (set(names) if of_one_table else names)]
-        values = sum(2 * shape.kv_heads * shape.head_dim for shape in shapes)
+        names = set(self._cache_names) if of_one_table else self._cache_names
+        values = sum(2 * shape.kv_heads * shape.head_dim for _, _, shape in names)
         return values * self._step.limits.page_size * dtype.itemsize
 
     def new_caches(self, num_pages: int, dtype: torch.dtype) -> list[KVCache]:
         """The caches that `forward` takes, layer by layer, with so many pages for all tables."""
-        names, size = list(chain(*self._cache_names)), self._step.limits.page_size
+        names, size = self._cache_names, self._step.limits.page_size
         caches = {
             name: self._kernels.new_kv_cache(num_pages, size, *name[-1], dtype)
             for name in dict.fromkeys(names)

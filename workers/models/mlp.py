@@ -1,8 +1,10 @@
 """The second half of a layer, dense or a mixture of experts, as one rank holds it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from lockstep.kernels.extensions import AdapterKernels, ExpertKernels, Experts, Routes
@@ -103,3 +105,21 @@ class MixtureMlp:
         rank.all_gather(replace(rows, repeat=self.mixture.picks), own.inner, self.inner)
         kernels.combine(rows, own.inner, own.routes, self.down, rank.columns(out, self.outputs))
         rank.all_gather(rows, out, self.outputs)
+
+
+def new_mlp_buffers(mlps: Iterable[Mlp], capacity: int) -> MlpBuffers:
+    """Buffers for so many rows. MLPs of one kind have one shape."""
+    inner = unactivated = mixture = None
+    for mlp in {type(mlp): mlp for mlp in mlps}.values():
+        if isinstance(mlp, DenseMlp | AdaptedMlp):
+            inner = mlp.rank.kernels.buffer(capacity, mlp.inner[-1])
+        if isinstance(mlp, AdaptedMlp):
+            unactivated = mlp.rank.kernels.buffer(capacity, mlp.unactivated_width)
+        if isinstance(mlp, MixtureMlp):
+            experts, picks = mlp.mixture.experts, mlp.mixture.picks
+            mixture = MixtureBuffers(
+                scores=mlp.rank.kernels.buffer(capacity, experts, torch.float32),
+                routes=mlp.kernels.new_routes(capacity, experts, picks),
+                inner=mlp.rank.kernels.buffer(capacity * picks, mlp.mixture.size),
+            )
+    return MlpBuffers(inner, unactivated, mixture)

@@ -1,22 +1,12 @@
 """All that one rank holds of a model."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
-
-import torch
 
 from lockstep.kernels.interface import Norm, Weight
 from lockstep.workers.models.blocks.adapters import AdapterTarget
 from lockstep.workers.models.blocks.layers import Embedding, Linear
 from lockstep.workers.models.mixers.interface import Mixer
-from lockstep.workers.models.mlp import (
-    AdaptedMlp,
-    DenseMlp,
-    MixtureBuffers,
-    MixtureMlp,
-    Mlp,
-    MlpBuffers,
-)
+from lockstep.workers.models.mlp import Mlp
 
 
 @dataclass(frozen=True)
@@ -61,21 +51,3 @@ class Parts:
     exit: Exit | None
     adapter_targets: tuple[AdapterTarget, ...]
     weight_bytes: int
-
-
-def new_mlp_buffers(mlps: Iterable[Mlp], capacity: int) -> MlpBuffers:
-    """Buffers for so many rows. MLPs of one kind have one shape."""
-    inner = unactivated = mixture = None
-    for mlp in {type(mlp): mlp for mlp in mlps}.values():
-        if isinstance(mlp, DenseMlp | AdaptedMlp):
-            inner = mlp.rank.kernels.buffer(capacity, mlp.inner[-1])
-        if isinstance(mlp, AdaptedMlp):
-            unactivated = mlp.rank.kernels.buffer(capacity, mlp.unactivated_width)
-        if isinstance(mlp, MixtureMlp):
-            experts, picks = mlp.mixture.experts, mlp.mixture.picks
-            mixture = MixtureBuffers(
-                scores=mlp.rank.kernels.buffer(capacity, experts, torch.float32),
-                routes=mlp.kernels.new_routes(capacity, experts, picks),
-                inner=mlp.rank.kernels.buffer(capacity * picks, mlp.mixture.size),
-            )
-    return MlpBuffers(inner, unactivated, mixture)

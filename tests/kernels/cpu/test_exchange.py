@@ -9,8 +9,9 @@ import pytest
 import torch
 
 from lockstep.kernels.cpu import _native
+from lockstep.kernels.cpu._native import ExchangeClosedError
 from lockstep.kernels.cpu.backend import CpuKernels
-from lockstep.kernels.cpu.exchange import ExchangeClosedError, SharedMemoryExchange
+from lockstep.kernels.cpu.exchange import SharedMemoryExchange
 from lockstep.kernels.interface import Rows
 from tests.support.cpu.native_fuzz import exchange_memory
 from tests.support.cpu.steps import loaded_step, nans, randn, step_inputs
