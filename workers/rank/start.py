@@ -1,7 +1,6 @@
 """Starts one rank of a group. Every rank makes the same collective calls here, in one order."""
 
 import logging
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, cast
@@ -70,9 +69,14 @@ def start_engine(
     model, rank, stages = bundle.model, _start_rank(bundle, config, peers, host), peers.stage.count
     executors = [Leader(runner, peers, index) for index, runner in enumerate(rank.runners)]
     cache, speculator = CacheManager(rank.layout, config.cache.enable_prefix_caching), None
-    if config.speculative is not None:
-        drafter = _drafter(bundle, config.speculative, rank, executors, cache, stages)
-        speculator = _speculator(drafter, config.speculative, config.device.device)
+    if (speculative := config.speculative) is not None:
+        drafter: Drafter
+        if bundle.draft is None:
+            drafter = NgramDrafter(speculative.prompt_lookup_min, speculative.prompt_lookup_max)
+        else:
+            cost = rank.weight_bytes[1] / (stages * rank.weight_bytes[0])
+            drafter = ModelDrafter(executors[1], cache, bundle.draft.max_model_len, cost)
+        speculator = _speculator(drafter, speculative, config.device.device)
     return Engine(
         executors[0],
         Scheduler(cache, lora.max_loras if lora else 0, stages),
@@ -223,20 +227,6 @@ def _log_pool(
             tokens,
             max_model_len,
         )
-
-
-def _drafter(
-    bundle: ModelBundle,
-    config: SpeculativeConfig,
-    rank: _Rank,
-    executors: Sequence[Leader],
-    cache: CacheManager,
-    stages: int,
-) -> Drafter:
-    if bundle.draft is None:
-        return NgramDrafter(config.prompt_lookup_min, config.prompt_lookup_max)
-    cost = rank.weight_bytes[1] / (stages * rank.weight_bytes[0])
-    return ModelDrafter(executors[1], cache, bundle.draft.max_model_len, cost)
 
 
 def _speculator(drafter: Drafter, config: SpeculativeConfig, device: str) -> Speculator:
