@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import numbers
 import os
+import uuid
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -70,6 +71,7 @@ class LLM:
         priorities = _per_prompt("priority", 0 if priority is None else priority, len(batch))
         adapters = _per_prompt("lora_request", lora_request, len(batch))
         seeds = self._runtime.take_seeds(len(batch))
+        call_id = uuid.uuid4().hex
 
         def request(index: int) -> Request:
             prompt, salt = read_prompt(batch[index])
@@ -82,6 +84,7 @@ class LLM:
                 priority=priorities[index],
                 cache_salt=salt,
                 lora_path=lora_path_of(adapters[index]),
+                call_id=call_id,
             )
 
         with ProgressBar(len(batch), use_tqdm) as progress:

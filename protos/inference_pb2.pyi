@@ -161,6 +161,7 @@ class RequestOptions(google.protobuf.message.Message):
     ECHO_PROMPT_FIELD_NUMBER: builtins.int
     STRICT_MAX_TOKENS_FIELD_NUMBER: builtins.int
     LORA_PATH_FIELD_NUMBER: builtins.int
+    CALL_ID_FIELD_NUMBER: builtins.int
     model: builtins.str
     """When set, it must be a name of the served model or of one of its adapters."""
     add_special_tokens: builtins.bool
@@ -177,6 +178,8 @@ class RequestOptions(google.protobuf.message.Message):
     """Refuses a `max_tokens` that does not fit beside the prompt, instead of lowering it."""
     lora_path: builtins.str
     """A LoRA adapter's folder. Only the private cluster of a Python `LLM` takes it."""
+    call_id: builtins.str
+    """Requests that have the same one take turns with others as one, like the prompts of one call."""
     def __init__(
         self,
         *,
@@ -188,13 +191,16 @@ class RequestOptions(google.protobuf.message.Message):
         echo_prompt: builtins.bool = ...,
         strict_max_tokens: builtins.bool = ...,
         lora_path: builtins.str | None = ...,
+        call_id: builtins.str | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_add_special_tokens", b"_add_special_tokens", "_cache_salt", b"_cache_salt", "_lora_path", b"_lora_path", "_model", b"_model", "_timeout_s", b"_timeout_s", "add_special_tokens", b"add_special_tokens", "cache_salt", b"cache_salt", "lora_path", b"lora_path", "model", b"model", "timeout_s", b"timeout_s"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_add_special_tokens", b"_add_special_tokens", "_cache_salt", b"_cache_salt", "_lora_path", b"_lora_path", "_model", b"_model", "_timeout_s", b"_timeout_s", "add_special_tokens", b"add_special_tokens", "cache_salt", b"cache_salt", "echo_prompt", b"echo_prompt", "lora_path", b"lora_path", "model", b"model", "priority", b"priority", "strict_max_tokens", b"strict_max_tokens", "timeout_s", b"timeout_s"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_add_special_tokens", b"_add_special_tokens", "_cache_salt", b"_cache_salt", "_call_id", b"_call_id", "_lora_path", b"_lora_path", "_model", b"_model", "_timeout_s", b"_timeout_s", "add_special_tokens", b"add_special_tokens", "cache_salt", b"cache_salt", "call_id", b"call_id", "lora_path", b"lora_path", "model", b"model", "timeout_s", b"timeout_s"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_add_special_tokens", b"_add_special_tokens", "_cache_salt", b"_cache_salt", "_call_id", b"_call_id", "_lora_path", b"_lora_path", "_model", b"_model", "_timeout_s", b"_timeout_s", "add_special_tokens", b"add_special_tokens", "cache_salt", b"cache_salt", "call_id", b"call_id", "echo_prompt", b"echo_prompt", "lora_path", b"lora_path", "model", b"model", "priority", b"priority", "strict_max_tokens", b"strict_max_tokens", "timeout_s", b"timeout_s"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_add_special_tokens", b"_add_special_tokens"]) -> typing.Literal["add_special_tokens"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_cache_salt", b"_cache_salt"]) -> typing.Literal["cache_salt"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_call_id", b"_call_id"]) -> typing.Literal["call_id"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_lora_path", b"_lora_path"]) -> typing.Literal["lora_path"] | None: ...
     @typing.overload

@@ -41,6 +41,7 @@ class Request:
     clamp_max_tokens: bool = True  # False refuses a `max_tokens` that overruns the context
     lora_path: str | None = None  # an adapter's folder or hub name; a server refuses it
     trace_headers: Mapping[str, str] | None = None  # as `trace_headers_in` gives them
+    call_id: str | None = None  # requests that have the same one take turns with others as one
 
 
 @dataclass(slots=True)

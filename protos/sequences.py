@@ -90,6 +90,12 @@ class Submission:
     family: int | None = None
     priority: int = 0  # lower runs first
     pinned_tokens: int = 0  # leading tokens whose pages are never evicted
+    call_id: str = ""  # the same for all the prompts of a call that has several
+
+    @property
+    def caller(self) -> str | int:
+        """Equal for the sequences that take turns as one: a call's, or else a request's."""
+        return self.call_id or (~self.sequence_id if self.family is None else self.family)
 
 
 class TokenLogprobs(NamedTuple):

@@ -1,6 +1,7 @@
 """Runs a checked body's prompts, and has its API's format write the reply, whole or streamed."""
 
 import asyncio
+import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
@@ -73,6 +74,8 @@ def prompt_ids(request_id: str, call: ApiCall) -> list[str]:
 async def running(service: RequestService, info: ModelInfo, call: ApiCall) -> AsyncIterator["Run"]:
     """Every prompt is admitted or none is, and however this ends none is left running."""
     request, streams = call.request, []
+    if call.further_prompts:
+        request = replace(request, call_id=uuid.uuid4().hex)
     model = request.model if request.model and request.model in info.adapters else info.names[0]
     writer = call.writer(service, request.request_id, model)
     try:

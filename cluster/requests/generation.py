@@ -156,6 +156,7 @@ class Generation(abc.ABC):
             choice,
             family=family,
             priority=self._valid.request.priority,
+            call_id=self._valid.request.call_id or "",
             # Each salt and adapter has its own copy of the prefix: all of them would fill the pool.
             pinned_tokens=0
             if prompt.cache_salt or prompt.adapter

@@ -71,6 +71,7 @@ class Submission(google.protobuf.message.Message):
     FAMILY_FIELD_NUMBER: builtins.int
     PRIORITY_FIELD_NUMBER: builtins.int
     PINNED_TOKENS_FIELD_NUMBER: builtins.int
+    CALL_ID_FIELD_NUMBER: builtins.int
     sequence_id: builtins.int
     attempt: builtins.int
     task: builtins.bytes
@@ -79,6 +80,7 @@ class Submission(google.protobuf.message.Message):
     family: builtins.int
     priority: builtins.int
     pinned_tokens: builtins.int
+    call_id: builtins.str
     @property
     def prompt(self) -> global___Prompt:
         """Left out when it is the previous submission's, as among the choices of one request."""
@@ -97,9 +99,10 @@ class Submission(google.protobuf.message.Message):
         family: builtins.int | None = ...,
         priority: builtins.int = ...,
         pinned_tokens: builtins.int = ...,
+        call_id: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_family", b"_family", "_prompt", b"_prompt", "family", b"family", "prompt", b"prompt"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_family", b"_family", "_prompt", b"_prompt", "attempt", b"attempt", "choice", b"choice", "family", b"family", "output_ids", b"output_ids", "pinned_tokens", b"pinned_tokens", "priority", b"priority", "prompt", b"prompt", "sequence_id", b"sequence_id", "task", b"task"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_family", b"_family", "_prompt", b"_prompt", "attempt", b"attempt", "call_id", b"call_id", "choice", b"choice", "family", b"family", "output_ids", b"output_ids", "pinned_tokens", b"pinned_tokens", "priority", b"priority", "prompt", b"prompt", "sequence_id", b"sequence_id", "task", b"task"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_family", b"_family"]) -> typing.Literal["family"] | None: ...
     @typing.overload

@@ -52,6 +52,7 @@ def encode_request(
             cache_salt=request.cache_salt,
             timeout_s=request.timeout_s,
             lora_path=request.lora_path,
+            call_id=request.call_id,
             echo_prompt=True,
             strict_max_tokens=not request.clamp_max_tokens,
         ),

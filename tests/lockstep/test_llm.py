@@ -15,6 +15,7 @@ from tqdm import tqdm
 
 from lockstep import LLM, BeamSearchParams, EngineArgs, SamplingParams, StructuredOutputsParams
 from lockstep.protos.errors import InvalidRequestError, ModelError, UnavailableError
+from lockstep.workers.engine.engine import Engine
 from tests.support.models.checkpoints import chat_model, tiny_checkpoint
 
 GREEDY = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True)
@@ -239,3 +240,16 @@ assert not {{"ray", "grpc", "aiohttp", "transformers", "pydantic"}} & set(sys.mo
     assert done.returncode == 0, done.stderr
     assert done.stdout.index("Paris") < done.stdout.index("Tokyo")
     assert all(line.startswith("INFO") for line in done.stderr.splitlines()), done.stderr
+
+
+def test_the_prompts_of_one_call_take_turns_as_one(llm, monkeypatch):
+    callers, submit = [], Engine.submit
+
+    def note(engine, submissions, arrived_s):
+        callers.extend(submission.caller for submission in submissions)
+        submit(engine, submissions, arrived_s)
+
+    monkeypatch.setattr(Engine, "submit", note)
+    for _ in range(2):
+        llm.generate([[5], [6], [7]], GREEDY, use_tqdm=False)
+    assert callers == [callers[0]] * 3 + [callers[3]] * 3 and callers[0] != callers[3]

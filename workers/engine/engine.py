@@ -86,7 +86,7 @@ class Engine:
         self.capacity = GroupCapacity(num_pages, limits.page_size, limits.max_seqs, longest)
         self.clock = clock
         self._executor: Executor | None = executor
-        self._scheduler = scheduler
+        self._scheduler, self._admission = scheduler, scheduler.admission
         self._vocabulary = vocabulary
         self._grammars = grammars
         self._speculator = speculator
@@ -113,10 +113,10 @@ class Engine:
 
     def step(self) -> StepReport | None:
         """Advance by one batch. None means that nothing could run yet."""
-        in_flight, scheduler = self._in_flight, self._scheduler
+        in_flight, admission = self._in_flight, self._admission
         while len(in_flight) < self._depth:
-            adapter = scheduler.wanted_adapter
-            if adapter and (slot := scheduler.adapters.vacancy(scheduler.running)) is not None:
+            adapter = admission.wanted_adapter
+            if adapter and (slot := admission.adapters.vacancy(admission.running)) is not None:
                 if in_flight:  # an adapter is loaded while no step is in flight
                     break
                 self._fetch_adapter(adapter, slot)
@@ -180,7 +180,7 @@ class Engine:
     def _fetch_adapter(self, adapter: Adapter, slot: int) -> None:
         assert self._load_adapter
         fault = self._load_adapter(slot, adapter)
-        self._scheduler.adapters.fill(slot, None if fault else adapter)
+        self._admission.adapters.fill(slot, None if fault else adapter)
         if fault:
             for sequence in [
                 s for s in self._sequences.values() if s.submission.prompt.adapter == adapter
@@ -201,7 +201,7 @@ class Engine:
             self._updates.append(update_of(sequence, (), "length"))
         else:
             self._sequences[submission.sequence_id] = sequence
-            self._scheduler.add(sequence)
+            self._admission.waiting.push(sequence, is_new=True)
 
     def _plan(self) -> PlannedStep | None:
         started_s = self.clock()
@@ -291,6 +291,6 @@ class Engine:
     def _remove(self, sequence: Sequence, poisoned: bool = False) -> None:
         sequence.done = True
         del self._sequences[sequence.submission.sequence_id]
-        self._scheduler.remove(sequence, poisoned=poisoned)
+        self._admission.remove(sequence, poisoned)
         if sequence.grammar:
             sequence.grammar.cancel()

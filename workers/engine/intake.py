@@ -6,6 +6,7 @@ from lockstep.protos.errors import GenerationError
 from lockstep.protos.sequences import Submission, TokenSampling
 from lockstep.workers.engine.sampling.grammar import Grammar, GrammarCompiler
 from lockstep.workers.engine.sampling.randomness import random_key
+from lockstep.workers.engine.sampling.rules import FixedOptions, FixedRules
 from lockstep.workers.engine.step.picks import TokenRange
 from lockstep.workers.engine.step.sequence import Sequence
 
@@ -19,6 +20,10 @@ class Intake:
         self._eos_ids = frozenset(vocabulary.eos_ids)
         self._max_tokens = max_sequence_tokens
         self._grammars = grammars
+        self._vocab_size = vocabulary.size
+        # Choices, and a call's prompts, come one after another and share what the last one made.
+        self._latest_prompt: tuple[tuple[int, ...], array[int]] = ((), array("i"))
+        self._latest_rules: FixedRules | None = None
 
     def accept(self, submission: Submission, arrived_s: float) -> Sequence:
         """The submission's sequence, or `GenerationError`."""
@@ -26,9 +31,10 @@ class Intake:
         self._check_length(submission)
         sequence = Sequence(
             submission,
-            tokens=array("i", submission.prompt.ids + submission.output_ids),
+            tokens=self._prompt_tokens(submission.prompt.ids) + array("i", submission.output_ids),
             max_len=min(prompt_len + task.max_tokens, self._max_tokens),
             arrived_s=arrived_s,
+            line=(submission.priority, submission.caller),
         )
         if task.prompt_logprobs is not None and not submission.output_ids:
             sequence.prompt_logprobs, sequence.unscored = [], prompt_len - 1
@@ -36,8 +42,17 @@ class Intake:
             self._prepare_sampling(sequence, task)
         return sequence
 
+    def _prompt_tokens(self, ids: tuple[int, ...]) -> "array[int]":
+        if ids is not self._latest_prompt[0]:
+            self._latest_prompt = (ids, array("i", ids))
+        return self._latest_prompt[1]
+
     def _prepare_sampling(self, sequence: Sequence, sampling: TokenSampling) -> None:
         sequence.sampling = sampling
+        if (options := FixedOptions.of(sampling, sequence.submission.prompt.ids)) is not None:
+            if self._latest_rules is None or self._latest_rules.options != options:
+                self._latest_rules = FixedRules(options, self._vocab_size)
+            sequence.fixed_rules = self._latest_rules
         sequence.random_key = random_key(sampling.seed, sequence.submission.choice)
         # A complete grammar allows nothing but EOS, so there EOS ends even under `ignore_eos`.
         if not sampling.ignore_eos or sampling.grammar is not None:

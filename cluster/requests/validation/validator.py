@@ -77,6 +77,8 @@ class Validator:
             raise InvalidRequestError("params must be a SamplingParams", "params")
         if request.cache_salt is not None:
             check_text("cache_salt", request.cache_salt, limits.MAX_CACHE_SALT_CHARS)
+        if request.call_id is not None:
+            check_text("call_id", request.call_id, limits.MAX_REQUEST_ID_CHARS)
         if request.timeout_s is not None:
             check_real("timeout_s", request.timeout_s, 0, limits.MAX_TIMEOUT_S)
         priority = check_integer("priority", request.priority, -(2**31), 2**31 - 1)

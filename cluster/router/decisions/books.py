@@ -1,10 +1,13 @@
 """The router's books: enough of each request to continue it anywhere, and what each group holds."""
 
+from collections import Counter
+from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 
 from lockstep.cluster.router.decisions.prefixes import PrefixIndex
 from lockstep.cluster.views import GroupInfo, GroupView
 from lockstep.protos.sequences import GroupLoad, Submission, UpdateSink
+from lockstep.workers.engine.scheduling.turns import SHARES
 
 # A waiting choice takes about as much of the router's memory as this many tokens of a prompt.
 TOKENS_PER_FURTHER_CHOICE = 32
@@ -96,6 +99,11 @@ class GroupAccount:
         seats = info.capacity.max_num_seqs
         self._max_assigned = seats + max(1, int(seats * SPARE_SEAT_SHARE))
         self._cached_seats = max(2, int(seats * CACHED_SEAT_SHARE))
+        self._step_tokens = step_tokens
+        self._call_share = -(-seats // SHARES)
+        self._by_call: dict[tuple[int, Hashable], int] = {}  # sequences, by priority and call
+        self._by_priority: Counter[int] = Counter()
+        self._owned: Counter[int] = Counter()  # by priority, with no call past its share
 
     @property
     def serving(self) -> bool:
@@ -109,10 +117,36 @@ class GroupAccount:
             return False
         if not self.backlog:
             return True
+        return self._bears(len(self.backlog), self._backlog_tokens)
+
+    def makes_way_for(self, ticket: Ticket) -> bool:
+        """Whether it has room if only the work counts that its engine would put before the ticket.
+
+        That leaves out worse priorities, much longer prompts, and what large calls borrow or queue.
+        """
+        priority, caller = ticket.first.priority, ticket.first.caller
+        borrows = self._by_call.get((priority, caller), 0) >= self._call_share
+        seats = (self._by_priority if borrows else self._owned)[priority]
+        for other, assigned in self._by_priority.items():
+            seats += assigned if other < priority else 0
+        if seats >= self._max_assigned:
+            return False
+        long_tokens = max(2 * len(ticket.first.prompt.ids), self._step_tokens // 2)
+        ahead = []
+        for queued, tokens in self.backlog.items():
+            call = (queued.first.priority, queued.first.caller)
+            is_large = self._by_call[call] > min(len(queued.flights), self._call_share)
+            stands_aside = (is_large or tokens >= long_tokens) and call[1] != caller and not borrows
+            if call[0] <= priority and not stands_aside:
+                ahead.append(tokens)
+        return not ahead or self._bears(len(ahead), sum(ahead))
+
+    def _bears(self, tickets: int, tokens: int) -> bool:
+        """Whether another ticket may join a backlog of this size."""
         load = self.load
         if load.preempted or load.used_pages > FULL_POOL_SHARE * self.capacity.num_pages:
             return False
-        return len(self.backlog) == 1 or self._backlog_tokens < self._max_backlog_tokens
+        return tickets == 1 or tokens < self._max_backlog_tokens
 
     @property
     def has_room_for_cached(self) -> bool:
@@ -127,9 +161,23 @@ class GroupAccount:
         ticket.group = self
         ticket.started = False
         self.tickets[ticket] = None
-        self.assigned += len(ticket.flights)
+        self.assign(ticket, len(ticket.flights))
         self.backlog[ticket] = uncached_tokens
         self._backlog_tokens += uncached_tokens
+
+    def assign(self, ticket: Ticket, change: int) -> None:
+        """Count so many more of a ticket's sequences as here, or fewer."""
+        priority, share = ticket.first.priority, self._call_share
+        call = (priority, ticket.first.caller)
+        before = self._by_call.pop(call, 0)
+        if before + change:
+            self._by_call[call] = before + change
+        self.assigned += change
+        self._by_priority[priority] += change
+        self._owned[priority] += min(before + change, share) - min(before, share)
+        if not self._by_priority[priority]:
+            self._by_priority.pop(priority)
+            self._owned.pop(priority)
 
     def mark_started(self, ticket: Ticket) -> None:
         """Take a ticket off the backlog."""
@@ -140,7 +188,8 @@ class GroupAccount:
         """Unbook a ticket, with the sequences that it still has."""
         ticket.group = None
         del self.tickets[ticket]
-        self.assigned -= len(ticket.flights)
+        if ticket.flights:
+            self.assign(ticket, -len(ticket.flights))
         self._backlog_tokens -= self.backlog.pop(ticket, 0)
 
     def view(self) -> GroupView:

@@ -95,7 +95,7 @@ class Router:
         elif not self._dispatcher.place(ticket, now):
             if not admitted:
                 self._check_room(ticket)
-            self._dispatcher.waiting.add(ticket)
+            self._dispatcher.enqueue(ticket, now)
         self._flights.update(ticket.flights)
 
     def check_queue(self) -> None:

@@ -79,6 +79,15 @@ class Dispatcher:
         """Follow up on a group's report."""
         if group is self.quarantine.group or group.has_room:
             self.dispatch(now)
+        if self.waiting and group in self._usable and group is not self.quarantine.group:
+            while any(self._overtake(t, [group], now) for t in self.waiting.contenders()):
+                pass
+
+    def enqueue(self, ticket: Ticket, now: float) -> None:
+        """Queue a new ticket that `place` did not send, unless a full group makes way for it."""
+        self.waiting.add(ticket)
+        if ticket in self.waiting.contenders():
+            self._overtake(ticket, self._targets(), now)
 
     def rebalance(self, now: float) -> None:
         """Give each idle group a ticket that waits inside a busy one."""
@@ -117,7 +126,7 @@ class Dispatcher:
         ticket = flight.ticket
         del ticket.flights[flight.id]
         if ticket.group is not None:
-            ticket.group.assigned -= 1
+            ticket.group.assign(ticket, -1)
         if not ticket.flights:
             if ticket.group is not None:
                 ticket.group.remove(ticket)
@@ -135,6 +144,15 @@ class Dispatcher:
             if ticket is not culprit:
                 self._requeue(ticket)
         return culprit
+
+    def _overtake(self, ticket: Ticket, groups: Sequence[GroupAccount], now: float) -> bool:
+        """Send a waiting ticket to one of these groups, if any would soon start it."""
+        willing = [group for group in groups if group.makes_way_for(ticket)]
+        if not willing or (home := self._home(ticket, self._targets())) not in (None, *willing):
+            return False
+        self.waiting.discard(ticket, ends_turn=True)
+        self._send(ticket, home or min(willing, key=lambda group: group.assigned), now)
+        return True
 
     def _targets(self) -> list[GroupAccount]:
         kept = self.quarantine.group

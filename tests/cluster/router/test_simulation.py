@@ -4,6 +4,9 @@ import pytest
 
 from tests.support.simulation.chats import computed_prompt_tokens
 from tests.support.simulation.faults import FAULTS
+from tests.support.simulation.neighbours import LOADS, check_fairness
+from tests.support.simulation.network import Network
+from tests.support.simulation.processes import Cluster, Shape
 from tests.support.simulation.scenario import GROUP_DISASTERS, simulate
 
 
@@ -18,6 +21,17 @@ def test_200_seeds_lose_nothing_and_meet_every_kind_of_trouble():
 
 def test_256_groups_lose_nothing():
     assert simulate(1, groups=256)["request_failovers"] > 0
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+@pytest.mark.parametrize("num_pages", [160, 2000])
+@pytest.mark.parametrize("load", LOADS)
+def test_a_small_request_is_answered_beside_a_large_one(load, num_pages, groups):
+    for seed in range(3):
+        shape = Shape(groups, num_pages, seats=32, step_tokens=48, max_model_len=512)
+        cluster = Cluster(Network(seed), shape)
+        cluster.network.run(1.0)
+        check_fairness(cluster, load)
 
 
 def test_a_seed_repeats_itself():

@@ -68,6 +68,7 @@ submissions = every_field(
     output_ids=tuples(u32),
     family=st.none() | i64,
     priority=i64,
+    call_id=st.text(max_size=4),
 )
 positions = st.builds(
     lambda logprob, rank, top: TokenLogprobs(logprob, rank, tuple(top), tuple(top.values())),

@@ -208,7 +208,7 @@ def check_pages(engine):
     scheduler, held = engine._scheduler, Counter()
     pool, layout = scheduler.cache.pool, scheduler.cache.layout
     size, tables = layout.limits.page_size, len(layout.windows)
-    for sequence in scheduler.running:
+    for sequence in (*scheduler.running, *scheduler.admission.paused):
         assert sequence.planned - sequence.computed >= 0
         assert sequence.planned - sequence.computed <= (layout.depth - 1) * layout.limits.max_tokens
         for table, window in enumerate(layout.windows):
@@ -216,6 +216,8 @@ def check_pages(engine):
             gone = max(0, sequence.computed - window) // size if window else 0
             assert not any(pages[:gone]), "a page that has left its window is still in the table"
             held.update(pages[gone:])
+    assert len(scheduler.running) <= layout.limits.max_seqs
+    assert scheduler.running == sorted(scheduler.running, key=lambda sequence: sequence.rank)
     counted = {page: count for page, count in enumerate(pool._references) if count}
     assert counted == held, "a page is lost, or is held after it was given back"
     assert engine.load.used_pages == -(-len(held) * layout.num_pages // pool.num_pages)

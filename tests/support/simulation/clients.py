@@ -61,6 +61,7 @@ class Client:
         ]
         self.router.core.submit(submissions, self._take, admitted, self._network.now)
         limit = self._cluster.shape.max_model_len
+        self.sequence_ids = [submission.sequence_id for submission in submissions]
         self._open = {s.sequence_id: (expected_output(s, limit), []) for s in submissions}
 
     def _take(self, update):

@@ -3,12 +3,13 @@
 from dataclasses import replace
 from unittest import mock
 
-from lockstep.cluster.router.decisions.books import Flight
+from lockstep.cluster.router.decisions.books import Flight, GroupAccount
 from lockstep.cluster.router.decisions.dispatch import Dispatcher
 from lockstep.cluster.stats.aggregator import Aggregator
 from lockstep.workers.engine.cache.layout import PoolLayout
 from lockstep.workers.engine.cache.manager import CacheManager
 from lockstep.workers.engine.cache.prefix import PrefixCache
+from lockstep.workers.engine.scheduling.places import Places
 
 
 def _wrap(cls, name, wrapper):
@@ -73,6 +74,8 @@ FAULTS = {
     "lose-a-given-back-page": lambda: _wrap(CacheManager, "_give_back", _lose_a_given_back_page),
     "give-back-early": lambda: _wrap(PoolLayout, "first_page", _give_back_early),
     "mix-up-tables": lambda: _wrap(PrefixCache, "find", _mix_up_tables),
+    "never-overtake": lambda: _wrap(GroupAccount, "makes_way_for", lambda *_: False),
+    "own-every-place": lambda: _wrap(Places, "must_borrow", lambda *_: False),
     "count-events-again": lambda: _wrap(Aggregator, "add", _count_events_again),
     "trust-the-latest-totals": lambda: _wrap(Aggregator, "_add_totals", _trust_the_latest_totals),
 }

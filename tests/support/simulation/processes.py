@@ -61,6 +61,8 @@ class Leader:
         self._incarnation = 0
         self._stepping = False
         self._inbox = []
+        self.steps_taken = {}  # by sequence id: the steps from its arrival to its latest update
+        self._arrival_steps = {}
         self._heartbeat_s = heartbeat_s(shape.router)
         self._beat()
 
@@ -95,6 +97,7 @@ class Leader:
 
     def _submit(self, submissions):
         self.engine.submit(submissions)
+        self._arrival_steps.update((s.sequence_id, self.engine.load.steps) for s in submissions)
         if any(submission.prompt.ids[: len(KILLER)] == KILLER for submission in submissions):
             self.kill()
 
@@ -118,6 +121,8 @@ class Leader:
     def _end_step(self):
         report, stream = self.engine.step(), self._stream
         check_pages(self.engine)
+        for i in (update.sequence_id for update in report.updates):
+            self.steps_taken[i] = report.load.steps - self._arrival_steps[i]
         if stream is not None:
             stream.steps.append(report.updates)
             # Now and then the router has no credit left, and steps are merged.

@@ -9,6 +9,7 @@ from lockstep.protos.config import RouterConfig
 from lockstep.protos.sequences import TokenSampling
 from tests.support.engine.fake_engine import POISON, VOCAB_SIZE
 from tests.support.simulation.clients import Client
+from tests.support.simulation.neighbours import LOADS, check_fairness
 from tests.support.simulation.network import Network
 from tests.support.simulation.processes import KILLER, PERIOD_S, Cluster, Shape
 
@@ -59,6 +60,7 @@ def _run(network, groups):
     network.run(network.now + 2.5 * PERIOD_S)
     _check_rest(cluster)
     _check_counters(cluster, clients)
+    check_fairness(cluster, rng.choice(list(LOADS)))
     tally = Counter(client.outcome or "disconnected" for client in clients) + Counter(disasters)
     tally += Counter("outgrown" for client in clients if client.outgrown)
     counters = (catalog.FAILOVERS, catalog.CULPRITS, catalog.WORK["preemptions"])
@@ -103,6 +105,7 @@ def _client(cluster, stems):
         stop_after=rng.choice((None, None, None, 2)),
         priority=rng.choice((0, 0, -1, 5)),
         cache_salt=rng.choice(("", "", "tenant")),
+        call_id=rng.choice(("", "", "", "call")),
     )
     # Bursts fill the queues.
     sent_s = network.now + rng.choice((0.0, TRAFFIC_S / 2, rng.uniform(0, TRAFFIC_S)))

@@ -107,6 +107,7 @@ def random_submission(rng, sequence_id, stems, adapters):
         family=rng.choice([None, 1, 2]),
         priority=rng.choice([0, 0, -1, 3]),
         pinned_tokens=rng.choice([0, 0, 0, 16]),
+        call_id=rng.choice(["", "", "call"]),
     )
 
 

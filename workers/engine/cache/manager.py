@@ -36,14 +36,20 @@ class CacheManager:
         """The memory that sequences hold, in pages of all layers."""
         return -(-self.pool.used * self.layout.num_pages // self.pool.num_pages)
 
+    def cached_tokens(self, sequence: Sequence) -> int:
+        """How many of its tokens `admit` would skip."""
+        return self.prefixes.find(sequence)[0] * self._size
+
+    def shortfall(self, sequence: Sequence, others: int) -> int:
+        """How many more pages `admit` would need."""
+        runs = self.prefixes.find(sequence)[1]
+        return self._shortfall(sequence, [page for run in runs for page in run], others)
+
     def admit(self, sequence: Sequence, others: int) -> bool:
         """Start it after its cached prefix, if there are pages for all the tokens that it has."""
         count, runs = self.prefixes.find(sequence)
         cached = [page for run in runs for page in run]
-        needed = self.layout.most_pages(-(-len(sequence.tokens) // self._size)) - len(cached)
-        # A margin keeps the newcomer from being preempted as soon as another needs a page.
-        margin = min(others, self.layout.num_pages // 100) * self._tables
-        if self.pool.available_beside(cached) < needed + margin:
+        if self._shortfall(sequence, cached, others) > 0:
             if others:
                 return False
             self.pool.unpin_all()  # nothing else stands in its way, and nothing would change
@@ -54,7 +60,7 @@ class CacheManager:
             sequence.pages[first :: self._tables] = array("i", run)
         sequence.planned = sequence.computed = count * self._size
         grown = self.grow(sequence, len(sequence.tokens))
-        assert grown, "it takes no more than `needed`"
+        assert grown, "it takes no more than `_shortfall` allowed for"
         self.prefixes.adopt(sequence, count)  # only now, as its pins may take up free pages
         return True
 
@@ -122,6 +128,12 @@ class CacheManager:
         width = max(map(len, rows))
         entries = np.frombuffer(bytearray().join([r.ljust(width, b"\0") for r in rows]), np.int32)
         return np.ascontiguousarray(entries.reshape(len(rows), -1, self._tables).transpose(2, 0, 1))
+
+    def _shortfall(self, sequence: Sequence, cached: list[int], others: int) -> int:
+        needed = self.layout.most_pages(-(-len(sequence.tokens) // self._size)) - len(cached)
+        # A margin keeps the newcomer from being preempted as soon as another needs a page.
+        margin = min(others, self.layout.num_pages // 100) * self._tables
+        return needed + margin - self.pool.available_beside(cached)
 
     def _give_back(self, sequence: Sequence, computed: int) -> None:
         first_page = self.layout.first_page

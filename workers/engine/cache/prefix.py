@@ -1,10 +1,14 @@
 """Which pages sequences may share."""
 
 from hashlib import sha256
+from operator import attrgetter
 
+from lockstep.protos.sequences import Submission
 from lockstep.workers.engine.cache.layout import PoolLayout
 from lockstep.workers.engine.cache.pages import PagePool
 from lockstep.workers.engine.step.sequence import Sequence
+
+_keyed_by = attrgetter("family", "pinned_tokens", "prompt")
 
 
 class PrefixCache:
@@ -18,10 +22,14 @@ class PrefixCache:
         self._pool = pool
         self._layout = layout
         self._page_size, self._tables = layout.limits.page_size, len(layout.windows)
+        # The latest choice whose prompt was hashed, so that its relatives can take its keys.
+        self._relative: tuple[Submission, list[bytes]] | None = None
 
     def find(self, sequence: Sequence) -> tuple[int, list[list[int]]]:
         """How many of its pages it can skip, and the cached ones that each table needs for that."""
         count = sequence.first_unscored // self._page_size  # logits need their position computed
+        if sequence.submission.family is not None and not sequence.keys:
+            self._share_keys(sequence, count)
         self._extend_keys(sequence, count)
         keys, tables, windows = sequence.keys, self._tables, self._layout.windows
         runs: list[list[int]] = []
@@ -51,6 +59,13 @@ class PrefixCache:
         for entry in range(sequence.published * tables, min(count * tables, len(keys))):
             self._pool.publish(sequence.pages[entry], keys[entry])
         self.adopt(sequence, count)
+
+    def _share_keys(self, sequence: Sequence, count: int) -> None:
+        own = sequence.submission
+        if self._relative and _keyed_by(self._relative[0]) == _keyed_by(own):
+            pages = min(count, len(own.prompt.ids) // self._page_size)
+            sequence.keys += self._relative[1][: pages * self._tables]
+        self._relative = (own, sequence.keys)
 
     def _extend_keys(self, sequence: Sequence, count: int) -> None:
         submission, keys, size = sequence.submission, sequence.keys, self._page_size

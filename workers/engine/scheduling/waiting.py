@@ -1,66 +1,78 @@
-"""The queue of sequences that hold no pages."""
+"""The queue of sequences that have no seat."""
 
-import heapq
-import math
-from collections import OrderedDict
+import sys
 
+from lockstep.workers.engine.scheduling.places import Places
+from lockstep.workers.engine.scheduling.turns import Turns
 from lockstep.workers.engine.step.sequence import Sequence
 
 OVERDUE_S = 30.0
+# So many of a request's choices start in one turn, while their prompt's pages are at hand.
+_CHOICES_PER_TURN = 8
 
 
 class WaitingQueue:
-    """Serves by priority, then by arrival.
+    """Serves by priority, and then each call in turn. A call that must borrow goes last.
 
     So that none starves, the oldest sequence gets every other turn once it is overdue.
     """
 
-    def __init__(self) -> None:
-        self.preempted = 0
-        self._by_arrival: OrderedDict[int, Sequence] = OrderedDict()
-        self._ranks: list[tuple[float, int]] = []  # a heap, which may name sequences that left
+    def __init__(self, places: Places) -> None:
+        self.sequences: set[Sequence] = set()
+        self.preempted: set[Sequence] = set()  # those that have lost their pages
+        self._places = places
+        self._turns: Turns[Sequence] = Turns()
         self._oldest_is_next = True
+        self.best = self._turns.best
 
-    def __len__(self) -> int:
-        return len(self._by_arrival)
+    def push(self, sequence: Sequence, *, is_new: bool = False) -> None:
+        """Add a sequence. One that was running goes back to the turn of its arrival."""
+        if is_new:
+            sequence.number = next(self._turns.numbers)
+        self.sequences.add(sequence)
+        self._turns.push(
+            sequence.line,
+            sequence,
+            len(sequence.tokens) if is_new else sys.maxsize,
+            yields=self._places.must_borrow(sequence),
+            turn=None if is_new else sequence.number,
+        )
 
-    def __contains__(self, sequence: Sequence) -> bool:
-        return sequence.rank[1] in self._by_arrival
-
-    def push(self, sequence: Sequence) -> None:
-        """Add a new or a preempted sequence."""
-        self._by_arrival[sequence.rank[1]] = sequence
-        heapq.heappush(self._ranks, sequence.rank)
-        if sequence.most_computed is not None:
-            self.preempted += 1
-            if sequence.arrived_s <= self._oldest().arrived_s:
-                self._by_arrival.move_to_end(sequence.rank[1], last=False)
+    def shortest(self) -> Sequence | None:
+        """The shortest that has never run, among the next of each call that need not borrow."""
+        sequence = self._turns.shortest()
+        has_run = sequence and (sequence.pages or sequence in self.preempted)
+        return None if has_run else sequence
 
     def peek(self, now_s: float) -> Sequence:
         """The sequence whose turn it is."""
-        if self._oldest_is_next and now_s - self._oldest().arrived_s >= OVERDUE_S:
-            return self._oldest()
-        return self._best()
+        oldest = self._turns.oldest()
+        if self._oldest_is_next and oldest and now_s - oldest.arrived_s >= OVERDUE_S:
+            return oldest
+        return self.best()
 
-    def take(self, sequence: Sequence) -> None:
-        """Remove the sequence that `peek` gave, to run it."""
-        self._oldest_is_next = sequence is self._best()
-        self.remove(sequence)
-        if not self._oldest_is_next:
-            # Or it would be the first to be preempted, and could starve that way instead.
-            sequence.rank = (-math.inf, sequence.rank[1])
+    def note_turn(self, sequence: Sequence) -> bool:
+        """Note that what `peek` gave will start, and say whether only its age gave it the turn."""
+        self._oldest_is_next = sequence is self.best()
+        return not self._oldest_is_next
 
-    def remove(self, sequence: Sequence) -> None:
-        """Remove any waiting sequence."""
-        del self._by_arrival[sequence.rank[1]]
-        self.preempted -= sequence.most_computed is not None
-        if len(self._ranks) > 2 * len(self._by_arrival):
-            self._ranks = sorted(waiting.rank for waiting in self._by_arrival.values())
+    def remove(self, sequence: Sequence, *, starts: bool = False) -> None:
+        """Remove any waiting sequence. If it `starts`, its call has had a turn."""
+        self.sequences.remove(sequence)
+        self.preempted.discard(sequence)
+        self._turns.remove(sequence.line, sequence)
+        if starts and (follower := self._turns.first_in(sequence.line)):
+            if follower in self.preempted:
+                return
+            family, after = sequence.submission.family, follower.submission
+            if family is None or after.family != family or after.choice >= _CHOICES_PER_TURN:
+                self._turns.end_turn(sequence.line)
 
-    def _oldest(self) -> Sequence:
-        return next(iter(self._by_arrival.values()))
+    def note_change(self, sequence: Sequence) -> None:
+        """Note that a sequence has started, ended or made way, which may move its call.
 
-    def _best(self) -> Sequence:
-        while self._ranks[0][1] not in self._by_arrival:
-            heapq.heappop(self._ranks)
-        return self._by_arrival[self._ranks[0][1]]
+        A preempted one keeps its call in front, or newcomers would evict what it has computed.
+        """
+        if first := self._turns.first_in(sequence.line):
+            yields = self._places.must_borrow(sequence) and first not in self.preempted
+            self._turns.set_yields(sequence.line, yields)

@@ -85,7 +85,7 @@ class SamplingBatch:
         if not work.picks or sampling is None:
             return
         if sequence.rules is None:
-            sequence.rules = Rules(sequence.submission, *self._vocabulary)
+            sequence.rules = Rules(sequence.submission, sequence.fixed_rules, *self._vocabulary)
         rules = sequence.rules
         if rules.edits_logits or rules.allowed_bits or sequence.grammar:
             self._constrain(sequence, rules, work.draft)

@@ -2,11 +2,12 @@
 
 import math
 from array import array
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from lockstep.protos.sequences import Submission, TokenLogprobs, TokenSampling
 from lockstep.workers.engine.sampling.grammar import Grammar
-from lockstep.workers.engine.sampling.rules import Rules
+from lockstep.workers.engine.sampling.rules import FixedRules, Rules
 
 
 @dataclass(slots=True, eq=False)
@@ -17,6 +18,7 @@ class Sequence:
     tokens: "array[int]"  # the prompt, then the output
     max_len: int  # it ends with "length" at this many tokens
     arrived_s: float
+    line: tuple[int, Hashable]  # its priority and its call, whose sequences take turns as one
     done: bool = False
 
     # These are set only if its task is to generate.
@@ -24,13 +26,17 @@ class Sequence:
     stop_ids: frozenset[int] = frozenset()
     random_key: int = 0
     grammar: Grammar | None = None
+    fixed_rules: FixedRules | None = None
     rules: Rules | None = None  # built for its first token
 
     # The scheduler's part. It moves when a step is planned, ahead of the step's results.
-    rank: tuple[float, int] = (0, 0)  # (priority, arrival number); the lowest goes first
+    number: int = 0  # rises with its arrival
+    # (priority, whether its place is borrowed, number), set as it starts; the lowest goes first
+    rank: tuple[float, bool, int] = (0, False, 0)
     unscored: int = 0  # prompt tokens that still need a logprob
     pending_row: int | None = None  # the logit row from which its next token is being sampled
     most_computed: int | None = None  # the furthest it got before a preemption
+    refusals: int = 0  # steps for which it has outranked a running sequence and lacked pages
     adapter_slot: int = -1
 
     # The cache manager's part.

@@ -209,6 +209,33 @@ def test_priority_orders_the_queue_and_yet_nothing_starves():
     assert waiting.OVERDUE_S <= bench.now <= waiting.OVERDUE_S + waiting.OVERDUE_TURN
 
 
+def test_calls_take_turns_in_the_queue():
+    bench = Bench()
+    bench.send(), bench.send()
+    ids = [bench.send(call_id=call_id) for call_id in "aaaabb"] + [bench.send()]
+    order = []
+    while bench.held[0]:
+        order.append(next(iter(bench.held[0])))
+        bench.advance(order[-1], finish="stop")
+    assert [ids.index(i) for i in order[2:]] == [0, 4, 6, 1, 5, 2, 3]
+
+
+@pytest.mark.parametrize("load", [{"call_id": "large"}, {"priority": 1}], ids=str)
+def test_a_full_group_is_sent_as_much_as_it_would_put_first(load):
+    bench = Bench(seats=32)
+    large = [bench.send(**load) for _ in range(2048)]
+    assert list(bench.held[0]) == large[:34]
+    small = [bench.send() for _ in range(50)]
+    assert list(bench.held[0])[34:] == small[: 34 if "priority" in load else 32]
+
+
+def test_a_short_prompt_passes_long_ones_in_the_queue():
+    bench = Bench(seats=256)
+    long = [bench.send(tuple(range(i, i + 4000))) for i in range(5)]
+    short = bench.send()
+    assert list(bench.held[0]) == [*long[:2], short]
+
+
 def test_serving_a_request_takes_no_more_calls_with_10_000_waiting():
     def calls(queued):
         bench = Bench()
