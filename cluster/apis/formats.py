@@ -3,10 +3,10 @@
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from lockstep.cluster.apis.errors import Failure
-from lockstep.cluster.apis.fields import JsonObject
+from lockstep.cluster.apis.core.errors import Failure
+from lockstep.cluster.apis.core.fields import JsonObject
+from lockstep.cluster.apis.core.runner import ApiCall
 from lockstep.cluster.apis.openai import chat, completions, routes, writer
-from lockstep.cluster.apis.runner import ApiCall
 from lockstep.protos.config import DoorConfig
 
 
@@ -25,7 +25,7 @@ CHAT = ApiFormat(chat.parse, writer.error_body, routes.amend)
 
 def format_of(body: JsonObject) -> ApiFormat:
     """The API that a body is for, where no path says."""
-    return CHAT if "messages" in body else COMPLETIONS
+    return COMPLETIONS if body.get("messages") is None else CHAT
 
 
 # SageMaker posts every body to one path.

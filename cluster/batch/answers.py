@@ -11,8 +11,8 @@ from dataclasses import dataclass
 
 import msgspec
 
-from lockstep.cluster.apis.fields import JsonObject
-from lockstep.cluster.apis.runner import ApiCall, running
+from lockstep.cluster.apis.core.fields import JsonObject
+from lockstep.cluster.apis.core.runner import ApiCall, running
 from lockstep.cluster.batch.bodies import Recipe, parse_body, row_seed
 from lockstep.cluster.batch.identity import describe_change, served_identity
 from lockstep.cluster.batch.readers.rows import Row

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from lockstep.cluster.apis.fields import JsonObject
+from lockstep.cluster.apis.core.fields import JsonObject
+from lockstep.cluster.apis.core.runner import ApiCall
+from lockstep.cluster.apis.core.unknown import refuse_any
 from lockstep.cluster.apis.formats import format_of
-from lockstep.cluster.apis.runner import ApiCall
-from lockstep.cluster.apis.unknown import refuse_any
 from lockstep.cluster.batch.readers.jsonl import load_json
 from lockstep.cluster.batch.readers.rows import Row, custom_id, filled, plain_name, prompt_names
 from lockstep.protos.errors import InvalidRequestError

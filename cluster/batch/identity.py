@@ -4,7 +4,7 @@ import hashlib
 import json
 from pathlib import Path
 
-from lockstep.cluster.apis.fields import JsonObject
+from lockstep.cluster.apis.core.fields import JsonObject
 from lockstep.protos.config import ClusterConfig
 from lockstep.protos.model import ModelBundle
 from lockstep.protos.requests import ModelInfo

@@ -12,7 +12,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from lockstep.cluster.apis.fields import JsonObject
+from lockstep.cluster.apis.core.fields import JsonObject
 from lockstep.cluster.batch.answers import Answerer, Outcome, Pace
 from lockstep.cluster.batch.bodies import Recipe
 from lockstep.cluster.batch.identity import describe_change

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from lockstep.cluster.apis.fields import JsonObject
+from lockstep.cluster.apis.core.fields import JsonObject
 from lockstep.cluster.batch.answers import Outcome
 from lockstep.cluster.batch.readers.rows import ID_COLUMN, Row, id_columns, to_json
 

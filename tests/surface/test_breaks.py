@@ -11,7 +11,7 @@ from google.protobuf.descriptor_pb2 import FieldDescriptorProto as Field
 import lockstep
 from lockstep import LLM
 from lockstep.cli import control
-from lockstep.cluster.apis import errors
+from lockstep.cluster.apis.core import errors
 from lockstep.cluster.apis.openai import params as sampling
 from lockstep.cluster.doors.http import control as control_routes
 from lockstep.cluster.doors.http import server

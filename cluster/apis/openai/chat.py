@@ -4,8 +4,9 @@ import asyncio
 from collections.abc import Callable, Mapping
 from functools import partial
 
-from lockstep.cluster.apis import sizes
-from lockstep.cluster.apis.fields import JsonObject, convert
+from lockstep.cluster.apis.core import sizes
+from lockstep.cluster.apis.core.fields import JsonObject, convert
+from lockstep.cluster.apis.core.runner import ApiCall
 from lockstep.cluster.apis.openai import logprobs, routes
 from lockstep.cluster.apis.openai.params import sampling_params, take_sampling
 from lockstep.cluster.apis.openai.schema import (
@@ -13,7 +14,6 @@ from lockstep.cluster.apis.openai.schema import (
     take_conversation,
 )
 from lockstep.cluster.apis.openai.writer import OpenAiWriter
-from lockstep.cluster.apis.runner import ApiCall
 from lockstep.cluster.requests.prompts.messages import content_text
 from lockstep.protos.errors import InvalidRequestError
 from lockstep.protos.requests import (

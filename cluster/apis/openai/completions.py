@@ -5,15 +5,15 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from lockstep.cluster.apis import sizes
-from lockstep.cluster.apis.fields import JsonObject, convert
+from lockstep.cluster.apis.core import sizes
+from lockstep.cluster.apis.core.fields import JsonObject, convert
+from lockstep.cluster.apis.core.runner import ApiCall
 from lockstep.cluster.apis.openai import logprobs, routes
 from lockstep.cluster.apis.openai.params import sampling_params, take_sampling
 from lockstep.cluster.apis.openai.schema import (
     CompletionBody,
 )
 from lockstep.cluster.apis.openai.writer import OpenAiWriter
-from lockstep.cluster.apis.runner import ApiCall
 from lockstep.protos.checks import check_length, invalid
 from lockstep.protos.outputs import RequestMetrics
 from lockstep.protos.requests import ChoiceDelta, PromptEcho, RequestService

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Literal
 
-from lockstep.cluster.apis.fields import JsonObject, Strict, blaming, convert, take
+from lockstep.cluster.apis.core.fields import JsonObject, Strict, blaming, convert, take
 from lockstep.protos.errors import InvalidRequestError
 from lockstep.protos.sampling import GuidedDecodingParams, StructuredOutputsParams
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from lockstep.cluster.apis.fields import JsonObject
+from lockstep.cluster.apis.core.fields import JsonObject
 from lockstep.protos.outputs import Logprob, PositionLogprobs
 from lockstep.protos.sampling import ALL_LOGPROBS
 

@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
-from lockstep.cluster.apis.fields import JsonObject, take
+from lockstep.cluster.apis.core.fields import JsonObject, take
+from lockstep.cluster.apis.core.unknown import Known, known_in
 from lockstep.cluster.apis.openai.constraints import (
     CONSTRAINT_FIELDS,
     GUIDED,
     ResponseFormat,
     take_constraint,
 )
-from lockstep.cluster.apis.unknown import Known, known_in
 from lockstep.protos.checks import check_integer
 from lockstep.protos.sampling import (
     RULES,

@@ -6,10 +6,10 @@ or is named in a notice, or is refused by name.
 
 from typing import NamedTuple
 
-from lockstep.cluster.apis.fields import JsonObject
+from lockstep.cluster.apis.core.fields import JsonObject
+from lockstep.cluster.apis.core.unknown import Ignored, Known, known_in, only_known
 from lockstep.cluster.apis.openai import schema
 from lockstep.cluster.apis.openai.params import SAMPLING_FIELDS
-from lockstep.cluster.apis.unknown import Ignored, Known, known_in, only_known
 from lockstep.protos.checks import invalid
 from lockstep.protos.config import DoorConfig
 

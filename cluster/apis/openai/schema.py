@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from lockstep.cluster.apis.fields import JsonObject, Strict, convert, take
+from lockstep.cluster.apis.core.fields import JsonObject, Strict, convert, take
 from lockstep.protos.checks import INT32_MAX
 from lockstep.protos.errors import InvalidRequestError
 from lockstep.protos.requests import ChatPrompt, Prompt, Request

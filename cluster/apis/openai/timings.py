@@ -2,7 +2,7 @@
 
 import time
 
-from lockstep.cluster.apis.fields import JsonObject
+from lockstep.cluster.apis.core.fields import JsonObject
 from lockstep.protos.outputs import RequestMetrics
 from lockstep.protos.requests import RequestDelta, Usage
 

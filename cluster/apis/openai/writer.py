@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import msgspec
 
-from lockstep.cluster.apis.errors import Failure
-from lockstep.cluster.apis.fields import JsonObject
+from lockstep.cluster.apis.core.errors import Failure
+from lockstep.cluster.apis.core.fields import JsonObject
 from lockstep.cluster.apis.openai.schema import GenerationBody, StreamOptions
 from lockstep.cluster.apis.openai.timings import Timings
 from lockstep.protos.outputs import RequestMetrics

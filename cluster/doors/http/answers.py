@@ -7,9 +7,9 @@ from dataclasses import replace
 
 from aiohttp import web
 
-from lockstep.cluster.apis.errors import describe
+from lockstep.cluster.apis.core.errors import describe
+from lockstep.cluster.apis.core.runner import Run, running
 from lockstep.cluster.apis.formats import ApiFormat
-from lockstep.cluster.apis.runner import Run, running
 from lockstep.cluster.doors.http.body import read_body
 from lockstep.cluster.doors.http.notices import HttpNotices
 from lockstep.cluster.doors.http.request_ids import RequestIds

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import msgspec
 from aiohttp import web
 
-from lockstep.cluster.apis.errors import HttpError
+from lockstep.cluster.apis.core.errors import HttpError
 from lockstep.protos.bounded_json import JsonGauge
 from lockstep.protos.errors import InvalidRequestError
 

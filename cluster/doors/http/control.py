@@ -2,8 +2,8 @@
 
 from aiohttp import web
 
-from lockstep.cluster.apis.errors import HttpError
-from lockstep.cluster.apis.fields import Count, Strict, convert
+from lockstep.cluster.apis.core.errors import HttpError
+from lockstep.cluster.apis.core.fields import Count, Strict, convert
 from lockstep.cluster.doors.http.body import json_response, read_body
 from lockstep.cluster.monitor import Monitor
 from lockstep.protos.errors import UnavailableError

@@ -7,10 +7,10 @@ from typing import TypeVar
 
 from aiohttp import web
 
-from lockstep.cluster.apis.fields import JsonObject, blaming, convert
+from lockstep.cluster.apis.core.fields import JsonObject, blaming, convert
+from lockstep.cluster.apis.core.unknown import notices_of
 from lockstep.cluster.apis.openai import routes
 from lockstep.cluster.apis.openai.schema import DetokenizeBody, TokenizeBody, take_conversation
-from lockstep.cluster.apis.unknown import notices_of
 from lockstep.cluster.doors.http.body import json_response, read_body
 from lockstep.cluster.doors.http.notices import HttpNotices
 from lockstep.protos.errors import InvalidRequestError, UnknownModelError

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from lockstep.cluster.apis.unknown import Ignored, refuse_any
+from lockstep.cluster.apis.core.unknown import Ignored, refuse_any
 from lockstep.protos.notices import NoticeLog
 
 HEADER = "X-Lockstep-Notice"

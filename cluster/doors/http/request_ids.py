@@ -8,7 +8,7 @@ from contextvars import ContextVar
 
 from aiohttp import web
 
-from lockstep.cluster.apis.runner import ApiCall, prompt_ids
+from lockstep.cluster.apis.core.runner import ApiCall, prompt_ids
 from lockstep.protos.errors import InvalidRequestError
 
 HEADER = "X-Request-Id"

@@ -10,7 +10,7 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
-from lockstep.cluster.apis.errors import HttpError
+from lockstep.cluster.apis.core.errors import HttpError
 from lockstep.cluster.apis.formats import CHAT, FORMATS
 from lockstep.cluster.doors.access.keys import KeyCheck
 from lockstep.cluster.doors.http import request_ids

@@ -7,10 +7,10 @@ import sys
 
 import pytest
 
-from lockstep.cluster.apis.errors import Failure
-from lockstep.cluster.apis.fields import Strict, convert
+from lockstep.cluster.apis.core.errors import Failure
+from lockstep.cluster.apis.core.fields import Strict, convert
+from lockstep.cluster.apis.core.runner import ApiCall
 from lockstep.cluster.apis.formats import FORMATS, ApiFormat
-from lockstep.cluster.apis.runner import ApiCall
 from lockstep.protos.errors import GenerationError
 from lockstep.protos.requests import Request
 from lockstep.protos.sampling import SamplingParams

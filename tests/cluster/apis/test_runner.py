@@ -2,7 +2,7 @@
 
 import pytest
 
-from lockstep.cluster.apis.runner import _is_heavy
+from lockstep.cluster.apis.core.runner import _is_heavy
 from lockstep.protos.requests import ChoiceDelta
 
 

@@ -1,6 +1,6 @@
 """The HTTP routes, the fields of their bodies and the keys of their replies, from a real door."""
 
-from lockstep.cluster.apis.errors import describe
+from lockstep.cluster.apis.core.errors import describe
 from lockstep.cluster.apis.openai import constraints, params, routes, schema
 from lockstep.cluster.doors.http import control, server
 from lockstep.protos import errors

@@ -2,7 +2,7 @@
 
 import pytest
 
-from lockstep.cluster.apis.sizes import MAX_PROMPTS
+from lockstep.cluster.apis.core.sizes import MAX_PROMPTS
 from lockstep.cluster.doors.http import body as body_module
 from lockstep.cluster.doors.http.body import MAX_BODY_BYTES
 from lockstep.cluster.requests.validation import rules

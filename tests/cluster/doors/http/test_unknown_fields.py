@@ -8,9 +8,9 @@ from openai.types.chat.completion_create_params import CompletionCreateParamsBas
 from openai.types.completion_create_params import CompletionCreateParamsBase as CompletionParams
 
 from lockstep import Client, InvalidRequestError
-from lockstep.cluster.apis import unknown
+from lockstep.cluster.apis.core import unknown
+from lockstep.cluster.apis.core.unknown import MAX_UNKNOWN_FIELDS
 from lockstep.cluster.apis.openai import routes
-from lockstep.cluster.apis.unknown import MAX_UNKNOWN_FIELDS
 from tests.support.doors import HELLO, read_reply, wait_until
 
 NOTICE = "X-Lockstep-Notice"

@@ -100,7 +100,7 @@ def test_invocations_takes_either_kind_of_body(site):
         site.ask("/invocations", {"messages": HELLO}).body["choices"] == site.chat().body["choices"]
     )
     assert (
-        site.ask("/invocations", {"prompt": "Hi"}).body["choices"]
+        site.ask("/invocations", {"prompt": "Hi", "messages": None}).body["choices"]
         == site.complete().body["choices"]
     )
 

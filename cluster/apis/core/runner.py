@@ -7,9 +7,9 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
-from lockstep.cluster.apis.errors import Failure, describe
-from lockstep.cluster.apis.fields import blaming
-from lockstep.cluster.apis.unknown import Ignored, notices_of
+from lockstep.cluster.apis.core.errors import Failure, describe
+from lockstep.cluster.apis.core.fields import blaming
+from lockstep.cluster.apis.core.unknown import Ignored, notices_of
 from lockstep.cluster.requests.replies.collect import ReplyCollector
 from lockstep.protos.errors import InvalidRequestError
 from lockstep.protos.notices import sendable
