@@ -8,9 +8,16 @@ from concurrent.futures import Future
 from typing import Any
 
 import ray
-from ray.exceptions import RayActorError, RayError
+from ray.exceptions import GetTimeoutError, RayActorError, RayError
 
-from lockstep.cluster.supervision.actors import Actor, cause_of, supervisor_name, this_node
+from lockstep.cluster.supervision.actors import (
+    Actor,
+    cause_of,
+    cause_of_death,
+    supervisor_name,
+    this_node,
+)
+from lockstep.cluster.supervision.hub import HubSettings
 from lockstep.cluster.supervision.messages import (
     NAMESPACE,
     Call,
@@ -24,6 +31,8 @@ from lockstep.cluster.supervision.supervisor import Supervisor
 from lockstep.protos.errors import StartupError, UnavailableError
 
 _LEAVE_TIMEOUT_S = 5.0
+# The supervisor answers every poll within 20 s, even when it has no news.
+SILENCE_S = 180.0
 
 
 class Contact:
@@ -44,7 +53,10 @@ class Contact:
         except RayError as error:
             if isinstance(error, RayActorError) and error.actor_init_failed:
                 raise cause_of(error, "The supervisor") from None
-            raise UnavailableError("The supervisor died, and the cluster with it.") from None
+            cause = cause_of_death(error).rstrip(".")
+            raise UnavailableError(
+                f"The supervisor died, and the cluster with it: {cause}."
+            ) from None
 
     def call(self, call: Call, send: Callable[[Reply], None]) -> None:
         def reply(future: Future[Any]) -> None:
@@ -68,11 +80,11 @@ class Contact:
     def _follow(self, send: Callable[[Event], None]) -> Ended:
         seen = 0
         if self._attached:
-            seen, ready = ray.get(self._supervisor.greet.remote())
+            seen, ready = _hear(self._supervisor.greet.remote())
             if ready is not None:
                 send(ready)
         while True:
-            seen, events = ray.get(self._supervisor.events.remote(seen))
+            seen, events = _hear(self._supervisor.events.remote(seen))
             for event in events:
                 if isinstance(event, Ended):
                     self._wait_gone(seen)
@@ -95,6 +107,17 @@ class Contact:
         if not self._owned:
             with contextlib.suppress(RayError):
                 ray.get(self._supervisor.events.remote(seen), timeout=_LEAVE_TIMEOUT_S)
+
+
+def _hear(call: Any) -> Any:
+    """The limit runs in slices, so that a pause of the whole machine does not count as silence."""
+    for _ in range(10):
+        with contextlib.suppress(GetTimeoutError):
+            return ray.get(call, timeout=SILENCE_S / 10)
+    raise UnavailableError(
+        f"The supervisor did not answer for {SILENCE_S:g} s: its process is stopped or hung, or "
+        "Ray never started it."
+    )
 
 
 def _connect(address: str) -> None:
@@ -127,7 +150,9 @@ def _start(order: LaunchOrder) -> Actor:
         scheduling_strategy=this_node(),  # the router joins it, so users find it on this node
     )
     try:
-        return options.remote(order.config, order.address is not None)
+        return options.remote(
+            order.config, order.address is not None, HubSettings.of_this_process()
+        )
     except ValueError as error:
         if "already" not in str(error):
             raise

@@ -16,15 +16,25 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from lockstep.cluster.launch.local_ray import LocalRay
-from lockstep.cluster.launch.scratch import remove_scratch
+from lockstep.cluster.launch.scratch import hold_scratch, remove_scratch
 from lockstep.cluster.supervision import processes
-from lockstep.cluster.supervision.messages import Call, Ended, Event, LaunchOrder, LogLine, Reply
+from lockstep.cluster.supervision.messages import (
+    SEE_RAY_LOGS,
+    Call,
+    Ended,
+    Event,
+    LaunchOrder,
+    LogLine,
+    Reply,
+)
 from lockstep.protos.errors import LockstepError, StartupError, UnavailableError
 
 if TYPE_CHECKING:
     from lockstep.cluster.launch.contact import Contact
 
 _CHECK_INTERVAL_S = 1.0
+CONNECT_TIMEOUT_S = 300.0
+_LEAVE_TIMEOUT_S = 15.0
 
 
 class Driver(logging.Handler):
@@ -67,11 +77,16 @@ class Driver(logging.Handler):
         return self._contact.result()
 
     def _listen(self) -> NoReturn:
+        waited_s = 0.0
         with contextlib.suppress(EOFError, OSError):
             # A fork of the launcher may hold its end open after it has died.
             while os.getppid() == self._parent:
                 if self._launcher.poll(_CHECK_INTERVAL_S):
                     self._forward(self._launcher.recv())
+                waited_s += _CHECK_INTERVAL_S
+                if waited_s >= CONNECT_TIMEOUT_S and not self._contact.done():
+                    problem = f"Ray did not start, or did not answer, in {CONNECT_TIMEOUT_S:g} s."
+                    self._end(Ended(StartupError(problem)), keep_logs=True)
                 if self._local_ray and (lost := self._local_ray.lost_process()):
                     self._end(Ended(UnavailableError(f"Ray's {lost} died.")))
         self._end(Ended())
@@ -87,11 +102,15 @@ class Driver(logging.Handler):
         self._ending.acquire()  # never released, so that only one thread's ending counts
         try:
             if self._contact.done() and self._local_ray is None:
-                self._contact.result().leave()
+                # A call to a head that hangs would never return.
+                leaving = threading.Thread(target=self._contact.result().leave, daemon=True)
+                leaving.start()
+                leaving.join(_LEAVE_TIMEOUT_S)
             processes.end_session(os.getsid(0))
             processes.reap_children()
             keep_logs |= isinstance(ended.error, UnavailableError)  # a failure after the start
-            if keep_logs and ended.error is not None and self._local_ray is not None:
+            keep_logs |= SEE_RAY_LOGS in str(ended.error)
+            if keep_logs and ended.error is not None and (self._scratch / "ray").exists():
                 ended = Ended(type(ended.error)(f"{ended.error} Ray's logs: {self._scratch}"))
             else:
                 remove_scratch(self._scratch)
@@ -104,6 +123,8 @@ def main() -> NoReturn:
     descriptor, scratch = int(sys.argv[1]), Path(sys.argv[2])
     os.set_inheritable(descriptor, False)
     processes.adopt_orphans()
+    processes.raise_file_limit()  # a local Ray's processes inherit it
+    hold_scratch(scratch)
     driver = Driver(Connection(descriptor), scratch)
     logger = logging.getLogger("lockstep")
     logger.addHandler(driver)

@@ -35,6 +35,8 @@ class ClusterHandle:
         self._config = order.config
         # This is done once every group serves, or with the error that stopped the start.
         self.ready: Future[Ready] = Future()
+        # This is done only if the cluster ends by a fault, and holds that fault.
+        self.failure: Future[LockstepError] = Future()
         self._ended = threading.Event()
         self._error: LockstepError | None = None
         self._closing = False
@@ -178,6 +180,8 @@ class ClusterHandle:
                 future.set_exception(ended.error or UnavailableError("The cluster has stopped"))
         atexit.unregister(self.close)
         self._ended.set()
+        if ended.error is not None:
+            self.failure.set_result(ended.error)
 
 
 def _start_driver(descriptor: int, scratch: Path) -> "subprocess.Popen[bytes]":

@@ -35,6 +35,10 @@ _DEFAULTS = {
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
     "RAY_worker_niceness": "0",  # Ray's 15 would put the ranks behind every other process
+    # When any program fills the host's memory, Ray would kill our actors, and have the kernel
+    # prefer them to that program.
+    "RAY_memory_monitor_refresh_ms": "0",
+    "RAY_worker_oom_score_adjustment": "0",
     "RAY_ROTATION_MAX_BYTES": str(32 * 2**20),  # without a size, an actor's log never rotates
     "RAY_ROTATION_BACKUP_COUNT": "2",
     "RAY_gcs_rpc_server_reconnect_timeout_s": "10",
@@ -68,6 +72,7 @@ class LocalRay:
 
     def __init__(self, folder: Path, dashboard_port: int | None) -> None:
         bare = dashboard_port is None
+        token_in_file = "RAY_AUTH_TOKEN" not in os.environ
         _set_environment(folder, _DEFAULTS | (_WITHOUT_DASHBOARD if bare else {}))
         if bare:
             # Without the dashboard's packages, Ray starts its minimal agent, which opens no port.
@@ -92,7 +97,8 @@ class LocalRay:
         children = psutil.Process().children()
         self._vital = {p.name(): p for p in children if p.name() in ("gcs_server", "raylet")}
         if not bare:
-            logger.info("Ray's dashboard is at http://%s%s", context.dashboard_url, _token_hint())
+            hint = _token_hint() if token_in_file else ""
+            logger.info("Ray's dashboard is at http://%s%s", context.dashboard_url, hint)
 
     def lost_process(self) -> str | None:
         """The name of a process that Ray cannot do without, if one has died."""
@@ -108,6 +114,12 @@ def _set_environment(folder: Path, defaults: dict[str, str]) -> None:
         # Only its owner can enter `folder`.
         (folder / "token").write_text(secrets.token_hex(32))
         os.environ["RAY_AUTH_TOKEN_PATH"] = str(folder / "token")
+    if "RAY_AUTH_TOKEN" not in os.environ:
+        # Each new worker would read the file, which may be gone by then. The variable comes first.
+        with contextlib.suppress(OSError):  # Ray names a file that it cannot read
+            os.environ["RAY_AUTH_TOKEN"] = (
+                Path(os.environ["RAY_AUTH_TOKEN_PATH"]).read_text().strip()
+            )
     # Ray asks cloud metadata services where it runs, unless a file in its home names the provider.
     (folder / "ray_bootstrap_config.yaml").write_text("provider:\n  type: local\n")
     os.environ[processes.USERS_HOME] = os.path.expanduser("~")
@@ -116,7 +128,7 @@ def _set_environment(folder: Path, defaults: dict[str, str]) -> None:
 
 def _token_hint() -> str:
     path = os.environ.get("RAY_AUTH_TOKEN_PATH")
-    in_use = path and os.environ["RAY_AUTH_MODE"] == "token" and "RAY_AUTH_TOKEN" not in os.environ
+    in_use = path and os.environ["RAY_AUTH_MODE"] == "token"
     return f", and its token is in {path}" if in_use else ""
 
 

@@ -8,17 +8,32 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 
 import ray
-from ray.exceptions import ActorDiedError, RayActorError, RayTaskError
+from ray.exceptions import ActorDiedError, OutOfMemoryError, RayActorError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from lockstep.cluster.supervision.messages import LogLine
-from lockstep.cluster.supervision.processes import return_home
+from lockstep.cluster.supervision.hub import HubSettings
+from lockstep.cluster.supervision.messages import SEE_RAY_LOGS, LogLine
+from lockstep.cluster.supervision.processes import raise_file_limit, return_home
 from lockstep.protos.errors import LockstepError, StartupError
 
 logger = logging.getLogger(__name__)
 
 # Ray types a handle by the class's methods, which it then replaces with `.remote` stubs.
 Actor = Any
+
+LAUNCH_TIMEOUT_S = 120.0
+# A node may first have to install a job's packages, for which Ray itself allows this long.
+_INSTALL_TIMEOUT_S = 600.0
+_INSTALLERS = ("pip", "uv", "conda", "image_uri", "container")
+# Each cause of death is known by words in Ray's own report. The first that is found counts.
+_DEATHS = {
+    "running low on memory": "Ray killed it, because its node ran out of memory",
+    "node has died": "its node was lost",
+    "node was terminated": "its node was lost",
+    "owner has died": "the process that started it died",
+    "ray.kill": "it was killed through Ray",
+    "SYSTEM_ERROR": "it crashed or was killed, perhaps for lack of memory (see `dmesg`)",
+}
 
 
 def supervisor_name(name: str) -> str:
@@ -33,13 +48,16 @@ def spawn(
     arguments: tuple[Any, ...],
     prefix: str,
     model: str,
+    hub: HubSettings,
     **options: Any,
 ) -> Actor:
     """Start a plain class as a named actor, whose log lines reach the supervisor under `prefix`."""
 
     class Shell(cls):  # type: ignore[misc]
-        def __init__(self, listener: Actor, *arguments: Any) -> None:
+        def __init__(self, listener: Actor, hub: HubSettings, *arguments: Any) -> None:
             return_home()
+            raise_file_limit()
+            hub.apply()
             relay_logs(listener.relay.remote, prefix)
             super().__init__(*arguments)
 
@@ -48,7 +66,7 @@ def spawn(
 
     Shell.__name__ = Shell.__qualname__ = cls.__name__
     options = {"num_cpus": 0, "max_restarts": 0, "name": name, **options}
-    return ray.remote(Shell).options(**options).remote(supervisor, *arguments)
+    return ray.remote(Shell).options(**options).remote(supervisor, hub, *arguments)
 
 
 def this_node() -> NodeAffinitySchedulingStrategy:
@@ -91,13 +109,18 @@ def cause_of(error: BaseException, who: str) -> LockstepError:
         error = error.cause
     if isinstance(error, LockstepError):
         return error
-    if isinstance(error, RayActorError):
-        lines = str(error).strip().splitlines()
-        if error.actor_init_failed:
-            return StartupError(f"{who} failed: {lines[-1]}")
-        short_of_memory = "running low on memory" in str(error)
-        return StartupError(f"{who} died" + (": its node ran out of memory" * short_of_memory))
+    if isinstance(error, RayActorError) and error.actor_init_failed:
+        return StartupError(f"{who} failed: {str(error).strip().splitlines()[-1]}")
+    if isinstance(error, RayActorError | OutOfMemoryError):
+        return StartupError(f"{who} died: {cause_of_death(error)}")
     return StartupError(f"{who} failed: {type(error).__name__}: {error}")
+
+
+def cause_of_death(error: BaseException) -> str:
+    """Why Ray says that an actor died, in one line."""
+    report = str(error).strip()
+    last_line = report.rpartition("\n")[2][:300]
+    return next((cause for words, cause in _DEATHS.items() if words in report), last_line)
 
 
 async def first_of(*waits: Coroutine[Any, Any, Any]) -> Any:
@@ -122,7 +145,15 @@ async def all_of(*waits: Coroutine[Any, Any, Any]) -> list[Any]:
             task.cancel()
 
 
-async def answer(call: Any, who: str, timeout_s: float | None = None) -> Any:
+async def launched(call: Any, who: str) -> Any:
+    """The result of a quick call that is the first of a new process."""
+    job = ray.get_runtime_context().runtime_env if ray.is_initialized() else {}
+    installs = any(map(job.get, _INSTALLERS))
+    why = f": Ray did not start its process. {SEE_RAY_LOGS}"
+    return await answer(call, who, LAUNCH_TIMEOUT_S + installs * _INSTALL_TIMEOUT_S, why)
+
+
+async def answer(call: Any, who: str, timeout_s: float | None = None, why: str = "") -> Any:
     """The result of an actor's call, or its cause of failure in our words.
 
     The time limit runs in slices, so a pause of this process or of its whole machine does not
@@ -138,4 +169,4 @@ async def answer(call: Any, who: str, timeout_s: float | None = None) -> Any:
         raise cause_of(error, who) from None
     finally:
         future.cancel()
-    raise StartupError(f"{who} did not answer for {timeout_s:g} s")
+    raise StartupError(f"{who} did not answer for {timeout_s:g} s{why}")

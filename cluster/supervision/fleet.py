@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from lockstep.cluster.supervision.actors import all_of
+from lockstep.cluster.supervision.actors import all_of, launched
 from lockstep.cluster.supervision.group import Group
 from lockstep.cluster.supervision.placement.placer import Placer, Seat
 from lockstep.cluster.supervision.ranks import STOP_TIMEOUT_S, Deployment, Ranks
@@ -49,7 +49,9 @@ class Fleet:
             self._seats[slot] = self._placer.reserve(slot)
         reserved = list(self._seats.values())
         await self._placer.wait_placed([s for seats in reserved for s in seats], patient=False)
-        self._seats = dict(enumerate(await self._placer.pair(reserved)))
+        self._seats = dict(
+            enumerate(await launched(self._placer.pair(reserved), "A probe of NVLink"))
+        )
         await all_of(*(self._add(slot).first_start() for slot in range(replicas)))
 
     def resize(self, replicas: int) -> None:

@@ -18,6 +18,8 @@ logger = logging.getLogger(__name__)
 
 State = Literal["waiting", "starting", "ready", "draining", "rebuilding", "failed", "stopping"]
 
+_CAUSE_WAIT_S = 0.25
+
 
 class Group:
     """One slot, and the ranks that fill it in each epoch.
@@ -97,7 +99,7 @@ class Group:
         try:
             ranks = await self._start()
             started_s = time.monotonic()
-            self.error = await first_of(ranks.wait_failed(), self._reports.get())
+            self.error = await first_of(ranks.wait_failed(), self._wait_reported())
         except Exception as error:
             return self._after_failed_start(cause_of(error, f"g{self.slot}"), backoff)
         finally:
@@ -109,6 +111,12 @@ class Group:
             return None
         logger.warning("g%d is lost and will be rebuilt: %s", self.slot, self.error)
         return backoff.after_death(time.monotonic() - started_s)
+
+    async def _wait_reported(self) -> str:
+        """The router only sees a stream break, so Ray gets a moment to say why a rank died."""
+        reason = await self._reports.get()
+        await asyncio.sleep(_CAUSE_WAIT_S)
+        return reason
 
     async def _start(self) -> Ranks:
         self.epoch, self._reports = next(self._epochs), asyncio.Queue()

@@ -8,6 +8,8 @@ from lockstep.protos.config import ClusterConfig
 from lockstep.protos.errors import LockstepError
 
 NAMESPACE = "lockstep"  # Ray keeps our actors' names in this namespace.
+# An error that says this keeps a local Ray's logs from being removed.
+SEE_RAY_LOGS = "See raylet.err and the workers' files in Ray's logs."
 
 
 @dataclass(frozen=True)

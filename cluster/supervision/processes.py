@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import resource
 import sys
 import time
 
@@ -18,6 +19,13 @@ def return_home() -> None:
     """Give an actor of the local Ray the user's home, where models and compiled kernels lie."""
     if USERS_HOME in os.environ:
         os.environ["HOME"] = os.environ.pop(USERS_HOME)
+
+
+def raise_file_limit() -> None:
+    """Take every descriptor that the host allows. A shell's soft limit is often only 1,024."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):  # some kernels refuse an unlimited soft limit
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def adopt_orphans() -> None:

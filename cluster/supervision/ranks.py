@@ -10,8 +10,10 @@ import psutil
 import ray
 
 from lockstep.cluster.supervision import processes
-from lockstep.cluster.supervision.actors import Actor, all_of, answer, first_of, spawn
+from lockstep.cluster.supervision.actors import Actor, all_of, answer, first_of, launched, spawn
+from lockstep.cluster.supervision.hub import HubSettings
 from lockstep.cluster.supervision.placement.placer import Placer, Seat
+from lockstep.cluster.supervision.stalls import StallWatch
 from lockstep.protos.config import ClusterConfig
 from lockstep.protos.errors import LockstepError, StartupError
 from lockstep.protos.model import ModelBundle
@@ -24,6 +26,7 @@ from lockstep.workers.group.ring import Address
 # Imports and weight loading can hold Python's lock for a long time.
 STARTING_SILENCE_S = 120.0
 STOP_TIMEOUT_S = 5.0
+_LONGEST_BEAT_S = 2.5
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,7 @@ class Deployment:
     bundle: "asyncio.Future[ray.ObjectRef[ModelBundle]]"
     supervisor: Actor
     secret: str = field(repr=False)
+    hub: HubSettings
 
 
 class Ranks:
@@ -56,6 +60,7 @@ class Ranks:
                 (rank,),
                 prefix=f"g{slot}: " if rank == 0 else f"g{slot} rank {rank}: ",
                 model=deployment.config.model_name,
+                hub=deployment.hub,
                 num_gpus=int(placer.demand.resource == "GPU"),
                 scheduling_strategy=seat.strategy,
                 max_concurrency=4,
@@ -65,12 +70,14 @@ class Ranks:
 
     async def start(self, without: frozenset[Shortcut]) -> tuple[str, GroupCapacity]:
         """Link the ranks and load the model; give the leader's address and capacity."""
-        self.places = await self._on_each("place")
+        self.places = await all_of(
+            *(launched(actor.place.remote(), f"rank {n}") for n, actor in enumerate(self._actors))
+        )
         await self._placer.wait_placed(self._seats, patient=True)  # a lost node moves seats
         here = ray.get_runtime_context().get_node_id()
         self._local = [processes.find(p.pid) for p in self.places if p.node_id == here]
         started: tuple[str, GroupCapacity] = await first_of(
-            self._load(without), self._listen(STARTING_SILENCE_S)
+            self._load(without), self._watch_start()
         )
         return started
 
@@ -159,10 +166,19 @@ class Ranks:
             return "nccl"
         return "shared_memory" if len({self.places[r].node_id for r in stage}) == 1 else "gloo"
 
+    async def _watch_start(self) -> NoReturn:
+        """Raise when a starting rank falls silent, or when they all answer and none does work."""
+        watch = StallWatch()
+        while True:
+            await asyncio.sleep(_LONGEST_BEAT_S)
+            ranks = await self._on_each("activity", timeout_s=STARTING_SILENCE_S)
+            if self._deployment.bundle.done():  # until then they wait for the launcher's download
+                watch.note(ranks, _LONGEST_BEAT_S)
+
     async def _listen(self, silence_s: float) -> NoReturn:
         """Raise when a rank misses its heartbeat, which does not wait for any step."""
         while True:
-            await asyncio.sleep(min(silence_s / 4, 2.5))
+            await asyncio.sleep(min(silence_s / 4, _LONGEST_BEAT_S))
             await self._on_each("place", timeout_s=silence_s)
 
     async def _wait_failed(self, rank: int) -> NoReturn:

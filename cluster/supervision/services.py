@@ -15,6 +15,7 @@ import ray
 from lockstep.cluster.supervision import processes
 from lockstep.cluster.supervision.actors import Actor, answer, spawn, this_node
 from lockstep.cluster.supervision.backoff import Backoff
+from lockstep.cluster.supervision.messages import SEE_RAY_LOGS
 from lockstep.cluster.supervision.ranks import STARTING_SILENCE_S, STOP_TIMEOUT_S, Deployment
 from lockstep.cluster.views import GroupInfo, RouterAddress, RouterView
 from lockstep.protos.errors import LockstepError, StartupError
@@ -24,6 +25,7 @@ logger = logging.getLogger(__name__)
 _PING_INTERVAL_S = 1.0
 # Killing a router fails its clients' requests, so a busy one gets longer than a rank does.
 _SILENT_HEARTBEATS = 3
+_NO_START = f": its process did not start, or hung. {SEE_RAY_LOGS}"
 
 
 class Service(abc.ABC):
@@ -52,6 +54,7 @@ class Service(abc.ABC):
             self._arguments(),
             prefix="",
             model=self._deployment.config.model_name,
+            hub=self._deployment.hub,
             scheduling_strategy=this_node(),
         )
         self.pid = await self._open(self.actor)
@@ -130,8 +133,9 @@ class RouterService(Service):
 
     async def wait_serving(self) -> None:
         assert self.actor is not None
-        await answer(self.actor.set_groups.remote(*self._groups), self._who)
-        if not await answer(self.actor.wait_serving.remote(STARTING_SILENCE_S), self._who):
+        await answer(self.actor.set_groups.remote(*self._groups), self._who, STARTING_SILENCE_S)
+        serving = self.actor.wait_serving.remote(STARTING_SILENCE_S)
+        if not await answer(serving, self._who, 2 * STARTING_SILENCE_S):
             raise StartupError("The router cannot reach the groups. Is a firewall between them?")
 
     async def refresh(self) -> None:
@@ -160,7 +164,9 @@ class RouterService(Service):
         actor.set_groups.remote(*self._groups)
         if self._stats is not None:
             actor.set_stats.remote(self._stats)
-        address: RouterAddress = await answer(actor.start.remote(), self._who, STARTING_SILENCE_S)
+        address: RouterAddress = await answer(
+            actor.start.remote(), self._who, STARTING_SILENCE_S, _NO_START
+        )
         self.doors = dataclasses.replace(
             self.doors, port=address.http_port, grpc_port=address.grpc_port
         )
@@ -196,7 +202,7 @@ class StatsService(Service):
         return config.stats, config.model_name, self.incarnation, self._checkpoint, supervisor
 
     async def _open(self, actor: Actor) -> int:
-        pid: int = await answer(actor.start.remote(), self._who, STARTING_SILENCE_S)
+        pid: int = await answer(actor.start.remote(), self._who, STARTING_SILENCE_S, _NO_START)
         self._router.set_stats(actor)
         return pid
 

@@ -18,9 +18,11 @@ from lockstep.cluster.supervision.actors import (
 )
 from lockstep.cluster.supervision.events import EventLog
 from lockstep.cluster.supervision.fleet import Fleet
+from lockstep.cluster.supervision.hub import HubSettings
 from lockstep.cluster.supervision.messages import Ended, Event, LogLine, Ready
 from lockstep.cluster.supervision.placement.placer import Placer
 from lockstep.cluster.supervision.placement.resources import RankDemand
+from lockstep.cluster.supervision.processes import raise_file_limit
 from lockstep.cluster.supervision.ranks import Deployment
 from lockstep.cluster.supervision.scaling import Autoscaler, ReplicaRange
 from lockstep.cluster.supervision.services import RouterService, StatsService
@@ -37,14 +39,17 @@ _LAST_WORD_S = 1.0  # for whoever follows a detached cluster to hear that it has
 class Supervisor:
     """Starts as soon as it is made. Ranks import torch while the launcher resolves the model."""
 
-    def __init__(self, config: ClusterConfig, shared_ray: bool) -> None:
+    def __init__(self, config: ClusterConfig, shared_ray: bool, hub: HubSettings) -> None:
+        raise_file_limit()
         # Ray runs an async actor's constructor on its event loop.
         loop = asyncio.get_running_loop()
         self._config = config
         self._events = EventLog()
         relay_logs(lambda line: loop.call_soon_threadsafe(self._events.add, line))
         myself = ray.get_runtime_context().current_actor
-        self._deployment = Deployment(config, loop.create_future(), myself, secrets.token_hex(32))
+        self._deployment = Deployment(
+            config, loop.create_future(), myself, secrets.token_hex(32), hub
+        )
         self._limits = ReplicaRange.of(config.deployment)
         self._router = RouterService(self._deployment)
         self._stats = StatsService(self._deployment, self._router)

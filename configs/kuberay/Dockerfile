@@ -11,6 +11,7 @@ RUN pip install --no-cache-dir /opt/lockstep && useradd --create-home --uid 1000
 ENV RAY_ROTATION_MAX_BYTES=33554432 \
     RAY_ROTATION_BACKUP_COUNT=2 \
     RAY_worker_niceness=0 \
+    RAY_memory_monitor_refresh_ms=0 \
     RAY_USAGE_STATS_ENABLED=0 \
     RAY_USAGE_STATS_REPORT_URL=""
 USER 1000

@@ -16,6 +16,8 @@ fi
 export RAY_ROTATION_MAX_BYTES=33554432 RAY_ROTATION_BACKUP_COUNT=2
 # Ray's default of 15 puts the ranks behind every other process.
 export RAY_worker_niceness=0
+# When any program fills a node's memory, Ray would kill the supervisor, and with it the cluster.
+export RAY_memory_monitor_refresh_ms=0 RAY_worker_oom_score_adjustment=0
 # `ray start` posts one report even when reports are off, unless it has nowhere to post.
 export RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=
 

@@ -17,6 +17,7 @@ import ray
 from lockstep.protos.config import GroupConfig
 from lockstep.protos.model import ModelBundle
 from lockstep.protos.sequences import GroupCapacity
+from lockstep.workers.group.activity import Activity, read_activity
 from lockstep.workers.group.errors import Shortcut
 from lockstep.workers.group.links import Invitation, LinkKind
 from lockstep.workers.group.member import Member
@@ -70,13 +71,19 @@ class RankActor:
         self._failures: queue.SimpleQueue[str] = queue.SimpleQueue()
         self._thread: EngineThread | None = None
         self._server: GroupServer | None = None
+        self._starting_on: int | None = None  # the thread that imports or loads
 
     def place(self) -> RankPlace:
         """Where this rank runs. Also its heartbeat."""
         return self._place
 
+    def activity(self) -> Activity:
+        """Its heartbeat while it starts."""
+        return read_activity(self._starting_on)
+
     def prepare(self) -> None:
         """Do the slow imports, which need no model."""
+        self._starting_on = threading.get_ident()
         importlib.import_module("lockstep.workers.rank.start")
         if self._rank == 0:
             importlib.import_module("lockstep.workers.group.stream")
@@ -89,6 +96,7 @@ class RankActor:
 
     def start(self, bundle: ModelBundle, plan: RankPlan) -> tuple[str, GroupCapacity] | None:
         """Join the others and load the model. The leader gives its address and capacity."""
+        self._starting_on = threading.get_ident()
         from lockstep.workers.rank.start import HostShare, start_engine, start_follower
 
         host = HostShare(ranks_on_host=plan.ranks_on_host, cuda_index=self._claim_gpu(plan))

@@ -1,7 +1,9 @@
 """Clusters on a Ray that already runs, and that outlives them."""
 
+import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -9,6 +11,7 @@ from lockstep import Client, SamplingParams
 from lockstep.cluster.launch.launcher import attach, launch
 from lockstep.protos.errors import ModelError, StartupError
 from tests.support.cluster.clusters import (
+    Served,
     all_ready,
     cluster_config,
     is_gone,
@@ -184,3 +187,23 @@ def test_a_detached_cluster_grows_without_its_launcher_and_stops_clean(ray_addre
     assert run_as_driver(ray_address, LEFT_ON_RAY) == []
     pids = [*rank_pids(status), *(status[k]["pid"] for k in ("router", "stats", "supervisor"))]
     until(lambda: all(map(is_gone, pids)), "every actor is gone")
+
+
+def test_ranks_get_the_launcher_s_hub_settings_and_no_log_has_the_token(ray_address, tmp_path):
+    """The model is in no cache but the launcher's, which is named by a relative path."""
+    repo, commit, token = tmp_path / "hf/hub/models--nobody--tiny", "a" * 40, "hf_" + "secret" * 5
+    shutil.copytree(tiny_checkpoint(), repo / "snapshots" / commit)
+    (repo / "refs").mkdir()
+    (repo / "refs/main").write_text(commit)
+    settings = {"HF_HOME": "hf", "HF_HUB_CACHE": "hf/hub", "HF_HUB_OFFLINE": "1", "HF_TOKEN": token}
+    ours = {k: v for k, v in os.environ.items() if k.startswith("RAY_")} | settings
+    arguments = ("nobody/tiny", "--address", ray_address, "--name", "hub")
+    with Served(
+        tmp_path, *arguments, environment=ours | {"LOCKSTEP_LOGGING_LEVEL": "DEBUG"}
+    ) as served:
+        served.wait_ready()
+        served.process.terminate()
+        assert served.wait_clean_exit() == 0
+    logs = Path(os.environ["RAY_AUTH_TOKEN_PATH"]).parent.glob("session_latest/logs/**/*")
+    texts = [served.log(), *(path.read_text(errors="replace") for path in logs if path.is_file())]
+    assert len(texts) > 5 and not any(token in text for text in texts)

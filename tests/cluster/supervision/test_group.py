@@ -109,6 +109,19 @@ async def test_only_a_report_about_this_epoch_rebuilds_and_only_once(make_group)
     assert [ranks.calls for ranks in made] == [["fence"], []]
 
 
+async def test_ray_s_cause_of_a_death_counts_before_the_router_s_broken_stream(
+    make_group, monkeypatch
+):
+    monkeypatch.setattr("lockstep.cluster.supervision.group._CAUSE_WAIT_S", 600)
+    group, made, published = make_group()
+    await group.first_start()
+    group.report_failed(1, "its stream broke")
+    await asyncio.sleep(0.01)
+    made[0].failure.set_result("rank 0 ran out of memory")
+    await until(lambda: len(published) == 3)
+    assert group.status()["last_error"] == "rank 0 ran out of memory"
+
+
 async def test_a_draining_group_is_not_rebuilt(make_group):
     group, made, published = make_group()
     await group.first_start()

@@ -27,6 +27,8 @@ from lockstep.protos.errors import LockstepError
 
 PATIENCE_S = 180  # only a failing test waits this long
 CHECKOUT = Path(__file__).parents[3]
+# This prefix runs a command under a low limit on open files.
+FEW_FILES = ("sh", "-c", 'ulimit -Sn 512 && ulimit -Hn 1024 && exec "$@"', "sh")
 
 _MARK = "LOCKSTEP_TEST_MARK"
 _HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))

@@ -24,7 +24,7 @@ def shared_ray():
     with subprocess.Popen(
         [sys.executable, "-m", __name__],
         cwd=CHECKOUT,
-        env={**inherited, "RAY_OVERRIDE_RESOURCES": '{"CPU": 3, "GPU": 4}'},
+        env={**inherited, "HF_HUB_OFFLINE": "1", "RAY_OVERRIDE_RESOURCES": '{"CPU": 3, "GPU": 4}'},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         start_new_session=True,
