@@ -13,8 +13,10 @@ from aiohttp.typedefs import Handler
 from lockstep.cluster.apis.core.errors import HttpError
 from lockstep.cluster.apis.formats import CHAT, FORMATS
 from lockstep.cluster.doors.access.keys import KeyCheck
+from lockstep.cluster.doors.capacity import connections_per_door
 from lockstep.cluster.doors.http import request_ids
 from lockstep.cluster.doors.http.answers import ApiRoutes, error_response
+from lockstep.cluster.doors.http.connections import Connections
 from lockstep.cluster.doors.http.control import ControlRoutes
 from lockstep.cluster.doors.http.cors import Cors
 from lockstep.cluster.doors.http.model import ModelRoutes
@@ -73,13 +75,13 @@ class HttpDoor:
         """Listen, and return the port."""
         listener = _listen(host, port)
         await self._runner.setup()
-        await web.SockSite(self._runner, listener, ssl_context=tls, backlog=_BACKLOG).start()
+        assert self._runner.server is not None
+        self._connections = Connections(listener, self._runner.server, tls, connections_per_door())
         return int(listener.getsockname()[1])
 
     async def close(self, grace_s: float) -> None:
         """Refuse new connections, and cut off the requests that outlast `grace_s`."""
-        for site in self._runner.sites:
-            await site.stop()
+        self._connections.stop_listening()
         if self._in_flight:
             await asyncio.wait(self._in_flight, timeout=grace_s)
         for task in self._in_flight:
@@ -96,6 +98,8 @@ class HttpDoor:
         task = asyncio.current_task()
         assert task is not None
         self._in_flight.add(task)
+        if (connection := request.get_extra_info("socket")) is not None:
+            self._connections.keep_during(task, connection.fileno())
         try:
             return await handler(request)
         except web.HTTPException as error:  # no such route or method
@@ -141,7 +145,9 @@ def _routes(service: RequestService, monitor: Monitor, config: DoorConfig) -> li
 def _listen(host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        listener = socket.create_server((host, port), family=family, dualstack_ipv6=host == "::")
+        listener = socket.create_server(
+            (host, port), family=family, backlog=_BACKLOG, dualstack_ipv6=host == "::"
+        )
     except (OSError, OverflowError) as error:
         raise StartupError(
             f"cannot listen for HTTP on {host}:{port}: {error}; choose another with --port"

@@ -8,6 +8,7 @@ from grpc_health.v1 import health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from lockstep.cluster.doors.access.keys import KeyCheck
+from lockstep.cluster.doors.capacity import connections_per_door
 from lockstep.cluster.doors.rpc.health import HEALTH_SERVICE, Health
 from lockstep.cluster.doors.rpc.inference import Inference
 from lockstep.cluster.monitor import Monitor
@@ -43,7 +44,7 @@ class GrpcDoor:
         self._server = grpc.aio.server(
             handlers=[Inference(service).handler()],
             interceptors=[_KeyInterceptor(keys)],
-            options=_OPTIONS,
+            options=(*_OPTIONS, ("grpc.max_allowed_incoming_connections", connections_per_door())),
         )
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         names = (SERVICE, HEALTH_SERVICE, reflection.SERVICE_NAME)
