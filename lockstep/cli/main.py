@@ -1,6 +1,7 @@
 """Parses the command line, and turns errors and signals into exit statuses."""
 
 import argparse
+import contextlib
 import difflib
 import io
 import os
@@ -8,10 +9,11 @@ import signal
 import sys
 from collections import deque
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TextIO, cast
 
 from lockstep import __version__
 from lockstep.cli import batch, bench, control, serve, talk
+from lockstep.cli.stderr import LossyStream
 from lockstep.protos.errors import ConfigError, LockstepError
 from lockstep.runtime.logs import show_logs
 
@@ -77,6 +79,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(words)
     if isinstance(sys.stdout, io.TextIOWrapper):  # the locale may lack a reply's characters
         sys.stdout.reconfigure(errors="backslashreplace")
+    # A full pipe would otherwise block whichever thread logs, and with it every stop.
+    with contextlib.redirect_stderr(sys.stderr and cast(TextIO, LossyStream(sys.stderr))):
+        return _run(args)
+
+
+def _run(args: argparse.Namespace) -> int:
     # SIGTERM unwinds as Ctrl-C does, so that every `finally` cleans up.
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

@@ -20,6 +20,7 @@ class LoopThread:
         self._loop = asyncio.new_event_loop()
         self._lock = threading.RLock()  # a finalizer may call `stop` from inside `_submit`
         self._stopped = False
+        self._cause: str | None = None
         self._pid = os.getpid()
         self._thread = threading.Thread(
             target=self._serve, args=(on_stop,), name="lockstep-loop", daemon=True
@@ -43,13 +44,13 @@ class LoopThread:
         with contextlib.suppress(RuntimeError):
             self._loop.call_soon_threadsafe(callback)
 
-    def stop(self) -> None:
-        """Cancel what runs, await `on_stop`, and end the thread."""
+    def stop(self, cause: str | None = None) -> None:
+        """Cancel what runs, await `on_stop`, and end the thread. Callers are told the `cause`."""
         if os.getpid() != self._pid:
             return
         with self._lock:
             if not self._stopped:
-                self._stopped = True
+                self._cause, self._stopped = cause, True
                 self._loop.call_soon_threadsafe(self._loop.stop)
         # The collector may run a finalizer on any thread, even one that `on_stop` waits for.
         if not threading.current_thread().name.startswith("lockstep-"):
@@ -61,14 +62,14 @@ class LoopThread:
                 return asyncio.run_coroutine_threadsafe(self._guard(coroutine), self._loop)
         coroutine.close()
         forked = "the engine belongs to the process that this one was forked from"
-        raise UnavailableError("the engine is closed" if self._stopped else forked)
+        raise UnavailableError((self._cause or "the engine is closed") if self._stopped else forked)
 
     async def _guard(self, coroutine: Coroutine[Any, Any, T]) -> T:
         try:
             return await coroutine
         except asyncio.CancelledError:
             if self._stopped:
-                raise UnavailableError("the engine was closed") from None
+                raise UnavailableError(self._cause or "the engine was closed") from None
             raise
 
     def _serve(self, on_stop: Callable[[], Coroutine[Any, Any, None]]) -> None:

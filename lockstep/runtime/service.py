@@ -7,10 +7,13 @@ import functools
 import gc
 import importlib
 import logging
+import multiprocessing
+import os
 import secrets
 import threading
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 from lockstep.cluster.requests.seeds import arrival_seed
@@ -33,6 +36,7 @@ _RETRY_S = 0.1
 _HOLD_S = 0.05
 _REPORT_INTERVAL_S = 0.5
 _MIN_WINDOW = 1024
+_IMPORTED_IN = os.getpid()
 
 _REFUSED = {
     "prompt_adapter_request": "put the text in the prompt",
@@ -104,10 +108,15 @@ class Runtime(LoopThread):
         self.window = max(_MIN_WINDOW, 2 * args.replicas * args.max_num_seqs)
         super().__init__(on_stop=self._resources.aclose)
         try:
-            if is_embedded(args):
+            if not is_embedded(args):
+                self._start_cluster(config)
+            elif os.getpid() == _IMPORTED_IN and multiprocessing.parent_process() is None:
                 self._start_embedded(config)
             else:
-                self._start_cluster(config)
+                # The thread that forked would wait for ever for OpenMP's workers, which stayed in
+                # the parent. A new thread gets workers of its own.
+                with ThreadPoolExecutor(1) as pool:
+                    pool.submit(self._start_embedded, config).result()
             self.model_info = self.run(self.service.model_info())
         except BaseException:
             self.close()
@@ -185,7 +194,7 @@ class Runtime(LoopThread):
         self.run(open_layer())
 
     def _start_cluster(self, config: ClusterConfig) -> None:
-        from lockstep.client import AsyncClient
+        from lockstep.cluster.doors.rpc.remote import OwnClusterClient
         from lockstep.cluster.launch.launcher import launch
 
         # The cluster is ours alone, so its doors take a key that nobody else has.
@@ -194,8 +203,10 @@ class Runtime(LoopThread):
         cluster = launch(dataclasses.replace(config, doors=doors, deployment=deployment))
         self._resources.callback(cluster.stop, drain_s=0)
         self.check_health = cluster.status
-        self.service = client = AsyncClient(cluster.grpc_address, api_key=doors.api_key)
+        self.service = client = OwnClusterClient(cluster.grpc_address, doors.api_key)
         self._resources.push_async_callback(client.close)
+        # Nothing restarts this cluster, so its end is no outage for a caller to wait out.
+        cluster.failure.add_done_callback(lambda failure: self.stop(str(failure.result())))
 
 
 async def _keep_books(ledger: "Ledger", backend: "EmbeddedBackend", config: ClusterConfig) -> None:

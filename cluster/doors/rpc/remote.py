@@ -260,3 +260,11 @@ class _RemoteStream:
                 break
             await self._news.wait()
         return False
+
+
+class OwnClusterClient(AsyncClient):
+    """A client of a cluster that this process launched, so its address and TLS are not in doubt."""
+
+    def __init__(self, address: str, api_key: str | None) -> None:
+        super().__init__(address, api_key)
+        self._target.advice = "The router of this program's own cluster has died."

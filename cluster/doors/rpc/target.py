@@ -46,6 +46,7 @@ class Target:
             )
         self._address = address
         self._credentials = tls
+        self.advice = "Is `lockstep serve` running there, and do both sides agree on TLS?"
         self.metadata = (("authorization", f"Bearer {check_key_text(api_key)}"),) if api_key else ()
 
     def metadata_for(self, request: Request) -> Metadata:
@@ -67,8 +68,7 @@ class Target:
         code, details = failure.code(), failure.details() or ""
         if code is grpc.StatusCode.UNAVAILABLE and not is_ours(metadata):
             return UnavailableError(
-                f"cannot reach a Lockstep server at {self._address}. Is `lockstep serve` running "
-                f"there, and do both sides agree on TLS? ({details})"
+                f"cannot reach a Lockstep server at {self._address}. {self.advice} ({details})"
             )
         if code is grpc.StatusCode.INTERNAL and not is_ours(metadata):
             # A stream that gRPC or a proxy reset is no fault of the request, which may be retried.

@@ -1,5 +1,9 @@
+import asyncio
 import threading
 
+import pytest
+
+from lockstep.protos.errors import UnavailableError
 from lockstep.runtime.loop_thread import LoopThread
 
 
@@ -13,3 +17,15 @@ def test_a_thread_that_stopping_waits_for_may_itself_stop_the_loop():
     engine = threading.Thread(target=LoopThread(on_stop).stop, name="lockstep-engine", daemon=True)
     engine.start()
     assert stopped.wait(60)
+
+
+def test_callers_in_flight_and_later_ones_are_told_why_it_stopped():
+    loop = LoopThread(lambda: asyncio.sleep(0))
+
+    async def wait_for_ever():
+        threading.Thread(target=loop.stop, args=["the supervisor died"]).start()
+        await asyncio.Event().wait()
+
+    for _ in range(2):
+        with pytest.raises(UnavailableError, match="the supervisor died"):
+            loop.run(wait_for_ever())

@@ -1,0 +1,35 @@
+"""A new `LLM` in a forked worker."""
+
+import os
+import subprocess
+import sys
+
+from tests.support.doors import PATIENCE_S
+from tests.support.models.checkpoints import tiny_checkpoint
+
+# The stand-in for a large checkpoint makes the load use OpenMP, which tiny tensors do not.
+PROGRAM = """
+import multiprocessing, sys, torch
+from lockstep import LLM, SamplingParams
+from lockstep.cluster import embedded
+
+def start_large(*arguments, start=embedded.start_engine):
+    torch.set_num_threads(2)
+    torch.ones(2**20).half()
+    return start(*arguments)
+
+def generate():
+    with LLM(sys.argv[1], device="cpu", num_threads=2) as llm:
+        (output,) = llm.generate("Hi", SamplingParams(max_tokens=4, seed=1), use_tqdm=False)
+    return output.outputs[0].token_ids
+
+embedded.start_engine = start_large
+expected = generate()
+with multiprocessing.get_context("fork").Pool(1) as pool:
+    assert pool.apply_async(generate).get(float(sys.argv[2])) == expected
+"""
+
+
+def test_it_gives_the_tokens_that_the_parent_s_did():
+    command = [sys.executable, "-c", PROGRAM, tiny_checkpoint(), str(PATIENCE_S)]
+    subprocess.run(command, env=os.environ | {"OMP_NUM_THREADS": "2"}, check=True)
