@@ -52,6 +52,11 @@ worker_setup_commands:
 
 head_start_ray_commands:
   - ray stop
+  # The head launches the workers, and the role that Ray gives it may use EC2 and S3 but not SSM.
+  # So the head names its own image, which `ray up` resolved with your credentials.
+  - >-
+    image=$(cloud-init query ds.meta_data.ami_id | grep -Eo 'ami-[0-9a-f]+') &&
+    sed -Ei "s|resolve:ssm:[-/._a-zA-Z0-9]+|$image|g" ~/ray_bootstrap_config.yaml
   - >-
     ray start --head --port=6379 --node-ip-address=$LOCKSTEP_NODE_IP
     --autoscaling-config=~/ray_bootstrap_config.yaml

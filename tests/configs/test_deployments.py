@@ -2,8 +2,10 @@
 
 import configparser
 import json
+import os
 import re
 import shlex
+import subprocess
 from pathlib import Path
 
 import jsonschema
@@ -56,6 +58,21 @@ def test_every_node_installs_the_checkout_and_the_server_stays_on_a_private_addr
     if name != "on-premises":
         workers = config["available_node_types"]["a100"]
         assert (workers["min_workers"] * workers["resources"]["GPU"], args.device) == (8, "cuda")
+
+
+@pytest.mark.parametrize("image", ["ami-0123456789abcdef0", ""])
+def test_the_aws_head_is_left_no_image_name_that_its_role_cannot_resolve(image, tmp_path):
+    config, on_head = prepare_config(ray_config("aws")), tmp_path / "ray_bootstrap_config.yaml"
+    on_head.write_text(json.dumps(config))  # as `ray up` writes it
+    (tmp_path / "cloud-init").write_text(f"#!/bin/sh\necho {image}\n")
+    (tmp_path / "cloud-init").chmod(0o700)
+    _, resolve, start, _ = config["head_start_ray_commands"]
+    assert "cloud-init" in resolve and on_head.name in start
+    environment = {"HOME": str(tmp_path), "PATH": f"{tmp_path}:{os.defpath}"}
+    assert (subprocess.run(["bash", "-c", resolve], env=environment).returncode == 0) == bool(image)
+    if image:
+        nodes = json.loads(on_head.read_text())["available_node_types"].values()
+        assert {node["node_config"]["ImageId"] for node in nodes} == {image}
 
 
 def test_kuberay_s_service_finds_the_doors_and_they_have_a_key():
