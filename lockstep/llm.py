@@ -1,6 +1,7 @@
 """`LLM`: many prompts in, their replies out, under vLLM's names."""
 
 import asyncio
+import contextlib
 import itertools
 import numbers
 import os
@@ -230,11 +231,8 @@ async def _answer_all(
 
 async def _answer(runtime: Runtime, request: Request, notices: set[str]) -> RequestOutput:
     reply = ReplyCollector()
-    stream = await runtime.start_when_there_is_room(request)
-    notices.update(stream.notices)
-    try:
+    with contextlib.closing(await runtime.start_when_there_is_room(request)) as stream:
+        notices.update(stream.notices)
         async for delta in stream:
             reply.add(delta)
-    finally:
-        stream.close()
     return to_output(reply, request.request_id)

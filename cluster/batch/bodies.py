@@ -90,12 +90,6 @@ def parse_body(body: JsonObject, sampling: Mapping[str, float]) -> ApiCall:
     return format_of(body).parse(sampling, {**body, "stream": False, "stream_options": None})
 
 
-def check_body(body: JsonObject) -> JsonObject:
-    """The body, once it has passed the checks that need no model."""
-    parse_body(body, {})
-    return body
-
-
 def check_defaults(fields: Mapping[str, Any]) -> JsonObject:
     """Refuse at once the fields that would fail every row, or be ignored in every row."""
     for name in ("prompt", "messages", "seed"):

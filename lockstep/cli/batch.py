@@ -238,14 +238,16 @@ def _summary(job: "BatchJob", output: Path) -> str:
 
 def _show(source: "Source", recipe: "Recipe") -> None:
     """Print a line of JSON for each row, after every check that needs no model."""
-    from lockstep.cluster.batch.bodies import check_body
+    from lockstep.cluster.batch.bodies import parse_body
     from lockstep.cluster.batch.readers.rows import custom_id, to_json
 
     errors = 0
     for row in source.rows:
         shown: dict[str, Any] = {"custom_id": custom_id(row.values)}
         try:
-            shown["body"] = check_body(recipe.with_defaults(recipe.own_fields(row)))
+            body = recipe.with_defaults(recipe.own_fields(row))
+            parse_body(body, {})  # raises if the API would refuse the body
+            shown["body"] = body
         except InvalidRequestError as error:
             shown["error"] = f"{source.place(row)}: {error}"
             errors += 1

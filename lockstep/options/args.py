@@ -8,7 +8,7 @@ import dataclasses
 import difflib
 import os
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from msgspec import Meta
 
@@ -19,7 +19,6 @@ from lockstep.protos import config
 from lockstep.protos.errors import ConfigError
 
 T = TypeVar("T")
-Args = TypeVar("Args", bound="EngineArgs")
 
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Ranks = Annotated[int, Meta(ge=1, le=1024)]
@@ -164,7 +163,7 @@ class EngineArgs:
         return parser
 
     @classmethod
-    def from_cli_args(cls: type[Args], args: Any) -> Args:
+    def from_cli_args(cls, args: Any) -> Self:
         """The options in what that parser returned."""
         return cls(**flags_of(args, cls))
 

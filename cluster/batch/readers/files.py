@@ -26,14 +26,11 @@ _NOT_TEXT = {
 class Reader(Protocol):
     """The rows of one file, from its start each time."""
 
-    @property
-    def format(self) -> str: ...
+    format: str
+    columns: tuple[str, ...]
 
     @property
     def encoding(self) -> str | None: ...
-
-    @property
-    def columns(self) -> tuple[str, ...]: ...
 
     def __iter__(self) -> Iterator[Row]: ...
 
