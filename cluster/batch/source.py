@@ -69,13 +69,11 @@ class Source:
     @property
     def rows(self) -> Iterator[Row]:
         """Every row, from the start, numbered through all the files."""
-        first = 0
+        number = 0
         for index, reader in enumerate(self.readers):
-            count = 0
             for row in reader:
-                yield replace(row, number=first + count, file=index) if index else row
-                count += 1
-            first += count
+                yield replace(row, number=number, file=index) if index else row
+                number += 1
 
     @property
     def encoding(self) -> str | list[str | None] | None:
