@@ -11,14 +11,7 @@ from google.protobuf.message import Message
 
 from lockstep.cluster.doors.access.tls import client_tls
 from lockstep.cluster.doors.rpc.remote import AsyncClient
-from lockstep.cluster.doors.rpc.target import (
-    DEFAULT_ADDRESS,
-    Target,
-    method_path,
-    notices_in,
-    serialize,
-    stream_path,
-)
+from lockstep.cluster.doors.rpc.target import DEFAULT_ADDRESS, Call, Target, notices_in
 from lockstep.cluster.requests.replies.collect import ReplyCollector
 from lockstep.inputs import read_prompt
 from lockstep.protos import inference_pb2 as pb
@@ -84,7 +77,7 @@ class Client:
         request_id = request_id or uuid.uuid4().hex
         request = Request(request_id, content, params or SamplingParams(), **options)
         message = codec.encode_request(request, model_defaults=params is None)
-        return self._receive(stream_path(message), serialize(message), request)
+        return self._receive(self._target.prepare(message, request.trace_headers), request.params)
 
     def generate(
         self,
@@ -120,62 +113,60 @@ class Client:
     def abort(self, request_id: str) -> bool:
         """End a request, whose stream then finishes with "abort". False if none is in flight."""
         message = build(pb.AbortRequest, request_id=request_id)
-        return self._call("Abort", message, pb.AbortResponse).aborted
+        return self._call(message, pb.AbortResponse).aborted
 
     def tokenize(
         self, prompt: str | ChatPrompt, add_special_tokens: bool | None = None
     ) -> list[int]:
         """The ids that the cluster would give this prompt."""
         message = codec.encode_tokenize(prompt, add_special_tokens)
-        return self._call("Tokenize", message, pb.TokenizeResponse).token_ids[:]
+        return self._call(message, pb.TokenizeResponse).token_ids[:]
 
     def detokenize(self, token_ids: Sequence[int]) -> str:
         """The text of these ids, special tokens included."""
         message = build(pb.DetokenizeRequest, token_ids=token_ids)
-        return self._call("Detokenize", message, pb.DetokenizeResponse).text
+        return self._call(message, pb.DetokenizeResponse).text
 
     def token_strs(self, token_ids: Sequence[int]) -> list[str]:
         """Each of these ids as the tokenizer's vocabulary spells it."""
         message = build(pb.DetokenizeRequest, token_ids=token_ids, return_token_strs=True)
-        return (self._call("Detokenize", message, pb.DetokenizeResponse)).token_strs[:]
+        return self._call(message, pb.DetokenizeResponse).token_strs[:]
 
     def tokenizer_info(self) -> dict[str, Any]:
         """The tokenizer's special tokens and chat template, under tokenizer_config.json's keys."""
         message = pb.GetTokenizerInfoRequest()
-        reply = self._call("GetTokenizerInfo", message, pb.GetTokenizerInfoResponse)
+        reply = self._call(message, pb.GetTokenizerInfoResponse)
         return dict(json.loads(reply.json))
 
     def model_info(self) -> ModelInfo:
         """Describe the served model."""
-        reply = self._call("GetModelInfo", pb.GetModelInfoRequest(), pb.GetModelInfoResponse)
+        reply = self._call(pb.GetModelInfoRequest(), pb.GetModelInfoResponse)
         return codec.decode_model_info(reply)
 
     def close(self) -> None:
         """Disconnect, which aborts this client's requests."""
         self._channel.close()
 
-    def _call(self, name: str, message: Message, reply: type[M]) -> M:
-        method: grpc.UnaryUnaryMultiCallable[bytes, bytes]
-        method = self._channel.unary_unary(method_path(name))
+    def _call(self, message: Message, reply: type[M]) -> M:
+        call = self._target.prepare(message)
+        method: grpc.UnaryUnaryMultiCallable[bytes, bytes] = self._channel.unary_unary(call.path)
         with self._own_errors():
-            return reply.FromString(method(serialize(message), metadata=self._target.metadata))
+            return reply.FromString(method(call.data, metadata=call.metadata))
 
-    def _receive(
-        self, path: str, data: bytes, request: Request
-    ) -> Generator[RequestDelta, None, None]:
-        method: grpc.UnaryStreamMultiCallable[bytes, bytes] = self._channel.unary_stream(path)
-        call = method(data, metadata=self._target.metadata_for(request))
+    def _receive(self, call: Call, params: SamplingParams) -> Generator[RequestDelta, None, None]:
+        method: grpc.UnaryStreamMultiCallable[bytes, bytes] = self._channel.unary_stream(call.path)
+        replies = method(call.data, metadata=call.metadata)
         pieces: list[pb.GenerateResponse] = []
         try:
             with self._own_errors():
-                warn_of(notices_in(call.initial_metadata()))
-                for received in call:
+                warn_of(notices_in(replies.initial_metadata()))
+                for received in replies:
                     pieces.append(pb.GenerateResponse.FromString(received))
                     if not pieces[-1].continued:
-                        yield decode_delta(pieces, request.params)
+                        yield decode_delta(pieces, params)
                         pieces = []
         finally:
-            call.cancel()
+            replies.cancel()
 
     @contextmanager
     def _own_errors(self) -> Iterator[None]:

@@ -17,15 +17,7 @@ import grpc
 from google.protobuf.message import Message
 
 from lockstep.cluster.doors.access.tls import client_tls
-from lockstep.cluster.doors.rpc.target import (
-    DEFAULT_ADDRESS,
-    Metadata,
-    Target,
-    method_path,
-    notices_in,
-    serialize,
-    stream_path,
-)
+from lockstep.cluster.doors.rpc.target import DEFAULT_ADDRESS, Call, Target, notices_in
 from lockstep.protos import inference_pb2 as pb
 from lockstep.protos.errors import UnavailableError
 from lockstep.protos.inference_codec import ADMITTED_KEY
@@ -89,13 +81,9 @@ class AsyncClient:
 
     async def start(self, request: Request) -> RequestStream:
         """Send a request, and return once the cluster has admitted it."""
-        message = codec.encode_request(request)
-        data = serialize(message)
+        call = self._target.prepare(codec.encode_request(request), request.trace_headers)
         stream = _RemoteStream(request.params)
-        receive = self._receive(
-            stream_path(message), data, self._target.metadata_for(request), stream
-        )
-        stream.follow(_GRPC_LOOP.submit(receive))
+        stream.follow(_GRPC_LOOP.submit(self._receive(call, stream)))
         try:
             await stream.admission()
         except BaseException:
@@ -106,42 +94,42 @@ class AsyncClient:
     async def abort(self, request_id: str) -> bool:
         """End a request, whose stream then finishes with "abort". False if none is in flight."""
         message = build(pb.AbortRequest, request_id=request_id)
-        return (await self._call("Abort", message, pb.AbortResponse)).aborted
+        return (await self._call(message, pb.AbortResponse)).aborted
 
     async def tokenize(
         self, prompt: str | ChatPrompt, add_special_tokens: bool | None = None
     ) -> list[int]:
         """The ids that `start` would give this prompt."""
         message = codec.encode_tokenize(prompt, add_special_tokens)
-        return (await self._call("Tokenize", message, pb.TokenizeResponse)).token_ids[:]
+        return (await self._call(message, pb.TokenizeResponse)).token_ids[:]
 
     async def detokenize(self, token_ids: Sequence[int]) -> str:
         """The text of these ids, special tokens included."""
         message = build(pb.DetokenizeRequest, token_ids=token_ids)
-        return (await self._call("Detokenize", message, pb.DetokenizeResponse)).text
+        return (await self._call(message, pb.DetokenizeResponse)).text
 
     async def token_strs(self, token_ids: Sequence[int]) -> list[str]:
         """Each of these ids as the tokenizer's vocabulary spells it."""
         message = build(pb.DetokenizeRequest, token_ids=token_ids, return_token_strs=True)
-        return (await self._call("Detokenize", message, pb.DetokenizeResponse)).token_strs[:]
+        return (await self._call(message, pb.DetokenizeResponse)).token_strs[:]
 
     async def tokenizer_info(self) -> dict[str, Any]:
         """The tokenizer's special tokens and chat template, under tokenizer_config.json's keys."""
         message = pb.GetTokenizerInfoRequest()
-        reply = await self._call("GetTokenizerInfo", message, pb.GetTokenizerInfoResponse)
+        reply = await self._call(message, pb.GetTokenizerInfoResponse)
         return dict(json.loads(reply.json))
 
     async def model_info(self) -> ModelInfo:
         """Describe the served model."""
-        reply = await self._call("GetModelInfo", pb.GetModelInfoRequest(), pb.GetModelInfoResponse)
+        reply = await self._call(pb.GetModelInfoRequest(), pb.GetModelInfoResponse)
         return codec.decode_model_info(reply)
 
     async def close(self) -> None:
         """Disconnect. Requests in flight are aborted, and raise `UnavailableError`."""
         await asyncio.wrap_future(_GRPC_LOOP.submit(self._disconnect()))
 
-    async def _call(self, name: str, message: Message, reply: type[M]) -> M:
-        work = self._ask(method_path(name), serialize(message))
+    async def _call(self, message: Message, reply: type[M]) -> M:
+        work = self._ask(self._target.prepare(message))
         return reply.FromString(await asyncio.wrap_future(_GRPC_LOOP.submit(work)))
 
     # The rest runs on the gRPC loop.
@@ -166,10 +154,11 @@ class AsyncClient:
         if channel is not None:
             await channel.close()
 
-    async def _ask(self, path: str, data: bytes) -> bytes:
-        method: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = self._connect().unary_unary(path)
+    async def _ask(self, call: Call) -> bytes:
+        method: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes]
+        method = self._connect().unary_unary(call.path)
         try:
-            return await method(data, metadata=self._target.metadata)
+            return await method(call.data, metadata=call.metadata)
         except grpc.RpcError as failure:
             raise self._target.translate(failure) from None
         except asyncio.CancelledError:
@@ -177,17 +166,16 @@ class AsyncClient:
                 raise UnavailableError(_CLOSED) from None
             raise
 
-    async def _receive(
-        self, path: str, data: bytes, metadata: Metadata, stream: "_RemoteStream"
-    ) -> None:
-        method: grpc.aio.UnaryStreamMultiCallable[bytes, bytes] = self._connect().unary_stream(path)
-        call = method(data, metadata=metadata)
+    async def _receive(self, call: Call, stream: "_RemoteStream") -> None:
+        method: grpc.aio.UnaryStreamMultiCallable[bytes, bytes]
+        method = self._connect().unary_stream(call.path)
+        replies = method(call.data, metadata=call.metadata)
         try:
-            if (initial := await call.initial_metadata()).get(ADMITTED_KEY):
+            if (initial := await replies.initial_metadata()).get(ADMITTED_KEY):
                 stream.notices = notices_in(initial)
                 stream.post([])
             pieces: list[pb.GenerateResponse] = []
-            async for received in call:
+            async for received in replies:
                 pieces.append(pb.GenerateResponse.FromString(received))
                 if not pieces[-1].continued:
                     stream.post(pieces)
@@ -195,7 +183,7 @@ class AsyncClient:
         except grpc.RpcError as failure:
             raise self._target.translate(failure) from None
         finally:
-            call.cancel()
+            replies.cancel()
 
 
 class _RemoteStream:

@@ -1,22 +1,19 @@
 """Where a client connects, and how. Shared by the blocking and the asyncio client."""
 
-from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 import grpc
 from google.protobuf.message import Message
 
 from lockstep.cluster.doors.access.keys import check_key_text
-from lockstep.protos import inference_pb2 as pb
 from lockstep.protos.errors import ConfigError, LockstepError, UnavailableError
 from lockstep.protos.inference_codec import NOTICE_KEY, SERVICE
 from lockstep.protos.inference_codec.errors import decode_error, is_ours
 from lockstep.protos.inference_codec.requests import check_size
-from lockstep.protos.requests import Request
 from lockstep.protos.tracing import trace_headers_in
 
 C = TypeVar("C")
-Metadata = tuple[tuple[str, str], ...]
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 
@@ -34,6 +31,14 @@ _OPTIONS = (
 )
 
 
+class Call(NamedTuple):
+    """One call, ready for either kind of channel to send."""
+
+    path: str
+    data: bytes
+    metadata: tuple[tuple[str, str], ...]
+
+
 class Target:
     """One server's address and credentials."""
 
@@ -47,11 +52,15 @@ class Target:
         self._address = address
         self._credentials = tls
         self.advice = "Is `lockstep serve` running there, and do both sides agree on TLS?"
-        self.metadata = (("authorization", f"Bearer {check_key_text(api_key)}"),) if api_key else ()
+        self._key = (("authorization", f"Bearer {check_key_text(api_key)}"),) if api_key else ()
 
-    def metadata_for(self, request: Request) -> Metadata:
-        """The key, and the trace that the request is part of."""
-        return (*self.metadata, *trace_headers_in(request.trace_headers).items())
+    def prepare(self, message: Message, trace_headers: Mapping[str, str] | None = None) -> Call:
+        """The call that sends `message` with the key and the trace, if it is within the limit."""
+        data = message.SerializeToString()
+        check_size(len(data))
+        # In inference.proto each method `X` takes a message of its own, named `XRequest`.
+        path = f"/{SERVICE}/{message.DESCRIPTOR.name.removesuffix('Request')}"
+        return Call(path, data, (*self._key, *trace_headers_in(trace_headers).items()))
 
     def dial(self, plain: Callable[..., C], secure: Callable[..., C]) -> C:
         """A channel from whichever of these two constructors fits."""
@@ -79,20 +88,3 @@ class Target:
 def notices_in(metadata: Iterable[Any] | None) -> list[str]:
     """The notices in a call's initial metadata."""
     return [value for key, value in metadata or () if key == NOTICE_KEY]
-
-
-def method_path(name: str) -> str:
-    """The path of one of the service's calls."""
-    return f"/{SERVICE}/{name}"
-
-
-def stream_path(message: Message) -> str:
-    """The path of the streaming call that takes this request."""
-    return method_path("Chat" if isinstance(message, pb.ChatRequest) else "Generate")
-
-
-def serialize(message: Message) -> bytes:
-    """A request's bytes, if they are within the limit."""
-    data = message.SerializeToString()
-    check_size(len(data))
-    return data
