@@ -95,10 +95,7 @@ class BeamGeneration(Generation):
         self._round: list[int] = []
         self._nexts: dict[int, TokenLogprobs] = {}
 
-    def _first_submissions(self) -> list[Submission]:
-        return self._next_round()
-
-    def _next_round(self) -> list[Submission]:
+    def _next_submissions(self) -> list[Submission]:
         length = len(self._search.running[0].token_ids)
         sampling = dataclasses.replace(
             self._valid.sampling,
@@ -123,7 +120,7 @@ class BeamGeneration(Generation):
         self._timeline.end_round()
         self._search.step([self._nexts[sequence_id] for sequence_id in self._round])
         if self._search.running:
-            self._submit(self._next_round(), admitted=True)
+            self._submit(self._next_submissions(), admitted=True)
         else:
             self._reveal_beams(self._search.finished)
             self._end()

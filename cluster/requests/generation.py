@@ -68,8 +68,8 @@ class Generation(abc.ABC):
         self._prompt_known = self._prompt_sent = self._drained = False
 
     @abc.abstractmethod
-    def _first_submissions(self) -> list[Submission]:
-        """The sequences to start with. The first reports on the prompt."""
+    def _next_submissions(self) -> list[Submission]:
+        """The sequences to run next. The request's very first reports on the prompt."""
 
     @abc.abstractmethod
     def _advance(self, update: SequenceUpdate, now: float) -> None:
@@ -81,7 +81,7 @@ class Generation(abc.ABC):
 
     def begin(self) -> None:
         """Hand the request to the back end, which may refuse it."""
-        submissions = self._first_submissions()
+        submissions = self._next_submissions()
         self._lead_id = submissions[0].sequence_id
         self._timeline.submit()
         self._submit(submissions, admitted=False)

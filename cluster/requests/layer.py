@@ -207,7 +207,7 @@ class RequestLayer:
         try:
             async with asyncio.timeout(left_s):
                 valid = await self._lanes.run(make, cost)
-                if valid.needs_grammar:
+                if valid.demand is not None:
                     complete = partial(self._validator.with_grammar, valid)
                     valid = await self._lanes.grammars.run(complete, cost)
         except TimeoutError:

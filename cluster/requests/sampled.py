@@ -22,7 +22,7 @@ class SampledGeneration(Generation):
         if self._streams:
             self.choices = self._candidates
 
-    def _first_submissions(self) -> list[Submission]:
+    def _next_submissions(self) -> list[Submission]:
         lead = self._valid.sampling
         if not self._streams and lead.logprobs is None:
             lead = dataclasses.replace(lead, logprobs=0)  # to rank the candidates by

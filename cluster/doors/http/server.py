@@ -53,12 +53,7 @@ class HttpDoor:
         self._formats = {root + path: api for root in roots for path, api in FORMATS.items()}
         self._cors = Cors(config.allowed_origins)
         self._in_flight: set[asyncio.Task[object]] = set()
-
-        @web.middleware
-        async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
-            return await self._guard(request, handler)
-
-        app = web.Application(middlewares=[guard])
+        app = web.Application(middlewares=[self._guard])
         for route in _routes(service, monitor, config):
             app.add_routes(web.route(route.method, r + route.path, route.handler) for r in roots)
         app.on_response_prepare.append(self._add_headers)
@@ -88,6 +83,7 @@ class HttpDoor:
             task.cancel()
         await self._runner.cleanup()
 
+    @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         if (preflight := self._cors.preflight(request)) is not None:
             return preflight

@@ -44,10 +44,6 @@ class ValidRequest:
     soft_stop_ids: frozenset[int] = frozenset()
     text_matcher: LLMatcher | None = None
 
-    @property
-    def needs_grammar(self) -> bool:
-        return self.demand is not None
-
 
 class Validator:
     """`checked` is quick. `validate` and `with_grammar` may be slow, and may run on any thread."""
@@ -146,7 +142,7 @@ class Validator:
         )
 
     def with_grammar(self, valid: ValidRequest) -> ValidRequest:
-        """A request that `needs_grammar`, with its grammar."""
+        """A request that has a `demand`, with its grammar."""
         assert valid.demand is not None
         built = self._grammars.build(valid.demand)
         sampling = dataclasses.replace(valid.sampling, grammar=built.of_tokens)
