@@ -94,6 +94,8 @@ class Admission:
             outranks = self._standing(best) < self.running[-1].rank[:2]
             if outranks and self._try_early(best, now_s, may_load=True):
                 continue
+            if not self.running:  # all were preempted in vain, as paused ones share their pages
+                break
             if not (outranks or behind_long_prompt or self._stuck or self.waiting.preempted):
                 break
             shortest = self.waiting.shortest()

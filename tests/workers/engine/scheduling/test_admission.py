@@ -2,6 +2,7 @@
 
 import sys
 import tracemalloc
+from dataclasses import replace
 from itertools import count
 
 import numpy as np
@@ -89,6 +90,23 @@ def test_a_full_pool_makes_way(fields, prompt_len, most_steps):
     for _ in range(20):
         engine.step()
     assert steps_to_answer(engine, request(prompt_len, 1)) <= most_steps
+
+
+def test_preempting_all_that_run_in_vain_stops_no_one():
+    engine, outcomes = fake_engine(16, fake_limits(max_tokens=64)), {}
+    (first,) = request(32, 8)
+    sharer = replace(first, sequence_id=next(IDS), priority=1)
+    engine.submit([first, sharer])
+    step_into(engine, outcomes)
+    engine.submit(later := request(40, 2) + request(3, 2, priority=2))
+    # The paused one keeps the pages that they share, and its turn comes after the newcomer's.
+    admission = engine._admission
+    admission._pause(paused := admission.running[0])
+    admission.waiting._turns.end_turn(paused.line)
+    for _ in range(40):
+        step_into(engine, outcomes)
+    for submission in (first, sharer, *later):
+        assert outcomes[submission.sequence_id].token_ids == expected_output(submission)
 
 
 def test_replies_that_fill_every_step_make_way():
