@@ -18,6 +18,9 @@ BACKLOG_STEPS = 3
 # It is sent more still of the prompts that it has cached.
 CACHED_SEAT_SHARE = 1 / 4
 FULL_POOL_SHARE = 0.95
+# A full group makes way until it holds this many times its fill of tickets. Requests of ever better
+# priority would otherwise all be sent, and never meet the queue's limits.
+MOST_OVERFILL = 4
 
 
 class Flight:
@@ -124,6 +127,8 @@ class GroupAccount:
 
         That leaves out worse priorities, much longer prompts, and what large calls borrow or queue.
         """
+        if len(self.tickets) >= MOST_OVERFILL * self._max_assigned:
+            return False
         priority, caller = ticket.first.priority, ticket.first.caller
         borrows = self._by_call.get((priority, caller), 0) >= self._call_share
         seats = (self._by_priority if borrows else self._owned)[priority]

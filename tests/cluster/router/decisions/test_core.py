@@ -5,6 +5,7 @@ from itertools import count
 import pytest
 
 from lockstep.cluster.router.decisions import quarantine, waiting
+from lockstep.cluster.router.decisions.books import MOST_OVERFILL
 from lockstep.cluster.router.decisions.core import IDS_PER_INCARNATION, TICK_S, Router
 from lockstep.cluster.stats.ledger import Ledger
 from lockstep.cluster.views import GroupInfo
@@ -227,6 +228,16 @@ def test_a_full_group_is_sent_as_much_as_it_would_put_first(load):
     assert list(bench.held[0]) == large[:34]
     small = [bench.send() for _ in range(50)]
     assert list(bench.held[0])[34:] == small[: 34 if "priority" in load else 32]
+
+
+def test_ever_better_priorities_meet_the_limit_of_the_queue():
+    bench = Bench(max_queued_requests=3)
+    with pytest.raises(QueueFullError):
+        for priority in range(100):
+            bench.send(priority=-priority)
+    assert len(bench.held[0]) == 2 * MOST_OVERFILL
+    bench.advance(0, finish="stop")
+    assert list(bench.held[0])[-1] == priority - 1
 
 
 def test_a_short_prompt_passes_long_ones_in_the_queue():
