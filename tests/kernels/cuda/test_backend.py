@@ -25,6 +25,7 @@ def python(*args, **env):
     )
 
 
+@pytest.mark.timeout(1500)  # Each of the checks inside has the usual limit.
 @pytest.mark.parametrize("folder", ["interpreted", "compiled"])
 def test_checks(folder):
     files = sorted((HERE / folder).glob("check_*.py"))
