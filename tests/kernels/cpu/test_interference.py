@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from lockstep.kernels.cpu import _native
+from lockstep.kernels.cpu.arguments import NO_TABLES
 from lockstep.kernels.cpu.backend import CpuKernels
 from lockstep.kernels.inputs import LogitEdits, TokenMasks
 from tests.support.cpu.native_fuzz import exchange_memory
@@ -36,7 +37,7 @@ def meddling(change):
 
 def one_token_step(device):
     step = _native.Step(device, 1, 1, 1, 1, 1)
-    step.load(ints([0]), ints([0, 1]), ints([1]), ints([[0]]), ints([]), ints([]), ints([]))
+    step.load(ints([0]), ints([0, 1]), ints([1]), ints([[0]]), ints([]), ints([]), NO_TABLES)
     return step
 
 
