@@ -171,6 +171,12 @@ class Kernels(Protocol):
         row alone, so that a rank's share has the bits of the whole.
         """
 
+    def memory_of(self, packed: object) -> list[Tensor]:
+        """The tensors in which a `Weight` or `Experts` lies, once a forward pass has run.
+
+        Experts that leave their matrices in the weights that they were joined from have none.
+        """
+
     def new_kv_cache(
         self, num_pages: int, page_size: int, kv_heads: int, head_dim: int, dtype: torch.dtype
     ) -> KVCache:

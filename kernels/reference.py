@@ -143,6 +143,12 @@ class ReferenceKernels:
         bias, gate = (None if t is None else t.to(self.device, copy=True) for t in (bias, gate))
         return ReferenceWeight(weight.to(self.device, copy=True), bias, gate, activation)
 
+    def memory_of(self, packed: object) -> list[Tensor]:
+        if isinstance(packed, list):  # of experts
+            return []
+        assert isinstance(packed, ReferenceWeight)
+        return [t for t in (packed.matrix, packed.bias, packed.gate) if t is not None]
+
     def new_kv_cache(
         self, num_pages: int, page_size: int, kv_heads: int, head_dim: int, dtype: torch.dtype
     ) -> ReferenceCache:

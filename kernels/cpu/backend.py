@@ -80,6 +80,11 @@ class CpuKernels(CpuExtensions):
             native_quantization(quantization),
         )
 
+    def memory_of(self, packed: object) -> list[Tensor]:
+        if isinstance(packed, _native.Experts):
+            return []
+        return [torch.from_numpy(region) for region in own(packed, _native.Weight).regions()]
+
     def new_kv_cache(
         self, num_pages: int, page_size: int, kv_heads: int, head_dim: int, dtype: torch.dtype
     ) -> _native.KVCache:

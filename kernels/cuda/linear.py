@@ -93,6 +93,11 @@ class LinearKernels:
         with self.gpu.allocating("the model's weights", SMALLER_WEIGHTS):
             return self._weights.add_integers(weight, bias, activation, gate)
 
+    def memory_of(self, packed: object) -> list[Tensor]:
+        assert isinstance(packed, CudaWeight)
+        tables = (packed.integers.scales, packed.integers.order) if packed.integers else ()
+        return [t for t in (packed.matrix, *packed.pieces, packed.bias, *tables) if t is not None]
+
     def linear(self, rows: Rows, x: Tensor, weight: Weight, out: Tensor) -> None:
         assert isinstance(weight, CudaWeight)
         if n := row_count(rows):

@@ -66,8 +66,8 @@ class Builder:
             before = f"{self._names.layers}.{own_layers.start - 1}.{self._names.mlp_norm}"
             first_norm = None if entry else self._make.norm(before, self._arch.hidden_size)
         self._checkpoint.check_all_read(self._ignored(own_layers))
-        targets = tuple(self._make.targets)
-        return Parts(entry, first_norm, layers, exit_, targets, self._packer.nbytes)
+        targets, resident = tuple(self._make.targets), tuple(self._packer.resident)
+        return Parts(entry, first_norm, layers, exit_, targets, self._packer.nbytes, resident)
 
     def _ignored(self, own_layers: range) -> str:
         """A pattern for the tensors that nobody reads, or that another stage does."""
@@ -193,6 +193,7 @@ class Builder:
         down = kernels.join_experts(
             [pack([Piece(e.down, rows)], self._quantization, inputs=inputs) for e in experts]
         )
+        self._packer.resident += [up, down]
         # Never quantized at load: it is tiny, and an error in it picks another expert.
         scorer = pack([Piece(router, range(mixture.experts))], None)
         return MixtureMlp(rank, kernels, mixture, scorer, up, inner, down, outputs)

@@ -99,6 +99,14 @@ class Decoder:
         }
         return [caches[name] for name in names]
 
+    def resident_tensors(self) -> list[Tensor]:
+        """Where all that it has loaded lies, but for adapters. Call it after a forward pass."""
+        return [
+            tensor
+            for part in self._parts.resident
+            for tensor in ([part] if isinstance(part, Tensor) else self._kernels.memory_of(part))
+        ]
+
     def load_adapter(self, slot: int, adapter: Adapter) -> None:
         """Fill a LoRA slot between steps, or raise `ModelError` and leave it unusable."""
         load_adapter(self._parts.adapter_targets, slot, reopen_adapter(adapter, self._model))

@@ -51,3 +51,4 @@ class Parts:
     exit: Exit | None
     adapter_targets: tuple[AdapterTarget, ...]
     weight_bytes: int
+    resident: tuple[object, ...]  # the tensors, weights and experts that never change

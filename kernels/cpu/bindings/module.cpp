@@ -21,6 +21,17 @@ nb::object to_numpy(std::vector<T>& values, std::initializer_list<std::size_t> s
   return nb::ndarray<nb::numpy, T>(values.data(), shape).cast();  // a copy, for want of an owner
 }
 
+// These are views, each of which keeps the weight alive.
+nb::list regions_of(Weight& weight) {
+  nb::list arrays;
+  for (const std::span<std::byte> region : weight.regions()) {
+    if (region.empty()) continue;
+    arrays.append(
+        nb::ndarray<nb::numpy, std::uint8_t>(region.data(), {region.size()}, nb::find(weight)));
+  }
+  return arrays;
+}
+
 using EditArrays =
     std::tuple<Dense<std::int32_t>, Dense<std::int32_t>, Dense<float>, Dense<float>, Dense<float>>;
 using MaskArrays = std::tuple<Dense<std::int32_t>, Dense<std::int32_t, 2>>;
@@ -116,6 +127,7 @@ void bind_data(nb::module_& m) {
           },
           nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg(), nb::arg(),
           nb::arg().none())
+      .def("regions", regions_of)
       .def_prop_ro("nbytes", &Weight::nbytes);
   nb::class_<KVCache>(m, "KVCache")
       .def(nb::init<const Device&, Index, Index, Index, Index, Format>());

@@ -114,6 +114,12 @@ void Weight::fill(Device& device, Index first, const Source& block) {
                   [&](Index panel, Index) { isa_.pack_panel(block, nullptr, rest, panel); });
 }
 
+std::vector<std::span<std::byte>> Weight::regions() {
+  const auto bytes = [](auto values) { return std::as_writable_bytes(values); };
+  return {bytes(std::span(memory_.get(), panels_.count * panels_.panel_bytes)),
+          bytes(std::span(bias_)), bytes(std::span(column_scales_)), bytes(std::span(order_))};
+}
+
 Index Weight::nbytes() const {
   const Index words = std::ssize(bias_) + std::ssize(column_scales_) + std::ssize(order_);
   return panels_.count * panels_.panel_bytes + 4 * words;

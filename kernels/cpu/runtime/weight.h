@@ -31,6 +31,8 @@ class Weight {
   const Isa& isa() const { return isa_; }
   const Panels& panels() const { return panels_; }
   Index nbytes() const;
+  // Every stretch of memory from which a kernel reads it. Some may be empty.
+  std::vector<std::span<std::byte>> regions();
 
  private:
   void lay_out(Device& device, Index outputs, Index inputs, Floats bias, Life life);

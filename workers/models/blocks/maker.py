@@ -102,5 +102,6 @@ class PartMaker:
     def rotary(self, rope: Rope) -> Rotary:
         if rope not in self._rotaries:
             device = self.rank.kernels.device
-            self._rotaries[rope] = rope_tables(rope, self._model.max_model_len, device)
+            self._rotaries[rope] = tables = rope_tables(rope, self._model.max_model_len, device)
+            self.packer.resident += [tables.cos, tables.sin]
         return self._rotaries[rope]

@@ -84,6 +84,7 @@ class Packer:
         integers: IntegerFormat | None,
     ) -> None:
         self.nbytes = 0
+        self.resident: list[object] = []  # every weight and tensor that it has made
         self._checkpoint = checkpoint
         self._kernels = kernels
         self._dtype = dtype
@@ -117,6 +118,7 @@ class Packer:
                 quantization=quantization,
             )
         self.nbytes += weight.nbytes
+        self.resident.append(weight)
         return weight
 
     def input_order(self, source: Projection) -> Indices | None:
@@ -148,6 +150,7 @@ class Packer:
         shape = len(piece.outputs), source.inputs
         weight = kernels.pack_blocks(self._blocks(piece), shape, self._dtype, quantization)
         self.nbytes += weight.nbytes
+        self.resident.append(weight)
         return weight
 
     def are_equal(self, first: Piece, second: Piece) -> bool:
@@ -178,7 +181,9 @@ class Packer:
         """In f32, on the device."""
         vector = self._checkpoint.read(name, (width,), (slice(None),), torch.float32)
         self.nbytes += vector.nbytes
-        return vector.to(self._kernels.device, copy=True)
+        vector = vector.to(self._kernels.device, copy=True)
+        self.resident.append(vector)
+        return vector
 
     def _join(self, pieces: Sequence[Piece], inputs: range | None) -> Tensor:
         if len(pieces) == 1:
