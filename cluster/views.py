@@ -16,6 +16,7 @@ class GroupInfo:
     address: str
     capacity: GroupCapacity
     draining: bool = False
+    fingerprint: str = ""  # that it has proved; groups on different cards have different ones
 
 
 @dataclass(frozen=True, slots=True)

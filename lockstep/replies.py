@@ -21,6 +21,7 @@ def to_output(
         finished=reply.usage is not None,
         metrics=reply.metrics,
         num_cached_tokens=prompt.cached_tokens if prompt else 0,
+        system_fingerprint=reply.fingerprint or None,
     )
 
 

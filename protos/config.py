@@ -66,6 +66,13 @@ class CacheConfig:
     gpu_memory_utilization: float = 0.92
     enable_prefix_caching: bool = True
 
+    def dtype_on(self, device: Device, model_dtype: DType) -> DType:
+        """The type of cached K and V."""
+        if self.kv_cache_dtype != "auto":
+            return self.kv_cache_dtype
+        # CPU activations are f32, of which float16 keeps three more bits than bfloat16.
+        return "float16" if device == "cpu" and model_dtype != "float32" else model_dtype
+
 
 @dataclass(frozen=True)
 class SchedulerConfig:

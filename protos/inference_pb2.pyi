@@ -746,10 +746,13 @@ class GenerateResponse(google.protobuf.message.Message):
     USAGE_FIELD_NUMBER: builtins.int
     METRICS_FIELD_NUMBER: builtins.int
     CONTINUED_FIELD_NUMBER: builtins.int
+    SYSTEM_FINGERPRINT_FIELD_NUMBER: builtins.int
     request_id: builtins.str
     """The request's id."""
     continued: builtins.bool
     """The news was cut up to keep messages small, and more of it follows at once."""
+    system_fingerprint: builtins.str
+    """The fingerprint of all that computed the reply so far. In each message that is not `continued`."""
     @property
     def outputs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Output]:
         """The choices that have news."""
@@ -775,9 +778,10 @@ class GenerateResponse(google.protobuf.message.Message):
         usage: global___Usage | None = ...,
         metrics: global___RequestMetrics | None = ...,
         continued: builtins.bool = ...,
+        system_fingerprint: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["metrics", b"metrics", "prompt", b"prompt", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["continued", b"continued", "metrics", b"metrics", "outputs", b"outputs", "prompt", b"prompt", "request_id", b"request_id", "usage", b"usage"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["continued", b"continued", "metrics", b"metrics", "outputs", b"outputs", "prompt", b"prompt", "request_id", b"request_id", "system_fingerprint", b"system_fingerprint", "usage", b"usage"]) -> None: ...
 
 global___GenerateResponse = GenerateResponse
 
@@ -793,10 +797,13 @@ class ChatResponse(google.protobuf.message.Message):
     USAGE_FIELD_NUMBER: builtins.int
     METRICS_FIELD_NUMBER: builtins.int
     CONTINUED_FIELD_NUMBER: builtins.int
+    SYSTEM_FINGERPRINT_FIELD_NUMBER: builtins.int
     request_id: builtins.str
     """The request's id."""
     continued: builtins.bool
     """The news was cut up to keep messages small, and more of it follows at once."""
+    system_fingerprint: builtins.str
+    """The fingerprint of all that computed the reply so far. In each message that is not `continued`."""
     @property
     def outputs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Output]:
         """The choices that have news."""
@@ -822,9 +829,10 @@ class ChatResponse(google.protobuf.message.Message):
         usage: global___Usage | None = ...,
         metrics: global___RequestMetrics | None = ...,
         continued: builtins.bool = ...,
+        system_fingerprint: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["metrics", b"metrics", "prompt", b"prompt", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["continued", b"continued", "metrics", b"metrics", "outputs", b"outputs", "prompt", b"prompt", "request_id", b"request_id", "usage", b"usage"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["continued", b"continued", "metrics", b"metrics", "outputs", b"outputs", "prompt", b"prompt", "request_id", b"request_id", "system_fingerprint", b"system_fingerprint", "usage", b"usage"]) -> None: ...
 
 global___ChatResponse = ChatResponse
 
@@ -1299,6 +1307,22 @@ class GetModelInfoResponse(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class AdapterFingerprintsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     NAMES_FIELD_NUMBER: builtins.int
     VOCAB_SIZE_FIELD_NUMBER: builtins.int
     MAX_MODEL_LEN_FIELD_NUMBER: builtins.int
@@ -1308,12 +1332,16 @@ class GetModelInfoResponse(google.protobuf.message.Message):
     ROOTS_FIELD_NUMBER: builtins.int
     MODEL_VERSION_FIELD_NUMBER: builtins.int
     ADAPTER_VERSIONS_FIELD_NUMBER: builtins.int
+    FINGERPRINT_FIELD_NUMBER: builtins.int
+    ADAPTER_FINGERPRINTS_FIELD_NUMBER: builtins.int
     vocab_size: builtins.int
     """Token ids run from 0 to one less than this."""
     max_model_len: builtins.int
     """The most tokens in a prompt and one choice together."""
     model_version: builtins.str
     """A digest of the weights, the config and the tokenizer."""
+    fingerprint: builtins.str
+    """A digest of all that decides a reply's bits, besides its request and its seed."""
     @property
     def names(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The names that it answers to. The first is the one in replies and metrics."""
@@ -1338,6 +1366,10 @@ class GetModelInfoResponse(google.protobuf.message.Message):
     def adapter_versions(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """A digest of each adapter's files, by its name."""
 
+    @property
+    def adapter_fingerprints(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """The fingerprint of the model with each adapter, by the adapter's name."""
+
     def __init__(
         self,
         *,
@@ -1350,7 +1382,9 @@ class GetModelInfoResponse(google.protobuf.message.Message):
         roots: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         model_version: builtins.str = ...,
         adapter_versions: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        fingerprint: builtins.str = ...,
+        adapter_fingerprints: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["adapter_versions", b"adapter_versions", "adapters", b"adapters", "default_sampling", b"default_sampling", "eos_token_ids", b"eos_token_ids", "max_model_len", b"max_model_len", "model_version", b"model_version", "names", b"names", "roots", b"roots", "vocab_size", b"vocab_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapter_fingerprints", b"adapter_fingerprints", "adapter_versions", b"adapter_versions", "adapters", b"adapters", "default_sampling", b"default_sampling", "eos_token_ids", b"eos_token_ids", "fingerprint", b"fingerprint", "max_model_len", b"max_model_len", "model_version", b"model_version", "names", b"names", "roots", b"roots", "vocab_size", b"vocab_size"]) -> None: ...
 
 global___GetModelInfoResponse = GetModelInfoResponse

@@ -66,6 +66,7 @@ class RequestOutput:
     finished: bool
     metrics: RequestMetrics | None = None
     num_cached_tokens: int = 0
+    system_fingerprint: str | None = None
 
 
 @dataclass

@@ -17,7 +17,7 @@ class TokenPrompt:
     """
 
     ids: tuple[int, ...]
-    model_version: str = field(default="", compare=False)
+    fingerprint: str = field(default="", compare=False)
     cache_salt: str = field(default="", compare=False)
     adapter: Adapter | None = field(default=None, compare=False)
     # This digest of the three fields above is the root of every chain of prefix keys.
@@ -25,7 +25,7 @@ class TokenPrompt:
 
     def __post_init__(self) -> None:
         adapter = self.adapter.digest if self.adapter else ""
-        object.__setattr__(self, "scope", _scope(self.model_version, self.cache_salt, adapter))
+        object.__setattr__(self, "scope", _scope(self.fingerprint, self.cache_salt, adapter))
 
     def quick_keys(self, cuts: Sequence[int]) -> list[int]:
         """A key for the prefix that ends at each cut but the first, which is 0.

@@ -97,6 +97,7 @@ class RequestDelta:
     prompt: PromptEcho | None = None  # in the first delta
     usage: Usage | None = None  # in the last
     metrics: RequestMetrics | None = None  # in the last
+    system_fingerprint: str = ""  # of all that computed the reply so far
 
 
 class RequestStream(Protocol):
@@ -129,6 +130,8 @@ class ModelInfo:
     roots: Mapping[str, str] = field(default_factory=dict, compare=False)
     model_version: str = ""  # a digest of the weights, the config and the tokenizer
     adapter_versions: Mapping[str, str] = field(default_factory=dict)  # likewise, by adapter
+    fingerprint: str = ""  # of all that decides a reply's bits; see docs/same-tokens.md
+    adapter_fingerprints: Mapping[str, str] = field(default_factory=dict)  # likewise, by adapter
 
 
 class RequestService(Protocol):

@@ -14,6 +14,7 @@ from lockstep.cluster.requests.telemetry.journal import Journal
 from lockstep.cluster.requests.telemetry.timeline import Timeline
 from lockstep.cluster.requests.validation.validator import ValidRequest
 from lockstep.protos.errors import DeadlineError, GenerationError, LockstepError
+from lockstep.protos.fingerprints import with_adapter
 from lockstep.protos.notices import sendable
 from lockstep.protos.requests import PromptEcho, RequestDelta, RequestObserver, RequestRecord, Usage
 from lockstep.protos.sequences import SequenceUpdate, Submission, Task, TokenBackend, TokenLogprobs
@@ -32,6 +33,7 @@ class Services:
     lanes: Lanes
     sequence_ids: Iterator[int]
     on_end: Callable[["Generation"], None]
+    fingerprint: Callable[[], str]
 
 
 def deadline_error(timeout_s: float | None) -> DeadlineError:
@@ -136,7 +138,10 @@ class Generation(abc.ABC):
                 choices.append(new)
         if not choices:
             return None
-        delta = RequestDelta(self.request_id, choices)
+        fingerprint = self._services.fingerprint()
+        if (adapter := self._valid.token_prompt.adapter) is not None:
+            fingerprint = with_adapter(fingerprint, adapter.digest)
+        delta = RequestDelta(self.request_id, choices, system_fingerprint=fingerprint)
         if not self._prompt_sent:
             self._prompt_sent, prompt = True, self._valid.prompt
             delta.prompt = PromptEcho(prompt.text, prompt.token_ids, None, self._cached_tokens)

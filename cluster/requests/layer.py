@@ -5,7 +5,7 @@ import itertools
 import logging
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Protocol
 
@@ -21,6 +21,7 @@ from lockstep.cluster.requests.telemetry.timeline import Timeline
 from lockstep.cluster.requests.validation.validator import Validator, ValidRequest
 from lockstep.protos.config import RequestConfig
 from lockstep.protos.errors import DuplicateRequestError, LockstepError, UnavailableError
+from lockstep.protos.fingerprints import with_adapter
 from lockstep.protos.model import ModelBundle
 from lockstep.protos.requests import ChatPrompt, ModelInfo, Request, RequestObserver, RequestStream
 from lockstep.protos.sequences import TokenBackend
@@ -41,7 +42,10 @@ class Admission(Protocol):
 
 
 class RequestLayer:
-    """A `RequestService` over a `TokenBackend`. Make it anywhere; call it from one event loop."""
+    """A `RequestService` over a `TokenBackend`. Make it anywhere; call it from one event loop.
+
+    `fingerprint` gives the back end's. It changes if a group on another card joins a cluster.
+    """
 
     def __init__(
         self,
@@ -50,6 +54,7 @@ class RequestLayer:
         backend: TokenBackend,
         observer: RequestObserver,
         admission: Admission | None = None,
+        fingerprint: Callable[[], str] = str,
     ) -> None:
         check_request_config(config)
         self._model = bundle.model
@@ -57,6 +62,7 @@ class RequestLayer:
         self._seed = config.seed
         self._backend = backend
         self._admission = admission
+        self._fingerprint = fingerprint
         self._vocabulary = Vocabulary(bundle.tokenizer)
         self._validator = Validator(bundle, config, self._vocabulary)
         self._lanes = Lanes()
@@ -69,6 +75,7 @@ class RequestLayer:
             self._lanes,
             itertools.count(),
             self._on_end,
+            fingerprint,
         )
         self._arrivals = itertools.count()
         self._preparing: dict[str, bool] = {}  # whether each was aborted in the meantime
@@ -171,6 +178,7 @@ class RequestLayer:
     async def model_info(self) -> ModelInfo:
         """Describe the served model."""
         model, names, adapters = self._model, self._validator.names, self._bundle.adapters
+        fingerprint = self._fingerprint()
         roots = {name: adapter.location for name, adapter in adapters.items()}
         return ModelInfo(
             names,
@@ -182,6 +190,12 @@ class RequestLayer:
             dict.fromkeys(names, model.name) | roots,
             self._bundle.version,
             {name: adapter.digest for name, adapter in adapters.items()},
+            fingerprint,
+            {
+                name: with_adapter(fingerprint, a.digest)
+                for name, a in adapters.items()
+                if fingerprint
+            },
         )
 
     def close(self) -> None:
@@ -202,7 +216,8 @@ class RequestLayer:
         if request.lora_path is not None:  # reading files does not belong on the event loop
             cost += INLINE_CHARS + 1
         context = min(self._model.max_model_len, self._backend.max_sequence_tokens)
-        make = partial(self._validator.validate, request, self._seed_for(request), context)
+        seed = self._seed_for(request)
+        make = partial(self._validator.validate, request, seed, context, self._fingerprint())
         left_s = None if request.timeout_s is None else request.timeout_s - timeline.elapsed_s()
         try:
             async with asyncio.timeout(left_s):

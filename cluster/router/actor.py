@@ -17,6 +17,7 @@ from lockstep.cluster.router.monitor import RouterMonitor
 from lockstep.cluster.stats.ledger import Ledger
 from lockstep.cluster.views import GroupInfo, RouterAddress, RouterView
 from lockstep.protos.config import ClusterConfig
+from lockstep.protos.fingerprints import shared_by
 from lockstep.protos.model import ModelBundle
 
 logger = logging.getLogger(__name__)
@@ -47,6 +48,8 @@ class RouterActor:
         self._supervisor = supervisor
         self._ledger = Ledger(incarnation)
         self._doors: Doors | None = None
+        self._fingerprints: set[str] = set()  # of every group that this router has known
+        self._fingerprint = ""  # unknown until a group has proved it
 
     # These need the event loop, which an actor's constructor does not run on.
 
@@ -69,7 +72,9 @@ class RouterActor:
     @cached_property
     def _layer(self) -> RequestLayer:
         config = self._config.requests
-        return RequestLayer(self._bundle, config, self._backend, self._ledger, self._gate)
+        return RequestLayer(
+            self._bundle, config, self._backend, self._ledger, self._gate, lambda: self._fingerprint
+        )
 
     @cached_property
     def _monitor(self) -> RouterMonitor:
@@ -97,6 +102,7 @@ class RouterActor:
         """Take the whole list of started groups, unless one with a higher version came first."""
         epochs = {f"g{group.slot}": group.epoch for group in groups}
         logger.debug("Groups and their epochs, in version %d: %s", version, epochs)
+        self._note_fingerprints({group.fingerprint for group in groups})
         self._backend.set_groups(version, groups)
 
     async def set_stats(self, stats: Any) -> None:
@@ -127,6 +133,20 @@ class RouterActor:
         if doors is not None:
             await doors.close(max(_LAST_WRITES_S, deadline - monotonic()))
         await self._monitor.reporter.close()
+
+    def _note_fingerprints(self, fingerprints: set[str]) -> None:
+        """A group that has left still counts, since a running reply may hold its tokens."""
+        if fingerprints <= self._fingerprints:
+            return
+        self._fingerprints |= fingerprints
+        self._fingerprint = shared_by(self._fingerprints)
+        if len(self._fingerprints) > 1:
+            logger.warning(
+                "The groups have different fingerprints (%s), as groups on different cards do, so "
+                "a reply's tokens depend on the group that serves it. Replies now carry %s.",
+                ", ".join(sorted(self._fingerprints)),
+                self._fingerprint,
+            )
 
 
 async def _wait_until(condition: Callable[[], bool], timeout_s: float) -> bool:

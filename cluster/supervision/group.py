@@ -86,6 +86,7 @@ class Group:
         places = self._ranks.places if self._ranks is not None else []
         ranks = [{"rank": rank, "pid": p.pid, "node": p.host} for rank, p in enumerate(places)]
         status = {"id": f"g{self.slot}", "state": self.state, "epoch": self.epoch, "ranks": ranks}
+        status["fingerprint"] = self.info.fingerprint if self.info else None
         return status if self.error is None else {**status, "last_error": str(self.error)}
 
     async def _run(self) -> None:
@@ -125,7 +126,7 @@ class Group:
         self.state = "rebuilding" if self._tried.is_set() else "starting"
         address, capacity = await ranks.start(self._link_retries.without)
         self.state = "ready"
-        self._publish(GroupInfo(self.slot, self.epoch, address, capacity))
+        self._publish(GroupInfo(self.slot, self.epoch, address, capacity, False, ranks.fingerprint))
         self._tried.set()
         logger.info("g%d is ready: %s", self.slot, ranks.describe())
         return ranks

@@ -14,8 +14,10 @@ from lockstep.cluster.supervision.actors import Actor, all_of, answer, first_of,
 from lockstep.cluster.supervision.hub import HubSettings
 from lockstep.cluster.supervision.placement.placer import Placer, Seat
 from lockstep.cluster.supervision.stalls import StallWatch
+from lockstep.kernels.arithmetic import ARITHMETIC_VERSION
 from lockstep.protos.config import ClusterConfig
 from lockstep.protos.errors import LockstepError, StartupError
+from lockstep.protos.fingerprints import shared_by
 from lockstep.protos.model import ModelBundle
 from lockstep.protos.sequences import GroupCapacity
 from lockstep.workers.group.actor import RankActor, RankPlace, RankPlan
@@ -48,6 +50,7 @@ class Ranks:
         self, deployment: Deployment, placer: Placer, slot: int, epoch: int, seats: Sequence[Seat]
     ) -> None:
         self.places: list[RankPlace] = []
+        self.fingerprint = ""  # known once they have started
         self._deployment = deployment
         self._placer = placer
         self._seats = seats
@@ -116,7 +119,7 @@ class Ranks:
             ray.kill(actor)
 
     async def _load(self, without: frozenset[Shortcut]) -> tuple[str, GroupCapacity]:
-        await self._on_each("prepare")
+        self._check_arithmetic(await self._on_each("prepare"))
         bundle = await asyncio.shield(self._deployment.bundle)
         stages = self._stages()
         invitations = await all_of(*map(self._invite, stages))
@@ -124,6 +127,7 @@ class Ranks:
         plans = [
             RankPlan(
                 config=self._deployment.config.group,
+                requests=self._deployment.config.requests,
                 invitation=invitations[rank // len(stages[0])],
                 ranks_on_host=self._placer.ranks_on(place.node_id),
                 first_on_host=all(p.node_id != place.node_id for p in self.places[:rank]),
@@ -139,8 +143,18 @@ class Ranks:
         results = await all_of(
             *(self._call(rank, "start", bundle, plan) for rank, plan in enumerate(plans))
         )
+        self.fingerprint = shared_by(await self._on_each("fingerprint"))
         address, capacity = results[0]
         return address, capacity
+
+    def _check_arithmetic(self, versions: Sequence[int]) -> None:
+        for rank, version in enumerate(versions):
+            if version != ARITHMETIC_VERSION:
+                raise StartupError(
+                    f"rank {rank} on {self.places[rank].host} has version {version} of the "
+                    f"arithmetic, and the cluster has {ARITHMETIC_VERSION}, so it would give other "
+                    "tokens. Install the same release of Lockstep on every node."
+                )
 
     def _stages(self) -> list[range]:
         """Each stage's ranks, from the last stage to the first."""

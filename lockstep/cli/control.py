@@ -149,17 +149,20 @@ def _watch(door: _Door, interval_s: float, as_json: bool) -> NoReturn:
 
 def status_table(report: dict[str, Any]) -> str:
     """The groups of a `/status` report, one to a line."""
+    # A group that is not ready has no fingerprint, nor has one of an earlier release.
+    fingerprints = [group.get("fingerprint") or "-" for group in report["groups"]]
+    title = "FINGERPRINT".ljust(max(map(len, fingerprints), default=0))
     lines = [
         f"router pid {report['router']['pid']}, stats pid {report['stats']['pid']}",
-        f"{'GROUP':<6} {'STATE':<10} {'RUNNING':>7} {'WAITING':>7}  RANKS",
+        f"{'GROUP':<6} {'STATE':<10} {'RUNNING':>7} {'WAITING':>7}  {title}  RANKS",
     ]
     if report.get("http_url"):  # null during the first start
         lines.insert(0, f"HTTP {report['http_url']}, gRPC {report['grpc_address']}")
-    for group in report["groups"]:
+    for group, fingerprint in zip(report["groups"], fingerprints, strict=True):
         ranks = ", ".join(f"pid {rank['pid']} on {rank['node']}" for rank in group["ranks"])
         lines.append(
             f"{group['id']:<6} {group['state']:<10} {group['running']:>7} {group['waiting']:>7}"
-            f"  {ranks}"
+            f"  {fingerprint:<{len(title)}}  {ranks}"
         )
         if group.get("last_error"):
             lines.append(f"       last error: {group['last_error']!r}")

@@ -176,18 +176,23 @@ class Runtime(LoopThread):
         from lockstep.cluster.requests.layer import RequestLayer
         from lockstep.cluster.stats.ledger import Ledger
         from lockstep.workers.loading.resolve import resolve_bundle
-        from lockstep.workers.loading.version import proving_version
+        from lockstep.workers.loading.version import fingerprint_of, proving_version
 
         bundle = resolve_bundle(config.model, config.group.speculative, meanwhile=import_engine)
         from lockstep.cluster.embedded import EmbeddedBackend
+        from lockstep.workers.rank.backends import card_of
 
         with proving_version(bundle):
             backend, ledger = EmbeddedBackend(bundle, config.group, self._hold_s), Ledger(0)
             self._resources.callback(backend.close)
         self.check_health = backend.check_health
+        card = card_of(config.group.device)
+        fingerprint = fingerprint_of(bundle, config.group, config.requests, card)
 
         async def open_layer() -> None:
-            self.service = layer = RequestLayer(bundle, config.requests, backend, ledger)
+            self.service = layer = RequestLayer(
+                bundle, config.requests, backend, ledger, fingerprint=lambda: fingerprint
+            )
             self._resources.callback(layer.close)
             self._books = asyncio.create_task(_keep_books(ledger, backend, config))
 

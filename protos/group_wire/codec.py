@@ -166,7 +166,7 @@ def _rows(values: Iterable[_T], counts: Iterable[int]) -> list[tuple[_T, ...]]:
 
 
 def _encode_prompt(prompt: TokenPrompt) -> pb.Prompt:
-    scope = (prompt.model_version, prompt.cache_salt, prompt.adapter and vars(prompt.adapter))
+    scope = (prompt.fingerprint, prompt.cache_salt, prompt.adapter and vars(prompt.adapter))
     return pb.Prompt(ids=prompt.ids, scope=_encode_json(scope))
 
 

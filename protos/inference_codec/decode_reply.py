@@ -24,6 +24,7 @@ def decode_delta(messages: Sequence[pb.GenerateResponse], params: SamplingParams
                 choice = choices[output.index] = ChoiceDelta(output.index, logprobs=logprobs)
             _extend(choice, output)
     delta = RequestDelta(last.request_id, list(choices.values()))
+    delta.system_fingerprint = last.system_fingerprint
     if parts := [message.prompt for message in messages if message.HasField("prompt")]:
         delta.prompt = _decode_echo(parts)
     if last.HasField("usage"):

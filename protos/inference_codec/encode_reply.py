@@ -51,7 +51,9 @@ def _encode_in_pieces(delta: RequestDelta, echo: PromptEcho | None) -> Iterator[
 
 
 def _closing_message(delta: RequestDelta) -> pb.GenerateResponse:
-    message = pb.GenerateResponse(request_id=delta.request_id)
+    message = pb.GenerateResponse(
+        request_id=delta.request_id, system_fingerprint=delta.system_fingerprint
+    )
     if delta.usage is not None:
         message.usage.CopyFrom(pb.Usage(**dataclasses.asdict(delta.usage)))
     if delta.metrics is not None:

@@ -116,6 +116,8 @@ def decode_model_info(message: pb.GetModelInfoResponse) -> ModelInfo:
         roots=dict(message.roots),
         model_version=message.model_version,
         adapter_versions=dict(message.adapter_versions),
+        fingerprint=message.fingerprint,
+        adapter_fingerprints=dict(message.adapter_fingerprints),
         vocab_size=message.vocab_size,
         max_model_len=message.max_model_len,
         eos_token_ids=tuple(message.eos_token_ids),

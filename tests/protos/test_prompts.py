@@ -10,7 +10,7 @@ from lockstep.cluster.router.decisions.quarantine import _likeness
 from lockstep.protos.model import Adapter
 from lockstep.protos.prompts import TokenPrompt
 from lockstep.protos.sequences import Scoring, Submission
-from tests.support.backends import collect, scripted_bundle, scripted_layer
+from tests.support.backends import FINGERPRINT, collect, scripted_layer
 from tests.support.engine.fake_engine import fake_engine
 from tests.support.engine.runs import run
 
@@ -18,10 +18,10 @@ FIRST = TokenPrompt(tuple(range(8, 41)), "1", "2")
 OTHERS = {
     "the same": (replace(FIRST), True),
     "ids": (replace(FIRST, ids=(9, *FIRST.ids[1:])), False),
-    "version": (replace(FIRST, model_version="3"), False),
+    "fingerprint": (replace(FIRST, fingerprint="3"), False),
     "salt": (replace(FIRST, cache_salt="3"), False),
-    "parts swapped": (replace(FIRST, model_version="2", cache_salt="1"), False),
-    "parts run together": (replace(FIRST, model_version="12", cache_salt=""), False),
+    "parts swapped": (replace(FIRST, fingerprint="2", cache_salt="1"), False),
+    "parts run together": (replace(FIRST, fingerprint="12", cache_salt=""), False),
 }
 
 
@@ -46,8 +46,8 @@ def test_an_adapter_is_known_by_its_digest_alone():
     assert len({prompt.scope for prompt in (FIRST, here, retrained)}) == 3
 
 
-async def test_the_request_layer_puts_the_model_s_version_in_every_prompt():
-    served = scripted_layer(bundle=replace(scripted_bundle(), version="abc"))
+async def test_the_request_layer_puts_the_fingerprint_in_every_prompt():
+    served = scripted_layer()
     await collect(served.layer, [5, 6], max_tokens=0, prompt_logprobs=1)
     (submission,) = served.backend.submissions
-    assert (submission.prompt, submission.task) == (TokenPrompt((5, 6), "abc"), Scoring(1))
+    assert (submission.prompt, submission.task) == (TokenPrompt((5, 6), FINGERPRINT), Scoring(1))

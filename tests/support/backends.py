@@ -54,6 +54,9 @@ def byte_level_tokenizer():
     return tokenizer
 
 
+FINGERPRINT = "fp_scripted"
+
+
 def scripted_bundle(
     tokenizer=None, *, chat_template=CHAT_TEMPLATE, max_model_len=2048, eos="<|im_end|>", bos=None
 ):
@@ -88,6 +91,7 @@ class ScriptedBackend:
         self.tokens_per_update = tokens_per_update
         self.step_s = step_s
         self.max_sequence_tokens = bundle.model.max_model_len
+        self.fingerprint = FINGERPRINT
         self.cached_tokens = 0
         self.refusal = None  # an error for `submit` to raise
         self.gate = asyncio.Event()  # clear it to hold every sequence before its next update
@@ -209,7 +213,8 @@ def scripted_layer(script="Hello there", config=RequestConfig(), bundle=None, **
     """A real request layer over a `ScriptedBackend`."""
     bundle = bundle or scripted_bundle()
     backend, observer = ScriptedBackend(bundle, script, **backend_options), RecordingObserver()
-    return Served(RequestLayer(bundle, config, backend, observer), backend, observer, bundle)
+    layer = RequestLayer(bundle, config, backend, observer, fingerprint=lambda: backend.fingerprint)
+    return Served(layer, backend, observer, bundle)
 
 
 _request_ids = itertools.count()

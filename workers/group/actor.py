@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING
 
 import ray
 
-from lockstep.protos.config import GroupConfig
+from lockstep.kernels.arithmetic import ARITHMETIC_VERSION
+from lockstep.protos.config import GroupConfig, RequestConfig
 from lockstep.protos.model import ModelBundle
 from lockstep.protos.sequences import GroupCapacity
 from lockstep.workers.group.activity import Activity, read_activity
@@ -22,7 +23,7 @@ from lockstep.workers.group.errors import Shortcut
 from lockstep.workers.group.links import Invitation, LinkKind
 from lockstep.workers.group.member import Member
 from lockstep.workers.group.ring import Address
-from lockstep.workers.loading.version import proving_version
+from lockstep.workers.loading.version import fingerprint_of, proving_version
 
 if TYPE_CHECKING:
     from lockstep.workers.engine.engine import Engine
@@ -54,6 +55,9 @@ class RankPlan:
     without: frozenset[Shortcut]
     secret: str = field(repr=False)
     next_stage: Address | None = field(default=None, repr=False)  # for a stage's first rank
+    requests: RequestConfig = field(
+        default_factory=RequestConfig, repr=False
+    )  # for the fingerprint
 
 
 class RankActor:
@@ -72,6 +76,7 @@ class RankActor:
         self._thread: EngineThread | None = None
         self._server: GroupServer | None = None
         self._starting_on: int | None = None  # the thread that imports or loads
+        self._fingerprint = ""
 
     def place(self) -> RankPlace:
         """Where this rank runs. Also its heartbeat."""
@@ -81,12 +86,13 @@ class RankActor:
         """Its heartbeat while it starts."""
         return read_activity(self._starting_on)
 
-    def prepare(self) -> None:
-        """Do the slow imports, which need no model."""
+    def prepare(self) -> int:
+        """Do the slow imports, which need no model. Give the version of this host's arithmetic."""
         self._starting_on = threading.get_ident()
         importlib.import_module("lockstep.workers.rank.start")
         if self._rank == 0:
             importlib.import_module("lockstep.workers.group.stream")
+        return ARITHMETIC_VERSION
 
     def invite(self, kind: LinkKind, size: int) -> Invitation:
         return self._member.invite(kind, size)
@@ -116,9 +122,11 @@ class RankActor:
         if self._rank == 0:
             with proof:
                 engine = start_engine(bundle, config, exchange, host, stage)
+            self._note_fingerprint(bundle, plan, host.cuda_index)
             return self._lead(engine, plan.secret)
         with proof:
             follower = start_follower(bundle, config, exchange, host, stage)
+        self._note_fingerprint(bundle, plan, host.cuda_index)
 
         def follow() -> None:
             try:
@@ -129,6 +137,10 @@ class RankActor:
         threading.Thread(target=follow, name="follower", daemon=True).start()
         logger.debug("Following rank 0")
         return None
+
+    def fingerprint(self) -> str:
+        """Of what this rank has loaded, and of its own code and card."""
+        return self._fingerprint
 
     def wait_failed(self) -> str:
         """Block until this rank's engine fails, and say why. If the process dies, Ray says so."""
@@ -142,6 +154,12 @@ class RankActor:
         if self._thread is not None:
             self._thread.stop()
         self._member.close()
+
+    def _note_fingerprint(self, bundle: ModelBundle, plan: RankPlan, cuda_index: int) -> None:
+        from lockstep.workers.rank.backends import card_of
+
+        card = card_of(plan.config.device, cuda_index)
+        self._fingerprint = fingerprint_of(bundle, plan.config, plan.requests, card)
 
     def _claim_gpu(self, plan: RankPlan) -> int:
         """Ray hides the other ranks' GPUs, which slows or hangs NCCL. CUDA has not started yet."""

@@ -1,4 +1,4 @@
-"""A model's version, and the proof that a host's files still hold it. No torch."""
+"""A model's version and fingerprint, and the proof that a host's files hold it. No torch."""
 
 import contextlib
 import functools
@@ -10,9 +10,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
 
+from lockstep.kernels import arithmetic
+from lockstep.protos.config import GroupConfig, RequestConfig
 from lockstep.protos.errors import ModelError
+from lockstep.protos.fingerprints import spell
 from lockstep.protos.model import FileDigest, FileStamp, ModelBundle, ResolvedModel, TokenizerSpec
 from lockstep.workers.architectures.families import describe
+from lockstep.workers.architectures.rope import Dynamic, LongRope
 from lockstep.workers.loading.source import ModelSource
 from lockstep.workers.loading.weight_files import fetch_weight_files
 
@@ -28,6 +32,41 @@ def model_version(
     config = [model.hf_config, model.dtype, model.quantization]
     parts = [[file.sha256 for file in weights], config, asdict(tokenizer)]
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()
+
+
+def fingerprint_of(
+    bundle: ModelBundle, group: GroupConfig, requests: RequestConfig, card: str | None = None
+) -> str:
+    """A digest of all that decides a reply's bits, besides its request and its seed.
+
+    `card` names the GPU. An option that only sizes, places or limits the work has no part here.
+    """
+    model, device = bundle.model, group.device
+    parts: dict[str, object] = {
+        "version": bundle.version,
+        "arithmetic": arithmetic.ARITHMETIC_VERSION,
+        "back end": [device.device, device.kernel_backend],
+        "kv_cache_dtype": group.cache.dtype_on(device.device, model.dtype),
+        "rope": _rope_stretch(model),
+        "eos_token_ids": sorted(model.eos_token_ids),
+        "default_sampling": {name: float(value) for name, value in model.default_sampling.items()},
+        "prompts": [requests.chat_template, requests.sys_prompt, requests.sys_schema],
+        # The parsers choose the grammar of a tool call, and where a grammar begins to apply.
+        "parsers": [
+            requests.tool_call_parser,
+            requests.enable_auto_tool_choice,
+            requests.reasoning_parser,
+        ],
+    }
+    repeatable = device.kernel_backend != "reference"
+    if device.device == "cuda":
+        # `deterministic` allows only one attention back end, however it is named.
+        attention = (device.attention_backend or "auto").lower().removesuffix("_attn")
+        mode = "deterministic" if device.deterministic else attention
+        # With room for adapters, an MLP rounds to 16 bits before its activation.
+        parts["cuda"] = [card, mode, model.config.lora is not None]
+        repeatable = repeatable and device.deterministic and card is not None
+    return spell(parts, repeatable)
 
 
 def digest_weights(
@@ -83,6 +122,16 @@ def sha256_of(*paths: Path) -> str:
             while block := file.read(_BLOCK_BYTES):
                 digest.update(block)
     return digest.hexdigest()
+
+
+def _rope_stretch(model: ResolvedModel) -> list[int]:
+    """What `max_model_len` changes in the rotary tables, which for most models is nothing."""
+    length, stretch = model.max_model_len, set()
+    for layer in describe(model.hf_config).layers:
+        scaling = layer.rope and layer.rope.scaling
+        if isinstance(scaling, Dynamic | LongRope) and length > scaling.trained:
+            stretch.add(length if isinstance(scaling, Dynamic) else scaling.trained)
+    return sorted(stretch)
 
 
 def _compare(bundle: ModelBundle, found: Sequence[FileDigest]) -> None:

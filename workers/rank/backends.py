@@ -53,11 +53,16 @@ def build_kernels(config: DeviceConfig, dtype: DType, host: HostShare) -> Kernel
 
 def kv_dtype_of(cache: CacheConfig, device: DeviceConfig, model_dtype: DType) -> torch.dtype:
     """The type of cached K and V."""
-    if cache.kv_cache_dtype != "auto":
-        return torch_dtype(cache.kv_cache_dtype)
-    # CPU activations are f32, of which float16 keeps three more bits than bfloat16.
-    on_cpu_16_bits = device.device == "cpu" and model_dtype != "float32"
-    return torch.float16 if on_cpu_16_bits else torch_dtype(model_dtype)
+    return torch_dtype(cache.dtype_on(device.device, model_dtype))
+
+
+def card_of(config: DeviceConfig, cuda_index: int = 0) -> str | None:
+    """A rank's GPU, with the compiler of its kernels. A CPU has no part in a fingerprint."""
+    if config.device == "cpu":
+        return None
+    import triton
+
+    return f"{torch.cuda.get_device_name(cuda_index)}, Triton {triton.__version__}"
 
 
 def torch_dtype(name: DType) -> torch.dtype:

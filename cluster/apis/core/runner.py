@@ -12,6 +12,7 @@ from lockstep.cluster.apis.core.fields import blaming
 from lockstep.cluster.apis.core.unknown import Ignored, notices_of
 from lockstep.cluster.requests.replies.collect import ReplyCollector
 from lockstep.protos.errors import InvalidRequestError
+from lockstep.protos.fingerprints import shared_by
 from lockstep.protos.notices import sendable
 from lockstep.protos.outputs import RequestMetrics
 from lockstep.protos.requests import (
@@ -41,7 +42,7 @@ class ReplyWriter(Protocol):
     def add(self, number: int, choices: list[ChoiceDelta], metrics: RequestMetrics | None) -> None:
         """Take a prompt's finished choices, for a whole reply. Prompts come in order."""
 
-    def document(self, usage: Usage) -> list[bytes]:
+    def document(self, usage: Usage, fingerprint: str) -> list[bytes]:
         """The whole reply's JSON, in pieces so that a huge one need never be joined."""
 
     def events(self, number: int, delta: RequestDelta) -> bytes:
@@ -110,7 +111,7 @@ class Run:
 
     async def whole(self) -> list[bytes]:
         """The pieces of the reply's JSON. A request that fails raises its error."""
-        usages = []
+        usages, fingerprints = [], []
         for number, stream in enumerate(self.streams):
             if number:
                 await asyncio.sleep(0)  # reading a reply that has finished never yields
@@ -125,7 +126,8 @@ class Run:
             else:
                 self.writer.add(number, choices, reply.metrics)
             usages.append(reply.usage)
-        return self.writer.document(_total(usages))
+            fingerprints.append(reply.fingerprint)
+        return self.writer.document(_total(usages), shared_by(fingerprints))
 
     async def stream(self, write: Write) -> bytes:
         """Write each delta's events, and return the last ones, which tell of any failure.

@@ -48,10 +48,16 @@ class OpenAiWriter(abc.ABC):
         options = body.stream_options or StreamOptions()
         self._final_usage = bool(options.include_usage)
         self._running_usage = self._final_usage and bool(options.continuous_usage_stats)
-        self._head = {"id": reply_id, "object": kind, "created": int(time.time()), "model": model}
+        self._head: JsonObject = {
+            "id": reply_id,
+            "object": kind,
+            "created": int(time.time()),
+            "model": model,
+        }
         self._extras: JsonObject = {}  # go at the top of a whole reply, or of the first event
-        # What every event starts and ends with is encoded once.
-        self._opening = b"data: " + _opening(self._head)
+        # What every event starts and ends with is encoded once. `_stamp` does the start.
+        self._opening = b""
+        self._fingerprint: str | None = None
         self._closing = b'],"usage":null}\n\n' if self._final_usage else b"]}\n\n"
         self._timings = Timings() if body.return_metrics else None
         self._choices: list[bytes] = []
@@ -76,11 +82,14 @@ class OpenAiWriter(abc.ABC):
             comma = b"," if self._choices else b""
             self._choices.append(comma + _encode(self._whole(number, choice)))
 
-    def document(self, usage: Usage) -> list[bytes]:
+    def document(self, usage: Usage, fingerprint: str) -> list[bytes]:
+        self._stamp(fingerprint)
         extras = {**self._extras, "metrics": self._timings and self._timings.figures(usage)}
         return [_opening(self._head), *self._choices, _closing(usage, extras)]
 
     def events(self, number: int, delta: RequestDelta) -> bytes:
+        if delta.system_fingerprint != self._fingerprint:
+            self._stamp(delta.system_fingerprint)
         opening = self._opening
         if (prompt := delta.prompt) is not None:
             opening = b"data: " + _opening(self._head | self._extras)
@@ -96,6 +105,11 @@ class OpenAiWriter(abc.ABC):
             parts += (opening, _encode(self._piece(number, choice)), closing)
             opening = self._opening
         return b"".join(parts)
+
+    def _stamp(self, fingerprint: str) -> None:
+        self._fingerprint = fingerprint
+        self._head["system_fingerprint"] = fingerprint or None  # an earlier release has none
+        self._opening = b"data: " + _opening(self._head)
 
     def _closing_after(self, number: int, new_tokens: int) -> bytes:
         """The end of an event that adds this many tokens to a prompt's choices."""

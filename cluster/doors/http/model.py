@@ -99,6 +99,7 @@ class ModelRoutes:
             "root": info.roots.get(name),
             "parent": info.names[0] if name in info.adapters else None,
             "permission": [],
+            "fingerprint": info.adapter_fingerprints.get(name, info.fingerprint) or None,
         }
 
 

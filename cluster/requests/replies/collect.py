@@ -13,6 +13,7 @@ class ReplyCollector:
         self.prompt: PromptEcho | None = None
         self.usage: Usage | None = None
         self.metrics: RequestMetrics | None = None
+        self.fingerprint = ""
         self._choices: dict[int, ChoiceDelta] = {}
 
     @property
@@ -24,6 +25,7 @@ class ReplyCollector:
         self.prompt = delta.prompt or self.prompt
         self.usage = delta.usage or self.usage
         self.metrics = delta.metrics or self.metrics
+        self.fingerprint = delta.system_fingerprint
         for new in delta.choices:
             if new.index not in self._choices:
                 self._choices[new.index] = ChoiceDelta(new.index)

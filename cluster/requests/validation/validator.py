@@ -95,7 +95,7 @@ class Validator:
             chars += len(params.logit_bias or ()) + len(params.allowed_token_ids or ())
         return chars
 
-    def validate(self, request: Request, seed: int, context: int) -> ValidRequest:
+    def validate(self, request: Request, seed: int, context: int, fingerprint: str) -> ValidRequest:
         """Everything but the grammar, for sequences of at most `context` tokens."""
         params, model = request.params, self._bundle.model
         prompt = self._fitted_prompt(request, context)
@@ -125,7 +125,7 @@ class Validator:
             sampling = dataclasses.replace(sampling, stop_token_ids=hard_ids)
         ending = frozenset((*eos_ids, *sampling.stop_token_ids))
         salt, adapter = request.cache_salt or "", self._adapters.find(request)
-        tokens = TokenPrompt(tuple(prompt.token_ids), self._bundle.version, salt, adapter)
+        tokens = TokenPrompt(tuple(prompt.token_ids), fingerprint, salt, adapter)
         notices = prompt.notices + notices
         return ValidRequest(
             request,

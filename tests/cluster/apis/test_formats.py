@@ -41,7 +41,7 @@ class NoteWriter:
     def add(self, number, choices, metrics):
         self.note["text"] = choices[0].text
 
-    def document(self, usage):
+    def document(self, usage, fingerprint):
         return [json.dumps({**self.note, "tokens": usage.completion_tokens}).encode()]
 
     def events(self, number, delta):

@@ -12,8 +12,12 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
 
-from lockstep import Client, SamplingParams
+from lockstep import Client, EngineArgs, SamplingParams
+from lockstep.cli.control import status_table
+from lockstep.options.configure import cluster_config
 from lockstep.protos.requests import ChatPrompt
+from lockstep.workers.loading.resolve import resolve_bundle
+from lockstep.workers.loading.version import fingerprint_of
 from tests.support.cluster.clusters import Served, get, listen, listen_to_all, rank_pids, until
 from tests.support.models.checkpoints import chat_model
 from tests.support.surface import pins
@@ -87,7 +91,26 @@ def test_status_shows_every_actor_and_no_key(served):
     assert API_KEY not in text
     assert (status["http_url"], status["grpc_address"]) == (served.http_url, served.grpc_address)
     assert list(status["router"]) == ["pid", "queued"]
-    assert list(status["groups"][0]) == ["id", "state", "epoch", "ranks", "running", "waiting"]
+    assert list(status["groups"][0]) == [
+        "id",
+        "state",
+        "epoch",
+        "ranks",
+        "fingerprint",
+        "running",
+        "waiting",
+    ]
+
+
+def test_every_door_and_group_has_the_fingerprint_of_one_embedded_rank(served, client):
+    config = cluster_config(EngineArgs(chat_model()))
+    alone = fingerprint_of(resolve_bundle(config.model), config.group, config.requests)
+    status, models = (
+        json.loads(get(served.http_url + p, API_KEY)[1]) for p in ("/status", "/v1/models")
+    )
+    assert [each["fingerprint"] for each in (*status["groups"], *models["data"])] == [alone] * 3
+    assert client.generate("Hello", SamplingParams(max_tokens=1)).system_fingerprint == alone
+    assert status_table(status).count(alone) == 2
 
 
 @pytest.mark.parametrize("part", OF_A_CLUSTER)

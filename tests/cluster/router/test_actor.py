@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 import weakref
+from dataclasses import replace
 from itertools import count
 
 import aiohttp
@@ -33,7 +34,7 @@ from tests.support.backends import scripted_bundle
 from tests.support.cluster.actors import LocalHandle, RecordingSupervisor, eventually
 from tests.support.cluster.scrapes import samples
 from tests.support.engine.fake_engine import expected_output
-from tests.support.engine.group_process import CRASH, HANG, SECRET, GroupProcess
+from tests.support.engine.group_process import CRASH, GROUP_FINGERPRINT, HANG, SECRET, GroupProcess
 
 pytestmark = pytest.mark.timeout(120)
 
@@ -265,3 +266,20 @@ def test_the_router_and_stats_processes_import_no_model_library():
         "print(sorted({'torch', 'transformers'} & set(sys.modules)))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
+
+
+async def test_groups_on_different_cards_serve_under_a_fingerprint_that_says_so(rig, caplog):
+    async def serve_on(*fingerprints):
+        infos = [p.info(slot) for slot, p in enumerate(rig.processes)]
+        infos = [replace(i, fingerprint=f) for i, f in zip(infos, fingerprints, strict=False)]
+        await rig.router.set_groups(next(rig._numbers), infos)
+        request = Request("a", [5, 6], SamplingParams(max_tokens=2))
+        return [delta.system_fingerprint async for delta in await rig.clients[0].start(request)][-1]
+
+    await rig.start(groups=2)
+    assert await serve_on(GROUP_FINGERPRINT, GROUP_FINGERPRINT) == GROUP_FINGERPRINT
+    assert "different fingerprints" not in caplog.text
+    mixed = await serve_on(GROUP_FINGERPRINT, "fp_other")
+    assert mixed.endswith("_varies") and "different fingerprints" in caplog.text
+    assert await serve_on(GROUP_FINGERPRINT) == mixed  # a running reply may hold the other's tokens
+    assert (await rig.get("/v1/models"))["data"][0]["fingerprint"] == mixed

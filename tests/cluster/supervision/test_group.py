@@ -14,6 +14,7 @@ from lockstep.workers.group.errors import LinkError
 
 class StandInRanks:
     places = ()
+    fingerprint = "fp_0"
 
     def __init__(self, error):
         self.error = error

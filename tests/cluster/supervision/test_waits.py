@@ -69,9 +69,15 @@ class HungRank:
     [
         ({}, "rank 0 did not answer .* Ray did not start its process"),
         ({"place": SimpleNamespace(node_id="other"), "activity": IDLE}, "rank 0 is in read"),
+        (
+            {"place": SimpleNamespace(node_id="other", host="10.0.0.2"), "prepare": 0},
+            "rank 0 on 10.0.0.2 has version 0 of the arithmetic",
+        ),
     ],
 )
-async def test_ranks_that_hang_fail_their_start(answers, words, monkeypatch):
+async def test_ranks_that_hang_or_have_other_arithmetic_fail_their_start(
+    answers, words, monkeypatch
+):
     rank = LocalHandle(HungRank(**answers))
     monkeypatch.setattr(ranks, "spawn", lambda *_, **__: rank)
     monkeypatch.setattr(ranks, "ray", mock.Mock())

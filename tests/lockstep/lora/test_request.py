@@ -49,6 +49,14 @@ def test_each_prompt_has_its_own_adapter(llm, adapters):
     assert replies[0].outputs[0].token_ids != replies[1].outputs[0].token_ids
 
 
+def test_room_for_adapters_changes_neither_the_bits_nor_the_fingerprint(llm):
+    params = SamplingParams(seed=1, max_tokens=8, logprobs=2)
+    with LLM(tiny_checkpoint()) as plain:
+        first, second = (each.generate(PROMPT, params, use_tqdm=False)[0] for each in (llm, plain))
+    assert first.outputs == second.outputs
+    assert first.system_fingerprint == second.system_fingerprint is not None
+
+
 def test_an_adapter_that_is_saved_again_takes_effect(llm, adapters, tmp_path):
     for adapter in adapters:
         shutil.copytree(adapter.path, tmp_path, dirs_exist_ok=True)
@@ -75,14 +83,19 @@ def test_a_server_picks_by_name_and_reads_no_path(llm, adapters):
     )
     bundle = resolve_bundle(config.model)
     backend = EmbeddedBackend(bundle, config.group)
-    layer = RequestLayer(bundle, config.requests, backend, RecordingObserver())
+    layer = RequestLayer(
+        bundle, config.requests, backend, RecordingObserver(), None, lambda: "fp_0"
+    )
     with serving(layer) as site, Client(site.address) as client:
         cards = site.ask("/v1/models").body["data"]
         assert [(c["id"], c.get("parent")) for c in cards] == [("base", None), ("sql", "base")]
         assert client.model_info().adapters == ("sql",)
+        fingerprints = {card["id"]: card["fingerprint"] for card in cards}
+        assert fingerprints["sql"] != fingerprints["base"] == "fp_0"
         for name, text in zip(("sql", "base"), texts(llm, adapters[0], None), strict=True):
             body = site.complete(model=name, prompt=PROMPT, temperature=0, max_tokens=8).body
             assert (body["model"], body["choices"][0]["text"]) == (name, text)
+            assert body["system_fingerprint"] == fingerprints[name]
             assert client.generate(PROMPT, GREEDY, model=name).outputs[0].text == text
         with pytest.raises(InvalidRequestError, match="lora_path is refused"):
             client.generate(PROMPT, GREEDY, lora_path=adapters[1].path)

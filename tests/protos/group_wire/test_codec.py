@@ -52,7 +52,7 @@ samplings = st.builds(
 prompts = every_field(
     TokenPrompt,
     ids=st.sampled_from([(), (1, 2), (3,)]),
-    model_version=texts,
+    fingerprint=texts,
     cache_salt=texts,
     adapter=st.none()
     | every_field(

@@ -13,6 +13,7 @@ from lockstep.workers.group.stream import GroupServer
 from tests.support.engine.fake_engine import FakeModel, fake_engine, fake_limits
 
 SECRET = "a secret of this cluster"
+GROUP_FINGERPRINT = "fp_fake"
 SLOW_STEP_S = 0.2
 # The step of a prompt that is only one of these tokens never ends, or raises.
 HANG, CRASH = 62, 63
@@ -33,7 +34,7 @@ class GroupProcess:
     def info(self, slot, epoch=1, draining=False):
         """Waits until it listens."""
         self._hello = self._hello or pickle.load(self.process.stdout)
-        return GroupInfo(slot, epoch, *self._hello, draining)
+        return GroupInfo(slot, epoch, *self._hello, draining, GROUP_FINGERPRINT)
 
     def hurry(self):
         self.process.stdin.write(b"hurry\n")

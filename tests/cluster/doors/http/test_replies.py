@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from lockstep.protos.config import RequestConfig
 from lockstep.protos.errors import GenerationError
 from lockstep.protos.sequences import TokenLogprobs
-from tests.support.backends import byte_level_tokenizer, scripted_bundle
+from tests.support.backends import FINGERPRINT, byte_level_tokenizer, scripted_bundle
 from tests.support.doors import HELLO, read_reply, wait_until
 
 UNICODE = "café 𝄞😀😎 日本語の"
@@ -304,3 +304,11 @@ def test_a_whole_number_may_be_written_with_a_point(site):
     rules = site.backend.submissions[-1].task
     assert (rules.max_tokens, rules.top_k, rules.seed, rules.logprobs) == (2, 5, 1000, 1)
     assert [site.complete(max_tokens=value).status for value in (2.5, 1e300)] == [400, 400]
+
+
+@pytest.mark.parametrize("route", ["complete", "chat"])
+def test_every_reply_and_every_chunk_has_the_fingerprint(site, route):
+    ask = getattr(site, route)
+    chunks = ask(n=2, stream=True, stream_options={"include_usage": True}).body
+    assert len(chunks) > 2
+    assert {each["system_fingerprint"] for each in (ask().body, *chunks)} == {FINGERPRINT}
