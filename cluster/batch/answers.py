@@ -42,6 +42,7 @@ class Outcome:
     reply: JsonObject | None = None
     code: str | None = None
     message: str | None = None
+    fingerprint: str = ""  # the reply's, or the model's that refused; "" if a server tells none
 
     @property
     def texts(self) -> list[str | None]:
@@ -122,11 +123,12 @@ class Answerer:
     async def answer(self, row: Row) -> Outcome:
         """Raises only what ends the whole job, such as a refused key or too long an outage."""
         try:
-            return Outcome(await self._persist(self._call(row)))
+            reply = await self._persist(self._call(row))
+            return Outcome(reply, fingerprint=reply.get("system_fingerprint") or "")
         except tuple(_CODES) as error:
             code = next(code for kind, code in _CODES.items() if isinstance(error, kind))
             message = str(error)[:_MAX_MESSAGE_CHARS].encode(errors="backslashreplace").decode()
-            return Outcome(code=code, message=message)
+            return Outcome(code=code, message=message, fingerprint=self._model.fingerprint)
 
     def _call(self, row: Row) -> ApiCall:
         own = self._recipe.own_fields(row)

@@ -2,10 +2,12 @@
 
 import hashlib
 import json
+from collections.abc import Set
 from pathlib import Path
 
 from lockstep.cluster.apis.core.fields import JsonObject
 from lockstep.protos.config import ClusterConfig
+from lockstep.protos.errors import ConfigError
 from lockstep.protos.model import ModelBundle
 from lockstep.protos.requests import ModelInfo
 
@@ -55,6 +57,20 @@ def loaded_identity(bundle: ModelBundle, config: ClusterConfig) -> JsonObject:
         "reasoning_parser": requests.reasoning_parser,
         "model_version": bundle.version,  # last, since those above name a change more closely
     }
+
+
+def fingerprints_of(info: ModelInfo) -> set[str]:
+    """Every fingerprint that a reply of this model can have."""
+    return {info.fingerprint, *info.adapter_fingerprints.values()}
+
+
+def check_named_models(named: Set[str | None], info: ModelInfo) -> None:
+    """Refuse requests that all name a model which is not served."""
+    if named and None not in named and named.isdisjoint((*info.names, *info.adapters)):
+        raise ConfigError(
+            f"the rows ask for the model {min(map(str, named))!r:.200}, and {info.names[0]!r} "
+            "is served; --served-model-name makes it answer to another name"
+        )
 
 
 def describe_change(name: str, before: object, now: object) -> str:

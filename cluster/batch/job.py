@@ -15,7 +15,7 @@ from pathlib import Path
 from lockstep.cluster.apis.core.fields import JsonObject
 from lockstep.cluster.batch.answers import Answerer, Outcome, Pace
 from lockstep.cluster.batch.bodies import Recipe
-from lockstep.cluster.batch.identity import describe_change
+from lockstep.cluster.batch.identity import check_named_models, describe_change, fingerprints_of
 from lockstep.cluster.batch.ordering import windows
 from lockstep.cluster.batch.outputs import has_content, output_class
 from lockstep.cluster.batch.readers.rows import Row
@@ -43,6 +43,7 @@ class BatchJob:
         self.totals = self.resumed = Totals()  # of saved rows: now, and at `begin`
         self.unchecked_rows = 0  # saved by a release that did not count the rows cut short
         self.elapsed_s = 0.0
+        self.fingerprints: dict[str, int] = {}  # the number of rows under each, after `finish`
         kind = output_class(output)
         _check_paths(source.paths, output, state_path(output))
         with self._disk_errors():
@@ -73,7 +74,7 @@ class BatchJob:
                 self._state.put(settings=saved, num_rows=self._source.num_rows, unchecked_rows=0)
             elif settings.keys() - saved.keys():  # begun on a cluster, which tells less
                 self._state.put(settings={**settings, **saved})
-            self._job_seed: int = saved["seed"]
+            self.seed: int = saved["seed"]
             self.totals = self.resumed = self._state.totals()
             if self._state.get("unchecked_rows") is None:
                 self._state.put(unchecked_rows=self.totals.rows)
@@ -92,12 +93,13 @@ class BatchJob:
     ) -> None:
         """Answer the pending rows. However this ends, those that have finished are saved."""
         info = await service.model_info()
-        self._check_models(info)
-        answerer = Answerer(service, info, self._recipe, self._job_seed, pace)
+        check_named_models(self._source.models, info)
+        answerer = Answerer(service, info, self._recipe, self.seed, pace)
         started_s = time.monotonic()
         # One thread does all the reading and writing, so the loop never waits for the disk.
         with self._disk_errors(), ThreadPoolExecutor(1, "lockstep-batch") as disk:
             await asyncio.wrap_future(disk.submit(self._reopen_blamed))
+            await asyncio.wrap_future(disk.submit(self._warn_of_other_arithmetic, info))
             work = asyncio.ensure_future(answerer.answer_all(self._rows(disk), self._keep))
             try:
                 ended: object = None
@@ -121,6 +123,7 @@ class BatchJob:
             raise LockstepError(f"{self.pending} rows are still pending")
         with self._disk_errors():
             self._output.finish()
+            self.fingerprints = self._state.fingerprints()
 
     def close(self) -> None:
         self._state.close()
@@ -148,13 +151,17 @@ class BatchJob:
             self._state.forget(self._blamed)
             self._blamed = []
 
-    def _check_models(self, info: ModelInfo) -> None:
-        named = self._source.models
-        if named and None not in named and named.isdisjoint((*info.names, *info.adapters)):
-            raise ConfigError(
-                f"the rows ask for the model {min(map(str, named))!r:.200}, and {info.names[0]!r} "
-                "is served; --served-model-name makes it answer to another name"
-            )
+    def _warn_of_other_arithmetic(self, info: ModelInfo) -> None:
+        """`begin` has refused other weights. This is about what else a fingerprint covers."""
+        for fingerprint, rows in self._state.fingerprints().items():
+            if not fingerprint or fingerprint not in fingerprints_of(info):
+                logger.warning(
+                    "%d saved rows have %s, and the rest will have %s, so the output may differ "
+                    "from that of an undisturbed job",
+                    rows,
+                    f"the fingerprint {fingerprint}" if fingerprint else "no fingerprint on record",
+                    info.fingerprint or "the cluster's",
+                )
 
     async def _rows(self, disk: ThreadPoolExecutor) -> AsyncIterator[Row]:
         flagged = zip(self._source.rows, self._state.saved_flags(), strict=False)
@@ -175,6 +182,7 @@ class BatchJob:
                 *tokens,
                 record,
                 outcome.is_cut_short,
+                outcome.fingerprint,
             )
         )
 

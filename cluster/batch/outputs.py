@@ -1,15 +1,14 @@
 """The output file. It follows the state, which is written first, so it can always be mended."""
 
-import codecs
 import itertools
 import os
 from abc import ABC, abstractmethod
 from pathlib import Path
 
-from lockstep.cluster.batch import records
 from lockstep.cluster.batch.answers import Outcome
+from lockstep.cluster.batch.layout import Layout
 from lockstep.cluster.batch.readers.files import file_digest
-from lockstep.cluster.batch.readers.rows import MAX_ROW_CHARS, Row, id_columns, to_json
+from lockstep.cluster.batch.readers.rows import MAX_ROW_CHARS, Row, to_json
 from lockstep.cluster.batch.source import Source
 from lockstep.cluster.batch.state import State
 from lockstep.protos.errors import ConfigError
@@ -22,8 +21,7 @@ class Output(ABC):
         self._path = path
         self._source = source
         self._state = state
-        self._kept = id_columns(source.columns) if source.is_openai else list(source.columns)
-        self._results = records.result_columns(self._kept)
+        self._layout = Layout(source)
 
     @abstractmethod
     def record(self, row: Row, outcome: Outcome) -> bytes:
@@ -40,9 +38,6 @@ class Output(ABC):
     @abstractmethod
     def finish(self) -> None:
         """Complete the file, once every row is saved."""
-
-    def _values(self, row: Row, outcome: Outcome) -> list[object]:
-        return records.results(outcome, self._source.place(row))
 
     def _not_ours(self) -> ConfigError:
         return ConfigError(
@@ -95,31 +90,22 @@ class _Appended(Output):
 
 class _Jsonl(_Appended):
     def record(self, row: Row, outcome: Outcome) -> bytes:
-        if self._source.is_openai:
-            line = to_json(records.openai_record(row, outcome, self._source.place(row)))
-        else:
-            results = zip(self._results, self._values(row, outcome), strict=True)
-            line = to_json({**row.values, **dict(results)})
-        # Python's `splitlines`, among others, would end a line at these.
-        for character in "\x85\u2028\u2029":
-            line = line.replace(character.encode(), b"\\u%04x" % ord(character))
-        return line + b"\n"
+        return self._layout.json_line(row, outcome)
 
 
 class _Csv(_Appended):
     def _header(self) -> bytes:
-        # Without the mark, Excel does not read UTF-8.
-        return codecs.BOM_UTF8 + records.csv_line([*self._kept, *self._results])
+        return self._layout.csv_header()
 
     def record(self, row: Row, outcome: Outcome) -> bytes:
-        return records.csv_line(map(row.values.get, self._kept), self._values(row, outcome))
+        return self._layout.csv_line(row, outcome)
 
 
 class _Parquet(Output):
     """Parquet cannot be appended to, so it is written at the end and appears whole."""
 
     def record(self, row: Row, outcome: Outcome) -> bytes:
-        return to_json(self._values(row, outcome))
+        return to_json(self._layout.values(row, outcome))
 
     def adopt(self) -> None:
         if has_content(self._path) and file_digest(self._path) != self._state.get("output_sha256"):
@@ -137,7 +123,8 @@ class _Parquet(Output):
         draft = self._state.path.with_name(self._state.path.name + "-draft")
         try:
             with draft.open("wb") as file:
-                write_parquet(file, self._source, self._kept, self._results, self._state.records())
+                kept, results = self._layout.kept, self._layout.results
+                write_parquet(file, self._source, kept, results, self._state.records())
                 file.flush()
                 os.fsync(file.fileno())
             self._source.check_unchanged()

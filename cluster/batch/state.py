@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from lockstep.protos.errors import ConfigError
 
-VERSION = 2
+VERSION = 3
 
 _APPLICATION_ID = 0x4C4B5342  # "LKSB"
 # sqlite3 gives up the GIL for every row that it steps over, and beside a busy event loop waits
@@ -51,6 +51,13 @@ UPDATE rows SET checksum = checksum_of({_CHECKED["rows"]});
 PRAGMA user_version = 2;
 COMMIT;
 """
+# A checksum leaves out a null, so those of the rows that are there stay right.
+_TO_FORMAT_3 = """
+BEGIN;
+ALTER TABLE rows ADD COLUMN fingerprint TEXT;
+PRAGMA user_version = 3;
+COMMIT;
+"""
 # Any other error of SQLite's is in the file.
 _DISK_FAULTS = ("disk is full", "disk I/O", "unable to open")
 
@@ -65,6 +72,7 @@ class SavedRow(NamedTuple):
     completion_tokens: int
     record: bytes
     cut_short: bool = False  # the state keeps only the count of these
+    fingerprint: str = ""
 
 
 class Totals(NamedTuple):
@@ -83,11 +91,17 @@ class Totals(NamedTuple):
 
 
 class State:
-    """Locked while it is open; the lock dies with the process. For one thread at a time."""
+    """Locked while it is open; the lock dies with the process. For one thread at a time.
 
-    def __init__(self, path: Path) -> None:
+    With `read_only` it holds no lock, and an earlier format is read as it is.
+    """
+
+    def __init__(self, path: Path, *, read_only: bool = False) -> None:
         self.path = path
-        self._db = sqlite3.connect(path, timeout=0, check_same_thread=False)
+        self._read_only = read_only
+        self._fingerprint = "fingerprint"  # the column, or what stands for it in an earlier format
+        uri = f"{path.absolute().as_uri()}?mode={'ro' if read_only else 'rwc'}"
+        self._db = sqlite3.connect(uri, timeout=0, check_same_thread=False, uri=True)
         try:
             self._db.create_function("checksum_of", -1, _checksum, deterministic=True)
             with self._naming_the_fault():
@@ -113,8 +127,8 @@ class State:
         """Once this returns, the rows are on the disk."""
         with self._db:
             for start in range(0, len(rows), _PAGE_ROWS):
-                page = [(*row[:6], _checksum(*row[:6])) for row in rows[start : start + _PAGE_ROWS]]
-                slots = ", ".join(["(?, ?, ?, ?, ?, ?, ?)"] * len(page))
+                page = [_columns(row) for row in rows[start : start + _PAGE_ROWS]]
+                slots = ", ".join(["(?, ?, ?, ?, ?, ?, ?, ?)"] * len(page))
                 self._db.execute(f"INSERT INTO rows VALUES {slots}", [*itertools.chain(*page)])
             if cut_short := sum(row.cut_short for row in rows):
                 self._put(cut_short=cut_short + (self.get("cut_short") or 0))
@@ -149,6 +163,17 @@ class State:
                 else:
                     return
 
+    def fingerprint(self, number: int) -> str | None:
+        """What a row was made under: "" if that is not on record, and None if it is not saved."""
+        query = f"SELECT coalesce({self._fingerprint}, '') FROM rows WHERE number = ?"
+        found = self._db.execute(query, (number,)).fetchone()
+        return str(found[0]) if found else None
+
+    def fingerprints(self) -> dict[str, int]:
+        """The number of rows that have each fingerprint, or "" for none on record."""
+        query = f"SELECT coalesce({self._fingerprint}, ''), COUNT(*) FROM rows GROUP BY 1"
+        return dict(self._db.execute(query))
+
     def totals(self) -> Totals:
         sums = "SUM(failed), SUM(empty), SUM(prompt_tokens), SUM(completion_tokens)"
         found = self._db.execute(f"SELECT COUNT(*), {sums} FROM rows").fetchone()
@@ -170,9 +195,10 @@ class State:
         return joined.split(",") if joined else []
 
     def _open(self) -> None:
-        self._db.executescript("PRAGMA locking_mode = EXCLUSIVE; BEGIN EXCLUSIVE; COMMIT;")
+        if not self._read_only:
+            self._db.executescript("PRAGMA locking_mode = EXCLUSIVE; BEGIN EXCLUSIVE; COMMIT;")
         owner = self._ask("PRAGMA application_id")
-        if not (owner or self._ask("SELECT COUNT(*) FROM sqlite_master")):
+        if not (owner or self._read_only or self._ask("SELECT COUNT(*) FROM sqlite_master")):
             self._db.executescript(_FORMAT_1)
         elif owner != _APPLICATION_ID:
             raise self._foreign()
@@ -180,13 +206,22 @@ class State:
         if version > VERSION:
             raise ConfigError(
                 f"{self.path} has format {version} and this release reads up to {VERSION}; "
-                "upgrade Lockstep to resume it"
+                "upgrade Lockstep to use it"
             )
         if version < 1 or self._ask("PRAGMA integrity_check(1)") != "ok":
             raise self._damaged("its structure is broken")
-        if version == 1:
-            self._db.executescript(_TO_FORMAT_2)
+        if not self._read_only:
+            for script in (_TO_FORMAT_2, _TO_FORMAT_3)[version - 1 :]:
+                self._db.executescript(script)
+        elif version < 3:
+            self._fingerprint = "NULL"
+        if version > 1 or not self._read_only:
+            self._check_sums()
+
+    def _check_sums(self) -> None:
         for table, columns in _CHECKED.items():
+            if table == "rows":
+                columns = f"{self._fingerprint}, {columns}"
             wrong = f"checksum IS NOT checksum_of({columns})"
             if self._ask(f"SELECT EXISTS (SELECT 1 FROM {table} WHERE {wrong})"):
                 raise self._damaged("a checksum is wrong")
@@ -203,6 +238,9 @@ class State:
                 raise ConfigError(f"another job is writing {self.path.with_suffix('')}") from None
             if "not a database" in str(error):
                 raise self._foreign() from None
+            if self._read_only and Path(f"{self.path}-journal").exists():
+                output = self.path.with_suffix("")
+                raise ConfigError(f"the job that writes {output} was killed; resume it") from None
             # A bad header makes SQLite call the file read-only too.
             writable = all(os.access(path, os.W_OK) for path in (self.path, self.path.parent))
             if not writable or any(fault in str(error) for fault in _DISK_FAULTS):
@@ -213,6 +251,8 @@ class State:
         return ConfigError(f"{self.path} is not a job's state; move it, or name another output")
 
     def _damaged(self, how: str) -> ConfigError:
+        if self._read_only:
+            return ConfigError(f"{self.path} is damaged ({how}). Move it away, and give --seed")
         return ConfigError(
             f"{self.path} is damaged ({how}), so the job cannot resume. The output keeps the rows "
             "that it has. Restore the state, or name another output to start again"
@@ -237,8 +277,14 @@ def saved_encodings(output: Path, input_digest: str) -> list[str | None] | None:
     return None
 
 
+def _columns(row: SavedRow) -> tuple[object, ...]:
+    fingerprint = row.fingerprint or None
+    return *row[:6], _checksum(fingerprint, *row[:6]), fingerprint
+
+
 def _checksum(*values: object) -> int:
     """The CRC-32 of a table's row. SQLite keeps a flag as a number."""
     *first, last = (int(value) if isinstance(value, bool) else value for value in values)
+    first = [value for value in first if value is not None]
     data = last if isinstance(last, bytes) else str(last).encode()
     return zlib.crc32(data, zlib.crc32(",".join(map(str, first)).encode()))

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import Any, TextIO, cast
 
 from lockstep import __version__
-from lockstep.cli import batch, bench, control, serve, talk
+from lockstep.cli import batch, bench, control, serve, talk, verify
 from lockstep.cli.stderr import LossyStream
 from lockstep.protos.errors import ConfigError, LockstepError
 from lockstep.runtime.logs import show_logs
@@ -65,7 +65,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="lockstep", description="Serve a language model, and talk to it.")
     parser.add_argument("--version", action="version", version=f"lockstep {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (serve, talk, batch, control, bench):
+    for module in (serve, talk, batch, verify, control, bench):
         module.add_commands(commands)
     return parser
 

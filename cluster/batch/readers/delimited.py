@@ -22,6 +22,7 @@ MAX_TITLE_LINES = 50
 MAX_HEADER_CHARS = 2**20
 MAX_ROW_LINES = 2**19  # they are kept until the row ends, in case its quote is never closed
 MAX_OPEN_QUOTES = 1000  # each makes the lines after it be read twice
+ADD_A_HEADER = ". Add a header, or give --prompt-column"
 
 _DELIMITERS = ",;\t|"
 _ONE_COLUMN = "\x1f"  # a delimiter that no text holds
@@ -78,7 +79,7 @@ class CsvReader:
             raise ConfigError(f"{self._path} has no rows")
         raise ConfigError(
             f"{self._path} has no header with a column named {' or '.join(self._wanted)}; it "
-            f"begins with {first}. Add a header, or give --prompt-column"
+            f"begins with {first}{ADD_A_HEADER}"
         )
 
     def _prompt_cells(self, cells: list[str]) -> list[str]:

@@ -14,6 +14,7 @@ import pytest
 
 from lockstep import ConfigError
 from lockstep.cluster.batch import state
+from tests.support.backends import FINGERPRINT
 from tests.support.batches import read_output, run_job, seed_teller
 from tests.support.surface import pins
 from tests.support.surface.traits import json_keys
@@ -33,7 +34,12 @@ def test_every_version_has_its_files():
 
 @pytest.mark.parametrize(
     ("version", "source", "suffix"),
-    [(1, "in.jsonl", ".jsonl"), (2, "rows.jsonl", ".jsonl"), (2, "rows.jsonl", ".csv")],
+    [
+        (1, "in.jsonl", ".jsonl"),
+        (2, "rows.jsonl", ".jsonl"),
+        (2, "rows.jsonl", ".csv"),
+        (3, "rows.jsonl", ".jsonl"),
+    ],
 )
 async def test_text_resumes_to_the_same_bytes(copy, version, source, suffix):
     folder = copy(version)
@@ -41,6 +47,40 @@ async def test_text_resumes_to_the_same_bytes(copy, version, source, suffix):
     for saved in (2, 4):
         assert (await run_job(seed_teller(), folder / source, out)).resumed.rows == saved
         assert out.read_bytes() == (folder / f"expected{suffix}").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("version", "source", "recorded", "warning"),
+    [
+        (1, "in.jsonl", "", "2 saved rows have no fingerprint on record"),
+        (2, "rows.jsonl", "", "2 saved rows have no fingerprint on record"),
+        (3, "rows.jsonl", "fp_earlier", "2 saved rows have the fingerprint fp_earlier"),
+    ],
+)
+async def test_other_arithmetic_or_none_only_warns(
+    copy, caplog, version, source, recorded, warning
+):
+    folder = copy(version)
+    job = await run_job(seed_teller(), folder / source, folder / "out.jsonl")
+    assert job.fingerprints == {recorded: 2, FINGERPRINT: 2}
+    assert warning in caplog.text
+
+
+async def test_the_same_fingerprint_resumes_in_silence(copy, caplog):
+    folder, served = copy(3), seed_teller()
+    served.backend.fingerprint = "fp_earlier"
+    job = await run_job(served, folder / "rows.jsonl", folder / "out.jsonl")
+    assert job.fingerprints == {"fp_earlier": 4} and "fingerprint" not in caplog.text
+
+
+@pytest.mark.parametrize("value", ["'fp_later'", "NULL"])
+def test_a_row_s_fingerprint_is_under_its_checksum(copy, value):
+    path = copy(3) / "out.jsonl.state"
+    with contextlib.closing(sqlite3.connect(path)) as db, db:
+        db.execute(f"UPDATE rows SET fingerprint = {value}")
+    for read_only in (True, False):
+        with pytest.raises(ConfigError, match="is damaged"):
+            state.State(path, read_only=read_only)
 
 
 async def test_parquet_resumes_to_the_same_table(copy):

@@ -1,0 +1,1 @@
+"""`lockstep verify`: answers a job's rows again, and compares them with its output."""
