@@ -29,6 +29,7 @@ from lockstep.runtime.loop_thread import LoopThread
 if TYPE_CHECKING:
     from lockstep.cluster.embedded import EmbeddedBackend
     from lockstep.cluster.stats.ledger import Ledger
+    from lockstep.protos.model import ModelBundle
 
 logger = logging.getLogger(__name__)
 
@@ -67,7 +68,7 @@ def is_embedded(args: EngineArgs) -> bool:
     return ranks == 1 and args.address is None
 
 
-def import_engine() -> None:
+def import_engine(_: "ModelBundle") -> None:
     """Import torch and the rest, which takes the seconds in which a model's weights are hashed."""
     importlib.import_module("lockstep.cluster.embedded")
 
@@ -176,15 +177,21 @@ class Runtime(LoopThread):
         from lockstep.cluster.requests.layer import RequestLayer
         from lockstep.cluster.stats.ledger import Ledger
         from lockstep.workers.loading.resolve import resolve_bundle
-        from lockstep.workers.loading.version import fingerprint_of, proving_version
+        from lockstep.workers.loading.version import check_unchanged, fingerprint_of
 
-        bundle = resolve_bundle(config.model, config.group.speculative, meanwhile=import_engine)
-        from lockstep.cluster.embedded import EmbeddedBackend
+        loaded: list[EmbeddedBackend] = []
+
+        def load(unhashed: "ModelBundle") -> None:
+            from lockstep.cluster.embedded import EmbeddedBackend
+
+            loaded.append(EmbeddedBackend(unhashed, config.group, self._hold_s))
+            self._resources.callback(loaded[0].close)
+
+        bundle = resolve_bundle(config.model, config.group.speculative, meanwhile=load)
+        check_unchanged(bundle)
         from lockstep.workers.rank.backends import card_of
 
-        with proving_version(bundle):
-            backend, ledger = EmbeddedBackend(bundle, config.group, self._hold_s), Ledger(0)
-            self._resources.callback(backend.close)
+        backend, ledger = loaded[0], Ledger(0)
         self.check_health = backend.check_health
         card = card_of(config.group.device)
         fingerprint = fingerprint_of(bundle, config.group, config.requests, card)

@@ -1,5 +1,6 @@
 """Finds and checks a PEFT LoRA adapter. No torch."""
 
+import hashlib
 import math
 import re
 from collections.abc import Mapping
@@ -16,7 +17,6 @@ from lockstep.workers.architectures.families import describe
 from lockstep.workers.architectures.projections import Projection, dense_projections
 from lockstep.workers.architectures.settings import Settings
 from lockstep.workers.loading.source import ModelSource, one_line, open_source
-from lockstep.workers.loading.version import sha256_of
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
@@ -62,7 +62,7 @@ def find_adapter(name: str, model: ResolvedModel, revision: str | None = None) -
     source = open_source(name, revision, model.config.download_dir, (CONFIG,))
     files = (source.require(CONFIG), source.require(WEIGHTS))
     try:
-        digest = sha256_of(*files)
+        digest = _sha256_of(*files)
         with safe_open(files[1], "numpy") as file:
             shapes = {key: tuple(file.get_slice(key).get_shape()) for key in file.keys()}  # noqa: SIM118
     except (OSError, SafetensorError) as error:
@@ -138,3 +138,13 @@ def _alpha(config: Settings, module: str) -> float:
         except re.error:
             config.refuse("alpha_pattern", "has a key that is not a regular expression")
     return config.real("lora_alpha", 8)
+
+
+def _sha256_of(*paths: Path) -> str:
+    """Of these files, one after the other. They are not mapped, since training may rewrite them."""
+    digest = hashlib.sha256()
+    for path in paths:
+        with path.open("rb") as file:
+            while block := file.read(32 * 2**20):  # each read has to wait for the GIL
+                digest.update(block)
+    return digest.hexdigest()

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import get_args
 
@@ -37,11 +38,12 @@ _MAX_CONTEXT = 1 << 24  # RoPE tables hold positions in f32, which counts no fur
 def resolve_bundle(
     config: ModelConfig,
     speculative: SpeculativeConfig | None = None,
-    meanwhile: Callable[[], object] | None = None,
+    meanwhile: Callable[[ModelBundle], object] | None = None,
 ) -> ModelBundle:
     """The model, its tokenizer, and the draft model if there is one.
 
-    Hashing a folder's weights takes seconds, in which this thread calls `meanwhile`.
+    Hashing a folder's weights takes seconds, in which this thread calls `meanwhile`. That gets the
+    bundle without its version, which is enough to load it.
     """
     model, source = _resolve_config(config)
     tokenizer = _resolve_tokenizer(model, source)
@@ -53,10 +55,10 @@ def resolve_bundle(
         draft = _resolve_draft(model, speculative)
     modules = config.lora.modules if config.lora else ()
     adapters = {name: find_adapter(place, model).adapter for name, place in modules}
+    bundle = ModelBundle(model, tokenizer, "", (), draft, adapters)
     # Last, so that any mistake shows before the long download.
-    weights = digest_weights(model, source, meanwhile)
-    version = model_version(model, tokenizer, weights)
-    return ModelBundle(model, tokenizer, version, weights, draft, adapters)
+    weights = digest_weights(model, source, meanwhile and partial(meanwhile, bundle))
+    return replace(bundle, version=model_version(model, tokenizer, weights), weights=weights)
 
 
 def resolve_model(config: ModelConfig) -> ResolvedModel:

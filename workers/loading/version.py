@@ -1,13 +1,15 @@
 """A model's version and fingerprint, and the proof that a host's files hold it. No torch."""
 
 import contextlib
-import functools
 import hashlib
 import json
+import mmap
+import os
 import re
+import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from lockstep.kernels import arithmetic
@@ -22,7 +24,9 @@ from lockstep.workers.loading.weight_files import fetch_weight_files
 
 _PARALLEL_FILES = 8
 # A thread waits for the GIL after each block, so small blocks would crawl beside an import.
-_BLOCK_BYTES = 32 * 2**20
+_BLOCK_BYTES = 64 * 2**20
+# The digests that this process has read. A batch job resolves its model twice.
+_READ: dict[tuple[Path, FileStamp], str] = {}
 
 
 def model_version(
@@ -77,24 +81,29 @@ def digest_weights(
 ) -> tuple[FileDigest, ...]:
     """Hash the weight files while `meanwhile` runs. A file that `known` vouches for is not read."""
     from_hub = model.config.revision is not None
+    unwanted = threading.Event()
 
-    def digest(path: Path) -> FileDigest:
-        status = path.stat()
-        stamp = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    def digest(path: Path, stamp: FileStamp) -> FileDigest:
         for file in known:
             if (file.name, file.stamp) == (path.name, stamp):
                 return file
         blob = path.resolve().name  # the hub's cache names a large file by its SHA-256
         if from_hub and re.fullmatch("[0-9a-f]{64}", blob):
             return FileDigest(path.name, blob, stamp)
-        return _read_digest(path, stamp)
+        if (path, stamp) not in _READ:
+            _READ[path, stamp] = _read_digest(path, unwanted)
+        return FileDigest(path.name, _READ[path, stamp], stamp)
 
     paths = fetch_weight_files(model.config, describe(model.hf_config), source)
     with ThreadPoolExecutor(_PARALLEL_FILES) as pool:
-        digests = pool.map(digest, paths)
-        if meanwhile is not None:
-            meanwhile()
-        return tuple(digests)
+        try:
+            # Every stamp is taken here, so a file that changes under `meanwhile` loses its stamp.
+            digests = pool.map(digest, paths, [*map(_stamp, paths)])
+            if meanwhile is not None:
+                meanwhile()
+            return tuple(digests)
+        finally:
+            unwanted.set()  # an error or Ctrl-C does not wait for gigabytes to be read
 
 
 @contextlib.contextmanager
@@ -111,17 +120,12 @@ def proving_version(bundle: ModelBundle) -> Iterator[None]:
             _compare(bundle, before.result())  # other weights are the likelier cause
             raise
     _compare(bundle, before.result())
-    _compare(bundle, digest_weights(bundle.model, known=before.result()))
+    check_unchanged(replace(bundle, weights=before.result()))
 
 
-def sha256_of(*paths: Path) -> str:
-    """The digest of these files, one after the other."""
-    digest = hashlib.sha256()
-    for path in paths:
-        with path.open("rb") as file:
-            while block := file.read(_BLOCK_BYTES):
-                digest.update(block)
-    return digest.hexdigest()
+def check_unchanged(bundle: ModelBundle) -> None:
+    """Raise `ModelError` if a file of weights has changed since this host hashed it."""
+    _compare(bundle, digest_weights(bundle.model, known=bundle.weights))
 
 
 def _rope_stretch(model: ResolvedModel) -> list[int]:
@@ -144,9 +148,25 @@ def _compare(bundle: ModelBundle, found: Sequence[FileDigest]) -> None:
         )
 
 
-@functools.lru_cache(maxsize=1024)  # a batch job resolves its model twice
-def _read_digest(path: Path, stamp: FileStamp) -> FileDigest:
+def _stamp(path: Path) -> FileStamp:
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _read_digest(path: Path, unwanted: threading.Event) -> str:
+    """The file is mapped, as for the load, which saves a copy of every byte."""
+    digest = hashlib.sha256()
     try:
-        return FileDigest(path.name, sha256_of(path), stamp)
-    except OSError as error:
+        with path.open("rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            for start in range(0, size, _BLOCK_BYTES):
+                if unwanted.is_set():
+                    raise CancelledError
+                length = min(_BLOCK_BYTES, size - start)
+                with mmap.mmap(
+                    file.fileno(), length, access=mmap.ACCESS_READ, offset=start
+                ) as block:
+                    digest.update(block)
+    except (OSError, ValueError) as error:
         raise ModelError(f"cannot read {path}: {error}") from error
+    return digest.hexdigest()

@@ -1,6 +1,9 @@
+import hashlib
 import json
+import mmap
 import os
 import shutil
+import threading
 from dataclasses import replace
 
 import pytest
@@ -10,7 +13,7 @@ from lockstep.protos.errors import ModelError
 from lockstep.protos.model import FileDigest, ResolvedModel, TokenizerSpec
 from lockstep.workers.loading import version
 from lockstep.workers.loading.resolve import resolve_bundle
-from lockstep.workers.loading.version import proving_version
+from lockstep.workers.loading.version import check_unchanged, proving_version
 from tests.support.models.checkpoints import tiny_checkpoint
 
 WEIGHTS = "model.safetensors"
@@ -99,6 +102,35 @@ def test_another_host_s_copy_passes_only_if_it_is_equal(folder):
 def test_a_change_during_the_load_is_found(folder):
     with pytest.raises(ModelError, match="differs"), proving_version(resolve(folder)):
         flip_a_bit(folder)
+
+
+def test_so_is_one_during_a_load_that_runs_beside_the_hashing(folder, monkeypatch):
+    read, hashed = version._read_digest, threading.Event()
+    monkeypatch.setattr(version, "_read_digest", lambda *given: (read(*given), hashed.set())[0])
+    bundle = resolve_bundle(
+        ModelConfig(str(folder)), None, lambda _: hashed.wait() and flip_a_bit(folder)
+    )
+    with pytest.raises(ModelError, match="differs"):
+        check_unchanged(bundle)
+
+
+def test_a_file_is_hashed_whole_block_by_block(folder, monkeypatch):
+    monkeypatch.setattr(version, "_BLOCK_BYTES", mmap.ALLOCATIONGRANULARITY)
+    (file,) = resolve(folder).weights
+    assert file.sha256 == hashlib.sha256((folder / WEIGHTS).read_bytes()).hexdigest()
+
+
+def test_a_load_that_fails_does_not_wait_for_the_hashing(folder, monkeypatch):
+    read, finished = version._read_digest, []
+
+    def read_late(path, unwanted):
+        unwanted.wait()
+        finished.append(read(path, unwanted))
+
+    monkeypatch.setattr(version, "_read_digest", read_late)
+    with pytest.raises(ZeroDivisionError):
+        resolve_bundle(ModelConfig(str(folder)), None, lambda _: 1 / 0)
+    assert not finished
 
 
 @pytest.mark.parametrize(("changed", "cause"), [(True, "differs"), (False, "has shape")])
