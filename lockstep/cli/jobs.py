@@ -53,7 +53,13 @@ class Work(Protocol):
 
 def add_job_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    inputs = {"type": Path, "required": True, "nargs": "+", "action": "extend", "metavar": "IN"}
+    inputs: dict[str, Any] = {
+        "type": Path,
+        "required": True,
+        "nargs": "+",
+        "action": "extend",
+        "metavar": "IN",
+    }
     add("-i", "--input-file", **inputs, help="JSONL, CSV or Parquet; several are read in turn")
     add("-o", "--output-file", type=Path, metavar="OUT", help="a .jsonl, .csv or .parquet file")
     add("--prompt-column", metavar="NAME", help="(default: prompt or messages)")
