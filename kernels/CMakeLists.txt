@@ -18,9 +18,9 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 find_package(Threads REQUIRED)
 
-# A multiply and an add are fused only where the source says so, or a loop's body and its tail
-# could round differently.
-set(strict_math -ffp-contract=off -fno-math-errno -Wall -Wextra)
+# A multiply and an add are fused only where the source says so, and nothing is regrouped, whatever
+# CXXFLAGS holds. Otherwise two instruction sets, or a loop's body and its tail, could differ.
+set(strict_math -fno-fast-math -ffp-contract=off -fno-math-errno -Wall -Wextra)
 set(runtime_level -O2 -ftree-vectorize)
 set(isa_level -O3)
 

@@ -10,6 +10,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "runtime/check.h"
+#include "runtime/float_modes.h"
 #include "runtime/program.h"
 
 namespace nb = nanobind;
@@ -18,6 +19,7 @@ namespace lockstep {
 
 // Releases the GIL. An interpreter that is exiting ends a daemon thread that asks for it back, by
 // an unwinding that would abort the process from within a destructor. Such a thread waits instead.
+// All arithmetic runs under one of these, so it also sets the caller's floating-point modes aside.
 class Unlocked {
  public:
   Unlocked() = default;
@@ -33,6 +35,7 @@ class Unlocked {
 
  private:
   PyThreadState* state_ = PyEval_SaveThread();
+  const StandardFloatModes modes_;
 };
 
 using WithoutGil = nb::call_guard<Unlocked>;

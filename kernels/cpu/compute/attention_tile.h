@@ -86,16 +86,15 @@ NOINLINE void exponentiate(const Query& query, float cap, float* scores, float* 
   };
   if (first != query.first) hide(first);
   if (end != query.end) hide(end - kLanes);
-  Vec top = splat(-kInfinity), sum = {};
+  Vec top = splat(-kInfinity);
   for (Index at = first; at < end; at += kLanes) top = larger(top, load(scores + at));
   const float highest = lane_max(top);
-  for (Index at = first; at < end; at += kLanes) {
+  totals[kPartialSum] = row_sum(first, end, [&](Vec sum, Index at) ALWAYS_INLINE {
     const Vec weight = exp(load(scores + at) - highest);
     write(scores + at, weight);
-    sum += weight;
-  }
+    return sum + weight;
+  });
   totals[kPartialMax] = highest;
-  totals[kPartialSum] = lane_sum(sum);
 }
 
 // The slots that some query of a tile sees, and within them those that every one does.

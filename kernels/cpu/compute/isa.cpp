@@ -11,9 +11,14 @@
 #include <immintrin.h>
 #elif !defined(LOCKSTEP_ISA_portable)
 #include <arm_neon.h>
+#elif defined(__SSE2__)
+#include <emmintrin.h>
 #endif
 
-#define INLINE inline __attribute__((always_inline))
+static_assert(__FLT_EVAL_METHOD__ % 16 == 0, "each operation must round to its own type");
+
+#define ALWAYS_INLINE __attribute__((always_inline))
+#define INLINE inline ALWAYS_INLINE
 #define NOINLINE __attribute__((noinline))
 #define UNROLL _Pragma("GCC unroll 32")
 #define QUOTE(name) #name
@@ -64,6 +69,7 @@ extern const Isa LOCKSTEP_ISA = {
     .normalize = normalize,
     .softcap = softcap,
     .activate_row = activate_row,
+    .exp_row = exp_row,
     .partial_floats = partial_floats,
     .attention_scratch_bytes = attention_scratch_bytes,
     .store_token = store_token,

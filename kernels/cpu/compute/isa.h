@@ -14,7 +14,8 @@ using Index = std::int64_t;
 enum class Format { kF32, kBF16, kF16, kInt8, kInt4, kAffine8 };
 enum class Activation { kNone, kRelu, kSilu, kGelu, kGeluTanh };
 
-// These three fix the order of sums: changing one changes results in their last bits.
+// These four fix the order of sums: changing one makes a new version of the arithmetic.
+constexpr Index kSumLanes = 16;     // running sums in a sum along a row, whatever a vector holds
 constexpr Index kGroup = 32;        // values along K that share a quantization scale
 constexpr Index kSpan = 128;        // absolute positions that attention reduces in one go
 constexpr Index kVocabBlock = 128;  // logits that sampling summarises together
@@ -119,6 +120,7 @@ struct Isa {
   void (*normalize)(const Norm&, const float* x, float* residual, float* out, Index width);
   void (*softcap)(float* x, Index width, float cap);
   void (*activate_row)(Activation, const float* x, const float* gate, float* out, Index width);
+  void (*exp_row)(const float* x, float highest, float* out, Index width);  // exp(x - highest)
 
   Index (*partial_floats)(const Attention&);
   Index (*attention_scratch_bytes)(const Attention&, Index tokens);

@@ -148,8 +148,10 @@ INLINE void quantize_group(const float* x, Index n, QuantizedGroup<Operand>& out
     values[i] = load_up_to(x + i * kLanes, n - i * kLanes);
     top = larger(top, (Ints)magnitude(values[i]));
   }
+  // An infinity becomes NaN too. Its level is arbitrary, and would decide the sign of a product.
   const std::int32_t top_bits = lane_max(top);
-  out.scale = larger(1e-30f, read<float>(&top_bits) / 127);
+  out.scale = top_bits < 0x7f800000 ? larger(1e-30f, read<float>(&top_bits) / 127)
+                                    : __builtin_nanf("");
   const float inverse = 1 / out.scale;
   Bits sum = {};
   std::int32_t levels[kGroup];

@@ -10,16 +10,13 @@ void normalize(const Norm& norm, const float* x, float* residual, float* out, In
     __builtin_memmove(out, x, width * sizeof(float));
     return;
   }
-  Vec sum = {}, squares = {};
-  if (norm.centered) {
-    for (Index i = 0; i < width; i += kLanes) sum += load_up_to(x + i, width - i);
-  }
-  const float mean = lane_sum(sum) / float(width);
-  for (Index i = 0; i < width; i += kLanes) {
+  const auto add_values = [&](Vec sum, Index i) { return sum + load_up_to(x + i, width - i); };
+  const float mean = norm.centered ? row_sum(0, width, add_values) / float(width) : 0;
+  const float squares = row_sum(0, width, [&](Vec sum, Index i) {
     const Vec v = load_up_to(x + i, width - i, mean) - mean;
-    squares = fma(v, v, squares);
-  }
-  const float inverse = 1 / __builtin_sqrtf(lane_sum(squares) / float(width) + norm.eps);
+    return fma(v, v, sum);
+  });
+  const float inverse = 1 / __builtin_sqrtf(squares / float(width) + norm.eps);
   const float *weight = norm.weight, *bias = norm.bias;
   for (Index i = 0; i < width; i += kLanes) {
     const Index n = width - i;
@@ -44,6 +41,12 @@ void activate_row(Activation activation, const float* x, const float* gate, floa
   }
 }
 
+void exp_row(const float* x, float highest, float* out, Index width) {
+  for (Index i = 0; i < width; i += kLanes) {
+    store_up_to(out + i, width - i, exp(load_up_to(x + i, width - i, highest) - highest));
+  }
+}
+
 bool block_maxima(const float* x, Index n, float* maxima) {
   Ints largest_bits = {};
   for (Index first = 0; first < n; first += kVocabBlock) {
@@ -65,15 +68,13 @@ void weigh(const float* x, Index n, const Weighing& weighing, const float* maxim
   const Weighing rule = weighing;
   for (Index first = 0; first < n; first += kVocabBlock) {
     const Index end = *maxima++ < rule.min_logit ? first : min(n, first + kVocabBlock);
-    Vec sum = {};
-    for (Index i = first; i < end; i += kLanes) {
+    *block_sums++ = row_sum(first, end, [&](Vec sum, Index i) ALWAYS_INLINE {
       const Vec v = load_up_to(x + i, end - i, -kInfinity);
       const Vec weight = exp((v - rule.max) / rule.temperature);
       const Vec kept = (v >= rule.min_logit) & (weight >= rule.min_weight) ? weight : Vec{};
       store_up_to(weights + i, end - i, kept);
-      sum += kept;
-    }
-    *block_sums++ = lane_sum(sum);
+      return sum + kept;
+    });
   }
 }
 

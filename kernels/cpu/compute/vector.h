@@ -1,12 +1,14 @@
 // Vector loads, stores and maths, over the few things that each file in simd/ defines:
 //
 //   Vec, Ints              kLanes floats or 32-bit integers, with the usual operators
-//   fma, add_product       a * b + c; the second is for the inner loops of tiles
+//   fma, add_product       a * b + c, rounded once; the second is for the inner loops of tiles
 //   load_f16, store_f16    conversion, to nearest; stored values are within f16's range or NaN
 //   load_u16               zero extension
 //   load_int8, dot_int8    each lane adds the products of its 4 / sizeof(Int8Operand) weights,
 //                          stored with kInt8Zero added, and as many activations
 //   dot_int4, total_int4   the same over one group, for four weights from 0 to 15 to a lane
+//
+// docs/kernels.md defines every result, and none may depend on kLanes.
 #pragma once
 
 using Bits = std::uint32_t __attribute__((vector_size(sizeof(Vec))));
@@ -102,6 +104,7 @@ INLINE auto fold(V v, Combine combine) {
   }
 }
 
+// With floats the result depends on kLanes, so kernels sum those through `row_sum`.
 template <class V>
 INLINE auto lane_sum(V v) {
   return fold(v, [](V a, V b) { return a + b; });
@@ -110,6 +113,24 @@ INLINE auto lane_sum(V v) {
 template <class V>
 INLINE auto lane_max(V v) {
   return fold(v, [](V a, V b) { return larger(a, b); });
+}
+
+// The one order of a sum along a row: term `i` joins running sum `i % kSumLanes`, and those are
+// folded in halves. `add(sums, i)` adds the vector of terms from `i` on, with zeros past `end`.
+// `first` may be any index, since turning the running sums round only swaps the sides of additions.
+template <class Add>
+INLINE float row_sum(Index first, Index end, Add add) {
+  constexpr Index kVectors = kSumLanes / kLanes;
+  Vec sums[kVectors] = {};
+  for (Index at = first; at < end; at += kSumLanes) {
+    UNROLL for (Index v = 0; v < kVectors; ++v) {
+      if (v == 0 || at + v * kLanes < end) sums[v] = add(sums[v], at + v * kLanes);
+    }
+  }
+  UNROLL for (Index half = kVectors / 2; half > 0; half /= 2) {
+    UNROLL for (Index v = 0; v < half; ++v) sums[v] += sums[v + half];
+  }
+  return lane_sum(sums[0]);
 }
 
 // For x up to 88, within 2 ulp. Exactly 1 at 0, and 0 below -87.

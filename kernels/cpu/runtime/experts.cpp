@@ -1,9 +1,24 @@
 #include "runtime/experts.h"
 
-#include <cmath>
 #include <numeric>
 
 namespace lockstep {
+namespace {
+
+// The sum of `exp(score - highest)`, in order.
+double total_weight(const Isa& isa, const float* scores, Index count, float highest) {
+  constexpr Index kPiece = 64;
+  float weights[kPiece];
+  double total = 0;
+  for (Index first = 0; first < count; first += kPiece) {
+    const Index size = std::min(kPiece, count - first);
+    isa.exp_row(scores + first, highest, weights, size);
+    total = std::accumulate(weights, weights + size, total);
+  }
+  return total;
+}
+
+}  // namespace
 
 Experts::Experts(std::vector<std::shared_ptr<const Weight>> given) : weights(std::move(given)) {
   require(!weights.empty() && std::ranges::count(weights, nullptr) == 0, "an expert is missing");
@@ -34,14 +49,14 @@ void Routes::pick_row(const float* scores, Index row, bool renormalize) {
     }
     if (at < picks) ids[at] = std::int32_t(id);
   }
-  const double highest = scores[ids[0]];
+  const float highest = scores[ids[0]];
   std::sort(ids, ids + picks);
-  const auto weight = [&](Index id) { return std::exp(scores[id] - highest); };
-  double total = 0;
-  for (Index i = 0; i < (renormalize ? picks : experts); ++i) {
-    total += weight(renormalize ? ids[i] : i);
-  }
-  for (Index j = 0; j < picks; ++j) shares_[row * picks + j] = float(weight(ids[j]) / total);
+  float* shares = &shares_[row * picks];
+  for (Index j = 0; j < picks; ++j) shares[j] = scores[ids[j]];
+  const double total = renormalize ? total_weight(device->isa, shares, picks, highest)
+                                   : total_weight(device->isa, scores, experts, highest);
+  device->isa.exp_row(shares, highest, shares, picks);
+  for (Index j = 0; j < picks; ++j) shares[j] = float(shares[j] / total);
 }
 
 void Routes::sort_by_expert() {

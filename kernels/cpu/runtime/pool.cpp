@@ -3,6 +3,7 @@
 #include <pthread.h>
 
 #include "runtime/check.h"
+#include "runtime/float_modes.h"
 
 namespace lockstep {
 namespace {
@@ -77,6 +78,7 @@ void Pool::work(Index thread) {
 
 void Pool::serve(Index thread) {
   pthread_setname_np(pthread_self(), "lockstep-cpu");
+  const StandardFloatModes modes;  // a new thread has those of the one that made it
   Fetcher fetcher(forecast, thread, size());
   for (std::uint64_t seen = 0; !stopping_;) {
     const auto posted = [&] { return job_number_.load() != seen || stopping_; };

@@ -3,6 +3,7 @@
 #include "runtime/sampling.h"
 
 #include <algorithm>
+#include <bit>
 #include <cfloat>
 #include <cmath>
 #include <numeric>
@@ -15,6 +16,16 @@ namespace {
 enum RowStatus { kOk, kNotFinite, kNothingAllowed };
 
 constexpr Index kMaxTopWidth = 1 << 20;
+
+// For x of at least 1. Maths libraries differ in their last bits, so none is asked.
+double logarithm(double x) {
+  double twos = 0;
+  for (; x > 1.5 && x <= DBL_MAX; x /= 2) ++twos;
+  const double s = (x - 1) / (x + 1);
+  double series = 0;
+  for (int n = 21; n > 0; n -= 2) series = series * (s * s) + 1.0 / n;
+  return twos * 0.6931471805599453 + 2 * s * series;
+}
 
 // One thread's view of a row of logits. Should another thread write to them meanwhile, a pass may
 // not find what the one before it saw. The pick is then arbitrary, but stays within the row.
@@ -70,7 +81,7 @@ class Row {
     return find_point(total * uniform);
   }
 
-  double log_total() { return std::log(weigh({max_, 1, -FLT_MAX, 0})); }
+  double log_total() { return logarithm(weigh({max_, 1, -FLT_MAX, 0})); }
 
   // The ids of the largest `count` logits, largest first.
   std::span<const std::int32_t> top(Index count) {
@@ -140,12 +151,15 @@ class Row {
         *end = weights_[id], end += weights_[id] > negligible;
       }
     }
+    // Masses are integers, so the order in which the C++ library leaves them cannot change a sum.
+    const double unit = double(Index(1) << (62 - std::bit_width(std::uint64_t(vocab_))));
+    const auto mass = [&](float weight) { return Index(std::min(weight, 1.0f) * unit); };
     // A quickselect by mass: the edge stays within [begin, end).
     float* begin = candidates_;
-    for (double wanted = total * top_p; end - begin > 1;) {
+    for (Index wanted = Index(std::min(total * top_p, double(vocab_)) * unit); end - begin > 1;) {
       float* middle = begin + (end - begin) / 2;
       std::nth_element(begin, middle, end, std::greater());
-      const double upper = std::accumulate(begin, middle, 0.0);
+      const Index upper = std::transform_reduce(begin, middle, Index(0), std::plus(), mass);
       if (upper >= wanted) {
         end = middle;
       } else {

@@ -23,9 +23,12 @@ void check_levels(const Levels& m, Index bits) {
   require_size("the number of groups", m.groups, (m.cols - 1) / m.group_size + 1);
   bool valid = true;
   for (Index i = 0; i < m.rows * m.groups; ++i) {
-    valid &= std::isfinite(m.scales[i]) && m.zeros[i] >= 0 && m.zeros[i] <= float(1 << bits);
+    // A fraction would be rounded in one way or another, as each instruction set stores its levels.
+    const float zero = m.zeros[i];
+    valid &= std::isfinite(m.scales[i]) && zero >= 0 && zero <= float(1 << bits) &&
+             zero == float(int(zero));
   }
-  require(valid, "scales must be finite, and zeros from 0 to ", 1 << bits);
+  require(valid, "scales must be finite, and zeros from 0 to ", 1 << bits, " with no fraction");
   std::uint8_t seen = 0;
   for (Index i = 0; bits < 8 && i < m.rows * m.cols; ++i) seen |= m.levels[i];
   require(seen >> bits == 0, "levels must be below ", 1 << bits);

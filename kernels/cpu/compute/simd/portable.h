@@ -7,8 +7,53 @@ constexpr int kRegisters = 16;
 using Vec = float __attribute__((vector_size(16)));
 using Ints = std::int32_t __attribute__((vector_size(16)));
 
-// Two roundings, since a fused one is a library call on the machines that need this file.
-INLINE Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
+#ifdef __FP_FAST_FMAF
+
+INLINE Vec fma(Vec a, Vec b, Vec c) {
+  UNROLL for (int i = 0; i < kLanes; ++i) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
+  return c;
+}
+
+#else
+
+// A product of floats is exact as a double. The sum is rounded to whichever neighbouring double is
+// odd, which is never halfway between two floats, so rounding it again gives the nearest float.
+NOINLINE __attribute__((const)) Vec fma_by_odd_rounding(Vec a, Vec b, Vec c) {
+  for (int i = 0; i < kLanes; ++i) {
+    const double product = double(a[i]) * b[i], sum = product + c[i];
+    const double taken = sum - product, error = (product - (sum - taken)) + (c[i] - taken);
+    std::uint64_t bits = __builtin_bit_cast(std::uint64_t, sum);
+    if (error > 0 || error < 0) bits = (bits - ((error < 0) != (sum < 0))) | 1;
+    c[i] = float(__builtin_bit_cast(double, bits));
+  }
+  return c;
+}
+
+#ifdef __SSE2__
+
+// Rounding to the nearest double first is harmless, unless it lands halfway between two floats.
+// The low 29 bits show that, except for a subnormal result.
+INLINE Vec fma(Vec a, Vec b, Vec c) {
+  using Words = std::uint32_t __attribute__((vector_size(16)));
+  const auto upper = [](Vec v) { return _mm_cvtps_pd((Vec)_mm_shuffle_epi32((__m128i)v, 0xee)); };
+  const __m128d low = _mm_cvtps_pd(a) * _mm_cvtps_pd(b) + _mm_cvtps_pd(c);
+  const __m128d high = upper(a) * upper(b) + upper(c);
+  const Vec sum = _mm_movelh_ps(_mm_cvtpd_ps(low), _mm_cvtpd_ps(high));
+  const Ints halfway = (Words)_mm_shuffle_ps((Vec)low, (Vec)high, 0x88) << 3 == 0x80000000;
+  const Ints tiny = (Ints)(0x80000000 - ((Words)sum << 1)) > 0x7effffff;  // 0 < |sum| <= 2^-126
+  if (__builtin_expect(_mm_movemask_ps((Vec)(halfway | tiny)), 0)) {
+    return fma_by_odd_rounding(a, b, c);
+  }
+  return sum;
+}
+
+#else
+
+INLINE Vec fma(Vec a, Vec b, Vec c) { return fma_by_odd_rounding(a, b, c); }
+
+#endif  // __SSE2__
+#endif  // __FP_FAST_FMAF
+
 INLINE void add_product(Vec& sum, Vec a, Vec b) { sum = fma(a, b, sum); }
 
 INLINE Ints load_u16(const void* p) {
