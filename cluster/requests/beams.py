@@ -9,6 +9,7 @@ from lockstep.cluster.requests.generation import Generation, Services
 from lockstep.cluster.requests.replies.choice import Choice
 from lockstep.cluster.requests.telemetry.timeline import Timeline
 from lockstep.cluster.requests.validation.validator import ValidRequest
+from lockstep.kernels.arithmetic import power
 from lockstep.protos.sequences import SequenceUpdate, Submission, TokenLogprobs
 
 
@@ -66,7 +67,7 @@ class BeamSearch:
                 yield beam.logprob + top.top_logprobs[index], beam, top, index
 
     def _score(self, beam: Beam, length: int) -> float:
-        return float(beam.logprob / max(length, 1) ** self._params.length_penalty)
+        return beam.logprob / power(max(length, 1), self._params.length_penalty)
 
     def _may_improve(self, best: Beam) -> bool:
         if len(self.finished) < self.width:

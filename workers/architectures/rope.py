@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
+from lockstep.kernels.arithmetic import log
 from lockstep.workers.architectures.settings import Settings
 
 _BASE_KEYS = ("rope_theta", "partial_rotary_factor")
@@ -160,7 +161,7 @@ def _llama3(rope: Rope, settings: Settings) -> Rope:
 
 def _yarn(rope: Rope, settings: Settings) -> Rope:
     factor = _factor(settings)
-    growth = 0.1 * math.log(max(factor, 1.0))
+    growth = 0.1 * log(max(factor, 1.0))
     amplitude = 1 + growth
     if settings.values.get("mscale") and settings.values.get("mscale_all_dim"):
         above, below = settings.real("mscale"), settings.real("mscale_all_dim")
@@ -174,7 +175,7 @@ def _yarn(rope: Rope, settings: Settings) -> Rope:
 
 def _longrope(rope: Rope, settings: Settings) -> Rope:
     trained = _trained(settings)
-    amplitude = math.sqrt(1 + math.log(max(_factor(settings), 1.0), trained))
+    amplitude = math.sqrt(1 + log(max(_factor(settings), 1.0)) / log(trained))
     short, long = (settings.reals(key, rope.dim // 2) for key in ("short_factor", "long_factor"))
     scaling = LongRope(trained, short, long)
     return replace(rope, scaling=scaling, amplitude=settings.real("attention_factor", amplitude))

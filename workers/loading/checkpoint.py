@@ -1,14 +1,16 @@
 """A model's tensors by name, checked as they are read."""
 
+import hashlib
 import re
-import zlib
 from collections.abc import Iterable, Sequence
 from functools import reduce
 from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from lockstep.kernels.arithmetic import power
 from lockstep.protos.config import ModelConfig
 from lockstep.protos.errors import ModelError
 from lockstep.workers.architectures.architecture import Architecture
@@ -100,19 +102,20 @@ def _is_finite(tensor: Tensor) -> bool:
 
 
 class DummyCheckpoint:
-    """Small random weights, the same on every run and for every division among ranks."""
+    """Small random weights, the same on every host and for every division among ranks."""
 
-    _POOL = 1 << 16
+    _POOL = 1 << 16  # A draw of 16 bits says where a window starts.
 
     def read(self, name: str, shape: Shape, part: Part, dtype: torch.dtype) -> Tensor:
         # Drawing billions of values would take minutes, so rows are windows on a short sequence.
-        generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
-        pool = torch.rand(self._POOL + shape[-1], generator=generator) - 0.5
+        size = self._POOL + shape[-1]
+        draws = np.frombuffer(hashlib.shake_128(name.encode()).digest(2 * (size + shape[0])), "<u2")
+        pool = torch.from_numpy(draws[:size].astype(np.float32)) / 2**16 - 0.5
         if len(shape) == 1:
             centre = 1.0 if name.endswith(".weight") else 0.0
             return (centre + 0.1 * pool[: shape[0]])[part].to(dtype)
-        windows: Tensor = (pool * shape[1] ** -0.5).to(dtype).unfold(0, shape[1], 1)
-        starts = torch.randint(self._POOL, shape[:1], generator=generator)
+        windows: Tensor = (pool * power(shape[1], -0.5)).to(dtype).unfold(0, shape[1], 1)
+        starts = torch.from_numpy(draws[size:].astype(np.int64))
         return windows[:, part[1]][starts[part[0]]]
 
     def stores(self, name: str) -> bool:

@@ -34,6 +34,9 @@ def _transient_pages(size: int) -> mmap.mmap:
 
 def transient_copy(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """A copy whose memory goes back to the system when it is dropped, as `malloc`'s may not."""
+    if tensor.itemsize == 8 and dtype.itemsize == 2:
+        # torch rounds f64 to 16 bits through f32 on some CPUs, and directly on others.
+        tensor = transient_copy(tensor, torch.float32)
     pages = _transient_pages(tensor.numel() * dtype.itemsize)
     return torch.frombuffer(pages, dtype=dtype).view(tensor.shape).copy_(tensor)
 

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from lockstep.kernels.arithmetic import power
 from lockstep.workers.architectures.architecture import (
     ACTIVATIONS,
     Architecture,
@@ -68,7 +69,8 @@ def _gemma(config: Settings, period: int, local_rope: Rope | None) -> Architectu
     config = config.with_defaults(**DEFAULTS)
     config.forbid("use_bidirectional_attention")
     model = llama(config)
-    full = LayerAttention(config.real("query_pre_attn_scalar", 256) ** -0.5, model.layers[0].rope)
+    scale = power(config.real("query_pre_attn_scalar", 256), -0.5)
+    full = LayerAttention(scale, model.layers[0].rope)
     local = LayerAttention(
         full.scale, local_rope or full.rope, config.count("sliding_window", 4096)
     )
@@ -81,7 +83,7 @@ def _gemma(config: Settings, period: int, local_rope: Rope | None) -> Architectu
         model,
         names=NAMES,
         layers=tuple(local if slides else full for slides in sliding),
-        embedding_scale=model.hidden_size**0.5,
+        embedding_scale=power(model.hidden_size, 0.5),
         norm_offset=1.0,
         activation=config.choice("hidden_activation", ACTIVATIONS, "gelu_pytorch_tanh"),
         attention_softcap=attention_cap,

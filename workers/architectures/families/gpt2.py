@@ -1,5 +1,6 @@
 """GPT-2: learned positions, layer norms, and matrices stored transposed."""
 
+from lockstep.kernels.arithmetic import power
 from lockstep.workers.architectures.architecture import (
     ACTIVATIONS,
     Architecture,
@@ -29,7 +30,7 @@ NAMES = TensorNames(
 def gpt2(config: Settings) -> Architecture:
     config.forbid("add_cross_attention", "rope_scaling")
     hidden_size, head_dim = config.count("n_embd"), split_hidden(config, "n_embd", "n_head")
-    scale = head_dim**-0.5 if config.flag("scale_attn_weights", True) else 1.0
+    scale = power(head_dim, -0.5) if config.flag("scale_attn_weights", True) else 1.0
     by_depth = config.flag("scale_attn_by_inverse_layer_idx", False)
     depths = range(1, config.layer_count("n_layer") + 1)
     return Architecture(

@@ -1,5 +1,6 @@
 """Llama 2 to 3.3, and the base that most other families amend."""
 
+from lockstep.kernels.arithmetic import power
 from lockstep.workers.architectures.architecture import (
     ACTIVATIONS,
     Architecture,
@@ -33,7 +34,8 @@ def llama(config: Settings) -> Architecture:
         heads=heads,
         kv_heads=kv_heads,
         head_dim=head_dim,
-        layers=(LayerAttention(head_dim**-0.5, rope),) * config.layer_count("num_hidden_layers"),
+        layers=(LayerAttention(power(head_dim, -0.5), rope),)
+        * config.layer_count("num_hidden_layers"),
         tied_head=config.flag("tie_word_embeddings", False),
         norm="rms",
         norm_eps=config.real("rms_norm_eps", 1e-6),

@@ -1,5 +1,6 @@
 """OPT. The 350M model norms after each block, and has embeddings narrower than its layers."""
 
+from lockstep.kernels.arithmetic import power
 from lockstep.workers.architectures.architecture import (
     ACTIVATIONS,
     Architecture,
@@ -42,7 +43,7 @@ def opt(config: Settings) -> Architecture:
         heads=config.count("num_attention_heads"),
         kv_heads=config.count("num_attention_heads"),
         head_dim=head_dim,
-        layers=(LayerAttention(head_dim**-0.5),) * config.layer_count("num_hidden_layers"),
+        layers=(LayerAttention(power(head_dim, -0.5)),) * config.layer_count("num_hidden_layers"),
         tied_head=config.flag("tie_word_embeddings", True),
         position_offset=2,
         norm="layer",

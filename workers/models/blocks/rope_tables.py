@@ -6,25 +6,48 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from lockstep.kernels.arithmetic import log, power
 from lockstep.kernels.interface import Rotary
 from lockstep.workers.architectures.rope import Dynamic, LinearScaling, Llama3, LongRope, Rope, Yarn
 
 Float64s = NDArray[np.float64]
 
+# Pi as a float32, whose products with whole numbers are exact in float64, and what that lacks.
+_PI_HEAD, _PI_TAIL = 3.1415927410125732, -8.742278000372485e-08
+_TAYLOR = [(-1) ** (n // 2) / math.factorial(n) for n in range(22)]  # cos and sin, by turns
+_BLOCK_VALUES = 2**13  # The many passes over a block of this size stay in the CPU's cache.
+
 
 def rope_tables(rope: Rope, max_model_len: int, device: torch.device) -> Rotary:
     """cos and sin for every position."""
-    # Angles are rounded to f32, as they are in training. Their cosines are taken in f64, so that
-    # hosts whose maths libraries differ in the last bit still round to the same table.
-    positions = np.arange(max_model_len, dtype=np.float32)
-    angles = np.outer(positions, _frequencies(rope, max_model_len).astype(np.float32))
-    cos, sin = (
-        torch.from_numpy(wave(angles, out=np.empty_like(angles), dtype=np.float64))
-        .mul_(rope.amplitude)
-        .to(device)
-        for wave in (np.cos, np.sin)
-    )
+    frequencies = _frequencies(rope, max_model_len).astype(np.float32)
+    positions = np.arange(max_model_len).astype(np.float32)
+    tables = np.empty((2, max_model_len, len(frequencies)), np.float32)
+    height = max(_BLOCK_VALUES // len(frequencies), 1)
+    for first in range(0, max_model_len, height):
+        rows = slice(first, first + height)
+        # Angles are rounded to f32, as they are in training.
+        angles = np.outer(positions[rows], frequencies).astype(np.float64)
+        tables[0, rows], tables[1, rows] = _cos_and_sin(angles)
+    tables *= np.float32(rope.amplitude)
+    cos, sin = (torch.from_numpy(table).to(device) for table in tables)
     return Rotary(cos, sin, rope.interleaved)
+
+
+def _cos_and_sin(angles: Float64s) -> tuple[Float64s, Float64s]:
+    """By sums and products alone. NumPy's own functions give other last bits on other CPUs."""
+    half_turns = np.rint(angles / math.pi)
+    rest = angles - half_turns * _PI_HEAD - half_turns * _PI_TAIL
+    sign, square = 1 - 2 * (half_turns - 2 * np.floor(half_turns / 2)), rest * rest
+
+    def series(terms: list[float]) -> Float64s:
+        total = np.zeros_like(square)
+        for term in reversed(terms):
+            total *= square
+            total += term
+        return total
+
+    return series(_TAYLOR[0::2]) * sign, series(_TAYLOR[1::2]) * rest * sign
 
 
 def _frequencies(rope: Rope, length: int) -> Float64s:
@@ -37,7 +60,7 @@ def _frequencies(rope: Rope, length: int) -> Float64s:
             return plain / factor
         case Dynamic(factor, trained):
             stretch = 1 + factor * max(length / trained - 1, 0)
-            return _geometric(rope.theta * stretch ** (rope.dim / (rope.dim - 2)), rope.dim)
+            return _geometric(rope.theta * power(stretch, rope.dim / (rope.dim - 2)), rope.dim)
         case Llama3(factor, trained, slow, fast):
             slowed = 1 - _ramp(trained * plain / math.tau, slow, fast)
             return plain * (1 - slowed + slowed / factor)
@@ -49,8 +72,9 @@ def _frequencies(rope: Rope, length: int) -> Float64s:
 
 
 def _geometric(theta: float, dim: int) -> Float64s:
-    exponents = (np.arange(0, dim, 2) / dim).astype(np.float32).astype(np.float64)
-    return 1 / (theta**exponents).astype(np.float32).astype(np.float64)
+    exponents = (np.arange(0, dim, 2) / dim).astype(np.float32).tolist()
+    powers = np.array([power(theta, exponent) for exponent in exponents])
+    return 1 / powers.astype(np.float32).astype(np.float64)
 
 
 def _ramp(x: Float64s, start: float, end: float) -> Float64s:
@@ -60,7 +84,7 @@ def _ramp(x: Float64s, start: float, end: float) -> Float64s:
 def _yarn_blend(rope: Rope, yarn: Yarn) -> tuple[float, float]:
     """The pairs that turn `yarn.fast` and `yarn.slow` times in the trained context."""
     start, end = (
-        rope.dim / 2 * math.log(yarn.trained / (math.tau * turns), rope.theta)
+        rope.dim / 2 * (log(yarn.trained / (math.tau * turns)) / log(rope.theta))
         for turns in (yarn.fast, yarn.slow)
     )
     if yarn.truncate:
