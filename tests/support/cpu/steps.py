@@ -23,7 +23,7 @@ def nans(*shape):
     return torch.full(shape, torch.nan)
 
 
-def step_inputs(sequences, token_ids=None, logit_rows=()):
+def step_inputs(sequences, token_ids=None, logit_rows=(), adapter_slots=None):
     """`sequences` holds (first position, end position, pages) for each."""
     starts = np.cumsum([0] + [end - first for first, end, _ in sequences])
     table = np.zeros((len(sequences), max((len(s[2]) for s in sequences), default=0)), np.int32)
@@ -35,6 +35,7 @@ def step_inputs(sequences, token_ids=None, logit_rows=()):
         seq_lens=ints([end for _, end, _ in sequences]),
         page_table=table,
         logit_rows=ints(logit_rows),
+        adapter_slots=adapter_slots,
     )
 
 

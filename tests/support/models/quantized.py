@@ -67,10 +67,11 @@ def _quantize(weight, config):
         zeros[0, 0] = 0  # for which GPTQ's first layout borrows from the next output
     levels = ((weight / scales[:, groups]).round() + zeros[:, groups]).clamp(0, 2 * half - 1).long()
     values = scales[:, groups].float() * (levels - zeros[:, groups])
-    return values, _layout(config, bits, levels, scales, zeros, groups.int())
+    return values, stored_tensors(config, bits, levels, scales, zeros, groups.int())
 
 
-def _layout(config, bits, levels, scales, zeros, groups):
+def stored_tensors(config, bits, levels, scales, zeros, groups):
+    """A module's tensors by suffix, as the format of `config` stores them."""
     if config["quant_method"] == "awq":
         order = [0, 2, 4, 6, 1, 3, 5, 7]
         qweight, qzeros = (_words(t.T, 4, order) for t in (levels, zeros))

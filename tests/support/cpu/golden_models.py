@@ -1,0 +1,193 @@
+"""The models behind the golden hashes. Every value in their files is made from integers.
+
+A change to a case changes its hash, which needs a new version of the arithmetic. So these configs
+are not shared with other tests, and new ground gets a new case.
+"""
+
+import hashlib
+import json
+import math
+import re
+from dataclasses import dataclass, field
+from functools import cache
+
+import numpy as np
+import torch
+from safetensors.torch import save_file
+
+from lockstep.kernels.reference import ReferenceKernels
+from lockstep.protos.config import ModelConfig
+from lockstep.workers.architectures.families import describe
+from lockstep.workers.loading.checkpoint import DummyCheckpoint
+from lockstep.workers.loading.resolve import resolve_model
+from lockstep.workers.models.blocks.layers import Rank
+from lockstep.workers.models.builder import Builder
+from tests.support.models.quantized import CONFIGS, stored_tensors
+
+VOCAB_SIZE = 301
+LENGTH = 140  # This is more than one span of attention.
+
+# No width is a whole number of 16 lanes or of groups, so every loop has a tail.
+_SIZES = {"vocab_size": VOCAB_SIZE, "hidden_size": 72, "num_hidden_layers": 2, "eos_token_id": 2}
+_SIZES |= {"num_attention_heads": 4, "max_position_embeddings": 160}
+_LLAMA = _SIZES | {"num_key_value_heads": 2, "head_dim": 24, "intermediate_size": 88}
+_WINDOW = {"sliding_window": 21}
+_QWEN = _LLAMA | _WINDOW | {"use_sliding_window": True, "max_window_layers": 1}
+_GEMMA = _LLAMA | _WINDOW | {"query_pre_attn_scalar": 48}
+_TRAINED = {"original_max_position_embeddings": 40}
+_LINEARS = re.compile(r"(layers\..*(?:_proj|w[123]))\.weight")
+
+FAMILIES = {
+    "llama": _LLAMA | {"attention_bias": True},
+    "gpt2": {"vocab_size": VOCAB_SIZE, "n_embd": 72, "n_head": 4, "n_layer": 2, "n_inner": 88},
+    "opt": _SIZES | {"ffn_dim": 88},
+    "mistral": _LLAMA | _WINDOW,
+    "mixtral": _LLAMA | {"num_local_experts": 4},
+    "phi3": _LLAMA | {"partial_rotary_factor": 0.75},
+    "qwen2": _QWEN,
+    "qwen3": _QWEN,
+    "qwen3_moe": _QWEN | {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 40},
+    "gemma2": _GEMMA | {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 4.0},
+    "gemma3_text": _GEMMA | {"sliding_window_pattern": 2},
+    "glm": _LLAMA,
+    "glm4": _LLAMA,
+}
+WIDTHS = {
+    "float32": {"dtype": "float32"},
+    "float16": {"dtype": "float16"},
+    "bfloat16": {"dtype": "bfloat16"},
+    "int8": {"dtype": "bfloat16", "quantization": "int8"},
+    "int4": {"dtype": "float16", "quantization": "int4"},
+}
+ROPES = {
+    "linear": {"factor": 3.0},
+    "dynamic": {"factor": 3.0},
+    "llama3": _TRAINED | {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0},
+    "yarn": _TRAINED | {"factor": 4.0, "mscale": 2.0, "mscale_all_dim": 1.0, "truncate": False},
+    "longrope": _TRAINED
+    | {"short_factor": [1.0] * 12, "long_factor": [1 + i / 2 for i in range(12)]},
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    family: str = "llama"
+    options: dict = field(default_factory=dict)  # These go to `ModelConfig`.
+    settings: dict = field(default_factory=dict)  # These go to config.json.
+    kv_dtype: torch.dtype = torch.float16
+    stored: torch.dtype = torch.float32
+    adapted: bool = False
+
+
+def _cases():
+    for family in FAMILIES:
+        for width, options in WIDTHS.items():
+            kv_dtype = torch.float32 if width == "float32" else torch.float16
+            yield f"{family} {width}", Case(family, options, kv_dtype=kv_dtype)
+    for name, config in CONFIGS.items():
+        yield f"llama {name}", Case(settings={"quantization_config": config})
+    yield "mixtral awq", Case("mixtral", settings={"quantization_config": CONFIGS["awq"]})
+    for kind, rope in ROPES.items():
+        scaling = {"rope_scaling": rope | {"rope_type": kind}, "rope_theta": 5e3}
+        shorter = {"max_position_embeddings": 50} if kind == "dynamic" else {}
+        yield f"rope {kind}", Case(settings=scaling | shorter, kv_dtype=torch.float32)
+    for width in ("float32", "int4"):
+        yield f"lora {width}", Case(options=WIDTHS[width], adapted=True)
+    post_norm = {"do_layer_norm_before": False, "word_embed_proj_dim": 40}
+    yield "opt post-norm gelu", Case("opt", settings=post_norm | {"activation_function": "gelu"})
+    yield "bfloat16 cache", Case(kv_dtype=torch.bfloat16)
+    yield "stored as float64", Case(options=WIDTHS["float16"], stored=torch.float64)
+    yield "stored as bfloat16", Case(options=WIDTHS["float16"], stored=torch.bfloat16)
+    yield "dummy", Case(options=WIDTHS["bfloat16"] | {"load_format": "dummy"})
+
+
+CASES = dict(_cases())
+
+
+def draws(name, shape, below):
+    """Integers from 0 up to `below`, which depend on the name alone."""
+    stream = hashlib.shake_128(name.encode()).digest(4 * math.prod(shape))
+    return (np.frombuffer(stream, "<u4").astype(np.int64) % below).reshape(shape)
+
+
+def values(name, shape, dtype=torch.float32):
+    """Values within ±1/2, many of them far smaller. They fill the mantissa of an f32."""
+    fractions = (draws(name, shape, 2**32) - 2**31) / 2**32
+    exact = fractions / (1 << draws(f"{name} size", shape, 4))
+    return torch.from_numpy(exact if dtype == torch.float64 else exact.astype(np.float32)).to(dtype)
+
+
+def write_model(case, folder):
+    """Write the case's checkpoint, and any adapter of it in the subfolder `adapter`."""
+    config = {"model_type": case.family} | FAMILIES[case.family] | case.settings
+    integers = config.pop("quantization_config", None)
+    (folder / "config.json").write_text(json.dumps(config))
+    shapes, tensors = _shapes(folder, json.dumps(config)), {}
+    for name, shape in shapes.items():
+        if integers and (module := _LINEARS.fullmatch(name)):
+            for suffix, tensor in _integer_module(name, shape, integers).items():
+                tensors.setdefault(f"{module[1]}.{suffix}", tensor.contiguous())
+        else:
+            tensors[name] = _float_tensor(name, shape, case.stored)
+    save_file(tensors, folder / "model.safetensors")
+    if integers:
+        (folder / "config.json").write_text(json.dumps(config | {"quantization_config": integers}))
+    if case.adapted:
+        _write_adapter(shapes, folder / "adapter")
+
+
+@cache
+def _float_tensor(name, shape, dtype):
+    is_norm = len(shape) == 1 and name.endswith("weight")
+    return values(name, shape, dtype) + is_norm
+
+
+class _Asked(DummyCheckpoint):
+    def __init__(self):
+        self.shapes = {}
+
+    def read(self, name, shape, part, dtype):
+        self.shapes[name] = shape
+        return torch.zeros(shape, dtype=dtype)[part]
+
+
+_shapes_by_config = {}
+
+
+def _shapes(folder, config):
+    """The tensors that the loader asks of the model in `folder`, whose config.json is `config`."""
+    if config not in _shapes_by_config:
+        model = resolve_model(ModelConfig(str(folder), load_format="dummy", max_model_len=8))
+        architecture, asked = describe(model.hf_config), _Asked()
+        builder = Builder(model, architecture, asked, Rank(ReferenceKernels(), None))
+        builder.build(range(len(architecture.layers)), 1)
+        _shapes_by_config[config] = asked.shapes
+    return _shapes_by_config[config]
+
+
+def _integer_module(name, shape, config):
+    scheme = config["config_groups"]["group_0"]["weights"] if "format" in config else config
+    bits, (outputs, inputs) = scheme.get("bits") or scheme["num_bits"], shape
+    groups = np.arange(inputs) // (max(scheme["group_size"] or 0, 0) or inputs)
+    if scheme.get("desc_act") or scheme.get("actorder"):
+        groups = groups[draws("order", (inputs,), 2**32).argsort(kind="stable")]
+    by_group = (outputs, int(groups.max()) + 1)
+    zeros = np.full(by_group, 2 ** (bits - 1))
+    if not (scheme.get("symmetric") or scheme.get("sym")):
+        zeros += draws(f"{name} zeros", by_group, 5) - 2
+    scales = ((1024 + draws(f"{name} scales", by_group, 1024)) / 2 ** (12 + bits)).astype("f2")
+    arrays = draws(name, shape, 2**bits), scales, zeros, groups.astype(np.int32)
+    return stored_tensors(config, bits, *map(torch.from_numpy, arrays))
+
+
+def _write_adapter(shapes, folder):
+    rank, tensors = 5, {}
+    for name, shape in shapes.items():
+        if module := _LINEARS.fullmatch(name):
+            for side, size in {"A": (rank, shape[1]), "B": (shape[0], rank)}.items():
+                key = f"base_model.model.model.{module[1]}.lora_{side}.weight"
+                tensors[key] = values(key, size)
+    folder.mkdir()
+    save_file(tensors, folder / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "r": rank, "lora_alpha": 1.3, "use_rslora": True}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
