@@ -7,6 +7,7 @@ import pytest
 
 from lockstep import Client, SamplingParams
 from lockstep.cluster.launch.launcher import launch
+from lockstep.kernels.cpu.isa import ISA_VARIABLE, supported_isas
 from lockstep.protos.config import RouterConfig
 from lockstep.protos.errors import UnavailableError
 from lockstep.protos.sampling import StructuredOutputsParams
@@ -149,3 +150,36 @@ def test_scaling_down_drops_no_stream(cluster, undisturbed):
         assert listen_to_all(client, REQUESTS, lambda: cluster.scale(1)) == undisturbed
     all_ready(cluster, 1)
     until(lambda: all(is_gone(rank["pid"]) for rank in leaving["ranks"]), "its ranks are gone")
+
+
+@pytest.mark.skipif(len(supported_isas()) < 2, reason="this CPU has one instruction set")
+def test_streams_go_on_from_portable_on_the_best_instruction_set(cluster, undisturbed, ray_address):
+    cluster.scale(1)
+    all_ready(cluster, 1)
+    # Every new rank gets the hub's variables, so this one stands for a node with an older CPU.
+    code = f"""
+        def choose(supervisor):
+            supervisor._deployment.hub.variables[{ISA_VARIABLE!r}] = "portable"
+        print(json.dumps(ray.get(ray.get_actor("failover/supervisor").__ray_call__.remote(choose))))
+    """
+    run_as_driver(ray_address, code)
+    cluster.scale(2)
+    groups = sorted(all_ready(cluster, 2)["groups"], key=lambda group: group["epoch"])
+    leaders = [f"failover/{group['id']}/rank0#{group['epoch']}" for group in groups]
+    code = f"""
+        def isa(_):
+            from lockstep.kernels.cpu.isa import choose_isa
+            return choose_isa()
+        print(json.dumps([ray.get(ray.get_actor(x).__ray_call__.remote(isa)) for x in {leaders}]))
+    """
+    assert run_as_driver(ray_address, code) == [supported_isas()[0], "portable"]
+
+    def kill_the_portable_leader():
+        os.kill(groups[1]["ranks"][0]["pid"], signal.SIGKILL)
+
+    # Of only three streams, all have begun to answer before the fault.
+    sampled, failovers = slice(1, 8, 3), scrape(cluster.http_url)[0]["request_failovers_total"]
+    with Client(cluster.grpc_address) as client:
+        streams = listen_to_all(client, REQUESTS[sampled], kill_the_portable_leader)
+    assert streams == undisturbed[sampled]
+    until(lambda: scrape(cluster.http_url)[0]["request_failovers_total"] > failovers, "one moved")

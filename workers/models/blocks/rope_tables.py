@@ -14,7 +14,8 @@ Float64s = NDArray[np.float64]
 
 # Pi as a float32, whose products with whole numbers are exact in float64, and what that lacks.
 _PI_HEAD, _PI_TAIL = 3.1415927410125732, -8.742278000372485e-08
-_TAYLOR = [(-1) ** (n // 2) / math.factorial(n) for n in range(22)]  # cos and sin, by turns
+# The even terms are those of cos, and the odd ones those of sin.
+_TAYLOR = [(1 if n % 4 < 2 else -1) / math.factorial(n) for n in range(22)]
 _BLOCK_VALUES = 2**13  # The many passes over a block of this size stay in the CPU's cache.
 
 
