@@ -57,7 +57,10 @@ def inexact_expressions(source):
     """Calls of functions that IEEE 754 leaves open, and powers of anything but two."""
     for node in ast.walk(ast.parse(source)):
         match node:
-            case ast.Attribute(attr=name) if INEXACT.fullmatch(name):
+            case (
+                ast.Call(func=ast.Attribute(attr=name))
+                | ast.Attribute(value=ast.Name(id="math" | "np" | "torch"), attr=name)
+            ) if INEXACT.fullmatch(name):
                 yield ast.unparse(node)
             case ast.ImportFrom(module="math" | "numpy" | "torch", names=names):
                 yield from (alias.name for alias in names if INEXACT.fullmatch(alias.name))
@@ -66,11 +69,11 @@ def inexact_expressions(source):
 
 
 def test_python_takes_none_from_libm_numpy_or_torch():
-    sample = "from math import log\na = np.exp(x) + x.mean() + d**-0.5 + 2**n + math.sqrt(x)"
+    sample = "from math import log\na = f(np.exp) + x.mean() + d**-0.5 + 2**n + math.sqrt(x)"
     assert len(list(inexact_expressions(sample))) == 4
     for place in map(CHECKOUT.joinpath, ON_THE_PATH):
         for path in place.rglob("*.py") if place.is_dir() else [place]:
-            found = set(inexact_expressions(path.read_text())) - {"rotary.cos", "rotary.sin"}
+            found = set(inexact_expressions(path.read_text()))
             assert not found, f"{path} should use kernels/arithmetic.py"
 
 
