@@ -103,6 +103,7 @@ class GroupConfig:
     scheduler: SchedulerConfig = SchedulerConfig()
     speculative: SpeculativeConfig | None = None
     pipeline_parallel_size: int = 1
+    audit_fraction: float = 0.0  # of the replies; above 0, a group makes room for audits
 
     @property
     def ranks(self) -> int:

@@ -63,9 +63,21 @@ class Scoring:
     option_tokens: int = field(default=0, compare=False)  # of options that its request holds unused
 
 
+@dataclass(frozen=True, slots=True)
+class WeightCheck:
+    """The task of comparing every rank's weights with their checksums. It has an empty prompt.
+
+    Its one update finishes with "stop", or else with a `ModelError` that says what has changed.
+    """
+
+    max_tokens: ClassVar[int] = 0
+    prompt_logprobs: ClassVar[None] = None
+    option_tokens: ClassVar[int] = 0
+
+
 # The scheduler and the router read only what every task has: `max_tokens`, `prompt_logprobs` and
 # `option_tokens`.
-Task = TokenSampling | Scoring
+Task = TokenSampling | Scoring | WeightCheck
 
 
 def task_for(sampling: TokenSampling) -> Task:
@@ -91,6 +103,10 @@ class Submission:
     priority: int = 0  # lower runs first
     pinned_tokens: int = 0  # leading tokens whose pages are never evicted
     call_id: str = ""  # the same for all the prompts of a call that has several
+    marked: bool = False  # it will be audited, so its updates carry `marks`
+    # An audit's replay: these tokens follow `output_ids` as known, and each of their positions is
+    # sampled again. It uses no cached page, and its one update has only `marks`.
+    replayed_ids: tuple[int, ...] = ()
 
     @property
     def caller(self) -> str | int:
@@ -108,6 +124,8 @@ class TokenLogprobs(NamedTuple):
 
 
 Finish = Literal["stop", "length", "error"]
+# The last mark of a sequence that ended because its logits were not finite.
+NOT_FINITE_MARK = 0
 
 
 @dataclass(slots=True)
@@ -127,6 +145,8 @@ class SequenceUpdate:
     scheduler_s: float = 0.0
     forward_s: float = 0.0
     execute_s: float = 0.0
+    # For each new token, a 32-bit checksum of it and its logprobs. A `Scoring` has one mark.
+    marks: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -155,6 +175,7 @@ class GroupLoad:
     prefix_hit_tokens: int = 0
     draft_tokens: int = 0
     accepted_draft_tokens: int = 0
+    audit_tokens: int = 0  # they are among `computed_tokens` too
 
 
 @dataclass(frozen=True, slots=True)

@@ -95,6 +95,7 @@ def decode_orders(data: bytes) -> Orders:
             task = _decode_task(item.task)
         plain = {name: getattr(item, name) for name in _PLAIN_FIELDS}
         plain["output_ids"] = tuple(item.output_ids)
+        plain["replayed_ids"] = tuple(item.replayed_ids)
         plain["family"] = item.family if item.HasField("family") else None
         submissions.append(Submission(prompt=prompt, task=task, **plain))
     return Orders(list(message.aborts), submissions, message.credit)
@@ -118,13 +119,15 @@ def encode_report(report: StepReport, stalled_s: float) -> bytes:
         stalled_s=stalled_s,
     )
     for row, update in enumerate(updates):
-        if update.finish or update.logprobs is not None or update.prompt_logprobs is not None:
+        has_logprobs = update.logprobs is not None or update.prompt_logprobs is not None
+        if update.finish or has_logprobs or update.marks:
             message.details.add(
                 row=row,
                 finish=update.finish,
                 logprobs=_encode_logprobs(update.logprobs),
                 prompt_logprobs=_encode_logprobs(update.prompt_logprobs),
                 error=_encode_error(update.error),
+                marks=update.marks,
             )
     return message.SerializeToString()
 
@@ -155,6 +158,7 @@ def decode_report(data: bytes) -> tuple[StepReport, float]:
             update.logprobs = _decode_logprobs(detail.logprobs)
         if detail.HasField("prompt_logprobs"):
             update.prompt_logprobs = _decode_logprobs(detail.prompt_logprobs)
+        update.marks = tuple(detail.marks)
         if detail.error:
             update.error = _decode_error(detail.error)
     return StepReport(updates, GroupLoad(*message.load)), message.stalled_s

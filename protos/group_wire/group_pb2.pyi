@@ -72,6 +72,8 @@ class Submission(google.protobuf.message.Message):
     PRIORITY_FIELD_NUMBER: builtins.int
     PINNED_TOKENS_FIELD_NUMBER: builtins.int
     CALL_ID_FIELD_NUMBER: builtins.int
+    MARKED_FIELD_NUMBER: builtins.int
+    REPLAYED_IDS_FIELD_NUMBER: builtins.int
     sequence_id: builtins.int
     attempt: builtins.int
     task: builtins.bytes
@@ -81,12 +83,15 @@ class Submission(google.protobuf.message.Message):
     priority: builtins.int
     pinned_tokens: builtins.int
     call_id: builtins.str
+    marked: builtins.bool
     @property
     def prompt(self) -> global___Prompt:
         """Left out when it is the previous submission's, as among the choices of one request."""
 
     @property
     def output_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def replayed_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     def __init__(
         self,
         *,
@@ -100,9 +105,11 @@ class Submission(google.protobuf.message.Message):
         priority: builtins.int = ...,
         pinned_tokens: builtins.int = ...,
         call_id: builtins.str = ...,
+        marked: builtins.bool = ...,
+        replayed_ids: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_family", b"_family", "_prompt", b"_prompt", "family", b"family", "prompt", b"prompt"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_family", b"_family", "_prompt", b"_prompt", "attempt", b"attempt", "call_id", b"call_id", "choice", b"choice", "family", b"family", "output_ids", b"output_ids", "pinned_tokens", b"pinned_tokens", "priority", b"priority", "prompt", b"prompt", "sequence_id", b"sequence_id", "task", b"task"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_family", b"_family", "_prompt", b"_prompt", "attempt", b"attempt", "call_id", b"call_id", "choice", b"choice", "family", b"family", "marked", b"marked", "output_ids", b"output_ids", "pinned_tokens", b"pinned_tokens", "priority", b"priority", "prompt", b"prompt", "replayed_ids", b"replayed_ids", "sequence_id", b"sequence_id", "task", b"task"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_family", b"_family"]) -> typing.Literal["family"] | None: ...
     @typing.overload
@@ -209,6 +216,7 @@ class Detail(google.protobuf.message.Message):
     LOGPROBS_FIELD_NUMBER: builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: builtins.int
     ERROR_FIELD_NUMBER: builtins.int
+    MARKS_FIELD_NUMBER: builtins.int
     row: builtins.int
     finish: builtins.str
     error: builtins.bytes
@@ -217,6 +225,8 @@ class Detail(google.protobuf.message.Message):
     def logprobs(self) -> global___Logprobs: ...
     @property
     def prompt_logprobs(self) -> global___Logprobs: ...
+    @property
+    def marks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     def __init__(
         self,
         *,
@@ -225,9 +235,10 @@ class Detail(google.protobuf.message.Message):
         logprobs: global___Logprobs | None = ...,
         prompt_logprobs: global___Logprobs | None = ...,
         error: builtins.bytes = ...,
+        marks: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "error", b"error", "finish", b"finish", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "row", b"row"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "error", b"error", "finish", b"finish", "logprobs", b"logprobs", "marks", b"marks", "prompt_logprobs", b"prompt_logprobs", "row", b"row"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_logprobs", b"_logprobs"]) -> typing.Literal["logprobs"] | None: ...
     @typing.overload

@@ -9,11 +9,13 @@ from lockstep.kernels.inputs import PendingSamples, StepInputs
 from lockstep.protos.errors import GenerationError, LockstepError
 from lockstep.protos.model import Adapter
 from lockstep.protos.sequences import (
+    NOT_FINITE_MARK,
     GroupCapacity,
     GroupLoad,
     SequenceUpdate,
     StepReport,
     Submission,
+    WeightCheck,
 )
 from lockstep.workers.engine.intake import Intake
 from lockstep.workers.engine.sampling.grammar import GrammarCompiler
@@ -30,6 +32,7 @@ from lockstep.workers.engine.step.plan import (
     span_of,
 )
 from lockstep.workers.engine.step.sequence import Sequence
+from lockstep.workers.engine.weight_checks import PartChecker, WeightChecks
 
 
 @dataclass(slots=True)
@@ -64,6 +67,9 @@ class Engine:
     In a pipeline, `launch` starts a batch in the first stage, and the executor is the last. Every
     stage computes batches in the order of their plans, so pages may be shared, freed and used
     again while earlier batches are still on their way.
+
+    It takes audits' work only if it is given `check_weights`. Its executor must then hold steps
+    of `with_room_for_replays`.
     """
 
     def __init__(
@@ -76,6 +82,7 @@ class Engine:
         grammars: GrammarCompiler | None = None,
         speculator: Speculator | None = None,
         load_adapter: Callable[[int, Adapter], str | None] | None = None,
+        check_weights: PartChecker | None = None,
         launch: Callable[[StepInputs], None] | None = None,
         background: bool = False,
         clock: Callable[[], float] = time.monotonic,
@@ -91,6 +98,7 @@ class Engine:
         self._grammars = grammars
         self._speculator = speculator
         self._load_adapter = load_adapter
+        self._check_weights, self._checks = check_weights, WeightChecks()
         self._background = background
         self._launch = launch
         self._depth = scheduler.cache.layout.depth
@@ -104,7 +112,8 @@ class Engine:
     @property
     def has_work(self) -> bool:
         """Whether `step` has anything left to compute or to report."""
-        return bool(self._sequences or self._in_flight or self._updates or self._owes_report)
+        unfinished = self._sequences or self._in_flight or self._checks.pending
+        return bool(unfinished or self._updates or self._owes_report)
 
     @property
     def load(self) -> GroupLoad:
@@ -114,7 +123,14 @@ class Engine:
     def step(self) -> StepReport | None:
         """Advance by one batch. None means that nothing could run yet."""
         in_flight, admission = self._in_flight, self._admission
-        while len(in_flight) < self._depth:
+        depth = self._depth
+        if self._check_weights and self._checks.pending:
+            if in_flight:  # the ranks compare their findings while no step is in flight
+                depth = 0
+            else:
+                self._updates += self._checks.advance(self._check_weights)
+                self._owes_report = True
+        while len(in_flight) < depth:
             adapter = admission.wanted_adapter
             if adapter and (slot := admission.adapters.vacancy(admission.running)) is not None:
                 if in_flight:  # an adapter is loaded while no step is in flight
@@ -149,6 +165,7 @@ class Engine:
         """Free these sequences, with no further update. Unknown ids are ignored."""
         aborted = set(sequence_ids)
         for sequence_id in aborted:
+            self._checks.pending.pop(sequence_id, None)
             if sequence := self._sequences.get(sequence_id):
                 self._remove(sequence)
         self._updates = [u for u in self._updates if u.sequence_id not in aborted]
@@ -157,13 +174,13 @@ class Engine:
     def abort_all(self) -> None:
         """Free every sequence."""
         self._updates = []
-        self.abort(self._sequences)
+        self.abort([*self._sequences, *self._checks.pending])
 
     def close(self) -> None:
         """Stop the followers and let go of the model. Closing twice does nothing."""
         on_close = self._on_close
         self._executor = self._speculator = self._on_close = None
-        self._load_adapter = self._launch = None
+        self._load_adapter = self._launch = self._check_weights = None
         self._in_flight.clear()
         if self._grammars:
             self._grammars.close()
@@ -191,13 +208,22 @@ class Engine:
         try:
             if submission.prompt.adapter and not self._load_adapter:
                 raise GenerationError("an adapter needs an engine started with enable_lora")
+            is_check = isinstance(submission.task, WeightCheck)
+            if (is_check or submission.replayed_ids) and not self._check_weights:
+                raise GenerationError("an audit needs an engine started with audit_fraction")
+            if is_check:
+                self._checks.add(submission)
+                return
             sequence = self._intake.accept(submission, arrived_s)
         except Exception as error:
             refusal = SequenceUpdate(submission.sequence_id, submission.attempt, (), "error")
             refusal.error = as_request_error(error)
             self._updates.append(refusal)
             return
-        if submission.output_ids and len(sequence.tokens) >= sequence.max_len:
+        if sequence.replay:
+            self._sequences[submission.sequence_id] = sequence
+            self._scheduler.replays.queue[sequence] = None
+        elif submission.output_ids and len(sequence.tokens) >= sequence.max_len:
             self._updates.append(update_of(sequence, (), "length"))
         else:
             self._sequences[submission.sequence_id] = sequence
@@ -205,12 +231,17 @@ class Engine:
 
     def _plan(self) -> PlannedStep | None:
         started_s = self.clock()
-        if not (plan := self._scheduler.plan(started_s)):
-            return None
+        plan, replays = self._scheduler.plan(started_s), self._scheduler.replays
         planned_s, draft_s = self.clock(), 0.0
-        if self._speculator:
+        if plan and self._speculator:
             self._speculator.add_drafts(plan, self._scheduler)
             draft_s = self.clock() - planned_s
+        if replays.queue:  # this comes last, since all that is before it may take its pages
+            replays.add_to(plan)
+            while replays.refused:
+                self._fail(replays.refused.pop(), GenerationError("there is no room for an audit"))
+        if not plan:
+            return None
         tables = self._scheduler.cache.page_tables([work.sequence for work in plan])
         inputs = pack_spans(map(span_of, plan), tables)
         if self._load_adapter:
@@ -285,12 +316,17 @@ class Engine:
     def _fail(self, sequence: Sequence, error: LockstepError, poisoned: bool = False) -> None:
         update = update_of(sequence, (), "error")
         update.error = error
+        if poisoned and sequence.marker:
+            update.marks = (NOT_FINITE_MARK,)
         self._updates.append(update)
         self._remove(sequence, poisoned)
 
     def _remove(self, sequence: Sequence, poisoned: bool = False) -> None:
         sequence.done = True
         del self._sequences[sequence.submission.sequence_id]
-        self._admission.remove(sequence, poisoned)
+        if sequence.replay:
+            self._scheduler.replays.remove(sequence)
+        else:
+            self._admission.remove(sequence, poisoned)
         if sequence.grammar:
             sequence.grammar.cancel()

@@ -7,6 +7,7 @@ from lockstep.protos.sequences import Submission, TokenSampling
 from lockstep.workers.engine.sampling.grammar import Grammar, GrammarCompiler
 from lockstep.workers.engine.sampling.randomness import random_key
 from lockstep.workers.engine.sampling.rules import FixedOptions, FixedRules
+from lockstep.workers.engine.step.marks import MARKED_LOGPROBS, Marker, Replay
 from lockstep.workers.engine.step.picks import TokenRange
 from lockstep.workers.engine.step.sequence import Sequence
 
@@ -40,6 +41,8 @@ class Intake:
             sequence.prompt_logprobs, sequence.unscored = [], prompt_len - 1
         if isinstance(task, TokenSampling):
             self._prepare_sampling(sequence, task)
+        if submission.marked or submission.replayed_ids:
+            self._prepare_audit(sequence)
         return sequence
 
     def _prompt_tokens(self, ids: tuple[int, ...]) -> "array[int]":
@@ -64,10 +67,20 @@ class Intake:
                 raise GenerationError("structured output needs an engine that has a tokenizer")
             sequence.grammar = Grammar(self._grammars, sampling.grammar, sequence.submission)
 
+    def _prepare_audit(self, sequence: Sequence) -> None:
+        asked = sequence.sampling.logprobs if sequence.sampling else None
+        sequence.marker = Marker(min(max(asked or 0, MARKED_LOGPROBS), self._vocab_size))
+        if replayed := sequence.submission.replayed_ids:
+            sequence.replay = Replay(len(sequence.tokens), sequence.tokens[:])
+            sequence.tokens.extend(replayed[:-1])  # no position follows the last
+            sequence.unscored += len(replayed) - 1
+            sequence.prompt_logprobs = None
+
     def _check_length(self, submission: Submission) -> None:
         if not submission.prompt.ids:
             raise GenerationError("the prompt has no tokens")
         has = len(submission.prompt.ids) + len(submission.output_ids)
+        has += max(0, len(submission.replayed_ids) - 1)
         needs = has + (len(submission.output_ids) < submission.task.max_tokens)
         if needs > self._max_tokens:
             raise GenerationError(

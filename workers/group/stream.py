@@ -35,6 +35,7 @@ def merge_steps(steps: Sequence[Sequence[SequenceUpdate]]) -> tuple[SequenceUpda
             key = update.sequence_id, update.attempt
             if (earlier := merged.get(key)) is not None:
                 update.token_ids = earlier.token_ids + update.token_ids
+                update.marks = earlier.marks + update.marks
                 update.prompt_logprobs = earlier.prompt_logprobs
                 if earlier.logprobs is not None:
                     update.logprobs = earlier.logprobs + (update.logprobs or ())

@@ -39,11 +39,21 @@ class LoadAdapter:
 
 
 @dataclass(slots=True)
+class CheckWeights:
+    """Compare one part of the weights with its checksum. Every rank replies with what it found."""
+
+    part: int
+
+    def carry_out(self, runners: Sequence[ModelRunner]) -> tuple[str | None, bool]:
+        return runners[0].check_weights(self.part)
+
+
+@dataclass(slots=True)
 class Stop:
     """Make `Follower.run` return."""
 
 
-Order = Forward | LoadAdapter | Stop
+Order = Forward | LoadAdapter | CheckWeights | Stop
 _KINDS = get_args(Order)
 _arrays_of = attrgetter(*(field.name for field in fields(StepInputs)))
 # A batch's header has the order's kind, the model, and each field's three sizes, padded with -1.
@@ -108,6 +118,10 @@ class Leader:
 
     def load_adapter(self, slot: int, adapter: Adapter) -> str | None:
         self.peers.order(encode(order := LoadAdapter(slot, adapter)))
+        return order.carry_out([self.runner])
+
+    def check_weights(self, part: int) -> tuple[str | None, bool]:
+        self.peers.order(encode(order := CheckWeights(part)))
         return order.carry_out([self.runner])
 
 

@@ -14,6 +14,7 @@ from lockstep.protos.model import Adapter
 from lockstep.workers.engine.step.picks import GREEDY_ROW, pack_rows
 from lockstep.workers.engine.step.plan import pack_spans
 from lockstep.workers.models.decoder import Decoder
+from lockstep.workers.rank.checksums import WeightChecksums
 from lockstep.workers.rank.handover import HostHandover
 from lockstep.workers.rank.listed_logprobs import LogprobLists
 from lockstep.workers.rank.peers import Peers
@@ -39,6 +40,7 @@ class ModelRunner:
         self._step = step
         self._queue = step if isinstance(step, QueuedStep) else None
         self.samples: PendingSamples | None = None  # the latest, on the rank that samples
+        self._checksums = WeightChecksums(())
         self._caches = caches = decoder.new_caches(num_pages, kv_dtype)
         self._replay = kernels.record(step, lambda: decoder.forward(caches))
 
@@ -69,6 +71,21 @@ class ModelRunner:
         except (ModelError, OSError) as error:
             fault = str(error)
         return next(filter(None, self._peers.poll(fault)), None)
+
+    def take_checksums(self) -> None:
+        """Note what the weights are. Call it after `warm_up`, until which they may move."""
+        self._checksums = WeightChecksums(self._decoder.resident_tensors())
+
+    def check_weights(self, part: int) -> tuple[str | None, bool]:
+        """A `PartChecker`, which every rank calls at once."""
+        peers, fault = self._peers, None
+        if self._checksums.has_changed(part):
+            # Ranks count from the last stage, as they do in the group's status.
+            within, size = (peers.exchange.rank, peers.exchange.size) if peers.exchange else (0, 1)
+            rank = (peers.stage.count - 1 - peers.stage.index) * size + within
+            fault = f"the weights of rank {rank} have changed in memory since it loaded them"
+        faults, counts = zip(*peers.poll((fault, len(self._checksums))), strict=True)
+        return next(filter(None, faults), None), part + 1 < max(counts)
 
     def warm_up(self, name: str) -> None:
         """Run one token, on every rank at once, before any page is handed out."""

@@ -18,6 +18,7 @@ from lockstep.workers.engine.cache.layout import PoolLayout
 from lockstep.workers.engine.cache.manager import CacheManager
 from lockstep.workers.engine.engine import Engine, engine_depth
 from lockstep.workers.engine.sampling.grammar import GrammarCompiler
+from lockstep.workers.engine.scheduling.replays import with_room_for_replays
 from lockstep.workers.engine.scheduling.scheduler import Scheduler
 from lockstep.workers.engine.speculation.drafters import ModelDrafter, NgramDrafter
 from lockstep.workers.engine.speculation.speculator import Drafter, Speculator
@@ -87,6 +88,7 @@ def start_engine(
         ),
         speculator=speculator,
         load_adapter=executors[0].load_adapter if lora else None,
+        check_weights=executors[0].check_weights if config.audit_fraction else None,
         launch=executors[0].launch if stages > 1 else None,
         background=config.device.device == "cuda",
         on_close=partial(_stop_rank, rank.kernels, peers),
@@ -137,7 +139,7 @@ def _start_rank(bundle: ModelBundle, config: GroupConfig, peers: Peers, host: Ho
     kernels = build_kernels(config.device, bundle.model.dtype, host)
     loaded = []
     for model, holders in models:
-        step = kernels.new_step(limits)
+        step = kernels.new_step(with_room_for_replays(limits) if config.audit_fraction else limits)
         decoder = load_decoder(
             model, kernels, step, exchange, stage=holders.stage.index, stages=holders.stage.count
         )
@@ -157,6 +159,8 @@ def _start_rank(bundle: ModelBundle, config: GroupConfig, peers: Peers, host: Ho
     ]
     for (model, _), runner in zip(models, runners, strict=True):
         runner.warm_up(model.name)
+    if config.audit_fraction:  # a draft model cannot change a reply, so it needs none
+        runners[0].take_checksums()
     _check_adapters(bundle, runners[0])
     if stage.is_last and (exchange is None or exchange.rank == 0):
         logger.info("Kernels: %s", kernels.description)

@@ -17,6 +17,7 @@ from lockstep.protos.sequences import (
     Submission,
     TokenLogprobs,
     TokenSampling,
+    WeightCheck,
 )
 
 quick = settings(max_examples=40, derandomize=True, deadline=None, database=None)
@@ -64,8 +65,12 @@ submissions = every_field(
     **dict.fromkeys(["sequence_id", "attempt"], u64),
     **dict.fromkeys(["choice", "pinned_tokens"], u32),
     prompt=prompts,
-    task=samplings | every_field(Scoring, prompt_logprobs=st.none() | u32, option_tokens=u32),
+    task=samplings
+    | every_field(Scoring, prompt_logprobs=st.none() | u32, option_tokens=u32)
+    | st.just(WeightCheck()),
     output_ids=tuples(u32),
+    replayed_ids=tuples(u32),
+    marked=st.booleans(),
     family=st.none() | i64,
     priority=i64,
     call_id=st.text(max_size=4),
@@ -85,6 +90,7 @@ updates = every_field(
     finish=st.sampled_from([None, "stop", "length"]),
     error=st.none(),
     cached_tokens=u32,
+    marks=tuples(u32),
 )
 
 

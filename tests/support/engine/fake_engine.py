@@ -13,6 +13,7 @@ from lockstep.workers.engine.cache.layout import PoolLayout
 from lockstep.workers.engine.cache.manager import CacheManager
 from lockstep.workers.engine.engine import Engine, engine_depth
 from lockstep.workers.engine.sampling.randomness import random_key, uniform
+from lockstep.workers.engine.scheduling.replays import with_room_for_replays
 from lockstep.workers.engine.scheduling.scheduler import Scheduler
 from lockstep.workers.engine.step.picks import TokenRange
 from lockstep.workers.engine.step.plan import fill_placeholders
@@ -184,7 +185,8 @@ def fake_engine(
     `depth` is the number of stages. `speculate` makes a `Speculator` from the cache manager.
     """
     limits = replace(limits or fake_limits(), page_tables=len(windows))
-    model = model or FakeModel(limits, windows)
+    audits = "check_weights" in options
+    model = model or FakeModel(with_room_for_replays(limits) if audits else limits, windows)
     in_flight = engine_depth(depth, options.get("background", False), bool(speculate))
     table_pages = int(num_pages * len(windows) / padding)
     cache = CacheManager(
@@ -208,7 +210,8 @@ def check_pages(engine):
     scheduler, held = engine._scheduler, Counter()
     pool, layout = scheduler.cache.pool, scheduler.cache.layout
     size, tables = layout.limits.page_size, len(layout.windows)
-    for sequence in (*scheduler.running, *scheduler.admission.paused):
+    borrower, lent = scheduler.cache._borrower, 0
+    for sequence in filter(None, (*scheduler.running, *scheduler.admission.paused, borrower)):
         assert sequence.planned - sequence.computed >= 0
         assert sequence.planned - sequence.computed <= (layout.depth - 1) * layout.limits.max_tokens
         for table, window in enumerate(layout.windows):
@@ -216,9 +219,10 @@ def check_pages(engine):
             gone = max(0, sequence.computed - window) // size if window else 0
             assert not any(pages[:gone]), "a page that has left its window is still in the table"
             held.update(pages[gone:])
+            lent += len(pages[gone:]) if sequence is borrower else 0
     assert len(scheduler.running) <= layout.limits.max_seqs
     assert scheduler.running == sorted(scheduler.running, key=lambda sequence: sequence.rank)
     counted = {page: count for page, count in enumerate(pool._references) if count}
     assert counted == held, "a page is lost, or is held after it was given back"
-    assert engine.load.used_pages == -(-len(held) * layout.num_pages // pool.num_pages)
+    assert engine.load.used_pages == -(-(len(held) - lent) * layout.num_pages // pool.num_pages)
     assert pool.available + len(pool._pinned | held.keys()) == pool.num_pages

@@ -80,6 +80,7 @@ def started_engine(
     lora=None,
     quantization=None,
     seats=thread_seats,
+    audit_fraction=0.0,
     **options,
 ):
     """`options` are fields of the device, cache and scheduler configs."""
@@ -89,7 +90,7 @@ def started_engine(
         for kind in (DeviceConfig, CacheConfig, SchedulerConfig)
     ]
     assert not options
-    config = GroupConfig(tensor_parallel_size, *parts, speculative, stages)
+    config = GroupConfig(tensor_parallel_size, *parts, speculative, stages, audit_fraction)
     bundle = bundle_of(model, speculative, lora, quantization)
     (leader, last_stage), *others = seats = list(seats(config))
     failures = []

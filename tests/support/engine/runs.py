@@ -13,6 +13,7 @@ class Outcome:
     finish: str | None = None
     error: Exception | None = field(default=None, compare=False)
     cached_tokens: int = field(default=0, compare=False)
+    marks: tuple = field(default=(), compare=False)
 
     def add(self, update):
         assert self.finish is None, "an update came after the finish"
@@ -20,6 +21,7 @@ class Outcome:
             assert self.prompt_logprobs is None and not self.token_ids
             self.prompt_logprobs = update.prompt_logprobs
         self.token_ids += update.token_ids
+        self.marks += update.marks
         self.logprobs += update.logprobs or ()
         self.finish, self.error = update.finish, update.error
         self.cached_tokens = update.cached_tokens

@@ -9,7 +9,15 @@ import pytest
 
 from lockstep.kernels.inputs import Int32s, StepInputs
 from lockstep.protos.model import Adapter
-from lockstep.workers.rank.orders import Forward, LoadAdapter, Order, Stop, decode, encode
+from lockstep.workers.rank.orders import (
+    CheckWeights,
+    Forward,
+    LoadAdapter,
+    Order,
+    Stop,
+    decode,
+    encode,
+)
 
 NAMES = [field.name for field in fields(StepInputs)]
 
@@ -43,7 +51,7 @@ def test_an_array_of_another_type_is_refused():
 
 
 def test_every_other_order_arrives():
-    orders = [LoadAdapter(3, Adapter("/a/\N{SNOWMAN}", None, "digest")), Stop()]
+    orders = [LoadAdapter(3, Adapter("/a/\N{SNOWMAN}", None, "digest")), CheckWeights(7), Stop()]
     assert {Forward, *map(type, orders)} == set(get_args(Order))
     assert [decode(encode(order)) for order in orders] == orders
 

@@ -19,6 +19,8 @@ class CacheManager:
     A page can be shared once the step that fills it is *planned*, because steps run in the order
     of their plans. It is given back once the steps that see it through a window are *computed*.
     A sequence's page `i` in table `t` is `pages[i * tables + t]`, or 0 once given back.
+
+    An audit's replay only borrows its pages. To every other sequence they count as free.
     """
 
     def __init__(self, layout: PoolLayout, prefix_caching: bool) -> None:
@@ -26,6 +28,7 @@ class CacheManager:
         self.pool = PagePool(layout.pool_pages)
         self.prefixes = PrefixCache(self.pool, layout, prefix_caching)
         self._size, self._tables = layout.limits.page_size, len(layout.windows)
+        self._borrower: Sequence | None = None
         self._tables_by_window: dict[int, list[int]] = {}
         for table, window in enumerate(layout.windows):
             if window:
@@ -33,8 +36,8 @@ class CacheManager:
 
     @property
     def used_pages(self) -> int:
-        """The memory that sequences hold, in pages of all layers."""
-        return -(-self.pool.used * self.layout.num_pages // self.pool.num_pages)
+        """The memory that clients' sequences hold, in pages of all layers."""
+        return -(-(self.pool.used - self._lent()) * self.layout.num_pages // self.pool.num_pages)
 
     def cached_tokens(self, sequence: Sequence) -> int:
         """How many of its tokens `admit` would skip."""
@@ -71,6 +74,8 @@ class CacheManager:
         if self._tables_by_window:  # then a prompt takes pages a step at a time, as it gives back
             length = min(length, sequence.planned + self.layout.limits.max_tokens)
         missing = -(-length // self._size) * self._tables - len(sequence.pages)
+        if missing > self.pool.available and self._borrower not in (None, sequence):
+            self._take_back()
         if missing > self.pool.available:
             if not alone:
                 return False
@@ -79,9 +84,19 @@ class CacheManager:
             sequence.pages.append(self.pool.allocate())
         return True
 
+    def lend(self, sequence: Sequence) -> bool:
+        """Find a replay the pages for its next step. A replay that had any before loses them."""
+        if self._borrower is not sequence:
+            self._take_back()
+            if self.layout.most_pages(-(-len(sequence.tokens) // self._size)) > self.pool.available:
+                return False
+            self._borrower = sequence
+        return self.grow(sequence, len(sequence.tokens))
+
     def room(self, sequence: Sequence) -> int:
         """How many positions it could grow to."""
-        return (len(sequence.pages) + self.pool.available) // self._tables * self._size
+        pages = len(sequence.pages) + self.pool.available + self._lent()
+        return pages // self._tables * self._size
 
     def advance(self, sequence: Sequence, planned: int) -> None:
         """Note that a plan fills its pages this far, and let others share the full ones."""
@@ -117,6 +132,13 @@ class CacheManager:
         self.pool.release(pages[i] for i in kept)
         del pages[:]
         sequence.planned = sequence.computed = sequence.published = sequence.draft_computed = 0
+        if sequence is self._borrower:
+            self._borrower = None
+
+    def check_idle(self) -> None:
+        """Raise if a page is lost, given that no client's sequence holds any."""
+        if self._borrower is None:
+            self.pool.check_idle()
 
     def forget(self, sequence: Sequence) -> None:
         """Take every page of a poisoned sequence out of the cache, given-back ones included."""
@@ -133,7 +155,17 @@ class CacheManager:
         needed = self.layout.most_pages(-(-len(sequence.tokens) // self._size)) - len(cached)
         # A margin keeps the newcomer from being preempted as soon as another needs a page.
         margin = min(others, self.layout.num_pages // 100) * self._tables
-        return needed + margin - self.pool.available_beside(cached)
+        return needed + margin - self.pool.available_beside(cached) - self._lent()
+
+    def _lent(self) -> int:
+        if (borrower := self._borrower) is None:
+            return 0
+        given_back = (self.layout.first_page(w, borrower.computed) for w in self.layout.windows)
+        return len(borrower.pages) - sum(given_back)
+
+    def _take_back(self) -> None:
+        if self._borrower is not None:
+            self.release(self._borrower)
 
     def _give_back(self, sequence: Sequence, computed: int) -> None:
         first_page = self.layout.first_page

@@ -50,9 +50,9 @@ class PrefixCache:
         sequence.published = count
 
     def publish(self, sequence: Sequence) -> None:
-        """Offer the pages that it has filled, or fills in the step being planned."""
+        """Offer the pages that it has filled, or is planned to fill. A replay offers none."""
         count = min(sequence.planned, len(sequence.tokens)) // self._page_size
-        if count <= sequence.published:
+        if count <= sequence.published or sequence.replay:
             return
         self._extend_keys(sequence, count)
         keys, tables = sequence.keys, self._tables

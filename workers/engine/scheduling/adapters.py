@@ -14,10 +14,17 @@ class AdapterSlots:
         # The digest in each slot, least recently used first.
         self._digests: OrderedDict[int, str | None] = OrderedDict.fromkeys(range(count))
 
-    def find(self, adapter: Adapter) -> int | None:
+    @property
+    def has_empty_slot(self) -> bool:
+        return None in self._digests.values()
+
+    def slot_of(self, adapter: Adapter) -> int | None:
         """Its slot, if it is loaded."""
-        slot = next((s for s, digest in self._digests.items() if digest == adapter.digest), None)
-        if slot is not None:
+        return next((s for s, digest in self._digests.items() if digest == adapter.digest), None)
+
+    def find(self, adapter: Adapter) -> int | None:
+        """Its slot, if it is loaded. That counts as a use."""
+        if (slot := self.slot_of(adapter)) is not None:
             self._digests.move_to_end(slot)
         return slot
 

@@ -56,7 +56,7 @@ class Admission:
         if poisoned:
             self._cache.forget(sequence)
         if not (self.running or self.paused):
-            self._cache.pool.check_idle()
+            self._cache.check_idle()
 
     def make_room(self, sequence: Sequence, length: int) -> bool:
         """Find the pages that it lacks by preempting the last in rank, which may be itself."""

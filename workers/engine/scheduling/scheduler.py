@@ -5,6 +5,7 @@ from collections import Counter
 from lockstep.protos.sequences import GroupLoad
 from lockstep.workers.engine.cache.manager import CacheManager
 from lockstep.workers.engine.scheduling.admission import Admission, tokens_left
+from lockstep.workers.engine.scheduling.replays import Replays
 from lockstep.workers.engine.step.plan import Plan, Work
 from lockstep.workers.engine.step.sequence import Sequence
 
@@ -25,6 +26,7 @@ class Scheduler:
         self._stages = stages
         self._counts: Counter[str] = Counter()  # by their names in `GroupLoad`
         self.admission = Admission(cache, max_loras, self._counts)
+        self.replays = Replays(cache, self.admission, self._counts)
         self.running = self.admission.running  # by rank
         self._spare_tokens = self._spare_rows = 0  # of the latest plan
         self._cut_long_prompt = False  # whether that plan left much of a prompt for later

@@ -2,7 +2,8 @@
 
 from lockstep.kernels.inputs import RowStatus, Samples
 from lockstep.protos.errors import GenerationError, InvalidRequestError
-from lockstep.protos.sequences import Finish, SequenceUpdate, TokenLogprobs
+from lockstep.protos.sequences import NOT_FINITE_MARK, Finish, SequenceUpdate, TokenLogprobs
+from lockstep.workers.engine.step.marks import Marker, Replay
 from lockstep.workers.engine.step.plan import Work
 from lockstep.workers.engine.step.sequence import Sequence
 
@@ -57,6 +58,8 @@ class SampledRows:
 def apply_work(work: Work, sampled: SampledRows, row: int) -> SequenceUpdate | None:
     """Give a sequence the results in its rows, which start at `row`."""
     sequence, sampling = work.sequence, work.sequence.sampling
+    if sequence.replay:
+        return _apply_replayed(work, sequence.replay, sampled, row)
     if work.scores:
         _score_prompt(sequence, sampled, range(row, row + work.scores))
         row += work.scores
@@ -67,11 +70,15 @@ def apply_work(work: Work, sampled: SampledRows, row: int) -> SequenceUpdate | N
     if sampled.status[row]:
         sampled.check(row)
     if sampling is None:  # its task was only to score the prompt
-        return update_of(sequence, (), "length")
+        update = update_of(sequence, (), "length")
+        update.marks = (sequence.marker.mark(),) if sequence.marker else ()
+        return update
     count, finish = _take_tokens(work, sampled, row)
     update = update_of(sequence, tuple(sampled.token_ids[row : row + count]), finish)
     if sampling.logprobs is not None:
         update.logprobs = tuple(sampled.logprobs(range(row, row + count), sampling.logprobs))
+    if sequence.marker:
+        update.marks = _marks(sequence.marker, sampled, range(row, row + count))
     return update
 
 
@@ -96,11 +103,41 @@ def update_of(
 
 
 def _score_prompt(sequence: Sequence, sampled: SampledRows, rows: range) -> None:
-    assert sequence.prompt_logprobs is not None
     for row in rows:
         sampled.check(row)
-    top = sequence.submission.task.prompt_logprobs or 0
-    sequence.prompt_logprobs += sampled.logprobs(rows, top)
+    scores = sampled.logprobs(rows, sequence.submission.task.prompt_logprobs or 0)
+    if sequence.prompt_logprobs is not None:
+        sequence.prompt_logprobs += scores
+    if sequence.marker:
+        sequence.marker.note_prompt(scores)
+
+
+def _marks(marker: Marker, sampled: SampledRows, rows: range) -> tuple[int, ...]:
+    tokens = sampled.token_ids[rows.start : rows.stop]
+    return tuple(map(marker.mark, tokens, sampled.logprobs(rows, marker.top)))
+
+
+def _apply_replayed(
+    work: Work, replay: Replay, sampled: SampledRows, row: int
+) -> SequenceUpdate | None:
+    """Mark its rows. It ends with the last, or with one that gave no token."""
+    sequence, rows = work.sequence, range(row, row + work.logit_rows)
+    assert sequence.marker
+    failed = next((each for each in rows if sampled.status[each]), None)
+    good = rows if failed is None else range(row, failed)
+    prompt_rows = max(0, replay.start - (work.stop - work.logit_rows + 1))
+    _score_prompt(sequence, sampled, good[:prompt_rows])
+    if sequence.sampling:
+        replay.marks += _marks(sequence.marker, sampled, good[prompt_rows:])
+    if failed is not None:
+        replay.marks.append(NOT_FINITE_MARK)
+    elif not work.picks:
+        return None
+    elif sequence.sampling is None:
+        replay.marks.append(sequence.marker.mark())
+    update = update_of(sequence, (), "length")
+    update.marks = tuple(replay.marks)
+    return update
 
 
 def _take_tokens(work: Work, sampled: SampledRows, row: int) -> tuple[int, Finish | None]:

@@ -1,6 +1,7 @@
 """Tells the sampler how to pick from, or score, each logit row of a plan."""
 
 import logging
+from array import array
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from lockstep.kernels.inputs import LogitEdits, SamplingInputs, TokenMasks
 from lockstep.protos.errors import GenerationError, LockstepError
 from lockstep.workers.engine.sampling.randomness import uniform
 from lockstep.workers.engine.sampling.rules import Edits, Rules, check_token
+from lockstep.workers.engine.step.marks import Replay
 from lockstep.workers.engine.step.plan import Plan, Work, int32s
 from lockstep.workers.engine.step.sequence import Sequence
 
@@ -75,29 +77,54 @@ class SamplingBatch:
         return replace(inputs, named_ids=self._named_ids) if self._named_ids else inputs
 
     def _add(self, work: Work) -> None:
-        sequence, sampling = work.sequence, work.sequence.sampling
+        sequence = work.sequence
+        if sequence.replay:
+            self._add_replayed(work, sequence.replay)
+            return
         if work.scores:
             end = work.stop - work.picks + 1
-            count = min(sequence.submission.task.prompt_logprobs or 0, self._vocabulary.size)
-            for token in sequence.tokens[end - work.scores : end]:
-                check_token(token, self._vocabulary.size)
-                self.rows.append((0.0, 1.0, 0.0, 0.0, 0, token, count))
-        if not work.picks or sampling is None:
+            self._score(sequence, end - work.scores, end)
+        if work.picks:
+            self._pick(sequence, sequence.tokens, work.stop, work.draft)
+
+    def _add_replayed(self, work: Work, replay: Replay) -> None:
+        """Each position of the reply gets the row that it had when the reply was generated."""
+        sequence, first, end = work.sequence, work.stop - work.logit_rows + 1, work.stop + 1
+        self._score(sequence, first, min(end, replay.start))
+        for position in range(max(first, replay.start), end):
+            replay.seen += sequence.tokens[len(replay.seen) : position]
+            self._pick(sequence, replay.seen, position, ())
+
+    def _score(self, sequence: Sequence, start: int, stop: int) -> None:
+        count = min(sequence.submission.task.prompt_logprobs or 0, self._vocabulary.size)
+        for token in sequence.tokens[start:stop]:
+            check_token(token, self._vocabulary.size)
+            self.rows.append((0.0, 1.0, 0.0, 0.0, 0, token, count))
+
+    def _pick(
+        self, sequence: Sequence, tokens: "array[int]", first: int, draft: tuple[int, ...]
+    ) -> None:
+        """Add the row for position `first`, after `tokens`, and one after each draft token."""
+        if (sampling := sequence.sampling) is None:
             return
         if sequence.rules is None:
             sequence.rules = Rules(sequence.submission, sequence.fixed_rules, *self._vocabulary)
         rules = sequence.rules
         if rules.edits_logits or rules.allowed_bits or sequence.grammar:
-            self._constrain(sequence, rules, work.draft)
+            self._constrain(sequence, rules, tokens, draft)
         logprobs = sampling.logprobs and min(sampling.logprobs, self._vocabulary.size)
-        for position in range(work.stop, work.stop + len(work.draft) + 1):
+        if sequence.marker:
+            logprobs = sequence.marker.top
+        for position in range(first, first + len(draft) + 1):
             if sampling.logprob_token_ids:
                 check_token(sampling.logprob_token_ids[-1], self._vocabulary.size)
                 self._named_ids[len(self.rows)] = sampling.logprob_token_ids
             self.rows.append(pick_row(sequence, position, logprobs))
 
-    def _constrain(self, sequence: Sequence, rules: Rules, draft: tuple[int, ...]) -> None:
-        masks = sequence.grammar.masks(sequence.tokens, draft) if sequence.grammar else None
+    def _constrain(
+        self, sequence: Sequence, rules: Rules, tokens: "array[int]", draft: tuple[int, ...]
+    ) -> None:
+        masks = sequence.grammar.masks(tokens, draft) if sequence.grammar else None
         for depth in range(len(draft) + 1):
             row = len(self.rows) + depth
             bits, must_stop = masks[depth] if masks else (None, False)
@@ -109,7 +136,7 @@ class SamplingBatch:
             if rules.edits_logits:
                 self._edits = self._edits or Edits()
                 before = len(self._edits.bias)
-                rules.write(sequence.tokens, draft[:depth], must_stop, self._edits)
+                rules.write(tokens, draft[:depth], must_stop, self._edits)
                 self._edit_counts[row] = len(self._edits.bias) - before
 
     def _packed_edits(self) -> LogitEdits | None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from lockstep.protos.sequences import Submission, TokenLogprobs, TokenSampling
 from lockstep.workers.engine.sampling.grammar import Grammar
 from lockstep.workers.engine.sampling.rules import FixedRules, Rules
+from lockstep.workers.engine.step.marks import Marker, Replay
 
 
 @dataclass(slots=True, eq=False)
@@ -29,11 +30,15 @@ class Sequence:
     fixed_rules: FixedRules | None = None
     rules: Rules | None = None  # built for its first token
 
+    # Audits' part. A replay has both.
+    marker: Marker | None = None
+    replay: Replay | None = None
+
     # The scheduler's part. It moves when a step is planned, ahead of the step's results.
     number: int = 0  # rises with its arrival
     # (priority, whether its place is borrowed, number), set as it starts; the lowest goes first
     rank: tuple[float, bool, int] = (0, False, 0)
-    unscored: int = 0  # prompt tokens that still need a logprob
+    unscored: int = 0  # prompt tokens that still need a logprob, and replayed ones a mark
     pending_row: int | None = None  # the logit row from which its next token is being sampled
     most_computed: int | None = None  # the furthest it got before a preemption
     refusals: int = 0  # steps for which it has outranked a running sequence and lacked pages
