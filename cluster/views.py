@@ -43,6 +43,15 @@ class GroupView:
 
 
 @dataclass(frozen=True, slots=True)
+class AuditView:
+    """What audits are doing."""
+
+    pending: int  # waiting or running
+    open_cases: int  # mismatches that are being looked into
+    verdicts: tuple[str, ...]  # the latest of this router, oldest first
+
+
+@dataclass(frozen=True, slots=True)
 class RouterView:
     """The router's gauges, which also drive scaling."""
 
@@ -53,6 +62,7 @@ class RouterView:
     kv_usage: float  # pages in use, 0 to 1
     seat_usage: float  # sequences assigned over `max_num_seqs`; may pass 1
     sequences: int = 0  # unfinished, wherever they are
+    audits: AuditView | None = None
 
 
 class AdaptersInUse(NamedTuple):

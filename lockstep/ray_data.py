@@ -138,6 +138,10 @@ class Generate:
 
 def _load(model: str | os.PathLike[str], options: dict[str, Any]) -> Runtime:
     args = EngineArgs(model, **{"disable_log_stats": True, **options})
+    if args.audit_fraction:
+        raise ConfigError(
+            "audit_fraction needs a cluster: give it to `lockstep serve`, and give grpc"
+        )
     if not is_embedded(args):
         raise ConfigError(
             "each actor of this stage is one rank: scale with Ray Data's `compute`, or start "

@@ -68,6 +68,15 @@ GROUP_FAILURES = Counter("group_failures", "Groups that died or were fenced.")
 FAILOVERS = Counter("request_failovers", "Requests that were on a group when it failed.")
 CULPRITS = Counter("request_culprits", "Requests found to stop groups.")
 DROPPED_EVENTS = Counter("dropped_request_events", "Requests missing from the histograms.")
+AUDITS = Counter("audits", "Replies that were computed again and compared.")
+AUDIT_MISMATCHES = Counter("audit_mismatches", "Audits that differed from their reply.")
+DROPPED_AUDITS = Counter("audits_dropped", "Replies chosen for an audit that was never done.")
+AUDIT_VERDICTS = Counter(
+    "audit_verdicts",
+    "Groups found at fault after a mismatch, and mismatches left undecided.",
+    "verdict",
+    ("weights", "inconsistent", "outvoted", "undecided"),
+)
 
 # The leaders' work, by the field of `GroupLoad` that counts it.
 WORK = {
@@ -79,6 +88,7 @@ WORK = {
     "prefix_hit_tokens": Counter("prefix_cache_hits", "Tokens found in the prefix cache."),
     "draft_tokens": Counter("spec_decode_num_draft_tokens", "Tokens drafted."),
     "accepted_draft_tokens": Counter("spec_decode_num_accepted_tokens", "Drafted tokens kept."),
+    "audit_tokens": Counter("audit_tokens", "Tokens run through the model for audits."),
 }
 
 COUNTERS = (
@@ -92,6 +102,10 @@ COUNTERS = (
     FAILOVERS,
     CULPRITS,
     DROPPED_EVENTS,
+    AUDITS,
+    AUDIT_MISMATCHES,
+    DROPPED_AUDITS,
+    AUDIT_VERDICTS,
     *WORK.values(),
 )
 

@@ -64,6 +64,17 @@ class Ledger:
         """A request was found to stop groups."""
         self._counts[catalog.CULPRITS.name] += 1
 
+    def count_audit(self, mismatch: bool) -> None:
+        """A reply was compared with its replay."""
+        self._counts[catalog.AUDITS.name] += 1
+        self._counts[catalog.AUDIT_MISMATCHES.name] += mismatch
+
+    def count_dropped_audit(self) -> None:
+        self._counts[catalog.DROPPED_AUDITS.name] += 1
+
+    def count_verdict(self, verdict: str) -> None:
+        self._counts[catalog.AUDIT_VERDICTS.key(verdict)] += 1
+
     def note_load(self, slot: int, epoch: int, load: GroupLoad) -> None:
         """A leader's totals. A dead leader's last are kept until they are acknowledged."""
         epochs = self._loads.setdefault(slot, {})

@@ -1,6 +1,7 @@
 """The supervisor actor. It owns every other actor and placement group, and carries no token."""
 
 import asyncio
+import dataclasses
 import logging
 import os
 import secrets
@@ -87,6 +88,7 @@ class Supervisor:
     async def status(self) -> dict[str, Any]:
         await self._router.refresh()
         ready, view = self._ready, self._router.view
+        audits = {"audits": dataclasses.asdict(view.audits)} if view and view.audits else {}
         return {
             "name": self._config.deployment.name,
             "http_url": ready.http_url if ready else None,
@@ -97,6 +99,7 @@ class Supervisor:
             "router": {"pid": self._router.pid, "queued": view.queued_requests if view else 0},
             "stats": {"pid": self._stats.pid},
             "groups": self._fleet.status(),
+            **audits,
         }
 
     async def scale(self, replicas: int) -> None:

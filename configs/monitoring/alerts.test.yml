@@ -21,10 +21,11 @@ tests:
       - {series: 'lockstep:recomputed_tokens_total', values: 0+90x40}
       - {series: 'lockstep:empty_replies_total', values: 0+1x40}
       - {series: 'lockstep:blank_replies_total', values: 0x40}
+      - {series: 'lockstep:audit_mismatches_total', values: 0x40}
     promql_expr_test:
       - {expr: ALERTS, eval_time: 20m, exp_samples: []}
 
-  - name: all nine fire when everything is wrong
+  - name: all ten fire when everything is wrong
     interval: 30s
     input_series:
       - {series: 'up{job="lockstep"}', values: 0x40}
@@ -43,7 +44,22 @@ tests:
       - {series: 'lockstep:recomputed_tokens_total', values: 0+2000x40}
       - {series: 'lockstep:empty_replies_total', values: 0+10x40}
       - {series: 'lockstep:blank_replies_total', values: 0+10x40}
+      - {series: 'lockstep:audit_mismatches_total', values: 0x20 1x19}
     promql_expr_test:
       - expr: count(ALERTS{alertstate="firing"})
         eval_time: 20m
-        exp_samples: [{labels: "{}", value: 9}]
+        exp_samples: [{labels: "{}", value: 10}]
+
+  - name: one mismatch of an audit fires at once, and for an hour
+    interval: 30s
+    input_series:
+      - {series: 'lockstep:audit_mismatches_total{model_name="m"}', values: 0x20 1x160}
+    alert_rule_test:
+      - {alertname: LockstepAuditMismatch, eval_time: 10m, exp_alerts: []}
+      - alertname: LockstepAuditMismatch
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: {severity: critical, model_name: m}
+            exp_annotations:
+              summary: "A group of m has computed a wrong result; /status says which"
+      - {alertname: LockstepAuditMismatch, eval_time: 75m, exp_alerts: []}

@@ -69,3 +69,9 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Over 5% of the replies of {{ $labels.model_name }} have no text; check its chat template"
+
+      - alert: LockstepAuditMismatch
+        expr: increase(lockstep:audit_mismatches_total[1h]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "A group of {{ $labels.model_name }} has computed a wrong result; /status says which"

@@ -91,6 +91,9 @@ class EngineArgs:
     speculative_config: dict[str, Any] | None = option(
         None, 'speculation, as JSON: {"method": "ngram"} or {"model": DRAFT}'
     )
+    audit_fraction: Annotated[float, Meta(ge=0, le=1)] = option(
+        0.0, "the share of replies to compute again, on another group if any, and compare"
+    )
 
     enable_lora: bool = option(False, "make room for LoRA adapters")
     lora_modules: list[str] | str | None = option(None, "adapters to serve, each as NAME=PATH")

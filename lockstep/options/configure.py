@@ -54,6 +54,7 @@ def cluster_config(args: EngineArgs, *, log_hints: bool = True) -> config.Cluste
     if not args.model:
         raise ConfigError("model is required: a name on the Hugging Face hub, or a folder")
     device, lora = _device(args), _lora(args)
+    _check_audits(args, device)
     for hint in _hints(args, device, lora) if log_hints else ():
         logger.info(hint)
     overrides = dict(args.hf_overrides or {})
@@ -103,6 +104,20 @@ def _device(args: EngineArgs) -> config.Device:
         return choose_device(args.device)
     except (RuntimeError, ValueError) as error:
         raise ConfigError(str(error)) from None
+
+
+def _check_audits(args: EngineArgs, device: config.Device) -> None:
+    """An audit compares bits from different batches, so any that vary would raise false alarms."""
+    if args.audit_fraction and args.kernel_backend == "reference":
+        raise ConfigError(
+            "audit_fraction cannot be honoured with kernel_backend='reference', whose bits "
+            "change with the batch"
+        )
+    if args.audit_fraction and device == "cuda" and not args.deterministic:
+        raise ConfigError(
+            "on CUDA, audit_fraction needs deterministic (--deterministic): without it a reply's "
+            "bits change with the batch"
+        )
 
 
 def _step_tokens(device: config.Device) -> int:

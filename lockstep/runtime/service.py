@@ -65,7 +65,8 @@ def refuse_options(options: Mapping[str, Any]) -> None:
 def is_embedded(args: EngineArgs) -> bool:
     """Whether the model runs on a thread of this process, and not on a cluster."""
     ranks = args.tensor_parallel_size * args.pipeline_parallel_size * args.replicas
-    return ranks == 1 and args.address is None
+    # It is the router that audits, and only a supervisor can rebuild a group.
+    return ranks == 1 and args.address is None and not args.audit_fraction
 
 
 def import_engine(_: "ModelBundle") -> None:

@@ -81,3 +81,5 @@ def test_refusals(address):
         Generate(grpc=address)(pa.table({"question": ["Hi"]}))
     with pytest.raises(ConfigError, match="one rank"):
         Generate("model", replicas=2)
+    with pytest.raises(ConfigError, match="audit_fraction"):
+        Generate("model", audit_fraction=0.1)

@@ -1,5 +1,6 @@
 """The router's books: enough of each request to continue it anywhere, and what each group holds."""
 
+from array import array
 from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
@@ -23,10 +24,23 @@ FULL_POOL_SHARE = 0.95
 MOST_OVERFILL = 4
 
 
+class Transcript:
+    """The marks of a sequence that will be audited, and the groups that gave them."""
+
+    def __init__(self) -> None:
+        self.marks = array("I")
+        self.authors: list[tuple[int, GroupAccount]] = []  # each with the place of its first mark
+
+    def add(self, group: "GroupAccount", marks: tuple[int, ...]) -> None:
+        if marks and not (self.authors and self.authors[-1][1] is group):
+            self.authors.append((len(self.marks), group))
+        self.marks.extend(marks)
+
+
 class Flight:
     """One unfinished sequence, and the tokens delivered for it."""
 
-    __slots__ = ("attempt", "id", "output_ids", "submission", "ticket")
+    __slots__ = ("attempt", "id", "output_ids", "submission", "ticket", "transcript")
 
     def __init__(self, submission: Submission, ticket: "Ticket", first_id: int) -> None:
         self.id = first_id + submission.sequence_id  # as the groups know it
@@ -34,6 +48,7 @@ class Flight:
         self.ticket = ticket
         self.attempt = submission.attempt  # output of any other is dropped
         self.output_ids = list(submission.output_ids)
+        self.transcript: Transcript | None = None
 
     def continuation(self) -> Submission:
         """The submission that carries on from the last delivered token."""
@@ -85,7 +100,9 @@ class GroupAccount:
         self.slot = info.slot
         self.epoch = info.epoch
         self.capacity = info.capacity
+        self.fingerprint = info.fingerprint
         self.draining = info.draining
+        self.at_fault = False  # an audit has convicted it
         self.connected = False
         self.fenced = False
         self.failure: str | None = None
@@ -112,6 +129,11 @@ class GroupAccount:
     def serving(self) -> bool:
         """Whether its stream is up."""
         return self.connected and not self.fenced
+
+    def may_audit(self, author: "GroupAccount") -> bool:
+        """Whether it is fit for an audit, and ought to give the very bits that `author` gave."""
+        is_staying = self.serving and not (self.draining or self.at_fault)
+        return is_staying and self.fingerprint == author.fingerprint
 
     @property
     def has_room(self) -> bool:

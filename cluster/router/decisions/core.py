@@ -4,10 +4,13 @@ import logging
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Protocol
 
+from lockstep.cluster.router.decisions.audits import Auditor
 from lockstep.cluster.router.decisions.books import Flight, GroupAccount, Ticket
 from lockstep.cluster.router.decisions.dispatch import Dispatcher, Outlet
+from lockstep.cluster.router.decisions.errands import Errands
 from lockstep.cluster.router.decisions.policies import POLICIES
 from lockstep.cluster.stats.ledger import Ledger
 from lockstep.cluster.views import AdaptersInUse, GroupInfo, RouterView
@@ -71,6 +74,10 @@ class Router:
         self._dispatcher = Dispatcher(
             POLICIES[config.routing_policy], links, group_config.cache.enable_prefix_caching
         )
+        self._audits = group_config.audit_fraction > 0
+        errands = Errands(links, self._first_id + IDS_PER_INCARNATION // 2)
+        fence = partial(self._fence, by_audit=True)
+        self._auditor = Auditor(group_config.audit_fraction, incarnation, errands, fence, ledger)
         self._groups: dict[int, GroupAccount] = {}
         self._groups_version = -1
         self._flights: dict[int, Flight] = {}
@@ -88,6 +95,8 @@ class Router:
         ticket.flights = {flight.id: flight for flight in flights}
         if not (admitted or self.serving):
             raise UnavailableError("no group is able to serve")
+        if self._audits:
+            self._auditor.choose(ticket, admitted)
         if self._dispatcher.quarantine.is_culprit(ticket, now):
             if not admitted:
                 raise InvalidRequestError(f"when it was last sent, {STOPPED_A_GROUP}", "prompt")
@@ -109,7 +118,7 @@ class Router:
             if (flight := self._flights.pop(self._first_id + sequence_id, None)) is None:
                 continue
             group = flight.ticket.group
-            self._dispatcher.retire(flight)
+            self._retire(flight)
             if group is not None:
                 self._links.abort(group.slot, (flight.id,))
         self._dispatcher.dispatch(now)
@@ -149,6 +158,8 @@ class Router:
         else:
             group.connected = True
             self._regroup(now)
+        if self._auditor.has_news:
+            self._audit(now)
 
     def on_failure(self, slot: int, epoch: int, reason: str, now: float) -> None:
         """Fence a group for good, and continue its requests elsewhere."""
@@ -168,6 +179,8 @@ class Router:
                 self._fence(group, reason, now)
             group.overdue = group.silent_s > OVERDUE_HEARTBEATS * heartbeat_s(self._config)
             group.silent_s += elapsed_s
+        if self._audits:
+            self._audit(now)
         self._regroup(now)
         self._dispatcher.rebalance(now)
         timeout_s = self._config.failover_timeout_s
@@ -199,6 +212,7 @@ class Router:
             kv_usage=sum(group.load.used_pages for group in staying) / (pages or 1),
             seat_usage=sum(group.assigned for group in staying) / (seats or 1),
             sequences=len(self._flights),
+            audits=self._auditor.view() if self._audits else None,
         )
 
     def adapters(self) -> AdaptersInUse:
@@ -229,9 +243,12 @@ class Router:
         for update in updates:
             flight = flights.get(update.sequence_id)
             if flight is None or flight.attempt != update.attempt:
+                self._auditor.note_update(update)
                 continue
             ticket = flight.ticket
             flight.output_ids += update.token_ids
+            if flight.transcript:
+                flight.transcript.add(group, update.marks)
             update.sequence_id = flight.submission.sequence_id
             update.queue_s += ticket.waited_s
             if not ticket.started:
@@ -242,8 +259,20 @@ class Router:
                     self._outgrow(ticket, update, limit, now)
                     continue
                 del flights[flight.id]
-                self._dispatcher.retire(flight)
+                self._retire(flight)
             self._hand_over(ticket, update)
+
+    def _retire(self, flight: Flight) -> None:
+        self._dispatcher.retire(flight)
+        if flight.transcript:
+            self._auditor.note_end(flight)
+
+    def _audit(self, now: float) -> None:
+        """No sink may be running, since a beam search submits its next round from its own."""
+        targets = self._dispatcher.targets()
+        self._auditor.advance(self._groups.values(), targets, now)
+        if any(group.fenced for group in self._groups.values()):
+            self._regroup(now)
 
     def _hand_over(self, ticket: Ticket, update: SequenceUpdate) -> None:
         try:
@@ -264,7 +293,9 @@ class Router:
             )
             self._fail(ticket, UnavailableError(reason))
 
-    def _fence(self, group: GroupAccount, failure: str | None, now: float) -> None:
+    def _fence(
+        self, group: GroupAccount, failure: str | None, now: float, by_audit: bool = False
+    ) -> None:
         """Stop listening to a group. With no `failure`, it is the supervisor that dropped it."""
         if failure is not None:
             group.failure, group.silent_s = failure, 0.0
@@ -276,6 +307,8 @@ class Router:
         died = not group.draining or (failure is not None and bool(group.tickets))
         if died:
             self._ledger.count_failover(len(group.tickets))
+        died = died and not by_audit  # then none of its work is to blame
+        self._auditor.lose_group(group, died)
         if (culprit := self._dispatcher.evacuate(group, died, now)) is not None:
             self._ledger.count_culprit()
             self._doomed.append(culprit)
@@ -301,7 +334,7 @@ class Router:
             if ticket.group is not None:
                 self._links.abort(ticket.group.slot, (flight.id,))
             del self._flights[flight.id]
-            self._dispatcher.retire(flight)
+            self._retire(flight)
             sequence_id = flight.submission.sequence_id
             try:
                 ticket.sink(SequenceUpdate(sequence_id, flight.attempt, (), "error", error=error))

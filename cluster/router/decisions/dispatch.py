@@ -42,16 +42,22 @@ class Dispatcher:
         self._turns = 0
 
     def set_serving(self, groups: Sequence[GroupAccount]) -> None:
-        """Name the groups that answer. Draining ones work on if there is no other."""
-        staying = [group for group in groups if not group.draining]
-        self._usable = staying or list(groups)
-        self._leaving = [group for group in groups if group.draining] if staying else []
+        """Name the groups that answer. Draining or convicted ones work if there is no other."""
+        sound = [group for group in groups if not group.at_fault] or list(groups)
+        self._usable = [group for group in sound if not group.draining] or sound
+        usable = set(self._usable)
+        self._leaving = [group for group in groups if group not in usable]
+
+    def targets(self) -> list[GroupAccount]:
+        """The groups that take work."""
+        kept = self.quarantine.group
+        return self._usable if kept is None else [g for g in self._usable if g is not kept]
 
     def place(self, ticket: Ticket, now: float) -> bool:
         """Send a new ticket to a group, if it need not wait its turn."""
         if self.waiting and not ticket.resumed:
             return False
-        targets = self._targets()
+        targets = self.targets()
         group = self._home(ticket, targets) if ticket.resumed else None
         if group is None and (self.waiting or not _any_room(targets)):
             return False
@@ -64,7 +70,7 @@ class Dispatcher:
             self._run_trials(now)
         if not (self.waiting or self._leaving):
             return
-        targets = self._targets()
+        targets = self.targets()
         # A draining group's streams flow on until there is room for them elsewhere.
         for group in self._leaving:
             while group.tickets and group is not self.quarantine.group and _any_room(targets):
@@ -87,11 +93,11 @@ class Dispatcher:
         """Queue a new ticket that `place` did not send, unless a full group makes way for it."""
         self.waiting.add(ticket)
         if ticket in self.waiting.contenders():
-            self._overtake(ticket, self._targets(), now)
+            self._overtake(ticket, self.targets(), now)
 
     def rebalance(self, now: float) -> None:
         """Give each idle group a ticket that waits inside a busy one."""
-        targets = self._targets()
+        targets = self.targets()
         idle = [group for group in targets if not group.tickets]
         for group in targets:
             spare = list(group.backlog)[-group.load.waiting :] if group.load.waiting else []
@@ -112,7 +118,7 @@ class Dispatcher:
         if ticket is self.quarantine.on_trial:  # it may not be let loose on another group
             return False
         largest = max(
-            (ticket.group, *sorted(self._targets(), key=lambda group: group.assigned)),
+            (ticket.group, *sorted(self.targets(), key=lambda group: group.assigned)),
             key=lambda group: group.capacity.max_sequence_tokens,
         )
         if largest is ticket.group:
@@ -148,15 +154,11 @@ class Dispatcher:
     def _overtake(self, ticket: Ticket, groups: Sequence[GroupAccount], now: float) -> bool:
         """Send a waiting ticket to one of these groups, if any would soon start it."""
         willing = [group for group in groups if group.makes_way_for(ticket)]
-        if not willing or (home := self._home(ticket, self._targets())) not in (None, *willing):
+        if not willing or (home := self._home(ticket, self.targets())) not in (None, *willing):
             return False
         self.waiting.discard(ticket, ends_turn=True)
         self._send(ticket, home or min(willing, key=lambda group: group.assigned), now)
         return True
-
-    def _targets(self) -> list[GroupAccount]:
-        kept = self.quarantine.group
-        return self._usable if kept is None else [g for g in self._usable if g is not kept]
 
     def _home(self, ticket: Ticket, targets: Sequence[GroupAccount]) -> GroupAccount | None:
         slot = None if ticket.first.family is None else self._homes.get(ticket.first.family)

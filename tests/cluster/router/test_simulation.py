@@ -16,6 +16,8 @@ def test_200_seeds_lose_nothing_and_meet_every_kind_of_trouble():
         *GROUP_DISASTERS,
         *("router", "stats", "disconnected", "abort", "error", "QueueFullError", "outgrown"),
         *("num_preemptions", "request_failovers", "request_culprits"),
+        *("audits", "audits_dropped"),
+        *(f"audit_verdicts/{verdict}" for verdict in ("weights", "inconsistent", "outvoted")),
     }
 
 

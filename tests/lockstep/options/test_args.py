@@ -15,6 +15,7 @@ from lockstep.options.configure import cluster_config
 from lockstep.options.flags import add_flags, options_of
 from lockstep.protos.config import LoraConfig, SpeculativeConfig
 from lockstep.protos.errors import ConfigError
+from lockstep.runtime.service import is_embedded
 
 
 def configure(**options):
@@ -265,3 +266,21 @@ def test_an_option_and_its_config_field_have_one_default():
     for field in (field for part in PARTS for field in dataclasses.fields(part)):
         if options.get(field.name) not in (None, "", "auto"):  # these three are resolved later
             assert field.default == options[field.name], field.name
+
+
+def test_audits_are_refused_wherever_bits_change_with_the_batch():
+    cuda = {"device": "cuda", "address": "auto", "max_num_batched_tokens": 64}
+    assert configure(audit_fraction=0.5, deterministic=True, **cuda).group.audit_fraction == 0.5
+    for options, words in (
+        (cuda, "--deterministic"),
+        ({"kernel_backend": "reference"}, "reference"),
+    ):
+        with pytest.raises(ConfigError, match=f"audit_fraction.*{words}"):
+            configure(audit_fraction=0.5, **options)
+    for fraction in (-0.1, 1.1, float("nan")):
+        with pytest.raises(ConfigError, match="audit_fraction"):
+            configure(audit_fraction=fraction)
+
+
+def test_audits_make_even_one_rank_a_cluster():
+    assert is_embedded(EngineArgs("m")) and not is_embedded(EngineArgs("m", audit_fraction=0.01))

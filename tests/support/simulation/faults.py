@@ -5,6 +5,7 @@ from unittest import mock
 
 from lockstep.cluster.router.decisions.books import Flight, GroupAccount
 from lockstep.cluster.router.decisions.dispatch import Dispatcher
+from lockstep.cluster.router.decisions.verdicts import Case, Verdict
 from lockstep.cluster.stats.aggregator import Aggregator
 from lockstep.workers.engine.cache.layout import PoolLayout
 from lockstep.workers.engine.cache.manager import CacheManager
@@ -53,6 +54,10 @@ def _mix_up_tables(real, prefixes, sequence):
     return count, [*runs[:1], *reversed(runs[1:])]
 
 
+def _blame_the_author(real, case, group):
+    return real(case, group) and Verdict("weights", case.author, "")
+
+
 def _count_events_again(real, aggregator, report):
     aggregator._next_event = 0
     real(aggregator, report)
@@ -76,6 +81,8 @@ FAULTS = {
     "mix-up-tables": lambda: _wrap(PrefixCache, "find", _mix_up_tables),
     "never-overtake": lambda: _wrap(GroupAccount, "makes_way_for", lambda *_: False),
     "own-every-place": lambda: _wrap(Places, "must_borrow", lambda *_: False),
+    "blame-the-author": lambda: _wrap(Case, "_examine", _blame_the_author),
+    "audit-across-cards": lambda: _wrap(GroupAccount, "may_audit", lambda _, g, __: g.serving),
     "count-events-again": lambda: _wrap(Aggregator, "add", _count_events_again),
     "trust-the-latest-totals": lambda: _wrap(Aggregator, "_add_totals", _trust_the_latest_totals),
 }

@@ -12,8 +12,10 @@ from lockstep.cluster.views import GroupInfo
 from lockstep.protos.config import GroupConfig, RouterConfig, SchedulerConfig
 from lockstep.protos.group_wire import codec
 from lockstep.protos.sequences import StepReport
+from lockstep.workers.engine.scheduling.replays import with_room_for_replays
 from lockstep.workers.group.stream import merge_steps
 from tests.support.engine.fake_engine import check_pages, fake_engine, fake_limits
+from tests.support.simulation.corruption import CorruptibleModel
 from tests.support.simulation.network import Pipe
 
 KILLER = (7, 7, 7, 7, 7, 7)  # a prompt that starts so kills the group that computes it
@@ -33,6 +35,8 @@ class Shape:
     router: RouterConfig = RouterConfig(heartbeat_timeout_s=1.5, step_timeout_s=1.5)
     odd_epoch_pages: int | None = None  # the pool of every other rebuilt group, if it is smaller
     windows: tuple = (None,)  # of the model's page tables
+    audit_fraction: float = 0.0
+    kinds_of_card: int = 1  # each has a fingerprint of its own, and slots take them in turn
 
 
 class Stream:
@@ -51,10 +55,14 @@ class Leader:
             shape.page_size, shape.seats, shape.step_tokens, max_model_len=shape.max_model_len
         )
         smaller = shape.odd_epoch_pages if epoch % 2 and network.now else None
-        self.engine = fake_engine(
-            smaller or shape.num_pages, limits, windows=shape.windows, clock=lambda: network.now
-        )
-        self.info = GroupInfo(slot, epoch, f"{slot}/{epoch}", self.engine.capacity)
+        options = {"windows": shape.windows, "clock": lambda: network.now}
+        card = slot % shape.kinds_of_card
+        if shape.audit_fraction:
+            self.model = CorruptibleModel(with_room_for_replays(limits), shape.windows, epoch, card)
+            options |= {"model": self.model, "check_weights": self.model.check_weights}
+        self.engine = fake_engine(smaller or shape.num_pages, limits, **options)
+        address = f"{slot}/{epoch}"
+        self.info = GroupInfo(slot, epoch, address, self.engine.capacity, fingerprint=str(card))
         self.alive, self.frozen, self.stuck_at = True, False, None
         self._network = network
         self._stream = None
@@ -155,11 +163,13 @@ class RouterProcess:
         self.sequence_ids = count()
         self.down_s = 0.0  # how long no group has served
         shape = cluster.shape
-        group = GroupConfig(scheduler=SchedulerConfig(shape.seats, shape.step_tokens))
+        scheduler = SchedulerConfig(shape.seats, shape.step_tokens)
+        group = GroupConfig(scheduler=scheduler, audit_fraction=shape.audit_fraction)
         self.core = Router(shape.router, group, incarnation, self, self.ledger)
         self._cluster, self._network = cluster, cluster.network
         self._streams = {}
         self._family_streams = {}
+        self._accounts = []  # of every group that it has known, each with its leader
         self._tick()
         self._report()
 
@@ -167,6 +177,7 @@ class RouterProcess:
         leader = self._cluster.leaders[info.address]
         self._streams[info.slot] = stream = Stream(self._network, self, leader)
         stream.down.send(leader.connect, stream)
+        self._accounts.append((self.core._groups[info.slot], leader))
 
     def close(self, slot):
         stream = self._streams.pop(slot)
@@ -193,7 +204,7 @@ class RouterProcess:
 
     def longest_sequence(self):
         """The most tokens that a group which takes work could hold."""
-        targets = self.core._dispatcher._targets()
+        targets = self.core._dispatcher.targets()
         return max((group.capacity.max_sequence_tokens for group in targets), default=0)
 
     def set_groups(self, version, infos):
@@ -222,6 +233,7 @@ class RouterProcess:
             self.acknowledged |= Counter(report.router.values)
 
     def kill(self):
+        self._check_convictions()
         self.alive = False
         for stream in self._streams.values():
             if self._network.rng.random() < 0.5:  # or the leader learns only from the next router
@@ -230,9 +242,14 @@ class RouterProcess:
     def _order(self, stream, orders):
         stream.down.send(stream.leader.receive, stream, codec.encode_orders(orders))
 
+    def _check_convictions(self):
+        for account, leader in self._accounts:
+            assert not account.at_fault or leader.model.was_corrupted, "a sound group was convicted"
+
     def _tick(self):
         if self.alive:
             self.down_s = 0.0 if self.core.serving else self.down_s + TICK_S
+            self._check_convictions()
             self.core.tick(self._network.now)
             self._network.after(TICK_S, self._tick)
 

@@ -4,17 +4,20 @@ import logging
 from collections import Counter
 from unittest import mock
 
+from lockstep.cluster.router.decisions import audits, verdicts
 from lockstep.cluster.stats import catalog
 from lockstep.protos.config import RouterConfig
 from lockstep.protos.sequences import TokenSampling
 from tests.support.engine.fake_engine import POISON, VOCAB_SIZE
 from tests.support.simulation.clients import Client
+from tests.support.simulation.corruption import CORRUPTIONS
 from tests.support.simulation.neighbours import LOADS, check_fairness
 from tests.support.simulation.network import Network
 from tests.support.simulation.processes import KILLER, PERIOD_S, Cluster, Shape
 
 TRAFFIC_S = 2.0
 PATIENCE_S = 300.0
+AUDIT_WAIT_S = 20.0  # for a group that may never come
 GROUP_DISASTERS = ("kill", "kill", "freeze", "stick", "cut_off", "drain", "drain")
 
 
@@ -22,8 +25,12 @@ def simulate(seed, groups=None):
     """Run one seed and return a tally of what happened. A failure names the seed."""
     try:
         # The router survives a sink that raises, but here that is how a sink reports a fault.
-        with mock.patch.object(
-            logging.getLogger("lockstep.cluster.router.decisions.core"), "exception", _raise
+        core_logger = logging.getLogger("lockstep.cluster.router.decisions.core")
+        with (
+            mock.patch.object(core_logger, "exception", _raise),
+            mock.patch.object(audits.logger, "disabled", True),
+            mock.patch.object(audits, "MAX_WAIT_S", AUDIT_WAIT_S),
+            mock.patch.object(verdicts, "CASE_TIMEOUT_S", AUDIT_WAIT_S),
         ):
             return _run(Network(seed), groups)
     except Exception as error:
@@ -44,6 +51,8 @@ def _run(network, groups):
     clients = [_client(cluster, stems) for _ in range(rng.randint(8, 24) * scale)]
     disasters = rng.choices((*GROUP_DISASTERS, "router", "stats"), k=rng.randint(0, 5))
     disasters += rng.choices(GROUP_DISASTERS, k=scale - 1)
+    if cluster.shape.audit_fraction:
+        disasters += rng.choices(CORRUPTIONS, k=rng.randint(0, 3))
     for disaster in disasters:
         network.after(rng.uniform(0, TRAFFIC_S), _strike, cluster, disaster)
     network.run(TRAFFIC_S + 0.1)
@@ -60,10 +69,13 @@ def _run(network, groups):
     network.run(network.now + 2.5 * PERIOD_S)
     _check_rest(cluster)
     _check_counters(cluster, clients)
+    if cluster.shape.audit_fraction:
+        _check_audits(cluster)
     check_fairness(cluster, rng.choice(list(LOADS)))
     tally = Counter(client.outcome or "disconnected" for client in clients) + Counter(disasters)
     tally += Counter("outgrown" for client in clients if client.outgrown)
     counters = (catalog.FAILOVERS, catalog.CULPRITS, catalog.WORK["preemptions"])
+    tally += Counter({k: n for k, n in cluster.stats.shown.items() if k.startswith("audit")})
     return tally + Counter({c.name: cluster.stats.shown[c.name] for c in counters})
 
 
@@ -78,7 +90,14 @@ def _shape(rng, groups):
     pages, seats, smaller = map(rng.choice, ((16, 24, 64), (2, 8, 8), (None, None, 6)))
     windows = rng.choice(((None,), (None,), (None, 6, 6), (None, 13), (8,)))
     return Shape(
-        groups, pages, seats=seats, odd_epoch_pages=smaller, router=router, windows=windows
+        groups,
+        pages,
+        seats=seats,
+        odd_epoch_pages=smaller,
+        router=router,
+        windows=windows,
+        audit_fraction=rng.choice((0.0, 0.0, 0.3, 1.0)),
+        kinds_of_card=rng.choice((1, 1, 1, 2)),
     )
 
 
@@ -124,6 +143,8 @@ def _strike(cluster, disaster):
         leader = cluster.network.rng.choice(list(cluster.listed.values()))
         if disaster == "drain":
             cluster.drain(leader)
+        elif disaster in CORRUPTIONS:
+            leader.model.corrupt(disaster)
         elif disaster == "freeze":
             leader.frozen = True
         elif disaster == "stick":
@@ -134,8 +155,10 @@ def _strike(cluster, disaster):
 
 def _is_quiet(cluster):
     """Whether every group is rebuilt and idle, and the router has heard so."""
-    views = cluster.router.core.view().groups
-    heard = {(view.epoch, view.load) for view in views if view.serving}
+    view = cluster.router.core.view()
+    if view.audits and (view.audits.pending or view.audits.open_cases):
+        return False
+    heard = {(group.epoch, group.load) for group in view.groups if group.serving}
     return len(cluster.listed) == cluster.shape.groups and all(
         (leader.info.epoch, leader.engine.load) in heard
         and leader.alive
@@ -149,6 +172,15 @@ def _check_rest(cluster):
     assert (view.sequences, view.queued_requests, view.queued_tokens) == (0, 0, 0)
     assert not any(group.assigned for group in view.groups), "a seat leaked"
     assert not any(g.engine.load.used_pages for g in cluster.listed.values()), "a page leaked"
+
+
+def _check_audits(cluster):
+    """That no sound group is convicted is checked at every tick. The groups are healed after."""
+    models = [leader.model for leader in cluster.leaders.values()]
+    if not any(model.was_corrupted for model in models):
+        assert not cluster.stats.shown["audit_mismatches"], "an audit raised a false alarm"
+    for model in models:
+        model.heal()
 
 
 def _check_counters(cluster, clients):
