@@ -358,13 +358,6 @@ def constraint_of(params: SamplingParams) -> StructuredOutputsParams | None:
 
 def beam_sampling(beams: BeamSearchParams) -> SamplingParams:
     """The request that returns every beam, best first, with its logprobs."""
-    return SamplingParams(
-        n=check_integer("beam_width", beams.beam_width, 1, MAX_CHOICES),
-        use_beam_search=True,
-        max_tokens=beams.max_tokens,
-        ignore_eos=beams.ignore_eos,
-        temperature=beams.temperature,
-        length_penalty=beams.length_penalty,
-        include_stop_str_in_output=beams.include_stop_str_in_output,
-        logprobs=0,
-    )
+    options = {f.name: getattr(beams, f.name) for f in dataclasses.fields(BeamSearchParams)}
+    width = check_integer("beam_width", options.pop("beam_width"), 1, MAX_CHOICES)
+    return SamplingParams(n=width, use_beam_search=True, logprobs=0, **options)

@@ -55,19 +55,14 @@ def decode_sampling(message: pb.SamplingParams, defaults: Mapping[str, float]) -
 
 
 def _encode_constraint(constraint: StructuredOutputsParams) -> pb.StructuredOutputs:
-    schema, choice = constraint.json, constraint.choice
-    return build(
-        pb.StructuredOutputs,
-        json=schema if schema is None or isinstance(schema, str) else dump_json(schema, "json"),
-        regex=constraint.regex,
-        choice=None if choice is None else pb.StructuredOutputs.Choices(values=choice),
-        grammar=constraint.grammar,
-        json_object=constraint.json_object or None,
-        disable_any_whitespace=constraint.disable_any_whitespace,
-        disable_additional_properties=constraint.disable_additional_properties,
-        whitespace_pattern=constraint.whitespace_pattern,
-        strict=constraint.strict,
-    )
+    names = pb.StructuredOutputs.DESCRIPTOR.fields_by_name
+    fields = {name: getattr(constraint, name) for name in names}
+    if isinstance(constraint.json, Mapping):
+        fields["json"] = dump_json(constraint.json, "json")
+    if constraint.choice is not None:
+        fields["choice"] = pb.StructuredOutputs.Choices(values=constraint.choice)
+    fields["json_object"] = constraint.json_object or None  # False would displace the constraint
+    return build(pb.StructuredOutputs, **fields)
 
 
 def _decode_constraint(message: pb.StructuredOutputs) -> StructuredOutputsParams:

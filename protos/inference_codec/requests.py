@@ -17,6 +17,9 @@ from lockstep.protos.requests import ChatPrompt, ModelInfo, Prompt, Request
 
 M = TypeVar("M", bound=Message)
 
+# These fields of `Request` travel in `RequestOptions`, under their own names.
+_PLAIN_OPTIONS = [n for n in pb.RequestOptions.DESCRIPTOR.fields_by_name if hasattr(Request, n)]
+
 
 def check_size(size_bytes: int, what: str = "the request") -> None:
     """gRPC's own refusal is RESOURCE_EXHAUSTED, which clients would take for a full queue."""
@@ -41,21 +44,12 @@ def encode_request(
     request: Request, *, model_defaults: bool = False
 ) -> pb.GenerateRequest | pb.ChatRequest:
     """With `model_defaults` no sampling option is sent, so the model's own apply."""
+    options = {name: getattr(request, name) for name in _PLAIN_OPTIONS}
+    strict = not request.clamp_max_tokens
     shared = {
         "request_id": request.request_id,
         "sampling": None if model_defaults else encode_sampling(request.params),
-        "options": build(
-            pb.RequestOptions,
-            model=request.model,
-            add_special_tokens=request.add_special_tokens,
-            priority=request.priority,
-            cache_salt=request.cache_salt,
-            timeout_s=request.timeout_s,
-            lora_path=request.lora_path,
-            call_id=request.call_id,
-            echo_prompt=True,
-            strict_max_tokens=not request.clamp_max_tokens,
-        ),
+        "options": build(pb.RequestOptions, echo_prompt=True, strict_max_tokens=strict, **options),
     }
     prompt = request.prompt
     if isinstance(prompt, ChatPrompt):
