@@ -49,8 +49,8 @@ def resolve_bundle(
     if eos is not None and eos < model.vocab_size and eos not in model.eos_token_ids:
         model = replace(model, eos_token_ids=(*model.eos_token_ids, eos))
     draft = None
-    if speculative and speculative.method == "draft_model":
-        draft = _resolve_draft(model, speculative)
+    if speculative and speculative.model:
+        draft = _resolve_draft(model, speculative.model)
     modules = config.lora.modules if config.lora else ()
     adapters = {name: find_adapter(place, model).adapter for name, place in modules}
     # Last, so that any mistake shows before the long download.
@@ -144,8 +144,6 @@ def _dtype(config: ModelConfig, hf_config: Mapping[str, object]) -> DType:
         return settings.choice(
             "dtype" if "dtype" in settings else "torch_dtype", _DTYPES, "float32"
         )
-    if config.dtype not in _DTYPES:
-        raise ConfigError(f"dtype={config.dtype!r} is not auto, {', '.join(_DTYPES)}")
     return config.dtype
 
 
@@ -179,12 +177,10 @@ def _resolve_tokenizer(model: ResolvedModel, source: ModelSource) -> TokenizerSp
     return load_tokenizer(source, config.download_dir, config.trust_remote_code)
 
 
-def _resolve_draft(target: ResolvedModel, speculative: SpeculativeConfig) -> ResolvedModel:
-    if speculative.model is None:
-        raise ConfigError("speculative_config: the method draft_model needs a model")
+def _resolve_draft(target: ResolvedModel, name: str) -> ResolvedModel:
     draft, source = _resolve_config(
         ModelConfig(
-            model=speculative.model,
+            model=name,
             download_dir=target.config.download_dir,
             dtype=target.dtype,
             quantization=target.quantization,

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
 
 from lockstep.protos.config import ModelConfig
-from lockstep.protos.errors import ConfigError, ModelError
+from lockstep.protos.errors import ModelError
 from lockstep.workers.architectures.architecture import Architecture
 from lockstep.workers.loading.source import ModelSource, open_source
 
@@ -24,8 +24,6 @@ def fetch_weight_files(
     load_format, integers = config.load_format, architecture.integers
     if load_format == "dummy":
         return []
-    if load_format not in _SUFFIXES_BY_FORMAT:
-        raise ConfigError(f"load_format={load_format!r} is not auto, safetensors, pt or dummy")
     source = source or open_source(config.model, config.revision, config.download_dir)
     suffixes = _SUFFIXES_BY_FORMAT[load_format]
     filenames = [_USUAL_STEMS[suffix] + suffix for suffix in suffixes]

@@ -23,8 +23,6 @@ def check_request_config(config: RequestConfig) -> None:
         raise ConfigError(
             f"enable_auto_tool_choice needs a tool_call_parser: {', '.join(TOOL_CALL_PARSERS)}"
         )
-    if config.max_logprobs < -1:
-        raise ConfigError(f"max_logprobs must be at least 0, or -1, got {config.max_logprobs}")
     if "" in config.served_model_names:
         raise ConfigError("served_model_name must not be empty")
     if config.sys_prompt and config.sys_prompt.strip():

@@ -68,6 +68,8 @@ def test_values_as_vllm_scripts_give_them():
         ("tensor_parallel_size", True),
         ("gpu_memory_utilization", float("nan")),
         ("dtype", "fp8"),
+        ("load_format", "gguf"),
+        ("max_logprobs", -2),
         ("port", 65536),
         ("metrics_prefix", "a b"),
         ("enforce_eager", "perhaps"),

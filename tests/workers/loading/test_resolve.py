@@ -132,9 +132,7 @@ def test_a_draft_follows_its_target():
 @pytest.mark.parametrize(
     "config",
     [
-        {"dtype": "int8"},
         {"quantization": "awq"},
-        {"load_format": "gguf"},
         {"max_model_len": 0},
         {"revision": "main"},
         {"tokenizer_revision": "main"},
