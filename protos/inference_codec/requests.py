@@ -5,6 +5,8 @@ import uuid
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
+import msgspec
+from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import DecodeError, Message
 
 from lockstep.protos import inference_pb2 as pb
@@ -104,20 +106,11 @@ def encode_model_info(info: ModelInfo) -> pb.GetModelInfoResponse:
 
 def decode_model_info(message: pb.GetModelInfoResponse) -> ModelInfo:
     """Whole numbers come back as ints, which options such as `top_k` must be."""
-    return ModelInfo(
-        names=tuple(message.names),
-        adapters=tuple(message.adapters),
-        roots=dict(message.roots),
-        model_version=message.model_version,
-        adapter_versions=dict(message.adapter_versions),
-        vocab_size=message.vocab_size,
-        max_model_len=message.max_model_len,
-        eos_token_ids=tuple(message.eos_token_ids),
-        default_sampling={
-            name: int(value) if value.is_integer() else value
-            for name, value in message.default_sampling.items()
-        },
+    fields = MessageToDict(
+        message, always_print_fields_with_no_presence=True, preserving_proto_field_name=True
     )
+    defaults = {k: int(v) if v.is_integer() else v for k, v in message.default_sampling.items()}
+    return dataclasses.replace(msgspec.convert(fields, ModelInfo), default_sampling=defaults)
 
 
 def _encode_ids(token_ids: Sequence[int]) -> pb.TokenIds:
