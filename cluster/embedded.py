@@ -9,13 +9,7 @@ from collections.abc import Sequence
 from lockstep.protos.config import GroupConfig
 from lockstep.protos.errors import UnavailableError
 from lockstep.protos.model import ModelBundle
-from lockstep.protos.sequences import (
-    GroupLoad,
-    SequenceUpdate,
-    StepReport,
-    Submission,
-    UpdateSink,
-)
+from lockstep.protos.sequences import GroupLoad, SequenceUpdate, StepReport, Submission, UpdateSink
 from lockstep.workers.engine.thread import EngineThread
 from lockstep.workers.rank.start import start_engine
 

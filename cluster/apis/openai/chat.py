@@ -9,10 +9,7 @@ from lockstep.cluster.apis.core.fields import JsonObject, convert
 from lockstep.cluster.apis.core.runner import ApiCall
 from lockstep.cluster.apis.openai import logprobs, routes
 from lockstep.cluster.apis.openai.params import sampling_params, take_sampling
-from lockstep.cluster.apis.openai.schema import (
-    ChatBody,
-    take_conversation,
-)
+from lockstep.cluster.apis.openai.schema import ChatBody, take_conversation
 from lockstep.cluster.apis.openai.writer import OpenAiWriter
 from lockstep.cluster.requests.prompts.messages import content_text
 from lockstep.protos.errors import InvalidRequestError

@@ -10,9 +10,7 @@ from lockstep.cluster.apis.core.fields import JsonObject, convert
 from lockstep.cluster.apis.core.runner import ApiCall
 from lockstep.cluster.apis.openai import logprobs, routes
 from lockstep.cluster.apis.openai.params import sampling_params, take_sampling
-from lockstep.cluster.apis.openai.schema import (
-    CompletionBody,
-)
+from lockstep.cluster.apis.openai.schema import CompletionBody
 from lockstep.cluster.apis.openai.writer import OpenAiWriter
 from lockstep.protos.checks import check_length, invalid
 from lockstep.protos.outputs import RequestMetrics
