@@ -3,10 +3,8 @@
 What is in `__all__` is public. docs/compatibility.md lists the few other modules that are.
 """
 
-import ast
 import importlib
 import pkgutil
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lockstep.protos import version as _version
@@ -61,22 +59,64 @@ if TYPE_CHECKING:
     from lockstep.protos.sampling import StructuredOutputsParams as StructuredOutputsParams
     from lockstep.server import Server as Server
 
-# Actors import this package too, so a name costs nothing until it is used. The imports above, which
-# only type checkers run, are the one list of the public names and of the modules that hold them.
-_HOMES = {
-    alias.name: str(statement.module)
-    for statement in ast.walk(ast.parse(Path(__file__).read_bytes()))
-    if isinstance(statement, ast.ImportFrom)
-    for alias in statement.names
-    if alias.asname == alias.name
+# Actors import this package too, so a name costs nothing until it is used.
+_NAMES = {
+    "options.args": ["AsyncEngineArgs", "EngineArgs"],
+    "async_engine": ["AsyncLLMEngine"],
+    "client": ["AsyncClient", "Client"],
+    "inputs": ["PromptType", "TextPrompt", "TokensPrompt"],
+    "llm": ["LLM"],
+    "lora.request": ["LoRARequest"],
+    "protos.errors": [
+        "AuthenticationError",
+        "ConfigError",
+        "DeadlineError",
+        "DuplicateRequestError",
+        "GenerationError",
+        "InvalidRequestError",
+        "LockstepError",
+        "ModelError",
+        "QueueFullError",
+        "StartupError",
+        "UnavailableError",
+        "UnknownModelError",
+    ],
+    "protos.notices": ["RequestWarning"],
+    "protos.outputs": [
+        "BeamSearchOutput",
+        "BeamSearchSequence",
+        "CompletionOutput",
+        "Logprob",
+        "RequestMetrics",
+        "RequestOutput",
+    ],
+    "protos.requests": [
+        "ChatPrompt",
+        "ChoiceDelta",
+        "ModelInfo",
+        "PromptEcho",
+        "Request",
+        "RequestDelta",
+        "RequestStream",
+        "ToolCallDelta",
+        "Usage",
+    ],
+    "protos.sampling": [
+        "BeamSearchParams",
+        "RequestOutputKind",
+        "SamplingParams",
+        "StructuredOutputsParams",
+    ],
+    "server": ["Server"],
 }
+_HOMES = {name: module for module, names in _NAMES.items() for name in names}
 __all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module 'lockstep' has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    return getattr(importlib.import_module(f"lockstep.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:
