@@ -178,6 +178,7 @@ class DeploymentConfig:
     max_replicas: int | None = None
     shutdown_timeout_s: float = 30.0  # how long running requests get to finish at a stop
     dashboard_port: int | None = None  # of the local Ray; None starts no dashboard
+    placement_timeout_s: float = 3600.0  # how long a group waits for Ray's resources
 
 
 @dataclass(frozen=True)

@@ -70,9 +70,9 @@ class Fleet:
             self._add(slot)
 
     def check_alive(self) -> None:
-        """Raise `UnavailableError` if every group has been given up."""
+        """Raise `UnavailableError` if every group has been given up, or finds no room."""
         groups = list(self._groups.values())
-        if not self._leaving and all(group.state == "failed" for group in groups):
+        if not self._leaving and all(group.is_lost for group in groups):
             cause = f"g{groups[0].slot} could not start again: {groups[0].error}"
             raise UnavailableError(f"Every group has been given up. {cause.rstrip('.')}.")
 

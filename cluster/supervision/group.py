@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from lockstep.cluster.supervision.actors import cause_of, first_of
 from lockstep.cluster.supervision.backoff import MAX_FAILED_STARTS, Backoff
+from lockstep.cluster.supervision.placement.placer import PlacementTimeoutError
 from lockstep.cluster.supervision.ranks import Ranks
 from lockstep.cluster.views import GroupInfo
 from lockstep.protos.errors import LockstepError
@@ -48,6 +49,12 @@ class Group:
         self._link_retries = LinkRetries()
         self._tried = asyncio.Event()
         self._task = asyncio.create_task(self._run())
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether it has been given up, or still lacks its seats after the time limit for them."""
+        unplaced = self.state == "waiting" and isinstance(self.error, PlacementTimeoutError)
+        return unplaced or self.state == "failed"
 
     async def first_start(self) -> None:
         """Wait for the first try to end, and raise its error."""
@@ -135,7 +142,8 @@ class Group:
             logger.warning("g%d: %s. Trying again %s.", self.slot, error, DOING_WITHOUT[suspect])
             return 0.0
         self.error = error
-        delay_s = backoff.after_failed_start()
+        # A lost node may return at any time, and asking Ray again costs nothing.
+        delay_s = 0.0 if isinstance(error, PlacementTimeoutError) else backoff.after_failed_start()
         if delay_s is None:
             self.state = "failed"
             logger.error("g%d is given up after %d tries: %s", self.slot, MAX_FAILED_STARTS, error)

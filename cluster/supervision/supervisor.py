@@ -60,6 +60,7 @@ class Supervisor:
             config.group.ranks,
             model=config.model_name,
             stages=config.group.pipeline_parallel_size,
+            timeout_s=config.deployment.placement_timeout_s,
         )
         self._fleet = Fleet(
             self._deployment, placer, self._router.set_groups, lambda: self._router.view

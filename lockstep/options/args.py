@@ -58,6 +58,9 @@ class EngineArgs:
     pipeline_parallel_size: Ranks = option(1, "stages that divide the layers", "-pp")
     replicas: Groups = option(1, "groups, each with a copy of the model", "-dp")
     address: str | None = option(None, "a running Ray; else RAY_ADDRESS, else a local one")
+    placement_timeout_s: Annotated[float, Meta(ge=1, le=365 * 86_400)] = option(
+        config.DeploymentConfig.placement_timeout_s, "how long a group waits for Ray's resources"
+    )
     device: Literal["auto", "cpu", "cuda"] = option("auto", "auto is cuda where there is a GPU")
     num_threads: Ranks | None = option(None, "CPU threads per rank; else its share of the cores")
     kernel_backend: Literal["auto", "reference"] = option(

@@ -16,6 +16,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from lockstep.cluster.supervision.placement.nvlink import GpuPlace, group_by_links, read_gpu
 from lockstep.cluster.supervision.placement.resources import RankDemand
+from lockstep.protos.config import DeploymentConfig
 from lockstep.protos.errors import StartupError
 
 logger = logging.getLogger(__name__)
@@ -23,6 +24,10 @@ logger = logging.getLogger(__name__)
 # How long resources that Ray has, but that something else holds, are waited for.
 BUSY_TIMEOUT_S = 10.0
 _REMINDER_S = 30.0
+
+
+class PlacementTimeoutError(StartupError):
+    """Ray did not place a group's seats in `placement_timeout_s`."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +53,7 @@ class Placer:
         probe: Callable[[], GpuPlace] = read_gpu,
         model: str = "",
         stages: int = 1,
+        timeout_s: float = DeploymentConfig.placement_timeout_s,
     ) -> None:
         self.demand = demand
         self._name = name
@@ -55,6 +61,7 @@ class Placer:
         self._size = size
         self._stage_size = size // stages
         self._probe = probe
+        self._timeout_s = timeout_s
         self._serials = itertools.count()
         self._taken: dict[Seat, str | None] = {}  # Each seat's node is None until it is placed.
         self._spare: list[Seat] = []
@@ -88,7 +95,7 @@ class Placer:
     async def wait_placed(self, seats: Sequence[Seat], *, patient: bool) -> None:
         """Wait, visibly, for Ray to place the seats, or to place them again after a node's loss.
 
-        Unless `patient`, raise after a short while if no autoscaler can help.
+        Raise after `timeout_s`. Unless `patient`, raise sooner if no autoscaler can help.
         """
         waited_s, pause_s, remind_at_s = 0.0, 0.01, 2.0
         give_up_at_s = BUSY_TIMEOUT_S
@@ -97,6 +104,11 @@ class Placer:
                 give_up_at_s = waited_s + BUSY_TIMEOUT_S  # the last node to come needs time too
             if waited_s >= give_up_at_s:
                 raise StartupError(f"Ray cannot place the groups: {self._shortfall(seats)}.")
+            if waited_s >= self._timeout_s:
+                raise PlacementTimeoutError(
+                    f"Ray found no room in {self._timeout_s:g} s: {self._shortfall(seats)}. See "
+                    "`ray status`, or raise placement_timeout_s if nodes take longer to come."
+                )
             if waited_s >= remind_at_s:
                 logger.warning("Waiting for Ray's resources: %s", self._shortfall(seats))
                 remind_at_s += _REMINDER_S

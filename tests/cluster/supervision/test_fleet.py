@@ -7,6 +7,7 @@ import pytest
 
 from lockstep.cluster.supervision import backoff
 from lockstep.cluster.supervision import fleet as module
+from lockstep.cluster.supervision.placement.placer import PlacementTimeoutError
 from lockstep.protos.errors import ModelError, UnavailableError
 from tests.cluster.supervision.test_group import StandInRanks, until
 
@@ -58,3 +59,26 @@ async def test_scaling_to_the_same_count_replaces_groups_that_were_given_up(rig)
     rig.fleet.resize(2)
     rig.fleet.check_alive()
     await until(lambda: rig.states() == ["ready"] * 2)
+
+
+async def test_groups_with_no_room_are_lost_and_yet_return_with_their_node(rig, monkeypatch):
+    returned, time_outs = asyncio.Event(), [None] * 4 * backoff.MAX_FAILED_STARTS
+
+    async def wait_placed(self, seats, patient):
+        await asyncio.sleep(0)
+        if time_outs:
+            time_outs.pop()
+            raise PlacementTimeoutError("Ray found no room.")
+        await returned.wait()
+
+    monkeypatch.setattr(StandInPlacer, "wait_placed", wait_placed)
+    rig.error = None
+    for ranks in rig.ranks.values():
+        ranks.failure.set_result("rank 0 died")
+    await until(lambda: not time_outs and rig.states() == ["waiting"] * 2)
+    assert [group["last_error"] for group in rig.fleet.status()] == ["Ray found no room."] * 2
+    with pytest.raises(UnavailableError, match="g0 could not start again: Ray found no room"):
+        rig.fleet.check_alive()
+    returned.set()
+    await until(lambda: rig.states() == ["ready"] * 2)
+    rig.fleet.check_alive()

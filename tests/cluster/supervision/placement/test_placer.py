@@ -35,6 +35,23 @@ async def test_the_time_limit_runs_from_the_last_node_s_arrival(
     assert clock.now_s == pytest.approx(last_node_at_s + min(placing_s, BUSY_TIMEOUT_S), abs=2)
 
 
+@pytest.mark.parametrize("patient", [False, True])
+async def test_nodes_that_never_come_end_the_wait_with_what_is_lacking(patient, monkeypatch):
+    pauses = []
+
+    async def sleep(seconds):
+        pauses.append(seconds)
+
+    demand = SimpleNamespace(can_grow=lambda: not patient, describe=lambda _: "8 GPUs are lacking")
+    placer = Placer("a", demand, 1, timeout_s=100)
+    monkeypatch.setattr(placer, "_locate", lambda _: False)
+    words = "in 100 s: 8 GPUs are lacking.*placement_timeout_s"
+    with monkeypatch.context() as patch, pytest.raises(StartupError, match=words):
+        patch.setattr(asyncio, "sleep", sleep)
+        await placer.wait_placed([], patient=patient)
+    assert sum(pauses) == pytest.approx(100, abs=2)
+
+
 @pytest.mark.parametrize(
     ("nodes", "stages", "expected"),
     [
