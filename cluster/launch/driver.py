@@ -20,11 +20,13 @@ from lockstep.cluster.launch.scratch import hold_scratch, remove_scratch
 from lockstep.cluster.supervision import processes
 from lockstep.cluster.supervision.messages import (
     SEE_RAY_LOGS,
+    Beat,
     Call,
     Ended,
     Event,
     LaunchOrder,
     LogLine,
+    Ready,
     Reply,
 )
 from lockstep.protos.errors import LockstepError, StartupError, UnavailableError
@@ -47,6 +49,7 @@ class Driver(logging.Handler):
         self._parent = os.getppid()
         self._sending = threading.Lock()
         self._ending = threading.Lock()
+        self._starting = True
         self._local_ray: LocalRay | None = None
         self._contact: Future[Contact] = Future()
 
@@ -83,6 +86,8 @@ class Driver(logging.Handler):
             while os.getppid() == self._parent:
                 if self._launcher.poll(_CHECK_INTERVAL_S):
                     self._forward(self._launcher.recv())
+                if self._starting:
+                    self._send(Beat())
                 waited_s += _CHECK_INTERVAL_S
                 if waited_s >= CONNECT_TIMEOUT_S and not self._contact.done():
                     problem = f"Ray did not start, or did not answer, in {CONNECT_TIMEOUT_S:g} s."
@@ -94,7 +99,9 @@ class Driver(logging.Handler):
     def _forward(self, call: Call) -> None:
         self._contact.add_done_callback(lambda contact: contact.result().call(call, self._send))
 
-    def _send(self, message: Event | Reply) -> None:
+    def _send(self, message: Event | Reply | Beat) -> None:
+        if isinstance(message, Ready):
+            self._starting = False
         with self._sending, contextlib.suppress(OSError):
             self._launcher.send(message)
 

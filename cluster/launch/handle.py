@@ -17,9 +17,12 @@ from typing import Any
 from lockstep.cluster.launch.scratch import make_scratch, remove_scratch
 from lockstep.cluster.supervision import processes
 from lockstep.cluster.supervision.messages import Call, Ended, LaunchOrder, LogLine, Ready, Reply
-from lockstep.protos.errors import LockstepError, UnavailableError
+from lockstep.protos.errors import LockstepError, StartupError, UnavailableError
+
+logger = logging.getLogger(__name__)
 
 CALL_TIMEOUT_S = 60.0
+DRIVER_SILENCE_S = 300.0
 _STOP_MARGIN_S = 30.0  # past the drain, for the actors to stop
 _CLOSE_TIMEOUT_S = 20.0
 
@@ -86,10 +89,15 @@ class ClusterHandle:
         try:
             wait_s = self._shutdown_timeout_s() if drain_s is None else drain_s
             self.call("shutdown", drain_s)
-            if not self._ended.wait(wait_s + _STOP_MARGIN_S) and not self._owns:
+            in_time = self._ended.wait(limit_s := wait_s + _STOP_MARGIN_S)
+            if not in_time and not self._owns:
                 raise UnavailableError("The supervisor does not answer, so the cluster still runs")
         finally:
             self.close()
+        if not in_time:
+            logger.warning(
+                "The supervisor did not stop the cluster in %g s, so it was killed", limit_s
+            )
 
     def close(self) -> None:
         """Let go. A cluster that this handle owns ends at once; any other goes on."""
@@ -144,7 +152,7 @@ class ClusterHandle:
         ended = None
         with contextlib.suppress(Exception):  # whatever ends the reading, nobody is left waiting
             while ended is None:
-                match self._driver.recv():
+                match self._receive():
                     case LogLine(name, level, text):
                         logging.getLogger(name).log(level, "%s", text)
                     case Reply(number, value, None):
@@ -156,6 +164,19 @@ class ClusterHandle:
                     case Ended() as last:
                         ended = last
         self._finish(ended or self._after_crash())
+
+    def _receive(self) -> object:
+        """The driver's next message. The driver times a start's waits, and this times the driver."""
+        # The limit runs in slices, so that a pause of the whole machine does not count as silence.
+        if self.ready.done() or any(self._driver.poll(DRIVER_SILENCE_S / 10) for _ in range(10)):
+            return self._driver.recv()
+        processes.end_session(self._process.pid)
+        return Ended(
+            StartupError(
+                f"The process that drives Ray was silent for {DRIVER_SILENCE_S:g} s: it was "
+                f"stopped, or it hung. Logs: {self._scratch}"
+            )
+        )
 
     def _after_crash(self) -> Ended:
         processes.end_session(self._process.pid)

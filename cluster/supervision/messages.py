@@ -51,6 +51,11 @@ class LogLine:
 
 
 @dataclass(frozen=True)
+class Beat:
+    """The driver still runs. It says so until the cluster is ready."""
+
+
+@dataclass(frozen=True)
 class Ready:
     """Every group serves."""
 
