@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 from lockstep.cluster.requests.bounds import limits
@@ -16,6 +17,8 @@ from lockstep.protos.model import TokenizerSpec
 
 _TRIAL_MODULE = "lockstep.cluster.requests.grammars.trial"
 _ATTEMPTS = 5
+# A child's own limit counts CPU time, which one that is stopped or blocked does not spend.
+_SILENCE_S = 120.0
 # How a child ends by its own fault: its stack or its memory ran out, or its thread raised an error.
 _OWN_FAULTS = (-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGABRT, 0)
 
@@ -77,10 +80,11 @@ class GrammarChecker:
         if (child := self._take()) is None:
             return None
         assert child.stdin is not None and child.stdout is not None
-        with contextlib.suppress(BrokenPipeError):
-            child.stdin.write(line)
-            child.stdin.flush()
-        answer: bytes = child.stdout.readline()
+        with _killed_if_silent(child):
+            with contextlib.suppress(BrokenPipeError):
+                child.stdin.write(line)
+                child.stdin.flush()
+            answer: bytes = child.stdout.readline()
         with self._lock:
             if answer.endswith(b"\n") and not self._closed:
                 self._idle.append(child)
@@ -114,7 +118,9 @@ class GrammarChecker:
             )
             self._children.add(child)
         assert child.stdout is not None
-        if child.stdout.readline() != b"ready\n":  # so that no grammar is blamed for it
+        with _killed_if_silent(child):
+            greeting = child.stdout.readline()
+        if greeting != b"ready\n":  # so that no grammar is blamed for it
             self._discard(child)
             return None
         return child
@@ -124,3 +130,15 @@ class GrammarChecker:
             self._children.discard(child)
         with contextlib.suppress(BrokenPipeError), child:  # leaving closes its pipes and waits
             child.kill()
+
+
+@contextlib.contextmanager
+def _killed_if_silent(child: "subprocess.Popen[bytes]") -> Iterator[None]:
+    """Kill the child if the block outlasts `_SILENCE_S`. Such an ending blames no grammar."""
+    timer = threading.Timer(_SILENCE_S, child.kill)
+    timer.daemon = True
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()

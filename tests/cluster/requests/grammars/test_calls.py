@@ -8,6 +8,7 @@ import pytest
 from tokenizers import AddedToken, Tokenizer
 
 from lockstep.cluster.requests.bounds.limits import MAX_GRAMMAR_CHARS
+from lockstep.cluster.requests.grammars import checker as checker_module
 from lockstep.cluster.requests.grammars.checker import GrammarChecker
 from lockstep.protos.config import RequestConfig
 from lockstep.protos.errors import InvalidRequestError, UnavailableError
@@ -339,4 +340,22 @@ async def test_a_checker_that_is_killed_blames_no_grammar(monkeypatch, signals, 
         with pytest.raises(UnavailableError):
             checker.check('start: "a"', True)
     assert checker.check('start: "a"', True)[1] == ""
+    checker.close()
+
+
+def test_a_checker_that_is_stopped_is_replaced(monkeypatch):
+    checker, take, taken = GrammarChecker(scripted_bundle().tokenizer), GrammarChecker._take, []
+
+    def take_and_stop_the_first(self):
+        monkeypatch.setattr(checker_module, "_SILENCE_S", 600)
+        taken.append(take(self))
+        if len(taken) == 1:
+            os.kill(taken[0].pid, signal.SIGSTOP)
+            os.waitpid(taken[0].pid, os.WUNTRACED)
+            monkeypatch.setattr(checker_module, "_SILENCE_S", 0.01)
+        return taken[-1]
+
+    monkeypatch.setattr(GrammarChecker, "_take", take_and_stop_the_first)
+    assert checker.check('start: "a"', True)[1] == ""
+    assert [child.poll() for child in taken] == [-signal.SIGKILL, None]
     checker.close()
