@@ -127,6 +127,7 @@ async def test_a_draining_group_is_not_rebuilt(make_group):
     await group.first_start()
     group.drain()
     made[0].failure.set_result("rank 0 died")
+    await until(lambda: len(published) >= 3)
     await asyncio.sleep(0.05)
     assert [info and info.draining for info in published] == [False, True, None]
     assert len(made) == 1
