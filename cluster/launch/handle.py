@@ -166,7 +166,7 @@ class ClusterHandle:
         self._finish(ended or self._after_crash())
 
     def _receive(self) -> object:
-        """The driver's next message. The driver times a start's waits, and this times the driver."""
+        """The driver's next message. It times a start's waits, and this times the driver."""
         # The limit runs in slices, so that a pause of the whole machine does not count as silence.
         if self.ready.done() or any(self._driver.poll(DRIVER_SILENCE_S / 10) for _ in range(10)):
             return self._driver.recv()
