@@ -194,9 +194,10 @@ class Runtime(LoopThread):
         self.run(open_layer())
 
     def _start_cluster(self, config: ClusterConfig) -> None:
-        from lockstep.cluster.doors.rpc.remote import OwnClusterClient
+        from lockstep.cluster.doors.rpc.remote import OwnClusterClient, check_grpc_usable
         from lockstep.cluster.launch.launcher import launch
 
+        check_grpc_usable()  # before the long start
         # The cluster is ours alone, so its doors take a key that nobody else has.
         doors = DoorConfig(port=0, grpc_port=0, api_key=secrets.token_urlsafe())
         deployment = dataclasses.replace(config.deployment, name=f"llm-{secrets.token_hex(4)}")

@@ -7,6 +7,7 @@ long as the process, and callers may use any loop they like.
 
 import asyncio
 import json
+import os
 import threading
 from collections import deque
 from collections.abc import Coroutine, Sequence
@@ -39,10 +40,26 @@ class _GrpcLoop:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._loop: asyncio.AbstractEventLoop | None = None
+        self._started_in: int | None = None
+
+    def check_usable(self) -> None:
+        """Raise in a fork, which has the loop and gRPC's state but none of their threads."""
+        if self._started_in not in (None, os.getpid()):
+            raise UnavailableError(
+                "this process was forked from one that had used a cluster, and gRPC's asyncio "
+                "client does not survive a fork: start workers with multiprocessing's 'spawn' "
+                "method, or fork them first"
+            )
 
     def submit(self, work: Coroutine[Any, Any, T]) -> "Future[T]":
+        try:
+            self.check_usable()
+        except UnavailableError:
+            work.close()
+            raise
         with self._lock:
             if self._loop is None:
+                self._started_in = os.getpid()
                 self._loop = asyncio.new_event_loop()
                 run = self._loop.run_forever
                 threading.Thread(target=run, name="lockstep-grpc", daemon=True).start()
@@ -50,6 +67,7 @@ class _GrpcLoop:
 
 
 _GRPC_LOOP = _GrpcLoop()
+check_grpc_usable = _GRPC_LOOP.check_usable
 
 
 class AsyncClient:

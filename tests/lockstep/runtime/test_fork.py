@@ -33,3 +33,35 @@ with multiprocessing.get_context("fork").Pool(1) as pool:
 def test_it_gives_the_tokens_that_the_parent_s_did():
     command = [sys.executable, "-c", PROGRAM, tiny_checkpoint(), str(PATIENCE_S)]
     subprocess.run(command, env=os.environ | {"OMP_NUM_THREADS": "2"}, check=True)
+
+
+# The parent's call fails, since its port is bound and not listening, but it starts gRPC's loop.
+AFTER_A_CLUSTER = """
+import asyncio, multiprocessing, socket, sys
+from lockstep import LLM
+from lockstep.client import AsyncClient
+from lockstep.protos.errors import UnavailableError
+
+def ask():
+    asyncio.run(AsyncClient(f"127.0.0.1:{port.getsockname()[1]}").model_info())
+
+def start():
+    LLM("model", device="cpu", tensor_parallel_size=2)
+
+def refusal(work):
+    try:
+        work()
+    except UnavailableError as error:
+        return str(error)
+
+port = socket.socket()
+port.bind(("127.0.0.1", 0))
+assert "cannot reach" in refusal(ask)
+with multiprocessing.get_context("fork").Pool(1) as pool:
+    for work in (ask, start):
+        assert "'spawn'" in pool.apply_async(refusal, [work]).get(float(sys.argv[1]))
+"""
+
+
+def test_it_says_why_it_cannot_use_a_cluster_after_the_parent_has():
+    subprocess.run([sys.executable, "-c", AFTER_A_CLUSTER, str(PATIENCE_S)], check=True)
