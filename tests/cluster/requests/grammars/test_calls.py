@@ -343,7 +343,7 @@ async def test_a_checker_that_is_killed_blames_no_grammar(monkeypatch, signals, 
     checker.close()
 
 
-def test_a_checker_that_is_stopped_is_replaced(monkeypatch):
+async def test_a_checker_that_is_stopped_is_replaced(monkeypatch):
     checker, take, taken = GrammarChecker(scripted_bundle().tokenizer), GrammarChecker._take, []
 
     def take_and_stop_the_first(self):
