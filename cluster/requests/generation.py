@@ -13,7 +13,12 @@ from lockstep.cluster.requests.replies.logprobs import ScoredDelta
 from lockstep.cluster.requests.telemetry.journal import Journal
 from lockstep.cluster.requests.telemetry.timeline import Timeline
 from lockstep.cluster.requests.validation.validator import ValidRequest
-from lockstep.protos.errors import DeadlineError, GenerationError, LockstepError
+from lockstep.protos.errors import (
+    DeadlineError,
+    GenerationError,
+    InvalidRequestError,
+    LockstepError,
+)
 from lockstep.protos.notices import sendable
 from lockstep.protos.requests import PromptEcho, RequestDelta, RequestObserver, RequestRecord, Usage
 from lockstep.protos.sequences import SequenceUpdate, Submission, Task, TokenBackend, TokenLogprobs
@@ -179,6 +184,8 @@ class Generation(abc.ABC):
             if not self._prompt_known:
                 self._note_prompt(update)
             self._advance(update, self._timeline.note(update))
+        except InvalidRequestError as error:  # its grammar has become too slow to follow
+            self.fail(error)
         except Exception as error:  # the caller is delivering other requests' tokens too
             logger.exception("Request %r failed in the request layer", self.request_id)
             self.fail(GenerationError(f"the reply could not be assembled: {error!r}"))

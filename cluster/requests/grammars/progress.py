@@ -4,6 +4,8 @@ import functools
 
 from llguidance import LLMatcher, LLTokenizer
 
+from lockstep.protos.parse_budget import ParseBudget
+
 
 @functools.cache
 def _bytewise() -> LLTokenizer:
@@ -24,23 +26,30 @@ class Progress:
     """One choice's text so far.
 
     It is matched as it comes. Saving it until a stop turns up would hold the event loop for the
-    work of a whole reply, which is seconds under an ambiguous grammar.
+    work of a whole reply, which is seconds under an ambiguous grammar. Both methods raise
+    `InvalidRequestError` once the grammar has become too slow to follow.
     """
 
     def __init__(self, start: LLMatcher) -> None:
         self._start = start
+        self._budget = ParseBudget()
 
     @functools.cached_property
     def _matcher(self) -> LLMatcher:
         return self._start.deep_copy()
 
     def add(self, text: str) -> None:
+        """Take one token's text."""
+        self._budget.earn(1)
         if text:
-            self._matcher.consume_tokens(list(text.encode()))
+            matcher = self._matcher
+            with self._budget:
+                matcher.consume_tokens(list(text.encode()))
 
     def may_end_after(self, more: str) -> bool:
         """Whether the text so far, and then `more`, is a whole match."""
-        if not more:
-            return self._matcher.is_accepting()
-        ending = [*more.encode(), _bytewise().eos_token]
-        return self._matcher.validate_tokens(ending) == len(ending)
+        matcher, ending = self._matcher, [*more.encode(), _bytewise().eos_token]
+        with self._budget:
+            if not more:
+                return matcher.is_accepting()
+            return matcher.validate_tokens(ending) == len(ending)

@@ -82,9 +82,10 @@ class Choice:
     def finish(self, reason: str, cause: int | str | None = None) -> None:
         """End the choice. `cause` is the stop string or the token that did."""
         params = self._valid.request.params
-        if self._stops is not None:
-            self._add_text(self._stops.held)
+        held = None if self._stops is None else self._stops.held
         self._stops = self._progress = None  # they hold a matcher, which may be large
+        if held is not None:
+            self._add_text(held)
         self.is_empty = reason == "stop" and not self._has_text
         nothing_to_see = not (self._has_visible_text or self._detokenizer.in_character)
         self.is_blank = reason == "length" and self.num_tokens > 0 and nothing_to_see

@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from lockstep.protos.errors import InvalidRequestError
+from lockstep.protos.parse_budget import ParseBudget
 from lockstep.protos.sequences import Submission
 
 if TYPE_CHECKING:
@@ -105,6 +106,7 @@ class Grammar:
         self._output_ids = submission.output_ids
         self._consumed = len(submission.prompt.ids) + len(submission.output_ids)
         self._matcher: Future[LLMatcher] | None = None
+        self._budget = ParseBudget()
 
     def ready(self) -> bool:
         """Whether `masks` can answer at once.
@@ -127,7 +129,10 @@ class Grammar:
         """
         assert self._matcher is not None
         matcher = self._matcher.result()
-        matcher.consume_tokens(tokens[self._consumed :].tolist())
+        self._budget.earn(len(tokens) - self._consumed)
+        with self._budget:
+            matcher.consume_tokens(tokens[self._consumed :].tolist())
+            matcher.compute_ff_bytes()  # the mask would parse any forced text, outside the budget
         self._consumed = len(tokens)
         size = self._compiler.mask_bytes
         masks = [(matcher.compute_bitmask()[:size], matcher.is_stopped())]

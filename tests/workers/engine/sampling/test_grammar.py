@@ -1,6 +1,7 @@
 import json
 import re
 import threading
+from array import array
 
 import jsonschema
 import pytest
@@ -10,7 +11,7 @@ from tokenizers import AddedToken, Tokenizer, normalizers
 from lockstep.protos.errors import InvalidRequestError
 from lockstep.protos.prompts import TokenPrompt
 from lockstep.protos.sequences import Submission, TokenSampling
-from lockstep.workers.engine.sampling.grammar import GrammarCompiler
+from lockstep.workers.engine.sampling.grammar import Grammar, GrammarCompiler
 from tests.support.engine.groups import started_engine
 from tests.support.engine.runs import run, step_into
 from tests.support.models.checkpoints import EOS_TOKEN_ID, tiny_checkpoint
@@ -129,3 +130,27 @@ def test_forced_text_is_written_whatever_the_tokenizer_makes_of_it(text):
         ids.append(allowed.bit_length() - 1)
         assert matcher.consume_token(ids[-1]), matcher.get_error()
     assert tokenizer.decode(ids) == text
+
+
+def follow(grammar, text):
+    """Mask before each character of `text`, as the engine would if the model wrote it."""
+    tokenizer = Tokenizer.from_file(str(tiny_checkpoint() / "tokenizer.json"))
+    compiler = GrammarCompiler(tokenizer.to_str(), tokenizer.get_vocab_size(), (EOS_TOKEN_ID,))
+    place, tokens = Grammar(compiler, grammar, submission(0, grammar)), array("i", (5, 6, 7))
+    place.ready()
+    place._matcher.result()
+    compiler.close()
+    for char in text:
+        tokens.extend(tokenizer.encode(char, add_special_tokens=False).ids)
+        place.masks(tokens, ())
+
+
+@pytest.mark.parametrize("rule", ['e e | "~" | "+"', 'e "+" e | "~"'], ids=["chosen", "forced"])
+def test_an_ambiguous_grammar_is_stopped_before_it_holds_up_the_steps(rule):
+    with pytest.raises(InvalidRequestError, match="probably ambiguous"):
+        follow(f"start: e\ne: {rule}", "~+" * 2000)
+
+
+@pytest.mark.parametrize("rule", ['e "+" "~" | "~"', '"~" ("+" e)?'])
+def test_a_long_reply_under_a_plain_recursive_grammar_is_not(rule):
+    follow(f"start: e\ne: {rule}", "~+" * 300)
