@@ -120,7 +120,9 @@ class Client:
     ) -> list[int]:
         """The ids that the cluster would give this prompt."""
         message = codec.encode_tokenize(prompt, add_special_tokens)
-        return self._call(message, pb.TokenizeResponse).token_ids[:]
+        reply = self._call(message, pb.TokenizeResponse)
+        warn_of(reply.notices)
+        return reply.token_ids[:]
 
     def detokenize(self, token_ids: Sequence[int]) -> str:
         """The text of these ids, special tokens included."""

@@ -1,6 +1,6 @@
 """The text-level interface: what a door or `LLM` asks, and the stream that answers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -131,6 +131,14 @@ class ModelInfo:
     adapter_versions: Mapping[str, str] = field(default_factory=dict)  # likewise, by adapter
 
 
+class Tokenized(list[int]):
+    """A prompt's ids, with the notices that a request would get for that prompt."""
+
+    def __init__(self, token_ids: Iterable[int] = (), notices: Iterable[str] = ()) -> None:
+        super().__init__(token_ids)
+        self.notices = tuple(notices)
+
+
 class RequestService(Protocol):
     """The request layer, or a gRPC client of one. Every call runs on one event loop."""
 
@@ -142,7 +150,7 @@ class RequestService(Protocol):
 
     async def tokenize(
         self, prompt: str | ChatPrompt, add_special_tokens: bool | None = None
-    ) -> list[int]:
+    ) -> Tokenized:
         """The ids that `start` would give this prompt."""
 
     async def detokenize(self, token_ids: Sequence[int]) -> str:

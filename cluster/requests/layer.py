@@ -22,7 +22,15 @@ from lockstep.cluster.requests.validation.validator import Validator, ValidReque
 from lockstep.protos.config import RequestConfig
 from lockstep.protos.errors import DuplicateRequestError, LockstepError, UnavailableError
 from lockstep.protos.model import ModelBundle
-from lockstep.protos.requests import ChatPrompt, ModelInfo, Request, RequestObserver, RequestStream
+from lockstep.protos.notices import sendable
+from lockstep.protos.requests import (
+    ChatPrompt,
+    ModelInfo,
+    Request,
+    RequestObserver,
+    RequestStream,
+    Tokenized,
+)
 from lockstep.protos.sequences import TokenBackend
 
 logger = logging.getLogger(__name__)
@@ -132,10 +140,11 @@ class RequestLayer:
 
     async def tokenize(
         self, prompt: str | ChatPrompt, add_special_tokens: bool | None = None
-    ) -> list[int]:
+    ) -> Tokenized:
         """The ids that `start` would give this prompt, however many they are."""
         encode = partial(self._validator.prompts.encode, prompt, add_special_tokens)
-        return (await self._lanes.run(encode, self._validator.cost(prompt))).token_ids
+        encoded = await self._lanes.run(encode, self._validator.cost(prompt))
+        return Tokenized(encoded.token_ids, sendable(encoded.notices))
 
     async def detokenize(self, token_ids: Sequence[int]) -> str:
         """The text of these ids, special tokens included."""

@@ -41,7 +41,7 @@ class ModelRoutes:
 
     async def tokenize(self, request: web.Request) -> web.Response:
         """The ids of a prompt, or of a conversation after its template."""
-        (body, prompt), headers = await self._read(request, routes.TOKENIZE, _parse_tokenize)
+        (body, prompt), notices = await self._read(request, routes.TOKENIZE, _parse_tokenize)
         info = await self._model(body.model)
         tokens = await self._service.tokenize(prompt, body.add_special_tokens)
         document = {
@@ -52,12 +52,13 @@ class ModelRoutes:
             if body.return_token_strs
             else None,
         }
-        return json_response(document, headers)
+        return json_response(document, self._headers(*notices, *tokens.notices))
 
     async def detokenize(self, request: web.Request) -> web.Response:
         """The text of ids."""
         parse = partial(convert, kind=DetokenizeBody)
-        body, headers = await self._read(request, routes.DETOKENIZE, parse)
+        body, notices = await self._read(request, routes.DETOKENIZE, parse)
+        headers = self._headers(*notices)
         await self._model(body.model)
         try:
             return json_response({"prompt": await self._service.detokenize(body.tokens)}, headers)
@@ -70,8 +71,8 @@ class ModelRoutes:
 
     async def _read(
         self, request: web.Request, route: routes.Route, parse: Callable[[JsonObject], T]
-    ) -> tuple[T, dict[str, str]]:
-        """What `parse` makes of the body's known fields, and the headers that name the others."""
+    ) -> tuple[T, list[str]]:
+        """What `parse` makes of the body's known fields, and the notices that name the others."""
 
         def sort_and_parse(document: JsonObject) -> tuple[routes.Sorted, T]:
             fields = routes.sort_fields(document, route)
@@ -79,8 +80,10 @@ class ModelRoutes:
 
         fields, parsed = await read_body(request, sort_and_parse)
         self._notices.check(fields.ignored)
-        notices = sendable([*fields.notices, *notices_of(fields.ignored)])
-        return parsed, self._notices.headers(notices)
+        return parsed, [*fields.notices, *notices_of(fields.ignored)]
+
+    def _headers(self, *notices: str) -> dict[str, str]:
+        return self._notices.headers(sendable(notices))
 
     async def _model(self, name: str | None) -> ModelInfo:
         info = await self._service.model_info()

@@ -85,7 +85,7 @@ class Inference:
         message = codec.parse(pb.TokenizeRequest, data)
         prompt, add_special_tokens = await _decode(data, codec.decode_tokenize, message)
         token_ids = await self._service.tokenize(prompt, add_special_tokens)
-        return pb.TokenizeResponse(token_ids=token_ids)
+        return pb.TokenizeResponse(token_ids=token_ids, notices=token_ids.notices)
 
     async def _detokenize(self, data: bytes) -> Message:
         message = codec.parse(pb.DetokenizeRequest, data)

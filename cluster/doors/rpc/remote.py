@@ -25,7 +25,14 @@ from lockstep.protos.inference_codec import ADMITTED_KEY
 from lockstep.protos.inference_codec import requests as codec
 from lockstep.protos.inference_codec.decode_reply import decode_delta
 from lockstep.protos.inference_codec.fields import build
-from lockstep.protos.requests import ChatPrompt, ModelInfo, Request, RequestDelta, RequestStream
+from lockstep.protos.requests import (
+    ChatPrompt,
+    ModelInfo,
+    Request,
+    RequestDelta,
+    RequestStream,
+    Tokenized,
+)
 from lockstep.protos.sampling import SamplingParams
 
 T = TypeVar("T")
@@ -116,10 +123,11 @@ class AsyncClient:
 
     async def tokenize(
         self, prompt: str | ChatPrompt, add_special_tokens: bool | None = None
-    ) -> list[int]:
+    ) -> Tokenized:
         """The ids that `start` would give this prompt."""
         message = codec.encode_tokenize(prompt, add_special_tokens)
-        return (await self._call(message, pb.TokenizeResponse)).token_ids[:]
+        reply = await self._call(message, pb.TokenizeResponse)
+        return Tokenized(reply.token_ids, reply.notices)
 
     async def detokenize(self, token_ids: Sequence[int]) -> str:
         """The text of these ids, special tokens included."""

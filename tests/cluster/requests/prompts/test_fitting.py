@@ -7,11 +7,13 @@ import re
 import pytest
 
 from lockstep import AsyncClient, Request, SamplingParams
+from lockstep.client import Client
 from lockstep.cluster.requests.prompts import templates
 from lockstep.cluster.requests.prompts.encoder import PromptEncoder
 from lockstep.cluster.requests.prompts.vocabulary import Vocabulary
 from lockstep.protos.config import RequestConfig
 from lockstep.protos.errors import InvalidRequestError
+from lockstep.protos.notices import RequestWarning
 from lockstep.protos.requests import ChatPrompt
 from tests.support.backends import scripted_bundle, scripted_layer
 from tests.support.doors import serving
@@ -312,9 +314,15 @@ async def test_http_and_grpc_get_the_same_prompt_and_the_same_notices():
         reply = site.ask("/v1/chat/completions", body)
         assert reply.body["prompt_token_ids"] == expected.token_ids
         assert reply.headers["X-Lockstep-Notice"] == "; ".join(expected.notices)
+        counted = site.ask("/tokenize", {"messages": messages, "chat_template_kwargs": effort})
+        assert counted.headers["X-Lockstep-Notice"] == "; ".join(expected.notices)
+        chat = ChatPrompt(messages, chat_template_kwargs=effort)
+        with Client(site.address) as blocking, pytest.warns(RequestWarning) as caught:
+            assert blocking.tokenize(chat) == expected.token_ids
+        assert tuple(str(each.message) for each in caught) == expected.notices
         async with AsyncClient(site.address) as client:
-            chat = ChatPrompt(messages, chat_template_kwargs=effort)
-            assert await client.tokenize(chat) == expected.token_ids
+            ids = await client.tokenize(chat)
+            assert (ids, ids.notices) == (expected.token_ids, expected.notices)
             stream = await client.start(Request("1", chat, SamplingParams()))
             assert tuple(stream.notices) == expected.notices
 
