@@ -19,7 +19,7 @@ _TRIAL_MODULE = "lockstep.cluster.requests.grammars.trial"
 _ATTEMPTS = 5
 # A child's own limit counts CPU time, which one that is stopped or blocked does not spend.
 _SILENCE_S = 120.0
-# How a child ends by its own fault: its stack or its memory ran out, or its thread raised an error.
+# How a child ends by its own fault: its stack or its memory ran out, in Rust or in Python (0).
 _OWN_FAULTS = (-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGABRT, 0)
 
 

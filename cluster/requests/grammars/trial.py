@@ -58,13 +58,22 @@ def lower_schemas(texts: list[str], closed: bool) -> tuple[list[Any], str]:
 _JOBS: dict[str, Callable[..., tuple[Any, str]]] = {"try": try_grammar, "lower": lower_schemas}
 
 
+def answer(job: str, *arguments: object) -> tuple[Any, str]:
+    """A job's result and its problem. Running out of stack or memory ends the process instead."""
+    try:
+        return _JOBS[job](*arguments)
+    except (RecursionError, MemoryError):
+        raise
+    except BaseException as error:  # a panic in llguidance is not an `Exception`
+        return "", f"checking it raised {type(error).__name__}: {error}"
+
+
 def _serve(cpu_limit_s: float) -> None:
     print("ready", flush=True)
     for line in sys.stdin:
         # CPU time, so that a busy machine refuses nothing more. The signal ends the process.
         signal.setitimer(signal.ITIMER_PROF, cpu_limit_s)
-        job, *arguments = json.loads(line)
-        print(json.dumps(_JOBS[job](*arguments)), flush=True)
+        print(json.dumps(answer(*json.loads(line))), flush=True)
 
 
 if __name__ == "__main__":

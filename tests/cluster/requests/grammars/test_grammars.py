@@ -1,6 +1,7 @@
 """The grammars that the engine is given, tried with llguidance's own matcher."""
 
 import json
+from unittest import mock
 
 import psutil
 import pytest
@@ -8,6 +9,7 @@ from llguidance import LLMatcher, LLTokenizer
 from tokenizers import Tokenizer
 
 from lockstep.cluster.requests.bounds import limits
+from lockstep.cluster.requests.grammars import trial
 from lockstep.protos.config import RequestConfig
 from lockstep.protos.errors import InvalidRequestError
 from lockstep.protos.requests import ChatPrompt
@@ -141,6 +143,18 @@ def test_a_bad_constraint_is_refused_with_the_reason(compiler, reason, options):
     with pytest.raises(InvalidRequestError, match=reason) as caught:
         compiler.constraint(StructuredOutputsParams(**options))
     assert caught.value.field in options
+
+
+@pytest.mark.parametrize("error", [KeyError("k"), OverflowError("big"), BaseException("panic")])
+def test_an_error_in_lowering_is_reported_as_itself(monkeypatch, error):
+    monkeypatch.setattr(trial, "lower", mock.Mock(side_effect=error))
+    _, problem = trial.answer("lower", ["{}"], True)
+    assert f"{type(error).__name__}: {error}" in problem
+
+
+def test_the_checker_passes_on_an_error_and_does_not_call_it_too_complex(compiler):
+    _, problem = compiler._checker.ask("lower", ("{",), True)
+    assert "JSONDecodeError" in problem and "too complex" not in problem
 
 
 def test_the_limit_on_size_counts_only_what_the_sender_wrote(compiler):
