@@ -35,6 +35,8 @@ _BUILT_IN = _CALENDAR | {
     "uri": rf"[a-z]{{1,16}}://{_HOST}(?::\d{{1,4}})?(?:/[\w./~=&?+-]{{0,1000}})?",
     "uuid": f"{_HEX}{{8}}(?:-{_HEX}{{4}}){{3}}-{_HEX}{{12}}",
 }
+# zod gives an email a pattern too. `_EMAIL` has too many states to be joined to it in a key.
+_BESIDE_PATTERN = {"email": r"[\w+-]+(?:\.[\w+-]+)*@(?:[a-z0-9]+(?:-[a-z0-9]+)*\.)+[a-z]+"}
 # pydantic and zod give these formats no pattern, and refuse a value of another shape.
 _SPELLED = {
     **{
@@ -101,7 +103,8 @@ def key_pattern(way: Way) -> str | None:
     bounded = bool(least or limits)
     for part in way.parts:
         name = str(part.get("format"))
-        if spelled := _BUILT_IN.get(name) or ("pattern" not in part and _SPELLED.get(name)):
+        shapes = _BUILT_IN | (_BESIDE_PATTERN if "pattern" in part else _SPELLED)
+        if spelled := shapes.get(name):
             patterns.append(f"^(?:{spelled})$")
             shortest, longest = width(spelled)
             bounded &= shortest < least or longest > min(limits, default=longest)

@@ -17,6 +17,7 @@ from tests.support.fuzzing import fuzz
 
 INT, TEXT = {"type": "integer"}, {"type": "string"}
 UUID = "123e4567-e89b-42d3-a456-426614174000"
+ZOD_EMAIL = r"^(?:[\w'+\-]+\.)*[\w'+\-]*[\w+-]@(?:[A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
 
 
 @functools.cache
@@ -123,6 +124,11 @@ ENFORCED = {
     "enum-key-count": (keyed({"enum": [*"abc"]}, minProperties=2), [{"a": 1, "c": 1}], [{"a": 1}]),
     "short-key": (keyed(string(minLength=2, maxLength=3)), [{"ab": 1}], [{"a": 1}, {"abcd": 1}]),
     "uuid-key": (keyed({"format": "uuid", "pattern": "^[0-9a-f-]+$"}), [{UUID: 1}], [{"a": 1}]),
+    "zod-email-key": (
+        keyed(string(format="email", pattern=ZOD_EMAIL)),
+        [{"a.b@c.co.uk": 1}],
+        [{"a": 1}, {"a@b": 1}, {"a..b@c.de": 1}],
+    ),
     "url-key": (keyed({"format": "uri", "maxLength": 2083}), [{"https://a.b/c": 1}], [{"a": 1}]),
     "pattern-key": (
         {"patternProperties": {"^a+$": INT}, "propertyNames": {"maxLength": 2}},
