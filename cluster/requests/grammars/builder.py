@@ -153,10 +153,10 @@ class GrammarBuilder:
         results, problem = self._checker.ask("lower", texts, closed)
         if problem:
             raise invalid(name, f"cannot be used: {problem:.600}")
-        for (label, _, strict), (_, gaps) in zip(schemas, results, strict=True):
+        for (label, schema, strict), (_, gaps) in zip(schemas, results, strict=True):
             for keyword, path, caveat in gaps:
                 rule = f"{keyword} at {path:.200} in {label}"
-                if strict and not caveat:
+                if strict and not caveat and not _waives(schema, keyword):
                     advice = "remove it, or turn strict off"
                     raise invalid(name, f"is strict, but {rule} cannot be enforced: {advice}")
                 notices.append(f"{rule} is not enforced" + (caveat and f" exactly: {caveat}"))
@@ -167,6 +167,12 @@ class GrammarBuilder:
         if problem:
             raise invalid(name, f"cannot be used: {problem:.600}")
         return grammar
+
+
+def _waives(schema: Json, keyword: str) -> bool:
+    """Whether the schema's own options for llguidance let this keyword go unenforced."""
+    options = mapped(schema, "x-guidance")
+    return bool(options.get("lenient") or (keyword == "oneOf" and options.get("coerce_one_of")))
 
 
 def _calls_writer(

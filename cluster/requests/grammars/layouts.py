@@ -11,7 +11,13 @@ from collections.abc import Mapping
 from lockstep.cluster.requests.bounds.limits import MAX_FORCED_CALLS
 from lockstep.cluster.requests.grammars.schemas.document import Json
 from lockstep.cluster.requests.grammars.schemas.sets import inline_grammar
-from lockstep.cluster.requests.parsers.reply import THINK_CLOSE, THINK_GAP, THINK_OPEN, Thinking
+from lockstep.cluster.requests.parsers.reply import (
+    MENTION,
+    THINK_CLOSE,
+    THINK_GAP,
+    THINK_OPEN,
+    Thinking,
+)
 from lockstep.cluster.requests.parsers.tools import ToolFormat
 
 _TERMINALS = ["TEXT: /(?s:.+)/", r"SPACE: /[ \n]{1,2}/"]
@@ -55,7 +61,7 @@ class Layout:
         opening = self._marker(form.markers[0])
         if form.marks_calls:
             rest = f"body {_more(f'SPACE? {opening} body', parallel)}"
-            rules = self._after_thought(f"(@answer | {opening} {rest})", form.markers[0], rest)
+            rules = self._after_thought(f"(@answer | {opening} {rest})", form, rest)
         else:
             rules = self._after_thought(f"(@answer | {opening}? body)")
         return _with_answer([*rules, *self._body(form, tools, options, parallel)], answer)
@@ -63,11 +69,12 @@ class Layout:
     def calls_in_text(self, form: ToolFormat, tools: Mapping[str, Json], options: Json) -> str:
         """Any text, in which each call that begins is a whole call to one of `tools`."""
         opening = form.markers[0]
-        others = _ranges(sorted(i for text, i in self._ids.items() if text != opening))
+        others = self._ids_but(opening)
         if form.marks_calls:
             tokens = others and f"(TEXT? <[{others}]>)*"
             rules = [
-                f"start: ({tokens} opened body)* {tokens} TEXT?",
+                *self._mentions_before("reply", form),
+                f"reply: ({tokens} opened body)* {tokens} TEXT?",
                 *self._text_through("opened", opening),
                 *_TERMINALS,
             ]
@@ -82,15 +89,37 @@ class Layout:
                 rules[-1] += rf" & ~(/\s*/ {json.dumps(THINK_OPEN)} /(?s:.*)/)"
         return "\n".join([*rules, *self._body(form, tools, options, parallel=True)])
 
-    def _after_thought(self, reply: str, opening: str = "", after_opening: str = "") -> list[str]:
-        """The rule `start`. A call's `opening`, if given, also ends the thought."""
+    def _mentions_before(self, reply: str, form: ToolFormat) -> list[str]:
+        """The rule `start`, for a `reply` that may hold a thought but no mention of a marker."""
+        if self._thinking == "off":
+            return [f"start: {reply}"]
+        others = self._ids_but(form.markers[0], THINK_CLOSE)
+        tokens = others and f"(TEXT? <[{others}]>)*"
+        rules = [
+            f"thought: ({tokens} opened mention)* ({tokens} closed)? {reply}",
+            *self._text_through("closed", THINK_CLOSE),
+            *self._mention(form),
+        ]
+        if self._thinking == "open":
+            return ["start: thought", *rules]
+        lazy = "" if THINK_OPEN in self._ids else "[lazy]"  # or TEXT would run on through the tag
+        return [f"start: tag thought | {reply}", f"tag{lazy}: {self._marker(THINK_OPEN)}", *rules]
+
+    def _mention(self, form: ToolFormat) -> list[str]:
+        """The rule for what follows an opening marker that a thought only speaks of."""
+        return [f"mention: MENTION | {self._marker(form.markers[1])}", f"MENTION: /{MENTION}/"]
+
+    def _after_thought(
+        self, reply: str, form: ToolFormat | None = None, after_opening: str = ""
+    ) -> list[str]:
+        """The rule `start`. A call in `form`, if that is given, also ends the thought."""
         if self._thinking == "off":
             return [f"start: {reply}", *_TERMINALS]
         rules = [f"reply: {reply}", *self._text_through("closed", THINK_CLOSE), *_TERMINALS]
         thought = f"thought: closed {json.dumps(THINK_GAP)} reply"
-        if opening:
-            thought += f" | opened {after_opening}"
-            rules += self._text_through("opened", opening)
+        if form is not None:
+            thought += f" | opened ({after_opening} | mention thought)"
+            rules += [*self._text_through("opened", form.markers[0]), *self._mention(form)]
         if self._thinking == "tagged":
             start = f"{self._marker(THINK_OPEN)} thought | reply"
         else:
@@ -129,6 +158,9 @@ class Layout:
             )
             rules.append(f"bare_call: {' | '.join(each)}")
         return rules
+
+    def _ids_but(self, *markers: str) -> str:
+        return _ranges(sorted(i for text, i in self._ids.items() if text not in markers))
 
     def _marker(self, text: str) -> str:
         return f"<[{self._ids[text]}]>" if text in self._ids else json.dumps(text)

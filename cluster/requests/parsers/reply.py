@@ -1,5 +1,6 @@
 """One choice's parser: the model's thinking first, then its content and tool calls."""
 
+import re
 from dataclasses import dataclass
 from typing import Literal
 
@@ -9,6 +10,9 @@ from lockstep.cluster.requests.parsers.tools import ToolFormat, no_calls
 
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 THINK_GAP = "\n\n"  # what these models write between a thought and the answer
+# In a thought, an opening marker is only spoken of if this or the second marker comes next. No call
+# starts so. The pattern means the same to Python and to llguidance.
+MENTION = r" ?[^\x00-\x20A-Za-z0-9_{\[<]| [A-Za-z0-9_]"
 
 # "open": the reply starts inside a thought. "tagged": only if it starts with the opening tag.
 Thinking = Literal["open", "tagged", "off"]
@@ -76,6 +80,9 @@ def _thought(cursor: Cursor, out: ParsedOutput, form: ReplyFormat) -> Reading[No
     """Read through the closing tag or, in a thought that never gets one, up to the first call."""
     openings = form.tools.markers[:1] if form.tools.marks_calls else ()
     marker = yield from cursor.until((THINK_CLOSE, *openings), out.reasoning)
+    while marker in openings and form.calls_enforced and (yield from _is_mention(cursor, form)):
+        out.reasoning(marker)
+        marker = yield from cursor.until((THINK_CLOSE, *openings), out.reasoning)
     if marker == THINK_CLOSE and form.constrained:
         yield from cursor.take(THINK_GAP)
     elif marker in openings and form.constrained:  # the grammar allows only a call here
@@ -88,6 +95,17 @@ def _thought(cursor: Cursor, out: ParsedOutput, form: ReplyFormat) -> Reading[No
             out.reasoning(text)
         else:
             cursor.put_back(text)
+
+
+def _is_mention(cursor: Cursor, form: ReplyFormat) -> Reading[bool]:
+    """Whether the grammar took the marker before this place as a word, and not as a call."""
+    if (yield from cursor.take(form.tools.markers[1])):
+        cursor.put_back(form.tools.markers[1])
+        return True
+    space = " " if (yield from cursor.take(" ")) else ""
+    following = space + (yield from cursor.peek())
+    cursor.put_back(space)
+    return re.fullmatch(MENTION, following) is not None
 
 
 def _has_call(text: str, form: ReplyFormat) -> bool:

@@ -10,6 +10,7 @@ from tokenizers import AddedToken, Tokenizer
 from lockstep.cluster.requests.bounds.limits import MAX_GRAMMAR_CHARS
 from lockstep.cluster.requests.grammars import checker as checker_module
 from lockstep.cluster.requests.grammars.checker import GrammarChecker
+from lockstep.cluster.requests.parsers.tools import TOOL_FORMATS
 from lockstep.protos.config import RequestConfig
 from lockstep.protos.errors import InvalidRequestError, UnavailableError
 from lockstep.protos.requests import ChatPrompt, Request
@@ -53,7 +54,7 @@ class Model:
         if markers_are_tokens:
             self.tokenizer.add_tokens(["<tool_call>", "</tool_call>", "<think>", "</think>", "<b>"])
             self.tokenizer.add_special_tokens([AddedToken("[ARGS]", special=True)])
-        parser = spelling.split()[0]
+        parser = self.parser = spelling.split()[0]
         config = RequestConfig(tool_call_parser=parser, enable_auto_tool_choice=True, **config)
         self.served = scripted_layer("", config, scripted_bundle(self.tokenizer))
         self.writer = Writer(self.served.bundle)
@@ -198,6 +199,55 @@ async def test_text_and_calls_beside_a_grammar(hermes):
     quoted = json.dumps({"name": "<tool_call>{}"})
     await hermes.says(quoted, chat, **schema)
     assert (hermes.choice.text, hermes.choice.tool_calls) == (quoted, [])
+
+
+@pytest.mark.parametrize("constraint", [None, StructuredOutputsParams(json=NAME)])
+@pytest.mark.parametrize("following", [" tags", "`", ", or", " (é)", "é", "SECOND"])
+async def test_a_thought_may_speak_of_a_marker_without_making_a_call(model, following, constraint):
+    chat, options = ChatPrompt(HI, [tool("f", strict=True)]), {"structured_outputs": constraint}
+    markers, marks_calls = (form := TOOL_FORMATS[model.parser]).markers, form.marks_calls
+    if not marks_calls:
+        pytest.skip("only the start of the answer can begin a call in this format")
+    thought = f"I use {markers[0]}{following.replace('SECOND', markers[1])} here. " * 2
+    good, bad, answer = model.call("f", GOOD), model.call("f", BAD), '{"name": "Ann"}'
+    for ending in ("</think>\n\n", ""):
+        said = await model.says(f"<think>{thought}{ending}{good}", chat, **options)
+        assert said == (thought, "", [("f", GOOD)])
+        assert await model.says(f"<think>{thought}{ending}{bad}", chat, **options) is None
+    said = await model.says(f"<think>{thought}</think>\n\n{answer}", chat, **options)
+    assert (said[0], said[1].strip(), said[2]) == (thought, answer, [])
+    for before in ("", "<think>Hm</think>\n\n", "So <think>"):
+        assert await model.says(before + thought, chat, **options) is None
+
+
+@pytest.mark.parametrize(
+    ("option", "rule", "served"),
+    [
+        ("lenient", {"type": "array", "uniqueItems": True}, True),
+        ("lenient", {"oneOf": [{"type": "integer"}, {"type": "number"}]}, True),
+        ("coerce_one_of", {"oneOf": [{"type": "integer"}, {"type": "number"}]}, True),
+        ("coerce_one_of", {"type": "array", "uniqueItems": True}, False),
+    ],
+)
+async def test_a_schema_s_own_waiver_outranks_strict(hermes, option, rule, served):
+    schema = {"properties": {"a": rule}, "x-guidance": {option: True}}
+    for chat, constraint in (
+        ("Hi", StructuredOutputsParams(json=schema, strict=True)),
+        (ChatPrompt(HI, [tool("f", schema, strict=True)], "required"), None),
+    ):
+        if served:
+            assert "not enforced" in await notices_of(hermes, chat, structured_outputs=constraint)
+        else:
+            with pytest.raises(InvalidRequestError, match="is strict"):
+                await notices_of(hermes, chat, structured_outputs=constraint)
+
+
+async def test_a_grammar_that_is_too_slow_for_the_router_fails_only_its_request(hermes):
+    ambiguous = StructuredOutputsParams(grammar='start: e\ne: e e | "~"')
+    with pytest.raises(InvalidRequestError, match="probably ambiguous"):
+        await hermes.says("~" * 1000, "Hi", structured_outputs=ambiguous, stop="x")
+    said = await hermes.says("~~x", "Hi", stop="x")
+    assert said == ("", "~~", [])
 
 
 async def test_a_rule_that_is_not_enforced_is_named_or_under_strict_refused(hermes):
