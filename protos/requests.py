@@ -139,6 +139,11 @@ class Tokenized(list[int]):
         self.notices = tuple(notices)
 
 
+def notices_with(token_ids: list[int]) -> tuple[str, ...]:
+    """The notices of a result of `tokenize`, whose public type is a plain list."""
+    return token_ids.notices if isinstance(token_ids, Tokenized) else ()
+
+
 class RequestService(Protocol):
     """The request layer, or a gRPC client of one. Every call runs on one event loop."""
 
@@ -150,8 +155,8 @@ class RequestService(Protocol):
 
     async def tokenize(
         self, prompt: str | ChatPrompt, add_special_tokens: bool | None = None
-    ) -> Tokenized:
-        """The ids that `start` would give this prompt."""
+    ) -> list[int]:
+        """The ids that `start` would give this prompt. `notices_with` reads their notices."""
 
     async def detokenize(self, token_ids: Sequence[int]) -> str:
         """The text of these ids, special tokens included."""

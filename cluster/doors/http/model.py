@@ -15,7 +15,7 @@ from lockstep.cluster.doors.http.body import json_response, read_body
 from lockstep.cluster.doors.http.notices import HttpNotices
 from lockstep.protos.errors import InvalidRequestError, UnknownModelError
 from lockstep.protos.notices import sendable
-from lockstep.protos.requests import ChatPrompt, ModelInfo, RequestService
+from lockstep.protos.requests import ChatPrompt, ModelInfo, RequestService, notices_with
 
 T = TypeVar("T")
 
@@ -52,7 +52,7 @@ class ModelRoutes:
             if body.return_token_strs
             else None,
         }
-        return json_response(document, self._headers(*notices, *tokens.notices))
+        return json_response(document, self._headers(*notices, *notices_with(tokens)))
 
     async def detokenize(self, request: web.Request) -> web.Response:
         """The text of ids."""

@@ -21,7 +21,7 @@ from lockstep.protos.inference_codec import ADMITTED_KEY, NOTICE_KEY, SERVICE
 from lockstep.protos.inference_codec import requests as codec
 from lockstep.protos.inference_codec.encode_reply import encode_delta
 from lockstep.protos.inference_codec.errors import encode_error
-from lockstep.protos.requests import RequestService
+from lockstep.protos.requests import RequestService, notices_with
 from lockstep.protos.tracing import trace_headers_in
 
 logger = logging.getLogger(__name__)
@@ -85,7 +85,7 @@ class Inference:
         message = codec.parse(pb.TokenizeRequest, data)
         prompt, add_special_tokens = await _decode(data, codec.decode_tokenize, message)
         token_ids = await self._service.tokenize(prompt, add_special_tokens)
-        return pb.TokenizeResponse(token_ids=token_ids, notices=token_ids.notices)
+        return pb.TokenizeResponse(token_ids=token_ids, notices=notices_with(token_ids))
 
     async def _detokenize(self, data: bytes) -> Message:
         message = codec.parse(pb.DetokenizeRequest, data)

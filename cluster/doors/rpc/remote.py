@@ -123,8 +123,8 @@ class AsyncClient:
 
     async def tokenize(
         self, prompt: str | ChatPrompt, add_special_tokens: bool | None = None
-    ) -> Tokenized:
-        """The ids that `start` would give this prompt."""
+    ) -> list[int]:
+        """The ids that `start` would give this prompt. The list has `notices`, as a stream does."""
         message = codec.encode_tokenize(prompt, add_special_tokens)
         reply = await self._call(message, pb.TokenizeResponse)
         return Tokenized(reply.token_ids, reply.notices)
