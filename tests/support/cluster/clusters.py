@@ -205,11 +205,11 @@ class Traces:
 class Served:
     """`lockstep serve` in a process of its own, on a local Ray."""
 
-    def __init__(self, folder, *arguments, environment=None, prefix=()):
+    def __init__(self, folder, *arguments, environment=None, prefix=(), python=sys.executable):
         self.traces = Traces()
         self._log = folder / "serve.log"
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("RAY_")}
-        command = [*prefix, sys.executable, "-m", "lockstep", "serve", *map(str, arguments)]
+        command = [*prefix, python, "-m", "lockstep", "serve", *map(str, arguments)]
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
                 [*command, "--device", "cpu", "--port", "0", "--grpc-port", "0"],
