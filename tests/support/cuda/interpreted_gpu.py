@@ -17,7 +17,7 @@ from triton.runtime import interpreter
 from lockstep.kernels.cuda import backend
 from lockstep.kernels.cuda.device.gpu import GIB, Gpu, Memory
 from lockstep.workers.group.collectives import TorchExchange
-from tests.support.cuda import arithmetic, assembly
+from tests.support.cuda import arithmetic, assembly, shortcuts
 
 assert os.environ.get("TRITON_INTERPRET") == "1", "this module needs Triton's interpreter"
 
@@ -41,29 +41,20 @@ def _adapt_interpreter():
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
     launch, lock = interpreter.GridExecutor.__call__, threading.Lock()
-    call, prepared = interpreter.InterpretedFunction.__call__, set()
 
     def launch_alone(*args, **kwargs):
         # The interpreter's state is global, and a group's ranks may be threads.
         with lock:
-            prepared.clear()
             launch(*args, **kwargs)
-
-    def call_quickly(self, *args, **kwargs):
-        # It patches the whole language again for each call of a helper, which is most of its time.
-        if self.fn.__module__ in prepared:
-            return self.rewrite()(*args, **kwargs)
-        prepared.add(self.fn.__module__)
-        return call(self, *args, **kwargs)
 
     run = interpreter.InterpretedFunction.run
     interpreter.InterpretedFunction.run = lambda *args, **kwargs: _launch(run, *args, **kwargs)
-    interpreter.InterpretedFunction.__call__ = call_quickly
     interpreter.GridExecutor.__call__ = launch_alone
     interpreter._patch_lang_tensor = patch_loop_bounds
 
 
 _adapt_interpreter()
+shortcuts.take_shortcuts()
 arithmetic.teach_bfloat16()
 assembly.teach_assembly()
 arithmetic.divide_through_reciprocals()
