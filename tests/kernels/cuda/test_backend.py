@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.marks import slow
+
 HERE = Path(__file__).parent
 ROOT = HERE.parents[2]
 
@@ -27,10 +29,12 @@ def python(*args, **env):
 
 @pytest.mark.timeout(1500)  # Each of the checks inside has the usual limit.
 @pytest.mark.parametrize("folder", ["interpreted", "compiled"])
-def test_checks(folder):
+@pytest.mark.parametrize("marks", ["not slow", slow("slow")], ids=["quick", "slow"])
+def test_checks(folder, marks):
     files = sorted((HERE / folder).glob("check_*.py"))
     assert files
-    done = python("-m", "pytest", "-q", *files, TRITON_INTERPRET=str(int(folder == "interpreted")))
+    interpret = str(int(folder == "interpreted"))
+    done = python("-m", "pytest", "-q", "-m", marks, *files, TRITON_INTERPRET=interpret)
     assert done.returncode == 0, done.stdout + done.stderr
 
 

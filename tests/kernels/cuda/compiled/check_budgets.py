@@ -7,6 +7,7 @@ import pytest
 
 from lockstep.kernels.cuda.checks import matrix_trials
 from tests.support.cuda.budgets import limits, machine_code, traces
+from tests.support.marks import slow
 
 SCRIPT = runpy.run_path(str(Path(__file__).parents[4] / "scripts/gpu-budgets"))
 ONE_STREAM = ["--case", "8b-awq", "--arch", "80", "--max-tokens", "1"]
@@ -41,7 +42,7 @@ def late_kernels(case):
     "case",
     [
         traces.Case("mixtral", ranks=2, awq=True, lora=True),
-        traces.Case("llama-3-8b", deterministic=True),
+        slow(traces.Case("llama-3-8b", deterministic=True)),
     ],
     ids=["experts", "deterministic"],
 )

@@ -34,12 +34,16 @@ from tests.support.cuda.fake_gpu import (
     fake_gpu,
 )
 from tests.support.cuda.parity import greedy, step_inputs
+from tests.support.marks import slow
 from tests.support.models.shapes import SHAPES
 
 SHARED_MEMORY_KB = {80: 163, 86: 99, 90: 227}
 LIMITS = StepLimits(
     max_tokens=8192, max_seqs=16, max_logit_rows=16, max_pages_per_seq=512, page_size=16
 )
+# The default run starts the newest card, and the one with the least shared memory.
+SHARED_TRACES = [("llama-3-8b", {}, 90), ("llama-3-8b", {"deterministic": True}, 86)]
+MODELS = [("llama-3-8b", {}), ("llama-3-8b", {"deterministic": True}), ("mixtral-expert", {})]
 PAGES = list(range(512))
 STEPS = [
     [(8000, 8000, PAGES), (1, 3000, PAGES), (16, 16, [7])],
@@ -99,9 +103,9 @@ def trace(name, capability, **options):
     return Trace(start_up, gpu.launches, in_steps, gpu.waits() - waits - in_steps, replays)
 
 
-@pytest.mark.parametrize("options", [{}, {"deterministic": True}], ids=str)
-def test_a_step_stays_on_the_card_and_waits_only_for_its_samples(options):
-    result = trace("llama-3-8b", 90, **options)
+@pytest.mark.parametrize(("name", "options", "capability"), SHARED_TRACES, ids=str)
+def test_a_step_stays_on_the_card_and_waits_only_for_its_samples(name, options, capability):
+    result = trace(name, capability, **options)
     assert (result.waits_in_steps, result.waits_in_results) == (0, 2 * len(STEPS))
     assert result.replays == len(STEPS)
 
@@ -127,7 +131,7 @@ class FakeNccl(TorchExchange):
         self.calls += 1
 
 
-@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("deterministic", [False, slow(True)])
 def test_stages_of_two_ranks_wait_only_to_pass_on_their_hidden_vectors(deterministic):
     model, ring, sent = dummy_model("llama-3-8b"), Queue(), []
     pipe, exchange = SimpleNamespace(send=ring.put, receive=ring.get), FakeNccl()
@@ -161,10 +165,12 @@ def test_the_fake_card_notices_each_kind_of_fault():
             on_card.cpu()
 
 
-@pytest.mark.parametrize("capability", SHARED_MEMORY_KB)
 @pytest.mark.parametrize(
-    ("name", "options"),
-    [("llama-3-8b", {}), ("llama-3-8b", {"deterministic": True}), ("mixtral-expert", {})],
+    ("name", "options", "capability"),
+    [
+        case if case in SHARED_TRACES else slow(*case)
+        for case in [(*model, card) for model in MODELS for card in SHARED_MEMORY_KB]
+    ],
     ids=str,
 )
 def test_kernels_compile_at_start_and_fit_shared_memory(name, options, capability):
@@ -183,7 +189,7 @@ def test_kernels_compile_at_start_and_fit_shared_memory(name, options, capabilit
 
 
 @pytest.mark.parametrize(
-    ("dtype", "head_dim"), [(torch.bfloat16, 256), (torch.float32, 64)], ids=str
+    ("dtype", "head_dim"), [(torch.bfloat16, 256), slow(torch.float32, 64)], ids=str
 )
 def test_other_families_branches_compile_for_the_smallest_card(dtype, head_dim):
     with fake_gpu((8, 6)) as gpu:
@@ -236,8 +242,8 @@ def mixtral_launches():
 def test_the_traces_reach_every_kernel():
     launched = {
         launch.kernel.__name__
-        for options in ({}, {"deterministic": True})
-        for launch in trace("llama-3-8b", 90, **options).start_up
+        for name, options, capability in SHARED_TRACES
+        for launch in trace(name, capability, **options).start_up
     }
     launched |= {launch.kernel.__name__ for launch in mixtral_launches()}
     sources = "".join(

@@ -12,7 +12,7 @@ import torch
 from lockstep.kernels.cuda import flash, operations
 from lockstep.kernels.cuda.backend import CudaKernels
 from lockstep.kernels.cuda.checks import fallbacks
-from lockstep.kernels.cuda.checks.selfcheck import Candidate, Operation
+from lockstep.kernels.cuda.checks.selfcheck import Candidate
 from lockstep.kernels.cuda.device.errors import (
     GpuMemoryError,
     GpuUnusableError,
@@ -76,6 +76,7 @@ def test_the_engine_generates_the_references_tokens(caplog):
     assert "Triton attention, cuBLAS matmul, CUDA graphs" in caplog.text
 
 
+@pytest.mark.usefixtures("trusted_kernels")
 def test_a_card_that_is_too_small_is_refused_at_start():
     options = {"device": "cuda", "attention_backend": "torch", "max_num_batched_tokens": 2}
     with (
@@ -86,6 +87,7 @@ def test_a_card_that_is_too_small_is_refused_at_start():
         pass
 
 
+@pytest.mark.usefixtures("trusted_kernels")
 def test_the_profile_counts_a_full_slice_of_logits_and_the_graphs():
     back_end = kernels(attention_backend="torch")
     step = back_end.new_step(parity.StepLimits(8, 2, 8, 1, 16))
@@ -94,6 +96,7 @@ def test_the_profile_counts_a_full_slice_of_logits_and_the_graphs():
     assert footprint.step_bytes > decoder.logits.nbytes and footprint.graph_bytes > 0
 
 
+@pytest.mark.usefixtures("trusted_kernels", "trusted_graphs")
 def test_offloaded_weights_are_streamed_inside_graphs_and_tables_stay_on_the_card():
     back_end = kernels(cpu_offload_gb=50_000 / 2**30)
     batcher = assert_generates_the_references_tokens(back_end)
@@ -227,11 +230,11 @@ def test_flash_attention_is_chosen_only_within_its_limits(monkeypatch):
 @pytest.mark.parametrize(
     ("capability", "page_size", "version"), [((8, 0), 16, 2), ((9, 0), 16, 3), ((9, 0), 128, 2)]
 )
+@pytest.mark.usefixtures("trusted_kernels")
 def test_flash_attention_takes_only_long_prompts_in_the_cards_version(
     monkeypatch, capability, page_size, version
 ):
     install_flash(monkeypatch, vllm_varlen)
-    monkeypatch.setattr(Operation, "_fault", lambda *_: None)
     monkeypatch.setattr(step_module, "_LONG_PROMPT_PAIRS", 100)
     gpu = InterpretedGpu(capability=capability)
     back_end = CudaKernels(gpu, torch.bfloat16)
@@ -251,6 +254,7 @@ def test_flash_attention_takes_only_long_prompts_in_the_cards_version(
     assert gpu.replays == 1 and [(version, 10)] == FLASH_CALLS
 
 
+@pytest.mark.usefixtures("trusted_graphs")
 def test_when_attention_falls_back_to_flash_attention_decodes_keep_their_graphs(monkeypatch):
     # A graph keeps the stand-in as one launch, since it reads values back.
     install_flash(monkeypatch, wraps(vllm_varlen)(partial(interpreted_gpu._launch, vllm_varlen)))

@@ -5,7 +5,6 @@ import threading
 import pytest
 
 from lockstep.kernels.cuda.checks import fallbacks
-from lockstep.kernels.cuda.checks.selfcheck import Operation
 from lockstep.kernels.cuda.layout import padding
 from lockstep.kernels.cuda.triton import sampling
 from lockstep.protos.config import LoraConfig
@@ -16,6 +15,7 @@ from tests.support.cuda.host_nccl import HostNccl, join_all
 from tests.support.cuda.interpreted_gpu import CapturedExchange, SharedGpu, as_the_card
 from tests.support.engine.groups import bundle_of, started_engine, thread_seats
 from tests.support.engine.runs import run
+from tests.support.marks import slow
 from tests.support.models.adapters import make_adapter
 from tests.support.models.checkpoints import tiny_checkpoint
 from tests.support.models.shapes import TOY
@@ -66,9 +66,9 @@ def requests_with(adapter):
     ]
 
 
-@pytest.mark.parametrize(("ranks", "on_host"), [(1, False), (2, False), (2, True)])
+@pytest.mark.parametrize(("ranks", "on_host"), [(1, False), (2, False), slow(2, True)])
+@pytest.mark.usefixtures("trusted_kernels", "trusted_graphs")
 def test_fed_steps_give_the_references_tokens(ranks, on_host, monkeypatch, tmp_path):
-    monkeypatch.setattr(Operation, "_fault", lambda *_: None)
     monkeypatch.setattr(padding, "_DECODE_TOKENS", (512,))  # each graph costs two passes
     if on_host:
         monkeypatch.setattr(sampling, "sample", fallbacks.sample)

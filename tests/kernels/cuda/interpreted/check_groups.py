@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from lockstep.kernels.cuda.backend import CudaKernels
-from lockstep.kernels.cuda.checks.selfcheck import Operation
 from lockstep.kernels.cuda.layout import padding
 from lockstep.kernels.reference import ReferenceKernels
 from lockstep.protos.config import LoraConfig, ModelConfig, SpeculativeConfig
@@ -20,6 +19,7 @@ from tests.support.cuda.parity import Batcher
 from tests.support.engine.exchange import run_ranks
 from tests.support.engine.groups import bundle_of, started_engine, thread_seats
 from tests.support.engine.runs import run
+from tests.support.marks import slow
 from tests.support.models.adapters import make_adapter
 from tests.support.models.checkpoints import tiny_checkpoint
 from tests.support.models.quantized import quantize_checkpoint
@@ -42,13 +42,14 @@ SETTINGS = {
     "glm": {},
     "glm4": {},
 }
+# Between them these have each kind of position, norm and MLP.
+UNLIKE = {"opt", "qwen3_moe", "gemma2", "glm4"}
 SMALL = {"max_num_seqs": 3, "max_num_batched_tokens": 3, "num_gpu_blocks_override": 128}
 
 
 @pytest.fixture(autouse=True)
-def first_choices_stand(monkeypatch):
+def first_choices_stand(trusted_kernels, monkeypatch):
     """The self-check would take most of the time, and here the reference checks the results."""
-    monkeypatch.setattr(Operation, "_fault", lambda *_: None)
     monkeypatch.setattr(padding, "_DECODE_TOKENS", (1, 512))  # each graph costs two passes
 
 
@@ -74,25 +75,33 @@ def assert_two_ranks_match_the_reference(folder, quantization=None, dtype="auto"
     assert gpu.replays == 2 * 2
 
 
-@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - {"gemma3"}))
+@pytest.mark.parametrize(
+    "family",
+    [name if name in UNLIKE else slow(name) for name in sorted(FAMILIES.keys() - {"gemma3"})],
+)
+@pytest.mark.usefixtures("trusted_graphs")
 def test_every_family(family):
     assert_two_ranks_match_the_reference(toy(family))
 
 
 @pytest.mark.parametrize(
-    ("family", "layout"), [("llama", "gptq8-act-order"), ("mistral", "w8a8"), ("mixtral", "awq")]
+    ("family", "layout"),
+    [slow("llama", "gptq8-act-order"), ("mistral", "w8a8"), ("mixtral", "awq")],
 )
+@pytest.mark.usefixtures("trusted_graphs")
 def test_quantized_checkpoints(family, layout, tmp_path):
     assert_two_ranks_match_the_reference(quantize_checkpoint(toy(family), layout, tmp_path)[0])
 
 
-@pytest.mark.parametrize(("family", "quantization"), [("llama", "int8"), ("mixtral", "int4")])
+@pytest.mark.parametrize(("family", "quantization"), [("llama", "int8"), slow("mixtral", "int4")])
+@pytest.mark.usefixtures("trusted_graphs")
 def test_quantization_at_load(family, quantization):
     # With heads as wide as a group, no matrix is too narrow to be divided by its inputs.
     folder = toy(family, head_dim=32, tie_word_embeddings=family == "llama")
     assert_two_ranks_match_the_reference(folder, quantization)
 
 
+@pytest.mark.usefixtures("trusted_graphs")
 def test_padded_act_order_shares_and_logits_in_16_bits(tmp_path, monkeypatch):
     """Only the logits are gathered. They are rounded in a graph, with the rest in f32."""
     folder = toy("llama", head_dim=64, num_attention_heads=2, intermediate_size=192)
@@ -136,7 +145,7 @@ def requests_with(adapter=None):
     ]
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [slow(1), 2])
 def test_stages_with_an_adapter(ranks, tmp_path):
     folder, lora = toy("llama", num_hidden_layers=2), LoraConfig(1, 4)
     make_adapter(folder, tmp_path)
@@ -147,6 +156,7 @@ def test_stages_with_an_adapter(ranks, tmp_path):
     assert_close_to_the_reference(outcomes, folder, requests, lora=lora)
 
 
+@pytest.mark.usefixtures("trusted_graphs")
 def test_deterministic_ranks_and_stages_give_one_ranks_bits_while_they_speculate():
     folder = toy("llama", num_hidden_layers=2, dtype="float16")
     sampling = TokenSampling(4, logprobs=0, allowed_token_ids=(7,))

@@ -15,8 +15,9 @@ from lockstep.kernels.cuda.triton.attention import attend
 from lockstep.kernels.inputs import StepLimits
 from tests.support.cuda import extensions, parity
 from tests.support.cuda.interpreted_gpu import InterpretedGpu
+from tests.support.marks import slow
 
-each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["f32", "bf16"])
+each_dtype = pytest.mark.parametrize("dtype", [slow(torch.float32), torch.bfloat16], ids=str)
 
 
 @cache
@@ -26,7 +27,7 @@ def kernels(dtype=torch.float32, deterministic=False):
     )
 
 
-@each_dtype
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_lookups_norms_and_softcap(dtype):
     parity.check_rowwise(kernels(dtype))
 
@@ -77,7 +78,7 @@ def test_matmul_covers_a_last_band_that_is_not_full():
         ("grouped", torch.bfloat16, False),
         ("gemma", torch.float32, False),
         ("plain", torch.float16, False),
-        ("grouped", torch.float32, True),
+        slow("grouped", torch.float32, True),
         ("gemma", torch.float16, True),
     ],
 )
@@ -108,7 +109,7 @@ def test_the_stand_in_divides_as_a_card_does_for_the_back_end_alone():
     assert on_card.equal(x * (1 / 15)) and not on_card.equal(x / 15)
 
 
-@pytest.mark.parametrize("window", [None, 700])
+@pytest.mark.parametrize("window", [slow(None), 700])
 def test_fixed_order_gives_the_same_bits_however_rows_are_batched(window):
     settings = parity.ATTENTION_CASES["grouped"][0] | {"window": window}
     parity.check_fixed_order(kernels(torch.float32, True), settings)
@@ -161,7 +162,7 @@ def test_a_cut_off_takes_few_passes(monkeypatch, spread, top_k, top_p, most_pass
     assert 3 <= sum(loaded) // logits.numel() <= 3 + most_passes
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [0, slow(1), slow(2)])
 def test_cut_offs_among_ties_and_crowded_lanes(seed):
     rng, vocab = np.random.default_rng(seed), 5 * 4096
     logits = rng.normal(0, 1, (4, vocab)).astype(np.float32)

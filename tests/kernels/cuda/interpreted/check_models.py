@@ -9,6 +9,7 @@ from lockstep.workers.loading.adapters import find_adapter
 from tests.support.cuda.interpreted_gpu import InterpretedGpu, as_the_card
 from tests.support.engine.groups import bundle_of, started_engine
 from tests.support.engine.runs import run
+from tests.support.marks import slow
 from tests.support.models.adapters import make_adapter
 from tests.support.models.checkpoints import tiny_checkpoint
 from tests.support.models.quantized import quantize_checkpoint
@@ -18,7 +19,7 @@ EXPERTS = {"family": "mixtral", "num_local_experts": 3}
 
 
 @pytest.mark.parametrize(
-    ("shape", "targets"), [(TOY, "all-linear"), (TOY | EXPERTS, ["q_proj", "o_proj"])]
+    ("shape", "targets"), [slow(TOY, "all-linear"), (TOY | EXPERTS, ["q_proj", "o_proj"])]
 )
 def test_a_quantized_model_with_an_adapter_gives_the_references_logprobs(shape, targets, tmp_path):
     model, lora = tiny_checkpoint(**shape), LoraConfig(1, 4)

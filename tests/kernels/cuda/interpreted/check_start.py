@@ -30,11 +30,6 @@ def toy_model(**options):
     return resolve_model(ModelConfig(str(tiny_checkpoint(**TOY)), **options))
 
 
-@pytest.fixture
-def trusted_kernels(monkeypatch):
-    monkeypatch.setattr(Operation, "_fault", lambda *_: None)
-
-
 @pytest.mark.parametrize(
     ("compiler", "has_headers", "remedy"),
     [
@@ -201,6 +196,7 @@ def test_no_rank_keeps_its_graphs_when_one_falls_back(trusted_kernels, faulty):
     torch.testing.assert_close(run_ranks(2, work), expected, atol=1e-4, rtol=0)
 
 
+@pytest.mark.usefixtures("trusted_graphs")
 def test_no_rank_replays_a_long_prompt_when_one_has_another_kernel_for_it(
     trusted_kernels, monkeypatch
 ):
@@ -243,6 +239,7 @@ class CountingGpu(SharedGpu):
         return noted
 
 
+@pytest.mark.usefixtures("trusted_graphs")
 def test_lora_that_is_on_and_unused_costs_no_launch(trusted_kernels):
     def launches(model, *slots):
         kernels = CudaKernels(CountingGpu(), torch.float32)

@@ -2,7 +2,6 @@
 
 import pytest
 
-from lockstep.kernels.cuda.checks.selfcheck import Operation
 from lockstep.protos.prompts import TokenPrompt
 from lockstep.protos.sequences import Submission, TokenSampling
 from tests.support.cuda.interpreted_gpu import InterpretedGpu, as_the_card
@@ -12,8 +11,8 @@ from tests.support.models.checkpoints import tiny_checkpoint
 from tests.support.models.shapes import TOY
 
 
-def test_a_model_with_two_page_tables_gives_the_references_logprobs(monkeypatch):
-    monkeypatch.setattr(Operation, "_fault", lambda *_: None)  # the self-check is slow
+@pytest.mark.usefixtures("trusted_kernels")
+def test_a_model_with_two_page_tables_gives_the_references_logprobs():
     model = tiny_checkpoint("gemma2", **TOY | {"num_hidden_layers": 2, "sliding_window": 3})
     sampling, prompt = TokenSampling(3, ignore_eos=True, logprobs=0), tuple(range(5, 24))
     requests = [Submission(i, TokenPrompt((*prompt, i)), sampling) for i in range(2)]
