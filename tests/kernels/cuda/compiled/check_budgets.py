@@ -41,8 +41,8 @@ def late_kernels(case):
 @pytest.mark.parametrize(
     "case",
     [
-        traces.Case("mixtral", ranks=2, awq=True, lora=True),
-        slow(traces.Case("llama-3-8b", deterministic=True)),
+        slow(traces.Case("mixtral", ranks=2, awq=True, lora=True)),
+        traces.Case("llama-3-8b", deterministic=True),
     ],
     ids=["experts", "deterministic"],
 )

@@ -41,8 +41,8 @@ SHARED_MEMORY_KB = {80: 163, 86: 99, 90: 227}
 LIMITS = StepLimits(
     max_tokens=8192, max_seqs=16, max_logit_rows=16, max_pages_per_seq=512, page_size=16
 )
-# The default run starts the newest card, and the one with the least shared memory.
-SHARED_TRACES = [("llama-3-8b", {}, 90), ("llama-3-8b", {"deterministic": True}, 86)]
+# Several tests share these. The default run compiles the first.
+SHARED_TRACES = [("llama-3-8b", {}, 90), ("llama-3-8b", {"deterministic": True}, 90)]
 MODELS = [("llama-3-8b", {}), ("llama-3-8b", {"deterministic": True}), ("mixtral-expert", {})]
 PAGES = list(range(512))
 STEPS = [
@@ -168,7 +168,7 @@ def test_the_fake_card_notices_each_kind_of_fault():
 @pytest.mark.parametrize(
     ("name", "options", "capability"),
     [
-        case if case in SHARED_TRACES else slow(*case)
+        case if case == SHARED_TRACES[0] else slow(*case)
         for case in [(*model, card) for model in MODELS for card in SHARED_MEMORY_KB]
     ],
     ids=str,

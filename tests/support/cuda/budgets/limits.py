@@ -13,6 +13,7 @@ SHARED_MEMORY_KB = {80: 163, 86: 99, 90: 227}
 # Commit 3548e2b, by `Cost.per_weight` with Triton 3.9: 640 instructions, 64 of them I2F, for each
 # 64 by 64 tile of a bf16 model's 4-bit weights in groups of 128, on sm_80.
 BASELINE_PER_WEIGHT = 20.0
+_COSTS: dict[str, Cost] = {}  # by a binary's hash, since cases share kernels and disassembly is slow
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,9 @@ def compiled_kernels(trace, capability):
             found.setdefault(key, (name, launch))
     for name, launch in found.values():
         [binary] = compile_launches([launch], capability)
-        yield Kernel(launch.kernel.__name__, dict(launch.options), name, cost(binary))
+        if binary.hash not in _COSTS:
+            _COSTS[binary.hash] = cost(binary)
+        yield Kernel(launch.kernel.__name__, dict(launch.options), name, _COSTS[binary.hash])
 
 
 def of_kernel(kernel, capability):
