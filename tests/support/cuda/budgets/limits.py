@@ -13,7 +13,10 @@ SHARED_MEMORY_KB = {80: 163, 86: 99, 90: 227}
 # Commit 3548e2b, by `Cost.per_weight` with Triton 3.9: 640 instructions, 64 of them I2F, for each
 # 64 by 64 tile of a bf16 model's 4-bit weights in groups of 128, on sm_80.
 BASELINE_PER_WEIGHT = 20.0
-_COSTS: dict[str, Cost] = {}  # by a binary's hash, since cases share kernels and disassembly is slow
+# By a binary's hash, since cases share kernels and disassembly is slow.
+_COSTS: dict[str, Cost] = {}
+    str, Cost
+] = {}  # by a binary's hash, since cases share kernels and disassembly is slow
 
 
 @dataclass(frozen=True)
