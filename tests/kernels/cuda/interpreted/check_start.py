@@ -25,6 +25,9 @@ from tests.support.engine.exchange import run_ranks
 from tests.support.models.checkpoints import tiny_checkpoint
 from tests.support.models.shapes import TOY
 
+# A planted fault that merely raised an error would be replaced too, and prove nothing.
+WRONG_VALUES = "replaces it: AssertionError: Tensor-likes are not"
+
 
 def toy_model(**options):
     return resolve_model(ModelConfig(str(tiny_checkpoint(**TOY)), **options))
@@ -87,7 +90,9 @@ def prefix_read_through_the_longest_row(step):
         (prefix_read_through_the_longest_row, 4096),
     ],
 )
-def test_attention_with_a_fault_that_only_large_steps_reach_falls_back(monkeypatch, fault, window):
+def test_attention_with_a_fault_that_only_large_steps_reach_falls_back(
+    monkeypatch, caplog, fault, window
+):
     def faulty(step, *args):
         fault(step)
         attention.attend(step, *args)
@@ -101,17 +106,19 @@ def test_attention_with_a_fault_that_only_large_steps_reach_falls_back(monkeypat
         kernels.new_kv_cache(1, 16, 1, 16, side.dtype),
     )
     kernels.attend(side.step, side.buffer(1, 48), layer, cache, side.buffer(1, 16))
-    assert "PyTorch attention" in kernels.description
+    assert "PyTorch attention" in kernels.description and WRONG_VALUES in caplog.text
 
 
-def test_a_sampler_whose_large_top_k_is_a_little_off_falls_back(monkeypatch):
+def test_a_sampler_whose_large_top_k_is_a_little_off_falls_back(monkeypatch, caplog):
     def faulty(gpu, raw, inputs, sample=sampling.sample):
-        return sample(gpu, raw, replace(inputs, top_k=inputs.top_k + 8 * (inputs.top_k > 100)))
+        top_k = inputs.top_k.copy()
+        top_k[top_k > 100] += 8
+        return sample(gpu, raw, replace(inputs, top_k=top_k))
 
     monkeypatch.setattr(sampling, "sample", faulty)
     kernels = CudaKernels(InterpretedGpu(), torch.bfloat16)
     kernels.sample(torch.zeros(1, 5000), parity.greedy(1))
-    assert "PyTorch sampling" in kernels.description
+    assert "PyTorch sampling" in kernels.description and WRONG_VALUES in caplog.text
 
 
 class LossyGpu(SharedGpu):
