@@ -15,8 +15,6 @@ SHARED_MEMORY_KB = {80: 163, 86: 99, 90: 227}
 BASELINE_PER_WEIGHT = 20.0
 # By a binary's hash, since cases share kernels and disassembly is slow.
 _COSTS: dict[str, Cost] = {}
-    str, Cost
-] = {}  # by a binary's hash, since cases share kernels and disassembly is slow
 
 
 @dataclass(frozen=True)
