@@ -5,6 +5,8 @@ import uuid
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
+import msgspec
+from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import DecodeError, Message
 
 from lockstep.protos import inference_pb2 as pb
@@ -16,6 +18,9 @@ from lockstep.protos.inference_codec.params import decode_sampling, encode_sampl
 from lockstep.protos.requests import ChatPrompt, ModelInfo, Prompt, Request
 
 M = TypeVar("M", bound=Message)
+
+# These fields of `Request` travel in `RequestOptions`, under their own names.
+_PLAIN_OPTIONS = [n for n in pb.RequestOptions.DESCRIPTOR.fields_by_name if hasattr(Request, n)]
 
 
 def check_size(size_bytes: int, what: str = "the request") -> None:
@@ -41,21 +46,12 @@ def encode_request(
     request: Request, *, model_defaults: bool = False
 ) -> pb.GenerateRequest | pb.ChatRequest:
     """With `model_defaults` no sampling option is sent, so the model's own apply."""
+    options = {name: getattr(request, name) for name in _PLAIN_OPTIONS}
+    strict = not request.clamp_max_tokens
     shared = {
         "request_id": request.request_id,
         "sampling": None if model_defaults else encode_sampling(request.params),
-        "options": build(
-            pb.RequestOptions,
-            model=request.model,
-            add_special_tokens=request.add_special_tokens,
-            priority=request.priority,
-            cache_salt=request.cache_salt,
-            timeout_s=request.timeout_s,
-            lora_path=request.lora_path,
-            call_id=request.call_id,
-            echo_prompt=True,
-            strict_max_tokens=not request.clamp_max_tokens,
-        ),
+        "options": build(pb.RequestOptions, echo_prompt=True, strict_max_tokens=strict, **options),
     }
     prompt = request.prompt
     if isinstance(prompt, ChatPrompt):
@@ -110,22 +106,11 @@ def encode_model_info(info: ModelInfo) -> pb.GetModelInfoResponse:
 
 def decode_model_info(message: pb.GetModelInfoResponse) -> ModelInfo:
     """Whole numbers come back as ints, which options such as `top_k` must be."""
-    return ModelInfo(
-        names=tuple(message.names),
-        adapters=tuple(message.adapters),
-        roots=dict(message.roots),
-        model_version=message.model_version,
-        adapter_versions=dict(message.adapter_versions),
-        fingerprint=message.fingerprint,
-        adapter_fingerprints=dict(message.adapter_fingerprints),
-        vocab_size=message.vocab_size,
-        max_model_len=message.max_model_len,
-        eos_token_ids=tuple(message.eos_token_ids),
-        default_sampling={
-            name: int(value) if value.is_integer() else value
-            for name, value in message.default_sampling.items()
-        },
+    fields = MessageToDict(
+        message, always_print_fields_with_no_presence=True, preserving_proto_field_name=True
     )
+    defaults = {k: int(v) if v.is_integer() else v for k, v in message.default_sampling.items()}
+    return dataclasses.replace(msgspec.convert(fields, ModelInfo), default_sampling=defaults)
 
 
 def _encode_ids(token_ids: Sequence[int]) -> pb.TokenIds:

@@ -7,6 +7,7 @@ long as the process, and callers may use any loop they like.
 
 import asyncio
 import json
+import os
 import threading
 from collections import deque
 from collections.abc import Coroutine, Sequence
@@ -24,7 +25,14 @@ from lockstep.protos.inference_codec import ADMITTED_KEY
 from lockstep.protos.inference_codec import requests as codec
 from lockstep.protos.inference_codec.decode_reply import decode_delta
 from lockstep.protos.inference_codec.fields import build
-from lockstep.protos.requests import ChatPrompt, ModelInfo, Request, RequestDelta, RequestStream
+from lockstep.protos.requests import (
+    ChatPrompt,
+    ModelInfo,
+    Request,
+    RequestDelta,
+    RequestStream,
+    Tokenized,
+)
 from lockstep.protos.sampling import SamplingParams
 
 T = TypeVar("T")
@@ -39,10 +47,26 @@ class _GrpcLoop:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._loop: asyncio.AbstractEventLoop | None = None
+        self._started_in: int | None = None
+
+    def check_usable(self) -> None:
+        """Raise in a fork, which has the loop and gRPC's state but none of their threads."""
+        if self._started_in not in (None, os.getpid()):
+            raise UnavailableError(
+                "this process was forked from one that had used a cluster, and gRPC's asyncio "
+                "client does not survive a fork: start workers with multiprocessing's 'spawn' "
+                "method, or fork them first"
+            )
 
     def submit(self, work: Coroutine[Any, Any, T]) -> "Future[T]":
+        try:
+            self.check_usable()
+        except UnavailableError:
+            work.close()
+            raise
         with self._lock:
             if self._loop is None:
+                self._started_in = os.getpid()
                 self._loop = asyncio.new_event_loop()
                 run = self._loop.run_forever
                 threading.Thread(target=run, name="lockstep-grpc", daemon=True).start()
@@ -50,6 +74,7 @@ class _GrpcLoop:
 
 
 _GRPC_LOOP = _GrpcLoop()
+check_grpc_usable = _GRPC_LOOP.check_usable
 
 
 class AsyncClient:
@@ -99,9 +124,10 @@ class AsyncClient:
     async def tokenize(
         self, prompt: str | ChatPrompt, add_special_tokens: bool | None = None
     ) -> list[int]:
-        """The ids that `start` would give this prompt."""
+        """The ids that `start` would give this prompt. The list has `notices`, as a stream does."""
         message = codec.encode_tokenize(prompt, add_special_tokens)
-        return (await self._call(message, pb.TokenizeResponse)).token_ids[:]
+        reply = await self._call(message, pb.TokenizeResponse)
+        return Tokenized(reply.token_ids, reply.notices)
 
     async def detokenize(self, token_ids: Sequence[int]) -> str:
         """The text of these ids, special tokens included."""
