@@ -277,6 +277,8 @@ class Session:
         call, (logits, rows), (outputs, inputs) = self.call, self.rows(), self.widths(2)
         [weight] = self.weights(1, outputs, inputs)
         assert call("Weight.nbytes", weight) >= 0
+        for region in call("Weight.regions", weight):
+            region.tobytes()  # A sanitizer checks that all of it may be read.
         self.record("linear", logits, call.buffer(rows, inputs), weight, call.buffer(rows, outputs))
 
     def attend(self):
