@@ -30,6 +30,7 @@ class GroupView:
     assigned: int  # sequences; a draining group with none may be stopped
     capacity: GroupCapacity
     load: GroupLoad
+    at_fault: bool = False  # an audit has convicted it, so it works only if no other group can
 
     @property
     def running(self) -> int:
@@ -58,7 +59,7 @@ class RouterView:
     groups: tuple[GroupView, ...]
     queued_requests: int  # in the router, because no group has room
     queued_tokens: int
-    # Over the groups that serve and do not drain; 0 when there is none.
+    # Over the groups that serve and do not drain, the sound ones if any; 0 when there is none.
     kv_usage: float  # pages in use, 0 to 1
     seat_usage: float  # sequences assigned over `max_num_seqs`; may pass 1
     sequences: int = 0  # unfinished, wherever they are

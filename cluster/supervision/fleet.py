@@ -59,7 +59,9 @@ class Fleet:
         if replicas > self.replicas:
             self._placer.check(replicas)
         staying = [group for slot, group in self._groups.items() if slot not in self._leaving]
-        staying.sort(key=lambda group: (group.state != "ready", group.slot))
+        staying.sort(
+            key=lambda group: (self._is_at_fault(group), group.state != "ready", group.slot)
+        )
         keep = [group for group in staying if group.state != "failed"][:replicas]
         for group in staying:
             if group not in keep:
@@ -123,6 +125,10 @@ class Fleet:
         self._placer.release(self._seats.pop(group.slot))
         del self._groups[group.slot], self._leaving[group.slot]
         logger.info("g%d has stopped", group.slot)
+
+    def _is_at_fault(self, group: Group) -> bool:
+        seen = self._seen(group)
+        return seen is not None and seen.at_fault
 
     def _is_empty(self, group: Group) -> bool:
         seen = self._seen(group)

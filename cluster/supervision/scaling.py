@@ -64,5 +64,6 @@ class Autoscaler:
         if waiting or view.kv_usage >= HIGH_KV_USAGE:
             # While a group starts or is rebuilt, its share of the pressure is already answered.
             return 1 if len(serving) >= replicas else 0
-        load = max(view.kv_usage, view.seat_usage) * len(serving)
+        working = [group for group in serving if not group.at_fault] or serving
+        load = max(view.kv_usage, view.seat_usage) * len(working)
         return -1 if serving and load <= LOW_USAGE * (replicas - 1) else 0

@@ -296,7 +296,9 @@ class Engine:
             try:
                 update = apply_work(work, sampled, row) if sampled else None
             except NotFiniteError as error:
-                self._fail(sequence, error.for_owner(), poisoned=True)
+                # On CUDA a draft token's NaN reaches earlier rows, and a replay has no draft.
+                marks = (NOT_FINITE_MARK,) if sequence.marker and not work.draft else ()
+                self._fail(sequence, error.for_owner(), poisoned=True, marks=marks)
             except Exception as error:
                 self._fail(sequence, as_request_error(error))
             else:
@@ -313,11 +315,15 @@ class Engine:
         if update.finish:
             self._remove(sequence)
 
-    def _fail(self, sequence: Sequence, error: LockstepError, poisoned: bool = False) -> None:
+    def _fail(
+        self,
+        sequence: Sequence,
+        error: LockstepError,
+        poisoned: bool = False,
+        marks: tuple[int, ...] = (),
+    ) -> None:
         update = update_of(sequence, (), "error")
-        update.error = error
-        if poisoned and sequence.marker:
-            update.marks = (NOT_FINITE_MARK,)
+        update.error, update.marks = error, marks
         self._updates.append(update)
         self._remove(sequence, poisoned)
 

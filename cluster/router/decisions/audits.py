@@ -97,10 +97,14 @@ class Auditor:
         """Decide whether a new ticket's sequences are to be audited, before any is sent.
 
         A beam search submits a round for each token, as one family. A round takes the place of
-        the one before, so only the last is audited. Its logits depend on all the tokens before.
+        the one before, so the last is audited, whose logits depend on all the tokens before.
+        So is the first, which alone has the prompt's logprobs.
         """
         if admitted:
-            is_chosen = self._ended.pop(ticket.first.family, None) is not None
+            before = self._ended.pop(ticket.first.family, None)
+            is_chosen = before is not None
+            if before and not before[0].ticket.is_later_round:
+                self._ended[before[0].ticket] = before
         else:
             is_chosen = self._random.random() < self._fraction
         for flight in ticket.flights.values() if is_chosen else ():
@@ -120,8 +124,9 @@ class Auditor:
         """An update has come that is no client's."""
         self.has_news |= self._errands.take(update)
 
-    def lose_group(self, group: GroupAccount, died: bool) -> None:
-        self._errands.lose_group(group, died)
+    def lose_group(self, group: GroupAccount, died: bool) -> bool:
+        """Say whether the group had any of the audits' work."""
+        return self._errands.lose_group(group, died)
 
     def advance(
         self, groups: Collection[GroupAccount], targets: Sequence[GroupAccount], now: float
@@ -135,7 +140,7 @@ class Auditor:
                 self._queue(Audit.of(flight, flight.transcript, now))
         for errand in [errand for errand in self._running if errand.done]:
             self._compare(self._running.pop(errand), errand, now)
-        self._try_cases(groups, now)
+        self._try_cases(groups, targets, now)
         for group, reason in list(self._convicted.items()):
             if not group.serving or self._rebuild(group, reason, now):
                 del self._convicted[group]
@@ -218,15 +223,17 @@ class Auditor:
         )
         served = Testimony(author, audit.marks[: place + 1])
         audited = found._replace(marks=found.marks[: place + 1])
-        self._cases.append(Case(audit.replay, served, audited, self._errands, now))
+        self._cases.append(Case(audit.replay, served, audited, audit.fits, self._errands, now))
 
-    def _try_cases(self, groups: Collection[GroupAccount], now: float) -> None:
+    def _try_cases(
+        self, groups: Collection[GroupAccount], targets: Sequence[GroupAccount], now: float
+    ) -> None:
         def reload(group: GroupAccount) -> bool:
             return self._rebuild(group, "an audit needs a freshly loaded group to decide it", now)
 
         self._resting = {pair: until for pair, until in self._resting.items() if now < until}
         for case in self._cases:
-            for verdict in case.advance(groups, reload, now):
+            for verdict in case.advance(groups, targets, reload, now):
                 self._pronounce(verdict, now)
                 if verdict.group is None:
                     self._resting[case.author, case.auditor] = now + UNDECIDED_REST_S

@@ -76,6 +76,7 @@ class Ticket:
     group: "GroupAccount | None" = None
     started: bool = False  # its group has sent something for it
     resumed: bool = False  # it was under way before it last began to wait
+    is_later_round: bool = False  # of a beam search
     waited_s: float = 0.0  # from its arrival until this attempt was sent
     deaths: int = 0  # of groups that it was on
     trials: int = 0  # times that it has been run alone
@@ -130,10 +131,14 @@ class GroupAccount:
         """Whether its stream is up."""
         return self.connected and not self.fenced
 
+    @property
+    def is_staying(self) -> bool:
+        """Whether it serves, and is to be neither retired nor rebuilt."""
+        return self.serving and not (self.draining or self.at_fault)
+
     def may_audit(self, author: "GroupAccount") -> bool:
         """Whether it is fit for an audit, and ought to give the very bits that `author` gave."""
-        is_staying = self.serving and not (self.draining or self.at_fault)
-        return is_staying and self.fingerprint == author.fingerprint
+        return self.is_staying and self.fingerprint == author.fingerprint
 
     @property
     def has_room(self) -> bool:
@@ -229,4 +234,5 @@ class GroupAccount:
             self.assigned,
             self.capacity,
             self.load if self.serving else GroupLoad(),
+            self.at_fault,
         )

@@ -90,7 +90,7 @@ class Router:
         self, submissions: Sequence[Submission], sink: UpdateSink, admitted: bool, now: float
     ) -> None:
         """As `TokenBackend.submit`. A known culprit raises `InvalidRequestError`."""
-        ticket = Ticket(submissions[0], sink, now, resumed=admitted)
+        ticket = Ticket(submissions[0], sink, now, resumed=admitted, is_later_round=admitted)
         flights = (Flight(submission, ticket, self._first_id) for submission in submissions)
         ticket.flights = {flight.id: flight for flight in flights}
         if not (admitted or self.serving):
@@ -202,6 +202,7 @@ class Router:
         """A snapshot of the gauges."""
         groups = self._groups.values()
         staying = [group for group in groups if group.serving and not group.draining]
+        staying = [group for group in staying if not group.at_fault] or staying
         pages = sum(group.capacity.num_pages for group in staying)
         seats = sum(group.capacity.max_num_seqs for group in staying)
         waiting, suspects = self._dispatcher.waiting, self._dispatcher.quarantine.suspects
@@ -308,7 +309,9 @@ class Router:
         if died:
             self._ledger.count_failover(len(group.tickets))
         died = died and not by_audit  # then none of its work is to blame
-        self._auditor.lose_group(group, died)
+        quarantine = self._dispatcher.quarantine
+        if self._auditor.lose_group(group, died) and group is quarantine.group:
+            quarantine.in_doubt = True
         if (culprit := self._dispatcher.evacuate(group, died, now)) is not None:
             self._ledger.count_culprit()
             self._doomed.append(culprit)

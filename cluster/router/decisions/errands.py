@@ -16,7 +16,7 @@ class Errand:
 
     id: int
     group: GroupAccount
-    deadline: float
+    sent_at: float
     done: bool = False
     update: SequenceUpdate | None = None  # one that is done without it was lost or too late
     may_repeat: bool = False  # its group was taken away, and did not die
@@ -33,11 +33,11 @@ class Errands:
     def __init__(self, outlet: Outlet, first_id: int) -> None:
         self._outlet = outlet
         self._ids = count(first_id)
-        self._open: dict[int, Errand] = {}  # in the order of their deadlines
+        self._open: dict[int, Errand] = {}  # oldest first
 
     def send(self, group: GroupAccount, submission: Submission, now: float) -> Errand:
         """An errand for a group that no longer serves is done at once."""
-        errand = Errand(next(self._ids), group, now + ERRAND_TIMEOUT_S, done=not group.serving)
+        errand = Errand(next(self._ids), group, now, done=not group.serving)
         if group.serving:
             self._open[errand.id] = errand
             self._outlet.submit(group.slot, [replace(submission, sequence_id=errand.id)])
@@ -54,12 +54,15 @@ class Errands:
         if self._open.pop(errand.id, None) and errand.group.serving:
             self._outlet.abort(errand.group.slot, (errand.id,))
 
-    def lose_group(self, group: GroupAccount, died: bool) -> None:
-        """End the errands of a fenced group. If it died, one of them may have been the cause."""
-        for errand in [errand for errand in self._open.values() if errand.group is group]:
+    def lose_group(self, group: GroupAccount, died: bool) -> bool:
+        """End a fenced group's errands, and say whether it had any. One may have killed it."""
+        lost = [errand for errand in self._open.values() if errand.group is group]
+        for errand in lost:
             errand.may_repeat = not died
             self.cancel(errand)
+        return bool(lost)
 
     def expire(self, now: float) -> None:
-        while self._open and (oldest := next(iter(self._open.values()))).deadline <= now:
+        latest = now - ERRAND_TIMEOUT_S
+        while self._open and (oldest := next(iter(self._open.values()))).sent_at <= latest:
             self.cancel(oldest)

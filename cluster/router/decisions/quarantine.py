@@ -26,7 +26,7 @@ class Quarantine:
         self.suspects: OrderedDict[Ticket, None] = OrderedDict()  # awaiting trial
         self.group: GroupAccount | None = None  # kept for trials, and given no other work
         self.on_trial: Ticket | None = None
-        # Other work was taken off the group so lately that a death may still be its doing.
+        # A death may be the doing of an audit, or of work that was only just taken off the group.
         self.in_doubt = False
         self._goals: dict[int, int] = {}  # the output length that clears each sequence on trial
         self._fell_at: dict[Ticket, list[int]] = {}  # its tokens at each death on trial

@@ -51,6 +51,14 @@ async def test_the_fleet_is_lost_only_once_every_group_is_given_up(rig):
         rig.fleet.check_alive()
 
 
+@pytest.mark.parametrize("convicted", [0, 1])
+async def test_scaling_down_retires_a_convicted_group_first(rig, convicted):
+    seen = SimpleNamespace(epoch=rig.fleet._groups[convicted].epoch, at_fault=True)
+    rig.fleet._view = lambda: SimpleNamespace(groups=[seen])
+    rig.fleet.resize(1)
+    assert list(rig.fleet._leaving) == [convicted]
+
+
 async def test_scaling_to_the_same_count_replaces_groups_that_were_given_up(rig):
     for ranks in rig.ranks.values():
         ranks.failure.set_result("rank 0 died")

@@ -12,10 +12,13 @@ from lockstep.protos.errors import ConfigError
 from lockstep.protos.sequences import GroupCapacity, GroupLoad
 
 
-def view(serving, queued=0, kv=0.0, seats=0.0, waiting=0):
+def view(serving, queued=0, kv=0.0, seats=0.0, waiting=0, convicted=0):
     capacity = GroupCapacity(100, 16, 8, 1024)
     load = GroupLoad(waiting=waiting)
-    groups = tuple(GroupView(slot, 1, True, False, 0, capacity, load) for slot in range(serving))
+    groups = tuple(
+        GroupView(slot, 1, True, False, 0, capacity, load, slot < convicted)
+        for slot in range(serving)
+    )
     return RouterView(groups, queued, 10 * queued, kv, seats)
 
 
@@ -44,6 +47,12 @@ def test_bursts_change_nothing():
 
 def test_a_group_that_still_starts_is_waited_for():
     assert after(600, scaler(max_replicas=4), view(1, queued=50), 2) == 2
+
+
+def test_a_convicted_group_is_no_capacity_and_is_not_waited_for():
+    assert after(600, scaler(max_replicas=4), view(2, queued=50, convicted=1), 2) == 3
+    assert after(600, scaler(max_replicas=4), view(2, seats=0.4, convicted=1), 2) == 1
+    assert after(600, scaler(max_replicas=4), view(2, seats=0.4, convicted=2), 2) == 2
 
 
 def test_a_lull_removes_one_group_down_to_the_limit():

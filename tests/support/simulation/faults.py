@@ -54,8 +54,8 @@ def _mix_up_tables(real, prefixes, sequence):
     return count, [*runs[:1], *reversed(runs[1:])]
 
 
-def _blame_the_author(real, case, group):
-    return real(case, group) and Verdict("weights", case.author, "")
+def _blame_the_author(real, case, group, now):
+    return real(case, group, now) and Verdict("weights", case.author, "")
 
 
 def _count_events_again(real, aggregator, report):

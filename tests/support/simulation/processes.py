@@ -10,8 +10,9 @@ from lockstep.cluster.stats.aggregator import Aggregator
 from lockstep.cluster.stats.ledger import Ledger
 from lockstep.cluster.views import GroupInfo
 from lockstep.protos.config import GroupConfig, RouterConfig, SchedulerConfig
+from lockstep.protos.errors import GenerationError
 from lockstep.protos.group_wire import codec
-from lockstep.protos.sequences import StepReport
+from lockstep.protos.sequences import SequenceUpdate, StepReport
 from lockstep.workers.engine.scheduling.replays import with_room_for_replays
 from lockstep.workers.group.stream import merge_steps
 from tests.support.engine.fake_engine import check_pages, fake_engine, fake_limits
@@ -64,6 +65,7 @@ class Leader:
         address = f"{slot}/{epoch}"
         self.info = GroupInfo(slot, epoch, address, self.engine.capacity, fingerprint=str(card))
         self.alive, self.frozen, self.stuck_at = True, False, None
+        self.refuses_until = 0.0  # it has no room for replays, as with full adapter slots
         self._network = network
         self._stream = None
         self._incarnation = 0
@@ -104,7 +106,13 @@ class Leader:
             self._stream.up.cut = self._stream.down.cut = True
 
     def _submit(self, submissions):
-        self.engine.submit(submissions)
+        refuses = self._network.now < self.refuses_until
+        self.engine.submit([s for s in submissions if not (refuses and s.replayed_ids)])
+        self.engine._updates += [
+            SequenceUpdate(s.sequence_id, s.attempt, (), "error", error=GenerationError("no room"))
+            for s in submissions
+            if refuses and s.replayed_ids
+        ]
         self._arrival_steps.update((s.sequence_id, self.engine.load.steps) for s in submissions)
         if any(submission.prompt.ids[: len(KILLER)] == KILLER for submission in submissions):
             self.kill()

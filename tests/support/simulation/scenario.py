@@ -52,7 +52,7 @@ def _run(network, groups):
     disasters = rng.choices((*GROUP_DISASTERS, "router", "stats"), k=rng.randint(0, 5))
     disasters += rng.choices(GROUP_DISASTERS, k=scale - 1)
     if cluster.shape.audit_fraction:
-        disasters += rng.choices(CORRUPTIONS, k=rng.randint(0, 3))
+        disasters += rng.choices((*CORRUPTIONS, "refuse"), k=rng.randint(0, 3))
     for disaster in disasters:
         network.after(rng.uniform(0, TRAFFIC_S), _strike, cluster, disaster)
     network.run(TRAFFIC_S + 0.1)
@@ -145,6 +145,8 @@ def _strike(cluster, disaster):
             cluster.drain(leader)
         elif disaster in CORRUPTIONS:
             leader.model.corrupt(disaster)
+        elif disaster == "refuse":
+            leader.refuses_until = cluster.network.now + 2 * verdicts.RETRY_S
         elif disaster == "freeze":
             leader.frozen = True
         elif disaster == "stick":

@@ -33,7 +33,7 @@ def _most_tokens(limits: StepLimits) -> int:
 
 
 class Replays:
-    """Runs them one at a time, in pages that are only lent. `Admission` never sees one."""
+    """Runs them one at a time by priority, in lent pages. `Admission` never sees one."""
 
     def __init__(self, cache: CacheManager, admission: Admission, counts: Counter[str]) -> None:
         self.queue: dict[Sequence, None] = {}
@@ -49,7 +49,8 @@ class Replays:
 
     def add_to(self, plan: Plan) -> None:
         """Add the next replay's next tokens to a plan that is otherwise complete."""
-        sequence, admission = next(iter(self.queue)), self._admission
+        sequence = min(self.queue, key=lambda replay: replay.submission.priority)
+        admission = self._admission
         is_idle = not (admission.running or admission.waiting.sequences)
         if not self._find_adapter(sequence, is_idle):
             return

@@ -4,14 +4,14 @@ from collections import Counter
 
 import pytest
 
-from lockstep.cluster.router.decisions import audits
+from lockstep.cluster.router.decisions import audits, verdicts
 from lockstep.protos.config import RouterConfig
 from lockstep.protos.sequences import TokenSampling
 from lockstep.protos.stats import Gauges
 from tests.support.engine.fake_engine import POISON
 from tests.support.simulation.clients import Client
 from tests.support.simulation.network import Network
-from tests.support.simulation.processes import Cluster, Shape
+from tests.support.simulation.processes import KILLER, Cluster, Shape
 
 PROMPT = tuple(range(8, 30))
 RULES = TokenSampling(6, seed=1, temperature=1.0, ignore_eos=True)
@@ -43,6 +43,19 @@ class Audited:
 
     def corrupt(self, slot, corruption):
         self.cluster.listed[slot].model.corrupt(corruption)
+
+    def dispute(self, slot, corruption, refusing=()):
+        """Run until g1 has found a mismatch in a reply of g0. Some groups then refuse replays."""
+        for _ in self.cluster.listed:
+            self.ask()
+        self.corrupt(slot, corruption)
+        self.send()
+        self.network.run(self.network.now + 8, done=lambda: self.view().audits.open_cases)
+        for each in refusing:
+            self.cluster.listed[each].refuses_until = float("inf")
+
+    def verdicts(self):
+        return {name.partition("/")[2] for name in self.counts() if "/" in name}
 
     def epochs(self):
         return {slot: leader.info.epoch for slot, leader in self.cluster.listed.items()}
@@ -83,7 +96,7 @@ def test_the_share_is_audited():
     ("fields", "count"),
     [
         ({"n": 3}, 3),
-        ({"n": 2, "rounds": 4}, 2),  # only a beam search's last round
+        ({"n": 2, "rounds": 4}, 4),  # only a beam search's first and last rounds
         ({"stop_after": 2}, 1),
         ({"rules": TokenSampling(0, prompt_logprobs=1)}, 1),
         ({"prompt": (*PROMPT, POISON)}, 1),
@@ -120,6 +133,76 @@ def test_the_first_audit_finds_the_group_at_fault(groups, corruption, slot, verd
     assert audited.rebuilt() == {slot} | reloaded
     (told,) = audited.view().audits.verdicts
     assert told.startswith(f"g{slot} ") and not audited.view().audits.open_cases
+
+
+@pytest.mark.parametrize("relents", [True, False])
+@pytest.mark.parametrize(
+    ("groups", "slot", "corruption", "refusing", "verdict"),
+    [(2, 0, "bad pages", 0, "inconsistent"), (3, 1, "bad card", 2, "outvoted")],
+)
+def test_a_refused_replay_decides_nothing_and_is_tried_again(
+    monkeypatch, groups, slot, corruption, refusing, verdict, relents
+):
+    monkeypatch.setattr(verdicts, "CASE_TIMEOUT_S", 30.0)
+    audited = Audited(groups)
+    audited.dispute(slot, corruption, [refusing])
+    audited.settle(20)
+    assert not audited.rebuilt() and not audited.verdicts()
+    if relents:
+        audited.cluster.listed[refusing].refuses_until = 0.0
+    audited.settle(15)
+    expected = ({slot}, {verdict}) if relents else (set(), {"undecided"})
+    assert (audited.rebuilt(), audited.verdicts()) == expected
+
+
+@pytest.mark.parametrize("refusing", [(0,), (0, 1), (2,), (3,)], ids=str)
+def test_groups_that_refuse_do_not_hold_up_a_vote(refusing):
+    audited = Audited(4)
+    audited.dispute(0, "bad card", refusing)
+    audited.settle()
+    assert (audited.rebuilt(), audited.verdicts()) == ({0}, {"outvoted"})
+
+
+def test_a_case_s_replays_go_ahead_of_audits():
+    audited = Audited()
+    audited.dispute(0, "bad pages")
+    for stream in audited.cluster.router._streams.values():
+        assert [s.priority for s in stream.held.values() if s.replayed_ids] == [-1]
+
+
+def test_the_only_group_that_stays_is_not_reloaded(monkeypatch):
+    audited = Audited()
+    audited.dispute(0, "bad card")
+    monkeypatch.setattr(audited.cluster, "_replace", lambda slot: None)  # it is slow to leave
+    audited.cluster.drain(audited.cluster.listed[0])
+    audited.settle()
+    assert all(group.serving for group in audited.view().groups)
+
+
+def test_the_group_that_is_kept_for_trials_is_no_witness(monkeypatch):
+    audited = Audited(3)
+    audited.dispute(0, "bad card")
+    core, before = audited.cluster.router.core, audited.audit_tokens()[2]
+    monkeypatch.setattr(core._dispatcher, "_run_trials", lambda now: None)
+    core._dispatcher.quarantine.group = core._groups[2]
+    audited.settle()
+    assert audited.audit_tokens()[2] == before and not audited.rebuilt()
+    core._dispatcher.quarantine.group = None
+    audited.settle()
+    assert audited.rebuilt() == {0}
+
+
+@pytest.mark.parametrize("has_errand", [True, False])
+def test_a_death_with_an_errand_open_is_not_held_against_the_request_on_trial(has_errand):
+    audited = Audited()
+    core, network = audited.cluster.router.core, audited.network
+    quarantine = core._dispatcher.quarantine
+    audited.send(KILLER)
+    network.run(60, done=lambda: quarantine.on_trial)
+    if has_errand:
+        core._auditor._errands.send(quarantine.group, verdicts._WEIGHT_CHECK, network.now)
+    network.run(60, done=lambda: not quarantine.on_trial)
+    assert bool(quarantine._fell_at) != has_errand
 
 
 def test_a_lone_group_finds_its_own_bad_page():
@@ -180,6 +263,12 @@ def test_a_slot_that_keeps_failing_is_set_aside_until_it_may_be_rebuilt(monkeypa
         epochs.append(audited.epochs()[0])
     assert len(set(epochs)) == audits.MAX_REBUILDS and epochs[-1] == epochs[-2]
     assert "its next rebuild waits" in audited.view().audits.verdicts[-1]
+    assert {group.slot for group in audited.view().groups if group.at_fault} == {0}
+    client = audited.send()
+    audited.network.run(audited.network.now + 8, done=lambda: audited.view().sequences)
+    assert audited.view().seat_usage == 1 / Shape.seats
+    audited.settle()
+    assert client.outcome == "length"
     before = audited.cluster.listed[0].engine.load
     assert [audited.ask(), audited.ask()] == ["length"] * 2
     assert audited.cluster.listed[0].engine.load == before

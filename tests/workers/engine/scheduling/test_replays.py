@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -15,11 +16,13 @@ from lockstep.protos.sequences import (
     WeightCheck,
     task_for,
 )
+from lockstep.workers.engine.speculation.speculator import Speculator
 from lockstep.workers.rank import checksums
 from lockstep.workers.rank.runner import ModelRunner
 from tests.support.engine.fake_engine import (
     POISON,
     VOCAB_SIZE,
+    FakeModel,
     check_pages,
     expected_output,
     fake_engine,
@@ -186,6 +189,46 @@ def test_logits_that_are_not_finite_have_their_own_mark():
     asked = Submission(0, TokenPrompt((9, POISON)), TokenSampling(4), marked=True)
     (served,) = run(engine, [asked])
     assert served.marks == run(engine, [replay_of(asked, served)])[0].marks == (NOT_FINITE_MARK,)
+
+
+class LeakyModel(FakeModel):
+    """As in CUDA's attention, a NaN reaches the earlier rows of its sequence's step."""
+
+    def sample(self, inputs):
+        samples = super().sample(inputs)
+        samples.status[:] = samples.status.max()
+        return samples
+
+
+@pytest.mark.parametrize("kind", [FakeModel, LeakyModel])
+def test_a_poisoned_draft_gives_no_mark_that_a_replay_would_not(kind):
+    drafter = SimpleNamespace(
+        cost=0.0,
+        backlog=lambda sequence: 0,
+        propose=lambda wanted: [(POISON,) * (len(s.tokens) == 4) for s, _ in wanted],
+    )
+    model = kind(fake_limits(max_seqs=9, max_tokens=64))
+    engine = audited_engine(model=model, speculate=lambda cache: Speculator(drafter, 1, 100.0))
+    asked = Submission(0, TokenPrompt((9, 8)), TokenSampling(6, ignore_eos=True), marked=True)
+    (served,) = run(engine, [asked])
+    assert len(served.token_ids) == (2 if kind is LeakyModel else 6)
+    assert run(engine, [replay_of(asked, served)])[0].marks == served.marks
+
+
+@pytest.mark.parametrize("options", [{}, {"background": True}, {"depth": 3}], ids=str)
+def test_an_urgent_replay_overtakes_those_that_wait_or_have_begun(options):
+    engine = audited_engine(**options)
+    asked = Submission(0, TokenPrompt((9,) * 20), TokenSampling(20, ignore_eos=True), marked=True)
+    (served,) = run(engine, [asked])
+    replay, outcomes = replay_of(asked, served), {}
+    engine.submit([replace(replay, sequence_id=i) for i in (1, 2)])
+    for _ in range(6):
+        step_into(engine, outcomes)
+    engine.submit([replace(replay, sequence_id=3, priority=-1)])
+    while engine.has_work:
+        step_into(engine, outcomes)
+        check_pages(engine)
+    assert [(i, o.marks) for i, o in outcomes.items()] == [(i, served.marks) for i in (3, 1, 2)]
 
 
 def test_an_engine_with_no_room_for_audits_refuses_their_work():
