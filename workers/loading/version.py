@@ -87,12 +87,16 @@ def digest_weights(
         for file in known:
             if (file.name, file.stamp) == (path.name, stamp):
                 return file
-        blob = path.resolve().name  # the hub's cache names a large file by its SHA-256
-        if from_hub and re.fullmatch("[0-9a-f]{64}", blob):
-            return FileDigest(path.name, blob, stamp)
         if (path, stamp) not in _READ:
             _READ[path, stamp] = _read_digest(path, unwanted)
-        return FileDigest(path.name, _READ[path, stamp], stamp)
+        sha256, blob = _READ[path, stamp], path.resolve()
+        # The hub's cache names a large file by the SHA-256 that it should have.
+        if from_hub and re.fullmatch("[0-9a-f]{64}", blob.name) and sha256 != blob.name:
+            raise ModelError(
+                f"{path.name} of {model.config.model} is damaged in this host's cache: its SHA-256 "
+                f"is not the hub's. Delete {blob}, and the next start downloads it again."
+            )
+        return FileDigest(path.name, sha256, stamp)
 
     paths = fetch_weight_files(model.config, describe(model.hf_config), source)
     with ThreadPoolExecutor(_PARALLEL_FILES) as pool:

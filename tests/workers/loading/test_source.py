@@ -151,9 +151,33 @@ def test_a_model_that_cannot_be_had_is_a_one_line_error(hub, name, config, messa
     assert not [path for _, path in hub.requests if path.endswith(".safetensors")]
 
 
-def test_hub_weights_have_their_folder_s_version_without_being_read(hub, monkeypatch):
+def test_hub_weights_have_their_folder_s_version(hub):
     in_a_folder = resolve_bundle(ModelConfig(str(tiny_checkpoint()))).version
-    monkeypatch.setattr(version, "_read_digest", lambda *_: pytest.fail("a file was hashed"))
     assert resolve(hub).version == in_a_folder
     hub.main = SECOND
     assert resolve(hub).version != in_a_folder
+
+
+def test_a_damaged_blob_is_refused_by_launcher_and_group_and_deleting_it_mends_it(hub):
+    bundle = resolve(hub)
+    blob = next(hub.cache.glob("*/snapshots/*/model.safetensors")).resolve()
+    data = bytearray(blob.read_bytes())
+    data[-1] ^= 1
+    blob.with_name("new").write_bytes(data)
+    blob.with_name("new").replace(blob)
+    with pytest.raises(ModelError, match=f"damaged.*Delete {blob},"):
+        resolve(hub)
+    with pytest.raises(ModelError, match="damaged"), version.proving_version(bundle):
+        pass
+    blob.unlink()
+    with version.proving_version(bundle):
+        pass
+    assert resolve(hub).version == bundle.version
+
+
+def test_hub_weights_are_read_once_in_a_start(hub, monkeypatch):
+    bundle = resolve(hub)
+    monkeypatch.setattr(version, "_READ", {})  # a rank is another process
+    monkeypatch.setattr(version, "_read_digest", lambda *_: pytest.fail("a file was hashed"))
+    with version.proving_version(bundle):
+        pass
