@@ -40,6 +40,7 @@ class RouterActor:
         secret: str,
         incarnation: int,
         supervisor: Any,
+        last_fingerprint: str = "",
     ) -> None:
         self._bundle = bundle
         self._config = config
@@ -49,7 +50,7 @@ class RouterActor:
         self._ledger = Ledger(incarnation)
         self._doors: Doors | None = None
         self._fingerprints: set[str] = set()  # of every group that this router has known
-        self._fingerprint = ""  # unknown until a group has proved it
+        self._fingerprint = last_fingerprint  # stands until a group has proved its own
 
     # These need the event loop, which an actor's constructor does not run on.
 

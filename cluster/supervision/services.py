@@ -19,6 +19,7 @@ from lockstep.cluster.supervision.messages import SEE_RAY_LOGS
 from lockstep.cluster.supervision.ranks import STARTING_SILENCE_S, STOP_TIMEOUT_S, Deployment
 from lockstep.cluster.views import GroupInfo, RouterAddress, RouterView
 from lockstep.protos.errors import LockstepError, StartupError
+from lockstep.protos.fingerprints import shared_by
 
 logger = logging.getLogger(__name__)
 
@@ -120,8 +121,11 @@ class RouterService(Service):
         self.view: RouterView | None = None
         self._groups: tuple[int, list[GroupInfo]] = (0, [])  # The number rises with each change.
         self._stats: Actor | None = None
+        self._fingerprint = ""  # for a router that starts while no group is ready
 
     def set_groups(self, groups: list[GroupInfo]) -> None:
+        if groups:
+            self._fingerprint = shared_by(group.fingerprint for group in groups)
         self._groups = (self._groups[0] + 1, groups)
         if self.actor is not None:
             self.actor.set_groups.remote(*self._groups)
@@ -158,7 +162,8 @@ class RouterService(Service):
         deployment = self._deployment
         config = dataclasses.replace(deployment.config, doors=self.doors)
         bundle = deployment.bundle.result()
-        return bundle, config, deployment.secret, self.incarnation, deployment.supervisor
+        secret, supervisor = deployment.secret, deployment.supervisor
+        return bundle, config, secret, self.incarnation, supervisor, self._fingerprint
 
     async def _open(self, actor: Actor) -> int:
         actor.set_groups.remote(*self._groups)
