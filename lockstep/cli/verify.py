@@ -41,8 +41,10 @@ def verify(given: argparse.Namespace) -> None:
     print(f"{output}: {', '.join([f'{counts[Verdict.HOLDS]} of {rows} rows hold', *others])}")
     for note in check.notes:
         print(note)
-    if counts.keys() - {Verdict.HOLDS, Verdict.UNCHECKED}:
+    if counts.keys() - {Verdict.HOLDS, Verdict.UNCHECKED, Verdict.UNEXPLAINED}:
         raise LockstepError(f"{output} does not hold")
+    if differing := counts[Verdict.UNEXPLAINED]:
+        raise LockstepError(f"{differing} of {rows} rows differ from this model's replies")
     if counts[Verdict.UNCHECKED]:
         unchecked = f"{counts[Verdict.UNCHECKED]} of {rows} rows cannot be checked"
         raise LockstepError(f"no fault was found, but {unchecked}")

@@ -3,7 +3,7 @@
 import csv
 import itertools
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 
@@ -28,21 +28,31 @@ _DELIMITERS = ",;\t|"
 _ONE_COLUMN = "\x1f"  # a delimiter that no text holds
 
 
+def allow_long_cells() -> None:
+    """Raise the `csv` module's limit, which is one for the whole process, to that of a row."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
+
+
 class CsvReader:
-    """The header is the first line that names the prompt's column, and it shows the delimiter."""
+    """The header is the first line that names the prompt's column, and it shows the delimiter.
+
+    With `columns`, the file is known to begin with their header, and to have commas.
+    """
 
     format = "CSV"
 
-    def __init__(self, path: Path, encoding: str, prompt_column: str | None) -> None:
-        csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
+    def __init__(
+        self, path: Path, encoding: str, prompt_column: str | None, columns: Sequence[str] = ()
+    ) -> None:
+        allow_long_cells()
         self._path = path
         self.encoding = encoding
         self._wanted = prompt_names(prompt_column)
-        self._header_line, self._delimiter, cells = self._find_header()
+        self._header_line, self._delimiter, cells = (1, ",", []) if columns else self._find_header()
         # People who type a space after each comma do so in the header too.
         self._spaced = len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
         self._header = _trimmed(next(self._records())[1])
-        self.columns = self._column_names()
+        self.columns = tuple(columns) or self._column_names()
 
     def __iter__(self) -> Iterator[Row]:
         numbers = itertools.count()

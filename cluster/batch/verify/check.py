@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import enum
 import logging
+import math
 import sqlite3
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -13,10 +14,10 @@ from typing import NamedTuple
 
 from lockstep.cluster.apis.core.fields import JsonObject
 from lockstep.cluster.batch.answers import Answerer, Outcome, Pace
-from lockstep.cluster.batch.bodies import Recipe
+from lockstep.cluster.batch.bodies import Recipe, parse_body
 from lockstep.cluster.batch.identity import check_named_models, describe_change, fingerprints_of
 from lockstep.cluster.batch.ordering import windows
-from lockstep.cluster.batch.readers.rows import Row, custom_id
+from lockstep.cluster.batch.readers.rows import Row, custom_id, plain_name, prompt_names
 from lockstep.cluster.batch.source import Source
 from lockstep.cluster.batch.state import State, Totals
 from lockstep.cluster.batch.verify.differences import difference, excerpt
@@ -31,6 +32,8 @@ logger = logging.getLogger(__name__)
 _ERROR_CHARS = 200
 # Another machine may keep the same model under another name, or in a folder and not the hub.
 _OF_A_PLACE = ("model", "weights")
+# The words of refusals for limits that belong to a server, and so are in no fingerprint.
+_SERVER_LIMITS = ("(--max-logprobs)", "(context_length_exceeded)", " entries; the limit is ")
 
 
 class Verdict(enum.Enum):
@@ -38,6 +41,7 @@ class Verdict(enum.Enum):
 
     HOLDS = "hold"
     DIFFERS = "do not hold"
+    UNEXPLAINED = "differ"  # nothing tells whether the job had this fingerprint
     MISSING = "missing"
     EXTRA = "extra"
     DUPLICATE = "duplicated"
@@ -47,7 +51,8 @@ class Verdict(enum.Enum):
     @property
     def label(self) -> str:
         """What a single row is called."""
-        return "does not hold" if self is Verdict.DIFFERS else str(self.value)
+        singular = {Verdict.DIFFERS: "does not hold", Verdict.UNEXPLAINED: "differs"}
+        return singular.get(self, str(self.value))
 
 
 class Finding(NamedTuple):
@@ -82,6 +87,10 @@ class Verification:
             self._entries = Entries(output, source)
             self._pairing.add_written(self._entries.written())
             undo.pop_all()
+        lost, prompts = self._entries.lost_columns, prompt_names(source.prompt_column)
+        self._lost_prompt = next((name for name in lost if plain_name(name) in prompts), None)
+        for name in lost:
+            self.notes[f"The output has no column {excerpt(name)}, so it was not compared."] = None
 
     @property
     def pending(self) -> int:
@@ -91,7 +100,7 @@ class Verification:
         """Compare the model's settings with those that the job's state has."""
         saved = self._settings
         changed = [n for n in model if n not in _OF_A_PLACE and saved.get(n, model[n]) != model[n]]
-        if changed == ["max_model_len"]:  # it cuts replies short, but is in no fingerprint
+        if "max_model_len" in changed:  # it cuts replies short, but is in no fingerprint
             raise ConfigError(
                 f"the job had a context of {saved['max_model_len']} tokens, and this model has "
                 f"{model['max_model_len']}: start it with --max-model-len {saved['max_model_len']}"
@@ -108,11 +117,17 @@ class Verification:
         """Answer every row again, but for those that were made under another fingerprint."""
         info = await service.model_info()
         check_named_models(self._source.models, info)
+        # A server that has no fingerprint may lack this call, and its differences prove nothing.
+        template = (await service.tokenizer_info())["chat_template"] if info.fingerprint else None
 
         def keep(row: Row, outcome: Outcome, entry: Entry | None = None) -> None:
             entry = entry or self._entries.expected(row, outcome)
-            if outcome.code not in (None, "invalid_request"):  # the fault may lie with this run
-                entry.problem = f"it fails now: {excerpt(str(outcome.message), 0, _ERROR_CHARS)}"
+            if outcome.reply is not None:
+                self._note_doubts(entry, row, outcome, template)
+            elif (message := outcome.message) is not None:
+                at_limit = any(words in message for words in _SERVER_LIMITS)
+                if at_limit or outcome.code != "invalid_request":  # the fault may be this run's
+                    entry.problem = f"it fails now: {excerpt(message, 0, _ERROR_CHARS)}"
             name = self._source.place(row)
             if (own := custom_id(row.values)) is not None:
                 name += f", custom_id {excerpt(own, 0, _ERROR_CHARS)}"
@@ -147,13 +162,23 @@ class Verification:
 
     def _passed_over(self, row: Row, info: ModelInfo) -> Entry | None:
         """The row's copied columns, if it was made under a fingerprint that is not served."""
-        entry = Entry(self._entries.expected(row, Outcome()).copied, problem="")
+        entry = replace(self._entries.expected(row, Outcome()), error=None)
         made_under = self._state.fingerprint(row.number) if self._state else None
         if made_under is None:
             made_under = self._pairing.fingerprint_written_for(entry)
         if not (made_under and info.fingerprint) or made_under in fingerprints_of(info):
             return None
         return replace(entry, problem=self._other_fingerprint(made_under, info.fingerprint))
+
+    def _note_doubts(self, entry: Entry, row: Row, outcome: Outcome, template: str | None) -> None:
+        """Mark a reply that something besides its request and the fingerprint may have shaped."""
+        body = self._recipe.with_defaults(self._recipe.own_fields(row))
+        if "messages" in body and "strftime_now" in str(body.get("chat_template") or template):
+            entry.doubt = "the chat template reads the clock"
+        if outcome.is_cut_short:
+            params = parse_body(body, {}).request.params
+            sequences = len(outcome.texts) // params.n * (params.best_of or params.n)
+            entry.was_cut = entry.completion_tokens < sequences * (params.max_tokens or math.inf)
 
     def _judge_all(self) -> Iterator[Finding]:
         last_line, of_file = 0, "row" if self._output.suffix.lower() == ".parquet" else "line"
@@ -177,6 +202,10 @@ class Verification:
                 )
             else:
                 yield Finding(row, Verdict.DUPLICATE, f"input {name} has an answer already")
+        had, has = self._state.get("num_rows") if self._state else 0, self._source.num_rows
+        for number in range(has, had or 0):
+            reason = f"the job had {had} rows, and the input has {has}"
+            yield Finding(f"row {number + 1} of the job", Verdict.MISSING, reason)
 
     def _judge(self, expected: Expected, written: Written) -> tuple[Verdict, str]:
         now, found, wanted = expected.fingerprint, written.entry, expected.entry
@@ -196,22 +225,33 @@ class Verification:
             return Verdict.UNCHECKED, self._other_fingerprint(made_under, now)
         if (parting := _parting(found, wanted)) is None:
             # Another release may refuse the row in other words, so other words prove nothing.
-            if not wanted.problem and (
-                words := difference(found.error, wanted.error, "now it is", "error")
-            ):
+            if words := difference(found.error, wanted.error, "now it is", "error"):
                 return Verdict.UNCHECKED, f"it is refused again, in other words: {words}"
+            if self._lost_prompt is not None:
+                return (
+                    Verdict.UNCHECKED,
+                    "the reply holds, but the output has no column " + excerpt(self._lost_prompt),
+                )
             return Verdict.HOLDS, ""
         if made_under == "" or not now:
             self._note_change()
             return Verdict.UNCHECKED, f"it has no fingerprint to compare, and {parting}"
         if not is_repeatable(now):
             return Verdict.UNCHECKED, f"replies vary under {now}, and {parting}"
-        if made_under is None:
+        if wanted.was_cut and wanted.completion_tokens < found.completion_tokens:
+            return (
+                Verdict.UNCHECKED,
+                f"a limit such as the KV cache's ends it sooner now, and {parting}",
+            )
+        if wanted.doubt:
+            return Verdict.UNCHECKED, f"{wanted.doubt}, and {parting}"
+        if made_under is None and self._state is None:
             self.notes[
-                f"Without the job's state, these rows were taken to be of {now}. If the job had "
-                "another fingerprint, seed or flags, they may be right."
+                f"Without the job's state, nothing shows that the rows which differ are of {now}. "
+                "They were edited, or the job had another fingerprint, seed or flags."
             ] = None
-        elif self._state is None:
+            return Verdict.UNEXPLAINED, parting
+        if self._state is None:
             self.notes["Without the job's state, its seed and flags are taken as given."] = None
         return Verdict.DIFFERS, parting
 
@@ -244,4 +284,6 @@ def _parting(found: Entry, wanted: Entry) -> str | None:
     if found.error is None and wanted.error is not None:
         error = excerpt(wanted.error, 0, _ERROR_CHARS)
         return f"the file has no error, and the row is refused: {error}"
+    if found.error == wanted.error and found.code != wanted.code:
+        return difference(found.code, wanted.code, "the model gives", "error.code")
     return difference(found.results, wanted.results, "the model gives")

@@ -15,8 +15,8 @@ from lockstep.cluster.apis.core.fields import JsonObject
 from lockstep.cluster.batch.answers import Outcome
 from lockstep.cluster.batch.layout import Layout
 from lockstep.cluster.batch.outputs import has_content
-from lockstep.cluster.batch.readers.delimited import ADD_A_HEADER
-from lockstep.cluster.batch.readers.files import open_reader
+from lockstep.cluster.batch.readers.delimited import ADD_A_HEADER, CsvReader, allow_long_cells
+from lockstep.cluster.batch.readers.files import Reader, open_reader
 from lockstep.cluster.batch.readers.jsonl import load_json
 from lockstep.cluster.batch.readers.rows import ID_COLUMN, MAX_ROW_CHARS, Row
 from lockstep.cluster.batch.records import RESULT_COLUMNS, as_text
@@ -38,6 +38,18 @@ class Entry:
     error: str | None = None  # without the row's place, which depends on how the input was saved
     fingerprint: str | None = None  # None if the row has no place for one, and "" if it lacks one
     problem: str | None = None  # why there are no results to compare
+    code: str | None = None  # the error's, which only OpenAI's shape has a place for
+    doubt: str | None = None  # why other results in the file would prove nothing
+    was_cut: bool = False  # whether a limit ended the reply before the tokens that it asked for
+
+    @property
+    def completion_tokens(self) -> int:
+        """0 if the row has no such count."""
+        holder = self.results
+        for name in ("response", "body", "usage") if "response" in holder else ():
+            holder = next(iter(_objects(holder.get(name))), {})
+        count = holder.get("completion_tokens")
+        return count if isinstance(count, int) else 0
 
 
 class Entries:
@@ -49,15 +61,16 @@ class Entries:
         self._layout = layout = Layout(source)
         self._suffix = path.suffix.lower()
         self._results = dict(zip(RESULT_COLUMNS, layout.results, strict=True))
-        self._kept, self._reader = layout.kept, None
-        if has_content(path):
-            with _unreadable():
-                self._reader = open_reader(path, self._results["completion_tokens"], None)
+        self._kept = layout.kept
+        allow_long_cells()  # for `expected`
+        with _unreadable():
+            self._reader = self._open() if has_content(path) else None
         if self._reader and (columns := self._reader.columns):
             if lacking := [name for name in layout.results if name not in columns]:
                 raise LockstepError(f"{path} has no column {lacking[0]}, which a job writes")
             # A copied column that was dropped or renamed takes nothing from the replies.
             self._kept = [name for name in layout.kept if name in columns]
+        self.lost_columns = [name for name in layout.kept if name not in self._kept]
 
     def written(self) -> Iterator[tuple[int, Entry]]:
         """Each row of the file, with its line."""
@@ -80,6 +93,15 @@ class Entries:
             return self._of(msgspec.json.decode(text))
         cells = [*next(csv.reader(io.StringIO(_LINE_END.sub("\n", text))))]
         return self._of(dict(zip(names, cells, strict=True)))
+
+    def _open(self) -> Reader:
+        layout = self._layout
+        if self._suffix == ".csv":
+            header = layout.csv_header()
+            with self._path.open("rb") as file:
+                if file.read(len(header)) == header:  # odd headings would mislead a search for it
+                    return CsvReader(self._path, "utf-8", None, [*layout.kept, *layout.results])
+        return open_reader(self._path, self._results["completion_tokens"], None)
 
     def _widened(self, row: Row, name: str) -> object:
         """In Parquet, a column of whole numbers and fractions holds only floats."""
@@ -131,6 +153,7 @@ def _of_openai(line: JsonObject) -> Entry:
     entry.results["response"] = response
     if error is not None:
         entry.error = _cause(as_text(error.get("message") if isinstance(error, dict) else error))
+        entry.code = _as_text(error.get("code")) if isinstance(error, dict) else None
     return entry
 
 

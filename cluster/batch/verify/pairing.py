@@ -133,7 +133,7 @@ def _decode(data: bytes) -> Entry:
 
 
 def _key(entry: Entry) -> bytes | None:
-    if entry.problem and not entry.copied:
+    if not (entry.copied or entry.results):  # its line cannot be read
         return None
     return _hash(custom_id(entry.copied) or entry.copied)
 

@@ -161,6 +161,9 @@ def test_an_edited_word_is_named_with_its_place(run, suffix):
         (4, '"r4"', '"r9"', "custom_id, character 2"),
         (5, '"error":{', '"error":null,"was":{', "has no error, and the row is refused"),
         (5, "top_p", "top_q", "it is refused again, in other words"),
+        (5, "invalid_request", "timeout", "does not hold: error.code"),
+        (6, "another", "a third", "it is refused again, in other words"),
+        (6, "model_not_found", "timeout", "does not hold: error.code"),
     ],
 )
 def test_an_edit_of_any_part_of_a_reply_is_found(run, index, old, new, where):
@@ -271,9 +274,11 @@ def test_what_cannot_be_verified_is_refused(run):
     job = "-i in.jsonl -o out.jsonl"
     assert run(f"verify {job} --seed 1")[0] == 2
     run(f"batch {job}")
-    with serving(scripted_layer(bundle=scripted_bundle(max_model_len=64)).layer) as shorter:
-        status, said = run(f"verify {job}", shorter)
-    assert status == 2 and "--max-model-len 2048" in said
+    for other in ({}, {"eos": "<|im_start|>"}):
+        bundle = scripted_bundle(max_model_len=64, **other)
+        with serving(scripted_layer(bundle=bundle).layer) as shorter:
+            status, said = run(f"verify {job}", shorter)
+        assert status == 2 and "--max-model-len 2048" in said
     with contextlib.closing(State(Path("out.jsonl.state"))):
         assert run(f"verify {job}") == (2, "lockstep: another job is writing out.jsonl\n")
 
@@ -327,6 +332,91 @@ def test_a_row_that_fails_only_now_or_is_too_long_to_read_is_not_wrong(run, clus
     monkeypatch.setattr(entries, "MAX_ROW_CHARS", 999)
     said = run("verify -i in.jsonl -o out.jsonl")[1]
     assert "the card fell out" in said and "0 of 2 rows hold, 2 cannot be checked" in said
+
+
+def test_a_template_that_reads_the_clock_leaves_only_chats_in_doubt(run):
+    write_jsonl(Path("in.jsonl"), [{"messages": HELLO}, {"prompt": "Hi"}, {"messages": HELLO}])
+    bundle = scripted_bundle(chat_template="{{ strftime_now('%%') }}{{ messages[0].content }}")
+    with serving(scripted_layer(story, bundle=bundle).layer) as dated:
+        run("batch -i in.jsonl -o out.jsonl", dated)
+        for index in (0, 1):
+            replace_in("out.jsonl", index, "blue", "grey")
+        status, said = run("verify -i in.jsonl -o out.jsonl", dated)
+    assert status == 1 and "line 1): cannot be checked: the chat template reads the clock" in said
+    assert "1 of 3 rows hold, 1 do not hold, 1 cannot be checked" in said
+
+
+@pytest.mark.parametrize("suffix", [".jsonl", ".csv"])
+def test_lower_limits_than_the_job_s_make_no_row_wrong(run, cluster, monkeypatch, suffix):
+    bodies = [{"logprobs": 50}, {"prompt": "long " * 40}, {}, {"n": 2}, {"max_tokens": 2}]
+    write_jsonl(Path("in.jsonl"), [{"body": {"prompt": "Hi", **body}} for body in bodies])
+    job = f"-i in.jsonl -o out{suffix}"
+    with serving(scripted_layer(story, RequestConfig(max_logprobs=50)).layer) as larger:
+        assert "0 errors" in run(f"batch {job} --max-tokens 99", larger)[1]
+    monkeypatch.setattr(cluster.backend, "max_sequence_tokens", 8)
+    status, said = run(f"verify {job}")
+    assert status == 1 and "1 of 5 rows hold, 4 cannot be checked" in said, said
+    assert "--max-logprobs" in said and "ends it sooner now" in said
+
+
+def test_rows_that_copy_no_column_are_paired_though_they_are_not_run(run, cluster):
+    write_jsonl(Path("in.jsonl"), [{"body": {"prompt": "Hi"}}] * 3)
+    run("batch -i in.jsonl -o out.csv")
+    cluster.backend.fingerprint = "fp_later"
+    assert "0 of 3 rows hold, 3 cannot be checked\n" in run("verify -i in.jsonl -o out.csv")[1]
+
+
+def test_more_tokens_than_a_row_asked_for_do_not_hold(run):
+    run("batch -i in.jsonl -o out.jsonl --max-tokens 2")
+    replace_in("out.jsonl", 0, '"completion_tokens":2', '"completion_tokens":3')
+    assert "5 of 6 rows hold, 1 do not hold" in run("verify -i in.jsonl -o out.jsonl")[1]
+
+
+@pytest.mark.parametrize("heading", ["two\nlines", "Completion Tokens", " =odd", 'a;b;"c', ""])
+def test_a_csv_with_any_heading_holds_and_its_column_is_compared(run, heading):
+    write_jsonl(Path("in.jsonl"), [{heading: "mine", "prompt": "Hi"}])
+    run("batch -i in.jsonl -o out.csv")
+    assert run("verify -i in.jsonl -o out.csv")[0] == 0
+    Path("out.csv").write_bytes(Path("out.csv").read_bytes().replace(b"mine", b"ours"))
+    assert "0 of 1 rows hold, 1 do not hold" in run("verify -i in.jsonl -o out.csv")[1]
+
+
+def test_with_only_the_seed_a_plain_row_differs_and_is_not_called_wrong(run):
+    job = "-i in.jsonl -o out.csv --seed 1"
+    run(f"batch {job}")
+    os.remove("out.csv.state")
+    replace_in("out.csv", 0, "blue", "grey")
+    status, said = run(f"verify {job}")
+    assert status == 1 and "(input line 1): differs: generated_text" in said
+    assert "5 of 6 rows hold, 1 differ\n" in said and "not hold" not in said
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".parquet"])
+@pytest.mark.parametrize(("column", "expected"), [("prompt", 1), ("topic", 0)])
+def test_a_renamed_column_is_named(run, suffix, column, expected):
+    write_jsonl(Path("in.jsonl"), [{"prompt": "Hi", "topic": "sky"}])
+    run(f"batch -i in.jsonl -o out{suffix}")
+    edit_rows(f"out{suffix}", lambda rows: rows[0].update(mine=rows[0].pop(column) + "!"))
+    status, said = run(f"verify -i in.jsonl -o out{suffix}")
+    assert status == expected and f"no column '{column}', so it was not compared" in said
+
+
+def test_a_row_that_left_both_the_input_and_the_output_is_missing(run):
+    run("batch -i in.jsonl -o out.jsonl")
+    for name in ("in.jsonl", "out.jsonl"):
+        edit_rows(name, list.pop)
+    status, said = run("verify -i in.jsonl -o out.jsonl")
+    assert status == 1 and "row 6 of the job: missing" in said
+
+
+def test_a_long_cell_needs_no_earlier_reader_of_csv(run):
+    write_jsonl(Path("in.jsonl"), [{"prompt": "Hi", "pad": "x" * 200_000}])
+    Path("out.csv").touch()
+    before = csv.field_size_limit(131_072)  # as in a new process
+    try:
+        assert "0 of 1 rows hold, 1 missing" in run("verify -i in.jsonl -o out.csv --seed 1")[1]
+    finally:
+        csv.field_size_limit(before)
 
 
 @pytest.mark.cluster
