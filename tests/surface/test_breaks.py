@@ -20,7 +20,8 @@ from lockstep.cluster.stats import catalog
 from lockstep.cluster.stats.exposition import Exposition
 from lockstep.options import args, vllm_args
 from lockstep.protos import outputs
-from tests.support.surface import cluster, options, pins, proto
+from tests.support.cpu import golden
+from tests.support.surface import arithmetic, cluster, options, pins, proto
 from tests.support.surface.parts import LISTINGS
 
 
@@ -199,6 +200,17 @@ def test_a_break_in_the_status():
     listing = cluster.status(json.dumps({"router": {"pid": "1"}, "groups": [{"name": "g0"}]}))
     breaks = pins.compare(pins.read("status"), listing).breaks
     assert {"status router pid: was int, and is str", "status groups [] id: gone"} <= set(breaks)
+
+
+def test_other_bits_are_a_break_unless_the_version_rises(monkeypatch):
+    pinned, version = pins.read("arithmetic"), arithmetic.ARITHMETIC_VERSION
+    hashes = golden.recorded() | {"engine": {"replies": "0"}}
+    monkeypatch.setattr(golden, "recorded", lambda: hashes)
+    (found,) = pins.compare(pinned, arithmetic.listing()).breaks
+    assert found.startswith(f"{version} engine: was replies")
+    monkeypatch.setattr(arithmetic, "ARITHMETIC_VERSION", version + 1)
+    breaks, additions = pins.compare(pinned, arithmetic.listing())
+    assert not breaks and f"{version + 1} engine: new replies 0" in additions
 
 
 def test_an_addition_must_be_pinned_and_is_no_break(monkeypatch):

@@ -3,6 +3,7 @@
     python -m tests.support.cpu.golden
 
 records those that golden.json lacks. It changes none unless ARITHMETIC_VERSION has risen.
+`scripts/pin-surface arithmetic` then pins them, so that recording afresh cannot hide a change.
 """
 
 import hashlib

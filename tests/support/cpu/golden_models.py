@@ -95,6 +95,9 @@ def _cases():
         yield f"lora {width}", Case(options=WIDTHS[width], adapted=True)
     post_norm = {"do_layer_norm_before": False, "word_embed_proj_dim": 40}
     yield "opt post-norm gelu", Case("opt", settings=post_norm | {"activation_function": "gelu"})
+    # Only heads as wide as real ones reach the widest loops of attention and of the rotation.
+    yield "glm heads of 128", Case("glm", settings={"head_dim": 128})
+    yield "llama heads of 64", Case(settings={"head_dim": 64}, kv_dtype=torch.float32)
     yield "bfloat16 cache", Case(kv_dtype=torch.bfloat16)
     yield "stored as float64", Case(options=WIDTHS["float16"], stored=torch.float64)
     yield "stored as bfloat16", Case(options=WIDTHS["float16"], stored=torch.bfloat16)

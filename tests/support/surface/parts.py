@@ -1,6 +1,6 @@
 """Each pinned part of the surface, and how to list it."""
 
-from tests.support.surface import cluster, http, options, proto, python
+from tests.support.surface import arithmetic, cluster, http, options, proto, python
 
 LISTINGS = {
     "python": python.listing,
@@ -9,6 +9,7 @@ LISTINGS = {
     "environment": options.environment,
     "http": http.listing,
     "proto": proto.listing,
+    "arithmetic": arithmetic.listing,
 }
 # These take what a running cluster serves at the route of that name.
 OF_A_CLUSTER = {"status": cluster.status, "metrics": cluster.served_metrics}
