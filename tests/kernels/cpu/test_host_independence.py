@@ -33,11 +33,17 @@ ON_THE_PATH = [
     "workers/engine/sampling",
     "workers/engine/step",
     "cluster/requests/beams.py",
+    "cluster/requests/replies/choice.py",
     "cluster/requests/sampled.py",
 ]
 INEXACT = re.compile(
     r"(exp(2|m1)?|log(2|10|1p)?|pow(er)?|a?(cos|sin|tan)h?|erfc?|rsqrt|sigmoid|(log_)?softmax"
-    r"|logsumexp|mean|std|dot|matmul|einsum|rand(n|int)?)_?"
+    r"|logsumexp|mean|std|dot|matmul|einsum|rand(n|int)?|(cum|nan)?sum|cumprod)_?"
+)
+# Even the built-in `sum` rounds floats differently from Python 3.12 on. These add integers.
+SUMS_OF_INTEGERS = re.compile(
+    r"sum\((heights|shelves|widest|widths|\(len\(\S+\) for .*|\(2 \* shape\.kv_heads .*)\)"
+    r"|\w+\.cumsum\(dtype=np\.int32\)"
 )
 
 
@@ -53,24 +59,37 @@ def test_the_module_takes_no_arithmetic_from_libm():
     assert symbols(_native.__file__, "--undefined-only") & offered == {"fegetenv", "fesetenv"}
 
 
+def is_inexact(node):
+    """Whether IEEE 754 leaves its bits open: a function, a power, or a sum in no stated order."""
+    match node:
+        case ast.Call() if SUMS_OF_INTEGERS.fullmatch(ast.unparse(node)):
+            return False
+        case (
+            ast.Call(func=ast.Attribute(attr=name) | ast.Name(id="sum" | "pow" as name))
+            | ast.Attribute(value=ast.Name(id="math" | "np" | "torch"), attr=name)
+        ):
+            return bool(INEXACT.fullmatch(name))
+        case ast.ImportFrom(module="math" | "numpy" | "torch", names=names):
+            return any(INEXACT.fullmatch(alias.name) for alias in names)
+        case ast.BinOp(op=ast.Pow()):
+            return not re.fullmatch(r"2(\.0)? \*\* \(?-?\d+\)?", ast.unparse(node))
+        case ast.AugAssign(op=ast.Pow() | ast.MatMult()) | ast.BinOp(op=ast.MatMult()):
+            return True
+    return False
+
+
 def inexact_expressions(source):
-    """Calls of functions that IEEE 754 leaves open, and powers of anything but two."""
-    for node in ast.walk(ast.parse(source)):
-        match node:
-            case (
-                ast.Call(func=ast.Attribute(attr=name))
-                | ast.Attribute(value=ast.Name(id="math" | "np" | "torch"), attr=name)
-            ) if INEXACT.fullmatch(name):
-                yield ast.unparse(node)
-            case ast.ImportFrom(module="math" | "numpy" | "torch", names=names):
-                yield from (alias.name for alias in names if INEXACT.fullmatch(alias.name))
-            case ast.BinOp(op=ast.Pow(), left=base) if getattr(base, "value", None) != 2:
-                yield ast.unparse(node)
+    return [ast.unparse(node) for node in ast.walk(ast.parse(source)) if is_inexact(node)]
+
+
+def test_the_search_tells_inexact_from_exact():
+    inexact = ["from math import log", "f(np.exp)", "x.mean()", "sum(floats)", "x.sum()"]
+    inexact += ["x.cumsum()", "a @ b", "a @= b", "pow(a, b)", "d**-0.5", "x **= y", "2**0.3"]
+    assert [source for source in inexact if not inexact_expressions(source)] == []
+    assert not inexact_expressions("2**31 + 2.0**-53 + math.sqrt(x) + sum(len(x) for x in y)")
 
 
 def test_python_takes_none_from_libm_numpy_or_torch():
-    sample = "from math import log\na = f(np.exp) + x.mean() + d**-0.5 + 2**n + math.sqrt(x)"
-    assert len(list(inexact_expressions(sample))) == 4
     for place in map(CHECKOUT.joinpath, ON_THE_PATH):
         for path in place.rglob("*.py") if place.is_dir() else [place]:
             found = set(inexact_expressions(path.read_text()))
