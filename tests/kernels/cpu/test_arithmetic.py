@@ -124,16 +124,18 @@ def test_a_checkpoints_integers(kernels, bits):
         (torch.bfloat16, specified.bf16, 37, None, False),
     ],
 )
-def test_attention(kernels, dtype, rounded, window, cap, interleaved):
-    length, dim, pairs = 270, 22, 9
+@pytest.mark.parametrize(("dim", "pairs"), [(22, 9), (86, 41)])  # 86 reaches the widest loops.
+def test_attention(kernels, dtype, rounded, window, cap, interleaved, dim, pairs):
+    length = 270
     qkv, (cos, sin) = 9 * values("qkv", length, 3, dim), 3 * values("turn", 2, length, pairs)
-    qkv[:, 2] *= F([1e-6, 1e5, *[1] * 20])  # An f16 cache holds these as subnormals, or clamps.
+    qkv[:, 2, :2] *= F([1e-6, 1e5])  # An f16 cache holds these as subnormals, or clamps.
     rotary = Rotary(from_numpy(cos), from_numpy(sin), interleaved)
     attention = Attention(1, 1, dim, scale=0.3, window=window, softcap=cap, rotary=rotary)
     step, out = loaded_step(kernels, [(0, length, range(17))], page_size=16), nans(length, dim)
     cache = kernels.new_kv_cache(17, 16, 1, dim, dtype)
     kernels.attend(step, torch.tensor(qkv).flatten(1), attention, cache, out)
-    a, b = np.arange(2 * pairs).reshape(-1, 2).T if interleaved else np.arange(18).reshape(2, -1)
+    turned = np.arange(2 * pairs)
+    a, b = turned.reshape(-1, 2).T if interleaved else turned.reshape(2, -1)
     q, k, v = qkv.transpose(1, 0, 2)
     for head in (q, k):
         head[:, a], head[:, b] = specified.rotate(head[:, a], head[:, b], cos, sin)
@@ -146,6 +148,7 @@ def test_attention(kernels, dtype, rounded, window, cap, interleaved):
 def test_experts(kernels, renormalize):
     scores, x, weights = 9 * values("scores", 8, 70), values("x", 8, 5), values("w", 70, 19, 5)
     scores[0] = scores[0].round()  # This makes ties.
+    scores[1, 0] = scores[2, 1] = scores[3, 40] = np.nan
     rows, routes, out = token_rows(kernels, 8), kernels.new_routes(8, 70, 3), nans(8, 19)
     experts = kernels.join_experts([kernels.pack(from_numpy(weight)) for weight in weights])
     kernels.route(rows, from_numpy(scores), routes, renormalize)
@@ -171,3 +174,5 @@ def test_sampling(kernels, vocab):
     for r, x in enumerate(logits):
         assert got.token_ids[r] == specified.sample(x, **{k: v[r] for k, v in options.items()})
         assert_same_bits(got.top_logprobs[r], specified.logprobs(x)[got.top_ids[r]])
+        assert got.top_ids[r].tolist() == np.argsort(-x, kind="stable")[:40].tolist()
+        assert got.ranks[r] == 1 + (x > x[got.token_ids[r]]).sum()

@@ -171,7 +171,14 @@ def _f64_sum(values):
 
 def mix_experts(scores, outputs, picks, renormalize):
     """One row, given each expert's output for it."""
-    ids, w = sorted(np.argsort(-scores, kind="stable")[:picks]), exp(scores - scores.max())
+    best = []
+    for expert, score in enumerate(scores):
+        at = len(best)
+        while at and score > scores[best[at - 1]]:
+            at -= 1
+        best.insert(at, expert)
+        del best[picks:]
+    ids, w = sorted(best), exp(scores - scores[best[0]])
     total = _f64_sum(w[ids] if renormalize else w)
     return reduce(lambda out, i: out + F(float(w[i]) / total) * outputs[i], ids, F(0))
 
