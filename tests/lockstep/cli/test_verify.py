@@ -426,7 +426,7 @@ def test_a_job_of_other_ranks_and_another_instruction_set(tmp_path, monkeypatch,
     write_jsonl(Path("in.jsonl"), [{"body": body} for body in (*bodies, {"messages": HELLO})])
     job = ["-i", "in.jsonl", "-o", "out.jsonl", "--device", "cpu", "-q", "int8", "--model"]
     batch = ["batch", *job, tiny_checkpoint(), "-tp", "2", "--max-tokens", "24"]
-    environment = {**os.environ, isa.ISA_VARIABLE: ""}
+    environment = {**os.environ, isa.ISA_VARIABLE: "portable"}
     subprocess.run([sys.executable, "-m", "lockstep", *batch], env=environment, check=True)
 
     verify = ["verify", *job, str(shutil.copytree(tiny_checkpoint(), tmp_path / "copy"))]
