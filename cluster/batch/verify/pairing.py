@@ -14,18 +14,22 @@ from lockstep.cluster.batch.readers.rows import custom_id, to_json
 from lockstep.cluster.batch.verify.entries import Entry
 
 # A row's `key` says which row of the input it answers, and its `digest` covers its results too.
+# A row of the file is `edited` if no row of the input has its digest.
 _TABLES = """
 CREATE TABLE expected (number INTEGER PRIMARY KEY, key, digest, name, fingerprint, entry);
 CREATE TABLE written (place INTEGER PRIMARY KEY, key, digest, line, fingerprint, entry);
-CREATE TABLE unpaired (place INTEGER PRIMARY KEY, key, digest);
+CREATE TABLE unpaired (place INTEGER PRIMARY KEY, key, digest, edited);
 CREATE INDEX expected_keys ON expected (key);
 CREATE INDEX expected_digests ON expected (digest);
 CREATE INDEX written_keys ON written (key);
-CREATE INDEX unpaired_keys ON unpaired (key);
+CREATE INDEX unpaired_keys ON unpaired (key, edited);
 CREATE INDEX unpaired_digests ON unpaired (digest);
 """
-_NO_ROW_S = "NOT EXISTS (SELECT 1 FROM expected WHERE expected.{0} = unpaired.{0})"
-_EDITED = f"key = :key AND {_NO_ROW_S.format('digest')}"
+_ALL_UNPAIRED = """
+INSERT INTO unpaired SELECT place, key, digest,
+    NOT EXISTS (SELECT 1 FROM expected WHERE expected.digest = written.digest) FROM written
+"""
+_EDITED = "key = :key AND edited = 1"
 # The ways to find a row in the file, best first. `next` is the place after the last one found.
 _SEARCHES = (
     f"place = :next AND (digest = :digest OR {_EDITED})",
@@ -33,7 +37,8 @@ _SEARCHES = (
     "digest = :digest",
     f"{_EDITED} AND place > :next",
     _EDITED,
-    f"place = :next AND {_NO_ROW_S.format('key')}",  # unreadable, or edited in a copied column
+    # This finds a row that cannot be read, or that was edited in a copied column.
+    "place = :next AND NOT EXISTS (SELECT 1 FROM expected WHERE expected.key = unpaired.key)",
 )
 
 
@@ -68,7 +73,6 @@ class Pairing:
                 for place, (line, entry) in enumerate(rows)
             ),
         )
-        self._db.execute("INSERT INTO unpaired SELECT place, key, digest FROM written")
 
     def add_expected(self, row: Expected) -> None:
         entry = row.entry
@@ -90,6 +94,7 @@ class Pairing:
 
     def pairs(self) -> Iterator[tuple[Expected, Written | None]]:
         """Each row of the input, in order, with its row of the file."""
+        self._db.execute(_ALL_UNPAIRED)
         following = 0
         query = "SELECT key, digest, number, name, fingerprint, entry FROM expected ORDER BY number"
         for key, digest, number, name, fingerprint, entry in self._db.execute(query):
