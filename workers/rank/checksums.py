@@ -20,7 +20,7 @@ class WeightChecksums:
         self._parts: list[list[Tensor]] = []
         room = 0
         for memory in map(_bytes_of, tensors):
-            for piece in memory.split(PART_BYTES):
+            for piece in torch.split(memory, PART_BYTES):
                 if len(piece) > room or not self._parts:
                     self._parts.append([])
                     room = PART_BYTES

@@ -257,7 +257,7 @@ class Auditor:
         self._ledger.count_verdict(verdict.kind)
 
     def _may_rebuild(self, group: GroupAccount, now: float) -> bool:
-        times = self._rebuilds.get(group.slot, ())
+        times = self._rebuilds.get(group.slot, deque())
         return len(times) < MAX_REBUILDS or now - times[0] >= REBUILD_WINDOW_S
 
     def _rebuild(self, group: GroupAccount, reason: str, now: float) -> bool:
