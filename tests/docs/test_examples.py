@@ -40,6 +40,7 @@ EXCUSES = {
         r"^sh:\(?(sudo|useradd|install|umask|cp|systemctl|export|source|pip|python3 -m venv) "
     ),
     "it measures, or is a long check": r"^sh:(\w+=\S+ )*(scripts/(?!run)|lockstep bench|llama-)",
+    "it writes to the checkout": r"^sh:python -m tests\.",
     "the README's server stands for every other": r"^sh:lockstep serve",
 }
 TOOLS = {"sh:grpcurl": "grpcurl", "sh:npm": "npm", "js:": "npm"}
