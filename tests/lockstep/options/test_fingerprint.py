@@ -80,7 +80,7 @@ AROUND_THE_MODEL = {
     *("name", "detach", "dashboard_port", "min_replicas", "max_replicas", "shutdown_timeout_s"),
     *("max_queued_requests", "max_queued_tokens", "routing_policy"),
     *("heartbeat_timeout_s", "step_timeout_s", "failover_timeout_s"),
-    "audit_fraction",
+    *("audit_fraction", "placement_timeout_s"),
 }
 
 
