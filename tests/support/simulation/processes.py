@@ -105,6 +105,10 @@ class Leader:
         if self._stream is not None:
             self._stream.up.cut = self._stream.down.cut = True
 
+    @property
+    def is_cut_off(self):
+        return self._stream is not None and self._stream.up.cut
+
     def _submit(self, submissions):
         refuses = self._network.now < self.refuses_until
         self.engine.submit([s for s in submissions if not (refuses and s.replayed_ids)])

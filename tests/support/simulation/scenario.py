@@ -164,7 +164,7 @@ def _is_quiet(cluster):
     return len(cluster.listed) == cluster.shape.groups and all(
         (leader.info.epoch, leader.engine.load) in heard
         and leader.alive
-        and not leader.info.draining
+        and not (leader.info.draining or leader.is_cut_off)
         and not (leader.engine.has_work or leader.frozen or leader.stuck_at)
         for leader in cluster.listed.values()
     )
