@@ -21,6 +21,8 @@ class ChatPrompt:
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     parse_output: bool = True  # False leaves tool calls and reasoning in the text
+    # True splits off the reasoning in the template's format, on a server with no reasoning parser.
+    split_reasoning: bool = False
 
 
 Prompt = str | Sequence[int] | ChatPrompt
@@ -52,6 +54,7 @@ class ToolCallDelta:
     id: str | None = None
     name: str | None = None
     arguments: str = ""
+    custom: bool = False  # on every piece of a custom tool's call, whose `arguments` are plain text
 
 
 @dataclass(slots=True)
@@ -86,6 +89,7 @@ class Usage:
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int
+    reasoning_tokens: int = 0  # those of `completion_tokens` that were split off as reasoning
 
 
 @dataclass(slots=True)

@@ -271,6 +271,8 @@ class SamplingParams:
     logprob_token_ids: list[int] | None = _option(
         None, check_token_ids, limit=MAX_LOGPROB_TOKEN_IDS, with_beams=False
     )
+    # A chat's thought is closed once it has this many tokens. -1 is None.
+    thinking_token_budget: int | None = _option(None, _integer(-1), with_beams=False)
 
     def __post_init__(self) -> None:
         self.stop = [self.stop] if isinstance(self.stop, str) else self.stop
@@ -281,6 +283,8 @@ class SamplingParams:
             setattr(self, name, getattr(self, name) or [])
         if self.seed == -1:
             self.seed = None
+        if self.thinking_token_budget == -1:
+            self.thinking_token_budget = None
         if self.logprob_token_ids:
             self.logprobs = len(self.logprob_token_ids)
         self._check_values()

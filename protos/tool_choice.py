@@ -20,4 +20,6 @@ def _name(tool: object) -> str:
     match tool:
         case {"function": {"name": str(name)}} | {"type": "function", "name": str(name)}:
             return name
+        case {"custom": {"name": str(name)}} | {"type": "custom", "name": str(name)}:
+            return name
     raise invalid("tool_choice", 'must list each tool as {"function": {"name": ...}}')

@@ -26,6 +26,7 @@ def encode_conversation(chat: ChatPrompt) -> pb.Conversation:
         add_generation_prompt=chat.add_generation_prompt,
         continue_final_message=chat.continue_final_message,
         parse_output=chat.parse_output,
+        split_reasoning=chat.split_reasoning,
         **_encode_tool_choice(chat.tool_choice),
     )
 
@@ -61,6 +62,8 @@ def _encode_tool_choice(choice: str | Mapping[str, Any] | None) -> dict[str, Any
             return {"tool_choice": choice}
         case {"type": "function", "function": {"name": str(name)}}:
             return {"tool_name": name}
+        case {"type": "custom", "custom": {"name": str(name)}}:
+            return {"tool_name": name}
         case {"type": "allowed_tools"}:
             mode, names = allowed_tools(choice)
             return {"allowed_tools": {"mode": mode, "names": names}}
@@ -87,6 +90,9 @@ def _decode_message(message: pb.ChatMessage, gauge: JsonGauge) -> dict[str, Any]
 
 def _decode_call(call: pb.ToolCall) -> dict[str, Any]:
     given(call)
+    if call.custom:
+        custom = {"name": call.name, "input": call.arguments}
+        return {"id": call.id, "type": "custom", "custom": custom}
     function = {"name": call.name, "arguments": call.arguments}
     return {"id": call.id, "type": "function", "function": function}
 

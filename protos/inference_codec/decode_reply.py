@@ -8,6 +8,7 @@ from lockstep.protos.requests import ChoiceDelta, PromptEcho, RequestDelta, Tool
 from lockstep.protos.sampling import SamplingParams
 
 _METRICS = tuple(pb.RequestMetrics.DESCRIPTOR.fields_by_name)
+_USAGE = tuple(pb.Usage.DESCRIPTOR.fields_by_name)
 
 
 def decode_delta(messages: Sequence[pb.GenerateResponse], params: SamplingParams) -> RequestDelta:
@@ -28,8 +29,7 @@ def decode_delta(messages: Sequence[pb.GenerateResponse], params: SamplingParams
     if parts := [message.prompt for message in messages if message.HasField("prompt")]:
         delta.prompt = _decode_echo(parts)
     if last.HasField("usage"):
-        usage = last.usage
-        delta.usage = Usage(usage.prompt_tokens, usage.completion_tokens, usage.cached_tokens)
+        delta.usage = Usage(**{name: getattr(last.usage, name) for name in _USAGE})
     if last.HasField("metrics"):
         delta.metrics = RequestMetrics(**{name: getattr(last.metrics, name) for name in _METRICS})
     return delta
@@ -47,7 +47,8 @@ def _extend(choice: ChoiceDelta, output: pb.Output) -> None:
     for call in output.tool_calls:
         call_id = call.id if call.HasField("id") else None
         name = call.name if call.HasField("name") else None
-        choice.tool_calls.append(ToolCallDelta(call.index, call_id, name, call.arguments))
+        piece = ToolCallDelta(call.index, call_id, name, call.arguments, call.custom)
+        choice.tool_calls.append(piece)
     if output.finish_reason:
         choice.finish_reason = output.finish_reason
         if which := output.WhichOneof("stop_reason"):

@@ -70,9 +70,7 @@ def _add_output(message: pb.GenerateResponse, choice: ChoiceDelta) -> None:
     if choice.reasoning:
         output.reasoning = choice.reasoning
     for call in choice.tool_calls:
-        output.tool_calls.add(
-            index=call.index, id=call.id, name=call.name, arguments=call.arguments
-        )
+        output.tool_calls.add(**dataclasses.asdict(call))
     if choice.finish_reason is not None:
         output.finish_reason = choice.finish_reason
         if isinstance(choice.stop_reason, str):

@@ -1,9 +1,10 @@
 """Merging a stream's deltas into the whole reply."""
 
+import dataclasses
 import json
 
 from lockstep.protos.outputs import RequestMetrics
-from lockstep.protos.requests import ChoiceDelta, PromptEcho, RequestDelta, ToolCallDelta, Usage
+from lockstep.protos.requests import ChoiceDelta, PromptEcho, RequestDelta, Usage
 
 
 class ReplyCollector:
@@ -45,7 +46,7 @@ def _merge(whole: ChoiceDelta, new: ChoiceDelta) -> None:
         whole.finish_reason, whole.stop_reason = new.finish_reason, new.stop_reason
     for piece in new.tool_calls:
         if piece.index == len(whole.tool_calls):
-            whole.tool_calls.append(ToolCallDelta(piece.index, piece.id, piece.name))
+            whole.tool_calls.append(dataclasses.replace(piece, arguments=""))
         whole.tool_calls[piece.index].arguments += piece.arguments
     # A stream has already sent the start of a call that was cut short. A whole reply leaves it out.
     cut_short = new.finish_reason in ("length", "abort")
