@@ -37,6 +37,10 @@ class StepInputs:
 
     A token that the step before is still sampling has the placeholder 0 in `token_ids`, and
     `fed_rows` says which sample replaces it. Only a `QueuedStep` takes such a batch.
+
+    Recurrent layers keep their state in numbered slots, which nothing else changes. A sequence may
+    write the slot that it starts from, and several may start from a slot that none writes. No slot
+    is written twice in a step, nor written by one sequence and read by another.
     """
 
     token_ids: Int32s  # [tokens]
@@ -48,6 +52,10 @@ class StepInputs:
     more_tables: Int32s | None = None  # [page tables - 1, *page_table.shape]
     # For each logit row of the step before, the row of this step that takes its token, or -1.
     fed_rows: Int32s | None = None
+    # [seqs]: the slot that holds each one's state so far, or -1 for zeros. None is all -1.
+    state_sources: Int32s | None = None
+    # [tokens]: the slot that takes the state after each token, or -1. None is all -1.
+    state_targets: Int32s | None = None
 
     def table(self, index: int) -> Int32s:
         """The page table of the layers whose `Attention.table` is `index`."""

@@ -22,7 +22,9 @@ from lockstep.kernels.interface import (
     Weight,
 )
 from lockstep.kernels.logit_gather import gather_logits
+from lockstep.kernels.recurrence import Recurrence, States, StateShape
 from lockstep.kernels.reference_math import ACTIVATIONS, causal_attention, normalize, rotate
+from lockstep.kernels.reference_recurrence import TensorStates, recur
 from lockstep.kernels.reference_sampling import sample_rows
 
 
@@ -203,6 +205,15 @@ class ReferenceKernels:
         for new, slots in sequences:
             result = causal_attention(q[new], cache.keys[slots], cache.values[slots], attention)
             out[new] = result.flatten(1)
+
+    def new_states(self, slots: int, shape: StateShape) -> TensorStates:
+        return TensorStates.empty(slots, shape, self.device)
+
+    def recur(
+        self, step: Step, x: Tensor, recurrence: Recurrence, states: States, out: Tensor
+    ) -> None:
+        assert isinstance(states, TensorStates)
+        recur(_own(step).inputs, x, recurrence, states, out)
 
     def select_logit_rows(self, step: Step, x: Tensor, out: Tensor) -> None:
         rows = _own(step).inputs.logit_rows.tolist()

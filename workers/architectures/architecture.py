@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 from lockstep.workers.architectures.quantization import IntegerFormat
+from lockstep.workers.architectures.recurrent import LayerRecurrence
 from lockstep.workers.architectures.rope import Rope
 from lockstep.workers.architectures.settings import Settings
 
@@ -90,7 +91,9 @@ class Architecture:
     heads: int
     kv_heads: int
     head_dim: int
-    layers: tuple[LayerAttention, ...]
+    # Each layer's mixer. A layer has a mixer, an MLP or both.
+    layers: tuple[LayerAttention | LayerRecurrence | None, ...]
+    without_mlp: frozenset[int] = frozenset()
 
     tied_head: bool
     embedding_scale: float = 1.0
@@ -111,6 +114,15 @@ class Architecture:
 
     mixture: Mixture | None = None
     integers: IntegerFormat | None = None  # of a quantized checkpoint
+
+    @property
+    def attention_layers(self) -> tuple[LayerAttention, ...]:
+        return tuple(layer for layer in self.layers if isinstance(layer, LayerAttention))
+
+    @property
+    def is_recurrent(self) -> bool:
+        """Whether a sequence needs a state slot as well as pages."""
+        return any(isinstance(layer, LayerRecurrence) for layer in self.layers)
 
     def has_experts(self, layer: int) -> bool:
         return self.mixture is not None and layer not in self.mixture.dense_layers

@@ -10,6 +10,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from lockstep.workers.architectures.architecture import Architecture, LayerAttention
+from lockstep.workers.architectures.recurrent import LayerRecurrence
 from lockstep.workers.architectures.shares import split_layers
 
 _MOST_TABLES = 8  # each one adds to what a step packs and sends
@@ -23,16 +24,31 @@ class CachePlace(NamedTuple):
     shelf: int
 
 
-def place_layers(layers: Sequence[LayerAttention], tables: int) -> list[CachePlace]:
-    """Fill one table after another with a stage's layers, those that see furthest first."""
-    order = sorted(range(len(layers)), key=lambda index: -(layers[index].window or math.inf))
-    shelves = -(-len(layers) // tables)
-    return [CachePlace(*divmod(order.index(index), shelves)) for index in range(len(layers))]
+def _paged(layers: Sequence[LayerAttention | LayerRecurrence | None]) -> dict[int, LayerAttention]:
+    """The layers that have pages, by their index."""
+    return {i: x for i, x in enumerate(layers) if x and not isinstance(x, LayerRecurrence)}
+
+
+def place_layers(
+    layers: Sequence[LayerAttention | LayerRecurrence | None], tables: int
+) -> list[CachePlace]:
+    """Fill one table after another with a stage's layers, those that see furthest first.
+
+    The place of a layer that has no pages means nothing.
+    """
+    paged = _paged(layers)
+    order = sorted(paged, key=lambda index: -(paged[index].window or math.inf))
+    shelves = -(-len(paged) // tables)
+    places = {index: CachePlace(*divmod(turn, shelves)) for turn, index in enumerate(order)}
+    return [places.get(index, CachePlace(0, 0)) for index in range(len(layers))]
 
 
 def table_windows(model: Architecture, stages: int, max_len: int) -> tuple[int | None, ...]:
     """Each table's widest window, or None, in the division that makes a full context smallest."""
-    shares = [model.layers[a:b] for a, b in pairwise(split_layers(len(model.layers), stages))]
+    cuts = pairwise(split_layers(len(model.layers), stages))
+    shares = [list(_paged(model.layers[a:b]).values()) for a, b in cuts]
+    if not any(shares):
+        return (None,)
     choices = []
     for tables in range(1, _MOST_TABLES + 1):
         shelves = [-(-len(layers) // tables) for layers in shares]

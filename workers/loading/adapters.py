@@ -15,6 +15,8 @@ from lockstep.protos.model import Adapter, ResolvedModel
 from lockstep.workers.architectures.architecture import Architecture
 from lockstep.workers.architectures.families import describe
 from lockstep.workers.architectures.projections import Projection, dense_projections
+from lockstep.workers.architectures.recurrent import LayerRecurrence
+from lockstep.workers.architectures.recurrent_projections import recurrent_projections
 from lockstep.workers.architectures.settings import Settings
 from lockstep.workers.loading.source import ModelSource, one_line, open_source
 
@@ -121,10 +123,13 @@ def _modules(
 
 def _targets(arch: Architecture) -> dict[str, Projection]:
     targets = []
-    for layer in range(len(arch.layers)):
+    for layer, mixer in enumerate(arch.layers):
         dense = dense_projections(arch, layer)
-        targets += [*dense.qkv, dense.attention_out]
-        if not arch.has_experts(layer):
+        if isinstance(mixer, LayerRecurrence):
+            targets += recurrent_projections(arch, layer, range(1)).sources
+        elif mixer:
+            targets += [*dense.qkv, dense.attention_out]
+        if not (arch.has_experts(layer) or layer in arch.without_mlp):
             targets += [*dense.mlp_in, dense.mlp_out]
     return {target.name: target for target in targets}
 

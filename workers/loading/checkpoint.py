@@ -107,6 +107,9 @@ class DummyCheckpoint:
     _POOL = 1 << 16  # A draw of 16 bits says where a window starts.
 
     def read(self, name: str, shape: Shape, part: Part, dtype: torch.dtype) -> Tensor:
+        if len(shape) == 3:  # the filters of a convolution
+            flat = self.read(name, (shape[0], shape[1] * shape[2]), (slice(None),) * 2, dtype)
+            return flat.reshape(shape)[part]
         # Drawing billions of values would take minutes, so rows are windows on a short sequence.
         size = self._POOL + shape[-1]
         draws = np.frombuffer(hashlib.shake_128(name.encode()).digest(2 * (size + shape[0])), "<u2")

@@ -158,7 +158,7 @@ def _max_model_len(config: ModelConfig, architecture: Architecture) -> int:
                 f"set max_model_len to at most {limit}"
             )
         # LongRoPE's long factors make short prompts worse, so they have to be asked for.
-        rope = architecture.layers[0].rope
+        rope = next((layer.rope for layer in architecture.layers if layer and layer.rope), None)
         if rope and isinstance(rope.scaling, LongRope):
             return min(limit, rope.scaling.trained)
         return limit

@@ -135,7 +135,7 @@ def check_unchanged(bundle: ModelBundle) -> None:
 def _rope_stretch(model: ResolvedModel) -> list[int]:
     """What `max_model_len` changes in the rotary tables, which for most models is nothing."""
     length, stretch = model.max_model_len, set()
-    for layer in describe(model.hf_config).layers:
+    for layer in filter(None, describe(model.hf_config).layers):
         scaling = layer.rope and layer.rope.scaling
         if isinstance(scaling, Dynamic | LongRope) and length > scaling.trained:
             stretch.add(length if isinstance(scaling, Dynamic) else scaling.trained)

@@ -5,7 +5,7 @@ import re
 import torch
 
 from lockstep.kernels.extensions import ExpertKernels, LogitKernels
-from lockstep.kernels.interface import Norm, Quantization, Weight
+from lockstep.kernels.interface import Quantization, Weight
 from lockstep.protos.model import ResolvedModel
 from lockstep.workers.architectures.architecture import Architecture, Mixture
 from lockstep.workers.architectures.page_tables import CachePlace, place_layers
@@ -61,7 +61,7 @@ class Builder:
         entry, exit_ = self._ends(own_layers.start == 0, own_layers.stop == len(self._arch.layers))
         places = place_layers([self._arch.layers[index] for index in own_layers], page_tables)
         layers = tuple(map(self._layer, own_layers, places))
-        first_norm: Norm | None = layers[0].mixer_norm
+        first_norm = layers[0].mixer_norm or layers[0].mlp_norm
         if self._arch.post_norm:
             before = f"{self._names.layers}.{own_layers.start - 1}.{self._names.mlp_norm}"
             first_norm = None if entry else self._make.norm(before, self._arch.hidden_size)
@@ -146,14 +146,18 @@ class Builder:
         arch, names, dense = self._arch, self._names, dense_projections(self._arch, index)
         at, hidden = f"{names.layers}.{index}.", arch.hidden_size
         mixture = arch.mixture if arch.has_experts(index) else None
+        mixer, has_mlp = arch.layers[index], index not in arch.without_mlp
+        mlp = None
+        if has_mlp:
+            mlp = self._mixture(index, mixture) if mixture else self._mlp(dense)
         return Layer(
             index=index,
             shelf=place.shelf,
-            mixer_norm=self._make.norm(at + names.mixer_norm, hidden),
-            mixer=MIXERS[type(arch.layers[index])](self._make, index, place.table),
+            mixer_norm=self._make.norm(at + names.mixer_norm, hidden) if mixer else None,
+            mixer=MIXERS[type(mixer)](self._make, index, place.table) if mixer else None,
             mixer_out_norm=self._make.optional_norm(at, names.mixer_out_norm, hidden),
-            mlp_norm=self._make.norm(at + names.mlp_norm, hidden),
-            mlp=self._mixture(index, mixture) if mixture else self._mlp(dense),
+            mlp_norm=self._make.norm(at + names.mlp_norm, hidden) if has_mlp else None,
+            mlp=mlp,
             mlp_out_norm=self._make.optional_norm(at, names.mlp_out_norm, hidden),
         )
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lockstep.kernels.interface import Exchange, Kernels, KVCache, Norm, Rows, Step
+from lockstep.kernels.recurrence import RecurrentKernels, StateShape
 from lockstep.protos.model import Adapter, ResolvedModel
 from lockstep.workers.architectures.architecture import Architecture
 from lockstep.workers.architectures.families import describe
@@ -16,7 +17,7 @@ from lockstep.workers.loading.checkpoint import open_checkpoint
 from lockstep.workers.models.blocks.adapters import load_adapter
 from lockstep.workers.models.blocks.layers import Rank
 from lockstep.workers.models.builder import Builder
-from lockstep.workers.models.mixers.interface import Mixer
+from lockstep.workers.models.mixers.interface import Mixer, PagedCache
 from lockstep.workers.models.mlp import MlpBuffers, new_mlp_buffers
 from lockstep.workers.models.parts import Entry, Exit, Layer, Parts
 
@@ -64,14 +65,17 @@ class Decoder:
         self._rank = rank
         self._kernels = kernels = rank.kernels
         self._step = step
+        self._mixers = [layer.mixer for layer in parts.layers if layer.mixer]
         limits = step.limits
         self._tokens = self._new_activations(Rows(step, "tokens"), limits.max_tokens)
         self._wanted = self._new_activations(Rows(step, "logits"), limits.max_logit_rows)
         self._scratch = self._buffers(limits.max_tokens, lambda mixer: mixer.scratch_width)
-        # The caches, layer by layer, as (shelf, number within the layer, shape).
+        # The caches, layer by layer, as (shelf, number within the layer, shape). No two layers
+        # share their states, so there the layer's index stands for the shelf.
         self._cache_names = [
-            (layer.shelf, number, shape)
+            (layer.index if isinstance(shape, StateShape) else layer.shelf, number, shape)
             for layer in parts.layers
+            if layer.mixer
             for number, shape in enumerate(layer.mixer.caches)
         ]
         # [logit rows, vocab], whole on every rank.
@@ -87,16 +91,26 @@ class Decoder:
     def kv_page_bytes(self, dtype: torch.dtype, *, of_one_table: bool = False) -> int:
         """What one page costs this rank: over all layers, or over those of one page table."""
         names = set(self._cache_names) if of_one_table else self._cache_names
-        values = sum(2 * shape.kv_heads * shape.head_dim for _, _, shape in names)
+        paged = [shape for _, _, shape in names if not isinstance(shape, StateShape)]
+        values = sum(2 * shape.kv_heads * shape.head_dim for shape in paged)
         return values * self._step.limits.page_size * dtype.itemsize
 
-    def new_caches(self, num_pages: int, dtype: torch.dtype) -> list[KVCache]:
+    @property
+    def state_slot_bytes(self) -> int:
+        """What one state slot costs this rank, over all of its recurrent layers."""
+        return sum(x.slot_bytes for _, _, x in self._cache_names if isinstance(x, StateShape))
+
+    def new_caches(self, num_pages: int, dtype: torch.dtype, state_slots: int = 0) -> list[KVCache]:
         """The caches that `forward` takes, layer by layer, with so many pages for all tables."""
         names, size = self._cache_names, self._step.limits.page_size
-        caches = {
-            name: self._kernels.new_kv_cache(num_pages, size, *name[-1], dtype)
-            for name in dict.fromkeys(names)
-        }
+
+        def new(shape: PagedCache | StateShape) -> KVCache:
+            if isinstance(shape, StateShape):
+                assert isinstance(self._kernels, RecurrentKernels)
+                return self._kernels.new_states(state_slots, shape)
+            return self._kernels.new_kv_cache(num_pages, size, *shape, dtype)
+
+        caches = {name: new(name[-1]) for name in dict.fromkeys(names)}
         return [caches[name] for name in names]
 
     def resident_tensors(self) -> list[Tensor]:
@@ -125,22 +139,28 @@ class Decoder:
             watch("the embedding", x.normed)
         else:
             self._add(x, then=parts.first_norm)
+        if parts.exit and not self._mixers:
+            x = self._wanted
+            self._kernels.select_logit_rows(self._step, self._tokens.residual, x.residual)
+            self._kernels.select_logit_rows(self._step, self._tokens.normed, x.normed)
         for i, layer in enumerate(parts.layers):
-            is_last, mixer = layer is parts.layers[-1], layer.mixer
-            own_caches, width = [next(unused) for _ in mixer.caches], mixer.columns[-1]
-            scratch = self._scratch[mixer.scratch_width]
-            mixer(self._step, x.normed, own_caches, scratch, x.mixed[width])
-            if is_last and parts.exit:
-                # All caches are written, so from here on only the rows that give logits matter.
-                x = self._select_wanted(mixer.columns)
-            mixer.closing(x.rows, x.mixed[width], x.update)
-            self._norm_update(x, layer.mixer_out_norm)
-            watch(f"the {mixer.name} of layer {layer.index}", x.update)
-            self._add(x, then=self._norm_within(layer))
-            layer.mlp(x.rows, x.normed, x.mlp, x.update)
-            self._norm_update(x, layer.mlp_out_norm)
-            watch(f"the MLP of layer {layer.index}", x.update)
-            if parts.exit or not is_last:
+            if mixer := layer.mixer:
+                own_caches, width = [next(unused) for _ in mixer.caches], mixer.columns[-1]
+                scratch = self._scratch[mixer.scratch_width]
+                mixer(self._step, x.normed, own_caches, scratch, x.mixed[width])
+                if mixer is self._mixers[-1] and parts.exit:
+                    # All caches are written, so from here on only the rows that give logits matter.
+                    x = self._select_wanted(mixer.columns)
+                mixer.closing(x.rows, x.mixed[width], x.update)
+                self._norm_update(x, layer.mixer_out_norm)
+                watch(f"the {mixer.name} of layer {layer.index}", x.update)
+            if mixer and layer.mlp:
+                self._add(x, then=self._norm_within(layer))
+            if layer.mlp:
+                layer.mlp(x.rows, x.normed, x.mlp, x.update)
+                self._norm_update(x, layer.mlp_out_norm)
+                watch(f"the MLP of layer {layer.index}", x.update)
+            if parts.exit or layer is not parts.layers[-1]:
                 self._add(x, then=self._norm_before(i + 1))
         if parts.exit:
             self._unembed(x, parts.exit)
@@ -163,7 +183,7 @@ class Decoder:
         """`residual += update; normed = then(residual)`."""
         self._kernels.norm(x.rows, x.update, then, x.normed, x.residual)
 
-    def _norm_within(self, layer: Layer) -> Norm:
+    def _norm_within(self, layer: Layer) -> Norm | None:
         """The norm between a layer's mixer and its MLP."""
         return layer.mixer_norm if self._arch.post_norm else layer.mlp_norm
 
@@ -173,7 +193,7 @@ class Decoder:
         if self._arch.post_norm:
             return layers[index - 1].mlp_norm
         if index < len(layers):
-            return layers[index].mixer_norm
+            return layers[index].mixer_norm or layers[index].mlp_norm
         return self._parts.exit.final_norm if self._parts.exit else None
 
     def _select_wanted(self, columns: Bounds) -> Activations:
@@ -193,7 +213,7 @@ class Decoder:
 
     def _buffers(self, capacity: int, width_of: Callable[[Mixer], int]) -> dict[int, Tensor]:
         """A buffer of each width that a mixer declares. The layers take turns in them."""
-        widths = {width_of(layer.mixer) for layer in self._parts.layers}
+        widths = set(map(width_of, self._mixers))
         return {width: self._kernels.buffer(capacity, width) for width in widths}
 
     def _new_activations(self, rows: Rows, capacity: int) -> Activations:
@@ -205,6 +225,6 @@ class Decoder:
             normed=residual if arch.post_norm else buffer(capacity, arch.hidden_size),
             update=buffer(capacity, arch.hidden_size),
             mixed=self._buffers(capacity, lambda mixer: mixer.columns[-1]),
-            mlp=new_mlp_buffers((layer.mlp for layer in self._parts.layers), capacity),
+            mlp=new_mlp_buffers((x.mlp for x in self._parts.layers if x.mlp), capacity),
             narrow=buffer(capacity, arch.embedding_size) if arch.names.project_in else None,
         )

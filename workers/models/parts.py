@@ -11,15 +11,18 @@ from lockstep.workers.models.mlp import Mlp
 
 @dataclass(frozen=True)
 class Layer:
-    """One transformer block. An `_out_norm` acts on an output before it joins the residual."""
+    """One transformer block. An `_out_norm` acts on an output before it joins the residual.
+
+    It may lack its mixer or its MLP, and then lacks that half's norms too.
+    """
 
     index: int
     shelf: int  # layers with one shelf have different page tables, and so can share their caches
-    mixer_norm: Norm
-    mixer: Mixer
+    mixer_norm: Norm | None
+    mixer: Mixer | None
     mixer_out_norm: Norm | None
-    mlp_norm: Norm
-    mlp: Mlp
+    mlp_norm: Norm | None
+    mlp: Mlp | None
     mlp_out_norm: Norm | None
 
 

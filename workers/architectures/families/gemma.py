@@ -70,7 +70,7 @@ def _gemma(config: Settings, period: int, local_rope: Rope | None) -> Architectu
     config.forbid("use_bidirectional_attention")
     model = llama(config)
     scale = power(config.real("query_pre_attn_scalar", 256), -0.5)
-    full = LayerAttention(scale, model.layers[0].rope)
+    full = LayerAttention(scale, model.attention_layers[0].rope)
     local = LayerAttention(
         full.scale, local_rope or full.rope, config.count("sliding_window", 4096)
     )

@@ -17,7 +17,7 @@ def glm(config: Settings) -> Architecture:
         rms_norm_eps=1.5625e-7,
     )
     model = llama(config)
-    layer = model.layers[0]
+    layer = model.attention_layers[0]
     assert layer.rope is not None
     return replace(
         model,

@@ -36,6 +36,6 @@ def with_window(model: Architecture, config: Settings, first_layer: int = 0) -> 
     sliding = sliding_layers(config, [i >= first_layer for i in range(len(model.layers))])
     layers = (
         replace(layer, window=config.count("sliding_window")) if slides else layer
-        for layer, slides in zip(model.layers, sliding, strict=True)
+        for layer, slides in zip(model.attention_layers, sliding, strict=True)
     )
     return replace(model, layers=tuple(layers))

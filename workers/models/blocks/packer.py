@@ -179,11 +179,18 @@ class Packer:
 
     def vector(self, name: str, width: int) -> Tensor:
         """In f32, on the device."""
-        vector = self._checkpoint.read(name, (width,), (slice(None),), torch.float32)
-        self.nbytes += vector.nbytes
-        vector = vector.to(self._kernels.device, copy=True)
-        self.resident.append(vector)
-        return vector
+        return self.keep(self.tensor(name, width))
+
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        """All of a small tensor, in f32 on the host. It may map a file: `keep` what is needed."""
+        return self._checkpoint.read(name, shape, (slice(None),) * len(shape), torch.float32)
+
+    def keep(self, tensor: Tensor) -> Tensor:
+        """A contiguous copy on the device, which counts among the weights."""
+        self.nbytes += tensor.nbytes
+        tensor = tensor.contiguous().to(self._kernels.device, copy=True)
+        self.resident.append(tensor)
+        return tensor
 
     def _join(self, pieces: Sequence[Piece], inputs: range | None) -> Tensor:
         if len(pieces) == 1:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from lockstep.kernels.interface import Attention, KVCache, Rows, Step
+from lockstep.workers.architectures.architecture import LayerAttention
 from lockstep.workers.architectures.projections import Piece, dense_projections
 from lockstep.workers.architectures.shares import head_runs, split_heads
 from lockstep.workers.models.blocks.maker import PartMaker
@@ -19,6 +20,7 @@ class SelfAttention(Mixer):
     def __init__(self, make: PartMaker, index: int, table: int) -> None:
         arch, self._rank = make.arch, make.rank
         layer, dense, dim = arch.layers[index], dense_projections(arch, index), arch.head_dim
+        assert isinstance(layer, LayerAttention)
         shares = split_heads(arch.heads, arch.kv_heads, self._rank.group_size)
         runs = head_runs(self._rank.share(shares), arch.heads // arch.kv_heads)
         at = f"{arch.names.layers}.{index}."

@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from lockstep.kernels.interface import KVCache, Step
+from lockstep.kernels.recurrence import StateShape
 from lockstep.workers.architectures.shares import Bounds
 from lockstep.workers.models.blocks.layers import Linear
 
@@ -21,7 +22,7 @@ class Mixer(Protocol):
     """One rank's share of a mixer. It declares its buffers and caches, which the decoder makes."""
 
     name: str  # for error messages
-    caches: Sequence[PagedCache]
+    caches: Sequence[PagedCache | StateShape]
     scratch_width: int
     columns: Bounds  # the columns of `mixed` that each rank fills
     # From `mixed` to the layer's update. The last layer's runs only on the rows that give logits.
