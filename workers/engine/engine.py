@@ -242,8 +242,9 @@ class Engine:
                 self._fail(replays.refused.pop(), GenerationError("there is no room for an audit"))
         if not plan:
             return None
-        tables = self._scheduler.cache.page_tables([work.sequence for work in plan])
-        inputs = pack_spans(map(span_of, plan), tables)
+        cache = self._scheduler.cache
+        tables = cache.page_tables([work.sequence for work in plan])
+        inputs = cache.seal(plan, pack_spans(map(span_of, plan), tables))
         if self._load_adapter:
             inputs = replace(inputs, adapter_slots=adapter_slots(plan))
         return PlannedStep(plan, inputs, planned_s - started_s, draft_s)

@@ -1,4 +1,4 @@
-"""Size a GPU's pool of KV pages from a measurement of the largest step."""
+"""Size a GPU's KV pages and state slots from a measurement of the largest step."""
 
 import logging
 from collections.abc import Sequence
@@ -18,6 +18,7 @@ from lockstep.kernels.interface import KVCache, Step
 from lockstep.protos.config import CacheConfig
 from lockstep.protos.errors import StartupError
 from lockstep.workers.models.decoder import Decoder
+from lockstep.workers.rank.state_memory import SlotDemand
 
 logger = logging.getLogger(__name__)
 
@@ -28,39 +29,51 @@ _MARGIN_BYTES = 256 * 2**20  # rounding of the pool's blocks, and sampling edits
 
 @dataclass(frozen=True)
 class Footprint:
-    """What a rank needs besides its pages."""
+    """What a rank needs besides its pages and its state slots."""
 
     memory: Memory  # with the weights and buffers in place
     step_bytes: int  # temporaries of the largest step and its sampling
     graph_bytes: int
 
+    def left_bytes(self, share: float) -> tuple[int, int]:
+        """What is left on the card, and what is left of this share of it."""
+        memory, working = self.memory, self.step_bytes + self.graph_bytes + _MARGIN_BYTES
+        in_share = int(memory.total_bytes * share) - memory.own_bytes
+        return memory.free_bytes - working, in_share - working
 
-def count_gpu_pages(
-    kernels: CudaKernels,
-    models: Sequence[tuple[Decoder, Step]],
-    cache: CacheConfig,
-    kv_dtype: torch.dtype,
-    max_model_len: int,
-) -> int:
-    """How many pages this rank can hold for all `models`. It runs them, so every rank calls it."""
+
+def measure_footprint(
+    kernels: CudaKernels, models: Sequence[tuple[Decoder, Step]], kv_dtype: torch.dtype
+) -> Footprint:
+    """What this rank needs for all `models`. It runs them, so every rank calls it."""
     with kernels.gpu.allocating("the largest step", f"{SMALLER_STEP} {SMALLER_WEIGHTS}"):
-        footprint = _measure(kernels, models, kv_dtype)
-    page_bytes = sum(decoder.kv_page_bytes(kv_dtype) for decoder, _ in models)
-    return fit_pages(footprint, page_bytes, cache, max_model_len)
+        return _measure(kernels, models, kv_dtype)
 
 
-def fit_pages(footprint: Footprint, page_bytes: int, cache: CacheConfig, max_model_len: int) -> int:
+def fit_slots(footprint: Footprint, demand: SlotDemand, cache: CacheConfig) -> int:
+    """The count of state slots, or a refusal that gives the numbers and the flags to change."""
+    left = min(footprint.left_bytes(cache.gpu_memory_utilization))
+    advice = "Any of these makes room: Raise --gpu-memory-utilization."
+    return demand.fit(left, left, f"{advice} {SMALLER_WEIGHTS} {SMALLER_STEP}")
+
+
+def fit_pages(
+    footprint: Footprint,
+    page_bytes: int,
+    cache: CacheConfig,
+    max_model_len: int,
+    state_bytes: int = 0,
+) -> int:
     """The page count, or a refusal that gives the numbers and the flag to change."""
     memory, share = footprint.memory, cache.gpu_memory_utilization
-    working = footprint.step_bytes + footprint.graph_bytes + _MARGIN_BYTES
-    on_card = memory.free_bytes - working
-    in_share = int(memory.total_bytes * share) - memory.own_bytes - working
+    on_card, in_share = (left - state_bytes for left in footprint.left_bytes(share))
+    states = f"recurrent state {_gib(state_bytes)}, " if state_bytes else ""
     others = memory.total_bytes - memory.free_bytes - memory.own_bytes
     account = (
         f"Of the GPU's {_gib(memory.total_bytes)}, weights and buffers take "
         f"{_gib(memory.own_bytes)}, the largest step {_gib(footprint.step_bytes)}, CUDA graphs "
-        f"{_gib(footprint.graph_bytes)}, a margin {_gib(_MARGIN_BYTES)}, and the driver and other "
-        f"processes {_gib(others)}"
+        f"{_gib(footprint.graph_bytes)}, {states}a margin {_gib(_MARGIN_BYTES)}, and the driver "
+        f"and other processes {_gib(others)}"
     )
     if (pages := cache.num_gpu_blocks_override) is not None:
         if pages * page_bytes > on_card:

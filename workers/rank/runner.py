@@ -21,7 +21,7 @@ from lockstep.workers.rank.peers import Peers
 
 
 class ModelRunner:
-    """Holds one rank's KV pages, and replays its recorded forward pass."""
+    """Holds one rank's KV pages and state slots, and replays its recorded forward pass."""
 
     def __init__(
         self,
@@ -31,6 +31,7 @@ class ModelRunner:
         num_pages: int,
         kv_dtype: torch.dtype,
         peers: Peers | None = None,
+        state_slots: int = 0,
     ) -> None:
         self._peers = peers = peers or Peers()
         self._receives, self._sends = peers.stage.index > 0, not peers.stage.is_last
@@ -41,7 +42,7 @@ class ModelRunner:
         self._queue = step if isinstance(step, QueuedStep) else None
         self.samples: PendingSamples | None = None  # the latest, on the rank that samples
         self._checksums = WeightChecksums(())
-        self._caches = caches = decoder.new_caches(num_pages, kv_dtype)
+        self._caches = caches = decoder.new_caches(num_pages, kv_dtype, state_slots)
         self._replay = kernels.record(step, lambda: decoder.forward(caches))
 
     def forward(self, inputs: StepInputs) -> None:

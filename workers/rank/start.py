@@ -1,14 +1,13 @@
 """Starts one rank of a group. Every rank makes the same collective calls here, in one order."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, cast
 
 import torch
 
 from lockstep.kernels.inputs import StepLimits
-from lockstep.kernels.interface import Exchange, Kernels, Step
+from lockstep.kernels.interface import Exchange, Kernels
 from lockstep.protos.config import GroupConfig, SpeculativeConfig
 from lockstep.protos.errors import ModelError
 from lockstep.protos.model import ModelBundle
@@ -23,16 +22,14 @@ from lockstep.workers.engine.scheduling.scheduler import Scheduler
 from lockstep.workers.engine.speculation.drafters import ModelDrafter, NgramDrafter
 from lockstep.workers.engine.speculation.speculator import Drafter, Speculator
 from lockstep.workers.engine.step.picks import TokenRange
-from lockstep.workers.models.decoder import Decoder, load_decoder
+from lockstep.workers.models.decoder import load_decoder
 from lockstep.workers.rank.backends import build_kernels, kv_dtype_of, startup_errors
-from lockstep.workers.rank.host import HostShare, MemoryLimit, memory_limits
-from lockstep.workers.rank.host_memory import count_host_pages
+from lockstep.workers.rank.cache_sizes import size_caches
+from lockstep.workers.rank.host import HostShare
 from lockstep.workers.rank.orders import Follower, Leader, Stop, encode
 from lockstep.workers.rank.peers import Peers, Stage
 from lockstep.workers.rank.runner import ModelRunner
-
-if TYPE_CHECKING:
-    from lockstep.kernels.cuda.backend import CudaKernels
+from lockstep.workers.rank.state_memory import seats_for
 
 __all__ = ["HostShare", "start_engine", "start_follower"]
 
@@ -53,6 +50,7 @@ class _Rank:
     layout: PoolLayout
     runners: list[ModelRunner]  # the served model, then in the last stage any draft model
     weight_bytes: list[int]
+    draft_slots: int  # for the state of a recurrent draft model
 
 
 def start_engine(
@@ -76,7 +74,8 @@ def start_engine(
             drafter = NgramDrafter(speculative.prompt_lookup_min, speculative.prompt_lookup_max)
         else:
             cost = rank.weight_bytes[1] / (stages * rank.weight_bytes[0])
-            drafter = ModelDrafter(executors[1], cache, bundle.draft.max_model_len, cost)
+            max_len = bundle.draft.max_model_len
+            drafter = ModelDrafter(executors[1], cache, max_len, cost, rank.draft_slots)
         speculator = _speculator(drafter, speculative, config.device.device)
     return Engine(
         executors[0],
@@ -144,17 +143,15 @@ def _start_rank(bundle: ModelBundle, config: GroupConfig, peers: Peers, host: Ho
             model, kernels, step, exchange, stage=holders.stage.index, stages=holders.stage.count
         )
         loaded.append((decoder, step))
-    peers.poll(None)  # free memory is measured once every rank has its weights
-    own_pages = _count_pages(kernels, loaded, config, kv_dtype, max_len, host)
-    table_page_bytes = sum(d.kv_page_bytes(kv_dtype, of_one_table=True) for d, _ in loaded)
-    own_bytes = own_pages * sum(decoder.kv_page_bytes(kv_dtype) for decoder, _ in loaded)
-    num_pages, table_pages = (
-        min(peers.poll(n)) for n in (own_pages, own_bytes // table_page_bytes)
-    )
+    sizes = size_caches(kernels, loaded, config, kv_dtype, max_len, host, peers)
+    slots = sizes.slots if describe(bundle.model.hf_config).is_recurrent else 0
+    if slots:
+        limits = replace(limits, max_seqs=seats_for(slots, limits.max_seqs))
     depth = engine_depth(stage.count, config.device.device == "cuda", bool(config.speculative))
-    layout = PoolLayout(limits, num_pages, table_pages, windows, depth)
+    layout = PoolLayout(limits, sizes.pages, sizes.table_pages, windows, depth, slots)
+    all_slots = sizes.slots + (config.audit_fraction > 0)
     runners = [
-        ModelRunner(kernels, *parts, layout.pool_pages, kv_dtype, holders)
+        ModelRunner(kernels, *parts, layout.pool_pages, kv_dtype, holders, all_slots)
         for parts, (_, holders) in zip(loaded, models, strict=True)
     ]
     for (model, _), runner in zip(models, runners, strict=True):
@@ -164,9 +161,13 @@ def _start_rank(bundle: ModelBundle, config: GroupConfig, peers: Peers, host: Ho
     _check_adapters(bundle, runners[0])
     if stage.is_last and (exchange is None or exchange.rank == 0):
         logger.info("Kernels: %s", kernels.description)
+        table_page_bytes = sum(d.kv_page_bytes(kv_dtype, of_one_table=True) for d, _ in loaded)
         _log_pool(layout, kv_dtype, table_page_bytes, max_len)
+        if slots:
+            _log_slots(layout, sum(d.state_slot_bytes for d, _ in loaded), config)
     weight_bytes = [decoder.weight_bytes for decoder, _ in loaded]
-    return _Rank(kernels, layout, runners, weight_bytes)
+    draft_slots = sizes.slots if any(d.state_slot_bytes for d, _ in loaded[1:]) else 0
+    return _Rank(kernels, layout, runners, weight_bytes, draft_slots)
 
 
 def _stop_rank(kernels: Kernels, followers: Peers) -> None:
@@ -174,34 +175,6 @@ def _stop_rank(kernels: Kernels, followers: Peers) -> None:
     # NCCL cannot be shut down while CUDA graphs hold its collectives.
     if close := getattr(kernels, "close", None):
         close()
-
-
-def _count_pages(
-    kernels: Kernels,
-    loaded: list[tuple[Decoder, Step]],
-    config: GroupConfig,
-    kv_dtype: torch.dtype,
-    max_model_len: int,
-    host: HostShare,
-) -> int:
-    if config.device.device == "cpu":
-        memory, sharers = memory_limits(), host.ranks_on_host
-    elif config.device.kernel_backend == "reference":  # which cannot measure its largest step
-        free_bytes, total_bytes = torch.cuda.mem_get_info(kernels.device)
-        withheld_bytes = int(total_bytes * (1 - config.cache.gpu_memory_utilization))
-        memory, sharers = [MemoryLimit(total_bytes, free_bytes - withheld_bytes)], 1
-    else:
-        from lockstep.workers.rank.gpu_memory import count_gpu_pages
-
-        cuda = cast("CudaKernels", kernels)
-        return count_gpu_pages(cuda, loaded, config.cache, kv_dtype, max_model_len)
-    return count_host_pages(
-        memory,
-        sharers,
-        sum(decoder.kv_page_bytes(kv_dtype) for decoder, _ in loaded),
-        loaded[0][1].limits,
-        config.cache.num_gpu_blocks_override,
-    )
 
 
 def _check_adapters(bundle: ModelBundle, runner: ModelRunner) -> None:
@@ -230,6 +203,22 @@ def _log_pool(
             "The KV cache limits a sequence to %d tokens, below the model's %d",
             tokens,
             max_model_len,
+        )
+
+
+def _log_slots(layout: PoolLayout, slot_bytes: int, config: GroupConfig) -> None:
+    slots, seats = layout.state_slots, layout.limits.max_seqs
+    logger.info(
+        "Recurrent state: %d slots of %.1f MiB (%.2f GiB a rank)",
+        slots,
+        slot_bytes / 2**20,
+        slots * slot_bytes / 2**30,
+    )
+    if seats < min(config.scheduler.max_num_seqs, layout.limits.max_tokens):
+        logger.warning(
+            "The memory for recurrent state lets %d sequences run at once, below --max-num-seqs %d",
+            seats,
+            config.scheduler.max_num_seqs,
         )
 
 

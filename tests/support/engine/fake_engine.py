@@ -69,9 +69,13 @@ class FakeModel:
     As real K and V do, a page depends on its layers and on all the tokens before it. So it holds
     its table's number and those tokens too, and every page in a table's window must have the
     right ones. A window is at least 2, so that a token sees the one before it.
+
+    With `state_slots` it is a hybrid, whose state is all the tokens so far. That must agree with
+    its pages, and a step must keep the rules of `StepInputs` on who reads and writes a slot.
     """
 
-    def __init__(self, limits, windows=(None,)):
+    def __init__(self, limits, windows=(None,), state_slots=0):
+        self.states = [None] * state_slots
         self.limits = limits
         self.windows = windows
         self.pages = {}  # each is (table, the tokens before it, its own tokens)
@@ -121,6 +125,8 @@ class FakeModel:
                     owner, before, own = self.pages[table[s][index]]
                     seen = context[: (index + 1) * size]
                     assert owner == t and (*before, *own)[: len(seen)] == seen, "a wrong page"
+        if self.states:
+            self._recur(inputs, tokens, contexts)
         wanted = (places[row] for row in inputs.logit_rows.tolist())
         self._contexts = [contexts[s][: position + 1] for s, position in wanted]
         self.batches += 1
@@ -142,6 +148,22 @@ class FakeModel:
 
     def fence(self):
         return lambda: None
+
+    def _recur(self, inputs, tokens, contexts):
+        starts, sources = inputs.seq_starts.tolist(), inputs.state_sources.tolist()
+        targets, written = inputs.state_targets.tolist(), {}
+        for s, source in enumerate(sources):
+            state = self.states[source] if source >= 0 else ()
+            for row in range(starts[s], starts[s + 1]):
+                state = (*state, tokens[row])
+                if (slot := targets[row]) >= 0:
+                    assert slot not in written, "a slot is written twice"
+                    readers = {other for other, read in enumerate(sources) if read == slot}
+                    assert readers <= {s}, "a slot is read by one and written by another"
+                    written[slot] = state
+            assert state == contexts[s], "a wrong state"
+        for slot, state in written.items():
+            self.states[slot] = state
 
     def _write(self, table, pages, position, token):
         index, slot = divmod(position, self.limits.page_size)
@@ -178,6 +200,8 @@ def fake_engine(
     windows=(None,),
     padding=1.0,
     speculate=None,
+    state_slots=0,
+    lookahead=0,
     **options,
 ):
     """An `Engine` to drive by hand: `submit`, `abort`, and `step` while it `has_work`.
@@ -187,11 +211,12 @@ def fake_engine(
     limits = replace(limits or fake_limits(), page_tables=len(windows))
     audits = "check_weights" in options
     model = model or FakeModel(with_room_for_replays(limits) if audits else limits, windows)
+    if state_slots:
+        model.states = [None] * (state_slots + audits)
     in_flight = engine_depth(depth, options.get("background", False), bool(speculate))
     table_pages = int(num_pages * len(windows) / padding)
-    cache = CacheManager(
-        PoolLayout(limits, num_pages, table_pages, windows, in_flight), prefix_caching
-    )
+    layout = PoolLayout(limits, num_pages, table_pages, windows, in_flight, state_slots, lookahead)
+    cache = CacheManager(layout, prefix_caching)
     return Engine(
         model,
         Scheduler(cache, max_loras, depth),
@@ -206,7 +231,7 @@ def fake_engine(
 
 
 def check_pages(engine):
-    """Between steps: no page is lost or miscounted, and none is kept far past its window."""
+    """Between steps: no page or slot is lost or miscounted, or kept far past its window."""
     scheduler, held = engine._scheduler, Counter()
     pool, layout = scheduler.cache.pool, scheduler.cache.layout
     size, tables = layout.limits.page_size, len(layout.windows)
@@ -226,3 +251,18 @@ def check_pages(engine):
     assert counted == held, "a page is lost, or is held after it was given back"
     assert engine.load.used_pages == -(-(len(held) - lent) * layout.num_pages // pool.num_pages)
     assert pool.available + len(pool._pinned | held.keys()) == pool.num_pages
+    if scheduler.cache.states:
+        _check_slots(scheduler.cache.states, {*scheduler.running, *scheduler.admission.paused})
+
+
+def _check_slots(states, holders):
+    assert states._holdings.keys() == holders, "slots and pages have different holders"
+    pool, held = states.pool, Counter()
+    for holding in states._holdings.values():
+        assert pool._references[holding.own] == 1 and holding.own not in pool._key_of
+        held.update({holding.own, holding.source} - {-1})
+        held.update(holding.unsettled.values())
+    counted = {slot: count for slot, count in enumerate(pool._references) if count}
+    assert counted == held, "a slot is lost, or is held after it was given back"
+    assert pool.available + len(pool._pinned | held.keys()) == pool.num_pages
+    assert len(states._temporary) <= len(holders)

@@ -10,6 +10,7 @@ from lockstep.cluster.stats.aggregator import Aggregator
 from lockstep.workers.engine.cache.layout import PoolLayout
 from lockstep.workers.engine.cache.manager import CacheManager
 from lockstep.workers.engine.cache.prefix import PrefixCache
+from lockstep.workers.engine.cache.states import StateSlots
 from lockstep.workers.engine.scheduling.places import Places
 
 
@@ -54,6 +55,18 @@ def _mix_up_tables(real, prefixes, sequence):
     return count, [*runs[:1], *reversed(runs[1:])]
 
 
+def _lose_a_state_slot(real, states, sequence):
+    with mock.patch.object(states.pool, "release"):
+        real(states, sequence)
+
+
+def _write_over_a_saved_state(real, states, sequence, start, shared):
+    real(states, sequence, start, shared)
+    if (holding := states._holdings[sequence]).source >= 0:
+        states.pool.release([holding.own])
+        holding.own = holding.source
+
+
 def _blame_the_author(real, case, group, now):
     return real(case, group, now) and Verdict("weights", case.author, "")
 
@@ -79,6 +92,9 @@ FAULTS = {
     "lose-a-given-back-page": lambda: _wrap(CacheManager, "_give_back", _lose_a_given_back_page),
     "give-back-early": lambda: _wrap(PoolLayout, "first_page", _give_back_early),
     "mix-up-tables": lambda: _wrap(PrefixCache, "find", _mix_up_tables),
+    "lose-a-state-slot": lambda: _wrap(StateSlots, "release", _lose_a_state_slot),
+    "write-over-a-saved-state": lambda: _wrap(StateSlots, "admit", _write_over_a_saved_state),
+    "read-a-state-too-soon": lambda: _wrap(StateSlots, "must_wait", lambda *_: False),
     "never-overtake": lambda: _wrap(GroupAccount, "makes_way_for", lambda *_: False),
     "own-every-place": lambda: _wrap(Places, "must_borrow", lambda *_: False),
     "blame-the-author": lambda: _wrap(Case, "_examine", _blame_the_author),

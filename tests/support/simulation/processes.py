@@ -36,6 +36,7 @@ class Shape:
     router: RouterConfig = RouterConfig(heartbeat_timeout_s=1.5, step_timeout_s=1.5)
     odd_epoch_pages: int | None = None  # the pool of every other rebuilt group, if it is smaller
     windows: tuple = (None,)  # of the model's page tables
+    state_slots: int = 0  # above 0, the model is a hybrid
     audit_fraction: float = 0.0
     kinds_of_card: int = 1  # each has a fingerprint of its own, and slots take them in turn
 
@@ -57,6 +58,7 @@ class Leader:
         )
         smaller = shape.odd_epoch_pages if epoch % 2 and network.now else None
         options = {"windows": shape.windows, "clock": lambda: network.now}
+        options["state_slots"] = shape.state_slots
         card = slot % shape.kinds_of_card
         if shape.audit_fraction:
             self.model = CorruptibleModel(with_room_for_replays(limits), shape.windows, epoch, card)

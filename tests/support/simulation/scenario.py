@@ -98,6 +98,7 @@ def _shape(rng, groups):
         windows=windows,
         audit_fraction=rng.choice((0.0, 0.0, 0.3, 1.0)),
         kinds_of_card=rng.choice((1, 1, 1, 2)),
+        state_slots=rng.choice((0, 0, 2 * seats, 8 * seats)),
     )
 
 

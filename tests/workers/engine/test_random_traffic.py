@@ -1,4 +1,4 @@
-"""Seeded traffic through engines of random shapes, over a model that shows any paging fault."""
+"""Seeded traffic through engines of random shapes, over a model that shows any cache fault."""
 
 import random
 from dataclasses import replace
@@ -53,7 +53,7 @@ class Oracle:
         return tuple(2 if token % 5 == 1 else token for token in coming)
 
 
-def random_engine(rng, mode, windowed):
+def random_engine(rng, mode, windowed, hybrid):
     limits = fake_limits(
         page_size=rng.choice([1, 2, 4, 16]),
         max_seqs=rng.choice([1, 3, 16]),
@@ -66,9 +66,13 @@ def random_engine(rng, mode, windowed):
         options["depth"] = rng.randint(2, 4)
     if windowed:
         options |= {"windows": rng.choice(WINDOWS), "padding": rng.choice([1.0, 1.125, 100.0])}
+    if hybrid:
+        options["state_slots"] = rng.choice([4, 6, 24, 200])
+    draft_slots = rng.choice([0, 2, 7, 40]) if hybrid else 0
 
     def speculate(cache):
-        drafter = Oracle() if windowed else ModelDrafter(SloppyModel(limits), cache, 50, cost=0.0)
+        model = SloppyModel(limits, state_slots=draft_slots)
+        drafter = Oracle() if windowed else ModelDrafter(model, cache, 50, 0.0, draft_slots)
         return Speculator(drafter, max_depth=4, balance_rows=100)
 
     if "draft" in mode:
@@ -129,9 +133,9 @@ def check_outcome(submission, outcome, longest):
         assert [entry.logprob for entry in outcome.prompt_logprobs] == scores[: len(prompt) - 1]
 
 
-def run_traffic(seed, mode, windowed):
+def run_traffic(seed, mode, windowed, hybrid):
     rng = random.Random(seed)
-    engine = random_engine(rng, mode, windowed)
+    engine = random_engine(rng, mode, windowed, hybrid)
     stems = [tuple(rng.choices(range(VOCAB_SIZE), k=36)) for _ in range(3)]
     stems.append((*stems[0][:20], POISON, *stems[0][:9]))
     adapters = rng.choice([[None], ADAPTERS])
@@ -168,17 +172,20 @@ def run_traffic(seed, mode, windowed):
     return load
 
 
-@pytest.mark.parametrize("windowed", [False, True], ids=["whole", "windowed"])
+@pytest.mark.parametrize("caches", ["whole", "windowed", "hybrid", "windowed hybrid"])
 @pytest.mark.parametrize("mode", ["plain", "overlap", "draft", "pipeline", "pipeline+draft"])
-def test_every_sequence_gets_its_own_tokens_and_no_page_is_lost(mode, windowed):
-    loads = []
-    for seed in range(60 if windowed else 80):
+def test_every_sequence_gets_its_own_tokens_and_no_page_is_lost(mode, caches):
+    loads, windowed, hybrid = [], "windowed" in caches, "hybrid" in caches
+    seeds = {"whole": 80, "windowed": 60, "hybrid": 24, "windowed hybrid": 12}[caches]
+    for seed in range(seeds):
         try:
-            loads.append(run_traffic(seed, mode, windowed))
+            loads.append(run_traffic(seed, mode, windowed, hybrid))
         except Exception as error:
             raise AssertionError(f"seed {seed}") from error
-    assert sum(load.preemptions for load in loads) > (25 if windowed else 50)
-    assert sum(load.prefix_hit_tokens for load in loads) > 1000
+    assert sum(load.preemptions for load in loads) > (
+        seeds / 6 if hybrid else 25 if windowed else 50
+    )
+    assert sum(load.prefix_hit_tokens for load in loads) > (10 * seeds if hybrid else 1000)
     if "draft" in mode:
         drafted = sum(load.draft_tokens for load in loads)
         assert 0.4 * drafted < sum(load.accepted_draft_tokens for load in loads) < drafted

@@ -6,7 +6,8 @@ from lockstep.protos.errors import StartupError
 pytest.importorskip("triton")
 
 from lockstep.kernels.cuda.device.gpu import GIB, Memory
-from lockstep.workers.rank.gpu_memory import Footprint, fit_pages
+from lockstep.workers.rank.gpu_memory import Footprint, fit_pages, fit_slots
+from lockstep.workers.rank.state_memory import SlotDemand
 
 PAGE_BYTES = 2 * 2**20  # Llama-3-8B's, with 16 tokens
 
@@ -47,3 +48,12 @@ def test_an_override_may_pass_the_share_or_fall_short_of_the_context():
 def test_refusals_give_the_numbers_and_the_flag(options, message):
     with pytest.raises(StartupError, match=message):
         pages(**options)
+
+
+def test_a_hybrids_slots_take_half_of_what_is_left_or_are_refused():
+    footprint = Footprint(Memory(80 * GIB, 64 * GIB, 16 * GIB), GIB, 3 * GIB // 4)
+    cache, demand = CacheConfig(gpu_memory_utilization=0.5), SlotDemand(GIB // 8, 256, 0, GIB)
+    assert fit_slots(footprint, demand, cache) == 88
+    assert fit_pages(footprint, PAGE_BYTES, cache, 8192, 11 * GIB) * PAGE_BYTES == 11 * GIB
+    with pytest.raises(StartupError, match=r"4 slots of 6144\.0 MiB.*--gpu-memory-utilization"):
+        fit_slots(footprint, demand._replace(slot_bytes=6 * GIB), cache)

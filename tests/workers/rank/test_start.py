@@ -12,7 +12,7 @@ from lockstep.protos.config import CacheConfig, DeviceConfig, SpeculativeConfig
 from lockstep.protos.errors import StartupError
 from lockstep.protos.prompts import TokenPrompt
 from lockstep.protos.sequences import Submission, TokenSampling
-from lockstep.workers.rank import start
+from lockstep.workers.rank import cache_sizes
 from lockstep.workers.rank.backends import kv_dtype_of
 from tests.support.engine.groups import started_engine
 from tests.support.engine.runs import run
@@ -78,7 +78,9 @@ def test_nan_in_one_sequence_reaches_neither_its_batch_nor_the_next_user_of_its_
 def test_ranks_agree_on_the_smallest_pool_and_it_is_logged(monkeypatch, caplog):
     leader = threading.current_thread()
     monkeypatch.setattr(
-        start, "count_host_pages", lambda *_: 90 if threading.current_thread() is leader else 64
+        cache_sizes,
+        "count_host_pages",
+        lambda *_: 90 if threading.current_thread() is leader else 64,
     )
     with caplog.at_level(logging.INFO, "lockstep"), started_engine(tiny_checkpoint(), 2) as engine:
         assert (engine.capacity.num_pages, engine.capacity.max_sequence_tokens) == (64, 1024)

@@ -1,1 +1,1 @@
-"""Who holds which KV pages, and which pages can be shared."""
+"""Who holds which KV pages and slots of recurrent state, and which of them can be shared."""

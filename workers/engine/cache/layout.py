@@ -14,6 +14,10 @@ class PoolLayout:
     table_pages: int  # how many pages of one table fit in the same memory
     windows: tuple[int | None, ...]  # of each table, widest first; None keeps every page
     depth: int  # the most steps that are planned and not yet computed
+    # Slots for the state of recurrent layers, if there are any. Replays use one more, the last.
+    state_slots: int = 0
+    # A page also depends on so many tokens after its end: 1 where a draft head keeps K and V in it.
+    lookahead: int = 0
 
     @property
     def pool_pages(self) -> int:

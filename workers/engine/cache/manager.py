@@ -1,14 +1,15 @@
-"""The one owner of sequences' pages."""
+"""The one owner of sequences' pages, and of their slots of recurrent state."""
 
 from array import array
 from collections.abc import Iterable
 
 import numpy as np
 
-from lockstep.kernels.inputs import Int32s
+from lockstep.kernels.inputs import Int32s, StepInputs
 from lockstep.workers.engine.cache.layout import PoolLayout
 from lockstep.workers.engine.cache.pages import PagePool
 from lockstep.workers.engine.cache.prefix import PrefixCache
+from lockstep.workers.engine.cache.states import StateSlots
 from lockstep.workers.engine.step.plan import Plan
 from lockstep.workers.engine.step.sequence import Sequence
 
@@ -21,12 +22,16 @@ class CacheManager:
     A sequence's page `i` in table `t` is `pages[i * tables + t]`, or 0 once given back.
 
     An audit's replay only borrows its pages. To every other sequence they count as free.
+
+    With recurrent layers, a prefix can be skipped only as far as both its pages and a saved state
+    go, and a sequence that holds pages also holds a slot.
     """
 
     def __init__(self, layout: PoolLayout, prefix_caching: bool) -> None:
         self.layout = layout
         self.pool = PagePool(layout.pool_pages)
         self.prefixes = PrefixCache(self.pool, layout, prefix_caching)
+        self.states = StateSlots(layout, self.prefixes) if layout.state_slots else None
         self._size, self._tables = layout.limits.page_size, len(layout.windows)
         self._borrower: Sequence | None = None
         self._tables_by_window: dict[int, list[int]] = {}
@@ -41,31 +46,39 @@ class CacheManager:
 
     def cached_tokens(self, sequence: Sequence) -> int:
         """How many of its tokens `admit` would skip."""
-        return self.prefixes.find(sequence)[0] * self._size
+        return self._find(sequence)[0] * self._size
 
     def shortfall(self, sequence: Sequence, others: int) -> int:
         """How many more pages `admit` would need."""
-        runs = self.prefixes.find(sequence)[1]
+        runs = self._find(sequence)[1]
         return self._shortfall(sequence, [page for run in runs for page in run], others)
 
     def admit(self, sequence: Sequence, others: int) -> bool:
         """Start it after its cached prefix, if there are pages for all the tokens that it has."""
-        count, runs = self.prefixes.find(sequence)
-        cached = [page for run in runs for page in run]
+        count, runs, shared = self._find(sequence)
+        cached, start = [page for run in runs for page in run], count * self._size
         if self._shortfall(sequence, cached, others) > 0:
             if others:
                 return False
             self.pool.unpin_all()  # nothing else stands in its way, and nothing would change
+        if self.states:
+            if not self.states.can_admit(sequence, start):
+                return False
+            self.states.admit(sequence, start, shared * self._size)
         self.pool.share(cached)
         sequence.pages = array("i", [0]) * (count * self._tables)
         for table, run in enumerate(runs):
             first = (count - len(run)) * self._tables + table
             sequence.pages[first :: self._tables] = array("i", run)
-        sequence.planned = sequence.computed = count * self._size
+        sequence.planned = sequence.computed = start
         grown = self.grow(sequence, len(sequence.tokens))
         assert grown, "it takes no more than `_shortfall` allowed for"
         self.prefixes.adopt(sequence, count)  # only now, as its pins may take up free pages
         return True
+
+    def must_wait(self, sequence: Sequence) -> bool:
+        """Whether it starts from a state that the plan in the making has yet to write."""
+        return self.states is not None and self.states.must_wait(sequence)
 
     def grow(self, sequence: Sequence, length: int, alone: bool = False) -> bool:
         """Find pages for `length` positions, if there are enough. One that is `alone` gets them."""
@@ -93,21 +106,34 @@ class CacheManager:
             self._borrower = sequence
         return self.grow(sequence, len(sequence.tokens))
 
-    def room(self, sequence: Sequence) -> int:
-        """How many positions it could grow to."""
+    def reserve_draft(self, sequence: Sequence, wanted: int) -> int:
+        """Make room for up to so many draft tokens in what is free, and return their number."""
         pages = len(sequence.pages) + self.pool.available + self._lent()
-        return pages // self._tables * self._size
+        granted = min(wanted, pages // self._tables * self._size - sequence.planned)
+        if self.states:
+            granted = min(granted, self.states.spare)
+            self.states.reserve_draft(sequence, granted)
+        self.grow(sequence, sequence.planned + granted)
+        return granted
 
     def advance(self, sequence: Sequence, planned: int) -> None:
         """Note that a plan fills its pages this far, and let others share the full ones."""
-        sequence.planned = planned
+        start, sequence.planned = sequence.planned, planned
         if planned // self._size > sequence.published:
             self.prefixes.publish(sequence)
+        if self.states and not sequence.replay:
+            self.states.advance(sequence, start, planned)
+
+    def seal(self, plan: Plan, inputs: StepInputs) -> StepInputs:
+        """Note that a plan is complete, and add its slots of recurrent state to its inputs."""
+        return self.states.seal(plan, inputs) if self.states else inputs
 
     def accept_draft(self, sequence: Sequence, accepted: int) -> None:
         """Keep the positions of so many draft tokens. The rest will be written over."""
         if sequence.pages:  # in a pipeline it may have been preempted meanwhile
             sequence.planned += accepted
+            if self.states:
+                self.states.roll_back(sequence)
 
     def commit(self, plan: Plan) -> None:
         """Note that a plan is computed, and give back the pages that have left their windows."""
@@ -119,10 +145,14 @@ class CacheManager:
                 if self._tables_by_window:
                     self._give_back(sequence, computed)
                 sequence.computed = computed
+            if self.states:
+                self.states.settle(sequence)
 
     def release(self, sequence: Sequence) -> None:
         """Free all its pages. The full ones stay cached."""
         self.prefixes.publish(sequence)
+        if self.states:
+            self.states.release(sequence)
         pages, tables = sequence.pages, self._tables
         firsts = [self.layout.first_page(w, sequence.computed) for w in self.layout.windows]
         # A page is of no use without those before it, so the last are evicted first.
@@ -136,13 +166,17 @@ class CacheManager:
             self._borrower = None
 
     def check_idle(self) -> None:
-        """Raise if a page is lost, given that no client's sequence holds any."""
+        """Raise if a page or a slot is lost, given that no client's sequence holds any."""
+        if self.states:
+            self.states.pool.check_idle()
         if self._borrower is None:
             self.pool.check_idle()
 
     def forget(self, sequence: Sequence) -> None:
         """Take every page of a poisoned sequence out of the cache, given-back ones included."""
         self.pool.forget(sequence.keys)
+        if self.states:
+            self.states.pool.forget(sequence.keys)
 
     def page_tables(self, sequences: Iterable[Sequence]) -> Int32s:
         """A step's tables: [tables, sequences, width]."""
@@ -150,6 +184,14 @@ class CacheManager:
         width = max(map(len, rows))
         entries = np.frombuffer(bytearray().join([r.ljust(width, b"\0") for r in rows]), np.int32)
         return np.ascontiguousarray(entries.reshape(len(rows), -1, self._tables).transpose(2, 0, 1))
+
+    def _find(self, sequence: Sequence) -> tuple[int, list[list[int]], int]:
+        """What `PrefixCache.find` gives up to a saved state, and the count that it gives alone."""
+        count, runs = self.prefixes.find(sequence)
+        shared = count
+        while self.states and (saved := self.states.last_saved(sequence, count)) < count:
+            count, runs = self.prefixes.find(sequence, saved)
+        return count, runs, shared
 
     def _shortfall(self, sequence: Sequence, cached: list[int], others: int) -> int:
         needed = self.layout.most_pages(-(-len(sequence.tokens) // self._size)) - len(cached)

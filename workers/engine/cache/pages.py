@@ -1,4 +1,4 @@
-"""The pool of KV pages, and the prefix cache that lives in the free ones."""
+"""A pool of KV pages or of state slots, and the prefix cache that lives in the free ones."""
 
 from collections import OrderedDict
 from collections.abc import Iterable
@@ -12,8 +12,10 @@ class PagePool:
     recently used first.
     """
 
-    def __init__(self, num_pages: int) -> None:
+    def __init__(self, num_pages: int, contents: str = "KV pages", pin_share: int = 2) -> None:
         self.num_pages = num_pages
+        self._contents = contents
+        self._most_pins = num_pages // pin_share
         self.used = 0
         self._references: list[int] = []  # of the pages touched so far
         self._blank: list[int] = []
@@ -21,6 +23,9 @@ class PagePool:
         self._pinned: set[int] = set()
         self._page_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
+
+    def __contains__(self, key: bytes | None) -> bool:
+        return key in self._page_of
 
     @property
     def available(self) -> int:
@@ -72,7 +77,9 @@ class PagePool:
                 self._shelve(page)
 
     def publish(self, page: int, key: bytes) -> None:
-        """Make a held page findable, unless another has the same contents."""
+        """Make a held page findable, unless another with the same contents is held or pinned."""
+        if self._page_of.get(key) in self._evictable:  # it would be evicted before later pages
+            self.forget([key])
         if key not in self._page_of:
             self._page_of[key] = page
             self._key_of[page] = key
@@ -87,9 +94,14 @@ class PagePool:
                     self._evictable.pop(page, None)
                     self._blank.append(page)
 
+    def refresh(self, key: bytes) -> None:
+        """Make a cached page the last to be evicted."""
+        if (page := self._page_of.get(key)) in self._evictable:
+            self._evictable.move_to_end(page)
+
     def pin(self, key: bytes) -> None:
-        """Keep a cached page from eviction. Pins past half of the pool are not taken."""
-        if (page := self._page_of.get(key)) is not None and len(self._pinned) < self.num_pages // 2:
+        """Keep a cached page from eviction. Pins past their share of the pool are not taken."""
+        if (page := self._page_of.get(key)) is not None and len(self._pinned) < self._most_pins:
             self._pinned.add(page)
             self._evictable.pop(page, None)
 
@@ -105,8 +117,8 @@ class PagePool:
         free = self.available + len(self._pinned)
         if self.used or free != self.num_pages:
             raise AssertionError(
-                f"the engine is idle, yet {self.used} of {self.num_pages} KV pages are in use "
-                f"and {free} are free"
+                f"the engine is idle, yet {self.used} of {self.num_pages} {self._contents} are in "
+                f"use and {free} are free"
             )
 
     def _shelve(self, page: int) -> None:

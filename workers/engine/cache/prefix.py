@@ -12,7 +12,7 @@ _keyed_by = attrgetter("family", "pinned_tokens", "prompt")
 
 
 class PrefixCache:
-    """Keys full pages by a hash of the prompt's scope and every token up to their end.
+    """Keys full pages by a hash of the prompt's scope and every token that they depend on.
 
     When it is not `enabled`, pinned pages are still shared by all, and the rest within a family.
     """
@@ -25,9 +25,10 @@ class PrefixCache:
         # The latest choice whose prompt was hashed, so that its relatives can take its keys.
         self._relative: tuple[Submission, list[bytes]] | None = None
 
-    def find(self, sequence: Sequence) -> tuple[int, list[list[int]]]:
+    def find(self, sequence: Sequence, most: int | None = None) -> tuple[int, list[list[int]]]:
         """How many of its pages it can skip, and the cached ones that each table needs for that."""
         count = sequence.first_unscored // self._page_size  # logits need their position computed
+        count = count if most is None else min(count, most)
         if sequence.submission.family is not None and not sequence.keys:
             self._share_keys(sequence, count)
         self._extend_keys(sequence, count)
@@ -42,16 +43,30 @@ class PrefixCache:
                 runs = [run[:count] for t, run in enumerate(runs) if not windows[t]]
         return count, runs
 
+    def key(self, sequence: Sequence, position: int) -> bytes | None:
+        """The key of the page that ends here, if its tokens are known and it may be shared."""
+        if position + self._layout.lookahead > len(sequence.tokens):
+            return None
+        self._extend_keys(sequence, count := position // self._page_size)
+        entry = (count - 1) * self._tables
+        return sequence.keys[entry] if entry < len(sequence.keys) else None
+
+    def pinned_end(self, sequence: Sequence) -> int:
+        """The end of the last page that depends on its system prompt alone."""
+        length = max(0, sequence.submission.pinned_tokens - self._layout.lookahead)
+        return length - length % self._page_size
+
     def adopt(self, sequence: Sequence, count: int) -> None:
         """Note that its first `count` pages are published, and pin those of its system prompt."""
-        pinned = min(count, sequence.submission.pinned_tokens // self._page_size)
+        pinned = min(count, self.pinned_end(sequence) // self._page_size)
         for key in sequence.keys[sequence.published * self._tables : pinned * self._tables]:
             self._pool.pin(key)
         sequence.published = count
 
     def publish(self, sequence: Sequence) -> None:
         """Offer the pages that it has filled, or is planned to fill. A replay offers none."""
-        count = min(sequence.planned, len(sequence.tokens)) // self._page_size
+        known = len(sequence.tokens) - self._layout.lookahead
+        count = min(sequence.planned, known) // self._page_size
         if count <= sequence.published or sequence.replay:
             return
         self._extend_keys(sequence, count)
@@ -63,7 +78,7 @@ class PrefixCache:
     def _share_keys(self, sequence: Sequence, count: int) -> None:
         own = sequence.submission
         if self._relative and _keyed_by(self._relative[0]) == _keyed_by(own):
-            pages = min(count, len(own.prompt.ids) // self._page_size)
+            pages = min(count, (len(own.prompt.ids) - self._layout.lookahead) // self._page_size)
             sequence.keys += self._relative[1][: pages * self._tables]
         self._relative = (own, sequence.keys)
 
@@ -71,14 +86,15 @@ class PrefixCache:
         submission, keys, size = sequence.submission, sequence.keys, self._page_size
         for index in range(len(keys) // self._tables, count):
             end = (index + 1) * size
-            if self.enabled or end <= submission.pinned_tokens:
+            if self.enabled or end <= self.pinned_end(sequence):
                 scope = b""
             elif submission.family is not None:
                 scope = b"%d" % submission.family
             else:
                 return
             parent = keys[-self._tables] if keys else submission.prompt.scope
-            key = sha256(parent + sequence.tokens[end - size : end].tobytes() + scope).digest()
+            tokens = sequence.tokens[end - size : end + self._layout.lookahead]
+            key = sha256(parent + tokens.tobytes() + scope).digest()
             keys.append(key)
             for table in range(1, self._tables):
                 keys.append(key + bytes([table]))

@@ -65,7 +65,11 @@ class Scheduler:
         # A sequence waits behind a prompt that is cut short, to find all that it shares with it.
         if (not prefilling or self._share_among(prefilling, plan)) and waiting:
             while self._counts["preemptions"] == preemptions and (new := self._start_next(now_s)):
-                if not self._prefill(new, plan):
+                if self.cache.must_wait(new):
+                    # Those behind it wait too if it will fill a page, which they may share.
+                    if tokens_left(new) > self.limits.page_size:
+                        break
+                elif not self._prefill(new, plan):
                     break
         self._counts["steps"] += bool(plan)
         self._counts["computed_tokens"] += self.limits.max_tokens - self._spare_tokens
@@ -73,16 +77,9 @@ class Scheduler:
 
     def reserve_draft(self, sequence: Sequence, wanted: int) -> int:
         """Make room in the latest plan for up to `wanted` draft tokens, at no one's expense."""
-        granted = min(
-            wanted,
-            self._spare_tokens,
-            self._spare_rows,
-            self.cache.room(sequence) - sequence.planned,
-            sequence.max_len - sequence.planned - 1,
-        )
-        if granted <= 0:
-            return 0
-        self.cache.grow(sequence, sequence.planned + granted)
+        left = sequence.max_len - sequence.planned - 1
+        wanted = min(wanted, self._spare_tokens, self._spare_rows, left)
+        granted = self.cache.reserve_draft(sequence, wanted) if wanted > 0 else 0
         self._spare_tokens -= granted
         self._spare_rows -= granted
         return granted

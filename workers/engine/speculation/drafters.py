@@ -4,7 +4,7 @@ from array import array
 from itertools import cycle, islice
 
 from lockstep.kernels.inputs import RowStatus
-from lockstep.workers.engine.cache.drafts import DraftPages
+from lockstep.workers.engine.cache.drafts import DraftPages, DraftStates
 from lockstep.workers.engine.cache.manager import CacheManager
 from lockstep.workers.engine.step.executor import Executor
 from lockstep.workers.engine.step.picks import pack_rows, pick_row
@@ -49,25 +49,37 @@ class ModelDrafter:
 
     Its K and V are computed only when a draft is wanted, so the draft model costs nothing while
     speculation is backed off. To catch up it needs every page, so none may be given back.
+    One with recurrent layers has `state_slots`, and computes each sequence from its start.
     """
 
-    def __init__(self, executor: Executor, cache: CacheManager, max_len: int, cost: float) -> None:
+    def __init__(
+        self,
+        executor: Executor,
+        cache: CacheManager,
+        max_len: int,
+        cost: float,
+        state_slots: int = 0,
+    ) -> None:
         assert cache.layout.windows == (None,)
         self.cost = cost
         self._executor = executor
         self._cache = cache
         self._max_len = max_len  # of the draft model
         self._pages = DraftPages(cache.layout.limits.page_size)
+        self._states = DraftStates(state_slots) if state_slots else None
 
     def backlog(self, sequence: Sequence) -> int:
-        return len(sequence.tokens) - 1 - self._pages.skip_seen(sequence)
+        return len(sequence.tokens) - 1 - self._first_unseen(sequence)
 
     def propose(self, wanted: list[tuple[Sequence, int]]) -> list[tuple[int, ...]]:
         depths = {s: min(depth, self._max_len - len(s.tokens)) for s, depth in wanted}
         drafts: dict[Sequence, list[int]] = {sequence: [] for sequence in depths}
-        spans = self._catch_up([sequence for sequence, depth in depths.items() if depth > 0])
+        sequences = [sequence for sequence, depth in depths.items() if depth > 0]
+        spans = self._catch_up(self._states.hold(sequences) if self._states else sequences)
+        guessed = 0
         while spans:
-            guesses = self._guess(spans)
+            guesses = self._guess(spans, guessed)
+            guessed += 1
             for sequence, token in guesses.items():
                 drafts[sequence].append(token)
             spans = {
@@ -79,11 +91,14 @@ class ModelDrafter:
                 self._pages.mark_guessed(sequence, length - 1)
         return [tuple(draft) for draft in drafts.values()]
 
+    def _first_unseen(self, sequence: Sequence) -> int:
+        return sequence.draft_computed if self._states else self._pages.skip_seen(sequence)
+
     def _catch_up(self, sequences: list[Sequence]) -> dict[Sequence, Span]:
         """One batch of the tokens that it has not seen. Those left behind get no draft yet."""
         spans, budget = {}, self._cache.layout.limits.max_tokens
         for sequence in sequences:
-            start = self._pages.skip_seen(sequence)
+            start = self._first_unseen(sequence)
             stop = min(len(sequence.tokens), start + budget)
             if stop > start:
                 caught_up = stop == len(sequence.tokens)
@@ -92,8 +107,11 @@ class ModelDrafter:
                 self._pages.mark_seen(sequence, start, stop)
         return spans
 
-    def _guess(self, spans: dict[Sequence, Span]) -> dict[Sequence, int]:
-        self._executor.forward(pack_spans(spans.values(), self._cache.page_tables(spans)))
+    def _guess(self, spans: dict[Sequence, Span], guessed: int) -> dict[Sequence, int]:
+        inputs = pack_spans(spans.values(), self._cache.page_tables(spans))
+        if self._states:
+            inputs = self._states.add_to(inputs, spans, guessed)
+        self._executor.forward(inputs)
         picking = {sequence: length for sequence, (_, length, rows) in spans.items() if rows}
         if not picking:
             return {}

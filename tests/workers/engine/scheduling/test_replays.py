@@ -116,14 +116,14 @@ def random_submission(rng, sequence_id):
     return Submission(sequence_id, TokenPrompt(prompt), task, priority=priority, marked=True)
 
 
-@pytest.mark.parametrize("windows", [(None,), (None, 5)], ids=str)
+@pytest.mark.parametrize("caches", [{}, {"windows": (None, 5)}, {"state_slots": 4}], ids=str)
 @pytest.mark.parametrize("options", [{}, {"background": True}, {"depth": 3}], ids=str)
-def test_clients_get_the_same_steps_with_and_without_replays(options, windows):
+def test_clients_get_the_same_steps_with_and_without_replays(options, caches):
     beside_clients = 0
     for seed in range(5):
         rng = random.Random(seed)
         limits = fake_limits(4, rng.choice([1, 4]), rng.choice([4, 32]), max_model_len=48)
-        shape = {"limits": limits, "windows": windows, "prefix_caching": False, **options}
+        shape = {"limits": limits, "prefix_caching": False, **caches, **options}
         pages = rng.choice([12, 20, 100])
         past = [random_submission(rng, i) for i in range(6)]
         served = run(audited_engine(pages, **shape), past)

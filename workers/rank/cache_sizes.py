@@ -1,0 +1,79 @@
+"""How many KV pages and slots of recurrent state a group has. Every rank calls this at once."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple, cast
+
+import torch
+
+from lockstep.kernels.interface import Kernels, Step
+from lockstep.protos.config import GroupConfig
+from lockstep.workers.models.decoder import Decoder
+from lockstep.workers.rank.host import HostShare, MemoryLimit, memory_limits
+from lockstep.workers.rank.host_memory import count_host_pages, count_host_slots
+from lockstep.workers.rank.peers import Peers
+from lockstep.workers.rank.state_memory import SlotDemand
+
+if TYPE_CHECKING:
+    from lockstep.kernels.cuda.backend import CudaKernels
+
+
+class CacheSizes(NamedTuple):
+    """The least that any rank can hold. A draft model has as many of each as the served one."""
+
+    pages: int  # of all layers
+    table_pages: int  # how many pages of one table fit in the same memory
+    slots: int  # besides the one for audits
+
+
+def size_caches(
+    kernels: Kernels,
+    loaded: Sequence[tuple[Decoder, Step]],
+    config: GroupConfig,
+    kv_dtype: torch.dtype,
+    max_model_len: int,
+    host: HostShare,
+    peers: Peers,
+) -> CacheSizes:
+    """Measure the free memory, once every rank has its weights."""
+    peers.poll(None)
+    limits, override = loaded[0][1].limits, config.cache.num_gpu_blocks_override
+    page_bytes = sum(decoder.kv_page_bytes(kv_dtype) for decoder, _ in loaded)
+    demand = SlotDemand(
+        slot_bytes=sum(decoder.state_slot_bytes for decoder, _ in loaded),
+        max_seqs=config.scheduler.max_num_seqs,
+        replay_slots=int(config.audit_fraction > 0),
+        for_pages_bytes=(override or limits.max_pages_per_seq) * page_bytes,
+    )
+    counted_bytes = max(1, page_bytes)  # a stage may have no layer with pages
+    if config.device.device == "cuda" and config.device.kernel_backend != "reference":
+        from lockstep.workers.rank.gpu_memory import fit_pages, fit_slots, measure_footprint
+
+        footprint = measure_footprint(cast("CudaKernels", kernels), loaded, kv_dtype)
+        slots = fit_slots(footprint, demand, config.cache)
+        pages = fit_pages(
+            footprint, counted_bytes, config.cache, max_model_len, demand.bytes_for(slots)
+        )
+    else:
+        memory, sharers = _free_memory(kernels, config, host)
+        slots = count_host_slots(memory, sharers, demand)
+        pages = count_host_pages(
+            memory, sharers, counted_bytes, limits, override, demand.bytes_for(slots)
+        )
+    if page_bytes:
+        table_bytes = sum(d.kv_page_bytes(kv_dtype, of_one_table=True) for d, _ in loaded)
+        table_pages = pages * page_bytes // table_bytes
+    else:
+        pages = override or limits.max_seqs * limits.max_pages_per_seq
+        table_pages = pages * limits.page_tables
+    return CacheSizes(*map(min, zip(*peers.poll((pages, table_pages, slots)), strict=True)))
+
+
+def _free_memory(
+    kernels: Kernels, config: GroupConfig, host: HostShare
+) -> tuple[list[MemoryLimit], int]:
+    """The limits, and how many ranks share them. The reference back end measures no step."""
+    if config.device.device == "cpu":
+        return memory_limits(), host.ranks_on_host
+    free_bytes, total_bytes = torch.cuda.mem_get_info(kernels.device)
+    withheld_bytes = int(total_bytes * (1 - config.cache.gpu_memory_utilization))
+    return [MemoryLimit(total_bytes, free_bytes - withheld_bytes)], 1
