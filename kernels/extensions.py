@@ -130,8 +130,3 @@ class AdapterKernels(Protocol):
 
     def adapt(self, rows: Rows, x: Tensor, adapters: Adapters, out: Tensor) -> None:
         """`out[r] += (x[r] @ down.T) @ up.T`. A row with no slot or an empty one is left alone."""
-
-    def activate(
-        self, rows: Rows, x: Tensor, activation: Activation, out: Tensor, gate: Tensor | None = None
-    ) -> None:
-        """`out = activation(x)`, or `activation(gate) * x`, with the bits that `linear` gives."""

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from lockstep.kernels.inputs import PendingSamples, SamplingInputs, StepInputs, StepLimits
 
-Activation = Literal["relu", "silu", "gelu", "gelu_tanh"]
+Activation = Literal["relu", "silu", "gelu", "gelu_tanh", "sigmoid"]
 Quantization = Literal["int8", "int4"]
 
 
@@ -77,11 +77,12 @@ class Norm:
 
 @dataclass(frozen=True)
 class Rotary:
-    """Rotation of each head's first `2 * cos.shape[1]` values. f32, on the back end's device."""
+    """Rotation of `cos.shape[1]` pairs of each head's values. f32, on the back end's device."""
 
     cos: Tensor  # [positions, pairs]
     sin: Tensor
-    interleaved: bool = False  # pair i is (2i, 2i + 1) instead of (i, i + pairs)
+    interleaved: bool = False  # pair i is (2i, 2i + 1) instead of (i, i + distance)
+    gap: int = 0  # `distance` is the number of pairs plus this many values that do not turn
 
 
 @dataclass(frozen=True)
@@ -101,6 +102,15 @@ class Attention:
     q_norm: Norm | None = None  # RMS over each head, before the rotation
     k_norm: Norm | None = None
     table: int = 0  # which of the step's page tables finds its pages
+    v_norm: Norm | None = None
+    clip: float | None = None  # Q, K and V are first clamped to this, on both sides
+    query_scales: Tensor | None = None  # f32 [positions]: a further scale for each query
+    sinks: Tensor | None = None  # f32 [heads]: one more score in the softmax, whose value is zeros
+    queries_only: bool = False  # an earlier layer has written this step's keys and values
+
+    @property
+    def qkv_width(self) -> int:
+        return (self.heads + (0 if self.queries_only else 2 * self.kv_heads)) * self.head_dim
 
 
 class Exchange(Protocol):
@@ -206,7 +216,7 @@ class Kernels(Protocol):
     ) -> None:
         """Norm and rotate Q and K, write all K and V to their pages, then attend over the pages.
 
-        `qkv` is [tokens, (heads + 2 * kv_heads) * head_dim] and may be overwritten.
+        `qkv` is [tokens, attention.qkv_width] and may be overwritten.
         """
 
     def select_logit_rows(self, step: Step, x: Tensor, out: Tensor) -> None:
@@ -214,6 +224,17 @@ class Kernels(Protocol):
 
     def softcap(self, rows: Rows, x: Tensor, cap: float) -> None:
         """`x = cap * tanh(x / cap)`."""
+
+    def scale(self, rows: Rows, x: Tensor, factor: float) -> None:
+        """`x *= factor`."""
+
+    def activate(
+        self, rows: Rows, x: Tensor, activation: Activation, out: Tensor, gate: Tensor | None = None
+    ) -> None:
+        """`out = activation(x)`, or `activation(gate) * x`, with the bits that `linear` gives.
+
+        `out` may be `x` or `gate`.
+        """
 
     def all_gather(
         self, rows: Rows, exchange: Exchange, buffer: Tensor, bounds: Sequence[int]

@@ -23,7 +23,7 @@ from lockstep.kernels.interface import (
 )
 from lockstep.kernels.logit_gather import gather_logits
 from lockstep.kernels.recurrence import Recurrence, States, StateShape
-from lockstep.kernels.reference_math import ACTIVATIONS, causal_attention, normalize, rotate
+from lockstep.kernels.reference_math import ACTIVATIONS, causal_attention, normalize, prepare_heads
 from lockstep.kernels.reference_recurrence import TensorStates, recur
 from lockstep.kernels.reference_sampling import sample_rows
 
@@ -188,10 +188,7 @@ class ReferenceKernels:
     ) -> None:
         assert isinstance(cache, ReferenceCache)
         inputs, positions, size = _own(step).inputs, _own(step).positions, step.limits.page_size
-        heads = torch.unflatten(qkv[: len(positions)], 1, (-1, attention.head_dim))
-        q, k, v = torch.split(heads, [attention.heads, attention.kv_heads, attention.kv_heads], 1)
-        q = rotate(normalize(q, attention.q_norm), attention.rotary, positions)
-        k = rotate(normalize(k, attention.k_norm), attention.rotary, positions)
+        q, k, v = prepare_heads(qkv[: len(positions)], attention, positions)
         sequences, table = [], inputs.table(attention.table)
         for s, length in enumerate(inputs.seq_lens.tolist()):
             new = slice(int(inputs.seq_starts[s]), int(inputs.seq_starts[s + 1]))
@@ -199,8 +196,9 @@ class ReferenceKernels:
             first = max(0, length - (new.stop - new.start) + 1 - (attention.window or length))
             read = (max(p, min(first, length - 1)) for p in range(length))
             slots = [int(table[s, p // size]) * size + p % size for p in read]
-            cache.keys[slots[new.start - new.stop :]] = k[new].to(cache.keys.dtype)
-            cache.values[slots[new.start - new.stop :]] = v[new].to(cache.values.dtype)
+            if not attention.queries_only:
+                cache.keys[slots[new.start - new.stop :]] = k[new].to(cache.keys.dtype)
+                cache.values[slots[new.start - new.stop :]] = v[new].to(cache.values.dtype)
             sequences.append((new, slots))
         for new, slots in sequences:
             result = causal_attention(q[new], cache.keys[slots], cache.values[slots], attention)
@@ -222,6 +220,9 @@ class ReferenceKernels:
     def softcap(self, rows: Rows, x: Tensor, cap: float) -> None:
         n = _count(rows)
         x[:n] = cap * torch.tanh(x[:n] / cap)
+
+    def scale(self, rows: Rows, x: Tensor, factor: float) -> None:
+        x[: _count(rows)] *= factor
 
     def all_gather(
         self, rows: Rows, exchange: Exchange, buffer: Tensor, bounds: Sequence[int]

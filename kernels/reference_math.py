@@ -15,6 +15,7 @@ ACTIVATIONS: dict[Activation | None, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "sigmoid": torch.sigmoid,
 }
 
 
@@ -34,12 +35,29 @@ def rotate(x: Tensor, rotary: Rotary | None, positions: list[int]) -> Tensor:
         return x
     cos, sin = rotary.cos[positions, None], rotary.sin[positions, None]
     pairs = cos.shape[-1]
+    distance = pairs + rotary.gap
     first = slice(0, 2 * pairs, 2) if rotary.interleaved else slice(0, pairs)
-    second = slice(1, 2 * pairs, 2) if rotary.interleaved else slice(pairs, 2 * pairs)
+    second = slice(1, 2 * pairs, 2) if rotary.interleaved else slice(distance, distance + pairs)
     y = x.clone()
     y[..., first] = x[..., first] * cos - x[..., second] * sin
     y[..., second] = x[..., second] * cos + x[..., first] * sin
     return y
+
+
+def prepare_heads(
+    qkv: Tensor, attention: Attention, positions: list[int]
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Q, K and V as [tokens, heads, head_dim]. With queries only, K and V have no heads."""
+    heads = torch.unflatten(qkv, 1, (-1, attention.head_dim))
+    if attention.clip is not None:
+        heads = heads.clamp(-attention.clip, attention.clip)
+    kv_heads = 0 if attention.queries_only else attention.kv_heads
+    q, k, v = torch.split(heads, [attention.heads, kv_heads, kv_heads], 1)
+    q = rotate(normalize(q, attention.q_norm), attention.rotary, positions)
+    k = rotate(normalize(k, attention.k_norm), attention.rotary, positions)
+    if attention.query_scales is not None:
+        q = q * attention.query_scales[positions, None, None]
+    return q, k, normalize(v, attention.v_norm)
 
 
 def causal_attention(q: Tensor, k: Tensor, v: Tensor, attention: Attention) -> Tensor:
@@ -51,4 +69,7 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor, attention: Attention) -> T
     positions = torch.arange(len(k), device=q.device)
     age = positions[len(k) - len(q) :, None] - positions
     hidden = (age < 0) | (age >= (attention.window or len(k)))
-    return torch.einsum("hqk,khd->qhd", scores.masked_fill(hidden, -torch.inf).softmax(-1), v)
+    scores = scores.masked_fill(hidden, -torch.inf)
+    if attention.sinks is not None:
+        scores = torch.cat([scores, attention.sinks[:, None, None].expand(-1, len(q), 1)], -1)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : len(k)], v)

@@ -24,6 +24,7 @@ class Activation(Enum):
     silu = 2
     gelu = 3
     gelu_tanh = 4
+    sigmoid = 5
 
 class Device:
     def __init__(self, threads: int, isa: str, /) -> None: ...
@@ -169,7 +170,14 @@ class Program:
         q_norm: Norm | None,
         k_norm: Norm | None,
         table: int,
+        v_norm: Norm | None,
+        rotary_gap: int,
+        clip: float,
+        query_scales: _Floats,
+        sinks: _Floats,
+        queries_only: bool,
     ) -> None: ...
+    def scale(self, step: Step, logits: bool, x: _Floats, factor: float, /) -> None: ...
     def select_logit_rows(self, step: Step, x: _Floats, out: _Floats, /) -> None: ...
     def activate(
         self,

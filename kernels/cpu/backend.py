@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from lockstep.kernels.cpu import _native
@@ -36,7 +37,11 @@ from lockstep.kernels.interface import (
 )
 
 NO_WINDOW = 2**31 - 1
-NO_ROTATION = np.empty((1, 0), np.float32)
+NO_COLUMNS = np.empty((1, 0), np.float32)
+
+
+def _optional_row(values: Tensor | None) -> NDArray[np.float32]:
+    return NO_COLUMNS if values is None else values[None].contiguous().numpy()
 
 
 class CpuKernels(CpuExtensions):
@@ -129,12 +134,18 @@ class CpuKernels(CpuExtensions):
                 window=NO_WINDOW if attention.window is None else min(attention.window, NO_WINDOW),
                 scale=attention.scale,
                 softcap=attention.softcap or 0.0,
-                cos=NO_ROTATION if rotary is None else rotary.cos.contiguous().numpy(),
-                sin=NO_ROTATION if rotary is None else rotary.sin.contiguous().numpy(),
+                cos=NO_COLUMNS if rotary is None else rotary.cos.contiguous().numpy(),
+                sin=NO_COLUMNS if rotary is None else rotary.sin.contiguous().numpy(),
                 interleaved=rotary is not None and rotary.interleaved,
                 q_norm=native_norm(attention.q_norm),
                 k_norm=native_norm(attention.k_norm),
                 table=attention.table,
+                v_norm=native_norm(attention.v_norm),
+                rotary_gap=rotary.gap if rotary else 0,
+                clip=attention.clip or 0.0,
+                query_scales=_optional_row(attention.query_scales),
+                sinks=_optional_row(attention.sinks),
+                queries_only=attention.queries_only,
             )
 
     def select_logit_rows(self, step: Step, x: Tensor, out: Tensor) -> None:
@@ -144,6 +155,10 @@ class CpuKernels(CpuExtensions):
     def softcap(self, rows: Rows, x: Tensor, cap: float) -> None:
         with self._recorder.program() as program:
             program.softcap(*native_rows(rows), x.numpy(), cap)
+
+    def scale(self, rows: Rows, x: Tensor, factor: float) -> None:
+        with self._recorder.program() as program:
+            program.scale(*native_rows(rows), x.numpy(), factor)
 
     def all_gather(
         self, rows: Rows, exchange: Exchange, buffer: Tensor, bounds: Sequence[int]

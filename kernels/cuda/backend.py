@@ -156,6 +156,10 @@ class CudaKernels(LinearKernels):
         if n := row_count(rows):
             self._ops.activate((x.shape[1], x.dtype), x[:n], None, x[:n], "softcap", cap)
 
+    def scale(self, rows: Rows, x: Tensor, factor: float) -> None:
+        if n := row_count(rows):
+            self._ops.activate((x.shape[1], x.dtype, "scale"), x[:n], None, x[:n], "scale", factor)
+
     def attend(
         self, step: Step, qkv: Tensor, attention: Attention, cache: KVCache, out: Tensor
     ) -> None:
@@ -164,13 +168,19 @@ class CudaKernels(LinearKernels):
         if not (n := batch.tokens):
             return
         heads = (attention.heads, cache.keys.shape[1:], cache.keys.dtype)
-        norms = (_norm_shape(attention.q_norm), _norm_shape(attention.k_norm))
+        norms = tuple(map(_norm_shape, (attention.q_norm, attention.k_norm, attention.v_norm)))
         if not {*norms} <= {None, ("rms", True)}:
             raise UnsupportedOnCudaError("a norm of each head must be an RMS norm with no bias")
-        turns = rotary and (rotary.cos.shape[1], rotary.interleaved)
-        q = self._ops.write_kv((heads, norms, turns), step, qkv[:n], attention, cache)
+        turns = rotary and (rotary.cos.shape[1], rotary.interleaved, rotary.gap)
+        others = (attention.clip is None, attention.query_scales is None, attention.queries_only)
+        q = self._ops.write_kv((heads, norms, turns, others), step, qkv[:n], attention, cache)
         run = self._ops.prefill if batch.long_prompts else self._ops.attend
-        shape = (heads, attention.window is None, attention.softcap is None)
+        shape = (
+            heads,
+            attention.window is None,
+            attention.softcap is None,
+            attention.sinks is None,
+        )
         run(shape, step, q, attention, cache, out[:n])
 
     def all_gather(

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Literal
 
 from lockstep.workers.architectures.quantization import IntegerFormat
 from lockstep.workers.architectures.recurrent import LayerRecurrence
-from lockstep.workers.architectures.rope import Rope
+from lockstep.workers.architectures.rope import QueryGrowth, Rope
 from lockstep.workers.architectures.settings import Settings
 
 if TYPE_CHECKING:
@@ -48,6 +48,7 @@ class TensorNames:
     qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
     q_norm: str | None = None
     k_norm: str | None = None
+    sinks: str | None = None  # a tensor: each head's score for attending to nothing
     attention_out: str = "self_attn.o_proj"
     mixer_out_norm: str | None = None
     mlp_norm: str = "post_attention_layernorm"
@@ -65,6 +66,13 @@ class LayerAttention:
     scale: float
     rope: Rope | None = None
     window: int | None = None
+    head_dim: int | None = None  # None, here and in `kv_heads`, means the model's
+    kv_heads: int | None = None
+    # Q's module holds each head's query and then its gate, whose sigmoid scales the head's output.
+    gated: bool = False
+    values_from_keys: bool = False  # K's module gives V as well
+    cache_of: int | None = None  # the earlier layer whose keys and values it reads, having none
+    query_growth: QueryGrowth | None = None
 
 
 @dataclass(frozen=True)
@@ -109,6 +117,9 @@ class Architecture:
     qkv_bias: bool = False
     attention_out_bias: bool = False
     mlp_bias: bool = False
+    qkv_clip: float | None = None
+    norms_span_heads: bool = False  # Q's and K's norms take all the heads together
+    value_norm: bool = False  # each head of V gets a norm that has no weight
     attention_softcap: float | None = None
     logit_softcap: float | None = None
 

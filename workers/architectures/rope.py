@@ -62,6 +62,14 @@ class LongRope:
 
 
 @dataclass(frozen=True)
+class QueryGrowth:
+    """A query is multiplied by `1 + rate * ln(1 + position // trained)`."""
+
+    rate: float
+    trained: int
+
+
+@dataclass(frozen=True)
 class Rope:
     """The rotation of each head's first `dim` values."""
 
@@ -70,6 +78,7 @@ class Rope:
     interleaved: bool = False
     scaling: LinearScaling | Dynamic | Llama3 | Yarn | LongRope | None = None
     amplitude: float = 1.0  # multiplies cos and sin
+    still_pairs: int = 0  # so many of the slowest pairs do not turn
 
     def context_limit(self, max_positions: int) -> int:
         """The longest context, given that some scalings leave `max_positions` unscaled."""
@@ -124,14 +133,29 @@ def rope_settings(config: Settings) -> Settings:
 def read_rope(config: Settings, head_dim: int) -> Rope:
     """The rotation that a config describes."""
     settings = rope_settings(config)
+    if settings.values["rope_type"] == "proportional":
+        return _proportional(settings, head_dim)
     dim = int(head_dim * settings.real("partial_rotary_factor", 1.0))
     if dim % 2 or not 2 < dim <= head_dim:
         settings.refuse("partial_rotary_factor", f"cannot rotate {dim} of {head_dim} values")
-    rope = Rope(dim, settings.real("rope_theta", 10_000.0))
-    if rope.theta <= 1:
-        settings.refuse("rope_theta", "must be above 1")
+    rope = Rope(dim, _theta(settings))
     unscaled = None if "factor" in settings else "default"
     return settings.choice("rope_type", _SCALINGS, unscaled)(rope, settings)
+
+
+def _theta(settings: Settings) -> float:
+    if (theta := settings.real("rope_theta", 10_000.0)) <= 1:
+        settings.refuse("rope_theta", "must be above 1")
+    return theta
+
+
+def _proportional(settings: Settings, head_dim: int) -> Rope:
+    """The pairs and frequencies are those of the whole head, but only the fastest pairs turn."""
+    pairs = int(head_dim * settings.real("partial_rotary_factor", 1.0) // 2)
+    if head_dim % 2 or not 0 < 2 * pairs <= head_dim:
+        settings.refuse("partial_rotary_factor", f"cannot rotate {2 * pairs} of {head_dim} values")
+    rope = Rope(head_dim, _theta(settings), still_pairs=head_dim // 2 - pairs)
+    return _linear(rope, settings) if "factor" in settings else rope
 
 
 def _trained(settings: Settings) -> int:

@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 from lockstep.protos.errors import ModelError
 from lockstep.protos.model import Adapter, ResolvedModel
 from lockstep.workers.architectures.architecture import Architecture
+from lockstep.workers.architectures.attention_projections import attention_projections
 from lockstep.workers.architectures.families import describe
 from lockstep.workers.architectures.projections import Projection, dense_projections
 from lockstep.workers.architectures.recurrent import LayerRecurrence
@@ -128,7 +129,8 @@ def _targets(arch: Architecture) -> dict[str, Projection]:
         if isinstance(mixer, LayerRecurrence):
             targets += recurrent_projections(arch, layer, range(1)).sources
         elif mixer:
-            targets += [*dense.qkv, dense.attention_out]
+            attention = attention_projections(arch, layer)
+            targets += [*attention.qkv, attention.out]
         if not (arch.has_experts(layer) or layer in arch.without_mlp):
             targets += [*dense.mlp_in, dense.mlp_out]
     return {target.name: target for target in targets}

@@ -98,7 +98,8 @@ void bind_data(nb::module_& m) {
       .value("relu", Activation::kRelu)
       .value("silu", Activation::kSilu)
       .value("gelu", Activation::kGelu)
-      .value("gelu_tanh", Activation::kGeluTanh);
+      .value("gelu_tanh", Activation::kGeluTanh)
+      .value("sigmoid", Activation::kSigmoid);
   nb::class_<Step>(m, "Step")
       .def("__init__",
            [](Step* self, std::shared_ptr<Device> device, Index tokens, Index seqs,
@@ -196,7 +197,9 @@ void bind_program(nb::class_<Recording>& program) {
           "attend",
           [](Recording& r, Step& step, Array qkv, KVCache& cache, Array out, Index heads,
              Index kv_heads, Index head_dim, Index window, float scale, float softcap, Array cos,
-             Array sin, bool interleaved, OwnedNorm* q_norm, OwnedNorm* k_norm, Index table) {
+             Array sin, bool interleaved, OwnedNorm* q_norm, OwnedNorm* k_norm, Index table,
+             OwnedNorm* v_norm, Index rotary_gap, float clip, Array query_scales, Array sinks,
+             bool queries_only) {
             const AttentionArgs args = {heads,
                                         kv_heads,
                                         head_dim,
@@ -208,13 +211,20 @@ void bind_program(nb::class_<Recording>& program) {
                                         interleaved,
                                         r.norm(q_norm),
                                         r.norm(k_norm),
-                                        table};
+                                        table,
+                                        r.norm(v_norm),
+                                        rotary_gap,
+                                        clip,
+                                        r.matrix(query_scales, "query_scales"),
+                                        r.matrix(sinks, "sinks"),
+                                        queries_only};
             r.program.attend(r.keep(step), r.matrix(qkv, "qkv"), args, r.keep(cache),
                              r.matrix(out, "out"));
           },
           "step"_a, "qkv"_a, "cache"_a, "out"_a, "heads"_a, "kv_heads"_a, "head_dim"_a, "window"_a,
           "scale"_a, "softcap"_a, "cos"_a, "sin"_a, "interleaved"_a, "q_norm"_a.none(),
-          "k_norm"_a.none(), "table"_a)
+          "k_norm"_a.none(), "table"_a, "v_norm"_a.none(), "rotary_gap"_a, "clip"_a,
+          "query_scales"_a, "sinks"_a, "queries_only"_a)
       .def("select_logit_rows",
            [](Recording& r, Step& step, Array x, Array out) {
              r.program.select_logit_rows(r.keep(step), r.matrix(x, "x"), r.matrix(out, "out"));
@@ -222,6 +232,10 @@ void bind_program(nb::class_<Recording>& program) {
       .def("softcap",
            [](Recording& r, Step& step, bool logits, Array x, float cap) {
              r.program.softcap(r.rows(step, logits), r.matrix(x, "x"), cap);
+           })
+      .def("scale",
+           [](Recording& r, Step& step, bool logits, Array x, float factor) {
+             r.program.scale(r.rows(step, logits), r.matrix(x, "x"), factor);
            })
       .def("all_gather",
            [](Recording& r, Step& step, bool logits, Index repeat, OwnedExchange& exchange,

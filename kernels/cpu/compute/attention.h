@@ -78,10 +78,15 @@ void gather_span(const Pages& cache, const Place& place, const Reach& reach, cha
   }
 }
 
-INLINE void clear_states(const Attention& job, float* states, Index count) {
-  const Index stride = partial_floats(job);
-  __builtin_memset(states, 0, count * stride * sizeof(float));
-  for (Index i = 0; i < count; ++i) states[i * stride + padded_dim(job) + kPartialMax] = -kInfinity;
+// The states of some tokens' queries before their first span. A sink is a score that has no value.
+INLINE void start_states(const Attention& job, Index kv_head, float* states, Index tokens) {
+  const Index group = group_size(job), stride = partial_floats(job);
+  __builtin_memset(states, 0, tokens * group * stride * sizeof(float));
+  for (Index i = 0; i < tokens * group; ++i) {
+    float* totals = states + i * stride + padded_dim(job);
+    totals[kPartialMax] = job.sinks ? job.sinks[kv_head * group + i % group] : -kInfinity;
+    totals[kPartialSum] = job.sinks ? 1 : 0;
+  }
 }
 
 INLINE void merge(float* state, const float* partial, Index dim) {
@@ -149,7 +154,7 @@ void attend(const Attention& job, const Token* tokens, Index count, Index kv_hea
             const Token* next, char* memory) {
   const AttentionScratch scratch = carve(job, count, memory);
   const Index token_floats = group_size(job) * partial_floats(job);
-  clear_states(job, scratch.states, count * group_size(job));
+  start_states(job, kv_head, scratch.states, count);
   Index lowest = tokens[0].position, highest = lowest;
   for (Index t = 1; t < count; ++t) {
     lowest = min(lowest, tokens[t].position), highest = max(highest, tokens[t].position);
@@ -193,7 +198,7 @@ void merge_spans(const Attention& job, const Token& token, Index kv_head, const 
                  Index spans, char* memory) {
   float* states = carve(job, 1, memory).states;
   const Index group = group_size(job), stride = partial_floats(job);
-  clear_states(job, states, group);
+  start_states(job, kv_head, states, 1);
   for (Index i = 0; i < spans * group; ++i) {
     merge(states + i % group * stride, partials + i * stride, padded_dim(job));
   }

@@ -12,7 +12,7 @@ using Index = std::int64_t;
 
 // kInt4 and kAffine8 have zero points.
 enum class Format { kF32, kBF16, kF16, kInt8, kInt4, kAffine8 };
-enum class Activation { kNone, kRelu, kSilu, kGelu, kGeluTanh };
+enum class Activation { kNone, kRelu, kSilu, kGelu, kGeluTanh, kSigmoid };
 
 // These four fix the order of sums: changing one makes a new version of the arithmetic.
 constexpr Index kSumLanes = 16;     // running sums in a sum along a row, whatever a vector holds
@@ -95,7 +95,11 @@ struct Attention {
   float scale, softcap;  // a softcap of 0 is none
   Matrix cos, sin;       // no columns: no rotation
   bool interleaved;
-  Norm q_norm, k_norm;
+  Norm q_norm, k_norm, v_norm;
+  Index rotary_gap;
+  float clip;                         // 0 is none
+  const float *query_scales, *sinks;  // null, or one for each position and one for each head
+  bool queries_only;
 };
 
 // Which tokens keep their weight `exp((x - max) / temperature)`.

@@ -25,7 +25,7 @@ void prepare_head(const Attention& job, const Norm& norm, Index position, float*
   const float* cos = job.cos.data + position * job.cos.stride;
   const float* sin = job.sin.data + position * job.sin.stride;
   job.interleaved ? rotate_pairs<2>(head, head + 1, cos, sin, pairs)
-                  : rotate_pairs<1>(head, head + pairs, cos, sin, pairs);
+                  : rotate_pairs<1>(head, head + pairs + job.rotary_gap, cos, sin, pairs);
 }
 
 template <class T>
@@ -45,19 +45,26 @@ INLINE void store_head(const float* head, Index dim, typename T::Element* to, In
 void store_token(const Attention& job, const Token& token) {
   const Pages& cache = job.cache;
   const Index dim = cache.head_dim, tile = cache.key_tile, slot = token.position % cache.page_size;
-  const float scale = job.scale;
+  const float scale = job.query_scales ? job.scale * job.query_scales[token.position] : job.scale;
   float* head = job.qkv.data + token.row * job.qkv.stride;
+  for (Index i = 0; job.clip != 0 && i < job.qkv.cols; i += kLanes) {
+    const Index n = job.qkv.cols - i;
+    store_up_to(head + i, n, clamp(load_up_to(head + i, n), -job.clip, job.clip));
+  }
   for (Index h = 0; h < job.heads; ++h, head += dim) {
     prepare_head(job, job.q_norm, token.position, head);
     for (Index d = 0; d < dim; ++d) head[d] *= scale;
   }
+  if (job.queries_only) return;
   for (Index h = 0; h < cache.kv_heads; ++h, head += dim) {
+    float* value = head + cache.kv_heads * dim;
     prepare_head(job, job.k_norm, token.position, head);
+    if (job.v_norm.weight) normalize(job.v_norm, value, nullptr, value, dim);
     with_float_format(cache.format, [&](auto format) {
       using T = decltype(format);
       auto* keys = page_keys<T>(cache, token.pages[token.position / cache.page_size], h);
       store_head<T>(head, dim, keys + slot / tile * tile * dim + slot % tile, tile);
-      store_head<T>(head + cache.kv_heads * dim, dim, keys + (cache.page_size + slot) * dim, 1);
+      store_head<T>(value, dim, keys + (cache.page_size + slot) * dim, 1);
     });
   }
 }

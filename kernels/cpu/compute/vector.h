@@ -175,6 +175,7 @@ INLINE Vec activate(Activation activation, Vec x) {
     case Activation::kNone: break;
     case Activation::kRelu: return larger(Vec{}, x);
     case Activation::kSilu: return times_sigmoid(x, x);
+    case Activation::kSigmoid: return times_sigmoid(splat(1), x);
     case Activation::kGelu: return gelu(x);
     case Activation::kGeluTanh:
       return times_sigmoid(x, x * fma(x * x, splat(0.0713548163f), splat(1.59576912f)));

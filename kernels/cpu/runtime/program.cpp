@@ -17,6 +17,11 @@ Norm checked_norm(const NormArgs& args, Index width) {
   return {args.weight->data(), args.bias ? args.bias->data() : nullptr, args.eps, args.centered};
 }
 
+const float* optional_row(Matrix row, const char* name) {
+  require(row.cols == 0 || row.rows == 1, name, " must be one row");
+  return row.cols == 0 ? nullptr : row.data;
+}
+
 Attention checked_attention(const AttentionArgs& args, Matrix qkv, const Pages& cache, Matrix out) {
   require_size("kv_heads", args.kv_heads, cache.kv_heads);
   require_size("head_dim", args.head_dim, cache.head_dim);
@@ -25,11 +30,15 @@ Attention checked_attention(const AttentionArgs& args, Matrix qkv, const Pages& 
   require_within("window", args.window, 1, INT32_MAX);
   require(std::isfinite(args.scale), "scale must be finite, not ", args.scale);
   require(std::isfinite(args.softcap), "softcap must be finite, not ", args.softcap);
-  require_size("the width of qkv", qkv.cols, (args.heads + 2 * args.kv_heads) * args.head_dim);
+  require(args.clip >= 0, "clip must be at least 0, not ", args.clip);
+  const Index written_heads = args.queries_only ? 0 : 2 * args.kv_heads;
+  require_size("the width of qkv", qkv.cols, (args.heads + written_heads) * args.head_dim);
   require_size("the width of out", out.cols, args.heads * args.head_dim);
   require_within("the number of rotary pairs", args.cos.cols, 0, args.head_dim / 2);
   require(args.cos.rows == args.sin.rows && args.cos.cols == args.sin.cols,
           "cos and sin must have the same shape");
+  require_within("rotary_gap", args.rotary_gap, 0, args.head_dim - 2 * args.cos.cols);
+  if (args.sinks.cols) require_size("the number of sinks", args.sinks.cols, args.heads);
   return {.qkv = qkv,
           .out = out,
           .cache = cache,
@@ -41,7 +50,13 @@ Attention checked_attention(const AttentionArgs& args, Matrix qkv, const Pages& 
           .sin = args.sin,
           .interleaved = args.interleaved,
           .q_norm = checked_norm(args.q_norm, args.head_dim),
-          .k_norm = checked_norm(args.k_norm, args.head_dim)};
+          .k_norm = checked_norm(args.k_norm, args.head_dim),
+          .v_norm = checked_norm(args.v_norm, args.head_dim),
+          .rotary_gap = args.rotary_gap,
+          .clip = args.clip,
+          .query_scales = optional_row(args.query_scales, "query_scales"),
+          .sinks = optional_row(args.sinks, "sinks"),
+          .queries_only = args.queries_only};
 }
 
 }  // namespace
@@ -142,13 +157,14 @@ void Program::attend(const Step& step, Matrix qkv, const AttentionArgs& args, KV
   require_size("the cache's page size", cache.pages().page_size, step.limits.page_size);
   require_within("table", args.table, 0, step.limits.page_tables - 1);
   const Attention job = checked_attention(args, qkv, cache.pages(), out);
-  add(step, [&step, job, table = args.table](Device& device) {
+  add(step, [&step, job, table = args.table, scales = args.query_scales.cols](Device& device) {
     const Batch& batch = step.batch();
     Rows{&step, false}.count({job.qkv, job.out});
     require_within("a page", batch.pages_needed - 1, -1, job.cache.count - 1);
     if (job.cos.cols > 0) {
       require_within("a sequence's length", batch.positions_needed, 0, job.cos.rows);
     }
+    if (scales > 0) require_within("a sequence's length", batch.positions_needed, 0, scales);
     run_attention(device, job, batch.tables[table].tokens);
   });
 }
@@ -168,6 +184,15 @@ void Program::softcap(Rows rows, Matrix x, float cap) {
   add(*rows.step, [=](Device& device) {
     for_each_row(device, rows.count({x}), x.cols,
                  [&](Index r) { device.isa.softcap(row_of(x, r), x.cols, cap); });
+  });
+}
+
+void Program::scale(Rows rows, Matrix x, float factor) {
+  require(std::isfinite(factor), "a factor must be finite, not ", factor);
+  add(*rows.step, [=](Device& device) {
+    for_each_row(device, rows.count({x}), x.cols / 4, [&](Index r) {
+      for (float& value : std::span(row_of(x, r), x.cols)) value *= factor;
+    });
   });
 }
 

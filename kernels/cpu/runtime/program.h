@@ -33,6 +33,11 @@ struct AttentionArgs {
   bool interleaved;
   NormArgs q_norm, k_norm;
   Index table = 0;
+  NormArgs v_norm;
+  Index rotary_gap = 0;
+  float clip = 0;
+  Matrix query_scales = {}, sinks = {};  // one row each, or no columns
+  bool queries_only = false;
 };
 
 // Shapes are checked when a call is added, and what depends on the batch each time that it runs.
@@ -49,6 +54,7 @@ class Program {
   void attend(const Step& step, Matrix qkv, const AttentionArgs& args, KVCache& cache, Matrix out);
   void select_logit_rows(const Step& step, Matrix x, Matrix out);
   void softcap(Rows rows, Matrix x, float cap);
+  void scale(Rows rows, Matrix x, float factor);
   void activate(Rows rows, Matrix x, Activation activation, Matrix out, std::optional<Matrix> gate);
   void adapt(Rows rows, Matrix x, const Adapters& adapters, Matrix out);
   void route(Rows rows, Matrix scores, Routes& routes, bool renormalize);

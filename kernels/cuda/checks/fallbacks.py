@@ -24,23 +24,25 @@ def activate(
     x: Tensor,
     factor: Tensor | None,
     out: Tensor,
-    kind: Activation | Literal["softcap"] | None,
+    kind: Activation | Literal["softcap", "scale"] | None,
     cap: float,
 ) -> None:
     y = x.float()
-    y = cap * torch.tanh(y / cap) if kind == "softcap" else reference.ACTIVATIONS[kind](y)
+    if kind == "softcap":
+        y = cap * torch.tanh(y / cap)
+    elif kind == "scale":
+        y = cap * y
+    else:
+        y = reference.ACTIVATIONS[kind](y)
     out.copy_(y if factor is None else y * factor)
 
 
 def write_kv(step: CudaStep, qkv: Tensor, attention: Attention, cache: CudaCache) -> Tensor:
-    heads = qkv.float().view(len(qkv), -1, attention.head_dim)
-    q, k, v = torch.split(heads, [attention.heads, attention.kv_heads, attention.kv_heads], 1)
-    positions = step.positions[: len(qkv)].tolist()
-    q = reference.rotate(reference.normalize(q, attention.q_norm), attention.rotary, positions)
-    k = reference.rotate(reference.normalize(k, attention.k_norm), attention.rotary, positions)
+    q, k, v = reference.prepare_heads(qkv.float(), attention, step.positions[: len(qkv)].tolist())
     slots = step.slots[: step.batch.written_rows, attention.table].long()
-    for pages, new in ((cache.keys, k), (cache.values, v)):
-        pages.flatten(0, 1)[slots] = new[: len(slots)].to(pages.dtype)
+    if not attention.queries_only:
+        for pages, new in ((cache.keys, k), (cache.values, v)):
+            pages.flatten(0, 1)[slots] = new[: len(slots)].to(pages.dtype)
     return q.to(qkv.dtype).contiguous()
 
 

@@ -95,7 +95,16 @@ def write_kv(
         angles = draw(3, rotary.cos, 70, rotary.cos.shape[1])
         rotary = replace(rotary, cos=angles.cos(), sin=angles.sin())
     q_norm, k_norm = _random_norm(4, attention.q_norm), _random_norm(5, attention.k_norm)
-    attention = replace(attention, rotary=rotary, q_norm=q_norm, k_norm=k_norm)
+    scales = attention.query_scales
+    attention = replace(
+        attention,
+        rotary=rotary,
+        q_norm=q_norm,
+        k_norm=k_norm,
+        v_norm=_random_norm(7, attention.v_norm),
+        clip=attention.clip and 0.5,
+        query_scales=None if scales is None else draw(8, scales, 1, 70)[0],
+    )
     q = run(step, draw(6, qkv, step.batch.tokens, qkv.shape[1]), attention, cache)
     return [q, cache.keys, cache.values]
 
@@ -103,12 +112,14 @@ def write_kv(
 def attend(
     run: Run, step: CudaStep, q: Tensor, attention: Attention, cache: CudaCache, out: Tensor
 ) -> list[Tensor]:
-    # Scores sharp enough that a wrong key shows, and a window and a cap small enough to act.
+    # Scores sharp enough that a wrong key shows, and a window, a cap and sinks that all act.
+    sinks = attention.sinks
     attention = replace(
         attention,
         scale=2.0 * attention.head_dim**-0.5,
         window=attention.window and _WINDOW,
         softcap=attention.softcap and 4.0,
+        sinks=None if sinks is None else draw(5, sinks, 1, len(sinks))[0] + 6.0,
     )
     results = []
     for sequences in (_MIXED, _DECODES):

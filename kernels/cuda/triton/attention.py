@@ -98,7 +98,7 @@ def _tile_rows(tile, first_m, order, GROUP: tl.constexpr, BLOCK_M: tl.constexpr)
 @triton.jit
 def _attend_block(
     q, keys, values, out, part_totals, part_scales, tile, first_m, order, part_starts, positions,
-    page_table, table_stride, out_stride, scale, softcap, window,
+    page_table, table_stride, out_stride, scale, softcap, window, sinks,
     GROUP: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
     SPAN: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
 ):  # fmt: skip
@@ -142,6 +142,8 @@ def _attend_block(
     inside = live[:, None] & (d < DIM)
     piece = tl.load(tile + 5)
     if piece < 0:
+        if sinks is not None:
+            mass += tl.exp2(tl.load(sinks + head) * _LOG2_E - peak)
         target = out + (row * out_stride + head * DIM)[:, None] + d
         tl.store(target, total / mass[:, None], inside)
     else:
@@ -155,7 +157,7 @@ def _attend_block(
 @triton.jit(do_not_specialize=["kind", "tile_blocks", "table_stride", "window"])
 def _attend(
     q, keys, values, out, part_totals, part_scales, tiles, counts, kind, tile_blocks, order,
-    part_starts, positions, page_table, table_stride, out_stride, scale, softcap, window,
+    part_starts, positions, page_table, table_stride, out_stride, scale, softcap, window, sinks,
     GROUP: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
     SPAN: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
 ):  # fmt: skip
@@ -168,14 +170,14 @@ def _attend(
         if first_m < tl.load(tile) * GROUP:
             _attend_block(
                 q, keys, values, out, part_totals, part_scales, tile, first_m, order, part_starts,
-                positions, page_table, table_stride, out_stride, scale, softcap, window,
+                positions, page_table, table_stride, out_stride, scale, softcap, window, sinks,
                 GROUP, KV_HEADS, DIM, PAGE, SPAN, BLOCK_M, BLOCK_N, BLOCK_D,
             )  # fmt: skip
 
 
 @triton.jit
 def _merge_parts(
-    part_totals, part_scales, out, order, part_starts, split_places, counts, out_stride,
+    part_totals, part_scales, out, order, part_starts, split_places, counts, out_stride, sinks,
     HEADS: tl.constexpr, DIM: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_D: tl.constexpr,
 ):  # fmt: skip
     head = tl.program_id(0)
@@ -198,7 +200,10 @@ def _merge_parts(
                 tl.load(part_totals + part[:, None] * DIM + d, live[:, None] & (d < DIM), 0.0),
             )  # fmt: skip
         fade = tl.exp2(peak - tl.max(peak))
-        result = tl.sum(total * fade[:, None], 0)[None, :] / tl.sum(mass * fade)
+        whole_mass = tl.sum(mass * fade)
+        if sinks is not None:
+            whole_mass += tl.exp2(tl.load(sinks + head) * _LOG2_E - tl.max(peak))
+        result = tl.sum(total * fade[:, None], 0)[None, :] / whole_mass
         row = tl.load(order + place).to(tl.int64)
         tl.store(out + row * out_stride + head * DIM + d, result, d < DIM)
 
@@ -256,7 +261,7 @@ def attend(step: CudaStep, q: Tensor, attention: Attention, cache: CudaCache, ou
             int(wide), tile_blocks, step.order, step.part_starts, step.positions, table,
             table.stride(0), out.stride(0), float(attention.scale),
             None if attention.softcap is None else float(attention.softcap),
-            min(attention.window or _NO_WINDOW, _NO_WINDOW),
+            min(attention.window or _NO_WINDOW, _NO_WINDOW), attention.sinks,
             GROUP=heads // kv_heads, KV_HEADS=kv_heads, DIM=dim, PAGE=step.limits.page_size,
             SPAN=SPAN if fixed else None, BLOCK_D=block_d, enable_fp_fusion=not fixed, **shape,
         )  # fmt: skip
@@ -264,6 +269,6 @@ def attend(step: CudaStep, q: Tensor, attention: Attention, cache: CudaCache, ou
         at_once = max(4 * step.planner.processors // heads, 1)
         _merge_parts[heads, min(grid.decode_rows, at_once)](
             part_totals, part_scales, out, step.order, step.part_starts, step.split_places,
-            step.counts, out.stride(0), HEADS=heads, DIM=dim, BLOCK_P=1 if fixed else 16,
-            BLOCK_D=block_d, enable_fp_fusion=not fixed,
+            step.counts, out.stride(0), attention.sinks, HEADS=heads, DIM=dim,
+            BLOCK_P=1 if fixed else 16, BLOCK_D=block_d, enable_fp_fusion=not fixed,
         )  # fmt: skip

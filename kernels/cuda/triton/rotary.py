@@ -20,9 +20,10 @@ def _norm_heads(x, partner, chosen, weight, eps, d, partner_d, DIM: tl.constexpr
 
 @triton.jit(do_not_specialize=["table", "tables"])
 def _write_kv(
-    qkv, q, keys, values, positions, slots, cos, sin, q_weight, k_weight, qkv_stride, q_eps, k_eps,
-    table, tables, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr,
-    PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr,
+    qkv, q, keys, values, positions, slots, cos, sin, query_scales, q_weight, k_weight, v_weight,
+    qkv_stride, q_eps, k_eps, v_eps, clip, table, tables,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAIRS: tl.constexpr,
+    DISTANCE: tl.constexpr, INTERLEAVED: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]  # among Q, K and V heads
@@ -32,27 +33,35 @@ def _write_kv(
     is_v = head >= HEADS + KV_HEADS
     is_k = ~(is_q | is_v)
 
-    turns = d < 2 * PAIRS
     if INTERLEAVED:
+        turns = d < 2 * PAIRS
         leads = d % 2 == 0
         pair = d // 2
         partner_d = tl.where(turns, d ^ 1, d)
     else:
-        leads = d < PAIRS
-        pair = tl.where(leads, d, d - PAIRS)
-        partner_d = tl.where(turns, tl.where(leads, d + PAIRS, pair), d)
+        leads = d < DISTANCE
+        pair = tl.where(leads, d, d - DISTANCE)
+        turns = pair < PAIRS
+        partner_d = tl.where(turns, tl.where(leads, d + DISTANCE, pair), d)
     source = qkv + row * qkv_stride + head * DIM
     x = tl.load(source + d, inside, 0.0).to(tl.float32)
     partner = tl.load(source + partner_d, inside & ~is_v, 0.0).to(tl.float32)
+    if clip is not None:
+        x = tl.clamp(x, -clip, clip, propagate_nan=tl.PropagateNan.ALL)
+        partner = tl.clamp(partner, -clip, clip, propagate_nan=tl.PropagateNan.ALL)
     if q_weight is not None:
         x, partner = _norm_heads(x, partner, is_q, q_weight, q_eps, d, partner_d, DIM)
     if k_weight is not None:
         x, partner = _norm_heads(x, partner, is_k, k_weight, k_eps, d, partner_d, DIM)
+    if v_weight is not None:
+        x, partner = _norm_heads(x, partner, is_v, v_weight, v_eps, d, partner_d, DIM)
     if cos is not None:
         angle = tl.load(positions + row).to(tl.int64) * PAIRS + pair
         sine = tl.load(sin + angle, turns, 0.0)
         turned = x * tl.load(cos + angle, turns, 1.0) + partner * tl.where(leads, -sine, sine)
         x = tl.where(is_v, x, turned)
+    if query_scales is not None:
+        x = tl.where(is_q, x * tl.load(query_scales + tl.load(positions + row)), x)
 
     tl.store(q + (row * HEADS + head) * DIM + d, x, inside & is_q)
     slot = tl.load(slots + row * tables + table).to(tl.int64)
@@ -64,16 +73,20 @@ def _write_kv(
 
 def write_kv(step: CudaStep, qkv: Tensor, attention: Attention, cache: CudaCache) -> Tensor:
     """Fill this step's slots of the cache, and return Q as [tokens, heads, head_dim]."""
-    heads, kv_heads, dim = attention.heads, attention.kv_heads, attention.head_dim
-    rotary, q_norm, k_norm = attention.rotary, attention.q_norm, attention.k_norm
+    heads, dim, rotary = attention.heads, attention.head_dim, attention.rotary
+    kv_heads = 0 if attention.queries_only else attention.kv_heads
+    norms = (attention.q_norm, attention.k_norm, attention.v_norm)
+    pairs = rotary.cos.shape[1] if rotary else 0
     q = qkv.new_empty(len(qkv), heads, dim)
     _write_kv[len(qkv), triton.cdiv(heads + 2 * kv_heads, _HEADS_PER_PROGRAM)](
         qkv, q, cache.keys, cache.values, step.positions, step.slots,
         rotary.cos.contiguous() if rotary else None, rotary.sin.contiguous() if rotary else None,
-        q_norm.weight if q_norm else None, k_norm.weight if k_norm else None,
-        qkv.stride(0), q_norm.eps if q_norm else 0.0, k_norm.eps if k_norm else 0.0,
+        attention.query_scales, *(norm.weight if norm else None for norm in norms),
+        qkv.stride(0), *(norm.eps if norm else 0.0 for norm in norms),
+        None if attention.clip is None else float(attention.clip),
         attention.table, step.limits.page_tables,
-        HEADS=heads, KV_HEADS=kv_heads, DIM=dim, PAIRS=rotary.cos.shape[1] if rotary else 0,
+        HEADS=heads, KV_HEADS=kv_heads, DIM=dim, PAIRS=pairs,
+        DISTANCE=pairs + (rotary.gap if rotary else 0),
         INTERLEAVED=rotary is not None and rotary.interleaved,
         BLOCK_H=_HEADS_PER_PROGRAM, BLOCK_D=triton.next_power_of_2(dim), enable_fp_fusion=False,
     )  # fmt: skip

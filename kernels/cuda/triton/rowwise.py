@@ -106,8 +106,12 @@ def activated(y, cap, KIND: tl.constexpr):
         y = 0.5 * y * (1.0 + tl.erf(y * 0.7071067811865476))
     elif KIND == "gelu_tanh":
         y = y * tl.sigmoid(1.5957691216057308 * (y + 0.044715 * y * y * y))
+    elif KIND == "sigmoid":
+        y = tl.sigmoid(y)
     elif KIND == "softcap":
         y = cap * tanh(y / cap)
+    elif KIND == "scale":
+        y = cap * y
     return y
 
 
@@ -130,7 +134,7 @@ def activate(
     x: Tensor,
     factor: Tensor | None,
     out: Tensor,
-    kind: Activation | Literal["softcap"] | None,
+    kind: Activation | Literal["softcap", "scale"] | None,
     cap: float,
 ) -> None:
     """`out = f(x)`, or `f(x) * factor`."""

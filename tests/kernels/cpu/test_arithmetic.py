@@ -71,6 +71,8 @@ def test_functions(kernels):
         assert_same_bits(out, function(x))
     kernels.softcap(rows, out.copy_(from_numpy(x)), 3.3)
     assert_same_bits(out, specified.softcap(x, 3.3))
+    kernels.scale(rows, out.copy_(from_numpy(x)), 0.22)
+    assert_same_bits(out, x * F(0.22))
 
 
 @pytest.mark.parametrize("kind", ["rms", "layer"])
@@ -142,6 +144,35 @@ def test_attention(kernels, dtype, rounded, window, cap, interleaved, dim, pairs
     for p in (0, 6, 43, 127, 128, 165, 204, 269):
         seen = range(max(p + 1 - (window or length), 0), p + 1)
         assert_same_bits(out[p], specified.attend(q[p] * F(0.3), rounded(k), rounded(v), seen, cap))
+
+
+def test_attention_with_a_clip_a_value_norm_a_gap_query_scales_and_sinks(kernels):
+    length, dim, pairs, gap = 270, 38, 5, 14
+    qkv, (cos, sin) = 9 * values("qkv", length, 4, dim), 3 * values("turn", 2, length, pairs)
+    weight, scales, sinks = 1 + values("weight", dim), 1 + values("grown", length), F([-0.7, 6.1])
+    attention = Attention(
+        heads=2,
+        kv_heads=1,
+        head_dim=dim,
+        scale=0.3,
+        rotary=Rotary(from_numpy(cos), from_numpy(sin), gap=gap),
+        v_norm=Norm("rms", from_numpy(weight), None, 1e-6),
+        clip=2.1,
+        query_scales=from_numpy(scales),
+        sinks=from_numpy(sinks),
+    )
+    step, out = loaded_step(kernels, [(0, length, range(17))], page_size=16), nans(length, 2 * dim)
+    cache = kernels.new_kv_cache(17, 16, 1, dim, torch.float32)
+    kernels.attend(step, torch.tensor(qkv).flatten(1), attention, cache, out)
+    *queries, k, v = qkv.clip(F(-2.1), F(2.1)).transpose(1, 0, 2)
+    a, b = np.arange(pairs), pairs + gap + np.arange(pairs)
+    for head in (*queries, k):
+        head[:, a], head[:, b] = specified.rotate(head[:, a], head[:, b], cos, sin)
+    v = specified.norm(v, weight, None, 1e-6)
+    for p in (0, 43, 127, 128, 269):
+        for got, q, sink in zip(out[p].view(2, dim), queries, sinks, strict=True):
+            scaled = q[p] * (F(0.3) * scales[p])
+            assert_same_bits(got, specified.attend(scaled, k, v, range(p + 1), None, sink))
 
 
 @pytest.mark.parametrize("renormalize", [False, True])

@@ -31,13 +31,23 @@ LAYERS = {
     "grouped": Attention(6, 2, 32, 0.3, rotary=rotary(16)),
     "wide group": Attention(7, 1, 80, 0.1, window=150, rotary=rotary(10, interleaved=True)),
     "odd": Attention(4, 2, 13, 0.9, 5, 3.0, rotary(3), head_norm(13, 1), head_norm(13, 2)),
+    "sinks": Attention(6, 2, 24, 0.3, window=140, sinks=4 + 3 * randn(6), clip=1.5),
+    "normed values": Attention(
+        heads=2,
+        kv_heads=1,
+        head_dim=512,
+        scale=0.04,
+        rotary=replace(rotary(64), gap=192),
+        v_norm=head_norm(512, 3),
+        query_scales=1 + randn(LENGTH) / 4,
+    ),
     "window of one": Attention(1, 1, 1, 1.0, window=1),
 }
 each_layer = pytest.mark.parametrize("layer", LAYERS.values(), ids=LAYERS)
 
 
 def random_qkv(layer, length=LENGTH, seed=0):
-    return randn(length, (layer.heads + 2 * layer.kv_heads) * layer.head_dim, seed=seed)
+    return randn(length, layer.qkv_width, seed=seed)
 
 
 class Harness:
@@ -70,7 +80,7 @@ def test_matches_the_reference(kernels, layer, dtype):
     qkv = random_qkv(layer)
     expected = Harness(ReferenceKernels(), layer, dtype=dtype).whole(qkv)
     # A normed key may differ in its last bit, and then round to the other 16-bit neighbour.
-    tolerance = 5e-3 if layer.k_norm and dtype != torch.float32 else 2e-5
+    tolerance = 5e-3 if (layer.k_norm or layer.v_norm) and dtype != torch.float32 else 2e-5
     assert_close(Harness(kernels, layer, dtype=dtype).whole(qkv), expected, atol=tolerance, rtol=0)
 
 
@@ -130,6 +140,33 @@ def test_a_layer_reads_its_own_table_and_no_page_that_was_given_back(window, pag
         got = attend(torch.cat([q[first:end] for q in qkvs]), [(first, end, row) for row in held])
         expected = whole.step(*((s, q, first, end) for s, q in enumerate(qkvs)))
         assert torch.equal(got, torch.cat(expected))
+
+
+@each_layer
+def test_queries_alone_read_what_another_layer_wrote_and_write_nothing(kernels, layer):
+    qkv, harness = random_qkv(layer), Harness(kernels, layer)
+    expected = harness.whole(qkv)
+    harness.layer = replace(layer, queries_only=True)
+    for first in (0, LENGTH - 1):
+        [got] = harness.step((0, qkv[:, : harness.layer.qkv_width], first, LENGTH))
+        assert torch.equal(got, expected[first:])
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"sinks": randn(3)}, "sinks"),
+        ({"query_scales": randn(LENGTH - 1)}, "length"),
+        ({"rotary": replace(rotary(16), gap=33)}, "rotary_gap"),
+        ({"clip": -1.0}, "clip"),
+        ({"queries_only": True}, "qkv"),
+    ],
+)
+def test_a_variant_that_does_not_fit_is_refused(change, named):
+    with pytest.raises(ValueError, match=named):
+        Harness(CpuKernels(1), replace(LAYERS["plain"], **change)).whole(
+            random_qkv(LAYERS["plain"])
+        )
 
 
 def test_a_table_that_the_step_lacks_is_refused():

@@ -286,7 +286,9 @@ class Session:
         kv_heads, stored = call.randint(1, 2), call.choice(FLOAT_FORMATS)
         heads, pairs = kv_heads * call.choice([1, 2, 7]), call.randint(0, dim // 2)
         cache = call("KVCache", self.device, self.pages, self.page_size, kv_heads, dim, stored)
-        qkv, out = (call.buffer(tokens, count * dim) for count in (heads + 2 * kv_heads, heads))
+        queries_only = call.chance()
+        read = heads if queries_only else heads + 2 * kv_heads
+        qkv, out = (call.buffer(tokens, count * dim) for count in (read, heads))
         layer = (
             heads,
             kv_heads,
@@ -297,7 +299,14 @@ class Session:
         )
         rotary = call.buffer(self.length, pairs), call.buffer(self.length, pairs), call.chance()
         norms, table = (self.new_norm(dim), self.new_norm(dim)), call.randint(0, self.tables - 1)
-        self.record("attend", qkv, cache, out, *layer, *rotary, *norms, table)
+        variants = (
+            self.new_norm(dim),
+            call.randint(0, dim - 2 * pairs),
+            call.choice([0.0, 0.5]),
+            *(call.buffer(1, call.choice([0, width])) for width in (self.length, heads)),
+            queries_only,
+        )
+        self.record("attend", qkv, cache, out, *layer, *rotary, *norms, table, *variants)
 
     def select_logit_rows(self):
         [width] = self.widths(1)
@@ -306,7 +315,8 @@ class Session:
 
     def softcap(self):
         logits, rows = self.rows()
-        self.record("softcap", logits, self.call.buffer(rows, *self.widths(1)), 3.0)
+        kernel = self.call.choice(["softcap", "scale"])
+        self.record(kernel, logits, self.call.buffer(rows, *self.widths(1)), 3.0)
 
     def activate(self):
         call, (logits, rows), [width] = self.call, self.rows(), self.widths(1)

@@ -81,6 +81,7 @@ ACTIVATIONS = {
     "silu": lambda x: sig(x, x),
     "gelu_tanh": lambda x: sig(x, x * fma(x * x, 0.0713548163, 1.59576912)),
     "gelu": gelu,
+    "sigmoid": lambda x: sig(F(1), x),
 }
 
 
@@ -151,9 +152,9 @@ def rotate(a, b, cos, sin):
     return a * cos - b * sin, b * cos + a * sin
 
 
-def attend(q, keys, values, seen, cap):
+def attend(q, keys, values, seen, cap, sink=None):
     """One query, already scaled, over the positions in the range `seen`."""
-    state = F("-inf"), F(0), np.zeros_like(q)
+    state = *((F("-inf"), F(0)) if sink is None else (sink, F(1))), np.zeros_like(q)
     for start in range(seen.start // 128 * 128, seen.stop, 128):
         own = slice(max(start, seen.start), min(start + 128, seen.stop))
         scores = softcap(chain(q, keys[own]), cap) if cap else chain(q, keys[own])

@@ -11,7 +11,7 @@ from lockstep.kernels.interface import Attention, Norm, Rotary, Rows
 from lockstep.kernels.reference import ReferenceKernels
 from lockstep.workers.models.decoder import load_decoder
 
-# (settings, page size): grouped, ungrouped with an odd head size, and everything at once.
+# (settings, page size): grouped, ungrouped with an odd head size, and two with the most options.
 ATTENTION_CASES = {
     "grouped": ({"heads": 4, "kv_heads": 1, "head_dim": 32, "pairs": 16}, 16),
     "plain": ({"heads": 2, "kv_heads": 2, "head_dim": 24}, 5),
@@ -19,6 +19,11 @@ ATTENTION_CASES = {
         {"heads": 3, "kv_heads": 1, "head_dim": 32, "pairs": 4, "interleaved": True}
         | {"window": 100, "softcap": 3.0, "norms": True},
         32,
+    ),
+    "variants": (
+        {"heads": 2, "kv_heads": 1, "head_dim": 24, "pairs": 4, "gap": 8, "clip": 1.5}
+        | {"window": 600, "sinks": True, "v_norm": True, "query_scales": True},
+        16,
     ),
 }
 
@@ -63,7 +68,13 @@ class Side:
     def attention(self, heads, kv_heads, head_dim, pairs=0, interleaved=False, norms=False, **rest):
         angles = self.random(2048, pairs).float().to(self.kernels.device)
         q_norm, k_norm = (self.norm("rms", head_dim) if norms else None for _ in range(2))
-        rotary = Rotary(angles.cos(), angles.sin(), interleaved) if pairs else None
+        gap = rest.pop("gap", 0)
+        rotary = Rotary(angles.cos(), angles.sin(), interleaved, gap) if pairs else None
+        if rest.get("v_norm"):
+            rest["v_norm"] = self.norm("rms", head_dim)
+        for name, length, mean in (("sinks", heads, 6), ("query_scales", 2048, 1)):
+            if rest.get(name):
+                rest[name] = mean + self.random(length, scale=0.2).float().to(self.kernels.device)
         rest |= {"rotary": rotary, "q_norm": q_norm, "k_norm": k_norm}
         return Attention(heads, kv_heads, head_dim, 2 * head_dim**-0.5, **rest)
 
@@ -90,6 +101,9 @@ def check_rowwise(kernels, width=1100):
         k.select_logit_rows(step, x, picked := side.buffer(4, width))
         k.softcap(Rows(step, "logits"), picked, 0.7)
         yield picked
+        k.scale(side.tokens, x, 0.3)
+        k.activate(side.tokens, x, "sigmoid", x, side.buffer(4, width))
+        yield x
         for norm in (side.norm("rms", width), side.norm("layer", width), None):
             x, out, residual = (side.buffer(4, width) for _ in range(3))
             k.norm(side.tokens, x, norm, out, residual)
@@ -157,6 +171,10 @@ def check_attention(kernels, settings, page_size, prefix=560):
             out = side.buffer(160, attention.heads * attention.head_dim)
             side.kernels.attend(side.step, side.buffer(160, width), attention, pages.cache, out)
             yield out
+        # A layer that shares the cache reads what the last step wrote.
+        reader = replace(attention, queries_only=True)
+        side.kernels.attend(side.step, side.buffer(160, reader.qkv_width), reader, pages.cache, out)
+        yield out
 
     limits = StepLimits(160, 8, 8, (prefix + 160) // page_size, page_size)
     compare(kernels, limits, work)

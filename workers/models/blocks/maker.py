@@ -3,13 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+import torch
+from torch import Tensor
+
 from lockstep.kernels.extensions import AdapterKernels
 from lockstep.kernels.integers import GROUP_SIZE
 from lockstep.kernels.interface import Norm, Rotary
 from lockstep.protos.model import ResolvedModel
 from lockstep.workers.architectures.architecture import Architecture
 from lockstep.workers.architectures.projections import Piece, Projection
-from lockstep.workers.architectures.rope import Rope
+from lockstep.workers.architectures.rope import QueryGrowth, Rope
 from lockstep.workers.architectures.shares import Bounds, split_columns, split_groups
 from lockstep.workers.models.blocks.adapters import AdapterTarget
 from lockstep.workers.models.blocks.layers import (
@@ -21,7 +24,7 @@ from lockstep.workers.models.blocks.layers import (
     RowLinear,
 )
 from lockstep.workers.models.blocks.packer import Packer, require
-from lockstep.workers.models.blocks.rope_tables import rope_tables
+from lockstep.workers.models.blocks.rope_tables import query_scales, rope_tables
 
 
 class PartMaker:
@@ -34,6 +37,7 @@ class PartMaker:
         self.targets: list[AdapterTarget] = []
         self._model = model
         self._rotaries: dict[Rope, Rotary] = {}
+        self._query_scales: dict[QueryGrowth, Tensor] = {}
 
     def inner_shares(self, width: int) -> Bounds:
         """How the ranks divide an MLP's inner values, which are its down matrix's inputs."""
@@ -98,6 +102,18 @@ class PartMaker:
         weight = vector(f"{name}.weight", width).add_(arch.norm_offset)
         bias = vector(f"{name}.bias", width) if arch.norm == "layer" else None
         return Norm(arch.norm, weight, bias, arch.norm_eps)
+
+    def unweighted_norm(self, width: int) -> Norm:
+        ones = torch.ones(width, dtype=torch.float32, device=self.rank.kernels.device)
+        self.packer.resident.append(ones)
+        return Norm(self.arch.norm, ones, None, self.arch.norm_eps)
+
+    def query_scales(self, growth: QueryGrowth) -> Tensor:
+        if growth not in self._query_scales:
+            scales = query_scales(growth, self._model.max_model_len, self.rank.kernels.device)
+            self._query_scales[growth] = scales
+            self.packer.resident.append(scales)
+        return self._query_scales[growth]
 
     def rotary(self, rope: Rope) -> Rotary:
         if rope not in self._rotaries:

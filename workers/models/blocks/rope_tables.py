@@ -5,10 +5,19 @@ import math
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from lockstep.kernels.arithmetic import log, power
 from lockstep.kernels.interface import Rotary
-from lockstep.workers.architectures.rope import Dynamic, LinearScaling, Llama3, LongRope, Rope, Yarn
+from lockstep.workers.architectures.rope import (
+    Dynamic,
+    LinearScaling,
+    Llama3,
+    LongRope,
+    QueryGrowth,
+    Rope,
+    Yarn,
+)
 
 Float64s = NDArray[np.float64]
 
@@ -21,7 +30,9 @@ _BLOCK_VALUES = 2**13  # The many passes over a block of this size stay in the C
 
 def rope_tables(rope: Rope, max_model_len: int, device: torch.device) -> Rotary:
     """cos and sin for every position."""
-    frequencies = _frequencies(rope, max_model_len).astype(np.float32)
+    frequencies = _frequencies(rope, max_model_len)[: rope.dim // 2 - rope.still_pairs].astype(
+        np.float32
+    )
     positions = np.arange(max_model_len).astype(np.float32)
     tables = np.empty((2, max_model_len, len(frequencies)), np.float32)
     height = max(_BLOCK_VALUES // len(frequencies), 1)
@@ -32,7 +43,14 @@ def rope_tables(rope: Rope, max_model_len: int, device: torch.device) -> Rotary:
         tables[0, rows], tables[1, rows] = _cos_and_sin(angles)
     tables *= np.float32(rope.amplitude)
     cos, sin = (torch.from_numpy(table).to(device) for table in tables)
-    return Rotary(cos, sin, rope.interleaved)
+    return Rotary(cos, sin, rope.interleaved, gap=rope.still_pairs)
+
+
+def query_scales(growth: QueryGrowth, max_model_len: int, device: torch.device) -> Tensor:
+    """The factor of a query at every position."""
+    stretches = np.arange(max_model_len) // growth.trained
+    scales = [1 + growth.rate * log(1 + stretch) for stretch in range(stretches[-1] + 1)]
+    return torch.from_numpy(np.array(scales, np.float32)[stretches]).to(device)
 
 
 def _cos_and_sin(angles: Float64s) -> tuple[Float64s, Float64s]:

@@ -1,63 +1,148 @@
 """Causal self-attention, over all of a sequence or a sliding window."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 
 from torch import Tensor
 
 from lockstep.kernels.interface import Attention, KVCache, Rows, Step
 from lockstep.workers.architectures.architecture import LayerAttention
-from lockstep.workers.architectures.projections import Piece, dense_projections
-from lockstep.workers.architectures.shares import head_runs, split_heads
+from lockstep.workers.architectures.attention_projections import attention_projections
+from lockstep.workers.architectures.projections import Piece, Projection
+from lockstep.workers.architectures.shares import HeadRun, head_runs, split_columns, split_heads
+from lockstep.workers.models.blocks.layers import ColumnLinear, Linear
 from lockstep.workers.models.blocks.maker import PartMaker
 from lockstep.workers.models.mixers.interface import Mixer, PagedCache
 
 
 class SelfAttention(Mixer):
-    """This rank's heads of one layer, in runs that each have a cache."""
+    """This rank's heads of one layer, in runs that each have a cache.
+
+    The scratch buffer holds Q, K and V of the first run, then of the next, and then any gates.
+    """
 
     name = "attention"
 
     def __init__(self, make: PartMaker, index: int, table: int) -> None:
-        arch, self._rank = make.arch, make.rank
-        layer, dense, dim = arch.layers[index], dense_projections(arch, index), arch.head_dim
+        arch, self._rank, layer = make.arch, make.rank, make.arch.layers[index]
         assert isinstance(layer, LayerAttention)
-        shares = split_heads(arch.heads, arch.kv_heads, self._rank.group_size)
-        runs = head_runs(self._rank.share(shares), arch.heads // arch.kv_heads)
-        at = f"{arch.names.layers}.{index}."
-        q_norm = make.optional_norm(at, arch.names.q_norm, dim)
-        k_norm = make.optional_norm(at, arch.names.k_norm, dim)
-        self._runs = [
-            Attention(
-                heads=len(run.heads),
-                kv_heads=len(run.kv_heads),
-                head_dim=dim,
-                scale=layer.scale,
-                window=layer.window,
-                softcap=arch.attention_softcap,
-                rotary=make.rotary(layer.rope) if layer.rope else None,
-                q_norm=q_norm,
-                k_norm=k_norm,
-                table=table,
-            )
-            for run in runs
-        ]
-        pieces = [  # Q, K and V of the first run, then of the next
-            Piece(source, range(heads.start * dim, heads.stop * dim))
-            for run in runs
-            for source, heads in zip(dense.qkv, (run.heads, *[run.kv_heads] * 2), strict=True)
-        ]
-        self._qkv = make.product(pieces)
-        self.caches = [PagedCache(run.kv_heads, dim) for run in self._runs]
+        dim, kv_heads = layer.head_dim or arch.head_dim, layer.kv_heads or arch.kv_heads
+        shares = split_heads(arch.heads, kv_heads, self._rank.group_size)
+        own = self._rank.share(shares)
+        runs = head_runs(own, arch.heads // kv_heads)
+        at, sources = f"{arch.names.layers}.{index}.", attention_projections(arch, index)
+        self._runs = _attentions(make, layer, at, runs, table)
+        query, *keys_and_values = sources.qkv
+        pieces = []
+        for run in runs:
+            if layer.gated:
+                pieces += [_heads(query, range(2 * h, 2 * h + 1), dim) for h in run.heads]
+            else:
+                pieces.append(_heads(query, run.heads, dim))
+            pieces += [_heads(source, run.kv_heads, dim) for source in keys_and_values]
+        if layer.gated:
+            pieces += [_heads(query, range(2 * h + 1, 2 * h + 2), dim) for h in own]
+        self._gated = layer.gated
         self.scratch_width = sum(len(piece.outputs) for piece in pieces)
+        self._qkv: Linear
+        if arch.norms_span_heads:
+            self._qkv = normed = _NormedAcrossHeads(make, at, sources.qkv, pieces)
+            self.scratch_width = normed.width
+        else:
+            self._qkv = make.product(pieces)
+        self.caches = [PagedCache(run.kv_heads, dim) for run in self._runs]
         self.columns = tuple(head * dim for head in shares)
-        self.closing = make.closing(dense.attention_out, self.columns)
+        self.closing = make.closing(sources.out, self.columns)
 
     def __call__(
         self, step: Step, x: Tensor, caches: Sequence[KVCache], scratch: Tensor, mixed: Tensor
     ) -> None:
-        self._qkv(Rows(step, "tokens"), x, scratch)
-        qkv, out = scratch, self._rank.columns(mixed, self.columns)
+        kernels, tokens = self._rank.kernels, Rows(step, "tokens")
+        self._qkv(tokens, x, scratch)
+        own = self._rank.columns(mixed, self.columns)
+        unread, out = scratch, own
         for run, cache in zip(self._runs, caches, strict=True):
-            read, written = (run.heads + 2 * run.kv_heads) * run.head_dim, run.heads * run.head_dim
-            self._rank.kernels.attend(step, qkv[:, :read], run, cache, out[:, :written])
-            qkv, out = qkv[:, read:], out[:, written:]
+            read, written = run.qkv_width, run.heads * run.head_dim
+            kernels.attend(step, unread[:, :read], run, cache, out[:, :written])
+            unread, out = unread[:, read:], out[:, written:]
+        if self._gated:
+            kernels.activate(tokens, own, "sigmoid", own, unread)
+
+
+def _heads(source: Projection, heads: range, dim: int) -> Piece:
+    return Piece(source, range(heads.start * dim, heads.stop * dim))
+
+
+def _attentions(
+    make: PartMaker, layer: LayerAttention, at: str, runs: Sequence[HeadRun], table: int
+) -> list[Attention]:
+    """What the kernels need to know of each run."""
+    arch, names, writes = make.arch, make.arch.names, layer.cache_of is None
+    dim = layer.head_dim or arch.head_dim
+    q_norm = k_norm = None
+    if not arch.norms_span_heads:
+        q_norm = make.optional_norm(at, names.q_norm, dim)
+        k_norm = make.optional_norm(at, names.k_norm if writes else None, dim)
+    v_norm = make.unweighted_norm(dim) if arch.value_norm and writes else None
+    sinks = make.packer.vector(at + names.sinks, arch.heads) if names.sinks else None
+    return [
+        Attention(
+            heads=len(run.heads),
+            kv_heads=len(run.kv_heads),
+            head_dim=dim,
+            scale=layer.scale,
+            window=layer.window,
+            softcap=arch.attention_softcap,
+            rotary=make.rotary(layer.rope) if layer.rope else None,
+            q_norm=q_norm,
+            k_norm=k_norm,
+            table=table,
+            v_norm=v_norm,
+            clip=arch.qkv_clip,
+            query_scales=make.query_scales(layer.query_growth) if layer.query_growth else None,
+            sinks=None if sinks is None else sinks[run.heads.start : run.heads.stop],
+            queries_only=not writes,
+        )
+        for run in runs
+    ]
+
+
+class _NormedAcrossHeads:
+    """Q, K and V where one norm spans all of Q and one all of K, so that every rank needs both.
+
+    In a group, the rank's `pieces` are copied from the whole, which lies behind them in `out`.
+    """
+
+    def __init__(
+        self, make: PartMaker, at: str, sources: Sequence[Projection], pieces: Sequence[Piece]
+    ) -> None:
+        rank, names = make.rank, make.arch.names
+        self._kernels = rank.kernels
+        *starts, total = accumulate((source.outputs for source in sources), initial=0)
+        start_of = dict(zip(sources, starts, strict=True))
+        bounds = split_columns(total, rank.group_size)
+        own = rank.share(bounds)
+        computed = [
+            Piece(source, outputs)
+            for source, start in start_of.items()
+            if (outputs := range(max(own.start - start, 0), min(own.stop - start, source.outputs)))
+        ]
+        self._project = ColumnLinear(rank, make.product(computed), bounds)
+        self._norms = [
+            (slice(*starts[i : i + 2]), make.optional_norm(at, name, sources[i].outputs))
+            for i, name in enumerate((names.q_norm, names.k_norm))
+        ]
+        self._copied = [(start_of[p.source] + p.outputs.start, len(p.outputs)) for p in pieces]
+        if rank.group_size == 1:
+            self._copied = []
+        self._first = sum(width for _, width in self._copied)
+        self.width = self._first + total
+
+    def __call__(self, rows: Rows, x: Tensor, out: Tensor) -> None:
+        whole = out[:, self._first :]
+        self._project(rows, x, whole)
+        for columns, norm in self._norms:
+            self._kernels.norm(rows, whole[:, columns], norm, whole[:, columns])
+        for start, width in self._copied:
+            self._kernels.norm(rows, whole[:, start : start + width], None, out[:, :width])
+            out = out[:, width:]

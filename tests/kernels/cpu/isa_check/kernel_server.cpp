@@ -150,8 +150,9 @@ void record(const std::string& name, Program& p, Arguments& a) {
     Call{p, &Program::linear, a.rows(), a.matrix(), weight(), a.matrix()};
   } else if (name == "select_logit_rows") {
     Call{p, &Program::select_logit_rows, step(), a.matrix(), a.matrix()};
-  } else if (name == "softcap") {
-    Call{p, &Program::softcap, a.rows(), a.matrix(), a.next<float>()};
+  } else if (name == "softcap" || name == "scale") {
+    const auto kernel = name == "softcap" ? &Program::softcap : &Program::scale;
+    Call{p, kernel, a.rows(), a.matrix(), a.next<float>()};
   } else if (name == "activate") {
     Call{p, &Program::activate, a.rows(), a.matrix(), a.next<Activation>(), a.matrix(), any_matrix()};
   } else if (name == "adapt") {
@@ -166,7 +167,9 @@ void record(const std::string& name, Program& p, Arguments& a) {
     const auto [qkv, cache, out] = std::tuple{a.matrix(), a.object<KVCache>(), a.matrix()};
     const AttentionArgs args = {a.next(),        a.next(),        a.next(),   a.next(),
                                 a.next<float>(), a.next<float>(), a.matrix(), a.matrix(),
-                                a.next<bool>(),  a.norm(),        a.norm(),   a.next()};
+                                a.next<bool>(),  a.norm(),        a.norm(),   a.next(),
+                                a.norm(),        a.next(),        a.next<float>(),
+                                a.matrix(),      a.matrix(),      a.next<bool>()};
     p.attend(own_step, qkv, args, *cache, out);
   } else {
     refuse("the kernel server has no call ", name);

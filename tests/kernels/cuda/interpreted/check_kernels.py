@@ -80,6 +80,7 @@ def test_matmul_covers_a_last_band_that_is_not_full():
         ("plain", torch.float16, False),
         slow("grouped", torch.float32, True),
         ("gemma", torch.float16, True),
+        ("variants", torch.float32, False),
     ],
 )
 def test_attention(case, dtype, deterministic):
@@ -111,7 +112,7 @@ def test_the_stand_in_divides_as_a_card_does_for_the_back_end_alone():
 
 @pytest.mark.parametrize("window", [slow(None), 700])
 def test_fixed_order_gives_the_same_bits_however_rows_are_batched(window):
-    settings = parity.ATTENTION_CASES["grouped"][0] | {"window": window}
+    settings = parity.ATTENTION_CASES["grouped"][0] | {"window": window, "sinks": bool(window)}
     parity.check_fixed_order(kernels(torch.float32, True), settings)
 
 
