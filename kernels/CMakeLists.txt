@@ -44,6 +44,7 @@ add_library(runtime STATIC
   cpu/runtime/memory.cpp
   cpu/runtime/pool.cpp
   cpu/runtime/program.cpp
+  cpu/runtime/recurrence.cpp
   cpu/runtime/sampling.cpp
   cpu/runtime/step.cpp
   cpu/runtime/weight.cpp

@@ -15,12 +15,12 @@ class TensorStates:
     """State slots as two f32 tensors."""
 
     tails: Tensor  # [slots, taps - 1, channels]: the convolution's last inputs, oldest first
-    matrices: Tensor  # [slots, heads, value_dim, key_dim]
+    matrices: Tensor  # [slots, heads * value_dim, key_dim]
 
     @classmethod
     def empty(cls, slots: int, shape: StateShape, device: torch.device) -> "TensorStates":
         tails = torch.empty(slots, shape.taps - 1, shape.channels, device=device)
-        return cls(tails, tails.new_empty(slots, shape.heads, shape.value_dim, shape.key_dim))
+        return cls(tails, tails.new_empty(slots, shape.heads * shape.value_dim, shape.key_dim))
 
 
 def recur(
@@ -58,14 +58,15 @@ def _sequence(
         q, k = (t * torch.rsqrt(t.square().sum(-1, keepdim=True) + UNIT_EPS) for t in (q, k))
         q = q * key_dim**-0.5
 
-    outputs = []
+    matrix, outputs = matrix.view(heads, value_dim, key_dim), []
     for t, target in enumerate(targets):
         matrix = matrix * decay[t, :, None, None]
         news = v[t] - (matrix * k[t, :, None]).sum(-1) if is_delta else v[t]
         matrix = matrix + (gain[t, :, None] * news)[..., None] * k[t, :, None]
         outputs.append((matrix * q[t, :, None]).sum(-1))
         if target >= 0:
-            states.tails[target], states.matrices[target] = history[t + 1 : t + taps], matrix
+            states.tails[target] = history[t + 1 : t + taps]
+            states.matrices[target] = matrix.flatten(0, 1)
 
     y, gate = torch.stack(outputs), functional.silu(z)
     y = (y if layer.skip is None else y + layer.skip[:, None] * v).flatten(1)

@@ -58,6 +58,8 @@ class Step:
         logit_rows: _Ints,
         adapter_slots: _Ints,
         more_tables: _Ints,
+        state_sources: _Ints,
+        state_targets: _Ints,
         /,
     ) -> None: ...
 
@@ -114,6 +116,19 @@ class Adapters:
 class KVCache:
     def __init__(
         self, device: Device, pages: int, page_size: int, heads: int, dim: int, format: Format, /
+    ) -> None: ...
+
+class States:
+    def __init__(
+        self,
+        device: Device,
+        slots: int,
+        groups: int,
+        heads: int,
+        key_dim: int,
+        value_dim: int,
+        taps: int,
+        /,
     ) -> None: ...
 
 class Norm:
@@ -178,6 +193,23 @@ class Program:
         queries_only: bool,
     ) -> None: ...
     def scale(self, step: Step, logits: bool, x: _Floats, factor: float, /) -> None: ...
+    def recur(
+        self,
+        step: Step,
+        x: _Floats,
+        delta: bool,
+        filters: _Floats,
+        filter_bias: _Floats,
+        log_rate: _Floats,
+        step_bias: _Floats,
+        skip: _Floats,
+        min_step: float,
+        max_step: float,
+        norm: Norm,
+        states: States,
+        out: _Floats,
+        /,
+    ) -> None: ...
     def select_logit_rows(self, step: Step, x: _Floats, out: _Floats, /) -> None: ...
     def activate(
         self,

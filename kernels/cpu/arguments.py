@@ -19,7 +19,7 @@ FORMATS = {
     torch.float16: _native.Format.float16,
 }
 QUANTIZATIONS = {None: None, "int8": _native.Format.int8, "int4": _native.Format.int4}
-NO_ADAPTERS = np.empty(0, np.int32)
+NO_SLOTS = np.empty(0, np.int32)
 NO_TABLES = np.empty((0, 0, 0), np.int32)
 
 
@@ -39,8 +39,10 @@ class CpuStep:
             inputs.seq_lens,
             inputs.page_table,
             inputs.logit_rows,
-            NO_ADAPTERS if inputs.adapter_slots is None else inputs.adapter_slots,
+            NO_SLOTS if inputs.adapter_slots is None else inputs.adapter_slots,
             NO_TABLES if inputs.more_tables is None else inputs.more_tables,
+            NO_SLOTS if inputs.state_sources is None else inputs.state_sources,
+            NO_SLOTS if inputs.state_targets is None else inputs.state_targets,
         )
         self._row_counts = {"tokens": len(inputs.token_ids), "logits": len(inputs.logit_rows)}
 
@@ -85,6 +87,11 @@ def raw_array(matrix: Tensor) -> NDArray[Any]:
 def aligned_array(values: Tensor) -> NDArray[Any]:
     """The same memory, or a copy if it begins at an odd address, as a mapped checkpoint's may."""
     return np.require(values.detach().numpy(), requirements="A")
+
+
+def one_row(vector: Tensor | None) -> NDArray[np.float32]:
+    """A vector as a matrix, which has no columns if there is no vector."""
+    return np.empty((1, 0), np.float32) if vector is None else vector.numpy()[None]
 
 
 def native_norm(norm: Norm | None) -> _native.Norm | None:

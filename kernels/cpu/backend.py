@@ -17,6 +17,7 @@ from lockstep.kernels.cpu.arguments import (
     native_quantization,
     native_rows,
     native_step,
+    one_row,
     own,
     raw_array,
 )
@@ -35,6 +36,7 @@ from lockstep.kernels.interface import (
     Step,
     Weight,
 )
+from lockstep.kernels.recurrence import Recurrence, States, StateShape
 
 NO_WINDOW = 2**31 - 1
 NO_COLUMNS = np.empty((1, 0), np.float32)
@@ -146,6 +148,30 @@ class CpuKernels(CpuExtensions):
                 query_scales=_optional_row(attention.query_scales),
                 sinks=_optional_row(attention.sinks),
                 queries_only=attention.queries_only,
+            )
+
+    def new_states(self, slots: int, shape: StateShape) -> _native.States:
+        return _native.States(self._device, slots, *shape)
+
+    def recur(
+        self, step: Step, x: Tensor, recurrence: Recurrence, states: States, out: Tensor
+    ) -> None:
+        norm = native_norm(recurrence.norm)
+        assert norm
+        with self._recorder.program() as program:
+            program.recur(
+                native_step(step),
+                x.numpy(),
+                recurrence.rule == "delta",
+                recurrence.filters.numpy(),
+                one_row(recurrence.filter_bias),
+                one_row(recurrence.log_rate),
+                one_row(recurrence.step_bias),
+                one_row(recurrence.skip),
+                *recurrence.step_limits,
+                norm,
+                own(states, _native.States),
+                out.numpy(),
             )
 
     def select_logit_rows(self, step: Step, x: Tensor, out: Tensor) -> None:

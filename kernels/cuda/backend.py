@@ -29,6 +29,8 @@ from lockstep.kernels.interface import (
     Weight,
 )
 from lockstep.kernels.logit_gather import gather_logits
+from lockstep.kernels.recurrence import Recurrence, States, StateShape
+from lockstep.kernels.reference_recurrence import TensorStates
 from lockstep.kernels.reference_sampling import sample_rows
 
 SMALLER_STEP = "Lower --max-num-batched-tokens or --max-num-seqs."
@@ -182,6 +184,23 @@ class CudaKernels(LinearKernels):
             attention.sinks is None,
         )
         run(shape, step, q, attention, cache, out[:n])
+
+    def new_states(self, slots: int, shape: StateShape) -> TensorStates:
+        remedy = "Lower --gpu-memory-utilization or --max-num-seqs."
+        with self.gpu.allocating(f"{slots} slots of recurrent state", remedy):
+            states = TensorStates.empty(slots, shape, self.device)
+        if slots:
+            self._pools += map(ref, (states.tails, states.matrices))
+        return states
+
+    def recur(
+        self, step: Step, x: Tensor, recurrence: Recurrence, states: States, out: Tensor
+    ) -> None:
+        assert isinstance(states, TensorStates)
+        _own(step).has_state_slots = len(states.matrices) > 0
+        if n := _own(step).batch.tokens:
+            shape = (recurrence.rule, recurrence.shape, recurrence.filter_bias is None)
+            self._ops.recur(shape, step, x[:n], recurrence, states, out[:n])
 
     def all_gather(
         self, rows: Rows, exchange: Exchange, buffer: Tensor, bounds: Sequence[int]

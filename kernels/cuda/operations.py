@@ -16,6 +16,7 @@ from lockstep.kernels.cuda.triton import (
     grouped,
     integers,
     matmul,
+    recurrence,
     rotary,
     rowwise,
     sampling,
@@ -129,6 +130,7 @@ class Operations:
         self.norm = simple("norm", trials.norm, rowwise.norm, fallbacks.norm)
         self.activate = simple("activation", trials.activate, rowwise.activate, fallbacks.activate)
         self.write_kv = simple("cache write", trials.write_kv, rotary.write_kv, fallbacks.write_kv)
+        self.recur = simple("recurrence", trials.recur, recurrence.recur, fallbacks.recur)
         self.sample = simple("sampling", trials.sample, sampling.sample, fallbacks.sample)
         self.lookup = simple("lookup", matrix_trials.lookup, rowwise.lookup, fallbacks.lookup)
         self.route = simple("routing", matrix_trials.route, grouped.route, fallbacks.route)
@@ -167,7 +169,7 @@ class Operations:
         # The other operations that a graph holds. Triton is the first choice of each.
         self._others = (
             self.lookup, self.route, self.sort, self._plain, self.multiply, self.mix, self.norm,
-            self.activate, self.write_kv,
+            self.activate, self.write_kv, self.recur,
         )  # fmt: skip
 
     @property

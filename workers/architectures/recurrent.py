@@ -6,6 +6,7 @@ from typing import ClassVar
 
 from lockstep.workers.architectures.settings import Settings
 
+_MAX_HEADS = 4096
 _MAX_TAPS = 16
 _MAX_DIM = 1024
 
@@ -46,7 +47,7 @@ def read_delta_net(config: Settings, fused: bool) -> LayerDeltaNet:
     """By the keys and the defaults of Qwen's configs."""
     config.choice("hidden_act", {"silu": None, "swish": None}, "silu")
     groups = config.count("linear_num_key_heads", 16)
-    heads = config.count("linear_num_value_heads", 32)
+    heads = _at_most(config, "linear_num_value_heads", 32, _MAX_HEADS)
     if heads % groups:
         config.refuse("linear_num_key_heads", "must divide linear_num_value_heads")
     return LayerDeltaNet(
@@ -68,7 +69,8 @@ def read_mamba2(config: Settings) -> LayerMamba2:
 
     config.choice("mamba_hidden_act", {"silu": None, "swish": None}, "silu")
     groups_key = key("mamba_n_groups", "n_groups")
-    groups, heads = config.count(groups_key, 8), config.count("mamba_num_heads", 128)
+    groups = config.count(groups_key, 8)
+    heads = _at_most(config, "mamba_num_heads", 128, _MAX_HEADS)
     if heads % groups:
         config.refuse(groups_key, "must divide mamba_num_heads")
     return LayerMamba2(

@@ -64,6 +64,14 @@ class Settings:
             self.refuse(key, f"is not supported; the choices are {', '.join(options)}")
         return options[value]
 
+    def choices(self, key: str, options: Mapping[str, T], default: list[str]) -> list[T]:
+        values = self._get(key, default)
+        if not isinstance(values, list) or not 0 < len(values) <= _MAX_LAYERS:
+            self.refuse(key, f"must be a list of 1 to {_MAX_LAYERS} names")
+        if not all(isinstance(value, str) and value in options for value in values):
+            self.refuse(key, f"may hold only {', '.join(options)}")
+        return [options[value] for value in values]
+
     def section(self, key: str) -> "Settings":
         value = self._get(key, {})
         if not isinstance(value, dict):

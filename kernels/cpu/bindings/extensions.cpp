@@ -93,6 +93,29 @@ void bind_adapters(nb::module_& m, nb::class_<Recording>& program) {
           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
 }
 
+void bind_recurrence(nb::module_& m, nb::class_<Recording>& program) {
+  nb::class_<States>(m, "States")
+      .def("__init__", [](States* self, const Device& device, Index slots, Index groups, Index heads,
+                          Index key_dim, Index value_dim, Index taps) {
+        new (self) States(device, slots, {groups, heads, key_dim, value_dim, taps});
+      });
+  program.def("recur", [](Recording& r, Step& step, Array x, bool delta, Array filters,
+                          Array filter_bias, Array log_rate, Array step_bias, Array skip,
+                          float min_step, float max_step, OwnedNorm& norm, States& states,
+                          Array out) {
+    const RecurrenceArgs args = {delta,
+                                 r.matrix(filters, "filters"),
+                                 r.matrix(filter_bias, "filter_bias"),
+                                 r.matrix(log_rate, "log_rate"),
+                                 r.matrix(step_bias, "step_bias"),
+                                 r.matrix(skip, "skip"),
+                                 min_step,
+                                 max_step};
+    r.program.recur(r.keep(step), r.matrix(x, "x"), args, r.norm(&norm), r.keep(states),
+                    r.matrix(out, "out"));
+  });
+}
+
 }  // namespace
 
 void bind_extensions(nb::module_& m, nb::class_<Recording>& program) {
@@ -102,6 +125,7 @@ void bind_extensions(nb::module_& m, nb::class_<Recording>& program) {
         nb::arg().none());
   bind_experts(m, program);
   bind_adapters(m, program);
+  bind_recurrence(m, program);
 }
 
 }  // namespace lockstep

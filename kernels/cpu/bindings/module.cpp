@@ -109,11 +109,12 @@ void bind_data(nb::module_& m) {
       .def("load", [](Step& self, Dense<std::int32_t> token_ids, Dense<std::int32_t> seq_starts,
                       Dense<std::int32_t> seq_lens, Dense<std::int32_t, 2> table,
                       Dense<std::int32_t> logit_rows, Dense<std::int32_t> adapter_slots,
-                      Dense<std::int32_t, 3> more_tables) {
+                      Dense<std::int32_t, 3> more_tables, Dense<std::int32_t> state_sources,
+                      Dense<std::int32_t> state_targets) {
         const Unlocked unlocked;
         self.load({span_of(token_ids), span_of(seq_starts), span_of(seq_lens), span_of(table),
                    span_of(logit_rows), Index(table.shape(1)), span_of(adapter_slots),
-                   span_of(more_tables)});
+                   span_of(more_tables), span_of(state_sources), span_of(state_targets)});
       });
   nb::class_<Weight>(m, "Weight")
       .def(

@@ -48,6 +48,7 @@ namespace {
 #include "compute/kv_store.h"
 #include "compute/attention_tile.h"
 #include "compute/attention.h"
+#include "compute/recurrence.h"
 #include "compute/probes.h"
 // clang-format on
 
@@ -76,6 +77,9 @@ extern const Isa LOCKSTEP_ISA = {
     .attend = attend,
     .attend_span = attend_span,
     .merge_spans = merge_spans,
+    .state_columns = kStateColumns,
+    .prepare_record = prepare_record,
+    .scan_strip = scan_strip,
     .block_maxima = block_maxima,
     .weigh = weigh,
     .count_greater = count_greater,

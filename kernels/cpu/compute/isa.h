@@ -102,6 +102,35 @@ struct Attention {
   bool queries_only;
 };
 
+// As `StateShape` in kernels/recurrence.py.
+struct StateShape {
+  Index groups, heads, key_dim, value_dim, taps;
+};
+
+// A record holds what one token brings to one group of a recurrent layer: Q and K, and from these
+// offsets its heads' decays, gains and values. The scan replaces the values with its outputs.
+struct RecordLayout {
+  Index decays, gains, values, head_floats, floats;
+};
+
+struct Recurrence {
+  StateShape shape;
+  bool delta;  // or else Mamba2's rule
+  Matrix x, out, filters;
+  const float *filter_bias, *log_rate, *step_bias, *skip;  // the first and the last may be null
+  float min_step, max_step;
+  RecordLayout record;
+};
+
+// One sequence's work on `Isa::state_columns` columns of one head's matrix.
+struct Strip {
+  float* records;
+  Index tokens, head, column;
+  float* state;  // these columns in slot 0
+  Index slot_floats, source;
+  const std::int32_t* targets;
+};
+
 // Which tokens keep their weight `exp((x - max) / temperature)`.
 struct Weighing {
   float max, temperature, min_logit, min_weight;
@@ -135,6 +164,11 @@ struct Isa {
                       char* scratch);
   void (*merge_spans)(const Attention&, const Token&, Index kv_head, const float* partials,
                       Index spans, char* scratch);
+
+  Index state_columns;
+  // `history` has the convolution's input for each tap. The last is the token's own row of `x`.
+  void (*prepare_record)(const Recurrence&, const float* const* history, Index group, float* record);
+  void (*scan_strip)(const Recurrence&, const Strip&, float* spare);  // room for a strip
 
   bool (*block_maxima)(const float* x, Index n, float* maxima);  // whether all of x is finite
   void (*weigh)(const float* x, Index n, const Weighing&, const float* maxima, float* weights,

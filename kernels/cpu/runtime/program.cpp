@@ -169,6 +169,18 @@ void Program::attend(const Step& step, Matrix qkv, const AttentionArgs& args, KV
   });
 }
 
+void Program::recur(const Step& step, Matrix x, const RecurrenceArgs& args, const NormArgs& norm,
+                    const States& states, Matrix out) {
+  require(&states.isa == &device_->isa, "these states were laid out for ", states.isa.name);
+  require(norm.weight && !norm.bias && !norm.centered, "the norm must be RMS, with no bias");
+  const Recurrence job = checked_recurrence(args, states, x, out);
+  add(step, [&step, &states, job, gated = checked_norm(norm, out.cols)](Device& device) {
+    Rows{&step, false}.count({job.x, job.out});
+    require_within("a state slot", step.batch().states_needed - 1, -1, states.slots - 1);
+    run_recurrence(device, job, gated, states, step.batch());
+  });
+}
+
 void Program::select_logit_rows(const Step& step, Matrix x, Matrix out) {
   require_size("the width of out", out.cols, x.cols);
   add(step, [=, &step](Device& device) {

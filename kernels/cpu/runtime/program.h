@@ -8,6 +8,7 @@
 #include "runtime/exchange.h"
 #include "runtime/experts.h"
 #include "runtime/linear.h"
+#include "runtime/recurrence.h"
 
 namespace lockstep {
 
@@ -52,6 +53,8 @@ class Program {
   void norm(Rows rows, Matrix x, const NormArgs& norm, Matrix out, std::optional<Matrix> residual);
   void linear(Rows rows, Matrix x, const Weight& weight, Matrix out);
   void attend(const Step& step, Matrix qkv, const AttentionArgs& args, KVCache& cache, Matrix out);
+  void recur(const Step& step, Matrix x, const RecurrenceArgs& args, const NormArgs& norm,
+             const States& states, Matrix out);
   void select_logit_rows(const Step& step, Matrix x, Matrix out);
   void softcap(Rows rows, Matrix x, float cap);
   void scale(Rows rows, Matrix x, float factor);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <unordered_map>
 
 #include "runtime/check.h"
 
@@ -37,6 +38,39 @@ void spread_adapter_slots(Int32s slots, const std::vector<Sequence>& sequences, 
     batch.token_slots.insert(batch.token_slots.end(), sequences[s].rows, slots[s]);
   }
   for (const Index row : batch.logit_rows) batch.logit_slots.push_back(batch.token_slots[row]);
+}
+
+// Two sequences that met in a slot would give bits that depend on the threads, so that is refused.
+void read_state_slots(const StepInputs& inputs, const std::vector<Sequence>& sequences,
+                      Batch& batch) {
+  const Int32s sources = inputs.state_sources, targets = inputs.state_targets;
+  const Index tokens = std::ssize(batch.token_ids), seqs = std::ssize(sequences);
+  if (!sources.empty()) require_size("the length of state_sources", sources.size(), seqs);
+  if (!targets.empty()) require_size("the length of state_targets", targets.size(), tokens);
+  batch.state_targets.assign(targets.begin(), targets.end());
+  batch.state_targets.resize(tokens, -1);
+  for (Index s = 0; s < seqs; ++s) {
+    const Sequence& own = sequences[s];
+    if (own.rows) batch.runs.push_back({own.first_row, own.rows, sources.empty() ? -1 : sources[s]});
+  }
+  const auto is_slot = [&](Index slot) {
+    require(slot >= -1, "a state slot must be -1 or more, not ", slot);
+    batch.states_needed = std::max(batch.states_needed, slot + 1);
+    return slot >= 0;
+  };
+  std::unordered_map<Index, const Run*> writers;
+  for (const Run& run : batch.runs) {
+    for (const Index slot : Int32s(batch.state_targets).subspan(run.first_row, run.rows)) {
+      if (!is_slot(slot)) continue;
+      require(writers.emplace(slot, &run).second, "state slot ", slot, " is written twice");
+    }
+  }
+  for (const Run& run : batch.runs) {
+    if (!is_slot(run.source)) continue;
+    const auto writer = writers.find(run.source);
+    require(writer == writers.end() || writer->second == &run, "state slot ", run.source,
+            " is read by one sequence and written by another");
+  }
 }
 
 void read_pages(Int32s entries, Index width, const std::vector<Sequence>& sequences, Batch& batch,
@@ -98,6 +132,7 @@ void Step::load(const StepInputs& inputs) {
   for (const Index row : next.logit_rows) require_within("a logit row", row, 0, tokens - 1);
   const std::vector<Sequence> sequences = read_sequences(inputs, limits.page_size, next);
   spread_adapter_slots(inputs.adapter_slots, sequences, next);
+  read_state_slots(inputs, sequences, next);
   next.tables.resize(limits.page_tables);
   for (Index t = 0; t < limits.page_tables; ++t) {
     const Int32s entries = t ? inputs.more_tables.subspan((t - 1) * size, size) : inputs.page_table;

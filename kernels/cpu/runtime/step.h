@@ -17,6 +17,7 @@ struct StepInputs {
   Index table_width;
   Int32s adapter_slots = {};  // empty: none
   Int32s more_tables = {};
+  Int32s state_sources = {}, state_targets = {};  // empty: all -1
 };
 
 struct PageTable {
@@ -24,11 +25,19 @@ struct PageTable {
   std::vector<Token> tokens;        // in attention's order: sequences with common pages adjoin
 };
 
+// The rows of a sequence that has some, and the state slot that it starts from.
+struct Run {
+  Index first_row, rows, source;
+};
+
 struct Batch {
   std::vector<std::int32_t> token_ids, positions, logit_rows;
   std::vector<PageTable> tables;
   std::vector<std::int32_t> token_slots, logit_slots;  // each row's adapter; empty if none has one
   Index pages_needed = 0, positions_needed = 0;        // one more than the highest
+  std::vector<Run> runs;
+  std::vector<std::int32_t> state_targets;
+  Index states_needed = 0;
 };
 
 class Step {

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from lockstep.kernels import reference_math as reference
+from lockstep.kernels import reference_recurrence
 from lockstep.kernels.cuda.device.gpu import Gpu
 from lockstep.kernels.cuda.layout.levels import unpack_levels
 from lockstep.kernels.cuda.layout.products import Matmul, Tiling
@@ -13,6 +14,8 @@ from lockstep.kernels.cuda.layout.step import CudaCache, CudaStep
 from lockstep.kernels.cuda.layout.weights import Groups, Matrices
 from lockstep.kernels.inputs import PendingSamples, SamplingInputs
 from lockstep.kernels.interface import Activation, Attention, Norm
+from lockstep.kernels.recurrence import Recurrence
+from lockstep.kernels.reference_recurrence import TensorStates
 from lockstep.kernels.reference_sampling import sample_rows
 
 
@@ -61,6 +64,11 @@ def attend(step: CudaStep, q: Tensor, attention: Attention, cache: CudaCache, ou
             own = slice(max(seen - (last - first) + 1 - (attention.window or seen), 0), seen)
             y = reference.causal_attention(q[first:last].float(), k[own], v[own], attention)
             out[first:last] = y.flatten(1)
+
+
+def recur(step: CudaStep, x: Tensor, layer: Recurrence, states: TensorStates, out: Tensor) -> None:
+    assert step.batch.inputs is not None
+    reference_recurrence.recur(step.batch.inputs, x, layer, states, out)
 
 
 def sample(gpu: Gpu, raw: Tensor, inputs: SamplingInputs) -> PendingSamples:

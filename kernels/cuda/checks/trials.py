@@ -18,6 +18,8 @@ from lockstep.kernels.cuda.layout.step import CudaCache, CudaStep
 from lockstep.kernels.cuda.layout.tiles import SPAN, WIDE_TILE_TOKENS
 from lockstep.kernels.inputs import LogitEdits, SamplingInputs, StepInputs, StepLimits, TokenMasks
 from lockstep.kernels.interface import Attention, Norm
+from lockstep.kernels.recurrence import Recurrence
+from lockstep.kernels.reference_recurrence import TensorStates
 
 Run = Callable[..., Any]
 
@@ -131,6 +133,38 @@ def attend(
         results.append(draw(3, out, rows, out.shape[1]))
         run(own_step, draw(4, q, rows, *q.shape[1:]), attention, own_cache, results[-1])
     return results
+
+
+def recur(
+    run: Run, step: CudaStep, x: Tensor, layer: Recurrence, states: TensorStates, out: Tensor
+) -> list[Tensor]:
+    # A new prompt, a token and its draft that overwrite their source first, and a fork.
+    counts, sources, targets = [5, 2, 1], [-1, 1, 3], [-1, -1, -1, -1, 0, 1, 2, 4]
+    rows, starts = len(targets), np.cumsum([0, *counts])
+    step = CudaStep(step.gpu, StepLimits(rows, len(counts), 1, 1, 16), step.planner.fixed_order)
+    fields: tuple[Any, ...] = ([0] * rows, starts, counts, [[0]] * len(counts), [])
+    inputs = StepInputs(*(np.array(field, np.int32) for field in fields))
+    slots = [np.array(given, np.int32) for given in (sources, targets)]
+    step.load(replace(inputs, state_sources=slots[0], state_targets=slots[1]))
+
+    def like(seed: int, tensor: Tensor, scale: float = 1.0) -> Tensor:
+        return draw(seed, tensor, *tensor.shape, scale=scale)
+
+    layer = replace(
+        layer,
+        filters=like(0, layer.filters, 0.5),
+        filter_bias=None if layer.filter_bias is None else like(1, layer.filter_bias),
+        log_rate=like(2, layer.log_rate) - 1,
+        step_bias=like(3, layer.step_bias),
+        step_limits=(0.1, 2.0),
+        skip=None if layer.skip is None else like(4, layer.skip),
+        norm=replace(layer.norm, weight=like(5, layer.norm.weight)),
+    )
+    states = TensorStates(*(draw(6, t, 5, *t.shape[1:]) for t in (states.tails, states.matrices)))
+    # The real calls' strides, on which Triton specialises.
+    x, out = (draw(7, t, rows, t.stride(0))[:, : t.shape[1]] for t in (x, out))
+    run(step, x, layer, states, out)
+    return [out, states.tails, states.matrices]
 
 
 def busy_sampling(rows: int, vocab: int) -> SamplingInputs:

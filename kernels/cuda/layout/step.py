@@ -64,6 +64,7 @@ class CudaStep:
         self.planner = Planner(limits, gpu.processors, fixed_order)
         self.shapes: Sequence[StepShape] = ()  # sorted; a step is padded to the first that holds it
         self.has_adapters = False  # whether the model that reads this step has LoRA slots
+        self.has_state_slots = False  # whether that model has run with slots of recurrent state
         self.exchange: Exchange | None = None  # that model's link to other ranks, once it has run
         self.batch = Batch()
         self.gpu = gpu
@@ -83,6 +84,10 @@ class CudaStep:
             "seq_starts": seqs + 1,
             "seq_lens": seqs,
             "key_starts": seqs + 1,
+            "seq_count": 1,
+            "row_seqs": tokens,
+            "state_sources": seqs,
+            "state_targets": tokens,
             "part_starts": most.decode_rows + 1,
             "split_places": most.decode_rows,
             "counts": 3,
@@ -101,6 +106,8 @@ class CudaStep:
         # Each row's LoRA slot, or -1, by `Rows.kind`.
         self.adapters = {"tokens": views["token_adapters"], "logits": views["logit_adapters"]}
         self.key_starts = views["key_starts"]  # the running sum of `seq_lens`
+        self.seq_count, self.row_seqs = views["seq_count"], views["row_seqs"]  # -1 for padding
+        self.state_sources, self.state_targets = views["state_sources"], views["state_targets"]
         self.order, self.part_starts = views["order"], views["part_starts"]
         self.narrow_tiles, self.wide_tiles = views["narrow_tiles"], views["wide_tiles"]
         self.split_places = views["split_places"]  # the places in `order` that have parts to merge
@@ -148,13 +155,17 @@ class CudaStep:
     ) -> None:
         """Load a batch of new sequences with these lengths, to warm up, check or measure.
 
-        It reads only page 0, to which its first `written_rows` rows are written. It is padded to
-        `shape` if there is one. Otherwise it takes the longer way, with an adapter for every row.
+        It reads only page 0, to which its first `written_rows` rows are written. If there are
+        any, it also writes state slot 0. It is padded to `shape` if there is one. Otherwise it
+        takes the longer way, with an adapter for every row.
         """
         limits, tokens = self.limits, sum(counts)
         pages = -(-max(counts) // limits.page_size)
         tables = np.zeros((limits.page_tables, len(counts), pages), np.int32)
         logit_rows = min(tokens, shape.logit_rows if shape else limits.max_logit_rows)
+        state_targets = np.full(tokens, -1, np.int32)
+        if written_rows and self.has_state_slots:
+            state_targets[counts[0] - 1] = 0
         inputs = StepInputs(
             token_ids=np.arange(tokens, dtype=np.int32),
             seq_starts=np.cumsum([0, *counts], dtype=np.int32),
@@ -163,6 +174,7 @@ class CudaStep:
             logit_rows=np.arange(tokens - logit_rows, tokens, dtype=np.int32),
             adapter_slots=None if shape and not shape.adapted else np.zeros(len(counts), np.int32),
             more_tables=tables[1:],
+            state_targets=state_targets,
         )
         seq_of_row, positions = _locate_rows(inputs)
         # A model's tables of positions may end anywhere in the last page, and a draft's far sooner.
@@ -207,7 +219,10 @@ class CudaStep:
                 seqs, grid = rows, self.planner.capacity(rows)
         key_starts = np.concatenate([[0], np.cumsum(inputs.seq_lens)])
         split = np.flatnonzero(np.diff(plan.part_starts))
-        fed = inputs.token_ids[:0] if inputs.fed_rows is None else inputs.fed_rows
+        fed, sources, targets = (
+            inputs.token_ids[:0] if given is None else given
+            for given in (inputs.fed_rows, inputs.state_sources, inputs.state_targets)
+        )
         self._fill(
             fed_rows=_unpadded(np.where(fed < 0, self.limits.max_tokens, fed)),
             token_adapters=(token_adapters, rows, -1),
@@ -219,6 +234,10 @@ class CudaStep:
             seq_starts=(inputs.seq_starts, seqs + 1, tokens),
             seq_lens=(inputs.seq_lens, seqs, 0),
             key_starts=(key_starts, seqs + 1, int(key_starts[-1])),
+            seq_count=(seq_of_row[:0], 1, len(inputs.seq_lens)),
+            row_seqs=(seq_of_row, rows, -1),
+            state_sources=(sources, seqs, -1),
+            state_targets=(targets, tokens, -1),
             order=_unpadded(plan.order),
             part_starts=_unpadded(plan.part_starts),
             split_places=_unpadded(split),

@@ -37,7 +37,17 @@ def meddling(change):
 
 def one_token_step(device):
     step = _native.Step(device, 1, 1, 1, 1, 1)
-    step.load(ints([0]), ints([0, 1]), ints([1]), ints([[0]]), ints([]), ints([]), NO_TABLES)
+    step.load(
+        ints([0]),
+        ints([0, 1]),
+        ints([1]),
+        ints([[0]]),
+        ints([]),
+        ints([]),
+        NO_TABLES,
+        ints([]),
+        ints([]),
+    )
     return step
 
 

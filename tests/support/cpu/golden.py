@@ -10,6 +10,7 @@ import hashlib
 import json
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -29,6 +30,7 @@ from lockstep.workers.models.blocks.rope_tables import rope_tables
 from lockstep.workers.models.decoder import load_decoder
 from tests.support.cpu.golden_models import CASES, LENGTH, VOCAB_SIZE, draws, write_model
 from tests.support.cpu.steps import floats, ints, sampling_inputs, step_inputs
+from tests.support.models.decoding import in_one_slot
 
 PATH = Path(__file__).parents[2] / "kernels/cpu/golden.json"
 
@@ -52,13 +54,14 @@ def model_hashes(name, folder, threads=1, page_size=16, chunk=LENGTH - 2):
     decoder = load_decoder(model, kernels, step)
     if case.adapted:
         decoder.load_adapter(0, find_adapter(str(folder / "adapter"), model).adapter)
-    caches = decoder.new_caches(len(pages), case.kv_dtype)
+    caches = decoder.new_caches(len(pages), case.kv_dtype, state_slots=1)
     forward = kernels.record(step, lambda: decoder.forward(caches))
     tokens, logits = draws("tokens", (LENGTH,), VOCAB_SIZE), torch.empty(LENGTH, VOCAB_SIZE)
     starts = sorted({*range(0, LENGTH, chunk), LENGTH - 1})
     for first, end in zip(starts, [*starts[1:], LENGTH], strict=True):
         slots = ints([0]) if case.adapted else None
-        step.load(step_inputs([(first, end, pages)], tokens[first:end], range(end - first), slots))
+        inputs = step_inputs([(first, end, pages)], tokens[first:end], range(end - first), slots)
+        step.load(replace(inputs, **in_one_slot(first, end - first)))
         forward()
         logits[first:end] = decoder.logits[: end - first]
     samples = kernels.sample(logits, _every_kind_of_sampling())

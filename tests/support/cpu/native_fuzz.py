@@ -24,6 +24,7 @@ FLOAT_FORMATS = [Format.float32, Format.bfloat16, Format.float16]
 # Around the ends of vectors, panels and quantization groups.
 WIDTHS = [1, 2, 3, 7, 8, 9, 15, 16, 17, 31, 32, 33, 48, 63, 64, 65, 100]
 FRAME = 12345.0
+STATE_SLOTS = 13
 
 
 class RefusedError(Exception):
@@ -185,7 +186,14 @@ class Session:
         slots = call.ints(-1, 2, call.choice([0, len(lens), len(lens)]))
         more = (table + np.arange(1, self.tables, dtype=np.int32)[:, None, None]) % self.pages
         ids = call.ints(-1, 100, tokens)
-        call("Step.load", self.step, ids, starts, lens, table, wanted, slots, more)
+        # Each sequence has three state slots of its own, and all may start from the last one.
+        sources = [call.choice([-1, 3 * seq, STATE_SLOTS - 1]) for seq in range(len(lens))]
+        targets = np.full(tokens, -1, np.int32)
+        for seq, count in enumerate(counts):
+            rows = starts[seq] + call.numbers.permutation(count)[: call.randint(0, 3)]
+            targets[rows] = 3 * seq + np.arange(len(rows))
+        states = np.array(sources, np.int32), targets[: call.choice([0, tokens, tokens])]
+        call("Step.load", self.step, ids, starts, lens, table, wanted, slots, more, *states)
         self.counts = {False: tokens, True: len(wanted)}
 
     def run(self):
@@ -308,6 +316,21 @@ class Session:
         )
         self.record("attend", qkv, cache, out, *layer, *rotary, *norms, table, *variants)
 
+    def recur(self):
+        call, tokens, (key_dim, value_dim) = self.call, self.counts[False], self.widths(2)
+        groups, taps, delta = call.randint(1, 2), call.choice([1, 2, 4, 16]), call.chance()
+        heads = groups * call.choice([1, 2, 9])
+        states = call("States", self.device, STATE_SLOTS, groups, heads, key_dim, value_dim, taps)
+        channels, width = 2 * groups * key_dim + heads * value_dim, heads * value_dim
+        x, out = (
+            call.buffer(tokens, channels + width + (1 + delta) * heads),
+            call.buffer(tokens, width),
+        )
+        lengths = call.choice([0, channels]), heads, heads, 0 if delta else heads
+        layer = call.buffer(taps, channels), *(call.buffer(1, length) for length in lengths)
+        norm = call("Norm", call.floats(width), None, 1e-5, False)
+        self.record("recur", x, delta, *layer, 0.0, 2.0, norm, states, out)
+
     def select_logit_rows(self):
         [width] = self.widths(1)
         x, out = (self.call.buffer(self.counts[logits], width) for logits in (False, True))
@@ -415,7 +438,7 @@ class Session:
 
     def play(self):
         kernels = [self.embed_tokens, self.add_positions, self.norm, self.select_logit_rows]
-        kernels += [self.softcap, self.activate, self.adapt, self.collectives]
+        kernels += [self.softcap, self.activate, self.adapt, self.collectives, self.recur]
         kernels += [self.linear, self.attend, self.mixture] * 2
         others = [self.load, self.run, self.change_adapter, self.sample]
         actions = [self.call.choice(kernels), self.run]

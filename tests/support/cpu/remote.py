@@ -153,7 +153,7 @@ def _pack_blocks(device, blocks, outputs, inputs, source_format, quantization):
     return weight
 
 
-for _name in ("Adapters", "Experts", "KVCache", "Norm", "Routes", "Step"):
+for _name in ("Adapters", "Experts", "KVCache", "Norm", "Routes", "States", "Step"):
     setattr(_native, _name, type(_name, (_Remote,), {}))
 _native.Device, _native.Program, _native.Weight = Device, Program, Weight
 _native.supported_isas, _native.pack_blocks = _supported_isas, _pack_blocks

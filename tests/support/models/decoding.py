@@ -10,6 +10,14 @@ from tests.support.engine.exchange import run_ranks
 PAGE_SIZE = 16
 
 
+def in_one_slot(first, count):
+    """The fields of `StepInputs` for a lone sequence that keeps its recurrent state in slot 0."""
+    return {
+        "state_sources": np.array([0 if first else -1], np.int32),
+        "state_targets": np.array([-1] * (count - 1) + [0], np.int32),
+    }
+
+
 class Driver:
     """One sequence on one rank of a decoder."""
 
@@ -21,19 +29,20 @@ class Driver:
         self.restart(kv_dtype)
 
     def restart(self, kv_dtype=torch.float32):
-        caches = self.decoder.new_caches(self._pages, kv_dtype)
+        caches = self.decoder.new_caches(self._pages, kv_dtype, state_slots=1)
         self._run = self._kernels.record(self._step, lambda: self.decoder.forward(caches))
         self._length = 0
 
     def feed(self, token_ids, logit_rows=None, adapter_slot=None):
         """Append tokens, and return the logits of the given rows, by default all."""
         rows = range(len(token_ids)) if logit_rows is None else logit_rows
+        states = in_one_slot(self._length, len(token_ids))
         self._length += len(token_ids)
         pages = [range(self._pages)[::-1]]
         fields = (token_ids, [0, len(token_ids)], [self._length], pages, rows)
         slots = None if adapter_slot is None else np.array([adapter_slot], np.int32)
         arrays = (np.array(field, np.int32) for field in fields)
-        self._step.load(StepInputs(*arrays, adapter_slots=slots))
+        self._step.load(StepInputs(*arrays, adapter_slots=slots, **states))
         self._run()
         return self.decoder.logits[: len(rows)].cpu().clone()
 

@@ -115,6 +115,10 @@ std::any make(const std::string& kind, Arguments& a) {
     Device& device = *a.object<Device>();
     return own(new KVCache{device, a.next(), a.next(), a.next(), a.next(), a.next<Format>()});
   }
+  if (kind == "States") {
+    Device& device = *a.object<Device>();
+    return own(new States{device, a.next(), {a.next(), a.next(), a.next(), a.next(), a.next()}});
+  }
   if (kind == "Norm") {
     return own(new NormArgs{a.floats(), a.unless_none(&Arguments::floats), a.next<float>(),
                             a.next<bool>()});
@@ -162,6 +166,12 @@ void record(const std::string& name, Program& p, Arguments& a) {
   } else if (name == "expand" || name == "combine") {
     const auto kernel = name == "expand" ? &Program::expand : &Program::combine;
     Call{p, kernel, a.rows(), a.matrix(), routes(), *a.object<Experts>(), a.matrix()};
+  } else if (name == "recur") {
+    Step& own_step = step();
+    const Matrix x = a.matrix();
+    const RecurrenceArgs args = {a.next<bool>(), a.matrix(), a.matrix(),      a.matrix(),
+                                 a.matrix(),     a.matrix(), a.next<float>(), a.next<float>()};
+    Call{p, &Program::recur, own_step, x, args, a.norm(), *a.object<States>(), a.matrix()};
   } else if (name == "attend") {
     Step& own_step = step();
     const auto [qkv, cache, out] = std::tuple{a.matrix(), a.object<KVCache>(), a.matrix()};
@@ -215,7 +225,8 @@ std::string answer(const std::string& name, Arguments a, const std::string& payl
   } else if (name == "Step.load") {
     Step& step = *a.object<Step>();
     Index width = 0;
-    step.load({a.ints(), a.ints(), a.ints(), a.ints(&width), a.ints(), width, a.ints(), a.ints()});
+    step.load({a.ints(), a.ints(), a.ints(), a.ints(&width), a.ints(), width, a.ints(), a.ints(),
+               a.ints(), a.ints()});
   } else if (name == "Adapters.load") {
     const auto [adapters, slot, down] = std::tuple{a.object<Adapters>(), a.next(), a.source()};
     adapters->load(slot, down, a.source());
