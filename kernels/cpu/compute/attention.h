@@ -6,6 +6,8 @@ struct AttentionScratch {
   char* keys;       // a span's keys, where pages do not hold whole vectors of them
   float* partials;  // [kTileRows]
   float* states;    // [queries]: the merge so far
+  WideSpan wide;
+  float* blocks;
   Query* queries;
 };
 
@@ -14,14 +16,18 @@ INLINE Index group_size(const Attention& job) { return job.heads / job.cache.kv_
 Index attention_scratch_bytes(const Attention& job, Index tokens) {
   const Index queries = tokens * group_size(job);
   const Index floats = kSpan * job.cache.head_dim + (kTileRows + queries) * partial_floats(job);
-  return floats * sizeof(float) + queries * sizeof(Query);
+  return (floats + block_scratch_floats(job, queries)) * sizeof(float) + queries * sizeof(Query);
 }
 
 INLINE AttentionScratch carve(const Attention& job, Index tokens, char* scratch) {
   float* partials = (float*)scratch + kSpan * job.cache.head_dim;
   float* states = partials + kTileRows * partial_floats(job);
-  Query* queries = (Query*)(states + tokens * group_size(job) * partial_floats(job));
-  return {scratch, partials, states, queries};
+  const Index queries = tokens * group_size(job);
+  float* keys = states + queries * partial_floats(job);
+  Query* list = (Query*)(keys + block_scratch_floats(job, queries));
+  if (queries < kFewestBlockQueries) return {scratch, partials, states, {}, nullptr, list};
+  float* values = keys + kSpan * job.cache.head_dim;
+  return {scratch, partials, states, {keys, values}, values + kSpan * padded_dim(job), list};
 }
 
 // A span of one sequence, for one KV head.
@@ -147,6 +153,31 @@ void attend_run(const Attention& job, const Place& place, const Place& coming,
   }
 }
 
+// The listed queries against the spans from `place` up to `end`, which each of them sees whole.
+template <class T>
+void attend_whole_spans(const Attention& job, Place place, Index end,
+                        const AttentionScratch& scratch, Index count) {
+  constexpr Index kVectors = kSpan / kLanes;
+  constexpr Reach kWhole = {0, 0, kSpan, kSpan};
+  fill_blocks(job, scratch.queries, count, scratch.blocks);
+  for (; place.start < end; place.start += kSpan) {
+    const Place coming = {place.token, place.kv_head, place.start + kSpan};
+    Span<T> span;
+    job.cache.key_tile == kLanes ? find_span(job.cache, place, kWhole, coming, span)
+                                 : gather_span(job.cache, place, kWhole, scratch.keys, span);
+    widen_span(job, span, scratch.wide);
+    const char* runs[2 * kVectors];
+    for (Index v = 0; span.fetching && v < kVectors; ++v) {
+      runs[v] = (const char*)span.coming_keys[v];
+      runs[kVectors + v] = (const char*)(span.coming_keys[v] + span.keys_to_values);
+    }
+    const Index run_bytes = span.dim * kLanes * sizeof(typename T::Element);
+    const SpanFetcher fetcher = {runs, run_bytes, span.fetching ? 2 * kVectors : 0, 0};
+    attend_blocks(job, scratch.wide, scratch.blocks, count, fetcher);
+  }
+  empty_blocks(job, scratch.queries, count, scratch.blocks);
+}
+
 // All of attention for a bundle of tokens and one KV head. Neighbours that hold a span in the same
 // pages, as one sequence's tokens and sequences with a common prefix do, read it once.
 // `next`, if there is one, begins the bundle that this thread is likely to take afterwards.
@@ -155,12 +186,28 @@ void attend(const Attention& job, const Token* tokens, Index count, Index kv_hea
   const AttentionScratch scratch = carve(job, count, memory);
   const Index token_floats = group_size(job) * partial_floats(job);
   start_states(job, kv_head, scratch.states, count);
-  Index lowest = tokens[0].position, highest = lowest;
+  Index lowest = tokens[0].position, highest = lowest, shared = lowest + 1;
   for (Index t = 1; t < count; ++t) {
     lowest = min(lowest, tokens[t].position), highest = max(highest, tokens[t].position);
+    shared = min(shared, min(tokens[t].shared, lowest + 1));
   }
+  // Between these two, every token sees every position, and in the same pages.
+  const Index whole_start = round_up(max(highest + 1 - job.window, 0), kSpan);
+  const Index whole_end = scratch.blocks ? shared / kSpan * kSpan : 0;
   const Place last = {next, kv_head, next ? first_span_start(job, next->position) : 0};
   for (Index start = first_span_start(job, lowest); start <= highest; start += kSpan) {
+    if (start == whole_start && start + kFewestBlockSpans * kSpan <= whole_end) {
+      Index listed = 0;
+      for (Index t = 0; t < count; ++t) {
+        listed += list_queries(job, tokens[t], kv_head, start, scratch.states + t * token_floats,
+                               scratch.queries + listed);
+      }
+      with_float_format(job.cache.format, [&](auto format) {
+        const Place place = {tokens, kv_head, start};
+        attend_whole_spans<decltype(format)>(job, place, whole_end, scratch, listed);
+      });
+      start = whole_end;
+    }
     for (Index t = 0; t < count;) {
       const Place place = {tokens + t, kv_head, start};
       Index listed = 0;

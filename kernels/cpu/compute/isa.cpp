@@ -47,6 +47,7 @@ namespace {
 #include "compute/rowwise.h"
 #include "compute/kv_store.h"
 #include "compute/attention_tile.h"
+#include "compute/attention_block.h"
 #include "compute/attention.h"
 #include "compute/recurrence.h"
 #include "compute/probes.h"

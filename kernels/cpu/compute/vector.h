@@ -133,18 +133,32 @@ INLINE float row_sum(Index first, Index end, Add add) {
   return lane_sum(sums[0]);
 }
 
-// For x up to 88, within 2 ulp. Exactly 1 at 0, and 0 below -87.
+// For x up to 88, within 2 ulp. Exactly 1 at 0, and 0 below -87. Each step waits for the one
+// before, so several vectors take theirs in turn.
+template <int N>
+INLINE void exp_each(Vec (&x)[N]) {
+  Vec shifted[N], r[N], p[N];
+  UNROLL for (int i = 0; i < N; ++i) {
+    shifted[i] = fma(x[i], splat(1.44269504f), splat(kRounder + 127));
+  }
+  UNROLL for (int i = 0; i < N; ++i) {
+    const Vec n = shifted[i] - (kRounder + 127);
+    r[i] = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), x[i]));
+    p[i] = splat(1.38146e-3f);
+  }
+  constexpr float kSeries[] = {8.36871e-3f, 4.166839e-2f, 0.16666521f, 0.49999994f, 1, 1};
+  UNROLL for (const float term : kSeries) {
+    UNROLL for (int i = 0; i < N; ++i) p[i] = fma(p[i], r[i], splat(term));
+  }
+  UNROLL for (int i = 0; i < N; ++i) {
+    x[i] = x[i] < -87.0f ? Vec{} : p[i] * (Vec)((Bits)shifted[i] << 23);
+  }
+}
+
 INLINE Vec exp(Vec x) {
-  const Vec shifted = fma(x, splat(1.44269504f), splat(kRounder + 127));
-  const Vec n = shifted - (kRounder + 127);
-  const Vec r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), x));
-  Vec p = fma(r, splat(1.38146e-3f), splat(8.36871e-3f));
-  p = fma(p, r, splat(4.166839e-2f));
-  p = fma(p, r, splat(0.16666521f));
-  p = fma(p, r, splat(0.49999994f));
-  p = fma(p, r, splat(1.0f));
-  p = fma(p, r, splat(1.0f));
-  return x < -87.0f ? Vec{} : p * (Vec)((Bits)shifted << 23);
+  Vec one[] = {x};
+  exp_each(one);
+  return one[0];
 }
 
 // x * sigmoid(y)

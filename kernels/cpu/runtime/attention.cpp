@@ -9,8 +9,9 @@ namespace {
 
 using Tokens = std::span<const Token>;
 
-// Past this, a bundle's running results crowd its keys and values out of the cache.
-constexpr Index kMaxBundleTokens = 32;
+// A bundle has enough queries to pay for widening each span, and few enough that their running
+// results stay in the cache beside it.
+constexpr Index kBundleQueries = 192, kFewestBundleTokens = 8;
 constexpr Index kTasksPerThread = 3;
 
 void store_tokens(Device& device, const Attention& job, Tokens tokens) {
@@ -41,7 +42,8 @@ std::vector<Tokens> make_bundles(Tokens tokens, Index limit) {
 void attend_by_bundle(Device& device, const Attention& job, Tokens tokens) {
   const Index heads = job.cache.kv_heads;
   const Index wanted = ceil_div(kTasksPerThread * device.pool.size(), heads);
-  const Index limit = std::min(kMaxBundleTokens, ceil_div(std::ssize(tokens), wanted));
+  const Index most = std::max(kFewestBundleTokens, kBundleQueries / (job.heads / heads));
+  const Index limit = std::min(most, ceil_div(std::ssize(tokens), wanted));
   const std::vector<Tokens> bundles = make_bundles(tokens, limit);
   const auto scratch = device.thread_scratch(device.isa.attention_scratch_bytes(job, limit));
   device.pool.run(std::ssize(bundles) * heads, [&](Index task, Index thread) {
