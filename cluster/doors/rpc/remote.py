@@ -6,6 +6,7 @@ long as the process, and callers may use any loop they like.
 """
 
 import asyncio
+import gc
 import json
 import os
 import threading
@@ -41,6 +42,22 @@ M = TypeVar("M", bound=Message)
 _CLOSED = "the client is closed"
 
 
+def _hide_garbage_from_forks() -> None:
+    """A fork that collected its parent's gRPC calls would crash or hang, and stall the parent."""
+    was_enabled: list[bool] = []
+
+    def pause() -> None:
+        was_enabled.append(gc.isenabled())
+        gc.disable()
+
+    def resume() -> None:
+        if was_enabled and was_enabled.pop():
+            gc.enable()
+
+    os.register_at_fork(after_in_child=gc.freeze)
+    os.register_at_fork(before=pause, after_in_parent=resume, after_in_child=resume)
+
+
 class _GrpcLoop:
     """The loop that `grpc.aio` runs on, started at first use."""
 
@@ -67,6 +84,7 @@ class _GrpcLoop:
         with self._lock:
             if self._loop is None:
                 self._started_in = os.getpid()
+                _hide_garbage_from_forks()
                 self._loop = asyncio.new_event_loop()
                 run = self._loop.run_forever
                 threading.Thread(target=run, name="lockstep-grpc", daemon=True).start()

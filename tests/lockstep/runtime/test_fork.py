@@ -37,7 +37,7 @@ def test_it_gives_the_tokens_that_the_parent_s_did():
 
 # The parent's call fails, since its port is bound and not listening, but it starts gRPC's loop.
 AFTER_A_CLUSTER = """
-import asyncio, multiprocessing, socket, sys
+import asyncio, gc, multiprocessing, socket, sys
 from lockstep import LLM
 from lockstep.client import AsyncClient
 from lockstep.protos.errors import UnavailableError
@@ -56,10 +56,14 @@ def refusal(work):
 
 port = socket.socket()
 port.bind(("127.0.0.1", 0))
-assert "cannot reach" in refusal(ask)
-with multiprocessing.get_context("fork").Pool(1) as pool:
-    for work in (ask, start):
-        assert "'spawn'" in pool.apply_async(refusal, [work]).get(float(sys.argv[1]))
+for _ in range(10):
+    assert "cannot reach" in refusal(ask)
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        # The parent's call is garbage by now, and it is not the child's to collect.
+        pool.apply_async(gc.collect).get(float(sys.argv[1]))
+        assert gc.isenabled() and pool.apply(gc.isenabled)
+        for work in (ask, start):
+            assert "'spawn'" in pool.apply_async(refusal, [work]).get(float(sys.argv[1]))
 """
 
 
