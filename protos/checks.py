@@ -4,7 +4,7 @@ import numbers
 from collections.abc import Sized
 from typing import Any
 
-from lockstep.protos.errors import InvalidRequestError
+from lockstep.protos.errors import PAST_ENTRIES, PAST_THE_CONTEXT, InvalidRequestError
 
 INT32_MAX = 2**31 - 1
 
@@ -79,7 +79,7 @@ def context_overflow(
     another model or shorten the conversation.
     """
     limit = f"This model's maximum context length is {context} tokens{advice}"
-    return InvalidRequestError(f"{problem}. {limit} (context_length_exceeded)", name)
+    return InvalidRequestError(f"{problem}. {limit} {PAST_THE_CONTEXT}", name)
 
 
 def check_list(name: str, values: object, limit: int) -> list[Any]:
@@ -95,7 +95,7 @@ def check_list(name: str, values: object, limit: int) -> list[Any]:
 def check_length(name: str, values: Sized, limit: int) -> None:
     """Refuse more than `limit` entries."""
     if len(values) > limit:
-        raise invalid(name, f"has {len(values)} entries; the limit is {limit}")
+        raise invalid(name, f"has {len(values)} {PAST_ENTRIES} {limit}")
 
 
 def _shown(number: object) -> str:

@@ -2,6 +2,12 @@
 
 # The router says this of a request that it blames, and a batch job knows such a row by it.
 STOPPED_A_GROUP = "this request stopped a group that was running nothing else"
+# Refusals have these words for limits that belong to a server, and so are in no fingerprint.
+# `lockstep verify` knows such a row by them.
+PAST_MAX_LOGPROBS = "(--max-logprobs)"
+PAST_THE_CONTEXT = "(context_length_exceeded)"
+PAST_ENTRIES = "entries; the limit is"
+SERVER_LIMITS = (PAST_MAX_LOGPROBS, PAST_THE_CONTEXT, PAST_ENTRIES)
 
 
 class LockstepError(Exception):

@@ -23,7 +23,7 @@ from lockstep.cluster.batch.state import State, Totals
 from lockstep.cluster.batch.verify.differences import difference, excerpt
 from lockstep.cluster.batch.verify.entries import Entries, Entry
 from lockstep.cluster.batch.verify.pairing import Expected, Pairing, Written
-from lockstep.protos.errors import ConfigError, LockstepError
+from lockstep.protos.errors import SERVER_LIMITS, ConfigError, LockstepError
 from lockstep.protos.fingerprints import is_repeatable
 from lockstep.protos.requests import ModelInfo, RequestService
 
@@ -32,8 +32,6 @@ logger = logging.getLogger(__name__)
 _ERROR_CHARS = 200
 # Another machine may keep the same model under another name, or in a folder and not the hub.
 _OF_A_PLACE = ("model", "weights")
-# The words of refusals for limits that belong to a server, and so are in no fingerprint.
-_SERVER_LIMITS = ("(--max-logprobs)", "(context_length_exceeded)", " entries; the limit is ")
 
 
 class Verdict(enum.Enum):
@@ -125,7 +123,7 @@ class Verification:
             if outcome.reply is not None:
                 self._note_doubts(entry, row, outcome, template)
             elif (message := outcome.message) is not None:
-                at_limit = any(words in message for words in _SERVER_LIMITS)
+                at_limit = any(words in message for words in SERVER_LIMITS)
                 if at_limit or outcome.code != "invalid_request":  # the fault may be this run's
                     entry.problem = f"it fails now: {excerpt(message, 0, _ERROR_CHARS)}"
             name = self._source.place(row)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from lockstep.cluster.requests.bounds.limits import MAX_LOGPROBS
 from lockstep.cluster.requests.prompts.vocabulary import Vocabulary
 from lockstep.protos.checks import check_token_ids, invalid
-from lockstep.protos.errors import InvalidRequestError
+from lockstep.protos.errors import PAST_ENTRIES, PAST_MAX_LOGPROBS, InvalidRequestError
 from lockstep.protos.model import ResolvedModel
 from lockstep.protos.sampling import ALL_LOGPROBS, COPIED, DEFAULTS, RULES, SamplingParams
 from lockstep.protos.sequences import TokenSampling
@@ -32,7 +32,7 @@ def token_sampling(
         wanted = model.vocab_size if count == ALL_LOGPROBS else count
         if wanted is not None and max_logprobs != ALL_LOGPROBS and wanted > max_logprobs:
             got = f"-1, which is all {wanted} tokens" if count == ALL_LOGPROBS else count
-            raise invalid(name, f"must be at most {max_logprobs} (--max-logprobs), got {got}")
+            raise invalid(name, f"must be at most {max_logprobs} {PAST_MAX_LOGPROBS}, got {got}")
         return wanted and min(wanted, model.vocab_size)
 
     max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
@@ -85,7 +85,7 @@ def check_logprob_count(name: str, count: int) -> None:
     """Refuse the option `name` if it asks for a reply of more logprobs than the limit."""
     if count > MAX_LOGPROBS:
         advice = "ask for fewer per token, fewer tokens or fewer choices"
-        raise invalid(name, f"would make {count} entries; the limit is {MAX_LOGPROBS}: {advice}")
+        raise invalid(name, f"would make {count} {PAST_ENTRIES} {MAX_LOGPROBS}: {advice}")
 
 
 def _bad_words(
