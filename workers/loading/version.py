@@ -27,6 +27,7 @@ _PARALLEL_FILES = 8
 _BLOCK_BYTES = 64 * 2**20
 # The digests that this process has read. A batch job resolves its model twice.
 _READ: dict[tuple[Path, FileStamp], str] = {}
+_MOST_READ = 1024
 
 
 def model_version(
@@ -87,9 +88,10 @@ def digest_weights(
         for file in known:
             if (file.name, file.stamp) == (path.name, stamp):
                 return file
-        if (path, stamp) not in _READ:
-            _READ[path, stamp] = _read_digest(path, unwanted)
-        sha256, blob = _READ[path, stamp], path.resolve()
+        if len(_READ) >= _MOST_READ:
+            _READ.clear()
+        sha256 = _READ[path, stamp] = _READ.get((path, stamp)) or _read_digest(path, unwanted)
+        blob = path.resolve()
         # The hub's cache names a large file by the SHA-256 that it should have.
         if from_hub and re.fullmatch("[0-9a-f]{64}", blob.name) and sha256 != blob.name:
             raise ModelError(
