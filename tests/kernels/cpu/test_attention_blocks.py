@@ -1,0 +1,71 @@
+"""Long contexts, where many queries share a block. Single queries never do, and are the oracle."""
+
+from dataclasses import replace
+from itertools import pairwise
+
+import pytest
+import torch
+
+from lockstep.kernels.cpu.backend import CpuKernels
+from lockstep.kernels.interface import Attention
+from tests.support.cpu.steps import loaded_step, nans, randn
+
+LENGTH, PREFIX = 912, 720
+LAYERS = {
+    "plain": Attention(1, 1, 16, 0.25),
+    "grouped": Attention(6, 2, 32, 1.5),
+    "odd, capped": Attention(5, 1, 13, 0.9, softcap=3.0),
+    "windowed": Attention(7, 1, 8, 0.5, window=600),
+}
+each_layer = pytest.mark.parametrize("layer", LAYERS.values(), ids=LAYERS)
+
+
+def attend(kernels, layer, cache, page_size, qkv, sequences):
+    out = nans(len(qkv), layer.heads * layer.head_dim)
+    kernels.attend(loaded_step(kernels, sequences, page_size), qkv.clone(), layer, cache, out)
+    return out
+
+
+def same(a, b):
+    return torch.equal(a.isnan(), b.isnan()) and torch.equal(a.nan_to_num(), b.nan_to_num())
+
+
+@each_layer
+@pytest.mark.parametrize(
+    ("page_size", "dtype"), [(16, torch.bfloat16), (48, torch.float16), (3, torch.float32)]
+)
+def test_a_long_prompt_has_the_bits_of_decoding(kernels, layer, page_size, dtype):
+    qkv = randn(LENGTH, (layer.heads + 2 * layer.kv_heads) * layer.head_dim, seed=0)
+    qkv[800, 0] = qkv[900, -1] = torch.nan  # one query's, and a value that the last tokens see
+    pages = list(reversed(range(LENGTH // page_size)))
+    cache = kernels.new_kv_cache(len(pages), page_size, layer.kv_heads, layer.head_dim, dtype)
+    whole = attend(kernels, layer, cache, page_size, qkv, [(0, LENGTH, pages)])
+    assert whole[:900].isnan().sum() == layer.head_dim
+    for at in range(380, LENGTH, 7):
+        alone = attend(kernels, layer, cache, page_size, qkv[at : at + 1], [(at, at + 1, pages)])
+        assert same(alone[0], whole[at]), at
+
+
+@each_layer
+def test_sequences_behind_one_prefix_have_the_bits_of_each_alone(kernels, layer):
+    layer, count, shared = replace(layer, window=layer.window and 560), 230, PREFIX // 16
+    qkv = randn(PREFIX + count, (layer.heads + 2 * layer.kv_heads) * layer.head_dim, seed=1)
+    cache = kernels.new_kv_cache(shared + count, 16, layer.kv_heads, layer.head_dim, torch.float16)
+    attend(kernels, layer, cache, 16, qkv[:PREFIX], [(0, PREFIX, list(range(shared)))])
+    sequences = [(PREFIX, PREFIX + 1, [*range(shared), shared + s]) for s in range(count)]
+    together = attend(kernels, layer, cache, 16, qkv[PREFIX:], sequences)
+    for s in range(0, count, 9):
+        alone = attend(kernels, layer, cache, 16, qkv[PREFIX + s :][:1], sequences[s : s + 1])
+        assert torch.equal(alone[0], together[s]), s
+
+
+@pytest.mark.parametrize("threads", [16, 17, 37])
+def test_several_crews_of_threads_do_each_task_once(threads):
+    layer, pages = LAYERS["grouped"], list(range(LENGTH // 16))
+    qkv, results = randn(LENGTH, 10 * 32, seed=2), []
+    for kernels in (CpuKernels(1), CpuKernels(threads)):
+        cache = kernels.new_kv_cache(len(pages), 16, 2, 32, torch.float16)
+        cuts = pairwise([0, 1, 3, 40, 700, 701, 730, LENGTH])
+        steps = [attend(kernels, layer, cache, 16, qkv[a:b], [(a, b, pages)]) for a, b in cuts]
+        results.append(torch.cat(steps))
+    assert torch.equal(*results)
