@@ -130,6 +130,7 @@ class Ranks:
                 requests=self._deployment.config.requests,
                 invitation=invitations[rank // len(stages[0])],
                 ranks_on_host=self._placer.ranks_on(place.node_id),
+                number_on_host=self._placer.number_on_host(self._seats[rank]),
                 first_on_host=all(p.node_id != place.node_id for p in self.places[:rank]),
                 visible_gpus=tuple(
                     p.gpu_id for p in self.places if p.gpu_id and p.node_id == place.node_id

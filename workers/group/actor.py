@@ -24,6 +24,7 @@ from lockstep.workers.group.links import Invitation, LinkKind
 from lockstep.workers.group.member import Member
 from lockstep.workers.group.ring import Address
 from lockstep.workers.loading.version import fingerprint_of, proving_version
+from lockstep.workers.rank.numa import bind_to_numa
 
 if TYPE_CHECKING:
     from lockstep.workers.engine.engine import Engine
@@ -55,6 +56,7 @@ class RankPlan:
     without: frozenset[Shortcut]
     secret: str = field(repr=False)
     next_stage: Address | None = field(default=None, repr=False)  # for a stage's first rank
+    number_on_host: int = 0  # among `ranks_on_host`
     requests: RequestConfig = field(
         default_factory=RequestConfig, repr=False
     )  # for the fingerprint
@@ -105,8 +107,10 @@ class RankActor:
         self._starting_on = threading.get_ident()
         from lockstep.workers.rank.start import HostShare, start_engine, start_follower
 
-        host = HostShare(ranks_on_host=plan.ranks_on_host, cuda_index=self._claim_gpu(plan))
-        config = plan.config
+        config, cpus = plan.config, None
+        if config.device.device == "cpu":
+            cpus = bind_to_numa(plan.number_on_host, plan.ranks_on_host, config.device.num_threads)
+        host = HostShare(plan.ranks_on_host, self._claim_gpu(plan), cpus)
         nccl = None
         if config.device.device == "cuda" and config.ranks > 1:
             from lockstep.workers.group.nccl import Nccl

@@ -14,6 +14,7 @@ from lockstep.kernels.interface import Kernels
 from lockstep.protos.config import CacheConfig, DeviceConfig, DType
 from lockstep.protos.errors import StartupError
 from lockstep.workers.rank.host import HostShare, usable_cpus
+from lockstep.workers.rank.numa import advise_lone_rank
 
 
 def build_kernels(config: DeviceConfig, dtype: DType, host: HostShare) -> Kernels:
@@ -22,7 +23,7 @@ def build_kernels(config: DeviceConfig, dtype: DType, host: HostShare) -> Kernel
         torch.device("cpu") if config.device == "cpu" else torch.device("cuda", host.cuda_index)
     )
     # Not from OMP_NUM_THREADS, which Ray sets to 1.
-    num_threads = config.num_threads or max(1, usable_cpus() // host.ranks_on_host)
+    num_threads = config.num_threads or host.cpus or max(1, usable_cpus() // host.ranks_on_host)
     if config.kernel_backend == "reference":
         from lockstep.kernels.reference import ReferenceKernels
 
@@ -48,6 +49,8 @@ def build_kernels(config: DeviceConfig, dtype: DType, host: HostShare) -> Kernel
         # A step's only torch work is a gloo collective's copies, after which torch's threads
         # would spin on the other ranks' cores. A lone rank may share its process, and leaves it be.
         torch.set_num_threads(1)
+    elif not config.num_threads:
+        advise_lone_rank()
     return CpuKernels(num_threads)
 
 

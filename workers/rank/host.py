@@ -13,6 +13,7 @@ class HostShare:
 
     ranks_on_host: int = 1  # of all groups
     cuda_index: int = 0
+    cpus: int | None = None  # its share of its NUMA nodes, if it is bound to some
 
 
 class MemoryLimit(NamedTuple):

@@ -65,6 +65,7 @@ class Placer:
         self._serials = itertools.count()
         self._taken: dict[Seat, str | None] = {}  # Each seat's node is None until it is placed.
         self._spare: list[Seat] = []
+        self._numbers: dict[tuple[str | None, int], Seat] = {}  # by node, and number on that node
 
     def check(self, replicas: int) -> None:
         """Raise if Ray can never hold this many groups."""
@@ -135,6 +136,18 @@ class Placer:
 
     def ranks_on(self, node_id: str) -> int:
         return max(1, sum(node == node_id for node in self._taken.values()))
+
+    def number_on_host(self, seat: Seat) -> int:
+        """The lowest number that no other seat on its node has. It outlasts a group's rebuilds."""
+        self._numbers = {
+            key: each for key, each in self._numbers.items() if self._taken.get(each) == key[0]
+        }
+        for (_, number), each in self._numbers.items():
+            if each == seat:
+                return number
+        number = next(n for n in itertools.count() if (self._taken[seat], n) not in self._numbers)
+        self._numbers[self._taken[seat], number] = seat
+        return number
 
     def release(self, seats: Sequence[Seat]) -> None:
         for seat in seats:
