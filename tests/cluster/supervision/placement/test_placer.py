@@ -83,3 +83,12 @@ async def test_a_lone_groups_stages_get_nvlink_peers(monkeypatch):
     placer._taken = dict.fromkeys((placement.Seat(None, index) for index in range(4)), "node")
     (seats,) = await placer.pair([list(placer._taken)])
     assert [seat.index for seat in placer.in_rank_order(seats)] == [0, 3, 1, 2]
+
+
+def test_a_seat_keeps_its_number_on_its_host_until_it_leaves():
+    placer = Placer("a", None, 1)
+    placer._taken.update(zip("pqrs", "aaba", strict=True))
+    assert [*map(placer.number_on_host, "pqrssq")] == [0, 1, 0, 2, 2, 1]
+    del placer._taken["p"]
+    placer._taken.update(q="b", t="a", u="a", v="a")
+    assert [*map(placer.number_on_host, "tuvsq")] == [0, 1, 3, 2, 1]
