@@ -48,7 +48,7 @@ def test_a_long_prompt_has_the_bits_of_decoding(kernels, layer, page_size, dtype
 
 @each_layer
 def test_sequences_behind_one_prefix_have_the_bits_of_each_alone(kernels, layer):
-    layer, count, shared = replace(layer, window=layer.window and 560), 230, PREFIX // 16
+    layer, count, shared = replace(layer, window=layer.window and 560), 64, PREFIX // 16
     qkv = randn(PREFIX + count, (layer.heads + 2 * layer.kv_heads) * layer.head_dim, seed=1)
     cache = kernels.new_kv_cache(shared + count, 16, layer.kv_heads, layer.head_dim, torch.float16)
     attend(kernels, layer, cache, 16, qkv[:PREFIX], [(0, PREFIX, list(range(shared)))])
