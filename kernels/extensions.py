@@ -6,7 +6,7 @@ of the input and its own row of the weight, and on nothing else in the batch or 
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol, runtime_checkable
+from typing import Literal, NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -76,6 +76,34 @@ class LogitKernels(Protocol):
         """`Kernels.all_gather` of an f32 buffer, rounded as `logit_gather` describes."""
 
 
+@dataclass(frozen=True)
+class Routing:
+    """How a row's scores become picks and shares. Vectors are f32 [experts], on the device."""
+
+    renormalize: bool  # The picks' shares add up to 1, before any scale.
+    # With this, a share is the sigmoid of a score, and picks go by that plus the bias. Without, the
+    # shares are a softmax, and picks go by the scores.
+    bias: Tensor | None = None
+    # The experts form equal runs. A row picks within the runs whose best two add up to most.
+    groups: int = 1
+    kept_groups: int = 1
+    scales: Tensor | None = None  # Each multiplies its expert's share.
+
+
+class ClampedSwiglu(NamedTuple):
+    """`g * sigmoid(alpha * g) * (clamp(y, -limit, limit) + 1)`, where `g = min(gate, limit)`."""
+
+    alpha: float
+    limit: float
+
+
+class SharedOutput(NamedTuple):
+    """What an expert that every row passes through adds: `sigmoid(gate) * values`."""
+
+    values: Tensor
+    gate: Tensor | None = None  # an f32 buffer of one column
+
+
 class Routes(Protocol):
     """Each row's experts and their shares, in a back end's own layout."""
 
@@ -91,24 +119,36 @@ class ExpertKernels(Protocol):
     def new_routes(self, capacity: int, experts: int, picks: int) -> Routes:
         """Room for `capacity` rows that each pick `picks` of `experts`. Layers take turns in it."""
 
-    def join_experts(self, weights: Sequence[Weight]) -> Experts:
-        """Take over unbiased weights of one shape and kind, from `pack` or `pack_integers`.
+    def join_experts(
+        self, weights: Sequence[Weight], clamp: ClampedSwiglu | None = None
+    ) -> Experts:
+        """Take over packed weights of one shape and kind, all with a bias or all without.
 
-        Each may have an `order` of its own.
+        Each may have an `order` of its own. A `clamp` replaces the activation of gated weights.
         """
 
-    def route(self, rows: Rows, scores: Tensor, routes: Routes, renormalize: bool) -> None:
-        """Pick each row's highest `scores`, an f32 buffer, with ties going to the lowest id.
+    def route(self, rows: Rows, scores: Tensor, routes: Routes, routing: Routing) -> None:
+        """Pick each row's best experts by `scores`, an f32 buffer. Ties go to the lowest id.
 
-        The shares are the softmax over the picked if `renormalize`, or else over all. A row with a
-        NaN picks any distinct experts.
+        A row with a NaN picks any distinct experts.
         """
 
     def expand(self, rows: Rows, x: Tensor, routes: Routes, experts: Experts, out: Tensor) -> None:
         """`out[r * picks + j] = linear(x[r], experts[id[r, j]])`."""
 
-    def combine(self, rows: Rows, x: Tensor, routes: Routes, experts: Experts, out: Tensor) -> None:
-        """`out[r]` sums `share[r, j] * linear(x[r * picks + j], experts[id[r, j]])` by rising j."""
+    def combine(
+        self,
+        rows: Rows,
+        x: Tensor,
+        routes: Routes,
+        experts: Experts,
+        out: Tensor,
+        shared: SharedOutput | None = None,
+    ) -> None:
+        """`out[r]` sums `share[r, j] * linear(x[r * picks + j], experts[id[r, j]])` by rising j.
+
+        Any `shared` output, which does not overlap `out`, is added last.
+        """
 
 
 class Adapters(Protocol):

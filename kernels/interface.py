@@ -14,7 +14,7 @@ from torch import Tensor
 
 from lockstep.kernels.inputs import PendingSamples, SamplingInputs, StepInputs, StepLimits
 
-Activation = Literal["relu", "silu", "gelu", "gelu_tanh", "sigmoid"]
+Activation = Literal["relu", "silu", "gelu", "gelu_tanh", "sigmoid", "relu2"]
 Quantization = Literal["int8", "int4"]
 
 
@@ -177,8 +177,9 @@ class Kernels(Protocol):
         """Copy a host matrix [outputs, inputs] of any strides, keeping its f32, bf16 or f16.
 
         `linear` then gives `activation(x @ weight.T + bias)`, or with a `gate` of the same shape
-        (and no bias) `activation(x @ gate.T) * (x @ weight.T)`. Quantization treats each output
-        row alone, so that a rank's share has the bits of the whole.
+        `activation(x @ gate.T) * (x @ weight.T)`, where any bias is the weight's and then the
+        gate's. Quantization treats each output row alone, so that a rank's share has the bits of
+        the whole.
         """
 
     def memory_of(self, packed: object) -> list[Tensor]:

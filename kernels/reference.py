@@ -1,13 +1,21 @@
 """Every kernel in a few lines of PyTorch, on any device: the measure of the tuned back ends."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lockstep.kernels.extensions import Adapters, Experts, IntegerMatrix, Routes
+from lockstep.kernels.extensions import (
+    Adapters,
+    ClampedSwiglu,
+    Experts,
+    IntegerMatrix,
+    Routes,
+    Routing,
+    SharedOutput,
+)
 from lockstep.kernels.inputs import Samples, SamplingInputs, StepInputs, StepLimits
 from lockstep.kernels.integers import dequantize, quantize
 from lockstep.kernels.interface import (
@@ -23,7 +31,15 @@ from lockstep.kernels.interface import (
 )
 from lockstep.kernels.logit_gather import gather_logits
 from lockstep.kernels.recurrence import Recurrence, States, StateShape
-from lockstep.kernels.reference_math import ACTIVATIONS, causal_attention, normalize, prepare_heads
+from lockstep.kernels.reference_math import (
+    ACTIVATIONS,
+    causal_attention,
+    gated,
+    mix,
+    normalize,
+    prepare_heads,
+    route,
+)
 from lockstep.kernels.reference_recurrence import TensorStates, recur
 from lockstep.kernels.reference_sampling import sample_rows
 
@@ -54,16 +70,21 @@ class ReferenceWeight:
     bias: Tensor | None
     gate: Tensor | None
     activation: Activation | None
+    clamp: ClampedSwiglu | None = None
 
     @property
     def nbytes(self) -> int:
         return sum(t.nbytes for t in (self.matrix, self.bias, self.gate) if t is not None)
 
     def __call__(self, x: Tensor) -> Tensor:
-        y, activate = x @ self.matrix.float().T, ACTIVATIONS[self.activation]
-        if self.gate is not None:
-            return activate(x @ self.gate.float().T) * y
-        return activate(y if self.bias is None else y + self.bias.float())
+        matrices = [self.matrix] if self.gate is None else [self.matrix, self.gate]
+        sums = [x @ matrix.float().T for matrix in matrices]
+        if self.bias is not None:
+            biases = self.bias.float().view(len(sums), len(self.matrix))
+            sums = [y + bias for y, bias in zip(sums, biases, strict=True)]
+        if self.gate is None:
+            return ACTIVATIONS[self.activation](sums[0])
+        return gated(sums[1], sums[0], self.activation, self.clamp)
 
 
 @dataclass(frozen=True)
@@ -257,29 +278,32 @@ class ReferenceKernels:
     def new_routes(self, capacity: int, experts: int, picks: int) -> ReferenceRoutes:
         return ReferenceRoutes(torch.empty(0, picks), torch.empty(0, picks))
 
-    def join_experts(self, weights: Sequence[Weight]) -> list[Weight]:
-        return list(weights)
+    def join_experts(
+        self, weights: Sequence[Weight], clamp: ClampedSwiglu | None = None
+    ) -> list[ReferenceWeight]:
+        return [replace(w, clamp=clamp) for w in weights if isinstance(w, ReferenceWeight)]
 
-    def route(self, rows: Rows, scores: Tensor, routes: Routes, renormalize: bool) -> None:
+    def route(self, rows: Rows, scores: Tensor, routes: Routes, routing: Routing) -> None:
         assert isinstance(routes, ReferenceRoutes)
-        scores, picks = scores[: _count(rows)], routes.ids.shape[1]
-        ids = scores.argsort(dim=1, descending=True, stable=True)[:, :picks].sort().values
-        shares = (
-            scores.gather(1, ids).softmax(1) if renormalize else scores.softmax(1).gather(1, ids)
-        )
-        routes.ids, routes.shares = ids, shares
+        routes.ids, routes.shares = route(scores[: _count(rows)], routes.ids.shape[1], routing)
 
     def expand(self, rows: Rows, x: Tensor, routes: Routes, experts: Experts, out: Tensor) -> None:
         assert isinstance(routes, ReferenceRoutes)
         copies = x[: _count(rows)].repeat_interleave(routes.ids.shape[1], 0)
         out[: len(copies)] = _apply_experts(copies, routes.ids.flatten(), experts)
 
-    def combine(self, rows: Rows, x: Tensor, routes: Routes, experts: Experts, out: Tensor) -> None:
+    def combine(
+        self,
+        rows: Rows,
+        x: Tensor,
+        routes: Routes,
+        experts: Experts,
+        out: Tensor,
+        shared: SharedOutput | None = None,
+    ) -> None:
         assert isinstance(routes, ReferenceRoutes)
         each = _apply_experts(x[: routes.ids.numel()], routes.ids.flatten(), experts)
-        out[: _count(rows)] = (
-            each.view(*routes.ids.shape, each.shape[1]) * routes.shares[..., None]
-        ).sum(1)
+        out[: _count(rows)] = mix(each, routes.shares, shared)
 
     def new_adapters(
         self, slots: int, max_rank: int, outputs: int, inputs: int

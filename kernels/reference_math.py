@@ -7,16 +7,58 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from lockstep.kernels.extensions import ClampedSwiglu, Routing, SharedOutput
 from lockstep.kernels.interface import Activation, Attention, Norm, Rotary
 
 ACTIVATIONS: dict[Activation | None, Callable[[Tensor], Tensor]] = {
     None: lambda x: x,
     "relu": functional.relu,
+    "relu2": lambda x: functional.relu(x).square(),
     "silu": functional.silu,
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "sigmoid": torch.sigmoid,
 }
+
+
+def gated(
+    gate: Tensor, y: Tensor, activation: Activation | None, clamp: ClampedSwiglu | None
+) -> Tensor:
+    """A gated matrix's output."""
+    if clamp is None:
+        return ACTIVATIONS[activation](gate) * y
+    gate = gate.clamp(max=clamp.limit)
+    return gate * torch.sigmoid(clamp.alpha * gate) * (y.clamp(-clamp.limit, clamp.limit) + 1)
+
+
+def _best(values: Tensor, count: int) -> Tensor:
+    return values.argsort(dim=-1, descending=True, stable=True)[..., :count]
+
+
+def route(scores: Tensor, picks: int, routing: Routing) -> tuple[Tensor, Tensor]:
+    """Each row's experts by rising id, and their shares."""
+    shares = scores.softmax(1) if routing.bias is None else scores.sigmoid()
+    merits = scores if routing.bias is None else shares + routing.bias
+    if routing.groups > 1:
+        runs = torch.unflatten(merits, 1, (routing.groups, -1))
+        worth = runs.topk(2).values.sum(2)
+        dropped = torch.ones_like(worth, dtype=torch.bool)
+        dropped.scatter_(1, _best(worth, routing.kept_groups), False)
+        merits = runs.masked_fill(dropped[..., None], -torch.inf).flatten(1)
+    ids = _best(merits, picks).sort().values
+    shares = shares.gather(1, ids)
+    if routing.renormalize:
+        shares = shares / (shares.sum(1, keepdim=True) + 1e-20)
+    return ids, shares if routing.scales is None else shares * routing.scales[ids]
+
+
+def mix(each: Tensor, shares: Tensor, shared: SharedOutput | None) -> Tensor:
+    """Sum the outputs [rows * picks, width] of each row's experts."""
+    total = (each.view(*shares.shape, each.shape[1]) * shares[..., None]).sum(1)
+    if shared is None:
+        return total
+    values, gate = shared.values[: len(total)], shared.gate
+    return total + (values if gate is None else gate[: len(total)].sigmoid() * values)
 
 
 def normalize(x: Tensor, norm: Norm | None) -> Tensor:

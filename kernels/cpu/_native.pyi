@@ -25,6 +25,7 @@ class Activation(Enum):
     gelu = 3
     gelu_tanh = 4
     sigmoid = 5
+    relu2 = 6
 
 class Device:
     def __init__(self, threads: int, isa: str, /) -> None: ...
@@ -101,7 +102,7 @@ def pack_integers(
 ) -> Weight: ...
 
 class Experts:
-    def __init__(self, weights: Sequence[Weight], /) -> None: ...
+    def __init__(self, weights: Sequence[Weight], alpha: float, limit: float, /) -> None: ...
 
 class Routes:
     def __init__(self, device: Device, capacity: int, experts: int, picks: int, /) -> None: ...
@@ -225,13 +226,32 @@ class Program:
         self, step: Step, logits: bool, x: _Floats, slots: Adapters, out: _Floats, /
     ) -> None: ...
     def route(
-        self, step: Step, logits: bool, scores: _Floats, routes: Routes, renormalize: bool, /
+        self,
+        step: Step,
+        logits: bool,
+        scores: _Floats,
+        routes: Routes,
+        renormalize: bool,
+        bias: _Floats | None,
+        groups: int,
+        kept_groups: int,
+        scales: _Floats | None,
+        /,
     ) -> None: ...
     def expand(
         self, step: Step, logits: bool, x: _Floats, routes: Routes, by: Experts, out: _Floats, /
     ) -> None: ...
     def combine(
-        self, step: Step, logits: bool, x: _Floats, routes: Routes, by: Experts, out: _Floats, /
+        self,
+        step: Step,
+        logits: bool,
+        x: _Floats,
+        routes: Routes,
+        by: Experts,
+        out: _Floats,
+        shared: _Floats | None,
+        gate: _Floats | None,
+        /,
     ) -> None: ...
     def softcap(self, step: Step, logits: bool, x: _Floats, cap: float, /) -> None: ...
     def all_gather(

@@ -19,7 +19,15 @@ from lockstep.kernels.cpu.arguments import (
     raw_array,
 )
 from lockstep.kernels.cpu.recorder import Recorder
-from lockstep.kernels.extensions import Adapters, Experts, IntegerMatrix, Routes
+from lockstep.kernels.extensions import (
+    Adapters,
+    ClampedSwiglu,
+    Experts,
+    IntegerMatrix,
+    Routes,
+    Routing,
+    SharedOutput,
+)
 from lockstep.kernels.interface import Activation, Quantization, Rows, Weight
 
 
@@ -94,23 +102,42 @@ class CpuExtensions:
     def new_routes(self, capacity: int, experts: int, picks: int) -> _native.Routes:
         return _native.Routes(self._device, capacity, experts, picks)
 
-    def join_experts(self, weights: Sequence[Weight]) -> _native.Experts:
-        return _native.Experts([own(weight, _native.Weight) for weight in weights])
+    def join_experts(
+        self, weights: Sequence[Weight], clamp: ClampedSwiglu | None = None
+    ) -> _native.Experts:
+        return _native.Experts([own(w, _native.Weight) for w in weights], *(clamp or (0.0, 0.0)))
 
-    def route(self, rows: Rows, scores: Tensor, routes: Routes, renormalize: bool) -> None:
+    def route(self, rows: Rows, scores: Tensor, routes: Routes, routing: Routing) -> None:
         with self._recorder.program() as program:
-            picks = own(routes, _native.Routes)
-            program.route(*native_rows(rows), scores.numpy(), picks, renormalize)
+            program.route(
+                *native_rows(rows),
+                scores.numpy(),
+                own(routes, _native.Routes),
+                routing.renormalize,
+                native_bias(routing.bias),
+                routing.groups,
+                routing.kept_groups,
+                native_bias(routing.scales),
+            )
 
     def expand(self, rows: Rows, x: Tensor, routes: Routes, experts: Experts, out: Tensor) -> None:
         with self._recorder.program() as program:
             through = own(routes, _native.Routes), own(experts, _native.Experts)
             program.expand(*native_rows(rows), x.numpy(), *through, out.numpy())
 
-    def combine(self, rows: Rows, x: Tensor, routes: Routes, experts: Experts, out: Tensor) -> None:
+    def combine(
+        self,
+        rows: Rows,
+        x: Tensor,
+        routes: Routes,
+        experts: Experts,
+        out: Tensor,
+        shared: SharedOutput | None = None,
+    ) -> None:
+        values, gate = (None if t is None else t.numpy() for t in shared or (None, None))
         with self._recorder.program() as program:
             through = own(routes, _native.Routes), own(experts, _native.Experts)
-            program.combine(*native_rows(rows), x.numpy(), *through, out.numpy())
+            program.combine(*native_rows(rows), x.numpy(), *through, out.numpy(), values, gate)
 
     def new_adapters(self, slots: int, max_rank: int, outputs: int, inputs: int) -> CpuAdapters:
         return CpuAdapters(_native.Adapters(self._device, slots, max_rank, outputs, inputs))

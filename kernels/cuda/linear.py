@@ -12,7 +12,15 @@ from lockstep.kernels.cuda.layout.step import Batch, CudaStep, row_count
 from lockstep.kernels.cuda.layout.weights import CudaWeight, Groups, Matrices, WeightStore
 from lockstep.kernels.cuda.operations import Operations
 from lockstep.kernels.cuda.tuning.choice import TileChooser
-from lockstep.kernels.extensions import Adapters, Experts, IntegerMatrix, Routes
+from lockstep.kernels.extensions import (
+    Adapters,
+    ClampedSwiglu,
+    Experts,
+    IntegerMatrix,
+    Routes,
+    Routing,
+    SharedOutput,
+)
 from lockstep.kernels.integers import quantize
 from lockstep.kernels.interface import Activation, Quantization, Rows, Weight
 
@@ -114,17 +122,22 @@ class LinearKernels:
         ids = torch.zeros(capacity, picks, dtype=torch.int32, device=self.device)
         return CudaRoutes(ids, torch.zeros_like(ids, dtype=torch.float32))
 
-    def join_experts(self, weights: Sequence[Weight]) -> CudaWeight:
+    def join_experts(
+        self, weights: Sequence[Weight], clamp: ClampedSwiglu | None = None
+    ) -> CudaWeight:
         own = [weight for weight in weights if isinstance(weight, CudaWeight)]
         with self.gpu.allocating("the model's weights", SMALLER_WEIGHTS):
-            return self._weights.join(own)
+            joined = self._weights.join(own)
+        joined.clamp = clamp
+        return joined
 
-    def route(self, rows: Rows, scores: Tensor, routes: Routes, renormalize: bool) -> None:
+    def route(self, rows: Rows, scores: Tensor, routes: Routes, routing: Routing) -> None:
         assert isinstance(routes, CudaRoutes)
         if n := row_count(rows):
             ids, experts = routes.ids[:n], scores.shape[1]
-            shape = (experts, ids.shape[1], renormalize)
-            self._ops.route(shape, scores[:n], ids, routes.shares[:n], renormalize)
+            shape, groups = (experts, ids.shape[1]), (routing.groups, routing.kept_groups)
+            kind = (routing.renormalize, routing.bias is None, routing.scales is None, groups)
+            self._ops.route((shape, kind), scores[:n], ids, routes.shares[:n], routing)
             routes.groups = self._ops.sort(shape, ids, experts)
 
     def expand(self, rows: Rows, x: Tensor, routes: Routes, experts: Experts, out: Tensor) -> None:
@@ -132,13 +145,22 @@ class LinearKernels:
         if n := row_count(rows):
             self._apply(x[:n], experts, routes.groups, out[: n * routes.ids.shape[1]])
 
-    def combine(self, rows: Rows, x: Tensor, routes: Routes, experts: Experts, out: Tensor) -> None:
+    def combine(
+        self,
+        rows: Rows,
+        x: Tensor,
+        routes: Routes,
+        experts: Experts,
+        out: Tensor,
+        shared: SharedOutput | None = None,
+    ) -> None:
         assert isinstance(routes, CudaRoutes) and isinstance(experts, CudaWeight)
         picks, width = routes.ids.shape[1], out.shape[1]
         if (n := row_count(rows)) and width:
             each = x.new_empty(n * picks, width)
             self._apply(x[: n * picks], experts, routes.groups, each)
-            self._ops.mix((picks, width), each, routes.shares[:n], out[:n])
+            shape = (picks, width, shared and (shared.gate is None,))
+            self._ops.mix(shape, each, routes.shares[:n], out[:n], shared)
 
     def new_adapters(self, slots: int, max_rank: int, outputs: int, inputs: int) -> CudaAdapters:
         rank = -(-max_rank // 16) * 16  # so that loads are whole vectors
@@ -176,7 +198,8 @@ class LinearKernels:
             return
         w = self._weights.matrices(weight)
         if groups or w.bits or self.fixed_order:
-            self._multiply(Matmul(x, w, out, weight.bias, groups, weight.activation, weight.gated))
+            ending = (weight.activation, weight.gated)
+            self._multiply(Matmul(x, w, out, weight.bias, groups, *ending, clamp=weight.clamp))
             return
         y = x.new_empty(rows, 2 * width) if weight.gated else out
         p = Matmul(x, w, y, weight.bias)

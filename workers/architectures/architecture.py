@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
+from lockstep.workers.architectures.mixture import Mixture
 from lockstep.workers.architectures.quantization import IntegerFormat
 from lockstep.workers.architectures.recurrent import LayerRecurrence
 from lockstep.workers.architectures.rope import QueryGrowth, Rope
@@ -11,14 +12,13 @@ from lockstep.workers.architectures.settings import Settings
 if TYPE_CHECKING:
     from lockstep.kernels.interface import Activation
 
-_MAX_EXPERTS = 1024
-
 ACTIVATIONS: dict[str, "Activation"] = {
     "gelu": "gelu",
     "gelu_fast": "gelu_tanh",
     "gelu_new": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
     "relu": "relu",
+    "relu2": "relu2",
     "silu": "silu",
     "swish": "silu",
 }
@@ -55,8 +55,6 @@ class TensorNames:
     mlp_in: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
     mlp_out: str = "mlp.down_proj"
     mlp_out_norm: str | None = None
-    mixture: str = "mlp"  # holds `gate`, the router, and `experts.{index}`
-    expert: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
 
 
 @dataclass(frozen=True)
@@ -75,17 +73,6 @@ class LayerAttention:
     query_growth: QueryGrowth | None = None
 
 
-@dataclass(frozen=True)
-class Mixture:
-    """Gated MLPs, of which each token picks a few."""
-
-    experts: int
-    picks: int
-    size: int
-    renormalize: bool  # the picked experts' shares add up to 1
-    dense_layers: frozenset[int] = frozenset()
-
-
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
     """A decoder-only transformer."""
@@ -96,6 +83,7 @@ class Architecture:
     embedding_size: int  # differs from `hidden_size` only with `names.project_in`
     hidden_size: int
     mlp_size: int
+    mlp_sizes: tuple[int, ...] = ()  # each layer's, where they differ
     heads: int
     kv_heads: int
     head_dim: int
@@ -137,17 +125,6 @@ class Architecture:
 
     def has_experts(self, layer: int) -> bool:
         return self.mixture is not None and layer not in self.mixture.dense_layers
-
-
-def read_mixture(config: Settings, experts: int, size: int, renormalize: bool) -> Mixture:
-    """`experts` is the default. Configs name their number in two ways."""
-    key = "num_experts" if "num_experts" in config else "num_local_experts"
-    experts, picks = config.count(key, experts), config.count("num_experts_per_tok")
-    if experts > _MAX_EXPERTS:
-        config.refuse(key, f"must be at most {_MAX_EXPERTS}")
-    if picks > experts:
-        config.refuse("num_experts_per_tok", f"must be at most {key}")
-    return Mixture(experts, picks, size, renormalize)
 
 
 def sliding_layers(config: Settings, default: list[bool]) -> list[bool]:

@@ -15,7 +15,8 @@ from lockstep.protos.model import Adapter, ResolvedModel
 from lockstep.workers.architectures.architecture import Architecture
 from lockstep.workers.architectures.attention_projections import attention_projections
 from lockstep.workers.architectures.families import describe
-from lockstep.workers.architectures.projections import Projection, dense_projections
+from lockstep.workers.architectures.mlp_projections import adaptable_mlp_projections
+from lockstep.workers.architectures.projections import Projection
 from lockstep.workers.architectures.recurrent import LayerRecurrence
 from lockstep.workers.architectures.recurrent_projections import recurrent_projections
 from lockstep.workers.architectures.settings import Settings
@@ -125,14 +126,13 @@ def _modules(
 def _targets(arch: Architecture) -> dict[str, Projection]:
     targets = []
     for layer, mixer in enumerate(arch.layers):
-        dense = dense_projections(arch, layer)
         if isinstance(mixer, LayerRecurrence):
             targets += recurrent_projections(arch, layer, range(1)).sources
         elif mixer:
             attention = attention_projections(arch, layer)
             targets += [*attention.qkv, attention.out]
-        if not (arch.has_experts(layer) or layer in arch.without_mlp):
-            targets += [*dense.mlp_in, dense.mlp_out]
+        if layer not in arch.without_mlp:
+            targets += adaptable_mlp_projections(arch, layer)
     return {target.name: target for target in targets}
 
 

@@ -4,20 +4,12 @@ import re
 
 import torch
 
-from lockstep.kernels.extensions import ExpertKernels, LogitKernels
+from lockstep.kernels.extensions import LogitKernels
 from lockstep.kernels.interface import Quantization, Weight
 from lockstep.protos.model import ResolvedModel
-from lockstep.workers.architectures.architecture import Architecture, Mixture
+from lockstep.workers.architectures.architecture import Architecture
 from lockstep.workers.architectures.page_tables import CachePlace, place_layers
-from lockstep.workers.architectures.projections import (
-    DenseProjections,
-    ExpertProjections,
-    Piece,
-    Projection,
-    dense_projections,
-    mixture_projections,
-    stacked_experts_name,
-)
+from lockstep.workers.architectures.projections import Piece, Projection
 from lockstep.workers.architectures.shares import Bounds, split_columns
 from lockstep.workers.loading.checkpoint import Checkpoint
 from lockstep.workers.loading.integers import stores_integers
@@ -30,9 +22,9 @@ from lockstep.workers.models.blocks.layers import (
     RoundedHead,
 )
 from lockstep.workers.models.blocks.maker import PartMaker
-from lockstep.workers.models.blocks.packer import Packer, require
+from lockstep.workers.models.blocks.packer import Packer
 from lockstep.workers.models.mixers import MIXERS
-from lockstep.workers.models.mlp import AdaptedMlp, DenseMlp, MixtureMlp, Mlp
+from lockstep.workers.models.mlp_builder import build_mlp
 from lockstep.workers.models.parts import Entry, Exit, Layer, Parts
 
 # The shape is in the config already, and activations get their scales as they come.
@@ -52,7 +44,6 @@ class Builder:
         self._dtype = dtype = getattr(torch, model.dtype)
         self._packer = Packer(checkpoint, rank.kernels, dtype, architecture.integers)
         self._quantization = model.quantization
-        self._lora = model.config.lora
         self._max_model_len = model.max_model_len
         self._make = PartMaker(model, architecture, self._packer, rank)
 
@@ -143,13 +134,9 @@ class Builder:
         return self._packer.pack_table(Piece(table, used), None)
 
     def _layer(self, index: int, place: CachePlace) -> Layer:
-        arch, names, dense = self._arch, self._names, dense_projections(self._arch, index)
+        arch, names = self._arch, self._names
         at, hidden = f"{names.layers}.{index}.", arch.hidden_size
-        mixture = arch.mixture if arch.has_experts(index) else None
         mixer, has_mlp = arch.layers[index], index not in arch.without_mlp
-        mlp = None
-        if has_mlp:
-            mlp = self._mixture(index, mixture) if mixture else self._mlp(dense)
         return Layer(
             index=index,
             shelf=place.shelf,
@@ -157,54 +144,9 @@ class Builder:
             mixer=MIXERS[type(mixer)](self._make, index, place.table) if mixer else None,
             mixer_out_norm=self._make.optional_norm(at, names.mixer_out_norm, hidden),
             mlp_norm=self._make.norm(at + names.mlp_norm, hidden) if has_mlp else None,
-            mlp=mlp,
+            mlp=build_mlp(self._make, self._checkpoint, index) if has_mlp else None,
             mlp_out_norm=self._make.optional_norm(at, names.mlp_out_norm, hidden),
         )
-
-    def _mlp(self, dense: DenseProjections) -> Mlp:
-        arch, rank = self._arch, self._rank
-        inner = self._make.inner_shares(arch.mlp_size)
-        *mlp_in, mlp_out = self._make.renumbered(*dense.mlp_in, dense.mlp_out)
-        *gates, up = (Piece(source, rank.share(inner)) for source in mlp_in)
-        down = self._make.closing(mlp_out, inner)
-        if self._lora:
-            kernels, both = self._make.adapter_kernels(), self._make.product([up, *gates])
-            return AdaptedMlp(rank, kernels, both, arch.activation, arch.gated_mlp, inner, down)
-        return DenseMlp(rank, self._activated(up, *gates), inner, down)
-
-    def _mixture(self, index: int, mixture: Mixture) -> Mlp:
-        arch, rank, pack = self._arch, self._rank, self._packer.pack
-        kernels = require(rank.kernels, ExpertKernels, "a mixture of experts")  # type: ignore[type-abstract]
-        stacked = self._checkpoint.stores(stacked_experts_name(arch, index))
-        router, experts = mixture_projections(arch, index, stacked)
-        for alike in zip(*experts, strict=True):
-            kinds = {stores_integers(self._checkpoint, p.name): p.name for p in alike}
-            if len(kinds) > 1:
-                fault = f"is not quantized, but {kinds[True]} is: a layer's experts must be alike"
-                raise self._checkpoint.error(kinds[False], fault)
-        experts = [ExpertProjections(*self._make.renumbered(*expert)) for expert in experts]
-        inner, outputs = self._make.inner_shares(mixture.size), None
-        own = rank.share(inner)
-        # Once they are renumbered, all the experts have their groups in the same places.
-        if self._make.sums_shares(experts[0].down, inner):
-            rows, inputs = range(arch.hidden_size), own
-        else:
-            outputs = split_columns(arch.hidden_size, rank.group_size)
-            rows, inputs = rank.share(outputs), None
-        up = kernels.join_experts(
-            [self._activated(Piece(e.up, own), Piece(e.gate, own)) for e in experts]
-        )
-        down = kernels.join_experts(
-            [pack([Piece(e.down, rows)], self._quantization, inputs=inputs) for e in experts]
-        )
-        self._packer.resident += [up, down]
-        # Never quantized at load: it is tiny, and an error in it picks another expert.
-        scorer = pack([Piece(router, range(mixture.experts))], None)
-        return MixtureMlp(rank, kernels, mixture, scorer, up, inner, down, outputs)
-
-    def _activated(self, up: Piece, gate: Piece | None = None) -> Weight:
-        activation = self._arch.activation
-        return self._packer.pack([up], self._quantization, activation=activation, gate=gate)
 
     def _plain_linear(self, name: str | None, outputs: int, inputs: int) -> Linear | None:
         if name is None:

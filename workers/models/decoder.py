@@ -225,6 +225,6 @@ class Decoder:
             normed=residual if arch.post_norm else buffer(capacity, arch.hidden_size),
             update=buffer(capacity, arch.hidden_size),
             mixed=self._buffers(capacity, lambda mixer: mixer.columns[-1]),
-            mlp=new_mlp_buffers((x.mlp for x in self._parts.layers if x.mlp), capacity),
+            mlp=new_mlp_buffers((x.mlp for x in self._parts.layers if x.mlp), residual),
             narrow=buffer(capacity, arch.embedding_size) if arch.names.project_in else None,
         )

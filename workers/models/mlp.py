@@ -1,41 +1,55 @@
 """The second half of a layer, dense or a mixture of experts, as one rank holds it."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from lockstep.kernels.extensions import AdapterKernels, ExpertKernels, Experts, Routes
-from lockstep.kernels.interface import Activation, Rows, Weight
-from lockstep.workers.architectures.architecture import Mixture
+from lockstep.kernels.extensions import (
+    AdapterKernels,
+    ExpertKernels,
+    Experts,
+    Routes,
+    Routing,
+    SharedOutput,
+)
+from lockstep.kernels.interface import Activation, Norm, Rows, Weight
+from lockstep.workers.architectures.mixture import Mixture
 from lockstep.workers.architectures.shares import Bounds
 from lockstep.workers.models.blocks.layers import Linear, Rank
 
 
-@dataclass(frozen=True)
-class MixtureBuffers:
-    """What a mixture of experts works in."""
-
-    scores: Tensor  # f32 [rows, experts]
-    routes: Routes
-    inner: Tensor  # [rows * picks, an expert's size]
-
-
-@dataclass(frozen=True)
+@dataclass
 class MlpBuffers:
-    """What a rank's MLPs take turns in. None where none of them needs it."""
+    """What a rank's MLPs take turns in. Each reserves what it needs before the first step."""
 
-    inner: Tensor | None  # [rows, mlp]
-    unactivated: Tensor | None  # [rows, this rank's share of gate and up]
-    mixture: MixtureBuffers | None
+    residual: Tensor  # the stream, which they only read
+    routes: Routes | None = None
+    named: dict[tuple[str, int], Tensor] = field(default_factory=dict)  # by use and width
+
+    def reserve(
+        self, rank: Rank, use: str, width: int, repeat: int = 1, dtype: torch.dtype | None = None
+    ) -> None:
+        if (use, width) not in self.named:
+            self.named[use, width] = rank.kernels.buffer(repeat * len(self.residual), width, dtype)
 
 
 class Mlp(Protocol):
     """Leaves the whole output on every rank."""
 
+    def reserve(self, buffers: MlpBuffers) -> None: ...
+
     def __call__(self, rows: Rows, x: Tensor, buffers: MlpBuffers, out: Tensor) -> None: ...
+
+
+def new_mlp_buffers(mlps: Iterable[Mlp], residual: Tensor) -> MlpBuffers:
+    """Buffers with as many rows as `residual`."""
+    buffers = MlpBuffers(residual)
+    for mlp in mlps:
+        mlp.reserve(buffers)
+    return buffers
 
 
 @dataclass(frozen=True)
@@ -47,10 +61,13 @@ class DenseMlp:
     inner: Bounds
     down: Linear
 
+    def reserve(self, buffers: MlpBuffers) -> None:
+        buffers.reserve(self.rank, "inner", self.inner[-1])
+
     def __call__(self, rows: Rows, x: Tensor, buffers: MlpBuffers, out: Tensor) -> None:
-        assert buffers.inner is not None
-        self.rank.kernels.linear(rows, x, self.up, self.rank.columns(buffers.inner, self.inner))
-        self.down(rows, buffers.inner, out)
+        inner = buffers.named["inner", self.inner[-1]]
+        self.rank.kernels.linear(rows, x, self.up, self.rank.columns(inner, self.inner))
+        self.down(rows, inner, out)
 
 
 @dataclass(frozen=True)
@@ -69,57 +86,150 @@ class AdaptedMlp:
     def unactivated_width(self) -> int:
         return len(self.rank.share(self.inner)) * (1 + self.gated)
 
+    def reserve(self, buffers: MlpBuffers) -> None:
+        buffers.reserve(self.rank, "inner", self.inner[-1])
+        buffers.reserve(self.rank, "unactivated", self.unactivated_width)
+
     def __call__(self, rows: Rows, x: Tensor, buffers: MlpBuffers, out: Tensor) -> None:
-        assert buffers.inner is not None and buffers.unactivated is not None
-        both, own = buffers.unactivated, self.rank.columns(buffers.inner, self.inner)
+        inner = buffers.named["inner", self.inner[-1]]
+        both = buffers.named["unactivated", self.unactivated_width]
+        own = self.rank.columns(inner, self.inner)
         self.up(rows, x, both)
         up, gate = both[:, : own.shape[1]], both[:, own.shape[1] :] if self.gated else None
         self.kernels.activate(rows, up, self.activation, own, gate)
-        self.down(rows, buffers.inner, out)
+        self.down(rows, inner, out)
 
 
 @dataclass(frozen=True)
-class MixtureMlp:
+class RoutedExperts:
     """Every rank routes alike and holds some columns of every expert, so their loads are equal."""
 
     rank: Rank
     kernels: ExpertKernels
     mixture: Mixture
     router: Weight
+    routing: Routing
     up: Experts  # with their gates and the activation
     inner: Bounds
     down: Experts
     outputs: Bounds | None  # None where `down` is divided by its inputs, and the ranks' sums added
 
-    def __call__(self, rows: Rows, x: Tensor, buffers: MlpBuffers, out: Tensor) -> None:
-        assert buffers.mixture
-        rank, kernels, own = self.rank, self.kernels, buffers.mixture
-        rank.kernels.linear(rows, x, self.router, own.scores)
-        kernels.route(rows, own.scores, own.routes, self.mixture.renormalize)
-        inner = rank.columns(own.inner, self.inner)
-        kernels.expand(rows, x, own.routes, self.up, inner)
+    def reserve(self, buffers: MlpBuffers) -> None:
+        experts, picks = self.mixture.experts, self.mixture.picks
+        buffers.reserve(self.rank, "scores", experts, dtype=torch.float32)
+        buffers.reserve(self.rank, "picks", self.mixture.size, repeat=picks)
+        if buffers.routes is None:  # A model's mixtures have one shape.
+            buffers.routes = self.kernels.new_routes(len(buffers.residual), experts, picks)
+
+    def route(self, rows: Rows, x: Tensor, buffers: MlpBuffers) -> None:
+        scores = buffers.named["scores", self.mixture.experts]
+        self.rank.kernels.linear(rows, x, self.router, scores)
+        self.kernels.route(rows, scores, buffers.routes, self.routing)
+
+    def run(
+        self,
+        rows: Rows,
+        x: Tensor,
+        buffers: MlpBuffers,
+        out: Tensor,
+        shared: SharedOutput | None = None,
+    ) -> None:
+        """Follow the latest routes. `out` may be `x`. `shared` is this rank's part alone."""
+        rank, kernels, routes = self.rank, self.kernels, buffers.routes
+        inner = buffers.named["picks", self.mixture.size]
+        own = rank.columns(inner, self.inner)
+        kernels.expand(rows, x, routes, self.up, own)
         if self.outputs is None:
-            kernels.combine(rows, inner, own.routes, self.down, out)
+            kernels.combine(rows, own, routes, self.down, out, shared)
             rank.all_reduce(rows, out)
             return
-        rank.all_gather(replace(rows, repeat=self.mixture.picks), own.inner, self.inner)
-        kernels.combine(rows, own.inner, own.routes, self.down, rank.columns(out, self.outputs))
+        rank.all_gather(replace(rows, repeat=self.mixture.picks), inner, self.inner)
+        if shared:
+            shared = shared._replace(values=rank.columns(shared.values, self.outputs))
+        kernels.combine(rows, inner, routes, self.down, rank.columns(out, self.outputs), shared)
         rank.all_gather(rows, out, self.outputs)
 
 
-def new_mlp_buffers(mlps: Iterable[Mlp], capacity: int) -> MlpBuffers:
-    """Buffers for so many rows. MLPs of one kind have one shape."""
-    inner = unactivated = mixture = None
-    for mlp in {type(mlp): mlp for mlp in mlps}.values():
-        if isinstance(mlp, DenseMlp | AdaptedMlp):
-            inner = mlp.rank.kernels.buffer(capacity, mlp.inner[-1])
-        if isinstance(mlp, AdaptedMlp):
-            unactivated = mlp.rank.kernels.buffer(capacity, mlp.unactivated_width)
-        if isinstance(mlp, MixtureMlp):
-            experts, picks = mlp.mixture.experts, mlp.mixture.picks
-            mixture = MixtureBuffers(
-                scores=mlp.rank.kernels.buffer(capacity, experts, torch.float32),
-                routes=mlp.kernels.new_routes(capacity, experts, picks),
-                inner=mlp.rank.kernels.buffer(capacity * picks, mlp.mixture.size),
-            )
-    return MlpBuffers(inner, unactivated, mixture)
+@dataclass(frozen=True)
+class MixtureMlp:
+    """Routed experts and any shared one, whose sum passes between the ranks once."""
+
+    routed: RoutedExperts
+    shared: Mlp | None  # This leaves only the rank's own part, divided as the routed experts' is.
+    shared_gate: Weight | None
+
+    def reserve(self, buffers: MlpBuffers) -> None:
+        self.routed.reserve(buffers)
+        if self.shared:
+            self.shared.reserve(buffers)
+            buffers.reserve(self.routed.rank, "addend", buffers.residual.shape[1])
+        if self.shared_gate:
+            buffers.reserve(self.routed.rank, "gate", 1, dtype=torch.float32)
+
+    def __call__(self, rows: Rows, x: Tensor, buffers: MlpBuffers, out: Tensor) -> None:
+        self.routed.route(rows, x, buffers)
+        shared = gate = None
+        if self.shared_gate:
+            gate = buffers.named["gate", 1]
+            self.routed.rank.kernels.linear(rows, x, self.shared_gate, gate)
+        if self.shared:
+            shared = SharedOutput(buffers.named["addend", out.shape[1]], gate)
+            self.shared(rows, x, buffers, shared.values)
+        self.routed.run(rows, x, buffers, out, shared)
+
+
+@dataclass(frozen=True)
+class LatentMixtureMlp:
+    """The routed experts work on a narrower copy of the stream, and any shared one on all of it."""
+
+    routed: RoutedExperts
+    width: int
+    narrow: Linear
+    widen: Linear
+    shared: Mlp | None
+
+    def reserve(self, buffers: MlpBuffers) -> None:
+        self.routed.reserve(buffers)
+        buffers.reserve(self.routed.rank, "latent", self.width)
+        if self.shared:
+            self.shared.reserve(buffers)
+            buffers.reserve(self.routed.rank, "addend", buffers.residual.shape[1])
+
+    def __call__(self, rows: Rows, x: Tensor, buffers: MlpBuffers, out: Tensor) -> None:
+        latent = buffers.named["latent", self.width]
+        self.routed.route(rows, x, buffers)
+        self.narrow(rows, x, latent)
+        self.routed.run(rows, latent, buffers, latent)
+        self.widen(rows, latent, out)
+        if self.shared:
+            addend = buffers.named["addend", out.shape[1]]
+            self.shared(rows, x, buffers, addend)
+            self.routed.rank.kernels.norm(rows, addend, None, out, residual=out)
+
+
+@dataclass(frozen=True)
+class PairedMlp:
+    """A dense MLP beside routed experts, which norm the residual stream for themselves."""
+
+    routed: RoutedExperts
+    router_norm: Norm
+    norm: Norm
+    out_norm: Norm
+    dense: Mlp
+    dense_out_norm: Norm
+
+    def reserve(self, buffers: MlpBuffers) -> None:
+        self.routed.reserve(buffers)
+        self.dense.reserve(buffers)
+        buffers.reserve(self.routed.rank, "addend", buffers.residual.shape[1])
+
+    def __call__(self, rows: Rows, x: Tensor, buffers: MlpBuffers, out: Tensor) -> None:
+        norm, addend = self.routed.rank.kernels.norm, buffers.named["addend", out.shape[1]]
+        norm(rows, buffers.residual, self.router_norm, addend)
+        self.routed.route(rows, addend, buffers)
+        norm(rows, buffers.residual, self.norm, addend)
+        self.routed.run(rows, addend, buffers, addend)
+        norm(rows, addend, self.out_norm, addend)
+        self.dense(rows, x, buffers, out)
+        norm(rows, out, self.dense_out_norm, out)
+        norm(rows, addend, None, out, residual=out)

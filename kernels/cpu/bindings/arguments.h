@@ -96,6 +96,7 @@ struct Recording {
   Program program;
   std::vector<nb::object> kept;
   std::vector<OwnedMatrix> matrices;
+  std::vector<Dense<float>> vectors;
 
   template <class T>
   T& keep(T& bound) {

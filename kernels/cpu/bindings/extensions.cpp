@@ -49,22 +49,47 @@ Weight* pack_blocks(Device& device, nb::iterable blocks, Index outputs, Index in
   return weight.release();
 }
 
+// The recording reads the caller's own vector, which is the one that checks of the weights see.
+Floats held(Recording& r, const std::optional<Dense<float>>& vector) {
+  return vector ? span_of(r.vectors.emplace_back(*vector)) : Floats();
+}
+
 void bind_experts(nb::module_& m, nb::class_<Recording>& program) {
-  nb::class_<Experts>(m, "Experts").def(nb::init<std::vector<std::shared_ptr<const Weight>>>());
-  nb::class_<Routes>(m, "Routes").def(nb::init<std::shared_ptr<Device>, Index, Index, Index>());
-  const auto through = [](auto kernel) {
-    return [kernel](Recording& r, Step& step, bool logits, Array x, Routes& routes,
-                    Experts& experts, Array out) {
-      (r.program.*kernel)(r.rows(step, logits), r.matrix(x, "x"), r.keep(routes), r.keep(experts),
-                          r.matrix(out, "out"));
-    };
-  };
-  program.def("expand", through(&Program::expand))
-      .def("combine", through(&Program::combine))
-      .def("route", [](Recording& r, Step& step, bool logits, Array scores, Routes& routes,
-                       bool norm) {
-        r.program.route(r.rows(step, logits), r.matrix(scores, "scores"), r.keep(routes), norm);
+  nb::class_<Experts>(m, "Experts")
+      .def("__init__", [](Experts* self, std::vector<std::shared_ptr<const Weight>> weights,
+                          float alpha, float limit) {
+        new (self) Experts(std::move(weights), {alpha, limit});
       });
+  nb::class_<Routes>(m, "Routes").def(nb::init<std::shared_ptr<Device>, Index, Index, Index>());
+  program
+      .def(
+          "route",
+          [](Recording& r, Step& step, bool logits, Array scores, Routes& routes, bool renormalize,
+             std::optional<Dense<float>> bias, Index groups, Index kept_groups,
+             std::optional<Dense<float>> scales) {
+            const Routing routing = {renormalize, held(r, bias), groups, kept_groups,
+                                     held(r, scales)};
+            r.program.route(r.rows(step, logits), r.matrix(scores, "scores"), r.keep(routes),
+                            routing);
+          },
+          nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(),
+          nb::arg(), nb::arg().none())
+      .def("expand",
+           [](Recording& r, Step& step, bool logits, Array x, Routes& routes, Experts& experts,
+              Array out) {
+             r.program.expand(r.rows(step, logits), r.matrix(x, "x"), r.keep(routes),
+                              r.keep(experts), r.matrix(out, "out"));
+           })
+      .def(
+          "combine",
+          [](Recording& r, Step& step, bool logits, Array x, Routes& routes, Experts& experts,
+             Array out, Array shared, Array gate) {
+            r.program.combine(r.rows(step, logits), r.matrix(x, "x"), r.keep(routes),
+                              r.keep(experts), r.matrix(out, "out"),
+                              {r.matrix_if_any(shared, "shared"), r.matrix_if_any(gate, "gate")});
+          },
+          nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
+          nb::arg().none());
 }
 
 void bind_adapters(nb::module_& m, nb::class_<Recording>& program) {

@@ -96,6 +96,7 @@ void bind_data(nb::module_& m) {
   nb::enum_<Activation>(m, "Activation")
       .value("none", Activation::kNone)
       .value("relu", Activation::kRelu)
+      .value("relu2", Activation::kRelu2)
       .value("silu", Activation::kSilu)
       .value("gelu", Activation::kGelu)
       .value("gelu_tanh", Activation::kGeluTanh)

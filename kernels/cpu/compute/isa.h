@@ -12,7 +12,7 @@ using Index = std::int64_t;
 
 // kInt4 and kAffine8 have zero points.
 enum class Format { kF32, kBF16, kF16, kInt8, kInt4, kAffine8 };
-enum class Activation { kNone, kRelu, kSilu, kGelu, kGeluTanh, kSigmoid };
+enum class Activation { kNone, kRelu, kSilu, kGelu, kGeluTanh, kSigmoid, kRelu2 };
 
 // These four fix the order of sums: changing one makes a new version of the arithmetic.
 constexpr Index kSumLanes = 16;     // running sums in a sum along a row, whatever a vector holds
@@ -41,6 +41,11 @@ struct Levels {
   Index rows, cols, groups, group_size;
 };
 
+// As `ClampedSwiglu` in kernels/extensions.py. A limit of 0 is none.
+struct Clamp {
+  float alpha, limit;
+};
+
 // A packed matrix. A panel holds two vectors of outputs, contiguous along K. In a gated matrix
 // these are the gate and the value of the same outputs.
 struct Panels {
@@ -53,6 +58,7 @@ struct Panels {
   bool gated;
   Index outputs, inputs, count, panel_bytes;
   Index header_groups = 1;  // groups of integers in a row that share their scales and zeros
+  Clamp clamp = {};         // replaces the activation of a gated matrix
 };
 
 struct Product {

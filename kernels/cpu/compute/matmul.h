@@ -27,7 +27,9 @@ NOINLINE void finish_tile(const Product& job, Index row, Index rows, Index panel
         if (w.column_scales) pair[half] *= load(w.column_scales + (2 * p + half) * kLanes);
         if (w.bias) pair[half] += load(w.bias + (2 * p + half) * kLanes);
       }
-      if (w.gated) {
+      if (w.clamp.limit > 0) {
+        store(p * kLanes, clamped_swiglu(w.clamp, pair[0], pair[1]));
+      } else if (w.gated) {
         store(p * kLanes, activate(w.activation, pair[0]) * pair[1]);
       } else {
         store(2 * p * kLanes, activate(w.activation, pair[0]));

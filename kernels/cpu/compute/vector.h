@@ -188,6 +188,7 @@ INLINE Vec activate(Activation activation, Vec x) {
   switch (activation) {
     case Activation::kNone: break;
     case Activation::kRelu: return larger(Vec{}, x);
+    case Activation::kRelu2: return larger(Vec{}, x) * larger(Vec{}, x);
     case Activation::kSilu: return times_sigmoid(x, x);
     case Activation::kSigmoid: return times_sigmoid(splat(1), x);
     case Activation::kGelu: return gelu(x);
@@ -195,6 +196,11 @@ INLINE Vec activate(Activation activation, Vec x) {
       return times_sigmoid(x, x * fma(x * x, splat(0.0713548163f), splat(1.59576912f)));
   }
   return x;
+}
+
+INLINE Vec clamped_swiglu(Clamp by, Vec gate, Vec y) {
+  gate = smaller(splat(by.limit), gate);
+  return times_sigmoid(gate, gate * by.alpha) * (clamp(y, -by.limit, by.limit) + 1.0f);
 }
 
 // The float formats. `load_pair` reads one step of a panel, whose columns lie at `pair_slot`.

@@ -6,9 +6,23 @@
 namespace lockstep {
 
 struct Experts {
-  explicit Experts(std::vector<std::shared_ptr<const Weight>> weights);
+  Experts(std::vector<std::shared_ptr<const Weight>> weights, Clamp clamp);
 
   const std::vector<std::shared_ptr<const Weight>> weights;
+  std::vector<Panels> panels;  // theirs, with the clamp
+};
+
+// As `Routing` in kernels/extensions.py. An empty vector is none.
+struct Routing {
+  bool renormalize;
+  Floats bias;
+  Index groups, kept_groups;
+  Floats scales;
+};
+
+// As `SharedOutput` in kernels/extensions.py.
+struct SharedOutput {
+  std::optional<Matrix> values, gate;
 };
 
 // Entry `r * picks + j` is row r's j-th pick.
@@ -16,15 +30,17 @@ class Routes {
  public:
   Routes(std::shared_ptr<Device> device, Index capacity, Index experts, Index picks);
 
-  void pick(const Matrix& scores, Index rows, bool renormalize);
+  void check(const Routing& routing) const;
+  void pick(const Matrix& scores, Index rows, const Routing& routing);
   void expand(const Matrix& x, Index rows, const Experts& experts, const Matrix& out) const;
-  void combine(const Matrix& x, Index rows, const Experts& experts, const Matrix& out) const;
+  void combine(const Matrix& x, Index rows, const Experts& experts, const Matrix& out,
+               const SharedOutput& shared) const;
 
   const std::shared_ptr<Device> device;
   const Index capacity, experts, picks;
 
  private:
-  void pick_row(const float* scores, Index row, bool renormalize);
+  void pick_row(const float* scores, Index row, const Routing& routing, float* merits);
   void sort_by_expert();
   std::vector<Part> parts(Index rows, const Experts& experts, Int32s x_rows) const;
 

@@ -231,11 +231,11 @@ void Program::adapt(Rows rows, Matrix x, const Adapters& adapters, Matrix out) {
   });
 }
 
-void Program::route(Rows rows, Matrix scores, Routes& routes, bool renormalize) {
+void Program::route(Rows rows, Matrix scores, Routes& routes, const Routing& routing) {
   require(routes.device == device_, "these routes belong to another CpuKernels");
   require_size("the width of scores", scores.cols, routes.experts);
-  add(*rows.step,
-      [=, &routes](Device&) { routes.pick(scores, rows.count({scores}), renormalize); });
+  routes.check(routing);
+  add(*rows.step, [=, &routes](Device&) { routes.pick(scores, rows.count({scores}), routing); });
 }
 
 void Program::check_experts(Matrix x, const Routes& routes, const Experts& experts,
@@ -257,11 +257,14 @@ void Program::expand(Rows rows, Matrix x, const Routes& routes, const Experts& e
 }
 
 void Program::combine(Rows rows, Matrix x, const Routes& routes, const Experts& experts,
-                      Matrix out) {
+                      Matrix out, SharedOutput shared) {
   check_experts(x, routes, experts, out);
+  const Matrix values = shared.values.value_or(out), gate = shared.gate.value_or(out);
+  require_size("the width of the shared output", values.cols, out.cols);
+  if (shared.gate) require_size("the width of the shared gate", gate.cols, 1);
   add(*rows.step, [=, &routes, &experts](Device&) {
     Rows{rows.step, rows.logits, routes.picks}.count({x});
-    routes.combine(x, rows.count({out}), experts, out);
+    routes.combine(x, rows.count({out, values, gate}), experts, out, shared);
   });
 }
 

@@ -60,9 +60,10 @@ class Program {
   void scale(Rows rows, Matrix x, float factor);
   void activate(Rows rows, Matrix x, Activation activation, Matrix out, std::optional<Matrix> gate);
   void adapt(Rows rows, Matrix x, const Adapters& adapters, Matrix out);
-  void route(Rows rows, Matrix scores, Routes& routes, bool renormalize);
+  void route(Rows rows, Matrix scores, Routes& routes, const Routing& routing);
   void expand(Rows rows, Matrix x, const Routes& routes, const Experts& experts, Matrix out);
-  void combine(Rows rows, Matrix x, const Routes& routes, const Experts& experts, Matrix out);
+  void combine(Rows rows, Matrix x, const Routes& routes, const Experts& experts, Matrix out,
+               SharedOutput shared);
   void all_gather(Rows rows, Exchange& exchange, Matrix buffer, std::vector<Index> bounds);
   void all_reduce(Rows rows, Exchange& exchange, Matrix buffer);
 

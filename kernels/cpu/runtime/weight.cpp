@@ -44,11 +44,14 @@ void Weight::lay_out(Device& device, Index outputs, Index inputs, Floats bias, L
   panels_.count = ceil_div(outputs, panels_.gated ? isa_.lanes : 2 * isa_.lanes);
   panels_.panel_bytes = isa_.panel_bytes(panels_.format, inputs, panels_.header_groups);
   if (!bias.empty()) {
-    require(!panels_.gated, "a gated weight takes no bias");
-    require_size("the length of the bias", bias.size(), outputs);
+    require_size("the length of the bias", bias.size(), panels_.gated ? 2 * outputs : outputs);
     bias_.resize(panels_.count * 2 * isa_.lanes);
     panels_.bias = bias_.data();
-    std::ranges::copy(bias, bias_.begin());
+    if (!panels_.gated) std::ranges::copy(bias, bias_.begin());
+    for (Index i = 0; panels_.gated && i < outputs; ++i) {
+      float* pair = &bias_[i / isa_.lanes * 2 * isa_.lanes + i % isa_.lanes];
+      pair[0] = bias[outputs + i], pair[isa_.lanes] = bias[i];
+    }
   }
   const Index bytes = panels_.count * panels_.panel_bytes;
   memory_ = life == kLasting ? device.weights.allocate(bytes) : heap_memory(bytes);

@@ -12,6 +12,7 @@ from lockstep.kernels.cuda.layout.levels import unpack_levels
 from lockstep.kernels.cuda.layout.products import Matmul, Tiling
 from lockstep.kernels.cuda.layout.step import CudaCache, CudaStep
 from lockstep.kernels.cuda.layout.weights import Groups, Matrices
+from lockstep.kernels.extensions import Routing, SharedOutput
 from lockstep.kernels.inputs import PendingSamples, SamplingInputs
 from lockstep.kernels.interface import Activation, Attention, Norm
 from lockstep.kernels.recurrence import Recurrence
@@ -82,12 +83,10 @@ def lookup(table: Matrices, ids: Tensor, out: Tensor, shift: int, scale: float, 
     out.copy_(out + scale * rows if add else scale * rows)
 
 
-def route(scores: Tensor, ids: Tensor, shares: Tensor, renormalize: bool) -> None:
-    best = scores.argsort(dim=1, descending=True, stable=True)[:, : ids.shape[1]].sort().values
-    ids.copy_(best)
-    shares.copy_(
-        scores.gather(1, best).softmax(1) if renormalize else scores.softmax(1).gather(1, best)
-    )
+def route(scores: Tensor, ids: Tensor, shares: Tensor, routing: Routing) -> None:
+    found = reference.route(scores, ids.shape[1], routing)
+    ids.copy_(found[0])
+    shares.copy_(found[1])
 
 
 def sort(ids: Tensor, groups: int) -> Groups:
@@ -109,13 +108,14 @@ def _floats(w: Matrices, own: Tensor | slice) -> Tensor:
 
 def _product(p: Matmul, x: Tensor, index: int) -> Tensor:
     """Some rows of `x` times one of the matrices, in f32."""
-    matrix = _floats(p.w, slice(index * p.height, (index + 1) * p.height))
+    own = slice(index * p.height, (index + 1) * p.height)
+    matrix = _floats(p.w, own)
     y = (x if p.w.order is None else x.index_select(1, p.w.order[index])).float() @ matrix.T
-    y = y if p.bias is None else y + p.bias
+    y = y if p.bias is None else y + p.bias[own]
     if not p.gated:
         return reference.ACTIVATIONS[p.activation](y)
     gate, factor = y.chunk(2, 1)
-    return reference.ACTIVATIONS[p.activation](gate) * factor
+    return reference.gated(gate, factor, p.activation, p.clamp)
 
 
 def matmul(p: Matmul, tiling: Tiling) -> None:
@@ -130,5 +130,5 @@ def matmul(p: Matmul, tiling: Tiling) -> None:
             p.out[own] = (p.out[own] + y if p.add else y).to(p.out.dtype)
 
 
-def mix(x: Tensor, shares: Tensor, out: Tensor) -> None:
-    out.copy_((x.view(*shares.shape, -1) * shares[..., None]).sum(1))
+def mix(x: Tensor, shares: Tensor, out: Tensor, shared: SharedOutput | None) -> None:
+    out.copy_(reference.mix(x, shares, shared))

@@ -18,6 +18,7 @@ from lockstep.kernels.cuda.layout.levels import PADDED_INPUTS
 from lockstep.kernels.cuda.layout.products import DEQUANTIZE, Matmul, Tile, Tiling, plain_tile
 from lockstep.kernels.cuda.layout.weights import Groups, Matrices
 from lockstep.kernels.cuda.triton.grouped import SORTED_ROWS
+from lockstep.kernels.extensions import Routing, SharedOutput
 
 Run = Callable[..., Any]
 
@@ -89,19 +90,20 @@ def _problem(p: Matmul, tile: Tile, cancelling: bool = False) -> Matmul:
     rows, sides = -(-(tile.rows + 7) // repeat), 2 if p.gated else 1
     columns = min(p.out.shape[1], tile.columns // sides + 16 + p.out.shape[1] % 16)
     x, out = rng.standard_normal((rows, inputs)), rng.standard_normal((rows * repeat, columns))
-    bias = rng.standard_normal(sides * columns)
+    count = min(len(p.groups.counts), _MATRICES) if p.groups else 1
+    bias = rng.standard_normal((count, sides * columns))
     if cancelling:
         half = inputs // (2 * PADDED_INPUTS) * PADDED_INPUTS
         x[::2, :half] *= 4096
         x[::2, half : 2 * half], x[::2, 2 * half :] = -x[::2, :half], 0
-        out[:, ::2] = bias[::2] = 0
-    count = min(len(p.groups.counts), _MATRICES) if p.groups else 1
+        out[:, ::2] = bias[:, ::2] = 0
     return replace(
         p,
         x=_placed_as(p.x, x),
         w=random_matrices(p.x, p.w, count, sides * columns, cancelling),
         out=_placed_as(p.out, out),
-        bias=None if p.bias is None else _sent(bias, p.bias),
+        bias=None if p.bias is None else _sent(bias.ravel(), p.bias),
+        clamp=p.clamp and p.clamp._replace(limit=0.75),  # so that it acts
         groups=p.groups and _random_groups(p.groups, rows * repeat),
     )
 
@@ -135,22 +137,31 @@ def lookup(run: Run, table: Matrices, ids: Tensor, out: Tensor, *settings: Any) 
     return [out]
 
 
-def route(run: Run, scores: Tensor, ids: Tensor, shares: Tensor, renormalize: bool) -> list[Tensor]:
+def route(run: Run, scores: Tensor, ids: Tensor, shares: Tensor, routing: Routing) -> list[Tensor]:
     ids, shares = (t.new_zeros(ROWS, t.shape[1]) for t in (ids, shares))
-    run(draw_rows(0, scores), ids, shares, renormalize)
+    bias = None if routing.bias is None else draw(1, scores, scores.shape[1], scale=0.2)
+    scales = None if routing.scales is None else draw(2, scores, scores.shape[1])
+    run(draw_rows(0, scores), ids, shares, replace(routing, bias=bias, scales=scales))
     return [ids, shares]
 
 
 def sort(run: Run, ids: Tensor, groups: int) -> list[Tensor]:
-    rows = SORTED_ROWS + ROWS
-    # Rows pick distinct groups, and sometimes none.
-    every = np.random.default_rng(0).permuted(np.tile(np.arange(-1, groups), (rows, 1)), axis=1)
-    result = run(_sent(every[:, : ids.shape[1]].copy(), ids), groups)
-    used = torch.arange(rows, device=ids.device) < result.counts.unsqueeze(1)
-    return [result.counts, result.members * used]
+    results = []
+    for rows in (ROWS, SORTED_ROWS + ROWS):
+        # Rows pick distinct groups, and sometimes none.
+        every = np.random.default_rng(0).permuted(np.tile(np.arange(-1, groups), (rows, 1)), axis=1)
+        result = run(_sent(every[:, : ids.shape[1]].copy(), ids), groups)
+        used = torch.arange(rows, device=ids.device) < result.counts.unsqueeze(1)
+        results += [result.counts, result.members * used]
+    return results
 
 
-def mix(run: Run, x: Tensor, shares: Tensor, out: Tensor) -> list[Tensor]:
+def mix(
+    run: Run, x: Tensor, shares: Tensor, out: Tensor, shared: SharedOutput | None
+) -> list[Tensor]:
     out = draw_rows(0, out)
-    run(draw(1, x, ROWS * shares.shape[1], x.shape[1]), draw_rows(2, shares), out)
+    if shared:
+        gate = None if shared.gate is None else draw_rows(4, shared.gate)
+        shared = SharedOutput(draw_rows(3, shared.values), gate)
+    run(draw(1, x, ROWS * shares.shape[1], x.shape[1]), draw_rows(2, shares), out, shared)
     return [out]

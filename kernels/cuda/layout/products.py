@@ -8,6 +8,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from lockstep.kernels.cuda.layout.weights import Groups, Matrices
+from lockstep.kernels.extensions import ClampedSwiglu
 from lockstep.kernels.interface import Activation
 
 # The most rows of one matrix in each band. A band has a tile of its own.
@@ -39,11 +40,12 @@ class Matmul:
     x: Tensor  # [rows, inputs], or with groups a row for every few rows of `out`
     w: Matrices
     out: Tensor
-    bias: Tensor | None = None
+    bias: Tensor | None = None  # a value for each row of `w`
     groups: Groups | None = None
     activation: Activation | None = None
     gated: bool = False  # Each matrix is a gate above a weight: `activation(gate) * weight`.
     add: bool = False  # The result is added to `out`.
+    clamp: ClampedSwiglu | None = None  # Gated groups may have this in the activation's place.
 
     @property
     def height(self) -> int:
@@ -56,7 +58,7 @@ class Matmul:
         x, w, out = self.x, self.w, self.out
         return (
             (w.inputs, w.bits, w.group_size, w.order is None, out.shape[1], out.dtype),
-            (self.bias is None, self.activation, self.gated, self.add),
+            (self.bias is None, self.activation, self.gated, self.add, self.clamp is None),
             self.groups and (len(self.groups.counts), len(out) // len(x)),
             (x.stride(0) % 16, x.storage_offset() % 16),
             (out.stride(0) % 16, out.storage_offset() % 16),

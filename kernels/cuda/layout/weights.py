@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lockstep.kernels.cuda.device.gpu import Gpu
 from lockstep.kernels.cuda.layout.levels import pack_levels
-from lockstep.kernels.extensions import IntegerMatrix
+from lockstep.kernels.extensions import ClampedSwiglu, IntegerMatrix
 from lockstep.kernels.interface import Activation
 
 _SMALLEST_PIECE = 2**19  # values
@@ -56,6 +56,7 @@ class CudaWeight:
     matrix: Tensor | None = None  # on the card, unless it is in `pieces`
     pieces: list[Tensor] = field(default_factory=list)
     is_table: bool = False
+    clamp: ClampedSwiglu | None = None
 
     @property
     def matrix_bytes(self) -> int:
@@ -117,10 +118,13 @@ class WeightStore:
         """Stack weights of one kind by rows, and empty them."""
         first, blocks = weights[0], [self.fetch(weight) for weight in weights]
         parts = [weight.integers for weight in weights if weight.integers]
+        biases = [weight.bias for weight in weights if weight.bias is not None]
         for weight in weights:
+            weight.bias = None
             self.offloaded_bytes -= sum(piece.nbytes for piece in weight.pieces)
             weight.matrix, weight.pieces, weight.integers = None, [], None
         joined = self._place(blocks, first.dtype, None, first.activation, first.gated)
+        joined.bias = torch.cat(biases) if biases else None
         if parts:
             order = None
             if given := [part.order for part in parts if part.order is not None]:
@@ -143,6 +147,7 @@ class WeightStore:
     ) -> CudaWeight:
         device, (rows, inputs) = self._gpu.device, blocks[0].shape
         if bias is not None:
+            bias = bias.roll(rows) if gated else bias  # The gate's comes first, as its rows do.
             bias = bias.to(device, self._dtype, copy=True).contiguous()
         packed = CudaWeight((len(blocks) * rows, inputs), dtype, bias, activation, gated)
         if self._has_room_on_host():

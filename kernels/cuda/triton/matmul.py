@@ -22,7 +22,7 @@ _BAND = 16  # row tiles that run together, so that they share the weights in L2
 
 @triton.jit
 def _finish(
-    total, bias, out, out_stride, entry, live, first_column, columns,
+    total, bias, out, out_stride, entry, live, first_column, columns, alpha, limit,
     ACTIVATION: tl.constexpr, GATED: tl.constexpr, ADD: tl.constexpr,
 ):  # fmt: skip
     """Store a tile [columns, rows]. A gated one has the gate's columns in its first half."""
@@ -35,7 +35,13 @@ def _finish(
     if GATED:
         both = tl.reshape(total.to(out.dtype.element_ty), (2, WIDTH, total.shape[1]))
         gate, factor = tl.split(tl.permute(both, (2, 1, 0)))
-        y = activated(gate.to(tl.float32), 0.0, ACTIVATION) * factor.to(tl.float32)
+        gate, factor = gate.to(tl.float32), factor.to(tl.float32)
+        if limit is not None:  # Unlike `minimum`, `where` lets a NaN reach the sampler.
+            gate = tl.where(gate > limit, limit, gate)
+            factor = tl.where(factor > limit, limit, tl.where(factor < -limit, -limit, factor))
+            y = gate * tl.sigmoid(alpha * gate) * (factor + 1.0)
+        else:
+            y = activated(gate, 0.0, ACTIVATION) * factor
     elif ACTIVATION != "identity":
         y = activated(tl.trans(total).to(out.dtype.element_ty).to(tl.float32), 0.0, ACTIVATION)
     else:
@@ -51,7 +57,7 @@ def _finish(
 @triton.jit(do_not_specialize=["rows", "height", "turns"])
 def _matmul(
     x, values, scales, bias, members, counts, parts, arrivals, out,
-    x_stride, out_stride, columns, rows, height, turns,
+    x_stride, out_stride, columns, rows, height, turns, alpha, limit,
     DEPTH: tl.constexpr, GROUP_SIZE: tl.constexpr, BITS: tl.constexpr, RUN: tl.constexpr,
     GROUPS: tl.constexpr, REPEAT: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr,
     ADD: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
@@ -137,9 +143,12 @@ def _matmul(
     entry = member
     if members is not None:  # Reading these again frees their registers for the loop.
         entry = tl.load(members + matrix * rows + member, live, 0)
+        if bias is not None:
+            bias += matrix * (BLOCK_N // WIDTH) * columns
     _finish(
-        total, bias, out, out_stride, entry, live, first_column, columns, ACTIVATION, GATED, ADD
-    )
+        total, bias, out, out_stride, entry, live, first_column, columns, alpha, limit,
+        ACTIVATION, GATED, ADD,
+    )  # fmt: skip
 
 
 def row_tiles(rows: int, groups: Groups | None, height: int) -> int:
@@ -154,6 +163,7 @@ def matmul(p: Matmul, tile: Tile, tiling: Tiling) -> None:
     x = in_stored_order(p)
     tiles = row_tiles(rows, groups, tile.rows) * triton.cdiv(p.height, tile.columns)
     splits, count = tiling.splits(tile, tiles, w.inputs), len(groups.counts) if groups else 1
+    alpha, limit = p.clamp or (None, None)
     parts = arrivals = None
     if tile.fill:  # The same kernel serves whether or not this launch is split.
         size = tiles * splits * tile.rows * tile.columns if splits > 1 else 1
@@ -162,7 +172,7 @@ def matmul(p: Matmul, tile: Tile, tiling: Tiling) -> None:
         x, w.values, w.scale_words, p.bias, groups and groups.members, groups and groups.counts,
         parts, arrivals, p.out, x.stride(0), p.out.stride(0), columns,
         groups.members.shape[1] if groups else rows, len(w.values),
-        triton.cdiv(triton.cdiv(w.inputs, tile.depth), splits),
+        triton.cdiv(triton.cdiv(w.inputs, tile.depth), splits), alpha, limit,
         DEPTH=w.inputs, GROUP_SIZE=w.group_size, BITS=w.bits, RUN=run_length(w, tile.depth),
         GROUPS=count, REPEAT=rows // len(x), ACTIVATION=p.activation or "identity", GATED=p.gated,
         ADD=p.add, BLOCK_M=tile.rows, BLOCK_N=tile.columns, BLOCK_K=tile.depth,

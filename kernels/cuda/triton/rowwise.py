@@ -100,6 +100,8 @@ def activated(y, cap, KIND: tl.constexpr):
     """A function of f32 values. Its callers turn fused multiply-adds off, and so round alike."""
     if KIND == "relu":
         y = tl.where(y < 0.0, 0.0, y)  # unlike `maximum`, this lets a NaN reach the sampler
+    elif KIND == "relu2":
+        y = tl.where(y < 0.0, 0.0, y * y)
     elif KIND == "silu":
         y = y * tl.sigmoid(y)
     elif KIND == "gelu":

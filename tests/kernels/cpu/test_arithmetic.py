@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import from_numpy
 
-from lockstep.kernels.extensions import IntegerMatrix
+from lockstep.kernels.extensions import ClampedSwiglu, IntegerMatrix, Routing, SharedOutput
 from lockstep.kernels.interface import Attention, Norm, Rotary
 from tests.support.cpu import specified
 from tests.support.cpu.golden_models import draws
@@ -176,17 +176,36 @@ def test_attention_with_a_clip_a_value_norm_a_gap_query_scales_and_sinks(kernels
 
 
 @pytest.mark.parametrize("renormalize", [False, True])
-def test_experts(kernels, renormalize):
+@pytest.mark.parametrize("groups", [None, (1, 1), (7, 2)], ids=["softmax", "sigmoid", "groups"])
+def test_experts(kernels, renormalize, groups):
     scores, x, weights = 9 * values("scores", 8, 70), values("x", 8, 5), values("w", 70, 19, 5)
     scores[0] = scores[0].round()  # This makes ties.
     scores[1, 0] = scores[2, 1] = scores[3, 40] = np.nan
+    scores[4] -= 60  # These sigmoids vanish beside the 1e-20 that is added to their sum.
+    options = ((8 * values("bias", 70)).round() / 8, *groups, values("by", 70)) if groups else ()
+    routing = Routing(renormalize, *(o if np.isscalar(o) else from_numpy(o) for o in options))
     rows, routes, out = token_rows(kernels, 8), kernels.new_routes(8, 70, 3), nans(8, 19)
     experts = kernels.join_experts([kernels.pack(from_numpy(weight)) for weight in weights])
-    kernels.route(rows, from_numpy(scores), routes, renormalize)
+    kernels.route(rows, from_numpy(scores), routes, routing)
     kernels.combine(rows, from_numpy(x.repeat(3, 0)), routes, experts, out)
     for r in range(8):
-        expected = specified.mix_experts(scores[r], chain(x[r], weights), 3, renormalize)
+        expected = specified.mix_experts(scores[r], chain(x[r], weights), 3, renormalize, *options)
         assert_same_bits(out[r], expected)
+
+
+@pytest.mark.parametrize("gated", [False, True])
+def test_a_clamped_expert_with_biases_and_a_shared_one(kernels, gated):
+    x, (up, gate), bias = awkward_rows("x", 21), values("w", 2, 37, 21), values("bias", 2, 37)
+    shared, opening = values("shared", len(x), 37), 9 * values("opening", len(x), 1)
+    weight = kernels.pack(from_numpy(up), from_numpy(bias.ravel()), gate=from_numpy(gate))
+    expert = kernels.join_experts([weight], ClampedSwiglu(1.702, 0.7))
+    rows, routes, out = token_rows(kernels, len(x)), kernels.new_routes(99, 1, 1), nans(len(x), 37)
+    kernels.route(rows, torch.zeros(len(x), 1), routes, Routing(True))
+    more = SharedOutput(from_numpy(shared), from_numpy(opening) if gated else None)
+    kernels.combine(rows, from_numpy(x), routes, expert, out, more)
+    sums = chain(x[:, None], gate) + bias[1], chain(x[:, None], up) + bias[0]
+    share = specified.sig(F(1), opening) if gated else F(1)
+    assert_same_bits(out, F(0) + specified.clamped_swiglu(*sums, 1.702, 0.7) + share * shared)
 
 
 @pytest.mark.parametrize("vocab", [45, 700])

@@ -94,7 +94,7 @@ def test_bad_buffers(kernels, x, out, message):
         ({"weight": randn(5, 0)}, "inputs"),
         ({"bias": randn(4)}, "bias"),
         ({"gate": randn(4, 8)}, "shape"),
-        ({"gate": randn(5, 8), "bias": randn(5)}, "no bias"),
+        ({"gate": randn(5, 8), "bias": randn(5)}, "length of the bias must be 10"),
         ({"quantization": "fp8"}, "fp8"),
     ],
 )

@@ -9,9 +9,12 @@ from lockstep.kernels.extensions import (
     BLOCK_ROWS,
     AdapterKernels,
     BlockKernels,
+    ClampedSwiglu,
     ExpertKernels,
     IntegerKernels,
     IntegerMatrix,
+    Routing,
+    SharedOutput,
 )
 from lockstep.kernels.integers import dequantize
 from lockstep.kernels.interface import Rows
@@ -127,7 +130,7 @@ def mixture(kernels, x, scores, picks, renormalize, integers=False):
     downs = kernels.join_experts([pack(hidden, 50, 99 + seed) for seed in range(count)])
     rows, routes = token_rows(kernels, len(x)), kernels.new_routes(99, count, picks)
     inner, out = nans(len(x) * picks, 53)[:, 3:], nans(len(x), hidden + 1)[:, 1:]
-    kernels.route(rows, scores, routes, renormalize)
+    kernels.route(rows, scores, routes, Routing(renormalize))
     kernels.expand(rows, x, routes, ups, inner)
     kernels.combine(rows, inner, routes, downs, out)
     return out
@@ -194,7 +197,7 @@ def test_bad_calls_are_refused():
     rows, x, pack = Rows(step, "tokens"), randn(3, 8), kernels.pack_integers
     square, adapters = kernels.pack(randn(8, 8)), kernels.new_adapters(2, 4, 8, 8)
     experts, routes = kernels.join_experts([square] * 8), kernels.new_routes(3, 8, 2)
-    kernels.route(rows, x, routes, True)
+    kernels.route(rows, x, routes, Routing(True))
     calls = {
         "multiple of 32": lambda: pack(replace(m, group_size=48)),
         "number of groups": lambda: pack(replace(m, group_size=64)),
@@ -207,8 +210,15 @@ def test_bad_calls_are_refused():
         "not a table": lambda: kernels.embed_tokens(step, pack(m), nans(3, 64)),
         "one shape": lambda: kernels.join_experts([square, kernels.pack(randn(8, 9))]),
         "picks": lambda: kernels.new_routes(3, 8, 9),
-        "width of scores": lambda: kernels.route(rows, nans(3, 7), routes, True),
-        "rows to route": lambda: kernels.route(rows, x, kernels.new_routes(2, 8, 2), True),
+        "width of scores": lambda: kernels.route(rows, nans(3, 7), routes, Routing(True)),
+        "length of the bias": lambda: kernels.route(rows, x, routes, Routing(True, x[0, 1:])),
+        "groups must be equal": lambda: kernels.route(rows, x, routes, Routing(True, x[0], 3)),
+        "kept_groups": lambda: kernels.route(rows, x, routes, Routing(True, x[0], 2, 3)),
+        "only gated": lambda: kernels.join_experts([square], ClampedSwiglu(1, 7)),
+        "width of the shared gate": lambda: kernels.combine(
+            rows, nans(6, 8), routes, experts, nans(3, 8), SharedOutput(x, x)
+        ),
+        "rows to route": lambda: kernels.route(rows, x, kernels.new_routes(2, 8, 2), Routing(True)),
         "routed rows": lambda: kernels.expand(
             rows, x, kernels.new_routes(3, 8, 1), experts, nans(3, 8)
         ),

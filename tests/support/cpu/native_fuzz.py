@@ -226,7 +226,7 @@ class Session:
             blocks = np.split(matrix(), range(32, outputs, 32))
             return call("pack_blocks", self.device, blocks, outputs, inputs, stored, quantization)
         gate = matrix() if gated else None
-        bias = call.floats(outputs) if not gated and call.chance() else None
+        bias = call.floats(outputs * (1 + gated)) if call.chance() else None
         activation = call.choice(list(Activation))
         return call("Weight", self.device, matrix(), gate, bias, stored, activation, quantization)
 
@@ -243,7 +243,7 @@ class Session:
             return levels, call.floats(*groups), call.ints(0, 2**bits, *groups).astype(np.float32)
 
         gate = matrix() if gated else None
-        bias = call.floats(outputs) if not gated and call.chance() else None
+        bias = call.floats(outputs * (1 + gated)) if call.chance() else None
         order = call.ints(0, inputs - 1, inputs) if call.chance() else None
         activation = call.choice(list(Activation))
         return call(
@@ -381,11 +381,16 @@ class Session:
             self.routes = call("Routes", self.device, rows, count, picks), count, picks
         routes, count, picks = self.routes
         if call.chance(0.8):
-            self.record("route", logits, call.buffer(rows, count), routes, call.chance())
-        experts = call("Experts", self.weights(count, outputs, inputs))
+            bias, scales = (call.floats(count) if call.chance() else None for _ in range(2))
+            groups = 2 if count == 4 and bias is not None else 1
+            routing = (call.chance(), bias, groups, call.randint(1, groups), scales)
+            self.record("route", logits, call.buffer(rows, count), routes, *routing)
+        clamp = (1.7, 7.0) if call.chance(0.1) else (0.0, 0.0)
+        experts = call("Experts", self.weights(count, outputs, inputs), *clamp)
         kernel, ins, outs = call.choice([("expand", 1, picks), ("combine", picks, 1)])
         x, out = call.buffer(rows * ins, inputs), call.buffer(rows * outs, outputs)
-        self.record(kernel, logits, x, routes, experts, out)
+        shared = [call.buffer(rows, width) if call.chance() else None for width in (outputs, 1)]
+        self.record(kernel, logits, x, routes, experts, out, *shared * (kernel == "combine"))
 
     def collectives(self):
         """With one rank, so that nothing waits. `rank_calls` has several."""

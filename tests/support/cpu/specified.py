@@ -78,6 +78,7 @@ def gelu(x):
 
 ACTIVATIONS = {
     "relu": lambda x: np.where(x < 0, F(0), x),
+    "relu2": lambda x: np.where(x < 0, F(0), x * x),
     "silu": lambda x: sig(x, x),
     "gelu_tanh": lambda x: sig(x, x * fma(x * x, 0.0713548163, 1.59576912)),
     "gelu": gelu,
@@ -170,18 +171,37 @@ def _f64_sum(values):
     return reduce(lambda total, value: total + float(value), values, 0.0)
 
 
-def mix_experts(scores, outputs, picks, renormalize):
-    """One row, given each expert's output for it."""
+def clamped_swiglu(gate, y, alpha, limit):
+    gate = np.minimum(gate, F(limit))
+    return sig(gate, gate * F(alpha)) * (np.clip(y, -F(limit), F(limit)) + F(1))
+
+
+def _best(values, count):
     best = []
-    for expert, score in enumerate(scores):
+    for index, value in enumerate(values):
         at = len(best)
-        while at and score > scores[best[at - 1]]:
+        while at and value > values[best[at - 1]]:
             at -= 1
-        best.insert(at, expert)
-        del best[picks:]
-    ids, w = sorted(best), exp(scores - scores[best[0]])
-    total = _f64_sum(w[ids] if renormalize else w)
-    return reduce(lambda out, i: out + F(float(w[i]) / total) * outputs[i], ids, F(0))
+        best.insert(at, index)
+        del best[count:]
+    return best
+
+
+def mix_experts(scores, outputs, picks, renormalize, bias=None, groups=1, kept=1, scales=None):
+    """One row, given each expert's output for it."""
+    if bias is None:
+        best = _best(scores, picks)
+        ids, w = sorted(best), exp(scores - scores[best[0]])
+        total = _f64_sum(w[ids] if renormalize else w)
+    else:
+        w = sig(F(1), scores)
+        runs = (w + bias).reshape(groups, -1)
+        worth = [np.add(*run[_best(run, 2)]) for run in runs]
+        runs[[group not in _best(worth, kept) for group in range(groups)]] = -np.inf
+        ids = sorted(_best(runs.ravel(), picks))
+        total = _f64_sum(w[ids]) + 1e-20 if renormalize else 1.0
+    shares = (w.astype(np.float64) / total).astype(F) * (F(1) if scales is None else scales)
+    return reduce(lambda out, i: out + shares[i] * outputs[i], ids, F(0))
 
 
 def _block_sums(w):

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from lockstep.kernels.extensions import IntegerMatrix
+from lockstep.kernels.extensions import ClampedSwiglu, IntegerMatrix, Routing, SharedOutput
 from lockstep.kernels.inputs import StepLimits
 from lockstep.kernels.interface import Rows
 from tests.support.cuda.parity import Side, compare, step_inputs
@@ -81,9 +81,39 @@ def check_experts(kernels, integers, rows=67, experts=5, picks=2):
         # All rows where the weights are plain, and only a few for the other cases.
         for kind, renormalize in (("logits" if integers else "tokens", True), ("logits", False)):
             count = Rows(side.step, kind)
-            k.route(count, scores, routes, renormalize)
+            k.route(count, scores, routes, Routing(renormalize))
             k.expand(count, x, routes, up, inner)
             k.combine(count, inner, routes, down, out)
+            yield from (inner, out)
+
+    compare(kernels, StepLimits(rows, 1, 1, 1, rows), work)
+
+
+def check_sigmoid_experts(kernels, rows=3, experts=12, picks=3, groups=3):
+    """Routing in groups, and experts with biases, a clamp and a shared output."""
+
+    def work(side):
+        k = side.kernels
+
+        def pack(outputs, inputs, gated):
+            weight, gate = side.random(2, outputs, inputs, scale=inputs**-0.5)
+            return k.pack(weight, side.random(outputs * (1 + gated)), gate=gate if gated else None)
+
+        up = k.join_experts([pack(40, 48, True) for _ in range(experts)], ClampedSwiglu(1.7, 0.9))
+        down = k.join_experts([pack(48, 40, False) for _ in range(experts)])
+        routes, x = k.new_routes(rows, experts, picks), side.buffer(rows, 48)
+        inner, out = side.buffer(rows * picks, 40), side.buffer(rows, 48)
+        scores, gate = (side.buffer(rows, width, torch.float32) for width in (experts, 1))
+        bias, scales = (side.random(experts, scale=0.3).float().to(k.device) for _ in range(2))
+        side.step.load(step_inputs([(rows, rows, [0])]))
+        for routing, shared in (
+            (Routing(True, bias, groups, 2, scales), SharedOutput(x, gate)),
+            (Routing(False, bias), SharedOutput(x)),
+            (Routing(True, scales=scales), None),
+        ):
+            k.route(side.tokens, scores, routes, routing)
+            k.expand(side.tokens, x, routes, up, inner)
+            k.combine(side.tokens, inner, routes, down, out, shared)
             yield from (inner, out)
 
     compare(kernels, StepLimits(rows, 1, 1, 1, rows), work)

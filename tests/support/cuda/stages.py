@@ -112,6 +112,7 @@ class Checks:
         self.check(extensions.check_adapters, kernels)
         for integers in [True] if self.toy else [True, False]:
             self.check(extensions.check_experts, kernels, integers)
+        self.check(extensions.check_sigmoid_experts, kernels)
         for bits in [] if self.toy else [4, 8]:
             self.check(extensions.check_bands, kernels, bits)
             self.check(extensions.check_bands, self.back_end(torch.float16), bits)

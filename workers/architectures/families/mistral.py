@@ -2,13 +2,9 @@
 
 from dataclasses import replace
 
-from lockstep.workers.architectures.architecture import (
-    Architecture,
-    TensorNames,
-    read_mixture,
-    sliding_layers,
-)
+from lockstep.workers.architectures.architecture import Architecture, sliding_layers
 from lockstep.workers.architectures.families.llama import llama
+from lockstep.workers.architectures.mixture import MixtureNames, read_mixture
 from lockstep.workers.architectures.settings import Settings
 
 
@@ -22,11 +18,9 @@ def mistral(config: Settings) -> Architecture:
 def mixtral(config: Settings) -> Architecture:
     config = config.with_defaults(sliding_window=None, rms_norm_eps=1e-5, num_experts_per_tok=2)
     model = mistral(config.with_defaults(rope_theta=1e6))
-    return replace(
-        model,
-        names=TensorNames(mixture="block_sparse_moe", expert=("w1", "w3", "w2")),
-        mixture=read_mixture(config, 8, model.mlp_size, renormalize=True),
-    )
+    names = MixtureNames("block_sparse_moe.", stacked_block="mlp.", expert=("w1", "w3", "w2"))
+    mixture = read_mixture(config, 8, model.mlp_size, renormalize=True)
+    return replace(model, mixture=replace(mixture, names=names))
 
 
 def with_window(model: Architecture, config: Settings, first_layer: int = 0) -> Architecture:

@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
-from lockstep.workers.architectures.architecture import Architecture, TensorNames, read_mixture
+from lockstep.workers.architectures.architecture import Architecture, TensorNames
 from lockstep.workers.architectures.families.llama import llama
 from lockstep.workers.architectures.families.mistral import with_window
+from lockstep.workers.architectures.mixture import read_mixture
 from lockstep.workers.architectures.settings import Settings
 
 

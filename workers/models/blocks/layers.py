@@ -81,10 +81,14 @@ class ColumnLinear:
     inputs: Bounds | None = None  # set where each rank has only its own columns of `x`
 
     def __call__(self, rows: Rows, x: Tensor, out: Tensor) -> None:
+        self.own_part(rows, x, out)
+        self.rank.all_gather(rows, out, self.outputs)
+
+    def own_part(self, rows: Rows, x: Tensor, out: Tensor) -> None:
+        """Fill only this rank's columns of `out`."""
         if self.inputs:
             self.rank.all_gather(rows, x, self.inputs)
         self.product(rows, x, self.rank.columns(out, self.outputs))
-        self.rank.all_gather(rows, out, self.outputs)
 
 
 @dataclass(frozen=True)
@@ -111,8 +115,12 @@ class RowLinear:
     inputs: Bounds
 
     def __call__(self, rows: Rows, x: Tensor, out: Tensor) -> None:
-        self.product(rows, self.rank.columns(x, self.inputs), out)
+        self.own_part(rows, x, out)
         self.rank.all_reduce(rows, out)
+
+    def own_part(self, rows: Rows, x: Tensor, out: Tensor) -> None:
+        """Leave only this rank's term of the sum in `out`."""
+        self.product(rows, self.rank.columns(x, self.inputs), out)
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,7 @@ class PartMaker:
     ) -> None:
         self.arch, self.rank, self.packer = arch, rank, packer
         self.targets: list[AdapterTarget] = []
+        self.quantization, self.adapted = model.quantization, model.config.lora is not None
         self._model = model
         self._rotaries: dict[Rope, Rotary] = {}
         self._query_scales: dict[QueryGrowth, Tensor] = {}
@@ -67,8 +68,14 @@ class PartMaker:
 
     def closing(self, source: Projection, inputs: Bounds) -> Linear:
         """The projection back to the residual stream, from columns that the ranks divide."""
+        return self.divided(source, inputs, self.sums_shares(source, inputs))
+
+    def divided(
+        self, source: Projection, inputs: Bounds | None, by_inputs: bool = False
+    ) -> ColumnLinear | RowLinear:
+        """A matrix that the ranks divide. Without `inputs`, each rank has all of them."""
         rank = self.rank
-        if not self.sums_shares(source, inputs):
+        if not (by_inputs and inputs):
             outputs = split_columns(source.outputs, rank.group_size)
             product = self.product([Piece(source, rank.share(outputs))])
             return ColumnLinear(rank, product, outputs, inputs)

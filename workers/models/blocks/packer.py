@@ -165,16 +165,16 @@ class Packer:
         """Floats, as [outputs, inputs]."""
         source, read = piece.source, self._checkpoint.read
         part = (piece.rows, slice(inputs.start, inputs.stop) if inputs else slice(None))
-        name, shape = f"{source.name}.weight", (source.outputs, source.inputs)
+        shape = (source.outputs, source.inputs)
+        if source.transposed:
+            shape, part = shape[::-1], part[::-1]
         if source.stacked:
             index, count = source.stacked
-            rows = read(
-                source.name, (count, *shape), (slice(index, index + 1), *part), self._dtype
-            )[0]
-        elif source.transposed:
-            rows = read(name, shape[::-1], part[::-1], self._dtype).T
+            own = slice(index, index + 1)
+            rows = read(source.name, (count, *shape), (own, *part), self._dtype)[0]
         else:
-            rows = read(name, shape, part, self._dtype)
+            rows = read(f"{source.name}.weight", shape, part, self._dtype)
+        rows = rows.T if source.transposed else rows
         return own_rows(rows, piece)
 
     def vector(self, name: str, width: int) -> Tensor:
@@ -207,6 +207,11 @@ class Packer:
 
     def _bias(self, piece: Piece) -> Tensor | None:
         source, name = piece.source, f"{piece.source.name}.bias"
+        if source.stacked and source.has_bias:
+            index, count = source.stacked
+            shape, part = (count, source.outputs), (slice(index, index + 1), slice(None))
+            biases = self._checkpoint.read(f"{source.name}_bias", shape, part, self._dtype)
+            return own_rows(biases[0, piece.rows], piece)
         # AutoGPTQ gives every module a bias, of zeros where the model has none.
         if not (source.has_bias or (self._integers and self._checkpoint.stores(name))):
             return None

@@ -126,7 +126,7 @@ std::any make(const std::string& kind, Arguments& a) {
   if (kind == "Experts") {
     std::vector<std::shared_ptr<const Weight>> weights(a.next());
     for (auto& weight : weights) weight = a.object<Weight>();
-    return own(new Experts(weights));
+    return own(new Experts{weights, {a.next<float>(), a.next<float>()}});
   }
   return make_weight(kind, a);
 }
@@ -162,10 +162,13 @@ void record(const std::string& name, Program& p, Arguments& a) {
   } else if (name == "adapt") {
     Call{p, &Program::adapt, a.rows(), a.matrix(), *a.object<Adapters>(), a.matrix()};
   } else if (name == "route") {
-    Call{p, &Program::route, a.rows(), a.matrix(), routes(), a.next<bool>()};
-  } else if (name == "expand" || name == "combine") {
-    const auto kernel = name == "expand" ? &Program::expand : &Program::combine;
-    Call{p, kernel, a.rows(), a.matrix(), routes(), *a.object<Experts>(), a.matrix()};
+    Call{p, &Program::route, a.rows(), a.matrix(), routes(),
+         Routing{a.next<bool>(), a.floats(), a.next(), a.next(), a.floats()}};
+  } else if (name == "expand") {
+    Call{p, &Program::expand, a.rows(), a.matrix(), routes(), *a.object<Experts>(), a.matrix()};
+  } else if (name == "combine") {
+    Call{p, &Program::combine, a.rows(), a.matrix(), routes(), *a.object<Experts>(), a.matrix(),
+         SharedOutput{any_matrix(), any_matrix()}};
   } else if (name == "recur") {
     Step& own_step = step();
     const Matrix x = a.matrix();

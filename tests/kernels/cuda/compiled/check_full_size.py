@@ -17,7 +17,7 @@ from lockstep.kernels.cuda import triton as triton_kernels
 from lockstep.kernels.cuda.backend import CudaKernels
 from lockstep.kernels.cuda.checks.trials import busy_sampling
 from lockstep.kernels.cuda.layout import padding
-from lockstep.kernels.extensions import IntegerMatrix
+from lockstep.kernels.extensions import ClampedSwiglu, IntegerMatrix, Routing, SharedOutput
 from lockstep.kernels.inputs import StepLimits
 from lockstep.kernels.interface import Attention, Norm, Rotary, Rows
 from lockstep.protos.config import ModelConfig
@@ -203,7 +203,7 @@ def test_other_families_branches_compile_for_the_smallest_card(dtype, head_dim):
         kernels.attend(step, x, attention, kernels.new_kv_cache(9, 16, 1, head_dim, dtype), x)
         kernels.norm(rows, x[:, :head_dim], Norm("layer", vector, vector, 1e-5), x)
         kernels.softcap(rows, x, 30.0)
-        for activation in ("relu", "gelu", "gelu_tanh"):
+        for activation in ("relu", "relu2", "gelu", "gelu_tanh"):
             weight = kernels.pack(torch.empty(4 * head_dim, 4 * head_dim), activation=activation)
             kernels.linear(rows, x, weight, kernels.buffer(*x.shape))
         kernels.add_positions(step, weight, x)
@@ -213,7 +213,7 @@ def test_other_families_branches_compile_for_the_smallest_card(dtype, head_dim):
 
 @cache
 def mixtral_launches():
-    """Mixtral's expert layer, with a 4-bit matrix, an 8-bit table and an adapter of its width."""
+    """Mixtral's experts, 256 small ones with every option, integer matrices and an adapter."""
     with fake_gpu() as gpu:
         kernels = CudaKernels(gpu, torch.bfloat16, attention_backend="triton_attn")
         step, pack = kernels.new_step(LIMITS), kernels.pack
@@ -226,11 +226,19 @@ def mixtral_launches():
         table = kernels.pack_integers(IntegerMatrix(levels, scales, scales, 8, 128))
         routes, adapters = kernels.new_routes(8192, 8, 2), kernels.new_adapters(4, 16, 4096, 4096)
         x, out, inner = (kernels.buffer(16_384, width) for width in (4096, 4096, 14_336))
-        scores = kernels.buffer(8192, 8, torch.float32)
+        scores, many_scores = (kernels.buffer(8192, count, torch.float32) for count in (8, 256))
+        small, bias = w[:128, :256], kernels.buffer(1, 256, torch.float32)[0]
+        biased = [pack(small, w[0, :256], gate=small) for _ in range(256)]
+        clamped = kernels.join_experts(biased, ClampedSwiglu(1.702, 7.0))
+        many_routes = kernels.new_routes(8192, 256, 2)
         for index, sequences in enumerate(STEPS):
             with NoBlockingCopies() if index else nullcontext():  # The first has the self-check.
                 step.load(step_inputs(sequences))
-                kernels.route(rows, scores, routes, True)
+                kernels.route(rows, many_scores, many_routes, Routing(True, bias, 8, 4, bias))
+                kernels.expand(rows, x[:, :256], many_routes, clamped, inner[:, :128])
+                shared = SharedOutput(x[:, :128], scores[:, :1])
+                kernels.combine(rows, inner[:, :256], many_routes, clamped, out[:, :128], shared)
+                kernels.route(rows, scores, routes, Routing(True))
                 kernels.expand(rows, x, routes, up, inner)
                 kernels.combine(rows, inner, routes, down, out)
                 kernels.linear(rows, x, integers, out)

@@ -12,6 +12,7 @@ from lockstep.kernels.cuda.backend import CudaKernels
 from lockstep.kernels.cuda.layout.padding import StepShape
 from lockstep.kernels.cuda.layout.step import CudaCache
 from lockstep.kernels.cuda.triton.attention import attend
+from lockstep.kernels.extensions import Routing
 from lockstep.kernels.inputs import StepLimits
 from tests.support.cuda import extensions, parity
 from tests.support.cuda.interpreted_gpu import InterpretedGpu
@@ -55,11 +56,16 @@ def test_experts(dtype, integers, offload_bytes):
     assert on_host == store.offloaded_bytes >= offload_bytes
 
 
-def test_a_row_of_nan_scores_still_picks_distinct_experts():
+def test_experts_in_groups_with_biases_and_a_clamp():
+    extensions.check_sigmoid_experts(kernels(torch.float16))
+
+
+@pytest.mark.parametrize("routing", [Routing(True), Routing(True, torch.zeros(6), 3, 2)])
+def test_a_row_of_nan_scores_still_picks_distinct_experts(routing):
     side = parity.Side(kernels(), torch.float32, StepLimits(1, 1, 1, 1, 16))
     side.step.load(parity.step_inputs([(1, 1, [0])]))
-    routes = side.kernels.new_routes(1, 5, 3)
-    side.kernels.route(side.tokens, side.buffer(1, 5).fill_(torch.nan), routes, True)
+    routes = side.kernels.new_routes(1, 6, 3)
+    side.kernels.route(side.tokens, side.buffer(1, 6).fill_(torch.nan), routes, routing)
     assert routes.ids.tolist() == [[0, 1, 2]]
 
 
