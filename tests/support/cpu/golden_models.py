@@ -33,6 +33,8 @@ _SIZES |= {"num_attention_heads": 4, "max_position_embeddings": 160}
 _LLAMA = _SIZES | {"num_key_value_heads": 2, "head_dim": 24, "intermediate_size": 88}
 _WINDOW = {"sliding_window": 21}
 _QWEN = _LLAMA | _WINDOW | {"use_sliding_window": True, "max_window_layers": 1}
+_DELTA_NET = _LLAMA | {"full_attention_interval": 2, "linear_num_key_heads": 2}
+_DELTA_NET |= {"linear_num_value_heads": 4, "linear_key_head_dim": 21, "linear_value_head_dim": 37}
 _GEMMA = _LLAMA | _WINDOW | {"query_pre_attn_scalar": 48}
 _TRAINED = {"original_max_position_embeddings": 40}
 _LINEARS = re.compile(r"(layers\..*(?:_proj|w[123]))\.weight")
@@ -47,6 +49,7 @@ FAMILIES = {
     "qwen2": _QWEN,
     "qwen3": _QWEN,
     "qwen3_moe": _QWEN | {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 40},
+    "qwen3_5_text": _DELTA_NET,
     "gemma2": _GEMMA | {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 4.0},
     "gemma3_text": _GEMMA | {"sliding_window_pattern": 2},
     "glm": _LLAMA,

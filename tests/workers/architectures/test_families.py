@@ -22,6 +22,7 @@ from tests.support.models.decoding import (
     oracle_logits,
     random_tokens,
 )
+from tests.support.models.hybrids import HYBRIDS
 
 LENGTH = 72  # past every window and original length below
 WINDOW = {"sliding_window": 20}
@@ -68,6 +69,7 @@ CASES = {
     "qwen3": ("qwen3", QWEN_WINDOW),
     "qwen3-moe": ("qwen3_moe", QWEN_WINDOW | QWEN_EXPERTS | {"norm_topk_prob": True}),
     "qwen3-moe-mixed": ("qwen3_moe", QWEN_EXPERTS | {"mlp_only_layers": [0]}),
+    **HYBRIDS,
     "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 4.0}),
     "gemma3": ("gemma3_text", GEMMA3 | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}),
     "glm": ("glm", {}),
@@ -97,7 +99,10 @@ def our_logits(folder, length=LENGTH, ranks=1, **config):
 
 def assert_matches_transformers(logits, folder):
     expected = oracle_logits(load_oracle(folder), random_tokens(len(logits), VOCAB_SIZE))
-    torch.testing.assert_close(logits, expected, atol=2e-4, rtol=0)
+    # The chunked recurrences of `transformers` subtract large sums of decays, which loses digits.
+    # test_hybrids.py holds these models closer to its token-by-token form.
+    atol = 1e-3 if describe(read_config(folder)).is_recurrent else 2e-4
+    torch.testing.assert_close(logits, expected, atol=atol, rtol=0)
 
 
 def with_config(folder, copy, config):

@@ -13,6 +13,7 @@ from lockstep.workers.architectures.families import (
     opt,
     phi3,
     qwen,
+    qwen3_5,
 )
 from lockstep.workers.architectures.quantization import read_integer_format
 from lockstep.workers.architectures.settings import Settings
@@ -32,6 +33,7 @@ FAMILIES: dict[str, Callable[[Settings], Architecture]] = {
     "phi3": phi3.phi3,
     "qwen2": qwen.qwen2,
     "qwen3": qwen.qwen3,
+    "qwen3_5_text": qwen3_5.qwen3_5_text,
     "qwen3_moe": qwen.qwen3_moe,
 }
 

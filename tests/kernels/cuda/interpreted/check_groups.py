@@ -27,6 +27,8 @@ from tests.support.models.shapes import TOY
 
 WINDOW = {"sliding_window": 2}
 QWEN_WINDOW = WINDOW | {"use_sliding_window": True, "max_window_layers": 0}
+DELTA_NET = {"num_hidden_layers": 2, "full_attention_interval": 2, "linear_num_key_heads": 1}
+DELTA_NET |= {"linear_num_value_heads": 2, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
 SETTINGS = {
     "llama": {},
     "gpt2": {"n_inner": 64},
@@ -37,6 +39,7 @@ SETTINGS = {
     "qwen2": QWEN_WINDOW,
     "qwen3": {},
     "qwen3_moe": {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+    "qwen3_5_text": DELTA_NET,
     "gemma2": WINDOW | {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0},
     "gemma3_text": WINDOW,
     "glm": {},

@@ -1,0 +1,41 @@
+"""Qwen3.5 and Qwen3-Next, in which most layers are gated delta nets and the rest gated attention.
+
+On text, the three axes of Qwen3.5's M-RoPE hold one position, which makes it plain RoPE.
+"""
+
+from dataclasses import replace
+
+from lockstep.workers.architectures.architecture import Architecture, TensorNames
+from lockstep.workers.architectures.families.llama import llama
+from lockstep.workers.architectures.recurrent import read_delta_net
+from lockstep.workers.architectures.settings import Settings
+
+NAMES = TensorNames(
+    prefixes=("model.", "language_model."),
+    ignored=rf"{TensorNames.ignored}|(visual|mtp)\..*",
+    q_norm="self_attn.q_norm",
+    k_norm="self_attn.k_norm",
+)
+
+
+def qwen3_5_text(config: Settings) -> Architecture:
+    return _hybrid(config.with_defaults(num_key_value_heads=4), fused=False)
+
+
+def _hybrid(config: Settings, fused: bool) -> Architecture:
+    config = config.with_defaults(
+        head_dim=256, max_position_embeddings=32_768, partial_rotary_factor=0.25
+    )
+    if not config.flag("attn_output_gate", True):
+        config.refuse("attn_output_gate", "is not supported")
+    model = llama(config)
+    mixers = {
+        "linear_attention": read_delta_net(config, fused),
+        "full_attention": replace(model.attention_layers[0], gated=True),
+    }
+    every, count = config.count("full_attention_interval", 4), len(model.layers)
+    usual = ["linear_attention" if (i + 1) % every else "full_attention" for i in range(count)]
+    kinds = config.choices("layer_types", mixers, usual)
+    if len(kinds) < count:
+        config.refuse("layer_types", f"must name all {count} layers")
+    return replace(model, names=NAMES, layers=tuple(kinds[:count]), norm_offset=1.0)
