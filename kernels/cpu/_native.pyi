@@ -28,7 +28,7 @@ class Activation(Enum):
     relu2 = 6
 
 class Device:
-    def __init__(self, threads: int, isa: str, /) -> None: ...
+    def __init__(self, threads: int, isa: str, compacts: bool = True, /) -> None: ...
     def sample(
         self,
         logits: _Floats,

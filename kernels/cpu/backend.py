@@ -47,15 +47,15 @@ def _optional_row(values: Tensor | None) -> NDArray[np.float32]:
 
 
 class CpuKernels(CpuExtensions):
-    """The native back end. Its results do not depend on the batch or on `num_threads`."""
+    """The native back end. Its results depend on neither the batch nor its two options."""
 
     device = torch.device("cpu")
     fixed_order = True
 
-    def __init__(self, num_threads: int) -> None:
+    def __init__(self, num_threads: int, pack_weights: bool = True) -> None:
         isa = choose_isa()
         self.description = f"CPU ({isa}, {num_threads} thread{'s' if num_threads != 1 else ''})"
-        super().__init__(_native.Device(num_threads, isa))
+        super().__init__(_native.Device(num_threads, isa, pack_weights))
 
     def new_step(self, limits: StepLimits) -> CpuStep:
         return CpuStep(self._device, limits)

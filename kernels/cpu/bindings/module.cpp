@@ -74,12 +74,13 @@ void bind_device(nb::module_& m) {
   });
   nb::class_<Device>(m, "Device")
       .def("__init__",
-           [](Device* self, Index threads, const std::string& name) {
+           [](Device* self, Index threads, const std::string& name, bool compacts) {
              for (const Isa* isa : supported_isas()) {
-               if (name == isa->name) return void(new (self) Device(threads, *isa));
+               if (name == isa->name) return void(new (self) Device(threads, *isa, compacts));
              }
              refuse("this CPU cannot run ", name);
-           })
+           },
+           nb::arg(), nb::arg(), nb::arg() = true)
       .def("sample", sample_arrays, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
            nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none())
       .def("measure_read_bytes_per_s", measure_read_bytes_per_s, WithoutGil())

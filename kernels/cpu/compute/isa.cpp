@@ -42,6 +42,7 @@ namespace {
 #include "compute/vector.h"
 #include "compute/quantized.h"
 #include "compute/rounding.h"
+#include "compute/compact.h"
 #include "compute/packing.h"
 #include "compute/matmul.h"
 #include "compute/rowwise.h"
@@ -60,13 +61,17 @@ namespace isas {
 extern const Isa LOCKSTEP_ISA = {
     .name = NAME_OF(LOCKSTEP_ISA),
     .lanes = kLanes,
+    .exception_bytes = sizeof(Exception),
     .panel_bytes = panel_bytes,
     .pack_panel = pack_panel,
     .pack_levels = pack_levels,
+    .survey_panel = survey_panel,
+    .compact_panel = compact_panel,
     .add_weight_row = add_weight_row,
     .quantized_row_bytes = quantized_row_bytes,
     .quantize_row = quantize_row,
     .strip_ways = strip_ways,
+    .strip_scratch_bytes = strip_scratch_bytes,
     .multiply = multiply,
     .normalize = normalize,
     .softcap = softcap,

@@ -46,6 +46,13 @@ struct Clamp {
   float alpha, limit;
 };
 
+// Where a compact panel's weights lie, and where those that do not are listed (compute/compact.h).
+struct Window {
+  std::int32_t lowest, first_exception;
+};
+
+constexpr Index kCompactSteps = 16;  // the inputs of a compact matrix are a multiple of this
+
 // A packed matrix. A panel holds two vectors of outputs, contiguous along K. In a gated matrix
 // these are the gate and the value of the same outputs.
 struct Panels {
@@ -59,6 +66,8 @@ struct Panels {
   Index outputs, inputs, count, panel_bytes;
   Index header_groups = 1;  // groups of integers in a row that share their scales and zeros
   Clamp clamp = {};         // replaces the activation of a gated matrix
+  const Window* windows = nullptr;  // one for each panel, if 16-bit floats are held in 12 bits
+  char* exceptions = nullptr;
 };
 
 struct Product {
@@ -145,16 +154,20 @@ struct Weighing {
 // The kernels of one instruction set. None of them starts a thread, allocates or checks.
 struct Isa {
   const char* name;
-  Index lanes;
+  Index lanes, exception_bytes;
 
   Index (*panel_bytes)(Format, Index inputs, Index header_groups);
   void (*pack_panel)(const Source& weight, const Source* gate, const Panels&, Index panel);
   void (*pack_levels)(const Levels& weight, const Levels* gate, const Panels&, Index panel);
+  // Chooses a plain panel's window and counts its exceptions. Gives -1 if a weight is no bf16.
+  Index (*survey_panel)(const Panels& plain, Index panel, Window&);
+  void (*compact_panel)(const Panels& plain, const Panels& compact, Index panel);
   void (*add_weight_row)(const Panels&, Index row, float scale, float* out);
   Index (*quantized_row_bytes)(const Panels&);
   void (*quantize_row)(const Panels&, const float* x, char* out);
   Index (*strip_ways)(Index rows);
-  void (*multiply)(const Product&, Index row, Index rows, Index strip);
+  Index (*strip_scratch_bytes)(const Product&, Index rows);
+  void (*multiply)(const Product&, Index row, Index rows, Index strip, char* scratch);
 
   void (*normalize)(const Norm&, const float* x, float* residual, float* out, Index width);
   void (*softcap)(float* x, Index width, float cap);

@@ -2,10 +2,11 @@
 // falls in, and with it the row count and the thread count, cannot change a bit.
 #pragma once
 
-// Weights to fetch while a tile runs: `step` bytes further for each cache line that it reads.
+// Weights to fetch while a tile runs: `step` bytes further for each cache line that it reads, in
+// streams that lie `gap_bytes` apart.
 struct Lookahead {
   const char* at;
-  Index step;
+  Index step, gap_bytes;
 };
 
 // Adds the bias, activates, gates and stores `sums`, which is [rows][panels][2].
@@ -43,15 +44,20 @@ INLINE const char* input_row(const Product& job, Index row) {
   return job.x + (job.x_rows ? job.x_rows[row] : row) * job.x_stride_bytes;
 }
 
+template <int R, int V>
+INLINE void accumulate(const Vec (&weights)[V], const float* const* x, Index k, Vec (&sums)[R][V]) {
+  UNROLL for (int r = 0; r < R; ++r) {
+    const Vec input = splat(x[r][k]);
+    UNROLL for (int v = 0; v < V; ++v) add_product(sums[r][v], input, weights[v]);
+  }
+}
+
 template <class T, int R, int P>
 INLINE void accumulate_step(const char* w, Index gap_bytes, const float* const* x, Index k,
                             Vec (&sums)[R][2 * P]) {
   Vec weights[2 * P];
   UNROLL for (int p = 0; p < P; ++p) T::load_pair(w + p * gap_bytes, weights + 2 * p);
-  UNROLL for (int r = 0; r < R; ++r) {
-    const Vec input = splat(x[r][k]);
-    UNROLL for (int v = 0; v < 2 * P; ++v) add_product(sums[r][v], input, weights[v]);
-  }
+  accumulate(weights, x, k, sums);
 }
 
 template <class T, int R, int P>
@@ -69,7 +75,7 @@ NOINLINE void float_tile(const Product& job, Index row, Index panel, Lookahead a
     UNROLL for (Index i = 0; i < kSteps; ++i, w += kStepBytes) {
       UNROLL for (Index byte = i * kStepBytes; byte < (i + 1) * kStepBytes; byte += kCacheLine) {
         if (byte % kCacheLine != 0) continue;
-        UNROLL for (int p = 0; p < P; ++p) fetch(ahead.at + p * gap_bytes);
+        UNROLL for (int p = 0; p < P; ++p) fetch(ahead.at + p * ahead.gap_bytes);
         ahead.at += ahead.step;
       }
       accumulate_step<T, R, P>(w, gap_bytes, x, k + i, sums);
@@ -77,6 +83,56 @@ NOINLINE void float_tile(const Product& job, Index row, Index panel, Lookahead a
   }
   for (; k < inputs; ++k, w += kStepBytes) accumulate_step<T, R, P>(w, gap_bytes, x, k, sums);
   UNROLL for (int i = 0; i < R * 2 * P; ++i) out[i] = sums[i / (2 * P)][i % (2 * P)];
+}
+
+// The same over compact panels. With kKeep it also writes them out as plain panels of bf16.
+template <int R, int P, bool kKeep>
+NOINLINE void compact_tile(const Product& job, Index row, Index panel, Lookahead ahead, Vec* out,
+                           char* kept) {
+  constexpr Index kSteps = 4 * kCacheLine / sizeof(Vec);  // these fill three lines
+  const Index inputs = job.weight.inputs, gap_bytes = ahead.gap_bytes;
+  const char* w = job.weight.data + panel * job.weight.panel_bytes;
+  const float* x[R];
+  CompactReader readers[P];
+  Vec sums[R][2 * P];
+  UNROLL for (int r = 0; r < R; ++r) x[r] = (const float*)input_row(job, row + r);
+  UNROLL for (int p = 0; p < P; ++p) readers[p].open(job.weight, panel + p * job.gap);
+  clear(sums);
+  for (Index first = 0; first < inputs; first += kSteps, w += 3 * kCacheLine) {
+    UNROLL for (Index i = 0; i < kSteps; i += 2) {
+      UNROLL for (Index line = 0; line < 3; ++line) {
+        if (line * kSteps / 6 * 2 != i) continue;
+        UNROLL for (int p = 0; p < P; ++p) fetch(ahead.at + p * gap_bytes);
+        ahead.at += ahead.step;
+      }
+      const Index k = first + i;
+      Bits steps[P][2];
+      UNROLL for (int p = 0; p < P; ++p) {
+        readers[p].read_steps(w + p * gap_bytes + i / 4 * kBlockBytes, i / 2 % 2, k, steps[p]);
+      }
+      UNROLL for (int j = 0; j < 2; ++j) {
+        Vec weights[2 * P];
+        UNROLL for (int p = 0; p < P; ++p) {
+          if (kKeep) write(kept + (p * inputs + k + j) * sizeof(Vec), steps[p][j]);
+          BF16::widen_pair(steps[p][j], weights + 2 * p);
+        }
+        accumulate(weights, x, k + j, sums);
+      }
+    }
+  }
+  UNROLL for (int i = 0; i < R * 2 * P; ++i) out[i] = sums[i / (2 * P)][i % (2 * P)];
+}
+
+// Of several tiles, only the first decodes the strip. The others read what it has kept.
+template <int R, int P>
+INLINE void shared_compact_tile(const Product& job, Index row, Index panel, Lookahead ahead,
+                                Vec* out, Index tile, char* kept) {
+  if (tile == 0) return compact_tile<R, P, true>(job, row, panel, ahead, out, kept);
+  Product plain = job;
+  plain.weight.data = kept, plain.weight.panel_bytes = job.weight.inputs * sizeof(Vec);
+  plain.gap = 1;
+  ahead.step = ceil_div(3 * ahead.step, 4);
+  float_tile<BF16, R, P>(plain, row, 0, ahead, out);
 }
 
 // Exact integer sums within a group, and one chain of FMAs across the groups.
@@ -125,7 +181,7 @@ constexpr int kMostRows = min(kTileRows, (kRegisters - 2 * P - 2) / (2 * P));
 
 // Runs P panels over all the rows, in tiles of nearly equal height.
 template <class T, int P>
-void multiply_strip(const Product& job, Index row, Index rows, Index panel) {
+void multiply_strip(const Product& job, Index row, Index rows, Index panel, char* scratch) {
   constexpr Index kStreamAheadBytes = P == 1 ? 4096 : 768;
   const Index tiles = ceil_div(rows, kMostRows<P>), panel_bytes = job.weight.panel_bytes;
   const char* w = job.weight.data + panel * panel_bytes;
@@ -142,11 +198,14 @@ void multiply_strip(const Product& job, Index row, Index rows, Index panel) {
     // A lone tile streams. Several share the fetching of the next strip, which hides all of it.
     const Lookahead ahead = {
         w + (tiles == 1 ? kStreamAheadBytes : panel_bytes + tile * panel_bytes / tiles),
-        ceil_div(kCacheLine, tiles)};
+        ceil_div(kCacheLine, tiles), job.gap * panel_bytes};
     Vec sums[kMostRows<P> * 2 * P];
     with_count<kMostRows<P>>(height, [&](auto r) {
       if constexpr (requires { typename T::Group; }) {
         integer_tile<T, r.value, P>(job, row, panel, ahead, sums);
+      } else if constexpr (std::is_same_v<T, Compact>) {
+        if (tiles == 1) return compact_tile<r.value, P, false>(job, row, panel, ahead, sums, {});
+        shared_compact_tile<r.value, P>(job, row, panel, ahead, sums, tile, scratch);
       } else {
         float_tile<T, r.value, P>(job, row, panel, ahead, sums);
       }
@@ -162,14 +221,20 @@ Index strip_ways(Index rows) {
   return rows <= 2 * kMostRows<2> || kMostRows<2> == kTileRows ? 2 : 1;
 }
 
-void multiply(const Product& job, Index row, Index rows, Index strip) {
+Index strip_scratch_bytes(const Product& job, Index rows) {
+  return job.weight.windows && rows > 1 ? job.ways * job.weight.inputs * sizeof(Vec) : 0;
+}
+
+void multiply(const Product& job, Index row, Index rows, Index strip, char* scratch) {
   const auto run = [&](auto format) {
     using T = decltype(format);
     if (strip >= job.gap) {
-      return multiply_strip<T, 1>(job, row, rows, strip + (job.ways - 1) * job.gap);
+      return multiply_strip<T, 1>(job, row, rows, strip + (job.ways - 1) * job.gap, scratch);
     }
-    with_count<3>(job.ways, [&](auto p) { multiply_strip<T, p.value>(job, row, rows, strip); });
+    with_count<3>(job.ways,
+                  [&](auto p) { multiply_strip<T, p.value>(job, row, rows, strip, scratch); });
   };
+  if (job.weight.windows) return run(Compact());
   const Format format = job.weight.format;
   is_integer(format) ? with_integer_format(format, run) : with_float_format(format, run);
 }

@@ -13,11 +13,52 @@ INLINE Index source_row(bool gated, Index panel, Index column) {
   return gated ? panel * kLanes + column % kLanes : panel * kPanelWidth + column;
 }
 
+// Exchanges the blocks of kDistance lanes that lie off the diagonal, and then the smaller ones.
+template <int kDistance = kLanes / 2, int... kLane>
+INLINE void transpose_square(Bits (&rows)[kLanes], std::integer_sequence<int, kLane...> lanes) {
+  UNROLL for (int i = 0; i < kLanes; ++i) {
+    if (i & kDistance) continue;
+    const Bits a = rows[i], b = rows[i + kDistance];
+    rows[i] =
+        __builtin_shufflevector(a, b, (kLane & kDistance ? kLanes + kLane - kDistance : kLane)...);
+    rows[i + kDistance] =
+        __builtin_shufflevector(a, b, (kLane & kDistance ? kLanes + kLane : kLane + kDistance)...);
+  }
+  if constexpr (kDistance > 1) transpose_square<kDistance / 2>(rows, lanes);
+}
+
+// Copies kGroup 16-bit values from each of `from` to out[step][slot]. They move in pairs.
+INLINE void transpose_halves(const char* const (&from)[kPanelWidth], char* out) {
+  for (Index at = 0; at < 2 * kGroup; at += sizeof(Vec)) {
+    Bits pairs[2][kLanes];
+    UNROLL for (int odd = 0; odd < 2; ++odd) {
+      UNROLL for (int i = 0; i < kLanes; ++i) pairs[odd][i] = read<Bits>(from[2 * i + odd] + at);
+      transpose_square(pairs[odd], std::make_integer_sequence<int, kLanes>());
+    }
+    UNROLL for (int i = 0; i < kLanes; ++i, out += 2 * sizeof(Vec)) {
+      write(out, (pairs[0][i] & 0xffff) | pairs[1][i] << 16);
+      write(out + sizeof(Vec), pairs[0][i] >> 16 | (pairs[1][i] & 0xffff0000));
+    }
+  }
+}
+
 // Copies steps [first, first + count) of a panel to out[step][slot(column)]. Columns past the
 // matrix's end are left as they are.
 template <class Element, class Slot>
 INLINE void transpose(const Source& weight, const Source* gate, Index panel, Index first,
                       Index count, Slot slot, Element* out) {
+  const bool dense = weight.col_stride == 1 && (!gate || gate->col_stride == 1);
+  const bool whole = count == kGroup && source_row(gate, panel, kPanelWidth - 1) < weight.rows;
+  if (sizeof(Element) == 2 && dense && whole) {
+    const char* from[kPanelWidth];
+    UNROLL for (Index column = 0; column < kPanelWidth; ++column) {
+      const Source& source = gate && column < kLanes ? *gate : weight;
+      const Index at = source_row(gate, panel, column) * source.row_stride + first;
+      from[slot(column)] = (const char*)source.data + 2 * at;
+      fetch(from[slot(column)] + 256);
+    }
+    return transpose_halves(from, (char*)out);
+  }
   for (Index column = 0; column < kPanelWidth; ++column) {
     const Source& source = gate && column < kLanes ? *gate : weight;
     const Index row = source_row(gate, panel, column);
@@ -130,6 +171,7 @@ void add_integer_row(const Panels& w, const char* panel, Index column, float sca
 void add_weight_row(const Panels& w, Index row, float scale, float* out) {
   const char* panel = w.data + row / kPanelWidth * w.panel_bytes;
   const Index column = row % kPanelWidth;
+  if (w.windows) return add_compact_row(w, row / kPanelWidth, column, scale, out);
   if (is_integer(w.format)) {
     return with_integer_format(w.format, [&](auto format) {
       add_integer_row<decltype(format)>(w, panel, column, scale, out);

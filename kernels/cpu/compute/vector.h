@@ -4,6 +4,8 @@
 //   fma, add_product       a * b + c, rounded once; the second is for the inner loops of tiles
 //   load_f16, store_f16    conversion, to nearest; stored values are within f16's range or NaN
 //   load_u16               zero extension
+//   look_up_window         each byte from 0 to 15 picks from its own 16 bytes of a table, whose
+//                          entry `i` is entry 0 plus `i % 8`, plus 128 from 8 on
 //   load_int8, dot_int8    each lane adds the products of its 4 / sizeof(Int8Operand) weights,
 //                          stored with kInt8Zero added, and as many activations
 //   dot_int4, total_int4   the same over one group, for four weights from 0 to 15 to a lane
@@ -235,8 +237,8 @@ struct BF16 {
   }
   // The two vectors are interleaved, so that a shift and a mask widen them.
   static INLINE Index pair_slot(Index column) { return column % kLanes * 2 + column / kLanes; }
-  static INLINE void load_pair(const char* p, Vec* w) {
-    const Bits both = read<Bits>(p);
+  static INLINE void load_pair(const char* p, Vec* w) { widen_pair(read<Bits>(p), w); }
+  static INLINE void widen_pair(Bits both, Vec* w) {
     w[0] = (Vec)(both << 16), w[1] = (Vec)(both & 0xffff0000);
   }
 };

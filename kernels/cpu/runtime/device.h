@@ -18,7 +18,8 @@ using Int32s = std::span<const std::int32_t>;
 std::vector<const Isa*> supported_isas();
 
 struct Device {
-  Device(Index threads, const Isa& isa) : isa(isa), pool(threads), per_thread(threads) {}
+  Device(Index threads, const Isa& isa, bool compacts = true)
+      : isa(isa), compacts(compacts), pool(threads), per_thread(threads) {}
 
   // One slice of working memory for each thread.
   struct Slices {
@@ -38,6 +39,7 @@ struct Device {
   }
 
   const Isa& isa;
+  const bool compacts;  // whether 16-bit matrices are held in 12 bits where they allow it
   Pool pool;
   Arena weights;
   Scratch shared, between;

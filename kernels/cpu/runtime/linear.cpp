@@ -29,10 +29,10 @@ struct Plan {
     return ceil_div(rows, block_rows) * columns;
   }
 
-  void run(const Isa& isa, Index task) const {
+  void run(const Isa& isa, Index task, char* scratch) const {
     const Index row = task / columns * block_rows, first = task % columns * task_strips;
     for (Index strip = first; strip < std::min(strips, first + task_strips); ++strip) {
-      isa.multiply(job, row, std::min(block_rows, rows - row), strip);
+      isa.multiply(job, row, std::min(block_rows, rows - row), strip, scratch);
     }
   }
 };
@@ -62,7 +62,7 @@ void quantize_rows(Device& device, const Matrix& x, std::vector<Plan>& plans) {
 void run_linear(Device& device, const Matrix& x, std::span<const Part> parts, const Matrix& out,
                 bool accumulate) {
   std::vector<Plan> plans;
-  Index rows = 0, tasks = 0;
+  Index rows = 0, tasks = 0, scratch_bytes = 0;
   for (const Part& part : parts) {
     if (part.rows == 0 || part.weight->count == 0) continue;
     const Index ways = device.isa.strip_ways(part.rows);
@@ -77,6 +77,7 @@ void run_linear(Device& device, const Matrix& x, std::span<const Part> parts, co
                          .gap = part.weight->count / ways};
     plans.push_back({job, part.rows, rows});
     rows += part.rows;
+    scratch_bytes = std::max(scratch_bytes, device.isa.strip_scratch_bytes(job, part.rows));
   }
   if (plans.empty()) return;
   const bool integers = plans.front().job.weight.format > Format::kF16;
@@ -85,9 +86,10 @@ void run_linear(Device& device, const Matrix& x, std::span<const Part> parts, co
     plan.first_task = tasks;
     tasks += plan.cut(integers ? plan.job.x_stride_bytes : plan.job.weight.inputs * sizeof(float));
   }
-  device.pool.run(tasks, [&](Index task, Index) {
+  const Device::Slices scratch = device.thread_scratch(scratch_bytes);
+  device.pool.run(tasks, [&](Index task, Index thread) {
     const Plan& plan = plan_at(plans, task, &Plan::first_task);
-    plan.run(device.isa, task - plan.first_task);
+    plan.run(device.isa, task - plan.first_task, scratch[thread]);
   });
 }
 

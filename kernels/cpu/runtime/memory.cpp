@@ -12,6 +12,8 @@
 
 namespace lockstep {
 
+constexpr Index kHugePage = 2 << 20, kChunkBytes = 128 << 20;
+
 Mapping::Mapping(Index bytes, Use use) : size_(bytes) {
   if (bytes == 0) return;
   if (kExactBlocks) {
@@ -48,7 +50,6 @@ std::shared_ptr<char> heap_memory(Index bytes) {
 
 std::shared_ptr<char> Arena::allocate(Index bytes) {
   if (kExactBlocks) return heap_memory(bytes);
-  constexpr Index kHugePage = 2 << 20, kChunkBytes = 128 << 20;
   bytes = ceil_div(bytes, 64) * 64;
   std::shared_ptr<Mapping> chunk = chunk_.lock();
   if (!chunk || used_ + bytes > chunk->size()) {
@@ -57,6 +58,24 @@ std::shared_ptr<char> Arena::allocate(Index bytes) {
     used_ = -std::uintptr_t(chunk->data()) % kHugePage;
   }
   return {chunk, chunk->data() + std::exchange(used_, used_ + bytes)};
+}
+
+void Arena::shrink(std::shared_ptr<char>& memory, Index bytes, Index kept) {
+  if (kExactBlocks) {
+    std::shared_ptr<char> exact = heap_memory(kept);
+    std::memcpy(exact.get(), memory.get(), kept);
+    memory = std::move(exact);
+    return;
+  }
+  // Whole huge pages go back to the system, which clears them. What is around them is cleared here.
+  char *first = memory.get() + ceil_div(kept, 64) * 64, *end = memory.get() + ceil_div(bytes, 64) * 64;
+  const Index head = std::min<Index>(-std::uintptr_t(first) % kHugePage, end - first);
+  Index middle = (end - first - head) / kHugePage * kHugePage;
+  if (middle > 0 && madvise(first + head, middle, MADV_DONTNEED) != 0) middle = 0;
+  std::fill(first, first + head, 0);
+  std::fill(first + head + middle, end, 0);
+  const std::shared_ptr<Mapping> chunk = chunk_.lock();
+  if (chunk && end == chunk->data() + used_) used_ -= end - first;
 }
 
 }  // namespace lockstep

@@ -44,6 +44,8 @@ std::shared_ptr<char> heap_memory(Index bytes);
 class Arena {
  public:
   std::shared_ptr<char> allocate(Index bytes);
+  // Frees all but the first `kept` of the `bytes` that `memory` was given. It may move.
+  void shrink(std::shared_ptr<char>& memory, Index bytes, Index kept);
 
  private:
   std::weak_ptr<Mapping> chunk_;

@@ -9,6 +9,9 @@ namespace lockstep {
 namespace {
 
 constexpr Index kMaxSide = 1 << 26;
+// An exception costs its bytes and a mispredicted branch. With more than one in so many steps, a
+// compact matrix would be no faster than a plain one.
+constexpr Index kStepsPerException = 24;
 
 Format packed_format(Format source, std::optional<Format> quantization) {
   require(source <= Format::kF16, "a weight must be f32, bf16 or f16");
@@ -58,6 +61,40 @@ void Weight::lay_out(Device& device, Index outputs, Index inputs, Floats bias, L
   panels_.data = memory_.get();
 }
 
+// Rewrites whole 16-bit panels in place, in 12 bits, unless they would gain too little by it.
+void Weight::compact(Device& device) {
+  const Panels plain = panels_;
+  const bool halves = plain.format == Format::kBF16 || plain.format == Format::kF16;
+  if (!device.compacts || !halves || plain.count == 0 || plain.inputs % kCompactSteps != 0) return;
+  std::vector<Window> windows(plain.count);
+  std::vector<Index> counts(plain.count);
+  std::atomic<bool> inexact = false;
+  device.pool.run(plain.count, [&](Index panel, Index) {
+    if (!inexact && (counts[panel] = isa_.survey_panel(plain, panel, windows[panel])) < 0) {
+      inexact = true;
+    }
+  });
+  Index listed = 0;
+  for (Index panel = 0; panel < plain.count; listed += counts[panel++] + 1) {
+    windows[panel].first_exception = std::int32_t(listed);
+  }
+  const Index most = std::min<Index>(plain.count * plain.inputs / kStepsPerException, INT32_MAX);
+  if (inexact || listed > most) return;
+  exceptions_.resize(listed * isa_.exception_bytes);
+  windows_ = std::move(windows);
+  panels_.windows = windows_.data(), panels_.exceptions = exceptions_.data();
+  panels_.panel_bytes = plain.panel_bytes / 4 * 3;
+  // The panels of one job overwrite only those that earlier jobs have read, or themselves.
+  for (Index first = 0, end; first < plain.count; first = end) {
+    end = std::clamp(first * 4 / 3, first + 1, plain.count);
+    device.pool.run(end - first,
+                    [&](Index i, Index) { isa_.compact_panel(plain, panels_, first + i); });
+  }
+  device.weights.shrink(memory_, plain.count * plain.panel_bytes,
+                        plain.count * panels_.panel_bytes);
+  panels_.data = memory_.get();
+}
+
 Weight::Weight(Device& device, const Source& weight, const std::optional<Source>& gate, Floats bias,
                Activation activation, std::optional<Format> quantization, Life life)
     : isa_(device.isa) {
@@ -71,6 +108,7 @@ Weight::Weight(Device& device, const Source& weight, const std::optional<Source>
   device.pool.run(panels_.count, [&](Index panel, Index) {
     isa_.pack_panel(weight, gate ? &*gate : nullptr, panels_, panel);
   });
+  if (life == kLasting) compact(device);
 }
 
 Weight::Weight(Device& device, const Levels& weight, const std::optional<Levels>& gate, Floats bias,
@@ -113,22 +151,27 @@ void Weight::fill(Device& device, Index first, const Source& block) {
   require_size("the width of a block", block.cols, panels_.inputs);
   require_within("the height of a block", block.rows, 0, panels_.outputs - first);
   require(first % width == 0, "only the last block may end within a panel");
+  if (block.rows == 0) return;
+  require(windows_.empty(), "a matrix takes no block after its last");
   Panels rest = panels_;
   rest.data += first / width * rest.panel_bytes;
   const std::lock_guard lock(device.busy);
   device.pool.run(ceil_div(block.rows, width),
                   [&](Index panel, Index) { isa_.pack_panel(block, nullptr, rest, panel); });
+  if (first + block.rows == panels_.outputs) compact(device);
 }
 
 std::vector<std::span<std::byte>> Weight::regions() {
   const auto bytes = [](auto values) { return std::as_writable_bytes(values); };
   return {bytes(std::span(memory_.get(), panels_.count * panels_.panel_bytes)),
-          bytes(std::span(bias_)), bytes(std::span(column_scales_)), bytes(std::span(order_))};
+          bytes(std::span(bias_)), bytes(std::span(column_scales_)), bytes(std::span(order_)),
+          bytes(std::span(windows_)), bytes(std::span(exceptions_))};
 }
 
 Index Weight::nbytes() const {
   const Index words = std::ssize(bias_) + std::ssize(column_scales_) + std::ssize(order_);
-  return panels_.count * panels_.panel_bytes + 4 * words;
+  const Index lists = std::ssize(windows_) * sizeof(Window) + std::ssize(exceptions_);
+  return panels_.count * panels_.panel_bytes + 4 * words + lists;
 }
 
 }  // namespace lockstep

@@ -25,7 +25,7 @@ class Weight {
          std::optional<Format> quantization);
   Weight(const Weight&) = delete;  // its panels point into it
 
-  // The rows from `first` on, where a panel must begin.
+  // The rows from `first` on, where a panel must begin. Blocks come in order.
   void fill(Device& device, Index first, const Source& block);
 
   const Isa& isa() const { return isa_; }
@@ -36,11 +36,14 @@ class Weight {
 
  private:
   void lay_out(Device& device, Index outputs, Index inputs, Floats bias, Life life);
+  void compact(Device& device);
 
   const Isa& isa_;
   std::shared_ptr<char> memory_;
   std::vector<float> bias_, column_scales_;
   std::vector<std::int32_t> order_;
+  std::vector<Window> windows_;
+  std::vector<char> exceptions_;
   Panels panels_ = {};
 };
 

@@ -101,8 +101,8 @@ class _Remote:
 
 
 class Device(_Remote):
-    def __init__(self, threads, isa):
-        super().__init__(threads, _supported_isas().index(isa))
+    def __init__(self, threads, isa, compacts):
+        super().__init__(threads, _supported_isas().index(isa), compacts)
 
     def sample(self, logits, temperature, *arguments):
         words = np.frombuffer(bytearray(self.ask("sample", logits, temperature, *arguments)), "i4")

@@ -23,6 +23,10 @@ INLINE Ints load_u16(const void* p) {
   return (Ints)_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i*)p));
 }
 
+INLINE Ints look_up_window(Ints table, Ints places) {
+  return (Ints)_mm256_shuffle_epi8((__m256i)table, (__m256i)places);
+}
+
 // The byte product saturates on full-range int8, so both sides are widened to 16 bits.
 using Int8Operand = std::int16_t;
 constexpr int kInt8Zero = 0;

@@ -21,6 +21,10 @@ INLINE Ints load_u16(const void* p) {
   return (Ints)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i*)p));
 }
 
+INLINE Ints look_up_window(Ints table, Ints places) {
+  return (Ints)_mm512_shuffle_epi8((__m512i)table, (__m512i)places);
+}
+
 // VNNI multiplies unsigned by signed bytes, so weights are stored with 128 added.
 using Int8Operand = std::int8_t;
 constexpr int kInt8Zero = 128;

@@ -21,6 +21,10 @@ INLINE Ints load_u16(const void* p) {
   return (Ints)vmovl_u16(vreinterpret_u16_u8(vld1_u8((const std::uint8_t*)p)));
 }
 
+INLINE Ints look_up_window(Ints table, Ints places) {
+  return (Ints)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)places);
+}
+
 using Int8Operand = std::int8_t;
 constexpr int kInt8Zero = 0;
 

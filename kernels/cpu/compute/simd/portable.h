@@ -81,6 +81,11 @@ INLINE void store_f16(void* p, Vec v) {
   __builtin_memcpy(p, &halves, sizeof halves);
 }
 
+// Not every CPU can shuffle bytes by a variable, so the entries are worked out.
+INLINE Ints look_up_window(Ints table, Ints places) {
+  return ((places & 0x07070707) + (table[0] & 0xff) * 0x01010101) | (places & 0x08080808) << 4;
+}
+
 using Int8Operand = std::int8_t;
 constexpr int kInt8Zero = 0;
 

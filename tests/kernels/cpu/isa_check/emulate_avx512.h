@@ -5,6 +5,7 @@
 #undef _mm512_cvtps_ph
 #define _mm512_fmadd_ps simde_mm512_fmadd_ps
 #define _mm512_loadu_si512 simde_mm512_loadu_si512
+#define _mm512_shuffle_epi8 simde_mm512_shuffle_epi8
 #define _mm512_dpbusd_epi32 simde_mm512_dpbusd_epi32
 
 // SIMDe 0.7 lacks the conversions, which are their 256-bit forms on each half.

@@ -102,7 +102,9 @@ std::any make_weight(const std::string& kind, Arguments& a) {
 }
 
 std::any make(const std::string& kind, Arguments& a) {
-  if (kind == "Device") return own(new Device{a.next(), *supported_isas().at(a.next())});
+  if (kind == "Device") {
+    return own(new Device{a.next(), *supported_isas().at(a.next()), a.next<bool>()});
+  }
   if (kind == "Program") return own(new Program(a.object<Device>()));
   if (kind == "Routes") return own(new Routes{a.object<Device>(), a.next(), a.next(), a.next()});
   if (kind == "Step") {
