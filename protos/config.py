@@ -49,6 +49,7 @@ class DeviceConfig:
     kernel_backend: Literal["auto", "reference"] = "auto"
     # Per rank. None divides the CPUs that the process may use among the ranks of its host.
     num_threads: int | None = None
+    pack_weights: bool = True
     attention_backend: str | None = None
     deterministic: bool = False
     enforce_eager: bool = False

@@ -46,27 +46,29 @@ def measure_throughput(
                 dtype = runners.fastest(dtypes, workload)
                 timers[f"transformers, {dtype}"] = dtypes[dtype]
             rates = runners.alternate(timers, workload, repeats)
-            rows.append(runners.summary(workload, rates, limit_on(machine, model, workload)))
+            limit = limit_on(machine, model, workload, config.group.device.pack_weights)
+            rows.append(runners.summary(workload, rates, limit))
     return {"model": model.name, "machine": machine, "rows": rows}
 
 
 def measure_cpu(threads: int) -> Report:
-    """The CPU's name, read bandwidth and f32 FMA peak on this many threads."""
+    """The CPU's name, best instruction set, and read bandwidth and f32 FMA peak on `threads`."""
+    from lockstep.kernels.cpu.isa import supported_isas
     from lockstep.kernels.cpu.limits import measure_limits
 
-    return {"name": _cpu_name(), "threads": threads, **vars(measure_limits(threads))}
+    limits = vars(measure_limits(threads))
+    return {"name": _cpu_name(), "isa": supported_isas()[0], "threads": threads, **limits}
 
 
-def limit_on(machine: Report, model: ResolvedModel, workload: Workload) -> float | None:
-    """None on a GPU, for integer weights and for experts.
-
-    The FMA peak does not bound integer dot products, and the tokens decide which experts are read.
-    """
+def limit_on(
+    machine: Report, model: ResolvedModel, workload: Workload, pack_weights: bool = True
+) -> float | None:
+    """None on a GPU, and for experts, since the tokens decide which of those are read."""
     shape = describe(model.hf_config)
-    if "read_bytes_per_s" not in machine or model.quantization or shape.integers or shape.mixture:
+    if "read_bytes_per_s" not in machine or shape.mixture:
         return None
     peaks = machine["read_bytes_per_s"], machine["fma_flops_per_s"]
-    return limit_tokens_per_s(workload, ModelCost.of(model), *peaks)
+    return limit_tokens_per_s(workload, ModelCost.of(model, machine["isa"], pack_weights), *peaks)
 
 
 def _threads(config: ClusterConfig) -> int:

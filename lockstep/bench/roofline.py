@@ -6,29 +6,60 @@ from lockstep.bench.workloads import Workload
 from lockstep.protos.model import ResolvedModel
 from lockstep.workers.architectures.families import describe
 
-_BYTES_PER_WEIGHT = {"float32": 4.0, "bfloat16": 2.0, "float16": 2.0}
+# Integer multiply-adds in the time of one f32 FMA, for weights of 4 and of 8 bits. A product of
+# bytes does four, and one of 16-bit values two. AVX2's product of bytes saturates on 8-bit weights.
+_INTEGER_SPEEDUPS = {"avx512": {4: 4, 8: 4}, "avx2": {4: 4, 8: 2}, "neon_dotprod": {4: 4, 8: 4}}
+_WIDENING_SPEEDUPS = {4: 2, 8: 2}
+_PACKED_BITS = 12
+
+
+@dataclass(frozen=True)
+class Matrices:
+    """Some of a model's weights, all of one format."""
+
+    weights: int
+    bits: float  # for each weight, with its share of the scales
+    speedup: int = 1  # over the f32 FMA peak
+
+    @property
+    def nbytes(self) -> float:
+        return self.weights * self.bits / 8
+
+    @property
+    def flops(self) -> float:
+        """What one row costs, in the f32 operations that would take as long."""
+        return 2 * self.weights / self.speedup
 
 
 @dataclass(frozen=True)
 class ModelCost:
     """What a model reads and computes, norms and biases aside."""
 
-    layer_weights: int
-    head_weights: int
-    bytes_per_weight: float
+    layers: Matrices
+    head: Matrices
     attention_flops_per_position: int  # one query against one cached position, in all layers
 
     @classmethod
-    def of(cls, model: ResolvedModel) -> "ModelCost":
+    def of(cls, model: ResolvedModel, isa: str, pack_weights: bool = True) -> "ModelCost":
+        """With `pack_weights` every 16-bit matrix counts as packed, which no model can better."""
         shape = describe(model.hf_config)
         attention = 2 * (shape.heads + shape.kv_heads) * shape.head_dim
         mlp = (3 if shape.gated_mlp else 2) * shape.mlp_size
-        return cls(
-            layer_weights=len(shape.layers) * shape.hidden_size * (attention + mlp),
-            head_weights=shape.vocab_size * shape.embedding_size,
-            bytes_per_weight=_BYTES_PER_WEIGHT[model.dtype],
-            attention_flops_per_position=len(shape.layers) * 4 * shape.heads * shape.head_dim,
-        )
+        layer_weights = len(shape.layers) * shape.hidden_size * (attention + mlp)
+        head_weights = shape.vocab_size * shape.embedding_size
+        speedups = _INTEGER_SPEEDUPS.get(isa, _WIDENING_SPEEDUPS)
+        float_bits = 32 if model.dtype == "float32" else _PACKED_BITS if pack_weights else 16
+        layers, head = Matrices(layer_weights, float_bits), Matrices(head_weights, float_bits)
+        if stored := shape.integers:
+            scale_bits = 32 / stored.group_size if stored.group_size else 0
+            layers = Matrices(layer_weights, stored.bits + scale_bits, speedups[stored.bits])
+        elif model.quantization == "int4":
+            layers = Matrices(layer_weights, 5, speedups[4])
+        elif model.quantization == "int8":
+            layers = Matrices(layer_weights, 8.5, speedups[8])
+        if model.quantization:
+            head = Matrices(head_weights, 8.5, speedups[8])
+        return cls(layers, head, len(shape.layers) * 4 * shape.heads * shape.head_dim)
 
 
 def limit_tokens_per_s(
@@ -38,15 +69,14 @@ def limit_tokens_per_s(
 
     Attention is counted only over a shared prefix, so elsewhere the limit is a little too high.
     """
-    weights = cost.layer_weights + cost.head_weights
-    read_s = weights * cost.bytes_per_weight / read_bytes_per_s
+    read_s = (cost.layers.nbytes + cost.head.nbytes) / read_bytes_per_s
 
-    def step_s(flops_per_sequence: int) -> float:
+    def step_s(flops_per_sequence: float) -> float:
         return max(read_s, workload.sequences * flops_per_sequence / fma_flops_per_s)
 
     attention = cost.attention_flops_per_position * workload.prefix_tokens
-    total_s = (workload.output_tokens - 1) * step_s(2 * weights + attention)
+    total_s = (workload.output_tokens - 1) * step_s(cost.layers.flops + cost.head.flops + attention)
     if not workload.decode_only:
-        per_token = 2 * cost.layer_weights + attention
-        total_s += step_s(per_token * workload.input_tokens + 2 * cost.head_weights)
+        per_token = cost.layers.flops + attention
+        total_s += step_s(per_token * workload.input_tokens + cost.head.flops)
     return workload.counted_tokens / total_s

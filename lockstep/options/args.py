@@ -63,6 +63,7 @@ class EngineArgs:
     )
     device: Literal["auto", "cpu", "cuda"] = option("auto", "auto is cuda where there is a GPU")
     num_threads: Ranks | None = option(None, "CPU threads per rank; else its share of the cores")
+    pack_weights: bool = option(True, "on a CPU, hold 16-bit weights losslessly in about 12 bits")
     kernel_backend: Literal["auto", "reference"] = option(
         "auto", "reference runs plain PyTorch, to check a result"
     )

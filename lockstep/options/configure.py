@@ -135,6 +135,9 @@ def _hints(args: EngineArgs, device: config.Device, lora: config.LoraConfig | No
             for name, reason in _CUDA_ONLY.items()
             if getattr(args, name) and was_set(args, name)
         ]
+    is_native_cpu = device == "cpu" and args.kernel_backend != "reference"
+    if args.pack_weights and was_set(args, "pack_weights") and not is_native_cpu:
+        hints.append("pack_weights has no effect: only the native CPU kernels pack weights")
     room = config.LoraConfig(args.max_loras, args.max_lora_rank)
     if lora is None and room != config.LoraConfig():
         hints.append("max_loras and max_lora_rank have no effect without enable_lora")

@@ -51,7 +51,7 @@ def build_kernels(config: DeviceConfig, dtype: DType, host: HostShare) -> Kernel
         torch.set_num_threads(1)
     elif not config.num_threads:
         advise_lone_rank()
-    return CpuKernels(num_threads)
+    return CpuKernels(num_threads, config.pack_weights)
 
 
 def kv_dtype_of(cache: CacheConfig, device: DeviceConfig, model_dtype: DType) -> torch.dtype:

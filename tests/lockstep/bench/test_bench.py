@@ -15,7 +15,7 @@ from tests.support.surface.reports import check_format
 
 def test_the_limits_of_a_known_model():
     """SmolLM2-135M reads 269 MB a step; a token costs 269 MFLOP, or 212 in a prompt."""
-    cost = ModelCost.of(resolve_model(ModelConfig(chat_model())))
+    cost = ModelCost.of(resolve_model(ModelConfig(chat_model())), "avx2", pack_weights=False)
     limits = {name: limit_tokens_per_s(w, cost, 35.8e9, 200e9) for name, w in WORKLOADS.items()}
     expected = {
         "one-stream": 35.8e9 / 269e6,
@@ -26,18 +26,39 @@ def test_the_limits_of_a_known_model():
     assert limits == pytest.approx(expected, rel=0.01)
 
 
+AWQ = {"hf_overrides": {"quantization_config": {"quant_method": "awq", "group_size": 64}}}
+
+
+@pytest.mark.parametrize(
+    ("options", "isa", "layer_bits", "head_bits", "speedup"),
+    [
+        ({}, "avx2", 12, 12, 1),
+        ({"dtype": "float32"}, "avx2", 32, 32, 1),
+        ({"quantization": "int8"}, "avx2", 8.5, 8.5, 2),
+        ({"quantization": "int8"}, "avx512", 8.5, 8.5, 4),
+        ({"quantization": "int4"}, "avx2", 5, 8.5, 4),
+        (AWQ, "neon", 4.5, 12, 2),
+    ],
+)
+def test_the_limits_of_each_format(options, isa, layer_bits, head_bits, speedup):
+    """SmolLM2-135M has 106 million weights in its layers, and 28 million in its head."""
+    model = resolve_model(ModelConfig(chat_model(), **options))
+    machine = {"read_bytes_per_s": 1e9, "fma_flops_per_s": 200e9, "isa": isa}
+    step_bytes = (106.2e6 * layer_bits + 28.3e6 * head_bits) / 8
+    got = [limit_on(machine, model, Workload("w", 1, *size)) for size in ((1, 99), (9999, 1))]
+    assert got == pytest.approx([1e9 / step_bytes, speedup * 200e9 / 212.4e6], rel=0.01)
+
+
 @pytest.mark.parametrize(
     "unlike",
     [
-        {"quantization": "int8"},
-        {"hf_overrides": {"quantization_config": {"quant_method": "awq", "group_size": 32}}},
         {"hf_overrides": {"model_type": "mixtral", "num_experts_per_tok": 2}},
     ],
 )
-def test_only_a_dense_model_of_floats_has_a_limit(unlike):
+def test_only_a_dense_model_has_a_limit(unlike):
     def limit(**options):
         model = resolve_model(ModelConfig(str(tiny_checkpoint()), **options))
-        machine = {"read_bytes_per_s": 1e9, "fma_flops_per_s": 1e9}
+        machine = {"read_bytes_per_s": 1e9, "fma_flops_per_s": 1e9, "isa": "avx2"}
         return limit_on(machine, model, WORKLOADS["batch"])
 
     assert limit() > 0

@@ -54,6 +54,7 @@ DOES_NOT_MATTER = {
     "replicas": 2,
     "address": "127.0.0.1:1",
     "num_threads": 3,
+    "pack_weights": False,
     "enforce_eager": True,
     "disable_custom_all_reduce": True,
     "cpu_offload_gb": 1.0,
