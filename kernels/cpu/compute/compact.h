@@ -37,29 +37,30 @@ INLINE Octets separate(Octets first, Octets second, std::integer_sequence<int, k
 
 constexpr auto kEachByte = std::make_integer_sequence<int, sizeof(Vec)>();
 
-// Reads one panel from its start, two steps at a time.
-struct CompactReader {
-  INLINE void open(const Panels& w, Index panel) {
-    const Window& window = w.windows[panel];
-    next = (const Exception*)w.exceptions + window.first_exception;
-    Octets places;
-    for (Index i = 0; i < Index(sizeof(Vec)); ++i) places[i] = i % kWindow + i / kWindow % 2 * 128;
-    table = (Ints)(places + std::uint8_t(window.lowest));
-  }
+INLINE const Exception* exceptions_of(const Panels& w, Index panel) {
+  return (const Exception*)w.exceptions + w.windows[panel].first_exception;
+}
 
-  // Steps `k` and `k + 1` as BF16 lays them out. They are the first or second `half` of `block`.
-  INLINE void read_steps(const char* block, int half, Index k, Bits* steps) {
-    const Bits nibbles = read<Bits>(block) >> (4 * half) & 0x0f0f0f0f;
-    Octets high = (Octets)look_up_window(table, (Ints)nibbles);
-    if (__builtin_expect(next->step == std::int32_t(k), 0)) high = read<Octets>(next++->high);
-    const Octets low = read<Octets>(block + (1 + half) * sizeof(Vec));
-    steps[0] = (Bits)interleave<0>(low, high, kEachByte);
-    steps[1] = (Bits)interleave<1>(low, high, kEachByte);
-  }
+// The high byte that each nibble stands for.
+INLINE Ints table_of(const Panels& w, Index panel) {
+  Octets places;
+  for (Index i = 0; i < Index(sizeof(Vec)); ++i) places[i] = i % kWindow + i / kWindow % 2 * 128;
+  return (Ints)(places + std::uint8_t(w.windows[panel].lowest));
+}
 
-  Ints table;
-  const Exception* next;
-};
+// Gives steps `k` and `k + 1` of a panel as BF16 lays them out. They lie `i` steps into `blocks`.
+// A panel must be read in order, since `next` follows its exceptions.
+INLINE void read_steps(const char* blocks, Index i, Index k, const Ints& table, const Masks& masks,
+                       const Exception*& next, Bits* steps) {
+  const char* block = blocks + i / 4 * kBlockBytes;
+  const Index half = i / 2 % 2;
+  const Bits nibbles = read<Bits>(block) >> (4 * half) & masks.nibbles;
+  Octets high = (Octets)look_up_window(table, (Ints)nibbles);
+  if (__builtin_expect(next->step == std::int32_t(k), 0)) high = read<Octets>(next++->high);
+  const Octets low = read<Octets>(block + (1 + half) * sizeof(Vec));
+  steps[0] = (Bits)interleave<0>(low, high, kEachByte);
+  steps[1] = (Bits)interleave<1>(low, high, kEachByte);
+}
 
 // One step of a plain panel as BF16 lays it out. `lost` gathers the bits that a bf16 cannot hold.
 template <class T>
@@ -76,7 +77,7 @@ INLINE bool any(Bits bits) {
 }
 
 // Above `kWindow - 1` where a byte is outside the window.
-INLINE Octets places_of(Octets high, const Window& window) {
+INLINE Octets places_of(Octets high, Window window) {
   return (high & 127) - std::uint8_t(window.lowest);
 }
 
@@ -124,7 +125,7 @@ Index survey_panel(const Panels& w, Index panel, Window& window) {
 
 // `to` may overlap `from`, if it does not lie after it.
 template <class T>
-void compact_panel_of(const Panels& w, const Window& window, const char* from, char* to) {
+void compact_panel_of(const Panels& w, Window window, const char* from, char* to) {
   Exception* exception = (Exception*)w.exceptions + window.first_exception;
   Bits lost = {};
   for (Index k = 0; k < w.inputs; k += 4, to += kBlockBytes) {
@@ -156,12 +157,12 @@ void compact_panel(const Panels& plain, const Panels& w, Index panel) {
 
 void add_compact_row(const Panels& w, Index panel, Index column, float scale, float* out) {
   const char* data = w.data + panel * w.panel_bytes;
-  CompactReader reader;
-  reader.open(w, panel);
+  const Exception* next = exceptions_of(w, panel);
+  const Ints table = table_of(w, panel);
   for (Index first = 0; first < w.inputs; first += kLanes) {
     Bits steps[kLanes], row;
     UNROLL for (Index i = 0; i < kLanes; i += 2) {
-      reader.read_steps(data + (first + i) / 4 * kBlockBytes, i / 2 % 2, first + i, steps + i);
+      read_steps(data + first / 4 * kBlockBytes, i, first + i, table, {}, next, steps + i);
     }
     for (Index i = 0; i < kLanes; ++i) row[i] = steps[i][column % kLanes];
     Vec pair[2];

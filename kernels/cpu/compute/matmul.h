@@ -93,11 +93,17 @@ NOINLINE void compact_tile(const Product& job, Index row, Index panel, Lookahead
   const Index inputs = job.weight.inputs, gap_bytes = ahead.gap_bytes;
   const char* w = job.weight.data + panel * job.weight.panel_bytes;
   const float* x[R];
-  CompactReader readers[P];
-  Vec sums[R][2 * P];
+  const Exception* exceptions[P];
+  Ints tables[P];
+  Vec sums[P][R][2];
+  Masks masks;
   UNROLL for (int r = 0; r < R; ++r) x[r] = (const float*)input_row(job, row + r);
-  UNROLL for (int p = 0; p < P; ++p) readers[p].open(job.weight, panel + p * job.gap);
-  clear(sums);
+  UNROLL for (int p = 0; p < P; ++p) {
+    exceptions[p] = exceptions_of(job.weight, panel + p * job.gap);
+    tables[p] = table_of(job.weight, panel + p * job.gap);
+    clear(sums[p]);
+  }
+  in_memory(masks), in_memory(tables);
   for (Index first = 0; first < inputs; first += kSteps, w += 3 * kCacheLine) {
     UNROLL for (Index i = 0; i < kSteps; i += 2) {
       UNROLL for (Index line = 0; line < 3; ++line) {
@@ -105,29 +111,25 @@ NOINLINE void compact_tile(const Product& job, Index row, Index panel, Lookahead
         UNROLL for (int p = 0; p < P; ++p) fetch(ahead.at + p * gap_bytes);
         ahead.at += ahead.step;
       }
-      const Index k = first + i;
-      Bits steps[P][2];
       UNROLL for (int p = 0; p < P; ++p) {
-        readers[p].read_steps(w + p * gap_bytes + i / 4 * kBlockBytes, i / 2 % 2, k, steps[p]);
-      }
-      UNROLL for (int j = 0; j < 2; ++j) {
-        Vec weights[2 * P];
-        UNROLL for (int p = 0; p < P; ++p) {
-          if (kKeep) write(kept + (p * inputs + k + j) * sizeof(Vec), steps[p][j]);
-          BF16::widen_pair(steps[p][j], weights + 2 * p);
+        const Index k = first + i;
+        Bits steps[2];
+        read_steps(w + p * gap_bytes, i, k, tables[p], masks, exceptions[p], steps);
+        UNROLL for (int j = 0; j < 2; ++j) {
+          if (kKeep) write(kept + (p * inputs + k + j) * sizeof(Vec), steps[j]);
+          const Vec weights[] = {(Vec)(steps[j] << 16), (Vec)(steps[j] & masks.upper)};
+          accumulate(weights, x, k + j, sums[p]);
+          reload();
         }
-        accumulate(weights, x, k + j, sums);
       }
     }
   }
-  UNROLL for (int i = 0; i < R * 2 * P; ++i) out[i] = sums[i / (2 * P)][i % (2 * P)];
+  UNROLL for (int i = 0; i < R * 2 * P; ++i) out[i] = sums[i / 2 % P][i / (2 * P)][i % 2];
 }
 
-// Of several tiles, only the first decodes the strip. The others read what it has kept.
+// A later tile of a compact strip, which reads what the first has kept.
 template <int R, int P>
-INLINE void shared_compact_tile(const Product& job, Index row, Index panel, Lookahead ahead,
-                                Vec* out, Index tile, char* kept) {
-  if (tile == 0) return compact_tile<R, P, true>(job, row, panel, ahead, out, kept);
+INLINE void kept_tile(const Product& job, Index row, Lookahead ahead, Vec* out, char* kept) {
   Product plain = job;
   plain.weight.data = kept, plain.weight.panel_bytes = job.weight.inputs * sizeof(Vec);
   plain.gap = 1;
@@ -204,8 +206,12 @@ void multiply_strip(const Product& job, Index row, Index rows, Index panel, char
       if constexpr (requires { typename T::Group; }) {
         integer_tile<T, r.value, P>(job, row, panel, ahead, sums);
       } else if constexpr (std::is_same_v<T, Compact>) {
-        if (tiles == 1) return compact_tile<r.value, P, false>(job, row, panel, ahead, sums, {});
-        shared_compact_tile<r.value, P>(job, row, panel, ahead, sums, tile, scratch);
+        // Keeping pays from three tiles on. Those are all of nearly the full height.
+        if constexpr (P < 3 && r.value >= kMostRows<P> - 2) {
+          if (tiles > 2 && tile > 0) return kept_tile<r.value, P>(job, row, ahead, sums, scratch);
+          if (tiles > 2) return compact_tile<r.value, P, true>(job, row, panel, ahead, sums, scratch);
+        }
+        compact_tile<r.value, P, false>(job, row, panel, ahead, sums, nullptr);
       } else {
         float_tile<T, r.value, P>(job, row, panel, ahead, sums);
       }

@@ -46,6 +46,20 @@ INLINE void clear(V (&tile)[kRows][kColumns]) {
 
 INLINE void fetch(const void* p) { __builtin_prefetch(p, 0, 2); }
 
+// A tile's sums fill the registers, and the compiler would sooner spill one of them than a constant
+// or a value that it has already read. So a tile hides its constants with `in_memory`, and after
+// `reload` everything that lies in memory is read again.
+template <class T>
+INLINE void in_memory(T& value) {
+  asm volatile("" : : "r"(&value) : "memory");
+}
+
+INLINE void reload() { asm volatile("" : : : "memory"); }
+
+struct Masks {
+  Bits nibbles = Bits{} + 0x0f0f0f0f, upper = Bits{} + 0xffff0000;
+};
+
 INLINE Vec splat(float x) { return x - Vec{}; }
 INLINE Vec load(const float* p) { return read<Vec>(p); }
 

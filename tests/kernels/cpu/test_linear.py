@@ -109,6 +109,7 @@ def test_what_is_not_finite_shows_and_stays_in_its_row(kernels, quantization, po
 
 
 @pytest.mark.parametrize(("quantization", "bits"), [(None, 16), ("int8", 8.5), ("int4", 5)])
-def test_size(kernels, quantization, bits):
+def test_size(isa, quantization, bits):
+    kernels = CpuKernels(1, pack_weights=False)
     packed = kernels.pack(randn(64, 128).bfloat16(), quantization=quantization)
     assert packed.nbytes == 64 * 128 * bits / 8

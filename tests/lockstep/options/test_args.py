@@ -16,6 +16,8 @@ from lockstep.options.flags import add_flags, options_of
 from lockstep.protos.config import LoraConfig, SpeculativeConfig
 from lockstep.protos.errors import ConfigError
 from lockstep.runtime.service import is_embedded
+from lockstep.workers.rank.backends import build_kernels
+from lockstep.workers.rank.host import HostShare
 
 
 def configure(**options):
@@ -107,6 +109,16 @@ def test_hints_are_explained_in_the_log(caplog):
     assert "swap_space has no effect" in caplog.text
     assert "without enable_lora" in caplog.text
     assert len(caplog.records) == 3
+
+
+def test_pack_weights_reaches_the_kernels_or_is_explained(caplog):
+    weight, host = torch.ones(64, 256, dtype=torch.bfloat16), HostShare()
+    for pack_weights in (True, False):
+        kernels = build_kernels(configure(pack_weights=pack_weights).group.device, "bfloat16", host)
+        assert (kernels.pack(weight).nbytes < weight.nbytes) == pack_weights
+    with caplog.at_level(logging.INFO, "lockstep"):
+        configure(pack_weights=True, kernel_backend="reference")
+    assert "pack_weights has no effect" in caplog.text
 
 
 def test_the_key_is_never_shown(monkeypatch):
