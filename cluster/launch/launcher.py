@@ -65,6 +65,7 @@ def _resolve(config: ClusterConfig) -> ModelBundle:
     model = describe(bundle.model.hf_config)
     split_heads(model.heads, model.kv_heads, config.group.tensor_parallel_size)  # may refuse
     split_layers(len(model.layers), config.group.pipeline_parallel_size)
+    model.check_stages(config.group.pipeline_parallel_size)
     return bundle
 
 

@@ -1,8 +1,11 @@
 """What a family says about a model: its shapes, its options and its tensors' names. No torch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal
 
+from lockstep.protos.config import DType
+from lockstep.protos.errors import ConfigError
+from lockstep.workers.architectures.layer_inputs import LayerInputs
 from lockstep.workers.architectures.mixture import Mixture
 from lockstep.workers.architectures.quantization import IntegerFormat
 from lockstep.workers.architectures.recurrent import LayerRecurrence
@@ -43,7 +46,7 @@ class TensorNames:
 
     # The rest are below `{layers}.{index}.`
     layers: str = "layers"
-    mixer_norm: str = "input_layernorm"
+    mixer_norm: str | None = "input_layernorm"
     # One name alone, here and in `mlp_in`, holds the parts one after another.
     qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
     q_norm: str | None = None
@@ -51,10 +54,11 @@ class TensorNames:
     sinks: str | None = None  # a tensor: each head's score for attending to nothing
     attention_out: str = "self_attn.o_proj"
     mixer_out_norm: str | None = None
-    mlp_norm: str = "post_attention_layernorm"
+    mlp_norm: str | None = "post_attention_layernorm"
     mlp_in: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
     mlp_out: str = "mlp.down_proj"
     mlp_out_norm: str | None = None
+    layer_scale: str | None = None  # a tensor of one value, which multiplies the layer's output
 
 
 @dataclass(frozen=True)
@@ -94,10 +98,14 @@ class Architecture:
     tied_head: bool
     embedding_scale: float = 1.0
     position_offset: int = 0  # unused rows at the start of `names.positions`
+    layer_inputs: LayerInputs | None = None
+    update_scale: float = 1.0  # multiplies what a mixer or an MLP adds to the residual stream
+    logit_scale: float = 1.0
 
     norm: Literal["rms", "layer"]
     norm_eps: float
     norm_offset: float = 0.0  # added to every norm's weight
+    norm_weights: bool = True  # without them, the checkpoint has nothing under the norms' names
     post_norm: bool = False  # `x = norm(x + f(x))` instead of `x = x + f(norm(x))`
 
     activation: "Activation"
@@ -113,6 +121,7 @@ class Architecture:
 
     mixture: Mixture | None = None
     integers: IntegerFormat | None = None  # of a quantized checkpoint
+    unstated_dtype: DType = "float32"  # the weights' type where config.json names none
 
     @property
     def attention_layers(self) -> tuple[LayerAttention, ...]:
@@ -123,8 +132,29 @@ class Architecture:
         """Whether a sequence needs a state slot as well as pages."""
         return any(isinstance(layer, LayerRecurrence) for layer in self.layers)
 
+    def check_stages(self, stages: int) -> None:
+        """Refuse a pipeline if a layer needs more of the earlier ones than the residual stream."""
+        needs = {
+            "share KV caches (num_kv_shared_layers)": any(
+                layer.cache_of is not None for layer in self.attention_layers
+            ),
+            "have embeddings of their own (hidden_size_per_layer_input)": self.layer_inputs,
+        }
+        if stages > 1 and any(needs.values()):
+            raise ConfigError(
+                f"pipeline_parallel_size={stages} cannot divide a model whose layers "
+                f"{' and '.join(filter(needs.get, needs))}; use tensor_parallel_size"
+            )
+
     def has_experts(self, layer: int) -> bool:
         return self.mixture is not None and layer not in self.mixture.dense_layers
+
+
+def without_towers(model: Architecture, *towers: str) -> Architecture:
+    """The text model in a multimodal checkpoint, whose modules named `towers` are left unread."""
+    prefixes = ("model.", "language_model.", "model.")
+    ignored = rf"{model.names.ignored}|({'|'.join(towers)})\..*"
+    return replace(model, names=replace(model.names, prefixes=prefixes, ignored=ignored))
 
 
 def sliding_layers(config: Settings, default: list[bool]) -> list[bool]:

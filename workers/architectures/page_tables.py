@@ -25,8 +25,14 @@ class CachePlace(NamedTuple):
 
 
 def _paged(layers: Sequence[LayerAttention | LayerRecurrence | None]) -> dict[int, LayerAttention]:
-    """The layers that have pages, by their index."""
-    return {i: x for i, x in enumerate(layers) if x and not isinstance(x, LayerRecurrence)}
+    """The layers that have pages of their own, by their index."""
+    paged = {i: x for i, x in enumerate(layers) if x and not isinstance(x, LayerRecurrence)}
+    return {i: x for i, x in paged.items() if cache_owner(x) is None}
+
+
+def cache_owner(layer: object) -> int | None:
+    """The earlier layer whose cache this one reads, if it has none of its own."""
+    return layer.cache_of if isinstance(layer, LayerAttention) else None
 
 
 def place_layers(
@@ -34,13 +40,15 @@ def place_layers(
 ) -> list[CachePlace]:
     """Fill one table after another with a stage's layers, those that see furthest first.
 
-    The place of a layer that has no pages means nothing.
+    A layer that reads another's cache has that one's place; such a model has only one stage. The
+    place of a layer that reads no pages means nothing.
     """
     paged = _paged(layers)
     order = sorted(paged, key=lambda index: -(paged[index].window or math.inf))
     shelves = -(-len(paged) // tables)
     places = {index: CachePlace(*divmod(turn, shelves)) for turn, index in enumerate(order)}
-    return [places.get(index, CachePlace(0, 0)) for index in range(len(layers))]
+    owners = (i if (owner := cache_owner(x)) is None else owner for i, x in enumerate(layers))
+    return [places.get(owner, CachePlace(0, 0)) for owner in owners]
 
 
 def table_windows(model: Architecture, stages: int, max_len: int) -> tuple[int | None, ...]:

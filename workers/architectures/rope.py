@@ -130,6 +130,25 @@ def rope_settings(config: Settings) -> Settings:
     return settings
 
 
+def split_by_window(config: Settings, local_theta: float) -> tuple[Settings, Settings]:
+    """The config as layers without a window read their rotation from it, and as those with one do.
+
+    The plain keys are for the first kind. The second has no scaling unless it is given its own.
+    """
+    by_kind = config.section("rope_parameters").values
+    local = config.with_values(
+        rope_parameters=by_kind.get("sliding_attention"), rope_scaling=None, rope_theta=local_theta
+    )
+    return config.with_values(rope_parameters=by_kind.get("full_attention")), local
+
+
+def with_default_scaling(config: Settings, scaling: Mapping[str, object]) -> Settings:
+    """For a family that is scaled unless its config says otherwise, in either spelling."""
+    if "rope_parameters" in config or "rope_scaling" in config.values:
+        return config
+    return config.with_values(rope_parameters=scaling)
+
+
 def read_rope(config: Settings, head_dim: int) -> Rope:
     """The rotation that a config describes."""
     settings = rope_settings(config)

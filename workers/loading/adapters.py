@@ -133,6 +133,9 @@ def _targets(arch: Architecture) -> dict[str, Projection]:
             targets += [*attention.qkv, attention.out]
         if layer not in arch.without_mlp:
             targets += adaptable_mlp_projections(arch, layer)
+        if inputs := arch.layer_inputs:
+            at, hidden = f"{arch.names.layers}.{layer}.", arch.hidden_size
+            targets += [inputs.for_all(len(arch.layers), hidden), *inputs.of_layer(at, hidden)]
     return {target.name: target for target in targets}
 
 

@@ -32,6 +32,8 @@ from lockstep.workers.loading.version import digest_weights, model_version
 from lockstep.workers.loading.weight_files import fetch_weight_files
 
 _DTYPES: dict[str, DType] = {name: name for name in get_args(DType)}
+# The keys that have an entry for each layer.
+_BY_LAYER = {"layer_types", "mlp_layer_types", "layers_block_type", "hybrid_override_pattern"}
 _MAX_CONTEXT = 1 << 24  # RoPE tables hold positions in f32, which counts no further
 
 
@@ -85,7 +87,7 @@ def _resolve_config(config: ModelConfig) -> tuple[ResolvedModel, ModelSource]:
             config=replace(config, model=source.location, revision=source.revision),
             name=config.model,
             hf_config=hf_config,
-            dtype=_dtype(config, hf_config),
+            dtype=_dtype(config, hf_config, architecture),
             vocab_size=architecture.vocab_size,
             max_model_len=_max_model_len(config, architecture),
             eos_token_ids=eos_token_ids(hf_config, generation, architecture.vocab_size),
@@ -132,21 +134,34 @@ def _check_quantization(config: ModelConfig, architecture: Architecture) -> None
 def _override(hf_config: dict[str, object], overrides: Mapping[str, object]) -> dict[str, object]:
     """Replace keys. A model that nests its language model in `text_config` has them there."""
     config, given = Settings(hf_config), Settings(overrides, "hf_overrides")
-    result = override_rope(config, given)
+    result = _overridden(config, given)
     if "text_config" in config:
         outer = {key: value for key, value in overrides.items() if key != "text_config"}
         inner = given.section("text_config").with_defaults(**outer)
-        result["text_config"] = override_rope(config.section("text_config"), inner)
+        result["text_config"] = _overridden(config.section("text_config"), inner)
     return result
 
 
-def _dtype(config: ModelConfig, hf_config: Mapping[str, object]) -> DType:
-    if config.dtype == "auto":
-        settings = Settings(hf_config)
-        return settings.choice(
-            "dtype" if "dtype" in settings else "torch_dtype", _DTYPES, "float32"
-        )
-    return config.dtype
+def _overridden(config: Settings, overrides: Settings) -> dict[str, object]:
+    """A model that is given fewer layers keeps the kinds of its first ones."""
+    result, count = override_rope(config, overrides), overrides.values.get("num_hidden_layers")
+    for key in _BY_LAYER - overrides.values.keys():
+        if isinstance(count, int) and isinstance(kinds := result.get(key), list | str):
+            result[key] = kinds[:count]
+    return result
+
+
+def _dtype(
+    config: ModelConfig, hf_config: Mapping[str, object], architecture: Architecture
+) -> DType:
+    if config.dtype != "auto":
+        return config.dtype
+    outer = Settings(hf_config)
+    for settings in (outer, outer.section("text_config")):
+        for key in ("dtype", "torch_dtype"):
+            if key in settings:
+                return settings.choice(key, _DTYPES)
+    return architecture.unstated_dtype
 
 
 def _max_model_len(config: ModelConfig, architecture: Architecture) -> int:

@@ -85,11 +85,7 @@ def _read_tekken(source: ModelSource, config: Mapping[str, Any]) -> TokenizerSpe
     tekken = source.read_json("tekken.json")
     try:
         tokenizer = tekken_tokenizer(tekken, config.get("add_bos_token") is not False)
-        templates = (
-            _chat_templates(source, config)
-            or _by_name(source.read_json("chat_template.json").get("chat_template"))
-            or {"default": tekken_chat_template(tekken)}
-        )
+        templates = _chat_templates(source, config) or {"default": tekken_chat_template(tekken)}
     except KeyError as error:
         raise ModelError(f"{source.find('tekken.json')} lacks the key {error}") from error
     named, _ = _special_tokens(TokenizerClass(None, NAMED_TOKENS), config)
@@ -131,7 +127,9 @@ def _chat_templates(source: ModelSource, config: Mapping[str, Any]) -> dict[str,
     if default := source.read_text("chat_template.jinja"):
         tool_use = source.read_text("additional_chat_templates/tool_use.jinja")
         return {"default": default} | ({"tool_use": tool_use} if tool_use else {})
-    return _by_name(config.get("chat_template"))
+    # A multimodal checkpoint may have only its processor's template.
+    saved = config if config.get("chat_template") else source.read_json("chat_template.json")
+    return _by_name(saved.get("chat_template"))
 
 
 def _by_name(templates: str | list[dict[str, str]] | dict[str, str] | None) -> dict[str, str]:
@@ -159,7 +157,8 @@ def _ask_transformers(
             " name a model that has a tokenizer.json with --tokenizer"
         )
     named = {key: text for key, text in loaded.special_tokens_map.items() if isinstance(text, str)}
-    return _spec(loaded.backend_tokenizer, _by_name(loaded.chat_template), named)
+    templates = _by_name(loaded.chat_template) or _chat_templates(source, {})
+    return _spec(loaded.backend_tokenizer, templates, named)
 
 
 def _spec(tokenizer: Tokenizer, templates: dict[str, str], named: dict[str, str]) -> TokenizerSpec:

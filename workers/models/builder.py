@@ -1,6 +1,7 @@
 """Reads one rank's share of a checkpoint, a tensor at a time, and packs it into layers."""
 
 import re
+from dataclasses import replace
 
 import torch
 
@@ -23,6 +24,7 @@ from lockstep.workers.models.blocks.layers import (
 )
 from lockstep.workers.models.blocks.maker import PartMaker
 from lockstep.workers.models.blocks.packer import Packer
+from lockstep.workers.models.layer_inputs import LayerEmbedding, LayerInput
 from lockstep.workers.models.mixers import MIXERS
 from lockstep.workers.models.mlp_builder import build_mlp
 from lockstep.workers.models.parts import Entry, Exit, Layer, Parts
@@ -88,6 +90,7 @@ class Builder:
                 Embedding(rank, table, embedding.outputs.start, arch.embedding_scale),
                 self._plain_linear(names.project_in, arch.hidden_size, arch.embedding_size),
                 self._positions(),
+                LayerEmbedding(self._make, arch.layer_inputs, width) if arch.layer_inputs else None,
             )
         if has_exit:
             if table is None or head != embedding:
@@ -137,16 +140,26 @@ class Builder:
         arch, names = self._arch, self._names
         at, hidden = f"{names.layers}.{index}.", arch.hidden_size
         mixer, has_mlp = arch.layers[index], index not in arch.without_mlp
-        return Layer(
+        norm, inputs = self._make.optional_norm, arch.layer_inputs
+        layer = Layer(
             index=index,
             shelf=place.shelf,
-            mixer_norm=self._make.norm(at + names.mixer_norm, hidden) if mixer else None,
+            mixer_norm=norm(at, names.mixer_norm, hidden) if mixer else None,
             mixer=MIXERS[type(mixer)](self._make, index, place.table) if mixer else None,
-            mixer_out_norm=self._make.optional_norm(at, names.mixer_out_norm, hidden),
-            mlp_norm=self._make.norm(at + names.mlp_norm, hidden) if has_mlp else None,
+            mixer_out_norm=norm(at, names.mixer_out_norm, hidden),
+            mlp_norm=norm(at, names.mlp_norm, hidden) if has_mlp else None,
             mlp=build_mlp(self._make, self._checkpoint, index) if has_mlp else None,
-            mlp_out_norm=self._make.optional_norm(at, names.mlp_out_norm, hidden),
+            mlp_out_norm=norm(at, names.mlp_out_norm, hidden),
+            own_input=LayerInput(self._make, inputs, index) if inputs else None,
         )
+        return self._scaled(layer, at + names.layer_scale) if names.layer_scale else layer
+
+    def _scaled(self, layer: Layer, name: str) -> Layer:
+        scale = self._checkpoint.read(name, (1,), (slice(None),), torch.float32).item()
+        last_norm = layer.own_input.out_norm if layer.own_input else layer.mlp_out_norm
+        assert last_norm
+        last_norm.weight.mul_(scale)
+        return replace(layer, scale=scale)
 
     def _plain_linear(self, name: str | None, outputs: int, inputs: int) -> Linear | None:
         if name is None:

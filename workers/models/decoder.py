@@ -11,12 +11,14 @@ from lockstep.kernels.recurrence import RecurrentKernels, StateShape
 from lockstep.protos.model import Adapter, ResolvedModel
 from lockstep.workers.architectures.architecture import Architecture
 from lockstep.workers.architectures.families import describe
+from lockstep.workers.architectures.page_tables import cache_owner
 from lockstep.workers.architectures.shares import Bounds, split_layers
 from lockstep.workers.loading.adapters import reopen_adapter
 from lockstep.workers.loading.checkpoint import open_checkpoint
 from lockstep.workers.models.blocks.adapters import load_adapter
 from lockstep.workers.models.blocks.layers import Rank
 from lockstep.workers.models.builder import Builder
+from lockstep.workers.models.layer_inputs import LayerInputBuffers
 from lockstep.workers.models.mixers.interface import Mixer, PagedCache
 from lockstep.workers.models.mlp import MlpBuffers, new_mlp_buffers
 from lockstep.workers.models.parts import Entry, Exit, Layer, Parts
@@ -33,6 +35,7 @@ def load_decoder(
 ) -> "Decoder":
     """Load this rank's share of a model, fetching its files if this host lacks them."""
     architecture = describe(model.hf_config)
+    architecture.check_stages(stages)
     rank = Rank(kernels, exchange if exchange and exchange.size > 1 else None)
     checkpoint = open_checkpoint(model.config, architecture)
     layers = range(*split_layers(len(architecture.layers), stages)[stage : stage + 2])
@@ -51,6 +54,20 @@ class Activations:
     mixed: dict[int, Tensor]  # [rows, width], for each width that a mixer fills
     mlp: MlpBuffers
     narrow: Tensor | None  # [rows, embedding], where that differs from hidden
+    layer_inputs: LayerInputBuffers | None
+
+
+def _cache_names(layers: Sequence[Layer]) -> list[tuple[int, int, PagedCache | StateShape]]:
+    """The caches, layer by layer, as (shelf, number within the layer, shape).
+
+    No two layers share their states, so there the layer's index stands for the shelf.
+    """
+    return [
+        (layer.index if isinstance(shape, StateShape) else layer.shelf, number, shape)
+        for layer in layers
+        if layer.mixer
+        for number, shape in enumerate(layer.mixer.caches)
+    ]
 
 
 class Decoder:
@@ -70,14 +87,7 @@ class Decoder:
         self._tokens = self._new_activations(Rows(step, "tokens"), limits.max_tokens)
         self._wanted = self._new_activations(Rows(step, "logits"), limits.max_logit_rows)
         self._scratch = self._buffers(limits.max_tokens, lambda mixer: mixer.scratch_width)
-        # The caches, layer by layer, as (shelf, number within the layer, shape). No two layers
-        # share their states, so there the layer's index stands for the shelf.
-        self._cache_names = [
-            (layer.index if isinstance(shape, StateShape) else layer.shelf, number, shape)
-            for layer in parts.layers
-            if layer.mixer
-            for number, shape in enumerate(layer.mixer.caches)
-        ]
+        self._cache_names = _cache_names(parts.layers)
         # [logit rows, vocab], whole on every rank.
         self.logits = kernels.buffer(limits.max_logit_rows, architecture.vocab_size, torch.float32)
         self.weight_bytes = parts.weight_bytes
@@ -90,7 +100,8 @@ class Decoder:
 
     def kv_page_bytes(self, dtype: torch.dtype, *, of_one_table: bool = False) -> int:
         """What one page costs this rank: over all layers, or over those of one page table."""
-        names = set(self._cache_names) if of_one_table else self._cache_names
+        owners = [x for x in self._parts.layers if cache_owner(self._arch.layers[x.index]) is None]
+        names = set(self._cache_names) if of_one_table else _cache_names(owners)
         paged = [shape for _, _, shape in names if not isinstance(shape, StateShape)]
         values = sum(2 * shape.kv_heads * shape.head_dim for shape in paged)
         return values * self._step.limits.page_size * dtype.itemsize
@@ -150,16 +161,20 @@ class Decoder:
                 mixer(self._step, x.normed, own_caches, scratch, x.mixed[width])
                 if mixer is self._mixers[-1] and parts.exit:
                     # All caches are written, so from here on only the rows that give logits matter.
-                    x = self._select_wanted(mixer.columns)
+                    x = self._select_wanted(mixer.columns, layer)
                 mixer.closing(x.rows, x.mixed[width], x.update)
-                self._norm_update(x, layer.mixer_out_norm)
+                self._finish_update(x, layer.mixer_out_norm)
                 watch(f"the {mixer.name} of layer {layer.index}", x.update)
             if mixer and layer.mlp:
                 self._add(x, then=self._norm_within(layer))
             if layer.mlp:
                 layer.mlp(x.rows, x.normed, x.mlp, x.update)
-                self._norm_update(x, layer.mlp_out_norm)
+                self._finish_update(x, layer.mlp_out_norm)
                 watch(f"the MLP of layer {layer.index}", x.update)
+            if layer.own_input and x.layer_inputs:
+                self._add(x, then=None)
+                layer.own_input(x.rows, x.normed, x.layer_inputs, x.update)
+            self._scale(x.rows, x.residual, layer.scale)
             if parts.exit or layer is not parts.layers[-1]:
                 self._add(x, then=self._norm_before(i + 1))
         if parts.exit:
@@ -174,10 +189,17 @@ class Decoder:
             parts.embedding(x.rows, x.residual)
         if parts.positions is not None:
             self._kernels.add_positions(self._step, parts.positions, x.residual)
+        if parts.layer_embedding and x.layer_inputs:
+            parts.layer_embedding(x.rows, x.residual, x.layer_inputs)
 
-    def _norm_update(self, x: Activations, norm: Norm | None) -> None:
+    def _finish_update(self, x: Activations, norm: Norm | None) -> None:
         if norm:
             self._kernels.norm(x.rows, x.update, norm, x.update)
+        self._scale(x.rows, x.update, self._arch.update_scale)
+
+    def _scale(self, rows: Rows, buffer: Tensor, factor: float) -> None:
+        if factor != 1:
+            self._kernels.scale(rows, buffer, factor)
 
     def _add(self, x: Activations, then: Norm | None) -> None:
         """`residual += update; normed = then(residual)`."""
@@ -196,10 +218,14 @@ class Decoder:
             return layers[index].mixer_norm or layers[index].mlp_norm
         return self._parts.exit.final_norm if self._parts.exit else None
 
-    def _select_wanted(self, columns: Bounds) -> Activations:
+    def _select_wanted(self, columns: Bounds, layer: Layer) -> Activations:
         both = (x.mixed[columns[-1]] for x in (self._tokens, self._wanted))
         self._kernels.select_logit_rows(self._step, *(self._rank.columns(x, columns) for x in both))
         self._kernels.select_logit_rows(self._step, self._tokens.residual, self._wanted.residual)
+        if layer.own_input:
+            inputs = (x.layer_inputs for x in (self._tokens, self._wanted))
+            vectors = (own.vectors[:, layer.own_input.columns] for own in inputs if own)
+            self._kernels.select_logit_rows(self._step, *vectors)
         return self._wanted
 
     def _unembed(self, x: Activations, parts: Exit) -> None:
@@ -208,6 +234,7 @@ class Decoder:
             parts.head(x.rows, x.narrow, self.logits)
         else:
             parts.head(x.rows, x.normed, self.logits)
+        self._scale(x.rows, self.logits, self._arch.logit_scale)
         if self._arch.logit_softcap:
             self._kernels.softcap(x.rows, self.logits, self._arch.logit_softcap)
 
@@ -219,6 +246,11 @@ class Decoder:
     def _new_activations(self, rows: Rows, capacity: int) -> Activations:
         arch, buffer = self._arch, self._kernels.buffer
         residual = buffer(capacity, arch.hidden_size)
+        layer_inputs = None
+        if arch.layer_inputs:
+            size, count = arch.layer_inputs.size, len(arch.layers)
+            widths = (count * size, count * size, size)
+            layer_inputs = LayerInputBuffers(*(buffer(capacity, width) for width in widths))
         return Activations(
             rows=rows,
             residual=residual,
@@ -227,4 +259,5 @@ class Decoder:
             mixed=self._buffers(capacity, lambda mixer: mixer.columns[-1]),
             mlp=new_mlp_buffers((x.mlp for x in self._parts.layers if x.mlp), residual),
             narrow=buffer(capacity, arch.embedding_size) if arch.names.project_in else None,
+            layer_inputs=layer_inputs,
         )

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from lockstep.kernels.interface import Norm, Weight
 from lockstep.workers.models.blocks.adapters import AdapterTarget
 from lockstep.workers.models.blocks.layers import Embedding, Linear
+from lockstep.workers.models.layer_inputs import LayerEmbedding, LayerInput
 from lockstep.workers.models.mixers.interface import Mixer
 from lockstep.workers.models.mlp import Mlp
 
@@ -24,6 +25,9 @@ class Layer:
     mlp_norm: Norm | None
     mlp: Mlp | None
     mlp_out_norm: Norm | None
+    own_input: LayerInput | None = None  # a third update, after the MLP's
+    # It multiplies the layer's output. The norm of the last update has it in its weight already.
+    scale: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,7 @@ class Entry:
     embedding: Embedding
     project_in: Linear | None
     positions: Weight | None
+    layer_embedding: LayerEmbedding | None
 
 
 @dataclass(frozen=True)

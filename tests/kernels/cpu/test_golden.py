@@ -11,6 +11,7 @@ from lockstep.workers.architectures.families import FAMILIES
 from lockstep.workers.architectures.rope import _SCALINGS
 from tests.support.cpu import golden, golden_models
 from tests.support.cpu.golden_models import CASES, write_model
+from tests.support.models.published import TOWERED
 
 RECORDED = golden.recorded()
 
@@ -26,7 +27,7 @@ def files(tmp_path_factory):
 
 
 def test_every_family_and_rope_has_hashes_of_this_version():
-    assert {*golden_models.FAMILIES, "gemma3"} == set(FAMILIES)  # which holds a gemma3_text
+    assert {*golden_models.FAMILIES, *TOWERED} == set(FAMILIES)
     assert {*golden_models.ROPES, "default", "su"} == set(_SCALINGS)
     assert set(RECORDED) == {*CASES, "engine", "long rope"}
     grid = [f"{f} {width}" for f in golden_models.FAMILIES for width in golden_models.WIDTHS]

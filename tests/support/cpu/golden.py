@@ -15,7 +15,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from tokenizers import Tokenizer, models
 
 from lockstep import LLM, SamplingParams
 from lockstep.kernels.arithmetic import ARITHMETIC_VERSION
@@ -28,7 +27,14 @@ from lockstep.workers.loading.adapters import find_adapter
 from lockstep.workers.loading.resolve import resolve_model
 from lockstep.workers.models.blocks.rope_tables import rope_tables
 from lockstep.workers.models.decoder import load_decoder
-from tests.support.cpu.golden_models import CASES, LENGTH, VOCAB_SIZE, draws, write_model
+from tests.support.cpu.golden_models import (
+    CASES,
+    LENGTH,
+    VOCAB_SIZE,
+    draws,
+    write_model,
+    write_tokenizer,
+)
 from tests.support.cpu.steps import floats, ints, sampling_inputs, step_inputs
 from tests.support.models.decoding import in_one_slot
 
@@ -108,9 +114,7 @@ def long_rope_hashes():
 def reply_hashes(folder):
     """Of whole replies, which add the engine's penalties, seeds, drafts, lists and beams."""
     write_model(CASES["llama float32"], folder)
-    vocabulary = {f"t{i}": i for i in range(VOCAB_SIZE)}
-    Tokenizer(models.WordLevel(vocabulary, "t0")).save(str(folder / "tokenizer.json"))
-    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
+    write_tokenizer(folder)
     asks = [
         {"top_p": 0.9, "n": 2, "prompt_logprobs": 1},
         {"presence_penalty": 0.3, "frequency_penalty": 0.1, "repetition_penalty": 1.3},

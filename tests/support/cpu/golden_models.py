@@ -14,6 +14,7 @@ from functools import cache
 import numpy as np
 import torch
 from safetensors.torch import save_file
+from tokenizers import Tokenizer, models
 
 from lockstep.kernels.reference import ReferenceKernels
 from lockstep.protos.config import ModelConfig
@@ -37,6 +38,21 @@ _DELTA_NET = _LLAMA | {"full_attention_interval": 2, "linear_num_key_heads": 2}
 _DELTA_NET |= {"linear_num_value_heads": 4, "linear_key_head_dim": 21, "linear_value_head_dim": 37}
 _GEMMA = _LLAMA | _WINDOW | {"query_pre_attn_scalar": 48}
 _TRAINED = {"original_max_position_embeddings": 40}
+_ALTERNATING = _WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}
+_YARN = {"rope_type": "yarn", "factor": 4.0} | _TRAINED
+_GEMMA4 = _LLAMA | _WINDOW | {"global_head_dim": 40, "final_logit_softcapping": 4.0}
+_GEMMA4 |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+_GEMMA4_SHARING = {
+    "num_hidden_layers": 4,
+    "layer_types": _ALTERNATING["layer_types"] * 2,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 20,
+    "vocab_size_per_layer_input": VOCAB_SIZE,
+}
+_GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2}
+_GEMMA4_EXPERTS |= {"moe_intermediate_size": 40, "hidden_size_per_layer_input": 0}
+_GEMMA4_EXPERTS |= {"num_kv_shared_layers": 0}
 _LINEARS = re.compile(r"(layers\..*(?:_proj|w[123]))\.weight")
 
 FAMILIES = {
@@ -54,6 +70,18 @@ FAMILIES = {
     "gemma3_text": _GEMMA | {"sliding_window_pattern": 2},
     "glm": _LLAMA,
     "glm4": _LLAMA,
+    "gemma4_text": _GEMMA4 | _GEMMA4_SHARING,
+    "gemma4_unified_text": _GEMMA4,
+    "gpt_oss": _LLAMA | _WINDOW | {"num_local_experts": 5, "swiglu_limit": 0.5},
+    "granite": _LLAMA
+    | {"attention_multiplier": 0.3, "embedding_multiplier": 1.7}
+    | {"residual_multiplier": 0.22, "logits_scaling": 0.7},
+    "ministral": _LLAMA | _ALTERNATING,
+    "ministral3": _LLAMA | {"rope_parameters": _YARN | {"llama_4_scaling_beta": 0.3}},
+    "olmo": _LLAMA | {"clip_qkv": 1.5},
+    "olmo2": _LLAMA,
+    "olmo3": _LLAMA | _ALTERNATING | {"rope_scaling": _YARN},
+    "smollm3": _LLAMA | {"no_rope_layer_interval": 2},
 }
 WIDTHS = {
     "float32": {"dtype": "float32"},
@@ -101,6 +129,8 @@ def _cases():
     # Only heads as wide as real ones reach the widest loops of attention and of the rotation.
     yield "glm heads of 128", Case("glm", settings={"head_dim": 128})
     yield "llama heads of 64", Case(settings={"head_dim": 64}, kv_dtype=torch.float32)
+    yield "gemma4 without sharing", Case("gemma4_text", settings=_GEMMA4_EXPERTS)
+    yield "gemma4 heads of 512", Case("gemma4_unified_text", settings={"global_head_dim": 512})
     yield "bfloat16 cache", Case(kv_dtype=torch.bfloat16)
     yield "stored as float64", Case(options=WIDTHS["float16"], stored=torch.float64)
     yield "stored as bfloat16", Case(options=WIDTHS["float16"], stored=torch.bfloat16)
@@ -142,9 +172,15 @@ def write_model(case, folder):
         _write_adapter(shapes, folder / "adapter")
 
 
+def write_tokenizer(folder):
+    vocabulary = {f"t{i}": i for i in range(VOCAB_SIZE)}
+    Tokenizer(models.WordLevel(vocabulary, "t0")).save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
+
+
 @cache
 def _float_tensor(name, shape, dtype):
-    is_norm = len(shape) == 1 and name.endswith("weight")
+    is_norm = len(shape) == 1 and name.endswith(("weight", "layer_scalar"))
     return values(name, shape, dtype) + is_norm
 
 

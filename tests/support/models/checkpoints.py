@@ -77,6 +77,9 @@ def _save_model(folder, family, seed, dtype, overrides):
             parameter.data += 0.2 * noise
         else:
             parameter.data = noise * (0.2 if "lm_head" in name else 0.1)
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer -= 0.5 * torch.rand(1, generator=generator)
     model.to(getattr(torch, dtype)).save_pretrained(folder)
 
 

@@ -13,6 +13,7 @@ from lockstep.protos.errors import ModelError
 from lockstep.workers.architectures.families import FAMILIES, describe
 from lockstep.workers.loading.adapters import find_adapter
 from lockstep.workers.loading.resolve import resolve_model
+from tests.support.engine.exchange import run_ranks
 from tests.support.models.adapters import make_adapter
 from tests.support.models.checkpoints import VOCAB_SIZE, tiny_checkpoint
 from tests.support.models.decoding import (
@@ -23,6 +24,7 @@ from tests.support.models.decoding import (
     random_tokens,
 )
 from tests.support.models.hybrids import HYBRIDS
+from tests.support.models.published import TOWERED
 
 LENGTH = 72  # past every window and original length below
 WINDOW = {"sliding_window": 20}
@@ -32,6 +34,20 @@ GEMMA = WINDOW | {"query_pre_attn_scalar": 48}
 GEMMA3 = GEMMA | {"num_hidden_layers": 3, "sliding_window_pattern": 3}
 TRAINED = {"original_max_position_embeddings": 32}
 YARN = {"rope_type": "yarn", "factor": 4.0} | TRAINED
+ALTERNATING = WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}
+GEMMA4 = ALTERNATING | {"global_head_dim": 64, "final_logit_softcapping": 4.0}
+GEMMA4_LARGE = GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+GEMMA4_SMALL = GEMMA4 | {
+    "num_hidden_layers": 6,
+    "layer_types": ALTERNATING["layer_types"] * 3,
+    "num_kv_shared_layers": 3,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 24,
+    "vocab_size_per_layer_input": VOCAB_SIZE,
+}
+GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2}
+GEMMA4_EXPERTS |= {"moe_intermediate_size": 96, "hidden_size_per_layer_input": 0}
+GRANITE = {"attention_multiplier": 0.1, "embedding_multiplier": 3.0, "residual_multiplier": 0.3}
 
 
 def longrope(pairs):
@@ -74,6 +90,20 @@ CASES = {
     "gemma3": ("gemma3_text", GEMMA3 | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}),
     "glm": ("glm", {}),
     "glm4": ("glm4", {}),
+    "gemma4-e2b": ("gemma4_text", GEMMA4_SMALL),
+    "gemma4-12b": ("gemma4_unified_text", GEMMA4_LARGE | {"global_head_dim": 512}),
+    "gemma4-26b": ("gemma4_text", GEMMA4_LARGE | GEMMA4_EXPERTS),
+    "gpt-oss": ("gpt_oss", WINDOW | {"num_local_experts": 5, "swiglu_limit": 1.5}),
+    "granite": ("granite", GRANITE | {"logits_scaling": 2.0}),
+    "ministral": ("ministral", ALTERNATING),
+    "ministral3": (
+        "ministral3",
+        {"rope_parameters": YARN | {"rope_theta": 5e3, "llama_4_scaling_beta": 0.3}},
+    ),
+    "olmo": ("olmo", {"clip_qkv": 1.5}),
+    "olmo2": ("olmo2", {}),
+    "olmo3": ("olmo3", ALTERNATING | {"rope_scaling": YARN}),
+    "smollm3": ("smollm3", WINDOW | {"no_rope_layer_interval": 2, "use_sliding_window": True}),
     "linear": scaled(rope_type="linear", factor=4.0),
     "dynamic": (
         "llama",
@@ -116,7 +146,7 @@ def read_config(folder):
 
 
 def test_every_family_has_a_case():
-    assert {family for family, _ in CASES.values()} | {"gemma3"} == set(FAMILIES)
+    assert {family for family, _ in CASES.values()} | TOWERED == set(FAMILIES)
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -135,6 +165,8 @@ def as_transformers_4_wrote(config):
     old = {key: config[key] for key in config.keys() - {"rope_parameters", "layer_types", "dtype"}}
     old["torch_dtype"] = config["dtype"]
     rope = dict(config["rope_parameters"])
+    if config["model_type"] in ("ministral", "olmo3"):  # these had it from the start
+        old["layer_types"] = config["layer_types"]
     if "sliding_attention" in rope:
         old["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
         old["sliding_window_pattern"] = GEMMA3["sliding_window_pattern"]
@@ -144,13 +176,15 @@ def as_transformers_4_wrote(config):
     return old | {"rope_scaling": None if rope["type"] == "default" else rope}
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if not case.startswith(("gpt2", "opt"))])
+@pytest.mark.parametrize(
+    "case", [case for case in CASES if not case.startswith(("gpt2", "opt", "gemma4"))]
+)
 def test_older_configs_describe_the_same_model(case):
     config = read_config(checkpoint(case))
     assert describe(as_transformers_4_wrote(config)) == describe(config)
 
 
-@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - {"gemma3"}))
+@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - TOWERED))
 def test_absent_keys_default_as_in_transformers(family):
     from transformers import AutoConfig
 
@@ -268,6 +302,59 @@ def test_gemma3_and_its_adapters_load_as_transformers_and_peft_save_them(tmp_pat
     )
     assert any("vision_tower" in name for name in load_file(files.weights))
     assert set(files.modules) == {f"layers.{i}.self_attn.q_proj" for i in range(3)}
+
+
+@pytest.mark.parametrize("case", ["gemma4-e2b", "gemma4-12b", "olmo2"])
+def test_an_adapter_on_every_matrix_matches_peft_on_one_rank_and_four(case, tmp_path):
+    theirs, tokens = make_adapter(checkpoint(case), tmp_path), random_tokens(30, VOCAB_SIZE)
+    model = resolve_model(ModelConfig(str(checkpoint(case)), lora=LoraConfig(), max_model_len=30))
+
+    def work(exchange):
+        driver = Driver(model, CpuKernels(1), exchange, length=30)
+        driver.decoder.load_adapter(0, find_adapter(str(tmp_path), model).adapter)
+        return driver.feed(tokens, logit_rows=[3, 29], adapter_slot=0)
+
+    torch.testing.assert_close(
+        work(None), oracle_logits(theirs, tokens)[[3, 29]], atol=5e-4, rtol=0
+    )
+    assert torch.equal(run_ranks(4, work)[0], work(None))
+
+
+def test_gemma4_leaves_its_towers_and_the_keys_and_values_of_sharing_layers_unread(tmp_path):
+    text = checkpoint("gemma4-e2b")
+    config = {"model_type": "gemma4", "text_config": read_config(text)}
+    weights = with_config(text, tmp_path, config) / "model.safetensors"
+    stored = load_file(text / weights.name)
+    tensors = {name.replace("model.", "model.language_model.", 1): t for name, t in stored.items()}
+    unused = [
+        f"language_model.layers.3.self_attn.{name}" for name in ("k_proj", "k_norm", "v_proj")
+    ]
+    tensors |= {f"model.{name}.weight": torch.ones(2) for name in (*unused, "audio_tower.out")}
+    save_file(tensors, weights)
+    assert torch.equal(our_logits(tmp_path), our_logits(text))
+
+
+@pytest.mark.parametrize(
+    ("case", "change", "named"),
+    [
+        ("gemma4-e2b", {"num_kv_shared_layers": 5}, "num_kv_shared_layers=5 must leave"),
+        ("gemma4-e2b", {"num_kv_shared_layers": 99}, "num_kv_shared_layers=99 must leave"),
+        ("gemma4-e2b", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ("gemma4-e2b", {"per_layer_config": {"1": {"skip": ["mlp"]}}}, "per_layer_config: 1="),
+        ("gemma4-e2b", {"per_layer_config": {"1": {"num_key_value_heads": 4}}}, "1: num_key"),
+        ("smollm3", {"no_rope_layers": [1]}, "no_rope_layers"),
+        ("granite", {"logits_scaling": 0}, "logits_scaling=0"),
+        (
+            "llama",
+            {"model_type": "mistral3", "text_config": {"model_type": "mistral4"}},
+            "mistral4",
+        ),
+        ("llama", {"model_type": "mamba"}, f"model_type='mamba' .* {', '.join(FAMILIES)}$"),
+    ],
+)
+def test_a_familys_own_settings_are_refused_by_name(case, change, named):
+    with pytest.raises(ModelError, match=named):
+        describe(read_config(checkpoint(case)) | change)
 
 
 @pytest.mark.parametrize(

@@ -107,6 +107,11 @@ def test_real_tokenizers(name, directly):
         ("opt", byte_tokenizer, None, {"add_bos_token": True}),
         ("qwen2", byte_tokenizer, "Qwen2Tokenizer", {"unk_token": None}),
         ("qwen3", byte_tokenizer, "Qwen2Tokenizer", {"eos_token": "<|im_end|>"}),
+        ("gemma4", piece_tokenizer, "GemmaTokenizer", {"extra_special_tokens": ["<s>"]}),
+        ("gpt_oss", byte_tokenizer, "PreTrainedTokenizerFast", {"eos_token": "<|im_end|>"}),
+        ("granite", byte_tokenizer, "GPT2Tokenizer", {"eos_token": "<|im_end|>"}),
+        ("mistral3", byte_tokenizer, "LlamaTokenizerFast", {"eos_token": "<|im_end|>"}),
+        ("olmo3", byte_tokenizer, "GPT2Tokenizer", {"eos_token": "<|im_end|>"}),
         ("gemma2", piece_tokenizer, "GemmaTokenizer", {}),
         ("gemma3", piece_tokenizer, "GemmaTokenizer", {"extra_special_tokens": {"a_token": "<s>"}}),
     ],
@@ -143,7 +148,7 @@ def test_checkpoints_whose_files_disagree(model_type, declared, config, tmp_path
     assert_matches_auto_tokenizer(tmp_path)
 
 
-@pytest.mark.parametrize("model_type", [*FAMILIES, "granite"])
+@pytest.mark.parametrize("model_type", [*FAMILIES, "olmoe"])
 def test_every_family_under_every_declared_class(model_type, tmp_path):
     layouts = [
         (piece_tokenizer, "LlamaTokenizer", {}),
@@ -157,6 +162,16 @@ def test_every_family_under_every_declared_class(model_type, tmp_path):
     for make, declared, config in layouts:
         save(tmp_path, model_type, make(), tokenizer_class=declared, **config)
         assert_matches_auto_tokenizer(tmp_path)
+
+
+@pytest.mark.parametrize("config", [{}, {"pad_token": "<new>"}])
+def test_a_processors_chat_template_serves_where_the_tokenizer_has_none(config, tmp_path):
+    config = config | {"tokenizer_class": "TokenizersBackend"}
+    save(tmp_path, "mistral3", byte_tokenizer(), chat_template=None, **config)
+    (tmp_path / "chat_template.json").write_text('{"chat_template": "theirs"}')
+    assert load(tmp_path).chat_templates == {"default": "theirs"}
+    save(tmp_path, "mistral3", byte_tokenizer(), chat_template="own", **config)
+    assert load(tmp_path).chat_templates == {"default": "own"}
 
 
 def test_a_config_that_names_another_tokenizer_file(tmp_path):

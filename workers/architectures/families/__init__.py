@@ -6,14 +6,19 @@ from dataclasses import replace
 from lockstep.workers.architectures.architecture import Architecture
 from lockstep.workers.architectures.families import (
     gemma,
+    gemma4,
     glm,
     gpt2,
+    gpt_oss,
+    granite,
     llama,
     mistral,
+    olmo,
     opt,
     phi3,
     qwen,
     qwen3_5,
+    smollm3,
 )
 from lockstep.workers.architectures.quantization import read_integer_format
 from lockstep.workers.architectures.settings import Settings
@@ -23,18 +28,31 @@ FAMILIES: dict[str, Callable[[Settings], Architecture]] = {
     "gemma2": gemma.gemma2,
     "gemma3": gemma.gemma3,
     "gemma3_text": gemma.gemma3_text,
+    "gemma4": gemma4.gemma4,
+    "gemma4_text": gemma4.gemma4_text,
+    "gemma4_unified": gemma4.gemma4_unified,
+    "gemma4_unified_text": gemma4.gemma4_unified_text,
     "glm": glm.glm,
     "glm4": glm.glm4,
     "gpt2": gpt2.gpt2,
+    "gpt_oss": gpt_oss.gpt_oss,
+    "granite": granite.granite,
     "llama": llama.llama,
+    "ministral": mistral.mistral,
+    "ministral3": mistral.ministral3,
     "mistral": mistral.mistral,
+    "mistral3": mistral.mistral3,
     "mixtral": mistral.mixtral,
+    "olmo": olmo.olmo,
+    "olmo2": olmo.olmo2,
+    "olmo3": olmo.olmo3,
     "opt": opt.opt,
     "phi3": phi3.phi3,
     "qwen2": qwen.qwen2,
     "qwen3": qwen.qwen3,
     "qwen3_5_text": qwen3_5.qwen3_5_text,
     "qwen3_moe": qwen.qwen3_moe,
+    "smollm3": smollm3.smollm3,
 }
 
 _GENERATING_HEADS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")

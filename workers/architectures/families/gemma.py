@@ -9,9 +9,10 @@ from lockstep.workers.architectures.architecture import (
     LayerAttention,
     TensorNames,
     sliding_layers,
+    without_towers,
 )
 from lockstep.workers.architectures.families.llama import llama
-from lockstep.workers.architectures.rope import Rope, read_rope
+from lockstep.workers.architectures.rope import Rope, read_rope, split_by_window
 from lockstep.workers.architectures.settings import Settings
 
 # Gemma 3's published configs leave out whatever equals these.
@@ -42,14 +43,9 @@ def gemma3_text(config: Settings) -> Architecture:
     config = config.with_defaults(
         max_position_embeddings=131_072, rope_theta=1e6, vocab_size=262_208
     )
-    by_kind = config.section("rope_parameters").values
-    local = config.with_values(
-        rope_parameters=by_kind.get("sliding_attention"),
-        rope_scaling=None,
-        rope_theta=config.real("rope_local_base_freq", 10_000),
-    )
+    full, local = split_by_window(config, config.real("rope_local_base_freq", 10_000))
     model = _gemma(
-        config.with_values(rope_parameters=by_kind.get("full_attention")),
+        full,
         period=config.count("sliding_window_pattern", 6),
         local_rope=read_rope(local, config.count("head_dim", 256)),
     )
@@ -60,9 +56,7 @@ def gemma3_text(config: Settings) -> Architecture:
 
 def gemma3(config: Settings) -> Architecture:
     model = gemma3_text(config.section("text_config"))
-    prefixes = ("model.", "language_model.", "model.")
-    ignored = rf"{NAMES.ignored}|(vision_tower|multi_modal_\w+)\..*"
-    return replace(model, names=replace(model.names, prefixes=prefixes, ignored=ignored))
+    return without_towers(model, "vision_tower", "multi_modal_projector")
 
 
 def _gemma(config: Settings, period: int, local_rope: Rope | None) -> Architecture:

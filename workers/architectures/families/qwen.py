@@ -37,4 +37,5 @@ def _qwen(config: Settings) -> Architecture:
     config = config.with_defaults(max_position_embeddings=32_768, sliding_window=4096)
     if not config.flag("use_sliding_window", False):
         return llama(config)
-    return with_window(llama(config), config, config.count("max_window_layers", 28, least=0))
+    first = config.count("max_window_layers", 28, least=0)
+    return with_window(llama(config), config, lambda layer: layer >= first)

@@ -106,6 +106,8 @@ class PartMaker:
 
     def norm(self, name: str, width: int) -> Norm:
         arch, vector = self.arch, self.packer.vector
+        if not arch.norm_weights:
+            return self.unweighted_norm(width)
         weight = vector(f"{name}.weight", width).add_(arch.norm_offset)
         bias = vector(f"{name}.bias", width) if arch.norm == "layer" else None
         return Norm(arch.norm, weight, bias, arch.norm_eps)

@@ -1,0 +1,218 @@
+"""The config.json of a published checkpoint of each family, as its publisher spells it.
+
+Keys that only training or a tower reads are left out, and so are a tower's sizes.
+"""
+
+from dataclasses import dataclass, field
+
+# The model types that only put towers around a text model of another type.
+TOWERED = {"gemma3", "gemma4", "gemma4_unified", "mistral3"}
+
+_SLIDING, _FULL = ["sliding_attention"], ["full_attention"]
+
+
+@dataclass(frozen=True)
+class Published:
+    config: dict
+    # The `hf_overrides` that leave few layers, with one of each kind among them.
+    fewer: dict = field(default_factory=lambda: {"num_hidden_layers": 2})
+
+
+def sizes(model_type, layers, hidden, mlp, heads, kv_heads, vocab, context, **rest):
+    return {
+        "model_type": model_type,
+        "num_hidden_layers": layers,
+        "hidden_size": hidden,
+        "intermediate_size": mlp,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "vocab_size": vocab,
+        "max_position_embeddings": context,
+    } | rest
+
+
+def _text(model_class, config, **rest):
+    return (
+        {"architectures": [f"{model_class}ForCausalLM"], "torch_dtype": "bfloat16"} | config | rest
+    )
+
+
+def towered(model_class, model_type, text, **rest):
+    classes = [f"{model_class}ForConditionalGeneration"]
+    outer = {"architectures": classes, "model_type": model_type, "dtype": "bfloat16"}
+    return outer | {"text_config": text, "vision_config": {"num_hidden_layers": 1}} | rest
+
+
+def _gemma4(config, period, **rest):
+    kinds = (_SLIDING * (period - 1) + _FULL) * (config["num_hidden_layers"] // period)
+    full = {"rope_type": "proportional", "rope_theta": 1e6, "partial_rotary_factor": 0.25}
+    local = {"rope_type": "default", "rope_theta": 1e4}
+    common = {
+        "attention_k_eq_v": True,
+        "enable_moe_block": False,
+        "final_logit_softcapping": 30.0,
+        "global_head_dim": 512,
+        "head_dim": 256,
+        "hidden_activation": "gelu_pytorch_tanh",
+        "hidden_size_per_layer_input": 0,
+        "layer_types": kinds,
+        "num_experts": None,
+        "num_kv_shared_layers": 0,
+        "rope_parameters": {"full_attention": full, "sliding_attention": local},
+        "sliding_window": 1024,
+        "tie_word_embeddings": True,
+        "top_k_experts": None,
+        "use_bidirectional_attention": "vision",
+        "use_double_wide_mlp": False,
+        "vocab_size_per_layer_input": 262_144,
+    }
+    return config | common | rest
+
+
+_GEMMA4_E2B = _gemma4(
+    sizes("gemma4_text", 35, 1536, 6144, 8, 1, 262_144, 131_072),
+    period=5,
+    attention_k_eq_v=False,
+    hidden_size_per_layer_input=256,
+    num_global_key_value_heads=None,
+    num_kv_shared_layers=20,
+    sliding_window=512,
+    use_bidirectional_attention=None,
+    use_double_wide_mlp=True,
+)
+_GEMMA4_12B = _gemma4(
+    sizes("gemma4_unified_text", 48, 3840, 15_360, 16, 8, 262_144, 262_144),
+    period=6,
+    num_global_key_value_heads=1,
+)
+_GEMMA4_26B = _gemma4(
+    sizes("gemma4_text", 30, 2816, 2112, 16, 8, 262_144, 262_144),
+    period=6,
+    enable_moe_block=True,
+    moe_intermediate_size=704,
+    num_experts=128,
+    num_global_key_value_heads=2,
+    top_k_experts=8,
+)
+_GEMMA4_31B = _gemma4(
+    sizes("gemma4_text", 60, 5376, 21_504, 32, 16, 262_144, 262_144),
+    period=6,
+    num_global_key_value_heads=4,
+)
+_YARN = {"rope_type": "yarn", "beta_fast": 32.0, "beta_slow": 1.0}
+_MINISTRAL_3_3B = sizes("ministral3", 26, 3072, 9216, 32, 8, 131_072, 262_144) | {
+    "head_dim": 128,
+    "rms_norm_eps": 1e-5,
+    "rope_parameters": _YARN
+    | {"type": "yarn", "rope_theta": 1e6, "factor": 16.0, "mscale": 1.0, "mscale_all_dim": 1.0}
+    | {"original_max_position_embeddings": 16_384, "llama_4_scaling_beta": 0.1},
+    "sliding_window": None,
+    "tie_word_embeddings": True,
+}
+_MISTRAL_SMALL = sizes("mistral", 40, 5120, 32_768, 32, 8, 131_072, 131_072) | {
+    "head_dim": 128,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 1e9,
+    "sliding_window": None,
+}
+_FOUR_LAYERS = {"num_hidden_layers": 4}
+
+PUBLISHED = {
+    "google/gemma-4-E2B-it": Published(
+        towered("Gemma4", "gemma4", _GEMMA4_E2B, audio_config={"num_hidden_layers": 1}),
+        {"num_hidden_layers": 7, "num_kv_shared_layers": 2},
+    ),
+    "google/gemma-4-12B-it": Published(
+        towered("Gemma4Unified", "gemma4_unified", _GEMMA4_12B, audio_config={})
+    ),
+    "google/gemma-4-26B-A4B-it": Published(towered("Gemma4", "gemma4", _GEMMA4_26B)),
+    "google/gemma-4-31B-it": Published(towered("Gemma4", "gemma4", _GEMMA4_31B)),
+    "openai/gpt-oss-20b": Published(
+        sizes("gpt_oss", 24, 2880, 2880, 64, 8, 201_088, 131_072)
+        | {
+            "architectures": ["GptOssForCausalLM"],
+            "attention_bias": True,
+            "experts_per_token": 4,
+            "head_dim": 64,
+            "initial_context_length": 4096,
+            "layer_types": (_SLIDING + _FULL) * 12,
+            "num_experts_per_tok": 4,
+            "num_local_experts": 32,
+            "rms_norm_eps": 1e-5,
+            "rope_scaling": _YARN
+            | {"factor": 32.0, "original_max_position_embeddings": 4096, "truncate": False},
+            "rope_theta": 150_000,
+            "sliding_window": 128,
+            "swiglu_limit": 7.0,
+        }
+    ),
+    "HuggingFaceTB/SmolLM3-3B": Published(
+        _text(
+            "SmolLM3",
+            sizes("smollm3", 36, 2048, 11_008, 16, 4, 128_256, 65_536),
+            layer_types=_FULL * 36,
+            max_window_layers=28,
+            no_rope_layers=[1, 1, 1, 0] * 9,
+            rope_scaling=None,
+            rope_theta=5e6,
+            sliding_window=None,
+            use_sliding_window=False,
+        ),
+        _FOUR_LAYERS,
+    ),
+    "ibm-granite/granite-3.3-8b-instruct": Published(
+        _text(
+            "Granite",
+            sizes("granite", 40, 4096, 12_800, 32, 8, 49_159, 131_072),
+            attention_multiplier=0.0078125,
+            embedding_multiplier=12.0,
+            logits_scaling=16.0,
+            residual_multiplier=0.22,
+            rms_norm_eps=1e-5,
+            rope_theta=1e7,
+            tie_word_embeddings=True,
+        )
+    ),
+    "allenai/OLMo-7B-0724-hf": Published(
+        _text("Olmo", sizes("olmo", 32, 4096, 11_008, 32, 32, 50_304, 4096), clip_qkv=8.0)
+    ),
+    "allenai/OLMo-2-1124-7B": Published(
+        _text(
+            "Olmo2",
+            sizes("olmo2", 32, 4096, 11_008, 32, 32, 100_352, 4096),
+            rms_norm_eps=1e-6,
+            rope_theta=500_000,
+        )
+    ),
+    "allenai/Olmo-3-7B-Instruct": Published(
+        _text(
+            "Olmo3",
+            sizes("olmo3", 32, 4096, 11_008, 32, 32, 100_278, 65_536),
+            layer_types=(_SLIDING * 3 + _FULL) * 8,
+            rms_norm_eps=1e-6,
+            rope_scaling=_YARN
+            | {"factor": 8.0, "original_max_position_embeddings": 8192}
+            | {"attention_factor": 1.2079441541679836},
+            rope_theta=500_000,
+            sliding_window=4096,
+        ),
+        _FOUR_LAYERS,
+    ),
+    "mistralai/Ministral-8B-Instruct-2410": Published(
+        _text(
+            "Ministral",
+            sizes("ministral", 36, 4096, 12_288, 32, 8, 131_072, 32_768),
+            head_dim=128,
+            layer_types=(_FULL + _SLIDING * 3) * 9,
+            rms_norm_eps=1e-5,
+            rope_theta=1e8,
+            sliding_window=32_768,
+        )
+    ),
+    "mistralai/Ministral-3-3B-Base-2512": Published(
+        towered("Mistral3", "mistral3", _MINISTRAL_3_3B)
+    ),
+    "mistralai/Mistral-Small-3.1-24B-Instruct-2503": Published(
+        towered("Mistral3", "mistral3", _MISTRAL_SMALL, tie_word_embeddings=False)
+    ),
+}
