@@ -193,6 +193,9 @@ class Kernels(Protocol):
     ) -> KVCache:
         """One layer's pages. On the host they are touched only as they are written."""
 
+    def narrow_kv_cache(self, cache: KVCache, kv_heads: int, head_dim: int) -> KVCache:
+        """The same pages, for a layer that is no wider. A page serves one layer at a time."""
+
     def embed_tokens(
         self, step: Step, table: Weight, out: Tensor, first_id: int = 0, scale: float = 1.0
     ) -> None:

@@ -36,6 +36,7 @@ from lockstep.kernels.reference_math import (
     causal_attention,
     gated,
     mix,
+    narrow_heads,
     normalize,
     prepare_heads,
     route,
@@ -177,6 +178,11 @@ class ReferenceKernels:
     ) -> ReferenceCache:
         shape = (2, num_pages * page_size, kv_heads, head_dim)
         return ReferenceCache(*torch.empty(shape, dtype=dtype, device=self.device))
+
+    def narrow_kv_cache(self, cache: KVCache, kv_heads: int, head_dim: int) -> ReferenceCache:
+        assert isinstance(cache, ReferenceCache)
+        pools = (cache.keys, cache.values)
+        return ReferenceCache(*(narrow_heads(pool, kv_heads, head_dim) for pool in pools))
 
     def embed_tokens(
         self, step: Step, table: Weight, out: Tensor, first_id: int = 0, scale: float = 1.0

@@ -86,6 +86,11 @@ def rotate(x: Tensor, rotary: Rotary | None, positions: list[int]) -> Tensor:
     return y
 
 
+def narrow_heads(x: Tensor, heads: int, head_dim: int) -> Tensor:
+    """A view of the first values of each token in [..., heads, head_dim], as these heads."""
+    return torch.unflatten(x.flatten(-2)[..., : heads * head_dim], -1, (heads, head_dim))
+
+
 def prepare_heads(
     qkv: Tensor, attention: Attention, positions: list[int]
 ) -> tuple[Tensor, Tensor, Tensor]:

@@ -119,6 +119,8 @@ class KVCache:
         self, device: Device, pages: int, page_size: int, heads: int, dim: int, format: Format, /
     ) -> None: ...
 
+def narrow_cache(wider: KVCache, heads: int, dim: int, /) -> KVCache: ...
+
 class States:
     def __init__(
         self,

@@ -98,6 +98,9 @@ class CpuKernels(CpuExtensions):
         kv_format = native_format(dtype, "a KV cache")
         return _native.KVCache(self._device, num_pages, page_size, kv_heads, head_dim, kv_format)
 
+    def narrow_kv_cache(self, cache: KVCache, kv_heads: int, head_dim: int) -> _native.KVCache:
+        return _native.narrow_cache(own(cache, _native.KVCache), kv_heads, head_dim)
+
     def embed_tokens(
         self, step: Step, table: Weight, out: Tensor, first_id: int = 0, scale: float = 1.0
     ) -> None:

@@ -30,6 +30,7 @@ from lockstep.kernels.interface import (
 )
 from lockstep.kernels.logit_gather import gather_logits
 from lockstep.kernels.recurrence import Recurrence, States, StateShape
+from lockstep.kernels.reference_math import narrow_heads
 from lockstep.kernels.reference_recurrence import TensorStates
 from lockstep.kernels.reference_sampling import sample_rows
 
@@ -118,6 +119,10 @@ class CudaKernels(LinearKernels):
         self._pools += map(ref, pools)
         return CudaCache(*pools)
 
+    def narrow_kv_cache(self, cache: KVCache, kv_heads: int, head_dim: int) -> CudaCache:
+        assert isinstance(cache, CudaCache)
+        return CudaCache(*(narrow_heads(x, kv_heads, head_dim) for x in (cache.keys, cache.values)))
+
     def embed_tokens(
         self, step: Step, table: Weight, out: Tensor, first_id: int = 0, scale: float = 1.0
     ) -> None:
@@ -169,7 +174,7 @@ class CudaKernels(LinearKernels):
         batch, rotary = _own(step).batch, attention.rotary
         if not (n := batch.tokens):
             return
-        heads = (attention.heads, cache.keys.shape[1:], cache.keys.dtype)
+        heads = (attention.heads, cache.keys.shape[1:], cache.slot_width, cache.keys.dtype)
         norms = tuple(map(_norm_shape, (attention.q_norm, attention.k_norm, attention.v_norm)))
         if not {*norms} <= {None, ("rms", True)}:
             raise UnsupportedOnCudaError("a norm of each head must be an RMS norm with no bias")

@@ -1,5 +1,6 @@
 """The one decoder. Its forward pass is kernel calls alone, so a back end can replay it."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -57,17 +58,25 @@ class Activations:
     layer_inputs: LayerInputBuffers | None
 
 
-def _cache_names(layers: Sequence[Layer]) -> list[tuple[int, int, PagedCache | StateShape]]:
-    """The caches, layer by layer, as (shelf, number within the layer, shape).
+# A cache as (shelf, number within its layer, shape).
+_CacheName = tuple[int, int, PagedCache | StateShape]
 
-    No two layers share their states, so there the layer's index stands for the shelf.
-    """
+
+def _cache_names(layers: Sequence[Layer]) -> list[_CacheName]:
+    """The caches, layer by layer. No two layers share states, so there the index is the shelf."""
     return [
         (layer.index if isinstance(shape, StateShape) else layer.shelf, number, shape)
         for layer in layers
         if layer.mixer
         for number, shape in enumerate(layer.mixer.caches)
     ]
+
+
+def _homes(names: Sequence[_CacheName]) -> dict[_CacheName, _CacheName]:
+    """The cache whose memory each one lies in: the widest of those that take turns in its pages."""
+    widths = {x: math.prod(x[-1]) for x in names if isinstance(x[-1], PagedCache)}
+    widest = {name[:2]: name for name in sorted(widths, key=widths.__getitem__)}
+    return {name: widest[name[:2]] if name in widths else name for name in names}
 
 
 class Decoder:
@@ -88,6 +97,7 @@ class Decoder:
         self._wanted = self._new_activations(Rows(step, "logits"), limits.max_logit_rows)
         self._scratch = self._buffers(limits.max_tokens, lambda mixer: mixer.scratch_width)
         self._cache_names = _cache_names(parts.layers)
+        self._homes = _homes(self._cache_names)
         # [logit rows, vocab], whole on every rank.
         self.logits = kernels.buffer(limits.max_logit_rows, architecture.vocab_size, torch.float32)
         self.weight_bytes = parts.weight_bytes
@@ -101,7 +111,7 @@ class Decoder:
     def kv_page_bytes(self, dtype: torch.dtype, *, of_one_table: bool = False) -> int:
         """What one page costs this rank: over all layers, or over those of one page table."""
         owners = [x for x in self._parts.layers if cache_owner(self._arch.layers[x.index]) is None]
-        names = set(self._cache_names) if of_one_table else _cache_names(owners)
+        names = set(self._homes.values()) if of_one_table else _cache_names(owners)
         paged = [shape for _, _, shape in names if not isinstance(shape, StateShape)]
         values = sum(2 * shape.kv_heads * shape.head_dim for shape in paged)
         return values * self._step.limits.page_size * dtype.itemsize
@@ -121,7 +131,10 @@ class Decoder:
                 return self._kernels.new_states(state_slots, shape)
             return self._kernels.new_kv_cache(num_pages, size, *shape, dtype)
 
-        caches = {name: new(name[-1]) for name in dict.fromkeys(names)}
+        caches = {name: new(name[-1]) for name in dict.fromkeys(self._homes.values())}
+        for name, home in self._homes.items():
+            if name != home and isinstance(shape := name[-1], PagedCache):
+                caches[name] = self._kernels.narrow_kv_cache(caches[home], *shape)
         return [caches[name] for name in names]
 
     def resident_tensors(self) -> list[Tensor]:

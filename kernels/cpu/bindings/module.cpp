@@ -135,6 +135,9 @@ void bind_data(nb::module_& m) {
       .def_prop_ro("nbytes", &Weight::nbytes);
   nb::class_<KVCache>(m, "KVCache")
       .def(nb::init<const Device&, Index, Index, Index, Index, Format>());
+  m.def("narrow_cache", [](const KVCache& wider, Index kv_heads, Index head_dim) {
+    return KVCache(wider, kv_heads, head_dim);
+  });
   nb::class_<OwnedNorm>(m, "Norm").def(
       nb::init<Dense<float>, std::optional<Dense<float>>, float, bool>(), nb::arg(),
       nb::arg().none(), nb::arg(), nb::arg());

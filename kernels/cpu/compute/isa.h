@@ -95,6 +95,7 @@ struct Pages {
   char* data;
   Format format;
   Index count, page_size, kv_heads, head_dim, key_tile;
+  Index page_elements;  // from one page to the next, which in a narrowed cache leaves a gap
 };
 
 struct Token {

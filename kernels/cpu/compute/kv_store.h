@@ -5,7 +5,7 @@
 template <class T>
 INLINE typename T::Element* page_keys(const Pages& cache, Index page, Index kv_head) {
   const Index head_elements = 2 * cache.page_size * cache.head_dim;
-  return (typename T::Element*)cache.data + (page * cache.kv_heads + kv_head) * head_elements;
+  return (typename T::Element*)cache.data + page * cache.page_elements + kv_head * head_elements;
 }
 
 template <int kStride>

@@ -97,10 +97,18 @@ KVCache::KVCache(const Device& device, Index count, Index page_size, Index kv_he
   const Index page_bytes = 2 * page_size * kv_heads * head_dim * element_bytes;
   require(count <= (Index(1) << 46) / page_bytes, "a layer's KV cache must be at most 64 TiB");
   // Values are read in whole vectors, and so past the end of the last slot.
-  const Index overhang = ceil_div(head_dim, isa_.lanes) * isa_.lanes - head_dim;
-  memory_ = Mapping(count * page_bytes + overhang * element_bytes, Mapping::kSparse);
+  const Index overhang_bytes = (isa_.lanes - 1) * element_bytes;
+  memory_ = std::make_shared<Mapping>(count * page_bytes + overhang_bytes, Mapping::kSparse);
   const Index key_tile = page_size % isa_.lanes == 0 ? isa_.lanes : 1;
-  pages_ = {memory_.data(), format, count, page_size, kv_heads, head_dim, key_tile};
+  const Index page_elements = page_bytes / element_bytes;
+  pages_ = {memory_->data(), format, count, page_size, kv_heads, head_dim, key_tile, page_elements};
+}
+
+KVCache::KVCache(const KVCache& wider, Index kv_heads, Index head_dim) : KVCache(wider) {
+  require_within("kv_heads", kv_heads, 1, 1 << 12);
+  require_within("head_dim", head_dim, 1, 1 << 12);
+  require_within("a token's values", kv_heads * head_dim, 1, pages_.kv_heads * pages_.head_dim);
+  pages_.kv_heads = kv_heads, pages_.head_dim = head_dim;
 }
 
 void run_attention(Device& device, const Attention& job, Tokens tokens) {

@@ -9,13 +9,15 @@ class KVCache {
  public:
   KVCache(const Device& device, Index pages, Index page_size, Index kv_heads, Index head_dim,
           Format format);
+  // The same pages, for a layer that has no more values a token.
+  KVCache(const KVCache& wider, Index kv_heads, Index head_dim);
 
   const Isa& isa() const { return isa_; }
   const Pages& pages() const { return pages_; }
 
  private:
   const Isa& isa_;
-  Mapping memory_;
+  std::shared_ptr<Mapping> memory_;
   Pages pages_;
 };
 

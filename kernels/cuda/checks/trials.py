@@ -19,6 +19,7 @@ from lockstep.kernels.cuda.layout.tiles import SPAN, WIDE_TILE_TOKENS
 from lockstep.kernels.inputs import LogitEdits, SamplingInputs, StepInputs, StepLimits, TokenMasks
 from lockstep.kernels.interface import Attention, Norm
 from lockstep.kernels.recurrence import Recurrence
+from lockstep.kernels.reference_math import narrow_heads
 from lockstep.kernels.reference_recurrence import TensorStates
 
 Run = Callable[..., Any]
@@ -85,8 +86,8 @@ def _paged(
     fields: tuple[Any, ...] = ([0] * new.sum(), np.cumsum([0, *new]), lengths, tables[0], [])
     inputs = StepInputs(*(np.array(field, np.int32) for field in fields))
     step.load(replace(inputs, more_tables=tables[1:]))
-    shape = (count, *cache.keys.shape[1:])
-    return step, CudaCache(draw(1, cache.keys, *shape), draw(2, cache.values, *shape))
+    pools = (draw(seed, cache.keys, count, size, 1, cache.slot_width) for seed in (1, 2))
+    return step, CudaCache(*(narrow_heads(pool, *cache.keys.shape[2:]) for pool in pools))
 
 
 def write_kv(

@@ -32,6 +32,11 @@ class CudaCache:
     keys: Tensor  # [pages, page_size, kv_heads, head_dim]
     values: Tensor
 
+    @property
+    def slot_width(self) -> int:
+        """The values from one position to the next, which in a narrowed cache leave a gap."""
+        return self.keys.stride(0) // self.keys.shape[1]
+
 
 class _SamplesOnCard(PendingSamples, Protocol):
     token_ids: Tensor  # int32 [rows]

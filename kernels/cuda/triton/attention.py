@@ -99,8 +99,9 @@ def _tile_rows(tile, first_m, order, GROUP: tl.constexpr, BLOCK_M: tl.constexpr)
 def _attend_block(
     q, keys, values, out, part_totals, part_scales, tile, first_m, order, part_starts, positions,
     page_table, table_stride, out_stride, scale, softcap, window, sinks,
-    GROUP: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
-    SPAN: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
+    GROUP: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, SLOT: tl.constexpr,
+    PAGE: tl.constexpr, SPAN: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
 ):  # fmt: skip
     kv_head = tl.program_id(0)
     live, _, row, head = _tile_rows(tile, first_m, order, GROUP, BLOCK_M)
@@ -122,7 +123,7 @@ def _attend_block(
     if SPAN is None:
         peak, mass, total = _attend_range(
             query, position, keys, values, pages, start, end, oldest, plain_start, plain_end,
-            scale, softcap, window, KV_HEADS * DIM, DIM, PAGE, BLOCK_M, BLOCK_N, BLOCK_D,
+            scale, softcap, window, SLOT, DIM, PAGE, BLOCK_M, BLOCK_N, BLOCK_D,
         )  # fmt: skip
     else:
         peak = tl.full((BLOCK_M,), _NO_PEAK, tl.float32)
@@ -133,7 +134,7 @@ def _attend_block(
                 query, position, keys, values, pages,
                 tl.maximum(span, start), tl.minimum(span + SPAN, end), oldest,
                 plain_start, plain_end, scale, softcap, window,
-                KV_HEADS * DIM, DIM, PAGE, BLOCK_M, BLOCK_N, BLOCK_D,
+                SLOT, DIM, PAGE, BLOCK_M, BLOCK_N, BLOCK_D,
             )  # fmt: skip
             peak, mass, total = _merge(peak, mass, total, span_peak, span_mass, span_total)
 
@@ -158,8 +159,9 @@ def _attend_block(
 def _attend(
     q, keys, values, out, part_totals, part_scales, tiles, counts, kind, tile_blocks, order,
     part_starts, positions, page_table, table_stride, out_stride, scale, softcap, window, sinks,
-    GROUP: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
-    SPAN: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
+    GROUP: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, SLOT: tl.constexpr,
+    PAGE: tl.constexpr, SPAN: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
 ):  # fmt: skip
     # A graph's grid is fixed, so its programs take turns at however many blocks the step has.
     # Values hoisted out of this loop would crowd the inner one's registers.
@@ -171,7 +173,7 @@ def _attend(
             _attend_block(
                 q, keys, values, out, part_totals, part_scales, tile, first_m, order, part_starts,
                 positions, page_table, table_stride, out_stride, scale, softcap, window, sinks,
-                GROUP, KV_HEADS, DIM, PAGE, SPAN, BLOCK_M, BLOCK_N, BLOCK_D,
+                GROUP, KV_HEADS, DIM, SLOT, PAGE, SPAN, BLOCK_M, BLOCK_N, BLOCK_D,
             )  # fmt: skip
 
 
@@ -262,8 +264,9 @@ def attend(step: CudaStep, q: Tensor, attention: Attention, cache: CudaCache, ou
             table.stride(0), out.stride(0), float(attention.scale),
             None if attention.softcap is None else float(attention.softcap),
             min(attention.window or _NO_WINDOW, _NO_WINDOW), attention.sinks,
-            GROUP=heads // kv_heads, KV_HEADS=kv_heads, DIM=dim, PAGE=step.limits.page_size,
-            SPAN=SPAN if fixed else None, BLOCK_D=block_d, enable_fp_fusion=not fixed, **shape,
+            GROUP=heads // kv_heads, KV_HEADS=kv_heads, DIM=dim, SLOT=cache.slot_width,
+            PAGE=step.limits.page_size, SPAN=SPAN if fixed else None, BLOCK_D=block_d,
+            enable_fp_fusion=not fixed, **shape,
         )  # fmt: skip
     if grid.parts:
         at_once = max(4 * step.planner.processors // heads, 1)

@@ -22,8 +22,9 @@ def _norm_heads(x, partner, chosen, weight, eps, d, partner_d, DIM: tl.constexpr
 def _write_kv(
     qkv, q, keys, values, positions, slots, cos, sin, query_scales, q_weight, k_weight, v_weight,
     qkv_stride, q_eps, k_eps, v_eps, clip, table, tables,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAIRS: tl.constexpr,
-    DISTANCE: tl.constexpr, INTERLEAVED: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, SLOT: tl.constexpr,
+    PAIRS: tl.constexpr, DISTANCE: tl.constexpr, INTERLEAVED: tl.constexpr,
+    BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]  # among Q, K and V heads
@@ -66,7 +67,7 @@ def _write_kv(
     tl.store(q + (row * HEADS + head) * DIM + d, x, inside & is_q)
     slot = tl.load(slots + row * tables + table).to(tl.int64)
     inside = inside & (slot >= 0)  # a padding row has no slot
-    target = (slot * KV_HEADS + head - HEADS) * DIM + d
+    target = slot * SLOT + (head - HEADS) * DIM + d
     tl.store(keys + target, x, inside & is_k)
     tl.store(values + target - KV_HEADS * DIM, x, inside & is_v)
 
@@ -85,7 +86,7 @@ def write_kv(step: CudaStep, qkv: Tensor, attention: Attention, cache: CudaCache
         qkv.stride(0), *(norm.eps if norm else 0.0 for norm in norms),
         None if attention.clip is None else float(attention.clip),
         attention.table, step.limits.page_tables,
-        HEADS=heads, KV_HEADS=kv_heads, DIM=dim, PAIRS=pairs,
+        HEADS=heads, KV_HEADS=kv_heads, DIM=dim, SLOT=cache.slot_width, PAIRS=pairs,
         DISTANCE=pairs + (rotary.gap if rotary else 0),
         INTERLEAVED=rotary is not None and rotary.interleaved,
         BLOCK_H=_HEADS_PER_PROGRAM, BLOCK_D=triton.next_power_of_2(dim), enable_fp_fusion=False,

@@ -169,6 +169,19 @@ def test_a_variant_that_does_not_fit_is_refused(change, named):
         )
 
 
+@pytest.mark.parametrize("page_size", [3, 16])
+def test_layers_of_two_shapes_take_turns_in_the_pages_of_one_cache(kernels, page_size):
+    wide, narrow = (Harness(kernels, LAYERS[x], page_size, sequences=2) for x in ("plain", "odd"))
+    qkvs = [random_qkv(harness.layer) for harness in (wide, narrow)]
+    expected = [harness.whole(qkv) for harness, qkv in zip((wide, narrow), qkvs, strict=True)]
+    narrow.cache = kernels.narrow_kv_cache(wide.cache, 2, 13)
+    for first, end in ((0, 200), (200, LENGTH)):
+        for s, harness in enumerate((wide, narrow)):
+            assert torch.equal(harness.step((s, qkvs[s], first, end))[0], expected[s][first:end])
+    with pytest.raises(ValueError, match="a token's values"):
+        kernels.narrow_kv_cache(wide.cache, 3, 43)
+
+
 def test_a_table_that_the_step_lacks_is_refused():
     kernels, layer = CpuKernels(1), LAYERS["plain"]
     with pytest.raises(ValueError, match="table"):

@@ -293,7 +293,10 @@ class Session:
         call, tokens, [dim] = self.call, self.counts[False], self.widths(1)
         kv_heads, stored = call.randint(1, 2), call.choice(FLOAT_FORMATS)
         heads, pairs = kv_heads * call.choice([1, 2, 7]), call.randint(0, dim // 2)
-        cache = call("KVCache", self.device, self.pages, self.page_size, kv_heads, dim, stored)
+        shape = call.choice([(kv_heads, dim), (1, kv_heads * dim), (kv_heads + 1, dim + 3)])
+        cache = call("KVCache", self.device, self.pages, self.page_size, *shape, stored)
+        if shape != (kv_heads, dim):
+            cache = call("narrow_cache", cache, kv_heads, dim)
         queries_only = call.chance()
         read = heads if queries_only else heads + 2 * kv_heads
         qkv, out = (call.buffer(tokens, count * dim) for count in (read, heads))

@@ -158,6 +158,7 @@ for _name in ("Adapters", "Experts", "KVCache", "Norm", "Routes", "States", "Ste
 _native.Device, _native.Program, _native.Weight = Device, Program, Weight
 _native.supported_isas, _native.pack_blocks = _supported_isas, _pack_blocks
 _native.pack_integers = partial(Weight, kind="integers")
+_native.narrow_cache = partial(_native.KVCache, kind="narrowed")
 
 
 def pytest_unconfigure():

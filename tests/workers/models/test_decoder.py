@@ -12,6 +12,7 @@ from lockstep.kernels.reference import ReferenceKernels
 from lockstep.protos.config import ModelConfig
 from lockstep.workers.loading.resolve import resolve_model
 from lockstep.workers.models.decoder import load_decoder
+from tests.support.cpu.golden_models import CASES, write_model
 from tests.support.engine.exchange import run_ranks, thread_exchanges
 from tests.support.models.checkpoints import VOCAB_SIZE, tiny_checkpoint
 from tests.support.models.decoding import PAGE_SIZE, Driver, decoder_logits, random_tokens
@@ -31,6 +32,7 @@ MODELS = {
     "gpt2": ("gpt2", {}),
     "opt-350m": ("opt", {"do_layer_norm_before": False, "word_embed_proj_dim": 96}),
     "glm4": ("glm4", {}),
+    "olmo2": ("olmo2", {}),
 }
 
 
@@ -129,3 +131,15 @@ def test_page_bytes_add_up_to_the_caches():
         caches = decoder.new_caches(5, torch.float16)
         held_bytes = sum(cache.keys.nbytes + cache.values.nbytes for cache in caches)
         assert held_bytes == 5 * decoder.kv_page_bytes(torch.float16)
+
+
+def test_layers_that_share_a_cache_or_take_turns_in_its_pages_add_no_memory(tmp_path):
+    """Layers 0 and 2 have 48 values a token, and 1 and 3 have 40. The last two only read."""
+    write_model(CASES["gemma4_text float32"], tmp_path)
+    model, kernels = resolve_model(ModelConfig(str(tmp_path))), ReferenceKernels()
+    step = kernels.new_step(StepLimits(8, 1, 1, 1, PAGE_SIZE, page_tables=2))
+    decoder, value_bytes = load_decoder(model, kernels, step), 2 * PAGE_SIZE * 2
+    assert decoder.kv_page_bytes(torch.float16) == (48 + 40) * value_bytes
+    assert decoder.kv_page_bytes(torch.float16, of_one_table=True) == 48 * value_bytes
+    [pool] = {cache.keys.untyped_storage() for cache in decoder.new_caches(5, torch.float16)}
+    assert pool.nbytes() == 5 * 48 * value_bytes

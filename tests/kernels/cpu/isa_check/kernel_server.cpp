@@ -117,6 +117,7 @@ std::any make(const std::string& kind, Arguments& a) {
     Device& device = *a.object<Device>();
     return own(new KVCache{device, a.next(), a.next(), a.next(), a.next(), a.next<Format>()});
   }
+  if (kind == "narrowed") return own(new KVCache{*a.object<KVCache>(), a.next(), a.next()});
   if (kind == "States") {
     Device& device = *a.object<Device>();
     return own(new States{device, a.next(), {a.next(), a.next(), a.next(), a.next(), a.next()}});
