@@ -14,6 +14,7 @@ from lockstep.workers.architectures.families import FAMILIES, describe
 from lockstep.workers.loading.adapters import find_adapter
 from lockstep.workers.loading.resolve import resolve_model
 from tests.support.engine.exchange import run_ranks
+from tests.support.manual import examples
 from tests.support.models.adapters import make_adapter
 from tests.support.models.checkpoints import VOCAB_SIZE, tiny_checkpoint
 from tests.support.models.decoding import (
@@ -192,6 +193,14 @@ def test_absent_keys_default_as_in_transformers(family):
     sizes = ("model_type", "vocab_size", "hidden_size", "intermediate_size", "ffn_dim", "n_embd")
     counts = ("num_hidden_layers", "num_attention_heads", "n_layer", "n_head")
     assert describe({key: full[key] for key in sizes + counts if key in full}) == describe(full)
+
+
+def test_the_manuals_example_of_a_new_family_works(monkeypatch):
+    [example] = [x for x in examples("docs/architecture.md") if x.language == "python"]
+    exec(example.text, defined := {})
+    monkeypatch.setitem(FAMILIES, "ernie4_5", defined["ernie4_5"])
+    assert_matches_transformers(our_logits(folder := tiny_checkpoint("ernie4_5")), folder)
+    test_absent_keys_default_as_in_transformers("ernie4_5")
 
 
 @pytest.mark.parametrize("name", ["su", "yarn"])
