@@ -1,5 +1,6 @@
 """The CUDA back end beside the reference. Each check runs on a card or under the interpreter."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -141,6 +142,9 @@ class Pages:
     def __init__(self, side, attention, filled, count):
         size, shape = side.step.limits.page_size, (attention.kv_heads, attention.head_dim)
         self.cache = side.kernels.new_kv_cache(count, size, *shape, side.dtype)
+        if attention.v_norm:  # As in Gemma 4, the pages have room for a wider layer.
+            wide = side.kernels.new_kv_cache(count, size, 3, math.prod(shape), side.dtype)
+            self.cache = side.kernels.narrow_kv_cache(wide, *shape)
         self.prefix = list(range(filled // size))
         self._free = list(range(filled // size, count))
         for pages in (self.cache.keys, self.cache.values):

@@ -211,6 +211,29 @@ def test_other_families_branches_compile_for_the_smallest_card(dtype, head_dim):
         assert binary.metadata.shared <= SHARED_MEMORY_KB[86] * 1024, binary.name
 
 
+@pytest.mark.parametrize(
+    ("dtype", "deterministic"),
+    [slow(torch.bfloat16, False), slow(torch.bfloat16, True), slow(torch.float32, False)],
+    ids=str,
+)
+def test_the_widest_heads_with_every_variant_compile_for_the_smallest_card(dtype, deterministic):
+    with fake_gpu((8, 6)) as gpu:
+        options = {"attention_backend": "triton_attn", "deterministic": deterministic}
+        kernels, vector = CudaKernels(gpu, dtype, **options), torch.empty(8192, device=CUDA)
+        step, norm = kernels.new_step(LIMITS), Norm("rms", vector[:512], None, 1e-6)
+        step.load(step_inputs(STEPS[0]))
+        rotary = Rotary(*(torch.empty(8192, 64, device=CUDA) for _ in "cs"), gap=192)
+        variants = {"v_norm": norm, "clip": 8.0, "query_scales": vector, "sinks": vector[:8]}
+        attention = Attention(8, 1, 512, 1.0, None, None, rotary, norm, norm, **variants)
+        cache = kernels.narrow_kv_cache(kernels.new_kv_cache(9, 16, 4, 256, dtype), 1, 512)
+        x = kernels.buffer(8192, attention.qkv_width)
+        kernels.attend(step, x, attention, cache, x[:, :4096])
+    binaries = compile_launches(gpu.launches, 86)
+    assert {"_write_kv", "_attend", "_merge_parts"} <= {binary.name for binary in binaries}
+    for binary in binaries:
+        assert binary.metadata.shared <= SHARED_MEMORY_KB[86] * 1024, binary.name
+
+
 @cache
 def mixtral_launches():
     """Mixtral's experts, 256 small ones with every option, integer matrices and an adapter."""

@@ -116,6 +116,18 @@ def test_a_large_offloaded_matrix_comes_back_whole():
     assert back_end._weights.fetch(weight).equal(matrix)
 
 
+def test_flash_attention_is_not_offered_a_layer_that_it_would_get_wrong():
+    side = parity.Side(kernels(torch.float16), torch.float16, parity.StepLimits(1, 1, 1, 1, 16))
+    cache, q = side.kernels.new_kv_cache(1, 16, 1, 64, side.dtype), side.random(1)
+    layers = (
+        side.attention(2, 1, 64),
+        side.attention(2, 1, 64, sinks=True),
+        side.attention(2, 1, 512),
+    )
+    plain, sinks, wide = (flash.why_unfit(side.step, q, layer, cache, q) for layer in layers)
+    assert plain is None and "sinks" in sinks and "512" in wide
+
+
 def test_a_kernel_that_is_wrong_or_does_not_compile_falls_back(monkeypatch, caplog):
     def broken(*args):
         raise RuntimeError("ptxas failed")

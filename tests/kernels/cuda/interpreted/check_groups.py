@@ -21,7 +21,8 @@ from tests.support.engine.groups import bundle_of, started_engine, thread_seats
 from tests.support.engine.runs import run
 from tests.support.marks import slow
 from tests.support.models.adapters import make_adapter
-from tests.support.models.checkpoints import tiny_checkpoint
+from tests.support.models.checkpoints import VOCAB_SIZE, tiny_checkpoint
+from tests.support.models.published import TOWERED
 from tests.support.models.quantized import quantize_checkpoint
 from tests.support.models.shapes import TOY
 
@@ -29,6 +30,8 @@ WINDOW = {"sliding_window": 2}
 QWEN_WINDOW = WINDOW | {"use_sliding_window": True, "max_window_layers": 0}
 DELTA_NET = {"num_hidden_layers": 2, "full_attention_interval": 2, "linear_num_key_heads": 1}
 DELTA_NET |= {"linear_num_value_heads": 2, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
+GEMMA4 = WINDOW | {"global_head_dim": 32, "attention_k_eq_v": True, "num_hidden_layers": 2}
+YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 2}
 SETTINGS = {
     "llama": {},
     "gpt2": {"n_inner": 64},
@@ -44,9 +47,22 @@ SETTINGS = {
     "gemma3_text": WINDOW,
     "glm": {},
     "glm4": {},
+    "gemma4_text": GEMMA4
+    | {"num_hidden_layers": 3, "num_kv_shared_layers": 1, "use_double_wide_mlp": True}
+    | {"layer_types": ["full_attention", "sliding_attention", "full_attention"]}
+    | {"hidden_size_per_layer_input": 16, "vocab_size_per_layer_input": VOCAB_SIZE},
+    "gemma4_unified_text": GEMMA4,
+    "gpt_oss": WINDOW | {"num_local_experts": 5, "swiglu_limit": 0.5},
+    "granite": {"residual_multiplier": 0.3, "logits_scaling": 2.0},
+    "ministral": WINDOW,
+    "ministral3": {"rope_parameters": YARN | {"rope_theta": 5e3, "llama_4_scaling_beta": 0.3}},
+    "olmo": {"clip_qkv": 0.5},
+    "olmo2": {},
+    "olmo3": WINDOW,
+    "smollm3": {"no_rope_layer_interval": 1},
 }
 # Between them these have each kind of position, norm and MLP.
-UNLIKE = {"opt", "qwen3_moe", "gemma2", "glm4"}
+UNLIKE = {"opt", "qwen3_moe", "gemma2", "glm4", "gemma4_text"}
 SMALL = {"max_num_seqs": 3, "max_num_batched_tokens": 3, "num_gpu_blocks_override": 128}
 
 
@@ -80,7 +96,7 @@ def assert_two_ranks_match_the_reference(folder, quantization=None, dtype="auto"
 
 @pytest.mark.parametrize(
     "family",
-    [name if name in UNLIKE else slow(name) for name in sorted(FAMILIES.keys() - {"gemma3"})],
+    [name if name in UNLIKE else slow(name) for name in sorted(FAMILIES.keys() - TOWERED)],
 )
 @pytest.mark.usefixtures("trusted_graphs")
 def test_every_family(family):
