@@ -1,5 +1,13 @@
 """The sizes of well-known models, as config.json files that `load_format="dummy"` can fill."""
 
+from tests.support.models.published import PUBLISHED
+
+
+def _of_any_depth(name):
+    config = PUBLISHED[name].config
+    return config.get("text_config", config) | {"layer_types": None, "dtype": "bfloat16"}
+
+
 _LLAMA_3_8B = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
@@ -27,6 +35,12 @@ SHAPES = {
         "num_hidden_layers": 80,
         "num_attention_heads": 64,
     },
+    "gemma-4-31b": _of_any_depth("google/gemma-4-31B-it"),
+    # Cut to three layers, it must still have one of each kind, and one that shares a cache.
+    "gemma-4-e2b": _of_any_depth("google/gemma-4-E2B-it")
+    | {"layer_types": ["full_attention", "sliding_attention", "full_attention"]}
+    | {"num_kv_shared_layers": 1},
+    "gpt-oss-20b": _of_any_depth("openai/gpt-oss-20b"),
     "mixtral": _LLAMA_3_8B
     | {
         "architectures": ["MixtralForCausalLM"],
