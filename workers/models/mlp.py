@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from lockstep.kernels.extensions import (
-    AdapterKernels,
     ExpertKernels,
     Experts,
     Routes,
@@ -75,7 +74,6 @@ class AdaptedMlp:
     """An adapter's update comes before the activation, so here that is a call of its own."""
 
     rank: Rank
-    kernels: AdapterKernels
     up: Linear  # this rank's share of up, then of any gate
     activation: Activation
     gated: bool
@@ -96,7 +94,7 @@ class AdaptedMlp:
         own = self.rank.columns(inner, self.inner)
         self.up(rows, x, both)
         up, gate = both[:, : own.shape[1]], both[:, own.shape[1] :] if self.gated else None
-        self.kernels.activate(rows, up, self.activation, own, gate)
+        self.rank.kernels.activate(rows, up, self.activation, own, gate)
         self.down(rows, inner, out)
 
 

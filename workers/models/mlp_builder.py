@@ -62,8 +62,8 @@ def _dense(make: PartMaker, mlp: MlpProjections, joining: RoutedExperts | None =
     else:
         down = make.closing(closing, inner)
     if make.adapted:
-        kernels, both = make.adapter_kernels(), make.product([up, *gates])
-        return AdaptedMlp(rank, kernels, both, arch.activation, arch.gated_mlp, inner, down)
+        both = make.product([up, *gates])
+        return AdaptedMlp(rank, both, arch.activation, arch.gated_mlp, inner, down)
     return DenseMlp(rank, _activated(make, up, *gates), inner, down)
 
 

@@ -88,7 +88,7 @@ class PartMaker:
         product = Product(self.rank.kernels, weight)
         if not (lora := self._model.config.lora):
             return product
-        kernels = self.adapter_kernels()
+        kernels = require(self.rank.kernels, AdapterKernels, "LoRA")  # type: ignore[type-abstract]
         slots = kernels.new_adapters(
             lora.max_loras,
             lora.max_rank * len({piece.source.name for piece in pieces}),
@@ -97,9 +97,6 @@ class PartMaker:
         )
         self.targets.append(AdapterTarget(slots, pieces, inputs))
         return AdaptedProduct(product, kernels, slots)
-
-    def adapter_kernels(self) -> AdapterKernels:
-        return require(self.rank.kernels, AdapterKernels, "LoRA")  # type: ignore[type-abstract]
 
     def optional_norm(self, at: str, name: str | None, width: int) -> Norm | None:
         return self.norm(at + name, width) if name else None
