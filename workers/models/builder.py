@@ -63,11 +63,12 @@ class Builder:
         return Parts(entry, first_norm, layers, exit_, targets, self._packer.nbytes, resident)
 
     def _ignored(self, own_layers: range) -> str:
-        """A pattern for the tensors that nobody reads, or that another stage does."""
+        """A pattern for the tensors that nobody reads, or that another stage or rank does."""
         names, count = self._names, len(self._arch.layers)
         theirs: list[str | None] = [
             f"{names.layers}.{i}" for i in range(count) if i not in own_layers
         ]
+        theirs += self._make.left_to_others
         if own_layers.start > 0:
             theirs += [names.embedding, names.project_in, names.positions]
         if own_layers.stop < count:

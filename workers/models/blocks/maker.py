@@ -35,6 +35,7 @@ class PartMaker:
     ) -> None:
         self.arch, self.rank, self.packer = arch, rank, packer
         self.targets: list[AdapterTarget] = []
+        self.left_to_others: list[str] = []  # the modules of which this rank has no share
         self.quantization, self.adapted = model.quantization, model.config.lora is not None
         self._model = model
         self._rotaries: dict[Rope, Rotary] = {}

@@ -127,6 +127,8 @@ class _NormedAcrossHeads:
             for source, start in start_of.items()
             if (outputs := range(max(own.start - start, 0), min(own.stop - start, source.outputs)))
         ]
+        unread = set(sources) - {piece.source for piece in computed}
+        make.left_to_others += [source.name for source in unread]
         self._project = ColumnLinear(rank, make.product(computed), bounds)
         self._norms = [
             (slice(*starts[i : i + 2]), make.optional_norm(at, name, sources[i].outputs))
