@@ -6,6 +6,8 @@ from typing import Literal
 DType = Literal["float32", "bfloat16", "float16"]
 Device = Literal["cpu", "cuda"]
 Quantization = Literal["int8", "int4"]
+DraftHeadKind = Literal["mtp", "eagle3"]
+SpeculationMethod = Literal["ngram", "draft_model", DraftHeadKind]
 # These only state what a checkpoint is. vLLM's names for its Marlin kernels mean the same.
 StoredQuantization = Literal["awq", "awq_marlin", "gptq", "gptq_marlin", "compressed-tensors"]
 
@@ -85,9 +87,9 @@ class SchedulerConfig:
 
 @dataclass(frozen=True)
 class SpeculativeConfig:
-    """Drafting by n-gram lookup, or by `model`."""
+    """Drafting by n-gram lookup, by `model`, or by a head, which for MTP is the served model's."""
 
-    method: Literal["ngram", "draft_model"] = "ngram"
+    method: SpeculationMethod = "ngram"
     model: str | None = None
     num_speculative_tokens: int = 4
     prompt_lookup_min: int = 2

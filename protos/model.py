@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from lockstep.protos.config import DType, ModelConfig, Quantization
+from lockstep.protos.config import DraftHeadKind, DType, ModelConfig, Quantization
 
 # A file's inode, size, and times of writing and of change. Any write to the file alters it.
 FileStamp = tuple[int, int, int, int]
@@ -73,3 +73,4 @@ class ModelBundle:
     weights: tuple[FileDigest, ...] = ()
     draft: ResolvedModel | None = None
     adapters: dict[str, Adapter] = field(default_factory=dict)  # by the names that clients use
+    draft_head: DraftHeadKind | None = None  # set if `draft` is a head, and not a whole model

@@ -93,7 +93,7 @@ class EngineArgs:
         None, "tokens in one step; unless set, 512 on a CPU, 2048 on a GPU and 8192 from an H100 up"
     )
     speculative_config: dict[str, Any] | None = option(
-        None, 'speculation, as JSON: {"method": "ngram"} or {"model": DRAFT}'
+        None, 'speculation, as JSON: {"method": "ngram" or "mtp"}, or {"model": DRAFT or EAGLE3}'
     )
     audit_fraction: Annotated[float, Meta(ge=0, le=1)] = option(
         0.0, "the share of replies to compute again, on another group if any, and compare"

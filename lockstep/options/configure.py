@@ -4,7 +4,7 @@ import dataclasses
 import logging
 import os
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar, cast, get_args
 
 import msgspec
 from msgspec import Meta
@@ -40,8 +40,19 @@ _CUDA_ONLY = {
 }
 
 
+# vLLM's older names for `mtp`, one for each family. They mean no more than it does.
+_FamilyMtp = Literal[
+    "deepseek_mtp",
+    "glm4_moe_mtp",
+    "glm4_moe_lite_mtp",
+    "nemotron_h_mtp",
+    "qwen3_5_mtp",
+    "qwen3_next_mtp",
+]
+
+
 class _Speculation(msgspec.Struct, forbid_unknown_fields=True):
-    method: Literal["ngram", "draft_model"] | None = None
+    method: Literal[config.SpeculationMethod, _FamilyMtp] | None = None
     model: str | None = None
     num_speculative_tokens: Annotated[int, Meta(ge=1, le=32)] | None = None
     prompt_lookup_min: Annotated[int, Meta(ge=1, le=64)] | None = None
@@ -149,10 +160,13 @@ def _speculation(given: dict[str, Any] | None) -> config.SpeculativeConfig | Non
         return None
     asked: _Speculation = convert("speculative_config", given, _Speculation)
     model = None if asked.model in ("ngram", "[ngram]") else asked.model
-    method = asked.method or ("draft_model" if model else "ngram")
-    if (method == "draft_model") != (model is not None):
-        raise ConfigError("speculative_config: draft_model needs a model, and ngram takes none")
-    if model and (asked.prompt_lookup_min or asked.prompt_lookup_max):
+    named = asked.method or ("draft_model" if model else "ngram")
+    method = "mtp" if named in get_args(_FamilyMtp) else cast(config.SpeculationMethod, named)
+    if method != "mtp" and (method == "ngram") != (model is None):
+        raise ConfigError(
+            "speculative_config: eagle3 or draft_model needs a model, and ngram takes none"
+        )
+    if method != "ngram" and (asked.prompt_lookup_min or asked.prompt_lookup_max):
         raise ConfigError("speculative_config: prompt_lookup_min and _max are for ngram only")
     default = config.SpeculativeConfig()
     longest = asked.prompt_lookup_max or max(

@@ -33,6 +33,7 @@ class TensorNames:
 
     # Stripped from each name in the checkpoint, in turn, where present.
     prefixes: tuple[str, ...] = ("model.",)
+    renamed: tuple[tuple[str, str], ...] = ()  # then, other starts of names, each with ours
     # A regular expression for tensors that carry nothing that we need.
     ignored: str = r".*rotary_emb\.(inv_freq|cos_cached|sin_cached)"
     transposed: bool = False  # a layer's matrices are stored [inputs, outputs]
@@ -75,6 +76,7 @@ class LayerAttention:
     values_from_keys: bool = False  # K's module gives V as well
     cache_of: int | None = None  # the earlier layer whose keys and values it reads, having none
     query_growth: QueryGrowth | None = None
+    inputs: int | None = None  # what Q, K and V read, if it is wider than the residual stream
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -21,14 +21,15 @@ def attention_projections(arch: Architecture, index: int) -> AttentionProjection
     dim = layer.head_dim or arch.head_dim
     q, kv = arch.heads * dim, (layer.kv_heads or arch.kv_heads) * dim
     widths = (2 * q if layer.gated else q, kv, kv)
+    inputs = layer.inputs or hidden
     if len(names.qkv) == 1:
         qkv = [
-            Projection(at + names.qkv[0], sum(widths), hidden, arch.qkv_bias, names.transposed, top)
+            Projection(at + names.qkv[0], sum(widths), inputs, arch.qkv_bias, names.transposed, top)
             for top in accumulate(widths[:-1], initial=0)
         ]
     else:
         qkv = [
-            Projection(at + name, width, hidden, arch.qkv_bias, names.transposed)
+            Projection(at + name, width, inputs, arch.qkv_bias, names.transposed)
             for name, width in zip(names.qkv, widths, strict=True)
         ]
     if layer.values_from_keys:

@@ -233,7 +233,7 @@ class Engine:
         started_s = self.clock()
         plan, replays = self._scheduler.plan(started_s), self._scheduler.replays
         planned_s, draft_s = self.clock(), 0.0
-        if plan and self._speculator:
+        if self._speculator:
             self._speculator.add_drafts(plan, self._scheduler)
             draft_s = self.clock() - planned_s
         if replays.queue:  # this comes last, since all that is before it may take its pages
@@ -306,6 +306,8 @@ class Engine:
                 if update:
                     self._deliver(sequence, update, drafted=len(work.draft))
         self._scheduler.cache.commit(step.plan)
+        if self._speculator:
+            self._speculator.note_step(step.plan, step.inputs)
 
     def _deliver(self, sequence: Sequence, update: SequenceUpdate, drafted: int) -> None:
         self._updates.append(update)

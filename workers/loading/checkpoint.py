@@ -43,18 +43,28 @@ def open_checkpoint(config: ModelConfig, architecture: Architecture) -> Checkpoi
     if config.load_format == "dummy":
         return DummyCheckpoint()
     files = map(open_weight_file, fetch_weight_files(config, architecture))
-    return FileCheckpoint(config.model, files, architecture.names.prefixes)
+    return FileCheckpoint(
+        config.model, files, architecture.names.prefixes, architecture.names.renamed
+    )
 
 
 class FileCheckpoint:
     """Tensors in one or more files."""
 
-    def __init__(self, model: str, files: Iterable[WeightFile], prefixes: Sequence[str]) -> None:
+    def __init__(
+        self,
+        model: str,
+        files: Iterable[WeightFile],
+        prefixes: Sequence[str],
+        renamed: Sequence[tuple[str, str]] = (),
+    ) -> None:
         self._model = model
         self._homes: dict[str, tuple[WeightFile, str]] = {}
         for file in files:
             for stored_name in file.shapes:
                 name = reduce(str.removeprefix, prefixes, stored_name)
+                for old, new in renamed:
+                    name = new + name.removeprefix(old) if name.startswith(old) else name
                 if name in self._homes:
                     raise self.error(stored_name, "is stored twice")
                 self._homes[name] = (file, stored_name)

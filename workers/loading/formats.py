@@ -25,6 +25,7 @@ _TYPES = {
     "F64": torch.float64,
     "I8": torch.int8,
     "I32": torch.int32,
+    "I64": torch.int64,
 }
 
 

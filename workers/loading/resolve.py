@@ -25,6 +25,7 @@ from lockstep.workers.architectures.quantization import (
 from lockstep.workers.architectures.rope import LongRope, override_rope
 from lockstep.workers.architectures.settings import Settings
 from lockstep.workers.loading.adapters import find_adapter
+from lockstep.workers.loading.draft_heads import resolve_head
 from lockstep.workers.loading.generation import default_sampling, eos_token_ids
 from lockstep.workers.loading.source import ModelSource, open_source
 from lockstep.workers.loading.tokenizer import VOCABULARY_FILES, load_tokenizer
@@ -42,7 +43,7 @@ def resolve_bundle(
     speculative: SpeculativeConfig | None = None,
     meanwhile: Callable[[ModelBundle], object] | None = None,
 ) -> ModelBundle:
-    """The model, its tokenizer, and the draft model if there is one.
+    """The model, its tokenizer, and the draft model or head if there is one.
 
     Hashing a folder's weights takes seconds, in which this thread calls `meanwhile`. That gets the
     bundle without its version, which is enough to load it.
@@ -52,12 +53,12 @@ def resolve_bundle(
     eos = tokenizer.eos_token_id
     if eos is not None and eos < model.vocab_size and eos not in model.eos_token_ids:
         model = replace(model, eos_token_ids=(*model.eos_token_ids, eos))
-    draft = None
-    if speculative and speculative.model:
+    draft_head, draft = (speculative and resolve_head(model, speculative)) or (None, None)
+    if speculative and speculative.model and not draft_head:
         draft = _resolve_draft(model, speculative.model)
     modules = config.lora.modules if config.lora else ()
     adapters = {name: find_adapter(place, model).adapter for name, place in modules}
-    bundle = ModelBundle(model, tokenizer, "", (), draft, adapters)
+    bundle = ModelBundle(model, tokenizer, "", (), draft, adapters, draft_head)
     # Last, so that any mistake shows before the long download.
     weights = digest_weights(model, source, meanwhile and partial(meanwhile, bundle))
     return replace(bundle, version=model_version(model, tokenizer, weights), weights=weights)

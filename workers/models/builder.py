@@ -100,6 +100,7 @@ class Builder:
                 self._make.optional_norm("", names.final_norm, arch.hidden_size),
                 self._plain_linear(names.project_out, arch.embedding_size, arch.hidden_size),
                 self._head(table, vocab),
+                table.nbytes,
             )
         return entry, exit_
 

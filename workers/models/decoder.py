@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -17,7 +18,7 @@ from lockstep.workers.architectures.shares import Bounds, split_layers
 from lockstep.workers.loading.adapters import reopen_adapter
 from lockstep.workers.loading.checkpoint import open_checkpoint
 from lockstep.workers.models.blocks.adapters import load_adapter
-from lockstep.workers.models.blocks.layers import Rank
+from lockstep.workers.models.blocks.layers import Embedding, Rank
 from lockstep.workers.models.builder import Builder
 from lockstep.workers.models.layer_inputs import LayerInputBuffers
 from lockstep.workers.models.mixers.interface import Mixer, PagedCache
@@ -79,6 +80,24 @@ def _homes(names: Sequence[_CacheName]) -> dict[_CacheName, _CacheName]:
     return {name: widest[name[:2]] if name in widths else name for name in names}
 
 
+class HiddenReader(Protocol):
+    """Reads a model's hidden states for a draft head, through kernel calls alone."""
+
+    depth: int  # the most layers after which it reads
+
+    def __call__(self, layers_done: int, x: Activations) -> None:
+        """Take what it needs. Up to `depth`, `x` has a row for every token."""
+
+
+class SharedParts(NamedTuple):
+    """What a draft head uses of the model that it drafts for."""
+
+    architecture: Architecture
+    rank: Rank
+    embedding: Embedding
+    exit: Exit
+
+
 class Decoder:
     """One rank's share of a model, bound to the step descriptor that its kernels read."""
 
@@ -101,12 +120,19 @@ class Decoder:
         # [logit rows, vocab], whole on every rank.
         self.logits = kernels.buffer(limits.max_logit_rows, architecture.vocab_size, torch.float32)
         self.weight_bytes = parts.weight_bytes
+        self.reader: HiddenReader | None = None  # set before the forward pass is recorded
         # What a pipeline stage reads from the one before, and leaves for the next. The next adds
         # them itself, in the call that a lone rank makes, since a fused add may round differently.
         self.handover = (self._tokens.residual, self._tokens.update)
         if not parts.entry:
             for buffer in self.handover:
                 buffer.zero_()  # a back end may rehearse before any has arrived
+
+    def shared_parts(self) -> SharedParts:
+        """Only a model in one stage has them all."""
+        entry, exit_ = self._parts.entry, self._parts.exit
+        assert entry and exit_
+        return SharedParts(self._arch, self._rank, entry.embedding, exit_)
 
     def kv_page_bytes(self, dtype: torch.dtype, *, of_one_table: bool = False) -> int:
         """What one page costs this rank: over all layers, or over those of one page table."""
@@ -157,22 +183,17 @@ class Decoder:
         Outside a recording, `watch` can look at each part's output, which is whole on every rank.
         """
         parts, x, unused = self._parts, self._tokens, iter(caches)
-        if parts.entry:
-            self._embed(x, parts.entry)
-            self._kernels.norm(x.rows, x.residual, parts.first_norm, x.normed)
-            watch("the embedding", x.normed)
-        else:
-            self._add(x, then=parts.first_norm)
-        if parts.exit and not self._mixers:
-            x = self._wanted
-            self._kernels.select_logit_rows(self._step, self._tokens.residual, x.residual)
-            self._kernels.select_logit_rows(self._step, self._tokens.normed, x.normed)
+        first_input, reader = self._enter(x, watch), self.reader
+        if reader:
+            reader(0, x)
         for i, layer in enumerate(parts.layers):
             if mixer := layer.mixer:
                 own_caches, width = [next(unused) for _ in mixer.caches], mixer.columns[-1]
                 scratch = self._scratch[mixer.scratch_width]
-                mixer(self._step, x.normed, own_caches, scratch, x.mixed[width])
-                if mixer is self._mixers[-1] and parts.exit:
+                mixer(
+                    self._step, x.normed if i else first_input, own_caches, scratch, x.mixed[width]
+                )
+                if mixer is self._mixers[-1] and parts.exit and not (reader and reader.depth > i):
                     # All caches are written, so from here on only the rows that give logits matter.
                     x = self._select_wanted(mixer.columns, layer)
                 mixer.closing(x.rows, x.mixed[width], x.update)
@@ -190,9 +211,23 @@ class Decoder:
             self._scale(x.rows, x.residual, layer.scale)
             if parts.exit or layer is not parts.layers[-1]:
                 self._add(x, then=self._norm_before(i + 1))
+            if reader:
+                reader(i + 1, x)
         if parts.exit:
-            self._unembed(x, parts.exit)
+            if x is self._tokens:
+                self._kernels.select_logit_rows(self._step, x.normed, self._wanted.normed)
+            self._unembed(self._wanted, parts.exit)
             watch("the head", self.logits)
+
+    def _enter(self, x: Activations, watch: Callable[[str, Tensor], None]) -> Tensor:
+        """Fill the residual stream, and return what the first mixer reads."""
+        if entry := self._parts.entry:
+            self._embed(x, entry)
+            self._kernels.norm(x.rows, x.residual, self._parts.first_norm, x.normed)
+            watch("the embedding", x.normed)
+        else:
+            self._add(x, then=self._parts.first_norm)
+        return x.normed
 
     def _embed(self, x: Activations, parts: Entry) -> None:
         if parts.project_in and x.narrow is not None:

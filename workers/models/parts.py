@@ -47,6 +47,7 @@ class Exit:
     final_norm: Norm | None
     project_out: Linear | None
     head: Linear
+    head_bytes: int
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from lockstep.workers.rank.runner import ModelRunner
 
 @dataclass(slots=True)
 class Forward:
-    """Compute a batch with the served model (0) or the draft model (1)."""
+    """Compute a batch with the served model (0) or the draft model or head (1)."""
 
     model: int
     inputs: StepInputs

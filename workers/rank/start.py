@@ -7,9 +7,9 @@ from functools import partial
 import torch
 
 from lockstep.kernels.inputs import StepLimits
-from lockstep.kernels.interface import Exchange, Kernels
+from lockstep.kernels.interface import Exchange, Kernels, Step
 from lockstep.protos.config import GroupConfig, SpeculativeConfig
-from lockstep.protos.errors import ModelError
+from lockstep.protos.errors import ModelError, StartupError
 from lockstep.protos.model import ModelBundle
 from lockstep.workers.architectures.families import describe
 from lockstep.workers.architectures.page_tables import table_windows
@@ -20,9 +20,12 @@ from lockstep.workers.engine.sampling.grammar import GrammarCompiler
 from lockstep.workers.engine.scheduling.replays import with_room_for_replays
 from lockstep.workers.engine.scheduling.scheduler import Scheduler
 from lockstep.workers.engine.speculation.drafters import ModelDrafter, NgramDrafter
+from lockstep.workers.engine.speculation.heads import HeadDrafter
 from lockstep.workers.engine.speculation.speculator import Drafter, Speculator
 from lockstep.workers.engine.step.picks import TokenRange
-from lockstep.workers.models.decoder import load_decoder
+from lockstep.workers.models.decoder import Decoder, load_decoder
+from lockstep.workers.models.draft_head import HeadDecoder
+from lockstep.workers.models.head_builder import load_draft_head
 from lockstep.workers.rank.backends import build_kernels, kv_dtype_of, startup_errors
 from lockstep.workers.rank.cache_sizes import size_caches
 from lockstep.workers.rank.host import HostShare
@@ -48,9 +51,9 @@ class _Rank:
 
     kernels: Kernels
     layout: PoolLayout
-    runners: list[ModelRunner]  # the served model, then in the last stage any draft model
-    weight_bytes: list[int]
-    draft_slots: int  # for the state of a recurrent draft model
+    runners: list[ModelRunner]  # the served model, then in the last stage any draft model or head
+    decoders: list[Decoder]  # likewise
+    slots: int  # that each has, if it is recurrent
 
 
 def start_engine(
@@ -69,13 +72,17 @@ def start_engine(
     executors = [Leader(runner, peers, index) for index, runner in enumerate(rank.runners)]
     cache, speculator = CacheManager(rank.layout, config.cache.enable_prefix_caching), None
     if (speculative := config.speculative) is not None:
-        drafter: Drafter
-        if bundle.draft is None:
-            drafter = NgramDrafter(speculative.prompt_lookup_min, speculative.prompt_lookup_max)
-        else:
-            cost = rank.weight_bytes[1] / (stages * rank.weight_bytes[0])
-            max_len = bundle.draft.max_model_len
-            drafter = ModelDrafter(executors[1], cache, max_len, cost, rank.draft_slots)
+        drafter: Drafter = NgramDrafter(
+            speculative.prompt_lookup_min, speculative.prompt_lookup_max
+        )
+        if bundle.draft is not None:
+            served, draft = rank.decoders
+            cost = draft.weight_bytes / (stages * served.weight_bytes)
+            if isinstance(draft, HeadDecoder):
+                drafter = HeadDrafter(executors[1], cache, cost, draft.token_ids)
+            else:
+                slots = rank.slots if draft.state_slot_bytes else 0
+                drafter = ModelDrafter(executors[1], cache, bundle.draft.max_model_len, cost, slots)
         speculator = _speculator(drafter, speculative, config.device.device)
     return Engine(
         executors[0],
@@ -125,30 +132,34 @@ def step_limits(config: GroupConfig, max_model_len: int, page_tables: int) -> St
 @startup_errors()
 def _start_rank(bundle: ModelBundle, config: GroupConfig, peers: Peers, host: HostShare) -> _Rank:
     exchange, stage = peers.exchange, peers.stage
+    if bundle.draft_head and stage.count > 1:
+        raise StartupError(
+            f"speculative_config: {bundle.draft_head} cannot run with pipeline_parallel_size="
+            f"{stage.count}, since a head reads the embedding and hidden states of other stages. "
+            "Use tensor_parallel_size, or speculate with ngram or a draft model."
+        )
     models = [(bundle.model, peers)]
     if bundle.draft is not None and stage.is_last:
         # Whole and beside the leader, so that a guess does not wait for a lap of the pipeline.
         models.append((bundle.draft, Peers(exchange)))
     max_len = bundle.model.max_model_len
-    windows: tuple[int | None, ...] = (None,)
-    if bundle.draft is None:  # a draft model needs every page: see `ModelDrafter`
-        windows = table_windows(describe(bundle.model.hf_config), stage.count, max_len)
+    architecture = describe(bundle.model.hf_config)
+    windows = table_windows(architecture, stage.count, max_len)
+    # A draft model needs every page (see `ModelDrafter`), and a head those of the first table.
+    if bundle.draft is not None and not (bundle.draft_head and windows[0] is None):
+        windows = (None,)
     limits = step_limits(config, max_len, len(windows))
     kv_dtype = kv_dtype_of(config.cache, config.device, bundle.model.dtype)
     kernels = build_kernels(config.device, bundle.model.dtype, host)
-    loaded = []
-    for model, holders in models:
-        step = kernels.new_step(with_room_for_replays(limits) if config.audit_fraction else limits)
-        decoder = load_decoder(
-            model, kernels, step, exchange, stage=holders.stage.index, stages=holders.stage.count
-        )
-        loaded.append((decoder, step))
+    largest = with_room_for_replays(limits) if config.audit_fraction else limits
+    loaded = _load(bundle, kernels, largest, peers)
     sizes = size_caches(kernels, loaded, config, kv_dtype, max_len, host, peers)
-    slots = sizes.slots if describe(bundle.model.hf_config).is_recurrent else 0
+    slots = sizes.slots if architecture.is_recurrent else 0
     if slots:
         limits = replace(limits, max_seqs=seats_for(slots, limits.max_seqs))
     depth = engine_depth(stage.count, config.device.device == "cuda", bool(config.speculative))
-    layout = PoolLayout(limits, sizes.pages, sizes.table_pages, windows, depth, slots)
+    lookahead = int(bundle.draft_head is not None)
+    layout = PoolLayout(limits, sizes.pages, sizes.table_pages, windows, depth, slots, lookahead)
     all_slots = sizes.slots + (config.audit_fraction > 0)
     runners = [
         ModelRunner(kernels, *parts, layout.pool_pages, kv_dtype, holders, all_slots)
@@ -165,9 +176,25 @@ def _start_rank(bundle: ModelBundle, config: GroupConfig, peers: Peers, host: Ho
         _log_pool(layout, kv_dtype, table_page_bytes, max_len)
         if slots:
             _log_slots(layout, sum(d.state_slot_bytes for d, _ in loaded), config)
-    weight_bytes = [decoder.weight_bytes for decoder, _ in loaded]
-    draft_slots = sizes.slots if any(d.state_slot_bytes for d, _ in loaded[1:]) else 0
-    return _Rank(kernels, layout, runners, weight_bytes, draft_slots)
+    return _Rank(kernels, layout, runners, [decoder for decoder, _ in loaded], sizes.slots)
+
+
+def _load(
+    bundle: ModelBundle, kernels: Kernels, limits: StepLimits, peers: Peers
+) -> list[tuple[Decoder, Step]]:
+    """The served model, and in the last stage any draft model or head, each with its own step."""
+    stage, step = peers.stage, kernels.new_step(limits)
+    served = load_decoder(
+        bundle.model, kernels, step, peers.exchange, stage=stage.index, stages=stage.count
+    )
+    if bundle.draft is None or not stage.is_last:
+        return [(served, step)]
+    draft_step = kernels.new_step(replace(limits, page_tables=1))
+    if bundle.draft_head is None:
+        draft = load_decoder(bundle.draft, kernels, draft_step, peers.exchange)
+    else:
+        draft = load_draft_head(bundle.draft, bundle.draft_head, served, draft_step)
+    return [(served, step), (draft, draft_step)]
 
 
 def _stop_rank(kernels: Kernels, followers: Peers) -> None:

@@ -19,6 +19,7 @@ from tests.support.cluster.clusters import (
 )
 from tests.support.models.adapters import make_adapter
 from tests.support.models.checkpoints import tiny_checkpoint
+from tests.support.models.hybrids import hybrid_checkpoint
 
 pytestmark = pytest.mark.cluster
 
@@ -32,13 +33,15 @@ def bits(logprobs):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "options"),
+    ("ranks", "is_hybrid", "options"),
     # Ranks that claim two CPUs each cannot share a node.
-    [(1, {"num_threads": 2}), (2, {"speculative_config": {"method": "ngram"}})],
-    ids=["on two nodes", "speculating"],
+    [(1, False, {"num_threads": 2}), (2, True, {"speculative_config": {"method": "ngram"}})],
+    ids=["on two nodes", "a speculating hybrid"],
 )
-def test_two_stages_give_one_ranks_bits_through_a_failover(ray_address, tmp_path, ranks, options):
-    model = tiny_checkpoint()
+def test_two_stages_give_one_ranks_bits_through_a_failover(
+    ray_address, tmp_path, ranks, is_hybrid, options
+):
+    model = hybrid_checkpoint("qwen3.5") if is_hybrid else tiny_checkpoint()
     make_adapter(model, tmp_path)
     with LLM(model, enable_lora=True) as llm:
         adapters = [name and LoRARequest(name, 1, tmp_path) for name in MODELS]

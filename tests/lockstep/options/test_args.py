@@ -80,6 +80,8 @@ def test_values_as_vllm_scripts_give_them():
         ("chat_template", "missing.jinja"),
         ("speculative_config", {"method": "eagle"}),
         ("speculative_config", {"method": "draft_model"}),
+        ("speculative_config", {"method": "eagle3"}),
+        ("speculative_config", {"method": "mtp", "prompt_lookup_max": 3}),
         ("speculative_config", {"prompt_lookup_min": 5, "prompt_lookup_max": 3}),
         ("speculative_config", {"tokens": 3}),
         *((name, "something else") for name in vllm_args.FIXED),
@@ -145,6 +147,8 @@ def test_older_speculation_arguments():
 def test_vllm_s_short_forms_for_speculation():
     config = configure(spec_method="draft_model", spec_model="small", spec_tokens=7)
     assert config.group.speculative == SpeculativeConfig("draft_model", "small", 7)
+    for name in ("mtp", "deepseek_mtp", "qwen3_next_mtp"):
+        assert configure(spec_method=name).group.speculative == SpeculativeConfig("mtp")
 
 
 def test_flags():

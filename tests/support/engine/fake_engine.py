@@ -130,6 +130,7 @@ class FakeModel:
         wanted = (places[row] for row in inputs.logit_rows.tolist())
         self._contexts = [contexts[s][: position + 1] for s, position in wanted]
         self.batches += 1
+        self.hidden = (contexts[s][: position + 1] for s, position in places)  # for a `FakeHead`
 
     def sample(self, inputs):
         rows, width = len(self._contexts), int(inputs.num_logprobs.max(initial=0))
@@ -178,6 +179,31 @@ class FakeModel:
         index, slot = divmod(position, self.limits.page_size)
         _, before, own = self.pages[pages[index]]
         return (*before, *own[: slot + 1])
+
+
+class FakeHead(FakeModel):
+    """A draft head whose hidden state, like the served `FakeModel`'s, is the tokens so far."""
+
+    def __init__(self, served):
+        super().__init__(served.limits)
+        self._served = served
+
+    def forward(self, inputs):
+        starts, size, rows = inputs.seq_starts.tolist(), self.limits.page_size, []
+        tokens = inputs.token_ids.tolist()
+        for s, (length, pages) in enumerate(zip(inputs.seq_lens, inputs.page_table, strict=True)):
+            for row in range(starts[s], starts[s + 1]):
+                hidden, position = next(self._served.hidden), length - starts[s + 1] + row
+                assert len(hidden) == position + 1, "the hidden state of another position"
+                context = (*hidden, tokens[row] + hidden[0] // 1000 * 1000)  # as its adapter shifts
+                self.pages[pages[position // size], position % size] = context
+                rows.append((context, pages))
+        self._contexts = []
+        for context, pages in (rows[row] for row in inputs.logit_rows):
+            for at in range(len(context) - 1):
+                assert self.pages[pages[at // size], at % size] == context[: at + 2], "a wrong page"
+            self._contexts.append(context)
+        self._served.hidden = iter(self._contexts)
 
 
 def fake_limits(page_size=4, max_seqs=8, max_tokens=32, max_logit_rows=None, max_model_len=256):

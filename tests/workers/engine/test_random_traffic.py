@@ -9,10 +9,12 @@ from lockstep.protos.model import Adapter
 from lockstep.protos.prompts import TokenPrompt
 from lockstep.protos.sequences import Submission, TokenSampling, task_for
 from lockstep.workers.engine.speculation.drafters import ModelDrafter
+from lockstep.workers.engine.speculation.heads import HeadDrafter
 from lockstep.workers.engine.speculation.speculator import Speculator
 from tests.support.engine.fake_engine import (
     POISON,
     VOCAB_SIZE,
+    FakeHead,
     FakeModel,
     check_pages,
     expected_logprob,
@@ -34,6 +36,10 @@ class SloppyModel(FakeModel):
         samples = super().sample(inputs)
         samples.token_ids[samples.token_ids % 5 == 1] = 2
         return samples
+
+
+class SloppyHead(SloppyModel, FakeHead):
+    """Likewise a head."""
 
 
 class Oracle:
@@ -77,6 +83,13 @@ def random_engine(rng, mode, windowed, hybrid):
 
     if "draft" in mode:
         options["speculate"] = speculate
+    if mode == "head":
+        options["windows"] = windows = (None, *options.get("windows", ())[1:])
+        options["model"] = served = FakeModel(limits, windows)
+        options["lookahead"] = 1
+        options["speculate"] = lambda cache: Speculator(
+            HeadDrafter(SloppyHead(served), cache, 0.0, range(VOCAB_SIZE)), 4, balance_rows=100
+        )
     ticks = iter(range(10**9))
     return fake_engine(
         rng.choice([48, 48, 64, 400] if windowed else [48, 64, 80, 400]) // limits.page_size,
@@ -173,7 +186,9 @@ def run_traffic(seed, mode, windowed, hybrid):
 
 
 @pytest.mark.parametrize("caches", ["whole", "windowed", "hybrid", "windowed hybrid"])
-@pytest.mark.parametrize("mode", ["plain", "overlap", "draft", "pipeline", "pipeline+draft"])
+@pytest.mark.parametrize(
+    "mode", ["plain", "overlap", "draft", "head", "pipeline", "pipeline+draft"]
+)
 def test_every_sequence_gets_its_own_tokens_and_no_page_is_lost(mode, caches):
     loads, windowed, hybrid = [], "windowed" in caches, "hybrid" in caches
     seeds = {"whole": 80, "windowed": 60, "hybrid": 24, "windowed hybrid": 12}[caches]
@@ -186,6 +201,6 @@ def test_every_sequence_gets_its_own_tokens_and_no_page_is_lost(mode, caches):
         seeds / 6 if hybrid else 25 if windowed else 50
     )
     assert sum(load.prefix_hit_tokens for load in loads) > (10 * seeds if hybrid else 1000)
-    if "draft" in mode:
+    if "draft" in mode or mode == "head":
         drafted = sum(load.draft_tokens for load in loads)
         assert 0.4 * drafted < sum(load.accepted_draft_tokens for load in loads) < drafted

@@ -3,8 +3,12 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
+from lockstep.protos.config import DraftHeadKind
+from lockstep.protos.errors import ModelError
 from lockstep.workers.architectures.architecture import Architecture
+from lockstep.workers.architectures.draft_heads import DraftHead
 from lockstep.workers.architectures.families import (
+    eagle3,
     gemma,
     gemma4,
     glm,
@@ -55,6 +59,11 @@ FAMILIES: dict[str, Callable[[Settings], Architecture]] = {
     "smollm3": smollm3.smollm3,
 }
 
+# The MTP heads that checkpoints ship, by `model_type`. Each is made from its model's description.
+MTP_HEADS: dict[str, Callable[[Settings, Architecture], DraftHead]] = {
+    "qwen3_5_text": qwen3_5.mtp,
+}
+
 _GENERATING_HEADS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 
@@ -68,4 +77,25 @@ def describe(hf_config: Mapping[str, object]) -> Architecture:
         config.refuse("architectures", "is not a model that generates text")
     if not config.flag("is_causal", True):
         config.refuse("is_causal", "is not a model that generates text")
-    return replace(family(config), integers=read_integer_format(config))
+    return _with_formats(family(config), config)
+
+
+def describe_head(
+    kind: DraftHeadKind, hf_config: Mapping[str, object], served: Architecture
+) -> DraftHead:
+    """The draft head in a checkpoint, or a `ModelError` that says why it cannot serve."""
+    config = Settings(hf_config)
+    if kind == "eagle3":
+        head = eagle3.eagle3_head(config, served)
+        return replace(head, architecture=_with_formats(head.architecture, config))
+    describe_mtp, model = config.choice("model_type", MTP_HEADS), describe(hf_config)
+    if (model.hidden_size, model.vocab_size) != (served.hidden_size, served.vocab_size):
+        raise ModelError(
+            f"its hidden size and vocabulary are {model.hidden_size} and {model.vocab_size}, but "
+            f"the served model's are {served.hidden_size} and {served.vocab_size}"
+        )
+    return describe_mtp(config, model)
+
+
+def _with_formats(model: Architecture, config: Settings) -> Architecture:
+    return replace(model, integers=read_integer_format(config))

@@ -6,6 +6,7 @@ On text, the three axes of Qwen3.5's M-RoPE hold one position, which makes it pl
 from dataclasses import replace
 
 from lockstep.workers.architectures.architecture import Architecture, TensorNames
+from lockstep.workers.architectures.draft_heads import DraftHead, mtp_head
 from lockstep.workers.architectures.families.llama import llama
 from lockstep.workers.architectures.recurrent import read_delta_net
 from lockstep.workers.architectures.settings import Settings
@@ -39,3 +40,26 @@ def _hybrid(config: Settings, fused: bool) -> Architecture:
     if len(kinds) < count:
         config.refuse("layer_types", f"must name all {count} layers")
     return replace(model, names=NAMES, layers=tuple(kinds[:count]), norm_offset=1.0)
+
+
+def mtp(config: Settings, model: Architecture) -> DraftHead:
+    """One layer of gated attention, with the model's kind of MLP."""
+    text = config.section("text_config") if "text_config" in config else config
+    text.forbid("mtp_use_dedicated_embeddings")
+    if not model.attention_layers:
+        text.refuse("layer_types", "must hold a full_attention layer, after which the head is made")
+    block = replace(
+        model,
+        names=replace(model.names, layers="mtp.layers"),
+        layers=model.attention_layers[:1],
+        mixture=model.mixture and replace(model.mixture, dense_layers=frozenset()),
+    )
+    return mtp_head(
+        block,
+        range(1),
+        "mtp.",
+        embedding_norm="mtp.pre_fc_norm_embedding",
+        hidden_norm="mtp.pre_fc_norm_hidden",
+        joiner="mtp.fc",
+        final_norm="mtp.norm",
+    )

@@ -1,4 +1,4 @@
-"""Two ways to guess a sequence's next tokens."""
+"""Two ways to guess a sequence's next tokens from its tokens alone."""
 
 from array import array
 from itertools import cycle, islice
@@ -10,6 +10,16 @@ from lockstep.workers.engine.step.executor import Executor
 from lockstep.workers.engine.step.picks import pack_rows, pick_row
 from lockstep.workers.engine.step.plan import Span, pack_spans
 from lockstep.workers.engine.step.sequence import Sequence
+
+
+def pick_guesses(executor: Executor, positions: dict[Sequence, int]) -> dict[Sequence, int]:
+    """Sample each one's logit row with the random number that the served model will use there."""
+    if not positions:
+        return {}
+    rows = pack_rows([pick_row(sequence, position) for sequence, position in positions.items()])
+    samples = executor.sample(rows).result()
+    picks = zip(positions, samples.token_ids.tolist(), samples.status.tolist(), strict=True)
+    return {sequence: token for sequence, token, status in picks if status == RowStatus.OK}
 
 
 class NgramDrafter:
@@ -113,9 +123,4 @@ class ModelDrafter:
             inputs = self._states.add_to(inputs, spans, guessed)
         self._executor.forward(inputs)
         picking = {sequence: length for sequence, (_, length, rows) in spans.items() if rows}
-        if not picking:
-            return {}
-        rows = pack_rows([pick_row(sequence, length) for sequence, length in picking.items()])
-        samples = self._executor.sample(rows).result()
-        picks = zip(picking, samples.token_ids.tolist(), samples.status.tolist(), strict=True)
-        return {sequence: token for sequence, token, status in picks if status == RowStatus.OK}
+        return pick_guesses(self._executor, picking)

@@ -4,8 +4,9 @@ A draft token is kept only if it is the very token that was sampled, so speculat
 many steps a reply takes and nothing else.
 """
 
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
+from lockstep.kernels.inputs import StepInputs
 from lockstep.workers.engine.scheduling.scheduler import Scheduler
 from lockstep.workers.engine.step.plan import Plan
 from lockstep.workers.engine.step.sequence import Sequence
@@ -32,6 +33,14 @@ class Drafter(Protocol):
         """Up to so many tokens for each sequence, whose pages have room for them."""
 
 
+@runtime_checkable
+class StepFollower(Protocol):
+    """What a drafter also offers if it reads the served model's hidden states."""
+
+    def note_step(self, plan: Plan, inputs: StepInputs) -> None:
+        """Take in a step that has been applied. `propose` is called before the next begins."""
+
+
 class Speculator:
     """Drafts a token only while the chance that it is kept outweighs its cost.
 
@@ -43,6 +52,7 @@ class Speculator:
 
     def __init__(self, drafter: Drafter, max_depth: int, balance_rows: float) -> None:
         self._drafter = drafter
+        self._follower = drafter if isinstance(drafter, StepFollower) else None
         self._max_depth = max_depth
         self._balance_rows = balance_rows
         self._usual_acceptance = _FIRST_ACCEPTANCE
@@ -57,7 +67,8 @@ class Speculator:
         """Add drafts to the scheduler's latest plan, where they should pay."""
         self._trials.clear()
         row_cost = self._row_cost(sum(work.stop - work.start for work in plan))
-        if row_cost + self._drafter.cost >= _BEST_ACCEPTANCE:
+        if not plan or row_cost + self._drafter.cost >= _BEST_ACCEPTANCE:
+            self._drafter.propose([])  # a `StepFollower` must keep up all the same
             return
         self._allowance = min(self._allowance + _TRIAL_SHARE * len(plan), _MOST_ALLOWANCE)
         wanted = {}
@@ -73,6 +84,11 @@ class Speculator:
         for index, draft in drafts.items():
             work = plan[index]
             plan[index] = work._replace(draft=draft, logit_rows=work.logit_rows + len(draft))
+
+    def note_step(self, plan: Plan, inputs: StepInputs) -> None:
+        """Note that a step has been applied."""
+        if self._follower:
+            self._follower.note_step(plan, inputs)
 
     def observe(self, sequence: Sequence, drafted: int, accepted: int) -> None:
         """Learn from a draft's fate. Tokens after its first miss tell nothing."""

@@ -1,0 +1,225 @@
+"""Draft heads in the real engine. A head that is always wrong gives the right replies too, so its
+logits are compared with its publisher's definition, and a planted one must be accepted."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from lockstep.protos.config import LoraConfig, SpeculativeConfig
+from lockstep.protos.errors import ModelError, StartupError
+from lockstep.protos.prompts import TokenPrompt
+from lockstep.protos.sequences import Submission, TokenSampling
+from lockstep.workers.engine.speculation import heads
+from tests.support.engine.groups import bundle_of, started_engine
+from tests.support.engine.runs import run
+from tests.support.models.checkpoints import VOCAB_SIZE, tiny_checkpoint
+from tests.support.models.decoding import random_tokens
+from tests.support.models.draft_heads import TAPS, Eagle3, Mtp, reference_logits
+from tests.support.models.hybrids import HYBRIDS, hybrid_checkpoint
+
+STEM = tuple(random_tokens(40, VOCAB_SIZE))
+# They part from each other inside a page, and just after the end of one.
+PROMPTS = [STEM, (*STEM[:32], 7, 8, 9), (*STEM[:20], 5), STEM[:1], (*STEM[:32], 7, *STEM[:20])]
+SUBMISSIONS = [
+    Submission(i, TokenPrompt(prompt), TokenSampling(7, i, i % 2, ignore_eos=True, logprobs=1))
+    for i, prompt in enumerate(PROMPTS)
+]
+EAGLES = {
+    "original": {},
+    "speculators": {
+        "layout": "speculators",
+        "own_embedding": True,
+        "options": {"norm_before_residual": True, "norm_before_fc": True, TAPS: [0, 1, 8]},
+    },
+    "narrow, deep and with every token": {
+        "layout": "speculators",
+        "own_embedding": True,
+        "hidden": 128,
+        "layers": 2,
+        "draft_vocab": VOCAB_SIZE,
+        "options": {"target_hidden_size": 192, "fc_norm": True, "norm_output": True},
+    },
+}
+
+
+def qwen_mtp(name):
+    names = ("mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.norm")
+    block = {"num_hidden_layers": 1, "layer_types": ["full_attention"]}
+    return Mtp(*HYBRIDS[name], block, "mtp.layers.{}", names, norm_offset=1.0)
+
+
+MTPS = {"qwen3.5": qwen_mtp("qwen3.5")}
+
+
+def deep_llama():
+    return tiny_checkpoint(num_hidden_layers=8, intermediate_size=64)
+
+
+def check_guesses(served, speculative, head, monkeypatch, ranks=1, **options):
+    """Compare every guess's logits, while drafts are in turn kept whole, in part and not at all."""
+    with started_engine(served, **options) as engine:
+        expected = run(engine, SUBMISSIONS)
+    options |= {"max_num_batched_tokens": 24}
+    with started_engine(served, ranks, speculative, **options) as engine:
+        speculator, drafter = engine._speculator, engine._speculator._drafter
+        decoder, propose, pick = (
+            drafter._executor.runner._decoder,
+            drafter.propose,
+            heads.pick_guesses,
+        )
+        logits, seen = {}, []
+
+        def recording_pick(executor, positions):
+            for sequence, row in zip(positions, decoder.logits, strict=False):
+                logits.setdefault(sequence, []).append(row.clone())
+            return pick(executor, positions)
+
+        def steered_propose(wanted):
+            drafts = []
+            for (sequence, _), draft in zip(wanted, propose(wanted), strict=True):
+                made = len(sequence.tokens) - len(sequence.submission.prompt.ids)
+                if draft:
+                    seen.append((sequence, tuple(sequence.tokens), draft, logits.pop(sequence)))
+                right = expected[sequence.submission.sequence_id].token_ids[made:][: len(seen) % 3]
+                drafts.append((*right, *draft[len(right) :])[: len(draft)])
+            return drafts
+
+        monkeypatch.setattr(heads, "pick_guesses", recording_pick)
+        drafter.cost, drafter.propose, speculator._balance_rows = 0.0, steered_propose, 1000
+        speculator._depth = lambda sequence, _: 3 - sequence.submission.sequence_id % 2
+        speculator.observe = lambda *_: None
+        assert run(engine, SUBMISSIONS) == expected
+        assert run(engine, SUBMISSIONS[:2]) == expected[:2]
+        assert engine.load.prefix_hit_tokens >= 64
+        assert 0 < engine.load.accepted_draft_tokens < engine.load.draft_tokens
+    assert len(seen) > 8
+    for sequence, tokens, draft, rows in seen:
+        references = reference_logits(head, tokens, draft[:-1])
+        for row, reference, guess in zip(rows, references, draft, strict=True):
+            torch.testing.assert_close(row, reference[list(decoder.token_ids)], atol=2e-3, rtol=0)
+            assert sequence.sampling.temperature or guess == reference.argmax()
+
+
+@pytest.mark.parametrize(("name", "ranks"), [*((name, 1) for name in EAGLES), ("speculators", 2)])
+def test_eagle3_gives_the_logits_of_its_definition(name, ranks, tmp_path, monkeypatch):
+    head = Eagle3(deep_llama(), **EAGLES[name])
+    # With no method, the config shows that it is a head.
+    method = "eagle3" if name == "original" else "draft_model"
+    speculative = SpeculativeConfig(method, str(head.save(tmp_path / "head")))
+    check_guesses(deep_llama(), speculative, head, monkeypatch, ranks)
+
+
+def test_eagle3_beside_layers_that_give_back_their_pages(tmp_path, monkeypatch):
+    served = tiny_checkpoint(
+        "qwen3", use_sliding_window=True, sliding_window=8, max_window_layers=1
+    )
+    head = Eagle3(served, options={TAPS: [0, 1, 2]})
+    speculative = SpeculativeConfig("eagle3", str(head.save(tmp_path / "head")))
+    check_guesses(served, speculative, head, monkeypatch, block_size=8)
+    with started_engine(served, 1, speculative) as engine:
+        assert engine._scheduler.cache.layout.windows == (None, 8)
+
+
+@pytest.mark.parametrize("name", MTPS)
+def test_mtp_gives_the_logits_of_its_definition(name, tmp_path, monkeypatch):
+    served, ranks = MTPS[name].save(tmp_path / "model"), 1 + list(MTPS).index(name) % 2
+    check_guesses(served, SpeculativeConfig("mtp"), MTPS[name], monkeypatch, ranks)
+
+
+WIDTH = 192
+ONE, SHIFT = torch.eye(WIDTH), torch.eye(WIDTH).roll(1, 0)  # `SHIFT` turns token k into k + 1
+
+
+def plant(folder, changes=lambda _: {}, norm=1.0):
+    """Make a model count: its layers add nothing, and each token's logits favour the next id."""
+    tensors = load_file(folder / "model.safetensors")
+    for name, tensor in tensors.items():
+        if any(part in name for part in ("o_proj", "out_proj", "down_proj")):
+            tensor.zero_()
+        elif "norm" in name:
+            tensor.fill_(norm)
+        elif "embed_tokens" in name or "lm_head" in name:
+            tensor.zero_()[:WIDTH] = WIDTH**0.5 * (SHIFT if "lm_head" in name else ONE)
+    save_file(tensors | changes(tensors), folder / "model.safetensors")
+    return folder
+
+
+def acceptance(served, speculative, **options):
+    task = TokenSampling(60, ignore_eos=True, temperature=1.0)
+    prompts = [tuple(range(3, 40)), tuple(range(3, 50))]
+    with started_engine(served, 1, speculative, **options) as engine:
+        for index, prompt in enumerate(prompts):
+            [outcome] = run(engine, [Submission(index, TokenPrompt(prompt), task)])
+            assert outcome.token_ids == tuple(range(prompt[-1] + 1, prompt[-1] + 61))
+        assert engine.load.draft_tokens > 60 and engine.load.prefix_hit_tokens
+        return engine.load.accepted_draft_tokens / engine.load.draft_tokens
+
+
+@pytest.mark.parametrize("options", [{}, {"quantization": "int8", "lora": LoraConfig()}], ids=str)
+def test_a_planted_eagle3_head_is_accepted(tmp_path, options):
+    """It knows the next token only from the hidden state, which its MLP moves on by one."""
+    served = plant(shutil.copytree(deep_llama(), tmp_path / "model"))
+    head = Eagle3(served, draft_vocab=WIDTH - 2)
+    w, head.token_ids = head.weights, torch.arange(2, WIDTH)
+    for name, tensor in w.items():
+        tensor.fill_("norm" in name)
+    w["fc"][:, WIDTH : 2 * WIDTH], w["lm_head"][:] = ONE, WIDTH**0.5 * SHIFT[2:]
+    w["layers.0.mlp.gate_proj"][:WIDTH] = w["layers.0.mlp.up_proj"][:WIDTH] = ONE
+    w["layers.0.mlp.down_proj"][:, :WIDTH] = (SHIFT - ONE) / WIDTH**0.5
+    speculative = SpeculativeConfig("eagle3", str(head.save(tmp_path / "head")))
+    assert acceptance(served, speculative, **options) > 0.9
+
+
+@pytest.mark.parametrize("name", ["qwen3.5"])
+def test_a_planted_mtp_head_is_accepted(tmp_path, name):
+    """It too knows the next token only from the hidden state."""
+    head = MTPS[name]
+    joiner = {f"{head.names[2]}.weight": torch.cat([0 * ONE, SHIFT], 1)}
+    served = plant(head.save(tmp_path / "model"), lambda _: joiner, 1 - head.norm_offset)
+    assert acceptance(served, SpeculativeConfig("mtp")) > 0.9
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"vocab_size": 300}, "vocab_size=300 must be the served model's, 301"),
+        ({"hidden_size": 128}, "hidden_size=128 must be the served model's hidden size, 192"),
+        ({"draft_vocab_size": 999}, "draft_vocab_size=999 must be at most 301"),
+        ({"model_type": "gpt2"}, "model_type='gpt2' is not supported"),
+        ({TAPS: [1, 2, 9]}, f"{TAPS}=.* must list numbers from 0 to 8"),
+        ({"speculators_model_type": "dflash"}, "speculators_model_type='dflash' is not supported"),
+        ({"fc_norm": True, "norm_before_fc": True}, "fc_norm=True cannot be set beside"),
+    ],
+)
+def test_an_eagle3_head_that_does_not_fit_is_refused_by_its_key(tmp_path, changes, message):
+    config = json.loads((deep_llama() / "config.json").read_text()) | changes
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ModelError, match=f"speculative_config: eagle3 from .*{message}"):
+        bundle_of(deep_llama(), SpeculativeConfig("eagle3", str(tmp_path)))
+
+
+def test_a_map_that_leaves_the_vocabulary_is_refused(tmp_path):
+    head = Eagle3(deep_llama())
+    head.token_ids[-1] = VOCAB_SIZE
+    speculative = SpeculativeConfig("eagle3", str(head.save(tmp_path / "head")))
+    with pytest.raises(ModelError, match="d2t names"), started_engine(deep_llama(), 1, speculative):
+        pass
+
+
+def test_a_head_is_refused_in_a_pipeline(tmp_path):
+    speculative = SpeculativeConfig("eagle3", str(Eagle3(deep_llama()).save(tmp_path / "head")))
+    refused = pytest.raises(StartupError, match="eagle3 cannot run with pipeline_parallel_size=2")
+    with refused, started_engine(deep_llama(), 1, speculative, stages=2):
+        pass
+
+
+def test_mtp_is_refused_where_the_family_or_the_checkpoint_has_no_head():
+    with pytest.raises(ModelError, match=r"mtp from .*model_type='llama' .* qwen3_5"):
+        bundle_of(tiny_checkpoint(), SpeculativeConfig("mtp"))
+    headless = hybrid_checkpoint("qwen3.5")
+    refused = pytest.raises(ModelError, match=r"mtp\.pre_fc_norm_hidden.* no such draft head")
+    with refused, started_engine(headless, 1, SpeculativeConfig("mtp")):
+        pass
