@@ -150,6 +150,14 @@ class ExpertKernels(Protocol):
         Any `shared` output, which does not overlap `out`, is added last.
         """
 
+    def linear_by_head(
+        self, rows: Rows, x: Tensor, heads: Experts, out: Tensor, kept: int = 0
+    ) -> None:
+        """Give each head, a run of columns, a plain float matrix of its own.
+
+        A head of `x` ends in `kept` more values, with which that head of `out` begins.
+        """
+
 
 class Adapters(Protocol):
     """Slots for low-rank updates of one matrix."""

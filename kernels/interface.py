@@ -107,10 +107,16 @@ class Attention:
     query_scales: Tensor | None = None  # f32 [positions]: a further scale for each query
     sinks: Tensor | None = None  # f32 [heads]: one more score in the softmax, whose value is zeros
     queries_only: bool = False  # an earlier layer has written this step's keys and values
+    latent: int = 0  # if set, there is no V: a value is its key's last so many numbers
 
     @property
     def qkv_width(self) -> int:
-        return (self.heads + (0 if self.queries_only else 2 * self.kv_heads)) * self.head_dim
+        written = 0 if self.queries_only else self.kv_heads * (1 if self.latent else 2)
+        return (self.heads + written) * self.head_dim
+
+    @property
+    def value_dim(self) -> int:
+        return self.latent or self.head_dim
 
 
 class Exchange(Protocol):
@@ -189,9 +195,18 @@ class Kernels(Protocol):
         """
 
     def new_kv_cache(
-        self, num_pages: int, page_size: int, kv_heads: int, head_dim: int, dtype: torch.dtype
+        self,
+        num_pages: int,
+        page_size: int,
+        kv_heads: int,
+        head_dim: int,
+        dtype: torch.dtype,
+        latent: int = 0,
     ) -> KVCache:
-        """One layer's pages. On the host they are touched only as they are written."""
+        """One layer's pages. On the host they are touched only as they are written.
+
+        With the `latent` of an `Attention`, they hold only keys.
+        """
 
     def narrow_kv_cache(self, cache: KVCache, kv_heads: int, head_dim: int) -> KVCache:
         """The same pages, for a layer that is no wider. A page serves one layer at a time."""

@@ -35,6 +35,7 @@ from lockstep.kernels.reference_math import (
     ACTIVATIONS,
     causal_attention,
     gated,
+    linear_by_head,
     mix,
     narrow_heads,
     normalize,
@@ -174,10 +175,17 @@ class ReferenceKernels:
         return [t for t in (packed.matrix, packed.bias, packed.gate) if t is not None]
 
     def new_kv_cache(
-        self, num_pages: int, page_size: int, kv_heads: int, head_dim: int, dtype: torch.dtype
+        self,
+        num_pages: int,
+        page_size: int,
+        kv_heads: int,
+        head_dim: int,
+        dtype: torch.dtype,
+        latent: int = 0,
     ) -> ReferenceCache:
-        shape = (2, num_pages * page_size, kv_heads, head_dim)
-        return ReferenceCache(*torch.empty(shape, dtype=dtype, device=self.device))
+        shape = (num_pages * page_size, kv_heads, head_dim)
+        keys = torch.empty(shape, dtype=dtype, device=self.device)
+        return ReferenceCache(keys, keys[..., -latent:] if latent else torch.empty_like(keys))
 
     def narrow_kv_cache(self, cache: KVCache, kv_heads: int, head_dim: int) -> ReferenceCache:
         assert isinstance(cache, ReferenceCache)
@@ -310,6 +318,13 @@ class ReferenceKernels:
         assert isinstance(routes, ReferenceRoutes)
         each = _apply_experts(x[: routes.ids.numel()], routes.ids.flatten(), experts)
         out[: _count(rows)] = mix(each, routes.shares, shared)
+
+    def linear_by_head(
+        self, rows: Rows, x: Tensor, heads: Experts, out: Tensor, kept: int = 0
+    ) -> None:
+        assert isinstance(heads, list)
+        n = _count(rows)
+        out[:n] = linear_by_head(x[:n], torch.stack([head.matrix for head in heads]), kept)
 
     def new_adapters(
         self, slots: int, max_rank: int, outputs: int, inputs: int

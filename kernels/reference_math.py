@@ -99,12 +99,20 @@ def prepare_heads(
     if attention.clip is not None:
         heads = heads.clamp(-attention.clip, attention.clip)
     kv_heads = 0 if attention.queries_only else attention.kv_heads
-    q, k, v = torch.split(heads, [attention.heads, kv_heads, kv_heads], 1)
+    q, k, v = heads.tensor_split([attention.heads, attention.heads + kv_heads], 1)
     q = rotate(normalize(q, attention.q_norm), attention.rotary, positions)
     k = rotate(normalize(k, attention.k_norm), attention.rotary, positions)
     if attention.query_scales is not None:
         q = q * attention.query_scales[positions, None, None]
-    return q, k, normalize(v, attention.v_norm)
+    return q, k, k[..., -attention.latent :] if attention.latent else normalize(v, attention.v_norm)
+
+
+def linear_by_head(x: Tensor, matrices: Tensor, kept: int) -> Tensor:
+    """Apply `matrices` [heads, outputs, inputs], as the kernel of this name does."""
+    inputs = matrices.shape[2]
+    heads = torch.unflatten(x, 1, (len(matrices), inputs + kept)).float()
+    y = torch.einsum("rhi,hoi->rho", heads[..., :inputs], matrices.float())
+    return torch.cat([heads[..., inputs:], y], 2).flatten(1)
 
 
 def causal_attention(q: Tensor, k: Tensor, v: Tensor, attention: Attention) -> Tensor:

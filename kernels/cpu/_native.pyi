@@ -116,7 +116,15 @@ class Adapters:
 
 class KVCache:
     def __init__(
-        self, device: Device, pages: int, page_size: int, heads: int, dim: int, format: Format, /
+        self,
+        device: Device,
+        pages: int,
+        page_size: int,
+        heads: int,
+        dim: int,
+        format: Format,
+        latent: int,
+        /,
     ) -> None: ...
 
 def narrow_cache(wider: KVCache, heads: int, dim: int, /) -> KVCache: ...
@@ -254,6 +262,9 @@ class Program:
         shared: _Floats | None,
         gate: _Floats | None,
         /,
+    ) -> None: ...
+    def linear_by_head(
+        self, step: Step, logits: bool, x: _Floats, heads: Experts, out: _Floats, kept: int, /
     ) -> None: ...
     def softcap(self, step: Step, logits: bool, x: _Floats, cap: float, /) -> None: ...
     def all_gather(

@@ -93,10 +93,17 @@ class CpuKernels(CpuExtensions):
         return [torch.from_numpy(region) for region in own(packed, _native.Weight).regions()]
 
     def new_kv_cache(
-        self, num_pages: int, page_size: int, kv_heads: int, head_dim: int, dtype: torch.dtype
+        self,
+        num_pages: int,
+        page_size: int,
+        kv_heads: int,
+        head_dim: int,
+        dtype: torch.dtype,
+        latent: int = 0,
     ) -> _native.KVCache:
         kv_format = native_format(dtype, "a KV cache")
-        return _native.KVCache(self._device, num_pages, page_size, kv_heads, head_dim, kv_format)
+        sizes = (num_pages, page_size, kv_heads, head_dim)
+        return _native.KVCache(self._device, *sizes, kv_format, latent)
 
     def narrow_kv_cache(self, cache: KVCache, kv_heads: int, head_dim: int) -> _native.KVCache:
         return _native.narrow_cache(own(cache, _native.KVCache), kv_heads, head_dim)

@@ -139,6 +139,13 @@ class CpuExtensions:
             through = own(routes, _native.Routes), own(experts, _native.Experts)
             program.combine(*native_rows(rows), x.numpy(), *through, out.numpy(), values, gate)
 
+    def linear_by_head(
+        self, rows: Rows, x: Tensor, heads: Experts, out: Tensor, kept: int = 0
+    ) -> None:
+        with self._recorder.program() as program:
+            matrices = own(heads, _native.Experts)
+            program.linear_by_head(*native_rows(rows), x.numpy(), matrices, out.numpy(), kept)
+
     def new_adapters(self, slots: int, max_rank: int, outputs: int, inputs: int) -> CpuAdapters:
         return CpuAdapters(_native.Adapters(self._device, slots, max_rank, outputs, inputs))
 

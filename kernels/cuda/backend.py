@@ -110,14 +110,21 @@ class CudaKernels(LinearKernels):
         return buffer
 
     def new_kv_cache(
-        self, num_pages: int, page_size: int, kv_heads: int, head_dim: int, dtype: torch.dtype
+        self,
+        num_pages: int,
+        page_size: int,
+        kv_heads: int,
+        head_dim: int,
+        dtype: torch.dtype,
+        latent: int = 0,
     ) -> CudaCache:
         remedy = "Lower --gpu-memory-utilization or --num-gpu-blocks-override."
         with self.gpu.allocating(f"{num_pages} KV pages", remedy):
             shape = (num_pages, page_size, kv_heads, head_dim)
-            pools = [torch.zeros(shape, dtype=dtype, device=self.device) for _ in "kv"]
-        self._pools += map(ref, pools)
-        return CudaCache(*pools)
+            keys = torch.zeros(shape, dtype=dtype, device=self.device)
+            values = keys[:, :, :, -latent:] if latent else torch.zeros_like(keys)
+        self._pools += map(ref, [keys] if latent else [keys, values])
+        return CudaCache(keys, values)
 
     def narrow_kv_cache(self, cache: KVCache, kv_heads: int, head_dim: int) -> CudaCache:
         assert isinstance(cache, CudaCache)
@@ -174,7 +181,8 @@ class CudaKernels(LinearKernels):
         batch, rotary = _own(step).batch, attention.rotary
         if not (n := batch.tokens):
             return
-        heads = (attention.heads, cache.keys.shape[1:], cache.slot_width, cache.keys.dtype)
+        layout = (cache.keys.shape[1:], cache.slot_width, cache.keys.dtype, attention.latent)
+        heads = (attention.heads, *layout)
         norms = tuple(map(_norm_shape, (attention.q_norm, attention.k_norm, attention.v_norm)))
         if not {*norms} <= {None, ("rms", True)}:
             raise UnsupportedOnCudaError("a norm of each head must be an RMS norm with no bias")

@@ -88,6 +88,8 @@ def why_unfit(
     step: CudaStep, q: Tensor, attention: Attention, cache: CudaCache, out: Tensor
 ) -> str | None:
     """The limit of FlashAttention that this layer passes, if any."""
+    if attention.latent:
+        return "it has no latent attention"
     if attention.sinks is not None:
         return "it has no attention sinks"
     if q.dtype not in (torch.float16, torch.bfloat16):

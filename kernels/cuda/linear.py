@@ -162,6 +162,16 @@ class LinearKernels:
             shape = (picks, width, shared and (shared.gate is None,))
             self._ops.mix(shape, each, routes.shares[:n], out[:n], shared)
 
+    def linear_by_head(
+        self, rows: Rows, x: Tensor, heads: Experts, out: Tensor, kept: int = 0
+    ) -> None:
+        assert isinstance(heads, CudaWeight) and not heads.integers and heads.bias is None
+        if n := row_count(rows):
+            inputs = heads.shape[1]
+            matrices = self._weights.fetch(heads).view(x.shape[1] // (inputs + kept), -1, inputs)
+            places = [(t.stride(0) % 16, t.storage_offset() % 16) for t in (x, out)]
+            self._ops.by_head((matrices.shape, kept, *places), x[:n], matrices, out[:n], kept)
+
     def new_adapters(self, slots: int, max_rank: int, outputs: int, inputs: int) -> CudaAdapters:
         rank = -(-max_rank // 16) * 16  # so that loads are whole vectors
         with self.gpu.allocating("the LoRA slots", "Lower --max-loras or --max-lora-rank."):

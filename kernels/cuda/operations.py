@@ -13,6 +13,7 @@ from lockstep.kernels.cuda.device.errors import UnsupportedOnCudaError
 from lockstep.kernels.cuda.layout.products import DEQUANTIZE, Matmul, Tiling, plain_tile
 from lockstep.kernels.cuda.triton import (
     attention,
+    by_head,
     grouped,
     integers,
     matmul,
@@ -136,6 +137,12 @@ class Operations:
         self.route = simple("routing", matrix_trials.route, grouped.route, fallbacks.route)
         self.sort = simple("row sorting", matrix_trials.sort, grouped.sort, fallbacks.sort)
         self.mix = simple("expert sum", matrix_trials.mix, grouped.mix, fallbacks.mix)
+        self.by_head = simple(
+            "matmul by head",
+            matrix_trials.linear_by_head,
+            by_head.linear_by_head,
+            fallbacks.linear_by_head,
+        )
 
         self._plain = simple("matmul", matrix_trials.matmul, _with_plain_tile, fallbacks.matmul)
         # Any matmul. Its tiles are measured against the plain tile, and that against PyTorch. The
@@ -169,7 +176,7 @@ class Operations:
         # The other operations that a graph holds. Triton is the first choice of each.
         self._others = (
             self.lookup, self.route, self.sort, self._plain, self.multiply, self.mix, self.norm,
-            self.activate, self.write_kv, self.recur,
+            self.activate, self.write_kv, self.recur, self.by_head,
         )  # fmt: skip
 
     @property

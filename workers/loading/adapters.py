@@ -15,6 +15,7 @@ from lockstep.protos.model import Adapter, ResolvedModel
 from lockstep.workers.architectures.architecture import Architecture
 from lockstep.workers.architectures.attention_projections import attention_projections
 from lockstep.workers.architectures.families import describe
+from lockstep.workers.architectures.latent import LayerLatentAttention, latent_projections
 from lockstep.workers.architectures.mlp_projections import adaptable_mlp_projections
 from lockstep.workers.architectures.projections import Projection
 from lockstep.workers.architectures.recurrent import LayerRecurrence
@@ -98,6 +99,11 @@ def _modules(
         if re.fullmatch(arch.names.ignored, module):
             continue  # a vision tower, whose modules have the names that people ask PEFT for
         target = targets.get(module)
+        if match and module.endswith(".kv_b_proj"):
+            raise ModelError(
+                f"{source.location}: {match[1]:.200} cannot be adapted, because latent attention "
+                "never computes its output. Train without kv_b_proj in target_modules."
+            )
         if not (match and target):
             raise ModelError(
                 f"{source.location}: tensor {tensor:.200} is not LoRA on the attention or a dense "
@@ -128,6 +134,8 @@ def _targets(arch: Architecture) -> dict[str, Projection]:
     for layer, mixer in enumerate(arch.layers):
         if isinstance(mixer, LayerRecurrence):
             targets += recurrent_projections(arch, layer, range(1)).sources
+        elif isinstance(mixer, LayerLatentAttention):
+            targets += latent_projections(arch, layer).adaptable
         elif mixer:
             attention = attention_projections(arch, layer)
             targets += [*attention.qkv, attention.out]

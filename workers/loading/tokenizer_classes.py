@@ -87,11 +87,12 @@ _CLASSES = {
 # For these model types `AutoTokenizer` pays no heed to the class that the checkpoint declares.
 _ALWAYS_AS_SAVED = (
     *("glm", "glm4", "granite", "olmo2", "olmo3", "phi3"),
+    *("glm4_moe", "glm4_moe_lite"),
     *("ministral", "ministral3", "mistral", "mistral3", "mixtral"),
 )
 # For these it does. Any other type is left to `transformers`, so that a new family is never wrong.
 _AS_DECLARED = (
-    *(None, "gemma2", "gemma3", "gemma3_text", "gpt2", "llama", "opt"),
+    *(None, "deepseek_v3", "gemma2", "gemma3", "gemma3_text", "gpt2", "llama", "opt"),
     *("gemma4", "gemma4_text", "gemma4_unified", "gemma4_unified_text", "gpt_oss", "smollm3"),
     *("qwen2", "qwen3", "qwen3_moe"),
 )

@@ -1,6 +1,5 @@
 """The one decoder. Its forward pass is kernel calls alone, so a back end can replay it."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -75,7 +74,7 @@ def _cache_names(layers: Sequence[Layer]) -> list[_CacheName]:
 
 def _homes(names: Sequence[_CacheName]) -> dict[_CacheName, _CacheName]:
     """The cache whose memory each one lies in: the widest of those that take turns in its pages."""
-    widths = {x: math.prod(x[-1]) for x in names if isinstance(x[-1], PagedCache)}
+    widths = {x: x[-1].position_values for x in names if isinstance(x[-1], PagedCache)}
     widest = {name[:2]: name for name in sorted(widths, key=widths.__getitem__)}
     return {name: widest[name[:2]] if name in widths else name for name in names}
 
@@ -139,7 +138,7 @@ class Decoder:
         owners = [x for x in self._parts.layers if cache_owner(self._arch.layers[x.index]) is None]
         names = set(self._homes.values()) if of_one_table else _cache_names(owners)
         paged = [shape for _, _, shape in names if not isinstance(shape, StateShape)]
-        values = sum(2 * shape.kv_heads * shape.head_dim for shape in paged)
+        values = sum(shape.position_values for shape in paged)
         return values * self._step.limits.page_size * dtype.itemsize
 
     @property
@@ -155,12 +154,14 @@ class Decoder:
             if isinstance(shape, StateShape):
                 assert isinstance(self._kernels, RecurrentKernels)
                 return self._kernels.new_states(state_slots, shape)
-            return self._kernels.new_kv_cache(num_pages, size, *shape, dtype)
+            kv_heads, head_dim, latent = shape
+            return self._kernels.new_kv_cache(num_pages, size, kv_heads, head_dim, dtype, latent)
 
         caches = {name: new(name[-1]) for name in dict.fromkeys(self._homes.values())}
         for name, home in self._homes.items():
             if name != home and isinstance(shape := name[-1], PagedCache):
-                caches[name] = self._kernels.narrow_kv_cache(caches[home], *shape)
+                heads = shape.kv_heads, shape.head_dim
+                caches[name] = self._kernels.narrow_kv_cache(caches[home], *heads)
         return [caches[name] for name in names]
 
     def resident_tensors(self) -> list[Tensor]:

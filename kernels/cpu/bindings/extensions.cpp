@@ -74,6 +74,12 @@ void bind_experts(nb::module_& m, nb::class_<Recording>& program) {
           },
           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(),
           nb::arg(), nb::arg().none())
+      .def("linear_by_head",
+           [](Recording& r, Step& step, bool logits, Array x, Experts& heads, Array out,
+              Index kept) {
+             r.program.linear_by_head(r.rows(step, logits), r.matrix(x, "x"), r.keep(heads),
+                                      r.matrix(out, "out"), kept);
+           })
       .def("expand",
            [](Recording& r, Step& step, bool logits, Array x, Routes& routes, Experts& experts,
               Array out) {

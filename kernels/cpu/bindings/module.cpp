@@ -134,7 +134,7 @@ void bind_data(nb::module_& m) {
       .def("regions", regions_of)
       .def_prop_ro("nbytes", &Weight::nbytes);
   nb::class_<KVCache>(m, "KVCache")
-      .def(nb::init<const Device&, Index, Index, Index, Index, Format>());
+      .def(nb::init<const Device&, Index, Index, Index, Index, Format, Index>());
   m.def("narrow_cache", [](const KVCache& wider, Index kv_heads, Index head_dim) {
     return KVCache(wider, kv_heads, head_dim);
   });

@@ -68,19 +68,26 @@ void find_span(const Pages& cache, const Place& place, const Reach& reach, const
   find_keys<T>(cache, coming, 0, slots, span.coming_keys);
 }
 
-// For any other page size, keys are copied into the same shape.
+// For any other page size, and from latent pages, keys are copied into the same shape.
 template <class T>
 void gather_span(const Pages& cache, const Place& place, const Reach& reach, char* scratch,
                  Span<T>& span) {
   const Index dim = span.dim = cache.head_dim, size = cache.page_size;
   span.keys_to_values = 0, span.fetching = false;
-  for (Index at = reach.first; at < reach.end; ++at) {
-    const Index position = place.start + at, page = place.token->pages[position / size];
-    const auto* key = page_keys<T>(cache, page, place.kv_head) + position % size * dim;
-    auto* vector = (typename T::Element*)scratch + at / kLanes * kLanes * dim;
-    for (Index d = 0; d < dim; ++d) vector[d * kLanes + at % kLanes] = key[d];
+  const Index to_value = cache.latent ? dim - cache.value_dim : size * dim;
+  const Index first = reach.first / kLanes * kLanes, end = round_up(reach.end, kLanes);
+  const typename T::Element* keys[kSpan + kLanes];
+  // A slot that no query sees may have no page, so the nearest one that is seen stands in.
+  for (Index at = first; at < end + kLanes; ++at) {
+    const Index position = place.start + min(max(at, reach.first), reach.end - 1);
+    const Index page = place.token->pages[position / size];
+    keys[at] = page_keys<T>(cache, page, place.kv_head) + position % size * dim;
+  }
+  for (Index at = first; at < end; at += kLanes) {
+    auto* vector = (typename T::Element*)scratch + at * dim;
+    transpose_keys(keys + at, keys + at + kLanes, dim, vector);
     span.keys[at / kLanes] = vector;
-    span.values[at] = key + size * dim;
+    for (Index i = at; i < at + kLanes; ++i) span.values[i] = keys[i] + to_value;
   }
 }
 
@@ -108,7 +115,7 @@ INLINE void merge(float* state, const float* partial, Index dim) {
 }
 
 void write_outputs(const Attention& job, const Token& token, Index kv_head, const float* state) {
-  const Index dim = job.cache.head_dim, group = group_size(job);
+  const Index dim = job.cache.value_dim, group = group_size(job);
   float* out = job.out.data + token.row * job.out.stride + kv_head * group * dim;
   for (Index h = 0; h < group; ++h, out += dim, state += partial_floats(job)) {
     const float inverse = 1 / state[padded_dim(job) + kPartialSum];

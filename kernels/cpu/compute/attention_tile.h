@@ -24,7 +24,7 @@ struct Span {
 // A partial result is its weighted values, padded to whole vectors, then these two.
 enum { kPartialMax, kPartialSum };
 
-INLINE Index padded_dim(const Attention& job) { return round_up(job.cache.head_dim, kLanes); }
+INLINE Index padded_dim(const Attention& job) { return round_up(job.cache.value_dim, kLanes); }
 Index partial_floats(const Attention& job) { return padded_dim(job) + kLanes; }
 
 template <int R>

@@ -91,11 +91,14 @@ struct Norm {
 
 // Laid out [page][kv head][keys, values]. Values are [slot][dim]. Keys are
 // [slot / key_tile][dim][slot % key_tile], so that one vector holds one dimension of many keys.
+// Latent pages have only keys, with a `key_tile` of 1, and a value is the end of its key.
 struct Pages {
   char* data;
   Format format;
   Index count, page_size, kv_heads, head_dim, key_tile;
   Index page_elements;  // from one page to the next, which in a narrowed cache leaves a gap
+  Index value_dim;
+  bool latent;
 };
 
 struct Token {

@@ -1,11 +1,48 @@
 // The first half of attention: norm and rotate a token's heads, and write K and V to their page.
 #pragma once
 
-// Where a head's keys begin in a page. Its values follow them.
+// Where a head's keys begin in a page. Any values follow them.
 template <class T>
 INLINE typename T::Element* page_keys(const Pages& cache, Index page, Index kv_head) {
-  const Index head_elements = 2 * cache.page_size * cache.head_dim;
+  const Index head_elements = (cache.latent ? 1 : 2) * cache.page_size * cache.head_dim;
   return (typename T::Element*)cache.data + page * cache.page_elements + kv_head * head_elements;
+}
+
+// The elements of one half of `a` and of `b`, by turns.
+template <int kHalf, class V, int... kLane>
+INLINE V zip(V a, V b, std::integer_sequence<int, kLane...>) {
+  constexpr int kSize = sizeof...(kLane);
+  return __builtin_shufflevector(a, b, (kHalf * kSize / 2 + kLane / 2 + kLane % 2 * kSize)...);
+}
+
+// Copies kLanes keys, each [dim], to `out`, which is [dim][kLanes]. It fetches the `coming` keys.
+template <class Element>
+NOINLINE void transpose_keys(const Element* const* keys, const Element* const* coming, Index dim,
+                             Element* out) {
+  constexpr int kSide = min(kLanes, 16 / sizeof(Element));
+  constexpr auto kLaneNumbers = std::make_integer_sequence<int, kSide>();
+  typedef Element Row __attribute__((vector_size(kSide * sizeof(Element))));
+  Index d = 0;
+  for (; d + kSide <= dim; d += kSide) {
+    if (d * sizeof(Element) % kCacheLine == 0) {
+      UNROLL for (int i = 0; i < kLanes; ++i) fetch(coming[i] + d);
+    }
+    UNROLL for (int first = 0; first < kLanes; first += kSide) {
+      Row rows[kSide], zipped[kSide];
+      UNROLL for (int i = 0; i < kSide; ++i) rows[i] = read<Row>(keys[first + i] + d);
+      UNROLL for (int round = 0; round < __builtin_ctz(kSide); ++round) {
+        UNROLL for (int i = 0; i < kSide / 2; ++i) {
+          zipped[2 * i] = zip<0>(rows[i], rows[i + kSide / 2], kLaneNumbers);
+          zipped[2 * i + 1] = zip<1>(rows[i], rows[i + kSide / 2], kLaneNumbers);
+        }
+        UNROLL for (int i = 0; i < kSide; ++i) rows[i] = zipped[i];
+      }
+      UNROLL for (int i = 0; i < kSide; ++i) write(out + (d + i) * kLanes + first, rows[i]);
+    }
+  }
+  for (; d < dim; ++d) {
+    for (Index i = 0; i < kLanes; ++i) out[d * kLanes + i] = keys[i][d];
+  }
 }
 
 template <int kStride>
@@ -64,7 +101,7 @@ void store_token(const Attention& job, const Token& token) {
       using T = decltype(format);
       auto* keys = page_keys<T>(cache, token.pages[token.position / cache.page_size], h);
       store_head<T>(head, dim, keys + slot / tile * tile * dim + slot % tile, tile);
-      store_head<T>(value, dim, keys + (cache.page_size + slot) * dim, 1);
+      if (!cache.latent) store_head<T>(value, dim, keys + (cache.page_size + slot) * dim, 1);
     });
   }
 }

@@ -86,29 +86,32 @@ void attend_by_span(Device& device, const Attention& job, Tokens tokens) {
 }  // namespace
 
 KVCache::KVCache(const Device& device, Index count, Index page_size, Index kv_heads, Index head_dim,
-                 Format format)
+                 Format format, Index latent)
     : isa_(device.isa) {
   require(format <= Format::kF16, "a KV cache must be f32, bf16 or f16");
   require_within("num_pages", count, 0, INT32_MAX);
   require_within("page_size", page_size, 1, 1 << 20);
   require_within("kv_heads", kv_heads, 1, 1 << 12);
   require_within("head_dim", head_dim, 1, 1 << 12);
+  require_within("latent", latent, 0, head_dim);
   const Index element_bytes = format == Format::kF32 ? 4 : 2;
-  const Index page_bytes = 2 * page_size * kv_heads * head_dim * element_bytes;
+  const Index page_bytes = (latent ? 1 : 2) * page_size * kv_heads * head_dim * element_bytes;
   require(count <= (Index(1) << 46) / page_bytes, "a layer's KV cache must be at most 64 TiB");
   // Values are read in whole vectors, and so past the end of the last slot.
   const Index overhang_bytes = (isa_.lanes - 1) * element_bytes;
   memory_ = std::make_shared<Mapping>(count * page_bytes + overhang_bytes, Mapping::kSparse);
-  const Index key_tile = page_size % isa_.lanes == 0 ? isa_.lanes : 1;
+  const Index key_tile = !latent && page_size % isa_.lanes == 0 ? isa_.lanes : 1;
   const Index page_elements = page_bytes / element_bytes;
-  pages_ = {memory_->data(), format, count, page_size, kv_heads, head_dim, key_tile, page_elements};
+  pages_ = {memory_->data(), format, count, page_size, kv_heads, head_dim, key_tile, page_elements,
+            latent ? latent : head_dim, latent > 0};
 }
 
 KVCache::KVCache(const KVCache& wider, Index kv_heads, Index head_dim) : KVCache(wider) {
+  require(!pages_.latent, "latent pages cannot be narrowed");
   require_within("kv_heads", kv_heads, 1, 1 << 12);
   require_within("head_dim", head_dim, 1, 1 << 12);
   require_within("a token's values", kv_heads * head_dim, 1, pages_.kv_heads * pages_.head_dim);
-  pages_.kv_heads = kv_heads, pages_.head_dim = head_dim;
+  pages_.kv_heads = kv_heads, pages_.head_dim = pages_.value_dim = head_dim;
 }
 
 void run_attention(Device& device, const Attention& job, Tokens tokens) {

@@ -8,7 +8,7 @@ namespace lockstep {
 class KVCache {
  public:
   KVCache(const Device& device, Index pages, Index page_size, Index kv_heads, Index head_dim,
-          Format format);
+          Format format, Index latent);
   // The same pages, for a layer that has no more values a token.
   KVCache(const KVCache& wider, Index kv_heads, Index head_dim);
 

@@ -1,6 +1,7 @@
 #include "runtime/experts.h"
 
 #include <cmath>
+#include <cstring>
 #include <numeric>
 
 namespace lockstep {
@@ -71,6 +72,25 @@ Experts::Experts(std::vector<std::shared_ptr<const Weight>> given, Clamp clamp)
     panels.push_back(weight->panels());
     panels.back().clamp = clamp;
   }
+}
+
+void run_by_head(Device& device, const Matrix& x, Index rows, const Experts& heads,
+                 const Matrix& out, Index kept) {
+  const Index count = std::ssize(heads.panels), x_step = x.cols / count;
+  std::vector<Part> parts;
+  for (Index head = 0; head < count; ++head) {
+    parts.push_back({.weight = &heads.panels[head],
+                     .rows = rows,
+                     .x_column = head * x_step,
+                     .out_column = head * (out.cols / count) + kept});
+  }
+  run_linear(device, x, parts, out);
+  for_each_row(device, kept ? rows : 0, count * kept, [&](Index row) {
+    for (const Part& part : parts) {
+      std::memmove(row_of(out, row) + part.out_column - kept,
+                   row_of(x, row) + part.x_column + x_step - kept, kept * sizeof(float));
+    }
+  });
 }
 
 Routes::Routes(std::shared_ptr<Device> owner, Index rows, Index expert_count, Index pick_count)

@@ -12,6 +12,10 @@ struct Experts {
   std::vector<Panels> panels;  // theirs, with the clamp
 };
 
+// `linear_by_head`, whose shapes are the caller's to check.
+void run_by_head(Device& device, const Matrix& x, Index rows, const Experts& heads,
+                 const Matrix& out, Index kept);
+
 // As `Routing` in kernels/extensions.py. An empty vector is none.
 struct Routing {
   bool renormalize;

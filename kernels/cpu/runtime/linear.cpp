@@ -67,9 +67,9 @@ void run_linear(Device& device, const Matrix& x, std::span<const Part> parts, co
     if (part.rows == 0 || part.weight->count == 0) continue;
     const Index ways = device.isa.strip_ways(part.rows);
     const Product job = {.weight = *part.weight,
-                         .x = reinterpret_cast<const char*>(x.data),
+                         .x = reinterpret_cast<const char*>(x.data + part.x_column),
                          .x_stride_bytes = x.stride * Index(sizeof(float)),
-                         .out = out,
+                         .out = {out.data + part.out_column, out.rows, out.cols, out.stride},
                          .x_rows = part.x_rows,
                          .out_rows = part.out_rows,
                          .accumulate = accumulate,

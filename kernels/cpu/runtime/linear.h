@@ -10,9 +10,10 @@ struct Part {
   const Panels* weight;
   Index rows;
   const std::int32_t *x_rows = nullptr, *out_rows = nullptr;
+  Index x_column = 0, out_column = 0;  // where it begins in each row; only for float matrices
 };
 
-// All the parts run as one job. Their matrices have one format, and no two write the same row.
+// All the parts run as one job. Their matrices have one format, and no two write one value.
 void run_linear(Device& device, const Matrix& x, std::span<const Part> parts, const Matrix& out,
                 bool accumulate = false);
 

@@ -31,9 +31,10 @@ Attention checked_attention(const AttentionArgs& args, Matrix qkv, const Pages& 
   require(std::isfinite(args.scale), "scale must be finite, not ", args.scale);
   require(std::isfinite(args.softcap), "softcap must be finite, not ", args.softcap);
   require(args.clip >= 0, "clip must be at least 0, not ", args.clip);
-  const Index written_heads = args.queries_only ? 0 : 2 * args.kv_heads;
+  require(!cache.latent || !args.v_norm.weight, "latent pages have no values to norm");
+  const Index written_heads = args.queries_only ? 0 : (cache.latent ? 1 : 2) * args.kv_heads;
   require_size("the width of qkv", qkv.cols, (args.heads + written_heads) * args.head_dim);
-  require_size("the width of out", out.cols, args.heads * args.head_dim);
+  require_size("the width of out", out.cols, args.heads * cache.value_dim);
   require_within("the number of rotary pairs", args.cos.cols, 0, args.head_dim / 2);
   require(args.cos.rows == args.sin.rows && args.cos.cols == args.sin.cols,
           "cos and sin must have the same shape");
@@ -265,6 +266,18 @@ void Program::combine(Rows rows, Matrix x, const Routes& routes, const Experts& 
   add(*rows.step, [=, &routes, &experts](Device&) {
     Rows{rows.step, rows.logits, routes.picks}.count({x});
     routes.combine(x, rows.count({out, values, gate}), experts, out, shared);
+  });
+}
+
+void Program::linear_by_head(Rows rows, Matrix x, const Experts& heads, Matrix out, Index kept) {
+  const Panels first = own(*heads.weights.front());
+  const Index count = std::ssize(heads.panels);
+  require(first.format <= Format::kF16, "a head's matrix must be f32, bf16 or f16");
+  require_within("kept", kept, 0, x.cols);
+  require_size("the width of x", x.cols, count * (first.inputs + kept));
+  require_size("the width of out", out.cols, count * (kept + first.outputs));
+  add(*rows.step, [=, &heads](Device& device) {
+    run_by_head(device, x, rows.count({x, out}), heads, out, kept);
   });
 }
 

@@ -64,6 +64,7 @@ class Program {
   void expand(Rows rows, Matrix x, const Routes& routes, const Experts& experts, Matrix out);
   void combine(Rows rows, Matrix x, const Routes& routes, const Experts& experts, Matrix out,
                SharedOutput shared);
+  void linear_by_head(Rows rows, Matrix x, const Experts& heads, Matrix out, Index kept);
   void all_gather(Rows rows, Exchange& exchange, Matrix buffer, std::vector<Index> bounds);
   void all_reduce(Rows rows, Exchange& exchange, Matrix buffer);
 

@@ -132,3 +132,7 @@ def matmul(p: Matmul, tiling: Tiling) -> None:
 
 def mix(x: Tensor, shares: Tensor, out: Tensor, shared: SharedOutput | None) -> None:
     out.copy_(reference.mix(x, shares, shared))
+
+
+def linear_by_head(x: Tensor, matrices: Tensor, out: Tensor, kept: int) -> None:
+    out.copy_(reference.linear_by_head(x, matrices, kept))

@@ -17,6 +17,7 @@ from lockstep.kernels.cuda.checks.draws import ROWS, draw, draw_rows
 from lockstep.kernels.cuda.layout.levels import PADDED_INPUTS
 from lockstep.kernels.cuda.layout.products import DEQUANTIZE, Matmul, Tile, Tiling, plain_tile
 from lockstep.kernels.cuda.layout.weights import Groups, Matrices
+from lockstep.kernels.cuda.triton.by_head import BY_HEAD_ROWS
 from lockstep.kernels.cuda.triton.grouped import SORTED_ROWS
 from lockstep.kernels.extensions import Routing, SharedOutput
 
@@ -164,4 +165,14 @@ def mix(
         gate = None if shared.gate is None else draw_rows(4, shared.gate)
         shared = SharedOutput(draw_rows(3, shared.values), gate)
     run(draw(1, x, ROWS * shares.shape[1], x.shape[1]), draw_rows(2, shares), out, shared)
+    return [out]
+
+
+def linear_by_head(run: Run, x: Tensor, matrices: Tensor, out: Tensor, kept: int) -> list[Tensor]:
+    rng, rows, (_, outputs, inputs) = np.random.default_rng(0), BY_HEAD_ROWS + ROWS, matrices.shape
+    x, out = (
+        _placed_as(t, rng.standard_normal((rows, 2 * (width + kept))))
+        for t, width in ((x, inputs), (out, outputs))
+    )
+    run(x, draw(1, matrices, 2, outputs, inputs, scale=inputs**-0.5), out, kept)
     return [out]

@@ -87,7 +87,8 @@ def _paged(
     inputs = StepInputs(*(np.array(field, np.int32) for field in fields))
     step.load(replace(inputs, more_tables=tables[1:]))
     pools = (draw(seed, cache.keys, count, size, 1, cache.slot_width) for seed in (1, 2))
-    return step, CudaCache(*(narrow_heads(pool, *cache.keys.shape[2:]) for pool in pools))
+    keys, values = (narrow_heads(pool, *cache.keys.shape[2:]) for pool in pools)
+    return step, CudaCache(keys, keys[..., -attention.latent :] if attention.latent else values)
 
 
 def write_kv(

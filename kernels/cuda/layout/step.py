@@ -30,7 +30,7 @@ class CudaCache:
     """One layer's pages, in the layout that FlashAttention also reads."""
 
     keys: Tensor  # [pages, page_size, kv_heads, head_dim]
-    values: Tensor
+    values: Tensor  # In latent pages this is a view of the end of each key.
 
     @property
     def slot_width(self) -> int:

@@ -7,6 +7,8 @@ context leaves that triple as a part, and a second kernel merges the row's parts
 In fixed order, prefill and decode run one compiled kernel, which starts a new triple at every
 multiple of `SPAN` and merges as the second kernel does. A row's bits then do not depend on whether
 its context was split, or on which rows shared its tile.
+
+A latent key is `LEAD` numbers and then the value, `DIM` wide, which is read once for both products.
 """
 
 import math
@@ -40,9 +42,9 @@ _SHAPES = {
 
 @triton.jit
 def _attend_range(
-    query, position, keys, values, pages, start, end, oldest, plain_start, plain_end,
+    query, lead, position, keys, values, pages, start, end, oldest, plain_start, plain_end,
     scale, softcap, window,
-    SLOT: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
+    SLOT: tl.constexpr, LEAD: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
 ):  # fmt: skip
     d = tl.arange(0, BLOCK_D)[None, :]
@@ -54,11 +56,18 @@ def _attend_range(
         # Other slots may hold another request's NaN, which a weight of zero would not hide.
         wanted = (n >= oldest) & (n < end)
         page = tl.load(pages + n // PAGE, wanted, 0).to(tl.int64)
-        offsets = ((page * PAGE + n % PAGE) * SLOT)[:, None] + d
+        slots = ((page * PAGE + n % PAGE) * SLOT)[:, None]
         readable = wanted[:, None] & (d < DIM)
-        k = tl.load(keys + offsets, readable, 0.0).to(query.dtype)
-        v = tl.load(values + offsets, readable, 0.0).to(query.dtype)
-        scores = tl.dot(query, tl.trans(k), input_precision="ieee")
+        if LEAD > 0:
+            e = tl.arange(0, lead.shape[1])[None, :]
+            k = tl.load(keys + slots + e, wanted[:, None] & (e < LEAD), 0.0).to(query.dtype)
+            v = tl.load(values + slots + d, readable, 0.0).to(query.dtype)
+            scores = tl.dot(lead, tl.trans(k), input_precision="ieee")
+            scores = tl.dot(query, tl.trans(v), scores, input_precision="ieee")
+        else:
+            k = tl.load(keys + (slots + d), readable, 0.0).to(query.dtype)
+            v = tl.load(values + (slots + d), readable, 0.0).to(query.dtype)
+            scores = tl.dot(query, tl.trans(k), input_precision="ieee")
         if softcap is not None:
             scores = tanh(scores * (scale / softcap)) * (softcap * _LOG2_E)
         else:
@@ -100,7 +109,7 @@ def _attend_block(
     q, keys, values, out, part_totals, part_scales, tile, first_m, order, part_starts, positions,
     page_table, table_stride, out_stride, scale, softcap, window, sinks,
     GROUP: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, SLOT: tl.constexpr,
-    PAGE: tl.constexpr, SPAN: tl.constexpr,
+    PAGE: tl.constexpr, SPAN: tl.constexpr, LEAD: tl.constexpr, BLOCK_L: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
 ):  # fmt: skip
     kv_head = tl.program_id(0)
@@ -108,7 +117,13 @@ def _attend_block(
     position = tl.load(positions + row)
     d = tl.arange(0, BLOCK_D)[None, :]
     inside = live[:, None] & (d < DIM)
-    query = tl.load(q + ((row * (KV_HEADS * GROUP) + head) * DIM)[:, None] + d, inside, 0.0)
+    KEY: tl.constexpr = LEAD + DIM
+    q += ((row * (KV_HEADS * GROUP) + head) * KEY)[:, None]
+    query = tl.load(q + LEAD + d, inside, 0.0)
+    lead = None
+    if LEAD > 0:
+        e = tl.arange(0, BLOCK_L)[None, :]
+        lead = tl.load(q + e, live[:, None] & (e < LEAD), 0.0)
 
     pages = page_table + tl.load(tile + 2).to(tl.int64) * table_stride
     earliest = tl.min(tl.where(live, position, 2**30))
@@ -118,12 +133,12 @@ def _attend_block(
     end = tl.minimum(tl.load(tile + 4), latest + 1)
     plain_start = tl.maximum(latest - window + 1, oldest)
     plain_end = tl.minimum(earliest + 1, end)
-    keys += kv_head * DIM
-    values += kv_head * DIM
+    keys += kv_head * KEY
+    values += kv_head * KEY
     if SPAN is None:
         peak, mass, total = _attend_range(
-            query, position, keys, values, pages, start, end, oldest, plain_start, plain_end,
-            scale, softcap, window, SLOT, DIM, PAGE, BLOCK_M, BLOCK_N, BLOCK_D,
+            query, lead, position, keys, values, pages, start, end, oldest, plain_start, plain_end,
+            scale, softcap, window, SLOT, LEAD, DIM, PAGE, BLOCK_M, BLOCK_N, BLOCK_D,
         )  # fmt: skip
     else:
         peak = tl.full((BLOCK_M,), _NO_PEAK, tl.float32)
@@ -131,10 +146,10 @@ def _attend_block(
         total = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
         for span in range(start // SPAN * SPAN, end, SPAN):
             span_peak, span_mass, span_total = _attend_range(
-                query, position, keys, values, pages,
+                query, lead, position, keys, values, pages,
                 tl.maximum(span, start), tl.minimum(span + SPAN, end), oldest,
                 plain_start, plain_end, scale, softcap, window,
-                SLOT, DIM, PAGE, BLOCK_M, BLOCK_N, BLOCK_D,
+                SLOT, LEAD, DIM, PAGE, BLOCK_M, BLOCK_N, BLOCK_D,
             )  # fmt: skip
             peak, mass, total = _merge(peak, mass, total, span_peak, span_mass, span_total)
 
@@ -160,7 +175,7 @@ def _attend(
     q, keys, values, out, part_totals, part_scales, tiles, counts, kind, tile_blocks, order,
     part_starts, positions, page_table, table_stride, out_stride, scale, softcap, window, sinks,
     GROUP: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, SLOT: tl.constexpr,
-    PAGE: tl.constexpr, SPAN: tl.constexpr,
+    PAGE: tl.constexpr, SPAN: tl.constexpr, LEAD: tl.constexpr, BLOCK_L: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
 ):  # fmt: skip
     # A graph's grid is fixed, so its programs take turns at however many blocks the step has.
@@ -173,7 +188,7 @@ def _attend(
             _attend_block(
                 q, keys, values, out, part_totals, part_scales, tile, first_m, order, part_starts,
                 positions, page_table, table_stride, out_stride, scale, softcap, window, sinks,
-                GROUP, KV_HEADS, DIM, SLOT, PAGE, SPAN, BLOCK_M, BLOCK_N, BLOCK_D,
+                GROUP, KV_HEADS, DIM, SLOT, PAGE, SPAN, LEAD, BLOCK_L, BLOCK_M, BLOCK_N, BLOCK_D,
             )  # fmt: skip
 
 
@@ -211,12 +226,20 @@ def _merge_parts(
 
 
 def _tile_shape(
-    capability: tuple[int, int], block_d: int, value_bytes: int, wide: bool, fixed_order: bool
+    capability: tuple[int, int],
+    block_d: int,
+    value_bytes: int,
+    wide: bool,
+    fixed_order: bool,
+    latent: bool,
 ) -> dict[str, int]:
     shapes = _SHAPES.get(capability, _SHAPES[8, 6])
     rows, keys, warps, stages = shapes["fixed" if fixed_order else "wide" if wide else "narrow"]
     # Wider heads and wider values take smaller blocks, and fewer of them in flight.
     shrink = max(block_d // 128, 1) * (value_bytes // 2)
+    # A latent block has no values beside it. With fewer keys, warps would repeat the same scores.
+    if latent and (block_d, value_bytes) == (512, 2) and not (wide or fixed_order):
+        keys *= 2
     return {
         "BLOCK_M": max(rows // shrink, 16),
         "BLOCK_N": max(keys // shrink, 16),
@@ -231,8 +254,8 @@ def _programs(step: CudaStep, kv_heads: int, wide: bool, tile_blocks: int) -> in
     grid, processors = step.batch.grid, step.planner.processors
     at_once = max(2 * processors // kv_heads, 1)
     if not wide:
-        likely = min(4 * grid.decode_rows, max(grid.decode_rows, 2 * processors))
-        return min(grid.narrow_tiles, max(likely, at_once), _MOST_PROGRAMS)
+        likely = min(4 * grid.decode_rows, max(grid.decode_rows, 2 * processors)) * tile_blocks
+        return min(grid.narrow_tiles * tile_blocks, max(likely, at_once), _MOST_PROGRAMS)
     programs = grid.prompt_tiles * tile_blocks + at_once
     # A tile of a few rows fills only its first block. Those blocks must fall to every program.
     while math.gcd(programs, tile_blocks) > 1:
@@ -242,10 +265,11 @@ def _programs(step: CudaStep, kv_heads: int, wide: bool, tile_blocks: int) -> in
 
 def attend(step: CudaStep, q: Tensor, attention: Attention, cache: CudaCache, out: Tensor) -> None:
     """Attend `q`, which is contiguous [tokens, heads, head_dim], over the pages."""
-    heads, kv_heads, dim = attention.heads, attention.kv_heads, attention.head_dim
+    heads, kv_heads, dim = attention.heads, attention.kv_heads, attention.value_dim
     grid, fixed = step.batch.grid, step.planner.fixed_order
     table = step.page_tables[attention.table]
-    block_d = max(triton.next_power_of_2(dim), 16)
+    lead = attention.head_dim - dim
+    block_d, block_l = (max(triton.next_power_of_2(width), 16) for width in (dim, lead))
     value_bytes = max(q.element_size(), cache.keys.element_size())
     part_totals = q.new_empty((max(grid.parts, 1), heads, dim), dtype=torch.float32)
     part_scales = q.new_empty((max(grid.parts, 1), heads, 2), dtype=torch.float32)
@@ -255,7 +279,7 @@ def attend(step: CudaStep, q: Tensor, attention: Attention, cache: CudaCache, ou
     ):
         if count == 0:
             continue
-        shape = _tile_shape(step.gpu.capability, block_d, value_bytes, wide, fixed)
+        shape = _tile_shape(step.gpu.capability, block_d, value_bytes, wide, fixed, lead > 0)
         tokens = min(len(q), WIDE_TILE_TOKENS) if wide else 1
         tile_blocks = triton.cdiv(tokens * heads // kv_heads, shape["BLOCK_M"])
         _attend[kv_heads, _programs(step, kv_heads, wide, tile_blocks)](
@@ -266,7 +290,7 @@ def attend(step: CudaStep, q: Tensor, attention: Attention, cache: CudaCache, ou
             min(attention.window or _NO_WINDOW, _NO_WINDOW), attention.sinks,
             GROUP=heads // kv_heads, KV_HEADS=kv_heads, DIM=dim, SLOT=cache.slot_width,
             PAGE=step.limits.page_size, SPAN=SPAN if fixed else None, BLOCK_D=block_d,
-            enable_fp_fusion=not fixed, **shape,
+            LEAD=lead, BLOCK_L=block_l, enable_fp_fusion=not fixed, **shape,
         )  # fmt: skip
     if grid.parts:
         at_once = max(4 * step.planner.processors // heads, 1)

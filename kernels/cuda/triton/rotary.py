@@ -8,6 +8,7 @@ from lockstep.kernels.cuda.layout.step import CudaCache, CudaStep
 from lockstep.kernels.interface import Attention
 
 _HEADS_PER_PROGRAM = 8
+_VALUES_PER_PROGRAM = 2048  # Wide heads take more programs, so that none runs out of registers.
 
 
 @triton.jit
@@ -29,7 +30,7 @@ def _write_kv(
     row = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]  # among Q, K and V heads
     d = tl.arange(0, BLOCK_D)[None, :]
-    inside = (head < HEADS + 2 * KV_HEADS) & (d < DIM)
+    inside = (head < HEADS + (1 if values is None else 2) * KV_HEADS) & (d < DIM)
     is_q = head < HEADS
     is_v = head >= HEADS + KV_HEADS
     is_k = ~(is_q | is_v)
@@ -69,7 +70,8 @@ def _write_kv(
     inside = inside & (slot >= 0)  # a padding row has no slot
     target = slot * SLOT + (head - HEADS) * DIM + d
     tl.store(keys + target, x, inside & is_k)
-    tl.store(values + target - KV_HEADS * DIM, x, inside & is_v)
+    if values is not None:
+        tl.store(values + target - KV_HEADS * DIM, x, inside & is_v)
 
 
 def write_kv(step: CudaStep, qkv: Tensor, attention: Attention, cache: CudaCache) -> Tensor:
@@ -79,8 +81,10 @@ def write_kv(step: CudaStep, qkv: Tensor, attention: Attention, cache: CudaCache
     norms = (attention.q_norm, attention.k_norm, attention.v_norm)
     pairs = rotary.cos.shape[1] if rotary else 0
     q = qkv.new_empty(len(qkv), heads, dim)
-    _write_kv[len(qkv), triton.cdiv(heads + 2 * kv_heads, _HEADS_PER_PROGRAM)](
-        qkv, q, cache.keys, cache.values, step.positions, step.slots,
+    values, block_d = None if attention.latent else cache.values, triton.next_power_of_2(dim)
+    block_h = min(_HEADS_PER_PROGRAM, max(_VALUES_PER_PROGRAM // block_d, 1))
+    _write_kv[len(qkv), triton.cdiv(qkv.shape[1] // dim, block_h)](
+        qkv, q, cache.keys, values, step.positions, step.slots,
         rotary.cos.contiguous() if rotary else None, rotary.sin.contiguous() if rotary else None,
         attention.query_scales, *(norm.weight if norm else None for norm in norms),
         qkv.stride(0), *(norm.eps if norm else 0.0 for norm in norms),
@@ -89,6 +93,6 @@ def write_kv(step: CudaStep, qkv: Tensor, attention: Attention, cache: CudaCache
         HEADS=heads, KV_HEADS=kv_heads, DIM=dim, SLOT=cache.slot_width, PAIRS=pairs,
         DISTANCE=pairs + (rotary.gap if rotary else 0),
         INTERLEAVED=rotary is not None and rotary.interleaved,
-        BLOCK_H=_HEADS_PER_PROGRAM, BLOCK_D=triton.next_power_of_2(dim), enable_fp_fusion=False,
+        BLOCK_H=block_h, BLOCK_D=block_d, enable_fp_fusion=False,
     )  # fmt: skip
     return q

@@ -8,7 +8,7 @@ import torch
 from torch import from_numpy
 
 from lockstep.kernels.extensions import ClampedSwiglu, IntegerMatrix, Routing, SharedOutput
-from lockstep.kernels.interface import Attention, Norm, Rotary
+from lockstep.kernels.interface import Attention, Norm, Rotary, Rows
 from tests.support.cpu import specified
 from tests.support.cpu.golden_models import draws
 from tests.support.cpu.golden_models import values as tensor_of
@@ -173,6 +173,32 @@ def test_attention_with_a_clip_a_value_norm_a_gap_query_scales_and_sinks(kernels
         for got, q, sink in zip(out[p].view(2, dim), queries, sinks, strict=True):
             scaled = q[p] * (F(0.3) * scales[p])
             assert_same_bits(got, specified.attend(scaled, k, v, range(p + 1), None, sink))
+
+
+def test_latent_attention_from_the_plain_queries_on(kernels):
+    length, plain, turned, latent = 140, 11, 6, 37
+    x, into = 9 * values("x", length, 2, plain + turned), values("into", 2, latent, plain)
+    key, (cos, sin) = 9 * values("key", length, turned + latent), values("turn", 2, length, 3)
+    rotary = Rotary(from_numpy(cos), from_numpy(sin), interleaved=True)
+    attention = Attention(2, 1, turned + latent, 0.3, rotary=rotary, latent=latent)
+    step, out = (
+        loaded_step(kernels, [(0, length, range(9))], page_size=16),
+        nans(length, 2 * latent),
+    )
+    qk = torch.cat([nans(length, 2 * attention.head_dim), from_numpy(key)], 1)
+    heads = kernels.join_experts([kernels.pack(from_numpy(matrix)) for matrix in into])
+    queries = qk[:, : 2 * attention.head_dim]
+    kernels.linear_by_head(Rows(step, "tokens"), from_numpy(x).flatten(1), heads, queries, turned)
+    cache = kernels.new_kv_cache(9, 16, 1, attention.head_dim, torch.float16, latent)
+    kernels.attend(step, qk, attention, cache, out)
+    q = np.concatenate([x[..., plain:], chain(x[:, :, None, :plain], into)], 2).transpose(1, 0, 2)
+    a, b = np.arange(turned).reshape(-1, 2).T
+    for head in (*q, key):
+        head[:, a], head[:, b] = specified.rotate(head[:, a], head[:, b], cos, sin)
+    key = specified.f16(key)
+    for p in (0, 43, 127, 128, 139):
+        for got, own in zip(out[p].view(2, latent), q[:, p] * F(0.3), strict=True):
+            assert_same_bits(got, specified.attend(own, key, key[:, turned:], range(p + 1), None))
 
 
 @pytest.mark.parametrize("renormalize", [False, True])

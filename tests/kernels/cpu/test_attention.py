@@ -41,6 +41,7 @@ LAYERS = {
         v_norm=head_norm(512, 3),
         query_scales=1 + randn(LENGTH) / 4,
     ),
+    "latent": Attention(7, 1, 75, 0.2, rotary=rotary(7, interleaved=True), latent=61),
     "window of one": Attention(1, 1, 1, 1.0, window=1),
 }
 each_layer = pytest.mark.parametrize("layer", LAYERS.values(), ids=LAYERS)
@@ -57,7 +58,8 @@ class Harness:
         self.kernels, self.layer, self.page_size = kernels, layer, page_size
         per_sequence = -(-LENGTH // page_size)
         count = sequences * per_sequence
-        self.cache = kernels.new_kv_cache(count, page_size, layer.kv_heads, layer.head_dim, dtype)
+        shape = (layer.kv_heads, layer.head_dim, dtype, layer.latent)
+        self.cache = kernels.new_kv_cache(count, page_size, *shape)
         shuffled = random.Random(0).sample(range(count), count)
         self.pages = [shuffled[s::sequences] for s in range(sequences)]
 
@@ -65,7 +67,7 @@ class Harness:
         """Each part is (sequence, its whole qkv, first, end). Gives each part's output."""
         sequences = [(first, end, self.pages[s]) for s, _, first, end in parts]
         qkv = torch.cat([values[first:end] for _, values, first, end in parts])
-        out = nans(len(qkv), self.layer.heads * self.layer.head_dim)
+        out = nans(len(qkv), self.layer.heads * self.layer.value_dim)
         step = loaded_step(self.kernels, sequences, self.page_size)
         self.kernels.attend(step, qkv, self.layer, self.cache, out)
         return out.split([end - first for _, _, first, end in parts])

@@ -218,6 +218,10 @@ def test_bad_calls_are_refused():
         "width of the shared gate": lambda: kernels.combine(
             rows, nans(6, 8), routes, experts, nans(3, 8), SharedOutput(x, x)
         ),
+        "width of out must be 72": lambda: kernels.linear_by_head(rows, nans(3, 72), experts, x, 1),
+        "a head's matrix": lambda: kernels.linear_by_head(
+            rows, x, kernels.join_experts([pack(m)]), x
+        ),
         "rows to route": lambda: kernels.route(rows, x, kernels.new_routes(2, 8, 2), Routing(True)),
         "routed rows": lambda: kernels.expand(
             rows, x, kernels.new_routes(3, 8, 1), experts, nans(3, 8)

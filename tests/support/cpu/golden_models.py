@@ -53,6 +53,10 @@ _GEMMA4_SHARING = {
 _GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2}
 _GEMMA4_EXPERTS |= {"moe_intermediate_size": 40, "hidden_size_per_layer_input": 0}
 _GEMMA4_EXPERTS |= {"num_kv_shared_layers": 0}
+_SIGMOID = {"n_routed_experts": 9, "num_experts_per_tok": 3, "moe_intermediate_size": 40}
+_SIGMOID |= {"n_group": 3, "topk_group": 2, "first_k_dense_replace": 1}
+_LATENT = _SIZES | _SIGMOID | {"intermediate_size": 88, "q_lora_rank": 36, "kv_lora_rank": 44}
+_LATENT |= {"qk_rope_head_dim": 10, "qk_nope_head_dim": 14, "v_head_dim": 18}
 _LINEARS = re.compile(r"(layers\..*(?:_proj|w[123]))\.weight")
 
 FAMILIES = {
@@ -70,6 +74,9 @@ FAMILIES = {
     "gemma3_text": _GEMMA | {"sliding_window_pattern": 2},
     "glm": _LLAMA,
     "glm4": _LLAMA,
+    "glm4_moe": _LLAMA | _SIGMOID | {"use_qk_norm": True, "attention_bias": True},
+    "glm4_moe_lite": _LATENT | {"q_lora_rank": None, "n_group": 1, "topk_group": 1},
+    "deepseek_v3": _LATENT | {"rope_scaling": _YARN | {"mscale": 0.7, "mscale_all_dim": 1.3}},
     "gemma4_text": _GEMMA4 | _GEMMA4_SHARING,
     "gemma4_unified_text": _GEMMA4,
     "gpt_oss": _LLAMA | _WINDOW | {"num_local_experts": 5, "swiglu_limit": 0.5},
@@ -131,6 +138,8 @@ def _cases():
     yield "llama heads of 64", Case(settings={"head_dim": 64}, kv_dtype=torch.float32)
     yield "gemma4 without sharing", Case("gemma4_text", settings=_GEMMA4_EXPERTS)
     yield "gemma4 heads of 512", Case("gemma4_unified_text", settings={"global_head_dim": 512})
+    published = {"kv_lora_rank": 512, "qk_rope_head_dim": 64}
+    yield "deepseek_v3 latent of 512", Case("deepseek_v3", settings=published)
     yield "bfloat16 cache", Case(kv_dtype=torch.bfloat16)
     yield "stored as float64", Case(options=WIDTHS["float16"], stored=torch.float64)
     yield "stored as bfloat16", Case(options=WIDTHS["float16"], stored=torch.bfloat16)

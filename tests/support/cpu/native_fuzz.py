@@ -294,12 +294,13 @@ class Session:
         kv_heads, stored = call.randint(1, 2), call.choice(FLOAT_FORMATS)
         heads, pairs = kv_heads * call.choice([1, 2, 7]), call.randint(0, dim // 2)
         shape = call.choice([(kv_heads, dim), (1, kv_heads * dim), (kv_heads + 1, dim + 3)])
-        cache = call("KVCache", self.device, self.pages, self.page_size, *shape, stored)
+        latent = call.randint(1, dim) if shape == (kv_heads, dim) and call.chance() else 0
+        cache = call("KVCache", self.device, self.pages, self.page_size, *shape, stored, latent)
         if shape != (kv_heads, dim):
             cache = call("narrow_cache", cache, kv_heads, dim)
         queries_only = call.chance()
-        read = heads if queries_only else heads + 2 * kv_heads
-        qkv, out = (call.buffer(tokens, count * dim) for count in (read, heads))
+        read = heads if queries_only else heads + (1 if latent else 2) * kv_heads
+        qkv, out = call.buffer(tokens, read * dim), call.buffer(tokens, heads * (latent or dim))
         layer = (
             heads,
             kv_heads,
@@ -311,7 +312,7 @@ class Session:
         rotary = call.buffer(self.length, pairs), call.buffer(self.length, pairs), call.chance()
         norms, table = (self.new_norm(dim), self.new_norm(dim)), call.randint(0, self.tables - 1)
         variants = (
-            self.new_norm(dim),
+            None if latent else self.new_norm(dim),
             call.randint(0, dim - 2 * pairs),
             call.choice([0.0, 0.5]),
             *(call.buffer(1, call.choice([0, width])) for width in (self.length, heads)),
@@ -395,6 +396,13 @@ class Session:
         shared = [call.buffer(rows, width) if call.chance() else None for width in (outputs, 1)]
         self.record(kernel, logits, x, routes, experts, out, *shared * (kernel == "combine"))
 
+    def linear_by_head(self):
+        call, (logits, rows), (outputs, inputs) = self.call, self.rows(), self.widths(2)
+        count, kept, kind = call.randint(1, 3), call.randint(0, 5), call.choice(FLOAT_FORMATS)
+        weights = [self.float_weight(outputs, inputs, kind=(kind, None)) for _ in range(count)]
+        x, out = (call.buffer(rows, count * (width + kept)) for width in (inputs, outputs))
+        self.record("linear_by_head", logits, x, call("Experts", weights, 0.0, 0.0), out, kept)
+
     def collectives(self):
         """With one rank, so that nothing waits. `rank_calls` has several."""
         call, (logits, rows), [width] = self.call, self.rows(), self.widths(1)
@@ -447,7 +455,7 @@ class Session:
     def play(self):
         kernels = [self.embed_tokens, self.add_positions, self.norm, self.select_logit_rows]
         kernels += [self.softcap, self.activate, self.adapt, self.collectives, self.recur]
-        kernels += [self.linear, self.attend, self.mixture] * 2
+        kernels += [self.linear, self.attend, self.mixture] * 2 + [self.linear_by_head]
         others = [self.load, self.run, self.change_adapter, self.sample]
         actions = [self.call.choice(kernels), self.run]
         actions += self.call.random.choices(kernels + others * 3, k=self.call.randint(0, 6))

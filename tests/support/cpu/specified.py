@@ -155,7 +155,7 @@ def rotate(a, b, cos, sin):
 
 def attend(q, keys, values, seen, cap, sink=None):
     """One query, already scaled, over the positions in the range `seen`."""
-    state = *((F("-inf"), F(0)) if sink is None else (sink, F(1))), np.zeros_like(q)
+    state = *((F("-inf"), F(0)) if sink is None else (sink, F(1))), np.zeros_like(values[0])
     for start in range(seen.start // 128 * 128, seen.stop, 128):
         own = slice(max(start, seen.start), min(start + 128, seen.stop))
         scores = softcap(chain(q, keys[own]), cap) if cap else chain(q, keys[own])

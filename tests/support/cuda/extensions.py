@@ -119,6 +119,20 @@ def check_sigmoid_experts(kernels, rows=3, experts=12, picks=3, groups=3):
     compare(kernels, StepLimits(rows, 1, 1, 1, rows), work)
 
 
+def check_linear_by_head(kernels, rows=67, heads=2, inputs=72, outputs=70):
+    def work(side):
+        k = side.kernels
+        side.step.load(step_inputs([(rows, rows, [0])]))
+        matrices = side.random(heads, inputs, outputs, scale=inputs**-0.5).mT
+        joined = k.join_experts([k.pack(matrix) for matrix in matrices])
+        for kept in (0, 6):
+            x, out = (side.buffer(rows + 1, heads * (n + kept)) for n in (inputs, outputs))
+            k.linear_by_head(side.tokens, x, joined, out, kept)
+            yield out
+
+    compare(kernels, StepLimits(rows, 1, 1, 1, rows), work)
+
+
 def _flipped(w):
     return replace(w, levels=w.levels.flip(0)) if isinstance(w, IntegerMatrix) else w.flip(0)
 

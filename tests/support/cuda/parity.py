@@ -15,6 +15,10 @@ from lockstep.workers.models.decoder import load_decoder
 # (settings, page size): grouped, ungrouped with an odd head size, and two with the most options.
 ATTENTION_CASES = {
     "grouped": ({"heads": 4, "kv_heads": 1, "head_dim": 32, "pairs": 16}, 16),
+    "latent": (
+        {"heads": 3, "kv_heads": 1, "head_dim": 32, "latent": 24, "pairs": 4, "interleaved": True},
+        16,
+    ),
     "plain": ({"heads": 2, "kv_heads": 2, "head_dim": 24}, 5),
     "gemma": (
         {"heads": 3, "kv_heads": 1, "head_dim": 32, "pairs": 4, "interleaved": True}
@@ -141,13 +145,13 @@ class Pages:
 
     def __init__(self, side, attention, filled, count):
         size, shape = side.step.limits.page_size, (attention.kv_heads, attention.head_dim)
-        self.cache = side.kernels.new_kv_cache(count, size, *shape, side.dtype)
+        self.cache = side.kernels.new_kv_cache(count, size, *shape, side.dtype, attention.latent)
         if attention.v_norm:  # As in Gemma 4, the pages have room for a wider layer.
             wide = side.kernels.new_kv_cache(count, size, 3, math.prod(shape), side.dtype)
             self.cache = side.kernels.narrow_kv_cache(wide, *shape)
         self.prefix = list(range(filled // size))
         self._free = list(range(filled // size, count))
-        for pages in (self.cache.keys, self.cache.values):
+        for pages in [self.cache.keys] + [self.cache.values] * (not attention.latent):
             pages.fill_(torch.nan).view(-1, *shape)[:filled] = side.random(filled, *shape)
 
     def take(self, count):
@@ -165,14 +169,14 @@ def check_attention(kernels, settings, page_size, prefix=560):
         base = len(pages.prefix) * page_size
         tails = [pages.prefix + pages.take(-(-16 // page_size)) for _ in range(4)]
         fresh = pages.take(-(-140 // page_size))
-        width = (attention.heads + 2 * attention.kv_heads) * attention.head_dim
+        width = attention.qkv_width
         for sequences in (
             [(1, base + 1, tails[0]), (131, 131, fresh), (12, base + 12, tails[1])],
             [(1, base + n, tails[i]) for i, n in enumerate((2, 13, 1, 1))] + [(1, 132, fresh)],
             [(3, base + 4, tails[2]), (1, 133, fresh)],
         ):
             side.step.load(step_inputs(sequences))
-            out = side.buffer(160, attention.heads * attention.head_dim)
+            out = side.buffer(160, attention.heads * attention.value_dim)
             side.kernels.attend(side.step, side.buffer(160, width), attention, pages.cache, out)
             yield out
         # A layer that shares the cache reads what the last step wrote.

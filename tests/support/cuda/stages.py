@@ -113,6 +113,7 @@ class Checks:
         for integers in [True] if self.toy else [True, False]:
             self.check(extensions.check_experts, kernels, integers)
         self.check(extensions.check_sigmoid_experts, kernels)
+        self.check(extensions.check_linear_by_head, kernels)
         for bits in [] if self.toy else [4, 8]:
             self.check(extensions.check_bands, kernels, bits)
             self.check(extensions.check_bands, self.back_end(torch.float16), bits)

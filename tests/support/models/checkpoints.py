@@ -80,6 +80,8 @@ def _save_model(folder, family, seed, dtype, overrides):
     for name, buffer in model.named_buffers():
         if name.endswith("layer_scalar"):
             buffer -= 0.5 * torch.rand(1, generator=generator)
+        if name.endswith("e_score_correction_bias"):
+            buffer += 0.2 * torch.randn(buffer.shape, generator=generator)
     model.to(getattr(torch, dtype)).save_pretrained(folder)
 
 

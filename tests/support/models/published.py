@@ -115,6 +115,8 @@ _MISTRAL_SMALL = sizes("mistral", 40, 5120, 32_768, 32, 8, 131_072, 131_072) | {
     "rope_theta": 1e9,
     "sliding_window": None,
 }
+_SIGMOID = {"n_shared_experts": 1, "norm_topk_prob": True, "num_nextn_predict_layers": 1}
+_LATENT = _SIGMOID | {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "topk_method": "noaux_tc"}
 _FOUR_LAYERS = {"num_hidden_layers": 4}
 
 PUBLISHED = {
@@ -197,6 +199,69 @@ PUBLISHED = {
             sliding_window=4096,
         ),
         _FOUR_LAYERS,
+    ),
+    "deepseek-ai/DeepSeek-V3": Published(
+        _text(
+            "DeepseekV3",
+            sizes("deepseek_v3", 61, 7168, 18_432, 128, 128, 129_280, 163_840) | _LATENT,
+            first_k_dense_replace=3,
+            moe_intermediate_size=2048,
+            moe_layer_freq=1,
+            n_group=8,
+            n_routed_experts=256,
+            num_experts_per_tok=8,
+            q_lora_rank=1536,
+            qk_nope_head_dim=128,
+            rms_norm_eps=1e-6,
+            rope_scaling={"type": "yarn", "factor": 40, "original_max_position_embeddings": 4096}
+            | {"beta_fast": 32, "beta_slow": 1, "mscale": 1.0, "mscale_all_dim": 1.0},
+            rope_theta=10_000,
+            routed_scaling_factor=2.5,
+            scoring_func="sigmoid",
+            topk_group=4,
+            v_head_dim=128,
+        ),
+        # All 256 experts of one layer would take 22 GB.
+        {"num_hidden_layers": 2, "first_k_dense_replace": 1, "n_routed_experts": 16},
+    ),
+    "zai-org/GLM-4.5-Air": Published(
+        _text(
+            "Glm4Moe",
+            sizes("glm4_moe", 46, 4096, 10_944, 96, 8, 151_552, 131_072) | _SIGMOID,
+            attention_bias=True,
+            first_k_dense_replace=1,
+            head_dim=128,
+            moe_intermediate_size=1408,
+            n_group=1,
+            n_routed_experts=128,
+            num_experts_per_tok=8,
+            partial_rotary_factor=0.5,
+            rms_norm_eps=1e-5,
+            rope_theta=1_000_000,
+            routed_scaling_factor=1.0,
+            topk_group=1,
+            use_qk_norm=False,
+        ),
+        {"num_hidden_layers": 2, "n_routed_experts": 16},
+    ),
+    "zai-org/GLM-4.7-Flash": Published(
+        _text(
+            "Glm4MoeLite",
+            sizes("glm4_moe_lite", 47, 2048, 10_240, 20, 20, 154_880, 202_752) | _LATENT,
+            first_k_dense_replace=1,
+            moe_intermediate_size=1536,
+            n_group=1,
+            n_routed_experts=64,
+            num_experts_per_tok=4,
+            partial_rotary_factor=1.0,
+            q_lora_rank=768,
+            qk_nope_head_dim=192,
+            rms_norm_eps=1e-5,
+            rope_theta=1_000_000,
+            routed_scaling_factor=1.8,
+            topk_group=1,
+            v_head_dim=256,
+        )
     ),
     "mistralai/Ministral-8B-Instruct-2410": Published(
         _text(

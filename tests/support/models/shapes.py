@@ -67,6 +67,9 @@ SHAPES = {
         "rope_theta": 1e6,
         "rms_norm_eps": 1e-6,
     },
+    # Cut to three layers, it must still have some with experts.
+    "deepseek-v3": _of_any_depth("deepseek-ai/DeepSeek-V3") | {"first_k_dense_replace": 1},
+    "glm-4.7-flash": _of_any_depth("zai-org/GLM-4.7-Flash"),
 }
 
 # A Llama small enough for Triton's interpreter, which spends milliseconds on each row.
@@ -78,3 +81,9 @@ TOY = {
     "num_key_value_heads": 1,
     "head_dim": 16,
 }
+
+# What `tiny_checkpoint` needs for a small model with sigmoid routing, and with latent attention.
+SIGMOID_EXPERTS = {"n_routed_experts": 12, "num_experts_per_tok": 3, "n_group": 3, "topk_group": 2}
+SIGMOID_EXPERTS |= {"moe_intermediate_size": 64, "n_shared_experts": 2, "first_k_dense_replace": 1}
+DEEPSEEK = SIGMOID_EXPERTS | {"num_key_value_heads": 6, "q_lora_rank": 96, "kv_lora_rank": 64}
+DEEPSEEK |= {"head_dim": 16, "qk_rope_head_dim": 16, "qk_nope_head_dim": 24, "v_head_dim": 32}

@@ -26,6 +26,7 @@ from tests.support.models.decoding import (
 )
 from tests.support.models.hybrids import HYBRIDS
 from tests.support.models.published import TOWERED
+from tests.support.models.shapes import DEEPSEEK, SIGMOID_EXPERTS
 
 LENGTH = 72  # past every window and original length below
 WINDOW = {"sliding_window": 20}
@@ -91,6 +92,21 @@ CASES = {
     "gemma3": ("gemma3_text", GEMMA3 | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}),
     "glm": ("glm", {}),
     "glm4": ("glm4", {}),
+    "glm4-moe": ("glm4_moe", SIGMOID_EXPERTS | {"use_qk_norm": True, "attention_bias": True}),
+    "glm4-moe-lite": (
+        "glm4_moe_lite",
+        DEEPSEEK | {"n_group": 1, "topk_group": 1, "attention_bias": True, "rms_norm_eps": 0.1},
+    ),
+    "deepseek-v3": (
+        "deepseek_v3",
+        DEEPSEEK | {"rope_parameters": YARN | {"mscale": 0.7, "mscale_all_dim": 1.3}},
+    ),
+    "deepseek-v3-plain": (
+        "deepseek_v3",
+        DEEPSEEK
+        | {"q_lora_rank": None, "rope_interleave": False, "norm_topk_prob": False}
+        | {"first_k_dense_replace": 0, "n_shared_experts": 0, "kv_lora_rank": 21},
+    ),
     "gemma4-e2b": ("gemma4_text", GEMMA4_SMALL),
     "gemma4-12b": ("gemma4_unified_text", GEMMA4_LARGE | {"global_head_dim": 512}),
     "gemma4-26b": ("gemma4_text", GEMMA4_LARGE | GEMMA4_EXPERTS),
@@ -189,7 +205,9 @@ def test_older_configs_describe_the_same_model(case):
 def test_absent_keys_default_as_in_transformers(family):
     from transformers import AutoConfig
 
-    full = json.loads(AutoConfig.for_model(family).to_json_string(use_diff=False))
+    # With its own defaults, glm4_moe would rotate 21 values of each head.
+    heads = {"num_attention_heads": 32} if family == "glm4_moe" else {}
+    full = json.loads(AutoConfig.for_model(family, **heads).to_json_string(use_diff=False))
     sizes = ("model_type", "vocab_size", "hidden_size", "intermediate_size", "ffn_dim", "n_embd")
     counts = ("num_hidden_layers", "num_attention_heads", "n_layer", "n_head")
     assert describe({key: full[key] for key in sizes + counts if key in full}) == describe(full)

@@ -8,6 +8,7 @@ from lockstep.protos.errors import ModelError
 from lockstep.workers.architectures.architecture import Architecture
 from lockstep.workers.architectures.draft_heads import DraftHead
 from lockstep.workers.architectures.families import (
+    deepseek,
     eagle3,
     gemma,
     gemma4,
@@ -29,6 +30,7 @@ from lockstep.workers.architectures.settings import Settings
 
 # By `model_type`.
 FAMILIES: dict[str, Callable[[Settings], Architecture]] = {
+    "deepseek_v3": deepseek.deepseek_v3,
     "gemma2": gemma.gemma2,
     "gemma3": gemma.gemma3,
     "gemma3_text": gemma.gemma3_text,
@@ -38,6 +40,8 @@ FAMILIES: dict[str, Callable[[Settings], Architecture]] = {
     "gemma4_unified_text": gemma4.gemma4_unified_text,
     "glm": glm.glm,
     "glm4": glm.glm4,
+    "glm4_moe": deepseek.glm4_moe,
+    "glm4_moe_lite": deepseek.glm4_moe_lite,
     "gpt2": gpt2.gpt2,
     "gpt_oss": gpt_oss.gpt_oss,
     "granite": granite.granite,

@@ -10,8 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lockstep.kernels.extensions import BLOCK_ROWS, BlockKernels, IntegerKernels, IntegerMatrix
-from lockstep.kernels.integers import GROUP_SIZE, quantize
+from lockstep.kernels.extensions import (
+    BLOCK_ROWS,
+    BlockKernels,
+    ExpertKernels,
+    Experts,
+    IntegerKernels,
+    IntegerMatrix,
+)
+from lockstep.kernels.integers import GROUP_SIZE, dequantize, quantize
 from lockstep.kernels.interface import Activation, Kernels, Quantization, Weight
 from lockstep.protos.errors import StartupError
 from lockstep.workers.architectures.projections import Indices, Piece, Projection
@@ -153,9 +160,24 @@ class Packer:
         self.resident.append(weight)
         return weight
 
+    def pack_heads(self, kernels: ExpertKernels, matrices: Tensor) -> Experts:
+        """Floats [heads, outputs, inputs], for `linear_by_head`."""
+        weights = [self._kernels.pack(matrix) for matrix in matrices]
+        self.nbytes += sum(weight.nbytes for weight in weights)
+        heads = kernels.join_experts(weights)
+        self.resident += [*weights, heads]
+        return heads
+
     def are_equal(self, first: Piece, second: Piece) -> bool:
         """Whether two matrices of floats, of one shape, hold the same values."""
         return all(map(torch.equal, self._blocks(first), self._blocks(second)))
+
+    def matrix(self, piece: Piece) -> Tensor:
+        """Floats on the host, as [outputs, inputs], however they are stored. It may map a file."""
+        self._bias(piece)  # This checks the bias of zeros that GPTQ may have stored.
+        if self._is_integer(piece.source):
+            return dequantize(*self._read_alike([piece])).to("cpu", self._dtype)
+        return self._matrix(piece)
 
     def _blocks(self, piece: Piece) -> Iterator[Tensor]:
         for first in range(0, len(piece.outputs), BLOCK_ROWS):

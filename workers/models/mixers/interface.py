@@ -16,6 +16,11 @@ class PagedCache(NamedTuple):
 
     kv_heads: int
     head_dim: int
+    latent: int = 0  # as in `Attention`: the pages then hold only keys
+
+    @property
+    def position_values(self) -> int:
+        return self.kv_heads * self.head_dim * (1 if self.latent else 2)
 
 
 class Mixer(Protocol):

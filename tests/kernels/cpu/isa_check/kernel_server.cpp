@@ -115,7 +115,8 @@ std::any make(const std::string& kind, Arguments& a) {
   }
   if (kind == "KVCache") {
     Device& device = *a.object<Device>();
-    return own(new KVCache{device, a.next(), a.next(), a.next(), a.next(), a.next<Format>()});
+    return own(new KVCache{device, a.next(), a.next(), a.next(), a.next(), a.next<Format>(),
+                           a.next()});
   }
   if (kind == "narrowed") return own(new KVCache{*a.object<KVCache>(), a.next(), a.next()});
   if (kind == "States") {
@@ -167,6 +168,9 @@ void record(const std::string& name, Program& p, Arguments& a) {
   } else if (name == "route") {
     Call{p, &Program::route, a.rows(), a.matrix(), routes(),
          Routing{a.next<bool>(), a.floats(), a.next(), a.next(), a.floats()}};
+  } else if (name == "linear_by_head") {
+    Call{p, &Program::linear_by_head, a.rows(), a.matrix(), *a.object<Experts>(), a.matrix(),
+         a.next()};
   } else if (name == "expand") {
     Call{p, &Program::expand, a.rows(), a.matrix(), routes(), *a.object<Experts>(), a.matrix()};
   } else if (name == "combine") {

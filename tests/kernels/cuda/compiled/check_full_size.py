@@ -234,6 +234,22 @@ def test_the_widest_heads_with_every_variant_compile_for_the_smallest_card(dtype
         assert binary.metadata.shared <= SHARED_MEMORY_KB[86] * 1024, binary.name
 
 
+@pytest.mark.parametrize("dtype", [slow(torch.bfloat16), slow(torch.float32)], ids=str)
+def test_latent_attention_compiles_for_the_smallest_card(dtype):
+    with fake_gpu((8, 6)) as gpu:
+        kernels = CudaKernels(gpu, dtype, attention_backend="triton_attn")
+        step, attention = kernels.new_step(LIMITS), Attention(20, 1, 576, 0.1, latent=512)
+        step.load(step_inputs(STEPS[0]))
+        x, out = (kernels.buffer(8192, width) for width in (attention.qkv_width, 20 * 512))
+        heads = kernels.join_experts([kernels.pack(torch.empty(512, 448)) for _ in range(20)])
+        kernels.linear_by_head(Rows(step, "tokens"), out, heads, x[:, :-576], 64)
+        kernels.attend(step, x, attention, kernels.new_kv_cache(9, 16, 1, 576, dtype, 512), out)
+    binaries = compile_launches(gpu.launches, 86)
+    assert {"_linear_by_head", "_write_kv", "_attend"} <= {binary.name for binary in binaries}
+    for binary in binaries:
+        assert binary.metadata.shared <= SHARED_MEMORY_KB[86] * 1024, binary.name
+
+
 @cache
 def mixtral_launches():
     """Mixtral's experts, 256 small ones with every option, integer matrices and an adapter."""

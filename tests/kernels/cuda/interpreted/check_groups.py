@@ -32,6 +32,10 @@ DELTA_NET = {"num_hidden_layers": 2, "full_attention_interval": 2, "linear_num_k
 DELTA_NET |= {"linear_num_value_heads": 2, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
 GEMMA4 = WINDOW | {"global_head_dim": 32, "attention_k_eq_v": True, "num_hidden_layers": 2}
 YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 2}
+SIGMOID = {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 2, "topk_group": 1}
+SIGMOID |= {"moe_intermediate_size": 32, "first_k_dense_replace": 0}
+LATENT = SIGMOID | {"num_key_value_heads": 2, "q_lora_rank": 24, "kv_lora_rank": 20}
+LATENT |= {"qk_rope_head_dim": 16, "qk_nope_head_dim": 8, "v_head_dim": 12}
 SETTINGS = {
     "llama": {},
     "gpt2": {"n_inner": 64},
@@ -47,6 +51,9 @@ SETTINGS = {
     "gemma3_text": WINDOW,
     "glm": {},
     "glm4": {},
+    "glm4_moe": SIGMOID,
+    "glm4_moe_lite": LATENT | {"q_lora_rank": None, "mlp_layer_types": ["sparse"]},
+    "deepseek_v3": LATENT,
     "gemma4_text": GEMMA4
     | {"num_hidden_layers": 3, "num_kv_shared_layers": 1, "use_double_wide_mlp": True}
     | {"layer_types": ["full_attention", "sliding_attention", "full_attention"]}
@@ -62,7 +69,7 @@ SETTINGS = {
     "smollm3": {"no_rope_layer_interval": 1},
 }
 # Between them these have each kind of position, norm and MLP.
-UNLIKE = {"opt", "qwen3_moe", "gemma2", "glm4", "gemma4_text"}
+UNLIKE = {"opt", "qwen3_moe", "gemma2", "glm4", "gemma4_text", "deepseek_v3"}
 SMALL = {"max_num_seqs": 3, "max_num_batched_tokens": 3, "num_gpu_blocks_override": 128}
 
 

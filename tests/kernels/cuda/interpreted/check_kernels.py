@@ -56,6 +56,10 @@ def test_experts(dtype, integers, offload_bytes):
     assert on_host == store.offloaded_bytes >= offload_bytes
 
 
+def test_a_matrix_for_each_head():
+    extensions.check_linear_by_head(kernels(torch.bfloat16))
+
+
 def test_experts_in_groups_with_biases_and_a_clamp():
     extensions.check_sigmoid_experts(kernels(torch.float16))
 
@@ -87,6 +91,8 @@ def test_matmul_covers_a_last_band_that_is_not_full():
         slow("grouped", torch.float32, True),
         ("gemma", torch.float16, True),
         ("variants", torch.float32, False),
+        ("latent", torch.float16, False),
+        slow("latent", torch.float32, True),
     ],
 )
 def test_attention(case, dtype, deterministic):
