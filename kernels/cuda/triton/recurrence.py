@@ -13,8 +13,8 @@ from lockstep.kernels.cuda.layout.step import CudaStep
 from lockstep.kernels.recurrence import UNIT_EPS, Recurrence
 from lockstep.kernels.reference_recurrence import TensorStates
 
-_STATE_VALUES_PER_WARP = 1024
-_SCAN_WARPS = 4
+# A program of the scan is one warp, so that its sums need no barrier. It holds so many values.
+_STATE_VALUES = 1024
 # A graph's launches cannot follow the number of sequences, so programs take them in turns.
 _SEQUENCES_AT_ONCE = 16
 
@@ -193,14 +193,14 @@ def recur(step: CudaStep, x: Tensor, layer: Recurrence, states: TensorStates, ou
         num_warps=1, enable_fp_fusion=False,
     )  # fmt: skip
     block_k = power_of_2(key_dim)
-    block_v = min(power_of_2(value_dim), _SCAN_WARPS * _STATE_VALUES_PER_WARP // block_k)
+    block_v = min(power_of_2(value_dim), _STATE_VALUES // block_k)
     blocks = triton.cdiv(value_dim, block_v)
     _scan[blocks, heads, min(rows, step.limits.max_seqs, _SEQUENCES_AT_ONCE)](
         x, mixed, gates, states.tails, states.matrices, layer.skip, y, step.seq_starts,
         step.state_sources, step.state_targets, step.seq_count, x.stride(0), **sizes,
         BLOCK_V=block_v, BLOCK_K=block_k, BLOCK_TAPS=power_of_2(taps),
         BLOCK_C=power_of_2(triton.cdiv(channels, blocks * heads)),
-        num_warps=_SCAN_WARPS, num_stages=1, enable_fp_fusion=False,
+        num_warps=1, num_stages=1, enable_fp_fusion=False,
     )  # fmt: skip
     width = layer.norm_width
     _gate_and_norm[rows, out.shape[1] // width](

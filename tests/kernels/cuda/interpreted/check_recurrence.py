@@ -20,7 +20,7 @@ RULES = pytest.mark.parametrize("rule", ["delta", "mamba2"])
 @RULES
 def test_odd_shapes_match_the_reference(rule, monkeypatch):
     # A head then takes two programs, and a program two sequences.
-    monkeypatch.setattr(recurrence, "_STATE_VALUES_PER_WARP", 16)
+    monkeypatch.setattr(recurrence, "_STATE_VALUES", 64)
     monkeypatch.setattr(recurrence, "_SEQUENCES_AT_ONCE", 2)
     layer = random_layer(rule, (2, 4, 5, 11, 3))
     x, results = random_rows(layer, 5), []
