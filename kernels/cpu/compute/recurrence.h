@@ -14,19 +14,32 @@ INLINE Vec softplus(Vec x) {
   return fma(s + s, p, larger(Vec{}, x));
 }
 
+// `kCount` vectors of channels from `at` on, of which each has `n` values or more.
+template <int kCount>
+INLINE void convolve_vectors(const Recurrence& job, const float* const* history, Index at, Index n,
+                             float* out) {
+  const float* bias = job.filter_bias;
+  Vec sums[kCount] = {};
+  for (Index tap = 0; tap < job.shape.taps; ++tap) {
+    const float *x = history[tap] + at, *filter = job.filters.data + tap * job.filters.stride + at;
+    UNROLL for (int v = 0; v < kCount; ++v) {
+      sums[v] = fma(load_up_to(x + v * kLanes, n), load_up_to(filter + v * kLanes, n), sums[v]);
+    }
+  }
+  UNROLL for (int v = 0; v < kCount; ++v) {
+    if (bias) sums[v] += load_up_to(bias + at + v * kLanes, n);
+    store_up_to(out + v * kLanes, n, times_sigmoid(sums[v], sums[v]));
+  }
+}
+
 void convolve(const Recurrence& job, const float* const* history, Index first, Index width,
               float* out) {
-  const Index taps = job.shape.taps;
-  for (Index i = 0; i < width; i += kLanes) {
-    const Index at = first + i, n = width - i;
-    Vec sum = {};
-    for (Index tap = 0; tap < taps; ++tap) {
-      const float* filter = job.filters.data + tap * job.filters.stride;
-      sum = fma(load_up_to(history[tap] + at, n), load_up_to(filter + at, n), sum);
-    }
-    if (job.filter_bias) sum += load_up_to(job.filter_bias + at, n);
-    store_up_to(out + i, n, times_sigmoid(sum, sum));
+  constexpr int kAtOnce = 4;  // Their long chains of operations overlap.
+  Index i = 0;
+  for (; i + kAtOnce * kLanes <= width; i += kAtOnce * kLanes) {
+    convolve_vectors<kAtOnce>(job, history, first + i, kLanes, out + i);
   }
+  for (; i < width; i += kLanes) convolve_vectors<1>(job, history, first + i, width - i, out + i);
 }
 
 void scale_to_length(float* x, Index width, float length) {
@@ -75,6 +88,7 @@ template <bool kRecall, bool kLast>
 INLINE void advance(const float* from, float* to, Index key_dim, const float* q,
                     const float* next_k, Vec decay, const StateRow& news, StateRow& out,
                     StateRow& recalled, const float* following) {
+#pragma GCC unroll 4
   for (Index i = 0; i < key_dim; ++i) {
     const Vec query = splat(q[i]), key = splat(q[key_dim + i]);
     UNROLL for (int v = 0; v < kStateVectors; ++v) {
@@ -129,7 +143,7 @@ INLINE void scan_by_rule(const Recurrence& job, const Strip& strip, float* spare
     float* to = strip.targets[t] >= 0 ? strip.state + strip.targets[t] * strip.slot_floats : spare;
     if (t + 1 < strip.tokens) {
       const float* next_k = record + layout.floats + key_dim;
-      advance<kDelta, false>(from, to, key_dim, record, next_k, decay, news, out, recalled, nullptr);
+      advance<kDelta, false>(from, to, key_dim, record, next_k, decay, news, out, recalled, from);
     } else {
       advance<false, true>(from, to, key_dim, record, nullptr, decay, news, out, recalled,
                            following);

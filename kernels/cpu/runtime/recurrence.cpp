@@ -10,6 +10,8 @@ namespace {
 
 constexpr Index kMaxTaps = 16;
 constexpr Index kLineFloats = 16;
+// Each step streams through a slot. From this size, few slots share a huge page.
+constexpr Index kHugeSlotFloats = 1 << 17;
 
 Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 
@@ -127,7 +129,8 @@ States::States(const Device& device, Index slot_count, const StateShape& given)
       head_floats(round_up(shape.value_dim, isa.state_columns)),
       matrix_floats(shape.heads * shape.key_dim * head_floats),
       slot_floats(round_up(matrix_floats + (shape.taps - 1) * channels, kLineFloats)),
-      memory_(slots * slot_floats * sizeof(float), Mapping::kSparse),
+      memory_(slots * slot_floats * sizeof(float),
+              slot_floats < kHugeSlotFloats ? Mapping::kSparse : Mapping::kDense),
       zeros_(channels * sizeof(float), Mapping::kSparse) {}
 
 float* States::tail(Index slot, Index age) const {
