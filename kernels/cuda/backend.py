@@ -234,7 +234,10 @@ class CudaKernels(LinearKernels):
             gather_logits(exchange, logits[:n], bounds)
 
     def record(self, step: Step, forward: Callable[[], None]) -> Recording:
-        """Warm up, capture and check `forward`, changing no page. Every rank calls it."""
+        """Warm up, capture and check `forward`, changing no page. Every rank calls it.
+
+        State slot 0 must hold nothing yet.
+        """
         step, limits = _own(step), step.limits
         recording = Recording(step, forward, self._ops)
         remedy = "Lower --gpu-memory-utilization or --max-num-seqs, or pass --enforce-eager."

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from lockstep.bench.workloads import Workload
 from lockstep.protos.model import ResolvedModel
 from lockstep.workers.architectures.families import describe
+from lockstep.workers.architectures.recurrent import LayerDeltaNet, LayerRecurrence
+from lockstep.workers.loading.adapters import layer_matrices
 
 # Integer multiply-adds in the time of one f32 FMA, for weights of 4 and of 8 bits. A product of
 # bytes does four, and one of 16-bit values two. AVX2's product of bytes saturates on 8-bit weights.
@@ -38,14 +40,14 @@ class ModelCost:
     layers: Matrices
     head: Matrices
     attention_flops_per_position: int  # one query against one cached position, in all layers
+    state_bytes: int  # of one sequence's matrices in all recurrent layers
+    state_flops: int  # to take one token through those
 
     @classmethod
     def of(cls, model: ResolvedModel, isa: str, pack_weights: bool = True) -> "ModelCost":
         """With `pack_weights` every 16-bit matrix counts as packed, which no model can better."""
         shape = describe(model.hf_config)
-        attention = 2 * (shape.heads + shape.kv_heads) * shape.head_dim
-        mlp = (3 if shape.gated_mlp else 2) * shape.mlp_size
-        layer_weights = len(shape.layers) * shape.hidden_size * (attention + mlp)
+        layer_weights = sum(m.outputs * m.inputs for m in layer_matrices(shape).values())
         head_weights = shape.vocab_size * shape.embedding_size
         speedups = _INTEGER_SPEEDUPS.get(isa, _WIDENING_SPEEDUPS)
         float_bits = 32 if model.dtype == "float32" else _PACKED_BITS if pack_weights else 16
@@ -59,24 +61,34 @@ class ModelCost:
             layers = Matrices(layer_weights, 8.5, speedups[8])
         if model.quantization:
             head = Matrices(head_weights, 8.5, speedups[8])
-        return cls(layers, head, len(shape.layers) * 4 * shape.heads * shape.head_dim)
+        head_dims = sum(layer.head_dim or shape.head_dim for layer in shape.attention_layers)
+        state_bytes = state_flops = 0
+        for layer in shape.layers:
+            if isinstance(layer, LayerRecurrence):
+                values = layer.heads * layer.key_dim * layer.value_dim
+                state_bytes += 4 * values
+                # Each value decays, is updated and is read. The delta rule reads it once more.
+                state_flops += values * (7 if isinstance(layer, LayerDeltaNet) else 5)
+        return cls(layers, head, 4 * shape.heads * head_dims, state_bytes, state_flops)
 
 
 def limit_tokens_per_s(
     workload: Workload, cost: ModelCost, read_bytes_per_s: float, fma_flops_per_s: float
 ) -> float:
-    """Each step takes the longer of reading the weights once and doing its sums.
+    """Each step takes the longer of reading the weights and states once and doing its sums.
 
-    Attention is counted only over a shared prefix, so elsewhere the limit is a little too high.
+    Attention is counted only over a shared prefix, and writes not at all, so the limit is a little
+    too high.
     """
-    read_s = (cost.layers.nbytes + cost.head.nbytes) / read_bytes_per_s
+    read_bytes = cost.layers.nbytes + cost.head.nbytes + workload.sequences * cost.state_bytes
+    read_s = read_bytes / read_bytes_per_s
 
     def step_s(flops_per_sequence: float) -> float:
         return max(read_s, workload.sequences * flops_per_sequence / fma_flops_per_s)
 
     attention = cost.attention_flops_per_position * workload.prefix_tokens
-    total_s = (workload.output_tokens - 1) * step_s(cost.layers.flops + cost.head.flops + attention)
+    per_token = cost.layers.flops + attention + cost.state_flops
+    total_s = (workload.output_tokens - 1) * step_s(per_token + cost.head.flops)
     if not workload.decode_only:
-        per_token = cost.layers.flops + attention
         total_s += step_s(per_token * workload.input_tokens + cost.head.flops)
     return workload.counted_tokens / total_s

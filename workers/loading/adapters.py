@@ -92,7 +92,7 @@ def _modules(
     config.forbid(*_UNSUPPORTED)
     if str(config.values.get("init_lora_weights") or True).lower() not in _LEAVE_THE_BASE:
         config.refuse("init_lora_weights", "may alter the base model: save it as a plain LoRA")
-    targets, modules = _targets(arch), {}
+    targets, modules = layer_matrices(arch), {}
     for tensor in shapes:
         match = _TENSOR.fullmatch(tensor)
         module = reduce(str.removeprefix, arch.names.prefixes, match[1] if match else "")
@@ -129,7 +129,8 @@ def _modules(
     return modules
 
 
-def _targets(arch: Architecture) -> dict[str, Projection]:
+def layer_matrices(arch: Architecture) -> dict[str, Projection]:
+    """By name, the layers' matrices that every token passes through, but for routers."""
     targets = []
     for layer, mixer in enumerate(arch.layers):
         if isinstance(mixer, LayerRecurrence):

@@ -126,8 +126,8 @@ void bind_adapters(nb::module_& m, nb::class_<Recording>& program) {
 
 void bind_recurrence(nb::module_& m, nb::class_<Recording>& program) {
   nb::class_<States>(m, "States")
-      .def("__init__", [](States* self, const Device& device, Index slots, Index groups, Index heads,
-                          Index key_dim, Index value_dim, Index taps) {
+      .def("__init__", [](States* self, const Device& device, Index slots, Index groups,
+                          Index heads, Index key_dim, Index value_dim, Index taps) {
         new (self) States(device, slots, {groups, heads, key_dim, value_dim, taps});
       });
   program.def("recur", [](Recording& r, Step& step, Array x, bool delta, Array filters,

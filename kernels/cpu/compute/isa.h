@@ -190,7 +190,8 @@ struct Isa {
 
   Index state_columns;
   // `history` has the convolution's input for each tap. The last is the token's own row of `x`.
-  void (*prepare_record)(const Recurrence&, const float* const* history, Index group, float* record);
+  void (*prepare_record)(const Recurrence&, const float* const* history, Index group,
+                         float* record);
   void (*scan_strip)(const Recurrence&, const Strip&, float* spare);  // room for a strip
 
   bool (*block_maxima)(const float* x, Index n, float* maxima);  // whether all of x is finite

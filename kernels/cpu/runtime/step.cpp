@@ -51,7 +51,8 @@ void read_state_slots(const StepInputs& inputs, const std::vector<Sequence>& seq
   batch.state_targets.resize(tokens, -1);
   for (Index s = 0; s < seqs; ++s) {
     const Sequence& own = sequences[s];
-    if (own.rows) batch.runs.push_back({own.first_row, own.rows, sources.empty() ? -1 : sources[s]});
+    const Index source = sources.empty() ? -1 : sources[s];
+    if (own.rows) batch.runs.push_back({own.first_row, own.rows, source});
   }
   const auto is_slot = [&](Index slot) {
     require(slot >= -1, "a state slot must be -1 or more, not ", slot);

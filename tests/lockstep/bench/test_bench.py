@@ -10,6 +10,7 @@ from lockstep.cli.main import main
 from lockstep.protos.config import ModelConfig
 from lockstep.workers.loading.resolve import resolve_model
 from tests.support.models.checkpoints import chat_model, tiny_checkpoint
+from tests.support.models.published import PUBLISHED
 from tests.support.surface.reports import check_format
 
 
@@ -63,6 +64,22 @@ def test_only_a_dense_model_has_a_limit(unlike):
 
     assert limit() > 0
     assert limit(**unlike) is None
+
+
+def test_the_limits_of_a_hybrid_count_each_kind_of_layer(tmp_path):
+    """Qwen3.5-0.8B has 752 million weights, and 18 layers with 16 states of 128 by 128."""
+    (tmp_path / "config.json").write_text(json.dumps(PUBLISHED["Qwen/Qwen3.5-0.8B"].config))
+    model = resolve_model(ModelConfig(str(tmp_path), load_format="dummy"))
+    cost, states = ModelCost.of(model, "avx2", pack_weights=False), 18 * 16 * 128 * 128
+    assert cost.layers.weights + cost.head.weights == pytest.approx(752.4e6, rel=1e-3)
+    assert cost.attention_flops_per_position == 6 * 4 * 8 * 256
+    stream, prompt = (WORKLOADS[name] for name in ("one-stream", "prompt"))
+    assert limit_tokens_per_s(stream, cost, 1e9, 1e15) == pytest.approx(
+        1e9 / (2 * 752e6 + 4 * states), rel=2e-3
+    )
+    assert limit_tokens_per_s(prompt, cost, 1e15, 1e9) == pytest.approx(
+        1e9 / (2 * 498e6 + 7 * states), rel=2e-3
+    )
 
 
 def test_prompts_share_only_their_prefix():

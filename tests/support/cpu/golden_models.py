@@ -36,6 +36,11 @@ _WINDOW = {"sliding_window": 21}
 _QWEN = _LLAMA | _WINDOW | {"use_sliding_window": True, "max_window_layers": 1}
 _DELTA_NET = _LLAMA | {"full_attention_interval": 2, "linear_num_key_heads": 2}
 _DELTA_NET |= {"linear_num_value_heads": 4, "linear_key_head_dim": 21, "linear_value_head_dim": 37}
+_QWEN_EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 40}
+_QWEN_EXPERTS |= {"shared_expert_intermediate_size": 56}
+_MAMBA2 = {"num_hidden_layers": 4, "hybrid_override_pattern": "M-*E", "n_groups": 2}
+_MAMBA2 |= {"mamba_num_heads": 6, "mamba_head_dim": 11, "ssm_state_size": 21}
+_NEMOTRON_EXPERTS = {"moe_intermediate_size": 40, "moe_shared_expert_intermediate_size": 56}
 _GEMMA = _LLAMA | _WINDOW | {"query_pre_attn_scalar": 48}
 _TRAINED = {"original_max_position_embeddings": 40}
 _ALTERNATING = _WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}
@@ -70,6 +75,9 @@ FAMILIES = {
     "qwen3": _QWEN,
     "qwen3_moe": _QWEN | {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 40},
     "qwen3_5_text": _DELTA_NET,
+    "qwen3_5_moe_text": _DELTA_NET | _QWEN_EXPERTS,
+    "qwen3_next": _DELTA_NET | _QWEN_EXPERTS | {"mlp_only_layers": [0]},
+    "nemotron_h": _LLAMA | _MAMBA2 | _NEMOTRON_EXPERTS,
     "gemma2": _GEMMA | {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 4.0},
     "gemma3_text": _GEMMA | {"sliding_window_pattern": 2},
     "glm": _LLAMA,

@@ -34,12 +34,15 @@ from lockstep.workers.rank.start import start_engine
 from tests.support.cuda import extensions, parity, speed
 from tests.support.cuda.rank_processes import run_group
 from tests.support.engine.runs import run
+from tests.support.models import recurrence
 from tests.support.models.checkpoints import tiny_checkpoint
 from tests.support.models.decoding import load_oracle, oracle_logits
 from tests.support.models.shapes import TOY
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LLAMA_HEADS = {"heads": 32, "kv_heads": 8, "head_dim": 128, "pairs": 64}
+# The groups, heads, sizes and taps of Qwen3.5-9B and of Nemotron Nano 2.
+RECURRENT_LAYERS = {"delta": (16, 32, 128, 128, 4), "mamba2": (8, 128, 128, 80, 4)}
 
 
 class Checks:
@@ -107,6 +110,15 @@ class Checks:
             self.check(parity.check_page_tables, kernels)
         self.check(parity.check_sampling, kernels, *((8, 40) if self.toy else (24, 128_256)))
         kernels = self.back_end()
+        for rule, shape in RECURRENT_LAYERS.items():
+            shape = (1, 1, 8, 4, 2) if self.toy else shape
+            self.check(recurrence.check_against_the_reference, kernels, rule, shape, 2e-2)
+            with self.part(f"the bits of the {rule} rule in any batch"):
+                layer = recurrence.random_layer(rule, shape, kernels.device)
+                sizes = (8, 4) if self.toy else (40, 40)
+                recurrence.check_any_cut_gives_the_same_bits(
+                    recurrence.Recurring(kernels, layer), *sizes
+                )
         self.check(extensions.check_integers, kernels)
         self.check(extensions.check_quantization, kernels)
         self.check(extensions.check_adapters, kernels)

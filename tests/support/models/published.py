@@ -3,10 +3,11 @@
 Keys that only training or a tower reads are left out, and so are a tower's sizes.
 """
 
+import math
 from dataclasses import dataclass, field
 
 # The model types that only put towers around a text model of another type.
-TOWERED = {"gemma3", "gemma4", "gemma4_unified", "mistral3"}
+TOWERED = {"gemma3", "gemma4", "gemma4_unified", "mistral3", "qwen3_5", "qwen3_5_moe"}
 
 _SLIDING, _FULL = ["sliding_attention"], ["full_attention"]
 
@@ -117,9 +118,120 @@ _MISTRAL_SMALL = sizes("mistral", 40, 5120, 32_768, 32, 8, 131_072, 131_072) | {
 }
 _SIGMOID = {"n_shared_experts": 1, "norm_topk_prob": True, "num_nextn_predict_layers": 1}
 _LATENT = _SIGMOID | {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "topk_method": "noaux_tc"}
+
+
+def _qwen_hybrid(config, value_heads, **rest):
+    common = {
+        "full_attention_interval": 4,
+        "head_dim": 256,
+        "linear_conv_kernel_dim": 4,
+        "linear_key_head_dim": 128,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": value_heads,
+        "linear_value_head_dim": 128,
+        "mlp_only_layers": [],
+        "rms_norm_eps": 1e-6,
+    }
+    return config | common | rest
+
+
+def _qwen3_5(model_class, config, value_heads, tied, **rest):
+    """Its dtype is stated only for the text model."""
+    rope = {"rope_type": "default", "rope_theta": 10_000_000, "partial_rotary_factor": 0.25}
+    text = _qwen_hybrid(config, value_heads, **rest) | {
+        "attn_output_gate": True,
+        "dtype": "bfloat16",
+        "layer_types": (["linear_attention"] * 3 + _FULL) * (config["num_hidden_layers"] // 4),
+        "mamba_ssm_dtype": "float32",
+        "mtp_num_hidden_layers": 1,
+        "mtp_use_dedicated_embeddings": False,
+        "rope_parameters": rope | {"mrope_interleaved": True, "mrope_section": [11, 11, 10]},
+        "tie_word_embeddings": tied,
+    }
+    text = {key: value for key, value in text.items() if value is not None}
+    model_type = config["model_type"].removesuffix("_text")
+    return towered(model_class, model_type, text, dtype=None, tie_word_embeddings=tied)
+
+
+def _nemotron(pattern, hidden, mlp, heads, kv_heads, context, **rest):
+    config = sizes("nemotron_h", len(pattern), hidden, mlp, heads, kv_heads, 131_072, context)
+    mamba2 = {"chunk_size": 128, "conv_kernel": 4, "n_groups": 8, "ssm_state_size": 128}
+    mamba2 |= {"mamba_hidden_act": "silu", "mamba_proj_bias": False, "use_conv_bias": True}
+    return _text("NemotronH", config | mamba2, **rest) | {
+        "head_dim": 128,
+        "hybrid_override_pattern": pattern,
+        "layer_norm_epsilon": 1e-5,
+        "mlp_hidden_act": "relu2",
+        "sliding_window": None,
+        "tie_word_embeddings": False,
+    }
+
+
+_QWEN_EXPERTS = {"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512}
 _FOUR_LAYERS = {"num_hidden_layers": 4}
 
 PUBLISHED = {
+    "Qwen/Qwen3.5-0.8B": Published(
+        _qwen3_5(
+            "Qwen3_5", sizes("qwen3_5_text", 24, 1024, 3584, 8, 2, 248_320, 262_144), 16, True
+        ),
+        _FOUR_LAYERS,
+    ),
+    "Qwen/Qwen3.5-35B-A3B": Published(
+        _qwen3_5(
+            "Qwen3_5Moe",
+            sizes("qwen3_5_moe_text", 40, 2048, None, 16, 2, 248_320, 262_144) | _QWEN_EXPERTS,
+            value_heads=32,
+            tied=False,
+            num_experts=256,
+            num_experts_per_tok=8,
+        ),
+        {"num_hidden_layers": 2, "layer_types": ["linear_attention", *_FULL]},
+    ),
+    "Qwen/Qwen3-Next-80B-A3B-Instruct": Published(
+        _text(
+            "Qwen3Next",
+            _qwen_hybrid(sizes("qwen3_next", 48, 2048, 5120, 16, 2, 151_936, 262_144), 32),
+            **_QWEN_EXPERTS,
+            decoder_sparse_step=1,
+            norm_topk_prob=True,
+            num_experts=512,
+            num_experts_per_tok=10,
+            partial_rotary_factor=0.25,
+            rope_scaling=None,
+            rope_theta=10_000_000,
+        ),
+        {"num_hidden_layers": 2, "full_attention_interval": 2, "mlp_only_layers": [1]},
+    ),
+    "nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": Published(
+        _nemotron(
+            "MEMEM*E" * 5 + "MEMEMEM*EMEMEMEME",
+            *(2688, 1856, 32, 2, 262_144),
+            mamba_head_dim=64,
+            mamba_num_heads=64,
+            moe_intermediate_size=1856,
+            moe_shared_expert_intermediate_size=3712,
+            n_group=1,
+            n_routed_experts=128,
+            n_shared_experts=1,
+            norm_topk_prob=True,
+            num_experts_per_tok=6,
+            partial_rotary_factor=1.0,
+            rope_theta=10_000,
+            routed_scaling_factor=2.5,
+            topk_group=1,
+        ),
+        {"num_hidden_layers": 3, "hybrid_override_pattern": "M*E"},
+    ),
+    "nvidia/NVIDIA-Nemotron-Nano-9B-v2": Published(
+        _nemotron(
+            "M-M-M-MM-M-M-M*-M-M-M*-M-M-M-M*-M-M-M-M*-M-MM-M-M-M-M-M-",
+            *(4480, 15_680, 40, 8, 131_072),
+            mamba_head_dim=80,
+            mamba_num_heads=128,
+            time_step_limit=[0.0, math.inf],
+        )
+    ),
     "google/gemma-4-E2B-it": Published(
         towered("Gemma4", "gemma4", _GEMMA4_E2B, audio_config={"num_hidden_layers": 1}),
         {"num_hidden_layers": 7, "num_kv_shared_layers": 2},

@@ -8,6 +8,7 @@ import torch
 from lockstep.kernels.inputs import StepInputs, StepLimits
 from lockstep.kernels.interface import Norm
 from lockstep.kernels.recurrence import Recurrence, StateShape
+from lockstep.kernels.reference import ReferenceKernels
 
 SLOTS = 64
 
@@ -60,6 +61,17 @@ class Recurring:
             frame[-1].isnan().all() and frame[:, :16].isnan().all() and frame[:, -16:].isnan().all()
         )
         return frame[:-1, 16:-16].float().cpu().split(counts)
+
+
+def check_against_the_reference(kernels, rule, shape, tolerance):
+    """Two steps, of which the second resumes from states that the first saved."""
+    layer = random_layer(rule, shape, kernels.device)
+    x, results = random_rows(layer, 5).bfloat16().float(), []
+    for back_end in (kernels, ReferenceKernels(kernels.device)):
+        run = Recurring(back_end, layer, slots=2)
+        first = run((x[:3], -1, {0: 0, 2: 1}))
+        results.append([*first, *run((x[1:2], 0, {}), (x[:1], -1, {}), (x[3:], 1, {0: 1}))])
+    torch.testing.assert_close(*results, atol=tolerance, rtol=tolerance)
 
 
 def check_any_cut_gives_the_same_bits(run, length, steps, seed=0):

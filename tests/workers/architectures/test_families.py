@@ -194,7 +194,7 @@ def as_transformers_4_wrote(config):
 
 
 @pytest.mark.parametrize(
-    "case", [case for case in CASES if not case.startswith(("gpt2", "opt", "gemma4"))]
+    "case", [case for case in CASES if not case.startswith(("gpt2", "opt", "gemma4", "nemotron"))]
 )
 def test_older_configs_describe_the_same_model(case):
     config = read_config(checkpoint(case))

@@ -18,6 +18,7 @@ from lockstep.workers.architectures.families import (
     granite,
     llama,
     mistral,
+    nemotron,
     olmo,
     opt,
     phi3,
@@ -51,6 +52,7 @@ FAMILIES: dict[str, Callable[[Settings], Architecture]] = {
     "mistral": mistral.mistral,
     "mistral3": mistral.mistral3,
     "mixtral": mistral.mixtral,
+    "nemotron_h": nemotron.nemotron_h,
     "olmo": olmo.olmo,
     "olmo2": olmo.olmo2,
     "olmo3": olmo.olmo3,
@@ -58,8 +60,12 @@ FAMILIES: dict[str, Callable[[Settings], Architecture]] = {
     "phi3": phi3.phi3,
     "qwen2": qwen.qwen2,
     "qwen3": qwen.qwen3,
+    "qwen3_5": qwen3_5.qwen3_5,
+    "qwen3_5_moe": qwen3_5.qwen3_5_moe,
+    "qwen3_5_moe_text": qwen3_5.qwen3_5_moe_text,
     "qwen3_5_text": qwen3_5.qwen3_5_text,
     "qwen3_moe": qwen.qwen3_moe,
+    "qwen3_next": qwen3_5.qwen3_next,
     "smollm3": smollm3.smollm3,
 }
 

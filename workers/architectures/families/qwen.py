@@ -5,7 +5,7 @@ from dataclasses import replace
 from lockstep.workers.architectures.architecture import Architecture, TensorNames
 from lockstep.workers.architectures.families.llama import llama
 from lockstep.workers.architectures.families.mistral import with_window
-from lockstep.workers.architectures.mixture import read_mixture
+from lockstep.workers.architectures.mixture import Mixture, read_mixture
 from lockstep.workers.architectures.settings import Settings
 
 
@@ -23,10 +23,13 @@ def qwen3_moe(config: Settings) -> Architecture:
     model = qwen3(config.with_values(max_window_layers=0))
     size = config.count("moe_intermediate_size", 768)
     mixture = read_mixture(config, 128, size, config.flag("norm_topk_prob", False))
-    listed, every = (
-        config.values.get("mlp_only_layers") or [],
-        config.count("decoder_sparse_step", 1),
-    )
+    return with_experts(model, config, mixture)
+
+
+def with_experts(model: Architecture, config: Settings, mixture: Mixture) -> Architecture:
+    """The model with `mixture` in all the layers that the config does not keep dense."""
+    listed = config.values.get("mlp_only_layers") or []
+    every = config.count("decoder_sparse_step", 1)
     if not isinstance(listed, list):
         config.refuse("mlp_only_layers", "must be a list")
     dense = frozenset(i for i in range(len(model.layers)) if i in listed or (i + 1) % every)

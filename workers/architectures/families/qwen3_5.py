@@ -5,22 +5,61 @@ On text, the three axes of Qwen3.5's M-RoPE hold one position, which makes it pl
 
 from dataclasses import replace
 
-from lockstep.workers.architectures.architecture import Architecture, TensorNames
+from lockstep.workers.architectures.architecture import Architecture, TensorNames, without_towers
 from lockstep.workers.architectures.draft_heads import DraftHead, mtp_head
 from lockstep.workers.architectures.families.llama import llama
+from lockstep.workers.architectures.families.qwen import with_experts
+from lockstep.workers.architectures.mixture import Mixture, MixtureNames, read_mixture
 from lockstep.workers.architectures.recurrent import read_delta_net
 from lockstep.workers.architectures.settings import Settings
 
 NAMES = TensorNames(
-    prefixes=("model.", "language_model."),
-    ignored=rf"{TensorNames.ignored}|(visual|mtp)\..*",
+    ignored=rf"{TensorNames.ignored}|mtp\..*",
     q_norm="self_attn.q_norm",
     k_norm="self_attn.k_norm",
 )
 
 
 def qwen3_5_text(config: Settings) -> Architecture:
-    return _hybrid(config.with_defaults(num_key_value_heads=4), fused=False)
+    # Tools that save the text model alone often keep the names that it had beside the tower.
+    model = _hybrid(config.with_defaults(num_key_value_heads=4), fused=False)
+    return without_towers(model, "visual")
+
+
+def qwen3_5_moe_text(config: Settings) -> Architecture:
+    config = config.with_defaults(num_key_value_heads=2, num_experts_per_tok=8)
+    mixture = _mixture(config, experts=256, renormalize=True)
+    model = qwen3_5_text(config.with_values(intermediate_size=mixture.size))
+    return replace(model, mixture=mixture)
+
+
+def qwen3_5(config: Settings) -> Architecture:
+    return qwen3_5_text(_text_config(config))
+
+
+def qwen3_5_moe(config: Settings) -> Architecture:
+    return qwen3_5_moe_text(_text_config(config))
+
+
+def qwen3_next(config: Settings) -> Architecture:
+    config = config.with_defaults(num_key_value_heads=2, num_experts_per_tok=10)
+    mixture = _mixture(config, experts=512, renormalize=config.flag("norm_topk_prob", True))
+    return with_experts(_hybrid(config, fused=True), config, mixture)
+
+
+def _text_config(config: Settings) -> Settings:
+    """Either level of a multimodal config may tie the head."""
+    text = config.section("text_config")
+    tied = any(level.flag("tie_word_embeddings", False) for level in (config, text))
+    return text.with_values(tie_word_embeddings=tied)
+
+
+def _mixture(config: Settings, experts: int, renormalize: bool) -> Mixture:
+    return replace(
+        read_mixture(config, experts, config.count("moe_intermediate_size", 512), renormalize),
+        shared_size=config.count("shared_expert_intermediate_size", 512),
+        names=MixtureNames(shared="shared_expert", shared_gate="shared_expert_gate"),
+    )
 
 
 def _hybrid(config: Settings, fused: bool) -> Architecture:

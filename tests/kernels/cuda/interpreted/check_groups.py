@@ -22,6 +22,7 @@ from tests.support.engine.runs import run
 from tests.support.marks import slow
 from tests.support.models.adapters import make_adapter
 from tests.support.models.checkpoints import VOCAB_SIZE, tiny_checkpoint
+from tests.support.models.hybrids import NEMOTRON_EXPERTS, QWEN_EXPERTS
 from tests.support.models.published import TOWERED
 from tests.support.models.quantized import quantize_checkpoint
 from tests.support.models.shapes import TOY
@@ -47,6 +48,11 @@ SETTINGS = {
     "qwen3": {},
     "qwen3_moe": {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
     "qwen3_5_text": DELTA_NET,
+    "qwen3_5_moe_text": DELTA_NET | QWEN_EXPERTS,
+    "qwen3_next": DELTA_NET | QWEN_EXPERTS,
+    "nemotron_h": NEMOTRON_EXPERTS
+    | {"hybrid_override_pattern": "ME*-", "mamba_num_heads": 2, "n_groups": 2}
+    | {"mamba_head_dim": 8, "ssm_state_size": 8},
     "gemma2": WINDOW | {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0},
     "gemma3_text": WINDOW,
     "glm": {},
@@ -69,7 +75,7 @@ SETTINGS = {
     "smollm3": {"no_rope_layer_interval": 1},
 }
 # Between them these have each kind of position, norm and MLP.
-UNLIKE = {"opt", "qwen3_moe", "gemma2", "glm4", "gemma4_text", "deepseek_v3"}
+UNLIKE = {"opt", "qwen3_moe", "gemma2", "glm4", "gemma4_text", "deepseek_v3", "qwen3_5_text"}
 SMALL = {"max_num_seqs": 3, "max_num_batched_tokens": 3, "num_gpu_blocks_override": 128}
 
 

@@ -165,7 +165,7 @@ def trace(case, capability, limits=LIMITS, **options):
         kernels = CudaKernels(gpu, torch.bfloat16, **options)
         step = kernels.new_step(limits)
         decoder = decoders.load_decoder(model, kernels, step, _CountedExchange(case.ranks, work))
-        caches = decoder.new_caches(8192, torch.bfloat16)
+        caches = decoder.new_caches(8192, torch.bfloat16, state_slots=limits.max_seqs)
         run = kernels.record(step, lambda: decoder.forward(caches))
         kernels.sample(decoder.logits, busy_sampling(limits.max_logit_rows, model.vocab_size))
         result = Trace(shape["hidden_size"], list(gpu.launches))
@@ -181,7 +181,8 @@ def trace(case, capability, limits=LIMITS, **options):
             for settings in greedy(len(sequences)), busy_sampling(len(sequences), model.vocab_size):
                 kernels.sample(decoder.logits, settings)
             # The first layer sorts rows for all, and the last works on the logit rows alone.
-            layer = marks["the MLP of layer 1"].plus(marks["the MLP of layer 0"], -1)
+            ends = {part.split()[-1]: mark for part, mark in marks.items()}
+            layer = ends["1"].plus(ends["0"], -1)
             result.steps[name] = StepTrace(
                 tokens=step.batch.tokens,
                 has_prompt=any(new > 1 for new, _, _ in sequences),
