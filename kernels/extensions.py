@@ -52,6 +52,45 @@ class IntegerKernels(Protocol):
         """
 
 
+@dataclass(frozen=True)
+class MinifloatMatrix:
+    """The tensors of `w[o, i] = factors[o] * scales[o, i // group_size] * code[o, i]`.
+
+    The last group may be short. All are contiguous and on the host. `kernels.minifloats` defines
+    the three kinds of small float.
+    """
+
+    # uint8 [outputs, inputs * bits / 8]: E4M3 with no NaN, or E2M1 with the even input's below.
+    codes: Tensor
+    # [outputs, groups]: for E4M3, finite f32. For E2M1, the bytes of positive normal E5M3s.
+    scales: Tensor
+    factors: Tensor  # f32 [outputs], finite
+    bits: Literal[4, 8]
+    group_size: int  # for E4M3 a multiple of 16, or else `inputs`; for E2M1, 16 or 32
+
+    @property
+    def inputs(self) -> int:
+        return self.codes.shape[1] * 8 // self.bits
+
+
+@runtime_checkable
+class MinifloatKernels(Protocol):
+    """Runs weights that a checkpoint holds in FP8 or FP4."""
+
+    def pack_minifloats(
+        self,
+        weight: MinifloatMatrix,
+        bias: Tensor | None = None,
+        *,
+        activation: Activation | None = None,
+        gate: MinifloatMatrix | None = None,
+    ) -> Weight:
+        """As `Kernels.pack`, keeping every code, in `bits` bits. The result is not a table.
+
+        A `gate` has the weight's shape, `bits` and `group_size`.
+        """
+
+
 @runtime_checkable
 class BlockKernels(Protocol):
     """Packs a matrix that is never whole in memory, such as a large embedding table."""

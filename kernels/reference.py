@@ -12,6 +12,7 @@ from lockstep.kernels.extensions import (
     ClampedSwiglu,
     Experts,
     IntegerMatrix,
+    MinifloatMatrix,
     Routes,
     Routing,
     SharedOutput,
@@ -30,6 +31,7 @@ from lockstep.kernels.interface import (
     Weight,
 )
 from lockstep.kernels.logit_gather import gather_logits
+from lockstep.kernels.minifloats import unpacked
 from lockstep.kernels.recurrence import Recurrence, States, StateShape
 from lockstep.kernels.reference_math import (
     ACTIVATIONS,
@@ -288,6 +290,17 @@ class ReferenceKernels:
     ) -> ReferenceWeight:
         gating = None if gate is None else dequantize(gate)
         return self.pack(dequantize(weight), bias, activation=activation, gate=gating)
+
+    def pack_minifloats(
+        self,
+        weight: MinifloatMatrix,
+        bias: Tensor | None = None,
+        *,
+        activation: Activation | None = None,
+        gate: MinifloatMatrix | None = None,
+    ) -> ReferenceWeight:
+        gating = None if gate is None else unpacked(gate)
+        return self.pack(unpacked(weight), bias, activation=activation, gate=gating)
 
     def new_routes(self, capacity: int, experts: int, picks: int) -> ReferenceRoutes:
         return ReferenceRoutes(torch.empty(0, picks), torch.empty(0, picks))

@@ -9,7 +9,20 @@ Quantization = Literal["int8", "int4"]
 DraftHeadKind = Literal["mtp", "eagle3"]
 SpeculationMethod = Literal["ngram", "draft_model", DraftHeadKind]
 # These only state what a checkpoint is. vLLM's names for its Marlin kernels mean the same.
-StoredQuantization = Literal["awq", "awq_marlin", "gptq", "gptq_marlin", "compressed-tensors"]
+StoredQuantization = Literal[
+    "awq",
+    "awq_marlin",
+    "gptq",
+    "gptq_marlin",
+    "compressed-tensors",
+    "fp8",
+    "fbgemm_fp8",
+    "mxfp4",
+    "modelopt",
+    "modelopt_fp4",
+    "modelopt_mxfp8",
+    "modelopt_mixed",
+]
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 _Floats = NDArray[np.float32]
 _Ints = NDArray[np.int32]
+_Codes = tuple[NDArray[np.uint8], NDArray[Any], _Floats]
 _Levels = tuple[NDArray[np.uint8], _Floats, _Floats]
 
 def supported_isas() -> list[str]: ...
@@ -98,6 +99,16 @@ def pack_integers(
     bits: int,
     group_size: int,
     order: _Ints | None,
+    /,
+) -> Weight: ...
+def pack_minifloats(
+    device: Device,
+    weight: _Codes,
+    gate: _Codes | None,
+    bias: _Floats | None,
+    activation: Activation,
+    bits: int,
+    group_size: int,
     /,
 ) -> Weight: ...
 

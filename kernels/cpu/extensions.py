@@ -1,4 +1,4 @@
-"""Ready-made integer weights, tables in blocks, experts and adapters on the CPU."""
+"""Ready-made quantized weights, tables in blocks, experts and adapters on the CPU."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -24,6 +24,7 @@ from lockstep.kernels.extensions import (
     ClampedSwiglu,
     Experts,
     IntegerMatrix,
+    MinifloatMatrix,
     Routes,
     Routing,
     SharedOutput,
@@ -46,6 +47,10 @@ class CpuAdapters:
 
 def _arrays(matrix: IntegerMatrix) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
     return matrix.levels.numpy(), aligned_array(matrix.scales), aligned_array(matrix.zeros)
+
+
+def _codes(matrix: MinifloatMatrix) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
+    return matrix.codes.numpy(), aligned_array(matrix.scales), aligned_array(matrix.factors)
 
 
 def _same_scheme(a: IntegerMatrix, b: IntegerMatrix) -> bool:
@@ -82,6 +87,26 @@ class CpuExtensions:
             weight.bits,
             weight.group_size,
             None if weight.order is None else aligned_array(weight.order),
+        )
+
+    def pack_minifloats(
+        self,
+        weight: MinifloatMatrix,
+        bias: Tensor | None = None,
+        *,
+        activation: Activation | None = None,
+        gate: MinifloatMatrix | None = None,
+    ) -> _native.Weight:
+        if gate is not None and (gate.bits, gate.group_size) != (weight.bits, weight.group_size):
+            raise ValueError("a gate must have the bits and group_size of its weight")
+        return _native.pack_minifloats(
+            self._device,
+            _codes(weight),
+            None if gate is None else _codes(gate),
+            native_bias(bias),
+            native_activation(activation),
+            weight.bits,
+            weight.group_size,
         )
 
     def pack_blocks(

@@ -17,6 +17,7 @@ from lockstep.kernels.extensions import (
     ClampedSwiglu,
     Experts,
     IntegerMatrix,
+    MinifloatMatrix,
     Routes,
     Routing,
     SharedOutput,
@@ -101,9 +102,20 @@ class LinearKernels:
         with self.gpu.allocating("the model's weights", SMALLER_WEIGHTS):
             return self._weights.add_integers(weight, bias, activation, gate)
 
+    def pack_minifloats(
+        self,
+        weight: MinifloatMatrix,
+        bias: Tensor | None = None,
+        *,
+        activation: Activation | None = None,
+        gate: MinifloatMatrix | None = None,
+    ) -> CudaWeight:
+        with self.gpu.allocating("the model's weights", SMALLER_WEIGHTS):
+            return self._weights.add_minifloats(weight, bias, activation, gate)
+
     def memory_of(self, packed: object) -> list[Tensor]:
         assert isinstance(packed, CudaWeight)
-        tables = (packed.integers.scales, packed.integers.order) if packed.integers else ()
+        tables = packed.integers.tables if packed.integers else []
         return [t for t in (packed.matrix, *packed.pieces, packed.bias, *tables) if t is not None]
 
     def linear(self, rows: Rows, x: Tensor, weight: Weight, out: Tensor) -> None:

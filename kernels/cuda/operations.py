@@ -15,12 +15,12 @@ from lockstep.kernels.cuda.triton import (
     attention,
     by_head,
     grouped,
-    integers,
     matmul,
     recurrence,
     rotary,
     rowwise,
     sampling,
+    unpacking,
 )
 
 logger = logging.getLogger(__name__)
@@ -52,14 +52,14 @@ def _cublas(p: Matmul, tiling: Tiling) -> None:
 
 
 def _through_floats(p: Matmul) -> None:
-    """Write a single integer matrix out as floats, a piece at a time, for cuBLAS to multiply."""
+    """Write a single quantized matrix out as floats, a piece at a time, for cuBLAS to multiply."""
     x, width = matmul.in_stored_order(p), p.out.shape[1]
     y = x.new_empty(len(x), p.height) if p.gated else p.out
     step = max(_DEQUANTIZED_VALUES // p.w.inputs // 256, 1) * 256
     floats = x.new_empty(min(step, p.height), p.w.inputs)
     for first in range(0, p.height, step):
         own, piece = slice(first, first + step), floats[: p.height - first]
-        integers.dequantize(p.w, first, piece)
+        unpacking.dequantize(p.w, first, piece)
         cublas_matmul(x, piece, None if p.bias is None else p.bias[own], y[:, own])
     if p.gated or p.activation:
         rowwise.activate(y[:, :width], y[:, width:] if p.gated else None, p.out, p.activation, 0.0)

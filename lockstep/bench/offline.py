@@ -63,9 +63,9 @@ def measure_cpu(threads: int) -> Report:
 def limit_on(
     machine: Report, model: ResolvedModel, workload: Workload, pack_weights: bool = True
 ) -> float | None:
-    """None on a GPU, and for experts, since the tokens decide which of those are read."""
+    """None on a GPU, for FP8 and FP4, and for experts, of which the tokens decide the reads."""
     shape = describe(model.hf_config)
-    if "read_bytes_per_s" not in machine or shape.mixture:
+    if "read_bytes_per_s" not in machine or shape.mixture or shape.minifloats:
         return None
     peaks = machine["read_bytes_per_s"], machine["fma_flops_per_s"]
     return limit_tokens_per_s(workload, ModelCost.of(model, machine["isa"], pack_weights), *peaks)

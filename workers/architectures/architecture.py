@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Literal
 from lockstep.protos.config import DType
 from lockstep.protos.errors import ConfigError
 from lockstep.workers.architectures.layer_inputs import LayerInputs
+from lockstep.workers.architectures.minifloats import MinifloatFormat
 from lockstep.workers.architectures.mixture import Mixture
 from lockstep.workers.architectures.quantization import IntegerFormat
 from lockstep.workers.architectures.recurrent import LayerRecurrence
@@ -124,6 +125,7 @@ class Architecture:
     mixture: Mixture | None = None
     integers: IntegerFormat | None = None  # of a quantized checkpoint
     unstated_dtype: DType = "float32"  # the weights' type where config.json names none
+    minifloats: MinifloatFormat | None = None  # of one in FP8 or FP4
 
     @property
     def attention_layers(self) -> tuple[LayerAttention, ...]:

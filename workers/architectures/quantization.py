@@ -2,14 +2,32 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
+from lockstep.workers.architectures.minifloats import (
+    MinifloatFormat,
+    read_float_groups,
+    read_fp8,
+    read_modelopt,
+    read_mxfp4,
+)
 from lockstep.workers.architectures.settings import Settings
 
 Layout = Literal["awq", "gptq", "gptq_v2", "pack-quantized", "int-quantized"]
 
-# Where the first AutoAWQ and AutoGPTQ kept these settings, before config.json did.
-SETTINGS_FILES = {"awq": "quant_config.json", "gptq": "quantize_config.json"}
+# Where these tools kept their settings, before config.json did.
+SETTINGS_FILES = {
+    "awq": "quant_config.json",
+    "gptq": "quantize_config.json",
+    "modelopt": "hf_quant_config.json",
+}
+_FLOAT_LAYOUTS = (
+    "float-quantized",
+    "naive-quantized",
+    "mxfp8-quantized",
+    "nvfp4-pack-quantized",
+    "mxfp4-pack-quantized",
+)
 _FIRST_AWQ_KEYS = {"w_bit": "bits", "q_group_size": "group_size"}
 
 
@@ -26,13 +44,28 @@ class IntegerFormat:
     file_stem: str | None = None  # a name that its tool gives the weights, other than the usual
 
 
-def read_integer_format(config: Settings) -> IntegerFormat | None:
-    """None for a checkpoint of floats."""
-    for key in ("quantization_config", "compression_config"):  # compressed-tensors' first name
-        if config.values.get(key):
-            settings = config.section(key)
-            return settings.choice("quant_method", _METHODS)(settings)
-    return None
+class StoredFormats(NamedTuple):
+    """Neither is set for a checkpoint of plain floats. compressed-tensors may mix the two."""
+
+    integers: IntegerFormat | None = None
+    minifloats: MinifloatFormat | None = None
+
+
+def read_stored_formats(config: Settings) -> StoredFormats:
+    """A model that nests its language model may have the settings at either level."""
+    for level in (config, config.section("text_config")):
+        for key in ("quantization_config", "compression_config"):  # compressed-tensors' first name
+            if level.values.get(key):
+                settings = level.section(key)
+                if "quant_algo" in settings or "quantization" in settings:
+                    settings = settings.with_defaults(quant_method="modelopt")
+                return settings.choice("quant_method", _METHODS)(settings)
+    return StoredFormats()
+
+
+def plain_method(name: str) -> str:
+    """The method that one of vLLM's names for it, or for its kernels, stands for."""
+    return "modelopt" if name.startswith("modelopt_") else name.removesuffix("_marlin")
 
 
 def as_quantization_config(method: str, file: Mapping[str, object]) -> dict[str, object]:
@@ -67,20 +100,28 @@ def _gptq(settings: Settings) -> IntegerFormat:
     )
 
 
-def _compressed_tensors(settings: Settings) -> IntegerFormat:
-    settings.forbid("kv_cache_scheme", "transform_config")
+def _compressed_tensors(settings: Settings) -> StoredFormats:
+    settings.forbid("transform_config")
     if settings.section("sparsity_config").values.get("format", "dense") != "dense":
         settings.refuse("sparsity_config", "is not supported")
     layouts: dict[str, Layout] = {name: name for name in ("pack-quantized", "int-quantized")}
-    layout, groups = settings.choice("format", layouts), settings.section("config_groups")
-    schemes = {_scheme(groups.section(name).section("weights"), layout) for name in groups.values}
-    if len(schemes) != 1:
-        settings.refuse("config_groups", "must quantize all weights in one way")
-    return schemes.pop()
+    settings.choice("format", dict.fromkeys([*layouts, *_FLOAT_LAYOUTS, "mixed-precision"]))
+    groups, integers, floats = settings.section("config_groups"), set(), []
+    for group in map(groups.section, groups.values):
+        if "weights" not in group:  # It quantizes only activations.
+            continue
+        weights, owner = group.section("weights"), group if "format" in group else settings
+        if weights.choice("type", {"int": False, "float": True}, "int"):
+            owner.choice("format", dict.fromkeys([*_FLOAT_LAYOUTS, "mixed-precision"]))
+            floats.append(group)
+        else:
+            integers.add(_scheme(weights, owner.choice("format", layouts)))
+    if len(integers) > 1 or not (integers or floats):
+        settings.refuse("config_groups", "must quantize weights, and all its integers in one way")
+    return StoredFormats(next(iter(integers), None), read_float_groups(settings, floats))
 
 
 def _scheme(weights: Settings, layout: Layout) -> IntegerFormat:
-    weights.choice("type", {"int": None}, "int")
     grouped = weights.choice("strategy", {"group": True, "channel": False})
     group_size = _group_size(weights) if grouped else None
     return IntegerFormat(
@@ -106,8 +147,13 @@ def _group_size(settings: Settings) -> int | None:
     return None if size == -1 else size
 
 
-_METHODS: dict[str, Callable[[Settings], IntegerFormat]] = {
-    "awq": _awq,
-    "gptq": _gptq,
+_METHODS: dict[str, Callable[[Settings], StoredFormats]] = {
+    "awq": lambda settings: StoredFormats(_awq(settings)),
+    "gptq": lambda settings: StoredFormats(_gptq(settings)),
     "compressed-tensors": _compressed_tensors,
+    "fp8": lambda settings: StoredFormats(minifloats=read_fp8(settings)),
+    "fbgemm_fp8": lambda settings: StoredFormats(minifloats=read_fp8(settings)),
+    "mxfp4": lambda settings: StoredFormats(minifloats=read_mxfp4(settings)),
+    "modelopt": lambda settings: StoredFormats(minifloats=read_modelopt(settings)),
+    "modelopt_fp4": lambda settings: StoredFormats(minifloats=read_modelopt(settings)),
 }

@@ -19,7 +19,7 @@ from lockstep.workers.loading.weight_files import fetch_weight_files
 
 Shape = tuple[int, ...]
 
-_INTEGERS_BY_SIZE = {2: (torch.int16, "u2"), 4: (torch.int32, "u4"), 8: (torch.int64, "u8")}
+_SIGNED_BY_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Checkpoint(Protocol):
@@ -30,6 +30,15 @@ class Checkpoint(Protocol):
 
     def stores(self, name: str) -> bool:
         """Whether the files hold this tensor."""
+
+    def shape_of(self, name: str) -> Shape:
+        """The shape of a tensor that it `stores`."""
+
+    def dtype_of(self, name: str) -> torch.dtype:
+        """The type of a tensor that it `stores`."""
+
+    def unread(self, pattern: str) -> list[str]:
+        """The tensors that have not been read, and whose names match."""
 
     def check_all_read(self, ignored: str) -> None:
         """Refuse tensors that were never read, unless their names match the pattern."""
@@ -79,7 +88,9 @@ class FileCheckpoint:
             found = list(file.shapes[name])
             raise self.error(name, f"has shape {found}, but config.json implies {list(shape)}")
         stored = file.view(name, part)
-        if stored.dtype != dtype and not (stored.is_floating_point() and dtype.is_floating_point):
+        # FP8 is never converted, since it means nothing without its scales.
+        converts = all(t.is_floating_point and t.itemsize > 1 for t in (stored.dtype, dtype))
+        if stored.dtype != dtype and not converts:
             raise self.error(name, f"has the unsupported type {stored.dtype}")
         tensor = stored if stored.dtype == dtype else transient_copy(stored, dtype)
         if dtype.is_floating_point and not _is_finite(tensor):
@@ -89,6 +100,17 @@ class FileCheckpoint:
 
     def stores(self, name: str) -> bool:
         return name in self._homes
+
+    def shape_of(self, name: str) -> Shape:
+        file, name = self._homes[name]
+        return file.shapes[name]
+
+    def dtype_of(self, name: str) -> torch.dtype:
+        file, name = self._homes[name]
+        return file.dtype_of(name)
+
+    def unread(self, pattern: str) -> list[str]:
+        return sorted(filter(re.compile(pattern).fullmatch, self._unread))
 
     def check_all_read(self, ignored: str) -> None:
         left = sorted(name for name in self._unread if not re.fullmatch(ignored, name))
@@ -104,7 +126,7 @@ class FileCheckpoint:
 def _is_finite(tensor: Tensor) -> bool:
     # As integers, infinity and NaN come after the finite values of their sign. A signed maximum
     # finds the positive ones and an unsigned one the negative, with no temporary.
-    signed, unsigned = _INTEGERS_BY_SIZE[tensor.itemsize]
+    signed, unsigned = _SIGNED_BY_SIZE[tensor.itemsize], f"u{tensor.itemsize}"
     largest = torch.finfo(tensor.dtype).max
     limits = torch.tensor([largest, -largest], dtype=tensor.dtype).view(signed).numpy()
     bits = tensor.view(signed).numpy()
@@ -123,16 +145,28 @@ class DummyCheckpoint:
         # Drawing billions of values would take minutes, so rows are windows on a short sequence.
         size = self._POOL + shape[-1]
         draws = np.frombuffer(hashlib.shake_128(name.encode()).digest(2 * (size + shape[0])), "<u2")
+        starts = torch.from_numpy(draws[size:].astype(np.int64))
+        if dtype == torch.uint8:
+            random: Tensor = torch.from_numpy(draws[:size].astype(np.uint8)).unfold(0, shape[1], 1)
+            return random[:, part[1]][starts[part[0]]]
         pool = torch.from_numpy(draws[:size].astype(np.float32)) / 2**16 - 0.5
         if len(shape) == 1:
             centre = 1.0 if name.endswith(".weight") else 0.0
             return (centre + 0.1 * pool[: shape[0]])[part].to(dtype)
         windows: Tensor = (pool * power(shape[1], -0.5)).to(dtype).unfold(0, shape[1], 1)
-        starts = torch.from_numpy(draws[size:].astype(np.int64))
         return windows[:, part[1]][starts[part[0]]]
 
     def stores(self, name: str) -> bool:
         return False
+
+    def shape_of(self, name: str) -> Shape:
+        raise self.error(name, "is missing")
+
+    def dtype_of(self, name: str) -> torch.dtype:
+        raise self.error(name, "is missing")
+
+    def unread(self, pattern: str) -> list[str]:
+        return []
 
     def check_all_read(self, ignored: str) -> None:
         pass

@@ -26,6 +26,9 @@ _TYPES = {
     "I8": torch.int8,
     "I32": torch.int32,
     "I64": torch.int64,
+    "U8": torch.uint8,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E8M0": torch.uint8,  # Most tools store these powers of two as plain bytes too.
 }
 
 
@@ -79,14 +82,14 @@ class SafetensorsFile:
             self.shapes[name] = tuple(map(int, entry["shape"]))
             self._entries[name] = _Entry(str(entry["dtype"]), 8 + length + start, 8 + length + stop)
 
+    def dtype_of(self, name: str) -> torch.dtype:
+        if (stored := self._entries[name].dtype) not in _TYPES:
+            raise ModelError(f"tensor {name} in {self._path} has the unsupported type {stored}")
+        return _TYPES[stored]
+
     def view(self, name: str, part: Part) -> Tensor:
         """Part of a tensor. The rest is not read."""
-        entry, shape = self._entries[name], self.shapes[name]
-        dtype = _TYPES.get(entry.dtype)
-        if dtype is None:
-            raise ModelError(
-                f"tensor {name} in {self._path} has the unsupported type {entry.dtype}"
-            )
+        entry, shape, dtype = self._entries[name], self.shapes[name], self.dtype_of(name)
         if entry.stop - entry.start != math.prod(shape) * dtype.itemsize:
             raise ModelError(f"tensor {name} in {self._path} has the wrong size for its shape")
         row_bytes = math.prod(shape[1:]) * dtype.itemsize
@@ -97,6 +100,8 @@ class SafetensorsFile:
             return values.view(-1, len(columns))
         if entry.start % dtype.itemsize:
             # Early writers did not pad the header, and kernels may assume aligned values.
+            if not part:
+                return self._read([entry.start], entry.stop - entry.start, dtype).view(shape)
             starts = range(entry.start, entry.stop, row_bytes)[part[0]]
             values = self._read(starts[:1], len(starts) * row_bytes, dtype)
             return values.view(-1, *shape[1:])[:, *part[1:]]
@@ -146,12 +151,14 @@ class PickleFile:
             raise ModelError(f"{self._path} must hold a dict of tensors")
         return tensors
 
+    def dtype_of(self, name: str) -> torch.dtype:
+        if (stored := self._tensors[name].dtype) not in _TYPES.values():
+            raise ModelError(f"tensor {name} in {self._path} has the unsupported type {stored}")
+        return stored
+
     def view(self, name: str, part: Part) -> Tensor:
+        self.dtype_of(name)
         tensor = self._tensors[name].detach()
-        if tensor.dtype not in _TYPES.values():
-            raise ModelError(
-                f"tensor {name} in {self._path} has the unsupported type {tensor.dtype}"
-            )
         self._viewed_bytes += tensor.nbytes
         if self._mappable and self._viewed_bytes * self._REMAPS > self._path.stat().st_size:
             self._tensors, self._viewed_bytes = self._load(), 0

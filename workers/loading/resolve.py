@@ -20,7 +20,8 @@ from lockstep.workers.architectures.families import describe
 from lockstep.workers.architectures.quantization import (
     SETTINGS_FILES,
     as_quantization_config,
-    read_integer_format,
+    plain_method,
+    read_stored_formats,
 )
 from lockstep.workers.architectures.rope import LongRope, override_rope
 from lockstep.workers.architectures.settings import Settings
@@ -102,26 +103,25 @@ def _resolve_config(config: ModelConfig) -> tuple[ResolvedModel, ModelSource]:
 def _quantization_beside(
     source: ModelSource, config: ModelConfig, hf_config: Mapping[str, object]
 ) -> dict[str, object]:
-    """An early checkpoint's settings. Looking for them unasked would slow every model's start."""
-    method = str(config.quantization).removesuffix("_marlin")
-    if method not in SETTINGS_FILES or read_integer_format(Settings(hf_config)):
+    """Settings in a file of their own. Each look slows a start, so only ModelOpt's is unasked."""
+    method = plain_method(config.quantization or "")
+    method = method if method in SETTINGS_FILES else "modelopt"
+    if any(read_stored_formats(Settings(hf_config))):
         return {}
     values = source.read_json(SETTINGS_FILES[method])
     return {"quantization_config": as_quantization_config(method, values)} if values else {}
 
 
 def _check_quantization(config: ModelConfig, architecture: Architecture) -> None:
-    asked, stored = config.quantization, architecture.integers
-    if asked not in (None, *get_args(Quantization), *get_args(StoredQuantization)):
+    asked, stored = config.quantization, architecture.integers or architecture.minifloats
+    if asked not in (None, *(known := get_args(Quantization) + get_args(StoredQuantization))):
+        raise ConfigError(f"quantization={asked!r} is not one of {', '.join(known)}")
+    if (integers := architecture.integers) and config.load_format == "dummy":
         raise ConfigError(
-            f"quantization={asked!r} is not int8, int4, awq, gptq or compressed-tensors"
+            f"load_format='dummy' cannot make {integers.method} weights: use the unquantized "
+            f"model's config with quantization='int{integers.bits}'"
         )
-    if stored and config.load_format == "dummy":
-        raise ConfigError(
-            f"load_format='dummy' cannot make {stored.method} weights: use the unquantized model's "
-            f"config with quantization='int{stored.bits}'"
-        )
-    if stored and asked and asked.removesuffix("_marlin") != stored.method:
+    if stored and asked and plain_method(asked) != stored.method:
         raise ConfigError(
             f"quantization={asked!r}, but {config.model} is quantized with {stored.method}"
         )

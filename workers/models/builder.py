@@ -1,5 +1,6 @@
 """Reads one rank's share of a checkpoint, a tensor at a time, and packs it into layers."""
 
+import logging
 import re
 from dataclasses import replace
 
@@ -13,7 +14,6 @@ from lockstep.workers.architectures.page_tables import CachePlace, place_layers
 from lockstep.workers.architectures.projections import Piece, Projection
 from lockstep.workers.architectures.shares import Bounds, split_columns
 from lockstep.workers.loading.checkpoint import Checkpoint
-from lockstep.workers.loading.integers import stores_integers
 from lockstep.workers.models.blocks.layers import (
     ColumnLinear,
     Embedding,
@@ -29,8 +29,12 @@ from lockstep.workers.models.mixers import MIXERS
 from lockstep.workers.models.mlp_builder import build_mlp
 from lockstep.workers.models.parts import Entry, Exit, Layer, Parts
 
-# The shape is in the config already, and activations get their scales as they come.
-_UNUSED_BY_INTEGERS = r".*\.(weight_shape|input_scale|input_zero_point)"
+logger = logging.getLogger(__name__)
+
+# A quantized checkpoint may say how to round activations and the KV cache. Ours stay wider.
+_UNUSED_SCALES = (
+    r".*[._]((?:input|input_global|output|activation|prob|q|k|v|kv)_(?:scale|zero_point)|[kv]_bias)"
+)
 
 
 class Builder:
@@ -44,7 +48,7 @@ class Builder:
         self._checkpoint = checkpoint
         self._rank = rank
         self._dtype = dtype = getattr(torch, model.dtype)
-        self._packer = Packer(checkpoint, rank.kernels, dtype, architecture.integers)
+        self._packer = Packer(checkpoint, rank.kernels, dtype, architecture)
         self._quantization = model.quantization
         self._max_model_len = model.max_model_len
         self._make = PartMaker(model, architecture, self._packer, rank)
@@ -59,6 +63,8 @@ class Builder:
             before = f"{self._names.layers}.{own_layers.start - 1}.{self._names.mlp_norm}"
             first_norm = None if entry else self._make.norm(before, self._arch.hidden_size)
         self._checkpoint.check_all_read(self._ignored(own_layers))
+        if entry and self._rank.index == 0:
+            self._report_unused_scales()
         targets, resident = tuple(self._make.targets), tuple(self._packer.resident)
         return Parts(entry, first_norm, layers, exit_, targets, self._packer.nbytes, resident)
 
@@ -74,7 +80,18 @@ class Builder:
         if own_layers.stop < count:
             theirs += [names.final_norm, names.project_out, names.head]
         patterns = [names.ignored, *(rf"{re.escape(name)}\..*" for name in theirs if name)]
-        return "|".join([*patterns, _UNUSED_BY_INTEGERS] if self._arch.integers else patterns)
+        if self._arch.integers or self._arch.minifloats:
+            patterns += [_UNUSED_SCALES, r".*\.weight_shape"]  # The config has the shapes already.
+        return "|".join(patterns)
+
+    def _report_unused_scales(self) -> None:
+        unread = self._checkpoint.unread(_UNUSED_SCALES)
+        if kinds := sorted({re.sub(_UNUSED_SCALES, r"\1", name) for name in unread}):
+            logger.info(
+                "The checkpoint's scales for activations or the KV cache are not used (%s): "
+                "neither is rounded to the checkpoint's types here",
+                ", ".join(kinds),
+            )
 
     def _ends(self, has_entry: bool, has_exit: bool) -> tuple[Entry | None, Exit | None]:
         if not (has_entry or has_exit):
@@ -120,9 +137,9 @@ class Builder:
             for name in (self._names.embedding, self._names.head)
         ]
         for name in (self._names.embedding, self._names.positions):
-            if name and stores_integers(self._checkpoint, name):
+            if name and self._packer.storage(replace(both[0].source, name=name)):
                 raise self._checkpoint.error(name, "is quantized, which an embedding may not be")
-        if arch.tied_head and not stores_integers(self._checkpoint, self._names.head):
+        if arch.tied_head and not self._packer.storage(both[1].source):
             # Either or both may be saved. As in `transformers`, two that differ stay apart.
             both = [table for table in both if stores(f"{table.source.name}.weight")] or both[:1]
             if len(both) == 2 and self._packer.are_equal(*both):

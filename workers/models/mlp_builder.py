@@ -17,7 +17,6 @@ from lockstep.workers.architectures.mlp_projections import (
 from lockstep.workers.architectures.projections import Piece, Projection
 from lockstep.workers.architectures.shares import split_columns
 from lockstep.workers.loading.checkpoint import Checkpoint
-from lockstep.workers.loading.integers import stores_integers
 from lockstep.workers.models.blocks.maker import PartMaker
 from lockstep.workers.models.blocks.packer import require
 from lockstep.workers.models.mlp import (
@@ -40,7 +39,8 @@ def build_mlp(make: PartMaker, checkpoint: Checkpoint, layer: int) -> Mlp:
     stacked = checkpoint.stores(name) or checkpoint.stores(f"{name}_blocks")
     found = mixture_projections(arch, layer, stacked)
     experts = expert_projections(arch, layer, stacked)
-    _check_alike(checkpoint, experts)
+    for alike in zip(*(expert.matrices for expert in experts), strict=True):
+        make.packer.check_alike(alike, "a layer's experts")
     routed = _routed(make, mixture, layer, found, experts)
     if mixture.beside_dense:
         return _paired(make, layer, routed, mixture.beside_dense)
@@ -74,14 +74,6 @@ def _activated(make: PartMaker, up: Piece, gate: Piece | None = None) -> Weight:
 def _scorer(make: PartMaker, source: Projection) -> Weight:
     """Never quantized at load: it is tiny, and an error in it picks another expert."""
     return make.packer.pack([Piece(source, range(source.outputs))], None)
-
-
-def _check_alike(checkpoint: Checkpoint, experts: list[MlpProjections]) -> None:
-    for alike in zip(*(expert.matrices for expert in experts), strict=True):
-        kinds = {stores_integers(checkpoint, p.name): p.name for p in alike}
-        if len(kinds) > 1:
-            fault = f"is not quantized, but {kinds[True]} is: a layer's experts must be alike"
-            raise checkpoint.error(kinds[False], fault)
 
 
 def _routed(

@@ -1,4 +1,4 @@
-// The bindings for ready-made integer weights, tables in blocks, experts and adapters.
+// The bindings for ready-made quantized weights, tables in blocks, experts and adapters.
 #include "bindings/arguments.h"
 
 namespace lockstep {
@@ -27,6 +27,33 @@ Weight* pack_integers(Device& device, const LevelArrays& weight,
                     gate ? std::optional(levels_of(*gate, group_size)) : std::nullopt,
                     bias ? span_of(*bias) : Floats(), activation, bits,
                     order ? span_of(*order) : Int32s());
+}
+
+// Codes, scales and factors. The bits decide the type of the scales.
+using AnyDense = nb::ndarray<nb::ro, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using CodeArrays = std::tuple<Dense<std::uint8_t, 2>, AnyDense, Dense<float>>;
+
+Codes codes_of(const CodeArrays& arrays, Index bits) {
+  const auto& [codes, scales, factors] = arrays;
+  const std::uint8_t* code_data = data_of(codes, "codes");
+  const float* factor_data = data_of(factors, "factors");
+  require(scales.is_valid() &&
+              scales.dtype() == (bits == 4 ? nb::dtype<std::uint8_t>() : nb::dtype<float>()) &&
+              std::uintptr_t(scales.data()) % scales.itemsize() == 0,
+          "scales must be aligned f32 for FP8, and bytes for FP4");
+  require_size("the height of scales", scales.shape(0), codes.shape(0));
+  require_size("the length of factors", factors.size(), codes.shape(0));
+  const Index rows = codes.shape(0), row_bytes = codes.shape(1), groups = scales.shape(1);
+  return {code_data, scales.data(), factor_data, rows, row_bytes, groups};
+}
+
+Weight* pack_minifloats(Device& device, const CodeArrays& weight,
+                        const std::optional<CodeArrays>& gate, std::optional<Dense<float>> bias,
+                        Activation activation, Index bits, Index group_size) {
+  const Unlocked unlocked;
+  return new Weight(device, codes_of(weight, bits),
+                    gate ? std::optional(codes_of(*gate, bits)) : std::nullopt,
+                    bias ? span_of(*bias) : Floats(), activation, bits, group_size);
 }
 
 Weight* pack_blocks(Device& device, nb::iterable blocks, Index outputs, Index inputs, Format format,
@@ -152,6 +179,8 @@ void bind_recurrence(nb::module_& m, nb::class_<Recording>& program) {
 void bind_extensions(nb::module_& m, nb::class_<Recording>& program) {
   m.def("pack_integers", pack_integers, nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(),
         nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
+  m.def("pack_minifloats", pack_minifloats, nb::arg(), nb::arg(), nb::arg().none(),
+        nb::arg().none(), nb::arg(), nb::arg(), nb::arg());
   m.def("pack_blocks", pack_blocks, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
         nb::arg().none());
   bind_experts(m, program);

@@ -45,6 +45,7 @@ namespace {
 #include "compute/compact.h"
 #include "compute/packing.h"
 #include "compute/matmul.h"
+#include "compute/minifloats.h"
 #include "compute/rowwise.h"
 #include "compute/kv_store.h"
 #include "compute/attention_tile.h"
@@ -70,6 +71,11 @@ extern const Isa LOCKSTEP_ISA = {
     .add_weight_row = add_weight_row,
     .quantized_row_bytes = quantized_row_bytes,
     .quantize_row = quantize_row,
+    .minifloat_panel_bytes = minifloat_panel_bytes,
+    .pack_codes = pack_codes,
+    .fp4_row_bytes = fp4_row_bytes,
+    .quantize_fp4_row = quantize_fp4_row,
+    .multiply_minifloats = multiply_minifloats,
     .strip_ways = strip_ways,
     .strip_scratch_bytes = strip_scratch_bytes,
     .multiply = multiply,

@@ -11,12 +11,13 @@ namespace lockstep {
 using Index = std::int64_t;
 
 // kInt4 and kAffine8 have zero points.
-enum class Format { kF32, kBF16, kF16, kInt8, kInt4, kAffine8 };
+enum class Format { kF32, kBF16, kF16, kInt8, kInt4, kAffine8, kFp8, kFp4 };
 enum class Activation { kNone, kRelu, kSilu, kGelu, kGeluTanh, kSigmoid, kRelu2 };
 
-// These four fix the order of sums: changing one makes a new version of the arithmetic.
+// These fix the order of sums: changing one makes a new version of the arithmetic.
 constexpr Index kSumLanes = 16;     // running sums in a sum along a row, whatever a vector holds
 constexpr Index kGroup = 32;        // values along K that share a quantization scale
+constexpr Index kFp4Group = 16;     // the same for the activations that meet FP4 weights
 constexpr Index kSpan = 128;        // absolute positions that attention reduces in one go
 constexpr Index kVocabBlock = 128;  // logits that sampling summarises together
 
@@ -53,6 +54,14 @@ struct Window {
 
 constexpr Index kCompactSteps = 16;  // the inputs of a compact matrix are a multiple of this
 
+// A matrix that a checkpoint holds in FP8 or FP4, as `MinifloatMatrix` in kernels/extensions.py.
+struct Codes {
+  const std::uint8_t* codes;
+  const void* scales;
+  const float* factors;
+  Index rows, row_bytes, groups;
+};
+
 // A packed matrix. A panel holds two vectors of outputs, contiguous along K. In a gated matrix
 // these are the gate and the value of the same outputs.
 struct Panels {
@@ -68,6 +77,7 @@ struct Panels {
   Clamp clamp = {};         // replaces the activation of a gated matrix
   const Window* windows = nullptr;  // one for each panel, if 16-bit floats are held in 12 bits
   char* exceptions = nullptr;
+  Index scaled_inputs = 0;  // inputs of a row in FP8 or FP4 that share a scale
 };
 
 struct Product {
@@ -169,6 +179,11 @@ struct Isa {
   void (*add_weight_row)(const Panels&, Index row, float scale, float* out);
   Index (*quantized_row_bytes)(const Panels&);
   void (*quantize_row)(const Panels&, const float* x, char* out);
+  Index (*minifloat_panel_bytes)(const Panels&);
+  void (*pack_codes)(const Codes& weight, const Codes* gate, const Panels&, Index panel);
+  Index (*fp4_row_bytes)(const Panels&);
+  void (*quantize_fp4_row)(const Panels&, const float* x, char* out);
+  void (*multiply_minifloats)(const Product&, Index row, Index rows, Index strip, char* scratch);
   Index (*strip_ways)(Index rows);
   Index (*strip_scratch_bytes)(const Product&, Index rows);
   void (*multiply)(const Product&, Index row, Index rows, Index strip, char* scratch);

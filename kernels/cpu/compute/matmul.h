@@ -40,6 +40,16 @@ NOINLINE void finish_tile(const Product& job, Index row, Index rows, Index panel
   }
 }
 
+// Without this, `finish_tile` would wait for memory.
+INLINE void fetch_columns(const Product& job, Index panel) {
+  const float* const by_column[] = {job.weight.column_scales, job.weight.bias};
+  for (const float* columns : by_column) {
+    for (Index byte = 0; columns && byte <= kPanelWidth * 4; byte += kCacheLine) {
+      fetch((const char*)(columns + panel * kPanelWidth) + byte);
+    }
+  }
+}
+
 INLINE const char* input_row(const Product& job, Index row) {
   return job.x + (job.x_rows ? job.x_rows[row] : row) * job.x_stride_bytes;
 }
@@ -187,14 +197,7 @@ void multiply_strip(const Product& job, Index row, Index rows, Index panel, char
   constexpr Index kStreamAheadBytes = P == 1 ? 4096 : 768;
   const Index tiles = ceil_div(rows, kMostRows<P>), panel_bytes = job.weight.panel_bytes;
   const char* w = job.weight.data + panel * panel_bytes;
-  // `finish_tile` would wait for memory.
-  const float* const by_column[] = {job.weight.column_scales, job.weight.bias};
-  for (const float* columns : by_column) {
-    for (Index p = 0; columns && p < P; ++p) {
-      const char* first = (const char*)(columns + (panel + p * job.gap) * kPanelWidth);
-      for (Index byte = 0; byte <= kPanelWidth * 4; byte += kCacheLine) fetch(first + byte);
-    }
-  }
+  for (Index p = 0; p < P; ++p) fetch_columns(job, panel + p * job.gap);
   for (Index tile = 0; tile < tiles; ++tile) {
     const Index height = rows / tiles + (tile < rows % tiles);
     // A lone tile streams. Several share the fetching of the next strip, which hides all of it.
@@ -212,6 +215,8 @@ void multiply_strip(const Product& job, Index row, Index rows, Index panel, char
           if (tiles > 2) return compact_tile<r.value, P, true>(job, row, panel, ahead, sums, scratch);
         }
         compact_tile<r.value, P, false>(job, row, panel, ahead, sums, nullptr);
+      } else if constexpr (requires { T::kOwnTile; }) {
+        T::template tile<r.value, P>(job, row, panel, ahead, sums, tile, tiles, scratch);
       } else {
         float_tile<T, r.value, P>(job, row, panel, ahead, sums);
       }
@@ -228,7 +233,9 @@ Index strip_ways(Index rows) {
 }
 
 Index strip_scratch_bytes(const Product& job, Index rows) {
-  return job.weight.windows && rows > 1 ? job.ways * job.weight.inputs * sizeof(Vec) : 0;
+  // A panel of FP8 is decoded in whole turns of 8 steps.
+  const bool decoded = job.weight.windows || job.weight.format == Format::kFp8;
+  return decoded && rows > 1 ? job.ways * round_up(job.weight.inputs, 8) * sizeof(Vec) : 0;
 }
 
 void multiply(const Product& job, Index row, Index rows, Index strip, char* scratch) {

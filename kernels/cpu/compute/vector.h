@@ -6,9 +6,12 @@
 //   load_u16               zero extension
 //   look_up_window         each byte from 0 to 15 picks from its own 16 bytes of a table, whose
 //                          entry `i` is entry 0 plus `i % 8`, plus 128 from 8 on
+//   low_bytes_times_128    of each 16 bits, the low byte with its sign, times 128
+//   look_up_bytes          each byte, from 0 to 15, picks one of a table's 16
 //   load_int8, dot_int8    each lane adds the products of its 4 / sizeof(Int8Operand) weights,
 //                          stored with kInt8Zero added, and as many activations
-//   dot_int4, total_int4   the same over one group, for four weights from 0 to 15 to a lane
+//   dot_int4, total_int4   the same over one group, for four weights from 0 to 15 to a lane, or
+//                          over half a group for weights up to 24
 //
 // docs/kernels.md defines every result, and none may depend on kLanes.
 #pragma once

@@ -31,8 +31,9 @@ struct Plan {
 
   void run(const Isa& isa, Index task, char* scratch) const {
     const Index row = task / columns * block_rows, first = task % columns * task_strips;
+    const auto multiply = job.weight.scaled_inputs ? isa.multiply_minifloats : isa.multiply;
     for (Index strip = first; strip < std::min(strips, first + task_strips); ++strip) {
-      isa.multiply(job, row, std::min(block_rows, rows - row), strip, scratch);
+      multiply(job, row, std::min(block_rows, rows - row), strip, scratch);
     }
   }
 };
@@ -44,12 +45,16 @@ const Plan& plan_at(const std::vector<Plan>& plans, Index index, Index Plan::*fi
 // Points the products at quantized copies of their rows.
 void quantize_rows(Device& device, const Matrix& x, std::vector<Plan>& plans) {
   const Index rows = plans.back().first_row + plans.back().rows;
-  const Index stride = device.isa.quantized_row_bytes(plans.front().job.weight);
+  const Isa& isa = device.isa;
+  const bool fp4 = plans.front().job.weight.format == Format::kFp4;
+  const auto row_bytes = fp4 ? isa.fp4_row_bytes : isa.quantized_row_bytes;
+  const auto quantize_row = fp4 ? isa.quantize_fp4_row : isa.quantize_row;
+  const Index stride = row_bytes(plans.front().job.weight);
   char* quantized = device.shared.reserve(rows * stride);
   for_each_row(device, rows, x.cols, [&](Index row) {
     const Plan& plan = plan_at(plans, row, &Plan::first_row);
     const Index own = row - plan.first_row, source = plan.job.x_rows ? plan.job.x_rows[own] : own;
-    device.isa.quantize_row(plan.job.weight, row_of(x, source), quantized + row * stride);
+    quantize_row(plan.job.weight, row_of(x, source), quantized + row * stride);
   });
   for (Plan& plan : plans) {
     plan.job.x = quantized + plan.first_row * stride;
@@ -80,7 +85,8 @@ void run_linear(Device& device, const Matrix& x, std::span<const Part> parts, co
     scratch_bytes = std::max(scratch_bytes, device.isa.strip_scratch_bytes(job, part.rows));
   }
   if (plans.empty()) return;
-  const bool integers = plans.front().job.weight.format > Format::kF16;
+  const Format format = plans.front().job.weight.format;
+  const bool integers = format > Format::kF16 && format != Format::kFp8;
   if (integers) quantize_rows(device, x, plans);
   for (Plan& plan : plans) {
     plan.first_task = tasks;

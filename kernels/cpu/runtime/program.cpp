@@ -99,7 +99,7 @@ Panels Program::own(const Weight& weight) const {
 
 Panels Program::own_table(const Weight& table, const Matrix& out) const {
   require(!table.panels().gated && !table.panels().column_scales,
-          "a gated weight, or one of ready-made integers, is not a table");
+          "a gated weight, or one that came quantized, is not a table");
   require_size("the width of out", out.cols, table.panels().inputs);
   return own(table);
 }

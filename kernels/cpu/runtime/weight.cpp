@@ -37,15 +37,39 @@ void check_levels(const Levels& m, Index bits) {
   require(seen >> bits == 0, "levels must be below ", 1 << bits);
 }
 
+void check_codes(const Codes& m, Index bits, Index group_size) {
+  const Index inputs = m.row_bytes * 8 / bits;
+  const bool whole = bits == 8 && group_size >= inputs;
+  require(group_size > 0 && (whole || group_size % 16 == 0) && (bits == 8 || group_size <= 32),
+          "group_size cannot be ", group_size, " in FP", bits);
+  require_size("the number of groups", m.groups, (inputs - 1) / group_size + 1);
+  const auto finite = [](const void* values, Index count) {
+    return std::ranges::all_of(Floats(static_cast<const float*>(values), count),
+                               [](float value) { return std::isfinite(value); });
+  };
+  require(finite(m.factors, m.rows), "factors must be finite");
+  std::uint8_t faults = 0;
+  if (bits == 4) {
+    const auto* scales = static_cast<const std::uint8_t*>(m.scales);
+    for (Index i = 0; i < m.rows * m.groups; ++i) faults |= scales[i] < 8 || scales[i] > 247;
+    return require(!faults, "scales must be normal E5M3s, from 8 to 247");
+  }
+  require(finite(m.scales, m.rows * m.groups), "scales must be finite");
+  for (Index i = 0; i < m.rows * m.row_bytes; ++i) faults |= (m.codes[i] & 127) == 127;
+  require(!faults, "codes must not be NaN");
+}
+
 }  // namespace
 
-// The format, gating and header_groups are already set.
+// The format, gating and groups are already set.
 void Weight::lay_out(Device& device, Index outputs, Index inputs, Floats bias, Life life) {
   require_within("a weight's outputs", outputs, 0, kMaxSide);
   require_within("a weight's inputs", inputs, 1, kMaxSide);
   panels_.outputs = outputs, panels_.inputs = inputs;
   panels_.count = ceil_div(outputs, panels_.gated ? isa_.lanes : 2 * isa_.lanes);
-  panels_.panel_bytes = isa_.panel_bytes(panels_.format, inputs, panels_.header_groups);
+  panels_.panel_bytes = panels_.scaled_inputs
+                            ? isa_.minifloat_panel_bytes(panels_)
+                            : isa_.panel_bytes(panels_.format, inputs, panels_.header_groups);
   if (!bias.empty()) {
     require_size("the length of the bias", bias.size(), panels_.gated ? 2 * outputs : outputs);
     bias_.resize(panels_.count * 2 * isa_.lanes);
@@ -133,6 +157,27 @@ Weight::Weight(Device& device, const Levels& weight, const std::optional<Levels>
   panels_.column_scales = column_scales_.data();
   device.pool.run(panels_.count, [&](Index panel, Index) {
     isa_.pack_levels(weight, gate ? &*gate : nullptr, panels_, panel);
+  });
+}
+
+Weight::Weight(Device& device, const Codes& weight, const std::optional<Codes>& gate, Floats bias,
+               Activation activation, Index bits, Index group_size)
+    : isa_(device.isa) {
+  require(bits == 4 || bits == 8, "bits must be 4 or 8, not ", bits);
+  require(!gate || (gate->rows == weight.rows && gate->row_bytes == weight.row_bytes),
+          "a gate must have the shape of its weight");
+  require_within("the bytes in a row of codes", weight.row_bytes, 1, kMaxSide);
+  check_codes(weight, bits, group_size);
+  if (gate) check_codes(*gate, bits, group_size);
+  panels_.format = bits == 4 ? Format::kFp4 : Format::kFp8;
+  panels_.scaled_inputs = std::min(group_size, kMaxSide);
+  panels_.activation = activation, panels_.gated = gate.has_value();
+  const std::lock_guard lock(device.busy);
+  lay_out(device, weight.rows, weight.row_bytes * 8 / bits, bias, kLasting);
+  column_scales_.resize(panels_.count * 2 * isa_.lanes);
+  panels_.column_scales = column_scales_.data();
+  device.pool.run(panels_.count, [&](Index panel, Index) {
+    isa_.pack_codes(weight, gate ? &*gate : nullptr, panels_, panel);
   });
 }
 

@@ -20,6 +20,9 @@ class Weight {
   // From ready-made integers. `order` may be empty too.
   Weight(Device& device, const Levels& weight, const std::optional<Levels>& gate, Floats bias,
          Activation activation, Index bits, Int32s order);
+  // From FP8 or FP4.
+  Weight(Device& device, const Codes& weight, const std::optional<Codes>& gate, Floats bias,
+         Activation activation, Index bits, Index group_size);
   // All zeros, until `fill` has been given its rows.
   Weight(Device& device, Index outputs, Index inputs, Format source,
          std::optional<Format> quantization);

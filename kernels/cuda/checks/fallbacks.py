@@ -15,6 +15,7 @@ from lockstep.kernels.cuda.layout.weights import Groups, Matrices
 from lockstep.kernels.extensions import Routing, SharedOutput
 from lockstep.kernels.inputs import PendingSamples, SamplingInputs
 from lockstep.kernels.interface import Activation, Attention, Norm
+from lockstep.kernels.minifloats import scale_values, values_of
 from lockstep.kernels.recurrence import Recurrence
 from lockstep.kernels.reference_recurrence import TensorStates
 from lockstep.kernels.reference_sampling import sample_rows
@@ -102,6 +103,10 @@ def _floats(w: Matrices, own: Tensor | slice) -> Tensor:
     if w.scales is None:
         return w.values[own].float()
     group = torch.arange(w.inputs, device=w.values.device) // w.group_size
+    if w.factors is not None:
+        scales = scale_values(w.scales[:, own].transpose(0, 1).flatten(1)).index_select(1, group)
+        codes = unpack_levels(w.values[own], w.bits, w.inputs)
+        return values_of(codes, w.bits) * scales * w.factors[own].unsqueeze(1)
     scales, zeros = w.scales[:, own].float()[group].permute(2, 1, 0).unbind()
     return scales * (unpack_levels(w.values[own], w.bits, w.inputs) - zeros)
 

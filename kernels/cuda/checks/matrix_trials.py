@@ -20,6 +20,7 @@ from lockstep.kernels.cuda.layout.weights import Groups, Matrices
 from lockstep.kernels.cuda.triton.by_head import BY_HEAD_ROWS
 from lockstep.kernels.cuda.triton.grouped import SORTED_ROWS
 from lockstep.kernels.extensions import Routing, SharedOutput
+from lockstep.kernels.minifloats import GREATEST_SCALE
 
 Run = Callable[..., Any]
 
@@ -57,6 +58,8 @@ def random_matrices(
     values = values.reshape(rows, -1)
     if not w.bits:
         return replace(w, values=_sent(values[:, : w.inputs].copy(), like))
+    if w.factors is not None:
+        return _random_minifloats(like, w, values, periodic)
     shape = (-(-w.inputs // w.group_size), rows)
     steps = rng.standard_normal(shape) * 2 * spread / 2**w.bits
     scales = np.stack([steps, rng.integers(0, 2**w.bits + 1, shape)], 2).astype(np.float32)
@@ -68,6 +71,29 @@ def random_matrices(
         order = _sent(orders if periodic else rng.permuted(orders, axis=1), w.order)
     words = _sent(values, like, torch.int32)
     return replace(w, values=words, scales=_sent(scales, like), order=order)
+
+
+def _random_minifloats(like: Tensor, w: Matrices, words: NDArray[Any], periodic: bool) -> Matrices:
+    rng, rows, groups = np.random.default_rng(3), len(words), -(-w.inputs // w.group_size)
+    scales: NDArray[Any]
+    if w.bits == 8:
+        codes, usual, dtype = words.view(np.uint8), 50, torch.float32
+        codes[codes & 0x7F == 0x7F] ^= 0x7F  # NaN becomes zero.
+        scales = rng.uniform(0.125, 1, (groups, rows, 1)).astype(np.float32)
+    else:
+        usual, dtype = 3 * 2**14, torch.uint8
+        scales = rng.integers(
+            GREATEST_SCALE - 31, GREATEST_SCALE + 1, (-(-groups // 4), rows, 4), "u1"
+        )
+    if periodic:
+        scales[:, ::2] = scales[:1, ::2, :1]
+    factors = (rng.uniform(0.5, 1, rows) * w.inputs**-0.5 / usual).astype(np.float32)
+    return replace(
+        w,
+        values=_sent(words, like, torch.int32),
+        scales=_sent(scales, like, dtype),
+        factors=_sent(factors, like, torch.float32),
+    )
 
 
 def _random_groups(like: Groups, entries: int) -> Groups:

@@ -57,7 +57,8 @@ class Matmul:
         """All but the tile that decides which kernel is compiled."""
         x, w, out = self.x, self.w, self.out
         return (
-            (w.inputs, w.bits, w.group_size, w.order is None, out.shape[1], out.dtype),
+            (w.inputs, w.bits, w.group_size, w.order is None, w.factors is None),
+            (out.shape[1], out.dtype),
             (self.bias is None, self.activation, self.gated, self.add, self.clamp is None),
             self.groups and (len(self.groups.counts), len(out) // len(x)),
             (x.stride(0) % 16, x.storage_offset() % 16),

@@ -8,29 +8,47 @@ from torch import Tensor
 
 from lockstep.kernels.cuda.device.gpu import Gpu
 from lockstep.kernels.cuda.layout.levels import pack_levels
-from lockstep.kernels.extensions import ClampedSwiglu, IntegerMatrix
+from lockstep.kernels.extensions import ClampedSwiglu, IntegerMatrix, MinifloatMatrix
 from lockstep.kernels.interface import Activation
+from lockstep.kernels.minifloats import UNIT_SCALE, codes_of
 
 _SMALLEST_PIECE = 2**19  # values
 
 
 @dataclass(frozen=True)
 class Matrices:
-    """Matrices of one shape, stacked by rows. With `scales` they hold `IntegerMatrix`'s levels."""
+    """Matrices of one shape, stacked by rows.
+
+    With `scales` they hold an `IntegerMatrix`'s levels, and with `factors` too a
+    `MinifloatMatrix`'s codes.
+    """
 
     values: Tensor  # [matrices * rows, inputs], or for levels the words of `pack_levels`
     inputs: int
     bits: int = 0
     group_size: int = 0
     # [groups, matrices * rows, 2]: each group's scale and zero point, in the activations' type.
+    # For FP8, f32 [groups, matrices * rows, 1], from -1 to 1. For FP4, uint8 [groups / 4, matrices
+    # * rows, 4].
     scales: Tensor | None = None
     order: Tensor | None = None  # int32 [matrices, inputs]
+    factors: Tensor | None = None  # f32 [matrices * rows]
+
+    @property
+    def tables(self) -> list[Tensor]:
+        """All that it takes to read the `values`."""
+        return [t for t in (self.scales, self.order, self.factors) if t is not None]
 
     @property
     def scale_words(self) -> Tensor | None:
-        """`scales` with each scale and its zero point as one integer, the scale in its low half."""
+        """`scales` with each scale and its zero point as one integer, the scale in its low half.
+
+        Minifloats have no zero points, and their scales fill a word as they are.
+        """
         if self.scales is None:
             return None
+        if self.factors is not None:
+            return self.scales.view(torch.int32)
         return self.scales.view(torch.int32 if self.scales.itemsize == 2 else torch.int64)
 
 
@@ -64,8 +82,7 @@ class CudaWeight:
 
     @property
     def nbytes(self) -> int:
-        w = self.integers
-        rest = (self.bias, w.scales, w.order) if w else (self.bias,)
+        rest = (self.bias, *(self.integers.tables if self.integers else ()))
         return self.matrix_bytes + sum(t.nbytes for t in rest if t is not None)
 
 
@@ -114,6 +131,37 @@ class WeightStore:
         )
         return packed
 
+    def add_minifloats(
+        self,
+        weight: MinifloatMatrix,
+        bias: Tensor | None,
+        activation: Activation | None,
+        gate: MinifloatMatrix | None,
+    ) -> CudaWeight:
+        """Codes lie as integers' levels do."""
+        device, blocks = self._gpu.device, [weight] if gate is None else [gate, weight]
+        codes = (codes_of(replace(block, codes=block.codes.to(device))) for block in blocks)
+        words = [pack_levels(own, weight.bits) for own in codes]
+        packed = self._place(words, torch.int32, bias, activation, gate is not None)
+        scales = torch.cat([block.scales.to(device) for block in blocks])
+        factors = torch.cat([block.factors.to(device) for block in blocks])
+        if weight.bits == 8:
+            # Kernels round scales to 16 bits, but not factors. So a row's only scale stays exact.
+            largest = scales.abs().amax(1).clamp(min=torch.finfo(torch.float32).tiny)
+            scales, factors = (scales / largest.unsqueeze(1)).unsqueeze(2), factors * largest
+        else:
+            scales = torch.nn.functional.pad(scales, (0, -scales.shape[1] % 4), value=UNIT_SCALE)
+            scales = scales.view(len(scales), scales.shape[1] // 4, 4)
+        packed.integers = Matrices(
+            values=torch.empty(0),
+            inputs=weight.inputs,
+            bits=weight.bits,
+            group_size=weight.group_size,
+            scales=scales.transpose(0, 1).contiguous(),
+            factors=factors,
+        )
+        return packed
+
     def join(self, weights: Sequence[CudaWeight]) -> CudaWeight:
         """Stack weights of one kind by rows, and empty them."""
         first, blocks = weights[0], [self.fetch(weight) for weight in weights]
@@ -130,10 +178,12 @@ class WeightStore:
             if given := [part.order for part in parts if part.order is not None]:
                 plain = torch.arange(given[0].numel(), dtype=torch.int32, device=given[0].device)
                 order = torch.cat([plain[None] if p.order is None else p.order for p in parts])
+            factors = [part.factors for part in parts if part.factors is not None]
             joined.integers = replace(
                 parts[0],
                 scales=torch.cat([part.scales for part in parts if part.scales is not None], 1),
                 order=order,
+                factors=torch.cat(factors) if factors else None,
             )
         return joined
 

@@ -1,7 +1,7 @@
-"""The one matmul kernel: float or integer weights, and one matrix or one for each group of rows.
+"""The one matmul kernel: float or quantized weights, and one matrix or one for each row group.
 
 The weights are the first operand of the dot. The card wants at least 16 or 64 rows of that one and
-only 8 of the other, and it takes the first from registers, where integers become floats.
+only 8 of the other, and it takes the first from registers, where quantized weights become floats.
 
 Unsplit, an output is one running sum over its inputs, whatever the numbers of rows and columns.
 Split, the parts are added in rising order, whichever block ends last.
@@ -15,6 +15,7 @@ from torch import Tensor
 from lockstep.kernels.cuda.layout.products import MAX_SPLITS, Matmul, Tile, Tiling
 from lockstep.kernels.cuda.layout.weights import Groups
 from lockstep.kernels.cuda.triton.integers import dequantized, run_length
+from lockstep.kernels.cuda.triton.minifloats import decoded, row_factors
 from lockstep.kernels.cuda.triton.rowwise import activated
 
 _BAND = 16  # row tiles that run together, so that they share the weights in L2
@@ -56,7 +57,7 @@ def _finish(
 
 @triton.jit(do_not_specialize=["rows", "height", "turns"])
 def _matmul(
-    x, values, scales, bias, members, counts, parts, arrivals, out,
+    x, values, scales, factors, bias, members, counts, parts, arrivals, out,
     x_stride, out_stride, columns, rows, height, turns, alpha, limit,
     DEPTH: tl.constexpr, GROUP_SIZE: tl.constexpr, BITS: tl.constexpr, RUN: tl.constexpr,
     GROUPS: tl.constexpr, REPEAT: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr,
@@ -106,7 +107,12 @@ def _matmul(
             b = tl.load(sources + k[:, None], live[None, :], 0.0)
         else:
             b = tl.load(sources + k[:, None])
-        if scales is not None:
+        if factors is not None:
+            a = decoded(
+                values, scales, n, height, turn,
+                DEPTH, GROUP_SIZE, BITS, BLOCK_K, RUN, x.dtype.element_ty,
+            )  # fmt: skip
+        elif scales is not None:
             a = dequantized(
                 values, scales, n, height, turn,
                 DEPTH, GROUP_SIZE, BITS, BLOCK_K, RUN, x.dtype.element_ty,
@@ -140,6 +146,8 @@ def _matmul(
             else:
                 for later in range(1, splits):
                     total += tl.load(own + later * SIZE, live[None, :], 0.0, cache_modifier=".cg")
+    if factors is not None:
+        total *= row_factors(factors, n, BITS)[:, None]
     entry = member
     if members is not None:  # Reading these again frees their registers for the loop.
         entry = tl.load(members + matrix * rows + member, live, 0)
@@ -169,8 +177,8 @@ def matmul(p: Matmul, tile: Tile, tiling: Tiling) -> None:
         size = tiles * splits * tile.rows * tile.columns if splits > 1 else 1
         parts, arrivals = x.new_empty(size, dtype=torch.float32), tiling.arrivals
     _matmul[tiles, splits](
-        x, w.values, w.scale_words, p.bias, groups and groups.members, groups and groups.counts,
-        parts, arrivals, p.out, x.stride(0), p.out.stride(0), columns,
+        x, w.values, w.scale_words, w.factors, p.bias, groups and groups.members,
+        groups and groups.counts, parts, arrivals, p.out, x.stride(0), p.out.stride(0), columns,
         groups.members.shape[1] if groups else rows, len(w.values),
         triton.cdiv(triton.cdiv(w.inputs, tile.depth), splits), alpha, limit,
         DEPTH=w.inputs, GROUP_SIZE=w.group_size, BITS=w.bits, RUN=run_length(w, tile.depth),

@@ -1,5 +1,6 @@
 """Each instruction set computes what docs/kernels.md says, to the bit."""
 
+from dataclasses import replace
 from fractions import Fraction
 
 import numpy as np
@@ -14,6 +15,7 @@ from tests.support.cpu.golden_models import draws
 from tests.support.cpu.golden_models import values as tensor_of
 from tests.support.cpu.specified import F, chain
 from tests.support.cpu.steps import linear, loaded_step, nans, sampling_inputs, token_rows
+from tests.support.models.minifloats import minifloat_matrix
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, of NaN and overflow
 
@@ -116,6 +118,35 @@ def test_a_checkpoints_integers(kernels, bits):
     zeros[5, 1] = 0.3
     with pytest.raises(ValueError, match="no fraction"):
         kernels.pack_integers(matrix)
+
+
+@pytest.mark.parametrize(
+    ("bits", "group_size", "inputs"), [(8, 75, 75), (8, 48, 151), (4, 16, 150), (4, 32, 150)]
+)
+def test_a_checkpoints_minifloats(kernels, bits, group_size, inputs):
+    x, w = awkward_rows("x", inputs), minifloat_matrix(0, 117, inputs, bits, group_size)
+    if bits == 4:
+        w.scales.view(-1)[:240] = torch.arange(8, 248)
+        # These give the greatest sums, of either sign.
+        x[7], x[8], w.codes[-1], w.codes[-2] = 3, -3, 0x77, 0xFF
+    product = specified.fp4_product if bits == 4 else specified.fp8_product
+    plain = product(x, w.codes.numpy(), w.scales.numpy(), w.factors.numpy(), group_size)
+    gate = replace(w, codes=w.codes.flip(0), scales=w.scales.flip(0), factors=w.factors.flip(0))
+    for weight, expected in (
+        (kernels.pack_minifloats(w, from_numpy(x[0, :1].repeat(117))), plain + x[0, 0]),
+        (
+            kernels.pack_minifloats(w, activation="silu", gate=gate),
+            specified.ACTIVATIONS["silu"](plain[:, ::-1]) * plain,
+        ),
+    ):
+        for count in (*range(1, 8), len(x)):  # Each has tiles of another shape.
+            kernels.linear(
+                token_rows(kernels, count), from_numpy(x), weight, out := nans(count, 117)
+            )
+            assert_same_bits(out, expected[:count])
+    w.codes[5, 1], w.scales[5, 0] = 0xFF, 248
+    with pytest.raises(ValueError, match="NaN" if bits == 8 else "scales must be"):
+        kernels.pack_minifloats(w)
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,7 @@ from lockstep.workers.loading.checkpoint import DummyCheckpoint
 from lockstep.workers.loading.resolve import resolve_model
 from lockstep.workers.models.blocks.layers import Rank
 from lockstep.workers.models.builder import Builder
+from tests.support.models.minifloats import LAYOUTS, stored_module
 from tests.support.models.quantized import CONFIGS, stored_tensors
 
 VOCAB_SIZE = 301
@@ -123,6 +124,7 @@ class Case:
     kv_dtype: torch.dtype = torch.float16
     stored: torch.dtype = torch.float32
     adapted: bool = False
+    minifloats: str | None = None  # one of `LAYOUTS`
 
 
 def _cases():
@@ -133,6 +135,10 @@ def _cases():
     for name, config in CONFIGS.items():
         yield f"llama {name}", Case(settings={"quantization_config": config})
     yield "mixtral awq", Case("mixtral", settings={"quantization_config": CONFIGS["awq"]})
+    for name in LAYOUTS:
+        yield f"llama {name}", Case(minifloats=name)
+    for name in ("fp8-block-e8m0", "ct-mxfp4"):
+        yield f"mixtral {name}", Case("mixtral", minifloats=name)
     for kind, rope in ROPES.items():
         scaling = {"rope_scaling": rope | {"rope_type": kind}, "rope_theta": 5e3}
         shorter = {"max_position_embeddings": 50} if kind == "dynamic" else {}
@@ -173,18 +179,21 @@ def values(name, shape, dtype=torch.float32):
 def write_model(case, folder):
     """Write the case's checkpoint, and any adapter of it in the subfolder `adapter`."""
     config = {"model_type": case.family} | FAMILIES[case.family] | case.settings
-    integers = config.pop("quantization_config", None)
+    integers, layout = config.pop("quantization_config", None), LAYOUTS.get(case.minifloats)
     (folder / "config.json").write_text(json.dumps(config))
     shapes, tensors = _shapes(folder, json.dumps(config)), {}
     for name, shape in shapes.items():
         if integers and (module := _LINEARS.fullmatch(name)):
             for suffix, tensor in _integer_module(name, shape, integers).items():
                 tensors.setdefault(f"{module[1]}.{suffix}", tensor.contiguous())
+        elif layout and (module := _LINEARS.fullmatch(name)):
+            for suffix, tensor in stored_module(name, shape, layout)[1].items():
+                tensors[f"{module[1]}.{suffix}"] = tensor.contiguous()
         else:
             tensors[name] = _float_tensor(name, shape, case.stored)
     save_file(tensors, folder / "model.safetensors")
-    if integers:
-        (folder / "config.json").write_text(json.dumps(config | {"quantization_config": integers}))
+    if stored := layout.config if layout else integers:
+        (folder / "config.json").write_text(json.dumps(config | {"quantization_config": stored}))
     if case.adapted:
         _write_adapter(shapes, folder / "adapter")
 

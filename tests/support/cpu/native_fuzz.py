@@ -250,10 +250,27 @@ class Session:
             "pack_integers", self.device, matrix(), gate, bias, activation, bits, size, order
         )
 
+    def minifloat_weight(self, outputs, inputs, gated, bits):
+        call = self.call
+        bits = 8 if inputs % 2 else bits
+        size = call.choice([16, 32] if bits == 4 else [16, 48, inputs])
+        groups = (outputs, -(-inputs // size))
+
+        def matrix():
+            codes = call.ints(0, 126, outputs, inputs * bits // 8).astype(np.uint8)
+            scales = call.ints(8, 247, *groups).astype(np.uint8 if bits == 4 else np.float32)
+            return codes, scales, call.floats(outputs)
+
+        gate = matrix() if gated else None
+        bias = call.floats(outputs) if not gated and call.chance() else None
+        activation = call.choice(list(Activation))
+        return call("pack_minifloats", self.device, matrix(), gate, bias, activation, bits, size)
+
     def weights(self, count, outputs, inputs):
         call = self.call
         if call.chance(0.3):
-            pack, kind = self.integer_weight, call.choice([4, 8])
+            pack = call.choice([self.integer_weight, self.minifloat_weight])
+            kind = call.choice([4, 8])
         else:
             pack, kind = self.float_weight, self.float_kind()
         return [pack(outputs, inputs, call.chance(), kind) for _ in range(count)]

@@ -159,6 +159,7 @@ _native.Device, _native.Program, _native.Weight = Device, Program, Weight
 _native.supported_isas, _native.pack_blocks = _supported_isas, _pack_blocks
 _native.pack_integers = partial(Weight, kind="integers")
 _native.narrow_cache = partial(_native.KVCache, kind="narrowed")
+_native.pack_minifloats = partial(Weight, kind="minifloats")
 
 
 def pytest_unconfigure():

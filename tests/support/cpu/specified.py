@@ -149,6 +149,35 @@ def checkpoint_product(x, levels, scales, zeros, group_size):
     return integer_product(x, in_groups(levels), scales[:, own], zeros[:, own]) * factor
 
 
+def small_floats(codes, exponent_bits, mantissa_bits):
+    """The values of bytes, whose next bit above the exponent is any sign."""
+    codes = codes.astype(np.int32)
+    mantissa, exponent = codes % 2**mantissa_bits, (codes >> mantissa_bits) % 2**exponent_bits
+    whole = F(mantissa + (exponent > 0) * 2**mantissa_bits)
+    size = np.ldexp(whole, np.maximum(exponent, 1) - 2 ** (exponent_bits - 1) + 1 - mantissa_bits)
+    return np.where(codes >> exponent_bits + mantissa_bits, -size, size)
+
+
+def fp8_product(x, codes, scales, factors, group_size):
+    s, v = F(0), small_floats(codes, 4, 3)
+    for g, first in enumerate(range(0, x.shape[1], group_size)):
+        own = slice(first, first + group_size)
+        s = fma(chain(x[:, None, own], v[:, own] / F(256)), scales[:, g], s)
+    return s * (factors * F(256))
+
+
+def fp4_product(x, codes, scales, factors, group_size):
+    s, v = F(0), small_floats(np.stack([codes % 16, codes // 16], 2).reshape(len(codes), -1), 2, 1)
+    for first in range(0, x.shape[1], 16):
+        own = slice(first, first + 16)
+        a = np.maximum(abs(x[:, own]).max(1, keepdims=True) / F(127), F(1e-30))
+        q = np.rint(x[:, own] * (F(1) / a)).astype(np.int64)
+        a = np.where(np.isfinite(a), a, F("nan"))
+        scale = small_floats(scales[:, first // group_size], 5, 3)
+        s = fma(q @ (2 * v[:, own]).astype(np.int64).T, scale / F(2) * a, s)
+    return s * factors
+
+
 def rotate(a, b, cos, sin):
     return a * cos - b * sin, b * cos + a * sin
 

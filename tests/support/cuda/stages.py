@@ -31,7 +31,7 @@ from lockstep.protos.prompts import TokenPrompt
 from lockstep.protos.sequences import Submission, TokenSampling
 from lockstep.workers.loading.resolve import resolve_bundle, resolve_model
 from lockstep.workers.rank.start import start_engine
-from tests.support.cuda import extensions, parity, speed
+from tests.support.cuda import extensions, minifloats, parity, speed
 from tests.support.cuda.rank_processes import run_group
 from tests.support.engine.runs import run
 from tests.support.models import recurrence
@@ -121,6 +121,11 @@ class Checks:
                 )
         self.check(extensions.check_integers, kernels)
         self.check(extensions.check_quantization, kernels)
+        if self.toy:
+            self.check(minifloats.check_products, kernels, (1,), [(4, 16, 48)])
+        for dtype in [] if self.toy else [torch.bfloat16, torch.float16]:
+            counts, shapes = (1, 17, 64, 300, 2200), minifloats.LARGE_SHAPES
+            self.check(minifloats.check_products, self.back_end(dtype), counts, shapes, 300)
         self.check(extensions.check_adapters, kernels)
         for integers in [True] if self.toy else [True, False]:
             self.check(extensions.check_experts, kernels, integers)

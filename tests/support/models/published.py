@@ -252,6 +252,15 @@ PUBLISHED = {
             "layer_types": (_SLIDING + _FULL) * 12,
             "num_experts_per_tok": 4,
             "num_local_experts": 32,
+            "quantization_config": {
+                "quant_method": "mxfp4",
+                "modules_to_not_convert": [
+                    "model.layers.*.self_attn",
+                    "model.layers.*.mlp.router",
+                    "model.embed_tokens",
+                    "lm_head",
+                ],
+            },
             "rms_norm_eps": 1e-5,
             "rope_scaling": _YARN
             | {"factor": 32.0, "original_max_position_embeddings": 4096, "truncate": False},
@@ -324,6 +333,8 @@ PUBLISHED = {
             num_experts_per_tok=8,
             q_lora_rank=1536,
             qk_nope_head_dim=128,
+            quantization_config={"quant_method": "fp8", "fmt": "e4m3"}
+            | {"activation_scheme": "dynamic", "weight_block_size": [128, 128]},
             rms_norm_eps=1e-6,
             rope_scaling={"type": "yarn", "factor": 40, "original_max_position_embeddings": 4096}
             | {"beta_fast": 32, "beta_slow": 1, "mscale": 1.0, "mscale_all_dim": 1.0},

@@ -67,6 +67,7 @@ def test_every_saved_tensor_is_read_in_its_shape_or_known_to_be_unused(name, tmp
     # Each tensor is one value, repeated without a copy.
     one = torch.ones(1, dtype=torch.bfloat16)
     file = SimpleNamespace(shapes=shapes, view=lambda name, part: one.expand(shapes[name])[part])
+    file.dtype_of = lambda name: one.dtype
     monkeypatch.setattr(checkpoints, "_is_finite", lambda tensor: True)
     arch = describe(model.hf_config)
     checkpoint = checkpoints.FileCheckpoint(name, [file], arch.names.prefixes)

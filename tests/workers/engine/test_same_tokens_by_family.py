@@ -21,6 +21,7 @@ from tests.support.engine.groups import bundle_of, started_engine
 from tests.support.engine.runs import run
 
 MODELS = [*(f"{family} float32" for family in FAMILIES), "gemma4 without sharing"]
+MODELS += ["llama modelopt-nvfp4", "mixtral fp8-block-e8m0"]
 FEW = (40, 41, 42)  # so few tokens that a reply repeats itself, and drafts are made
 STEM = random.Random(0).choices(range(3, VOCAB_SIZE), k=131)  # past every window, and a span
 SUBMISSIONS = [

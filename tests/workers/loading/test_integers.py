@@ -175,7 +175,7 @@ def test_a_broken_tensor_is_named(name, tensor, change, fault, tmp_path):
         (CONFIGS["awq"] | {"bits": 8}, "bits=8"),
         (CONFIGS["awq"] | {"version": "gemv"}, "version='gemv'"),
         (CONFIGS["w8a8"] | {"format": "float-quantized"}, "format='float-quantized'"),
-        (CONFIGS["w8a8"] | {"kv_cache_scheme": {"num_bits": 8}}, "kv_cache_scheme"),
+        (CONFIGS["w8a8"] | {"transform_config": {"config_groups": {}}}, "transform_config"),
         (CONFIGS["w8a8"] | {"config_groups": {}}, "config_groups"),
         ({"quant_method": "bitsandbytes"}, "quant_method='bitsandbytes'"),
     ],

@@ -136,7 +136,7 @@ def test_a_mixture_matches_transformers(case, tmp_path):
         def work(exchange):
             kernels, weights = new_kernels(), open_weight_file(tmp_path / f"{file}.safetensors")
             checkpoint = FileCheckpoint("model", [weights], ())
-            packer = Packer(checkpoint, kernels, torch.float32, None)
+            packer = Packer(checkpoint, kernels, torch.float32, arch)
             rank = Rank(kernels, exchange if ranks > 1 else None)
             mlp = build_mlp(PartMaker(model, arch, packer, rank), checkpoint, 0)
             rows = Rows(loaded_step(kernels, [(0, ROWS, [0, 1])]), "tokens")

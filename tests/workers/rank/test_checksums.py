@@ -13,6 +13,7 @@ from lockstep.workers.rank import checksums
 from lockstep.workers.rank.checksums import WeightChecksums
 from tests.support.engine.groups import bundle_of
 from tests.support.models.checkpoints import tiny_checkpoint
+from tests.support.models.minifloats import LAYOUTS, minifloat_checkpoint
 
 
 def changed_parts(sums):
@@ -35,10 +36,14 @@ def test_any_flipped_bit_shows_in_one_part(monkeypatch):
 
 @pytest.mark.parametrize("kernels", [lambda: CpuKernels(1), ReferenceKernels], ids=["cpu", "torch"])
 @pytest.mark.parametrize(
-    ("family", "quantization"), [("llama", "int4"), ("gpt2", None), ("mixtral", None)]
+    ("family", "quantization"),
+    [("llama", "int4"), ("llama", "ct-nvfp4"), ("gpt2", None), ("mixtral", None)],
 )
-def test_all_of_a_model_s_weights_are_covered(kernels, family, quantization):
-    kernels, bundle = kernels(), bundle_of(tiny_checkpoint(family), quantization=quantization)
+def test_all_of_a_model_s_weights_are_covered(kernels, family, quantization, tmp_path):
+    folder = tiny_checkpoint(family)
+    if quantization in LAYOUTS:
+        folder, quantization = minifloat_checkpoint(folder, tmp_path, quantization)[0], None
+    kernels, bundle = kernels(), bundle_of(folder, quantization=quantization)
     decoder = load_decoder(bundle.model, kernels, kernels.new_step(StepLimits(4, 1, 1, 1, 16)))
     tensors = decoder.resident_tensors()
     assert sum(tensor.nbytes for tensor in tensors) >= decoder.weight_bytes

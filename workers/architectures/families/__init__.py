@@ -26,7 +26,7 @@ from lockstep.workers.architectures.families import (
     qwen3_5,
     smollm3,
 )
-from lockstep.workers.architectures.quantization import read_integer_format
+from lockstep.workers.architectures.quantization import read_stored_formats
 from lockstep.workers.architectures.settings import Settings
 
 # By `model_type`.
@@ -108,4 +108,5 @@ def describe_head(
 
 
 def _with_formats(model: Architecture, config: Settings) -> Architecture:
-    return replace(model, integers=read_integer_format(config))
+    integers, minifloats = read_stored_formats(config)
+    return replace(model, integers=integers, minifloats=minifloats)

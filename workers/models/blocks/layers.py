@@ -1,6 +1,7 @@
 """The decoder's parts, as one rank holds them. They compute through kernel calls alone."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Protocol
 
 from torch import Tensor
@@ -59,10 +60,22 @@ class Product:
 
 
 @dataclass(frozen=True)
+class SideBySide:
+    """Products of one input whose weights are in different formats, and so cannot be fused."""
+
+    products: tuple[Product, ...]
+    columns: Bounds
+
+    def __call__(self, rows: Rows, x: Tensor, out: Tensor) -> None:
+        for product, (start, stop) in zip(self.products, pairwise(self.columns), strict=True):
+            product(rows, x, out[:, start:stop])
+
+
+@dataclass(frozen=True)
 class AdaptedProduct:
     """A product, plus the low-rank update of each row's adapter."""
 
-    base: Product
+    base: Linear
     kernels: AdapterKernels
     slots: Adapters
 

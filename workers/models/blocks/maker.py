@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import accumulate, groupby
 
 import torch
 from torch import Tensor
@@ -22,6 +23,7 @@ from lockstep.workers.models.blocks.layers import (
     Product,
     Rank,
     RowLinear,
+    SideBySide,
 )
 from lockstep.workers.models.blocks.packer import Packer, require
 from lockstep.workers.models.blocks.rope_tables import query_scales, rope_tables
@@ -44,8 +46,8 @@ class PartMaker:
     def inner_shares(self, width: int) -> Bounds:
         """How the ranks divide an MLP's inner values, which are its down matrix's inputs."""
         integers, ranks = self.arch.integers, self.rank.group_size
-        at_load = GROUP_SIZE if self._model.quantization else None
-        group_size = integers.group_size if integers else at_load
+        usual = GROUP_SIZE if self._model.quantization or self.arch.minifloats else None
+        group_size = integers.group_size if integers else usual
         if group_size and not self.rank.kernels.fixed_order:
             return split_groups(width, ranks, group_size)
         return split_columns(width, ranks)
@@ -85,8 +87,11 @@ class PartMaker:
 
     def product(self, pieces: Sequence[Piece], inputs: range | None = None) -> Linear:
         """A layer's matrix, with slots for adapters if there may be any."""
-        weight = self.packer.pack(pieces, self._model.quantization, inputs=inputs)
-        product = Product(self.rank.kernels, weight)
+        runs = [list(run) for _, run in groupby(pieces, lambda p: self.packer.storage(p.source))]
+        weights = (self.packer.pack(run, self._model.quantization, inputs=inputs) for run in runs)
+        products = tuple(Product(self.rank.kernels, weight) for weight in weights)
+        widths = (sum(len(piece.outputs) for piece in run) for run in runs)
+        product = products[0] if len(runs) == 1 else SideBySide(products, (0, *accumulate(widths)))
         if not (lora := self._model.config.lora):
             return product
         kernels = require(self.rank.kernels, AdapterKernels, "LoRA")  # type: ignore[type-abstract]

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import pairwise
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -17,18 +17,24 @@ from lockstep.kernels.extensions import (
     Experts,
     IntegerKernels,
     IntegerMatrix,
+    MinifloatKernels,
+    MinifloatMatrix,
 )
 from lockstep.kernels.integers import GROUP_SIZE, dequantize, quantize
 from lockstep.kernels.interface import Activation, Kernels, Quantization, Weight
+from lockstep.kernels.minifloats import some_inputs, unpacked
 from lockstep.protos.errors import StartupError
+from lockstep.workers.architectures.architecture import Architecture
+from lockstep.workers.architectures.minifloats import SMALLEST_BLOCK
 from lockstep.workers.architectures.projections import Indices, Piece, Projection
-from lockstep.workers.architectures.quantization import IntegerFormat
 from lockstep.workers.architectures.shares import Bounds
 from lockstep.workers.loading.checkpoint import Checkpoint
 from lockstep.workers.loading.integers import IntegerModule, stores_integers
+from lockstep.workers.loading.minifloats import MinifloatModule, find_minifloats
 from lockstep.workers.models.blocks.integer_shares import InputShare, share_inputs
 
 T = TypeVar("T")
+Quantized = TypeVar("Quantized", IntegerMatrix, MinifloatMatrix)
 
 # A share of an integer matrix may take this many columns for each of its inputs. Act-order with
 # groups of 128 on eight ranks takes up to 2.25.
@@ -57,15 +63,24 @@ def own_rows(rows: Tensor, piece: Piece) -> Tensor:
     return rows.index_select(0, torch.from_numpy(scattered).to(rows.device))
 
 
-def _stacked(parts: Sequence[IntegerMatrix]) -> IntegerMatrix:
+def _by_output(matrix: Quantized) -> dict[str, Any]:
+    """The tensors that have a row for each output."""
+    if isinstance(matrix, IntegerMatrix):
+        return {"levels": matrix.levels, "scales": matrix.scales, "zeros": matrix.zeros}
+    return {"codes": matrix.codes, "scales": matrix.scales, "factors": matrix.factors}
+
+
+def _own_outputs(matrix: Quantized, piece: Piece) -> Quantized:
+    own: dict[str, Any] = {key: own_rows(rows, piece) for key, rows in _by_output(matrix).items()}
+    return replace(matrix, **own)
+
+
+def _stacked(parts: Sequence[Quantized]) -> Quantized:
     if len(parts) == 1:
         return parts[0]
-    return replace(
-        parts[0],
-        levels=torch.cat([part.levels for part in parts]),
-        scales=torch.cat([part.scales for part in parts]),
-        zeros=torch.cat([part.zeros for part in parts]),
-    )
+    each = [_by_output(part) for part in parts]
+    joined: dict[str, Any] = {key: torch.cat([part[key] for part in each]) for key in each[0]}
+    return replace(parts[0], **joined)
 
 
 def _cuts_a_group(inputs: range, source: Projection) -> bool:
@@ -81,21 +96,22 @@ def _share(source: Projection, inputs: range, group_size: int, order: Indices | 
 
 
 class Packer:
-    """Floats are converted to `dtype`. Matrices stored as integers stay so."""
+    """Floats are converted to `dtype`. Matrices that are stored quantized stay so."""
 
     def __init__(
         self,
         checkpoint: Checkpoint,
         kernels: Kernels,
         dtype: torch.dtype,
-        integers: IntegerFormat | None,
+        architecture: Architecture,
     ) -> None:
         self.nbytes = 0
         self.resident: list[object] = []  # every weight and tensor that it has made
         self._checkpoint = checkpoint
         self._kernels = kernels
         self._dtype = dtype
-        self._integers = integers
+        self._arch = architecture
+        self._integers = architecture.integers
         # Every layer's pieces are joined here. The allocator would keep freed temporaries.
         self._joined = torch.empty(0, dtype=dtype)
 
@@ -112,7 +128,10 @@ class Packer:
         sources = [*pieces, gate] if gate else pieces
         biases = [bias for piece in sources if (bias := self._bias(piece)) is not None]
         bias = torch.cat(biases) if biases and not (inputs and inputs.start) else None
-        if any(self._is_integer(p.source) for p in sources):
+        self.check_alike([piece.source for piece in sources], "matrices that are fused")
+        if self._minifloats(pieces[0].source):
+            weight = self._pack_minifloats(sources, bias, activation, gate is not None, inputs)
+        elif self._is_integer(pieces[0].source):
             weight = self._pack_integers(sources, bias, activation, gate is not None, inputs)
         elif quantization and inputs and _cuts_a_group(inputs, pieces[0].source):
             weight = self._quantize_then_cut(pieces[0], bias, quantization, inputs)
@@ -128,6 +147,21 @@ class Packer:
         self.resident.append(weight)
         return weight
 
+    def storage(self, source: Projection) -> str | None:
+        """How a matrix is quantized, in words. Only those that agree can be packed together."""
+        if module := self._minifloats(source):
+            scope = f"{module.group_size} inputs" if module.group_size < source.inputs else "row"
+            return f"in FP{module.scheme.bits} with a scale for each {scope}"
+        return "in integers" if self._is_integer(source) else None
+
+    def check_alike(self, sources: Sequence[Projection], what: str) -> None:
+        """Refuse matrices that differ in their `storage`."""
+        names = {self.storage(source): source.name for source in reversed(sources)}
+        if len(names) > 1:
+            odd, usual, *_ = sorted(names, key=lambda storage: storage or "")
+            fault = f"is {odd or 'not quantized'}, but {names[usual]} is {usual}"
+            raise self._checkpoint.error(names[odd], f"{fault}: {what} must be alike")
+
     def input_order(self, source: Projection) -> Indices | None:
         """A matrix's inputs by group, if act-order has scattered its groups."""
         return self._module(source).order() if self._is_integer(source) else None
@@ -136,6 +170,9 @@ class Packer:
         self, source: Projection, inputs: Bounds, quantization: Quantization | None
     ) -> bool:
         """Whether each rank can hold its `inputs` with little padding. All ranks answer alike."""
+        if module := self._minifloats(source):
+            by_row = module.scheme.bits == 8 and module.group_size >= source.inputs
+            return by_row or not any(cut % SMALLEST_BLOCK for cut in inputs[:-1])
         if self._is_integer(source):
             group_size, order = self._module(source).group_size, self.input_order(source)
         elif quantization:
@@ -151,7 +188,7 @@ class Packer:
     def pack_table(self, piece: Piece, quantization: Quantization | None) -> Weight:
         """An embedding or a head, whose floats can outweigh all of a small packed model."""
         source, kernels = piece.source, self._kernels
-        is_plain = self._bias(piece) is None and not self._is_integer(source)
+        is_plain = self._bias(piece) is None and not self.storage(source)
         if not (is_plain and isinstance(kernels, BlockKernels)):
             return self.pack([piece], quantization)
         shape = len(piece.outputs), source.inputs
@@ -175,6 +212,8 @@ class Packer:
     def matrix(self, piece: Piece) -> Tensor:
         """Floats on the host, as [outputs, inputs], however they are stored. It may map a file."""
         self._bias(piece)  # This checks the bias of zeros that GPTQ may have stored.
+        if module := self._minifloats(piece.source):
+            return unpacked(_own_outputs(module.read(piece.rows), piece)).to(self._dtype)
         if self._is_integer(piece.source):
             return dequantize(*self._read_alike([piece])).to("cpu", self._dtype)
         return self._matrix(piece)
@@ -243,10 +282,16 @@ class Packer:
         return own_rows(bias, piece) if source.has_bias else None
 
     def _is_integer(self, source: Projection) -> bool:
-        quantized = stores_integers(self._checkpoint, source.name)
+        quantized = stores_integers(self._checkpoint, source.name) and not self._minifloats(source)
+        if quantized and self._arch.minifloats and not self._integers:
+            fault = "has scales, but no weight in FP8 or FP4 as its quantization_config says"
+            raise self._checkpoint.error(source.name, fault)
         if quantized and not self._integers:
             raise self._checkpoint.error(source.name, _UNDECLARED)
         return quantized
+
+    def _minifloats(self, source: Projection) -> MinifloatModule | None:
+        return find_minifloats(self._checkpoint, self._arch, source)
 
     def _module(self, source: Projection) -> IntegerModule:
         assert self._integers
@@ -299,16 +344,33 @@ class Packer:
                 matrix = replace(matrix, order=None)
         return kernels.pack_integers(matrix, bias, activation=activation, gate=gating)
 
+    def _pack_minifloats(
+        self,
+        pieces: Sequence[Piece],
+        bias: Tensor | None,
+        activation: Activation | None,
+        gated: bool,
+        inputs: range | None,
+    ) -> Weight:
+        """Any gate is the last of the pieces. Every output brings its own scales."""
+        kernels = require(self._kernels, MinifloatKernels, "a checkpoint in FP8 or FP4")  # type: ignore[type-abstract]
+        parts = []
+        for piece in pieces:
+            module = self._minifloats(piece.source)
+            assert module
+            parts.append(_own_outputs(module.read(piece.rows), piece))
+        gating = parts.pop() if gated else None
+        matrix = _stacked(parts)
+        if inputs and len(inputs) < matrix.inputs:
+            matrix = some_inputs(matrix, inputs)
+        return kernels.pack_minifloats(matrix, bias, activation=activation, gate=gating)
+
     def _read_alike(self, pieces: Sequence[Piece]) -> list[IntegerMatrix]:
         """Matrices that read one input. Act-order follows that input, so it is the same in all."""
         parts: list[IntegerMatrix] = []
         for piece in pieces:
             source = piece.source
-            read = self._module(source).read(piece.rows)
-            levels, scales, zeros = (
-                own_rows(rows, piece) for rows in (read.levels, read.scales, read.zeros)
-            )
-            parts.append(replace(read, levels=levels, scales=scales, zeros=zeros))
+            parts.append(_own_outputs(self._module(source).read(piece.rows), piece))
             own, first = parts[-1].order, parts[0].order
             if own is not first and (own is None or first is None or not own.equal(first)):
                 fault = (

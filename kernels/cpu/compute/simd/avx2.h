@@ -52,3 +52,12 @@ INLINE Ints dot_int4(Ints sum, Ints w, Ints x) {
 INLINE Ints total_int4(Ints sum) {
   return (Ints)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(1));
 }
+
+INLINE Ints low_bytes_times_128(Ints v) {
+  return (Ints)_mm256_maddubs_epi16(_mm256_set1_epi16(128), (__m256i)v);
+}
+
+INLINE Ints look_up_bytes(const std::uint8_t* table, Ints places) {
+  const __m256i repeated = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i*)table));
+  return (Ints)_mm256_shuffle_epi8(repeated, (__m256i)places);
+}

@@ -37,3 +37,12 @@ INLINE Ints dot_int8(Ints sum, Ints w, Ints x) {
 
 INLINE Ints dot_int4(Ints sum, Ints w, Ints x) { return dot_int8(sum, w, x); }
 INLINE Ints total_int4(Ints sum) { return sum; }
+
+INLINE Ints low_bytes_times_128(Ints v) {
+  return (Ints)_mm512_maddubs_epi16(_mm512_set1_epi16(128), (__m512i)v);
+}
+
+INLINE Ints look_up_bytes(const std::uint8_t* table, Ints places) {
+  const __m512i repeated = _mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i*)table));
+  return (Ints)_mm512_shuffle_epi8(repeated, (__m512i)places);
+}

@@ -43,3 +43,9 @@ INLINE Ints dot_int8(Ints sum, Ints w, Ints x) {
 
 INLINE Ints dot_int4(Ints sum, Ints w, Ints x) { return dot_int8(sum, w, x); }
 INLINE Ints total_int4(Ints sum) { return sum; }
+
+INLINE Ints low_bytes_times_128(Ints v) { return (Ints)((int16x8_t)v << 8 >> 1); }
+
+INLINE Ints look_up_bytes(const std::uint8_t* table, Ints places) {
+  return (Ints)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)places);
+}

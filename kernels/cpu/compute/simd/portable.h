@@ -106,3 +106,16 @@ INLINE Ints dot_int8(Ints sum, Ints w, Ints x) {
 
 INLINE Ints dot_int4(Ints sum, Ints w, Ints x) { return dot_int8(sum, w, x); }
 INLINE Ints total_int4(Ints sum) { return sum; }
+
+INLINE Ints low_bytes_times_128(Ints v) {
+  using Shorts = std::int16_t __attribute__((vector_size(16)));
+  return (Ints)((Shorts)v << 8 >> 1);
+}
+
+// A call for each vector keeps this out of the unrolled tiles, where it would take much room.
+NOINLINE Ints look_up_bytes(const std::uint8_t* table, Ints places) {
+  using Bytes = std::uint8_t __attribute__((vector_size(16)));
+  Bytes found = (Bytes)places;
+  UNROLL for (int i = 0; i < 16; ++i) found[i] = table[found[i]];
+  return (Ints)found;
+}

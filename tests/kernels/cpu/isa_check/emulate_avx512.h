@@ -6,6 +6,9 @@
 #define _mm512_fmadd_ps simde_mm512_fmadd_ps
 #define _mm512_loadu_si512 simde_mm512_loadu_si512
 #define _mm512_shuffle_epi8 simde_mm512_shuffle_epi8
+#define _mm512_maddubs_epi16 simde_mm512_maddubs_epi16
+#define _mm512_set1_epi16 simde_mm512_set1_epi16
+#define _mm512_broadcast_i32x4 simde_mm512_broadcast_i32x4
 #define _mm512_dpbusd_epi32 simde_mm512_dpbusd_epi32
 
 // SIMDe 0.7 lacks the conversions, which are their 256-bit forms on each half.

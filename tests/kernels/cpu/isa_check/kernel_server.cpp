@@ -65,6 +65,12 @@ class Arguments {
     return {(const std::uint8_t*)s.data, scales, zeros, s.rows, s.cols, groups, 0};
   }
 
+  Codes codes() {
+    const Source codes = source(), scales = source();
+    return {(const std::uint8_t*)codes.data, scales.data, floats().data(), codes.rows, codes.cols,
+            scales.cols};
+  }
+
   template <class T>
   std::optional<T> unless_none(T (Arguments::*take)()) {
     return skip_none() ? std::nullopt : std::optional((this->*take)());
@@ -92,6 +98,10 @@ std::any make_weight(const std::string& kind, Arguments& a) {
     weight.group_size = a.next();
     if (gate) gate->group_size = weight.group_size;
     return own(new Weight(device, weight, gate, bias, activation, bits, a.ints()));
+  }
+  if (kind == "minifloats") {
+    return own(new Weight{device, a.codes(), a.unless_none(&Arguments::codes), a.floats(),
+                          a.next<Activation>(), a.next(), a.next()});
   }
   Source weight = a.source();
   std::optional<Source> gate = a.unless_none(&Arguments::source);

@@ -23,6 +23,7 @@ from tests.support.marks import slow
 from tests.support.models.adapters import make_adapter
 from tests.support.models.checkpoints import VOCAB_SIZE, tiny_checkpoint
 from tests.support.models.hybrids import NEMOTRON_EXPERTS, QWEN_EXPERTS
+from tests.support.models.minifloats import minifloat_checkpoint
 from tests.support.models.published import TOWERED
 from tests.support.models.quantized import quantize_checkpoint
 from tests.support.models.shapes import TOY
@@ -123,6 +124,14 @@ def test_every_family(family):
 @pytest.mark.usefixtures("trusted_graphs")
 def test_quantized_checkpoints(family, layout, tmp_path):
     assert_two_ranks_match_the_reference(quantize_checkpoint(toy(family), layout, tmp_path)[0])
+
+
+@pytest.mark.parametrize(
+    ("family", "layout"), [slow("llama", "fp8-block-e8m0"), ("mixtral", "modelopt-nvfp4")]
+)
+@pytest.mark.usefixtures("trusted_graphs")
+def test_checkpoints_in_fp8_and_fp4(family, layout, tmp_path):
+    assert_two_ranks_match_the_reference(minifloat_checkpoint(toy(family), tmp_path, layout)[0])
 
 
 @pytest.mark.parametrize(("family", "quantization"), [("llama", "int8"), slow("mixtral", "int4")])

@@ -11,7 +11,7 @@ import torch
 from lockstep.kernels.cuda import operations, tuner
 from lockstep.kernels.cuda.backend import CudaKernels
 from lockstep.kernels.cuda.layout.products import BANDS, DEQUANTIZE, Tile, Tiling, plain_tile
-from lockstep.kernels.cuda.triton import grouped, integers, matmul
+from lockstep.kernels.cuda.triton import grouped, matmul, unpacking
 from lockstep.kernels.cuda.tuning import stored, table
 from lockstep.kernels.inputs import StepLimits
 from lockstep.kernels.integers import dequantize, quantize
@@ -38,7 +38,7 @@ def test_every_level_less_every_zero_point_is_exact_and_scaled_with_one_rounding
     w.zeros[:] = torch.arange(2**bits + 1)[:, None]
     w.scales[:] = w.scales.to(dtype)
     back_end, out = kernels(dtype), torch.empty(w.levels.shape, dtype=dtype)
-    integers.dequantize(back_end._weights.matrices(back_end.pack_integers(w)), 0, out)
+    unpacking.dequantize(back_end._weights.matrices(back_end.pack_integers(w)), 0, out)
     assert out.equal(dequantize(w).to(dtype))
 
 

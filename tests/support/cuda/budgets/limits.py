@@ -37,6 +37,7 @@ class Kernel:
     options: dict
     step: str
     cost: Cost
+    minifloats: bool = False
 
     @property
     def tile(self):
@@ -52,8 +53,9 @@ class Kernel:
         name, options = self.name.lstrip("_"), self.options
         if not self.tile:
             return name
+        kind = "fp" if self.minifloats else "int"
         traits = (
-            f"int{options['BITS']}" if options["BITS"] else "float",
+            f"{kind}{options['BITS']}" if options["BITS"] else "float",
             f"K={options['DEPTH']}",
             "gated" * options["GATED"],
             f"of {options['GROUPS']}" * (options["GROUPS"] > 1),
@@ -88,7 +90,9 @@ def compiled_kernels(trace, capability):
         [binary] = compile_launches([launch], capability)
         if binary.hash not in _COSTS:
             _COSTS[binary.hash] = cost(binary)
-        yield Kernel(launch.kernel.__name__, dict(launch.options), name, _COSTS[binary.hash])
+        minifloats = binary.src.signature.get("factors") == "*fp32"
+        options, used = dict(launch.options), _COSTS[binary.hash]
+        yield Kernel(launch.kernel.__name__, options, name, used, minifloats)
 
 
 def of_kernel(kernel, capability):
@@ -98,10 +102,14 @@ def of_kernel(kernel, capability):
         "shared memory fits", subject, used.shared_bytes, SHARED_MEMORY_KB[capability] << 10
     )
     if kernel.tile and kernel.options["BITS"]:
-        yield Verdict("no I2F in a loop over integer weights", subject, used.count("I2F"), 0)
+        yield Verdict("no I2F in a loop over quantized weights", subject, used.count("I2F"), 0)
         if (capability, kernel.options["BITS"], kernel.step) == (80, 4, "1 decode"):
-            budget = "4-bit decode on sm_80 takes a fifth of the baseline's instructions"
-            yield Verdict(budget, subject, kernel.per_weight, BASELINE_PER_WEIGHT / 5)
+            # A code's sign and its size move apart, which costs FP4 one more instruction.
+            kind, part, parts = (
+                ("FP4", "quarter", 4) if kernel.minifloats else ("4-bit", "fifth", 5)
+            )
+            budget = f"{kind} decode on sm_80 takes a {part} of the baseline's instructions"
+            yield Verdict(budget, subject, kernel.per_weight, BASELINE_PER_WEIGHT / parts)
 
 
 def of_steps(case, trace, capability):

@@ -21,6 +21,7 @@ from lockstep.workers.loading.resolve import resolve_model
 from lockstep.workers.models import decoder as decoders
 from tests.support.cuda.fake_gpu import EchoingRanks, fake_gpu
 from tests.support.cuda.parity import greedy, step_inputs
+from tests.support.models.minifloats import LAYOUTS
 from tests.support.models.shapes import SHAPES
 
 LIMITS = StepLimits(
@@ -50,6 +51,7 @@ class Case:
     ranks: int = 1
     awq: bool = False  # a 4-bit checkpoint with groups of 128
     quantization: str | None = None  # at load
+    minifloats: str | None = None  # one of the `LAYOUTS` of a checkpoint in FP8 or FP4
     deterministic: bool = False
     lora: bool = False
 
@@ -141,6 +143,8 @@ class _AwqCheckpoint(DummyCheckpoint):
 
 def _three_layers(case):
     settings = SHAPES[case.shape] | {"num_hidden_layers": 3}
+    if case.minifloats:
+        settings["quantization_config"] = LAYOUTS[case.minifloats].config
     with TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(settings))
         config = ModelConfig(folder, load_format="dummy", max_model_len=2048)
