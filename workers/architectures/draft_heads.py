@@ -10,6 +10,10 @@ from typing import Literal
 
 from lockstep.workers.architectures.architecture import Architecture
 
+# DeepSeek's and GLM's checkpoints hold a second copy of each table, and `transformers` saves
+# shared experts even where they have no size.
+_UNUSED = ("embed_tokens", r"shared_head\.head", "shared_experts", "rotary_emb")
+
 
 @dataclass(frozen=True, kw_only=True)
 class DraftHead:
@@ -43,8 +47,7 @@ def mtp_head(
     final_norm: str,
 ) -> DraftHead:
     """A head that lies in its model's checkpoint, under `at`, and shares that model's tables."""
-    # DeepSeek's and GLM's checkpoints hold a second copy of each table.
-    others = rf"(?!{re.escape(at)}).*|.*\.(embed_tokens|shared_head\.head|rotary_emb)\..*"
+    others = rf"(?!{re.escape(at)}).*|.*\.({'|'.join(_UNUSED)})\..*"
     names = replace(model.names, ignored=others, final_norm=final_norm)
     return DraftHead(
         architecture=replace(model, names=names),

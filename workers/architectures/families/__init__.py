@@ -71,7 +71,15 @@ FAMILIES: dict[str, Callable[[Settings], Architecture]] = {
 
 # The MTP heads that checkpoints ship, by `model_type`. Each is made from its model's description.
 MTP_HEADS: dict[str, Callable[[Settings, Architecture], DraftHead]] = {
+    "deepseek_v3": deepseek.mtp,
+    "glm4_moe": deepseek.mtp,
+    "glm4_moe_lite": deepseek.mtp,
+    "nemotron_h": nemotron.mtp,
+    "qwen3_5": qwen3_5.mtp,
+    "qwen3_5_moe": qwen3_5.mtp,
+    "qwen3_5_moe_text": qwen3_5.mtp,
     "qwen3_5_text": qwen3_5.mtp,
+    "qwen3_next": qwen3_5.mtp,
 }
 
 _GENERATING_HEADS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
@@ -98,7 +106,9 @@ def describe_head(
     if kind == "eagle3":
         head = eagle3.eagle3_head(config, served)
         return replace(head, architecture=_with_formats(head.architecture, config))
-    describe_mtp, model = config.choice("model_type", MTP_HEADS), describe(hf_config)
+    model = describe(hf_config)
+    if (describe_mtp := MTP_HEADS.get(str(hf_config["model_type"]))) is None:
+        config.refuse("model_type", f"has no MTP head; those that do are {', '.join(MTP_HEADS)}")
     if (model.hidden_size, model.vocab_size) != (served.hidden_size, served.vocab_size):
         raise ModelError(
             f"its hidden size and vocabulary are {model.hidden_size} and {model.vocab_size}, but "

@@ -6,6 +6,7 @@ All but `glm4_moe` have latent attention.
 from dataclasses import replace
 
 from lockstep.workers.architectures.architecture import Architecture
+from lockstep.workers.architectures.draft_heads import DraftHead, mtp_head
 from lockstep.workers.architectures.families.llama import llama
 from lockstep.workers.architectures.latent import read_latent_attention
 from lockstep.workers.architectures.mixture import read_sigmoid_mixture
@@ -67,6 +68,24 @@ def glm4_moe_lite(config: Settings) -> Architecture:
     if not isinstance(kinds, list) or len(kinds) != count or any(x not in known for x in kinds):
         config.refuse("mlp_layer_types", f"must be a list of {count}, each dense or sparse")
     return _with_experts(model, config, [i for i, kind in enumerate(kinds) if kind == "dense"])
+
+
+def mtp(config: Settings, model: Architecture) -> DraftHead:
+    """One more layer like the model's last, numbered on from it."""
+    config.count("num_nextn_predict_layers", 1)
+    count, mixture = len(model.layers), model.mixture
+    if mixture and config.count("first_k_dense_replace", 0, least=0) > count:
+        mixture = replace(mixture, dense_layers=frozenset({count}))
+    at = f"layers.{count}."
+    return mtp_head(
+        replace(model, layers=(*model.layers, model.layers[-1]), mixture=mixture),
+        range(count, count + 1),
+        at,
+        embedding_norm=f"{at}enorm",
+        hidden_norm=f"{at}hnorm",
+        joiner=f"{at}eh_proj",
+        final_norm=f"{at}shared_head.norm",
+    )
 
 
 def _latent(config: Settings) -> Architecture:

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from lockstep.workers.architectures.architecture import ACTIVATIONS, Architecture, TensorNames
+from lockstep.workers.architectures.draft_heads import DraftHead, mtp_head
 from lockstep.workers.architectures.families.llama import llama
 from lockstep.workers.architectures.mixture import Mixture, MixtureNames, read_sigmoid_mixture
 from lockstep.workers.architectures.recurrent import read_mamba2
@@ -52,6 +53,39 @@ def nemotron_h(config: Settings) -> Architecture:
         gated_mlp=False,
         mlp_bias=config.flag("mlp_bias", False),
         mixture=_mixture(config, pattern) if "E" in pattern else None,
+    )
+
+
+def mtp(config: Settings, model: Architecture) -> DraftHead:
+    """A few layers with a pattern of their own: in published models, attention and then experts."""
+    config.count("num_nextn_predict_layers", 0)
+    key = "mtp_layers_block_type"
+    if "mtp_hybrid_override_pattern" in config and key not in config:
+        key = "mtp_hybrid_override_pattern"
+        pattern = str(config.values[key])
+    else:
+        pattern = "".join(config.choices(key, _SIGNS, ["attention", "moe"]))
+    if "*" not in pattern or set(pattern) - set("*-E"):
+        config.refuse(key, "must hold attention, and besides that only MLPs and experts")
+    block = nemotron_h(
+        config.with_values(
+            hybrid_override_pattern=pattern, layers_block_type=None, num_hidden_layers=None
+        )
+    )
+    return mtp_head(
+        replace(
+            model,
+            names=replace(model.names, layers="mtp.layers"),
+            layers=block.layers,
+            without_mlp=block.without_mlp,
+            mixture=block.mixture,
+        ),
+        range(len(pattern)),
+        "mtp.",
+        embedding_norm="mtp.layers.0.enorm",
+        hidden_norm="mtp.layers.0.hnorm",
+        joiner="mtp.layers.0.eh_proj",
+        final_norm=f"mtp.layers.{len(pattern) - 1}.final_layernorm",
     )
 
 

@@ -19,6 +19,7 @@ from tests.support.models.checkpoints import VOCAB_SIZE, tiny_checkpoint
 from tests.support.models.decoding import random_tokens
 from tests.support.models.draft_heads import TAPS, Eagle3, Mtp, reference_logits
 from tests.support.models.hybrids import HYBRIDS, hybrid_checkpoint
+from tests.support.models.shapes import DEEPSEEK, SIGMOID_EXPERTS
 
 STEM = tuple(random_tokens(40, VOCAB_SIZE))
 # They part from each other inside a page, and just after the end of one.
@@ -51,7 +52,26 @@ def qwen_mtp(name):
     return Mtp(*HYBRIDS[name], block, "mtp.layers.{}", names, norm_offset=1.0)
 
 
-MTPS = {"qwen3.5": qwen_mtp("qwen3.5")}
+def deepseek_mtp(family, settings, **block):
+    names = [f"model.layers.2.{name}" for name in ("enorm", "hnorm", "eh_proj", "shared_head.norm")]
+    return Mtp(family, settings, {"num_hidden_layers": 1, **block}, "model.layers.2", tuple(names))
+
+
+MTPS = {
+    "qwen3.5": qwen_mtp("qwen3.5"),
+    "qwen3.5-moe": qwen_mtp("qwen3.5-moe"),
+    "qwen3-next": qwen_mtp("qwen3-next"),
+    "deepseek-v3": deepseek_mtp("deepseek_v3", DEEPSEEK, first_k_dense_replace=0),
+    "glm4-moe": deepseek_mtp("glm4_moe", SIGMOID_EXPERTS, first_k_dense_replace=0),
+    "glm4-moe-lite": deepseek_mtp("glm4_moe_lite", DEEPSEEK, mlp_layer_types=["sparse"]),
+    "nemotron-h": Mtp(
+        *HYBRIDS["nemotron-h-moe"],
+        {"hybrid_override_pattern": "*E"},
+        "mtp.layers.{}",
+        tuple(f"mtp.layers.{x}" for x in ("0.enorm", "0.hnorm", "0.eh_proj", "1.final_layernorm")),
+        config={"num_nextn_predict_layers": 1},
+    ),
+}
 
 
 def deep_llama():
@@ -173,13 +193,19 @@ def test_a_planted_eagle3_head_is_accepted(tmp_path, options):
     assert acceptance(served, speculative, **options) > 0.9
 
 
-@pytest.mark.parametrize("name", ["qwen3.5"])
+@pytest.mark.parametrize("name", ["qwen3.5", "deepseek-v3"])
 def test_a_planted_mtp_head_is_accepted(tmp_path, name):
     """It too knows the next token only from the hidden state."""
     head = MTPS[name]
     joiner = {f"{head.names[2]}.weight": torch.cat([0 * ONE, SHIFT], 1)}
     served = plant(head.save(tmp_path / "model"), lambda _: joiner, 1 - head.norm_offset)
     assert acceptance(served, SpeculativeConfig("mtp")) > 0.9
+
+
+def test_mtp_may_come_from_another_checkpoint_of_the_model(tmp_path, monkeypatch):
+    head = MTPS["qwen3.5"]
+    speculative = SpeculativeConfig("mtp", str(head.save(tmp_path / "model")))
+    check_guesses(hybrid_checkpoint("qwen3.5"), speculative, head, monkeypatch)
 
 
 @pytest.mark.parametrize(
@@ -219,6 +245,8 @@ def test_a_head_is_refused_in_a_pipeline(tmp_path):
 def test_mtp_is_refused_where_the_family_or_the_checkpoint_has_no_head():
     with pytest.raises(ModelError, match=r"mtp from .*model_type='llama' .* qwen3_5"):
         bundle_of(tiny_checkpoint(), SpeculativeConfig("mtp"))
+    with pytest.raises(ModelError, match="num_nextn_predict_layers=0 must be"):
+        bundle_of(hybrid_checkpoint("nemotron-h-moe"), SpeculativeConfig("mtp"))
     headless = hybrid_checkpoint("qwen3.5")
     refused = pytest.raises(ModelError, match=r"mtp\.pre_fc_norm_hidden.* no such draft head")
     with refused, started_engine(headless, 1, SpeculativeConfig("mtp")):
