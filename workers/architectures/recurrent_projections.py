@@ -12,15 +12,14 @@ from lockstep.workers.architectures.recurrent import LayerDeltaNet, LayerMamba2,
 class RecurrentProjections(NamedTuple):
     """What some of a layer's groups need."""
 
-    # Products that, side by side, give Q, K, V, `z`, `a` and any `b`. A delta net's last two are
-    # apart because quantized checkpoints leave them as floats.
-    openings: list[list[Piece]]
+    opening: list[Piece]  # Q, K, V and `z`, and then Mamba2's `a`
+    gates: list[Piece]  # a delta net's `a` and `b`
     channels: list[range]  # the convolution's channels for Q, K and V
     closing: Projection  # whole
 
     @property
     def sources(self) -> list[Projection]:
-        return [*(piece.source for pieces in self.openings for piece in pieces), self.closing]
+        return [*(piece.source for piece in self.opening + self.gates), self.closing]
 
 
 def recurrent_projections(arch: Architecture, index: int, groups: range) -> RecurrentProjections:
@@ -29,8 +28,8 @@ def recurrent_projections(arch: Architecture, index: int, groups: range) -> Recu
     at = f"{arch.names.layers}.{index}.{layer.module}."
     bias = isinstance(layer, LayerMamba2) and layer.bias
     # How many values each group has of a query or key, of a gate, and of V or `z`.
-    keys, gates = layer.key_dim, layer.heads // layer.groups
-    values = gates * layer.value_dim
+    keys, heads = layer.key_dim, layer.heads // layer.groups
+    values = heads * layer.value_dim
 
     def spans(*widths: int) -> list[range]:
         """The groups' share of each part, where one whole part follows another."""
@@ -56,17 +55,13 @@ def recurrent_projections(arch: Architecture, index: int, groups: range) -> Recu
 
     channels = spans(keys, keys, values)
     if isinstance(layer, LayerMamba2):
-        z, v, k, q, a = parts("in_proj", values, values, keys, keys, gates)
-        openings, channels = [[q, k, v, z, a]], spans(values, keys, keys)[::-1]
+        z, v, k, q, a = parts("in_proj", values, values, keys, keys, heads)
+        opening, gates, channels = [q, k, v, z, a], [], spans(values, keys, keys)[::-1]
     elif isinstance(layer, LayerDeltaNet) and layer.fused:
-        openings = [
-            interleaved("in_proj_qkvz", (keys, keys, values, values), range(4)),
-            interleaved("in_proj_ba", (gates, gates), (1, 0)),
-        ]
+        opening = interleaved("in_proj_qkvz", (keys, keys, values, values), range(4))
+        gates = interleaved("in_proj_ba", (heads, heads), (1, 0))
     else:
-        openings = [
-            [*parts("in_proj_qkv", keys, keys, values), *parts("in_proj_z", values)],
-            [*parts("in_proj_a", gates), *parts("in_proj_b", gates)],
-        ]
+        opening = parts("in_proj_qkv", keys, keys, values) + parts("in_proj_z", values)
+        gates = parts("in_proj_a", heads) + parts("in_proj_b", heads)
     closing = Projection(f"{at}out_proj", hidden, values * layer.groups, bias)
-    return RecurrentProjections(openings, channels, closing)
+    return RecurrentProjections(opening, gates, channels, closing)

@@ -43,7 +43,7 @@ SHAPES = {
     "qwen3.5-0.8b": _of_any_depth("Qwen/Qwen3.5-0.8B") | {"full_attention_interval": 3},
     "qwen3.5-35b-a3b": _of_any_depth("Qwen/Qwen3.5-35B-A3B") | {"full_attention_interval": 3},
     "nemotron-3-nano": _of_any_depth("nvidia/NVIDIA-Nemotron-3-Nano-30B-A3B-BF16")
-    | {"hybrid_override_pattern": "*ME"},
+    | {"hybrid_override_pattern": "EM*"},
     "gpt-oss-20b": _of_any_depth("openai/gpt-oss-20b"),
     "mixtral": _LLAMA_3_8B
     | {

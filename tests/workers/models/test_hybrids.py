@@ -2,6 +2,7 @@
 
 import json
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -27,12 +28,15 @@ from tests.support.models.decoding import (
     random_tokens,
 )
 from tests.support.models.hybrids import HYBRIDS, hybrid_checkpoint
+from tests.support.models.minifloats import minifloat_checkpoint
+from tests.support.models.quantized import quantize_checkpoint
 from tests.workers.architectures.test_families import read_config, with_config
 from tests.workers.engine.test_same_tokens import each_alone, make_submissions
 
 TOKENS = random_tokens(24, VOCAB_SIZE)
 # Between them these have each rule, and each way to store the projections.
 UNLIKE = ["qwen3.5", "qwen3-next", "nemotron-h-one-group-latent-biased"]
+PACKED = r".*\.(in_proj|in_proj_qkvz?|in_proj_z|out_proj)"
 
 
 def resolved(folder, **config):
@@ -107,6 +111,26 @@ def test_an_adapter_matches_peft_on_one_rank_and_four(name, tmp_path):
     alone = work(None)
     torch.testing.assert_close(alone, oracle_logits(theirs, TOKENS)[[3, 23]], atol=1e-3, rtol=0)
     assert torch.equal(run_ranks(4, work)[0], alone)
+
+
+@pytest.mark.parametrize(
+    ("name", "pack"),
+    [
+        ("qwen3.5", partial(quantize_checkpoint, name="awq", modules=PACKED)),
+        ("qwen3-next", partial(minifloat_checkpoint, layouts={PACKED: "fp8-block"})),
+        ("nemotron-h", partial(minifloat_checkpoint, layouts={PACKED: "modelopt-nvfp4"})),
+    ],
+)
+def test_a_quantized_checkpoint_that_keeps_its_gates_as_floats_runs(name, pack, tmp_path):
+    wide = {"mamba_head_dim": 32} if "nemotron" in name else {"linear_value_head_dim": 32}
+    packed, plain = pack(hybrid_checkpoint(name, **wide), root=tmp_path)
+    assert (
+        load_file(packed / "model.safetensors").keys()
+        - load_file(plain / "model.safetensors").keys()
+    )
+    logits = logits_of(packed, 2, ReferenceKernels)
+    torch.testing.assert_close(logits, logits_of(plain), atol=1e-3, rtol=0)
+    assert torch.equal(logits_of(packed, 3), logits_of(packed))
 
 
 def test_slot_bytes_add_up_to_the_states_and_ranks_divide_them():

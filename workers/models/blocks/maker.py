@@ -85,10 +85,13 @@ class PartMaker:
         whole = Piece(source, range(source.outputs))
         return RowLinear(rank, self.product([whole], rank.share(inputs)), inputs)
 
-    def product(self, pieces: Sequence[Piece], inputs: range | None = None) -> Linear:
+    def product(
+        self, pieces: Sequence[Piece], inputs: range | None = None, *, as_stored: bool = False
+    ) -> Linear:
         """A layer's matrix, with slots for adapters if there may be any."""
+        quantization = None if as_stored else self._model.quantization
         runs = [list(run) for _, run in groupby(pieces, lambda p: self.packer.storage(p.source))]
-        weights = (self.packer.pack(run, self._model.quantization, inputs=inputs) for run in runs)
+        weights = (self.packer.pack(run, quantization, inputs=inputs) for run in runs)
         products = tuple(Product(self.rank.kernels, weight) for weight in weights)
         widths = (sum(len(piece.outputs) for piece in run) for run in runs)
         product = products[0] if len(runs) == 1 else SideBySide(products, (0, *accumulate(widths)))

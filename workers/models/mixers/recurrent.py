@@ -42,10 +42,10 @@ class RecurrentMixer(Mixer):
         self._written = slice(groups.start * width, groups.stop * width)
 
         projections = recurrent_projections(make.arch, index, groups)
-        self._openings = [
-            (make.product(pieces), sum(len(piece.outputs) for piece in pieces))
-            for pieces in projections.openings
-        ]
+        self._opening = make.product(projections.opening)
+        self._opened = sum(len(piece.outputs) for piece in projections.opening)
+        # The gates are never quantized at load: they are tiny, and an error in a decay compounds.
+        self._gates = make.product(projections.gates, as_stored=True) if projections.gates else None
         at = f"{make.arch.names.layers}.{index}.{layer.module}."
         self._recurrence = _read_recurrence(make, at, layer, groups, projections.channels)
         self.caches = [self._recurrence.shape]
@@ -55,12 +55,11 @@ class RecurrentMixer(Mixer):
     def __call__(
         self, step: Step, x: Tensor, caches: Sequence[KVCache], scratch: Tensor, mixed: Tensor
     ) -> None:
-        end = 0
-        for product, width in self._openings:
-            product(Rows(step, "tokens"), x, scratch[:, end : end + width])
-            end += width
-        out = mixed[:, self._written]
-        self._kernels.recur(step, scratch[:, :end], self._recurrence, caches[0], out)
+        rows, inputs = Rows(step, "tokens"), scratch[:, : sum(self._recurrence.widths)]
+        self._opening(rows, x, inputs[:, : self._opened])
+        if self._gates:
+            self._gates(rows, x, inputs[:, self._opened :])
+        self._kernels.recur(step, inputs, self._recurrence, caches[0], mixed[:, self._written])
 
 
 def _read_recurrence(
