@@ -183,8 +183,10 @@ class LatentMixtureMlp:
     routed: RoutedExperts
     width: int
     narrow: Linear
+    # These two leave only the rank's own part, so that their sum passes between the ranks once.
     widen: Linear
     shared: Mlp | None
+    outputs: Bounds | None  # as the routed experts'
 
     def reserve(self, buffers: MlpBuffers) -> None:
         self.routed.reserve(buffers)
@@ -194,15 +196,21 @@ class LatentMixtureMlp:
             buffers.reserve(self.routed.rank, "addend", buffers.residual.shape[1])
 
     def __call__(self, rows: Rows, x: Tensor, buffers: MlpBuffers, out: Tensor) -> None:
-        latent = buffers.named["latent", self.width]
+        rank, latent = self.routed.rank, buffers.named["latent", self.width]
         self.routed.route(rows, x, buffers)
         self.narrow(rows, x, latent)
         self.routed.run(rows, latent, buffers, latent)
         self.widen(rows, latent, out)
         if self.shared:
-            addend = buffers.named["addend", out.shape[1]]
+            addend, own = buffers.named["addend", out.shape[1]], out
             self.shared(rows, x, buffers, addend)
-            self.routed.rank.kernels.norm(rows, addend, None, out, residual=out)
+            if self.outputs:
+                addend, own = (rank.columns(whole, self.outputs) for whole in (addend, out))
+            rank.kernels.norm(rows, addend, None, own, residual=own)
+        if self.outputs:
+            rank.all_gather(rows, out, self.outputs)
+        else:
+            rank.all_reduce(rows, out)
 
 
 @dataclass(frozen=True)

@@ -44,11 +44,9 @@ def build_mlp(make: PartMaker, checkpoint: Checkpoint, layer: int) -> Mlp:
     routed = _routed(make, mixture, layer, found, experts)
     if mixture.beside_dense:
         return _paired(make, layer, routed, mixture.beside_dense)
-    if found.latent:
-        narrow, widen = (make.divided(source, None) for source in found.latent)
-        whole = _dense(make, found.shared) if found.shared else None
-        return LatentMixtureMlp(routed, found.latent[0].outputs, narrow, widen, whole)
     shared = _dense(make, found.shared, joining=routed) if found.shared else None
+    if found.latent:
+        return _latent(make, routed, shared, *found.latent)
     return MixtureMlp(routed, shared, found.shared_gate and _scorer(make, found.shared_gate))
 
 
@@ -90,7 +88,9 @@ def _routed(
     own, outputs = rank.share(inner), None
     # Once they are renumbered, all the experts have their groups in the same places.
     by_inputs = make.sums_shares(matrices[0][-1], inner)
-    if found.shared and not found.latent:
+    if found.latent:
+        by_inputs &= make.sums_shares(found.latent[1], make.inner_shares(width))
+    if found.shared:
         shared_down = make.renumbered(*found.shared.matrices)[-1]
         by_inputs &= make.sums_shares(shared_down, make.inner_shares(found.shared.size))
     if by_inputs:
@@ -123,6 +123,23 @@ def _routing(make: PartMaker, mixture: Mixture, layer: int, router: Projection) 
         scales = torch.full((count,), mixture.scale, dtype=torch.float32, device=device)
         packer.resident.append(scales)
     return Routing(mixture.renormalize, bias, mixture.groups, mixture.kept_groups, scales)
+
+
+def _latent(
+    make: PartMaker,
+    routed: RoutedExperts,
+    shared: Mlp | None,
+    narrow: Projection,
+    widen: Projection,
+) -> Mlp:
+    width = narrow.outputs
+    if routed.outputs is None:  # Every rank narrows for itself, which spares an exchange.
+        whole = make.product([Piece(narrow, range(width))])
+        part = make.divided(widen, make.inner_shares(width), by_inputs=True).own_part
+        return LatentMixtureMlp(routed, width, whole, part, shared, None)
+    outputs = split_columns(widen.outputs, make.rank.group_size)
+    part = make.divided(widen, None).own_part
+    return LatentMixtureMlp(routed, width, make.divided(narrow, None), part, shared, outputs)
 
 
 def _paired(make: PartMaker, layer: int, routed: RoutedExperts, names: BesideDense) -> Mlp:
