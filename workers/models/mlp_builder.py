@@ -47,7 +47,8 @@ def build_mlp(make: PartMaker, checkpoint: Checkpoint, layer: int) -> Mlp:
     shared = _dense(make, found.shared, joining=routed) if found.shared else None
     if found.latent:
         return _latent(make, routed, shared, *found.latent)
-    return MixtureMlp(routed, shared, found.shared_gate and _scorer(make, found.shared_gate))
+    gate = _scorer(make, found.shared_gate) if found.shared_gate else None
+    return MixtureMlp(routed, shared, gate)
 
 
 def _dense(make: PartMaker, mlp: MlpProjections, joining: RoutedExperts | None = None) -> Mlp:

@@ -53,7 +53,7 @@ class LatentAttention(Mixer):
         self._norm = norm("kv_a_layernorm", latent)
         # A quantized matrix has its groups along the latent, which a transposed one cannot keep.
         both = make.packer.matrix(Piece(sources.up, heads(plain + layer.value_dim)))
-        both = both.unflatten(0, (len(own), -1))
+        both = both.reshape(len(own), -1, latent)
         self._into = make.packer.pack_heads(self._kernels, both[:, :plain].mT)
         self._out_of = make.packer.pack_heads(self._kernels, both[:, plain:])
         self._attention = Attention(
