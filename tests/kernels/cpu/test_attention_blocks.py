@@ -16,12 +16,17 @@ LAYERS = {
     "grouped": Attention(6, 2, 32, 1.5),
     "odd, capped": Attention(5, 1, 13, 0.9, softcap=3.0),
     "windowed": Attention(7, 1, 8, 0.5, window=600),
+    "latent": Attention(5, 1, 19, 0.5, latent=13),
 }
 each_layer = pytest.mark.parametrize("layer", LAYERS.values(), ids=LAYERS)
 
 
+def new_cache(kernels, layer, pages, size, dtype):
+    return kernels.new_kv_cache(pages, size, layer.kv_heads, layer.head_dim, dtype, layer.latent)
+
+
 def attend(kernels, layer, cache, page_size, qkv, sequences):
-    out = nans(len(qkv), layer.heads * layer.head_dim)
+    out = nans(len(qkv), layer.heads * layer.value_dim)
     kernels.attend(loaded_step(kernels, sequences, page_size), qkv.clone(), layer, cache, out)
     return out
 
@@ -35,12 +40,12 @@ def same(a, b):
     ("page_size", "dtype"), [(16, torch.bfloat16), (48, torch.float16), (3, torch.float32)]
 )
 def test_a_long_prompt_has_the_bits_of_decoding(kernels, layer, page_size, dtype):
-    qkv = randn(LENGTH, (layer.heads + 2 * layer.kv_heads) * layer.head_dim, seed=0)
+    qkv = randn(LENGTH, layer.qkv_width, seed=0)
     qkv[800, 0] = qkv[900, -1] = torch.nan  # one query's, and a value that the last tokens see
     pages = list(reversed(range(LENGTH // page_size)))
-    cache = kernels.new_kv_cache(len(pages), page_size, layer.kv_heads, layer.head_dim, dtype)
+    cache = new_cache(kernels, layer, len(pages), page_size, dtype)
     whole = attend(kernels, layer, cache, page_size, qkv, [(0, LENGTH, pages)])
-    assert whole[:900].isnan().sum() == layer.head_dim
+    assert whole[:900].isnan().sum() == layer.value_dim
     for at in range(380, LENGTH, 7):
         alone = attend(kernels, layer, cache, page_size, qkv[at : at + 1], [(at, at + 1, pages)])
         assert same(alone[0], whole[at]), at
@@ -49,8 +54,8 @@ def test_a_long_prompt_has_the_bits_of_decoding(kernels, layer, page_size, dtype
 @each_layer
 def test_sequences_behind_one_prefix_have_the_bits_of_each_alone(kernels, layer):
     layer, count, shared = replace(layer, window=layer.window and 560), 64, PREFIX // 16
-    qkv = randn(PREFIX + count, (layer.heads + 2 * layer.kv_heads) * layer.head_dim, seed=1)
-    cache = kernels.new_kv_cache(shared + count, 16, layer.kv_heads, layer.head_dim, torch.float16)
+    qkv = randn(PREFIX + count, layer.qkv_width, seed=1)
+    cache = new_cache(kernels, layer, shared + count, 16, torch.float16)
     attend(kernels, layer, cache, 16, qkv[:PREFIX], [(0, PREFIX, list(range(shared)))])
     sequences = [(PREFIX, PREFIX + 1, [*range(shared), shared + s]) for s in range(count)]
     together = attend(kernels, layer, cache, 16, qkv[PREFIX:], sequences)

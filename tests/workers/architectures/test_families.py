@@ -166,6 +166,7 @@ def test_every_family_has_a_case():
     assert {family for family, _ in CASES.values()} | TOWERED == set(FAMILIES)
 
 
+@pytest.mark.filterwarnings("ignore:Initializing zero-element")  # no shared expert
 @pytest.mark.parametrize("case", CASES)
 def test_logits_match_transformers_on_one_rank_and_two(case):
     logits = our_logits(checkpoint(case))
