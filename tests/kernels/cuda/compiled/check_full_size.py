@@ -35,6 +35,7 @@ from tests.support.cuda.fake_gpu import (
 )
 from tests.support.cuda.parity import greedy, step_inputs
 from tests.support.marks import slow
+from tests.support.models.recurrence import random_layer
 from tests.support.models.shapes import SHAPES
 
 SHARED_MEMORY_KB = {80: 163, 86: 99, 90: 227}
@@ -286,13 +287,26 @@ def mixtral_launches():
     return gpu.launches
 
 
+def mixer_launches():
+    """The kernels that only latent attention and recurrent layers have."""
+    with fake_gpu() as gpu:
+        kernels = CudaKernels(gpu, torch.bfloat16, attention_backend="triton_attn")
+        step, layer = kernels.new_step(LIMITS), random_layer("delta", (2, 4, 128, 128, 4), CUDA)
+        step.load(step_inputs(STEPS[1]))
+        x, out = kernels.buffer(1, sum(layer.widths)), kernels.buffer(1, 512)
+        kernels.recur(step, x, layer, kernels.new_states(1, layer.shape), out)
+        heads = kernels.join_experts([kernels.pack(torch.empty(128, 256)) for _ in range(4)])
+        kernels.linear_by_head(Rows(step, "tokens"), x[:, :1024], heads, out)
+    return gpu.launches
+
+
 def test_the_traces_reach_every_kernel():
     launched = {
         launch.kernel.__name__
         for name, options, capability in SHARED_TRACES
         for launch in trace(name, capability, **options).start_up
     }
-    launched |= {launch.kernel.__name__ for launch in mixtral_launches()}
+    launched |= {launch.kernel.__name__ for launch in mixtral_launches() + mixer_launches()}
     sources = "".join(
         path.read_text() for path in Path(triton_kernels.__file__).parent.glob("*.py")
     )
