@@ -40,6 +40,12 @@ class TokenSampling(_CopiedOptions):  # type: ignore[misc]
     bad_words: tuple[tuple[int, ...], ...] = ()
     grammar: str | None = None  # in llguidance's serialized form
     logprob_token_ids: tuple[int, ...] = ()  # ascending; reported instead of the top tokens
+    # A thought is the start of a reply, from `thought_opening` to one of `thought_endings`. Once it
+    # has `thought_tokens` tokens, one of `thought_closings` is forced.
+    thought_tokens: int | None = None
+    thought_opening: str = ""  # empty if the prompt has opened the thought
+    thought_endings: tuple[str, ...] = ()
+    thought_closings: tuple[tuple[int, ...], ...] = ()
 
     @property
     def option_tokens(self) -> int:

@@ -7,6 +7,7 @@ from lockstep.protos.sequences import Submission, TokenSampling
 from lockstep.workers.engine.sampling.grammar import Grammar, GrammarCompiler
 from lockstep.workers.engine.sampling.randomness import random_key
 from lockstep.workers.engine.sampling.rules import FixedOptions, FixedRules
+from lockstep.workers.engine.sampling.thoughts import BoundedThought
 from lockstep.workers.engine.step.marks import MARKED_LOGPROBS, Marker, Replay
 from lockstep.workers.engine.step.picks import TokenRange
 from lockstep.workers.engine.step.sequence import Sequence
@@ -62,10 +63,19 @@ class Intake:
             sequence.stop_ids = self._eos_ids
         if sampling.stop_token_ids:
             sequence.stop_ids = sequence.stop_ids.union(sampling.stop_token_ids)
+        if sampling.grammar is None and sampling.thought_tokens is None:
+            return
+        if self._grammars is None:
+            raise GenerationError(
+                "structured output and thinking budgets need an engine that has a tokenizer"
+            )
+        grammar = None
         if sampling.grammar is not None:
-            if self._grammars is None:
-                raise GenerationError("structured output needs an engine that has a tokenizer")
-            sequence.grammar = Grammar(self._grammars, sampling.grammar, sequence.submission)
+            sequence.grammar = grammar = Grammar(
+                self._grammars, sampling.grammar, sequence.submission
+            )
+        if sampling.thought_tokens is not None:
+            sequence.grammar = BoundedThought(self._grammars, sequence.submission, grammar)
 
     def _prepare_audit(self, sequence: Sequence) -> None:
         asked = sequence.sampling.logprobs if sequence.sampling else None

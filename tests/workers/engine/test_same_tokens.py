@@ -19,6 +19,7 @@ SCHEMA = {
     "required": ["answer", "sure"],
 }
 FEW = tuple(range(40, 44))  # so few tokens that a reply repeats itself
+THOUGHT = {"thought_endings": ("</think>",), "thought_closings": ((43, 41, 40), (43, 42))}
 OPTIONS = [
     {},
     {"top_k": 5, "prompt_logprobs": 2},
@@ -33,6 +34,8 @@ OPTIONS = [
     {"grammar": LLMatcher.grammar_from_regex("(ab|ba|The future){12}"), "frequency_penalty": 0.2},
     {"max_tokens": 0, "prompt_logprobs": 0},
     {"logprobs": 200, "max_tokens": 1},
+    {**THOUGHT, "thought_tokens": 11, "allowed_token_ids": FEW},
+    {**THOUGHT, "thought_tokens": 3, "grammar": LLMatcher.grammar_from_regex("[ -~]{30}")},
 ]
 
 

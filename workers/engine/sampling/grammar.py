@@ -3,7 +3,7 @@
 import threading
 from array import array
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING
 
 from lockstep.protos.errors import InvalidRequestError
@@ -15,6 +15,9 @@ if TYPE_CHECKING:
 
 _COMPILER_THREADS = 4  # so that one slow grammar holds up no other
 _CACHED_GRAMMARS = 32
+
+# The tokens that a row allows, one bit each or None for all, and whether only EOS is among them.
+Mask = tuple[bytes | None, bool]
 
 
 class GrammarCompiler:
@@ -29,6 +32,11 @@ class GrammarCompiler:
         self._lock = threading.Lock()
         self._threads = ThreadPoolExecutor(_COMPILER_THREADS, "lockstep-grammar")
         self._compiled = lru_cache(_CACHED_GRAMMARS)(self._compile)
+
+    @cached_property
+    def tokenizer(self) -> "Future[LLTokenizer]":
+        """The model's tokens. The first use begins to load them."""
+        return self._threads.submit(self._loaded_tokenizer)
 
     def start(self, grammar: str, output_ids: tuple[int, ...]) -> "Future[LLMatcher]":
         """Begin to make a matcher that has consumed `output_ids`."""
@@ -51,13 +59,18 @@ class GrammarCompiler:
     def _compile(self, grammar: str) -> "LLMatcher":
         from llguidance import LLMatcher, LLParserLimits
 
+        limits = LLParserLimits(verbose_errors=False)
+        return LLMatcher(self._loaded_tokenizer(), grammar, log_level=0, limits=limits)
+
+    def _loaded_tokenizer(self) -> "LLTokenizer":
         if not self._eos_ids:
-            raise InvalidRequestError("structured output needs a model that has an EOS token")
+            raise InvalidRequestError(
+                "structured output and thinking budgets need a model that has an EOS token"
+            )
         with self._lock:
             if self._tokenizer is None:
                 self._tokenizer = self._load_tokenizer()
-        limits = LLParserLimits(verbose_errors=False)
-        return LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
+            return self._tokenizer
 
     def _load_tokenizer(self) -> "LLTokenizer":
         from llguidance import LLTokenizer, TokenizerWrapper
@@ -122,7 +135,7 @@ class Grammar:
         if self._matcher is not None:
             self._matcher.cancel()
 
-    def masks(self, tokens: "array[int]", draft: tuple[int, ...]) -> list[tuple[bytes, bool]]:
+    def masks(self, tokens: "array[int]", draft: tuple[int, ...]) -> list[Mask]:
         """The allowed tokens after `tokens` and after each draft token, and whether only EOS is.
 
         Nothing is allowed after a draft token that the grammar refuses.
@@ -135,7 +148,7 @@ class Grammar:
             matcher.compute_ff_bytes()  # the mask would parse any forced text, outside the budget
         self._consumed = len(tokens)
         size = self._compiler.mask_bytes
-        masks = [(matcher.compute_bitmask()[:size], matcher.is_stopped())]
+        masks: list[Mask] = [(matcher.compute_bitmask()[:size], matcher.is_stopped())]
         if matcher.is_error():
             reason = matcher.get_error().partition("\n")[0]
             raise InvalidRequestError(

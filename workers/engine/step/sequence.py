@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from lockstep.protos.sequences import Submission, TokenLogprobs, TokenSampling
 from lockstep.workers.engine.sampling.grammar import Grammar
 from lockstep.workers.engine.sampling.rules import FixedRules, Rules
+from lockstep.workers.engine.sampling.thoughts import BoundedThought
 from lockstep.workers.engine.step.marks import Marker, Replay
 
 
@@ -26,7 +27,7 @@ class Sequence:
     sampling: TokenSampling | None = None
     stop_ids: frozenset[int] = frozenset()
     random_key: int = 0
-    grammar: Grammar | None = None
+    grammar: Grammar | BoundedThought | None = None
     fixed_rules: FixedRules | None = None
     rules: Rules | None = None  # built for its first token
 
