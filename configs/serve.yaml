@@ -12,8 +12,9 @@ max-num-seqs: 256
 gpu-memory-utilization: 0.92
 enable-prefix-caching: true
 
+# The formats of tool calls and reasoning are found in the chat template.
 enable-auto-tool-choice: true
-tool-call-parser: hermes
+tool-call-parser: auto
 
 host: 127.0.0.1
 port: 8000

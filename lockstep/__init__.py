@@ -44,6 +44,7 @@ if TYPE_CHECKING:
     from lockstep.protos.outputs import Logprob as Logprob
     from lockstep.protos.outputs import RequestMetrics as RequestMetrics
     from lockstep.protos.outputs import RequestOutput as RequestOutput
+    from lockstep.protos.outputs import ToolCall as ToolCall
     from lockstep.protos.requests import ChatPrompt as ChatPrompt
     from lockstep.protos.requests import ChoiceDelta as ChoiceDelta
     from lockstep.protos.requests import ModelInfo as ModelInfo
@@ -89,6 +90,7 @@ _NAMES = {
         "Logprob",
         "RequestMetrics",
         "RequestOutput",
+        "ToolCall",
     ],
     "protos.requests": [
         "ChatPrompt",

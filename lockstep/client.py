@@ -102,11 +102,18 @@ class Client:
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parse_output: bool = False,
         **options: Any,
     ) -> RequestOutput:
-        """The whole reply to a conversation. Tool calls stay in its text; `stream` parses them."""
+        """The whole reply to a conversation. `parse_output` is that of `LLM.chat`."""
         prompt = ChatPrompt(
-            messages, tools, chat_template_kwargs=chat_template_kwargs, parse_output=False
+            messages,
+            tools,
+            tool_choice,
+            chat_template_kwargs=chat_template_kwargs,
+            parse_output=parse_output,
+            split_reasoning=parse_output,
         )
         return self.generate(prompt, params, request_id, **options)
 

@@ -107,9 +107,16 @@ class LLM:
         continue_final_message: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool = True,
+        parse_output: bool = False,
         **refused: Any,
     ) -> list[RequestOutput]:
-        """Answer a conversation, or each of a list. Tool calls stay in the reply's text."""
+        """Answer a conversation, or each of a list.
+
+        Tool calls and reasoning stay in the reply's text, unless `parse_output` moves them to its
+        `tool_calls` and `reasoning`.
+        """
         refuse_options(refused)
         first = messages[0] if isinstance(messages, list | tuple) and messages else None
         conversations: Sequence[Any] = messages if isinstance(first, list | tuple) else [messages]
@@ -121,7 +128,10 @@ class LLM:
                 chat_template_kwargs=chat_template_kwargs,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
-                parse_output=False,
+                tool_choice=tool_choice,
+                parallel_tool_calls=parallel_tool_calls,
+                parse_output=parse_output,
+                split_reasoning=parse_output,
             )
             for conversation in conversations
         ]

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from lockstep.cluster.requests.replies.collect import ReplyCollector
-from lockstep.protos.outputs import CompletionOutput, RequestOutput
+from lockstep.protos.outputs import CompletionOutput, RequestOutput, ToolCall
 from lockstep.protos.requests import ChoiceDelta
 
 
@@ -34,4 +34,9 @@ def _completion(choice: ChoiceDelta) -> CompletionOutput:
         logprobs=None if choice.logprobs is None else list(choice.logprobs),
         finish_reason=choice.finish_reason,
         stop_reason=choice.stop_reason,
+        reasoning=choice.reasoning or None,
+        tool_calls=[
+            ToolCall(call.id or "", call.name or "", call.arguments, call.custom)
+            for call in choice.tool_calls
+        ],
     )

@@ -317,7 +317,7 @@ class SamplingParams(google.protobuf.message.Message):
     truncation_side: builtins.str
     """The end of the prompt that `truncate_prompt_tokens` cuts: "left", the default, or "right"."""
     thinking_token_budget: builtins.int
-    """Closes a chat's thought once it has this many tokens. Unset and -1 leave it unbounded."""
+    """Closes a thought once it has this many tokens. Unset and -1 leave it unbounded."""
     @property
     def stop(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Strings that end a choice. No part of one is ever streamed."""
@@ -720,6 +720,7 @@ class ToolCall(google.protobuf.message.Message):
     NAME_FIELD_NUMBER: builtins.int
     ARGUMENTS_FIELD_NUMBER: builtins.int
     CUSTOM_FIELD_NUMBER: builtins.int
+    COMPLETE_FIELD_NUMBER: builtins.int
     index: builtins.int
     """Which of the reply's calls this piece belongs to. Not read in requests."""
     id: builtins.str
@@ -730,6 +731,8 @@ class ToolCall(google.protobuf.message.Message):
     """A JSON object. A reply's pieces add up to it."""
     custom: builtins.bool
     """The tool is a custom one, and `arguments` is its input as plain text. Set in every piece."""
+    complete: builtins.bool
+    """Set in the last piece of a custom tool's call, unless its input was cut short."""
     def __init__(
         self,
         *,
@@ -738,9 +741,10 @@ class ToolCall(google.protobuf.message.Message):
         name: builtins.str | None = ...,
         arguments: builtins.str = ...,
         custom: builtins.bool = ...,
+        complete: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_id", b"_id", "_name", b"_name", "id", b"id", "name", b"name"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_id", b"_id", "_name", b"_name", "arguments", b"arguments", "custom", b"custom", "id", b"id", "index", b"index", "name", b"name"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_id", b"_id", "_name", b"_name", "arguments", b"arguments", "complete", b"complete", "custom", b"custom", "id", b"id", "index", b"index", "name", b"name"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_id", b"_id"]) -> typing.Literal["id"] | None: ...
     @typing.overload

@@ -38,6 +38,16 @@ class RequestMetrics:
 
 
 @dataclass
+class ToolCall:
+    """A call in a reply. `arguments` is JSON text or, for a `custom` tool, its input."""
+
+    id: str
+    name: str
+    arguments: str
+    custom: bool = False
+
+
+@dataclass
 class CompletionOutput:
     """One choice of a reply."""
 
@@ -48,6 +58,9 @@ class CompletionOutput:
     logprobs: list[PositionLogprobs] | None = None
     finish_reason: str | None = None
     stop_reason: int | str | None = None
+    # These are filled only where the reply was parsed, and then `text` is without them.
+    reasoning: str | None = None
+    tool_calls: list[ToolCall] = field(default_factory=list)
 
     def finished(self) -> bool:
         """Whether this choice has ended."""

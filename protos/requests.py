@@ -55,6 +55,7 @@ class ToolCallDelta:
     name: str | None = None
     arguments: str = ""
     custom: bool = False  # on every piece of a custom tool's call, whose `arguments` are plain text
+    complete: bool = False  # on the last piece of such a call, unless its input was cut short
 
 
 @dataclass(slots=True)

@@ -271,7 +271,7 @@ class SamplingParams:
     logprob_token_ids: list[int] | None = _option(
         None, check_token_ids, limit=MAX_LOGPROB_TOKEN_IDS, with_beams=False
     )
-    # A chat's thought is closed once it has this many tokens. -1 is None.
+    # A thought is closed once it has this many tokens. -1 is None.
     thinking_token_budget: int | None = _option(None, _integer(-1), with_beams=False)
 
     def __post_init__(self) -> None:

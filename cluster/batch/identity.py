@@ -6,7 +6,8 @@ from collections.abc import Set
 from pathlib import Path
 
 from lockstep.cluster.apis.core.fields import JsonObject
-from lockstep.protos.config import ClusterConfig
+from lockstep.cluster.requests.prompts.options import NO_PARSER
+from lockstep.protos.config import ClusterConfig, RequestConfig
 from lockstep.protos.errors import ConfigError
 from lockstep.protos.model import ModelBundle
 from lockstep.protos.requests import ModelInfo
@@ -53,9 +54,20 @@ def loaded_identity(bundle: ModelBundle, config: ClusterConfig) -> JsonObject:
         "chat_template": requests.chat_template,
         "sys_prompt": requests.sys_prompt,
         "sys_schema": requests.sys_schema,
-        "tool_call_parser": requests.tool_call_parser,
-        "reasoning_parser": requests.reasoning_parser,
+        **_stored_parsers(requests),
         "model_version": bundle.version,  # last, since those above name a change more closely
+    }
+
+
+def parsers_of(settings: JsonObject) -> JsonObject:
+    """The options with which a job of these settings began. A job on a cluster stores none."""
+    if "tool_call_parser" not in settings:
+        return {}
+    unnamed = None if settings.get("parsers_from_template") else NO_PARSER
+    return {
+        "tool_call_parser": settings["tool_call_parser"] or unnamed,
+        "reasoning_parser": settings["reasoning_parser"] or unnamed,
+        "enable_auto_tool_choice": settings.get("enable_auto_tool_choice", False),
     }
 
 
@@ -81,6 +93,23 @@ def describe_change(name: str, before: object, now: object) -> str:
     if name == "model_version":
         return f"the model has other weights, or another config or tokenizer ({change})"
     return change
+
+
+def _stored_parsers(requests: RequestConfig) -> JsonObject:
+    """As in the first release, a null is no parser, unless `parsers_from_template` is set."""
+    names = {
+        "tool_call_parser": requests.tool_call_parser,
+        "reasoning_parser": requests.reasoning_parser,
+    }
+    from_template = None in names.values()
+    return {
+        **{
+            key: None if name == NO_PARSER and not from_template else name
+            for key, name in names.items()
+        },
+        "enable_auto_tool_choice": requests.enable_auto_tool_choice,
+        "parsers_from_template": from_template,
+    }
 
 
 def _digest(value: object) -> str:

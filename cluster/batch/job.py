@@ -54,6 +54,12 @@ class BatchJob:
     def pending(self) -> int:
         return self._source.num_rows - self.totals.rows
 
+    @property
+    def settings(self) -> JsonObject:
+        """Those of an earlier run whose rows would be kept."""
+        with self._disk_errors():
+            return self._state.get("settings") or {} if self._holds_work() else {}
+
     def begin(self, model: JsonObject) -> None:
         """Start, or resume if this is the job that the state belongs to."""
         settings = {
@@ -134,14 +140,17 @@ class BatchJob:
         changed = [name for name in settings if saved.get(name, settings[name]) != settings[name]]
         if not changed:
             return False
-        done = self._state.totals().rows
-        if done in (0, self._state.get("num_rows")) and not has_content(self._path):
+        if not self._holds_work():
             return True
         name = changed[0]
         raise ConfigError(
             f"cannot resume {self._path}: {describe_change(name, saved[name], settings[name])}. "
             f"Name another output, or delete this one and {self._state.path} to start again"
         )
+
+    def _holds_work(self) -> bool:
+        done = self._state.totals().rows
+        return done not in (0, self._state.get("num_rows")) or has_content(self._path)
 
     def _reopen_blamed(self) -> None:
         """Empty the output first, so that it never holds a row that the state lacks."""

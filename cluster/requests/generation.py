@@ -229,8 +229,9 @@ class Generation(abc.ABC):
         if self._timer is not None:
             self._timer.cancel()
         reasons = tuple(choice.finish_reason or "error" for choice in self.choices)
+        thought = sum(choice.reasoning_tokens for choice in self.choices)
         self._record = RequestRecord(
-            Usage(self._prompt_tokens, self._completion_tokens, self._cached_tokens),
+            Usage(self._prompt_tokens, self._completion_tokens, self._cached_tokens, thought),
             self._timeline.metrics(),
             reasons or ("error",) * self._valid.request.params.n,
             empty_choices=sum(choice.is_empty for choice in self.choices),

@@ -44,6 +44,9 @@ class Work(Protocol):
     @property
     def pending(self) -> int: ...
 
+    @property
+    def settings(self) -> dict[str, Any]: ...
+
     def begin(self, model: dict[str, Any], /) -> None: ...
 
     async def run(
@@ -162,11 +165,13 @@ def _pace(given: argparse.Namespace) -> "Pace":
 
 
 def _run_here(job: Work, args: EngineArgs, pace: "Pace", max_in_flight: int | None) -> None:
-    from lockstep.cluster.batch.identity import loaded_identity
+    from lockstep.cluster.batch.identity import loaded_identity, parsers_of
     from lockstep.options.configure import cluster_config
     from lockstep.runtime.service import Runtime, import_engine, is_embedded
     from lockstep.workers.loading.resolve import resolve_bundle
 
+    for name, stored in parsers_of(job.settings).items():
+        setattr(args, name, getattr(args, name) or stored)
     config = cluster_config(args, log_hints=False)
     bundle = resolve_bundle(config.model, meanwhile=import_engine if is_embedded(args) else None)
     job.begin(loaded_identity(bundle, config))

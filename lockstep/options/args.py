@@ -121,12 +121,14 @@ class EngineArgs:
         config.RequestConfig.max_logprobs,
         "the most top logprobs that a request may ask for; -1 is all",
     )
-    enable_auto_tool_choice: bool = option(False, 'allow tool_choice "auto"')
+    enable_auto_tool_choice: bool = option(
+        False, "allow calls beside structured output on every family of models"
+    )
     tool_call_parser: str | None = option(
-        None, "the model's format for tool calls: hermes, llama3_json or mistral"
+        None, "the model's format for tool calls, such as hermes, or none (default: its template's)"
     )
     reasoning_parser: str | None = option(
-        None, "the model's format for its thinking: deepseek_r1 or qwen3"
+        None, "split off the model's thinking: auto for its template's format, a name, or none"
     )
     enable_relay_attention: bool = option(False, "pin the system prompt in the cache")
     sys_prompt: str | None = option(None, "a system prompt to put before every text prompt")

@@ -47,7 +47,7 @@ def _extend(choice: ChoiceDelta, output: pb.Output) -> None:
     for call in output.tool_calls:
         call_id = call.id if call.HasField("id") else None
         name = call.name if call.HasField("name") else None
-        piece = ToolCallDelta(call.index, call_id, name, call.arguments, call.custom)
+        piece = ToolCallDelta(call.index, call_id, name, call.arguments, call.custom, call.complete)
         choice.tool_calls.append(piece)
     if output.finish_reason:
         choice.finish_reason = output.finish_reason

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from lockstep.protos import inference_pb2 as pb
 from lockstep.protos.outputs import PositionLogprobs
-from lockstep.protos.requests import ChoiceDelta, PromptEcho, RequestDelta
+from lockstep.protos.requests import ChoiceDelta, PromptEcho, RequestDelta, ToolCallDelta
 
 T = TypeVar("T")
 
@@ -134,10 +134,11 @@ def _cut_choice(choice: ChoiceDelta) -> Iterator[ChoiceDelta]:
     for text in _cut_text(choice.text):
         yield ChoiceDelta(index, text=text)
     for call in choice.tool_calls:
-        yield ChoiceDelta(index, tool_calls=[dataclasses.replace(call, arguments="")])
+        pieces = [dataclasses.replace(call, arguments="", complete=False)]
         for text in _cut_text(call.arguments):
-            piece = dataclasses.replace(call, id=None, name=None, arguments=text)
-            yield ChoiceDelta(index, tool_calls=[piece])
+            pieces.append(ToolCallDelta(call.index, arguments=text, custom=call.custom))
+        pieces[-1].complete = call.complete
+        yield from (ChoiceDelta(index, tool_calls=[piece]) for piece in pieces)
     yield dataclasses.replace(
         choice, text="", token_ids=[], logprobs=None, reasoning="", tool_calls=[]
     )

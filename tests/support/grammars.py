@@ -5,6 +5,7 @@ import random
 import numpy as np
 
 from lockstep.cluster.requests.grammars.builder import Demand, GrammarBuilder
+from lockstep.cluster.requests.parsers.formats import PLAIN_CALL, PLAIN_CALLS
 from lockstep.workers.engine.sampling.grammar import GrammarCompiler
 from tests.support.backends import scripted_bundle
 
@@ -19,10 +20,11 @@ class Compiler(GrammarBuilder):
         return self.build(Demand(params)).of_tokens
 
     def arguments(self, schema):
-        return self.build(Demand(tools={"f": schema}, calls="named")).of_tokens
+        return self.build(Demand(tools={"f": schema}, calls=PLAIN_CALL, forced=True)).of_tokens
 
     def calls(self, tools, parallel):
-        return self.build(Demand(tools=tools, calls="required", parallel_calls=parallel)).of_tokens
+        demand = Demand(tools=tools, calls=PLAIN_CALLS, forced=True, parallel_calls=parallel)
+        return self.build(demand).of_tokens
 
 
 class Writer:
@@ -39,6 +41,7 @@ class Writer:
         # Tokens that close a value are likelier, so that most replies end.
         self._weights = np.array([30.0 if text in b'"]}' else 1.0 for text in texts])
         self._weights[[text in (b"{", b"[", b",", b"@", b"T", b".") for text in texts]] = 12.0
+        self._weights[[len(text) > 4 and text[:1] in b"<[" for text in texts]] = 60.0  # markers
 
     def allows(self, grammar, token_ids):
         """Whether these tokens are a whole reply."""

@@ -127,14 +127,19 @@ class _ChatWriter(OpenAiWriter):
 
 
 def _whole_call(call: ToolCallDelta) -> JsonObject:
-    function = {"name": call.name, "arguments": call.arguments}
-    return {"id": call.id, "type": "function", "function": function}
+    kind, key = _call_keys(call)
+    return {"id": call.id, "type": kind, kind: {"name": call.name, key: call.arguments}}
 
 
 def _call_piece(call: ToolCallDelta) -> JsonObject:
     if call.name is None:
-        return {"index": call.index, "function": {"arguments": call.arguments}}
+        kind, key = _call_keys(call)
+        return {"index": call.index, kind: {key: call.arguments}}
     return {"index": call.index, **_whole_call(call)}
+
+
+def _call_keys(call: ToolCallDelta) -> tuple[str, str]:
+    return ("custom", "input") if call.custom else ("function", "arguments")
 
 
 def _unfinished_turn(chat: ChatPrompt) -> str:

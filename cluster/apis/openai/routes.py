@@ -59,7 +59,7 @@ _REFUSED: dict[str, tuple[object, str]] = {
     "routed_experts_prompt_start": (0, _LEAVE_OUT),
     "structural_tag": (None, "write it as a grammar"),
     "suffix": ("", "write the model's fill-in-the-middle tokens into the prompt"),
-    "thinking_token_budget": (-1, "max_tokens bounds the thought and the answer together"),
+    "thinking_token_budget": (-1, "it bounds a reply, and this route makes none"),
     "vllm_xargs": ({}, "no plug-in reads them"),
     "watermarking": (False, "replies have no watermark"),
     "web_search_options": (None, "offer the model a tool that searches"),

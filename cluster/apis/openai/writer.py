@@ -148,4 +148,6 @@ def _closing(usage: Usage, fields: JsonObject) -> bytes:
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
     }
+    if usage.reasoning_tokens:
+        counts["completion_tokens_details"] = {"reasoning_tokens": usage.reasoning_tokens}
     return b"]," + _encode({"usage": counts, **fields})[1:]

@@ -72,13 +72,13 @@ class Verification:
         self._recipe = recipe
         self._seed = seed
         self._state = state
-        self._settings: JsonObject = state.get("settings") if state else {}
+        self.settings: JsonObject = state.get("settings") if state else {}
         self._change: str | None = None  # the first setting in which the model is not the job's
         self._pairing = Pairing()
         self.totals = Totals()  # counts the rows that are answered again, or passed over
         self.counts: Counter[Verdict] = Counter()
         self.notes: dict[str, None] = {}  # what else the reader of the findings needs to know
-        if self._settings.get("input", source.digest) != source.digest:
+        if self.settings.get("input", source.digest) != source.digest:
             logger.warning("The input is not byte for byte the one that the job read")
         with contextlib.ExitStack() as undo, self._disk_errors():
             undo.callback(self.close)
@@ -96,7 +96,7 @@ class Verification:
 
     def begin(self, model: JsonObject) -> None:
         """Compare the model's settings with those that the job's state has."""
-        saved = self._settings
+        saved = self.settings
         changed = [n for n in model if n not in _OF_A_PLACE and saved.get(n, model[n]) != model[n]]
         if "max_model_len" in changed:  # it cuts replies short, but is in no fingerprint
             raise ConfigError(

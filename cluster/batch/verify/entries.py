@@ -164,6 +164,7 @@ def _lasting_part(reply: Any, entry: Entry) -> Any:
     entry.fingerprint = _as_text(reply.get("system_fingerprint")) or ""
     for usage in _objects(reply.get("usage")):
         usage.pop("prompt_tokens_details", None)
+        usage.pop("completion_tokens_details", None)  # an earlier release wrote none
     for choice in _objects(reply.get("choices")):
         for message in _objects(choice.get("message")):
             for call in _objects(message.get("tool_calls")):

@@ -1,9 +1,9 @@
-"""Whether a Lark grammar can end. llguidance takes one that cannot, and writes for ever."""
+"""Markers in Lark, and whether a grammar can end: llguidance takes one that cannot."""
 
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 _LEXEME = re.compile(
     r"""(?P<skipped>[^\S\n]+|->[^\S\n]*[\w-]+|(?:\#|//)[^\n]*)
@@ -16,6 +16,20 @@ _LEXEME = re.compile(
 _RULE = re.compile(r"[?!]? ?(_?[a-z][\w-]*) (?:\[ [^]]*\] )?: (.*)")
 
 Symbol = str | int  # a rule's name, or the number of a group in brackets
+
+
+def symbol(text: str, token_ids: Mapping[str, int]) -> str:
+    """The symbol for a text. llguidance matches a token of `token_ids` by its id alone."""
+    return f"<[{token_ids[text]}]>" if text in token_ids else json.dumps(text)
+
+
+def text_through(name: str, marker: str, token_ids: Mapping[str, int]) -> list[str]:
+    """A rule for any text up to the first `marker`, with the marker. It may need `TEXT`."""
+    token = f" | TEXT? {symbol(marker, token_ids)}" if marker in token_ids else ""
+    return [
+        f"{name}: {name}_in_text{token}",
+        f"{name}_in_text[lazy]: /(?s:.*)/ {json.dumps(marker)}",
+    ]
 
 
 def can_end(grammar: str) -> bool:
@@ -33,14 +47,14 @@ def can_end(grammar: str) -> bool:
     users = defaultdict(list)
     for owner, needs in ways:
         needs &= unsettled
-        for symbol in needs:
-            users[symbol].append((owner, needs))
+        for needed in needs:
+            users[needed].append((owner, needs))
     ending = [owner for owner, needs in ways if not needs]
     while ending:
-        symbol = ending.pop()
-        unsettled.discard(symbol)
-        for owner, needs in users.pop(symbol, ()):
-            needs.remove(symbol)
+        ended = ending.pop()
+        unsettled.discard(ended)
+        for owner, needs in users.pop(ended, ()):
+            needs.remove(ended)
             if not needs:
                 ending.append(owner)
     return "start" not in unsettled

@@ -17,9 +17,12 @@ from typing import Any
 
 from llguidance import LLMatcher, LLTokenizer, grammar_from
 
+from lockstep.cluster.requests.grammars.arguments import ArgumentRules
 from lockstep.cluster.requests.grammars.lark import can_end
+from lockstep.cluster.requests.grammars.regular import input_pattern
 from lockstep.cluster.requests.grammars.schemas.document import SchemaError
-from lockstep.cluster.requests.grammars.schemas.lowering import lower
+from lockstep.cluster.requests.grammars.schemas.lowering import Gap, lower
+from lockstep.cluster.requests.parsers.formats import CALL_FORMATS
 
 _STACK_BYTES = 1 << 20
 _MEMORY_BYTES = 4 << 30
@@ -49,19 +52,39 @@ def try_grammar(
 
 def lower_schemas(texts: list[str], closed: bool) -> tuple[list[Any], str]:
     """Each schema for llguidance with its gaps, and why one cannot be used ("" if all can)."""
-    try:
-        return [lower(json.loads(text), closed, f"{i}_") for i, text in enumerate(texts)], ""
-    except SchemaError as error:
-        return [], str(error)
+    return [lower(json.loads(text), closed, f"{i}_") for i, text in enumerate(texts)], ""
 
 
-_JOBS: dict[str, Callable[..., tuple[Any, str]]] = {"try": try_grammar, "lower": lower_schemas}
+def write_arguments(
+    format_name: str, tools_text: str, token_ids: list[tuple[str, int]], options_text: str
+) -> tuple[tuple[list[str], list[list[Gap]]], str]:
+    """The rules for these lowered schemas in a format's syntax, and each schema's gaps."""
+    syntax, lines, gaps = CALL_FORMATS[format_name].syntax, [], []
+    assert syntax is not None
+    for index, schema in enumerate(json.loads(tools_text)):
+        rules = ArgumentRules(
+            f"arguments_{index}", syntax, dict(token_ids), json.loads(options_text)
+        )
+        rules.write(schema)
+        lines += rules.lines
+        gaps.append(list(dict.fromkeys(rules.gaps)))
+    return (lines, gaps), ""
+
+
+_JOBS: dict[str, Callable[..., tuple[Any, str]]] = {
+    "try": try_grammar,
+    "lower": lower_schemas,
+    "arguments": write_arguments,
+    "input": lambda syntax, definition: (input_pattern(syntax, definition), ""),
+}
 
 
 def answer(job: str, *arguments: object) -> tuple[Any, str]:
     """A job's result and its problem. Running out of stack or memory ends the process instead."""
     try:
         return _JOBS[job](*arguments)
+    except SchemaError as error:
+        return [], str(error)
     except (RecursionError, MemoryError):
         raise
     except BaseException as error:  # a panic in llguidance is not an `Exception`

@@ -4,9 +4,10 @@ Parsers are generators that read as if the text were whole, and `yield` where th
 can see how the text was chunked, so a streamed reply always adds up to the unstreamed one.
 """
 
+import functools
 import re
-from collections.abc import Callable, Generator
-from typing import TypeVar
+from collections.abc import Callable, Generator, Iterable
+from typing import TypeVar, cast
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]
@@ -18,6 +19,27 @@ _STRING_STOP = re.compile(r'["\\]')
 _STRUCTURE = re.compile(r'["{}\[\]]')
 
 
+def drop(_text: str) -> None:
+    """A sink for markup, and for text that is being recorded."""
+
+
+def read_whole(text: str, read: Callable[["Cursor"], Reading[T]]) -> T:
+    """What a reader makes of a text that has all arrived."""
+    cursor = Cursor()
+    cursor.feed(text)
+    cursor.ended = True
+    try:
+        next(read(cursor))
+    except StopIteration as done:
+        return cast(T, done.value)
+    raise AssertionError("a reader waited for more of a text that had ended")
+
+
+@functools.cache
+def _any_of(markers: tuple[str, ...]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, markers)))
+
+
 class Cursor:
     """The unread text, and perhaps a record of what was read since `record` was called."""
 
@@ -25,20 +47,30 @@ class Cursor:
         self._text = ""
         self._at = 0
         self._recorded: list[str] | None = None
+        self._fed = 0
         self.ended = False
+        self.cut_short = False  # it ended before the model did
+
+    @property
+    def position(self) -> int:
+        """How many characters have been read."""
+        return self._fed - len(self._text) + self._at
 
     def feed(self, text: str) -> None:
+        self._fed += len(text)
         self._text = self._text[self._at :] + text
         self._at = 0
 
     def put_back(self, text: str) -> None:
-        """Make `text` the next to be read."""
-        self._text = text + self._text[self._at :]
-        self._at = 0
+        """Unread `text`, which is what was read last. Nothing may be recording."""
+        if len(text) <= self._at:  # copying the rest each time would take quadratic time
+            self._at -= len(text)
+        else:
+            self._text, self._at = text + self._text[self._at :], 0
 
-    def record(self) -> None:
-        """Keep what is read from here on, in case it turns out to be plain text."""
-        self._recorded = []
+    def record(self, before: str = "") -> None:
+        """Keep `before` and what is read from here on, in case it turns out to be plain text."""
+        self._recorded = [before]
 
     def recorded(self) -> str:
         """Stop recording, and return the record."""
@@ -51,14 +83,32 @@ class Cursor:
             yield
         return self._text[self._at : self._at + 1]
 
-    def take(self, literal: str) -> Reading[bool]:
-        """Read `literal` if it comes next."""
+    def sees(self, literal: str) -> Reading[bool]:
+        """Whether `literal` comes next."""
         while (ahead := self._text[self._at : self._at + len(literal)]) != literal:
             if self.ended or not literal.startswith(ahead):
                 return False
             yield
-        self._advance(self._at + len(literal))
         return True
+
+    def take(self, literal: str) -> Reading[bool]:
+        """Read `literal` if it comes next."""
+        if found := (yield from self.sees(literal)):
+            self._advance(self._at + len(literal))
+        return found
+
+    def take_any(self, literals: Iterable[str]) -> Reading[str]:
+        """Read the first of `literals` that comes next. "" if none does."""
+        for literal in literals:
+            if (yield from self.take(literal)):
+                return literal
+        return ""
+
+    def characters(self, count: int) -> Reading[str]:
+        """Read this many characters, or all that there are."""
+        while len(self._text) - self._at < count and not self.ended:
+            yield
+        return self._advance(min(self._at + count, len(self._text)))
 
     def run_of(self, pattern: re.Pattern[str]) -> Reading[str]:
         """Read the longest run of the characters that `pattern` repeats."""
@@ -76,18 +126,15 @@ class Cursor:
 
     def until(self, markers: tuple[str, ...], sink: Sink) -> Reading[str]:
         """Pass text to `sink` up to the first of `markers`, and read that. "" if none comes."""
-        while not (
-            found := [(at, m) for m in markers if (at := self._text.find(m, self._at)) >= 0]
-        ):
+        pattern = _any_of(markers)
+        while not (found := pattern.search(self._text, self._at)):
             if self.ended:
                 sink(self._advance(len(self._text)))
                 return ""
             sink(self._advance(min(map(self._partial_match_start, markers))))
             yield
-        at, marker = min(found)
-        sink(self._advance(at))
-        self._advance(at + len(marker))
-        return marker
+        sink(self._advance(found.start()))
+        return self._advance(found.end())
 
     def rest(self, sink: Sink) -> Reading[None]:
         """Pass all remaining text to `sink`."""

@@ -2,105 +2,126 @@
 
 import re
 from dataclasses import dataclass
-from typing import Literal
+from typing import NamedTuple
 
+from lockstep.cluster.requests.parsers.calls import CallReader, ExpectedCalls
+from lockstep.cluster.requests.parsers.channels import read_messages
 from lockstep.cluster.requests.parsers.cursor import Cursor, Reading
+from lockstep.cluster.requests.parsers.formats import CallFormat, Channels, ThoughtFormat
 from lockstep.cluster.requests.parsers.output import ParsedOutput
-from lockstep.cluster.requests.parsers.tools import ToolFormat, no_calls
 
-THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
-THINK_GAP = "\n\n"  # what these models write between a thought and the answer
-# In a thought, an opening marker is only spoken of if this or the second marker comes next. No call
-# starts so. The pattern means the same to Python and to llguidance.
+# In a thought, an opening marker is only spoken of if this or the closing marker comes next. No
+# call starts so. The pattern means the same to Python and to llguidance.
 MENTION = r" ?[^\x00-\x20A-Za-z0-9_{\[<]| [A-Za-z0-9_]"
 
-# "open": the reply starts inside a thought. "tagged": only if it starts with the opening tag.
-Thinking = Literal["open", "tagged", "off"]
+
+class Thinking(NamedTuple):
+    """The thought with which a reply may start."""
+
+    form: ThoughtFormat
+    is_open: bool = False  # the reply starts inside it; if not, only its opening begins one
 
 
-def thinking_after(prompt: str, reasoning_parser: str | None) -> Thinking:
+def thinking_after(prompt: str, form: ThoughtFormat | None) -> Thinking | None:
     """How a reply to this prompt starts. Templates open or close the thought themselves."""
     tail = prompt[-64:].rstrip()
-    if reasoning_parser is None or tail.endswith(THINK_CLOSE):
-        return "off"
-    return "open" if reasoning_parser == "deepseek_r1" or tail.endswith(THINK_OPEN) else "tagged"
+    if form is None or (tail.endswith(form.closing) and form.channels is None):
+        return None
+    return Thinking(form, form.always or tail.endswith("".join(form.opening)))
 
 
 @dataclass(frozen=True, slots=True)
 class ReplyFormat:
     """What to look for in the choices of one request."""
 
-    thinking: Thinking = "off"
-    tools: ToolFormat = ToolFormat(no_calls)
-    tool_names: tuple[str, ...] = ()
+    thinking: Thinking | None = None
+    calls: ExpectedCalls | None = None
     constrained: bool = False  # a grammar wrote the gap, and the answer must match without it
-    calls_enforced: bool = False  # a grammar holds each call that begins
-    max_calls: int | None = None
-    short_ids: bool = False
     reason_after_calls: str = "tool_calls"
 
     @property
-    def markers(self) -> tuple[str, ...]:
+    def markers(self) -> frozenset[str]:
         """Special tokens that must reach the parser even under `skip_special_tokens`."""
-        return self.tools.markers + (() if self.thinking == "off" else (THINK_OPEN, THINK_CLOSE))
+        return frozenset().union(*(p.form.markers for p in (self.thinking, self.calls) if p))
+
+    @property
+    def channels(self) -> Channels | None:
+        """Set if the reply is made of messages."""
+        return self.thinking.form.channels if self.thinking else None
 
 
 class ReplyParser:
     """Feed it text, and take the pieces from `output`."""
 
     def __init__(self, form: ReplyFormat) -> None:
-        self.output = ParsedOutput(form.max_calls, form.short_ids, form.calls_enforced)
+        if (calls := form.calls) is None:
+            self.output = ParsedOutput(None, False, ())
+        else:
+            self.output = ParsedOutput(calls.limit, calls.form.short_ids, calls.custom)
         self._cursor = Cursor()
         self._steps = _parse(self._cursor, self.output, form)
 
-    def feed(self, text: str, last: bool = False) -> None:
+    def feed(self, text: str, last: bool = False, cut_short: bool = False) -> None:
+        """`cut_short` says that the last text is not where the model chose to end."""
         self._cursor.feed(text)
-        self._cursor.ended = last
+        self._cursor.ended, self._cursor.cut_short = last, cut_short
         next(self._steps, None)
 
 
 def _parse(cursor: Cursor, out: ParsedOutput, form: ReplyFormat) -> Reading[None]:
-    if form.thinking != "off":
+    calls = form.calls
+    if form.channels is not None:
+        in_channels = calls if calls and calls.form.channels else None
+        yield from read_messages(cursor, out, form.channels, in_channels, form.constrained)
+        calls = None if in_channels else calls
+    elif form.thinking is not None:
         space = yield from cursor.space()
-        tagged = yield from cursor.take(THINK_OPEN)
-        if not tagged:
-            cursor.put_back(space)
-        if tagged or form.thinking == "open":
-            yield from _thought(cursor, out, form)
-    parse = form.tools.parse
-    if form.constrained and form.tools.marks_calls:  # a marker inside the answer is its own text
-        if (yield from cursor.take(form.tools.markers[0])):
-            cursor.put_back(form.tools.markers[0])
+        if tagged := (yield from cursor.take("".join(form.thinking.form.opening))):
+            yield from cursor.take(form.thinking.form.pad or "")
         else:
-            parse = no_calls
-    yield from parse(cursor, out, form.tool_names)
+            cursor.put_back(space)
+        if tagged or form.thinking.is_open:
+            yield from _thought(cursor, out, form, form.thinking.form)
+    if calls is not None and form.constrained and calls.form.marks_calls and not calls.forced:
+        # A marker inside the answer is its own text.
+        calls = calls if (yield from cursor.sees(calls.form.opening)) else None
+    yield from cursor.rest(out.content) if calls is None else CallReader(cursor, out, calls).read()
 
 
-def _thought(cursor: Cursor, out: ParsedOutput, form: ReplyFormat) -> Reading[None]:
-    """Read through the closing tag or, in a thought that never gets one, up to the first call."""
-    openings = form.tools.markers[:1] if form.tools.marks_calls else ()
-    marker = yield from cursor.until((THINK_CLOSE, *openings), out.reasoning)
-    while marker in openings and form.calls_enforced and (yield from _is_mention(cursor, form)):
+def _thought(
+    cursor: Cursor, out: ParsedOutput, form: ReplyFormat, thought: ThoughtFormat
+) -> Reading[None]:
+    """Read through the closing or, in a thought that never gets one, up to the first call."""
+    start, calls = cursor.position, form.calls
+    closings = ((thought.pad or "") + thought.closing, thought.closing)
+    openings = (calls.form.opening,) if calls and calls.form.marks_calls else ()
+    marker = yield from cursor.until((*closings, *openings), out.reasoning)
+    while calls and calls.enforced and marker in openings:
+        if not (yield from _is_mention(cursor, calls.form)):
+            break
         out.reasoning(marker)
-        marker = yield from cursor.until((THINK_CLOSE, *openings), out.reasoning)
-    if marker == THINK_CLOSE and form.constrained:
-        yield from cursor.take(THINK_GAP)
-    elif marker in openings and form.constrained:  # the grammar allows only a call here
+        marker = yield from cursor.until((*closings, *openings), out.reasoning)
+    if marker in openings and form.constrained:  # the grammar allows only a call here
         cursor.put_back(marker)
+        marker = ""
     elif marker in openings:
         pieces = [marker]
-        closed = yield from cursor.until((THINK_CLOSE,), pieces.append)
+        marker = yield from cursor.until(closings, pieces.append)
         text = "".join(pieces)
-        if closed or not _has_call(text, form):
+        if marker or not _has_call(text, calls):
             out.reasoning(text)
         else:
             cursor.put_back(text)
+    out.thought_spans.append((start, cursor.position - len(marker and thought.closing)))
+    if marker and form.constrained:
+        yield from cursor.take(thought.gap)
+    elif marker and thought.pad is not None:
+        yield from cursor.space()
 
 
-def _is_mention(cursor: Cursor, form: ReplyFormat) -> Reading[bool]:
+def _is_mention(cursor: Cursor, form: CallFormat) -> Reading[bool]:
     """Whether the grammar took the marker before this place as a word, and not as a call."""
-    if (yield from cursor.take(form.tools.markers[1])):
-        cursor.put_back(form.tools.markers[1])
+    if form.closing and (yield from cursor.sees(form.closing)):
         return True
     space = " " if (yield from cursor.take(" ")) else ""
     following = space + (yield from cursor.peek())
@@ -108,7 +129,7 @@ def _is_mention(cursor: Cursor, form: ReplyFormat) -> Reading[bool]:
     return re.fullmatch(MENTION, following) is not None
 
 
-def _has_call(text: str, form: ReplyFormat) -> bool:
-    parser = ReplyParser(ReplyFormat(tools=form.tools, tool_names=form.tool_names))
+def _has_call(text: str, calls: ExpectedCalls | None) -> bool:
+    parser = ReplyParser(ReplyFormat(calls=calls))
     parser.feed(text, last=True)
     return parser.output.num_calls > 0

@@ -1,10 +1,11 @@
 """A chat request's messages, tools and template variables, checked."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from lockstep.cluster.requests.bounds.limits import MAX_TOOL_NAME_CHARS, MAX_TOOLS
 from lockstep.cluster.requests.bounds.plain_json import plain_copy
+from lockstep.cluster.requests.parsers.output import CUSTOM_KEY
 from lockstep.cluster.requests.prompts.messages import Json, invalid_at, read_messages, read_objects
 from lockstep.protos.checks import check_flag, check_text
 from lockstep.protos.requests import ChatPrompt
@@ -20,7 +21,10 @@ _RESERVED_VARIABLES = (
     "continue_final_message",
 )
 _THINKING_SWITCHES = ("enable_thinking", "thinking")  # Qwen's and GLM's; DeepSeek's and Granite's
-_FLAGS = ("parallel_tool_calls", "add_generation_prompt", "continue_final_message", "parse_output")
+_FLAGS = (
+    *("parallel_tool_calls", "add_generation_prompt", "continue_final_message"),
+    *("parse_output", "split_reasoning"),
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +36,8 @@ class Conversation:
     tool_mode: ToolMode
     callable_tools: dict[str, Json]  # the parameter schema of each tool that may be called
     variables: Json
+    # Among `tools` these are functions. Each has its grammar's syntax and definition, or None.
+    custom_tools: dict[str, tuple[str, str] | None] = field(default_factory=dict)
 
 
 def read_conversation(chat: ChatPrompt) -> Conversation:
@@ -44,6 +50,11 @@ def read_conversation(chat: ChatPrompt) -> Conversation:
         raise invalid_at("continue_final_message", "needs add_generation_prompt to be false")
     messages = read_messages(chat.messages)
     tools = [] if chat.tools is None else read_objects("tools", chat.tools, MAX_TOOLS)
+    custom_tools = {}
+    for index, tool in enumerate(tools):
+        if tool.get("type") == "custom":
+            tools[index], grammar = _custom_as_function(f"tools[{index}]", tool)
+            custom_tools[tools[index]["function"]["name"]] = grammar
     mode, callable_tools = _tool_choice(chat.tool_choice, _tool_schemas(tools))
     return Conversation(
         messages,
@@ -51,17 +62,51 @@ def read_conversation(chat: ChatPrompt) -> Conversation:
         mode,
         callable_tools,
         _variables(chat.chat_template_kwargs),
+        custom_tools,
     )
 
 
 def _function(path: str, holder: Json) -> Json:
-    function = holder.get("function")
-    if holder.get("type", "function") != "function" or not isinstance(function, dict):
-        raise invalid_at(path, 'must be {"type": "function", "function": {"name": ...}}')
+    """What a tool, or the choice of one, holds under the name of its type."""
+    kind = "custom" if holder.get("type") == "custom" else "function"
+    function = holder.get(kind)
+    if holder.get("type", kind) != kind or not isinstance(function, dict):
+        raise invalid_at(path, f'must be {{"type": "{kind}", "{kind}": {{"name": ...}}}}')
     name = function.get("name")
     if not isinstance(name, str) or not 0 < len(name) <= MAX_TOOL_NAME_CHARS:
-        raise invalid_at(path, f"needs a function name of 1 to {MAX_TOOL_NAME_CHARS} characters")
+        raise invalid_at(path, f"needs a {kind} name of 1 to {MAX_TOOL_NAME_CHARS} characters")
     return function
+
+
+def _custom_as_function(path: str, tool: Json) -> tuple[Json, tuple[str, str] | None]:
+    """A custom tool as templates can show it, and its grammar."""
+    custom = _function(path, tool)
+    description, grammar = custom.get("description") or "", None
+    if not isinstance(description, str):
+        raise invalid_at(f"{path}.custom.description", "must be a string")
+    match custom.get("format"):
+        case None | {"type": "text"}:
+            pass
+        case {
+            "type": "grammar",
+            "grammar": {"syntax": "lark" | "regex", "definition": str()} as own,
+        }:
+            grammar = own["syntax"], own["definition"]
+            description += "\n\nThe input must match this {} grammar:\n{}".format(*grammar)
+        case _:
+            wanted = '"grammar": {"syntax": "lark" or "regex", "definition": ...}'
+            raise invalid_at(
+                f"{path}.custom.format",
+                f'must be {{"type": "text"}} or {{"type": "grammar", {wanted}}}',
+            )
+    text = {"type": "string", "description": "The tool's input, as plain text."}
+    parameters = {"type": "object", "properties": {CUSTOM_KEY: text}, "required": [CUSTOM_KEY]}
+    function = {
+        "name": custom["name"],
+        "description": description.strip(),
+        "parameters": parameters,
+    }
+    return {"type": "function", "function": function}, grammar
 
 
 def _tool_schemas(tools: list[Json]) -> dict[str, Json]:

@@ -12,6 +12,7 @@ from jinja2 import TemplateSyntaxError
 from lockstep.cluster.requests.bounds.limits import MAX_PROMPT_CHARS
 from lockstep.cluster.requests.prompts import templates
 from lockstep.cluster.requests.prompts.conversation import Conversation, read_conversation
+from lockstep.cluster.requests.prompts.detection import Formats
 from lockstep.cluster.requests.prompts.fitting import TOOLS_UNSEEN, ChatTemplate
 from lockstep.cluster.requests.prompts.options import SYSTEM_SLOT, USER_SLOT
 from lockstep.cluster.requests.prompts.vocabulary import Vocabulary
@@ -44,6 +45,7 @@ class EncodedPrompt:
     pinned_tokens: int = 0
     end_of_turn: str | None = None  # a stop string, where no token ends the model's turn
     notices: tuple[str, ...] = ()
+    formats: Formats = Formats()  # of the template that made it, or else of the model's
 
 
 class PromptEncoder:
@@ -61,6 +63,7 @@ class PromptEncoder:
         for source in self._templates.values():
             with contextlib.suppress(TemplateSyntaxError):  # refuses chats only, when they come
                 templates.compile_template(source)
+        self._text_formats = self.formats(has_tools=False)
         self._takes_templates = config.trusted_clients
         self._warned: set[str] = set()
         self._system = (config.sys_prompt or "").strip()
@@ -81,6 +84,11 @@ class PromptEncoder:
         """The chat template of the model, or the one that the server was given in its place."""
         return self._templates.get("default")
 
+    def formats(self, has_tools: bool) -> Formats:
+        """What the model writes, as far as the server's template tells."""
+        source = self._own_source(has_tools)
+        return Formats() if source is None else self._template(source).formats
+
     def encode(
         self, prompt: Prompt, add_special_tokens: bool | None, context: int | None = None
     ) -> EncodedPrompt:
@@ -90,12 +98,13 @@ class PromptEncoder:
         if isinstance(prompt, ChatPrompt):
             return self._encode_chat(prompt, add_special_tokens, context)
         if not isinstance(prompt, str):
-            return EncodedPrompt(self.checked_ids("prompt", prompt))
+            return EncodedPrompt(self.checked_ids("prompt", prompt), formats=self._text_formats)
         text = check_text("prompt", prompt, MAX_PROMPT_CHARS)
         if self._system:
             text = self._before_user + text.strip() + self._after_user
         ids = self._tokenize("prompt", text, add_special_tokens is not False, context)
-        return EncodedPrompt(ids, text, pinned_tokens=_shared_length(ids, self._pinned_text))
+        pinned = _shared_length(ids, self._pinned_text)
+        return EncodedPrompt(ids, text, pinned_tokens=pinned, formats=self._text_formats)
 
     def checked_ids(self, name: str, given: Any) -> list[int]:
         """`given` as a list of ids that the model has."""
@@ -124,17 +133,21 @@ class PromptEncoder:
         ids = self._tokenize("messages", text, add_special_tokens, context)
         pinned = _shared_length(ids, self._pinned_chat)
         end_of_turn = templates.PLAIN_TEMPLATE_STOP if is_plain else None
-        return EncodedPrompt(ids, text, conversation, pinned, end_of_turn, rendered.notices)
+        return EncodedPrompt(
+            ids, text, conversation, pinned, end_of_turn, rendered.notices, template.formats
+        )
+
+    def _own_source(self, has_tools: bool) -> str | None:
+        for_tools = self._templates.get("tool_use") if has_tools else None
+        return self.default_template if for_tools is None else for_tools
 
     def _model_source(self, has_tools: bool) -> str:
-        if has_tools and "tool_use" in self._templates:
-            return self._templates["tool_use"]
-        if "default" not in self._templates:
+        if (source := self._own_source(has_tools)) is None:
             self._warn_once(
                 "The model has no chat template, so chats use a plain 'User: ... Assistant:' "
                 "transcript. Set chat_template to give it one"
             )
-        return self._templates.get("default", templates.PLAIN_TEMPLATE)
+        return templates.PLAIN_TEMPLATE if source is None else source
 
     def _tokenize(self, name: str, text: str, add_special: bool, context: int | None) -> list[int]:
         if context is not None and len(text) > _SLICE_CHARS:

@@ -14,8 +14,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from lockstep.cluster.requests.parsers.formats import CallFormat
 from lockstep.cluster.requests.prompts import templates
 from lockstep.cluster.requests.prompts.conversation import Conversation
+from lockstep.cluster.requests.prompts.detection import formats_of
 from lockstep.cluster.requests.prompts.forms import Forms, like
 from lockstep.cluster.requests.prompts.messages import (
     REASONING_KEYS,
@@ -24,7 +26,8 @@ from lockstep.cluster.requests.prompts.messages import (
     text_part,
     with_function,
 )
-from lockstep.cluster.requests.prompts.rewrites import REWRITES, Rewrite, with_role
+from lockstep.cluster.requests.prompts.rewrites import Rewrite, rewrites_for, with_role
+from lockstep.cluster.requests.prompts.tool_lists import TOOLS_AS_TEXT, after_system_text, listing
 from lockstep.protos.errors import InvalidRequestError
 
 TOOLS_UNSEEN = "the chat template never shows tools, so the model cannot see them"
@@ -74,6 +77,8 @@ class ChatTemplate:
         self.source = source
         self._special_tokens = special_tokens
         self._forms = Forms(source, special_tokens)
+        self.formats = formats_of(source, self._forms)
+        self._rewrites = rewrites_for(self.formats.calls)
         self._knows_developer = "developer" in source
         self._kept_plan = functools.lru_cache(_KEPT_PLANS)(lambda k: self._plan(*json.loads(k)))
 
@@ -84,17 +89,33 @@ class ChatTemplate:
         messages = [self._forms.place_thoughts(message) for message in conversation.messages]
         if not self._knows_developer:
             messages = with_role(("developer",), "system", messages)
-        adds_system = bool(system) and messages[0]["role"] not in ("system", "developer")
+        tools, own, listed = conversation.tools, conversation.variables, ""
+        if tools and (form := self._listing_format) is not None:
+            listed, tools = listing(tools, form), None
+        has_system = messages[0]["role"] in ("system", "developer")
+        adds_system = bool(system or listed) and not has_system
         if adds_system:
-            messages = [{"role": "system", "content": [text_part(system)]}, *messages]
-        fixed = {"tools": conversation.tools, "add_generation_prompt": opens_turn}
-        plan = self._plan_for(messages, adds_system, fixed, conversation.variables)
-        given = fixed | conversation.variables
+            text = "\n\n".join(filter(None, (system, listed)))
+            messages = [{"role": "system", "content": [text_part(text)]}, *messages]
+        elif listed:
+            messages = [after_system_text(messages[0], listed), *messages[1:]]
+        if "reasoning_effort" in own:
+            own = own | {"reasoning_effort": self._forms.nearest_effort(own["reasoning_effort"])}
+        tools = tools and self._forms.complete_tools(tools)
+        fixed = {"tools": tools, "add_generation_prompt": opens_turn}
+        plan = self._plan_for(messages, adds_system, fixed, own)
+        given = fixed | own
         variables = self._variables(_rewritten(messages, plan.rewrites), given)
         render = templates.render_unfinished if continues else templates.render
         text = render(self.source, variables)
         lost = tuple(dict.fromkeys((*plan.lost, *_missing_from(text, conversation.messages))))
         return Rendered(text, tuple(self._notices(plan._replace(lost=lost), conversation)))
+
+    @functools.cached_property
+    def _listing_format(self) -> CallFormat | None:
+        """The model's format, if it can call tools and the template would not tell it of them."""
+        form = self.formats.calls
+        return None if form is None or form.channels or self._forms.shows_tools else form
 
     def _plan_for(self, messages: list[Json], adds_system: bool, fixed: Json, own: Json) -> _Plan:
         if tools := fixed["tools"]:  # one tool stands for all
@@ -123,7 +144,7 @@ class ChatTemplate:
         # One rewrite often helps only together with another, so they are piled up.
         tried: list[Rewrite] = []
         messages = marked
-        for rewrite in REWRITES:
+        for rewrite in self._rewrites:
             before, messages = messages, rewrite.apply(messages)
             if best.lost_turns and messages != before:
                 tried.append(rewrite)
@@ -165,9 +186,11 @@ class ChatTemplate:
             named = ", ".join(plan.lost[:_MAX_NAMED]) + (f" and {more} more" if more > 0 else "")
             yield f"the chat template leaves this out of the prompt: {named}"
         if conversation.tools and not plan.shows_tools:
-            yield TOOLS_UNSEEN
+            yield TOOLS_AS_TEXT if self._listing_format else TOOLS_UNSEEN
         for field, words in _READ_AS.items():
-            if conversation.variables.get(field) and not any(w in self.source for w in words):
+            is_read = any(word in self.source for word in words)
+            is_read |= field == "reasoning_effort" and self.formats.thought is not None  # a budget
+            if conversation.variables.get(field) and not is_read:
                 yield f"the chat template does not read {field}, which has no effect"
 
 

@@ -5,6 +5,8 @@ Each is found by rendering a tiny conversation, once, when a request first needs
 
 import functools
 import json
+import os
+import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -19,12 +21,14 @@ from lockstep.cluster.requests.prompts.messages import (
 )
 from lockstep.protos.errors import InvalidRequestError
 
-_MARK = "zqsampleqz"
+SAMPLE_MARK = "zqsampleqz"
+SAMPLE_NAME = "f"
 _CALL_ID = "a1b2c3d4e"
+_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _TOOL = {
     "type": "function",
     "function": {
-        "name": "f",
+        "name": SAMPLE_NAME,
         "description": "d",
         "parameters": {
             "type": "object",
@@ -67,14 +71,52 @@ class Forms:
         if "tool_calls" not in message:
             return self._with_content(message)
         calls = [self._with_readable_arguments(call) for call in message["tool_calls"]]
-        return self._with_calls({**message, "tool_calls": calls}, self._call_form)
+        parts = message["content"]
+        if parts and self._gap_before_calls:  # the model wrote it too, and it was kept as content
+            parts = [*parts[:-1], text_part(parts[-1]["text"].removesuffix(self._gap_before_calls))]
+        return self._with_calls({**message, "content": parts, "tool_calls": calls}, self._call_form)
+
+    def complete_tools(self, tools: list[Json]) -> list[Json]:
+        """The tools, with the optional fields that some templates cannot do without."""
+        if not self._needs_whole_tools:
+            return tools
+        blank = {"description": "", "parameters": {"type": "object", "properties": {}}}
+        return [
+            {**tool, "function": own | {k: v for k, v in blank.items() if own.get(k) is None}}
+            for tool in tools
+            for own in [tool["function"]]
+        ]
+
+    def nearest_effort(self, effort: object) -> object:
+        """`effort`, or the nearest that the template takes if it refuses that one."""
+        if effort not in _EFFORTS or not self._efforts:
+            return effort
+        rank = _EFFORTS.index(effort)
+        # To think at all is nearer to any wish for thought than not to.
+        taken = [each for each in self._efforts if each != "none" or effort == "none"]
+        return min(taken or self._efforts, key=lambda each: abs(_EFFORTS.index(each) - rank - 0.1))
+
+    @functools.cached_property
+    def shows_tools(self) -> bool:
+        """Whether the prompt depends on the tools at all."""
+        asked = [self._said("user")]
+        return self._render(asked, [_TOOL]) != self._render(asked, None)
+
+    def sample_call(self) -> str:
+        """The template's turn for a call that holds `SAMPLE_MARK`, or "" if it shows none."""
+        asked = [self._said("user")]
+        call = self._with_calls(_calling({"a": SAMPLE_MARK}), self._call_form)
+        prompt = self._render(asked, [_TOOL], add_generation_prompt=True)
+        text = self._render([*asked, call], [_TOOL])
+        turn = text.removeprefix(shared_start(prompt, text))
+        return turn if SAMPLE_MARK in turn else ""
 
     def _with_readable_arguments(self, call: Json) -> Json:
         """Where the template reads objects alone, other arguments become the value of one."""
         arguments = call["function"]["arguments"]
         if isinstance(arguments, dict):
             return call
-        sample = like(arguments, _MARK)
+        sample = like(arguments, SAMPLE_MARK)
         if type(sample) not in self._reads_arguments:
             self._reads_arguments[type(sample)] = self._shows_call(sample, self._call_form)
         if self._reads_arguments[type(sample)] or not self._reads_objects:
@@ -98,7 +140,9 @@ class Forms:
         role = {"developer": "system", "function": "tool", "ipython": "tool"}.get(role, role)
         role = role if role in ("system", "assistant", "tool") else "user"
         if role not in self._parts_by_role:
-            as_string, as_parts = (self._around(role, c) for c in (_MARK, [text_part(_MARK)]))
+            as_string, as_parts = (
+                self._around(role, c) for c in (SAMPLE_MARK, [text_part(SAMPLE_MARK)])
+            )
             self._parts_by_role[role] = not self._shows(as_string) and self._shows(as_parts)
         return self._parts_by_role[role]
 
@@ -112,22 +156,49 @@ class Forms:
         if role == "assistant":
             return [self._said("user"), message, self._said("user")]
         call = self._with_calls(_calling({"a": "b"}), self._call_form)
-        return [self._said("user"), call, {**message, "name": "f", "tool_call_id": _CALL_ID}]
+        return [
+            self._said("user"),
+            call,
+            {**message, "name": SAMPLE_NAME, "tool_call_id": _CALL_ID},
+        ]
 
     @functools.cached_property
     def _call_form(self) -> _CallForm:
         forms = [_CallForm(text, null) for null in (False, True) for text in (False, True)]
-        return next((form for form in forms if self._shows_call({"a": _MARK}, form)), _CallForm())
+        return next(
+            (form for form in forms if self._shows_call({"a": SAMPLE_MARK}, form)), _CallForm()
+        )
+
+    @functools.cached_property
+    def _needs_whole_tools(self) -> bool:
+        bare = {"type": "function", "function": {"name": SAMPLE_NAME}}
+        return not self._render([self._said("user")], [bare])
+
+    @functools.cached_property
+    def _efforts(self) -> list[str]:
+        """Those that the template takes, or none if it reads none."""
+        if "reasoning_effort" not in self._source:
+            return []
+        asked = [self._said("user")]
+        return [each for each in _EFFORTS if self._render(asked, None, reasoning_effort=each)]
+
+    @functools.cached_property
+    def _gap_before_calls(self) -> str:
+        """The whitespace that the template writes after the text of a turn that has calls."""
+        turn = {**_calling({}), "content": [text_part(SAMPLE_MARK)]}
+        text = self._render([self._said("user"), self._with_calls(turn, self._call_form)], [_TOOL])
+        found = re.search(rf"{SAMPLE_MARK}(\s*)", text)
+        return found[1] if found else ""
 
     @functools.cached_property
     def _reads_objects(self) -> bool:
-        return self._shows_call({"a": _MARK}, self._call_form)
+        return self._shows_call({"a": SAMPLE_MARK}, self._call_form)
 
     @functools.cached_property
     def _reads_thoughts(self) -> bool:
         # Templates keep the thoughts of the last turn, or those that led to a call.
         turns = (self._said("assistant"), self._with_calls(_calling({}), self._call_form))
-        return any(self._shows([self._said("user"), with_thought(t, _MARK)]) for t in turns)
+        return any(self._shows([self._said("user"), with_thought(t, SAMPLE_MARK)]) for t in turns)
 
     def _said(self, role: str) -> Json:
         return self._with_content({"role": role, "content": [text_part("a")]})
@@ -137,20 +208,36 @@ class Forms:
 
     def _shows(self, messages: list[Json]) -> bool:
         tools = [_TOOL] if any("tool_calls" in message for message in messages) else None
-        variables = {"messages": messages, "tools": tools, "documents": None}
+        text = self._render(messages, tools)
+        # A template that wants a string prints a list of parts as Python or JSON would.
+        printed = (str(text_part(SAMPLE_MARK)), json.dumps(text_part(SAMPLE_MARK)))
+        return SAMPLE_MARK in text.lower() and not any(each in text for each in printed)
+
+    def _render(self, messages: list[Json], tools: list[Json] | None, **more: object) -> str:
+        """The template's text, or "" if it raises."""
+        variables = {"messages": messages, "tools": tools, "add_generation_prompt": False, **more}
         try:
-            text = templates.render(
-                self._source, {**self._special_tokens, **variables, "add_generation_prompt": False}
+            return templates.render(
+                self._source, {**self._special_tokens, "documents": None, **variables}
             )
         except InvalidRequestError:
-            return False
-        # A template that wants a string prints a list of parts as Python or JSON would.
-        printed = (str(text_part(_MARK)), json.dumps(text_part(_MARK)))
-        return _MARK in text.lower() and not any(each in text for each in printed)
+            return ""
+
+
+def shared_start(prompt: str, text: str) -> str:
+    """As much of `prompt` as `text` starts with, less any part of a marker, such as `<t`."""
+    if text.startswith(prompt):
+        return prompt
+    shared = os.path.commonprefix([prompt, text])  # noqa: RUF071
+    return re.sub(r"[<\[][^<>\[\]\s]*\Z", "", shared)
 
 
 def _calling(arguments: object) -> Json:
-    call = {"id": _CALL_ID, "type": "function", "function": {"name": "f", "arguments": arguments}}
+    call = {
+        "id": _CALL_ID,
+        "type": "function",
+        "function": {"name": SAMPLE_NAME, "arguments": arguments},
+    }
     return {"role": "assistant", "content": [text_part("")], "tool_calls": [call]}
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from lockstep.cluster.requests.bounds.limits import MAX_MESSAGES, MAX_ROLE_CHARS, MAX_TOOLS
 from lockstep.cluster.requests.bounds.plain_json import plain_copy
+from lockstep.cluster.requests.parsers.output import CUSTOM_KEY
 from lockstep.protos.bounded_json import JsonGauge
 from lockstep.protos.errors import InvalidRequestError
 
@@ -128,6 +129,8 @@ def _part(path: str, part: object) -> Json:
 
 
 def _call(path: str, call: Json, gauge: JsonGauge) -> Json:
+    if call.get("type") == "custom":
+        return _custom_call(path, call)
     function = call.get("function")
     if call.get("type") not in ("function", None) or not isinstance(function, dict):
         raise invalid_at(path, 'must be {"type": "function", "function": {"name": ...}}')
@@ -140,6 +143,16 @@ def _call(path: str, call: Json, gauge: JsonGauge) -> Json:
     function = {**function, "arguments": arguments}
     function.pop("parsed_arguments", None)  # the OpenAI client's own copy of the arguments
     return {**call, "function": function}
+
+
+def _custom_call(path: str, call: Json) -> Json:
+    """A custom tool's call, as one of the function that stands for the tool."""
+    match call.get("custom"):
+        case {"name": str(name), "input": str(text)}:
+            others = {key: value for key, value in call.items() if key != "custom"}
+            function = {"name": name, "arguments": {CUSTOM_KEY: text}}
+            return {**others, "type": "function", "function": function}
+    raise invalid_at(path, 'must be {"type": "custom", "custom": {"name": ..., "input": ...}}')
 
 
 def _parsed(path: str, text: str, gauge: JsonGauge) -> object:

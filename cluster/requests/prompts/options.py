@@ -2,11 +2,13 @@
 
 import re
 
+from lockstep.cluster.requests.parsers.formats import CALL_FORMATS, THOUGHT_FORMATS
 from lockstep.protos.config import RequestConfig
 from lockstep.protos.errors import ConfigError
 
-TOOL_CALL_PARSERS = ("hermes", "llama3_json", "mistral")
-REASONING_PARSERS = ("deepseek_r1", "qwen3")
+AUTO, NO_PARSER = "auto", "none"
+TOOL_CALL_PARSERS = (AUTO, NO_PARSER, *sorted(CALL_FORMATS))
+REASONING_PARSERS = (AUTO, NO_PARSER, *sorted(THOUGHT_FORMATS))
 
 SYSTEM_SLOT = "{__SYS_PROMPT}"
 USER_SLOT = "{__USR_PROMPT}"
@@ -19,10 +21,8 @@ def check_request_config(config: RequestConfig) -> None:
     """Raise `ConfigError` if these options cannot be used, alone or together."""
     _check_name("tool_call_parser", config.tool_call_parser, TOOL_CALL_PARSERS)
     _check_name("reasoning_parser", config.reasoning_parser, REASONING_PARSERS)
-    if config.enable_auto_tool_choice and config.tool_call_parser is None:
-        raise ConfigError(
-            f"enable_auto_tool_choice needs a tool_call_parser: {', '.join(TOOL_CALL_PARSERS)}"
-        )
+    if config.enable_auto_tool_choice and config.tool_call_parser == NO_PARSER:
+        raise ConfigError(f"enable_auto_tool_choice needs a tool_call_parser, not {NO_PARSER}")
     if "" in config.served_model_names:
         raise ConfigError("served_model_name must not be empty")
     if config.sys_prompt and config.sys_prompt.strip():

@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import groupby, takewhile
 
+from lockstep.cluster.requests.parsers.formats import CallFormat
+from lockstep.cluster.requests.parsers.writing import write_calls
 from lockstep.cluster.requests.prompts.messages import REASONING_KEYS, Json, text_of, text_part
 
 _SYSTEM_ROLES = ("system", "developer")
@@ -165,14 +167,19 @@ def _with_results_as_user(messages: list[Json]) -> list[Json]:
     ]
 
 
-def _with_calls_as_text(messages: list[Json]) -> list[Json]:
+def _with_calls_as_text(form: CallFormat | None, messages: list[Json]) -> list[Json]:
     rewritten = []
     for message in messages:
         if "tool_calls" in message:
             lines = [text_of(message["content"])]
-            for call in message["tool_calls"]:
-                function = {key: call["function"][key] for key in ("name", "arguments")}
-                lines.append(json.dumps(function, ensure_ascii=False))
+            calls = [
+                (c["function"]["name"], c["function"]["arguments"]) for c in message["tool_calls"]
+            ]
+            if form is None:
+                objects = ({"name": name, "arguments": arguments} for name, arguments in calls)
+                lines += (json.dumps(each, ensure_ascii=False) for each in objects)
+            else:  # any whitespace between the two is the text's own
+                lines = [lines[0] + write_calls(form, calls)]
             message = _saying(message, "\n".join(filter(None, lines)))
             del message["tool_calls"]
         rewritten.append(message)
@@ -204,8 +211,7 @@ def _moved(what: str, where: str) -> str:
     return f"the chat template has no place for {what}, so the model reads them as {where} text"
 
 
-# They are tried in this order, the slightest change first.
-REWRITES = (
+_REWRITES = (
     Rewrite(partial(with_role, _RESULT_ROLES, "tool")),
     Rewrite(_with_short_ids),
     Rewrite(_with_named_results),
@@ -222,6 +228,15 @@ REWRITES = (
     ),
     Rewrite(_with_opening_as_user, _moved("system messages", "the user's")),
     Rewrite(_with_results_as_user, _moved("these tool results", "the user's")),
-    Rewrite(_with_calls_as_text, _moved("these tool calls", "the assistant's")),
-    Rewrite(_with_neighbours_merged),  # results and calls that became text have new neighbours
 )
+
+
+def rewrites_for(form: CallFormat | None) -> tuple[Rewrite, ...]:
+    """The rewrites to try, the slightest first, for a model that writes calls in `form`."""
+    if form is None or form.channels:
+        notice = _moved("these tool calls", "the assistant's")
+        as_text = Rewrite(partial(_with_calls_as_text, None), notice)
+    else:  # the model reads just what it wrote
+        as_text = Rewrite(partial(_with_calls_as_text, form))
+    # Results and calls that became text have new neighbours.
+    return (*_REWRITES, as_text, Rewrite(_with_neighbours_merged))

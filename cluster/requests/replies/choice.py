@@ -1,5 +1,7 @@
 """One choice of a reply: tokens in, deltas out."""
 
+from array import array
+from bisect import bisect_left
 from collections.abc import Sequence
 
 from lockstep.cluster.requests.grammars.progress import Progress
@@ -25,6 +27,7 @@ class Choice:
         self.finish_reason: str | None = None
         self.is_empty = False  # it stopped before it had any text
         self.is_blank = False  # it ran to its length with nothing to see
+        self.reasoning_tokens = 0  # known once it has finished
         self._valid = valid
         self._vocabulary = vocabulary
         self._detokenizer = Detokenizer(
@@ -42,6 +45,9 @@ class Choice:
             self._stops = StopScanner(valid.stop_strings, include, may_end_after)
         self._matched: int | str | None = None  # a stop of which the engine knows nothing
         self._parser = ReplyParser(valid.reply_format) if valid.reply_format else None
+        # Where each token's text begins, and where the last one's ends, if a thought is split off.
+        thinks = valid.reply_format is not None and valid.reply_format.thinking is not None
+        self._offsets = array("q", [0]) if thinks else None
         self._stop_reason: int | str | None = None
         self._has_text = self._has_visible_text = False
         # What the reader has not yet taken.
@@ -58,7 +64,7 @@ class Choice:
             token_id = self.last_token_id = token_ids[0]  # nearly every step is this one
             self.num_tokens += 1
             self._token_ids.append(token_id)
-            self._add_text(self._detokenizer.step(token_id))
+            self._add_text(self._step(token_id))
             return 1
         ending_id = None
         if finish == "stop" and token_ids and token_ids[-1] in self._valid.ending_ids:
@@ -96,7 +102,8 @@ class Choice:
             if params.include_stop_str_in_output:
                 self._add_text(self._detokenizer.step(cause))
         if self._parser is not None and self._valid.reply_format is not None:
-            self._parser.feed(self._take_text(), last=True)
+            self._parser.feed(self._take_text(), last=True, cut_short=reason != "stop")
+            self._count_reasoning(self._parser.output.thought_spans)
             if reason == "stop" and self._parser.output.num_calls:
                 reason = self._valid.reply_format.reason_after_calls
         self.finish_reason = reason
@@ -123,7 +130,7 @@ class Choice:
         return scores
 
     def _read(self, token_ids: Sequence[int]) -> int:
-        step, stops = self._detokenizer.step, self._stops
+        step, stops = self._step, self._stops
         if stops is None:
             for token_id in token_ids:
                 self._add_text(step(token_id))
@@ -145,6 +152,20 @@ class Choice:
                 self._matched = stops.matched
                 return count
         return len(token_ids)
+
+    def _step(self, token_id: int) -> str:
+        text = self._detokenizer.step(token_id)
+        if self._offsets is not None:
+            self._offsets.append(self._offsets[-1] + len(text))
+        return text
+
+    def _count_reasoning(self, spans: list[tuple[int, int]]) -> None:
+        """Count the tokens whose text begins inside a thought."""
+        if self._offsets is None:
+            return
+        starts = self._offsets[:-1]
+        for start, stop in spans:
+            self.reasoning_tokens += bisect_left(starts, stop) - bisect_left(starts, start)
 
     def _may_end_at(self, token_id: int, stops: StopScanner) -> bool:
         """Whether the reply would match its grammar if this stop token ended it."""

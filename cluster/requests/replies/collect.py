@@ -4,7 +4,7 @@ import dataclasses
 import json
 
 from lockstep.protos.outputs import RequestMetrics
-from lockstep.protos.requests import ChoiceDelta, PromptEcho, RequestDelta, Usage
+from lockstep.protos.requests import ChoiceDelta, PromptEcho, RequestDelta, ToolCallDelta, Usage
 
 
 class ReplyCollector:
@@ -48,15 +48,18 @@ def _merge(whole: ChoiceDelta, new: ChoiceDelta) -> None:
         if piece.index == len(whole.tool_calls):
             whole.tool_calls.append(dataclasses.replace(piece, arguments=""))
         whole.tool_calls[piece.index].arguments += piece.arguments
+        whole.tool_calls[piece.index].complete |= piece.complete
     # A stream has already sent the start of a call that was cut short. A whole reply leaves it out.
     cut_short = new.finish_reason in ("length", "abort")
-    if cut_short and whole.tool_calls and not _is_json(whole.tool_calls[-1].arguments):
+    if cut_short and whole.tool_calls and not _is_whole(whole.tool_calls[-1]):
         whole.tool_calls.pop()
 
 
-def _is_json(text: str) -> bool:
+def _is_whole(call: ToolCallDelta) -> bool:
+    if call.custom:
+        return call.complete
     try:
-        json.loads(text, strict=False)
+        json.loads(call.arguments, strict=False)
     except (ValueError, RecursionError):
         return False
     return True

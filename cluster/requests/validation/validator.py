@@ -1,6 +1,7 @@
 """Validation: a `Request` becomes a `ValidRequest`, which the rest of the layer trusts."""
 
 import dataclasses
+import logging
 from dataclasses import dataclass
 
 from llguidance import LLMatcher
@@ -14,8 +15,10 @@ from lockstep.cluster.requests.parsers.reply import ReplyFormat
 from lockstep.cluster.requests.prompts.encoder import EncodedPrompt, PromptEncoder
 from lockstep.cluster.requests.prompts.vocabulary import Vocabulary
 from lockstep.cluster.requests.validation.adapters import AdapterFinder
+from lockstep.cluster.requests.validation.budgets import with_thought_budget
+from lockstep.cluster.requests.validation.parsers import ParserChoice
 from lockstep.cluster.requests.validation.rules import token_sampling, with_bounded_logprobs
-from lockstep.cluster.requests.validation.shapes import reply_shape
+from lockstep.cluster.requests.validation.shapes import ReplyShape, reply_shape
 from lockstep.protos.checks import check_integer, check_real, check_text, context_overflow
 from lockstep.protos.config import RequestConfig
 from lockstep.protos.errors import InvalidRequestError, UnknownModelError
@@ -24,6 +27,8 @@ from lockstep.protos.prompts import TokenPrompt
 from lockstep.protos.requests import ChatPrompt, Prompt, Request
 from lockstep.protos.sampling import SamplingParams, checked_copy
 from lockstep.protos.sequences import TokenSampling
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +62,9 @@ class Validator:
         self._known_names = {*self.names, *bundle.adapters}
         self._adapters = AdapterFinder(bundle, config.trusted_clients)
         self.prompts = PromptEncoder(bundle, config, vocabulary)
+        self._parsers = ParserChoice(config, bundle.model)
+        if bundle.tokenizer.chat_templates or config.chat_template:
+            logger.info("%s", self._parsers.describe(self.prompts.formats(has_tools=True)))
 
     def checked(self, request: Request) -> Request:
         """The request with its small fields checked, and options that its sender cannot change."""
@@ -110,7 +118,9 @@ class Validator:
         if not self._config.trusted_clients:  # a trusted client fills only its own memory
             sampling = with_bounded_logprobs(sampling, params, len(prompt.token_ids))
         stops = tuple(params.stop or ())
-        demand, form, notices = reply_shape(request, prompt, self._config)
+        shape = reply_shape(request, prompt, self._parsers)
+        sampling, unbounded = with_thought_budget(sampling, params, prompt, shape, self._vocabulary)
+        demand = shape.demand
         constrained = demand is not None
         in_text = demand is None or demand.allows_any_text
         free_to_stop = in_text and not (params.ignore_eos or params.use_beam_search)
@@ -118,15 +128,18 @@ class Validator:
             stops += (prompt.end_of_turn,)
         # A finished grammar allows only EOS, which ends the choice under `ignore_eos` too.
         eos_ids = () if params.ignore_eos and not constrained else model.eos_token_ids
-        hidden = self._hidden_ids(form) if params.skip_special_tokens else frozenset()
+        hidden = self._hidden_ids(shape) if params.skip_special_tokens else frozenset()
         soft_ids = frozenset(sampling.stop_token_ids if constrained else ()).difference(eos_ids)
         if soft_ids:
             hard_ids = tuple(i for i in sampling.stop_token_ids if i not in soft_ids)
             sampling = dataclasses.replace(sampling, stop_token_ids=hard_ids)
+        if eos_ids and (ends := self._end_ids(shape).difference(eos_ids)):
+            stop_ids = tuple(sorted(ends.union(sampling.stop_token_ids)))
+            sampling = dataclasses.replace(sampling, stop_token_ids=stop_ids)
         ending = frozenset((*eos_ids, *sampling.stop_token_ids))
         salt, adapter = request.cache_salt or "", self._adapters.find(request)
         tokens = TokenPrompt(tuple(prompt.token_ids), fingerprint, salt, adapter)
-        notices = prompt.notices + notices
+        notices = prompt.notices + shape.notices + unbounded
         return ValidRequest(
             request,
             prompt,
@@ -134,7 +147,7 @@ class Validator:
             stops,
             ending,
             hidden,
-            form,
+            shape.form,
             tokens,
             notices,
             demand,
@@ -198,9 +211,14 @@ class Validator:
         )
         return context_overflow(field, f"the prompt has {tokens} tokens", context, advice)
 
-    def _hidden_ids(self, form: ReplyFormat | None) -> frozenset[int]:
+    def _hidden_ids(self, shape: ReplyShape) -> frozenset[int]:
         special, ids = self._vocabulary.special_ids, self._vocabulary.added_ids
-        return special if form is None else special - {ids.get(marker) for marker in form.markers}
+        return special - {ids.get(marker) for marker in shape.shown} if shape.shown else special
+
+    def _end_ids(self, shape: ReplyShape) -> set[int]:
+        """The tokens with which the format of the reply's calls ends a turn."""
+        ids, ends = self._vocabulary.added_ids, shape.calls.ends if shape.calls else ()
+        return {ids[end] for end in ends if end in ids}
 
 
 def _grammar_tokens(bundle: ModelBundle, vocabulary: Vocabulary) -> dict[str, int]:

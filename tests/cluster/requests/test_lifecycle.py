@@ -243,6 +243,7 @@ async def test_an_empty_reply_names_its_token_and_is_counted():
 @pytest.mark.parametrize("token", ["\n", "<|im_start|>"])
 async def test_a_blank_reply_is_counted_and_its_token_logged(token, caplog):
     served = scripted_layer(token * 9)
+    caplog.clear()
     for _ in range(2):
         await collect(served.layer, max_tokens=4)
     for served.backend.script in (token * 3 + "xyz", token * 3 + "🎉"):  # cut inside a character

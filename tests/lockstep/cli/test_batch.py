@@ -1,5 +1,6 @@
 """`lockstep batch` as a user types it."""
 
+import contextlib
 import io
 import json
 import shutil
@@ -10,6 +11,9 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from lockstep.cli.main import main
+from lockstep.cluster.batch.job import BatchJob
+from lockstep.cluster.batch.state import State, state_path
+from lockstep.protos.errors import ConfigError
 from tests.support.batches import prompts, read_output, seed_teller, write_jsonl
 from tests.support.doors import serving, wait_until
 from tests.support.models.checkpoints import tiny_checkpoint
@@ -65,6 +69,35 @@ def test_a_hint_is_logged_once(files, caplog):
     flags = ["--model", str(tiny_checkpoint()), "--max-tokens", "1", "--swap-space", "4"]
     assert main([*files(), *flags]) == 0
     assert caplog.text.count("swap_space has no effect") == 1
+
+
+@pytest.mark.parametrize(
+    ("flags", "by_first_release", "parser"),
+    [
+        ("", False, None),
+        ("", True, "none"),
+        ("--tool-call-parser mistral", True, "mistral"),
+        ("--tool-call-parser none", False, "none"),
+    ],
+)
+def test_a_resumed_job_keeps_its_parsers(
+    files, tmp_path, monkeypatch, flags, by_first_release, parser
+):
+    command, started = [*files(), "--model", str(tiny_checkpoint()), "--device", "cpu"], []
+
+    def stop(args):
+        started.append(args.tool_call_parser)
+        raise ConfigError("no engine is needed")
+
+    monkeypatch.setattr("lockstep.runtime.service.Runtime", stop)
+    monkeypatch.setattr(BatchJob, "_holds_work", lambda _: True)
+    main([*command, *flags.split()])
+    with contextlib.closing(State(state_path(tmp_path / "out.jsonl"))) as state:
+        later = ("parsers_from_template", "enable_auto_tool_choice") * by_first_release
+        state.put(settings={k: v for k, v in state.get("settings").items() if k not in later})
+    for again in ("", flags, "--tool-call-parser hermes"):  # the last is refused
+        main([*command, *again.split()])
+    assert started[1:] == [parser, parser]
 
 
 def test_against_a_cluster_that_restarts(files, tmp_path, capsys):

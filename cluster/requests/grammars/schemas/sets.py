@@ -6,7 +6,7 @@ and every other part is left to llguidance.
 """
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from llguidance import regex_to_lark
@@ -17,7 +17,7 @@ SET = "x-set"  # its value has the set's "values", and the "path" at which the s
 MAX_SET_VALUES = 64
 _NEVER = (False, {"allOf": [False]})
 _OBJECT = {"type", "properties", "required", "additionalProperties", "patternProperties"}
-_ARRAY = {"type", "items", "prefixItems", "minItems", "maxItems", SET}
+ARRAY_KEYWORDS = {"type", "items", "prefixItems", "minItems", "maxItems", SET}
 
 
 def whole_grammar(schema: Json, options: Json) -> str:
@@ -38,6 +38,41 @@ def sets_out_of_reach(schema: Json) -> list[str]:
     rules = _Rules(schema, {})
     rules.lark()
     return rules.missed
+
+
+def array_rule(
+    name: str,
+    part: Json,
+    item_rule: Callable[[object], str],
+    literal: Callable[[object], str],
+    lines: list[str],
+) -> str | None:
+    """The body of a rule for the array `part`, if Lark can hold it. Further rules go to `lines`."""
+    least, most = part.get("minItems", 0), part.get("maxItems")
+    if type(least) is not int or type(most) not in (int, type(None)) or most == 0:
+        return None
+    if fixed := listed(part, "prefixItems") or listed(part, "items"):
+        members = ' "," '.join(map(item_rule, fixed)) if most == len(fixed) >= least else ""
+        return members and f'"[" {members} "]"'
+    if SET in part:
+        values = part[SET]["values"]
+        room = f"not(is_ones([0:{len(values)}]))"
+        if most is not None and most < len(values):
+            room = f"bit_count_lt(_, {most})"
+        each = (
+            f"{literal(value)} {name}_rest::set_bit({bit}) %if bit_clear({bit})"
+            for bit, value in enumerate(values)
+        )
+        lines += [
+            f"{name}_next::_ : " + "\n | ".join(each),
+            f'{name}_rest::_ : "," {name}_next::_ %if {room}',
+            f' | "]" %if bit_count_ge(_, {least})',
+        ]
+        filled = f"{name}_next::0x0"
+    else:
+        item, more = item_rule(part.get("items", True)), "" if most is None else most - 1
+        filled = item + f' ("," {item}){{{max(least - 1, 0)},{more}}}' * (most != 1) + ' "]"'
+    return f'"[" {filled}' + ' | "[" "]"' * (least == 0)
 
 
 class _Rules:
@@ -87,8 +122,8 @@ class _Rules:
             return " | ".join(self._rule(each) for each in options if each not in _NEVER)
         if part.get("type") == "object" and part.keys() <= _OBJECT:
             return self._object(name, part)
-        if part.get("type") == "array" and part.keys() <= _ARRAY:
-            return self._array(name, part)
+        if part.get("type") == "array" and part.keys() <= ARRAY_KEYWORDS:
+            return array_rule(name, part, self._rule, _literal, self._lines)
         return None
 
     def _object(self, name: str, part: Json) -> str | None:
@@ -113,33 +148,6 @@ class _Rules:
             ]
         self._lines += [f'{name}_{place}_{len(own)}: "}}"' for place in ("first", "later")]
         return f'"{{" {name}_first_0'
-
-    def _array(self, name: str, part: Json) -> str | None:
-        least, most = part.get("minItems", 0), part.get("maxItems")
-        if type(least) is not int or type(most) not in (int, type(None)) or most == 0:
-            return None
-        if fixed := listed(part, "prefixItems") or listed(part, "items"):
-            members = ' "," '.join(map(self._rule, fixed)) if most == len(fixed) >= least else ""
-            return members and f'"[" {members} "]"'
-        if SET in part:
-            values = part[SET]["values"]
-            room = f"not(is_ones([0:{len(values)}]))"
-            if most is not None and most < len(values):
-                room = f"bit_count_lt(_, {most})"
-            each = (
-                f"{_literal(value)} {name}_rest::set_bit({bit}) %if bit_clear({bit})"
-                for bit, value in enumerate(values)
-            )
-            self._lines += [
-                f"{name}_next::_ : " + "\n | ".join(each),
-                f'{name}_rest::_ : "," {name}_next::_ %if {room}',
-                f' | "]" %if bit_count_ge(_, {least})',
-            ]
-            filled = f"{name}_next::0x0"
-        else:
-            item, more = self._rule(part.get("items", True)), "" if most is None else most - 1
-            filled = item + f' ("," {item}){{{max(least - 1, 0)},{more}}}' * (most != 1) + ' "]"'
-        return f'"[" {filled}' + ' | "[" "]"' * (least == 0)
 
     def _reached(self, schema: object) -> tuple[list[Json], Json]:
         """Every part under `schema`, and the definitions that hold some of them."""

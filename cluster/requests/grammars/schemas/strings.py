@@ -1,6 +1,7 @@
 """A string's `pattern` and `format`, as patterns that llguidance takes."""
 
 import re
+from collections.abc import Iterator
 
 from lockstep.cluster.requests.grammars.schemas.document import Json, SchemaError, Way, number
 from lockstep.cluster.requests.grammars.schemas.lookaheads import width, without_lookaheads
@@ -115,6 +116,33 @@ def key_pattern(way: Way) -> str | None:
     respelled = ("".join(map(_respelled, _PIECE.findall(each))) for each in patterns)
     joined = without_lookaheads("^" + "".join(rf"(?=[\s\S]*(?:{each}))" for each in respelled))
     return joined if joined and expressible({"pattern": joined}) else None
+
+
+def whole_patterns(parts: list[Json]) -> Iterator[tuple[str, str]]:
+    """Each keyword of these lowered parts that limits a string, as a pattern for all of it."""
+    for part in parts:
+        if isinstance(part.get("pattern"), str):
+            yield "pattern", unanchored(part["pattern"], "(?s:.*)")
+        if part.get("format") in _BUILT_IN:
+            yield "format", _BUILT_IN[part["format"]]
+        if "minLength" in part or "maxLength" in part:
+            yield "maxLength", f"(?s:.{{{part.get('minLength', 0)},{part.get('maxLength', '')}}})"
+
+
+def unanchored(pattern: str, filler: str) -> str:
+    """The pattern without `^` and `$` around its alternatives, and with `filler` where none was."""
+    options: list[list[str]] = [[]]
+    depth = 0
+    for piece in _PIECE.findall(pattern):
+        depth += piece.startswith("(") - (piece == ")")
+        if piece == "|" and not depth:
+            options.append([])
+        else:
+            options[-1].append(piece)
+    for pieces in options:
+        pieces[:] = pieces[1:] if pieces[:1] == ["^"] else [filler, *pieces]
+        pieces[:] = pieces[:-1] if pieces[-1:] == ["$"] else [*pieces, filler]
+    return "|".join(map("".join, options))
 
 
 def _respelled(piece: str) -> str:

@@ -7,6 +7,7 @@ import pytest
 
 from lockstep.protos.config import RequestConfig
 from lockstep.protos.errors import GenerationError, QueueFullError, UnavailableError
+from tests.support.call_templates import TEMPLATES
 from tests.support.doors import HELLO
 
 # The client calls its own `completions` route deprecated.
@@ -135,6 +136,28 @@ def test_a_named_tool_is_called(serve):
     )
     (call,) = reply.choices[0].message.tool_calls
     assert (call.function.name, call.function.arguments) == ("weather", '{"city": "Paris"}')
+
+
+def test_a_custom_tool_and_a_thinking_budget(serve):
+    call = '<tool_call><function=run><parameter=input>\nls "a"\n</parameter></function></tool_call>'
+    config = RequestConfig(chat_template=TEMPLATES["qwen3.5"].source, reasoning_parser="auto")
+    site, tools = (
+        serve(f"Hm</think>{call}", requests=config),
+        [{"type": "custom", "custom": {"name": "run"}}],
+    )
+    create = connect(site).chat.completions.create
+    reply = create(model="scripted", messages=HELLO, tools=tools, reasoning_effort="low")
+    assert site.backend.submissions[-1].task.thought_tokens == 1024
+    assert reply.usage.completion_tokens_details.reasoning_tokens == 2
+    [made] = (message := reply.choices[0].message).tool_calls
+    assert (made.type, made.custom.name, made.custom.input) == ("custom", "run", 'ls "a"')
+    result = {"role": "tool", "tool_call_id": made.id, "content": "a"}
+    body = {"messages": [*HELLO, message.model_dump(), result], "tools": tools}
+    events = site.chat(**body, stream=True, thinking_token_budget=5).body
+    assert site.backend.submissions[-1].task.thought_tokens == 5
+    deltas = [event["choices"][0]["delta"] for event in events]
+    pieces = [piece["custom"]["input"] for d in deltas for piece in d.get("tool_calls", ())]
+    assert "".join(pieces) == 'ls "a"'
 
 
 def test_reasoning_has_both_its_names(serve):

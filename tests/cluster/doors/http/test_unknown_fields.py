@@ -92,7 +92,7 @@ def test_known_fields_that_cannot_be_honoured_are_refused(site):
     for post, name, value in [
         (site.chat, "audio", {"voice": "a"}),
         (site.chat, "web_search_options", {}),
-        (site.chat, "thinking_token_budget", 5),
+        (site.chat, "watermarking", True),
         (site.chat, "prompt", "Hi"),
         (site.complete, "prompt_embeds", "AAAA"),
         (site.complete, "tools", [{"type": "function", "function": {"name": "f"}}]),

@@ -17,11 +17,13 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
 
+from lockstep import Client, SamplingParams
 from lockstep.protos import inference_pb2 as pb
 from lockstep.protos.config import RequestConfig
 from lockstep.protos.errors import QueueFullError, UnavailableError
 from lockstep.protos.inference_pb2_grpc import InferenceStub
 from tests.support.backends import scripted_bundle
+from tests.support.call_templates import TEMPLATES
 from tests.support.doors import wait_until
 
 SERVICE = "lockstep.v1.Inference"
@@ -84,6 +86,24 @@ def test_health_follows_the_monitor(site):
     assert health.Check.future(HealthCheckRequest(service="x")).code() == StatusCode.NOT_FOUND
     site.run(site.doors.close(600))  # a watcher does not use up the grace
     assert [response.status for response in watch] == [HealthCheckResponse.NOT_SERVING]
+
+
+def test_a_client_gets_custom_calls_and_reasoning(serve):
+    call = '<tool_call>{"name": "run", "arguments": {"input": "ls\\n"}}</tool_call>'
+    config = RequestConfig(chat_template=TEMPLATES["hermes"].source)
+    site, tool = (
+        serve(f"<think>Hm</think>\n\n{call}", requests=config),
+        {"type": "custom", "custom": {"name": "run"}},
+    )
+    options = {"tools": [tool], "tool_choice": tool, "parse_output": True}
+    with Client(site.address) as client:
+        for max_tokens, inputs in ((200, ["ls\n"]), (30, [])):
+            params = SamplingParams(max_tokens=max_tokens, thinking_token_budget=9)
+            [said] = client.chat([{"role": "user", "content": "Hi"}], params, **options).outputs
+            assert [(c.name, c.custom, c.arguments) for c in said.tool_calls] == [
+                ("run", True, text) for text in inputs
+            ]
+            assert (said.reasoning, site.backend.submissions[-1].task.thought_tokens) == ("Hm", 9)
 
 
 def test_typed_messages_and_tools_render_as_they_do_over_http(serve):

@@ -10,7 +10,7 @@ from tokenizers import AddedToken, Tokenizer
 from lockstep.cluster.requests.bounds.limits import MAX_GRAMMAR_CHARS
 from lockstep.cluster.requests.grammars import checker as checker_module
 from lockstep.cluster.requests.grammars.checker import GrammarChecker
-from lockstep.cluster.requests.parsers.tools import TOOL_FORMATS
+from lockstep.cluster.requests.parsers.formats import CALL_FORMATS
 from lockstep.protos.config import RequestConfig
 from lockstep.protos.errors import InvalidRequestError, UnavailableError
 from lockstep.protos.requests import ChatPrompt, Request
@@ -149,12 +149,10 @@ async def test_allowed_tools_are_all_that_may_be_called(model):
     assert await model.says("Hello", chat) == ("", "Hello", [])
     assert await model.says(model.call("g", GOOD), chat) == ("", "", [("g", GOOD)])
     assert await model.says(model.call("f", GOOD), chat) is None
-    chat, call = (
-        ChatPrompt(HI, tools, allowed("required", "g")),
-        '[{{"name": "{}", "arguments": {}}}]',
-    )
-    assert await model.says(call.format("g", GOOD), chat) == ("", "", [("g", GOOD)])
-    assert await model.says(call.format("f", GOOD), chat) is None
+    chat = ChatPrompt(HI, tools, allowed("required", "g"))
+    assert await model.says(model.call("g", GOOD), chat) == ("", "", [("g", GOOD)])
+    for wrong in ("Hello", model.call("f", GOOD)):
+        assert await model.says(wrong, chat) is None
 
 
 async def test_an_enforced_call_that_is_cut_leaves_no_text_and_no_half(model):
@@ -179,8 +177,8 @@ def hermes():
 
 
 async def test_a_forced_call_outranks_a_schema_and_is_never_half_there(hermes):
-    call, schema = f'{{"name": "f", "arguments": {GOOD}}}', StructuredOutputsParams(json=NAME)
-    for choice, text in (("required", f"[{call}, {call}]"), (tool("f"), GOOD)):
+    call, schema = hermes.call("f", GOOD), StructuredOutputsParams(json=NAME)
+    for choice, text in (("required", f"{call}\n{call}"), (tool("f"), call)):
         chat, counts = ChatPrompt(HI, [tool("f")], choice), set()
         for max_tokens in range(1, len(hermes.tokenizer.encode(text).ids) + 1):
             said = await hermes.says(text, chat, max_tokens=max_tokens, structured_outputs=schema)
@@ -205,10 +203,9 @@ async def test_text_and_calls_beside_a_grammar(hermes):
 @pytest.mark.parametrize("following", [" tags", "`", ", or", " (é)", "é", "SECOND"])
 async def test_a_thought_may_speak_of_a_marker_without_making_a_call(model, following, constraint):
     chat, options = ChatPrompt(HI, [tool("f", strict=True)]), {"structured_outputs": constraint}
-    markers, marks_calls = (form := TOOL_FORMATS[model.parser]).markers, form.marks_calls
-    if not marks_calls:
+    if not (form := CALL_FORMATS[model.parser]).marks_calls:
         pytest.skip("only the start of the answer can begin a call in this format")
-    thought = f"I use {markers[0]}{following.replace('SECOND', markers[1])} here. " * 2
+    thought = f"I use {form.opening}{following.replace('SECOND', form.closing)} here. " * 2
     good, bad, answer = model.call("f", GOOD), model.call("f", BAD), '{"name": "Ann"}'
     for ending in ("</think>\n\n", ""):
         said = await model.says(f"<think>{thought}{ending}{good}", chat, **options)

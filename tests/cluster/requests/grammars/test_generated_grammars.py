@@ -12,11 +12,15 @@ from llguidance import LLMatcher, LLTokenizer
 from lockstep.cluster.requests.grammars.lark import can_end
 from lockstep.cluster.requests.grammars.layouts import Layout
 from lockstep.cluster.requests.grammars.schemas.finite import has_finite_instance
+from lockstep.cluster.requests.parsers.formats import THOUGHT_FORMATS
+from lockstep.cluster.requests.parsers.reply import Thinking
 from lockstep.protos.errors import InvalidRequestError
 from lockstep.protos.sampling import StructuredOutputsParams
 from tests.support.fuzzing import fuzz
 from tests.support.grammars import Compiler
 from tests.support.json_values import json_values
+
+THINK = THOUGHT_FORMATS["qwen3"]
 
 
 @pytest.fixture(scope="module")
@@ -135,7 +139,7 @@ constraints = st.one_of(
 
 
 @fuzz(examples=200)
-@given(constraints, st.sampled_from(["off", "open", "tagged"]))
+@given(constraints, st.sampled_from([None, Thinking(THINK, is_open=True), Thinking(THINK)]))
 def test_any_constraint_gives_a_grammar_that_loads_or_a_reason(compiler, options, thinking):
     try:
         grammar = compiler.constraint(StructuredOutputsParams(**options))

@@ -1,5 +1,7 @@
 """Tool calls and reasoning, which must come out the same under any chunking."""
 
+import dataclasses
+import itertools
 import json
 import re
 
@@ -7,25 +9,28 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lockstep.cluster.requests.parsers.reply import ReplyFormat, ReplyParser
-from lockstep.cluster.requests.parsers.tools import (
-    TOOL_FORMATS,
-    ToolFormat,
-    named_call,
-    required_calls,
+from lockstep.cluster.requests.parsers.calls import ExpectedCalls
+from lockstep.cluster.requests.parsers.cursor import Cursor
+from lockstep.cluster.requests.parsers.formats import (
+    CALL_FORMATS,
+    PLAIN_CALL,
+    PLAIN_CALLS,
+    THOUGHT_FORMATS,
 )
-from lockstep.cluster.requests.prompts.options import TOOL_CALL_PARSERS
-from lockstep.cluster.requests.replies.collect import ReplyCollector
+from lockstep.cluster.requests.parsers.reply import ReplyFormat, Thinking
+from lockstep.cluster.requests.prompts.detection import thinking_around
 from lockstep.protos.config import RequestConfig
-from lockstep.protos.requests import ChatPrompt, ChoiceDelta, RequestDelta
+from lockstep.protos.requests import ChatPrompt
 from tests.support.backends import CHAT_TEMPLATE, collect, scripted_bundle, scripted_layer
 from tests.support.fuzzing import fuzz
 from tests.support.json_values import json_objects
+from tests.support.round_trips import parse
 
 TRICKY = json.dumps({"s": '</tool_call> [TOOL_CALLS] "}]; \\', "n": [1, {"é": None}]})
 F = f'{{"name": "f", "arguments": {TRICKY}}}'
 G = '{"parameters": {}, "name": "g"}'
 CALLS = [("f", TRICKY), ("g", "{}")]
+S = '{"s": "a"}'
 TOOLS = [{"type": "function", "function": {"name": name}} for name in "fg"]
 MESSAGES = [{"role": "user", "content": "Hi"}]
 
@@ -46,25 +51,40 @@ CASES = [
     ("mistral", f"Sure[TOOL_CALLS] [{F}, {G}]", "Sure", CALLS),
     ("mistral", f"[TOOL_CALLS]f[ARGS]{TRICKY}[TOOL_CALLS]g{{}}", "", CALLS),
     ("mistral", "[TOOL_CALLS] [1] or [TOOL_CALLS]f x [TOOL", None, []),
+    ("hermes", '<tool_call>{"name": "g", "arguments": {}\n</tool_call>', "", CALLS[1:]),
+    ("hermes", '<tool_call>{"name": "g", "arguments": {}, "so', ', "so', CALLS[1:]),
+    ("qwen3_xml", "<tool_call>\n<function=g>\n</function>\n</tool_call>\n", "", CALLS[1:]),
+    ("qwen3_xml", "<tool_call><function=f><parameter=s>a</parameter></function>", "", [("f", S)]),
+    ("qwen3_xml", "<tool_call><function=f><parameter=s>\na\n</parameter>", "", [("f", S)]),
+    ("qwen3_xml", "<tool_call><function=f><parameter=s>\na", "", [("f", '{"s": "a"')]),
+    ("qwen3_xml", "<tool_call><function=f> is how, <tool_call>", None, []),
+    ("glm45", "<tool_call>g</tool_call>So", "So", CALLS[1:]),
+    ("glm45", "<tool_call> is a tag", None, []),
+    ("gemma4", '<|tool_call>call:f{ <|"|>s<|"|>: "a", }<tool_call|>', "", [("f", S)]),
+    ("gemma4", "<|tool_call>call:f{s:a}<tool_call|>", "", [("f", S)]),
+    ("gemma4", "<|tool_call>call:f{s}!", "}!", [("f", '{"s": ')]),
+    ("pythonic", "[f(s='''a'''), g()]", "", [("f", S), CALLS[1]]),
+    ("pythonic", "[f(n=(1., +2, 1_0))]", "", [("f", '{"n": [1.0, 2, 10]}')]),
+    ("pythonic", r"[f(s='\x41\ud83d\ude00\d\ud800')]", "", [("f", r'{"s": "A😀\\d\\ud800"}')]),
+    ("pythonic", "[h(a=1)] or [1, 2]", None, []),
+    ("olmo3", "So<function_calls>g()\ng()</function_calls>", "So", CALLS[1:] * 2),
+    ("nemotron_json", f"<TOOLCALL>[{F}, 7]</TOOLCALL>", ", 7]</TOOLCALL>", CALLS[:1]),
+    ("openai", "<|channel|>final <|constrain|>json<|message|>{}", "{}", []),
+    ("openai", "<|channel|>commentary to=functions.g<|message|>{}", "", CALLS[1:]),
+    ("openai", "<|channel|>analysis to=python code<|message|>1 + 1", "", [("python", "1 + 1")]),
+    ("openai", "No header, to=be sure", None, []),
 ]
+THINKING = {
+    "off": None,
+    "tagged": Thinking(THOUGHT_FORMATS["qwen3"]),
+    "open": Thinking(THOUGHT_FORMATS["qwen3"], is_open=True),
+}
+FORMATS = {form.name: form for form in (*CALL_FORMATS.values(), PLAIN_CALL, PLAIN_CALLS)}
 
 
-def parse(form, chunks):
-    parser, reply = ReplyParser(form), ReplyCollector()
-    for index, chunk in enumerate(chunks, 1):
-        parser.feed(chunk, last=index == len(chunks))
-        parser.output.move_into(delta := ChoiceDelta(0))
-        reply.add(RequestDelta("", [delta]))
-    [choice] = reply.choices
-    return choice.reasoning, choice.text, [(c.name, c.arguments) for c in choice.tool_calls]
-
-
-def form_of(name, thinking="off"):
-    return ReplyFormat(thinking, TOOL_FORMATS[name], ("f", "g"))
-
-
-def test_the_flag_lists_every_format():
-    assert set(TOOL_CALL_PARSERS) == set(TOOL_FORMATS)
+def form_of(name, thinking="off", constrained=False, schema=None):
+    calls = ExpectedCalls(FORMATS[name], {"f": schema or {}, "g": {}})
+    return ReplyFormat(thinking_around(calls.form) or THINKING[thinking], calls, constrained)
 
 
 @pytest.mark.parametrize(("name", "text", "content", "calls"), CASES, ids=range(len(CASES)))
@@ -75,15 +95,13 @@ def test_formats_whole_and_split_anywhere(name, text, content, calls):
         assert parse(form_of(name), [text[:at], text[at:]]) == expected
 
 
-FORMATS = {**TOOL_FORMATS, "required": ToolFormat(required_calls), "named": ToolFormat(named_call)}
 ATOMS = [
     *("<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]", "<think>", "</think>", "<tool"),
     *(F, G, '"name"', '"arguments"', '{"name": "f", ', '"\\ud800"', "<|python_tag|>", "null"),
-    *'{}[]":,;\\ \nf',
+    *"{}[]\":,;\\ \nf()='",
 ]
 beginnings = st.builds(lambda case, end: case[1][:end], st.sampled_from(CASES), st.integers(0, 200))
 pieces = st.sampled_from(ATOMS) | beginnings | st.text(max_size=3)
-outputs = st.lists(pieces, max_size=10).map("".join)
 chunk_sizes = st.lists(st.integers(0, 12), max_size=6).map(lambda sizes: [*sizes, 1])
 
 
@@ -98,14 +116,18 @@ def cut(text, sizes):
 
 
 @pytest.mark.parametrize("name", FORMATS)
-@fuzz(examples=200)
-@given(outputs, chunk_sizes, st.sampled_from(["off", "tagged", "open"]), st.booleans())
+@fuzz(examples=60)
+@given(st.data(), chunk_sizes, st.sampled_from([*THINKING]), st.booleans())
 def test_any_text_parses_alike_under_any_chunking_and_plain_text_is_kept(
-    name, text, sizes, thinking, constrained
+    name, data, sizes, thinking, constrained
 ):
-    form = ReplyFormat(thinking, FORMATS[name], ("f", "g"), constrained)
+    form = form_of(name, thinking, constrained)
+    own = st.sampled_from(["", *sorted(form.markers), *(c[1] for c in CASES if c[0] == name)])
+    text = "".join(data.draw(st.lists(own | pieces, max_size=10)))
     reasoning, content, calls = whole = parse(form, [text])
     assert parse(form, cut(text, sizes)) == whole
+    if form.channels:
+        return
 
     thought, answer = "", text
     tagged = thinking != "off" and text.lstrip().startswith("<think>")
@@ -113,11 +135,11 @@ def test_any_text_parses_alike_under_any_chunking_and_plain_text_is_kept(
         inside = text.lstrip().removeprefix("<think>") if tagged else text
         thought, _, answer = inside.partition("</think>")
         answer = answer.removeprefix("\n\n") if constrained else answer
-        opening = "".join(form.tools.markers[:1]) if form.tools.marks_calls else ""
+        opening = FORMATS[name].opening * FORMATS[name].marks_calls
         if opening and opening in thought and (constrained or (calls and "</think>" not in inside)):
             thought, answer = thought[: (at := thought.index(opening))], inside[at:]
     assert reasoning == thought
-    if name == "llama3_json":
+    if name in ("llama3_json", "pythonic"):
         answer = re.sub(r"\A(\s*)<\|python_tag\|>", r"\1", answer)
     if not calls:
         assert content == answer
@@ -135,7 +157,7 @@ def spell(name, calls, space):
         return space.join(f"<tool_call>{space}{call}{space}</tool_call>" for call in objects)
     if name == "llama3_json":
         return f";{space}".join(objects)
-    return ("[TOOL_CALLS]" if name == "mistral" else "") + f"[{f',{space}'.join(objects)}]"
+    return f"[TOOL_CALLS][{f',{space}'.join(objects)}]"
 
 
 arguments = st.builds(
@@ -144,7 +166,7 @@ arguments = st.builds(
 prose = st.just("") | st.text("ab<{\"' \n", max_size=8).map("x{}".format)
 
 
-@pytest.mark.parametrize("name", [*TOOL_FORMATS, "mistral_args", "required"])
+@pytest.mark.parametrize("name", ["hermes", "llama3_json", "mistral", "mistral_args"])
 @fuzz(examples=40)
 @given(
     st.lists(st.tuples(st.sampled_from("fg"), arguments, st.booleans()), min_size=1, max_size=3),
@@ -154,11 +176,68 @@ prose = st.just("") | st.text("ab<{\"' \n", max_size=8).map("x{}".format)
     chunk_sizes,
 )
 def test_any_calls_and_the_text_around_them_arrive_whole(name, calls, space, before, after, sizes):
-    if name in ("llama3_json", "required"):  # whose calls come first
+    if name == "llama3_json":  # whose calls come first
         before = ""
-    form = ReplyFormat("off", FORMATS[name.removesuffix("_args")], ("f", "g"))
+    form = form_of(name.removesuffix("_args"))
     chunks = cut(before + spell(name, calls, space) + after, sizes)
     assert parse(form, chunks) == ("", before + after, [call[:2] for call in calls])
+
+
+@pytest.mark.parametrize(
+    ("schema", "written", "value"),
+    [
+        ({"type": "string"}, "12", "12"),
+        ({"type": "string"}, "\n a\n", "\n a\n"),
+        ({"type": "integer"}, " 12 ", 12),
+        ({"type": "integer"}, "twelve", "twelve"),
+        ({"type": "number"}, "NaN", "NaN"),
+        ({"type": "boolean"}, "TRUE", True),
+        ({"type": ["string", "null"]}, "None", None),
+        ({"type": ["string", "null"]}, "12", "12"),
+        ({"anyOf": [{"type": "string"}, {"type": "integer"}]}, "1.5", "1.5"),
+        ({"anyOf": [{"type": "string"}, {"type": "number"}]}, "1", 1),
+        ({"enum": ["1", "2"]}, "1", "1"),
+        ({"$ref": "#/$defs/text"}, "true", "true"),
+        ({"$ref": "#/properties/a"}, "[1]", [1]),
+        ({"anyOf": [{"$ref": "#/properties/a"}] * 200}, "[1]", [1]),
+        ({"type": "array"}, "['a', True]", ["a", True]),
+        ({"type": "array"}, "[" * 5000, "[" * 5000),
+        ({}, '"quoted"', '"quoted"'),
+        ({"type": 7, "anyOf": 7, "enum": 7}, "[it]", "[it]"),
+    ],
+    ids=lambda each: f"{each!s:.30}",
+)
+def test_a_value_between_tags_has_the_type_that_its_schema_gives(schema, written, value):
+    root = {"properties": {"a": schema}, "$defs": {"text": {"type": "string"}}}
+    text = f"<tool_call><function=f><parameter=a>\n{written}\n</parameter></function></tool_call>"
+    [(_, arguments)] = parse(form_of("qwen3_xml", schema=root), [text])[2]
+    assert json.dumps(json.loads(arguments)) == json.dumps({"a": value})
+
+
+class CountedText(str):
+    """Stands for the text of a cursor, and counts the characters that are copied out of it."""
+
+    __slots__ = ()
+    copied = 0
+
+    def __getitem__(self, key):
+        CountedText.copied += len(piece := super().__getitem__(key))
+        return piece
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_long_reply_is_copied_a_bounded_number_of_times(name, monkeypatch):
+    def set_counted(cursor, key, value):
+        object.__setattr__(cursor, key, CountedText(value) if key == "_text" else value)
+
+    monkeypatch.setattr(Cursor, "__setattr__", set_counted)
+    form = form_of(name, "open")
+    enforced = dataclasses.replace(form, calls=dataclasses.replace(form.calls, enforced=True))
+    starts = [*(case[1] for case in CASES if case[0] == name), *sorted(form.markers)]
+    for start, each in itertools.product(starts, (form, enforced)):
+        text, CountedText.copied = f"{start} a" * 100, 0
+        parse(each, [text])
+        assert CountedText.copied < 60 * len(text), start
 
 
 async def chat(script, config, bundle=None, max_tokens=None, **options):
@@ -230,5 +309,5 @@ async def test_a_call_inside_a_thought_is_only_thought():
 def test_a_call_ends_a_thought_that_is_never_closed(name, call, thinking):
     form = form_of(name, thinking)
     assert parse(form, list(f"<think>Hm. {call}")) == ("Hm. ", "", [("g", "{}")])
-    mention = f"I could write {form.tools.markers[0]}, or"
+    mention = f"I could write {form.calls.form.opening}, or"
     assert parse(form, list(f"<think>{mention}")) == (mention, "", [])

@@ -121,7 +121,7 @@ def nested(depth):
         ("repeats the name", {"tools": [TOOL, TOOL]}),
         ("at least one tool", {"tool_choice": "required"}),
         ("not among the tools", {"tools": [TOOL], "tool_choice": {"function": {"name": "g"}}}),
-        ("--enable-auto-tool-choice", {"tools": [TOOL]}),
+        ("--tool-call-parser", {"tools": [TOOL]}),
         ("cannot set messages", {"chat_template_kwargs": {"messages": []}}),
         ("add_generation_prompt", {"continue_final_message": True}),
         ("alternate", {"chat_template": "{{ raise_exception('roles must alternate') }}"}),

@@ -292,11 +292,11 @@ def test_a_refusal_that_no_rewrite_mends_keeps_the_templates_words():
 
 
 @pytest.mark.parametrize("source", [OPEN, LOOPS_OVER_PARTS, ALTERNATES])
-def test_a_start_renders_nothing_and_a_known_shape_renders_once(source, monkeypatch):
+def test_a_start_renders_a_few_samples_and_a_known_shape_renders_once(source, monkeypatch):
     renders, render = [], templates.render
     monkeypatch.setattr(templates, "render", lambda *given: renders.append(1) or render(*given))
     prompts = encoder(source)
-    assert not renders
+    assert len(renders) < 16
     prompts.encode(ChatPrompt([SYSTEM, USER], TOOLS), None)
     renders.clear()
     prompts.encode(ChatPrompt([say("system", "other"), say("user", "words")], TOOLS), None)

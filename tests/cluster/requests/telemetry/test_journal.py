@@ -159,6 +159,7 @@ def test_an_endpoint_that_cannot_be_one_is_refused(endpoint):
 async def test_prompts_are_logged_only_when_asked_and_stay_short_text(asked, caplog):
     caplog.set_level("DEBUG", "lockstep")
     layer = scripted_layer(config=RequestConfig(enable_log_requests=asked, max_log_len=20)).layer
+    caplog.clear()
     await read_all(await layer.start(Request("a\nb", "marmalade\n\x1b[2J" + "x" * 99, FOUR)))
     with pytest.raises(LockstepError):
         await layer.start(Request("c", [-1], FOUR))

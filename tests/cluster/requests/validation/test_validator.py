@@ -186,7 +186,7 @@ async def test_an_empty_system_prompt_turns_the_schema_off(caplog):
     [
         ("hermes", {"tool_call_parser": "xml"}),
         ("qwen3", {"reasoning_parser": "deep"}),
-        ("tool_call_parser", {"enable_auto_tool_choice": True}),
+        ("tool_call_parser", {"enable_auto_tool_choice": True, "tool_call_parser": "none"}),
         ("sys_schema", {"sys_prompt": "a"}),
         ("sys_schema", {"sys_prompt": "a", "sys_schema": "{__USR_PROMPT}{__SYS_PROMPT}"}),
         ("line 2", {"chat_template": "\n{% for %}"}),
