@@ -46,6 +46,7 @@ add_library(runtime STATIC
   cpu/runtime/program.cpp
   cpu/runtime/recurrence.cpp
   cpu/runtime/sampling.cpp
+  cpu/runtime/split_attention.cpp
   cpu/runtime/step.cpp
   cpu/runtime/weight.cpp
 )

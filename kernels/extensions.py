@@ -106,6 +106,14 @@ class BlockKernels(Protocol):
 
 
 @runtime_checkable
+class SplitKernels(Protocol):
+    """Takes `Attention.split`, for ranks that cannot each have as many KV heads."""
+
+    def can_split_attention(self, exchange: Exchange) -> bool:
+        """Whether this link is quick enough for the one more exchange that it costs."""
+
+
+@runtime_checkable
 class LogitKernels(Protocol):
     """Gathers logits in half their bytes, at the price of bits that follow the number of ranks."""
 

@@ -108,6 +108,7 @@ class Attention:
     sinks: Tensor | None = None  # f32 [heads]: one more score in the softmax, whose value is zeros
     queries_only: bool = False  # an earlier layer has written this step's keys and values
     latent: int = 0  # if set, there is no V: a value is its key's last so many numbers
+    split: "Split | None" = None  # only where `SplitKernels` allows it
 
     @property
     def qkv_width(self) -> int:
@@ -141,6 +142,23 @@ class Exchange(Protocol):
 
     def close(self) -> None:
         """Release the link. A call that waits on it, in any thread, raises."""
+
+
+@dataclass(frozen=True)
+class Split:
+    """Ranks that divide a layer's attention by its spans, and each get all of its output.
+
+    Of `n` ranks, rank `r` has the KV heads from `r * kv_heads / n` to `(r + 1) * kv_heads / n`,
+    rounded outwards, with all their query heads.
+    """
+
+    exchange: Exchange
+    kv_heads: int  # of the whole layer
+
+    @property
+    def own_kv_heads(self) -> range:
+        rank, size = self.exchange.rank, self.exchange.size
+        return range(rank * self.kv_heads // size, -(-(rank + 1) * self.kv_heads // size))
 
 
 class DeviceExchange(Exchange, Protocol):

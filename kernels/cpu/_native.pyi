@@ -213,6 +213,8 @@ class Program:
         query_scales: _Floats,
         sinks: _Floats,
         queries_only: bool,
+        exchange: Exchange | None = None,
+        all_kv_heads: int = 0,
     ) -> None: ...
     def scale(self, step: Step, logits: bool, x: _Floats, factor: float, /) -> None: ...
     def recur(

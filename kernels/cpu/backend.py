@@ -133,7 +133,7 @@ class CpuKernels(CpuExtensions):
     def attend(
         self, step: Step, qkv: Tensor, attention: Attention, cache: KVCache, out: Tensor
     ) -> None:
-        rotary = attention.rotary
+        rotary, split = attention.rotary, attention.split
         with self._recorder.program() as program:
             program.attend(
                 native_step(step),
@@ -158,7 +158,12 @@ class CpuKernels(CpuExtensions):
                 query_scales=_optional_row(attention.query_scales),
                 sinks=_optional_row(attention.sinks),
                 queries_only=attention.queries_only,
+                exchange=own(split.exchange, SharedMemoryExchange).native if split else None,
+                all_kv_heads=split.kv_heads if split else 0,
             )
+
+    def can_split_attention(self, exchange: Exchange) -> bool:
+        return isinstance(exchange, SharedMemoryExchange)
 
     def new_states(self, slots: int, shape: StateShape) -> _native.States:
         return _native.States(self._device, slots, *shape)

@@ -13,7 +13,7 @@ from lockstep.protos.model import Adapter, ResolvedModel
 from lockstep.workers.architectures.architecture import Architecture
 from lockstep.workers.architectures.families import describe
 from lockstep.workers.architectures.page_tables import cache_owner
-from lockstep.workers.architectures.shares import Bounds, split_layers
+from lockstep.workers.architectures.shares import split_layers
 from lockstep.workers.loading.adapters import reopen_adapter
 from lockstep.workers.loading.checkpoint import open_checkpoint
 from lockstep.workers.models.blocks.adapters import load_adapter
@@ -196,7 +196,7 @@ class Decoder:
                 )
                 if mixer is self._mixers[-1] and parts.exit and not (reader and reader.depth > i):
                     # All caches are written, so from here on only the rows that give logits matter.
-                    x = self._select_wanted(mixer.columns, layer)
+                    x = self._select_wanted(width, layer)
                 mixer.closing(x.rows, x.mixed[width], x.update)
                 self._finish_update(x, layer.mixer_out_norm)
                 watch(f"the {mixer.name} of layer {layer.index}", x.update)
@@ -267,9 +267,9 @@ class Decoder:
             return layers[index].mixer_norm or layers[index].mlp_norm
         return self._parts.exit.final_norm if self._parts.exit else None
 
-    def _select_wanted(self, columns: Bounds, layer: Layer) -> Activations:
-        both = (x.mixed[columns[-1]] for x in (self._tokens, self._wanted))
-        self._kernels.select_logit_rows(self._step, *(self._rank.columns(x, columns) for x in both))
+    def _select_wanted(self, width: int, layer: Layer) -> Activations:
+        both = (x.mixed[width] for x in (self._tokens, self._wanted))
+        self._kernels.select_logit_rows(self._step, *both)
         self._kernels.select_logit_rows(self._step, self._tokens.residual, self._wanted.residual)
         if layer.own_input:
             inputs = (x.layer_inputs for x in (self._tokens, self._wanted))

@@ -205,7 +205,8 @@ void bind_program(nb::class_<Recording>& program) {
              Index kv_heads, Index head_dim, Index window, float scale, float softcap, Array cos,
              Array sin, bool interleaved, OwnedNorm* q_norm, OwnedNorm* k_norm, Index table,
              OwnedNorm* v_norm, Index rotary_gap, float clip, Array query_scales, Array sinks,
-             bool queries_only) {
+             bool queries_only, OwnedExchange* exchange, Index all_kv_heads) {
+            const Split split = {exchange ? &r.keep(*exchange).link : nullptr, all_kv_heads};
             const AttentionArgs args = {heads,
                                         kv_heads,
                                         head_dim,
@@ -223,14 +224,16 @@ void bind_program(nb::class_<Recording>& program) {
                                         clip,
                                         r.matrix(query_scales, "query_scales"),
                                         r.matrix(sinks, "sinks"),
-                                        queries_only};
+                                        queries_only,
+                                        split};
             r.program.attend(r.keep(step), r.matrix(qkv, "qkv"), args, r.keep(cache),
                              r.matrix(out, "out"));
           },
           "step"_a, "qkv"_a, "cache"_a, "out"_a, "heads"_a, "kv_heads"_a, "head_dim"_a, "window"_a,
           "scale"_a, "softcap"_a, "cos"_a, "sin"_a, "interleaved"_a, "q_norm"_a.none(),
           "k_norm"_a.none(), "table"_a, "v_norm"_a.none(), "rotary_gap"_a, "clip"_a,
-          "query_scales"_a, "sinks"_a, "queries_only"_a)
+          "query_scales"_a, "sinks"_a, "queries_only"_a,
+          "exchange"_a.none() = nb::none(), "all_kv_heads"_a = 0)
       .def("select_logit_rows",
            [](Recording& r, Step& step, Array x, Array out) {
              r.program.select_logit_rows(r.keep(step), r.matrix(x, "x"), r.matrix(out, "out"));

@@ -7,22 +7,10 @@
 namespace lockstep {
 namespace {
 
-using Tokens = std::span<const Token>;
-
 // A bundle has enough queries to pay for widening each span, and few enough that their running
 // results stay in the cache beside it.
 constexpr Index kBundleQueries = 192, kFewestBundleTokens = 8;
 constexpr Index kTasksPerThread = 3;
-
-void store_tokens(Device& device, const Attention& job, Tokens tokens) {
-  constexpr Index kTaskTokens = 16;
-  const Index count = std::ssize(tokens);
-  device.pool.run(ceil_div(count, kTaskTokens), [&](Index task, Index) {
-    for (Index t = task * kTaskTokens; t < std::min(count, (task + 1) * kTaskTokens); ++t) {
-      device.isa.store_token(job, tokens[t]);
-    }
-  });
-}
 
 // Cuts the tokens where they share no span, and into even parts of at most `limit`.
 std::vector<Tokens> make_bundles(Tokens tokens, Index limit) {
@@ -39,23 +27,25 @@ std::vector<Tokens> make_bundles(Tokens tokens, Index limit) {
   return bundles;
 }
 
-void attend_by_bundle(Device& device, const Attention& job, Tokens tokens) {
-  const Index heads = job.cache.kv_heads;
+void attend_by_bundle(Device& device, const Attention& job, Tokens tokens, Index first_head,
+                      Index heads) {
   const Index wanted = ceil_div(kTasksPerThread * device.pool.size(), heads);
-  const Index most = std::max(kFewestBundleTokens, kBundleQueries / (job.heads / heads));
+  const Index group = job.heads / job.cache.kv_heads;
+  const Index most = std::max(kFewestBundleTokens, kBundleQueries / group);
   const Index limit = std::min(most, ceil_div(std::ssize(tokens), wanted));
   const std::vector<Tokens> bundles = make_bundles(tokens, limit);
   const auto scratch = device.thread_scratch(device.isa.attention_scratch_bytes(job, limit));
   device.pool.run(std::ssize(bundles) * heads, [&](Index task, Index thread) {
     const Tokens bundle = bundles[task % bundles.size()];
-    const Index head = task / std::ssize(bundles);
+    const Index head = first_head + task / std::ssize(bundles);
     const Token* next = &bundle.back() == &tokens.back() ? nullptr : &bundle.back() + 1;
     device.isa.attend(job, bundle.data(), std::ssize(bundle), head, next, scratch[thread]);
   });
 }
 
 // One task for each token, KV head and span, and then the merges.
-void attend_by_span(Device& device, const Attention& job, Tokens tokens) {
+void attend_by_span(Device& device, const Attention& job, Tokens tokens, Index first_head,
+                    Index heads) {
   struct Stream {
     const Token* token;
     Index head, first_span, spans, first_task;
@@ -63,9 +53,8 @@ void attend_by_span(Device& device, const Attention& job, Tokens tokens) {
   std::vector<Stream> streams;
   Index tasks = 0;
   for (const Token& token : tokens) {
-    const Index first = std::max<Index>(token.position + 1 - job.window, 0) / kSpan;
-    const Index spans = token.position / kSpan + 1 - first;
-    for (Index head = 0; head < job.cache.kv_heads; ++head, tasks += spans) {
+    const auto [first, spans] = spans_seen(job, token);
+    for (Index head = first_head; head < first_head + heads; ++head, tasks += spans) {
       streams.push_back({&token, head, first, spans, tasks});
     }
   }
@@ -114,14 +103,24 @@ KVCache::KVCache(const KVCache& wider, Index kv_heads, Index head_dim) : KVCache
   pages_.kv_heads = kv_heads, pages_.head_dim = pages_.value_dim = head_dim;
 }
 
-void run_attention(Device& device, const Attention& job, Tokens tokens) {
-  if (tokens.empty()) return;
-  store_tokens(device, job, tokens);
-  const Index threads = device.pool.size(), streams = std::ssize(tokens) * job.cache.kv_heads;
+void store_tokens(Device& device, const Attention& job, Tokens tokens) {
+  constexpr Index kTaskTokens = 16;
+  const Index count = std::ssize(tokens);
+  device.pool.run(ceil_div(count, kTaskTokens), [&](Index task, Index) {
+    for (Index t = task * kTaskTokens; t < std::min(count, (task + 1) * kTaskTokens); ++t) {
+      device.isa.store_token(job, tokens[t]);
+    }
+  });
+}
+
+void attend_heads(Device& device, const Attention& job, Tokens tokens, Index first_head,
+                  Index heads) {
+  if (tokens.empty() || heads == 0) return;
+  const Index threads = device.pool.size(), streams = std::ssize(tokens) * heads;
   if (threads > 1 && streams < kTasksPerThread * threads) {
-    attend_by_span(device, job, tokens);
+    attend_by_span(device, job, tokens, first_head, heads);
   } else {
-    attend_by_bundle(device, job, tokens);
+    attend_by_bundle(device, job, tokens, first_head, heads);
   }
 }
 

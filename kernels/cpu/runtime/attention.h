@@ -21,7 +21,20 @@ class KVCache {
   Pages pages_;
 };
 
-// Shapes and indices are the caller's to check.
-void run_attention(Device& device, const Attention& job, std::span<const Token> tokens);
+using Tokens = std::span<const Token>;
+
+struct Spans {
+  Index first, count;
+};
+
+inline Spans spans_seen(const Attention& job, const Token& token) {
+  const Index first = std::max<Index>(token.position + 1 - job.window, 0) / kSpan;
+  return {first, token.position / kSpan + 1 - first};
+}
+
+// The two halves of attention. Shapes and indices are the caller's to check.
+void store_tokens(Device& device, const Attention& job, Tokens tokens);
+void attend_heads(Device& device, const Attention& job, Tokens tokens, Index first_head,
+                  Index heads);
 
 }  // namespace lockstep

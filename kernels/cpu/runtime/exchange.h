@@ -26,6 +26,9 @@ class Exchange {
   // `memory` starts out zeroed, and outlives the exchange.
   Exchange(std::span<char> memory, Index rank, Index size);
 
+  Index rank() const { return rank_; }
+  Index size() const { return size_; }
+
   void check_bounds(const Matrix& buffer, std::span<const Index> bounds) const;
   void all_gather(const Matrix& buffer, std::span<const Index> bounds, Fetcher* fetcher = nullptr);
   void all_reduce(const Matrix& buffer);

@@ -157,8 +157,11 @@ void Program::attend(const Step& step, Matrix qkv, const AttentionArgs& args, KV
   require(&cache.isa() == &device_->isa, "this cache was laid out for ", cache.isa().name);
   require_size("the cache's page size", cache.pages().page_size, step.limits.page_size);
   require_within("table", args.table, 0, step.limits.page_tables - 1);
-  const Attention job = checked_attention(args, qkv, cache.pages(), out);
-  add(step, [&step, job, table = args.table, scales = args.query_scales.cols](Device& device) {
+  const Split split = args.split;
+  const Matrix own_out = split.exchange ? own_columns(split, cache.pages().kv_heads, out) : out;
+  const Attention job = checked_attention(args, qkv, cache.pages(), own_out);
+  require(!split.exchange || !job.sinks, "ranks cannot split attention that has sinks");
+  add(step, [=, &step, table = args.table, scales = args.query_scales.cols](Device& device) {
     const Batch& batch = step.batch();
     Rows{&step, false}.count({job.qkv, job.out});
     require_within("a page", batch.pages_needed - 1, -1, job.cache.count - 1);
@@ -166,7 +169,10 @@ void Program::attend(const Step& step, Matrix qkv, const AttentionArgs& args, KV
       require_within("a sequence's length", batch.positions_needed, 0, job.cos.rows);
     }
     if (scales > 0) require_within("a sequence's length", batch.positions_needed, 0, scales);
-    run_attention(device, job, batch.tables[table].tokens);
+    const Tokens tokens = batch.tables[table].tokens;
+    store_tokens(device, job, tokens);
+    if (split.exchange) return attend_split(device, job, tokens, split, out);
+    attend_heads(device, job, tokens, 0, job.cache.kv_heads);
   });
 }
 

@@ -9,6 +9,7 @@
 #include "runtime/experts.h"
 #include "runtime/linear.h"
 #include "runtime/recurrence.h"
+#include "runtime/split_attention.h"
 
 namespace lockstep {
 
@@ -39,6 +40,7 @@ struct AttentionArgs {
   float clip = 0;
   Matrix query_scales = {}, sinks = {};  // one row each, or no columns
   bool queries_only = false;
+  Split split = {};
 };
 
 // Shapes are checked when a call is added, and what depends on the batch each time that it runs.

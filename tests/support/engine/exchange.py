@@ -46,7 +46,18 @@ def thread_exchanges(size):
     return [ThreadExchange(rank, slots, barrier) for rank in range(size)]
 
 
-def run_ranks(size, work):
+def shared_memory_exchanges(size):
+    """The same, of the link that CPU ranks on one host really use."""
+    from lockstep.kernels.cpu.exchange import SharedMemoryExchange
+
+    name = SharedMemoryExchange.create(size)
+    try:
+        return [SharedMemoryExchange(name, rank, size) for rank in range(size)]
+    finally:
+        SharedMemoryExchange.unlink(name)
+
+
+def run_ranks(size, work, exchanges=thread_exchanges):
     """Call `work(exchange)` on a thread per rank and return the results. One rank gets None."""
     if size == 1:
         return [work(None)]
@@ -59,7 +70,7 @@ def run_ranks(size, work):
             raise
 
     with ThreadPoolExecutor(size) as pool:
-        futures = [pool.submit(run, exchange) for exchange in thread_exchanges(size)]
+        futures = [pool.submit(run, exchange) for exchange in exchanges(size)]
     for future in futures:
         # The cause, rather than the broken barrier that it left for the other ranks.
         if not isinstance(future.exception(), threading.BrokenBarrierError):

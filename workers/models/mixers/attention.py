@@ -5,7 +5,8 @@ from itertools import accumulate
 
 from torch import Tensor
 
-from lockstep.kernels.interface import Attention, KVCache, Rows, Step
+from lockstep.kernels.extensions import SplitKernels
+from lockstep.kernels.interface import Attention, KVCache, Rows, Split, Step
 from lockstep.workers.architectures.architecture import LayerAttention
 from lockstep.workers.architectures.attention_projections import attention_projections
 from lockstep.workers.architectures.projections import Piece, Projection
@@ -29,9 +30,12 @@ class SelfAttention(Mixer):
         dim, kv_heads = layer.head_dim or arch.head_dim, layer.kv_heads or arch.kv_heads
         shares = split_heads(arch.heads, kv_heads, self._rank.group_size)
         own = self._rank.share(shares)
-        runs = head_runs(own, arch.heads // kv_heads)
+        group, split = arch.heads // kv_heads, _split(make, layer, kv_heads)
+        if split:
+            own = range(split.own_kv_heads.start * group, split.own_kv_heads.stop * group)
+        runs = head_runs(own, group)
         at, sources = f"{arch.names.layers}.{index}.", attention_projections(arch, index)
-        self._runs = _attentions(make, layer, at, runs, table)
+        self._runs = _attentions(make, layer, at, runs, table, split)
         query, *keys_and_values = sources.qkv
         pieces = []
         for run in runs:
@@ -45,14 +49,15 @@ class SelfAttention(Mixer):
         self._gated = layer.gated
         self.scratch_width = sum(len(piece.outputs) for piece in pieces)
         self._qkv: Linear
-        if arch.norms_span_heads:
-            self._qkv = normed = _NormedAcrossHeads(make, at, sources.qkv, pieces)
-            self.scratch_width = normed.width
+        if arch.norms_span_heads or split:
+            self._qkv = gathered = _Gathered(make, at, sources.qkv, pieces)
+            self.scratch_width = gathered.width
         else:
             self._qkv = make.product(pieces)
         self.caches = [PagedCache(run.kv_heads, dim) for run in self._runs]
         self.columns = tuple(head * dim for head in shares)
-        self.closing = make.closing(sources.out, self.columns)
+        out = sources.out
+        self.closing = make.divided(out, None) if split else make.closing(out, self.columns)
 
     def __call__(
         self, step: Step, x: Tensor, caches: Sequence[KVCache], scratch: Tensor, mixed: Tensor
@@ -63,10 +68,21 @@ class SelfAttention(Mixer):
         unread, out = scratch, own
         for run, cache in zip(self._runs, caches, strict=True):
             read, written = run.qkv_width, run.heads * run.head_dim
-            kernels.attend(step, unread[:, :read], run, cache, out[:, :written])
+            kernels.attend(
+                step, unread[:, :read], run, cache, mixed if run.split else out[:, :written]
+            )
             unread, out = unread[:, read:], out[:, written:]
         if self._gated:
             kernels.activate(tokens, own, "sigmoid", own, unread)
+
+
+def _split(make: PartMaker, layer: LayerAttention, kv_heads: int) -> Split | None:
+    """Where KV heads do not divide, shares of the spans keep the ranks equally busy."""
+    kernels, exchange = make.rank.kernels, make.rank.exchange
+    if not exchange or kv_heads % exchange.size == 0 or layer.gated or make.arch.names.sinks:
+        return None
+    is_able = isinstance(kernels, SplitKernels) and kernels.can_split_attention(exchange)
+    return Split(exchange, kv_heads) if is_able else None
 
 
 def _heads(source: Projection, heads: range, dim: int) -> Piece:
@@ -74,7 +90,12 @@ def _heads(source: Projection, heads: range, dim: int) -> Piece:
 
 
 def _attentions(
-    make: PartMaker, layer: LayerAttention, at: str, runs: Sequence[HeadRun], table: int
+    make: PartMaker,
+    layer: LayerAttention,
+    at: str,
+    runs: Sequence[HeadRun],
+    table: int,
+    split: Split | None,
 ) -> list[Attention]:
     """What the kernels need to know of each run."""
     arch, names, writes = make.arch, make.arch.names, layer.cache_of is None
@@ -102,15 +123,17 @@ def _attentions(
             query_scales=make.query_scales(layer.query_growth) if layer.query_growth else None,
             sinks=None if sinks is None else sinks[run.heads.start : run.heads.stop],
             queries_only=not writes,
+            split=split,
         )
         for run in runs
     ]
 
 
-class _NormedAcrossHeads:
-    """Q, K and V where one norm spans all of Q and one all of K, so that every rank needs both.
+class _Gathered:
+    """Q, K and V, computed in even shares and gathered.
 
-    In a group, the rank's `pieces` are copied from the whole, which lies behind them in `out`.
+    That is for a norm that spans all of Q or all of K, and for ranks that hold the same heads. In
+    a group, the rank's `pieces` are copied from the whole, which lies behind them in `out`.
     """
 
     def __init__(
@@ -118,6 +141,7 @@ class _NormedAcrossHeads:
     ) -> None:
         rank, names = make.rank, make.arch.names
         self._kernels = rank.kernels
+        sources = list(dict.fromkeys(sources))  # K and V may be one matrix
         *starts, total = accumulate((source.outputs for source in sources), initial=0)
         start_of = dict(zip(sources, starts, strict=True))
         bounds = split_columns(total, rank.group_size)
@@ -133,6 +157,7 @@ class _NormedAcrossHeads:
         self._norms = [
             (slice(*starts[i : i + 2]), make.optional_norm(at, name, sources[i].outputs))
             for i, name in enumerate((names.q_norm, names.k_norm))
+            if make.arch.norms_span_heads
         ]
         self._copied = [(start_of[p.source] + p.outputs.start, len(p.outputs)) for p in pieces]
         if rank.group_size == 1:
