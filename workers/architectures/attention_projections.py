@@ -12,6 +12,7 @@ class AttentionProjections(NamedTuple):
 
     qkv: list[Projection]  # Q alone in a layer that reads another's cache
     out: Projection
+    widths: tuple[int, int, int]  # of Q, K and V, which may be parts of one module
 
 
 def attention_projections(arch: Architecture, index: int) -> AttentionProjections:
@@ -35,4 +36,4 @@ def attention_projections(arch: Architecture, index: int) -> AttentionProjection
     if layer.values_from_keys:
         qkv[2] = qkv[1]
     out = Projection(at + names.attention_out, hidden, q, arch.attention_out_bias, names.transposed)
-    return AttentionProjections(qkv if layer.cache_of is None else qkv[:1], out)
+    return AttentionProjections(qkv if layer.cache_of is None else qkv[:1], out, widths)

@@ -11,6 +11,7 @@ from lockstep.workers.architectures.families import FAMILIES
 from lockstep.workers.architectures.rope import _SCALINGS
 from tests.support.cpu import golden, golden_models
 from tests.support.cpu.golden_models import CASES, write_model
+from tests.support.engine.exchange import run_ranks, shared_memory_exchanges
 from tests.support.models.published import TOWERED
 
 RECORDED = golden.recorded()
@@ -43,6 +44,16 @@ def test_logits_and_samples(isa, name, files):
 def test_other_threads_pages_and_chunks(isa, name, files):
     hashes = golden.model_hashes(name, files(name), threads=3, page_size=5, chunk=11)
     assert hashes == RECORDED[name]
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if "float16" not in name])
+def test_three_ranks_that_share_memory_and_so_divide_attention_by_span(name, files):
+    folder = files(name)
+
+    def work(link):
+        return golden.model_hashes(name, folder, exchange=link)
+
+    assert run_ranks(3, work, shared_memory_exchanges) == [RECORDED[name]] * 3
 
 
 def test_whole_replies(isa, tmp_path):

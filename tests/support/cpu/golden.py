@@ -50,14 +50,14 @@ def _digest(*arrays):
     return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()[:16]
 
 
-def model_hashes(name, folder, threads=1, page_size=16, chunk=LENGTH - 2):
+def model_hashes(name, folder, threads=1, page_size=16, chunk=LENGTH - 2, exchange=None):
     """Of a case's logits at every position, and of samples from them. `folder` has its files."""
     case, kernels = CASES[name], CpuKernels(threads)
     lora = LoraConfig() if case.adapted else None
     model = resolve_model(ModelConfig(str(folder), max_model_len=LENGTH, lora=lora, **case.options))
     pages = range(-(-LENGTH // page_size))[::-1]
     step = kernels.new_step(StepLimits(chunk, 1, chunk, len(pages), page_size))
-    decoder = load_decoder(model, kernels, step)
+    decoder = load_decoder(model, kernels, step, exchange)
     if case.adapted:
         decoder.load_adapter(0, find_adapter(str(folder / "adapter"), model).adapter)
     caches = decoder.new_caches(len(pages), case.kv_dtype, state_slots=1)

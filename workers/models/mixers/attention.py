@@ -8,7 +8,10 @@ from torch import Tensor
 from lockstep.kernels.extensions import SplitKernels
 from lockstep.kernels.interface import Attention, KVCache, Rows, Split, Step
 from lockstep.workers.architectures.architecture import LayerAttention
-from lockstep.workers.architectures.attention_projections import attention_projections
+from lockstep.workers.architectures.attention_projections import (
+    AttentionProjections,
+    attention_projections,
+)
 from lockstep.workers.architectures.projections import Piece, Projection
 from lockstep.workers.architectures.shares import HeadRun, head_runs, split_columns, split_heads
 from lockstep.workers.models.blocks.layers import ColumnLinear, Linear
@@ -50,7 +53,7 @@ class SelfAttention(Mixer):
         self.scratch_width = sum(len(piece.outputs) for piece in pieces)
         self._qkv: Linear
         if arch.norms_span_heads or split:
-            self._qkv = gathered = _Gathered(make, at, sources.qkv, pieces)
+            self._qkv = gathered = _Gathered(make, at, sources, pieces)
             self.scratch_width = gathered.width
         else:
             self._qkv = make.product(pieces)
@@ -137,25 +140,25 @@ class _Gathered:
     """
 
     def __init__(
-        self, make: PartMaker, at: str, sources: Sequence[Projection], pieces: Sequence[Piece]
+        self, make: PartMaker, at: str, sources: AttentionProjections, pieces: Sequence[Piece]
     ) -> None:
         rank, names = make.rank, make.arch.names
         self._kernels = rank.kernels
-        sources = list(dict.fromkeys(sources))  # K and V may be one matrix
-        *starts, total = accumulate((source.outputs for source in sources), initial=0)
-        start_of = dict(zip(sources, starts, strict=True))
+        widths = dict(zip(sources.qkv, sources.widths, strict=False))  # K and V may be one matrix
+        *starts, total = accumulate(widths.values(), initial=0)
+        start_of = dict(zip(widths, starts, strict=True))
         bounds = split_columns(total, rank.group_size)
         own = rank.share(bounds)
         computed = [
             Piece(source, outputs)
             for source, start in start_of.items()
-            if (outputs := range(max(own.start - start, 0), min(own.stop - start, source.outputs)))
+            if (outputs := range(max(own.start - start, 0), min(own.stop - start, widths[source])))
         ]
-        unread = set(sources) - {piece.source for piece in computed}
+        unread = set(widths) - {piece.source for piece in computed}
         make.left_to_others += [source.name for source in unread]
         self._project = ColumnLinear(rank, make.product(computed), bounds)
         self._norms = [
-            (slice(*starts[i : i + 2]), make.optional_norm(at, name, sources[i].outputs))
+            (slice(*starts[i : i + 2]), make.optional_norm(at, name, sources.widths[i]))
             for i, name in enumerate((names.q_norm, names.k_norm))
             if make.arch.norms_span_heads
         ]
