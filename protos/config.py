@@ -162,6 +162,8 @@ class DoorConfig:
     enable_force_include_usage: bool = False
     return_tokens_as_token_ids: bool = False
     enable_per_request_metrics: bool = False
+    response_store_mib: float = 256.0
+    response_store_ttl_s: float = 86_400.0
     root_path: str = ""
     allowed_origins: tuple[str, ...] = ()
     ssl_certfile: str | None = None

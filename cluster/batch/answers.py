@@ -6,13 +6,15 @@ import logging
 import random
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
 
 import msgspec
 
 from lockstep.cluster.apis.core.fields import JsonObject
+from lockstep.cluster.apis.core.gist import Gist
 from lockstep.cluster.apis.core.runner import ApiCall, running
+from lockstep.cluster.apis.formats import ApiFormat
 from lockstep.cluster.batch.bodies import Recipe, parse_body, row_seed
 from lockstep.cluster.batch.identity import describe_change, served_identity
 from lockstep.cluster.batch.readers.rows import Row
@@ -43,14 +45,12 @@ class Outcome:
     code: str | None = None
     message: str | None = None
     fingerprint: str = ""  # the reply's, or the model's that refused; "" if a server tells none
+    gist: Gist | None = None  # of the reply
 
     @property
-    def texts(self) -> list[str | None]:
+    def texts(self) -> Sequence[str | None]:
         """Of each choice. A choice that only calls tools has None."""
-        choices = self.reply["choices"] if self.reply else ()
-        return [
-            each["message"]["content"] if "message" in each else each["text"] for each in choices
-        ]
+        return self.gist.texts if self.gist else ()
 
     @property
     def is_empty(self) -> bool:
@@ -59,11 +59,13 @@ class Outcome:
     @property
     def is_cut_short(self) -> bool:
         """Whether a choice met its limit of tokens. A row that only scores its prompt did not."""
-        choices = self.reply["choices"] if self.reply and self.tokens("completion") else ()
-        return any(choice["finish_reason"] == "length" for choice in choices)
+        gist = self.gist
+        return gist is not None and gist.completion_tokens > 0 and "length" in gist.finish_reasons
 
-    def tokens(self, kind: str) -> int | None:
-        return int(self.reply["usage"][f"{kind}_tokens"]) if self.reply else None
+    @property
+    def tokens(self) -> tuple[int, int]:
+        """Those of the prompt, and those generated."""
+        return (self.gist.prompt_tokens, self.gist.completion_tokens) if self.gist else (0, 0)
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,16 +125,16 @@ class Answerer:
     async def answer(self, row: Row) -> Outcome:
         """Raises only what ends the whole job, such as a refused key or too long an outage."""
         try:
-            reply = await self._persist(self._call(row))
-            return Outcome(reply, fingerprint=reply.get("system_fingerprint") or "")
+            own = self._recipe.own_fields(row)
+            api = self._recipe.api(row, own)
+            return await self._persist(api, self._call(api, row, own))
         except tuple(_CODES) as error:
             code = next(code for kind, code in _CODES.items() if isinstance(error, kind))
             message = str(error)[:_MAX_MESSAGE_CHARS].encode(errors="backslashreplace").decode()
             return Outcome(code=code, message=message, fingerprint=self._model.fingerprint)
 
-    def _call(self, row: Row) -> ApiCall:
-        own = self._recipe.own_fields(row)
-        call = parse_body(self._recipe.with_defaults(own), self._model.default_sampling)
+    def _call(self, api: ApiFormat, row: Row, own: JsonObject) -> ApiCall:
+        call = parse_body(api, self._recipe.with_defaults(own), self._model.default_sampling)
         request = call.request
         if request.params.seed is None:
             request.params.seed = row_seed(self._seed, row)
@@ -142,17 +144,16 @@ class Answerer:
             model=request.model or self._model.names[0],
             priority=request.priority + self._pace.priority,
             # The job's limit is for rows of any length, so it gives way to the context.
-            clamp_max_tokens=all(
-                own.get(n) is None for n in ("max_tokens", "max_completion_tokens")
-            ),
+            clamp_max_tokens=request.clamp_max_tokens
+            or all(own.get(n) is None for n in ("max_tokens", "max_completion_tokens")),
         )
         return call
 
-    async def _persist(self, call: ApiCall) -> JsonObject:
+    async def _persist(self, api: ApiFormat, call: ApiCall) -> Outcome:
         delay_s = _FIRST_RETRY_S
         while True:
             try:
-                return await self._attempt(call)
+                return await self._attempt(api, call)
             except errors.QueueFullError:
                 self._down_since_s = None  # busy, but there
             except errors.UnavailableError as error:
@@ -160,7 +161,7 @@ class Answerer:
             await asyncio.sleep(delay_s * random.uniform(0.5, 1))
             delay_s = min(2 * delay_s, _LONGEST_RETRY_S)
 
-    async def _attempt(self, call: ApiCall) -> JsonObject:
+    async def _attempt(self, api: ApiFormat, call: ApiCall) -> Outcome:
         if self._down_since_s is not None:
             await self._check_model()
         # The id is random because jobs may share a cluster.
@@ -172,10 +173,10 @@ class Answerer:
         except errors.UnknownModelError:
             await self._check_model()
             raise
-        if any(choice["finish_reason"] == "abort" for choice in reply["choices"]):
+        if "abort" in (gist := api.gist(reply)).finish_reasons:
             raise errors.UnavailableError("the server aborted a request")
         self._down_since_s = None
-        return reply
+        return Outcome(reply, fingerprint=reply.get("system_fingerprint") or "", gist=gist)
 
     async def _check_model(self) -> None:
         before = served_identity(self._model)

@@ -1,4 +1,4 @@
-"""A row as the body of an OpenAI request, so that it is checked and answered as over HTTP."""
+"""A row as the body of a request to an API, so that it is checked and answered as over HTTP."""
 
 import hashlib
 from collections.abc import Mapping
@@ -8,14 +8,20 @@ from typing import Any
 from lockstep.cluster.apis.core.fields import JsonObject
 from lockstep.cluster.apis.core.runner import ApiCall
 from lockstep.cluster.apis.core.unknown import refuse_any
-from lockstep.cluster.apis.formats import format_of
+from lockstep.cluster.apis.formats import FORMATS, ApiFormat, format_of
 from lockstep.cluster.batch.readers.jsonl import load_json
 from lockstep.cluster.batch.readers.rows import Row, custom_id, filled, plain_name, prompt_names
 from lockstep.protos.errors import InvalidRequestError
 
 PLAIN_MAX_TOKENS = 256
 
-_IS_CHAT = {"/v1/chat/completions": True, "/v1/completions": False}
+# Each has the field for a body's prompt, and the one for a system prompt outside it.
+_URLS = {
+    "/v1/chat/completions": ("messages", None),
+    "/v1/completions": ("prompt", None),
+    "/v1/responses": ("input", "instructions"),
+    "/v1/messages": ("messages", "system"),
+}
 
 
 @dataclass(frozen=True)
@@ -33,11 +39,13 @@ class Recipe:
         if row.problem is not None:
             raise InvalidRequestError(row.problem)
         body = _request_body(row.values) if self.is_openai else self._plain_body(row.values)
-        if self.system_prompt is not None and isinstance(messages := body.get("messages"), list):
-            first = messages[0] if messages and isinstance(messages[0], dict) else {}
-            if first.get("role") not in ("system", "developer"):
-                body["messages"] = [{"role": "system", "content": self.system_prompt}, *messages]
+        if self.system_prompt is not None:
+            _add_system_prompt(body, self._url(row), self.system_prompt)
         return body
+
+    def api(self, row: Row, own: JsonObject) -> ApiFormat:
+        """The API that a row is for, given its `own_fields`."""
+        return FORMATS[url] if (url := self._url(row)) else format_of(own)
 
     def with_defaults(self, own: JsonObject) -> JsonObject:
         """The whole body."""
@@ -56,6 +64,9 @@ class Recipe:
             "system_prompt": self.system_prompt,
             "parameters": dict(self.defaults),
         }
+
+    def _url(self, row: Row) -> str | None:
+        return row.values.get("url") if self.is_openai else None
 
     def _plain_body(self, values: JsonObject) -> JsonObject:
         wanted = prompt_names(self.prompt_column)
@@ -85,9 +96,9 @@ def row_seed(job_seed: int, row: Row) -> int:
     return int.from_bytes(hashlib.blake2b(key.encode(), digest_size=8).digest(), "little") >> 1
 
 
-def parse_body(body: JsonObject, sampling: Mapping[str, float]) -> ApiCall:
+def parse_body(api: ApiFormat, body: JsonObject, sampling: Mapping[str, float]) -> ApiCall:
     """Check a body as its API does. A file has no use for a stream, so the reply is whole."""
-    return format_of(body).parse(sampling, {**body, "stream": False, "stream_options": None})
+    return api.parse(sampling, {**body, "stream": False, "stream_options": None})
 
 
 def check_defaults(fields: Mapping[str, Any]) -> JsonObject:
@@ -98,7 +109,7 @@ def check_defaults(fields: Mapping[str, Any]) -> JsonObject:
     # A number for `logprobs` is all that a completion takes and a chat does not.
     is_chat = isinstance(fields.get("logprobs"), bool | None)
     prompt: JsonObject = {"messages": []} if is_chat else {"prompt": ""}
-    refuse_any(parse_body({"max_tokens": None, **fields, **prompt}, {}).ignored)
+    refuse_any(parse_body(format_of(prompt), {"max_tokens": None, **fields, **prompt}, {}).ignored)
     return dict(fields)
 
 
@@ -108,13 +119,26 @@ def _request_body(values: JsonObject) -> JsonObject:
         raise InvalidRequestError("body must be a JSON object")
     if str(values.get("method") or "POST").upper() != "POST":
         raise InvalidRequestError("method must be POST")
-    if url is not None and (not isinstance(url, str) or url not in _IS_CHAT):
-        raise InvalidRequestError(f"url must be {' or '.join(_IS_CHAT)}, not {url!r:.200}")
-    is_chat = "messages" in body if url is None else _IS_CHAT[url]
-    needed, other = ("messages", "prompt") if is_chat else ("prompt", "messages")
+    if url is not None and (not isinstance(url, str) or url not in _URLS):
+        raise InvalidRequestError(f"url must be {' or '.join(_URLS)}, not {url!r:.200}")
+    needed = _URLS[url][0] if url else "messages" if "messages" in body else "prompt"
+    other = "prompt" if needed == "messages" else "messages"
     if body.get(needed) is None or body.get(other) is not None:
         raise InvalidRequestError(f"the body must have {needed}, and no {other}")
     return {name: value for name, value in body.items() if name != other}
+
+
+def _add_system_prompt(body: JsonObject, url: str | None, text: str) -> None:
+    """Open a conversation that has no system prompt of its own."""
+    name, outside = _URLS[url] if url else ("messages", None)
+    turns = body.get(name)
+    first = turns[0] if isinstance(turns, list) and turns and isinstance(turns[0], dict) else {}
+    if first.get("role") in ("system", "developer"):
+        return
+    if outside is not None:
+        body[outside] = body.get(outside) or text
+    elif name == "messages" and isinstance(turns, list):
+        body[name] = [{"role": "system", "content": text}, *turns]
 
 
 def _without_nulls(value: Any) -> Any:

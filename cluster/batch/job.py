@@ -181,7 +181,7 @@ class BatchJob:
                 yield row
 
     def _keep(self, row: Row, outcome: Outcome) -> None:
-        tokens = outcome.tokens("prompt") or 0, outcome.tokens("completion") or 0
+        tokens = outcome.tokens
         record = self._output.record(row, outcome)
         self._unsaved.append(
             SavedRow(

@@ -2,6 +2,7 @@
 
 import codecs
 
+from lockstep.cluster.apis.core.events import framed
 from lockstep.cluster.batch import records
 from lockstep.cluster.batch.answers import Outcome
 from lockstep.cluster.batch.readers.rows import Row, id_columns, to_json
@@ -26,10 +27,7 @@ class Layout:
         else:
             results = zip(self.results, self.values(row, outcome), strict=True)
             line = to_json({**row.values, **dict(results)})
-        # Python's `splitlines`, among others, would end a line at these.
-        for character in "\x85\u2028\u2029":
-            line = line.replace(character.encode(), b"\\u%04x" % ord(character))
-        return line + b"\n"
+        return framed(line) + b"\n"
 
     def csv_header(self) -> bytes:
         # Without the mark, Excel does not read UTF-8.

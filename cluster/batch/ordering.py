@@ -10,6 +10,7 @@ WINDOW_ROWS = 4096
 WINDOW_BYTES = 16 * 2**20
 
 _BLOCK_BYTES = 128  # a few pages' worth; less in common is not worth a change of order
+_PROMPT_FIELDS = ("tools", "system", "instructions", "messages", "input", "prompt")
 
 
 def windows(rows: Iterable[Row], recipe: Recipe) -> Iterator[list[Row]]:
@@ -42,4 +43,4 @@ def _opening(row: Row, recipe: Recipe) -> bytes:
         body = recipe.own_fields(row)
     except InvalidRequestError:
         return b""
-    return to_json([body.get("tools"), body.get("messages"), body.get("prompt")])
+    return to_json([body[name] for name in _PROMPT_FIELDS if name in body])

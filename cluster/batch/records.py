@@ -21,8 +21,6 @@ RESULT_COLUMNS: dict[str, type] = {
     "error": str,
 }
 
-# What a choice may hold that the other columns have no place for.
-_EXTRAS = ("logprobs", "prompt_logprobs", "token_ids", "tool_calls", "reasoning")
 _FORMULA = re.compile(r"[\t\r]|[\s\0]*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 _NUMBER = re.compile(r"[+-]?[\d.,]+([eE][+-]?\d+)?%?")
 
@@ -37,20 +35,10 @@ def result_columns(taken: Iterable[str]) -> dict[str, type]:
 
 def results(outcome: Outcome, place: str | None) -> list[Any]:
     """The values of `RESULT_COLUMNS`. `place` is where the row is in the input."""
-    if outcome.reply is None:
+    if (gist := outcome.gist) is None:
         return [None] * 5 + [f"{place}: {outcome.message}" if place else outcome.message]
-    choices = outcome.reply["choices"]
-    first = {**choices[0], **choices[0].get("message", {})}
-    has_more = len(choices) > 1 or any(first.get(name) for name in _EXTRAS)
-    has_more = has_more or any(map(outcome.reply.get, ("prompt_logprobs", "prompt_text")))
-    return [
-        outcome.texts[0],
-        first["finish_reason"],
-        outcome.tokens("prompt"),
-        outcome.tokens("completion"),
-        to_json(outcome.reply).decode() if has_more else None,
-        None,
-    ]
+    details = to_json(outcome.reply).decode() if gist.has_more else None
+    return [gist.texts[0], gist.finish_reasons[0], *outcome.tokens, details, None]
 
 
 def openai_record(row: Row, outcome: Outcome, place: str) -> JsonObject:

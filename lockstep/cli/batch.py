@@ -86,8 +86,8 @@ def _show(source: "Source", recipe: "Recipe") -> None:
     for row in source.rows:
         shown: dict[str, Any] = {"custom_id": custom_id(row.values)}
         try:
-            body = recipe.with_defaults(recipe.own_fields(row))
-            parse_body(body, {})  # raises if the API would refuse the body
+            body = recipe.with_defaults(own := recipe.own_fields(row))
+            parse_body(recipe.api(row, own), body, {})  # raises if the API would refuse the body
             shown["body"] = body
         except InvalidRequestError as error:
             shown["error"] = f"{source.place(row)}: {error}"

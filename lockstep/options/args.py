@@ -241,6 +241,12 @@ class ServerArgs(EngineArgs):
     metrics_prefix: Annotated[str, Meta(pattern=r"^[A-Za-z_][A-Za-z0-9_]{0,62}\Z")] = option(
         config.StatsConfig.metrics_prefix, "what metric names start with; vllm for its dashboards"
     )
+    response_store_mib: Annotated[float, Meta(ge=0, le=2**20)] = option(
+        config.DoorConfig.response_store_mib, "memory for the Responses API's store; 0 keeps none"
+    )
+    response_store_ttl_s: Annotated[float, Meta(gt=0, le=365 * 86_400)] = option(
+        config.DoorConfig.response_store_ttl_s, "how long a stored response is kept"
+    )
 
 
 def validate(args: EngineArgs) -> None:

@@ -107,15 +107,28 @@ class Site:
 
 
 def read_reply(response):
-    """Parses strictly: NaN and Infinity are not JSON, and a stream must end with [DONE]."""
+    """Parses strictly: NaN and Infinity are not JSON, and unnamed events must end with [DONE]."""
     body, kind = response.read(), response.headers.get_content_type()
     if kind == "application/json":
         body = _strict_json(body)
+    elif kind == "text/event-stream" and body.startswith(b"event: "):
+        body = _named_events(body)
     elif kind == "text/event-stream":
         *events, done, rest = body.split(b"\n\n")
         assert (done, rest) == (b"data: [DONE]", b"")
         body = [_strict_json(event.removeprefix(b"data: ")) for event in events]
     return Reply(response.status, response.headers, body)
+
+
+def _named_events(body):
+    """Each must be two lines, even to a reader that ends a line wherever Unicode may."""
+    *frames, rest = body.decode().split("\n\n")
+    assert rest == ""
+    events = []
+    for name, data in (frame.splitlines() for frame in frames if frame != ":"):
+        events.append(_strict_json(data.removeprefix("data: ").encode()))
+        assert name == f"event: {events[-1]['type']}"
+    return events
 
 
 def _strict_json(data):

@@ -1,13 +1,16 @@
 """Runs a checked body's prompts, and has its API's format write the reply, whole or streamed."""
 
+import abc
 import asyncio
+import contextlib
+import re
 import uuid
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from lockstep.cluster.apis.core.errors import Failure, describe
+from lockstep.cluster.apis.core.events import framed
 from lockstep.cluster.apis.core.fields import blaming
 from lockstep.cluster.apis.core.unknown import Ignored, notices_of
 from lockstep.cluster.requests.replies.collect import ReplyCollector
@@ -29,6 +32,10 @@ from lockstep.protos.requests import (
 
 # Logprobs for more positions than this, or more entries in all, are formatted off the event loop.
 _INLINE_POSITIONS, _INLINE_ENTRIES = 64, 2048
+# The request layer names a chat's parts by their places in a chat completion's body.
+_CHAT_PATH = re.compile(r"\b(?:messages|tools)\[\d+\](?:\.[a-z_]+(?:\[\d+\])?)*")
+
+PULSE_S = 15.0
 
 Write = Callable[[bytes], Awaitable[None]]
 
@@ -52,6 +59,14 @@ class ReplyWriter(Protocol):
         """The events that end a stream."""
 
 
+class Pulsing(abc.ABC):
+    """A writer whose clients give up on a silent stream, as one is during a long prefill."""
+
+    @abc.abstractmethod
+    def pulse(self) -> bytes:
+        """Events that only show the stream to be alive. This may run while `events` does."""
+
+
 @dataclass(slots=True)
 class ApiCall:
     """A checked body. Whoever runs it first gives `request` an id."""
@@ -64,6 +79,26 @@ class ApiCall:
     check_size: Callable[[RequestService], Awaitable[None]] | None = None  # needs the model
     notices: Sequence[str] = ()  # each names a part of the body that has no effect
     ignored: Ignored = field(default_factory=dict)  # further notices, which a door may refuse
+    # The body's own path for each `messages[i]` and `tools[i]` of the prompt, where they differ.
+    paths: Mapping[str, str] = field(default_factory=dict)
+
+    def all_notices(self, of_layer: Iterable[str]) -> tuple[str, ...]:
+        """The request layer's come first, so that unknown fields cannot crowd them out."""
+        return sendable([*map(self._reworded, of_layer), *self.notices, *notices_of(self.ignored)])
+
+    def blamed(self, error: InvalidRequestError) -> InvalidRequestError:
+        """An error of the request layer's, as that of the body's field."""
+        message = self._reworded(str(error))
+        if self.paths and (found := _CHAT_PATH.match(str(error))):
+            return InvalidRequestError(message, self._own_path(found))
+        name = self.field_names.get(error.field or "", error.field)
+        return blaming(name, InvalidRequestError(message, error.field))
+
+    def _reworded(self, sentence: str) -> str:
+        return _CHAT_PATH.sub(self._own_path, sentence) if self.paths else sentence
+
+    def _own_path(self, found: re.Match[str]) -> str:
+        return self.paths.get(found[0].partition(".")[0], found[0])
 
 
 def prompt_ids(request_id: str, call: ApiCall) -> list[str]:
@@ -71,7 +106,7 @@ def prompt_ids(request_id: str, call: ApiCall) -> list[str]:
     return [request_id, *(f"{request_id}-{n}" for n in range(1, len(call.further_prompts) + 1))]
 
 
-@asynccontextmanager
+@contextlib.asynccontextmanager
 async def running(service: RequestService, info: ModelInfo, call: ApiCall) -> AsyncIterator["Run"]:
     """Every prompt is admitted or none is, and however this ends none is left running."""
     request, streams = call.request, []
@@ -90,10 +125,8 @@ async def running(service: RequestService, info: ModelInfo, call: ApiCall) -> As
                 further = replace(request, request_id=request_id, prompt=prompt)
                 streams.append(await service.start(further))
         except InvalidRequestError as error:
-            raise blaming(call.field_names.get(error.field or "", error.field), error) from None
-        # The request layer's notices come first, so that unknown fields cannot crowd them out.
-        of_layer = [notice for stream in streams for notice in stream.notices]
-        notices = sendable([*of_layer, *call.notices, *notices_of(call.ignored)])
+            raise call.blamed(error) from None
+        notices = call.all_notices(notice for stream in streams for notice in stream.notices)
         yield Run(writer, streams, request.params.logprobs is not None, notices)
     finally:
         for stream in streams:
@@ -134,14 +167,18 @@ class Run:
 
         Tokens coalesce while `write` waits. If it raises `ConnectionError`, so does this.
         """
+        writer = self.writer
+        pulses = asyncio.create_task(_pulse(writer, write)) if isinstance(writer, Pulsing) else None
         try:
-            if len(self.streams) == 1:
-                return self.writer.last_events(await self._relay(0, write))
-            return self.writer.last_events(await self._relay_all(write))
+            relay = self._relay(0, write) if len(self.streams) == 1 else self._relay_all(write)
+            return framed(writer.last_events(await relay))
         except ConnectionError:
             raise
         except Exception as error:
-            return self.writer.last_events(describe(error))
+            return framed(writer.last_events(describe(error)))
+        finally:
+            if pulses is not None:
+                pulses.cancel()
 
     async def _relay_all(self, write: Write) -> Usage:
         tasks = [asyncio.create_task(self._relay(n, write)) for n in range(len(self.streams))]
@@ -160,11 +197,18 @@ class Run:
                 echoed = len(delta.prompt.logprobs or ())
                 await self.writer.begin(number, delta.prompt)
             if has_logprobs and _is_heavy(delta.choices, echoed and echoed * _begin(begun, delta)):
-                await write(await asyncio.to_thread(events, number, delta))
+                await write(framed(await asyncio.to_thread(events, number, delta)))
             else:
-                await write(events(number, delta))
+                await write(framed(events(number, delta)))
         assert delta.usage is not None
         return delta.usage
+
+
+async def _pulse(writer: Pulsing, write: Write) -> None:
+    with contextlib.suppress(ConnectionError):  # the relay's own next write ends the stream
+        while True:
+            await asyncio.sleep(PULSE_S)
+            await write(framed(writer.pulse()))
 
 
 def _is_heavy(choices: list[ChoiceDelta], echoed_positions: int) -> bool:

@@ -4,6 +4,7 @@ A field that is null counts as absent. Any other is used, or is known to change 
 or is named in a notice, or is refused by name.
 """
 
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from lockstep.cluster.apis.core.fields import JsonObject
@@ -12,6 +13,8 @@ from lockstep.cluster.apis.openai import schema
 from lockstep.cluster.apis.openai.params import SAMPLING_FIELDS
 from lockstep.protos.checks import invalid
 from lockstep.protos.config import DoorConfig
+
+Reasons = Mapping[str, tuple[object, str]]
 
 # These are labels for a provider's records, and hints about speed.
 _NO_EFFECT = (
@@ -28,8 +31,8 @@ _NO_EFFECT = (
 )
 # Each of these has the value that asks for nothing, and why any other has no effect. Clients send
 # them unasked, so they are served with a notice.
-_NOTED: dict[str, tuple[object, str]] = {
-    "store": (False, "replies are never stored"),
+_NOTED: Reasons = {
+    "store": (False, "only /v1/responses stores replies"),
     "verbosity": ("medium", "ask for a length in the prompt, or set max_tokens"),
 }
 _TEXT_ONLY = "prompts and replies are text"
@@ -37,7 +40,7 @@ _NO_TRANSFERS = "no cache leaves the cluster"
 _LEAVE_OUT = "leave it out"
 # Each of these has the value that asks for nothing, and what to do instead of any other. A reply
 # without their effect would not be the one that was asked for, so they are refused.
-_REFUSED: dict[str, tuple[object, str]] = {
+_REFUSED: Reasons = {
     "audio": (None, _TEXT_ONLY),
     "chat_template": (None, "start the server with --chat-template"),
     "detokenize": (True, "set return_token_ids"),
@@ -68,11 +71,24 @@ _UNUSED: Known = dict.fromkeys((*_NO_EFFECT, *_NOTED, *_REFUSED))
 
 
 class Route:
-    """The fields that one route uses, and those that it knows."""
+    """The fields that one route uses, and those that it knows. The keywords add to the tables."""
 
-    def __init__(self, *parts: Known) -> None:
+    def __init__(
+        self,
+        *parts: Known,
+        no_effect: Sequence[str] = (),
+        noted: Reasons | None = None,
+        refused: Reasons | None = None,
+    ) -> None:
         self.uses = {name: inner for part in parts for name, inner in part.items()}
-        self.knows = {**_UNUSED, **self.uses}
+        self.no_effect = {*_NO_EFFECT, *no_effect}.difference(self.uses)
+        self.noted = self._unused({**_NOTED, **(noted or {})})
+        self.refused = self._unused({**_REFUSED, **(refused or {})})
+        self.knows = {**_UNUSED, **dict.fromkeys((*no_effect, *self.noted, *self.refused))}
+        self.knows |= self.uses
+
+    def _unused(self, reasons: Reasons) -> Reasons:
+        return {name: reason for name, reason in reasons.items() if name not in self.uses}
 
 
 COMPLETION = Route(known_in(schema.CompletionBody), SAMPLING_FIELDS)
@@ -112,14 +128,14 @@ def sort_fields(document: JsonObject, route: Route) -> Sorted:
         # To JSON, 64.0 is the integer 64.
         name: int(value) if isinstance(value, float) and value.is_integer() else value
         for name, value in only_known(document, route.knows, ignored).items()
-        if value is not None and name not in _NO_EFFECT
+        if value is not None and name not in route.no_effect
     }
-    for name, (nothing, advice) in _REFUSED.items():
-        if name not in route.uses and used.pop(name, nothing) != nothing:
+    for name, (nothing, advice) in route.refused.items():
+        if used.pop(name, nothing) != nothing:
             raise invalid(name, f"is not supported: {advice}")
     notices = [
         f"{name} has no effect: {why}"
-        for name, (nothing, why) in _NOTED.items()
+        for name, (nothing, why) in route.noted.items()
         if used.pop(name, nothing) != nothing
     ]
     return Sorted(used, notices, ignored)

@@ -52,27 +52,16 @@ class ChatFields(Strict):
         )
 
 
-class GenerationBody(Strict, kw_only=True):
-    """What completions and chat completions share."""
+class ServedBody(Strict, kw_only=True):
+    """What every API that generates takes, to say how a request is served."""
 
     model: str | None = None
     stream: bool = False
-    stream_options: StreamOptions | None = None
-    echo: bool = False
-    prompt_logprobs: TopCount | None = None
-    return_token_ids: bool = False
-    return_tokens_as_token_ids: bool = False
-    return_metrics: bool = False
     add_special_tokens: bool | None = None
     request_id: str | None = None
     priority: int = 0
     cache_salt: str | None = None
     timeout: float | None = None  # seconds
-
-    def check(self) -> None:
-        """Refuse options that the chosen kind of reply has no place for."""
-        if self.stream and self.prompt_logprobs is not None:
-            raise InvalidRequestError("prompt_logprobs needs stream=false", "prompt_logprobs")
 
     def request(self, prompt: Prompt, params: SamplingParams, clamp_max_tokens: bool) -> Request:
         """What the body asks of the request layer. Its id is empty unless the body gives one."""
@@ -87,6 +76,22 @@ class GenerationBody(Strict, kw_only=True):
             timeout_s=self.timeout,
             clamp_max_tokens=clamp_max_tokens,
         )
+
+
+class GenerationBody(ServedBody, kw_only=True):
+    """What completions and chat completions share."""
+
+    stream_options: StreamOptions | None = None
+    echo: bool = False
+    prompt_logprobs: TopCount | None = None
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    return_metrics: bool = False
+
+    def check(self) -> None:
+        """Refuse options that the chosen kind of reply has no place for."""
+        if self.stream and self.prompt_logprobs is not None:
+            raise InvalidRequestError("prompt_logprobs needs stream=false", "prompt_logprobs")
 
 
 class CompletionBody(GenerationBody):

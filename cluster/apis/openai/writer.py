@@ -8,6 +8,7 @@ import msgspec
 
 from lockstep.cluster.apis.core.errors import Failure
 from lockstep.cluster.apis.core.fields import JsonObject
+from lockstep.cluster.apis.core.gist import Gist
 from lockstep.cluster.apis.openai.schema import GenerationBody, StreamOptions
 from lockstep.cluster.apis.openai.timings import Timings
 from lockstep.protos.outputs import RequestMetrics
@@ -16,6 +17,7 @@ from lockstep.protos.requests import ChoiceDelta, RequestDelta, Usage
 _encode = msgspec.json.Encoder().encode
 
 _DONE = b"data: [DONE]\n\n"
+_BESIDE_TEXT = ("logprobs", "prompt_logprobs", "token_ids", "tool_calls", "reasoning")
 _TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -25,16 +27,33 @@ _TYPES = {
 }
 
 
-def error_body(failure: Failure) -> bytes:
+def error_details(failure: Failure) -> JsonObject:
     """An error in OpenAI's shape."""
     status = failure.status
-    details = {
+    return {
         "message": failure.message,
         "type": _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error"),
         "param": failure.field,
         "code": status,  # as in vLLM, so that an error in mid-stream has its status too
     }
-    return _encode({"error": details})
+
+
+def error_body(failure: Failure) -> bytes:
+    return _encode({"error": error_details(failure)})
+
+
+def gist(reply: JsonObject) -> Gist:
+    """Of a completion or a chat completion."""
+    choices, usage = reply["choices"], reply["usage"]
+    first = {**choices[0], **choices[0].get("message", {})}
+    has_more = len(choices) > 1 or any(map(first.get, _BESIDE_TEXT))
+    return Gist(
+        [each["message"]["content"] if "message" in each else each["text"] for each in choices],
+        [each["finish_reason"] for each in choices],
+        usage["prompt_tokens"],
+        usage["completion_tokens"],
+        has_more or any(map(reply.get, ("prompt_logprobs", "prompt_text"))),
+    )
 
 
 class OpenAiWriter(abc.ABC):

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lockstep.cluster.apis.core.fields import JsonObject
+from lockstep.cluster.apis.formats import COMPLETIONS
 from lockstep.cluster.batch.answers import Answerer, Outcome, Pace
 from lockstep.cluster.batch.bodies import Recipe, parse_body
 from lockstep.cluster.batch.identity import check_named_models, describe_change, fingerprints_of
@@ -170,11 +171,12 @@ class Verification:
 
     def _note_doubts(self, entry: Entry, row: Row, outcome: Outcome, template: str | None) -> None:
         """Mark a reply that something besides its request and the fingerprint may have shaped."""
-        body = self._recipe.with_defaults(self._recipe.own_fields(row))
-        if "messages" in body and "strftime_now" in str(body.get("chat_template") or template):
+        body = self._recipe.with_defaults(own := self._recipe.own_fields(row))
+        api = self._recipe.api(row, own)
+        if api is not COMPLETIONS and "strftime_now" in str(body.get("chat_template") or template):
             entry.doubt = "the chat template reads the clock"
         if outcome.is_cut_short:
-            params = parse_body(body, {}).request.params
+            params = parse_body(api, body, {}).request.params
             sequences = len(outcome.texts) // params.n * (params.best_of or params.n)
             entry.was_cut = entry.completion_tokens < sequences * (params.max_tokens or math.inf)
 

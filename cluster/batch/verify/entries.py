@@ -24,7 +24,15 @@ from lockstep.cluster.batch.source import Source
 from lockstep.protos.errors import ConfigError, InvalidRequestError, LockstepError
 
 # These differ from run to run. So does the model's name, if its folder lies elsewhere.
-_OF_ONE_RUN = ("id", "created", "model", "metrics", "system_fingerprint")
+_OF_ONE_RUN = (
+    "id",
+    "created",
+    "created_at",
+    "completed_at",
+    "model",
+    "metrics",
+    "system_fingerprint",
+)
 _PLACE = re.compile(r"\b(?:line|row) \d+: ")
 _LINE_END = re.compile("(?:\r\n?|\n)\ufeff*")  # the reader of CSV makes a bare LF of each
 
@@ -48,7 +56,7 @@ class Entry:
         holder = self.results
         for name in ("response", "body", "usage") if "response" in holder else ():
             holder = next(iter(_objects(holder.get(name))), {})
-        count = holder.get("completion_tokens")
+        count = holder.get("completion_tokens", holder.get("output_tokens"))
         return count if isinstance(count, int) else 0
 
 
@@ -165,6 +173,14 @@ def _lasting_part(reply: Any, entry: Entry) -> Any:
     for usage in _objects(reply.get("usage")):
         usage.pop("prompt_tokens_details", None)
         usage.pop("completion_tokens_details", None)  # an earlier release wrote none
+        usage.pop("input_tokens_details", None)
+        # A message counts the cached part of its prompt apart from the rest.
+        counts = usage.get("input_tokens"), usage.pop("cache_read_input_tokens", None)
+        if isinstance(counts[0], int) and isinstance(counts[1], int):
+            usage["input_tokens"] = counts[0] + counts[1]
+    for part in (*_objects(reply.get("output")), *_objects(reply.get("content"))):
+        part.pop("id", None)
+        part.pop("call_id", None)
     for choice in _objects(reply.get("choices")):
         for message in _objects(choice.get("message")):
             for call in _objects(message.get("tool_calls")):

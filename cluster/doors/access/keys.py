@@ -2,8 +2,11 @@
 
 import hashlib
 import hmac
+from collections.abc import Mapping
 
 from lockstep.protos.errors import AuthenticationError, ConfigError
+
+Headers = Mapping[str, str | bytes]  # HTTP's or gRPC's, in which a name in lower case is found
 
 
 def check_key_text(key: str) -> str:
@@ -19,17 +22,28 @@ class KeyCheck:
     def __init__(self, key: str | None) -> None:
         self._digest = None if key is None else _digest(check_key_text(key))
 
-    def refusal(self, authorization: str | None) -> AuthenticationError | None:
-        """Why this Authorization header does not admit its sender, if it does not."""
+    def refusal(self, headers: Headers) -> AuthenticationError | None:
+        """Why these headers do not admit their sender, if they do not."""
         if self._digest is None:
             return None
-        scheme, _, key = (authorization or "").partition(" ")
-        if scheme.lower() != "bearer":
-            return AuthenticationError("an API key is required, as `Authorization: Bearer KEY`")
+        if not (keys := _keys_in(headers)):
+            ways = "`Authorization: Bearer KEY` or `x-api-key: KEY`"
+            return AuthenticationError(f"an API key is required, as {ways}")
         # Comparing digests keeps the key's length out of the timing too.
-        if not hmac.compare_digest(_digest(key.strip()), self._digest):
+        if not any(hmac.compare_digest(_digest(key), self._digest) for key in keys):
             return AuthenticationError("the API key is wrong")
         return None
+
+    def holder(self, headers: Headers) -> bytes:
+        """Tells admitted senders apart. On an open server, each has the key that it chose."""
+        return self._digest or _digest(next(iter(_keys_in(headers)), ""))
+
+
+def _keys_in(headers: Headers) -> list[str]:
+    """Anthropic's clients send both headers if they are given both a key and a token."""
+    scheme, _, bearer = str(headers.get("authorization", "")).partition(" ")
+    keys = [bearer.strip()] if scheme.lower() == "bearer" else []
+    return [*keys, str(headers["x-api-key"]).strip()] if "x-api-key" in headers else keys
 
 
 def _digest(key: str) -> bytes:

@@ -20,8 +20,10 @@ _INLINE_BYTES = 2**14  # a larger body is checked off the event loop
 _CHUNK_BYTES = 2**16
 
 
-async def read_body(request: web.Request, parse: Callable[[dict[str, Any]], T]) -> T:
-    """What `parse` makes of the request's JSON object."""
+async def read_body(
+    request: web.Request, parse: Callable[[dict[str, Any]], T], may_be_slow: bool = False
+) -> T:
+    """What `parse` makes of the request's JSON object. It `may_be_slow` even for a small one."""
     _check_headers(request)
     try:
         # Most bodies have all arrived by now, and a timer would be wasted on them.
@@ -29,7 +31,7 @@ async def read_body(request: web.Request, parse: Callable[[dict[str, Any]], T]) 
             data = await _receive(request)
     except TimeoutError:
         raise HttpError(408, f"the body took over {BODY_TIMEOUT_S:g} s to arrive") from None
-    if len(data) <= _INLINE_BYTES:
+    if len(data) <= _INLINE_BYTES and not may_be_slow:
         return parse(_decode(data))
     return await asyncio.to_thread(lambda: parse(_decode(data)))
 

@@ -22,7 +22,7 @@ class Cors:
             return None
         asked = request.headers.get("Access-Control-Request-Headers", "")
         headers = {
-            "Access-Control-Allow-Methods": "GET, POST",
+            "Access-Control-Allow-Methods": "GET, POST, DELETE",
             "Access-Control-Allow-Headers": asked if asked.isascii() else "",
             "Access-Control-Max-Age": "600",
         }

@@ -87,9 +87,7 @@ class ModelRoutes:
 
     async def _model(self, name: str | None) -> ModelInfo:
         info = await self._service.model_info()
-        if name and name not in (*info.names, *info.adapters):
-            served = ", ".join(info.names)
-            raise UnknownModelError(f"the model {name[:200]!r} is not served; use {served}")
+        check_served(name, info)
         return info
 
     def _card(self, info: ModelInfo, name: str) -> JsonObject:
@@ -104,6 +102,13 @@ class ModelRoutes:
             "permission": [],
             "fingerprint": info.adapter_fingerprints.get(name, info.fingerprint) or None,
         }
+
+
+def check_served(name: str | None, info: ModelInfo) -> None:
+    """Refuse the name of a model that is not served."""
+    if name and name not in (*info.names, *info.adapters):
+        served = ", ".join(info.names)
+        raise UnknownModelError(f"the model {name[:200]!r} is not served; use {served}")
 
 
 def _parse_tokenize(fields: JsonObject) -> tuple[TokenizeBody, str | ChatPrompt]:

@@ -11,7 +11,7 @@ from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
 from lockstep.cluster.apis.core.errors import HttpError
-from lockstep.cluster.apis.formats import CHAT, FORMATS
+from lockstep.cluster.apis.formats import CHAT, COUNTERS, FORMATS, ApiFormat
 from lockstep.cluster.doors.access.keys import KeyCheck
 from lockstep.cluster.doors.capacity import connections_per_door
 from lockstep.cluster.doors.http import request_ids
@@ -21,6 +21,7 @@ from lockstep.cluster.doors.http.control import ControlRoutes
 from lockstep.cluster.doors.http.cors import Cors
 from lockstep.cluster.doors.http.model import ModelRoutes
 from lockstep.cluster.doors.http.notices import HttpNotices
+from lockstep.cluster.doors.http.stored import StoredResponses
 from lockstep.cluster.monitor import Monitor
 from lockstep.protos.config import DoorConfig
 from lockstep.protos.errors import StartupError
@@ -29,6 +30,7 @@ from lockstep.protos.requests import RequestService
 _BACKLOG = 4096
 _STALLED_READER_MS = 300_000
 _FLUSH_S = 1.0
+_MAIN_ROUTES = "/v1/chat/completions, /v1/completions, /v1/responses, /v1/messages and /v1/models"
 
 
 def _is_our_fault(record: logging.LogRecord) -> bool:
@@ -54,7 +56,9 @@ class HttpDoor:
         self._cors = Cors(config.allowed_origins)
         self._in_flight: set[asyncio.Task[object]] = set()
         app = web.Application(middlewares=[self._guard])
-        for route in _routes(service, monitor, config):
+        stored = StoredResponses(keys, config)
+        app.cleanup_ctx.append(stored.sweeping)
+        for route in _routes(service, monitor, stored, config):
             app.add_routes(web.route(route.method, r + route.path, route.handler) for r in roots)
         app.on_response_prepare.append(self._add_headers)
         self._runner = web.AppRunner(
@@ -87,8 +91,8 @@ class HttpDoor:
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         if (preflight := self._cors.preflight(request)) is not None:
             return preflight
-        api = self._formats.get(request.path, CHAT)  # the other routes' errors have OpenAI's shape
-        refusal = self._keys.refusal(request.headers.get("Authorization"))
+        api = self._api_at(request.path)
+        refusal = self._keys.refusal(request.headers)
         if refusal is not None and request.path not in self._public_paths:
             return error_response(api, refusal)
         task = asyncio.current_task()
@@ -103,24 +107,33 @@ class HttpDoor:
             if isinstance(error, web.HTTPMethodNotAllowed):
                 problem += f"; use {min(error.allowed_methods)}"
             else:
-                problem += "; see /v1/chat/completions, /v1/completions and /v1/models"
+                problem += f"; see {_MAIN_ROUTES}"
             return error_response(api, HttpError(error.status, problem))
         except Exception as error:
             return error_response(api, error)
         finally:
             self._in_flight.discard(task)
 
+    def _api_at(self, path: str) -> ApiFormat:
+        """The API whose errors a path has: that of the path or its parent, and else OpenAI's."""
+        return self._formats.get(path) or self._formats.get(path.rpartition("/")[0], CHAT)
+
     async def _add_headers(self, request: web.Request, response: web.StreamResponse) -> None:
         response.headers[request_ids.HEADER] = request_ids.id_for_reply(request)
         self._cors.mark(request, response)
 
 
-def _routes(service: RequestService, monitor: Monitor, config: DoorConfig) -> list[web.RouteDef]:
+def _routes(
+    service: RequestService, monitor: Monitor, stored: StoredResponses, config: DoorConfig
+) -> list[web.RouteDef]:
     notices = HttpNotices(config.strict_fields)
-    apis, model = ApiRoutes(service, notices, config), ModelRoutes(service, notices)
+    apis, model = ApiRoutes(service, notices, stored, config), ModelRoutes(service, notices)
     control = ControlRoutes(monitor)
     return [
         *(web.post(path, partial(apis.answer, api)) for path, api in FORMATS.items()),
+        *(web.post(path, partial(apis.count, *counter)) for path, counter in COUNTERS.items()),
+        web.get("/v1/responses/{id}", stored.retrieve),
+        web.delete("/v1/responses/{id}", stored.delete),
         web.get("/v1/models", model.list_models),
         web.get("/v1/models/{name:.+}", model.retrieve_model),
         web.post("/tokenize", model.tokenize),

@@ -83,8 +83,7 @@ class _KeyInterceptor(grpc.aio.ServerInterceptor):
         continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
         handler_call_details: grpc.HandlerCallDetails,
     ) -> Any:
-        header = dict(handler_call_details.invocation_metadata or ()).get("authorization")
-        refusal = self._keys.refusal(header if isinstance(header, str) else None)
+        refusal = self._keys.refusal(dict(handler_call_details.invocation_metadata or ()))
         if refusal is None or handler_call_details.method.startswith(f"/{HEALTH_SERVICE}/"):
             return await continuation(handler_call_details)
 

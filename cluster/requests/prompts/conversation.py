@@ -38,6 +38,8 @@ class Conversation:
     variables: Json
     # Among `tools` these are functions. Each has its grammar's syntax and definition, or None.
     custom_tools: dict[str, tuple[str, str] | None] = field(default_factory=dict)
+    # Those of `tools` that the template gets. The conversation itself defines any others.
+    listed_tools: list[Json] | None = None
 
 
 def read_conversation(chat: ChatPrompt) -> Conversation:
@@ -50,11 +52,14 @@ def read_conversation(chat: ChatPrompt) -> Conversation:
         raise invalid_at("continue_final_message", "needs add_generation_prompt to be false")
     messages = read_messages(chat.messages)
     tools = [] if chat.tools is None else read_objects("tools", chat.tools, MAX_TOOLS)
-    custom_tools = {}
+    custom_tools, listed = {}, []
     for index, tool in enumerate(tools):
+        is_listed = tool.pop("listed", True) is not False
         if tool.get("type") == "custom":
             tools[index], grammar = _custom_as_function(f"tools[{index}]", tool)
             custom_tools[tools[index]["function"]["name"]] = grammar
+        if is_listed:
+            listed.append(tools[index])
     mode, callable_tools = _tool_choice(chat.tool_choice, _tool_schemas(tools))
     return Conversation(
         messages,
@@ -63,6 +68,7 @@ def read_conversation(chat: ChatPrompt) -> Conversation:
         callable_tools,
         _variables(chat.chat_template_kwargs),
         custom_tools,
+        listed or None,
     )
 
 

@@ -119,7 +119,7 @@ class PromptEncoder:
             )
         conversation = read_conversation(chat)
         template = self._template(
-            chat.chat_template or self._model_source(bool(conversation.tools))
+            chat.chat_template or self._model_source(bool(conversation.listed_tools))
         )
         rendered = template.render(
             conversation, self._system, chat.add_generation_prompt, chat.continue_final_message

@@ -61,6 +61,7 @@ class _Place(NamedTuple):
     is_call: bool
     # Many publishers' templates leave out the text beside a call, as their models were trained.
     is_beside_call: bool = False
+    is_later_system: bool = False  # of a system message that follows another role's
 
 
 class _Plan(NamedTuple):
@@ -89,7 +90,7 @@ class ChatTemplate:
         messages = [self._forms.place_thoughts(message) for message in conversation.messages]
         if not self._knows_developer:
             messages = with_role(("developer",), "system", messages)
-        tools, own, listed = conversation.tools, conversation.variables, ""
+        tools, own, listed = conversation.listed_tools, conversation.variables, ""
         if tools and (form := self._listing_format) is not None:
             listed, tools = listing(tools, form), None
         has_system = messages[0]["role"] in ("system", "developer")
@@ -164,7 +165,8 @@ class ChatTemplate:
             text = templates.render(self.source, self._variables(messages, given))
         except InvalidRequestError:
             return _Plan(rewrites, math.inf)
-        lost = set(range(len(places))).difference(map(int, _MARK.findall(text)))
+        shown = list(map(int, _MARK.findall(text)))
+        lost = set(range(len(places))).difference(shown)
         turns = {number for number in lost if not places[number].is_beside_call}
         if not turns.isdisjoint(numbers):  # a call may show by its name or its id alone
             turns -= set(map(int, _NAME_MARK.findall(text)))
@@ -172,6 +174,7 @@ class ChatTemplate:
             calls = (call for message in messages for call in message.get("tool_calls", ()))
             ids = zip(numbers, (str(call.get("id")) for call in calls), strict=False)
             turns -= {number for number, call_id in ids if call_id in words}
+        turns.update(_moved_up(shown, places))
         paths = tuple(dict.fromkeys(places[number].path for number in sorted(lost)))
         return _Plan(rewrites, len(turns), paths, _TOOL_MARK in text.lower())
 
@@ -185,7 +188,7 @@ class ChatTemplate:
             more = len(plan.lost) - _MAX_NAMED
             named = ", ".join(plan.lost[:_MAX_NAMED]) + (f" and {more} more" if more > 0 else "")
             yield f"the chat template leaves this out of the prompt: {named}"
-        if conversation.tools and not plan.shows_tools:
+        if conversation.listed_tools and not plan.shows_tools:
             yield TOOLS_AS_TEXT if self._listing_format else TOOLS_UNSEEN
         for field, words in _READ_AS.items():
             is_read = any(word in self.source for word in words)
@@ -212,6 +215,15 @@ def _missing_from(prompt: str, messages: list[Json]) -> Iterator[str]:
             return
 
 
+def _moved_up(shown: list[int], places: list[_Place]) -> Iterator[int]:
+    """Later system messages that are shown before an earlier turn, at the cost of its pages."""
+    earliest = len(places)  # of the marks that follow in the text
+    for number in reversed(shown):
+        if earliest < number < len(places) and places[number].is_later_system:
+            yield number
+        earliest = min(earliest, number)
+
+
 def _rewritten(messages: list[Json], rewrites: Iterable[Rewrite]) -> list[Json]:
     for rewrite in rewrites:
         messages = rewrite.apply(messages)
@@ -226,10 +238,12 @@ def _marked(messages: list[Json], adds_system: bool) -> tuple[list[Json], list[_
         places.append(place)
         return f"zq{len(places) - 1}qz"
 
-    marked = []
+    marked, has_begun = [], False
     for index, message in enumerate(messages, -adds_system):
         path = f"messages[{index}]" if index >= 0 else "sys_prompt"
-        content = _Place(f"{path}.content", False, "tool_calls" in message)
+        is_system = message["role"] in ("system", "developer")
+        has_begun = has_begun or not is_system
+        content = _Place(f"{path}.content", False, "tool_calls" in message, is_system and has_begun)
         parts = [text_part(mark(content)) if p["text"].strip() else p for p in message["content"]]
         thoughts = {key: "a" for key in REASONING_KEYS if message.get(key)}
         calls = []

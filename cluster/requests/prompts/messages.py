@@ -9,6 +9,7 @@ from typing import Any
 from lockstep.cluster.requests.bounds.limits import MAX_MESSAGES, MAX_ROLE_CHARS, MAX_TOOLS
 from lockstep.cluster.requests.bounds.plain_json import plain_copy
 from lockstep.cluster.requests.parsers.output import CUSTOM_KEY
+from lockstep.cluster.requests.prompts.headers import without_headers
 from lockstep.protos.bounded_json import JsonGauge
 from lockstep.protos.errors import InvalidRequestError
 
@@ -87,6 +88,9 @@ def _message(path: str, given: Json, gauge: JsonGauge) -> Json:
         raise invalid_at(f"{path}.content", "is missing")
     content = message.get("content") or message.get("refusal") or message.get("content", "")
     message["content"] = _parts(f"{path}.content", content)
+    if role in ("system", "developer"):
+        parts = ({**part, "text": without_headers(part["text"])} for part in message["content"])
+        message["content"] = [part for part in parts if part["text"] is not None]
     calls = read_objects(f"{path}.tool_calls", message.pop("tool_calls", []), MAX_TOOLS)
     if calls:
         message["tool_calls"] = [

@@ -4,6 +4,7 @@ import http.client
 import logging
 import socket
 import ssl
+from unittest import mock
 
 import grpc
 import pytest
@@ -27,10 +28,10 @@ WRONG = ["", KEY, f"Basic {KEY}", "Bearer", f"Bearer {KEY}0", f"Bearer {KEY[:-1]
 
 def test_every_route_but_health_needs_the_key(serve):
     site = serve(api_key=KEY)
-    for route in _routes(site.layer, site.monitor, DoorConfig()):
+    for route in _routes(site.layer, site.monitor, mock.Mock(), DoorConfig()):
         path, body = route.path.replace("{name:.+}", "x"), {} if route.method == "POST" else None
         for header in [*WRONG, b"Bearer \xff"]:
-            status = site.ask(path, body, {"Authorization": header}).status
+            status = site.ask(path, body, {"Authorization": header}, route.method).status
             assert status == (200 if path in ("/health", "/ping") else 401), (path, header)
         assert site.monitor.stopping is False
         assert site.ask(path, body, {"Authorization": f"bearer {KEY}"}).status != 401

@@ -1,7 +1,10 @@
 """Real processes of a real model are killed, stopped and stuck in mid-answer."""
 
 import os
+import re
 import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -11,7 +14,9 @@ from lockstep.kernels.cpu.isa import ISA_VARIABLE, supported_isas
 from lockstep.protos.config import RouterConfig
 from lockstep.protos.errors import UnavailableError
 from lockstep.protos.sampling import StructuredOutputsParams
+from tests.support.agents import AGENT_TEMPLATE, AGENTS
 from tests.support.cluster.clusters import (
+    PATIENCE_S,
     all_ready,
     billed,
     cluster_config,
@@ -29,6 +34,7 @@ from tests.support.cluster.shared_ray import run_as_driver
 
 pytestmark = pytest.mark.cluster
 
+MODEL = "distilbert/distilgpt2"
 SCHEMA = {"type": "array", "items": {"enum": ["red", "green", "blue"]}, "minItems": 30}
 KINDS = [
     {"temperature": 0, "ignore_eos": True},
@@ -44,7 +50,7 @@ REQUESTS = [
 @pytest.fixture(scope="module")
 def cluster(ray_address):
     config = cluster_config(
-        "distilbert/distilgpt2",
+        MODEL,
         RouterConfig(heartbeat_timeout_s=6, step_timeout_s=12),
         address=ray_address,
         name="failover",
@@ -52,6 +58,8 @@ def cluster(ray_address):
         replicas=2,
         max_num_batched_tokens=64,
         max_num_seqs=32,
+        # For this model, each of those markers would be seven tokens of a short context.
+        chat_template=re.sub(r"<\|im_\w+\|>", "", AGENT_TEMPLATE),
     )
     with launch(config) as cluster:
         yield cluster
@@ -117,6 +125,66 @@ def test_an_engine_thread_alone_is_stuck(cluster, client, undisturbed, ray_addre
         run_as_driver(ray_address, code)
 
     lose_a_group(prepare, cluster, client, undisturbed)
+
+
+def painter(kind, cluster, colours, system="Be brief."):
+    """An agent with a tool whose one argument is this many colours."""
+    listed = {**SCHEMA, "minItems": colours, "maxItems": colours}
+    schema = {"type": "object", "properties": {"colours": listed}, "required": ["colours"]}
+    tool = {
+        "name": "paint",
+        "description": "",
+        "parameters": schema | {"additionalProperties": False},
+    }
+    return kind(cluster.http_url, MODEL, system, [tool])
+
+
+def test_the_three_chat_apis_give_the_same_text_and_calls_through_a_failover(cluster, undisturbed):
+    def ask(kind, force, stream, on_event=lambda: None):
+        options = {"limit": 400, "force": force} if force else {"limit": 60, "ignore_eos": True}
+        agent = painter(kind, cluster, 15).say("Paint the fence.")
+        salt = f"{kind}{force}{stream}"  # with no page in common, they spread over both groups
+        return agent.turn(stream, on_event=on_event, seed=3, cache_salt=salt, **options)
+
+    group = (status := all_ready(cluster, 2))["groups"][0]
+    failovers = scrape(cluster.http_url)[0]["request_failovers_total"]
+    cases = [(kind, force) for force in (None, "paint") for kind in AGENTS]
+    midway = threading.Barrier(6, lambda: os.kill(group["ranks"][0]["pid"], signal.SIGKILL))
+
+    def disturbed(case):
+        first = iter([midway.wait])
+        return ask(*case, True, lambda: next(first, bool)(PATIENCE_S))
+
+    with ThreadPoolExecutor(6) as pool:
+        whole = list(pool.map(lambda case: ask(*case, False), cases))
+        streamed = list(pool.map(disturbed, cases))
+    assert streamed == whole == [whole[0]] * 3 + [whole[3]] * 3
+    assert whole[0].output_tokens == 60 and len(whole[3].calls[0][1]["colours"]) == 15
+    until(lambda: scrape(cluster.http_url)[0]["request_failovers_total"] > failovers, "some moved")
+    all_ready(cluster, 2, newer_than=newest_epoch(status))
+
+
+def test_an_agents_turns_find_their_earlier_prompts_cached_through_each_api(cluster, undisturbed):
+    def converse(kind):
+        """Of the prompt tokens that an earlier turn had sent, the share that was cached."""
+        system = f"You are {kind.__name__}. " + "Paint all that you are shown, and say so. " * 16
+        agent, replies = painter(kind, cluster, 1, system), []
+        for number in range(5):
+            if number == 2:
+                agent.say("The paint is running low.", role="system")
+            agent.say(f"Paint fence {number}.")
+            replies.append(agent.turn(stream=True, force="paint", limit=120, seed=number))
+            replies.append(agent.answer_calls("Painted.").turn(limit=4, seed=number))
+        assert all(reply.calls for reply in replies[::2])
+        resent = [earlier.prompt_tokens for earlier in replies[:-1]]
+        found = (reply.cached_tokens for reply in replies[1:])
+        return sum(map(min, found, resent)) / sum(resent)
+
+    all_ready(cluster, 2)
+    with ThreadPoolExecutor(3) as pool:
+        shares = list(pool.map(converse, AGENTS))
+    print("cached:", *(f"{share:.1%}" for share in shares))
+    assert min(shares) >= 0.9
 
 
 def test_the_stats_actor_is_killed(cluster, client, undisturbed):

@@ -106,6 +106,43 @@ def files():
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES)
+def test_rows_of_the_agents_apis_are_answered_and_verified(run, cluster, suffix):
+    bodies = [
+        ("/v1/responses", {"input": "Hi"}),
+        ("/v1/messages", {"messages": HELLO}),
+        ("/v1/responses", {"input": "Look", "tools": [{"type": "function", "name": "look"}]}),
+        ("/v1/messages", {"messages": HELLO, "tools": [{"name": "look", "input_schema": {}}]}),
+        ("/v1/responses", {"input": "Hi", "max_output_tokens": 2}),
+        ("/v1/messages", {"messages": HELLO, "max_tokens": 2}),
+        ("/v1/responses", {"input": "Hi", "previous_response_id": "resp_1"}),
+    ]
+    rows = [{"custom_id": n, "url": url, "body": body} for n, (url, body) in enumerate(bodies)]
+    write_jsonl(Path("in.jsonl"), rows)
+    job = f"-i in.jsonl -o out{suffix}"
+    assert "7 rows, 1 error" in run(f"batch {job} --max-tokens 99")[1]
+    written = read_output(Path(f"out{suffix}"))
+    assert "needs stored responses" in str(written[6]["error"])
+    if suffix == ".jsonl":
+        replies = [row["response"]["body"] for row in written[:4]]
+        assert replies[2]["output"][0]["arguments"] == '{"at": "sky"}'
+        assert replies[3]["content"][0]["input"] == {"at": "sky"}
+    else:
+        reasons = [row["finish_reason"] for row in written[:6]]
+        assert reasons == ["stop", "stop", "tool_calls", "tool_calls", "length", "length"]
+        assert [bool(row["details"]) for row in written[:4]] == [False, False, True, True]
+    cluster.backend.cached_tokens += 1
+    status, said = run(f"verify {job}")
+    assert status == 0 and "7 of 7 rows hold" in said
+
+    def edit(rows):
+        rows[:] = json.loads(json.dumps(rows).replace("sky", "sea"))
+
+    edit_rows(f"out{suffix}", edit)
+    status, said = run(f"verify {job}")
+    assert status == 1 and "3 of 7 rows hold, 4 do not hold" in said
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
 def test_every_kind_of_request_holds_and_nothing_is_written(run, cluster, suffix):
     write_requests()
     job = f"-i in.jsonl -o out{suffix}"

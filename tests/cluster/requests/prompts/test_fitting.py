@@ -57,6 +57,8 @@ LAST_SYSTEM_WINS = (
     "{{ (messages | selectattr('role', 'eq', 'system') | list or [{}])[-1].content }}"
 )
 LAST_SYSTEM_WINS += each("{% if m.role != 'system' %}" + TEXT + CALLS + "{% endif %}")
+SYSTEMS_FIRST = each("{{ m.content if m.role == 'system' }}")
+SYSTEMS_FIRST += each("{% if m.role != 'system' %}" + TEXT + CALLS + "{% endif %}")
 TWO_ROLES = each("{% if m.role in ('user', 'assistant') %}" + TEXT + "{% endif %}")
 ALTERNATES = each(refuse("m.role != loop.cycle('user', 'assistant')") + TEXT)
 NINE_CHARACTER_IDS = each(
@@ -82,6 +84,7 @@ HABITS = [
     *(OPEN, LOOPS_OVER_PARTS, FIRST_PART, USER_PARTS, ONE_SYSTEM, SKIPS_LATER_SYSTEM),
     *(LAST_SYSTEM_WINS, TWO_ROLES, ALTERNATES, NINE_CHARACTER_IDS, ONE_CALL, FIRST_CALL),
     *(ARGUMENT_ITEMS, ARGUMENT_TEXT, NULL_CONTENT, CALLS_OR_TEXT, NAMED_RESULTS, ONE_PREFACE),
+    SYSTEMS_FIRST,
 ]
 
 
@@ -168,6 +171,7 @@ def test_what_a_template_can_show_it_shows_with_no_notice(source, messages, prom
         (TWO_ROLES, [SYSTEM, USER], "<user>S\n\nU", ["for system messages"]),
         (ALTERNATES, [SYSTEM, DEVELOPER, USER], "<user>S\n\nD\n\nU", ["for system messages"]),
         (ONE_SYSTEM, [SYSTEM, USER, SYSTEM], "<system>S<user>U<user>S", ["later system"]),
+        (SYSTEMS_FIRST, [SYSTEM, USER, SYSTEM], "S<user>U<user>S", ["later system"]),
         (TWO_ROLES, [say("narrator", "N")], "<user>narrator: N", ["other roles"]),
         (ALTERNATES, [ANSWER, USER], "<user> <assistant>A<user>U", ["blank"]),
         (
@@ -198,6 +202,35 @@ def test_what_is_moved_or_left_out_is_named(source, messages, prompt, notices):
     assert encoded.text == prompt
     for pattern, notice in zip(notices, encoded.notices, strict=True):
         assert re.search(pattern, notice)
+
+
+@pytest.mark.parametrize("source", HABITS, ids=range(len(HABITS)))
+def test_a_later_system_message_leaves_the_prompt_before_it_as_it_was(source):
+    before = [SYSTEM, USER, ANSWER]
+    later = encode(source, [*before, say("system", "Later"), USER])
+    assert later.text.startswith(encode(source, before).text) and "Later" in later.text
+
+
+HEADER = "x-anthropic-billing-header: cc_version=2.1.328.a3f; cc_entrypoint=cli; cch=1b2c3;"
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        parts(HEADER, "S"),
+        parts("S", HEADER),
+        f"{HEADER}\n\nS",
+        f"{HEADER}S",
+        f"{HEADER[:-1]}\r\nX-Anthropic-Other: any words\nS",
+    ],
+)
+def test_a_billing_header_is_no_part_of_a_system_prompt(content):
+    assert encode(OPEN, [say("system", content)]).text == "<system>S"
+
+
+def test_what_only_resembles_a_billing_header_stays():
+    messages = [say("system", f"x-axis: time\n{HEADER}"), say("user", HEADER)]
+    assert encode(OPEN, messages).text == f"<system>x-axis: time\n{HEADER}<user>{HEADER}"
 
 
 def random_conversation(rng):
