@@ -76,8 +76,10 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     target_compile_options(avx512 PRIVATE -Wno-uninitialized -Wno-maybe-uninitialized)
   endif()
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
-  add_isa(neon)
-  add_isa(neon_dotprod -march=armv8.2-a+dotprod)
+  # On Arm, GCC moves a tile's loads so far ahead that its sums no longer fit in the registers.
+  set(keep_order $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
+  add_isa(neon ${keep_order})
+  add_isa(neon_dotprod ${keep_order} -march=armv8.2-a+dotprod)
 endif()
 
 if(NOT LOCKSTEP_PYTHON_MODULE)

@@ -8,7 +8,7 @@ from decimal import ROUND_HALF_EVEN, Context, Decimal
 from functools import lru_cache
 
 # Part of every fingerprint. It rises with each change that alters a bit of any logit or sample.
-ARITHMETIC_VERSION = 1
+ARITHMETIC_VERSION = 2
 
 
 def _context() -> Context:

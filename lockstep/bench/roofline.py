@@ -8,10 +8,8 @@ from lockstep.workers.architectures.families import describe
 from lockstep.workers.architectures.recurrent import LayerDeltaNet, LayerRecurrence
 from lockstep.workers.loading.adapters import layer_matrices
 
-# Integer multiply-adds in the time of one f32 FMA, for weights of 4 and of 8 bits. A product of
-# bytes does four, and one of 16-bit values two. AVX2's product of bytes saturates on 8-bit weights.
-_INTEGER_SPEEDUPS = {"avx512": {4: 4, 8: 4}, "avx2": {4: 4, 8: 2}, "neon_dotprod": {4: 4, 8: 4}}
-_WIDENING_SPEEDUPS = {4: 2, 8: 2}
+# These do four multiply-adds of bytes in the time of one f32 FMA. The others do at most two.
+_MULTIPLY_BYTES = ("avx512", "avx2", "neon_dotprod")
 _PACKED_BITS = 12
 
 
@@ -49,18 +47,18 @@ class ModelCost:
         shape = describe(model.hf_config)
         layer_weights = sum(m.outputs * m.inputs for m in layer_matrices(shape).values())
         head_weights = shape.vocab_size * shape.embedding_size
-        speedups = _INTEGER_SPEEDUPS.get(isa, _WIDENING_SPEEDUPS)
+        speedup = 4 if isa in _MULTIPLY_BYTES else 2
         float_bits = 32 if model.dtype == "float32" else _PACKED_BITS if pack_weights else 16
         layers, head = Matrices(layer_weights, float_bits), Matrices(head_weights, float_bits)
         if stored := shape.integers:
             scale_bits = 32 / stored.group_size if stored.group_size else 0
-            layers = Matrices(layer_weights, stored.bits + scale_bits, speedups[stored.bits])
+            layers = Matrices(layer_weights, stored.bits + scale_bits, speedup)
         elif model.quantization == "int4":
-            layers = Matrices(layer_weights, 5, speedups[4])
+            layers = Matrices(layer_weights, 5, speedup)
         elif model.quantization == "int8":
-            layers = Matrices(layer_weights, 8.5, speedups[8])
+            layers = Matrices(layer_weights, 8.5, speedup)
         if model.quantization:
-            head = Matrices(head_weights, 8.5, speedups[8])
+            head = Matrices(head_weights, 8.5, speedup)
         head_dims = sum(layer.head_dim or shape.head_dim for layer in shape.attention_layers)
         state_bytes = state_flops = 0
         for layer in shape.layers:

@@ -92,7 +92,7 @@ int choose_window(const char* panel, Index inputs) {
   Bits lost = {};
   for (Index k = 0; k < inputs; k += ceil_div(inputs, kSampleSteps)) {
     const Octets step = as_bf16<T>(panel, k, lost) & 127;
-    UNROLL for (Index i = 1; i < Index(sizeof(Vec)); i += 2) ++counts[step[i]];
+    UNROLL for (Index i = 1; i < Index(sizeof(Vec)); i += 2)++ counts[step[i]];
   }
   int most = -1, first = 0, last = 0;
   for (int lowest = 0; lowest <= 128 - kWindow; ++lowest) {

@@ -184,7 +184,7 @@ struct Isa {
   Index (*fp4_row_bytes)(const Panels&);
   void (*quantize_fp4_row)(const Panels&, const float* x, char* out);
   void (*multiply_minifloats)(const Product&, Index row, Index rows, Index strip, char* scratch);
-  Index (*strip_ways)(Index rows);
+  Index (*strip_ways)(const Panels&, Index rows);
   Index (*strip_scratch_bytes)(const Product&, Index rows);
   void (*multiply)(const Product&, Index row, Index rows, Index strip, char* scratch);
 

@@ -150,51 +150,78 @@ INLINE void kept_tile(const Product& job, Index row, Lookahead ahead, Vec* out, 
 // Exact integer sums within a group, and one chain of FMAs across the groups.
 template <class T, int R, int P>
 NOINLINE void integer_tile(const Product& job, Index row, Index panel, Lookahead ahead, Vec* out) {
-  using Group = typename T::Group;
+  constexpr Index kQuads = kGroup / 4;
   constexpr Index kLines = (T::kHeaderBytes + T::kGroupBytes + kCacheLine - 1) / kCacheLine;
-  const Index panel_bytes = job.weight.panel_bytes, gap_bytes = job.gap * panel_bytes;
+  const Index panel_bytes = job.weight.panel_bytes, gap_bytes = ahead.gap_bytes;
   const char *w = job.weight.data + panel * panel_bytes, *end = w + panel_bytes, *header = w;
-  const Group* x[R];
-  UNROLL for (int r = 0; r < R; ++r) x[r] = (const Group*)input_row(job, row + r);
+  const QuantizedGroup* x[R];
+  UNROLL for (int r = 0; r < R; ++r) x[r] = (const QuantizedGroup*)input_row(job, row + r);
   UNROLL for (int i = 0; i < R * 2 * P; ++i) out[i] = Vec{};
+  Masks masks;
+  in_memory(masks);
   const Index header_groups = job.weight.header_groups;
   for (Index left = 0; w < end; w += T::kGroupBytes, --left) {
     const char* line = ahead.at;
-    UNROLL for (Index i = 0; i < kLines; ++i, line += ahead.step) {
-      UNROLL for (int p = 0; p < P; ++p) fetch(line + p * gap_bytes);
-    }
     ahead.at += ahead.step * T::kGroupBytes / kCacheLine;
     if (left == 0) {
       header = w, left = header_groups, w += T::kHeaderBytes;
       ahead.at += ahead.step * T::kHeaderBytes / kCacheLine;
     }
     Ints dots[R][2 * P];
-    clear(dots);
-    T::template dot<R, P>(w, gap_bytes, x, dots);
-    Vec scales[2 * P], zeros[2 * P];
-    UNROLL for (int p = 0; p < P; ++p) {
-      T::load_header(header + p * gap_bytes, scales + 2 * p, zeros + 2 * p);
-    }
-    UNROLL for (int r = 0; r < R; ++r) {
-      UNROLL for (int v = 0; v < 2 * P; ++v) {
-        Vec dot = to_floats(T::total(dots[r][v]));
-        if (T::kHasZero) dot = fma(-zeros[v], splat(x[r]->sum), dot);
-        out[r * 2 * P + v] = fma(dot, scales[v] * x[r]->scale, out[r * 2 * P + v]);
+    UNROLL for (Index quad = 0; quad < kQuads; ++quad) {
+      UNROLL for (Index i = 0; i < kLines; ++i) {
+        if (i * kQuads / kLines != quad) continue;
+        UNROLL for (int p = 0; p < P; ++p) fetch(line + p * gap_bytes);
+        line += ahead.step;
       }
-      ++x[r];
+      Ints weights[2 * P];
+      UNROLL for (int v = 0; v < 2 * P; ++v) {
+        weights[v] = T::weights(w + v / 2 * gap_bytes, v % 2, quad, masks);
+      }
+      UNROLL for (int r = 0; r < R; ++r) {
+        const Ints input = load_quad(x[r]->values + 4 * quad);
+        UNROLL for (int v = 0; v < 2 * P; ++v) {
+          if (quad == 0) dots[r][v] = (T::kHasZero ? 0 : x[r]->total) + Ints{};
+          dots[r][v] = (T::kShort ? dot_short : dot_int8)(dots[r][v], weights[v], input);
+        }
+      }
+      reload();
     }
+    UNROLL for (int p = 0; p < P; ++p) {
+      Vec scales[2], zeros[2], products[R][2];
+      T::load_header(header + p * gap_bytes, scales, zeros);
+      UNROLL for (int r = 0; r < R; ++r) {
+        UNROLL for (int half = 0; half < 2; ++half) {
+          const Ints sums = dots[r][2 * p + half];
+          Vec& dot = products[r][half] = to_floats(T::kShort ? total_short(sums) : sums);
+          if (T::kHasZero) dot = fma(zeros[half], splat(read<float>(&x[r]->total)), dot);
+        }
+      }
+      UNROLL for (int r = 0; r < R; ++r) {
+        const Vec scale = splat(x[r]->scale);
+        UNROLL for (int half = 0; half < 2; ++half) {
+          Vec& sum = out[(r * P + p) * 2 + half];
+          sum = fma(products[r][half], scales[half] * scale, sum);
+        }
+      }
+    }
+    UNROLL for (int r = 0; r < R; ++r)++ x[r];
+    reload();
   }
 }
 
 // As many rows as leave room in the registers for P panels' sums, a step of their weights, an
 // input and a mask.
 template <int P>
-constexpr int kMostRows = min(kTileRows, (kRegisters - 2 * P - 2) / (2 * P));
+constexpr int kMostRows = max(1, min(kTileRows, (kRegisters - 2 * P - 2) / (2 * P)));
+
+// Four streams, each fetched less far ahead, read faster than three on the AVX2 CPU that was timed.
+constexpr int kMostWays = kLanes == 8 ? 4 : 3;
 
 // Runs P panels over all the rows, in tiles of nearly equal height.
 template <class T, int P>
 void multiply_strip(const Product& job, Index row, Index rows, Index panel, char* scratch) {
-  constexpr Index kStreamAheadBytes = P == 1 ? 4096 : 768;
+  constexpr Index kStreamAheadBytes = P == 1 ? 4096 : P > 2 && kMostWays == 4 ? 384 : 768;
   const Index tiles = ceil_div(rows, kMostRows<P>), panel_bytes = job.weight.panel_bytes;
   const char* w = job.weight.data + panel * panel_bytes;
   for (Index p = 0; p < P; ++p) fetch_columns(job, panel + p * job.gap);
@@ -206,13 +233,14 @@ void multiply_strip(const Product& job, Index row, Index rows, Index panel, char
         ceil_div(kCacheLine, tiles), job.gap * panel_bytes};
     Vec sums[kMostRows<P> * 2 * P];
     with_count<kMostRows<P>>(height, [&](auto r) {
-      if constexpr (requires { typename T::Group; }) {
+      if constexpr (requires { T::kIsInteger; }) {
         integer_tile<T, r.value, P>(job, row, panel, ahead, sums);
       } else if constexpr (std::is_same_v<T, Compact>) {
         // Keeping pays from three tiles on. Those are all of nearly the full height.
         if constexpr (P < 3 && r.value >= kMostRows<P> - 2) {
           if (tiles > 2 && tile > 0) return kept_tile<r.value, P>(job, row, ahead, sums, scratch);
-          if (tiles > 2) return compact_tile<r.value, P, true>(job, row, panel, ahead, sums, scratch);
+          if (tiles > 2)
+            return compact_tile<r.value, P, true>(job, row, panel, ahead, sums, scratch);
         }
         compact_tile<r.value, P, false>(job, row, panel, ahead, sums, nullptr);
       } else if constexpr (requires { T::kOwnTile; }) {
@@ -227,9 +255,13 @@ void multiply_strip(const Product& job, Index row, Index rows, Index panel, char
 }
 
 // With few rows memory is the limit, and a core needs several streams to reach it.
-Index strip_ways(Index rows) {
+Index strip_ways(const Panels& w, Index rows) {
+  // A small matrix would have too few strips of four for its threads to get equal shares.
+  if (rows == 1 && w.count >= 128 && w.format <= Format::kAffine8) return kMostWays;
   if (rows <= kMostRows<3>) return 3;
-  return rows <= 2 * kMostRows<2> || kMostRows<2> == kTileRows ? 2 : 1;
+  // A second tile would unpack the weights again.
+  const Index tiles = w.windows || w.format == Format::kInt4 ? 1 : 2;
+  return rows <= tiles * kMostRows<2> || kMostRows<2> == kTileRows ? 2 : 1;
 }
 
 Index strip_scratch_bytes(const Product& job, Index rows) {
@@ -244,8 +276,8 @@ void multiply(const Product& job, Index row, Index rows, Index strip, char* scra
     if (strip >= job.gap) {
       return multiply_strip<T, 1>(job, row, rows, strip + (job.ways - 1) * job.gap, scratch);
     }
-    with_count<3>(job.ways,
-                  [&](auto p) { multiply_strip<T, p.value>(job, row, rows, strip, scratch); });
+    with_count<kMostWays>(
+        job.ways, [&](auto p) { multiply_strip<T, p.value>(job, row, rows, strip, scratch); });
   };
   if (job.weight.windows) return run(Compact());
   const Format format = job.weight.format;

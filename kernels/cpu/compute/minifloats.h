@@ -229,11 +229,11 @@ struct Fp4 {
       const Fp4Inputs& group = *own;
       Ints dots[2] = {};
       UNROLL for (int quad = 0; quad < 4; ++quad) {
-        const Ints input = read<std::int32_t>(group.values + 4 * quad) + Ints{};
-        UNROLL for (int v = 0; v < 2; ++v) dots[v] = dot_int4(dots[v], weights[quad][v], input);
+        const Ints input = load_quad(group.values + 4 * quad);
+        UNROLL for (int v = 0; v < 2; ++v) dots[v] = dot_short(dots[v], weights[quad][v], input);
       }
       UNROLL for (int v = 0; v < 2; ++v) {
-        const Ints dot = total_int4(dots[v]) + group.offset;
+        const Ints dot = total_short(dots[v]) + group.offset;
         sums[v] = fma(to_floats(dot), scales[v] * group.scale, sums[v]);
       }
     }

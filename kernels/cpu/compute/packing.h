@@ -13,27 +13,13 @@ INLINE Index source_row(bool gated, Index panel, Index column) {
   return gated ? panel * kLanes + column % kLanes : panel * kPanelWidth + column;
 }
 
-// Exchanges the blocks of kDistance lanes that lie off the diagonal, and then the smaller ones.
-template <int kDistance = kLanes / 2, int... kLane>
-INLINE void transpose_square(Bits (&rows)[kLanes], std::integer_sequence<int, kLane...> lanes) {
-  UNROLL for (int i = 0; i < kLanes; ++i) {
-    if (i & kDistance) continue;
-    const Bits a = rows[i], b = rows[i + kDistance];
-    rows[i] =
-        __builtin_shufflevector(a, b, (kLane & kDistance ? kLanes + kLane - kDistance : kLane)...);
-    rows[i + kDistance] =
-        __builtin_shufflevector(a, b, (kLane & kDistance ? kLanes + kLane : kLane + kDistance)...);
-  }
-  if constexpr (kDistance > 1) transpose_square<kDistance / 2>(rows, lanes);
-}
-
 // Copies kGroup 16-bit values from each of `from` to out[step][slot]. They move in pairs.
 INLINE void transpose_halves(const char* const (&from)[kPanelWidth], char* out) {
   for (Index at = 0; at < 2 * kGroup; at += sizeof(Vec)) {
     Bits pairs[2][kLanes];
     UNROLL for (int odd = 0; odd < 2; ++odd) {
       UNROLL for (int i = 0; i < kLanes; ++i) pairs[odd][i] = read<Bits>(from[2 * i + odd] + at);
-      transpose_square(pairs[odd], std::make_integer_sequence<int, kLanes>());
+      transpose_square(pairs[odd]);
     }
     UNROLL for (int i = 0; i < kLanes; ++i, out += 2 * sizeof(Vec)) {
       write(out, (pairs[0][i] & 0xffff) | pairs[1][i] << 16);

@@ -13,22 +13,22 @@ INLINE Vec poison(const FloatGroup& w, int half) {
 
 void quantize_int8(const FloatGroup& w, char* header) {
   char* group = header + Int8::kHeaderBytes;
-  constexpr Index kDepth = Int8::kDepth;
-  typedef Int8::Word Words __attribute__((vector_size(kLanes * kDepth)));
   Bits scales[2];
   for (int half = 0; half < 2; ++half) {
     Vec top = {};
     for (Index k = 0; k < kGroup; ++k) top = larger(top, magnitude(w[k][half]));
+    Vec least = larger(top / 127.0f, splat(1e-30f));
+    least *= larger(splat(1), strand_excess([&](Index k) { return w[k][half]; }, 1.0f / least));
     // Rounded up to a bf16, so that no value is clipped.
-    const Vec scale = (Vec)(((Bits)larger(top / 127.0f, splat(1e-30f)) + 0xffff) & 0xffff0000);
+    const Vec scale = (Vec)(((Bits)least + 0xffff) & 0xffff0000);
     const Vec inverse = 1.0f / scale;
     scales[half] = (Bits)(scale + poison(w, half)) >> 16;
-    for (Index k = 0; k < kGroup; k += kDepth) {
+    for (Index k = 0; k < kGroup; k += 4) {
       Bits word = {};
-      for (Index i = 0; i < kDepth; ++i) {
+      for (Index i = 0; i < 4; ++i) {
         word |= ((Bits)(nearest_ints(w[k + i][half] * inverse) + kInt8Zero) & 0xff) << (8 * i);
       }
-      write(group + Int8::offset(half * kLanes, k), __builtin_convertvector(word, Words));
+      write(group + Int8::offset(half * kLanes, k), word);
     }
   }
   write(header, scales[0] | scales[1] << 16);
@@ -48,8 +48,8 @@ Grid search_grid(const FloatGroup& w, int half) {
   const Vec range = larger(high - low, splat(1e-6f)), mean_w = sum_w / float(kGroup);
   Grid best = {range / 15.0f, -low * 15.0f / range};
   Vec best_gain = {};
-  static constexpr float kTrials[][2] = {{15, 0},       {14.6, -0.2}, {15.4, 0}, {15.4, 0.4},
-                                         {15.8, 0.4},   {16, 0.2},    {16, 0.8}, {16.6, 0.8}};
+  static constexpr float kTrials[][2] = {{15, 0},     {14.6, -0.2}, {15.4, 0}, {15.4, 0.4},
+                                         {15.8, 0.4}, {16, 0.2},    {16, 0.8}, {16.6, 0.8}};
   for (const auto& [levels, clipped] : kTrials) {
     const Vec inverse = levels / range, zero = -low * inverse - clipped;
     Vec sum_q = {}, sum_qq = {}, sum_qw = {};
@@ -69,7 +69,6 @@ Grid search_grid(const FloatGroup& w, int half) {
 
 void quantize_int4(const FloatGroup& w, char* header) {
   char* group = header + Int4::kHeaderBytes;
-  constexpr Index kHalf = Int4::kHalf;
   for (int half = 0; half < 2; ++half) {
     const Grid grid = search_grid(w, half);
     char *scale = header + half * kLanes * 2, *zero = scale + Int4::kHeaderBytes / 2;
@@ -79,9 +78,9 @@ void quantize_int4(const FloatGroup& w, char* header) {
     const auto level = [&](Index k) {
       return (Bits)nearest_ints(clamp(fma(w[k][half], inverse, shift), 0, 15)) & 15;
     };
-    for (Index k = 0; k < kHalf; k += 4) {
+    for (Index k = 0; k < kGroup; k += 8) {
       Bits word = {};
-      for (Index i = 0; i < 4; ++i) word |= (level(k + i) | level(k + i + kHalf) << 4) << (8 * i);
+      for (Index i = 0; i < 4; ++i) word |= (level(k + i) | level(k + i + 4) << 4) << (8 * i);
       write(group + Int4::offset(half * kLanes, k), word);
     }
   }

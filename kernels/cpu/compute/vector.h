@@ -8,10 +8,11 @@
 //                          entry `i` is entry 0 plus `i % 8`, plus 128 from 8 on
 //   low_bytes_times_128    of each 16 bits, the low byte with its sign, times 128
 //   look_up_bytes          each byte, from 0 to 15, picks one of a table's 16
-//   load_int8, dot_int8    each lane adds the products of its 4 / sizeof(Int8Operand) weights,
-//                          stored with kInt8Zero added, and as many activations
-//   dot_int4, total_int4   the same over one group, for four weights from 0 to 15 to a lane, or
-//                          over half a group for weights up to 24
+//   load_quad              four activations, for every lane of the products below
+//   dot_int8               each lane adds the products of four weights, stored with kInt8Zero
+//                          added, and four activations, of which each pair is within ±128 together
+//   dot_short              the same where each pair's running sum ends within 16 bits. Its sums
+//                          start from zero or `short_sums`, and `total_short` gives their value.
 //
 // docs/kernels.md defines every result, and none may depend on kLanes.
 #pragma once
@@ -110,6 +111,24 @@ INLINE V swap_lanes(V v, std::integer_sequence<int, kLane...>) {
 #else
   return __builtin_shuffle(v, Ints{(kLane ^ kDistance)...});
 #endif
+}
+
+// Exchanges the blocks of kDistance lanes that lie off the diagonal, and then the smaller ones.
+template <int kDistance = kLanes / 2, int... kLane>
+INLINE void transpose_square(Bits (&rows)[kLanes], std::integer_sequence<int, kLane...> lanes) {
+  UNROLL for (int i = 0; i < kLanes; ++i) {
+    if (i & kDistance) continue;
+    const Bits a = rows[i], b = rows[i + kDistance];
+    rows[i] =
+        __builtin_shufflevector(a, b, (kLane & kDistance ? kLanes + kLane - kDistance : kLane)...);
+    rows[i + kDistance] =
+        __builtin_shufflevector(a, b, (kLane & kDistance ? kLanes + kLane : kLane + kDistance)...);
+  }
+  if constexpr (kDistance > 1) transpose_square<kDistance / 2>(rows, lanes);
+}
+
+INLINE void transpose_square(Bits (&rows)[kLanes]) {
+  transpose_square(rows, std::make_integer_sequence<int, kLanes>());
 }
 
 // Combines the lanes in a fixed tree.

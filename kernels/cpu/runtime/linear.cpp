@@ -70,7 +70,7 @@ void run_linear(Device& device, const Matrix& x, std::span<const Part> parts, co
   Index rows = 0, tasks = 0, scratch_bytes = 0;
   for (const Part& part : parts) {
     if (part.rows == 0 || part.weight->count == 0) continue;
-    const Index ways = device.isa.strip_ways(part.rows);
+    const Index ways = device.isa.strip_ways(*part.weight, part.rows);
     const Product job = {.weight = *part.weight,
                          .x = reinterpret_cast<const char*>(x.data + part.x_column),
                          .x_stride_bytes = x.stride * Index(sizeof(float)),
@@ -100,7 +100,7 @@ void run_linear(Device& device, const Matrix& x, std::span<const Part> parts, co
 }
 
 void forecast_linear(Device& device, Index rows, const Panels& weight) {
-  const Index ways = device.isa.strip_ways(rows);
+  const Index ways = device.isa.strip_ways(weight, rows);
   device.pool.forecast.set(weight.data, ways, weight.count / ways * weight.panel_bytes);
 }
 

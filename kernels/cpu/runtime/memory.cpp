@@ -68,7 +68,8 @@ void Arena::shrink(std::shared_ptr<char>& memory, Index bytes, Index kept) {
     return;
   }
   // Whole huge pages go back to the system, which clears them. What is around them is cleared here.
-  char *first = memory.get() + ceil_div(kept, 64) * 64, *end = memory.get() + ceil_div(bytes, 64) * 64;
+  char* first = memory.get() + ceil_div(kept, 64) * 64;
+  char* end = memory.get() + ceil_div(bytes, 64) * 64;
   const Index head = std::min<Index>(-std::uintptr_t(first) % kHugePage, end - first);
   Index middle = (end - first - head) / kHugePage * kHugePage;
   if (middle > 0 && madvise(first + head, middle, MADV_DONTNEED) != 0) middle = 0;

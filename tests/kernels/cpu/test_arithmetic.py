@@ -94,7 +94,7 @@ def test_matrices(kernels, width):
     quantization = width if width.startswith("int") else None
     stored = from_numpy(weight).to(getattr(torch, "float32" if quantization else width))
     if quantization:
-        plain = specified.integer_product(x, *getattr(specified, width)(weight))
+        plain = specified.integer_product(x, *getattr(specified, width)(weight), int(width[-1]))
     else:
         plain = chain(x[:, None], stored.float().numpy())
     x, options = from_numpy(x), {"quantization": quantization}
@@ -103,6 +103,24 @@ def test_matrices(kernels, width):
     assert_same_bits(got, specified.ACTIVATIONS["relu"](plain + bias))
     got = linear(kernels, x, stored, gate=stored.flip(0), activation="silu", **options)
     assert_same_bits(got, specified.ACTIVATIONS["silu"](plain[:, ::-1]) * plain)
+
+
+def test_no_sum_of_8_bit_products_overflows(kernels):
+    """A row times itself, or its opposite, is the greatest product that a row of its length has."""
+    steps = np.arange(608)
+    sparse = [steps % 32 < count for count in range(1, 33)] + [steps % 4 < 2, steps % 2 == 0]
+    # Rounding lengthens some of these as far as it can: their values fall just above a half.
+    tilted = 1 + np.outer(np.linspace(0, 0.1, 60), steps % 32 < 4)
+    x = F(np.concatenate([sparse, tilted, 1 + values("x", 20, 608), values("y", 20, 608)]))
+    x = np.concatenate([x, -x])
+    expected = specified.integer_product(x, *specified.int8(x), 8)
+    assert_same_bits(linear(kernels, from_numpy(x), from_numpy(x), quantization="int8"), expected)
+    levels, ones = np.full((2, 608), 255, np.uint8), np.ones((2, 19), F)
+    levels[1] = 0
+    matrix = IntegerMatrix(*map(from_numpy, (levels, ones, ones)), 8, 32)
+    rows, out = token_rows(kernels, len(x)), nans(len(x), 2)
+    kernels.linear(rows, from_numpy(x), kernels.pack_integers(matrix), out)
+    assert_same_bits(out, specified.checkpoint_product(x, levels, ones, ones, 32, 8))
 
 
 @pytest.mark.parametrize("bits", [4, 8])
@@ -114,7 +132,9 @@ def test_a_checkpoints_integers(kernels, bits):
     matrix = IntegerMatrix(*map(from_numpy, (levels, scales, zeros)), bits, 64, from_numpy(order))
     rows, out = token_rows(kernels, len(x)), nans(len(x), 37)
     kernels.linear(rows, from_numpy(x), kernels.pack_integers(matrix), out)
-    assert_same_bits(out, specified.checkpoint_product(x[:, order], levels, scales, zeros, 64))
+    assert_same_bits(
+        out, specified.checkpoint_product(x[:, order], levels, scales, zeros, 64, bits)
+    )
     zeros[5, 1] = 0.3
     with pytest.raises(ValueError, match="no fraction"):
         kernels.pack_integers(matrix)

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from lockstep.kernels.cpu.backend import CpuKernels
+from lockstep.kernels.extensions import Routing
 from tests.support.cpu.steps import linear, loaded_step, nans, randn, token_rows
 
 HALVES = [torch.bfloat16, torch.float16]
@@ -105,7 +106,7 @@ def test_packed_and_plain_experts_mix(kernels, plain):
 
     def mixed(kernels):
         rows, routes, out = token_rows(kernels, 40), kernels.new_routes(40, 3, 2), nans(40, 64)
-        kernels.route(rows, scores, routes, True)
+        kernels.route(rows, scores, routes, Routing(True))
         kernels.combine(
             rows, x, routes, kernels.join_experts(list(map(kernels.pack, weights))), out
         )

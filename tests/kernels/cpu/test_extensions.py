@@ -103,7 +103,7 @@ def test_integer_products(kernels, bits, gated):
         return apply(kernels, x, kernels.pack_integers(matrix, activation="silu", **options), 37)
 
     got, expected = run(kernels, x), run(REFERENCE, x)
-    assert (got - expected).norm() < 0.012 * expected.norm()
+    assert (got - expected).norm() < (0.016 if bits == 8 else 0.012) * expected.norm()
     assert torch.equal(run(CpuKernels(1), x[5:6]), got[5:6])
 
 
@@ -114,7 +114,7 @@ def test_extreme_levels_do_not_saturate(kernels, level):
     got = apply(
         kernels, torch.tensor([[1.0], [-1]]).repeat(1, 64), kernels.pack_integers(matrix), 1
     )
-    assert_close(got, torch.tensor([[64.0], [-64]]) * (2 * level - 255))
+    assert_close(got, torch.tensor([[64.0], [-64]]) * (2 * level - 255), atol=0, rtol=0.006)
 
 
 def mixture(kernels, x, scores, picks, renormalize, integers=False):

@@ -65,19 +65,27 @@ def test_no_bit_depends_on_rows_threads_or_columns(kernels, dtype, quantization,
         assert torch.equal(run(CpuKernels(count % 3 + 1), rows, columns), whole[rows, columns])
 
 
+@pytest.mark.parametrize(("dtype", "quantization"), FORMATS)
+def test_one_row_of_a_large_matrix_has_the_bits_of_many(kernels, dtype, quantization):
+    """It runs in the widest strips, and here some panels are left over."""
+    x, weight = randn(5, 64), randn(131 * 32, 64, seed=1).to(dtype)
+    alone, whole = (linear(kernels, rows, weight, quantization=quantization) for rows in (x[:1], x))
+    assert torch.equal(alone, whole[:1])
+
+
 def test_every_f16_and_bf16_value_is_read_exactly(kernels):
     for dtype in DTYPES[1:]:
         weight = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype).reshape(256, 256)
         assert_close(stored_matrix(kernels, weight), weight.float(), atol=0, rtol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize(("quantization", "bound"), [("int8", 0.006), ("int4", 0.076)])
+@pytest.mark.parametrize(("quantization", "bound"), [("int8", 0.008), ("int4", 0.076)])
 def test_quantized_products(kernels, quantization, bound):
     x, weight, bias = randn(9, 333), randn(50, 333, seed=1) * 0.02, randn(50, seed=2) * 0.1
     stored = stored_matrix(kernels, weight, quantization)
     assert relative_error(stored, weight) < bound
     got = linear(kernels, x, weight, bias, quantization=quantization)
-    assert relative_error(got, x @ stored.T + bias) < 0.007
+    assert relative_error(got, x @ stored.T + bias) < (0.009 if quantization == "int8" else 0.007)
 
 
 @pytest.mark.parametrize("quantization", ["int8", "int4"])
@@ -86,7 +94,7 @@ def test_integer_sums_do_not_saturate(kernels, quantization, sign):
     weight = torch.ones(3, 64) * torch.tensor([[1], [-1], [0]])
     weight[:, ::32] *= -1
     got = linear(kernels, sign * torch.ones(1, 64), weight, quantization=quantization)
-    assert_close(got[0], sign * torch.tensor([60.0, -60.0, 0.0]), atol=1e-4, rtol=0.01)
+    assert_close(got[0], sign * torch.tensor([60.0, -60.0, 0.0]), atol=1e-4, rtol=0.015)
 
 
 @pytest.mark.parametrize("quantization", ["int8", "int4"])

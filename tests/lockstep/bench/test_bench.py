@@ -35,7 +35,7 @@ AWQ = {"hf_overrides": {"quantization_config": {"quant_method": "awq", "group_si
     [
         ({}, "avx2", 12, 12, 1),
         ({"dtype": "float32"}, "avx2", 32, 32, 1),
-        ({"quantization": "int8"}, "avx2", 8.5, 8.5, 2),
+        ({"quantization": "int8"}, "portable", 8.5, 8.5, 2),
         ({"quantization": "int8"}, "avx512", 8.5, 8.5, 4),
         ({"quantization": "int4"}, "avx2", 5, 8.5, 4),
         (AWQ, "neon", 4.5, 12, 2),

@@ -99,10 +99,18 @@ def in_groups(rows):
     return np.pad(rows, ((0, 0), (0, -rows.shape[1] % 32))).reshape(len(rows), -1, 32)
 
 
+def strand_excess(t):
+    """Of groups along the last axis."""
+    strands = np.moveaxis(t.reshape(*t.shape[:-1], 8, 2, 2), -2, 0).reshape(2, *t.shape[:-1], 16)
+    return np.sqrt(chain(strands, strands).max(0)) / F(179)
+
+
 def int8(weight):
     """Levels [outputs, groups, 32], and scales and zeros [outputs, groups]."""
     w = in_groups(weight)
-    fraction, exponent = np.frexp(np.maximum(abs(w).max(-1) / F(127), F(1e-30)))
+    least = np.maximum(abs(w).max(-1) / F(127), F(1e-30))
+    least = least * np.maximum(F(1), strand_excess(w * (F(1) / least)[..., None]))
+    fraction, exponent = np.frexp(least)
     scale = np.ldexp(np.ceil(fraction * F(256)), exponent - 8)
     return np.rint(w * (F(1) / scale)[..., None]), scale, np.zeros_like(scale)
 
@@ -131,10 +139,14 @@ def int4(weight):
     return levels(F(1) / scale, zero), scale, zero
 
 
-def integer_product(x, levels, scales, zeros):
+def integer_product(x, levels, scales, zeros, bits):
     s = F(0)
     for g, group in enumerate(np.moveaxis(in_groups(x), 1, 0)):
         a = np.maximum(abs(group).max(1, keepdims=True) / F(127), F(1e-30))
+        if bits == 8:
+            t = group * (F(1) / a)
+            pair = np.maximum(abs(t[:, ::2] + t[:, 1::2]).max(1), F(127))
+            a = a * np.maximum(pair / F(127), strand_excess(t))[:, None]
         q = np.rint(group * (F(1) / a)).astype(np.int64)
         a = np.where(np.isfinite(a), a, F("nan"))
         d = fma(-zeros[:, g], q.sum(1, keepdims=True), q @ levels[:, g].astype(np.int64).T)
@@ -142,11 +154,11 @@ def integer_product(x, levels, scales, zeros):
     return s
 
 
-def checkpoint_product(x, levels, scales, zeros, group_size):
+def checkpoint_product(x, levels, scales, zeros, group_size, bits):
     factor = np.ldexp(F(1), np.maximum(np.frexp(abs(scales).max(1))[1] - 1, -112) - 14)
     own = np.arange(0, levels.shape[1], 32) // group_size
     scales = f16(scales / factor[:, None])
-    return integer_product(x, in_groups(levels), scales[:, own], zeros[:, own]) * factor
+    return integer_product(x, in_groups(levels), scales[:, own], zeros[:, own], bits) * factor
 
 
 def small_floats(codes, exponent_bits, mantissa_bits):

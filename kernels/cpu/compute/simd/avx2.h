@@ -27,31 +27,35 @@ INLINE Ints look_up_window(Ints table, Ints places) {
   return (Ints)_mm256_shuffle_epi8((__m256i)table, (__m256i)places);
 }
 
-// The byte product saturates on full-range int8, so both sides are widened to 16 bits.
-using Int8Operand = std::int16_t;
-constexpr int kInt8Zero = 0;
+// The product of bytes is of unsigned by signed ones, so weights are stored with 128 added. It adds
+// up each pair in 16 bits, and would saturate on a pair of activations beyond ±128.
+constexpr int kInt8Zero = 128;
 
-INLINE Ints load_int8(const void* p) {
-  return (Ints)_mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i*)p));
+INLINE Ints load_quad(const void* p) {
+  std::int32_t quad;
+  __builtin_memcpy(&quad, p, sizeof quad);
+  return quad + Ints{};
+}
+
+INLINE Ints total_short(Ints sums) {
+  return (Ints)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1));
 }
 
 INLINE Ints dot_int8(Ints sum, Ints w, Ints x) {
-  sum += (Ints)_mm256_madd_epi16((__m256i)w, (__m256i)x);
+  sum += total_short((Ints)_mm256_maddubs_epi16((__m256i)w, (__m256i)x));
   // Left free, the compiler regroups integer sums into trees that do not fit in the registers.
   asm("" : "+x"(sum));
   return sum;
 }
 
-// A group fits in 16 bits: 16 products of at most 15 * 127 go to each half of a lane.
-INLINE Ints dot_int4(Ints sum, Ints w, Ints x) {
-  sum = (Ints)_mm256_add_epi16((__m256i)sum, _mm256_maddubs_epi16((__m256i)w, (__m256i)x));
-  asm("" : "+x"(sum));
-  return sum;
+// These sums wrap around, which does no harm to one that ends within 16 bits.
+INLINE Ints dot_short(Ints sums, Ints w, Ints x) {
+  sums = (Ints)_mm256_add_epi16((__m256i)sums, _mm256_maddubs_epi16((__m256i)w, (__m256i)x));
+  asm("" : "+x"(sums));
+  return sums;
 }
 
-INLINE Ints total_int4(Ints sum) {
-  return (Ints)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(1));
-}
+INLINE Ints short_sums(Ints first, Ints second) { return (first & 0xffff) | second << 16; }
 
 INLINE Ints low_bytes_times_128(Ints v) {
   return (Ints)_mm256_maddubs_epi16(_mm256_set1_epi16(128), (__m256i)v);

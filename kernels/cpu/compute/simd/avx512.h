@@ -26,17 +26,21 @@ INLINE Ints look_up_window(Ints table, Ints places) {
 }
 
 // VNNI multiplies unsigned by signed bytes, so weights are stored with 128 added.
-using Int8Operand = std::int8_t;
 constexpr int kInt8Zero = 128;
 
-INLINE Ints load_int8(const void* p) { return (Ints)_mm512_loadu_si512(p); }
+INLINE Ints load_quad(const void* p) {
+  std::int32_t quad;
+  __builtin_memcpy(&quad, p, sizeof quad);
+  return quad + Ints{};
+}
 
 INLINE Ints dot_int8(Ints sum, Ints w, Ints x) {
   return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)w, (__m512i)x);
 }
 
-INLINE Ints dot_int4(Ints sum, Ints w, Ints x) { return dot_int8(sum, w, x); }
-INLINE Ints total_int4(Ints sum) { return sum; }
+INLINE Ints dot_short(Ints sums, Ints w, Ints x) { return dot_int8(sums, w, x); }
+INLINE Ints short_sums(Ints first, Ints second) { return first + second; }
+INLINE Ints total_short(Ints sums) { return sums; }
 
 INLINE Ints low_bytes_times_128(Ints v) {
   return (Ints)_mm512_maddubs_epi16(_mm512_set1_epi16(128), (__m512i)v);

@@ -25,15 +25,23 @@ INLINE Ints look_up_window(Ints table, Ints places) {
   return (Ints)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)places);
 }
 
-using Int8Operand = std::int8_t;
 constexpr int kInt8Zero = 0;
 
-INLINE Ints load_int8(const void* p) { return (Ints)vld1q_s8((const std::int8_t*)p); }
+INLINE Ints load_quad(const void* p) {
+#ifdef __ARM_FEATURE_DOTPROD
+  // The dot product reads only the first lane, so nothing need be copied to the others.
+  Ints quad;
+  asm("ldr %s0, %1" : "=w"(quad) : "m"(*(const std::int32_t*)p));
+  return quad;
+#else
+  return vld1q_dup_s32((const std::int32_t*)p);
+#endif
+}
 
 INLINE Ints dot_int8(Ints sum, Ints w, Ints x) {
   const int8x16_t a = (int8x16_t)w, b = (int8x16_t)x;
 #ifdef __ARM_FEATURE_DOTPROD
-  return vdotq_s32(sum, a, b);
+  return vdotq_laneq_s32(sum, a, b, 0);
 #else
   // Two products of at most 128 * 127 fit in 16 bits.
   const int16x8_t low = vmull_s8(vget_low_s8(a), vget_low_s8(b));
@@ -41,8 +49,9 @@ INLINE Ints dot_int8(Ints sum, Ints w, Ints x) {
 #endif
 }
 
-INLINE Ints dot_int4(Ints sum, Ints w, Ints x) { return dot_int8(sum, w, x); }
-INLINE Ints total_int4(Ints sum) { return sum; }
+INLINE Ints dot_short(Ints sums, Ints w, Ints x) { return dot_int8(sums, w, x); }
+INLINE Ints short_sums(Ints first, Ints second) { return first + second; }
+INLINE Ints total_short(Ints sums) { return sums; }
 
 INLINE Ints low_bytes_times_128(Ints v) { return (Ints)((int16x8_t)v << 8 >> 1); }
 

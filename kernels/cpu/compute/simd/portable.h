@@ -86,26 +86,28 @@ INLINE Ints look_up_window(Ints table, Ints places) {
   return ((places & 0x07070707) + (table[0] & 0xff) * 0x01010101) | (places & 0x08080808) << 4;
 }
 
-using Int8Operand = std::int8_t;
 constexpr int kInt8Zero = 0;
 
-INLINE Ints load_int8(const void* p) {
-  Ints v;
-  __builtin_memcpy(&v, p, sizeof v);
-  return v;
+INLINE Ints load_quad(const void* p) {
+  std::int32_t quad;
+  __builtin_memcpy(&quad, p, sizeof quad);
+  return quad + Ints{};
 }
 
-INLINE Ints dot_int8(Ints sum, Ints w, Ints x) {
+// Two products of at most 128 * 127 fit in 16 bits. Longer sums may wrap around on their way.
+INLINE Ints dot_short(Ints sums, Ints w, Ints x) {
   using Shorts = std::int16_t __attribute__((vector_size(16)));
+  using Wrapping = std::uint16_t __attribute__((vector_size(16)));
   const auto even = [](Ints v) { return (Shorts)v << 8 >> 8; };
   const auto odd = [](Ints v) { return (Shorts)v >> 8; };
-  // Two products of at most 128 * 127 fit in 16 bits.
-  const Ints pairs = (Ints)(even(w) * even(x) + odd(w) * odd(x));
-  return sum + (pairs << 16 >> 16) + (pairs >> 16);
+  return (Ints)((Wrapping)sums + (Wrapping)(even(w) * even(x) + odd(w) * odd(x)));
 }
 
-INLINE Ints dot_int4(Ints sum, Ints w, Ints x) { return dot_int8(sum, w, x); }
-INLINE Ints total_int4(Ints sum) { return sum; }
+INLINE Ints short_sums(Ints first, Ints second) { return (first & 0xffff) | second << 16; }
+INLINE Ints total_short(Ints sums) { return (sums << 16 >> 16) + (sums >> 16); }
+INLINE Ints dot_int8(Ints sum, Ints w, Ints x) {
+  return sum + total_short(dot_short(Ints{}, w, x));
+}
 
 INLINE Ints low_bytes_times_128(Ints v) {
   using Shorts = std::int16_t __attribute__((vector_size(16)));
