@@ -4,7 +4,6 @@
 
 #undef _mm512_cvtps_ph
 #define _mm512_fmadd_ps simde_mm512_fmadd_ps
-#define _mm512_loadu_si512 simde_mm512_loadu_si512
 #define _mm512_shuffle_epi8 simde_mm512_shuffle_epi8
 #define _mm512_maddubs_epi16 simde_mm512_maddubs_epi16
 #define _mm512_set1_epi16 simde_mm512_set1_epi16
