@@ -94,7 +94,8 @@ def test_integer_sums_do_not_saturate(kernels, quantization, sign):
     weight = torch.ones(3, 64) * torch.tensor([[1], [-1], [0]])
     weight[:, ::32] *= -1
     got = linear(kernels, sign * torch.ones(1, 64), weight, quantization=quantization)
-    assert_close(got[0], sign * torch.tensor([60.0, -60.0, 0.0]), atol=1e-4, rtol=0.015)
+    # Under int8 both sides have levels near 45, so each may be rounded by one part in 90.
+    assert_close(got[0], sign * torch.tensor([60.0, -60.0, 0.0]), atol=1e-4, rtol=2 / 90)
 
 
 @pytest.mark.parametrize("quantization", ["int8", "int4"])
