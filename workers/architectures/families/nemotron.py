@@ -2,11 +2,16 @@
 
 from dataclasses import replace
 
-from lockstep.workers.architectures.architecture import ACTIVATIONS, Architecture, TensorNames
+from lockstep.workers.architectures.architecture import (
+    ACTIVATIONS,
+    Architecture,
+    LayerAttention,
+    TensorNames,
+)
 from lockstep.workers.architectures.draft_heads import DraftHead, mtp_head
 from lockstep.workers.architectures.families.llama import llama
 from lockstep.workers.architectures.mixture import Mixture, MixtureNames, read_sigmoid_mixture
-from lockstep.workers.architectures.recurrent import read_mamba2
+from lockstep.workers.architectures.recurrent import LayerRecurrence, read_mamba2
 from lockstep.workers.architectures.settings import Settings
 
 DEFAULTS = {
@@ -42,7 +47,10 @@ def nemotron_h(config: Settings) -> Architecture:
     config.forbid("attention_bias", "sliding_window", "rope_scaling")
     pattern = _pattern(config)
     model = llama(config.with_values(num_hidden_layers=len(pattern), mlp_bias=None))
-    mixers = {"M": read_mamba2(config), "*": replace(model.attention_layers[0], rope=None)}
+    mixers: dict[str, LayerAttention | LayerRecurrence] = {
+        "M": read_mamba2(config),
+        "*": replace(model.attention_layers[0], rope=None),
+    }
     return replace(
         model,
         names=NAMES,

@@ -5,12 +5,17 @@ On text, the three axes of Qwen3.5's M-RoPE hold one position, which makes it pl
 
 from dataclasses import replace
 
-from lockstep.workers.architectures.architecture import Architecture, TensorNames, without_towers
+from lockstep.workers.architectures.architecture import (
+    Architecture,
+    LayerAttention,
+    TensorNames,
+    without_towers,
+)
 from lockstep.workers.architectures.draft_heads import DraftHead, mtp_head
 from lockstep.workers.architectures.families.llama import llama
 from lockstep.workers.architectures.families.qwen import with_experts
 from lockstep.workers.architectures.mixture import Mixture, MixtureNames, read_mixture
-from lockstep.workers.architectures.recurrent import read_delta_net
+from lockstep.workers.architectures.recurrent import LayerRecurrence, read_delta_net
 from lockstep.workers.architectures.settings import Settings
 
 NAMES = TensorNames(
@@ -69,7 +74,7 @@ def _hybrid(config: Settings, fused: bool) -> Architecture:
     if not config.flag("attn_output_gate", True):
         config.refuse("attn_output_gate", "is not supported")
     model = llama(config)
-    mixers = {
+    mixers: dict[str, LayerAttention | LayerRecurrence] = {
         "linear_attention": read_delta_net(config, fused),
         "full_attention": replace(model.attention_layers[0], gated=True),
     }
