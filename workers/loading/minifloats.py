@@ -7,7 +7,6 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -40,11 +39,9 @@ def find_minifloats(
     if isinstance(checkpoint, DummyCheckpoint):
         if form is None or _NEVER_DUMMY.fullmatch(source.name):
             return None
-        spellings = reduce(
-            lambda names, prefix: [*names, *(prefix + name for name in names)],
-            reversed(architecture.names.prefixes),
-            [source.name],
-        )
+        spellings = [source.name]  # A config names its modules with any of their prefixes.
+        for prefix in reversed(architecture.names.prefixes):
+            spellings += [prefix + name for name in spellings]
         scheme = form.scheme_for(spellings)
         return scheme and DummyMinifloats(checkpoint, source, scheme)
     weight = source.name if source.stacked else f"{source.name}.weight"

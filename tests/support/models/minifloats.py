@@ -17,6 +17,7 @@ from safetensors.torch import load_file, save_file
 from lockstep.kernels.extensions import MinifloatMatrix
 
 E4M3 = torch.float8_e4m3fn
+E8M0 = getattr(torch, "float8_e8m0fnu", torch.uint8)  # torch 2.6 lacks the type.
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 LINEARS = r".*layers\..*(_proj|w[123])"
 
@@ -57,7 +58,7 @@ LAYOUTS = {
     "fp8-block-e8m0": Layout(
         _FP8 | {"weight_block_size": [24, 48], "scale_fmt": "ue8m0"},
         block=(24, 48),
-        scale_type=torch.float8_e8m0fnu,
+        scale_type=E8M0,
         scale="weight_scale_inv",
     ),
     "fp8-tensor": Layout(
