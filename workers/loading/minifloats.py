@@ -43,7 +43,7 @@ def find_minifloats(
         for prefix in reversed(architecture.names.prefixes):
             spellings += [prefix + name for name in spellings]
         scheme = form.scheme_for(spellings)
-        return scheme and DummyMinifloats(checkpoint, source, scheme)
+        return DummyMinifloats(checkpoint, source, scheme) if scheme else None
     weight = source.name if source.stacked else f"{source.name}.weight"
     for codes in (f"{weight}_packed", f"{weight}_blocks", weight):
         if checkpoint.stores(codes) and checkpoint.dtype_of(codes) in (_E4M3, torch.uint8):
