@@ -36,6 +36,14 @@ def test_a_small_request_is_answered_beside_a_large_one(load, num_pages, groups)
         check_fairness(cluster, load)
 
 
+@pytest.mark.parametrize("load", LOADS)
+def test_a_small_request_is_answered_by_a_hybrid_that_has_few_slots(load):
+    shape = Shape(1, 2000, seats=30, step_tokens=48, max_model_len=512, state_slots=40)
+    cluster = Cluster(Network(0), shape)
+    cluster.network.run(1.0)
+    check_fairness(cluster, load)
+
+
 def test_a_seed_repeats_itself():
     assert simulate(5) == simulate(5)
 

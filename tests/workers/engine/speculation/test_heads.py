@@ -3,6 +3,7 @@ logits are compared with its publisher's definition, and a planted one must be a
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -19,6 +20,8 @@ from tests.support.models.checkpoints import VOCAB_SIZE, tiny_checkpoint
 from tests.support.models.decoding import random_tokens
 from tests.support.models.draft_heads import TAPS, Eagle3, Mtp, reference_logits
 from tests.support.models.hybrids import HYBRIDS, hybrid_checkpoint
+from tests.support.models.minifloats import minifloat_checkpoint
+from tests.support.models.quantized import quantize_checkpoint
 from tests.support.models.shapes import DEEPSEEK, SIGMOID_EXPERTS
 
 STEM = tuple(random_tokens(40, VOCAB_SIZE))
@@ -147,6 +150,28 @@ def test_eagle3_beside_layers_that_give_back_their_pages(tmp_path, monkeypatch):
 def test_mtp_gives_the_logits_of_its_definition(name, tmp_path, monkeypatch):
     served, ranks = MTPS[name].save(tmp_path / "model"), 1 + list(MTPS).index(name) % 2
     check_guesses(served, SpeculativeConfig("mtp"), MTPS[name], monkeypatch, ranks)
+
+
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [("deepseek-v3", "fp8-block"), ("qwen3.5-moe", "modelopt-nvfp4"), ("eagle3", "gptq4")],
+)
+def test_a_quantized_head_gives_the_logits_of_its_values(name, layout, tmp_path):
+    if name == "eagle3":
+        head = Eagle3(deep_llama(), "speculators").save(tmp_path / "head")
+        folders = quantize_checkpoint(head, layout, tmp_path)
+        runs = [(deep_llama(), SpeculativeConfig("eagle3", str(folder))) for folder in folders]
+    else:
+        folders = minifloat_checkpoint(MTPS[name].save(tmp_path / "model"), tmp_path, layout)
+        runs = [(folder, SpeculativeConfig("mtp")) for folder in folders]
+    logits = []
+    for served, speculative in runs:
+        with started_engine(served, 1, speculative, kernel_backend="reference") as engine:
+            engine._speculator._drafter.cost = 0.0
+            run(engine, [replace(SUBMISSIONS[0], task=TokenSampling(3, ignore_eos=True))])
+            assert engine.load.draft_tokens == 1
+            logits.append(engine._speculator._drafter._executor.runner._decoder.logits[0].clone())
+    torch.testing.assert_close(*logits, atol=2e-3, rtol=0)
 
 
 WIDTH = 192
