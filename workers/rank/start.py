@@ -236,7 +236,7 @@ def _log_pool(
 def _log_slots(layout: PoolLayout, slot_bytes: int, config: GroupConfig) -> None:
     slots, seats = layout.state_slots, layout.limits.max_seqs
     logger.info(
-        "Recurrent state: %d slots of %.1f MiB (%.2f GiB a rank)",
+        "Recurrent state: %d slots of %.2f MiB (%.2f GiB a rank)",
         slots,
         slot_bytes / 2**20,
         slots * slot_bytes / 2**30,

@@ -96,7 +96,7 @@ class PagePool:
 
     def refresh(self, key: bytes) -> None:
         """Make a cached page the last to be evicted."""
-        if (page := self._page_of.get(key)) in self._evictable:
+        if (page := self._page_of.get(key, -1)) in self._evictable:
             self._evictable.move_to_end(page)
 
     def pin(self, key: bytes) -> None:
