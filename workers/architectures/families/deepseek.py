@@ -72,7 +72,8 @@ def glm4_moe_lite(config: Settings) -> Architecture:
 
 def mtp(config: Settings, model: Architecture) -> DraftHead:
     """One more layer like the model's last, numbered on from it."""
-    config.count("num_nextn_predict_layers", 1)
+    if not config.count("num_nextn_predict_layers", 1, least=0):
+        config.refuse("num_nextn_predict_layers", "says that this checkpoint has no MTP head")
     count, mixture = len(model.layers), model.mixture
     if mixture and config.count("first_k_dense_replace", 0, least=0) > count:
         mixture = replace(mixture, dense_layers=frozenset({count}))

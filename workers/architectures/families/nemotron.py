@@ -66,7 +66,8 @@ def nemotron_h(config: Settings) -> Architecture:
 
 def mtp(config: Settings, model: Architecture) -> DraftHead:
     """A few layers with a pattern of their own: in published models, attention and then experts."""
-    config.count("num_nextn_predict_layers", 0)
+    if not config.count("num_nextn_predict_layers", 0, least=0):
+        config.refuse("num_nextn_predict_layers", "says that this checkpoint has no MTP head")
     key = "mtp_layers_block_type"
     if "mtp_hybrid_override_pattern" in config and key not in config:
         key = "mtp_hybrid_override_pattern"

@@ -270,7 +270,7 @@ def test_a_head_is_refused_in_a_pipeline(tmp_path):
 def test_mtp_is_refused_where_the_family_or_the_checkpoint_has_no_head():
     with pytest.raises(ModelError, match=r"mtp from .*model_type='llama' .* qwen3_5"):
         bundle_of(tiny_checkpoint(), SpeculativeConfig("mtp"))
-    with pytest.raises(ModelError, match="num_nextn_predict_layers=0 must be"):
+    with pytest.raises(ModelError, match=r"num_nextn_predict_layers=0 .* no MTP head"):
         bundle_of(hybrid_checkpoint("nemotron-h-moe"), SpeculativeConfig("mtp"))
     headless = hybrid_checkpoint("qwen3.5")
     refused = pytest.raises(ModelError, match=r"mtp\.pre_fc_norm_hidden.* no such draft head")
