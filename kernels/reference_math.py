@@ -88,7 +88,7 @@ def rotate(x: Tensor, rotary: Rotary | None, positions: list[int]) -> Tensor:
 
 def narrow_heads(x: Tensor, heads: int, head_dim: int) -> Tensor:
     """A view of the first values of each token in [..., heads, head_dim], as these heads."""
-    return torch.unflatten(x.flatten(-2)[..., : heads * head_dim], -1, (heads, head_dim))
+    return torch.unflatten(x.flatten(-2).narrow(-1, 0, heads * head_dim), -1, (heads, head_dim))
 
 
 def prepare_heads(

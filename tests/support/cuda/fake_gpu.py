@@ -120,6 +120,8 @@ class _WithoutDeviceGuards(TorchFunctionMode):
         kwargs, aten = kwargs or {}, torch.ops.aten
         if function is torch.Tensor.numpy and args[0].is_cpu:  # pinned memory, which is fake too
             return np.zeros(args[0].shape, str(args[0].dtype).removeprefix("torch."))
+        if function is torch.Tensor.item and args[0].is_cpu:  # a scalar in a checkpoint
+            return 0.5
         if args and isinstance(args[0], torch.Tensor) and args[0].is_cuda:
             if function is torch.Tensor.__getitem__:
                 return _indexed(*args)
