@@ -240,6 +240,9 @@ def _tile_shape(
     # A latent block has no values beside it. With fewer keys, warps would repeat the same scores.
     if latent and (block_d, value_bytes) == (512, 2) and not (wide or fixed_order):
         keys *= 2
+    # Blocks cannot shrink further, so more threads must share the two totals of the fixed order.
+    if fixed_order and block_d >= 512 and not latent:
+        warps = 8
     return {
         "BLOCK_M": max(rows // shrink, 16),
         "BLOCK_N": max(keys // shrink, 16),

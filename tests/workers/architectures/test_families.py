@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from lockstep.kernels.cpu.backend import CpuKernels
+from lockstep.kernels.reference import ReferenceKernels
 from lockstep.protos.config import LoraConfig, ModelConfig
 from lockstep.protos.errors import ModelError
 from lockstep.workers.architectures.families import FAMILIES, describe
@@ -25,7 +26,9 @@ from tests.support.models.decoding import (
     random_tokens,
 )
 from tests.support.models.hybrids import HYBRIDS
+from tests.support.models.minifloats import minifloat_checkpoint
 from tests.support.models.published import TOWERED
+from tests.support.models.quantized import quantize_checkpoint
 from tests.support.models.shapes import DEEPSEEK, SIGMOID_EXPERTS
 
 LENGTH = 72  # past every window and original length below
@@ -346,6 +349,18 @@ def test_an_adapter_on_every_matrix_matches_peft_on_one_rank_and_four(case, tmp_
         work(None), oracle_logits(theirs, tokens)[[3, 29]], atol=5e-4, rtol=0
     )
     assert torch.equal(run_ranks(4, work)[0], work(None))
+
+
+@pytest.mark.parametrize("case", ["gemma4-e2b", "gemma4-12b", "olmo2"])
+@pytest.mark.parametrize("layout", ["awq", "fp8-block"])
+def test_shared_and_gathered_matrices_may_be_quantized(case, layout, tmp_path):
+    if layout == "awq":
+        packed, plain = quantize_checkpoint(checkpoint(case), layout, tmp_path)
+    else:
+        packed, plain = minifloat_checkpoint(checkpoint(case), tmp_path, layout)
+    model = resolve_model(ModelConfig(str(packed), max_model_len=30))
+    tokens, kernels = random_tokens(30, VOCAB_SIZE), lambda: ReferenceKernels(fixed_order=False)
+    assert_matches_transformers(decoder_logits(model, kernels, tokens, ranks=2), plain)
 
 
 def test_gemma4_leaves_its_towers_and_the_keys_and_values_of_sharing_layers_unread(tmp_path):

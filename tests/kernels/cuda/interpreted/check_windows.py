@@ -7,13 +7,22 @@ from lockstep.protos.sequences import Submission, TokenSampling
 from tests.support.cuda.interpreted_gpu import InterpretedGpu, as_the_card
 from tests.support.engine.groups import started_engine
 from tests.support.engine.runs import run
+from tests.support.marks import slow
 from tests.support.models.checkpoints import tiny_checkpoint
 from tests.support.models.shapes import TOY
 
+# Its two widths of cache take turns in one pool, and its last two layers only read them.
+GEMMA4 = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+GEMMA4 |= {"global_head_dim": 32, "num_kv_shared_layers": 2, "hidden_size_per_layer_input": 0}
 
-@pytest.mark.usefixtures("trusted_kernels")
-def test_a_model_with_two_page_tables_gives_the_references_logprobs():
-    model = tiny_checkpoint("gemma2", **TOY | {"num_hidden_layers": 2, "sliding_window": 3})
+
+@pytest.mark.parametrize(("family", "settings"), [("gemma2", {}), slow("gemma4_text", GEMMA4)])
+def test_a_model_with_two_page_tables_gives_the_references_logprobs(family, settings, request):
+    if not request.node.get_closest_marker("slow"):
+        request.getfixturevalue("trusted_kernels")
+    model = tiny_checkpoint(
+        family, **TOY | {"num_hidden_layers": 2, "sliding_window": 3} | settings
+    )
     sampling, prompt = TokenSampling(3, ignore_eos=True, logprobs=0), tuple(range(5, 24))
     requests = [Submission(i, TokenPrompt((*prompt, i)), sampling) for i in range(2)]
     options = {"max_num_seqs": 2, "max_num_batched_tokens": 16, "num_gpu_blocks_override": 128}
