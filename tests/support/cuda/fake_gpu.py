@@ -123,6 +123,8 @@ class _WithoutDeviceGuards(TorchFunctionMode):
         if function is torch.Tensor.item and args[0].is_cpu:  # a scalar in a checkpoint
             return 0.5
         if args and isinstance(args[0], torch.Tensor) and args[0].is_cuda:
+            if function is torch.addmm:  # Its fake copies to `out`, where a card launches once.
+                return torch.mm(*args[1:], **kwargs)
             if function is torch.Tensor.__getitem__:
                 return _indexed(*args)
             if function is torch.Tensor.__setitem__:
