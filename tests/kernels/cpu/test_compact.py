@@ -48,7 +48,7 @@ def test_products_have_the_same_bits_at_every_height(kernels, plain, dtype, gate
 
 
 def test_every_bf16_value_comes_back_from_a_packed_table(kernels):
-    weight = (randn(2048, 512) * 0.02).bfloat16()
+    weight = (randn(2048, 1024) * 0.02).bfloat16()
     weight[:, 300:332] = torch.arange(-(2**15), 2**15).short().view(torch.bfloat16).view(2048, 32)
     table = kernels.pack_blocks(weight.split(1024), weight.shape, weight.dtype, None)
     assert bits_a_weight(table, weight) < 13
