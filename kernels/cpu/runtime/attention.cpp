@@ -11,6 +11,9 @@ namespace {
 // results stay in the cache beside it.
 constexpr Index kBundleQueries = 192, kFewestBundleTokens = 8;
 constexpr Index kTasksPerThread = 3;
+// Of partial results that await their merge, unless one token has more. Latent attention's are so
+// wide that a short chunk at the end of a long context would otherwise take gigabytes.
+constexpr Index kMostPartialFloats = 1 << 24;
 
 // Cuts the tokens where they share no span, and into even parts of at most `limit`.
 std::vector<Tokens> make_bundles(Tokens tokens, Index limit) {
@@ -60,6 +63,11 @@ void attend_by_span(Device& device, const Attention& job, Tokens tokens, Index f
   }
   const Isa& isa = device.isa;
   const Index stride = job.heads / job.cache.kv_heads * isa.partial_floats(job);
+  if (const Index half = std::ssize(tokens) / 2; half > 0 && tasks * stride > kMostPartialFloats) {
+    attend_by_span(device, job, tokens.first(half), first_head, heads);
+    attend_by_span(device, job, tokens.subspan(half), first_head, heads);
+    return;
+  }
   float* partials = (float*)device.shared.reserve(tasks * stride * sizeof(float));
   const auto scratch = device.thread_scratch(isa.attention_scratch_bytes(job, 1));
   device.pool.run(tasks, [&](Index task, Index thread) {

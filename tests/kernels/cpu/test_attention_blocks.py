@@ -64,6 +64,19 @@ def test_sequences_behind_one_prefix_have_the_bits_of_each_alone(kernels, layer)
         assert torch.equal(alone[0], together[s]), s
 
 
+def test_a_chunk_whose_partial_results_are_merged_in_parts_keeps_its_bits():
+    """Five tokens see 52 spans each, whose partial results take 66 MiB."""
+    layer, length, results = Attention(128, 1, 520, 0.05, latent=512), 52 * 128, []
+    filler, pages = replace(layer, heads=1, window=1), list(range(length // 16))
+    earlier, chunk = randn(length - 5, filler.qkv_width, seed=3), randn(5, layer.qkv_width, seed=4)
+    for kernels in (CpuKernels(1), CpuKernels(2)):
+        cache = new_cache(kernels, layer, len(pages), 16, torch.float16)
+        for a, b in pairwise([0, 4096, length - 5]):
+            attend(kernels, filler, cache, 16, earlier[a:b], [(a, b, pages)])
+        results.append(attend(kernels, layer, cache, 16, chunk, [(length - 5, length, pages)]))
+    assert torch.equal(*results)
+
+
 @pytest.mark.parametrize("threads", [16, 17, 37])
 def test_several_crews_of_threads_do_each_task_once(threads):
     layer, pages = LAYERS["grouped"], list(range(LENGTH // 16))
