@@ -46,6 +46,8 @@ def read_latent_attention(config: Settings) -> LayerLatentAttention:
     for key in keys:
         if config.count(key) > _MAX_WIDTH:
             config.refuse(key, f"must be at most {_MAX_WIDTH}")
+    if rotated % 2 or rotated < 4:
+        config.refuse("qk_rope_head_dim", "must be even, and at least 4")
     rope, settings = read_rope(config, rotated), rope_settings(config)
     if rope.dim != rotated or rope.still_pairs:
         settings.refuse("partial_rotary_factor", "must be 1 in latent attention")

@@ -102,7 +102,8 @@ def _modules(
         if match and module.endswith(".kv_b_proj"):
             raise ModelError(
                 f"{source.location}: {match[1]:.200} cannot be adapted, because latent attention "
-                "never computes its output. Train without kv_b_proj in target_modules."
+                "never computes its output. Merge the adapter into the model, or train one "
+                "without kv_b_proj in target_modules."
             )
         if not (match and target):
             raise ModelError(

@@ -106,6 +106,7 @@ def test_only_the_layers_that_predict_further_tokens_go_unread(tmp_path):
     ("change", "named"),
     [
         ({"kv_lora_rank": 1025}, "kv_lora_rank=1025"),
+        ({"qk_rope_head_dim": 7}, "qk_rope_head_dim=7"),
         ({"q_lora_rank": 0}, "q_lora_rank=0"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor=0.5"),
         ({"moe_layer_freq": 2}, "moe_layer_freq=2"),
