@@ -124,7 +124,7 @@ class RoutedExperts:
         self.rank.kernels.linear(rows, x, self.router, scores)
         self.kernels.route(rows, scores, buffers.routes, self.routing)
 
-    def run(
+    def own_part(
         self,
         rows: Rows,
         x: Tensor,
@@ -132,20 +132,26 @@ class RoutedExperts:
         out: Tensor,
         shared: SharedOutput | None = None,
     ) -> None:
-        """Follow the latest routes. `out` may be `x`. `shared` is this rank's part alone."""
+        """Follow the latest routes, and leave this rank's part in `out`, which may be `x`."""
         rank, kernels, routes = self.rank, self.kernels, buffers.routes
         inner = buffers.named["picks", self.mixture.size]
         own = rank.columns(inner, self.inner)
         kernels.expand(rows, x, routes, self.up, own)
         if self.outputs is None:
             kernels.combine(rows, own, routes, self.down, out, shared)
-            rank.all_reduce(rows, out)
             return
         rank.all_gather(replace(rows, repeat=self.mixture.picks), inner, self.inner)
         if shared:
             shared = shared._replace(values=rank.columns(shared.values, self.outputs))
         kernels.combine(rows, inner, routes, self.down, rank.columns(out, self.outputs), shared)
-        rank.all_gather(rows, out, self.outputs)
+
+
+def _join_parts(rank: Rank, rows: Rows, out: Tensor, outputs: Bounds | None) -> None:
+    """Each rank has its columns of `outputs`, or without those a term of the sum."""
+    if outputs:
+        rank.all_gather(rows, out, outputs)
+    else:
+        rank.all_reduce(rows, out)
 
 
 @dataclass(frozen=True)
@@ -173,7 +179,8 @@ class MixtureMlp:
         if self.shared:
             shared = SharedOutput(buffers.named["addend", out.shape[1]], gate)
             self.shared(rows, x, buffers, shared.values)
-        self.routed.run(rows, x, buffers, out, shared)
+        self.routed.own_part(rows, x, buffers, out, shared)
+        _join_parts(self.routed.rank, rows, out, self.routed.outputs)
 
 
 @dataclass(frozen=True)
@@ -199,7 +206,8 @@ class LatentMixtureMlp:
         rank, latent = self.routed.rank, buffers.named["latent", self.width]
         self.routed.route(rows, x, buffers)
         self.narrow(rows, x, latent)
-        self.routed.run(rows, latent, buffers, latent)
+        self.routed.own_part(rows, latent, buffers, latent)
+        _join_parts(rank, rows, latent, self.routed.outputs)
         self.widen(rows, latent, out)
         if self.shared:
             addend, own = buffers.named["addend", out.shape[1]], out
@@ -207,35 +215,40 @@ class LatentMixtureMlp:
             if self.outputs:
                 addend, own = (rank.columns(whole, self.outputs) for whole in (addend, out))
             rank.kernels.norm(rows, addend, None, own, residual=own)
-        if self.outputs:
-            rank.all_gather(rows, out, self.outputs)
-        else:
-            rank.all_reduce(rows, out)
+        _join_parts(rank, rows, out, self.outputs)
 
 
 @dataclass(frozen=True)
 class PairedMlp:
-    """A dense MLP beside routed experts, which norm the residual stream for themselves."""
+    """A dense MLP beside routed experts, which norm the residual stream for themselves.
+
+    Each output is normed before they are added, so the two pass between the ranks side by side.
+    """
 
     routed: RoutedExperts
     router_norm: Norm
     norm: Norm
     out_norm: Norm
-    dense: Mlp
+    dense: Mlp  # This leaves only the rank's own part, divided as the routed experts' is.
     dense_out_norm: Norm
 
     def reserve(self, buffers: MlpBuffers) -> None:
         self.routed.reserve(buffers)
         self.dense.reserve(buffers)
-        buffers.reserve(self.routed.rank, "addend", buffers.residual.shape[1])
+        buffers.reserve(self.routed.rank, "pair", 2 * buffers.residual.shape[1])
 
     def __call__(self, rows: Rows, x: Tensor, buffers: MlpBuffers, out: Tensor) -> None:
-        norm, addend = self.routed.rank.kernels.norm, buffers.named["addend", out.shape[1]]
-        norm(rows, buffers.residual, self.router_norm, addend)
-        self.routed.route(rows, addend, buffers)
-        norm(rows, buffers.residual, self.norm, addend)
-        self.routed.run(rows, addend, buffers, addend)
-        norm(rows, addend, self.out_norm, addend)
-        self.dense(rows, x, buffers, out)
-        norm(rows, out, self.dense_out_norm, out)
-        norm(rows, addend, None, out, residual=out)
+        rank, width = self.routed.rank, out.shape[1]
+        norm, pair = rank.kernels.norm, buffers.named["pair", 2 * width]
+        dense, routed = pair[:, :width], pair[:, width:]
+        norm(rows, buffers.residual, self.router_norm, routed)
+        self.routed.route(rows, routed, buffers)
+        norm(rows, buffers.residual, self.norm, routed)
+        self.routed.own_part(rows, routed, buffers, routed)
+        self.dense(rows, x, buffers, dense)
+        # A rank's columns of the two are not neighbours, so only sums can pass as one.
+        for part in (dense, routed) if self.routed.outputs else (pair,):
+            _join_parts(rank, rows, part, self.routed.outputs)
+        norm(rows, routed, self.out_norm, routed)
+        norm(rows, dense, self.dense_out_norm, out)
+        norm(rows, routed, None, out, residual=out)

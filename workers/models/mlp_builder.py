@@ -41,10 +41,11 @@ def build_mlp(make: PartMaker, checkpoint: Checkpoint, layer: int) -> Mlp:
     experts = expert_projections(arch, layer, stacked)
     for alike in zip(*(expert.matrices for expert in experts), strict=True):
         make.packer.check_alike(alike, "a layer's experts")
-    routed = _routed(make, mixture, layer, found, experts)
-    if mixture.beside_dense:
-        return _paired(make, layer, routed, mixture.beside_dense)
-    shared = _dense(make, found.shared, joining=routed) if found.shared else None
+    beside = dense_mlp_projections(arch, layer) if mixture.beside_dense else found.shared
+    routed = _routed(make, mixture, layer, found, experts, beside)
+    shared = _dense(make, beside, joining=routed) if beside else None
+    if shared and mixture.beside_dense:
+        return _paired(make, layer, routed, shared, mixture.beside_dense)
     if found.latent:
         return _latent(make, routed, shared, *found.latent)
     gate = _scorer(make, found.shared_gate) if found.shared_gate else None
@@ -81,7 +82,9 @@ def _routed(
     layer: int,
     found: MixtureProjections,
     experts: list[MlpProjections],
+    beside: MlpProjections | None,
 ) -> RoutedExperts:
+    """An MLP `beside` the experts shares their exchange, so it must be divided as they are."""
     rank, packer = make.rank, make.packer
     kernels = require(rank.kernels, ExpertKernels, "a mixture of experts")  # type: ignore[type-abstract]
     matrices = [make.renumbered(*expert.matrices) for expert in experts]
@@ -91,9 +94,9 @@ def _routed(
     by_inputs = make.sums_shares(matrices[0][-1], inner)
     if found.latent:
         by_inputs &= make.sums_shares(found.latent[1], make.inner_shares(width))
-    if found.shared:
-        shared_down = make.renumbered(*found.shared.matrices)[-1]
-        by_inputs &= make.sums_shares(shared_down, make.inner_shares(found.shared.size))
+    if beside:
+        closing = make.renumbered(*beside.matrices)[-1]
+        by_inputs &= make.sums_shares(closing, make.inner_shares(beside.size))
     if by_inputs:
         rows, inputs = range(width), own
     else:
@@ -107,7 +110,9 @@ def _routed(
         [packer.pack([Piece(m[-1], rows)], make.quantization, inputs=inputs) for m in matrices]
     )
     packer.resident += [up, down]
-    router, routing = _scorer(make, found.router), _routing(make, mixture, layer, found.router)
+    # `transformers` holds a sigmoid router in f32 whatever the model's dtype is, and saves it so.
+    router = packer.pack_unrounded(found.router) if mixture.sigmoid else _scorer(make, found.router)
+    routing = _routing(make, mixture, layer, found.router)
     return RoutedExperts(rank, kernels, mixture, router, routing, up, inner, down, outputs)
 
 
@@ -143,7 +148,9 @@ def _latent(
     return LatentMixtureMlp(routed, width, make.divided(narrow, None), part, shared, outputs)
 
 
-def _paired(make: PartMaker, layer: int, routed: RoutedExperts, names: BesideDense) -> Mlp:
+def _paired(
+    make: PartMaker, layer: int, routed: RoutedExperts, dense: Mlp, names: BesideDense
+) -> Mlp:
     arch, hidden = make.arch, make.arch.hidden_size
     at = f"{arch.names.layers}.{layer}."
     weight = make.packer.vector(at + names.router_scale, hidden).mul_(power(hidden, -0.5))
@@ -152,6 +159,6 @@ def _paired(make: PartMaker, layer: int, routed: RoutedExperts, names: BesideDen
         router_norm=Norm("rms", weight, None, arch.norm_eps),
         norm=make.norm(at + names.norm, hidden),
         out_norm=make.norm(at + names.out_norm, hidden),
-        dense=_dense(make, dense_mlp_projections(arch, layer)),
+        dense=dense,
         dense_out_norm=make.norm(at + names.dense_out_norm, hidden),
     )

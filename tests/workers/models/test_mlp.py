@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from importlib import import_module
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -119,38 +120,67 @@ def one_by_one(tensors, names):
                 yield f"{block}experts.{index}.{part}_proj.{suffix}", rows
 
 
+def inputs():
+    """The MLP's input, and the residual stream."""
+    return torch.randn(2, ROWS, HIDDEN, generator=torch.Generator().manual_seed(1))
+
+
+def save(case, tensors, file, *, stacked=True):
+    names = CASES[case][2].names
+    named = {f"layers.0.{names.block}{key}": tensor for key, tensor in tensors.items()}
+    pairs = named.items() if stacked else one_by_one(named, names)
+    save_file({key: tensor.contiguous().clone() for key, tensor in pairs}, file)
+    return file
+
+
+def our_output(case, file, kernels, exchange=None, dtype=torch.float32):
+    *_, mixture, options = CASES[case]
+    model = resolve_model(ModelConfig(str(tiny_checkpoint())))
+    arch = replace(describe(model.hf_config), mixture=mixture, **options)
+    checkpoint = FileCheckpoint("model", [open_weight_file(file)], ())
+    make = PartMaker(model, arch, Packer(checkpoint, kernels, dtype, arch), Rank(kernels, exchange))
+    mlp, (x, residual) = build_mlp(make, checkpoint, 0), inputs()
+    rows = Rows(loaded_step(kernels, [(0, ROWS, [0, 1])]), "tokens")
+    mlp(rows, x, new_mlp_buffers([mlp], residual), out := torch.full_like(x, torch.nan))
+    return out
+
+
 @pytest.mark.parametrize("case", CASES)
 @torch.inference_mode()
 def test_a_mixture_matches_transformers(case, tmp_path):
-    path, settings, mixture, options = CASES[case]
-    module = their_module(path, settings)
-    x, residual = torch.randn(2, ROWS, HIDDEN, generator=torch.Generator().manual_seed(1))
-    model = resolve_model(ModelConfig(str(tiny_checkpoint())))
-    arch = replace(describe(model.hf_config), mixture=mixture, **options)
-    stacked = {f"layers.0.{mixture.names.block}{k}": t for k, t in module.state_dict().items()}
-    for name, tensors in {"a": stacked.items(), "b": one_by_one(stacked, mixture.names)}.items():
-        copies = {key: tensor.contiguous().clone() for key, tensor in tensors}
-        save_file(copies, tmp_path / f"{name}.safetensors")
-
-    def ours(file, new_kernels, ranks):
-        def work(exchange):
-            kernels, weights = new_kernels(), open_weight_file(tmp_path / f"{file}.safetensors")
-            checkpoint = FileCheckpoint("model", [weights], ())
-            packer = Packer(checkpoint, kernels, torch.float32, arch)
-            rank = Rank(kernels, exchange if ranks > 1 else None)
-            mlp = build_mlp(PartMaker(model, arch, packer, rank), checkpoint, 0)
-            rows = Rows(loaded_step(kernels, [(0, ROWS, [0, 1])]), "tokens")
-            mlp(rows, x, new_mlp_buffers([mlp], residual), out := torch.full_like(x, torch.nan))
-            return out
-
-        return run_ranks(ranks, work)[-1]
-
-    alone, expected = ours("a", lambda: CpuKernels(1), 1), their_output(module, x, residual)
+    module = their_module(*CASES[case][:2])
+    stacked = save(case, module.state_dict(), tmp_path / "a.safetensors")
+    apart = save(case, module.state_dict(), tmp_path / "b.safetensors", stacked=False)
+    alone, expected = our_output(case, stacked, CpuKernels(1)), their_output(module, *inputs())
     torch.testing.assert_close(alone, expected, atol=3e-5, rtol=1e-5)
-    for file in "ab":
-        assert torch.equal(ours(file, lambda: CpuKernels(1), 3), alone)
-    by_inputs = ours("a", lambda: ReferenceKernels(fixed_order=False), 2)
-    torch.testing.assert_close(by_inputs, expected, atol=3e-5, rtol=1e-5)
+    for file in (stacked, apart):
+        outputs = run_ranks(3, lambda link, file=file: our_output(case, file, CpuKernels(1), link))
+        assert all(torch.equal(output, alone) for output in outputs)
+
+    def by_inputs(exchange):
+        spy = Mock(wraps=exchange, rank=exchange.rank, size=exchange.size)
+        output = our_output(case, stacked, ReferenceKernels(fixed_order=False), spy)
+        return output, [(name, args[0].shape[1]) for name, args, _ in spy.method_calls]
+
+    widths = {"gemma": [2 * HIDDEN], "nemotron-latent": [50, HIDDEN]}.get(case, [HIDDEN])
+    for output, exchanges in run_ranks(2, by_inputs):
+        torch.testing.assert_close(output, expected, atol=3e-5, rtol=1e-5)
+        assert exchanges == [("all_reduce", width) for width in widths]
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if CASES[case][2].sigmoid])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@torch.inference_mode()
+def test_a_sigmoid_router_in_f32_is_not_rounded_with_the_other_weights(case, dtype, tmp_path):
+    module = their_module(*CASES[case][:2])
+    tensors = {
+        name: tensor if name.startswith("gate.") else tensor.to(dtype)
+        for name, tensor in module.state_dict().items()
+    }
+    module.load_state_dict(tensors)
+    file = save(case, tensors, tmp_path / "a.safetensors")
+    output = our_output(case, file, CpuKernels(1), dtype=dtype)
+    torch.testing.assert_close(output, their_output(module, *inputs()), atol=3e-5, rtol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -197,6 +197,18 @@ class Packer:
         self.resident.append(weight)
         return weight
 
+    def pack_unrounded(self, source: Projection) -> Weight:
+        """All of a small matrix. Floats that are not stored in `dtype` are packed as f32."""
+        name, piece = f"{source.name}.weight", Piece(source, range(source.outputs))
+        is_plain = self._checkpoint.stores(name) and not self.storage(source)
+        if not is_plain or self._checkpoint.dtype_of(name) == self._dtype:
+            return self.pack([piece], None)
+        matrix = self.tensor(name, source.outputs, source.inputs)
+        weight = self._kernels.pack(matrix, self._bias(piece))
+        self.nbytes += weight.nbytes
+        self.resident.append(weight)
+        return weight
+
     def pack_heads(self, kernels: ExpertKernels, matrices: Tensor) -> Experts:
         """Floats [heads, outputs, inputs], for `linear_by_head`."""
         weights = [self._kernels.pack(matrix) for matrix in matrices]

@@ -117,6 +117,16 @@ def test_every_family(family):
     assert_two_ranks_match_the_reference(toy(family))
 
 
+@pytest.mark.slow
+def test_experts_beside_a_dense_mlp():
+    experts = {"enable_moe_block": True, "num_experts": 3, "top_k_experts": 2}
+    folder = tiny_checkpoint(
+        "gemma4_text",
+        **TOY | GEMMA4 | experts | {"moe_intermediate_size": 32, "hidden_size_per_layer_input": 0},
+    )
+    assert_two_ranks_match_the_reference(folder)
+
+
 @pytest.mark.parametrize(
     ("family", "layout"),
     [slow("llama", "gptq8-act-order"), ("mistral", "w8a8"), ("mixtral", "awq")],
