@@ -205,7 +205,7 @@ NOINLINE void integer_tile(const Product& job, Index row, Index panel, Lookahead
         }
       }
     }
-    UNROLL for (int r = 0; r < R; ++r)++ x[r];
+    UNROLL for (int r = 0; r < R; ++r) x[r] += 1;
     reload();
   }
 }
@@ -239,8 +239,9 @@ void multiply_strip(const Product& job, Index row, Index rows, Index panel, char
         // Keeping pays from three tiles on. Those are all of nearly the full height.
         if constexpr (P < 3 && r.value >= kMostRows<P> - 2) {
           if (tiles > 2 && tile > 0) return kept_tile<r.value, P>(job, row, ahead, sums, scratch);
-          if (tiles > 2)
+          if (tiles > 2) {
             return compact_tile<r.value, P, true>(job, row, panel, ahead, sums, scratch);
+          }
         }
         compact_tile<r.value, P, false>(job, row, panel, ahead, sums, nullptr);
       } else if constexpr (requires { T::kOwnTile; }) {
