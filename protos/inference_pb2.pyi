@@ -317,7 +317,7 @@ class SamplingParams(google.protobuf.message.Message):
     truncation_side: builtins.str
     """The end of the prompt that `truncate_prompt_tokens` cuts: "left", the default, or "right"."""
     thinking_token_budget: builtins.int
-    """Closes a thought once it has this many tokens. Unset and -1 leave it unbounded."""
+    """Closes a thought once it has this many tokens. Unset leaves it to the effort; -1 is no bound."""
     @property
     def stop(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Strings that end a choice. No part of one is ever streamed."""

@@ -271,7 +271,7 @@ class SamplingParams:
     logprob_token_ids: list[int] | None = _option(
         None, check_token_ids, limit=MAX_LOGPROB_TOKEN_IDS, with_beams=False
     )
-    # A thought is closed once it has this many tokens. -1 is None.
+    # A thought is closed once it has this many tokens. -1 is no bound, whatever the effort.
     thinking_token_budget: int | None = _option(None, _integer(-1), with_beams=False)
 
     def __post_init__(self) -> None:
@@ -283,8 +283,8 @@ class SamplingParams:
             setattr(self, name, getattr(self, name) or [])
         if self.seed == -1:
             self.seed = None
-        if self.thinking_token_budget == -1:
-            self.thinking_token_budget = None
+        if self.thinking_token_budget == -1 and self.use_beam_search:
+            self.thinking_token_budget = None  # beams refuse a budget, and this is none
         if self.logprob_token_ids:
             self.logprobs = len(self.logprob_token_ids)
         self._check_values()

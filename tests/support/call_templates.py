@@ -134,6 +134,17 @@ TEMPLATES = {
         "mistral",
         "mistral",
     ),
+    # This one reads a thought only as a part of the content, as Ministral's does.
+    "mistral parts": Template(
+        _template(
+            _each("[TOOL_CALLS]{{ c.name }}[ARGS]" + _JSON),
+            text="{% if m.content is string %}{{ m.content }}{% else %}{% for p in m.content %}"
+            "{{ '[THINK]' + p.thinking + '[/THINK]' if p.type == 'thinking' else p.text }}"
+            "{% endfor %}{% endif %}",
+        ),
+        "mistral",
+        "mistral",
+    ),
     "mistral ids": Template(
         _template(_each("[TOOL_CALLS]{{ c.name }}[CALL_ID]a1b2c3d4e[ARGS]" + _JSON)), "mistral"
     ),

@@ -1,6 +1,5 @@
 """Random calls through a chat template and back, for tests and for scripts/check/templates."""
 
-import dataclasses
 import json
 import re
 from typing import NamedTuple
@@ -141,9 +140,7 @@ class RoundTrip:
         return self.template.render(read_conversation(chat), "", opens_turn, False).text
 
     def thinking(self, turn):
-        """A model that always thinks has no thought in a turn that its template has rewritten."""
-        form = self.formats.thought
-        return thinking_after(turn.prompt, form and dataclasses.replace(form, always=False))
+        return thinking_after(turn.prompt, self.formats.thought)
 
     def read(self, turn, rng):
         """The turn's text, cut at random places and parsed, as the message that a client keeps."""

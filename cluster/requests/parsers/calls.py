@@ -34,6 +34,7 @@ class ExpectedCalls:
     enforced: bool = False  # a grammar holds each call that begins, so it can be nothing else
     forced: bool = False  # and the reply can be nothing but calls
     limit: int | None = None
+    strict: frozenset[str] = frozenset()  # the tools whose calls a grammar must hold
 
     @cached_property
     def odd_names(self) -> list[str]:
@@ -50,12 +51,14 @@ class CallReader:
         self._expected = expected
         self._form = expected.form
         self._is_named = False  # what has been read of a call so far is just a tool's name
+        self._is_bare = False  # the call has no opening, so no grammar holds it
+        self._starts = tuple(filter(None, (self._form.opening, self._form.bare_start)))
 
     def read(self) -> Reading[None]:
         """Read to the end of the text."""
         cursor, out, opening = self._cursor, self._out, self._form.opening
         if self._form.marks_calls:
-            while before := (yield from self._content_until(opening)):
+            while (before := (yield from self._content_until_call())) is not None:
                 yield from self._run(before)
             return
         space = yield from cursor.space()
@@ -71,17 +74,23 @@ class CallReader:
         odd = yield from self._cursor.take_any(self._expected.odd_names)
         return odd + (yield from self._cursor.run_of(_NAME))
 
-    def _content_until(self, marker: str) -> Reading[str]:
-        """The next marker, or "". Whitespace that only sets calls apart goes with it."""
+    def _content_until_call(self) -> Reading[str | None]:
+        """The next call's opening, with any whitespace that only sets it apart. None at the end."""
         cursor, out = self._cursor, self._out
         space = yield from cursor.space()
-        if (yield from cursor.take(marker)):
-            return space + marker
-        if out.num_calls and not (yield from cursor.peek()):
-            return ""
-        out.content(space)
-        sink = drop if self._expected.forced else out.content  # only a marker that was cut short
-        return (yield from cursor.until((marker,), sink))
+        if not (marker := (yield from cursor.take_any(self._starts))):
+            if out.num_calls and not (yield from cursor.peek()):
+                return None
+            out.content(space)
+            # Beside forced calls there can only be a marker that was cut short.
+            sink, space = drop if self._expected.forced else out.content, ""
+            if not (marker := (yield from cursor.until(self._starts, sink))):
+                return None
+        self._is_bare = marker == self._form.bare_start
+        if self._is_bare:
+            cursor.put_back(marker)
+            return space
+        return space + marker
 
     def _run(self, before: str) -> Reading[None]:
         """Read the calls after one opening. `before` is what becomes content if there is none."""
@@ -111,15 +120,17 @@ class CallReader:
         expected, out = self._expected, self._out
         # Where nothing marks a call, an answer in JSON starts just as one does.
         begun = self._form.marks_calls or expected.forced or out.num_calls or self._is_named
-        if expected.enforced and begun:
+        if expected.enforced and begun and not self._is_bare:
             yield from self._cursor.rest(drop)
         elif not out.num_calls or text.strip() or (yield from self._goes_on()):
             out.content(text)
 
     def _goes_on(self) -> Reading[bool]:
         """Whether text comes next, and neither another call nor the end."""
-        is_call = self._form.marks_calls and (yield from self._cursor.sees(self._form.opening))
-        return not is_call and bool((yield from self._cursor.peek()))
+        for start in self._starts if self._form.marks_calls else ():
+            if (yield from self._cursor.sees(start)):
+                return False
+        return bool((yield from self._cursor.peek()))
 
     def _spelling(self) -> Reading[Spelling | None]:
         for spelling in self._form.spellings:
@@ -165,6 +176,8 @@ class CallReader:
 
     def _may_call(self, name: str) -> bool:
         """Where nothing marks a call, only a tool's own name tells one from an answer."""
+        if self._is_bare:
+            return name in self._expected.schemas and name not in self._expected.strict
         return bool(name) and (self._form.marks_calls or name in self._expected.schemas)
 
     def _arguments(self, name: str, closer: str) -> Reading[bool]:

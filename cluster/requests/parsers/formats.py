@@ -88,6 +88,8 @@ class CallFormat:
     syntax: Tags | Literals | None = None  # None is JSON
     # Whether every call has the opening, and so may come anywhere. If not, calls begin the reply.
     marks_calls: bool = True
+    # Models often forget the opening, so this first marker of a call may begin one without it.
+    bare_start: str = ""
     arguments_key: str = "arguments"  # in a `Slot.OBJECT`
     short_ids: bool = False  # its templates refuse any id but nine letters and digits
     ends: tuple[str, ...] = ()  # tokens that end a turn, which not every checkpoint lists as EOS
@@ -119,13 +121,15 @@ class ThoughtFormat:
     # the thought, nor is the whitespace after it part of the answer: the template adds them back.
     pad: str | None = None
     always: bool = False  # every reply starts as a thought, with or without the opening
+    answer_tags: tuple[str, str] | None = None  # around the answer that follows a thought
     channels: Channels | None = None
     signs: tuple[str, ...] = ()  # a template has this format if its source holds all of these
 
     @cached_property
     def markers(self) -> frozenset[str]:
         """Every text of the format that a tokenizer may hold as a special token."""
-        return frozenset((*self.opening, self.closing, *(self.channels or ())))
+        others = (*(self.answer_tags or ()), *(self.channels or ()))
+        return frozenset((*self.opening, self.closing, *others))
 
 
 NAME, QUOTED_NAME, ARGUMENTS, OBJECT = Slot
@@ -156,6 +160,7 @@ _CALL_FORMATS = (
         (Spelling(("\n", "<function=", NAME, ">", "\n", ARGUMENTS, "</function>", "\n")),),
         "</tool_call>",
         Tags("<parameter=", ">", "", "</parameter>", pad="\n"),
+        bare_start="<function=",
     ),
     CallFormat(
         "glm45",
@@ -257,7 +262,7 @@ _THOUGHT_FORMATS = (
     ThoughtFormat("glm45", gap="", lead="\n", pad="", signs=("</think>", "<arg_key>")),
     ThoughtFormat("nemotron_v3", gap="\n", pad="\n", signs=("truncate_history_thinking",)),
     ThoughtFormat("deepseek_v3", gap="", signs=("</think>", _DEEPSEEK_TURN, "thinking")),
-    ThoughtFormat("deepseek_r1", always=True, signs=("</think>", _DEEPSEEK_TURN)),
+    ThoughtFormat("deepseek_r1", signs=("</think>", _DEEPSEEK_TURN)),
     ThoughtFormat(
         "granite",
         ("Here is my thought process:",),
@@ -266,11 +271,17 @@ _THOUGHT_FORMATS = (
         pad="\n",
         signs=("Here is my thought process:",),
     ),
+    ThoughtFormat(
+        "granite33",
+        gap="",
+        answer_tags=("<response>", "</response>"),
+        signs=("<think></think>", "<response></response>"),
+    ),
     _THINK,
     replace(_THINK, signs=("</think>",)),
 )
 
-# These tables have vLLM's names, which are the values of the two flags.
+# The keys are the values of the two flags, and are vLLM's wherever it has the format.
 CALL_FORMATS = {form.name: form for form in _CALL_FORMATS}
 CALL_FORMATS |= {
     alias: CALL_FORMATS[name]
@@ -278,6 +289,8 @@ CALL_FORMATS |= {
 }
 THOUGHT_FORMATS = {form.name: form for form in reversed(_THOUGHT_FORMATS)}
 THOUGHT_FORMATS |= {"glm47": THOUGHT_FORMATS["glm45"], "olmo3": _THINK}
+# Only the flag says so. R1's templates open no thought after a tool's result, where it may answer.
+THOUGHT_FORMATS["deepseek_r1"] = replace(THOUGHT_FORMATS["deepseek_r1"], always=True)
 
 
 def call_format_by_signs(source: str) -> CallFormat | None:
@@ -287,8 +300,7 @@ def call_format_by_signs(source: str) -> CallFormat | None:
 
 def thought_format_by_signs(source: str) -> ThoughtFormat | None:
     """The format that a template's source speaks of."""
-    found = next((form for form in _THOUGHT_FORMATS if _has(source, form.signs)), None)
-    return found and THOUGHT_FORMATS[found.name]
+    return next((form for form in _THOUGHT_FORMATS if _has(source, form.signs)), None)
 
 
 def _has(source: str, signs: tuple[str, ...]) -> bool:

@@ -82,6 +82,8 @@ def _parse(cursor: Cursor, out: ParsedOutput, form: ReplyFormat) -> Reading[None
             cursor.put_back(space)
         if tagged or form.thinking.is_open:
             yield from _thought(cursor, out, form, form.thinking.form)
+            if (tags := form.thinking.form.answer_tags) and not (calls or form.constrained):
+                yield from _tagged_answer(cursor, out, *tags)
     if calls is not None and form.constrained and calls.form.marks_calls and not calls.forced:
         # A marker inside the answer is its own text.
         calls = calls if (yield from cursor.sees(calls.form.opening)) else None
@@ -117,6 +119,18 @@ def _thought(
         yield from cursor.take(thought.gap)
     elif marker and thought.pad is not None:
         yield from cursor.space()
+
+
+def _tagged_answer(cursor: Cursor, out: ParsedOutput, opening: str, closing: str) -> Reading[None]:
+    """Read an answer that starts with `opening`. Its closing tag counts only at the very end."""
+    space = yield from cursor.space()
+    if not (yield from cursor.take(opening)):
+        out.content(space)
+        return
+    while (yield from cursor.until((closing,), out.content)):
+        space = yield from cursor.space()
+        if (yield from cursor.peek()):
+            out.content(closing + space)
 
 
 def _is_mention(cursor: Cursor, form: CallFormat) -> Reading[bool]:

@@ -55,7 +55,11 @@ class PromptEncoder:
         self._vocabulary = vocabulary
         self._vocab_size = bundle.model.vocab_size
         self._template = functools.lru_cache(maxsize=16)(
-            functools.partial(ChatTemplate, special_tokens=bundle.tokenizer.special_tokens)
+            functools.partial(
+                ChatTemplate,
+                special_tokens=bundle.tokenizer.special_tokens,
+                tool_call_parser=config.tool_call_parser,
+            )
         )
         self._templates = bundle.tokenizer.chat_templates
         if config.chat_template is not None:

@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from lockstep.cluster.requests.parsers.formats import CallFormat
+from lockstep.cluster.requests.parsers.formats import CALL_FORMATS, CallFormat
 from lockstep.cluster.requests.prompts import templates
 from lockstep.cluster.requests.prompts.conversation import Conversation
 from lockstep.cluster.requests.prompts.detection import formats_of
@@ -26,6 +26,7 @@ from lockstep.cluster.requests.prompts.messages import (
     text_part,
     with_function,
 )
+from lockstep.cluster.requests.prompts.options import AUTO
 from lockstep.cluster.requests.prompts.rewrites import Rewrite, rewrites_for, with_role
 from lockstep.cluster.requests.prompts.tool_lists import TOOLS_AS_TEXT, after_system_text, listing
 from lockstep.protos.errors import InvalidRequestError
@@ -74,12 +75,18 @@ class _Plan(NamedTuple):
 class ChatTemplate:
     """One template's source, and what has been learnt of it. Threads may share it."""
 
-    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+    def __init__(
+        self, source: str, special_tokens: Mapping[str, str], tool_call_parser: str | None = None
+    ) -> None:
         self.source = source
         self._special_tokens = special_tokens
         self._forms = Forms(source, special_tokens)
         self.formats = formats_of(source, self._forms)
-        self._rewrites = rewrites_for(self.formats.calls)
+        # The model is taught no format that the flag keeps the parser from reading.
+        is_read = tool_call_parser in (None, AUTO)
+        is_read = is_read or CALL_FORMATS.get(tool_call_parser or "") is self.formats.calls
+        self._taught = self.formats.calls if is_read else None
+        self._rewrites = rewrites_for(self._taught)
         self._knows_developer = "developer" in source
         self._kept_plan = functools.lru_cache(_KEPT_PLANS)(lambda k: self._plan(*json.loads(k)))
 
@@ -115,7 +122,7 @@ class ChatTemplate:
     @functools.cached_property
     def _listing_format(self) -> CallFormat | None:
         """The model's format, if it can call tools and the template would not tell it of them."""
-        form = self.formats.calls
+        form = self._taught
         return None if form is None or form.channels or self._forms.shows_tools else form
 
     def _plan_for(self, messages: list[Json], adds_system: bool, fixed: Json, own: Json) -> _Plan:

@@ -59,7 +59,8 @@ class Forms:
         if all(part["type"] == "text" for part in parts):
             return message
         thoughts = [part["text"] for part in parts if part["type"] != "text" and part["text"]]
-        if thoughts and message["role"] == "assistant" and self._reads_thoughts:
+        is_own = bool(thoughts) and message["role"] == "assistant"
+        if is_own and (self._reads_thoughts or self._reads_thought_parts):
             if not any(message.get(key) for key in REASONING_KEYS):
                 thought = "\n".join(thoughts)
                 message = with_thought({**message, "thinking": thought}, thought)
@@ -68,13 +69,11 @@ class Forms:
 
     def convert(self, message: Json) -> Json:
         """A message of text parts, as the template is to get it."""
-        if "tool_calls" not in message:
-            return self._with_content(message)
-        calls = [self._with_readable_arguments(call) for call in message["tool_calls"]]
-        parts = message["content"]
-        if parts and self._gap_before_calls:  # the model wrote it too, and it was kept as content
-            parts = [*parts[:-1], text_part(parts[-1]["text"].removesuffix(self._gap_before_calls))]
-        return self._with_calls({**message, "content": parts, "tool_calls": calls}, self._call_form)
+        converted, thought = self._typed(message), message.get("reasoning_content")
+        is_own = isinstance(thought, str) and bool(thought) and message["role"] == "assistant"
+        if is_own and self._reads_thought_parts:
+            return {**converted, "content": _after_thought(thought, text_of(message["content"]))}
+        return converted
 
     def complete_tools(self, tools: list[Json]) -> list[Json]:
         """The tools, with the optional fields that some templates cannot do without."""
@@ -110,6 +109,15 @@ class Forms:
         text = self._render([*asked, call], [_TOOL])
         turn = text.removeprefix(shared_start(prompt, text))
         return turn if SAMPLE_MARK in turn else ""
+
+    def _typed(self, message: Json) -> Json:
+        if "tool_calls" not in message:
+            return self._with_content(message)
+        calls = [self._with_readable_arguments(call) for call in message["tool_calls"]]
+        parts = message["content"]
+        if parts and self._gap_before_calls:  # the model wrote it too, and it was kept as content
+            parts = [*parts[:-1], text_part(parts[-1]["text"].removesuffix(self._gap_before_calls))]
+        return self._with_calls({**message, "content": parts, "tool_calls": calls}, self._call_form)
 
     def _with_readable_arguments(self, call: Json) -> Json:
         """Where the template reads objects alone, other arguments become the value of one."""
@@ -200,6 +208,15 @@ class Forms:
         turns = (self._said("assistant"), self._with_calls(_calling({}), self._call_form))
         return any(self._shows([self._said("user"), with_thought(t, SAMPLE_MARK)]) for t in turns)
 
+    @functools.cached_property
+    def _reads_thought_parts(self) -> bool:
+        """Whether a thought shows only as a part of the content, as in Mistral's templates."""
+        turn = {"role": "assistant", "content": _after_thought(SAMPLE_MARK, "zqanswerqz")}
+        text = self._render([self._said("user"), turn], None)
+        # A template that prints the list, or any part's text, does not set the thought apart.
+        is_apart = re.search(rf"{SAMPLE_MARK}\s*[<\[]\S+\s*zqanswerqz", text) is not None
+        return is_apart and not self._reads_thoughts
+
     def _said(self, role: str) -> Json:
         return self._with_content({"role": role, "content": [text_part("a")]})
 
@@ -230,6 +247,10 @@ def shared_start(prompt: str, text: str) -> str:
         return prompt
     shared = os.path.commonprefix([prompt, text])  # noqa: RUF071
     return re.sub(r"[<\[][^<>\[\]\s]*\Z", "", shared)
+
+
+def _after_thought(thought: object, text: str) -> list[Json]:
+    return [{"type": "thinking", "thinking": thought}, text_part(text)]
 
 
 def _calling(arguments: object) -> Json:

@@ -27,7 +27,7 @@ def with_thought_budget(
     field, budget = "thinking_token_budget", params.thinking_token_budget
     if budget is None:
         field, budget = "reasoning_effort", _effort_budget(prompt)
-    if budget is None:
+    if budget is None or budget == -1:
         return sampling, ()
     if (thinking := _thinking(prompt, shape, vocabulary)) is None:
         notice = f"{field} has no effect: this reply can have no thought of a known format"

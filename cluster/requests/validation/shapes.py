@@ -101,7 +101,7 @@ def _with_calls(
     custom, limit = frozenset(conversation.custom_tools), None if parallel else 1
     reply = ReplyFormat(
         thinking,
-        ExpectedCalls(form, schemas, custom, demand is not None, forced, limit),
+        ExpectedCalls(form, schemas, custom, demand is not None, forced, limit, strict),
         constrained=forced or constraint is not None,
         # OpenAI and vLLM end a call to a named tool with "stop".
         reason_after_calls="stop" if mode == "named" else "tool_calls",

@@ -10,6 +10,7 @@ import pytest
 
 from lockstep.cluster.requests.parsers.formats import CALL_FORMATS
 from lockstep.cluster.requests.parsers.writing import write_calls
+from lockstep.cluster.requests.prompts.fitting import TOOLS_UNSEEN
 from lockstep.cluster.requests.prompts.tool_lists import TOOLS_AS_TEXT
 from lockstep.protos.config import RequestConfig
 from lockstep.protos.errors import InvalidRequestError
@@ -271,6 +272,10 @@ async def test_a_template_gets_what_it_cannot_do_without():
         text = await layer.detokenize(ids)
         assert notices_with(ids) == (TOOLS_AS_TEXT,) and text.count("<|im_start|>system") == 1
         assert json.dumps(TOOLS[0]["function"]) in text and messages[0]["content"] in text
+    for flag in ("deepseek_v3", "hermes", "none"):  # it is taught no format that is not read
+        layer = Model("", source=source, tool_call_parser=flag).served.layer
+        notices = notices_with(await layer.tokenize(ChatPrompt(ASKED, TOOLS)))
+        assert notices == (TOOLS_AS_TEXT if flag == "deepseek_v3" else TOOLS_UNSEEN,)
     source = (
         "{{ raise_exception('no') if reasoning_effort not in ('none', 'low', 'xhigh') "
         "and reasoning_effort is defined }}{{ reasoning_effort }}"

@@ -58,6 +58,9 @@ CASES = [
     ("qwen3_xml", "<tool_call><function=f><parameter=s>\na\n</parameter>", "", [("f", S)]),
     ("qwen3_xml", "<tool_call><function=f><parameter=s>\na", "", [("f", '{"s": "a"')]),
     ("qwen3_xml", "<tool_call><function=f> is how, <tool_call>", None, []),
+    ("qwen3_xml", "So\n<function=g>\n</function>\n</tool_call>", "So\n", CALLS[1:]),
+    ("qwen3_xml", "<tool_call><function=g></function>\n<function=g></function>", "", CALLS[1:] * 2),
+    ("qwen3_xml", " <function=h></function> or <function=f>, <function", None, []),
     ("glm45", "<tool_call>g</tool_call>So", "So", CALLS[1:]),
     ("glm45", "<tool_call> is a tag", None, []),
     ("gemma4", '<|tool_call>call:f{ <|"|>s<|"|>: "a", }<tool_call|>', "", [("f", S)]),
@@ -214,6 +217,14 @@ def test_a_value_between_tags_has_the_type_that_its_schema_gives(schema, written
     assert json.dumps(json.loads(arguments)) == json.dumps({"a": value})
 
 
+def test_a_call_that_no_grammar_held_counts_only_for_a_tool_that_is_not_strict():
+    form = form_of("qwen3_xml")
+    held = dataclasses.replace(form.calls, enforced=True, strict=frozenset("f"))
+    f, g = (f"<function={name}></function>" for name in "fg")
+    chunks = list(f"{f}{g} So<tool_call>{f}</tool_call>")
+    assert parse(ReplyFormat(calls=held), chunks) == ("", f"{f} So", [("g", "{}"), ("f", "{}")])
+
+
 class CountedText(str):
     """Stands for the text of a cursor, and counts the characters that are copied out of it."""
 
@@ -291,6 +302,26 @@ async def test_tool_options():
 async def test_reasoning(parser, prompt_tail, text, reasoning, content):
     bundle = scripted_bundle(chat_template=CHAT_TEMPLATE + prompt_tail)
     [choice] = (await chat(text, RequestConfig(reasoning_parser=parser), bundle)).choices
+    assert (choice.reasoning, choice.text) == (reasoning, content)
+
+
+GRANITE = "{# between <think></think> and <response></response> #}"
+R1 = "{# </think> <\uff5cAssistant\uff5c> #}"
+
+
+@pytest.mark.parametrize(
+    ("signs", "text", "reasoning", "content"),
+    [
+        (GRANITE, "<think>a</think>\n<response>b</response> c</response>\n", "a", "b</response> c"),
+        (GRANITE, "<think>a</think> b</response>", "a", " b</response>"),
+        (GRANITE, "<response>b</response>", "", "<response>b</response>"),
+        (R1, "<think>a</think>b", "a", "b"),
+        (R1, "b", "", "b"),
+    ],
+)
+async def test_the_answer_is_found_under_the_template_s_own_format(signs, text, reasoning, content):
+    bundle = scripted_bundle(chat_template=signs + CHAT_TEMPLATE)
+    [choice] = (await chat(text, RequestConfig(reasoning_parser="auto"), bundle)).choices
     assert (choice.reasoning, choice.text) == (reasoning, content)
 
 

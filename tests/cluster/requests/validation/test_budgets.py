@@ -59,7 +59,8 @@ def test_an_effort_is_a_budget_unless_one_is_given(llm):
         return len(reply(llm, budget, chat, max_tokens=300).reasoning or "")
 
     assert (thought("none"), thought("minimal")) == (0, EFFORT_BUDGETS["minimal"])
-    assert (thought("minimal", 3), thought("max"), thought(None, -1)) == (3, 300, 300)
+    assert (thought("minimal", 3), thought("max"), thought("minimal", -1)) == (3, 300, 300)
+    assert reply(llm, -1, use_beam_search=True, logit_bias=None, max_tokens=2).token_ids
 
 
 def test_a_grammar_takes_over_from_a_thought_that_was_cut(llm):
