@@ -29,6 +29,7 @@ class ApiFormat(NamedTuple):
     gist: Callable[[JsonObject], Gist] = writer.gist  # of a whole reply
     # This gives a `parse` that keeps and recalls the sender's replies, if the API does that.
     with_store: Callable[[OwnResponses], Parse] | None = None
+    id_header: str | None = None  # where its SDKs look for a request's id, if not in X-Request-Id
 
 
 COMPLETIONS = ApiFormat(completions.parse, writer.error_body, routes.amend)
@@ -39,7 +40,9 @@ RESPONSES = ApiFormat(
     gist=responses_writer.gist,
     with_store=lambda store: partial(responses.parse, store=store),
 )
-MESSAGES = ApiFormat(messages.parse, messages_writer.error_body, gist=messages_writer.gist)
+MESSAGES = ApiFormat(
+    messages.parse, messages_writer.error_body, gist=messages_writer.gist, id_header="Request-Id"
+)
 
 
 def format_of(body: JsonObject) -> ApiFormat:

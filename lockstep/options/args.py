@@ -196,9 +196,9 @@ class ServerArgs(EngineArgs):
     strict_fields: bool = option(
         False, "refuse a field that would be ignored, such as an unknown one"
     )
-    enable_force_include_usage: bool = option(False, "put usage in every event of every stream")
+    enable_force_include_usage: bool = option(False, "put usage in each event of a completion")
     return_tokens_as_token_ids: bool = option(False, "the default of the field of this name")
-    enable_per_request_metrics: bool = option(False, "put its own timings in every HTTP reply")
+    enable_per_request_metrics: bool = option(False, "put its own timings in each completion")
     root_path: Annotated[str, Meta(pattern=r"^(/[A-Za-z0-9._~-]+)*/?\Z")] = option(
         "", "a prefix, such as /llm, under which every route is served as well"
     )

@@ -6,22 +6,27 @@ API gives it the same prompt, and so the same reply and the same cached pages.
 
 import json
 from collections.abc import Mapping
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 import msgspec
 
-from lockstep.cluster.apis.core.fields import JsonObject
+from lockstep.cluster.apis.core.fields import JsonObject, convert
+from lockstep.cluster.apis.core.unknown import Ignored, Known, only_known
 from lockstep.cluster.requests.bounds.limits import MAX_TOOL_NAME_CHARS, MAX_TOOLS
 from lockstep.cluster.requests.bounds.plain_json import plain_copy
 from lockstep.protos.checks import invalid
 from lockstep.protos.errors import InvalidRequestError
 
+T = TypeVar("T")
 ToolName = Annotated[str, msgspec.Meta(min_length=1, max_length=MAX_TOOL_NAME_CHARS)]
 
 TOOLS_ADDED = "These tools can be called from now on:"
 
 _TEXT_ONLY = "the model reads only text"
 _SHOWN_CHARS = 60
+_ANY_TOOL = "tools[]"
+# This is more than a header holds. Each notice costs time on the event loop.
+_MAX_NOTICES = 64
 
 
 class Lenient(msgspec.Struct):
@@ -100,24 +105,29 @@ class ChatBuilder:
         path, fields = self._undefined.pop(name, ("tools", {"name": name}))
         return as_text(path, fields)
 
+    def note(self, notice: str) -> None:
+        """Name something that has no effect."""
+        if len(self.notices) < _MAX_NOTICES and notice not in self.notices:
+            self.notices.append(notice)
+
     def leave_out_tool(self, kind: str) -> None:
         """Name a tool that a provider would run or describe itself."""
-        self.notices.append(f"the tool {shown(kind)} is not available here, so it was left out")
+        self.note(f"the tool {shown(kind)} is not available here, so it was left out")
 
     def leave_out_choice(self) -> None:
         """Name a `tool_choice` that asks for only such tools."""
-        self.notices.append("tool_choice forces nothing: it asks for a tool that was left out")
+        self.note("tool_choice forces nothing: it asks for a tool that was left out")
 
     def leave_out(self, kind: str) -> None:
         """Name an item or a block that only a provider's own tool makes."""
-        self.notices.append(f"each {shown(kind)} was left out, since its tool is not available")
+        self.note(f"each {shown(kind)} was left out, since its tool is not available")
 
     def stand_in(self, kind: str) -> str:
         """The text for a tool's result that is not text.
 
         An agent sends a result again on every later turn, so a refusal would end its session.
         """
-        self.notices.append(f"a tool's result of the type {shown(kind)} was left out: {_TEXT_ONLY}")
+        self.note(f"a tool's result of the type {shown(kind)} was left out: {_TEXT_ONLY}")
         return f"[{kind[:_SHOWN_CHARS]} left out: {_TEXT_ONLY}]"
 
     def _assistant(self, path: str) -> JsonObject:
@@ -135,6 +145,16 @@ class ChatBuilder:
         if self._turn is not None:
             self._turn |= {key: "".join(pieces) for key, pieces in self._pieces.items()}
         self._turn, self._pieces, self._just_spoke = None, {}, False
+
+
+def convert_tool(path: str, given: JsonObject, kind: type[T], known: Known, ignored: Ignored) -> T:
+    """A tool, checked. A field that is not `known` is `ignored` once for all tools that have it."""
+    try:
+        fields = only_known(given, known, ignored, f"{_ANY_TOOL}.")
+    except InvalidRequestError as error:
+        message, field = (str(text).replace(_ANY_TOOL, path, 1) for text in (error, error.field))
+        raise InvalidRequestError(message, field) from None
+    return convert(fields, kind, path)
 
 
 def as_text(path: str, value: object) -> str:

@@ -46,4 +46,6 @@ class Options:
             raise blaming(self.names.get(error.field or "", error.field), error) from None
         if params.n != 1:
             raise invalid("n", "must be 1: this API gives one reply, and a chat completion several")
+        if params.logprob_token_ids:
+            raise invalid("logprob_token_ids", "is not supported here: use a chat completion")
         return params

@@ -1,6 +1,7 @@
 """A reply as a row of parts: thoughts, texts and calls, each of which opens, grows and closes."""
 
 import abc
+import itertools
 import json
 from dataclasses import dataclass, field
 from typing import Literal
@@ -58,6 +59,7 @@ class PartWriter(Pulsing):
         self._closed: list[JsonObject] = []  # what `_close` made of each part
         self._finish = ChoiceDelta(0)  # the last delta, which tells why the reply ended
         self._part: Part | None = None
+        self._indexes = itertools.count()
         self._reply = ReplyCollector()
         self._events: list[bytes] = []
 
@@ -109,10 +111,7 @@ class PartWriter(Pulsing):
         if isinstance(outcome, Failure):
             self._fail(outcome)
             return self._flush()
-        call = self._part.call if self._part else None
-        # A whole reply leaves out a call that was cut short. Agents run a call once it is closed.
-        if call is None or call.index < len(self._reply.choices[0].tool_calls):
-            self._close_part()
+        self._close_part()
         self._end(outcome)
         return self._flush()
 
@@ -135,7 +134,8 @@ class PartWriter(Pulsing):
         if choice.text:
             self._extend(self._part_of("text"), choice.text)
         for call in calls:
-            self._extend(self._part_of("call", call), call.arguments)
+            if call.name is not None:  # any other only marks the end of a call that text has closed
+                self._extend(self._part_of("call", call), call.arguments)
         if choice.finish_reason is not None:
             self._finish = choice
 
@@ -144,7 +144,7 @@ class PartWriter(Pulsing):
         if self._part is not None and self._part.kind == kind and call is None:
             return self._part
         self._close_part()
-        self._part = Part(kind, len(self._closed), call)
+        self._part = Part(kind, next(self._indexes), call)
         self._open(self._part)
         return self._part
 
@@ -154,6 +154,12 @@ class PartWriter(Pulsing):
             self._grow(part, piece)
 
     def _close_part(self) -> None:
-        if self._part is not None:
-            self._closed.append(self._close(self._part))
-            self._part = None
+        part, self._part = self._part, None
+        if part is not None and not self._is_cut_call(part):
+            self._closed.append(self._close(part))
+
+    def _is_cut_call(self, part: Part) -> bool:
+        """Agents run a call once it is closed, so one that a whole reply leaves out stays open."""
+        if part.call is None or not self._streams:
+            return False
+        return part.call.index >= len(self._reply.choices[0].tool_calls)

@@ -14,6 +14,7 @@ from lockstep.protos.checks import check_length, invalid
 
 _Block = tuple[str, str, JsonObject]  # its path, its type and itself
 _TOOL_CHANGES = ("tool_addition", "tool_removal")
+_OF_HOSTED_TOOLS = ("_tool_use", "_tool_result", "_tool_listing")
 
 
 def read_conversation(
@@ -24,19 +25,22 @@ def read_conversation(
         raise invalid("messages", "must not be empty")
     check_length("messages", messages, MAX_MESSAGES)
     if system:
-        chat.message("system", "system", _plain_texts("system", system))
+        chat.message("system", "system", _texts("system", system))
     last_user = max((i for i, each in enumerate(messages) if each.role == "user"), default=-1)
     for index, message in enumerate(messages):
         path = f"messages[{index}]"
         if message.output_config:
-            chat.notices.append("a message's own output_config has no effect: set the request's")
-        if message.role == "user":
+            chat.note("a message's own output_config has no effect: set the request's")
+        if message.content is None:
+            if message.role != "system":
+                raise invalid(f"{path}.content", "is required")
+        elif message.role == "user":
             _read_user(chat, path, message.content)
         elif message.role == "assistant":
             _read_assistant(chat, path, message.content)
         elif message.content and (message.clear_at != "next_user_message" or index > last_user):
             texts = [
-                tools.change(*block) if block[1] in _TOOL_CHANGES else _required_text(*block)
+                tools.change(*block) if block[1] in _TOOL_CHANGES else _text(*block)
                 for block in _blocks(f"{path}.content", message.content)
             ]
             chat.message(path, "system", texts)
@@ -50,38 +54,33 @@ def _blocks(path: str, content: Content) -> Iterator[_Block]:
         yield f"{path}[{index}]", convert(block, Typed, f"{path}[{index}]").type, block
 
 
-def _plain_texts(path: str, content: Content) -> list[str]:
-    return [_required_text(*block) for block in _blocks(path, content)]
+def _texts(path: str, content: Content, of_result: ChatBuilder | None = None) -> list[str]:
+    return [_text(*block, of_result) for block in _blocks(path, content)]
 
 
-def _required_text(path: str, kind: str, block: JsonObject) -> str:
-    if (text := _text(path, kind, block)) is not None:
-        return text
-    if kind == "document":
-        raise not_text(f"{path}.source", block["source"]["type"])
-    raise not_text(path, kind)
-
-
-def _text(path: str, kind: str, block: JsonObject) -> str | None:
-    """None if the block has no text, as an image or a PDF has none."""
+def _text(path: str, kind: str, block: JsonObject, of_result: ChatBuilder | None = None) -> str:
+    """A block with no text, such as an image or a PDF, is refused outside a tool's result."""
     if kind == "text":
         return convert(block, schema.Text, path).text
     if kind == "search_result":
         found = convert(block, schema.SearchResult, path)
         return "\n".join([found.title, found.source, *(each.text for each in found.content)])
-    if kind != "document":
-        return None
-    document = convert(block, schema.Document, path)
-    if (source := document.source).type not in ("text", "content"):
-        return None
-    texts = _plain_texts(f"{path}.source.content", source.data or source.content or "")
-    return "\n".join(filter(None, [document.title, document.context, *texts]))
+    unread = kind
+    if kind == "document":
+        document = convert(block, schema.Document, path)
+        path, source = f"{path}.source", document.source
+        if (unread := source.type) in ("text", "content"):
+            texts = _texts(f"{path}.content", source.data or source.content or "", of_result)
+            return "\n".join(filter(None, [document.title, document.context, *texts]))
+    if of_result is None:
+        raise not_text(path, unread)
+    return of_result.stand_in(kind)
 
 
 def _read_user(chat: ChatBuilder, path: str, content: Content) -> None:
     """The results come first, since templates want them straight after their calls."""
     blocks = list(_blocks(f"{path}.content", content))
-    texts = [_required_text(*block) for block in blocks if block[1] != "tool_result"]
+    texts = [_text(*block) for block in blocks if block[1] != "tool_result"]
     for place, kind, block in blocks:
         if kind == "tool_result":
             _read_result(chat, place, convert(block, schema.ToolResult, place))
@@ -95,29 +94,34 @@ def _read_result(chat: ChatBuilder, path: str, result: schema.ToolResult) -> Non
         if kind == "tool_reference":
             texts.append(chat.definition(convert(block, schema.ToolReference, place).tool_name))
         else:
-            text = _text(place, kind, block)
-            texts.append(chat.stand_in(kind) if text is None else text)
+            texts.append(_text(place, kind, block, chat))
     chat.result(path, result.tool_use_id, "Error: " * bool(result.is_error) + "\n".join(texts))
 
 
 def _read_assistant(chat: ChatBuilder, path: str, content: Content) -> None:
     for kind, run in groupby(_blocks(f"{path}.content", content or ""), lambda block: block[1]):
         if kind == "text":  # citations cut one text into several blocks
-            chat.text(path, "".join(_required_text(*block) for block in run))
+            chat.text(path, "".join(_text(*block) for block in run))
             continue
         for place, _, block in run:
             if kind == "thinking":
-                thought = convert(block, schema.Thought, place)
-                chat.thought(
-                    path, thought.thinking or thoughts.unpack(thought.signature or "") or ""
-                )
+                chat.thought(path, _thought(chat, convert(block, schema.Thought, place)))
             elif kind == "tool_use":
                 use = convert(block, schema.ToolUse, place)
                 chat.call(path, use.id, "function", name=use.name, arguments=use.input)
             elif kind == "redacted_thinking":
-                chat.notices.append("a redacted_thinking block cannot be read, so it was left out")
-            elif kind.endswith(("_tool_use", "_tool_result")):
+                chat.note("a redacted_thinking block cannot be read, so it was left out")
+            elif kind.endswith(_OF_HOSTED_TOOLS):
                 chat.leave_out(kind)
             else:
                 wanted = "text, thinking or tool_use in an assistant's message"
                 raise invalid(f"{place}.type", f"must be {wanted}, not {shown(kind)}")
+
+
+def _thought(chat: ChatBuilder, block: schema.Thought) -> str:
+    """A thought that was not shown is in its signature."""
+    if block.thinking or not block.signature:
+        return block.thinking
+    if (unpacked := thoughts.unpack(block.signature)) is None:
+        chat.note("a signature of another server cannot be read, so its thought was left out")
+    return unpacked or ""

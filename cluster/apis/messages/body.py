@@ -49,10 +49,12 @@ def parse(defaults: Mapping[str, float], document: JsonObject) -> ApiCall:
     if wanted := config.format or body.output_format:
         name = "output_config.format" if config.format else "output_format"
         options.constrain(name, wanted.schema, strict=False)
-    if (thinking := body.thinking) and thinking.type == "enabled":
-        if thinking.budget_tokens is None:
+    if (thinking := body.thinking) and thinking.type != "disabled":
+        if thinking.type == "enabled" and thinking.budget_tokens is None:
             raise invalid("thinking.budget_tokens", "is required")
         options.set("thinking_token_budget", "thinking.budget_tokens", thinking.budget_tokens)
+        if thinking.display not in (None, "summarized", "omitted"):
+            notices.append("thinking.display has no effect: the whole thought is shown")
     if _edits_context(body.context_management):
         notices.append("context_management has no effect: the model reads all that is sent")
     params = options.params(defaults)
@@ -63,7 +65,7 @@ def parse(defaults: Mapping[str, float], document: JsonObject) -> ApiCall:
     return ApiCall(
         request,
         body.stream,
-        partial(MessageWriter, body, params.max_tokens),
+        partial(MessageWriter, body, params),
         options.names,
         notices=[*notices, *chat.notices],
         ignored=ignored,

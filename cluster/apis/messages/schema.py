@@ -65,7 +65,7 @@ class SearchResult(Lenient):
 
 class Message(Lenient):
     role: Literal["user", "assistant", "system"]
-    content: Content
+    content: Content | None = None  # only a system message may have none
     clear_at: Literal["next_user_message", "never"] | None = None
     output_config: JsonObject | None = None
 

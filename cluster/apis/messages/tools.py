@@ -1,8 +1,8 @@
 """Reads a message's tools, and the changes to them in mid-conversation, into a chat."""
 
-from lockstep.cluster.apis.agents.chat import TOOLS_ADDED, ChatBuilder, as_text
+from lockstep.cluster.apis.agents.chat import TOOLS_ADDED, ChatBuilder, as_text, convert_tool
 from lockstep.cluster.apis.core.fields import JsonObject, convert
-from lockstep.cluster.apis.core.unknown import Ignored, known_in, only_known
+from lockstep.cluster.apis.core.unknown import Ignored, known_in
 from lockstep.cluster.apis.messages.schema import Tool, ToolChange, ToolChoice
 from lockstep.cluster.requests.bounds.limits import MAX_TOOLS
 from lockstep.protos.checks import check_length, invalid
@@ -58,7 +58,7 @@ class Tools:
             self._chat.leave_out_tool(kind)
             self._left_out.append(given.get("name"))
             return None
-        tool = convert(only_known(given, _FIELDS, self._ignored, "tools[]."), Tool, path)
+        tool = convert_tool(path, given, Tool, _FIELDS, self._ignored)
         if is_added and tool.name in self._names:
             return tool.name
         description = tool.description

@@ -13,6 +13,7 @@ from lockstep.cluster.apis.core.fields import JsonObject
 from lockstep.cluster.apis.core.gist import Gist
 from lockstep.cluster.apis.messages.schema import MessagesBody
 from lockstep.protos.requests import RequestService, Usage
+from lockstep.protos.sampling import SamplingParams
 
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -56,13 +57,13 @@ class MessageWriter(PartWriter):
     """A part is a content block."""
 
     def __init__(
-        self, body: MessagesBody, max_tokens: int | None, _: RequestService, __: str, model: str
+        self, body: MessagesBody, params: SamplingParams, _: RequestService, __: str, model: str
     ) -> None:
         super().__init__(body.stream)
         # Claude Code merges the messages that share an id, and requests may share theirs.
         self._id = f"msg_{uuid.uuid4().hex}"
         self._model = model
-        self._max_tokens = max_tokens
+        self._params = params
         self._hides_thoughts = body.thinking is not None and body.thinking.display == "omitted"
 
     def pulse(self) -> bytes:
@@ -120,11 +121,13 @@ class MessageWriter(PartWriter):
         if self._finish.finish_reason == "abort":
             return None
         if self._finish.finish_reason == "length":
-            as_asked = usage.completion_tokens == self._max_tokens
+            as_asked = usage.completion_tokens == self._params.max_tokens
             return "max_tokens" if as_asked else "model_context_window_exceeded"
         if any(block["type"] == "tool_use" for block in self._closed):
             return "tool_use"
-        return "stop_sequence" if isinstance(self._finish.stop_reason, str) else "end_turn"
+        # A model with no template ends its turn at a stop string that the client never sent.
+        is_asked = self._finish.stop_reason in (self._params.stop or ())
+        return "stop_sequence" if is_asked else "end_turn"
 
     def _message(self, usage: Usage, stop_reason: str | None, sequence: object) -> JsonObject:
         return {

@@ -41,6 +41,7 @@ ROUTE = routes.Route(
         "prompt": (None, "no prompt is stored; send instructions and input"),
     },
 )
+_PACKED_THOUGHTS, _LOGPROBS = "reasoning.encrypted_content", "message.output_text.logprobs"
 _PLAIN_TEXT = TextFormat(type="text")
 
 
@@ -58,7 +59,7 @@ def parse(
     if wanted.type != "text":
         options.constrain("text.format", wanted.schema, bool(wanted.strict))
     options.set("max_tokens", "max_output_tokens", body.max_output_tokens)
-    has_logprobs = body.top_logprobs or "message.output_text.logprobs" in include
+    has_logprobs = body.top_logprobs or _LOGPROBS in include
     params = options.params(defaults, logprobs=body.top_logprobs if has_logprobs else None)
 
     chat = ChatBuilder()
@@ -97,7 +98,7 @@ def parse(
         repeated,
         tools.names,
         tools.has_search,
-        packs_thoughts="reasoning.encrypted_content" in include,
+        packs_thoughts=_PACKED_THOUGHTS in include,
         top_logprobs=params.logprobs,
         store=keeper,
         items=msgspec.json.encode([item.fields for item in items]) if keeper else b"",
@@ -122,6 +123,9 @@ def _repeated_format(wanted: TextFormat) -> JsonObject:
 def _notices(body: ResponsesBody, store: OwnResponses | None) -> list[str]:
     reasoning, text = body.reasoning or Reasoning(), body.text or TextConfig()
     unmet = {
+        f"include has no effect but for {_PACKED_THOUGHTS} and {_LOGPROBS}": (
+            set(body.include or ()).difference((_PACKED_THOUGHTS, _LOGPROBS))
+        ),
         "store has no effect: no response is stored here": body.store and store is None,
         "reasoning.summary has no effect: the whole thought is in the item's content": (
             reasoning.summary or reasoning.generate_summary

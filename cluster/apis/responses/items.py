@@ -21,7 +21,11 @@ MAX_RECALLED_BYTES = 16 * 2**20  # of stored items in one request, which is what
 
 _PREVIOUS = "previous_response_id"
 _TEXT_TYPES = ("input_text", "output_text", "text")
-_OF_HOSTED_TOOLS = ("_call", "_call_output", "mcp_list_tools", "_request", "_response")
+# The type of an item that only a hosted tool makes has one of these endings.
+_OF_HOSTED_TOOLS = (
+    *("_call", "_call_output", "mcp_list_tools", "_request", "_response"),
+    *("program", "program_output"),
+)
 
 
 class Item(NamedTuple):
@@ -130,10 +134,13 @@ class _Recall:
 def _read_added_tools(chat: ChatBuilder, tools: Tools, path: str, fields: JsonObject) -> None:
     """Once the model has spoken, tools are defined where they come, and not at the head."""
     added = convert(fields, schema.AddedTools, path)
-    definitions = tools.add(f"{path}.tools", added.tools, listed=not chat.has_answers)
+    names = tools.add(f"{path}.tools", added.tools, listed=not chat.has_answers)
+    if not (chat.has_answers or is_client_search(fields)):
+        return  # these are listed, or else deferred until a search finds them
+    definitions = "\n".join(map(chat.definition, names))
     if is_client_search(fields):
         chat.result(path, added.call_id, definitions)
-    elif definitions and chat.has_answers:
+    elif definitions:
         chat.message(path, "system", [f"{TOOLS_ADDED}\n{definitions}"])
 
 
@@ -167,7 +174,7 @@ def _thought(chat: ChatBuilder, item: schema.Thought) -> str:
     if not text and item.encrypted_content:
         if (unpacked := thoughts.unpack(item.encrypted_content)) is not None:
             return unpacked
-        chat.notices.append("encrypted_content of another server cannot be read, and was left out")
+        chat.note("encrypted_content of another server cannot be read, and was left out")
     elif not text and not item.summary:
-        chat.notices.append("a reasoning item has no text and is not stored, so it was left out")
+        chat.note("a reasoning item has no text and is not stored, so it was left out")
     return text or "\n\n".join(part.text for part in item.summary or ())

@@ -16,7 +16,7 @@ class Stored:
 
     document: bytes
     earlier_items: bytes  # a list of all the items that it answered, earlier turns' included
-    output: Mapping[str, bytes]  # its own items, by id
+    output: Mapping[str, bytes]  # its own items by id, as a later turn takes them
 
     @cached_property
     def size_bytes(self) -> int:

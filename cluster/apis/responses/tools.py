@@ -4,9 +4,9 @@ from typing import TypeVar
 
 import msgspec
 
-from lockstep.cluster.apis.agents.chat import ChatBuilder, Typed
+from lockstep.cluster.apis.agents.chat import ChatBuilder, Typed, convert_tool
 from lockstep.cluster.apis.core.fields import JsonObject, convert
-from lockstep.cluster.apis.core.unknown import Ignored, Known, known_in, only_known
+from lockstep.cluster.apis.core.unknown import Ignored, Known, known_in
 from lockstep.cluster.apis.responses import schema
 from lockstep.cluster.requests.bounds.limits import MAX_TOOLS
 from lockstep.protos.checks import check_length, invalid
@@ -37,21 +37,20 @@ class Tools:
     def __init__(self, chat: ChatBuilder, tools: list[JsonObject], ignored: Ignored) -> None:
         self.names: dict[str, JsonObject] = {}  # by flat name, the `name` and any `namespace`
         # Without this search, nothing would find the deferred tools, so they are listed.
-        self.has_search = any(map(is_client_search, tools))
+        self.has_search = False
         self._chat = chat
         self._ignored = ignored
         self._kinds: dict[str, str] = {}
         self._any_left_out = False
         self.repeated = self._read_all("tools", tools, True)  # as a response has them
 
-    def add(self, path: str, tools: list[JsonObject], listed: bool) -> str:
-        """Offer the tools of an item, and return their definitions."""
-        names = [
+    def add(self, path: str, tools: list[JsonObject], listed: bool) -> list[str]:
+        """Offer the tools of an item, and return their flat names."""
+        return [
             flat_name(tool["name"], inner["name"]) if "tools" in tool else tool.get("name", SEARCH)
             for tool in self._read_all(path, tools, listed)
             for inner in tool.get("tools", [tool])
         ]
-        return "\n".join(map(self._chat.definition, names))
 
     def choice(self, given: str | JsonObject) -> str | JsonObject:
         """`tool_choice` as a chat has it."""
@@ -78,6 +77,8 @@ class Tools:
     def _named(self, path: str, given: JsonObject) -> list[JsonObject]:
         """The tools that one entry of a choice stands for: none if it is a hosted one."""
         kind = convert(given, Typed, path).type
+        if kind == SEARCH and self.has_search and path != "tool_choice":
+            return [{"type": "function", "function": {"name": SEARCH}}]
         if kind not in (*_CALLABLE, "namespace"):
             return []
         named = convert(given, schema.NamedChoice, path)
@@ -91,6 +92,7 @@ class Tools:
 
     def _read_all(self, path: str, tools: list[JsonObject], listed: bool) -> list[JsonObject]:
         check_length(path, tools, MAX_TOOLS)
+        self.has_search |= any(map(is_client_search, tools))
         offered = []
         for index, given in enumerate(tools):
             place = f"{path}[{index}]"
@@ -100,7 +102,6 @@ class Tools:
             elif kind in _CALLABLE:
                 offered.append(self._read_tool(place, given, listed))
             elif kind == SEARCH and is_client_search(given):
-                self.has_search = True
                 fields = msgspec.structs.asdict(convert(given, schema.SearchTool, place))
                 self._read_tool(place, {"type": "function", "name": SEARCH, **fields}, listed)
                 offered.append({"type": SEARCH, "execution": "client", **fields})
@@ -112,7 +113,9 @@ class Tools:
     def _read_namespace(self, path: str, given: JsonObject, listed: bool) -> JsonObject:
         namespace = self._convert(path, given, schema.Namespace)
         check_length(f"{path}.tools", namespace.tools, MAX_TOOLS)
-        tools, preface = [], namespace.description  # it is said once, in the first tool's own
+        listed = listed and not (namespace.defer_loading and self.has_search)
+        # The namespace's description is given once, at the start of its first tool's.
+        tools, preface = [], namespace.description
         for index, tool in enumerate(namespace.tools):
             place = f"{path}.tools[{index}]"
             tools.append(self._read_tool(place, tool, listed, namespace.name, preface))
@@ -151,7 +154,7 @@ class Tools:
         return _repeated(tool)
 
     def _convert(self, path: str, given: JsonObject, kind: type[T]) -> T:
-        return convert(only_known(given, _FIELDS[kind], self._ignored, "tools[]."), kind, path)
+        return convert_tool(path, given, kind, _FIELDS[kind], self._ignored)
 
 
 def _input_format(path: str, wanted: schema.InputFormat | None) -> JsonObject | None:

@@ -164,7 +164,7 @@ class ResponseWriter(PartWriter):
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         }
         if (store := self._asked.store) is not None:
-            output = {item["id"]: _encode(item) for item in self._closed}
+            output = {item["id"]: _encode(_as_input(item)) for item in self._closed}
             stored = Stored(_encode(response), self._asked.items, output)
             response["store"] = store.put(self._id, stored)
         self._emit(status, response=response)
@@ -235,3 +235,11 @@ class ResponseWriter(PartWriter):
         if part.call.name == SEARCH and self._asked.has_search:
             return _SEARCH
         return _CUSTOM if part.call.custom else _FUNCTION
+
+
+def _as_input(item: JsonObject) -> JsonObject:
+    """What a later turn reads of an item. Its logprobs would soon pass the limits on a body."""
+    if "content" not in item:
+        return item
+    parts = [{"type": part["type"], "text": part["text"]} for part in item["content"]]
+    return {**item, "content": parts, "encrypted_content": None}

@@ -6,7 +6,7 @@ from aiohttp import web
 
 from lockstep.cluster.doors.http import notices, request_ids
 
-_EXPOSED = f"{request_ids.HEADER}, Retry-After, {notices.HEADER}"
+_EXPOSED = f"{request_ids.HEADER}, Request-Id, Retry-After, {notices.HEADER}"
 
 
 class Cors:

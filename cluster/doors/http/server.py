@@ -30,6 +30,8 @@ from lockstep.protos.requests import RequestService
 _BACKLOG = 4096
 _STALLED_READER_MS = 300_000
 _FLUSH_S = 1.0
+# The pattern keeps a route that we lack, such as /v1/responses/compact, from passing for an id.
+_STORED_RESPONSE = "/v1/responses/{id:resp_[^/]*}"
 _MAIN_ROUTES = "/v1/chat/completions, /v1/completions, /v1/responses, /v1/messages and /v1/models"
 
 
@@ -120,6 +122,8 @@ class HttpDoor:
 
     async def _add_headers(self, request: web.Request, response: web.StreamResponse) -> None:
         response.headers[request_ids.HEADER] = request_ids.id_for_reply(request)
+        if (name := self._api_at(request.path).id_header) is not None:
+            response.headers[name] = response.headers[request_ids.HEADER]
         self._cors.mark(request, response)
 
 
@@ -132,8 +136,8 @@ def _routes(
     return [
         *(web.post(path, partial(apis.answer, api)) for path, api in FORMATS.items()),
         *(web.post(path, partial(apis.count, *counter)) for path, counter in COUNTERS.items()),
-        web.get("/v1/responses/{id}", stored.retrieve),
-        web.delete("/v1/responses/{id}", stored.delete),
+        web.get(_STORED_RESPONSE, stored.retrieve),
+        web.delete(_STORED_RESPONSE, stored.delete),
         web.get("/v1/models", model.list_models),
         web.get("/v1/models/{name:.+}", model.retrieve_model),
         web.post("/tokenize", model.tokenize),

@@ -7,7 +7,9 @@ no page to be found in the cache, and no two requests with the same reply.
 import re
 
 # A proxy may join the next block to the last of a header's `key=value;` pairs, with no line end.
-_HEADERS = re.compile(r"(?:x-anthropic-[\w-]+:(?:(?: *[\w.-]+=[^;\s]*;?)+ *|[^\n]*)[\r\n]*)+", re.I)
+# The repeats are bounded because a match holds the GIL, and takes memory for each repeat.
+_PAIRS = r"(?: *[\w.-]+=[^;\s]*;?){1,64} *"
+_HEADERS = re.compile(rf"(?:x-anthropic-[\w-]+:(?:{_PAIRS}|[^\n]*)[\r\n]*){{1,16}}", re.I)
 
 
 def without_headers(text: str) -> str | None:

@@ -7,7 +7,10 @@ import re
 import anthropic
 import pytest
 
+from lockstep.cluster.apis.messages import body as messages_body
+from lockstep.cluster.requests.prompts.templates import PLAIN_TEMPLATE_STOP
 from tests.support.agents import MessagesAgent, written_call
+from tests.support.backends import scripted_bundle
 from tests.support.doors import HELLO
 
 TOOL = {"name": "weather", "input_schema": {"type": "object"}}
@@ -59,6 +62,21 @@ def test_each_ending_has_its_stop_reason(model):
     assert both_ways(site).stop_reason == "model_context_window_exceeded"
 
 
+def test_only_the_clients_own_stop_sequences_are_reported(serve):
+    site = serve(f"Yes{PLAIN_TEMPLATE_STOP} more", bundle=scripted_bundle(chat_template=None))
+    reply = both_ways(site, stop_sequences=["never"])
+    assert reply.content[0].text == "Yes"
+    assert (reply.stop_reason, reply.stop_sequence) == ("end_turn", None)
+
+
+def test_the_sdk_finds_the_requests_id(model):
+    api = messages(model())
+    assert api.create(**ASKED, extra_body={"request_id": "mine"})._request_id == "mine"
+    with pytest.raises(anthropic.BadRequestError) as raised:
+        api.create(**ASKED | {"messages": []})
+    assert raised.value.request_id
+
+
 @pytest.mark.parametrize(
     ("arguments", "expected"),
     [
@@ -95,6 +113,8 @@ def test_thinking_sets_the_switch_and_the_budget_and_may_be_hidden(model):
         **ASKED, thinking={"type": "enabled", "budget_tokens": 7}, extra_body={"seed": 1}
     )
     budgeted = site.last().task
+    adaptive = {"thinking": {"type": "adaptive", "budget_tokens": 7}, "seed": 1}
+    assert site.ask("/v1/messages", ASKED | adaptive).status == 200 and site.last().task == budgeted
     site.chat(max_tokens=500, seed=1, thinking_token_budget=7)
     assert site.last().task == budgeted
     site.chat(max_tokens=500, seed=1)
@@ -117,10 +137,11 @@ def test_every_block_that_has_text_reaches_the_model_in_order(model):
         "type": "tool_result",
         "tool_use_id": "c",
         "is_error": True,
-        "content": [found, IMAGE],
+        "content": [found, {"type": "document", "source": {"type": "content", "content": [IMAGE]}}],
     }
     turns = [
         {"role": "user", "content": [document, result]},
+        {"role": "system", "output_config": {"effort": "low"}},
         {"role": "system", "content": "Gone", "clear_at": "next_user_message"},
         *HELLO,
         {"role": "system", "content": "Here", "clear_at": "next_user_message"},
@@ -196,14 +217,27 @@ def test_what_has_no_effect_is_named(model):
     site = model()
     keep_all = {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}
     assert NOTICE not in site.ask("/v1/messages", ASKED | {"context_management": keep_all}).headers
+    theirs = [{"type": "thinking", "thinking": "", "signature": "x"}, {"type": "mcp_tool_listing"}]
     fields = {
         "tools": [{"type": "web_search_20250305", "name": "web_search"}, TOOL | {"colour": 1}],
         "tool_choice": {"type": "tool", "name": "web_search"},
         "context_management": {"edits": [{"type": "clear_tool_uses_20250919"}]},
+        "thinking": {"type": "adaptive", "display": "titles"},
+        "messages": [*HELLO, {"role": "assistant", "content": theirs}, *HELLO],
     }
     status, headers, _ = site.ask("/v1/messages", ASKED | fields)
-    for name in ("'web_search_20250305'", "tools[].colour", "tool_choice", "context_management"):
+    for name in (
+        *("'web_search_20250305'", "tools[].colour", "tool_choice", "context_management"),
+        *("thinking.display", "signature", "'mcp_tool_listing'"),
+    ):
         assert status == 200 and name in headers[NOTICE]
+
+
+def test_a_bodys_notices_do_not_grow_with_its_blocks():
+    blocks = [{"type": f"{number // 2}_tool_use"} for number in range(2000)]
+    turns = [{"role": "assistant", "content": blocks}, *HELLO]
+    notices = messages_body.parse({}, ASKED | {"messages": turns}).notices
+    assert 0 < len(set(notices)) == len(notices) < 100
 
 
 @pytest.mark.parametrize(
@@ -233,6 +267,9 @@ def test_what_has_no_effect_is_named(model):
             "output_config.format",
         ),
         ({"temperature": -1}, "temperature"),
+        ({"messages": [{"role": "user"}]}, "messages[0].content"),
+        ({"tools": [TOOL | {"descripton": ""}]}, "tools[0].descripton"),
+        ({"logprob_token_ids": [9]}, "logprob_token_ids"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -11,6 +11,7 @@ from lockstep.cluster.apis.responses import items
 from lockstep.cluster.apis.responses.store import ResponseStore, Stored
 from lockstep.protos.config import RequestConfig
 from tests.support.agents import WEATHER, ResponsesAgent, written_call
+from tests.support.doors import HELLO
 
 FUNCTION = {"type": "function", **WEATHER}
 PATCH = {
@@ -179,6 +180,45 @@ def test_tools_that_are_loaded_later_leave_the_head_of_the_prompt_as_it_was(mode
     assert WEATHER["description"] in site.prompt()  # no hosted search could find it
 
 
+def test_a_deferred_tool_of_an_opening_item_is_defined_when_a_search_finds_it(model):
+    site = model(written_call("tool_search", query="sky"))
+    api, deferred = responses(site), FUNCTION | {"defer_loading": True}
+    search = {"type": "tool_search", "execution": "client"}
+    opening = {"type": "additional_tools", "role": "developer", "tools": [deferred, search]}
+    only_search = {"type": "allowed_tools", "mode": "required", "tools": [{"type": "tool_search"}]}
+    first = api.create(input=[opening, *HELLO], tool_choice=only_search)
+    assert "weather" not in site.prompt()
+    found = search | {"type": "tool_search_output", "call_id": first.output[0].call_id}
+    api.create(input=[found | {"tools": [deferred]}], previous_response_id=first.id)
+    assert site.prompt().count(WEATHER["description"]) == 1
+
+
+def test_text_inside_a_custom_call_leaves_it_one_call(model):
+    site = model(written_call("note", input="a", colour="red"))
+    tools = [{"type": "custom", "name": "note"}]
+    with responses(site).stream(model="scripted", input="Hi", tools=tools) as events:
+        streamed = events.get_final_response()
+    whole = responses(site).create(input="Hi", tools=tools)
+    for reply in (streamed, whole):
+        calls = [item for item in reply.output if item.type != "message"]
+        assert [(call.name, call.input) for call in calls] == [("note", "a")]
+    assert streamed.output_text == whole.output_text != ""
+
+
+def test_only_a_responses_text_counts_against_what_a_next_turn_may_bring_back(model, monkeypatch):
+    site = model("<think>Hm.</think>Hello there")
+    api, include = responses(site), ["reasoning.encrypted_content"]
+    first = api.create(input="Hi", top_logprobs=20, include=include)
+    monkeypatch.setattr(items, "MAX_RECALLED_BYTES", 1000)
+    api.create(input="More", previous_response_id=first.id)
+    assert site.backend.script in site.prompt()
+    assert api.retrieve(first.id).output[1].content[0].logprobs
+
+
+def test_a_route_that_we_lack_is_not_taken_for_an_id(model):
+    assert model().ask("/v1/responses/compact", {"input": "Hi"}).status == 404
+
+
 def test_a_custom_tool_is_held_to_its_grammar_and_its_input_is_plain_text(model):
     site = model(written_call("patch", input='+a\n"b'))
     api = responses(site)
@@ -197,15 +237,18 @@ def test_what_a_provider_would_run_is_left_out_and_named(model):
     body = {
         "input": [
             {"type": "web_search_call", "id": "ws_1", "status": "completed"},
+            {"type": "program", "id": "pr_1"},
             {"type": "function_call_output", "call_id": "c", "output": [{"type": "input_image"}]},
         ],
         "tools": [{"type": "web_search"}, {"type": "mcp", "authorization": "secret"}, FUNCTION],
         "tool_choice": {"type": "web_search"},
+        "include": ["web_search_call.results"],
     }
     status, headers, reply = site.ask("/v1/responses", body)
     assert status == 200 and [tool["name"] for tool in reply["tools"]] == ["weather"]
     for name in ("'web_search'", "'mcp'", "'web_search_call'", "'input_image'", "tool_choice"):
         assert name in headers[NOTICE]
+    assert "'program'" in headers[NOTICE] and "include has no effect" in headers[NOTICE]
     assert "web_search" not in site.prompt() and "[input_image left out" in site.prompt()
 
 
@@ -264,6 +307,8 @@ def test_a_limit_makes_a_response_incomplete_and_logprobs_are_a_chats(model):
         ({"background": True}, "background"),
         ({"top_logprobs": 999}, "top_logprobs"),
         ({"n": 2}, "n"),
+        ({"logprob_token_ids": [9]}, "logprob_token_ids"),
+        ({"tools": [{"type": "web_search"}, FUNCTION | {"strikt": True}]}, "tools[1].strikt"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

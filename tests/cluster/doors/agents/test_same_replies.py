@@ -1,5 +1,6 @@
 """What the three chat APIs have in common, through the official SDKs."""
 
+import asyncio
 import contextlib
 import itertools
 import json
@@ -11,10 +12,12 @@ import openai
 import pytest
 
 from lockstep.cluster.apis.core import runner
+from lockstep.cluster.apis.formats import FORMATS
 from lockstep.protos import inference_pb2 as pb
 from lockstep.protos.config import RequestConfig
 from lockstep.protos.errors import GenerationError, QueueFullError
 from lockstep.protos.inference_pb2_grpc import InferenceStub
+from lockstep.protos.requests import ChoiceDelta, PromptEcho, RequestDelta, ToolCallDelta, Usage
 from tests.support.agents import (
     AGENTS,
     WEATHER,
@@ -116,6 +119,68 @@ def test_a_call_that_is_cut_short_is_never_closed_and_is_in_no_whole_reply(model
     assert kinds.count("response.output_item.added") == kinds.count("content_block_start") == 2
     assert kinds.count("response.output_item.done") == kinds.count("content_block_stop") == 1
     assert len(events[0][-1]["response"]["output"]) == 1
+
+
+@pytest.mark.parametrize(
+    ("parser", "call"),
+    [
+        pytest.param("hermes", PARIS, marks=pytest.mark.slow),
+        pytest.param(
+            "qwen3_coder",
+            "<tool_call>\n<function=weather>\n<parameter=city>\nParis\n</parameter>\n"
+            "<parameter=n>\n1\n</parameter>\n</function>\n</tool_call>",
+            marks=pytest.mark.slow,
+        ),
+        ("pythonic", '[weather(city="Paris", far=True)]'),
+    ],
+    ids=lambda value: value if value.isidentifier() else "",
+)
+def test_wherever_a_reply_is_cut_a_stream_closes_just_the_calls_of_the_whole_reply(
+    model, parser, call
+):
+    site = model(call, config=RequestConfig(tool_call_parser=parser, enable_auto_tool_choice=True))
+
+    def ask(**fields):
+        return site.ask("/v1/responses", BODIES["/v1/responses"] | fields).body
+
+    def calls(items):
+        return [item["arguments"] for item in items if item["type"] == "function_call"]
+
+    for limit in range(1, ask()["usage"]["output_tokens"] + 1):
+        whole, events = ask(max_output_tokens=limit), ask(max_output_tokens=limit, stream=True)
+        closed = [event["item"] for event in events if event["type"].endswith("item.done")]
+        assert calls(closed) == calls(whole["output"]) == calls(events[-1]["response"]["output"])
+        opened = [event["output_index"] for event in events if event["type"].endswith("item.added")]
+        assert opened == list(range(len(opened)))
+    assert len(calls(closed)) == 1
+
+
+@pytest.mark.parametrize("path", NEW_PATHS)
+def test_text_that_comes_with_the_cut_does_not_close_the_call(path):
+    writer = FORMATS[path].parse({}, BODIES[path] | {"stream": True}).writer(None, "id", "model")
+    prompt = PromptEcho("", [1], None, 0)
+    asyncio.run(writer.begin(0, prompt))
+    begun = ChoiceDelta(0, tool_calls=[ToolCallDelta(0, "c", "weather", '{"city": ')])
+    sent = writer.events(0, RequestDelta("id", [begun], prompt))
+    sent += writer.events(0, RequestDelta("id", [ChoiceDelta(0, "Tr", finish_reason="length")]))
+    sent += writer.last_events(Usage(1, 9, 0))
+    events = [json.loads(line[6:]) for line in sent.splitlines() if line.startswith(b"data: ")]
+    closed = [e for e in events if e["type"].endswith(("item.done", "block_stop"))]
+    assert [event.get("index", event.get("output_index")) for event in closed] == [1]
+
+
+@pytest.mark.parametrize(
+    ("path", "last"), [("/v1/responses", "response.incomplete"), ("/v1/messages", "message_stop")]
+)
+def test_an_aborted_stream_ends_in_order(model, path, last):
+    site = model()
+    site.hold()
+    body = BODIES[path] | {"stream": True, "request_id": "mine"}
+    with contextlib.closing(site.send(path, body)) as connection:
+        response = connection.getresponse()
+        assert site.run(site.layer.abort("mine"))
+        events = read_reply(response).body
+    assert events[0]["type"] in ("response.created", "message_start") and events[-1]["type"] == last
 
 
 def test_a_failure_has_each_apis_own_shape_before_and_during_a_stream(model):
