@@ -1,6 +1,9 @@
 // Weights in FP8 and FP4: their panels, and the tiles that decode them in registers.
 #pragma once
 
+// Decoding leaves a core little room to run ahead of a late line, so codes are fetched early.
+constexpr Index kCodesAheadBytes = 1536;
+
 // Calls `pack(column, source, row)` for each column of a panel that lies within its matrix.
 template <class Pack>
 INLINE void for_each_column(const Codes& weight, const Codes* gate, Index panel, Pack pack) {
@@ -130,7 +133,10 @@ struct Fp8 {
   template <int R, int P>
   static INLINE void tile(const Product& job, Index row, Index panel, Lookahead ahead, Vec* out,
                           Index tile, Index tiles, char* scratch) {
-    if (tiles == 1) return run<R, P, false>(job, row, panel, ahead, out, nullptr);
+    if (tiles == 1) {
+      if (P > 1) ahead.at = job.weight.data + panel * job.weight.panel_bytes + kCodesAheadBytes;
+      return run<R, P, false>(job, row, panel, ahead, out, nullptr);
+    }
     Bits* kept = (Bits*)scratch;
     const Index steps = round_up(job.weight.inputs, kSteps);
     for (Index p = 0; tile == 0 && p < P; ++p) {
@@ -269,8 +275,9 @@ struct Fp4 {
     for (Index p = 0; p < panels; ++p) fetch_columns(job, panel + p * job.gap);
     for (Index i = 0; i < tiles; ++i) {
       const Index height = rows / tiles + (i < rows % tiles);
-      const Lookahead ahead = {w + (tiles == 1 ? 1536 : panel_bytes + i * panel_bytes / tiles),
-                               ceil_div(kCacheLine, tiles), job.gap * panel_bytes};
+      const Lookahead ahead = {
+          w + (tiles == 1 ? kCodesAheadBytes : panel_bytes + i * panel_bytes / tiles),
+          ceil_div(kCacheLine, tiles), job.gap * panel_bytes};
       Vec sums[kMostRows * 2 * 3];
       with_count<2>(job.weight.scaled_inputs / kFp4Group, [&](auto shared) {
         const auto run = height == 1 ? tile<shared.value, 1> : tile<shared.value, 0>;
