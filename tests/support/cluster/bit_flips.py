@@ -8,7 +8,6 @@ import ctypes
 import json
 import subprocess
 import sys
-from itertools import pairwise
 
 from tests.support.cluster.clusters import CHECKOUT
 
@@ -40,10 +39,14 @@ def _flip_page(actor):
     runner, pool = engine._executor.runner, engine._scheduler.cache.pool
     shape, cache = runner._decoder._cache_names[0][-1], runner._caches[0]
     page_bytes = 2 * shape.kv_heads * shape.head_dim * engine.capacity.page_size * 4
-    # The native object has no accessor, so its mapping is found as an address followed by a size.
+    # The native object has no accessor, so its `Pages` is found: an address, a format, and then
+    # the number of pages and their size.
     words = (ctypes.c_uint64 * (type(cache).__basicsize__ // 8)).from_address(id(cache))[:]
-    size = page_bytes * pool.num_pages
-    start = next(a for a, b in pairwise(words) if size <= b < 2 * size < a)
+    [start] = (
+        address
+        for address, count, size in zip(words, words[2:], words[3:], strict=False)
+        if pool.num_pages <= count < 2 * pool.num_pages and size == engine.capacity.page_size
+    )
     page = next(iter(pool._key_of))
     ctypes.c_uint8.from_address(start + (page + 1) * page_bytes - 2).value ^= 0x20
 

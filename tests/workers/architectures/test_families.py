@@ -406,7 +406,7 @@ def test_a_familys_own_settings_are_refused_by_name(case, change, named):
         ({"model_type": "mamba"}, "model_type='mamba' is not supported"),
         ({"model_type": None}, "model_type is missing"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "ForSequenceClassification"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "quantization_config.*fp8"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantization_config.*hqq"),
         ({"is_causal": False}, "is_causal=False"),
         ({"hidden_act": "mish"}, "hidden_act='mish'"),
         ({"mlp_bias": True}, "mlp_bias"),

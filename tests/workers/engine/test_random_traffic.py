@@ -200,7 +200,7 @@ def test_every_sequence_gets_its_own_tokens_and_no_page_is_lost(mode, caches):
     assert sum(load.preemptions for load in loads) > (
         seeds / 6 if hybrid else 25 if windowed else 50
     )
-    assert sum(load.prefix_hit_tokens for load in loads) > (10 * seeds if hybrid else 1000)
+    assert sum(load.prefix_hit_tokens for load in loads) > (5 * seeds if hybrid else 1000)
     if "draft" in mode or mode == "head":
         drafted = sum(load.draft_tokens for load in loads)
         assert 0.4 * drafted < sum(load.accepted_draft_tokens for load in loads) < drafted

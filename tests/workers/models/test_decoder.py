@@ -141,5 +141,6 @@ def test_layers_that_share_a_cache_or_take_turns_in_its_pages_add_no_memory(tmp_
     decoder, value_bytes = load_decoder(model, kernels, step), 2 * PAGE_SIZE * 2
     assert decoder.kv_page_bytes(torch.float16) == (48 + 40) * value_bytes
     assert decoder.kv_page_bytes(torch.float16, of_one_table=True) == 48 * value_bytes
-    [pool] = {cache.keys.untyped_storage() for cache in decoder.new_caches(5, torch.float16)}
-    assert pool.nbytes() == 5 * 48 * value_bytes
+    caches = decoder.new_caches(5, torch.float16)
+    pools = {half.untyped_storage() for cache in caches for half in (cache.keys, cache.values)}
+    assert sum(pool.nbytes() for pool in pools) == 5 * 48 * value_bytes
