@@ -62,6 +62,8 @@ def _read_directly(
     source: ModelSource, config: dict[str, Any], tokenizer: Tokenizer, kind: TokenizerClass
 ) -> TokenizerSpec | None:
     """None if the tokenizer's files disagree."""
+    if kind.has_late_tokens:
+        _add_late_tokens(config.get("added_tokens_decoder", {}), tokenizer)
     added = tokenizer.get_added_tokens_decoder()
     if "added_tokens_decoder" in config:
         if not _describes(config["added_tokens_decoder"], added):
@@ -91,6 +93,17 @@ def _read_tekken(source: ModelSource, config: Mapping[str, Any]) -> TokenizerSpe
     named, _ = _special_tokens(TokenizerClass(None, NAMED_TOKENS), config)
     known = {key: text for key, text in named.items() if tokenizer.token_to_id(text) is not None}
     return _spec(tokenizer, templates, known)
+
+
+def _add_late_tokens(listed: Mapping[str, Mapping[str, Any]], tokenizer: Tokenizer) -> None:
+    """Append those that tokenizer.json lacks. `_describes` then checks the ids that they got."""
+    late = (listed[key] for key in sorted(listed, key=int) if not tokenizer.id_to_token(int(key)))
+    tokenizer.add_tokens(
+        [
+            AddedToken(token["content"], **{flag: bool(token.get(flag)) for flag in _TOKEN_FLAGS})
+            for token in late
+        ]
+    )
 
 
 def _describes(listed: Mapping[str, Mapping[str, object]], added: Mapping[int, AddedToken]) -> bool:

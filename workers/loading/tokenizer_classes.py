@@ -5,6 +5,7 @@ A named class keeps the file's vocabulary, merges and post-processor, and replac
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
@@ -12,6 +13,10 @@ from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_toke
 _QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+# Qwen3.5 keeps combining marks with their letters.
+_QWEN3_5_WORDS = _QWEN_WORDS.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(
+    r"[^\s\p{L}", r"[^\s\p{L}\p{M}"
 )
 
 
@@ -21,6 +26,8 @@ class TokenizerClass:
 
     rebuild: Callable[[Any, Mapping[str, Any]], None] | None = None
     special_tokens: dict[str, str] = field(default_factory=dict)
+    # Its checkpoints list their last few tokens in tokenizer_config.json alone.
+    has_late_tokens: bool = False
 
 
 def _reset_bpe(bpe: Any, *, byte_fallback: bool) -> None:
@@ -37,11 +44,11 @@ def _gpt2(tokenizer: Any, config: Mapping[str, Any]) -> None:
     tokenizer.decoder = decoders.ByteLevel()
 
 
-def _qwen2(tokenizer: Any, config: Mapping[str, Any]) -> None:
+def _qwen(words: str, tokenizer: Any, config: Mapping[str, Any]) -> None:
     _gpt2(tokenizer, config)
     tokenizer.normalizer = normalizers.NFC()
     to_bytes = pre_tokenizers.ByteLevel(bool(config.get("add_prefix_space")), use_regex=False)
-    to_words = pre_tokenizers.Split(Regex(_QWEN_WORDS), "isolated")
+    to_words = pre_tokenizers.Split(Regex(words), "isolated")
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([to_words, to_bytes])
 
 
@@ -73,12 +80,16 @@ def _tokens(**contents: str) -> dict[str, str]:
 
 
 _END = "<|endoftext|>"
+_QWEN_TOKENS = _tokens(eos=_END, pad=_END, unk=_END)
 AS_SAVED = TokenizerClass()
 _CLASSES = {
     "TokenizersBackend": AS_SAVED,
     "PreTrainedTokenizer": AS_SAVED,
     "GPT2Tokenizer": TokenizerClass(_gpt2, _tokens(bos=_END, eos=_END, unk=_END)),
-    "Qwen2Tokenizer": TokenizerClass(_qwen2, _tokens(eos=_END, pad=_END, unk=_END)),
+    "Qwen2Tokenizer": TokenizerClass(partial(_qwen, _QWEN_WORDS), _QWEN_TOKENS),
+    "Qwen3_5Tokenizer": TokenizerClass(
+        partial(_qwen, _QWEN3_5_WORDS), _QWEN_TOKENS, has_late_tokens=True
+    ),
     "LlamaTokenizer": TokenizerClass(_llama, _tokens(bos="<s>", eos="</s>", unk="<unk>")),
     "GemmaTokenizer": TokenizerClass(
         _gemma, _tokens(bos="<bos>", eos="<eos>", unk="<unk>", pad="<pad>", mask="<mask>")
@@ -94,8 +105,10 @@ _ALWAYS_AS_SAVED = (
 _AS_DECLARED = (
     *(None, "deepseek_v3", "gemma2", "gemma3", "gemma3_text", "gpt2", "llama", "opt"),
     *("gemma4", "gemma4_text", "gemma4_unified", "gemma4_unified_text", "gpt_oss", "smollm3"),
-    *("qwen2", "qwen3", "qwen3_moe"),
+    *("nemotron_h", "qwen2", "qwen3", "qwen3_5_text", "qwen3_moe", "qwen3_next"),
 )
+# These get Qwen3.5's class, though their checkpoints declare Qwen2's.
+_ALWAYS_QWEN3_5 = ("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text")
 
 
 def choose_class(
@@ -105,11 +118,13 @@ def choose_class(
     model_type = hf_config.get("model_type")
     if model_type in _ALWAYS_AS_SAVED:
         return AS_SAVED
-    if model_type not in _AS_DECLARED:
+    if model_type not in _AS_DECLARED + _ALWAYS_QWEN3_5:
         return None
     default = "GPT2Tokenizer" if model_type in ("gpt2", "opt") else ""
     declared = config.get("tokenizer_class") or hf_config.get("tokenizer_class") or default
     name = str(declared).removesuffix("Fast")
+    if model_type in _ALWAYS_QWEN3_5:
+        name = "Qwen3_5Tokenizer"
     kind = _CLASSES.get(name)
     if model_type == "qwen2" and name != "Qwen2Tokenizer":
         return None
@@ -117,7 +132,7 @@ def choose_class(
         return AS_SAVED  # DeepSeek's, from which earlier `transformers` 5 drops every space
     if kind and kind.rebuild:
         # Checkpoints that declare the wrong kind of class are treated case by case.
-        byte_level = name in ("GPT2Tokenizer", "Qwen2Tokenizer")
+        byte_level = name in ("GPT2Tokenizer", "Qwen2Tokenizer", "Qwen3_5Tokenizer")
         if not isinstance(tokenizer.model, models.BPE):
             return None
         if isinstance(tokenizer.decoder, decoders.ByteLevel) != byte_level:

@@ -107,6 +107,8 @@ def test_real_tokenizers(name, directly):
         ("opt", byte_tokenizer, None, {"add_bos_token": True}),
         ("qwen2", byte_tokenizer, "Qwen2Tokenizer", {"unk_token": None}),
         ("qwen3", byte_tokenizer, "Qwen2Tokenizer", {"eos_token": "<|im_end|>"}),
+        ("qwen3_next", byte_tokenizer, "Qwen2Tokenizer", {"eos_token": "<|im_end|>"}),
+        ("nemotron_h", byte_tokenizer, "PreTrainedTokenizerFast", {"eos_token": "<|im_end|>"}),
         ("gemma4", piece_tokenizer, "GemmaTokenizer", {"extra_special_tokens": ["<s>"]}),
         ("gpt_oss", byte_tokenizer, "PreTrainedTokenizerFast", {"eos_token": "<|im_end|>"}),
         ("granite", byte_tokenizer, "GPT2Tokenizer", {"eos_token": "<|im_end|>"}),
@@ -146,6 +148,32 @@ def test_usual_checkpoints_are_read_directly(
 def test_checkpoints_whose_files_disagree(model_type, declared, config, tmp_path):
     save(tmp_path, model_type, byte_tokenizer(), tokenizer_class=declared, **config)
     assert_matches_auto_tokenizer(tmp_path)
+
+
+@pytest.mark.parametrize("declared", ["Qwen2Tokenizer", "Qwen3_5Tokenizer"])
+@pytest.mark.parametrize("model_type", [name for name in FAMILIES if name.startswith("qwen3")])
+def test_each_qwen_splits_words_by_its_own_pattern(model_type, declared, tmp_path, directly):
+    """The two differ only at combining marks, which no merge of a tiny vocabulary would show."""
+    save(tmp_path, model_type, byte_tokenizer(), tokenizer_class=declared)
+    ours = json.loads(assert_matches_auto_tokenizer(tmp_path).tokenizer_json)
+    theirs = json.loads(AutoTokenizer.from_pretrained(tmp_path).backend_tokenizer.to_str())
+    assert ours["pre_tokenizer"] == theirs["pre_tokenizer"]
+
+
+@pytest.mark.parametrize("gap", [0, 3])
+def test_qwen3_5_has_tokens_that_only_its_config_lists(gap, tmp_path, request):
+    if not gap:  # With one, the ids cannot be as listed, and `transformers` decides.
+        request.getfixturevalue("directly")
+    tokenizer = byte_tokenizer()
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    late = {
+        str(tokenizer.get_vocab_size() + gap + i): flags | {"content": content, "special": True}
+        for i, content in enumerate(["<new>", "<mask>"])
+    }
+    config = {"added_tokens_decoder": late, "extra_special_tokens": {"audio_token": "<new>"}}
+    config |= {"eos_token": "<|im_end|>", "bos_token": None, "unk_token": None}
+    save(tmp_path, "qwen3_5", tokenizer, tokenizer_class="Qwen2Tokenizer", **config)
+    assert "<mask>" in assert_matches_auto_tokenizer(tmp_path).tokenizer_json
 
 
 @pytest.mark.parametrize("model_type", [*FAMILIES, "olmoe"])
