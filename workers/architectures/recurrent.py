@@ -9,6 +9,7 @@ from lockstep.workers.architectures.settings import Settings
 _MAX_HEADS = 4096
 _MAX_TAPS = 16
 _MAX_DIM = 1024
+_SILU = dict.fromkeys(("silu", "swish"))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +46,8 @@ class LayerMamba2(LayerRecurrence):
 
 def read_delta_net(config: Settings, fused: bool) -> LayerDeltaNet:
     """By the keys and the defaults of Qwen's configs."""
-    config.choice("hidden_act", {"silu": None, "swish": None}, "silu")
+    for key in ("hidden_act", "output_gate_type"):
+        config.choice(key, _SILU, "silu")
     groups = config.count("linear_num_key_heads", 16)
     heads = _at_most(config, "linear_num_value_heads", 32, _MAX_HEADS)
     if heads % groups:
@@ -67,7 +69,7 @@ def read_mamba2(config: Settings) -> LayerMamba2:
     def key(older: str, newer: str) -> str:
         return older if older in config else newer
 
-    config.choice("mamba_hidden_act", {"silu": None, "swish": None}, "silu")
+    config.choice("mamba_hidden_act", _SILU, "silu")
     groups_key = key("mamba_n_groups", "n_groups")
     groups = config.count(groups_key, 8)
     heads = _at_most(config, "mamba_num_heads", 128, _MAX_HEADS)

@@ -150,7 +150,7 @@ def our_logits(folder, length=LENGTH, ranks=1, **config):
 def assert_matches_transformers(logits, folder):
     expected = oracle_logits(load_oracle(folder), random_tokens(len(logits), VOCAB_SIZE))
     # The chunked recurrences of `transformers` subtract large sums of decays, which loses digits.
-    # test_hybrids.py holds these models closer to its token-by-token form.
+    # test_hybrids.py holds these models closer, with slow decays and token by token.
     atol = 1e-3 if describe(read_config(folder)).is_recurrent else 2e-4
     torch.testing.assert_close(logits, expected, atol=atol, rtol=0)
 

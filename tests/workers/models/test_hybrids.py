@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 from functools import partial
 
 import pytest
@@ -47,16 +48,38 @@ def logits_of(folder, ranks=1, kernels=lambda: CpuKernels(1), **config):
     return decoder_logits(resolved(folder, **config), kernels, TOKENS, ranks)
 
 
+def with_decays(name, copy, log_rates, step_biases):
+    """Each layer's heads are spread over these two ranges."""
+    weights = shutil.copytree(hybrid_checkpoint(name), copy / "model") / "model.safetensors"
+    tensors, ranges = load_file(weights), {"A_log": log_rates, "dt_bias": step_biases}
+    for key, tensor in tensors.items():
+        if ends := ranges.get(key.rpartition(".")[2]):
+            tensor.copy_(torch.linspace(*ends, len(tensor)))
+    save_file(tensors, weights, {"format": "pt"})
+    return weights.parent
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "qwen3-next", "nemotron-h"])
+def test_heads_that_remember_for_hundreds_of_tokens_match_transformers(name, tmp_path):
+    """Trained heads do. As `transformers` initializes a delta net, most forget within a token."""
+    folder, tokens = with_decays(name, tmp_path, (-5, -1), (-3, -1)), random_tokens(200, VOCAB_SIZE)
+    model = resolve_model(ModelConfig(str(folder), max_model_len=len(tokens)))
+    logits = decoder_logits(model, lambda: CpuKernels(1), tokens)
+    expected = oracle_logits(load_oracle(folder), tokens)
+    torch.testing.assert_close(logits, expected, atol=2e-4, rtol=0)
+
+
 @pytest.mark.parametrize("name", ["qwen3.5", "nemotron-h"])
+@pytest.mark.parametrize("decays", [((0, 2.5), (1, 1)), ((-12, 6), (25, -25))])
 @torch.inference_mode()
-def test_it_is_close_to_the_token_by_token_form_of_transformers(name):
-    oracle, cache, expected = load_oracle(hybrid_checkpoint(name)), None, []
+def test_large_decays_and_steps_match_the_token_by_token_form(name, decays, tmp_path):
+    folder = with_decays(name, tmp_path, *decays)
+    oracle, cache, expected = load_oracle(folder), None, []
     for token in TOKENS:
         result = oracle(torch.tensor([[token]]), cache=cache, use_cache=True)
         cache = result.cache
         expected.append(result.logits[0, 0])
-    logits = logits_of(hybrid_checkpoint(name))
-    torch.testing.assert_close(logits, torch.stack(expected), atol=2e-4, rtol=0)
+    torch.testing.assert_close(logits_of(folder), torch.stack(expected), atol=2e-4, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -195,6 +218,7 @@ def test_nemotron_reads_the_older_spelling_of_its_config(tmp_path):
         ("qwen3.5", {"layer_types": [[]] * 4}),
         ("qwen3.5", {"attn_output_gate": False}),
         ("qwen3.5", {"hidden_act": "gelu"}),
+        ("qwen3.5", {"output_gate_type": "sigmoid"}),
         ("nemotron-h", {"n_groups": 2}),
         ("nemotron-h", {"time_step_limit": [1, 0]}),
         ("nemotron-h", {"time_step_limit": "none"}),
