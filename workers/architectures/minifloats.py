@@ -39,6 +39,7 @@ _ALGORITHMS = {
     "W4A16_NVFP4": NVFP4,
     "W4A8_NVFP4_FP8": NVFP4,
     "MXFP4": MXFP4,
+    "W4A16_MXFP4": MXFP4,
     "W4A8_MXFP4_FP8": MXFP4,
 }
 
@@ -180,6 +181,10 @@ def _algorithm(settings: Settings) -> Scheme:
         if size not in (16, 32):
             settings.refuse("group_size", "is not supported: FP4 must have 16 or 32")
         return Scheme(4, (1, size))
+    if scheme == BLOCK_FP8 and "group_size" in settings:
+        if (side := settings.count("group_size")) % SMALLEST_BLOCK:
+            settings.refuse("group_size", f"must be a multiple of {SMALLEST_BLOCK}")
+        return Scheme(8, (side, side))
     return scheme
 
 

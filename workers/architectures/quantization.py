@@ -85,7 +85,8 @@ def _awq(settings: Settings) -> IntegerFormat:
 
 
 def _gptq(settings: Settings) -> IntegerFormat:
-    settings.forbid("dynamic", "is_marlin_format", "rotation", "adapter")
+    settings.forbid("is_marlin_format", "rotation", "adapter")
+    _check_one_scheme(settings)
     layouts: dict[str, Layout] = {"gptq": "gptq", "gptq_v2": "gptq_v2"}
     key = "checkpoint_format" if "checkpoint_format" in settings else "format"
     bits, group_size = _bits(settings, "bits"), _group_size(settings)
@@ -98,6 +99,15 @@ def _gptq(settings: Settings) -> IntegerFormat:
         act_order=settings.flag("desc_act", False) and not settings.flag("static_groups", False),
         file_stem=f"gptq_model-{bits}bit-{group_size or -1}g",
     )
+
+
+def _check_one_scheme(settings: Settings) -> None:
+    """GPTQ's `dynamic` may leave modules as floats, with "-:", since their tensors show that."""
+    rules = settings.section("dynamic")
+    for modules in (pattern for pattern in rules.values if not pattern.startswith("-:")):
+        own = rules.section(modules).values
+        if any(value != settings.values.get(key) for key, value in own.items()):
+            rules.refuse(modules, "is not supported: all quantized modules must have one scheme")
 
 
 def _compressed_tensors(settings: Settings) -> StoredFormats:
@@ -119,6 +129,10 @@ def _compressed_tensors(settings: Settings) -> StoredFormats:
     if len(integers) > 1 or not (integers or floats):
         settings.refuse("config_groups", "must quantize weights, and all its integers in one way")
     return StoredFormats(next(iter(integers), None), read_float_groups(settings, floats))
+
+
+def _modelopt(settings: Settings) -> StoredFormats:
+    return StoredFormats(minifloats=read_modelopt(settings))
 
 
 def _scheme(weights: Settings, layout: Layout) -> IntegerFormat:
@@ -154,6 +168,5 @@ _METHODS: dict[str, Callable[[Settings], StoredFormats]] = {
     "fp8": lambda settings: StoredFormats(minifloats=read_fp8(settings)),
     "fbgemm_fp8": lambda settings: StoredFormats(minifloats=read_fp8(settings)),
     "mxfp4": lambda settings: StoredFormats(minifloats=read_mxfp4(settings)),
-    "modelopt": lambda settings: StoredFormats(minifloats=read_modelopt(settings)),
-    "modelopt_fp4": lambda settings: StoredFormats(minifloats=read_modelopt(settings)),
+    **dict.fromkeys(("modelopt", "modelopt_fp4", "modelopt_mixed"), _modelopt),
 }

@@ -144,9 +144,13 @@ class IntegerModule:
 
     def _zeros(self) -> Array:
         words = self._read("qzeros", (self._groups, self._words(self.outputs)))
-        if self.form.layout == "gptq":  # it subtracts one from each zero, within the packed word
-            words = words + (0x11111111 if self.form.bits == 4 else 0x01010101)
-        zeros, middle = self._unpack_outputs(words.T)[: self.outputs], 1 << self.form.bits - 1
+        ones, middle = 0x11111111 if self.form.bits == 4 else 0x01010101, 1 << self.form.bits - 1
+        # GPTQ's first layout subtracts one from each zero, within the packed word. Qwen3.5's
+        # checkpoints claim it and subtract nothing, which their symmetry gives away.
+        is_plain = self.form.symmetric and (words.view(np.uint32) == middle * ones).all()
+        if self.form.layout == "gptq" and not is_plain:
+            words = words + ones
+        zeros = self._unpack_outputs(words.T)[: self.outputs]
         low, high = int(zeros.min()), int(zeros.max())
         # Zeros that vary are believed, since some configs claim a symmetry that is not there.
         if self.form.symmetric and low == high != middle:

@@ -101,6 +101,9 @@ class StoredMinifloats:
         if schemes == [FP8] and form.method == "fp8":
             schemes.append(BLOCK_FP8)  # This is the default of `transformers`.
         shape = checkpoint.shape_of(self._scales)
+        # This comes first, since a flat matrix may have as many blocks as it has outputs.
+        if bits == 8 and shape in ((*self._experts, outputs), (*self._experts, outputs, 1)):
+            return FP8, 1
 
         def fits(rows: int, columns: int) -> bool:
             grid = (*self._experts, -(-outputs // rows), -(-inputs // columns))

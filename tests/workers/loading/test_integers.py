@@ -18,6 +18,7 @@ from lockstep.workers.loading.integers import IntegerModule
 from lockstep.workers.loading.resolve import resolve_model
 from tests.support.models.checkpoints import VOCAB_SIZE, tiny_checkpoint
 from tests.support.models.decoding import Driver, decoder_logits, random_tokens
+from tests.support.models.hybrids import hybrid_checkpoint
 from tests.support.models.quantized import CONFIGS, GPTQ, quantize_checkpoint
 
 TOKENS = random_tokens(24, VOCAB_SIZE)
@@ -119,6 +120,20 @@ def test_early_checkpoints_keep_their_settings_apart(name, filename, settings, w
     assert torch.equal(logits_of(packed, native, quantization=name.rstrip("4")), expected)
 
 
+@pytest.mark.parametrize("bits", [4, 8])
+def test_gptq_as_qwen3_5_is_published(bits, tmp_path, monkeypatch):
+    """Only its routed experts are quantized, and it does not name the layout of its zeros."""
+    rules = {"lm_head": {}, "model.language_model.embed_tokens": {}, "+:.*experts": {"bits": bits}}
+    rules |= {f"-:.*{name}.*": {} for name in ("attn", "shared_expert", "mtp", "visual")}
+    published = GPTQ | {"bits": bits, "sym": True, "dynamic": rules}
+    monkeypatch.setitem(CONFIGS, "stored", published | {"checkpoint_format": "gptq_v2"})
+    model, experts = hybrid_checkpoint("qwen3.5-moe"), r".*\.experts\.\d+\.\w+"
+    packed, plain = quantize_checkpoint(model, "stored", tmp_path, experts)
+    assert any(name.endswith(".qzeros") for name in load_file(packed / "model.safetensors"))
+    logits = logits_of(packed, ReferenceKernels, hf_overrides={"quantization_config": published})
+    torch.testing.assert_close(logits, logits_of(plain, ReferenceKernels), atol=2e-4, rtol=0)
+
+
 def test_compressed_tensors_may_use_its_first_key():
     plain = json.loads((tiny_checkpoint() / "config.json").read_text())
     first, now = (
@@ -147,7 +162,7 @@ def spoil(tensor, value):
         ("w4a16-asymmetric", f"{DOWN}.weight_zero_point", None, "weight_zero_point is missing"),
         ("w4a16", f"{DOWN}.weight_scale", None, "weight_scale is missing"),
         ("gptq8-act-order", f"{DOWN}.qzeros", torch.zeros_like, "only the zero point 1,"),
-        ("gptq8-act-order", f"{DOWN}.qzeros", lambda t: t + 0x01010101, "checkpoint_format"),
+        ("gptq8-act-order", f"{DOWN}.qzeros", lambda t: t - 0x01010101, "checkpoint_format"),
         ("awq", f"{K}.qweight", None, "k_proj.qweight is missing"),
         ("awq", f"{DOWN}.qweight", lambda t: t[1:], "qweight has shape"),
         ("awq", f"{DOWN}.qweight", lambda t: t.float(), "qweight has the unsupported type"),
@@ -171,7 +186,9 @@ def test_a_broken_tensor_is_named(name, tensor, change, fault, tmp_path):
         (GPTQ | {"bits": 3}, "bits=3"),
         (GPTQ | {"group_size": 16}, "group_size=16"),
         (GPTQ | {"checkpoint_format": "marlin"}, "checkpoint_format='marlin'"),
-        (GPTQ | {"dynamic": {"-:.*down_proj": {}}}, "dynamic"),
+        (GPTQ | {"dynamic": {"+:.*down_proj": {"bits": 8}}}, "dynamic: .*down_proj=.*one scheme"),
+        (GPTQ | {"dynamic": {"lm_head": {"sym": True}}}, "dynamic: lm_head=.*one scheme"),
+        (GPTQ | {"dynamic": ["-:lm_head"]}, "dynamic=.*must be an object"),
         (CONFIGS["awq"] | {"bits": 8}, "bits=8"),
         (CONFIGS["awq"] | {"version": "gemv"}, "version='gemv'"),
         (CONFIGS["w8a8"] | {"format": "float-quantized"}, "format='float-quantized'"),

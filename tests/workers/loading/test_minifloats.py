@@ -34,6 +34,7 @@ from tests.support.models.minifloats import (
     E2M1,
     E4M3,
     LAYOUTS,
+    Layout,
     compressed,
     float_group,
     minifloat_checkpoint,
@@ -167,8 +168,9 @@ MIXED_LAYERS = {
 }
 
 
-def test_modelopt_may_mix_precisions_even_within_a_fused_projection(tmp_path):
-    config = modelopt("MIXED_PRECISION", quantized_layers=MIXED_LAYERS)
+@pytest.mark.parametrize("method", ["modelopt", "modelopt_mixed"])
+def test_modelopt_may_mix_precisions_even_within_a_fused_projection(method, tmp_path):
+    config = modelopt("MIXED_PRECISION", quantized_layers=MIXED_LAYERS, quant_method=method)
     model = tiny_checkpoint("qwen2")
     assert_runs_as(*minifloat_checkpoint(model, tmp_path, MIXED, config))
 
@@ -235,6 +237,34 @@ def test_some_rows_of_any_matrix_can_be_had_as_floats(name, tmp_path):
     piece = Piece(Projection(DOWN.removeprefix("model."), 192, 320), range(100, 150))
     expected = load_file(plain / "model.safetensors")[f"{DOWN}.weight"][100:150]
     torch.testing.assert_close(packer.matrix(piece), expected, atol=0, rtol=3e-7)
+
+
+BY_ROW_OR_BLOCK = compressed(
+    "float-quantized", float_group(8, "channel"), float_group(8, "block", block_structure=[32, 32])
+)
+SQUARES = modelopt("FP8_PB_WO", group_size=32)
+
+
+@pytest.mark.parametrize(
+    ("layout", "stored_shape"),
+    [
+        (Layout(BY_ROW_OR_BLOCK, block=(1, None)), (6, 1)),
+        (Layout(BY_ROW_OR_BLOCK, block=(1, None)), (6,)),
+        (Layout(BY_ROW_OR_BLOCK, block=(32, 32)), (1, 6)),
+        (Layout(SQUARES, block=(32, 32)), (1, 1, 6, 1)),
+        (Layout(modelopt("W4A16_MXFP4", group_size=32), 4, (1, 32), torch.uint8), (6, 6)),
+    ],
+)
+def test_a_matrix_with_as_many_blocks_as_outputs(layout, stored_shape, tmp_path, monkeypatch):
+    """A delta net's gates are such: in Qwen3.5-9B they have 32 outputs and 32 blocks of 128."""
+    monkeypatch.setitem(LAYOUTS, "flat", layout)
+    model = hybrid_checkpoint("qwen3.5")
+    packed, plain = minifloat_checkpoint(model, tmp_path, {r".*in_proj_[ab]": "flat"})
+    tensors = load_file(packed / "model.safetensors")
+    scales = {k: t.view(stored_shape) for k, t in tensors.items() if k.endswith("weight_scale")}
+    save_file(tensors | scales, packed / "model.safetensors")
+    ours, expected = (logits_of(folder, ReferenceKernels) for folder in (packed, plain))
+    torch.testing.assert_close(ours, expected, atol=2e-4, rtol=0)
 
 
 def test_an_adapter_works_on_top(tmp_path):
@@ -357,6 +387,7 @@ def test_what_the_kernels_cannot_hold_is_refused(modules, fault, tmp_path):
         ({"quant_method": "fp8", "ignored_layers": "lm_head"}, "ignored_layers"),
         ({"quant_method": "quark"}, "quant_method='quark'"),
         (modelopt("NVFP4_AWQ"), "quant_algo='NVFP4_AWQ'"),
+        (modelopt("FP8_PB_WO", group_size=24), "group_size=24"),
         (modelopt("NVFP4", group_size=64), "group_size=64"),
         (modelopt("NVFP4", ignore=["re:("]), "faulty pattern"),
         (modelopt("MIXED_PRECISION"), "quantized_layers"),
