@@ -116,6 +116,8 @@ class ThoughtFormat:
     opening: tuple[str, ...] = ("<think>",)
     closing: str = "</think>"
     gap: str = "\n\n"  # what a grammar puts between the thought and the answer
+    # What ends a thought that a budget cuts. A model may not heed a closing in mid-sentence.
+    cue: str = "\n"
     lead: str = ""  # what the model may write before the opening
     # With None, all whitespace is kept. Otherwise this, just inside either marker, is no part of
     # the thought, nor is the whitespace after it part of the answer: the template adds them back.
@@ -252,16 +254,17 @@ _THOUGHT_FORMATS = (
         "openai_gptoss",
         (HARMONY.channel, HARMONY.thought_channel, HARMONY.message),
         HARMONY.end,
+        cue="",
         channels=HARMONY,
         signs=(HARMONY.channel, HARMONY.message),
     ),
     ThoughtFormat(
-        "gemma4", ("<|channel>", "thought"), "<channel|>", "", pad="\n", signs=("<channel|>",)
+        "gemma4", ("<|channel>", "thought"), "<channel|>", gap="", pad="\n", signs=("<channel|>",)
     ),
-    ThoughtFormat("mistral", ("[THINK]",), "[/THINK]", "", signs=("[THINK]",)),
-    ThoughtFormat("glm45", gap="", lead="\n", pad="", signs=("</think>", "<arg_key>")),
+    ThoughtFormat("mistral", ("[THINK]",), "[/THINK]", gap="", cue="", signs=("[THINK]",)),
+    ThoughtFormat("glm45", gap="", cue="", lead="\n", pad="", signs=("</think>", "<arg_key>")),
     ThoughtFormat("nemotron_v3", gap="\n", pad="\n", signs=("truncate_history_thinking",)),
-    ThoughtFormat("deepseek_v3", gap="", signs=("</think>", _DEEPSEEK_TURN, "thinking")),
+    ThoughtFormat("deepseek_v3", gap="", cue="", signs=("</think>", _DEEPSEEK_TURN, "thinking")),
     ThoughtFormat("deepseek_r1", signs=("</think>", _DEEPSEEK_TURN)),
     ThoughtFormat(
         "granite",
@@ -274,6 +277,7 @@ _THOUGHT_FORMATS = (
     ThoughtFormat(
         "granite33",
         gap="",
+        cue="",
         answer_tags=("<response>", "</response>"),
         signs=("<think></think>", "<response></response>"),
     ),

@@ -43,6 +43,11 @@ def with_thought_budget(
     # one of that call's strings.
     if shape.demand and shape.calls and shape.calls.marks_calls and len(closings[0]) > 1:
         endings.append(shape.calls.opening)
+    if form.cue:  # it is part of the thought, and so of the budget
+        cued = tuple(vocabulary.encode(form.cue + form.closing, False))
+        room = budget - (len(cued) - len(closings[0]))
+        if room >= 0 and not _is_forbidden(cued, sampling):
+            budget, closings = room, (cued,)
     bounded = dataclasses.replace(
         sampling,
         thought_tokens=budget,

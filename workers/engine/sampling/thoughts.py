@@ -12,6 +12,8 @@ from lockstep.protos.sequences import Submission, TokenSampling
 from lockstep.workers.engine.sampling.grammar import Grammar, GrammarCompiler, Mask
 from lockstep.workers.engine.sampling.rules import check_token
 
+_Spell = Callable[[list[int]], bytes]
+
 
 class _Place(NamedTuple):
     """Where a reply is in its thought. Once that is over, or cannot begin, there is no place."""
@@ -67,37 +69,54 @@ class BoundedThought:
             if depth:
                 place = place and self._after(place, draft[depth - 1], spell)
             if place and place.has_begun and place.spent >= self._budget:
-                masks[depth] = self._closing_bits(place.closed_by, bits), must_stop
+                closing = self._closing_bits(tokens, draft[:depth], place.closed_by, spell)
+                masks[depth] = closing or bits, must_stop
         return masks
 
-    def _after(
-        self, place: _Place, token: int, spell: Callable[[list[int]], bytes]
-    ) -> _Place | None:
+    def _after(self, place: _Place, token: int, spell: _Spell) -> _Place | None:
         text = place.tail + spell([token])
         if not place.has_begun:
             text = text.lstrip()
             if text.startswith(self._opening):
                 return _Place(has_begun=True)
             return _Place(False, text) if self._opening.startswith(text) else None
-        has_ended = place.has_ended or any(ending in text for ending in self._endings)
+        has_ended = place.has_ended or self._has_ending(text)
         closed_by = (*place.closed_by, token) if place.spent >= self._budget else ()
         if closed_by in self._closings:
             return None
-        if not self._next_after(closed_by):
+        if not self._going_on_from(closed_by):
             closed_by = ()  # the grammar would not have a closing here
         if has_ended and not closed_by:
             return None
         return _Place(True, text[-self._longest :], place.spent + 1, closed_by, has_ended)
 
-    def _next_after(self, begun: tuple[int, ...]) -> list[int]:
-        count = len(begun)
-        return [c[count] for c in self._closings if len(c) > count and c[:count] == begun]
+    def _going_on_from(self, begun: tuple[int, ...]) -> list[tuple[int, ...]]:
+        return [c for c in self._closings if len(c) > len(begun) and c[: len(begun)] == begun]
 
-    def _closing_bits(self, begun: tuple[int, ...], allowed: bytes | None) -> bytes | None:
-        """Where the grammar allows no closing, as inside a character, the thought goes on."""
+    def _closing_bits(
+        self, tokens: "array[int]", draft: tuple[int, ...], begun: tuple[int, ...], spell: _Spell
+    ) -> bytes | None:
+        """The next token of each closing that the grammar allows as far as its marker.
+
+        Where it allows none, as inside a character or a call, the thought goes on.
+        """
         bits = bytearray(self._compiler.mask_bytes)
-        for token in self._next_after(begun):
-            check_token(token, 8 * len(bits))
-            byte, bit = divmod(token, 8)
-            bits[byte] |= 1 << bit & (allowed[byte] if allowed else 0xFF)
-        return bytes(bits) if bits.count(0) < len(bits) else allowed
+        for closing in self._going_on_from(begun):
+            check_token(max(closing), 8 * len(bits))
+            stop = len(begun) + 1
+            while stop < len(closing) and not self._has_ending(spell([*closing[:stop]])):
+                stop += 1
+            if self._allows(tokens, draft, closing[len(begun) : stop]):
+                byte, bit = divmod(closing[len(begun)], 8)
+                bits[byte] |= 1 << bit
+        return bytes(bits) if bits.count(0) < len(bits) else None
+
+    def _has_ending(self, text: bytes) -> bool:
+        return any(ending in text for ending in self._endings)
+
+    def _allows(self, tokens: "array[int]", draft: tuple[int, ...], more: tuple[int, ...]) -> bool:
+        if self._grammar is None:
+            return True
+        masks = self._grammar.masks(tokens, draft + more[:-1])[len(draft) :]
+        each = zip(more, masks, strict=True)
+        return all(bits and bits[token // 8] >> token % 8 & 1 for token, (bits, _) in each)

@@ -147,14 +147,14 @@ def test_a_custom_tool_and_a_thinking_budget(serve):
     )
     create = connect(site).chat.completions.create
     reply = create(model="scripted", messages=HELLO, tools=tools, reasoning_effort="low")
-    assert site.backend.submissions[-1].task.thought_tokens == 1024
+    assert site.backend.submissions[-1].task.thought_tokens == 1023  # and a line break
     assert reply.usage.completion_tokens_details.reasoning_tokens == 2
     [made] = (message := reply.choices[0].message).tool_calls
     assert (made.type, made.custom.name, made.custom.input) == ("custom", "run", 'ls "a"')
     result = {"role": "tool", "tool_call_id": made.id, "content": "a"}
     body = {"messages": [*HELLO, message.model_dump(), result], "tools": tools}
     events = site.chat(**body, stream=True, thinking_token_budget=5).body
-    assert site.backend.submissions[-1].task.thought_tokens == 5
+    assert site.backend.submissions[-1].task.thought_tokens == 4
     deltas = [event["choices"][0]["delta"] for event in events]
     pieces = [piece["custom"]["input"] for d in deltas for piece in d.get("tool_calls", ())]
     assert "".join(pieces) == 'ls "a"'

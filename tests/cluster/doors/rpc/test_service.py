@@ -103,7 +103,7 @@ def test_a_client_gets_custom_calls_and_reasoning(serve):
             assert [(c.name, c.custom, c.arguments) for c in said.tool_calls] == [
                 ("run", True, text) for text in inputs
             ]
-            assert (said.reasoning, site.backend.submissions[-1].task.thought_tokens) == ("Hm", 9)
+            assert (said.reasoning, site.backend.submissions[-1].task.thought_tokens) == ("Hm", 8)
 
 
 def test_typed_messages_and_tools_render_as_they_do_over_http(serve):

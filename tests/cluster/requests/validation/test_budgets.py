@@ -41,10 +41,10 @@ def reply(llm, budget, chat=None, bias=None, **options):
 
 @pytest.mark.parametrize("budget", [0, 1, 7])
 def test_a_thought_ends_at_its_budget(llm, budget):
-    said = reply(llm, budget, max_tokens=30)
-    assert (said.reasoning or "", set(said.text)) == ("a" * budget, {"a"})
+    said, cue = reply(llm, budget, max_tokens=30), "\n" * bool(budget)
+    assert (said.reasoning or "", set(said.text)) == (cue.rjust(budget, "a"), {"a"})
     whole = reply(llm, budget, {"parse_output": False}, max_tokens=30, skip_special_tokens=False)
-    assert whole.text == "a" * budget + "</think>" + said.text
+    assert whole.text == cue.rjust(budget, "a") + "</think>" + said.text
     params = SamplingParams(max_tokens=30, seed=1, thinking_token_budget=budget, ignore_eos=True)
     [completed] = llm.generate(
         {"prompt_token_ids": llm.encode("So <think>")}, params, use_tqdm=False
@@ -65,10 +65,10 @@ def test_an_effort_is_a_budget_unless_one_is_given(llm):
 
 def test_a_grammar_takes_over_from_a_thought_that_was_cut(llm):
     said = reply(llm, 4, structured_outputs=StructuredOutputsParams(choice=["yes"]))
-    assert (said.reasoning, said.text, said.finish_reason) == ("aaaa", "yes", "stop")
+    assert (said.reasoning, said.text, said.finish_reason) == ("aaa\n", "yes", "stop")
     said = reply(llm, 4, {"tools": [TOOL], "tool_choice": TOOL})
     [call] = said.tool_calls
-    assert (said.reasoning, call.name, [*json.loads(call.arguments)]) == ("aaaa", "f", ["unit"])
+    assert (said.reasoning, call.name, [*json.loads(call.arguments)]) == ("aaa\n", "f", ["unit"])
 
 
 def test_harmony_goes_on_to_an_answer_or_a_call(llm):

@@ -38,6 +38,8 @@ def compiler():
         ("<u>abcdef", None, None),
         ("<t>!abcdef", None, None),
         ("<t>ab", "<t>ab[#%].*", "#%"),
+        ("<t>ab", "<t>ab(</x|#)", "<#"),  # a closing that cannot be finished is not begun
+        ("<t>ab<", "<t>ab<(/x|#)", "/#"),
         ("<t>ab#", "<t>ab[#%].*", "<"),
         ("<t>ab</>", "<t>ab</>[yz]", "y"),
     ],
