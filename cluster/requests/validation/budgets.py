@@ -45,9 +45,8 @@ def with_thought_budget(
         endings.append(shape.calls.opening)
     if form.cue:  # it is part of the thought, and so of the budget
         cued = tuple(vocabulary.encode(form.cue + form.closing, False))
-        room = budget - (len(cued) - len(closings[0]))
-        if room >= 0 and not _is_forbidden(cued, sampling):
-            budget, closings = room, (cued,)
+        if not _is_forbidden(cued, sampling):
+            budget, closings = max(0, budget - len(cued) + len(closings[0])), (cued,)
     bounded = dataclasses.replace(
         sampling,
         thought_tokens=budget,

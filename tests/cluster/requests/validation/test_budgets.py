@@ -41,16 +41,16 @@ def reply(llm, budget, chat=None, bias=None, **options):
 
 @pytest.mark.parametrize("budget", [0, 1, 7])
 def test_a_thought_ends_at_its_budget(llm, budget):
-    said, cue = reply(llm, budget, max_tokens=30), "\n" * bool(budget)
-    assert (said.reasoning or "", set(said.text)) == (cue.rjust(budget, "a"), {"a"})
+    said, thought = reply(llm, budget, max_tokens=30), "\n".rjust(budget, "a")
+    assert (said.reasoning, set(said.text)) == (thought, {"a"})
     whole = reply(llm, budget, {"parse_output": False}, max_tokens=30, skip_special_tokens=False)
-    assert whole.text == cue.rjust(budget, "a") + "</think>" + said.text
+    assert whole.text == thought + "</think>" + said.text
     params = SamplingParams(max_tokens=30, seed=1, thinking_token_budget=budget, ignore_eos=True)
     [completed] = llm.generate(
         {"prompt_token_ids": llm.encode("So <think>")}, params, use_tqdm=False
     )
     closing = llm.encode("</think>")
-    assert completed.outputs[0].token_ids[budget : budget + len(closing)] == closing
+    assert completed.outputs[0].token_ids[len(thought) :][: len(closing)] == closing
 
 
 def test_an_effort_is_a_budget_unless_one_is_given(llm):
@@ -58,7 +58,7 @@ def test_an_effort_is_a_budget_unless_one_is_given(llm):
         chat = {"chat_template_kwargs": {"reasoning_effort": effort}}
         return len(reply(llm, budget, chat, max_tokens=300).reasoning or "")
 
-    assert (thought("none"), thought("minimal")) == (0, EFFORT_BUDGETS["minimal"])
+    assert (thought("none"), thought("minimal")) == (1, EFFORT_BUDGETS["minimal"])
     assert (thought("minimal", 3), thought("max"), thought("minimal", -1)) == (3, 300, 300)
     assert reply(llm, -1, use_beam_search=True, logit_bias=None, max_tokens=2).token_ids
 
