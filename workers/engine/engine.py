@@ -88,9 +88,9 @@ class Engine:
         clock: Callable[[], float] = time.monotonic,
         on_close: Callable[[], None] | None = None,
     ) -> None:
-        limits, num_pages = scheduler.limits, scheduler.cache.layout.num_pages
-        longest = min(max_model_len, num_pages * limits.page_size)
-        self.capacity = GroupCapacity(num_pages, limits.page_size, limits.max_seqs, longest)
+        limits, layout = scheduler.limits, scheduler.cache.layout
+        longest = min(max_model_len, layout.longest_pages * limits.page_size)
+        self.capacity = GroupCapacity(layout.num_pages, limits.page_size, limits.max_seqs, longest)
         self.clock = clock
         self._executor: Executor | None = executor
         self._scheduler, self._admission = scheduler, scheduler.admission

@@ -7,6 +7,7 @@ import torch
 
 from lockstep.kernels.interface import Kernels, Step
 from lockstep.protos.config import GroupConfig
+from lockstep.workers.engine.cache.layout import PoolLayout
 from lockstep.workers.models.decoder import Decoder
 from lockstep.workers.rank.host import HostShare, MemoryLimit, memory_limits
 from lockstep.workers.rank.host_memory import count_host_pages, count_host_slots
@@ -31,6 +32,7 @@ def size_caches(
     config: GroupConfig,
     kv_dtype: torch.dtype,
     max_model_len: int,
+    unsized: PoolLayout,
     host: HostShare,
     peers: Peers,
 ) -> CacheSizes:
@@ -38,29 +40,35 @@ def size_caches(
     peers.poll(None)
     limits, override = loaded[0][1].limits, config.cache.num_gpu_blocks_override
     page_bytes = sum(decoder.kv_page_bytes(kv_dtype) for decoder, _ in loaded)
+    table_bytes = sum(d.kv_page_bytes(kv_dtype, of_one_table=True) for d, _ in loaded)
+    counted_bytes = max(1, page_bytes)  # a stage may have no layer with pages
+
+    def pages_for(count: int) -> int:
+        """The pages of all layers that a sequence of `count` pages needs, given its windows."""
+        return min(count, -(-unsized.most_pages(count) * table_bytes // counted_bytes))
+
     demand = SlotDemand(
         slot_bytes=sum(decoder.state_slot_bytes for decoder, _ in loaded),
         max_seqs=config.scheduler.max_num_seqs,
         replay_slots=int(config.audit_fraction > 0),
         for_pages_bytes=(override or limits.max_pages_per_seq) * page_bytes,
     )
-    counted_bytes = max(1, page_bytes)  # a stage may have no layer with pages
     if config.device.device == "cuda" and config.device.kernel_backend != "reference":
         from lockstep.workers.rank.gpu_memory import fit_pages, fit_slots, measure_footprint
 
         footprint = measure_footprint(cast("CudaKernels", kernels), loaded, kv_dtype)
         slots = fit_slots(footprint, demand, config.cache)
+        state_bytes = demand.bytes_for(slots)
         pages = fit_pages(
-            footprint, counted_bytes, config.cache, max_model_len, demand.bytes_for(slots)
+            footprint, counted_bytes, config.cache, max_model_len, state_bytes, pages_for
         )
     else:
         memory, sharers = _free_memory(kernels, config, host)
         slots = count_host_slots(memory, sharers, demand)
         pages = count_host_pages(
-            memory, sharers, counted_bytes, limits, override, demand.bytes_for(slots)
+            memory, sharers, counted_bytes, limits, override, demand.bytes_for(slots), pages_for
         )
     if page_bytes:
-        table_bytes = sum(d.kv_page_bytes(kv_dtype, of_one_table=True) for d, _ in loaded)
         table_pages = pages * page_bytes // table_bytes
     else:
         pages = override or limits.max_seqs * limits.max_pages_per_seq

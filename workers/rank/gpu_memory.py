@@ -1,7 +1,8 @@
 """Size a GPU's KV pages and state slots from a measurement of the largest step."""
 
 import logging
-from collections.abc import Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -63,8 +64,12 @@ def fit_pages(
     cache: CacheConfig,
     max_model_len: int,
     state_bytes: int = 0,
+    pages_for: Callable[[int], int] = lambda count: count,
 ) -> int:
-    """The page count, or a refusal that gives the numbers and the flag to change."""
+    """The page count, or a refusal that gives the numbers and the flag to change.
+
+    A sequence of `count` pages needs the memory of `pages_for(count)`, which windows make less.
+    """
     memory, share = footprint.memory, cache.gpu_memory_utilization
     on_card, in_share = (left - state_bytes for left in footprint.left_bytes(share))
     states = f"recurrent state {_gib(state_bytes)}, " if state_bytes else ""
@@ -91,11 +96,13 @@ def fit_pages(
                 f"No memory is left for KV pages. {account}. Any of these makes room: {more} "
                 f"{SMALLER_WEIGHTS} {SMALLER_STEP}"
             )
-        if (needed := -(-max_model_len // cache.block_size)) > pages:
+        count = -(-max_model_len // cache.block_size)
+        if (needed := pages_for(count)) > pages:
+            longest = bisect_right(range(1, count), pages, key=pages_for)
             raise StartupError(
                 f"A context of {max_model_len} tokens needs {_gib(needed * page_bytes)} of KV "
                 f"pages, but {_gib(pages * page_bytes)} is left. {account}. Any of these makes "
-                f"room: Lower --max-model-len to {pages * cache.block_size}. {more} "
+                f"room: Lower --max-model-len to {longest * cache.block_size}. {more} "
                 f"{SMALLER_WEIGHTS}"
             )
     logger.info("%s. KV pages take %s.", account, _gib(pages * page_bytes))

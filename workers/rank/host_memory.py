@@ -1,6 +1,6 @@
 """Sizes the KV pool and the slots of recurrent state on a CPU."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from lockstep.kernels.inputs import StepLimits
 from lockstep.protos.errors import StartupError
@@ -28,6 +28,7 @@ def count_host_pages(
     limits: StepLimits,
     override: int | None,
     state_bytes: int = 0,
+    pages_for: Callable[[int], int] = lambda count: count,
 ) -> int:
     """Half of this rank's share of the free memory, or as much as one full sequence takes."""
     share_bytes = _share_bytes(memory, ranks_on_host) - state_bytes
@@ -44,7 +45,7 @@ def count_host_pages(
     usable = limits.max_seqs * limits.max_pages_per_seq
     as_pages = state_bytes // page_bytes  # the slots are part of that half
     usual = int((most + as_pages) * _USUAL_SHARE) - as_pages
-    return min(usable, most, max(usual, limits.max_pages_per_seq))
+    return min(usable, most, max(usual, pages_for(limits.max_pages_per_seq)))
 
 
 def _share_bytes(memory: Iterable[MemoryLimit], ranks_on_host: int) -> float:

@@ -153,13 +153,20 @@ def _start_rank(bundle: ModelBundle, config: GroupConfig, peers: Peers, host: Ho
     kernels = build_kernels(config.device, bundle.model.dtype, host)
     largest = with_room_for_replays(limits) if config.audit_fraction else limits
     loaded = _load(bundle, kernels, largest, peers)
-    sizes = size_caches(kernels, loaded, config, kv_dtype, max_len, host, peers)
+    depth = engine_depth(stage.count, config.device.device == "cuda", bool(config.speculative))
+    unsized = PoolLayout(limits, 0, 0, windows, depth, lookahead=int(bundle.draft_head is not None))
+    sizes = size_caches(kernels, loaded, config, kv_dtype, max_len, unsized, host, peers)
     slots = sizes.slots if architecture.is_recurrent else 0
     if slots:
         limits = replace(limits, max_seqs=seats_for(slots, limits.max_seqs))
-    depth = engine_depth(stage.count, config.device.device == "cuda", bool(config.speculative))
-    lookahead = int(bundle.draft_head is not None)
-    layout = PoolLayout(limits, sizes.pages, sizes.table_pages, windows, depth, slots, lookahead)
+    layout = replace(
+        unsized,
+        limits=limits,
+        num_pages=sizes.pages,
+        table_pages=sizes.table_pages,
+        state_slots=slots,
+        caps_sequences=config.cache.num_gpu_blocks_override is not None,
+    )
     all_slots = sizes.slots + (config.audit_fraction > 0)
     runners = [
         ModelRunner(kernels, *parts, layout.pool_pages, kv_dtype, holders, all_slots)
@@ -215,7 +222,7 @@ def _log_pool(
     layout: PoolLayout, kv_dtype: torch.dtype, table_page_bytes: int, max_model_len: int
 ) -> None:
     size, kept = layout.limits.page_size, sum(w or max_model_len for w in layout.windows)
-    tokens = layout.num_pages * size
+    tokens = layout.longest_pages * size
     logger.info(
         "KV cache: %d pages of %d tokens in %s (%.2f GiB a rank), for %.1f sequences of %d tokens",
         layout.num_pages,

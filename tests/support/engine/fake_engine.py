@@ -228,6 +228,7 @@ def fake_engine(
     speculate=None,
     state_slots=0,
     lookahead=0,
+    caps_sequences=True,
     **options,
 ):
     """An `Engine` to drive by hand: `submit`, `abort`, and `step` while it `has_work`.
@@ -242,7 +243,7 @@ def fake_engine(
     in_flight = engine_depth(depth, options.get("background", False), bool(speculate))
     table_pages = int(num_pages * len(windows) / padding)
     layout = PoolLayout(limits, num_pages, table_pages, windows, in_flight, state_slots, lookahead)
-    cache = CacheManager(layout, prefix_caching)
+    cache = CacheManager(replace(layout, caps_sequences=caps_sequences), prefix_caching)
     return Engine(
         model,
         Scheduler(cache, max_loras, depth),

@@ -91,8 +91,11 @@ def random_engine(rng, mode, windowed, hybrid):
             HeadDrafter(SloppyHead(served), cache, 0.0, range(VOCAB_SIZE)), 4, balance_rows=100
         )
     ticks = iter(range(10**9))
+    pool_tokens = rng.choice([48, 48, 64, 400] if windowed else [48, 64, 80, 400])
+    if windowed and limits.max_seqs > 1:  # windows let a sequence outgrow the pages of all layers
+        options["caps_sequences"] = False
     return fake_engine(
-        rng.choice([48, 48, 64, 400] if windowed else [48, 64, 80, 400]) // limits.page_size,
+        pool_tokens // limits.page_size,
         limits,
         prefix_caching=rng.random() < 0.7,
         clock=lambda: next(ticks) / 10,

@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 
 from lockstep.protos.config import CacheConfig
@@ -48,6 +50,14 @@ def test_an_override_may_pass_the_share_or_fall_short_of_the_context():
 def test_refusals_give_the_numbers_and_the_flag(options, message):
     with pytest.raises(StartupError, match=message):
         pages(**options)
+
+
+def test_a_context_needs_only_what_its_windows_keep():
+    footprint = Footprint(Memory(80 * GIB, 64 * GIB, 16 * GIB), GIB, 3 * GIB // 4)
+    fit = partial(fit_pages, footprint, PAGE_BYTES, CacheConfig(gpu_memory_utilization=0.25))
+    assert fit(65_536, pages_for=lambda count: -(-count // 4)) == 1024
+    with pytest.raises(StartupError, match=r"65537 tokens needs 2\.00 GiB.*-len to 65536"):
+        fit(65_537, pages_for=lambda count: -(-count // 4))
 
 
 def test_a_hybrids_slots_take_half_of_what_is_left_or_are_refused():

@@ -1,5 +1,6 @@
 """How many pages the pool has, and how many of them a sequence needs."""
 
+from bisect import bisect_right
 from dataclasses import dataclass
 
 from lockstep.kernels.inputs import StepLimits
@@ -18,12 +19,22 @@ class PoolLayout:
     state_slots: int = 0
     # A page also depends on so many tokens after its end: 1 where a draft head keeps K and V in it.
     lookahead: int = 0
+    # Whether `num_pages` limits a sequence even if its windows would let a longer one fit.
+    caps_sequences: bool = True
 
     @property
     def pool_pages(self) -> int:
         """A lone sequence of `num_pages` always fits, even where the tables have padding."""
         longest = min(self.num_pages, self.limits.max_pages_per_seq)
         return max(self.table_pages, self.most_pages(longest))
+
+    @property
+    def longest_pages(self) -> int:
+        """The length in pages of the longest sequence, which fits if it is alone."""
+        counts = range(1, self.limits.max_pages_per_seq + 1)
+        if self.caps_sequences:
+            return min(self.num_pages, len(counts))
+        return bisect_right(counts, self.pool_pages, key=self.most_pages)
 
     def first_page(self, window: int | None, computed: int) -> int:
         """The first page that a table keeps once so many positions are computed."""

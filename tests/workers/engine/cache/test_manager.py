@@ -8,7 +8,7 @@ import pytest
 from lockstep.protos.config import SpeculativeConfig
 from lockstep.protos.prompts import TokenPrompt
 from lockstep.protos.sequences import Submission, TokenSampling
-from lockstep.workers.rank import start
+from lockstep.workers.rank import cache_sizes, start
 from tests.support.engine.fake_engine import (
     POISON,
     check_pages,
@@ -140,6 +140,22 @@ def test_five_windowed_layers_to_one_hold_under_three_tenths(keep_every_page, ca
     keep_every_page()
     whole_peak, expected = peak_and_outcomes()
     assert outcomes == expected and peak <= 0.3 * whole_peak
+
+
+def test_a_pool_sized_by_memory_holds_the_longest_sequence_that_its_windows_allow(monkeypatch):
+    prompt = TokenPrompt(tuple(random_tokens(500, VOCAB_SIZE)))
+    submission = Submission(0, prompt, TokenSampling(12, ignore_eos=True, logprobs=2))
+    with started_engine(five_to_one()) as engine:
+        expected = run(engine, [submission])
+    counts = []
+    monkeypatch.setattr(
+        cache_sizes, "count_host_pages", lambda *given: counts.append(given[-1](32)) or counts[0]
+    )
+    with started_engine(five_to_one(), max_num_batched_tokens=WINDOW) as engine:
+        # One table has 32 pages. Five have a window, a step and a page more: 57 of six tables.
+        assert engine.capacity.num_pages == 10
+        assert engine.capacity.max_sequence_tokens == (60 - 25) * 16
+        assert run(engine, [submission]) == expected
 
 
 def traffic():
