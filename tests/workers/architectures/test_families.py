@@ -363,6 +363,24 @@ def test_shared_and_gathered_matrices_may_be_quantized(case, layout, tmp_path):
     assert_matches_transformers(decoder_logits(model, kernels, tokens, ranks=2), plain)
 
 
+def test_gemma4_is_stretched_only_in_ways_that_keep_its_pairs(tmp_path):
+    folder = checkpoint("gemma4-e2b")
+    with pytest.raises(ModelError, match=r"rope_type='yarn' .*'proportional'"):
+        our_logits(folder, hf_overrides={"rope_scaling": YARN})
+    for scaling in ({"rope_type": "proportional", "factor": 2.0}, {"rope_type": "default"}):
+        config = read_config(folder)
+        config["rope_parameters"]["full_attention"] |= scaling
+        logits = our_logits(folder, hf_overrides={"rope_scaling": scaling})
+        assert_matches_transformers(logits, with_config(folder, tmp_path, config))
+
+
+def test_mistral3_keeps_a_head_of_its_own_that_the_config_does_not_mention(tmp_path):
+    text = read_config(folder := tiny_checkpoint("mistral"))
+    assert not text.pop("tie_word_embeddings")
+    with_config(folder, tmp_path, {"model_type": "mistral3", "text_config": text})
+    assert torch.equal(our_logits(tmp_path), our_logits(folder))
+
+
 def test_gemma4_leaves_its_towers_and_the_keys_and_values_of_sharing_layers_unread(tmp_path):
     text = checkpoint("gemma4-e2b")
     config = {"model_type": "gemma4", "text_config": read_config(text)}

@@ -18,7 +18,13 @@ from lockstep.workers.architectures.families import gemma
 from lockstep.workers.architectures.families.llama import llama
 from lockstep.workers.architectures.layer_inputs import LayerInputs
 from lockstep.workers.architectures.mixture import BesideDense, Mixture, MixtureNames, read_mixture
-from lockstep.workers.architectures.rope import read_rope, split_by_window, with_default_scaling
+from lockstep.workers.architectures.rope import (
+    Rope,
+    read_rope,
+    rope_settings,
+    split_by_window,
+    with_default_scaling,
+)
 from lockstep.workers.architectures.settings import Settings
 
 _DEFAULTS = gemma.DEFAULTS | {
@@ -89,7 +95,7 @@ def _layers(config: Settings, count: int) -> tuple[LayerAttention, ...]:
             sizes.refuse("num_key_value_heads", "must divide num_attention_heads")
         layer = LayerAttention(
             scale=1.0,
-            rope=read_rope(local_rope if slides else full_rope, head_dim),
+            rope=_rope(local_rope if slides else full_rope, head_dim),
             window=config.count("sliding_window") if slides else None,
             head_dim=head_dim,
             kv_heads=kv_heads,
@@ -102,6 +108,16 @@ def _layers(config: Settings, count: int) -> tuple[LayerAttention, ...]:
     if not set(layers) <= set(writers):
         config.refuse("num_kv_shared_layers", "must leave a layer of each kind with its own cache")
     return (*writers, *(replace(x, cache_of=last_writer[x]) for x in layers[len(writers) :]))
+
+
+def _rope(config: Settings, head_dim: int) -> Rope:
+    """Its pairs always span the head. A narrower rotation would pair other values than training."""
+    rope = read_rope(config, head_dim)
+    if rope.dim < head_dim and rope.scaling:
+        rope_settings(config).refuse(
+            "rope_type", "cannot turn a part of Gemma 4's heads: give 'proportional' a factor"
+        )
+    return replace(rope, dim=head_dim)
 
 
 def _head_sizes(config: Settings, sliding: list[bool]) -> list[Settings]:
