@@ -1,6 +1,19 @@
-"""The config.json of a published checkpoint of each family, as its publisher spells it.
+"""The config.json of a published checkpoint of each family, written out and abridged.
 
-Keys that only training or a tower reads are left out, and so are a tower's sizes.
+Token ids, a tower's sizes and many keys that equal their defaults are left out. Each config was
+compared with one of these. Only the first is the publisher's own file.
+
+- The hub: SmolLM3-3B.
+- Whole copies in github.com/ai-dynamo/aiconfigurator: Qwen3.5-35B-A3B, Nemotron 3 Nano,
+  gpt-oss-20b and DeepSeek-V3. For Qwen3-Next it has the Thinking model, for Gemma 4 26B-A4B the
+  base model, and for Gemma 4 31B NVIDIA's quantized one.
+- Whole copies in other public repositories: GLM-4.5-Air, GLM-4.7-Flash, Granite 3.3, OLMo 2 (of a
+  fine-tuned model), Ministral 3 3B (saved again by `transformers`) and Mistral Small 3.1.
+- Excerpts that other projects quote, which give the sizes but not every key: Qwen3.5-0.8B
+  (ExecuTorch), Gemma 4 E2B (TensorRT Edge-LLM), Gemma 4 12B (tt-metal), Nemotron Nano 9B, OLMo 1B
+  and Olmo 3.
+- Ministral 8B's sizes are those of a copy of its first config, whose `model_type` is `mistral`. The
+  `ministral` type and the order of `layer_types` here have not been compared with any copy.
 """
 
 import math
@@ -17,6 +30,7 @@ class Published:
     config: dict
     # The `hf_overrides` that leave few layers, with one of each kind among them.
     fewer: dict = field(default_factory=lambda: {"num_hidden_layers": 2})
+    dtype: str = "bfloat16"  # what `--dtype auto` gives
 
 
 def sizes(model_type, layers, hidden, mlp, heads, kv_heads, vocab, context, **rest):
@@ -146,11 +160,13 @@ def _qwen3_5(model_class, config, value_heads, tied, **rest):
         "mtp_num_hidden_layers": 1,
         "mtp_use_dedicated_embeddings": False,
         "rope_parameters": rope | {"mrope_interleaved": True, "mrope_section": [11, 11, 10]},
-        "tie_word_embeddings": tied,
+        "tie_word_embeddings": tied or None,
     }
     text = {key: value for key, value in text.items() if value is not None}
     model_type = config["model_type"].removesuffix("_text")
-    return towered(model_class, model_type, text, dtype=None, tie_word_embeddings=tied)
+    outer = towered(model_class, model_type, text, tie_word_embeddings=tied)
+    del outer["dtype"]
+    return outer
 
 
 def _nemotron(pattern, hidden, mlp, heads, kv_heads, context, **rest):
@@ -296,10 +312,12 @@ PUBLISHED = {
             tie_word_embeddings=True,
         )
     ),
-    "allenai/OLMo-7B-0724-hf": Published(
-        _text("Olmo", sizes("olmo", 32, 4096, 11_008, 32, 32, 50_304, 4096), clip_qkv=8.0)
+    "allenai/OLMo-1B-hf": Published(
+        sizes("olmo", 16, 2048, 8192, 16, 16, 50_304, 2048)
+        | {"architectures": ["OlmoForCausalLM"], "clip_qkv": None, "tie_word_embeddings": True},
+        dtype="float32",
     ),
-    "allenai/OLMo-2-1124-7B": Published(
+    "allenai/OLMo-2-1124-7B-Instruct": Published(
         _text(
             "Olmo2",
             sizes("olmo2", 32, 4096, 11_008, 32, 32, 100_352, 4096),
@@ -401,6 +419,6 @@ PUBLISHED = {
         towered("Mistral3", "mistral3", _MINISTRAL_3_3B)
     ),
     "mistralai/Mistral-Small-3.1-24B-Instruct-2503": Published(
-        towered("Mistral3", "mistral3", _MISTRAL_SMALL, tie_word_embeddings=False)
+        towered("Mistral3", "mistral3", _MISTRAL_SMALL)
     ),
 }

@@ -2,6 +2,7 @@
 
 import json
 from copy import deepcopy
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -61,7 +62,8 @@ def test_the_config_means_what_transformers_takes_it_to_mean(name):
 @each_checkpoint
 def test_every_saved_tensor_is_read_in_its_shape_or_known_to_be_unused(name, tmp_path, monkeypatch):
     model, published = with_fewer_layers(name, tmp_path), PUBLISHED[name]
-    assert model.dtype == "bfloat16"
+    assert model.dtype == published.dtype
+    model = replace(model, dtype="bfloat16")
     config = {key: value for key, value in model.hf_config.items() if key in published.config}
     shapes = saved_shapes(their_config(config))
     # Each tensor is one value, repeated without a copy.
