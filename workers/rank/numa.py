@@ -64,11 +64,15 @@ def bind_to_numa(number: int, ranks: int, threads: int | None) -> int | None:
     binding = choose_binding(nodes, number, ranks, usable_cpus(), threads)
     if binding is None:
         return None
-    for thread in os.listdir("/proc/self/task"):
-        with contextlib.suppress(ProcessLookupError):
-            os.sched_setaffinity(int(thread), binding.cpus)
-    used = ", ".join(str(index) for index, node in enumerate(nodes) if node <= binding.cpus)
-    logger.info("Runs %d threads on NUMA node %s of %d", binding.threads, used, len(nodes))
+    try:
+        for thread in os.listdir("/proc/self/task"):
+            with contextlib.suppress(ProcessLookupError):
+                os.sched_setaffinity(int(thread), binding.cpus)
+    except OSError as error:  # a sandbox may forbid it, and the rank works all the same
+        logger.warning("Stays on every NUMA node, since it cannot be moved: %s", error)
+        return None
+    firsts = ", ".join(str(min(node)) for node in nodes if node <= binding.cpus)
+    logger.info("Runs %d threads on the NUMA node of CPU %s", binding.threads, firsts)
     return binding.threads
 
 

@@ -4,6 +4,7 @@ from collections import Counter
 
 import pytest
 
+from lockstep.workers.rank import numa
 from lockstep.workers.rank.numa import choose_binding, read_nodes
 
 
@@ -78,3 +79,12 @@ assert os.sched_getaffinity(0) == os.sched_getaffinity(older.native_id) == {firs
 
 def test_every_thread_of_a_rank_moves_to_its_node():
     subprocess.run([sys.executable, "-c", BIND], check=True)
+
+
+def test_a_rank_that_may_not_move_stays_unbound(monkeypatch, caplog):
+    def forbid(*_):
+        raise PermissionError("not permitted")
+
+    monkeypatch.setattr(numa, "read_nodes", lambda allowed: host(2, 2))
+    monkeypatch.setattr(numa.os, "sched_setaffinity", forbid)
+    assert numa.bind_to_numa(0, 2, 1) is None and "not permitted" in caplog.text
