@@ -54,8 +54,12 @@ def _hide_garbage_from_forks() -> None:
         if was_enabled and was_enabled.pop():
             gc.enable()
 
-    os.register_at_fork(after_in_child=gc.freeze)
-    os.register_at_fork(before=pause, after_in_parent=resume, after_in_child=resume)
+    def resume_in_child() -> None:
+        gc.freeze()
+        while was_enabled:  # other threads' forks, which overlapped this one, never end here
+            resume()
+
+    os.register_at_fork(before=pause, after_in_parent=resume, after_in_child=resume_in_child)
 
 
 class _GrpcLoop:
