@@ -18,7 +18,7 @@ from lockstep.workers.group.member import Member
 from lockstep.workers.loading.resolve import resolve_bundle
 from lockstep.workers.rank.peers import Stage
 from lockstep.workers.rank.start import start_engine, start_follower
-from tests.support.engine.exchange import thread_exchanges
+from tests.support.engine.exchange import shared_memory_exchanges, thread_exchanges
 
 
 @cache
@@ -43,14 +43,19 @@ class QueuePipe:
         self._inbox.put(None)
 
 
-def thread_seats(config):
+def thread_seats(config, exchanges=thread_exchanges):
     """Each rank's exchange and stage, the leader's first."""
     stages = config.pipeline_parallel_size
     queues = [SimpleQueue() for _ in range(stages)]
     for index in reversed(range(stages)):
         pipe = QueuePipe(queues[index], queues[(index + 1) % stages]) if stages > 1 else None
-        for exchange in thread_exchanges(config.tensor_parallel_size):
+        for exchange in exchanges(config.tensor_parallel_size):
             yield exchange, Stage(index, stages, None if exchange.rank else pipe)
+
+
+def shared_memory_seats(config):
+    """The same over the link of CPU ranks on one host, which may divide attention by span."""
+    return thread_seats(config, shared_memory_exchanges)
 
 
 def introduce(config, ask, kind):

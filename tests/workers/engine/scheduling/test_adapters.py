@@ -15,7 +15,7 @@ from lockstep.protos.prompts import TokenPrompt
 from lockstep.protos.sequences import Submission, TokenSampling
 from lockstep.workers.loading.adapters import CONFIG, WEIGHTS, find_adapter
 from lockstep.workers.rank import start
-from tests.support.engine.groups import bundle_of, started_engine
+from tests.support.engine.groups import bundle_of, shared_memory_seats, started_engine
 from tests.support.engine.runs import run
 from tests.support.models.adapters import make_adapter
 from tests.support.models.checkpoints import VOCAB_SIZE, tiny_checkpoint
@@ -85,10 +85,12 @@ def test_two_adapters_and_the_base_in_one_batch_equal_peft(family, tmp_path, mon
         assert_is_greedy_output_of(oracle, outcome)
 
 
-@pytest.mark.parametrize(("ranks", "stages"), [(1, 1), (4, 1), (2, 2)])
-def test_more_adapters_than_slots_keep_their_bits(ranks, stages, folders, alone):
+@pytest.mark.parametrize(
+    ("ranks", "group"), [(1, {}), (4, {}), (2, {"stages": 2}), (4, {"seats": shared_memory_seats})]
+)
+def test_more_adapters_than_slots_keep_their_bits(ranks, group, folders, alone):
     options = {"lora": LORA, "max_num_batched_tokens": 32, "num_gpu_blocks_override": 10}
-    with started_engine(tiny_checkpoint(), ranks, stages=stages, **options) as engine:
+    with started_engine(tiny_checkpoint(), ranks, **group, **options) as engine:
         assert run(engine, submissions_for([*map(found, folders), None] * 2)) == alone * 2
 
 

@@ -14,7 +14,7 @@ from lockstep.protos.errors import ModelError, StartupError
 from lockstep.protos.prompts import TokenPrompt
 from lockstep.protos.sequences import Submission, TokenSampling
 from lockstep.workers.engine.speculation import heads
-from tests.support.engine.groups import bundle_of, started_engine
+from tests.support.engine.groups import bundle_of, shared_memory_seats, started_engine
 from tests.support.engine.runs import run
 from tests.support.models.checkpoints import VOCAB_SIZE, tiny_checkpoint
 from tests.support.models.decoding import random_tokens
@@ -150,6 +150,18 @@ def test_eagle3_beside_layers_that_give_back_their_pages(tmp_path, monkeypatch):
 def test_mtp_gives_the_logits_of_its_definition(name, tmp_path, monkeypatch):
     served, ranks = MTPS[name].save(tmp_path / "model"), 1 + list(MTPS).index(name) % 2
     check_guesses(served, SpeculativeConfig("mtp"), MTPS[name], monkeypatch, ranks)
+
+
+@pytest.mark.parametrize("name", ["speculators", "glm4-moe"])
+def test_heads_on_ranks_that_divide_attention_by_span(name, tmp_path, monkeypatch):
+    if name in EAGLES:
+        served, head = deep_llama(), Eagle3(deep_llama(), **EAGLES[name])
+        speculative = SpeculativeConfig("eagle3", str(head.save(tmp_path / "head")))
+    else:
+        head, speculative = MTPS[name], SpeculativeConfig("mtp")
+        served = head.save(tmp_path / "model")
+    # Both models have three KV heads.
+    check_guesses(served, speculative, head, monkeypatch, 2, seats=shared_memory_seats)
 
 
 @pytest.mark.parametrize(
