@@ -364,14 +364,15 @@ def test_shared_and_gathered_matrices_may_be_quantized(case, layout, tmp_path):
 
 
 def test_gemma4_is_stretched_only_in_ways_that_keep_its_pairs(tmp_path):
-    folder = checkpoint("gemma4-e2b")
+    folder = checkpoint("gemma4-26b")
     with pytest.raises(ModelError, match=r"rope_type='yarn' .*'proportional'"):
         our_logits(folder, hf_overrides={"rope_scaling": YARN})
     for scaling in ({"rope_type": "proportional", "factor": 2.0}, {"rope_type": "default"}):
         config = read_config(folder)
         config["rope_parameters"]["full_attention"] |= scaling
         logits = our_logits(folder, hf_overrides={"rope_scaling": scaling})
-        assert_matches_transformers(logits, with_config(folder, tmp_path, config))
+        copy = with_config(folder, tmp_path / scaling["rope_type"], config)
+        assert_matches_transformers(logits, copy)
 
 
 def test_mistral3_keeps_a_head_of_its_own_that_the_config_does_not_mention(tmp_path):

@@ -92,7 +92,7 @@ def random_engine(rng, mode, windowed, hybrid):
         )
     ticks = iter(range(10**9))
     pool_tokens = rng.choice([48, 48, 64, 400] if windowed else [48, 64, 80, 400])
-    if windowed and limits.max_seqs > 1:  # windows let a sequence outgrow the pages of all layers
+    if windowed and not hybrid and limits.max_seqs > 1:  # then sequences may outgrow `num_pages`
         options["caps_sequences"] = False
     return fake_engine(
         pool_tokens // limits.page_size,
