@@ -51,13 +51,16 @@ class Eagle3:
     draft_vocab: int = 200
     own_embedding: bool = False
     options: dict = field(default_factory=dict)
+    window: int | None = None
 
     HEADS, KV_HEADS, DIM, INNER, THETA = 4, 2, 32, 256, 5000.0
 
     def __post_init__(self):
         self._model = load_oracle(self.served)
         width, count = self._model.config.hidden_size, self._model.config.num_hidden_layers
-        self._taps = self.options.get(TAPS)
+        # SpecForge names the layers whose outputs it reads.
+        indices = self.options.get("eagle_config", {}).get(TAPS, ())
+        self._taps = self.options.get(TAPS) or [index + 1 for index in indices]
         self._taps = self._taps or (2, count // 2, count - 3)
         hidden, q, kv = self.hidden, self.HEADS * self.DIM, self.KV_HEADS * self.DIM
         shapes = {"fc": (hidden, 3 * width), "norm": (hidden,), "layers.0.hidden_norm": (hidden,)}
@@ -94,6 +97,9 @@ class Eagle3:
             "rope_theta": self.THETA,
             "vocab_size": VOCAB_SIZE,
         }
+        if self.window:
+            layer["sliding_window"] = self.window
+            layer["layer_types"] = ["sliding_attention"] * self.layers
         config = {"draft_vocab_size": self.draft_vocab, **self.options}
         tensors = {f"{name}.weight": tensor for name, tensor in self.weights.items()}
         if self.draft_vocab < VOCAB_SIZE:
@@ -101,7 +107,7 @@ class Eagle3:
             tensors["t2d"] = torch.isin(torch.arange(VOCAB_SIZE), self.token_ids)
         folder.mkdir()
         if self.layout == "original":
-            config |= {"architectures": ["LlamaForCausalLM"], **layer}
+            config = {"architectures": ["LlamaForCausalLM"], **layer, **config}
             tensors = {name.replace("layers.0.", "midlayer."): x for name, x in tensors.items()}
             torch.save(tensors, folder / "pytorch_model.bin")
         else:
@@ -154,7 +160,8 @@ class Eagle3:
             return heads * angles.cos() + torch.cat([-high, low], -1) * angles.sin()
 
         k, v = (y.repeat_interleave(self.HEADS // self.KV_HEADS, 0) for y in (rotated(k), v))
-        mixed = F.scaled_dot_product_attention(rotated(q), k, v, is_causal=True)
+        seen = torch.ones(len(x), len(x), dtype=torch.bool).tril().triu(1 - (self.window or len(x)))
+        mixed = F.scaled_dot_product_attention(rotated(q), k, v, seen)
         return F.linear(mixed.transpose(0, 1).flatten(1), w["self_attn.o_proj"])
 
 

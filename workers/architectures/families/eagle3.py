@@ -1,4 +1,4 @@
-"""EAGLE-3 heads, as their authors and SpecForge save them, and as `speculators` does."""
+"""EAGLE-3 heads, as their authors, SpecForge, ModelOpt and `speculators` save them."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -7,6 +7,7 @@ from typing import Literal
 from lockstep.workers.architectures.architecture import Architecture
 from lockstep.workers.architectures.draft_heads import DraftHead
 from lockstep.workers.architectures.families.llama import llama
+from lockstep.workers.architectures.families.mistral import with_window
 from lockstep.workers.architectures.families.qwen import qwen3
 from lockstep.workers.architectures.settings import Settings
 
@@ -28,8 +29,12 @@ def eagle3_head(config: Settings, served: Architecture) -> DraftHead:
     if "speculators_model_type" in config:
         config.choice("speculators_model_type", {"eagle3": None})
         layer_config = config.section("transformer_layer_config").with_defaults(model_type="qwen3")
+    elif "LlamaForCausalLMEagle3" in str(config.values.get("architectures")):
+        # SpecForge builds Llama layers even where it keeps the served model's `model_type`.
+        layer_config = config.with_values(model_type="llama")
     config = config.with_values(**config.section("eagle_config").values)
     layers = layer_config.choice("model_type", _LAYER_TYPES)(layer_config)
+    layers = with_window(layers, layer_config, by_default=lambda _: False)
     if layers.vocab_size != served.vocab_size:
         layer_config.refuse("vocab_size", f"must be the served model's, {served.vocab_size}")
     if config.count("target_hidden_size", layers.hidden_size) != served.hidden_size:
@@ -53,7 +58,7 @@ def eagle3_head(config: Settings, served: Architecture) -> DraftHead:
         layers=range(len(layers.layers)),
         hidden_norm="layers.0.hidden_norm",
         normed_residual=config.flag("norm_before_residual", False),
-        normed_output=config.flag("norm_output", False),
+        normed_output=config.flag("norm_output", config.flag("return_hidden_post_norm", False)),
         taps=_taps(config, len(served.layers)) if has_taps else (),
         tap_norm=_tap_norm(config),
         own_tables=True,
@@ -64,6 +69,10 @@ def _taps(config: Settings, count: int) -> tuple[int, ...]:
     taps = config.values.get(_TAPS) or [2, count // 2, count - 3]
     if not isinstance(taps, list) or any(type(n) is not int or not 0 <= n <= count for n in taps):
         config.refuse(_TAPS, f"must list numbers from 0 to {count}, the served model's layers")
+    # SpecForge and ModelOpt list the indices of layers, from 0, where others count the layers done.
+    # Both kinds occur under `eagle_config`. As in SGLang, a list that starts at 1 is of indices.
+    if _TAPS in config.section("eagle_config") and min(taps) == 1 and max(taps) < count:
+        taps = [index + 1 for index in taps]
     return tuple(sorted(taps))
 
 

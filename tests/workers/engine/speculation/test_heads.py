@@ -13,6 +13,7 @@ from lockstep.protos.config import LoraConfig, SpeculativeConfig
 from lockstep.protos.errors import ModelError, StartupError
 from lockstep.protos.prompts import TokenPrompt
 from lockstep.protos.sequences import Submission, TokenSampling
+from lockstep.workers.architectures.families import describe, describe_head
 from lockstep.workers.engine.speculation import heads
 from tests.support.engine.groups import bundle_of, shared_memory_seats, started_engine
 from tests.support.engine.runs import run
@@ -33,9 +34,18 @@ SUBMISSIONS = [
 ]
 EAGLES = {
     "original": {},
+    "SpecForge": {
+        "options": {
+            "architectures": ["LlamaForCausalLMEagle3"],
+            "model_type": "qwen2",
+            "sliding_window": 4,  # copied from the served model's config, and not used
+            "eagle_config": {TAPS: [1, 3, 5], "use_aux_hidden_state": True},
+        }
+    },
     "speculators": {
         "layout": "speculators",
         "own_embedding": True,
+        "window": 12,
         "options": {"norm_before_residual": True, "norm_before_fc": True, TAPS: [0, 1, 8]},
     },
     "narrow, deep and with every token": {
@@ -262,6 +272,21 @@ def test_an_eagle3_head_that_does_not_fit_is_refused_by_its_key(tmp_path, change
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(ModelError, match=f"speculative_config: eagle3 from .*{message}"):
         bundle_of(deep_llama(), SpeculativeConfig("eagle3", str(tmp_path)))
+
+
+@pytest.mark.parametrize(
+    ("changes", "taps"),
+    [
+        ({}, (2, 4, 5)),
+        ({TAPS: [1, 3, 4]}, (1, 3, 4)),
+        ({"eagle_config": {TAPS: [1, 3, 4]}}, (2, 4, 5)),
+        ({"eagle_config": {TAPS: [2, 4, 5]}}, (2, 4, 5)),
+        ({"eagle_config": {TAPS: [1, 6, 8]}}, (1, 6, 8)),
+    ],
+)
+def test_each_publishers_way_to_name_the_layers_that_a_head_reads(changes, taps):
+    config = json.loads((deep_llama() / "config.json").read_text())
+    assert describe_head("eagle3", config | changes, describe(config)).taps == taps
 
 
 def test_a_map_that_leaves_the_vocabulary_is_refused(tmp_path):
