@@ -111,7 +111,7 @@ class CacheManager:
         pages = len(sequence.pages) + self.pool.available + self._lent()
         granted = min(wanted, pages // self._tables * self._size - sequence.planned)
         if self.states:
-            granted = min(granted, self.states.spare)
+            granted = min(granted, self.states.spare_briefly)
             self.states.reserve_draft(sequence, granted)
         self.grow(sequence, sequence.planned + granted)
         return granted

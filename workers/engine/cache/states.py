@@ -11,7 +11,7 @@ from lockstep.workers.engine.cache.prefix import PrefixCache
 from lockstep.workers.engine.step.plan import Plan
 from lockstep.workers.engine.step.sequence import Sequence
 
-# One slot in so many is kept for saved states: no seat counts on it, and it may be pinned.
+# One slot in so many is kept for the states that outlast their sequences, and may be pinned.
 KEPT_SHARE = 4
 # A chat template may end a prompt with a few tokens that it leaves out of the next turn's.
 _REWRITTEN_TOKENS = 8
@@ -59,8 +59,17 @@ class StateSlots:
 
     @property
     def spare(self) -> int:
-        """How many slots may go to saved states and drafts. One is left for a newcomer."""
+        """How many slots may go to saved states. One is left for a newcomer."""
         return max(0, self.pool.available - 1)
+
+    @property
+    def spare_briefly(self) -> int:
+        """How many may go to drafts and to the states at sequences' latest pages.
+
+        These are taken anew every few steps, so without a limit they would evict all other states.
+        """
+        unkept = self.pool.num_pages - self.pool.num_pages // KEPT_SHARE
+        return max(0, min(self.spare, unkept - self.pool.used - len(self._temporary)))
 
     def last_saved(self, sequence: Sequence, count: int) -> int:
         """The most of its first `count` pages after which a state is saved, or can be."""
@@ -110,8 +119,11 @@ class StateSlots:
                 if key not in self.pool and self.spare:
                     self._save(sequence, position)
                 self._keep(sequence, position, key)
-        if self._prefixes.enabled and last not in holding.wanted and self.spare:
-            holding.unsettled[last] = self._write(sequence, last)
+        if self._prefixes.enabled and last not in holding.wanted:
+            if not self.spare_briefly:
+                self._drop_latest(holding)
+            if self.spare_briefly:
+                holding.unsettled[last] = self._write(sequence, last)
 
     def reserve_draft(self, sequence: Sequence, count: int) -> None:
         """Take a slot for the state after each draft token, since any may be the last one kept."""
@@ -214,10 +226,14 @@ class StateSlots:
         if position == self._prefixes.pinned_end(sequence):
             self.pool.pin(key)
 
-    def _replace_latest(self, sequence: Sequence, holding: _Holding, key: bytes) -> None:
+    def _drop_latest(self, holding: _Holding) -> None:
         if holding.latest_key and holding.latest_key in self._temporary:
             self._temporary.remove(holding.latest_key)
             self.pool.forget([holding.latest_key])
+        holding.latest_key = None
+
+    def _replace_latest(self, sequence: Sequence, holding: _Holding, key: bytes) -> None:
+        self._drop_latest(holding)
         holding.latest_key = key
         self._temporary.add(key)
         self._refresh(sequence, holding)

@@ -121,6 +121,21 @@ def test_a_long_reply_keeps_one_state_and_does_not_evict_that_of_its_prompt():
     assert cached(engine, prompt + text(9, 1)) == 96
 
 
+@pytest.mark.parametrize("mode", MODES)
+def test_many_replies_and_their_drafts_do_not_evict_the_state_of_an_earlier_prompt(mode):
+    engine, prompt = hybrid(slots=32, **MODES[mode]), text(100)
+    ask(engine, prompt)
+    ask(engine, *(text(seed, seed) for seed in range(1, 17)), max_tokens=80)
+    assert cached(engine, prompt + text(9, 1)) == 96
+    assert bool(engine.load.accepted_draft_tokens) == (mode == "draft")
+
+
+def test_with_few_slots_a_replys_latest_state_takes_the_place_of_the_one_before():
+    engine, prompts = hybrid(slots=8), [text(5, seed) for seed in range(3)]
+    outcomes, _ = ask(engine, *prompts, max_tokens=80)
+    assert cached(engine, prompts[2] + outcomes[2].token_ids) == 80
+
+
 def test_a_paused_sequence_keeps_its_state():
     engine, outcomes = hybrid(max_seqs=1, prefix_caching=False), {}
     long = Submission(0, TokenPrompt(text(50)), TokenSampling(30, ignore_eos=True))
