@@ -15,6 +15,8 @@ using Octets = std::uint8_t __attribute__((vector_size(sizeof(Vec))));
 constexpr Index kBlockBytes = 3 * sizeof(Vec);
 constexpr int kWindow = 8;
 
+INLINE Index compact_bytes(Index steps) { return steps / 4 * kBlockBytes; }
+
 // A panel lists them in order, and ends the list with one at no step.
 struct Exception {
   std::int32_t step;
@@ -52,7 +54,7 @@ INLINE Ints table_of(const Panels& w, Index panel) {
 // A panel must be read in order, since `next` follows its exceptions.
 INLINE void read_steps(const char* blocks, Index i, Index k, const Ints& table, const Masks& masks,
                        const Exception*& next, Bits* steps) {
-  const char* block = blocks + i / 4 * kBlockBytes;
+  const char* block = blocks + compact_bytes(i);
   const Index half = i / 2 % 2;
   const Bits nibbles = read<Bits>(block) >> (4 * half) & masks.nibbles;
   Octets high = (Octets)look_up_window(table, (Ints)nibbles);
@@ -162,7 +164,7 @@ void add_compact_row(const Panels& w, Index panel, Index column, float scale, fl
   for (Index first = 0; first < w.inputs; first += kLanes) {
     Bits steps[kLanes], row;
     UNROLL for (Index i = 0; i < kLanes; i += 2) {
-      read_steps(data + first / 4 * kBlockBytes, i, first + i, table, {}, next, steps + i);
+      read_steps(data + compact_bytes(first), i, first + i, table, {}, next, steps + i);
     }
     for (Index i = 0; i < kLanes; ++i) row[i] = steps[i][column % kLanes];
     Vec pair[2];

@@ -95,26 +95,41 @@ NOINLINE void float_tile(const Product& job, Index row, Index panel, Lookahead a
   UNROLL for (int i = 0; i < R * 2 * P; ++i) out[i] = sums[i / (2 * P)][i % (2 * P)];
 }
 
-// The same over compact panels. With kKeep it also writes them out as plain panels of bf16.
-template <int R, int P, bool kKeep>
+// The steps from `first` to `end` of P compact panels, and what it takes to unpack them.
+template <int P>
+struct Stretch {
+  Index first = 0, end;
+  const Exception* exceptions[P];  // the next of each panel
+  Ints tables[P];
+  Bits* kept = nullptr;  // the weights as bf16, in the order in which a tile reads them
+
+  Stretch(const Product& job, Index panel) : end(job.weight.inputs) {
+    UNROLL for (int p = 0; p < P; ++p) {
+      exceptions[p] = exceptions_of(job.weight, panel + p * job.gap);
+      tables[p] = table_of(job.weight, panel + p * job.gap);
+    }
+  }
+};
+
+enum TileWork { kUnpack, kUnpackAndKeep, kReadKept };
+
+// Carries on the sums in `out` over a stretch of compact panels.
+template <int R, int P, TileWork kWork>
 NOINLINE void compact_tile(const Product& job, Index row, Index panel, Lookahead ahead, Vec* out,
-                           char* kept) {
+                           Stretch<P>& stretch) {
   constexpr Index kSteps = 4 * kCacheLine / sizeof(Vec);  // these fill three lines
-  const Index inputs = job.weight.inputs, gap_bytes = ahead.gap_bytes;
-  const char* w = job.weight.data + panel * job.weight.panel_bytes;
+  const Index gap_bytes = ahead.gap_bytes, end = stretch.end;
+  const char* w = job.weight.data + panel * job.weight.panel_bytes + compact_bytes(stretch.first);
+  Bits* kept = stretch.kept;
   const float* x[R];
   const Exception* exceptions[P];
-  Ints tables[P];
   Vec sums[P][R][2];
   Masks masks;
   UNROLL for (int r = 0; r < R; ++r) x[r] = (const float*)input_row(job, row + r);
-  UNROLL for (int p = 0; p < P; ++p) {
-    exceptions[p] = exceptions_of(job.weight, panel + p * job.gap);
-    tables[p] = table_of(job.weight, panel + p * job.gap);
-    clear(sums[p]);
-  }
-  in_memory(masks), in_memory(tables);
-  for (Index first = 0; first < inputs; first += kSteps, w += 3 * kCacheLine) {
+  UNROLL for (int p = 0; p < P; ++p) exceptions[p] = stretch.exceptions[p];
+  UNROLL for (int i = 0; i < R * 2 * P; ++i) sums[i / 2 % P][i / (2 * P)][i % 2] = out[i];
+  in_memory(masks);
+  for (Index first = stretch.first; first < end; first += kSteps, w += 3 * kCacheLine) {
     UNROLL for (Index i = 0; i < kSteps; i += 2) {
       UNROLL for (Index line = 0; line < 3; ++line) {
         if (line * kSteps / 6 * 2 != i) continue;
@@ -124,27 +139,21 @@ NOINLINE void compact_tile(const Product& job, Index row, Index panel, Lookahead
       UNROLL for (int p = 0; p < P; ++p) {
         const Index k = first + i;
         Bits steps[2];
-        read_steps(w + p * gap_bytes, i, k, tables[p], masks, exceptions[p], steps);
+        if (kWork != kReadKept) {
+          read_steps(w + p * gap_bytes, i, k, stretch.tables[p], masks, exceptions[p], steps);
+        }
         UNROLL for (int j = 0; j < 2; ++j) {
-          if (kKeep) write(kept + (p * inputs + k + j) * sizeof(Vec), steps[j]);
+          if (kWork == kReadKept) steps[j] = *kept++;
           const Vec weights[] = {(Vec)(steps[j] << 16), (Vec)(steps[j] & masks.upper)};
+          if (kWork == kUnpackAndKeep) *kept++ = steps[j];
           accumulate(weights, x, k + j, sums[p]);
           reload();
         }
       }
     }
   }
+  UNROLL for (int p = 0; p < P; ++p) stretch.exceptions[p] = exceptions[p];
   UNROLL for (int i = 0; i < R * 2 * P; ++i) out[i] = sums[i / 2 % P][i / (2 * P)][i % 2];
-}
-
-// A later tile of a compact strip, which reads what the first has kept.
-template <int R, int P>
-INLINE void kept_tile(const Product& job, Index row, Lookahead ahead, Vec* out, char* kept) {
-  Product plain = job;
-  plain.weight.data = kept, plain.weight.panel_bytes = job.weight.inputs * sizeof(Vec);
-  plain.gap = 1;
-  ahead.step = ceil_div(3 * ahead.step, 4);
-  float_tile<BF16, R, P>(plain, row, 0, ahead, out);
 }
 
 // Exact integer sums within a group, and one chain of FMAs across the groups.
@@ -218,6 +227,40 @@ constexpr int kMostRows = max(1, min(kTileRows, (kRegisters - 2 * P - 2) / (2 * 
 // Four streams, each fetched less far ahead, read faster than three on the AVX2 CPU that was timed.
 constexpr int kMostWays = kLanes == 8 ? 4 : 3;
 
+constexpr Index kKeptBytes = 24 << 10;
+
+// Runs P compact panels over several tiles of rows. The first tile unpacks a stretch for the rest,
+// and all share the fetching of the next. Whole panels would push the rows out of the L2 cache.
+template <int P>
+void multiply_by_stretches(const Product& job, Index row, Index rows, Index panel, char* scratch) {
+  constexpr Index kSteps = kKeptBytes / (P * sizeof(Vec));
+  static_assert(kSteps % kCompactSteps == 0);
+  const Index tiles = ceil_div(rows, kTileRows), least = rows / tiles, taller = rows % tiles;
+  const char* w = job.weight.data + panel * job.weight.panel_bytes;
+  Stretch<P> stretch(job, panel);
+  stretch.kept = (Bits*)scratch;
+  Vec* sums = (Vec*)(scratch + kKeptBytes);
+  for (Index i = 0; i < rows * 2 * P; ++i) sums[i] = Vec{};
+  Lookahead ahead = {w, ceil_div(kCacheLine, tiles), job.gap * job.weight.panel_bytes};
+  for (; stretch.first < job.weight.inputs; stretch.first = stretch.end) {
+    stretch.end = min(job.weight.inputs, stretch.first + kSteps);
+    const Index share_bytes = compact_bytes(stretch.end - stretch.first) / tiles;
+    ahead.at = w + compact_bytes(stretch.first + kSteps);
+    for (Index tile = 0, done = 0; tile < tiles; ++tile, ahead.at += share_bytes) {
+      const Index height = least + (tile >= tiles - taller);
+      with_count<kTileRows>(height, [&](auto r) {
+        if constexpr (2 * r.value >= kTileRows) {  // None of several tiles is lower.
+          const auto run = tile == 0 ? compact_tile<r.value, P, kUnpackAndKeep>
+                                     : compact_tile<r.value, P, kReadKept>;
+          run(job, row + done, panel, ahead, sums + done * 2 * P, stretch);
+        }
+      });
+      done += height;
+    }
+  }
+  finish_tile(job, row, rows, panel, P, sums);
+}
+
 // Runs P panels over all the rows, in tiles of nearly equal height.
 template <class T, int P>
 void multiply_strip(const Product& job, Index row, Index rows, Index panel, char* scratch) {
@@ -225,6 +268,9 @@ void multiply_strip(const Product& job, Index row, Index rows, Index panel, char
   const Index tiles = ceil_div(rows, kMostRows<P>), panel_bytes = job.weight.panel_bytes;
   const char* w = job.weight.data + panel * panel_bytes;
   for (Index p = 0; p < P; ++p) fetch_columns(job, panel + p * job.gap);
+  if constexpr (std::is_same_v<T, Compact> && kMostRows<P> == kTileRows) {
+    if (tiles > 1) return multiply_by_stretches<P>(job, row, rows, panel, scratch);
+  }
   for (Index tile = 0; tile < tiles; ++tile) {
     const Index height = rows / tiles + (tile < rows % tiles);
     // A lone tile streams. Several share the fetching of the next strip, which hides all of it.
@@ -236,14 +282,9 @@ void multiply_strip(const Product& job, Index row, Index rows, Index panel, char
       if constexpr (requires { T::kIsInteger; }) {
         integer_tile<T, r.value, P>(job, row, panel, ahead, sums);
       } else if constexpr (std::is_same_v<T, Compact>) {
-        // Keeping pays from three tiles on. Those are all of nearly the full height.
-        if constexpr (P < 3 && r.value >= kMostRows<P> - 2) {
-          if (tiles > 2 && tile > 0) return kept_tile<r.value, P>(job, row, ahead, sums, scratch);
-          if (tiles > 2) {
-            return compact_tile<r.value, P, true>(job, row, panel, ahead, sums, scratch);
-          }
-        }
-        compact_tile<r.value, P, false>(job, row, panel, ahead, sums, nullptr);
+        Stretch<P> whole(job, panel);
+        UNROLL for (int i = 0; i < r.value * 2 * P; ++i) sums[i] = Vec{};
+        compact_tile<r.value, P, kUnpack>(job, row, panel, ahead, sums, whole);
       } else if constexpr (requires { T::kOwnTile; }) {
         T::template tile<r.value, P>(job, row, panel, ahead, sums, tile, tiles, scratch);
       } else {
@@ -266,9 +307,10 @@ Index strip_ways(const Panels& w, Index rows) {
 }
 
 Index strip_scratch_bytes(const Product& job, Index rows) {
+  if (job.weight.windows && rows > kTileRows) return kKeptBytes + rows * 2 * job.ways * sizeof(Vec);
   // A panel of FP8 is decoded in whole turns of 8 steps.
-  const bool decoded = job.weight.windows || job.weight.format == Format::kFp8;
-  return decoded && rows > 1 ? job.ways * round_up(job.weight.inputs, 8) * sizeof(Vec) : 0;
+  const bool decoded = job.weight.format == Format::kFp8 && rows > 1;
+  return decoded ? job.ways * round_up(job.weight.inputs, 8) * sizeof(Vec) : 0;
 }
 
 void multiply(const Product& job, Index row, Index rows, Index strip, char* scratch) {

@@ -82,7 +82,6 @@ void run_linear(Device& device, const Matrix& x, std::span<const Part> parts, co
                          .gap = part.weight->count / ways};
     plans.push_back({job, part.rows, rows});
     rows += part.rows;
-    scratch_bytes = std::max(scratch_bytes, device.isa.strip_scratch_bytes(job, part.rows));
   }
   if (plans.empty()) return;
   const Format format = plans.front().job.weight.format;
@@ -91,6 +90,8 @@ void run_linear(Device& device, const Matrix& x, std::span<const Part> parts, co
   for (Plan& plan : plans) {
     plan.first_task = tasks;
     tasks += plan.cut(integers ? plan.job.x_stride_bytes : plan.job.weight.inputs * sizeof(float));
+    const Index height = std::min(plan.rows, plan.block_rows);
+    scratch_bytes = std::max(scratch_bytes, device.isa.strip_scratch_bytes(plan.job, height));
   }
   const Device::Slices scratch = device.thread_scratch(scratch_bytes);
   device.pool.run(tasks, [&](Index task, Index thread) {

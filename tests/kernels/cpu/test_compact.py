@@ -47,6 +47,18 @@ def test_products_have_the_same_bits_at_every_height(kernels, plain, dtype, gate
         assert_same(out, expected[:rows])
 
 
+@pytest.mark.parametrize("inputs", [768, 784, 3088])
+def test_sums_and_exceptions_carry_on_from_one_stretch_to_the_next(kernels, plain, inputs):
+    """Several tiles of rows take 192 to 1,536 inputs at a time."""
+    x, weight, bias = randn(53, inputs), bell(96, inputs), randn(96, seed=3)
+    weight[::9, 383::384], weight[::7, 384::384] = 3e4, -3e4
+    expected, packed = linear(plain, x, weight, bias=bias), kernels.pack(weight, bias=bias)
+    assert packed.nbytes < plain.pack(weight, bias=bias).nbytes
+    for rows in (7, 12, 13, 53):
+        kernels.linear(token_rows(kernels, rows), x, packed, out := nans(rows, 96))
+        assert_same(out, expected[:rows])
+
+
 def test_every_bf16_value_comes_back_from_a_packed_table(kernels):
     weight = (randn(2048, 1024) * 0.02).bfloat16()
     weight[:, 300:332] = torch.arange(-(2**15), 2**15).short().view(torch.bfloat16).view(2048, 32)

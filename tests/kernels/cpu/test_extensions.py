@@ -108,13 +108,14 @@ def test_integer_products(kernels, bits, gated):
 
 
 @pytest.mark.parametrize("level", [0, 255])
-def test_extreme_levels_do_not_saturate(kernels, level):
+@pytest.mark.parametrize("ones", [2, 64])
+def test_extreme_levels_do_not_saturate(kernels, level, ones):
+    """A lone pair has the greatest levels that neighbours may: 63.5 each, which rounds to 64."""
     levels = torch.full((1, 64), level, dtype=torch.uint8)
     matrix = IntegerMatrix(levels, torch.ones(1, 1), torch.full((1, 1), 255.0 - level), 8, 64)
-    got = apply(
-        kernels, torch.tensor([[1.0], [-1]]).repeat(1, 64), kernels.pack_integers(matrix), 1
-    )
-    assert_close(got, torch.tensor([[64.0], [-64]]) * (2 * level - 255), atol=0, rtol=0.006)
+    signs = torch.tensor([[1.0], [-1]])
+    got = apply(kernels, signs * (torch.arange(64) < ones), kernels.pack_integers(matrix), 1)
+    assert_close(got, signs * ones * (2 * level - 255), atol=0, rtol=0.008)
 
 
 def mixture(kernels, x, scores, picks, renormalize, integers=False):
