@@ -14,6 +14,8 @@ from lockstep.protos.sequences import TokenSampling
 EFFORT_BUDGETS = {"none": 0, "minimal": 256, "low": 1024, "medium": 8192, "high": 32_768}
 
 _TAIL_TOKENS = 32
+# Cut off in mid-sentence without these, a model may go on thinking in its answer.
+_LAST_WORDS = "\n\nI must answer now."
 
 
 def with_thought_budget(
@@ -43,10 +45,13 @@ def with_thought_budget(
     # one of that call's strings.
     if shape.demand and shape.calls and shape.calls.marks_calls and len(closings[0]) > 1:
         endings.append(shape.calls.opening)
-    if form.cue:  # it is part of the thought, and so of the budget
-        cued = tuple(vocabulary.encode(form.cue + form.closing, False))
-        if not _is_forbidden(cued, sampling):
-            budget, closings = max(0, budget - len(cued) + len(closings[0])), (cued,)
+    # A cue is part of the thought, and so of the budget.
+    for cue in (_LAST_WORDS + form.cue, form.cue) if form.cue else ():
+        cued = tuple(vocabulary.encode(cue + form.closing, False))
+        cost = len(cued) - len(closings[0])
+        if (cue == form.cue or 2 * cost <= budget) and not _is_forbidden(cued, sampling):
+            budget, closings = max(0, budget - cost), (cued,)
+            break
     bounded = dataclasses.replace(
         sampling,
         thought_tokens=budget,

@@ -147,7 +147,8 @@ def test_a_custom_tool_and_a_thinking_budget(serve):
     )
     create = connect(site).chat.completions.create
     reply = create(model="scripted", messages=HELLO, tools=tools, reasoning_effort="low")
-    assert site.backend.submissions[-1].task.thought_tokens == 1023  # and a line break
+    task = site.backend.submissions[-1].task
+    assert 1000 < task.thought_tokens < 1024 < task.thought_tokens + len(task.thought_closings[0])
     assert reply.usage.completion_tokens_details.reasoning_tokens == 2
     [made] = (message := reply.choices[0].message).tool_calls
     assert (made.type, made.custom.name, made.custom.input) == ("custom", "run", 'ls "a"')

@@ -58,7 +58,10 @@ def test_an_effort_is_a_budget_unless_one_is_given(llm):
         chat = {"chat_template_kwargs": {"reasoning_effort": effort}}
         return len(reply(llm, budget, chat, max_tokens=300).reasoning or "")
 
-    assert (thought("none"), thought("minimal")) == (1, EFFORT_BUDGETS["minimal"])
+    last_words = "\n\nI must answer now.\n"
+    own = EFFORT_BUDGETS["minimal"] - len(llm.encode(last_words))
+    assert (thought("none"), thought("minimal")) == (1, own + len(last_words))
+    assert reply(llm, 60).reasoning.lstrip("a") == last_words
     assert (thought("minimal", 3), thought("max"), thought("minimal", -1)) == (3, 300, 300)
     assert reply(llm, -1, use_beam_search=True, logit_bias=None, max_tokens=2).token_ids
 
