@@ -9,7 +9,7 @@ from lockstep.kernels.interface import Quantization, Rows
 from lockstep.workers.architectures.layer_inputs import LayerInputs
 from lockstep.workers.architectures.projections import Piece, Projection
 from lockstep.workers.architectures.shares import split_columns
-from lockstep.workers.models.blocks.layers import ColumnLinear, Embedding
+from lockstep.workers.models.blocks.layers import Embedding
 from lockstep.workers.models.blocks.maker import PartMaker
 
 
@@ -33,9 +33,7 @@ class LayerEmbedding:
         rows = Piece(Projection(inputs.table, inputs.vocab_size, source.outputs), own)
         table = make.packer.pack_table(rows, width)
         self._look_up = Embedding(rank, table, own.start, sqrt(inputs.size / 2))
-        bounds = split_columns(source.outputs, rank.group_size)
-        product = make.product([Piece(source, rank.share(bounds))])
-        self._project = ColumnLinear(rank, product, bounds)
+        self._project = make.divided(source, None)
         # The model divides the projection by sqrt(hidden), which a norm feels only through its eps.
         self._norm = replace(
             make.norm(inputs.norm, inputs.size), eps=arch.norm_eps * arch.hidden_size
