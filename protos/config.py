@@ -54,6 +54,8 @@ class ModelConfig:
     # "vllm" leaves out the sampling defaults of generation_config.json; overrides replace keys.
     generation_config: Literal["auto", "vllm"] = "auto"
     override_generation_config: dict[str, object] | None = None
+    max_pictures: int = 64  # in one prompt; with 0, a vision tower is not loaded
+    mm_processor_kwargs: dict[str, object] | None = None  # replaces the image processor's settings
 
 
 @dataclass(frozen=True)

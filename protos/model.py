@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from lockstep.protos.config import DraftHeadKind, DType, ModelConfig, Quantization
+from lockstep.protos.pictures import VisionSpec
 
 # A file's inode, size, and times of writing and of change. Any write to the file alters it.
 FileStamp = tuple[int, int, int, int]
@@ -26,6 +27,7 @@ class ResolvedModel:
     eos_token_ids: tuple[int, ...]
     # generation_config.json's sampling defaults, under `SamplingParams` names.
     default_sampling: dict[str, float] = field(default_factory=dict)
+    vision: VisionSpec | None = None  # None if it has no tower, or may be sent no picture
 
     @property
     def quantization(self) -> Quantization | None:

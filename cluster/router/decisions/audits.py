@@ -61,7 +61,7 @@ class Audit:
 
     @property
     def queued_tokens(self) -> int:
-        return self.length + self.replay.task.option_tokens
+        return self.length + self.replay.task.option_tokens + self.replay.prompt.picture_tokens
 
     def fits(self, group: GroupAccount) -> bool:
         has_room = group.capacity.max_sequence_tokens >= self.length

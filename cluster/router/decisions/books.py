@@ -91,7 +91,8 @@ class Ticket:
     def queued_tokens(self) -> int:
         """What it counts against the queue's limit, which is there to bound the router's memory."""
         further_choices = TOKENS_PER_FURTHER_CHOICE * (len(self.flights) - 1)
-        return self.tokens + further_choices + self.first.task.option_tokens
+        options = self.first.task.option_tokens + self.first.prompt.picture_tokens
+        return self.tokens + further_choices + options
 
 
 class GroupAccount:

@@ -94,7 +94,8 @@ class PrefixCache:
                 return
             parent = keys[-self._tables] if keys else submission.prompt.scope
             tokens = sequence.tokens[end - size : end + self._layout.lookahead]
-            key = sha256(parent + tokens.tobytes() + scope).digest()
+            pictures = submission.prompt.picture_key(end - size, end + self._layout.lookahead)
+            key = sha256(parent + tokens.tobytes() + pictures + scope).digest()
             keys.append(key)
             for table in range(1, self._tables):
                 keys.append(key + bytes([table]))
