@@ -56,6 +56,7 @@ class StepInputs:
     state_sources: Int32s | None = None
     # [tokens]: the slot that takes the state after each token, or -1. None is all -1.
     state_targets: Int32s | None = None
+    token_types: Int32s | None = None  # [tokens]: which text of a pair each is in; None is all 0
 
     def table(self, index: int) -> Int32s:
         """The page table of the layers whose `Attention.table` is `index`."""

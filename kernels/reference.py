@@ -46,6 +46,8 @@ from lockstep.kernels.reference_math import (
 )
 from lockstep.kernels.reference_recurrence import TensorStates, recur
 from lockstep.kernels.reference_sampling import sample_rows
+from lockstep.kernels.reference_spans import attend_spans, pool_rows
+from lockstep.kernels.spans import PoolMode, SpanAttention
 
 
 class ReferenceStep:
@@ -240,6 +242,18 @@ class ReferenceKernels:
         for new, slots in sequences:
             result = causal_attention(q[new], cache.keys[slots], cache.values[slots], attention)
             out[new] = result.flatten(1)
+
+    def attend_spans(self, step: Step, qkv: Tensor, spans: SpanAttention, out: Tensor) -> None:
+        attend_spans(_own(step).inputs, qkv, spans, out)
+
+    def add_token_types(self, step: Step, table: Weight, out: Tensor) -> None:
+        assert isinstance(table, ReferenceWeight)
+        inputs = _own(step).inputs
+        types = [0] if inputs.token_types is None else inputs.token_types.tolist()
+        out[: len(inputs.token_ids)] += table.matrix[types].float()
+
+    def pool_rows(self, step: Step, x: Tensor, mode: PoolMode, out: Tensor) -> None:
+        pool_rows(_own(step).inputs, x, mode, out)
 
     def new_states(self, slots: int, shape: StateShape) -> TensorStates:
         return TensorStates.empty(slots, shape, self.device)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from lockstep.protos.outputs import PositionLogprobs, RequestMetrics
+from lockstep.protos.pooling import PoolingInfo, PoolingReply, PoolingRequest
 from lockstep.protos.sampling import SamplingParams
 
 
@@ -137,6 +138,7 @@ class ModelInfo:
     adapter_versions: Mapping[str, str] = field(default_factory=dict)  # likewise, by adapter
     fingerprint: str = ""  # of all that decides a reply's bits; see docs/same-tokens.md
     adapter_fingerprints: Mapping[str, str] = field(default_factory=dict)  # likewise, by adapter
+    pooling: PoolingInfo | None = None  # None for a model that generates
 
 
 class Tokenized(list[int]):
@@ -157,6 +159,9 @@ class RequestService(Protocol):
 
     async def start(self, request: Request) -> RequestStream:
         """Validate and admit a request, or raise the `LockstepError` that refuses it."""
+
+    async def pool(self, request: PoolingRequest) -> PoolingReply:
+        """Answer every input, or raise a `LockstepError`. To cancel the call aborts the request."""
 
     async def abort(self, request_id: str) -> bool:
         """End a request, whose stream then finishes with "abort". False if none is in flight."""

@@ -1,0 +1,50 @@
+"""The formulas of `SpanKernels` in plain PyTorch, for the reference and CUDA's fall-backs."""
+
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lockstep.kernels.inputs import StepInputs
+from lockstep.kernels.reference_math import prepare_heads
+from lockstep.kernels.spans import PoolMode, SpanAttention
+
+
+def attend_spans(inputs: StepInputs, qkv: Tensor, spans: SpanAttention, out: Tensor) -> None:
+    for first, end in pairwise(inputs.seq_starts.tolist()):
+        turned = range(first, end) if spans.rotates_by_row else range(end - first)
+        q, k, v = prepare_heads(qkv[first:end].float(), spans.attention, list(turned))
+        out[first:end] = attend_span(q, k, v, spans).flatten(1)
+
+
+def attend_span(q: Tensor, k: Tensor, v: Tensor, spans: SpanAttention) -> Tensor:
+    """Attend one span's queries [rows, heads, dim] over its [rows, kv_heads, dim]."""
+    attention = spans.attention
+    k, v = (t.repeat_interleave(attention.heads // attention.kv_heads, 1) for t in (k, v))
+    scores = torch.einsum("qhd,khd->hqk", q, k) * attention.scale
+    if attention.softcap is not None:
+        scores = attention.softcap * torch.tanh(scores / attention.softcap)
+    rows = torch.arange(len(q), device=q.device)
+    ahead = rows - rows[:, None]
+    if spans.distance_bias is not None:
+        far = spans.distance_bias.shape[1] // 2
+        scores = scores + spans.distance_bias[:, ahead.clamp(-far, far) + far]
+    if attention.window is not None:
+        scores = scores.masked_fill(ahead.abs() >= attention.window, -torch.inf)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(-1), v)
+
+
+def pool_rows(inputs: StepInputs, x: Tensor, mode: PoolMode, out: Tensor) -> None:
+    for i, first in enumerate(inputs.logit_rows.tolist()):
+        seq = int(np.searchsorted(inputs.seq_starts, first, "right")) - 1
+        rows, length = x[first : inputs.seq_starts[seq + 1]].float(), int(inputs.seq_lens[seq])
+        if mode == "first" or mode == "last":
+            out[i] = rows[0 if mode == "first" else -1]
+        elif mode == "max":
+            out[i] = rows.amax(0)
+        elif mode == "weighted_mean":
+            weights = torch.arange(length - len(rows), length, device=x.device)[:, None] + 1
+            out[i] = (rows * weights).sum(0) / weights.sum()
+        else:
+            out[i] = rows.sum(0) / (len(rows) if mode == "mean" else len(rows) ** 0.5)
