@@ -1,6 +1,7 @@
 """What the supervisor and the router tell each other."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from lockstep.protos.model import Adapter
@@ -79,3 +80,37 @@ class RouterAddress(NamedTuple):
     pid: int
     http_port: int
     grpc_port: int
+
+
+@dataclass(frozen=True, slots=True)
+class Listing:
+    """A served model, and the edition that takes its new calls."""
+
+    names: tuple[str, ...]  # its own first, then its other names and its adapters'
+    edition: int
+    held: str = ""  # why its calls wait, if they do: the rest of a sentence that its name begins
+    max_waiting: int = 0
+    wait_s: float = 0.0
+
+    @property
+    def name(self) -> str:
+        """The model as metrics, `/status` and the supervisor name it."""
+        return self.names[0]
+
+
+@dataclass(frozen=True, slots=True)
+class Lineup:
+    """Every served model. `serial` rises with each change."""
+
+    serial: int = 0
+    listings: tuple[Listing, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class DirectoryView:
+    """The doors' calls, once they follow the lineup of this `serial`."""
+
+    serial: int = 0
+    calls: Mapping[int, int] = field(default_factory=dict)  # unfinished, by edition
+    waiting: Mapping[str, int] = field(default_factory=dict)  # for a held model, by its name
+    arrivals: Mapping[str, int] = field(default_factory=dict)  # so far, by model
