@@ -33,8 +33,10 @@ if TYPE_CHECKING:
     from lockstep.protos.errors import InvalidRequestError as InvalidRequestError
     from lockstep.protos.errors import LockstepError as LockstepError
     from lockstep.protos.errors import ModelError as ModelError
+    from lockstep.protos.errors import PermissionDeniedError as PermissionDeniedError
     from lockstep.protos.errors import QueueFullError as QueueFullError
     from lockstep.protos.errors import StartupError as StartupError
+    from lockstep.protos.errors import TenantLimitError as TenantLimitError
     from lockstep.protos.errors import UnavailableError as UnavailableError
     from lockstep.protos.errors import UnknownModelError as UnknownModelError
     from lockstep.protos.notices import RequestWarning as RequestWarning
@@ -77,8 +79,10 @@ _NAMES = {
         "InvalidRequestError",
         "LockstepError",
         "ModelError",
+        "PermissionDeniedError",
         "QueueFullError",
         "StartupError",
+        "TenantLimitError",
         "UnavailableError",
         "UnknownModelError",
     ],

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from lockstep.protos.tenants import TenantSource, TenantTable
+
 DType = Literal["float32", "bfloat16", "float16"]
 Device = Literal["cpu", "cuda"]
 Quantization = Literal["int8", "int4"]
@@ -159,6 +161,11 @@ class DoorConfig:
     port: int = 8000
     grpc_port: int = 50051
     api_key: str | None = field(default=None, repr=False)
+    admin_key: str | None = field(default=None, repr=False)
+    tenants: TenantTable | None = None  # those in force
+    tenant_source: TenantSource | None = None
+    api_server_count: int = 1  # above 1, each door is a process of its own, and they share the ports
+    spread_api_servers: bool = False  # over the nodes of the Ray
     public_metrics: bool = False
     strict_fields: bool = False
     enable_force_include_usage: bool = False

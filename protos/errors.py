@@ -38,6 +38,10 @@ class AuthenticationError(LockstepError):
     """The API key is missing or wrong."""
 
 
+class PermissionDeniedError(LockstepError):
+    """The key is known, but may not do this."""
+
+
 class UnknownModelError(LockstepError):
     """The request names a model that is not served."""
 
@@ -48,6 +52,14 @@ class DuplicateRequestError(LockstepError, ValueError):
 
 class QueueFullError(LockstepError):
     """The queue is at its limit; the request may be sent again later."""
+
+
+class TenantLimitError(QueueFullError):
+    """The sender is at one of its own limits. `retry_after_s` says when to try again."""
+
+    def __init__(self, message: str, retry_after_s: int = 1) -> None:
+        super().__init__(message)
+        self.retry_after_s = retry_after_s
 
 
 class UnavailableError(LockstepError):

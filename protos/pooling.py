@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from lockstep.protos.outputs import RequestMetrics
+from lockstep.protos.tenants import Sender
 
 # "embed" gives an input's vector, "classify" a value for each label, and "score" one number.
 PoolingTask = Literal["embed", "classify", "score"]
@@ -45,6 +46,7 @@ class PoolingRequest:
     timeout_s: float | None = None
     trace_headers: Mapping[str, str] | None = None  # as `trace_headers_in` gives them
     call_id: str | None = None  # requests that have the same one take turns with others as one
+    sender: Sender = Sender()
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from lockstep.protos.outputs import PositionLogprobs, RequestMetrics
 from lockstep.protos.pooling import PoolingInfo, PoolingReply, PoolingRequest
 from lockstep.protos.sampling import SamplingParams
+from lockstep.protos.tenants import Sender
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +46,7 @@ class Request:
     lora_path: str | None = None  # an adapter's folder or hub name; a server refuses it
     trace_headers: Mapping[str, str] | None = None  # as `trace_headers_in` gives them
     call_id: str | None = None  # requests that have the same one take turns with others as one
+    sender: Sender = Sender()
 
 
 @dataclass(slots=True)
@@ -195,6 +197,7 @@ class RequestRecord:
     blank_choices: int = 0  # ran to their length on whitespace or hidden tokens
     max_tokens: int = 0  # what each choice was allowed
     longest_choice_tokens: int = 0
+    tenant: str = Sender().tenant.name
 
 
 class RequestObserver(Protocol):

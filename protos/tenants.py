@@ -1,7 +1,8 @@
 """Who sends a request, and what they are allowed. A tenant travels with each of its requests."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,15 +16,11 @@ class Tenant:
     best_priority: int | None = None
     models: tuple[str, ...] | None = None
 
-    def salt(self, cache_salt: str) -> str:
-        """The salt of its prompts, which no other tenant's `cache_salt` can give."""
-        if self.name == DEFAULT_TENANT.name and not cache_salt.startswith("\0"):
-            return cache_salt
-        return f"\0{self.name}\0{cache_salt}"
-
-    def call_id(self, call_id: str | None) -> str:
-        """The id of one of its calls, which likewise no other tenant's can equal."""
-        return self.salt(call_id) if call_id else ""
+    def own(self, chosen: str) -> str:
+        """A salt or an id that a client chose, in a form which no other tenant's can have."""
+        if self.name == DEFAULT_TENANT.name and not chosen.startswith("\0"):
+            return chosen
+        return f"\0{self.name}\0{chosen}"
 
     def priority(self, wanted: int) -> int:
         """The priority that a request gets if it asks for this one."""
@@ -39,6 +36,8 @@ class Sender(NamedTuple):
 
     tenant: Tenant = DEFAULT_TENANT
     visit: int = 0  # the same for all the requests of one HTTP request or one RPC
+    # If the request's id is in flight, the door sends it again under another, so that is no refusal.
+    has_spare_id: bool = False
 
 
 @dataclass(frozen=True)
@@ -51,3 +50,13 @@ class TenantTable:
     def tenants(self) -> list[Tenant]:
         """Each once, in the file's order."""
         return list(dict.fromkeys(self.by_digest.values()))
+
+
+class TenantSource(Protocol):
+    """The tenants file, on the host that started the cluster."""
+
+    def stamp(self) -> Hashable:
+        """Something cheap that changes whenever the file does."""
+
+    def read(self) -> TenantTable:
+        """What it says now, or a `ConfigError` that names the line at fault and shows no key."""

@@ -8,6 +8,8 @@ from lockstep.protos import errors
 
 # In the trailers of every error that we raise, and empty where no field is at fault.
 _FIELD_KEY = "lockstep-field-bin"
+# In those of a tenant that is at one of its limits: whole seconds, as in HTTP.
+_RETRY_KEY = "retry-after"
 # Status text is percent-encoded into metadata, which clients cap at 8 KiB.
 _MAX_DETAIL_BYTES = 2000
 _MAX_FIELD_BYTES = 200
@@ -15,6 +17,7 @@ _MAX_FIELD_BYTES = 200
 _CLASSES: dict[StatusCode, type[errors.LockstepError]] = {
     StatusCode.INVALID_ARGUMENT: errors.InvalidRequestError,
     StatusCode.UNAUTHENTICATED: errors.AuthenticationError,
+    StatusCode.PERMISSION_DENIED: errors.PermissionDeniedError,
     StatusCode.NOT_FOUND: errors.UnknownModelError,
     StatusCode.ALREADY_EXISTS: errors.DuplicateRequestError,
     StatusCode.RESOURCE_EXHAUSTED: errors.QueueFullError,
@@ -26,13 +29,15 @@ _CLASSES: dict[StatusCode, type[errors.LockstepError]] = {
 
 def encode_error(
     error: errors.LockstepError,
-) -> tuple[StatusCode, str, tuple[tuple[str, bytes], ...]]:
+) -> tuple[StatusCode, str, tuple[tuple[str, str | bytes], ...]]:
     """The code, details and trailing metadata that end a call."""
     codes = (code for code, kind in _CLASSES.items() if isinstance(error, kind))
     details = _clipped(str(error), _MAX_DETAIL_BYTES).decode(errors="ignore")
     field = error.field if isinstance(error, errors.InvalidRequestError) else None
-    trailers = ((_FIELD_KEY, _clipped(field or "", _MAX_FIELD_BYTES)),)
-    return next(codes, StatusCode.INTERNAL), details, trailers
+    trailers: dict[str, str | bytes] = {_FIELD_KEY: _clipped(field or "", _MAX_FIELD_BYTES)}
+    if isinstance(error, errors.TenantLimitError):
+        trailers[_RETRY_KEY] = str(error.retry_after_s)
+    return next(codes, StatusCode.INTERNAL), details, tuple(trailers.items())
 
 
 def is_ours(trailers: Mapping[str, str | bytes]) -> bool:
@@ -48,6 +53,8 @@ def decode_error(
         field = trailers.get(_FIELD_KEY)
         name = field.decode(errors="ignore") if isinstance(field, bytes) else None
         return errors.InvalidRequestError(details, name or None)
+    if code is StatusCode.RESOURCE_EXHAUSTED and _RETRY_KEY in trailers:
+        return errors.TenantLimitError(details, int(trailers[_RETRY_KEY]))
     if code in _CLASSES:
         return _CLASSES[code](details)
     return errors.UnavailableError(f"{code.name}: {details}")

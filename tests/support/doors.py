@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import uvloop
 
+from lockstep.cluster.directory import Directory
 from lockstep.cluster.doors.serve import open_doors
 from lockstep.protos.config import DoorConfig
 from lockstep.protos.errors import InvalidRequestError
@@ -33,6 +34,12 @@ class FakeMonitor:
 
     def requests_in_flight(self):
         return self._layer.num_in_flight
+
+    async def in_flight_by_tenant(self):
+        return {}
+
+    async def abort_elsewhere(self, key):
+        return False
 
     async def metrics(self):
         return b"lockstep:up 1.0\n"
@@ -64,7 +71,8 @@ class Site:
         self.layer = layer
         self.monitor = FakeMonitor(layer)
         self._loop = loop
-        self.doors = self.run(open_doors(layer, config, self.monitor))
+        self.directory = self.run(Directory.of(layer))
+        self.doors = self.run(open_doors(self.directory, config, self.monitor))
         self.url = (
             f"{'https' if config.ssl_certfile else 'http'}://127.0.0.1:{self.doors.http_port}"
         )

@@ -23,6 +23,7 @@ _STATUSES: dict[type[errors.LockstepError], int] = {
     errors.InvalidRequestError: 400,
     errors.ConfigError: 400,
     errors.AuthenticationError: 401,
+    errors.PermissionDeniedError: 403,
     errors.UnknownModelError: 404,
     errors.DuplicateRequestError: 409,
     errors.QueueFullError: 429,

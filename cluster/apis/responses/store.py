@@ -1,11 +1,14 @@
-"""Stored responses: in memory, bounded in size and in age, and each for the key that made it."""
+"""Stored responses: in memory, bounded in size and in age, and each for its owner alone."""
 
 import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Protocol
+
+from lockstep.protos.config import DoorConfig
 
 _ENTRY_BYTES = 1024  # about what Python needs for an entry, or for an item, beside its JSON
 
@@ -24,6 +27,23 @@ class Stored:
         return sum(map(len, pieces)) + _ENTRY_BYTES * (1 + len(self.output))
 
 
+class Responses(Protocol):
+    """A `ResponseStore`, perhaps in another process. `get` and `delete` may then block."""
+
+    max_bytes: int
+
+    def put(self, owner: bytes, response_id: str, stored: Stored) -> bool: ...
+
+    def get(self, owner: bytes, response_id: str) -> Stored | None: ...
+
+    def delete(self, owner: bytes, response_id: str) -> bool: ...
+
+    def trim(self) -> None: ...
+
+    async def settle(self) -> None:
+        """Return once every door would find what has been put."""
+
+
 class ResponseStore:
     """The oldest responses make room for new ones. Threads may share it."""
 
@@ -31,16 +51,20 @@ class ResponseStore:
         self, max_bytes: int, max_age_s: float, clock: Callable[[], float] = time.monotonic
     ) -> None:
         self.size_bytes = 0
-        self._max_bytes = max_bytes
+        self.max_bytes = max_bytes
         self._max_age_s = max_age_s
         self._clock = clock
         # By owner and id, the oldest first: when each expires, and the response.
         self._entries: OrderedDict[tuple[bytes, str], tuple[float, Stored]] = OrderedDict()
         self._lock = threading.RLock()
 
+    @classmethod
+    def of(cls, config: DoorConfig) -> "ResponseStore":
+        return cls(int(config.response_store_mib * 2**20), config.response_store_ttl_s)
+
     def put(self, owner: bytes, response_id: str, stored: Stored) -> bool:
         """False, and nothing makes room, if the response is larger than the whole store."""
-        if stored.size_bytes > self._max_bytes:
+        if stored.size_bytes > self.max_bytes:
             return False
         with self._lock:
             self._entries[owner, response_id] = self._clock() + self._max_age_s, stored
@@ -67,24 +91,32 @@ class ResponseStore:
         with self._lock:
             while self._entries:
                 expires_s, stored = next(iter(self._entries.values()))
-                if self.size_bytes <= self._max_bytes and self._clock() < expires_s:
+                if self.size_bytes <= self.max_bytes and self._clock() < expires_s:
                     break
                 self._entries.popitem(last=False)
                 self.size_bytes -= stored.size_bytes
 
+    async def settle(self) -> None:
+        """Nothing is ever on its way to a store in this process."""
+
 
 @dataclass(frozen=True, slots=True)
 class OwnResponses:
-    """The store as the holder of one key sees it."""
+    """The store as one request sees it."""
 
-    store: ResponseStore
+    store: Responses
     owner: bytes
+    # A body names the items of one response one after another, and each would fetch it again.
+    _latest: dict[str, Stored | None] = field(default_factory=dict, compare=False)
 
     def put(self, response_id: str, stored: Stored) -> bool:
         return self.store.put(self.owner, response_id, stored)
 
     def get(self, response_id: str) -> Stored | None:
-        return self.store.get(self.owner, response_id)
+        if response_id not in self._latest:
+            self._latest.clear()
+            self._latest[response_id] = self.store.get(self.owner, response_id)
+        return self._latest[response_id]
 
 
 def not_stored(name: str) -> str:

@@ -6,7 +6,7 @@ from lockstep.protos.inference_codec import SERVICE
 
 
 class Right(enum.Enum):
-    """What a key may do. `Keyring` says which keys have which."""
+    """What a key may do, in the words of a refusal. `Keyring` says which keys have which."""
 
     PUBLIC = "call this"  # needs no key
     USE = "use the models"  # as one tenant, which sees only its own requests

@@ -20,10 +20,31 @@ _INLINE_BYTES = 2**14  # a larger body is checked off the event loop
 _CHUNK_BYTES = 2**16
 
 
+class Document:
+    """A body that is decoded and not yet checked."""
+
+    def __init__(self, fields: dict[str, Any], is_large: bool) -> None:
+        self.model: object = fields.get("model")
+        self._fields = fields
+        self._is_large = is_large
+
+    async def parsed(self, parse: Callable[[dict[str, Any]], T], may_be_slow: bool = False) -> T:
+        """What `parse` makes of it, once. The fields are let go, since a stream may last long."""
+        fields, self._fields = self._fields, {}
+        if self._is_large or may_be_slow:
+            return await asyncio.to_thread(parse, fields)
+        return parse(fields)
+
+
 async def read_body(
     request: web.Request, parse: Callable[[dict[str, Any]], T], may_be_slow: bool = False
 ) -> T:
     """What `parse` makes of the request's JSON object. It `may_be_slow` even for a small one."""
+    return await (await read_document(request)).parsed(parse, may_be_slow)
+
+
+async def read_document(request: web.Request) -> Document:
+    """The request's JSON object, for a route that must find its model before it can parse it."""
     _check_headers(request)
     try:
         # Most bodies have all arrived by now, and a timer would be wasted on them.
@@ -31,9 +52,9 @@ async def read_body(
             data = await _receive(request)
     except TimeoutError:
         raise HttpError(408, f"the body took over {BODY_TIMEOUT_S:g} s to arrive") from None
-    if len(data) <= _INLINE_BYTES and not may_be_slow:
-        return parse(_decode(data))
-    return await asyncio.to_thread(lambda: parse(_decode(data)))
+    if len(data) <= _INLINE_BYTES:
+        return Document(_decode(data), is_large=False)
+    return Document(await asyncio.to_thread(_decode, data), is_large=True)
 
 
 def json_response(document: object, headers: dict[str, str] | None = None) -> web.Response:

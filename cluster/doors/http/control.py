@@ -4,6 +4,7 @@ from aiohttp import web
 
 from lockstep.cluster.apis.core.errors import HttpError
 from lockstep.cluster.apis.core.fields import Count, Strict, convert
+from lockstep.cluster.doors.desk import Desk
 from lockstep.cluster.doors.http.body import json_response, read_body
 from lockstep.cluster.monitor import Monitor
 from lockstep.protos.errors import UnavailableError
@@ -21,7 +22,8 @@ class ScaleBody(Strict):
 class ControlRoutes:
     """/health, /load, /metrics, /status, /version, /scale and /shutdown."""
 
-    def __init__(self, monitor: Monitor) -> None:
+    def __init__(self, desk: Desk, monitor: Monitor) -> None:
+        self._desk = desk
         self._monitor = monitor
 
     async def health(self, _: web.Request) -> web.Response:
@@ -40,7 +42,7 @@ class ControlRoutes:
 
     async def status(self, _: web.Request) -> web.Response:
         """The cluster's actors and groups."""
-        return json_response(await self._monitor.status())
+        return json_response(await self._desk.status())
 
     async def version(self, _: web.Request) -> web.Response:
         """Lockstep's version."""

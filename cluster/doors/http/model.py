@@ -11,11 +11,12 @@ from lockstep.cluster.apis.core.fields import JsonObject, blaming, convert
 from lockstep.cluster.apis.core.unknown import notices_of
 from lockstep.cluster.apis.openai import routes
 from lockstep.cluster.apis.openai.schema import DetokenizeBody, TokenizeBody, take_conversation
-from lockstep.cluster.doors.http.body import json_response, read_body
+from lockstep.cluster.doors.desk import Desk
+from lockstep.cluster.doors.http.body import Document, json_response, read_document
 from lockstep.cluster.doors.http.notices import HttpNotices
-from lockstep.protos.errors import InvalidRequestError, UnknownModelError
+from lockstep.protos.errors import InvalidRequestError
 from lockstep.protos.notices import sendable
-from lockstep.protos.requests import ChatPrompt, ModelInfo, RequestService, notices_with
+from lockstep.protos.requests import ChatPrompt, ModelInfo, notices_with
 
 T = TypeVar("T")
 
@@ -23,54 +24,54 @@ T = TypeVar("T")
 class ModelRoutes:
     """/v1/models, /tokenize, /detokenize and /tokenizer_info."""
 
-    def __init__(self, service: RequestService, notices: HttpNotices) -> None:
-        self._service = service
+    def __init__(self, desk: Desk, notices: HttpNotices) -> None:
+        self._desk = desk
         self._notices = notices
         self._created = int(time.time())
 
     async def list_models(self, _: web.Request) -> web.Response:
-        """One entry for each name that the model is served under, then one for each adapter."""
-        info = await self._service.model_info()
-        cards = [self._card(info, name) for name in (*info.names, *info.adapters)]
+        """For each of the caller's models, one entry for each of its names and its adapters."""
+        cards = [self._card(info, n) for info, names in await self._desk.catalog() for n in names]
         return json_response({"object": "list", "data": cards})
 
     async def retrieve_model(self, request: web.Request) -> web.Response:
         """One of those entries."""
         name = request.match_info["name"]
-        return json_response(self._card(await self._model(name), name))
+        async with self._desk.serving(name, computes=False) as service:
+            return json_response(self._card(await service.model_info(), name))
 
     async def tokenize(self, request: web.Request) -> web.Response:
         """The ids of a prompt, or of a conversation after its template."""
-        (body, prompt), notices = await self._read(request, routes.TOKENIZE, _parse_tokenize)
-        info = await self._model(body.model)
-        tokens = await self._service.tokenize(prompt, body.add_special_tokens)
-        document = {
-            "count": len(tokens),
-            "max_model_len": info.max_model_len,
-            "tokens": tokens,
-            "token_strs": await self._service.token_strs(tokens)
-            if body.return_token_strs
-            else None,
-        }
+        given = await read_document(request)
+        (body, prompt), notices = await self._parse(given, routes.TOKENIZE, _parse_tokenize)
+        async with self._desk.serving(body.model, computes=False) as service:
+            tokens = await service.tokenize(prompt, body.add_special_tokens)
+            document = {
+                "count": len(tokens),
+                "max_model_len": (await service.model_info()).max_model_len,
+                "tokens": tokens,
+                "token_strs": await service.token_strs(tokens) if body.return_token_strs else None,
+            }
         return json_response(document, self._headers(*notices, *notices_with(tokens)))
 
     async def detokenize(self, request: web.Request) -> web.Response:
         """The text of ids."""
         parse = partial(convert, kind=DetokenizeBody)
-        body, notices = await self._read(request, routes.DETOKENIZE, parse)
+        body, notices = await self._parse(await read_document(request), routes.DETOKENIZE, parse)
         headers = self._headers(*notices)
-        await self._model(body.model)
-        try:
-            return json_response({"prompt": await self._service.detokenize(body.tokens)}, headers)
-        except InvalidRequestError as error:
-            raise blaming("tokens", error) from None
+        async with self._desk.serving(body.model, computes=False) as service:
+            try:
+                return json_response({"prompt": await service.detokenize(body.tokens)}, headers)
+            except InvalidRequestError as error:
+                raise blaming("tokens", error) from None
 
-    async def tokenizer_info(self, _: web.Request) -> web.Response:
-        """The tokenizer's special tokens and chat template."""
-        return json_response(await self._service.tokenizer_info())
+    async def tokenizer_info(self, request: web.Request) -> web.Response:
+        """The special tokens and the chat template of the first model, or that of `?model=`."""
+        async with self._desk.serving(request.query.get("model"), computes=False) as service:
+            return json_response(await service.tokenizer_info())
 
-    async def _read(
-        self, request: web.Request, route: routes.Route, parse: Callable[[JsonObject], T]
+    async def _parse(
+        self, given: Document, route: routes.Route, parse: Callable[[JsonObject], T]
     ) -> tuple[T, list[str]]:
         """What `parse` makes of the body's known fields, and the notices that name the others."""
 
@@ -78,17 +79,12 @@ class ModelRoutes:
             fields = routes.sort_fields(document, route)
             return fields, parse(fields.used)
 
-        fields, parsed = await read_body(request, sort_and_parse)
+        fields, parsed = await given.parsed(sort_and_parse)
         self._notices.check(fields.ignored)
         return parsed, [*fields.notices, *notices_of(fields.ignored)]
 
     def _headers(self, *notices: str) -> dict[str, str]:
         return self._notices.headers(sendable(notices))
-
-    async def _model(self, name: str | None) -> ModelInfo:
-        info = await self._service.model_info()
-        check_served(name, info)
-        return info
 
     def _card(self, info: ModelInfo, name: str) -> JsonObject:
         return {
@@ -102,13 +98,6 @@ class ModelRoutes:
             "permission": [],
             "fingerprint": info.adapter_fingerprints.get(name, info.fingerprint) or None,
         }
-
-
-def check_served(name: str | None, info: ModelInfo) -> None:
-    """Refuse the name of a model that is not served."""
-    if name and name not in (*info.names, *info.adapters):
-        served = ", ".join(info.names)
-        raise UnknownModelError(f"the model {name[:200]!r} is not served; use {served}")
 
 
 def _parse_tokenize(fields: JsonObject) -> tuple[TokenizeBody, str | ChatPrompt]:

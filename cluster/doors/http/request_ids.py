@@ -2,14 +2,17 @@
 
 import re
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Sequence
 from contextvars import ContextVar
+from typing import TypeVar
 
 from aiohttp import web
 
-from lockstep.cluster.apis.core.runner import ApiCall, prompt_ids
-from lockstep.protos.errors import InvalidRequestError
+from lockstep.cluster.doors.desk import Desk
+from lockstep.protos.errors import DuplicateRequestError, InvalidRequestError
+from lockstep.protos.tenants import Sender
+
+T = TypeVar("T")
 
 HEADER = "X-Request-Id"
 
@@ -21,30 +24,45 @@ _CHOSEN: ContextVar[str] = ContextVar("request_id", default="")
 class RequestIds:
     """The ids of one door's requests in flight."""
 
-    def __init__(self) -> None:
+    def __init__(self, desk: Desk) -> None:
+        self._desk = desk
         self._held: set[str] = set()
 
-    @contextmanager
-    def holding(self, http: web.Request, call: ApiCall) -> Iterator[str]:
-        """The body's id, or else the header's, or else a new one.
+    async def run(
+        self,
+        http: web.Request,
+        from_body: str | None,
+        answer: Callable[[str, Sender], Awaitable[T]],
+        ids_of: Callable[[str], Sequence[str]] = lambda chosen: (chosen,),
+    ) -> T:
+        """Call `answer` with the body's id, or else the header's, or else a new one.
 
         A service mesh gives one header to all the requests that it makes for one of its own, so a
         header that is in flight gets a suffix. The request layer refuses a body's id that is.
         """
-        from_body = call.request.request_id
         chosen = from_body or http.headers.get(HEADER) or uuid.uuid4().hex
         if not _VALID.fullmatch(chosen):
             field = "request_id" if from_body else HEADER
             raise InvalidRequestError(f"{field} must be 1 to 200 printable ASCII characters", field)
-        if not from_body and not self._held.isdisjoint(prompt_ids(chosen, call)):
-            chosen = f"{chosen}-{uuid.uuid4().hex}"
-        _CHOSEN.set(chosen)
-        own = set(prompt_ids(chosen, call)) - self._held
-        self._held |= own
+
+        async def attempt(request_id: str, has_spare_id: bool) -> T:
+            own = set(map(self._desk.caller.tenant.own, ids_of(request_id)))
+            if has_spare_id and not self._held.isdisjoint(own):
+                raise DuplicateRequestError
+            _CHOSEN.set(request_id)
+            own -= self._held
+            self._held |= own
+            try:
+                return await answer(request_id, Sender(has_spare_id=has_spare_id))
+            finally:
+                self._held -= own
+
         try:
-            yield chosen
-        finally:
-            self._held -= own
+            return await attempt(chosen, not from_body)
+        except DuplicateRequestError:  # only the request layer knows of the other doors' ids
+            if from_body:
+                raise
+        return await attempt(f"{chosen}-{uuid.uuid4().hex}", False)
 
 
 def id_for_reply(request: web.Request) -> str:

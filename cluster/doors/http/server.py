@@ -12,8 +12,10 @@ from aiohttp.typedefs import Handler
 
 from lockstep.cluster.apis.core.errors import HttpError
 from lockstep.cluster.apis.formats import CHAT, COUNTERS, FORMATS, ApiFormat
-from lockstep.cluster.doors.access.keys import KeyCheck
+from lockstep.cluster.apis.responses.store import Responses
+from lockstep.cluster.doors.access.rights import ROUTES, Right
 from lockstep.cluster.doors.capacity import connections_per_door
+from lockstep.cluster.doors.desk import Desk
 from lockstep.cluster.doors.http import request_ids
 from lockstep.cluster.doors.http.answers import ApiRoutes, error_response
 from lockstep.cluster.doors.http.connections import Connections
@@ -24,8 +26,7 @@ from lockstep.cluster.doors.http.notices import HttpNotices
 from lockstep.cluster.doors.http.stored import StoredResponses
 from lockstep.cluster.monitor import Monitor
 from lockstep.protos.config import DoorConfig
-from lockstep.protos.errors import StartupError
-from lockstep.protos.requests import RequestService
+from lockstep.protos.errors import LockstepError, StartupError
 
 _BACKLOG = 4096
 _STALLED_READER_MS = 300_000
@@ -47,20 +48,21 @@ logger.addFilter(_is_our_fault)
 class HttpDoor:
     """One HTTP server."""
 
-    def __init__(
-        self, service: RequestService, monitor: Monitor, keys: KeyCheck, config: DoorConfig
-    ) -> None:
-        self._keys = keys
+    def __init__(self, desk: Desk, monitor: Monitor, store: Responses, config: DoorConfig) -> None:
+        self._desk = desk
+        self._is_shared = config.api_server_count > 1
         roots = {"", config.root_path.rstrip("/")}
-        public = ["/health", "/ping", *(["/metrics"] if config.public_metrics else [])]
-        self._public_paths = {root + path for root in roots for path in public}
+        rights = ROUTES | ({"GET /metrics": Right.PUBLIC} if config.public_metrics else {})
+        self._rights = {
+            name.replace(" ", f" {root}"): right for root in roots for name, right in rights.items()
+        }
         self._formats = {root + path: api for root in roots for path, api in FORMATS.items()}
         self._cors = Cors(config.allowed_origins)
         self._in_flight: set[asyncio.Task[object]] = set()
         app = web.Application(middlewares=[self._guard])
-        stored = StoredResponses(keys, config)
+        stored = StoredResponses(desk, store)
         app.cleanup_ctx.append(stored.sweeping)
-        for route in _routes(service, monitor, stored, config):
+        for route in _routes(desk, monitor, stored, config):
             app.add_routes(web.route(route.method, r + route.path, route.handler) for r in roots)
         app.on_response_prepare.append(self._add_headers)
         self._runner = web.AppRunner(
@@ -74,7 +76,7 @@ class HttpDoor:
 
     async def open(self, host: str, port: int, tls: ssl.SSLContext | None) -> int:
         """Listen, and return the port."""
-        listener = _listen(host, port)
+        listener = _listen(host, port, self._is_shared)
         await self._runner.setup()
         assert self._runner.server is not None
         self._connections = Connections(listener, self._runner.server, tls, connections_per_door())
@@ -94,8 +96,9 @@ class HttpDoor:
         if (preflight := self._cors.preflight(request)) is not None:
             return preflight
         api = self._api_at(request.path)
-        refusal = self._keys.refusal(request.headers)
-        if refusal is not None and request.path not in self._public_paths:
+        try:
+            self._desk.admit(request.headers, self._right_for(request))
+        except LockstepError as refusal:
             return error_response(api, refusal)
         task = asyncio.current_task()
         assert task is not None
@@ -116,6 +119,12 @@ class HttpDoor:
         finally:
             self._in_flight.discard(task)
 
+    def _right_for(self, request: web.Request) -> Right | None:
+        if (resource := request.match_info.route.resource) is None:
+            return Right.USE  # to be told that there is no such route
+        method = "GET" if request.method == "HEAD" else request.method
+        return self._rights.get(f"{method} {resource.canonical}")
+
     def _api_at(self, path: str) -> ApiFormat:
         """The API whose errors a path has: that of the path or its parent, and else OpenAI's."""
         return self._formats.get(path) or self._formats.get(path.rpartition("/")[0], CHAT)
@@ -128,11 +137,12 @@ class HttpDoor:
 
 
 def _routes(
-    service: RequestService, monitor: Monitor, stored: StoredResponses, config: DoorConfig
+    desk: Desk, monitor: Monitor, stored: StoredResponses, config: DoorConfig
 ) -> list[web.RouteDef]:
-    notices = HttpNotices(config.strict_fields)
-    apis, model = ApiRoutes(service, notices, stored, config), ModelRoutes(service, notices)
-    control = ControlRoutes(monitor)
+    """Each of these needs an entry in `ROUTES` too."""
+    notices, ids = HttpNotices(config.strict_fields), request_ids.RequestIds(desk)
+    apis, model = ApiRoutes(desk, ids, notices, stored, config), ModelRoutes(desk, notices)
+    control = ControlRoutes(desk, monitor)
     return [
         *(web.post(path, partial(apis.answer, api)) for path, api in FORMATS.items()),
         *(web.post(path, partial(apis.count, *counter)) for path, counter in COUNTERS.items()),
@@ -155,11 +165,15 @@ def _routes(
     ]
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def _listen(host: str, port: int, is_shared: bool) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         listener = socket.create_server(
-            (host, port), family=family, backlog=_BACKLOG, dualstack_ipv6=host == "::"
+            (host, port),
+            family=family,
+            backlog=_BACKLOG,
+            reuse_port=is_shared,
+            dualstack_ipv6=host == "::",
         )
     except (OSError, OverflowError) as error:
         raise StartupError(

@@ -1,4 +1,4 @@
-"""The door's stored responses, and the routes that get and delete one."""
+"""The routes that get and delete a stored response."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -6,40 +6,40 @@ from collections.abc import AsyncIterator
 from aiohttp import web
 
 from lockstep.cluster.apis.core.errors import HttpError
-from lockstep.cluster.apis.responses.store import OwnResponses, ResponseStore, not_stored
-from lockstep.cluster.doors.access.keys import KeyCheck
+from lockstep.cluster.apis.responses.store import OwnResponses, Responses, not_stored
+from lockstep.cluster.doors.desk import Desk
 from lockstep.cluster.doors.http.body import json_response
 from lockstep.protos.checks import invalid
-from lockstep.protos.config import DoorConfig
 
 _SWEEP_S = 60.0
 
 
 class StoredResponses:
-    """GET and DELETE /v1/responses/ID."""
+    """GET and DELETE /v1/responses/ID. The store may be in another process, so threads ask it."""
 
-    def __init__(self, keys: KeyCheck, config: DoorConfig) -> None:
-        self._keys = keys
-        self._max_bytes = int(config.response_store_mib * 2**20)
-        self._store = ResponseStore(self._max_bytes, config.response_store_ttl_s)
+    def __init__(self, desk: Desk, store: Responses) -> None:
+        self.settle = store.settle
+        self._desk = desk
+        self._store = store
 
-    def of(self, request: web.Request) -> OwnResponses | None:
-        """Those of this request's key, or None on a server that stores none."""
-        return OwnResponses(self._store, self._owner(request)) if self._max_bytes else None
+    def own(self) -> OwnResponses | None:
+        """The caller's, or None on a server that stores none."""
+        return OwnResponses(self._store, self._desk.caller.owner) if self._store.max_bytes else None
 
     async def retrieve(self, request: web.Request) -> web.Response:
         """The response, as its last event or its whole reply had it."""
         if request.query.get("stream", "false") != "false":
             raise invalid("stream", "is not supported: a stored response is whole")
         response_id = request.match_info["id"]
-        if (stored := self._store.get(self._owner(request), response_id)) is None:
+        stored = await asyncio.to_thread(self._store.get, self._desk.caller.owner, response_id)
+        if stored is None:
             raise HttpError(404, not_stored(response_id))
         return web.Response(body=stored.document, content_type="application/json")
 
     async def delete(self, request: web.Request) -> web.Response:
         """Forget the response. Those that went on from it keep their own copy of its turns."""
         response_id = request.match_info["id"]
-        if not self._store.delete(self._owner(request), response_id):
+        if not await asyncio.to_thread(self._store.delete, self._desk.caller.owner, response_id):
             raise HttpError(404, not_stored(response_id))
         return json_response({"id": response_id, "object": "response", "deleted": True})
 
@@ -54,6 +54,3 @@ class StoredResponses:
         task = asyncio.create_task(sweep())
         yield
         task.cancel()
-
-    def _owner(self, request: web.Request) -> bytes:
-        return self._keys.holder(request.headers)

@@ -9,12 +9,14 @@ import dataclasses
 import json
 import logging
 from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
 from functools import partial
 from typing import Any, TypeVar
 
 import grpc
 from google.protobuf.message import Message
 
+from lockstep.cluster.doors.desk import Desk
 from lockstep.protos import inference_pb2 as pb
 from lockstep.protos.errors import LockstepError
 from lockstep.protos.inference_codec import ADMITTED_KEY, NOTICE_KEY, SERVICE
@@ -33,10 +35,10 @@ _INLINE_BYTES = 2**14  # a larger request is decoded off the event loop
 
 
 class Inference:
-    """A `RequestService` as gRPC calls."""
+    """The caller's `RequestService`s as gRPC calls. Each call needs an entry in `RPCS` too."""
 
-    def __init__(self, service: RequestService) -> None:
-        self._service = service
+    def __init__(self, desk: Desk) -> None:
+        self._desk = desk
 
     def handler(self) -> grpc.GenericRpcHandler:
         """What a server needs to route calls here."""
@@ -60,47 +62,56 @@ class Inference:
     async def _stream(
         self, kind: type[pb.GenerateRequest | pb.ChatRequest], data: bytes, context: Context
     ) -> None:
-        defaults = (await self._service.model_info()).default_sampling
         message = codec.parse(kind, data)
-        request = await _decode(data, codec.decode_request, message, defaults)
-        if trace := trace_headers_in(context.invocation_metadata()):
-            request = dataclasses.replace(request, trace_headers=trace)
-        echo = message.options.echo_prompt or request.params.prompt_logprobs is not None
-        stream = await self._service.start(request)
-        # A client's cancel or deadline cancels this task, wherever it waits.
-        try:
-            notices = ((NOTICE_KEY, notice) for notice in stream.notices)
-            await context.send_initial_metadata(((ADMITTED_KEY, "1"), *notices))
-            async for delta in stream:
-                for piece in encode_delta(delta, echo):
-                    await context.write(piece)
-        finally:
-            stream.close()
+        options = message.options
+        timeout_s = options.timeout_s if options.timeout_s > 0 else None
+        async with self._desk.serving(options.model, timeout_s=timeout_s) as service:
+            defaults = (await service.model_info()).default_sampling
+            request = await _decode(data, codec.decode_request, message, defaults)
+            if trace := trace_headers_in(context.invocation_metadata()):
+                request = dataclasses.replace(request, trace_headers=trace)
+            echo = options.echo_prompt or request.params.prompt_logprobs is not None
+            stream = await service.start(request)
+            # A client's cancel or deadline cancels this task, wherever it waits.
+            try:
+                notices = ((NOTICE_KEY, notice) for notice in stream.notices)
+                await context.send_initial_metadata(((ADMITTED_KEY, "1"), *notices))
+                async for delta in stream:
+                    for piece in encode_delta(delta, echo):
+                        await context.write(piece)
+            finally:
+                stream.close()
 
     async def _abort(self, data: bytes) -> Message:
         request_id = codec.parse(pb.AbortRequest, data).request_id
-        return pb.AbortResponse(aborted=await self._service.abort(request_id))
+        return pb.AbortResponse(aborted=await self._desk.abort(request_id))
 
     async def _tokenize(self, data: bytes) -> Message:
         message = codec.parse(pb.TokenizeRequest, data)
         prompt, add_special_tokens = await _decode(data, codec.decode_tokenize, message)
-        token_ids = await self._service.tokenize(prompt, add_special_tokens)
+        async with self._describing(message) as service:
+            token_ids = await service.tokenize(prompt, add_special_tokens)
         return pb.TokenizeResponse(token_ids=token_ids, notices=notices_with(token_ids))
 
     async def _detokenize(self, data: bytes) -> Message:
         message = codec.parse(pb.DetokenizeRequest, data)
         token_ids = message.token_ids[:]
-        if message.return_token_strs:
-            return pb.DetokenizeResponse(token_strs=await self._service.token_strs(token_ids))
-        return pb.DetokenizeResponse(text=await self._service.detokenize(token_ids))
+        async with self._describing(message) as service:
+            if message.return_token_strs:
+                return pb.DetokenizeResponse(token_strs=await service.token_strs(token_ids))
+            return pb.DetokenizeResponse(text=await service.detokenize(token_ids))
 
     async def _tokenizer_info(self, data: bytes) -> Message:
-        codec.parse(pb.GetTokenizerInfoRequest, data)
-        return pb.GetTokenizerInfoResponse(json=json.dumps(await self._service.tokenizer_info()))
+        async with self._describing(codec.parse(pb.GetTokenizerInfoRequest, data)) as service:
+            return pb.GetTokenizerInfoResponse(json=json.dumps(await service.tokenizer_info()))
 
     async def _model_info(self, data: bytes) -> Message:
-        codec.parse(pb.GetModelInfoRequest, data)
-        return codec.encode_model_info(await self._service.model_info())
+        async with self._describing(codec.parse(pb.GetModelInfoRequest, data)) as service:
+            return codec.encode_model_info(await service.model_info())
+
+    def _describing(self, message: Message) -> AbstractAsyncContextManager[RequestService]:
+        """The service of the model that a message names, for a call that computes nothing."""
+        return self._desk.serving(getattr(message, "model", None), computes=False)
 
 
 async def _decode(data: bytes, decode: Callable[..., T], *arguments: object) -> T:

@@ -1,4 +1,4 @@
-"""The gRPC listener: inference, health and reflection, behind the API key."""
+"""The gRPC listener: inference, health and reflection, each behind the right that it needs."""
 
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -7,20 +7,20 @@ import grpc
 from grpc_health.v1 import health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from lockstep.cluster.doors.access.keys import KeyCheck
+from lockstep.cluster.doors.access.rights import RPCS, Right
 from lockstep.cluster.doors.capacity import connections_per_door
+from lockstep.cluster.doors.desk import Desk
 from lockstep.cluster.doors.rpc.health import HEALTH_SERVICE, Health
 from lockstep.cluster.doors.rpc.inference import Inference
 from lockstep.cluster.monitor import Monitor
-from lockstep.protos.errors import StartupError
+from lockstep.protos.config import DoorConfig
+from lockstep.protos.errors import LockstepError, StartupError
 from lockstep.protos.inference_codec import MAX_MESSAGE_BYTES, SERVICE
-from lockstep.protos.requests import RequestService
+from lockstep.protos.inference_codec.errors import encode_error
 
 _MAX_UNACCEPTED_CALLS = 65_536
 
 _OPTIONS = (
-    # Otherwise a second server binds the same port without an error, and takes half the calls.
-    ("grpc.so_reuseport", 0),
     # Above our own limit, so that we refuse an oversized request with the right code.
     ("grpc.max_receive_message_length", 8 * MAX_MESSAGE_BYTES),
     # Clients may ping as often as they like.
@@ -39,12 +39,17 @@ _OPTIONS = (
 class GrpcDoor:
     """One gRPC server."""
 
-    def __init__(self, service: RequestService, monitor: Monitor, keys: KeyCheck) -> None:
+    def __init__(self, desk: Desk, monitor: Monitor, config: DoorConfig) -> None:
         self._health = Health(monitor)
         self._server = grpc.aio.server(
-            handlers=[Inference(service).handler()],
-            interceptors=[_KeyInterceptor(keys)],
-            options=(*_OPTIONS, ("grpc.max_allowed_incoming_connections", connections_per_door())),
+            handlers=[Inference(desk).handler()],
+            interceptors=[_KeyInterceptor(desk)],
+            options=(
+                *_OPTIONS,
+                ("grpc.max_allowed_incoming_connections", connections_per_door()),
+                # By default a second server binds the port without an error, and takes half the calls.
+                ("grpc.so_reuseport", int(config.api_server_count > 1)),
+            ),
         )
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         names = (SERVICE, HEALTH_SERVICE, reflection.SERVICE_NAME)
@@ -75,19 +80,25 @@ class GrpcDoor:
 class _KeyInterceptor(grpc.aio.ServerInterceptor):
     """Runs once per call, before its request is read, and adds nothing to its messages."""
 
-    def __init__(self, keys: KeyCheck) -> None:
-        self._keys = keys
+    def __init__(self, desk: Desk) -> None:
+        self._desk = desk
 
     async def intercept_service(
         self,
         continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
         handler_call_details: grpc.HandlerCallDetails,
     ) -> Any:
-        refusal = self._keys.refusal(dict(handler_call_details.invocation_metadata or ()))
-        if refusal is None or handler_call_details.method.startswith(f"/{HEALTH_SERVICE}/"):
-            return await continuation(handler_call_details)
+        handler = await continuation(handler_call_details)  # this only looks it up
+        # Clients try a method and go on if it is UNIMPLEMENTED, as they do with reflection's v1.
+        need = Right.USE if handler is None else RPCS.get(handler_call_details.method)
+        try:
+            self._desk.admit(dict(handler_call_details.invocation_metadata or ()), need)
+        except LockstepError as refusal:
+            status = encode_error(refusal)
+        else:
+            return handler
 
         async def refuse(_: object, context: grpc.aio.ServicerContext[Any, Any]) -> None:
-            await context.abort(grpc.StatusCode.UNAUTHENTICATED, str(refusal))
+            await context.abort(*status)
 
         return grpc.stream_stream_rpc_method_handler(refuse)

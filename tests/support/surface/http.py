@@ -4,7 +4,7 @@ from lockstep.cluster.apis.core.errors import describe
 from lockstep.cluster.apis.messages import body as messages
 from lockstep.cluster.apis.openai import constraints, params, routes, schema
 from lockstep.cluster.apis.responses import body as responses
-from lockstep.cluster.doors.access.keys import KeyCheck
+from lockstep.cluster.apis.responses.store import ResponseStore
 from lockstep.cluster.doors.http import control, server
 from lockstep.cluster.doors.http.stored import StoredResponses
 from lockstep.protos import errors
@@ -44,7 +44,7 @@ _CALLS = {
 
 
 def listing():
-    stored = StoredResponses(KeyCheck(None), DoorConfig())
+    stored = StoredResponses(None, ResponseStore.of(DoorConfig()))
     every_route = server._routes(None, None, stored, DoorConfig())
     found = {f"{route.method} {route.path}": [] for route in every_route}
     layer = scripted_layer(_REPLY, _PARSERS, tokens_per_update=500).layer
