@@ -72,3 +72,7 @@ class DeadlineError(LockstepError, TimeoutError):
 
 class GenerationError(LockstepError, RuntimeError):
     """This request failed inside the engine. Other requests are unaffected."""
+
+
+def duplicate_request(request_id: str) -> DuplicateRequestError:
+    return DuplicateRequestError(f"a request with the id {request_id!r} is already in flight")

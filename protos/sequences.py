@@ -1,12 +1,13 @@
 """The token-level interface between the request layer and whatever generates tokens."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field, make_dataclass
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
 from lockstep.protos.errors import LockstepError
 from lockstep.protos.prompts import TokenPrompt
 from lockstep.protos.sampling import COPIED, DEFAULTS
+from lockstep.protos.tenants import DEFAULT_TENANT, Tenant
 
 _GRAMMAR_CHARS_PER_TOKEN = 4  # as many take about the memory of one token id
 
@@ -113,6 +114,7 @@ class Submission:
     # An audit's replay: these tokens follow `output_ids` as known, and each of their positions is
     # sampled again. It uses no cached page, and its one update has only `marks`.
     replayed_ids: tuple[int, ...] = ()
+    tenant: Tenant = field(default=DEFAULT_TENANT, compare=False)  # no group is told of it
 
     @property
     def caller(self) -> str | int:
@@ -204,11 +206,12 @@ class TokenBackend(Protocol):
 
     def submit(
         self, submissions: Sequence[Submission], sink: UpdateSink, *, admitted: bool = False
-    ) -> None:
+    ) -> Awaitable[None] | None:
         """Take all of one request's submissions, or raise `QueueFullError` or `UnavailableError`.
 
         The sink gets each position once and in order, whatever is preempted or dies, and then
         one finish. `admitted` marks further work of a running request, which is never refused.
+        A back end in another process returns its answer, which raises any refusal when awaited.
         """
 
     def abort(self, sequence_ids: Sequence[int]) -> None:

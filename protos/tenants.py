@@ -22,6 +22,10 @@ class Tenant:
             return chosen
         return f"\0{self.name}\0{chosen}"
 
+    def chosen(self, own: str) -> str:
+        """The inverse of `own`."""
+        return own.removeprefix(f"\0{self.name}\0")
+
     def priority(self, wanted: int) -> int:
         """The priority that a request gets if it asks for this one."""
         return wanted if self.best_priority is None else max(wanted, self.best_priority)

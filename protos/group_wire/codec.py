@@ -34,7 +34,7 @@ HEARTBEAT_KEY = "lockstep-heartbeat-s"
 _T = TypeVar("_T")
 _load_values = attrgetter(*(field.name for field in fields(GroupLoad)))
 # Each has the same name in group.proto, so one that is missing there fails the first submission.
-_PLAIN_FIELDS = [field.name for field in fields(Submission) if field.name not in ("prompt", "task")]
+_PLAIN_FIELDS = [f.name for f in fields(Submission) if f.name not in ("prompt", "task", "tenant")]
 _TASKS: dict[str, type[Task]] = {kind.__name__: kind for kind in get_args(Task)}
 _TASK_FIELDS = {name: [field.name for field in fields(kind)] for name, kind in _TASKS.items()}
 _to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode

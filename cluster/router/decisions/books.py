@@ -37,6 +37,28 @@ class Transcript:
         self.marks.extend(marks)
 
 
+@dataclass(slots=True, eq=False)
+class Share:
+    """What one tenant has had at one priority. `Shares` keeps it."""
+
+    reply_tokens: float = 0.0  # the mean of its recent replies
+    is_booked: bool = False
+    price: float = 1.0  # of a token: one over the tenant's weight
+    had: float = 0.0  # the price of its tokens so far
+    # Its tickets in groups, oldest first, and the tokens still expected of each of their sequences.
+    running: dict["Ticket", float] = field(default_factory=dict)
+    seats: int = 0
+    expected_tokens: float = 0.0
+
+    @property
+    def standing(self) -> float:
+        """The lowest goes next. Counting what is to come keeps long replies from taking every seat."""
+        return self.had + self.expected_tokens * self.price
+
+
+_UNBOOKED = Share()  # that of a ticket which has neither waited nor started
+
+
 class Flight:
     """One unfinished sequence, and the tokens delivered for it."""
 
@@ -81,6 +103,8 @@ class Ticket:
     deaths: int = 0  # of groups that it was on
     trials: int = 0  # times that it has been run alone
     prefix_keys: list[int] | None = None
+    share: Share = _UNBOOKED
+    is_charged: bool = False  # its prompt is counted in `share`
 
     @property
     def tokens(self) -> int:

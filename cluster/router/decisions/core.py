@@ -25,6 +25,7 @@ from lockstep.protos.errors import (
 )
 from lockstep.protos.model import Adapter
 from lockstep.protos.sequences import SequenceUpdate, StepReport, Submission, UpdateSink
+from lockstep.protos.tenants import DEFAULT_TENANT, Tenant
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +36,9 @@ OVERDUE_HEARTBEATS = 2
 # Each router's ids reach the groups in a range of their own. The step that was under way when the
 # last router died could otherwise put its tokens into a new request's reply.
 IDS_PER_INCARNATION = 1 << 44
+# When others have filled the queue, a tenant may still use its own share of it, but only until the
+# queue holds this many times its limits.
+MOST_QUEUE_OVERFILL = 2
 
 
 def heartbeat_s(config: RouterConfig) -> float:
@@ -107,10 +111,10 @@ class Router:
             self._dispatcher.enqueue(ticket, now)
         self._flights.update(ticket.flights)
 
-    def check_queue(self) -> None:
-        """Raise `QueueFullError` if `submit` would, whatever the request."""
-        if (queued := len(self._dispatcher.waiting)) and queued >= self._config.max_queued_requests:
-            raise _queue_full(queued)
+    def check_queue(self, tenant: Tenant = DEFAULT_TENANT) -> None:
+        """Raise `QueueFullError` if `submit` would, whatever this tenant's request."""
+        if self._dispatcher.waiting:
+            self._check_requests(tenant)
 
     def abort(self, sequence_ids: Sequence[int], now: float) -> None:
         """As `TokenBackend.abort`."""
@@ -183,6 +187,7 @@ class Router:
             self._audit(now)
         self._regroup(now)
         self._dispatcher.rebalance(now)
+        self._dispatcher.reclaim(now)
         timeout_s = self._config.failover_timeout_s
         if not self.serving and now - self._down_since >= timeout_s:
             self._fail_all(f"no group has been able to serve for {timeout_s:g} s")
@@ -226,13 +231,25 @@ class Router:
         )
 
     def _check_room(self, ticket: Ticket) -> None:
-        waiting, config = self._dispatcher.waiting, self._config
-        if len(waiting) >= config.max_queued_requests:
-            raise _queue_full(len(waiting))
-        if waiting.tokens + ticket.queued_tokens > config.max_queued_tokens:
+        self._check_requests(ticket.first.tenant)
+        waiting, most = self._dispatcher.waiting, self._config.max_queued_tokens
+        if (total := waiting.tokens + (tokens := ticket.queued_tokens)) <= most:
+            return
+        part, share = waiting.part_of(ticket.first.tenant)
+        if part.tokens + tokens > share * most or total > MOST_QUEUE_OVERFILL * most:
             raise QueueFullError(
-                f"the queue is full: {waiting.tokens} of at most {config.max_queued_tokens} "
-                f"tokens are waiting, and this request counts as {ticket.queued_tokens}"
+                f"the queue is full: {waiting.tokens} of at most {most} "
+                f"tokens are waiting, and this request counts as {tokens}"
+            )
+
+    def _check_requests(self, tenant: Tenant) -> None:
+        waiting, most = self._dispatcher.waiting, self._config.max_queued_requests
+        if len(waiting) < most:
+            return
+        part, share = waiting.part_of(tenant)
+        if part.requests >= share * most or len(waiting) >= MOST_QUEUE_OVERFILL * most:
+            raise QueueFullError(
+                f"every group is busy and the queue is full, with {len(waiting)} requests"
             )
 
     def _live(self, slot: int, epoch: int) -> GroupAccount | None:
@@ -248,6 +265,8 @@ class Router:
                 continue
             ticket = flight.ticket
             flight.output_ids += update.token_ids
+            share = ticket.share
+            share.had += len(update.token_ids) * share.price
             if flight.transcript:
                 flight.transcript.add(group, update.marks)
             update.sequence_id = flight.submission.sequence_id
@@ -349,7 +368,3 @@ def _adapters_of(tickets: Iterable[Ticket]) -> set[Adapter]:
     return {
         ticket.first.prompt.adapter for ticket in tickets if ticket.first.prompt.adapter is not None
     }
-
-
-def _queue_full(queued: int) -> QueueFullError:
-    return QueueFullError(f"every group is busy and the queue is full, with {queued} requests")

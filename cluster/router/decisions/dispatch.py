@@ -14,6 +14,9 @@ from lockstep.protos.sequences import Submission
 MAX_FAMILIES = 65_536
 # A ticket that has waited this long inside one group may be taken by a group that is idle.
 STEAL_AFTER_S = 0.5
+# A tenant that has waited this long for any seat takes one from a tenant with more than its share.
+RECLAIM_AFTER_S = 1.0
+_RECLAIMS_PER_TICK = 64
 
 
 class Outlet(Protocol):
@@ -112,6 +115,40 @@ class Dispatcher:
                     self._recall(ticket)
                     self._send(ticket, idle.pop(), now)
 
+    def reclaim(self, now: float) -> None:
+        """Take seats back from tenants whose long replies keep another out.
+
+        A ticket that gives way goes to the front of its tenant's, and later carries on.
+        """
+        shares, waiting = self.waiting.shares, self.waiting
+        if not shares.are_contended:
+            return
+        for group in self.targets():
+            spare = list(group.backlog)[-group.load.waiting :] if group.load.waiting else []
+            stuck = [t for t in spare if now - t.arrived_at - t.waited_s >= RECLAIM_AFTER_S]
+            if stuck:
+                self._make_way(min(stuck, key=lambda ticket: ticket.share.standing), now)
+        if waiting and now - shares.last_start(waiting.best()) >= RECLAIM_AFTER_S:
+            for _ in range(_RECLAIMS_PER_TICK):
+                if not (waiting and self._make_way(waiting.best(), now)):
+                    break
+
+    def _make_way(self, claimant: Ticket, now: float) -> bool:
+        shares = self.waiting.shares
+        if (victim := shares.victim_for(claimant)) is None:
+            return False
+        assert victim.group is not None
+        # The seat would otherwise go to one of the same tenant's that waits inside the group.
+        unstarted = [t for t in victim.group.backlog if t.share is victim.share]
+        for ticket in (*reversed(unstarted), victim):
+            if not ticket.is_later_round:
+                self._recall(ticket)
+                shares.stop(ticket)
+                ticket.resumed = False
+                self.waiting.add(ticket, at_front=True)
+        self.dispatch(now)
+        return claimant.group is not None
+
     def move_to_larger(self, ticket: Ticket, now: float) -> bool:
         """Move a ticket to the group that holds the longest sequence, unless its own is as good."""
         assert ticket.group is not None
@@ -138,6 +175,7 @@ class Dispatcher:
                 ticket.group.remove(ticket)
             self.waiting.discard(ticket)
             self.quarantine.discard(ticket)
+        self.waiting.shares.retire(flight)
 
     def evacuate(self, group: GroupAccount, died: bool, now: float) -> Ticket | None:
         """Take back a lost group's tickets. Return the one that killed it, if that is known."""
@@ -178,6 +216,7 @@ class Dispatcher:
         keys = self._hash_prompt(ticket)
         group.add(ticket, ticket.tokens - group.prefixes.match(keys))
         group.prefixes.add(keys)
+        self.waiting.shares.start(ticket, now)
         group.last_turn = self._turns = self._turns + 1
         ticket.waited_s = now - ticket.arrived_at
         if (family := ticket.first.family) is not None:

@@ -48,6 +48,12 @@ class Turns(Generic[T]):
         item: T = self._by_rank[0][-1]
         return item
 
+    def best_at(self, urgency: Any) -> T | None:
+        """The item whose turn it is among those of one urgency."""
+        place = bisect_left(self._by_rank, (urgency,))
+        entry = self._by_rank[place] if place < len(self._by_rank) else None
+        return entry[-1] if entry is not None and entry[0] == urgency else None
+
     def oldest(self) -> T | None:
         """The item whose turn it would be if all were equally urgent."""
         return self._by_turn[0][-1] if self._by_turn else None
