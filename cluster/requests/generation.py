@@ -3,7 +3,7 @@
 import abc
 import asyncio
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from lockstep.cluster.requests.bounds.lanes import Lanes
@@ -37,7 +37,7 @@ class Services:
     vocabulary: Vocabulary
     lanes: Lanes
     sequence_ids: Iterator[int]
-    on_end: Callable[["Generation"], None]
+    on_end: Callable[["Generation", Usage], None]
     fingerprint: Callable[[], str]
 
 
@@ -53,6 +53,7 @@ class Generation(abc.ABC):
 
     def __init__(self, valid: ValidRequest, services: Services, timeline: Timeline) -> None:
         self.request_id = valid.request.request_id
+        self.sender = valid.request.sender
         self.notices = sendable(valid.notices)
         self.choices: list[Choice] = []  # those that the reader may see
         self._valid = valid
@@ -86,12 +87,20 @@ class Generation(abc.ABC):
     def _cut_short(self) -> None:
         """Leave `n` finished choices in `choices`, after an abort."""
 
-    def begin(self) -> None:
-        """Hand the request to the back end, which may refuse it."""
+    async def begin(self) -> None:
+        """Hand the request to the back end, which may refuse it. If cancelled, this aborts it."""
         submissions = self._next_submissions()
         self._lead_id = submissions[0].sequence_id
         self._timeline.submit()
-        self._submit(submissions, admitted=False)
+        if (answer := self._submit(submissions, admitted=False)) is not None:
+            try:
+                await answer
+            except asyncio.CancelledError:
+                self.close()
+                raise
+            except LockstepError:
+                if self._record is None:  # or it was aborted meanwhile, and that is its outcome
+                    raise
         self._services.journal.admitted(self._valid)
         timeout_s = self._valid.request.timeout_s
         if timeout_s is not None and self._record is None:
@@ -167,15 +176,16 @@ class Generation(abc.ABC):
             family=family,
             priority=self._valid.request.priority,
             call_id=self._valid.request.call_id or "",
+            tenant=self.sender.tenant,
             # Each salt and adapter has its own copy of the prefix: all of them would fill the pool.
             pinned_tokens=0
             if prompt.cache_salt or prompt.adapter
             else self._valid.prompt.pinned_tokens,
         )
 
-    def _submit(self, submissions: list[Submission], admitted: bool) -> None:
+    def _submit(self, submissions: list[Submission], admitted: bool) -> Awaitable[None] | None:
         self._live.update(submission.sequence_id for submission in submissions)
-        self._services.backend.submit(submissions, self._on_update, admitted=admitted)
+        return self._services.backend.submit(submissions, self._on_update, admitted=admitted)
 
     def _on_update(self, update: SequenceUpdate) -> None:
         if update.sequence_id not in self._live:
@@ -238,9 +248,10 @@ class Generation(abc.ABC):
             blank_choices=sum(choice.is_blank for choice in self.choices),
             max_tokens=self._valid.sampling.max_tokens,
             longest_choice_tokens=max((choice.num_tokens for choice in self.choices), default=0),
+            tenant=self.sender.tenant.name,
         )
         self._wake()
-        self._services.on_end(self)
+        self._services.on_end(self, self._record.usage)
         live, self._live = self._live, set()
         if live:
             self._services.backend.abort(sorted(live))

@@ -5,10 +5,12 @@ import itertools
 import logging
 import secrets
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
+from lockstep.cluster.requests.admission import Admission, AdmitAll, as_its_tenant_may
 from lockstep.cluster.requests.beams import BeamGeneration
 from lockstep.cluster.requests.bounds.lanes import INLINE_CHARS, Lanes
 from lockstep.cluster.requests.generation import Generation, Services, deadline_error
@@ -20,7 +22,12 @@ from lockstep.cluster.requests.telemetry.journal import Journal
 from lockstep.cluster.requests.telemetry.timeline import Timeline
 from lockstep.cluster.requests.validation.validator import Validator, ValidRequest
 from lockstep.protos.config import RequestConfig
-from lockstep.protos.errors import DuplicateRequestError, LockstepError, UnavailableError
+from lockstep.protos.errors import (
+    DuplicateRequestError,
+    LockstepError,
+    UnavailableError,
+    duplicate_request,
+)
 from lockstep.protos.fingerprints import with_adapter
 from lockstep.protos.model import ModelBundle
 from lockstep.protos.notices import sendable
@@ -31,28 +38,21 @@ from lockstep.protos.requests import (
     RequestObserver,
     RequestStream,
     Tokenized,
+    Usage,
 )
 from lockstep.protos.sequences import TokenBackend
+from lockstep.protos.tenants import Sender
 
 logger = logging.getLogger(__name__)
 
 _BLANK_WARNING_INTERVAL_S = 60.0  # per token
 
 
-class Admission(Protocol):
-    """A say in which requests are admitted, besides the layer's own checks."""
-
-    def check(self) -> None:
-        """A request has arrived and nothing is spent on it yet. A `LockstepError` refuses it."""
-
-    def refused(self, error: LockstepError) -> None:
-        """A request was refused, by `check` or by anything after it."""
-
-
 class RequestLayer:
     """A `RequestService` over a `TokenBackend`. Make it anywhere; call it from one event loop.
 
     `fingerprint` gives the back end's. It changes if a group on another card joins a cluster.
+    Layers that share a back end must each be given `sequence_ids` that no other has.
     """
 
     def __init__(
@@ -63,13 +63,14 @@ class RequestLayer:
         observer: RequestObserver,
         admission: Admission | None = None,
         fingerprint: Callable[[], str] = str,
+        sequence_ids: Iterator[int] | None = None,
     ) -> None:
         check_request_config(config)
         self._model = bundle.model
         self._bundle = bundle
         self._seed = config.seed
         self._backend = backend
-        self._admission = admission
+        self._admission = admission or AdmitAll()
         self._fingerprint = fingerprint
         self._vocabulary = Vocabulary(bundle.tokenizer)
         self._validator = Validator(bundle, config, self._vocabulary)
@@ -81,11 +82,12 @@ class RequestLayer:
             self._journal,
             self._vocabulary,
             self._lanes,
-            itertools.count(),
+            sequence_ids or itertools.count(),
             self._on_end,
             fingerprint,
         )
         self._arrivals = itertools.count()
+        # A request's key in these is its id, as `Tenant.own` gives it.
         self._preparing: dict[str, bool] = {}  # whether each was aborted in the meantime
         self._running: dict[str, Generation] = {}
         self._blank_warned_at: dict[int, float] = {}
@@ -98,45 +100,58 @@ class RequestLayer:
 
     async def start(self, request: Request) -> RequestStream:
         """Validate and admit a request, or raise the `LockstepError` that refuses it."""
-        timeline = Timeline()
+        timeline, sender = Timeline(), request.sender
         try:
-            if self._admission is not None:
-                self._admission.check()
+            self._admission.check(sender.tenant)
             return await self._admit(request, timeline)
         except (LockstepError, asyncio.CancelledError) as error:
-            if self._admission is not None and isinstance(error, LockstepError):
-                self._admission.refused(error)
+            if sender.has_spare_id and isinstance(error, DuplicateRequestError):
+                raise
+            if isinstance(error, LockstepError):
+                self._admission.refused(error, sender.tenant)
             self._journal.refused(request, timeline.elapsed_s(), error)
             raise
 
     async def _admit(self, request: Request, timeline: Timeline) -> RequestStream:
         self._check_open()
-        request = self._validator.checked(request)
-        request_id = request.request_id
-        if request_id in self._preparing or request_id in self._running:
-            raise DuplicateRequestError(
-                f"a request with the id {request_id!r} is already in flight"
-            )
-        self._preparing[request_id] = False
+        request, notices = as_its_tenant_may(self._validator.checked(request))
+        sender = request.sender
+        key = sender.tenant.own(request.request_id)
+        if key in self._preparing or key in self._running:
+            raise duplicate_request(request.request_id)
+        self._preparing[key] = False
         try:
+            await self._admission.enter(key, sender)
             valid = await self._prepare(request, timeline)
+            self._check_open()
+            if notices:
+                valid = replace(valid, notices=notices + valid.notices)
+            generation = self._generation(valid, timeline)
+        except BaseException:
+            self._release(key, sender)
+            raise
         finally:
-            aborted = self._preparing.pop(request_id)
-        # No await follows, so a caller that is cancelled either has the stream or began nothing.
-        self._check_open()
-        generation = self._running[request_id] = self._generation(valid, timeline)
+            aborted = self._preparing.pop(key)
+        self._running[key] = generation
         if aborted:
             generation.close()
             return generation
         try:
-            generation.begin()
+            await generation.begin()
         except BaseException:
-            self._running.pop(request_id, None)
+            if self._running.get(key) is generation:  # or it has ended, and so been released
+                del self._running[key]
+                self._release(key, sender)
             raise
+        self._admission.bill(sender.tenant, len(valid.token_prompt.ids))
         return generation
 
+    def _release(self, key: str, sender: Sender) -> None:
+        """Give up all that a request held. This is done once, whether it was refused or ran."""
+        self._admission.leave(key, sender)
+
     async def abort(self, request_id: str) -> bool:
-        """End a request, whose stream then finishes with "abort". False if none is in flight."""
+        """End the request with this key, whose stream finishes with "abort". False if none has it."""
         if request_id in self._preparing:
             self._preparing[request_id] = True
         elif request_id in self._running:
@@ -251,8 +266,12 @@ class RequestLayer:
             return BeamGeneration(valid, self._services, timeline, self._model.vocab_size)
         return SampledGeneration(valid, self._services, timeline)
 
-    def _on_end(self, generation: Generation) -> None:
-        del self._running[generation.request_id]
+    def _on_end(self, generation: Generation, usage: Usage) -> None:
+        sender = generation.sender
+        key = sender.tenant.own(generation.request_id)
+        del self._running[key]
+        self._admission.bill(sender.tenant, usage.completion_tokens)
+        self._release(key, sender)
         for choice in generation.choices:
             if choice.is_blank and choice.last_token_id is not None:
                 self._warn_blank(generation.request_id, choice.num_tokens, choice.last_token_id)

@@ -13,6 +13,7 @@ from lockstep.cluster.views import AdaptersInUse, GroupInfo, RouterView
 from lockstep.protos.config import GroupConfig, RouterConfig
 from lockstep.protos.group_wire import codec
 from lockstep.protos.sequences import Submission, UpdateSink
+from lockstep.protos.tenants import Tenant
 
 logger = logging.getLogger(__name__)
 
@@ -61,10 +62,10 @@ class RouterBackend:
     def abort(self, sequence_ids: Sequence[int]) -> None:
         self._router.abort(sequence_ids, monotonic())
 
-    def expect_request(self) -> None:
+    def expect_request(self, tenant: Tenant) -> None:
         """A request has arrived. Raise `QueueFullError` if `submit` would, whatever it asks."""
         self._streams.pacer.note_arrival()
-        self._router.check_queue()
+        self._router.check_queue(tenant)
 
     def set_groups(self, version: int, groups: Sequence[GroupInfo]) -> None:
         """Open and close streams to match the supervisor's list."""

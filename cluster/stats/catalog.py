@@ -1,6 +1,7 @@
 """Every counter and histogram, and the keys under which their totals are kept."""
 
 from bisect import bisect_left
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from lockstep.protos import errors
@@ -10,7 +11,7 @@ SUM_SCALE = 10**9
 
 
 class Counter(NamedTuple):
-    """A counter, perhaps with one label whose values are all known."""
+    """A counter, perhaps with one label. With no `label_values`, it has those that have counted."""
 
     name: str
     help: str
@@ -20,6 +21,13 @@ class Counter(NamedTuple):
     def key(self, label_value: str) -> str:
         """The key of one labelled series. An unlabelled counter's key is its name."""
         return f"{self.name}/{label_value}"
+
+    def values_in(self, totals: Iterable[str]) -> Sequence[str]:
+        """The label's values, given the keys of some totals."""
+        if self.label is None or self.label_values:
+            return self.label_values
+        start = self.key("")
+        return sorted(key.removeprefix(start) for key in totals if key.startswith(start))
 
 
 class Histogram(NamedTuple):
@@ -48,6 +56,7 @@ REFUSAL_REASONS: dict[type[errors.LockstepError], str] = {
     errors.UnknownModelError: "unknown_model",
     errors.DuplicateRequestError: "duplicate",
     errors.QueueFullError: "queue_full",
+    errors.TenantLimitError: "tenant_limit",
     errors.UnavailableError: "unavailable",
 }
 
@@ -78,6 +87,15 @@ AUDIT_VERDICTS = Counter(
     ("weights", "inconsistent", "outvoted", "undecided"),
 )
 
+# Each request's `usage`, counted when it ends, by the field of `Usage` that holds it.
+TENANT_USAGE = {
+    "prompt_tokens": Counter("tenant_prompt_tokens", "Prompt tokens, by tenant.", "tenant"),
+    "completion_tokens": Counter("tenant_generation_tokens", "Reply tokens, by tenant.", "tenant"),
+    "cached_tokens": Counter("tenant_cached_tokens", "Cached prompt tokens, by tenant.", "tenant"),
+}
+TENANT_REQUESTS = Counter("tenant_requests", "Requests that have ended, by tenant.", "tenant")
+TENANT_REFUSED = Counter("tenant_refused", "Requests told to come back later, by tenant.", "tenant")
+
 # The leaders' work, by the field of `GroupLoad` that counts it.
 WORK = {
     "steps": Counter("engine_steps", "Engine steps."),
@@ -106,6 +124,9 @@ COUNTERS = (
     AUDIT_MISMATCHES,
     DROPPED_AUDITS,
     AUDIT_VERDICTS,
+    *TENANT_USAGE.values(),
+    TENANT_REQUESTS,
+    TENANT_REFUSED,
     *WORK.values(),
 )
 

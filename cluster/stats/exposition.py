@@ -60,7 +60,7 @@ class Exposition:
         family = CounterMetricFamily(self._prefix + counter.name, counter.help, labels=labels)
         if counter.label is None:
             family.add_metric([self._model_name], totals.get(counter.name, 0))
-        for value in counter.label_values:
+        for value in counter.values_in(totals):
             family.add_metric([self._model_name, value], totals.get(counter.key(value), 0))
         return family
 

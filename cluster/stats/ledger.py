@@ -5,7 +5,7 @@ from collections import Counter, deque
 from itertools import islice
 
 from lockstep.cluster.stats import catalog
-from lockstep.protos.errors import LockstepError
+from lockstep.protos.errors import LockstepError, QueueFullError
 from lockstep.protos.requests import RequestRecord
 from lockstep.protos.sequences import GroupLoad
 from lockstep.protos.stats import Gauges, RequestEvent, SlotTotals, StatsReport
@@ -46,14 +46,19 @@ class Ledger:
             counts[catalog.FINISHED.key("stop" if reason == "tool_calls" else reason)] += 1
         counts[catalog.EMPTY.name] += record.empty_choices
         counts[catalog.BLANK.name] += record.blank_choices
+        counts[catalog.TENANT_REQUESTS.key(record.tenant)] += 1
+        for field, counter in catalog.TENANT_USAGE.items():
+            counts[counter.key(record.tenant)] += getattr(record.usage, field)
         if len(self._events) < MAX_EVENTS:
             self._events.append(_event(record))
         else:
             counts[catalog.DROPPED_EVENTS.name] += 1
 
-    def count_refusal(self, error: LockstepError) -> None:
+    def count_refusal(self, error: LockstepError, tenant: str = "") -> None:
         """A request that was not admitted."""
         self._counts[catalog.REFUSED.key(catalog.REFUSAL_REASONS.get(type(error), "other"))] += 1
+        if isinstance(error, QueueFullError) and tenant:
+            self._counts[catalog.TENANT_REFUSED.key(tenant)] += 1
 
     def count_failover(self, requests: int) -> None:
         """A group failed, with this many requests on it."""

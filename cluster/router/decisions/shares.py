@@ -96,7 +96,7 @@ class Shares:
                 continue
             # Its tickets that have not started hold no seat yet, and give way as well.
             spare = sum(len(t.flights) for t in share.running if t.started)
-            spare -= max(1, int(seats_per_weight / share.price) - 1)
+            spare -= max(1, int(seats_per_weight / share.price))
             for ticket in reversed(share.running) if spare > 0 else ():
                 is_near = ticket.group is not None and claimant.group in (None, ticket.group)
                 may_move = ticket.started and not (ticket.is_later_round or ticket.trials)
