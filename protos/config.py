@@ -164,7 +164,9 @@ class DoorConfig:
     admin_key: str | None = field(default=None, repr=False)
     tenants: TenantTable | None = None  # those in force
     tenant_source: TenantSource | None = None
-    api_server_count: int = 1  # above 1, each door is a process of its own, and they share the ports
+    api_server_count: int = (
+        1  # above 1, each door is a process of its own, and they share the ports
+    )
     spread_api_servers: bool = False  # over the nodes of the Ray
     public_metrics: bool = False
     strict_fields: bool = False

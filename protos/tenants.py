@@ -40,7 +40,7 @@ class Sender(NamedTuple):
 
     tenant: Tenant = DEFAULT_TENANT
     visit: int = 0  # the same for all the requests of one HTTP request or one RPC
-    # If the request's id is in flight, the door sends it again under another, so that is no refusal.
+    # If its id is in flight, the door sends the request again under another, so that is no refusal.
     has_spare_id: bool = False
 
 

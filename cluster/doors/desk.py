@@ -46,12 +46,10 @@ class Desk:
         async with self._directory.serving(
             name, tenant.models, computes=computes, timeout_s=timeout_s
         ) as service:
-            if tenant.models is not None and name not in (own := await self._names(service)):
-                # The directory goes by whole models, and this tenant may have only some adapters.
-                if name or not await self._has_model(service):
-                    raise UnknownModelError(
-                        f"the model {str(name or '')[:200]!r} is not served; use {own[0]!r}"
-                    )
+            # The directory goes by whole models, and this tenant may have only some adapters.
+            if not (await self._has_model(service) or name in (tenant.models or ())):
+                own = " or ".join(map(repr, await self._names(service)))
+                raise UnknownModelError(f"the model {name!r:.200} is not served; use {own}")
             yield _OwnService(service, Sender(tenant, next(self._visits)), self)
 
     async def catalog(self) -> list[tuple[ModelInfo, list[str]]]:

@@ -151,7 +151,7 @@ class RequestLayer:
         self._admission.leave(key, sender)
 
     async def abort(self, request_id: str) -> bool:
-        """End the request with this key, whose stream finishes with "abort". False if none has it."""
+        """End the request with this key: it finishes with "abort". False if none has it."""
         if request_id in self._preparing:
             self._preparing[request_id] = True
         elif request_id in self._running:

@@ -9,9 +9,11 @@ from functools import cached_property
 from time import monotonic
 from typing import Any
 
+from lockstep.cluster.directory import Directory
 from lockstep.cluster.doors.serve import Doors, open_doors
 from lockstep.cluster.requests.layer import RequestLayer
 from lockstep.cluster.router.backend import RouterBackend
+from lockstep.cluster.router.decisions.register import Register
 from lockstep.cluster.router.gate import Gate
 from lockstep.cluster.router.monitor import RouterMonitor
 from lockstep.cluster.stats.ledger import Ledger
@@ -48,6 +50,7 @@ class RouterActor:
         self._incarnation = incarnation
         self._supervisor = supervisor
         self._ledger = Ledger(incarnation)
+        self._register = Register()
         self._doors: Doors | None = None
         self._fingerprints: set[str] = set()  # of every group that this router has known
         self._fingerprint = last_fingerprint  # stands until a group has proved its own
@@ -68,7 +71,7 @@ class RouterActor:
 
     @cached_property
     def _gate(self) -> Gate:
-        return Gate(self._backend, self._ledger)
+        return Gate(self._backend, self._ledger, self._register)
 
     @cached_property
     def _layer(self) -> RequestLayer:
@@ -88,11 +91,13 @@ class RouterActor:
             self._gate,
             self._ledger,
             self._supervisor,
+            self._register,
         )
 
     async def start(self) -> RouterAddress:
         """Open the doors. A port in use raises `StartupError`."""
-        self._doors = await open_doors(self._layer, self._config.doors, self._monitor)
+        directory = await Directory.of(self._layer)
+        self._doors = await open_doors(directory, self._config.doors, self._monitor)
         logger.debug("Listening on ports %d and %d", self._doors.http_port, self._doors.grpc_port)
         gc.freeze()
         gc.set_threshold(_GC_ALLOCATIONS)

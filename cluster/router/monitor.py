@@ -7,6 +7,7 @@ from typing import Any
 
 from lockstep.cluster.requests.layer import RequestLayer
 from lockstep.cluster.router.backend import RouterBackend
+from lockstep.cluster.router.decisions.register import Register
 from lockstep.cluster.router.gate import Gate
 from lockstep.cluster.stats.exposition import Exposition
 from lockstep.cluster.stats.ledger import Ledger
@@ -32,7 +33,9 @@ class RouterMonitor:
         gate: Gate,
         ledger: Ledger,
         supervisor: Any,
+        register: Register,
     ) -> None:
+        self._register = register
         self._group_config = config.group
         self._lora = config.model.lora
         self._adapters = adapters
@@ -48,6 +51,12 @@ class RouterMonitor:
 
     def requests_in_flight(self) -> int:
         return self._layer.num_in_flight
+
+    async def in_flight_by_tenant(self) -> dict[str, int]:
+        return self._register.in_flight()
+
+    async def abort_elsewhere(self, key: str) -> bool:
+        return False
 
     async def metrics(self) -> bytes:
         totals = await self.reporter.totals()

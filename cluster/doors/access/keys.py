@@ -82,7 +82,9 @@ class Keyring:
         if need is None:
             raise PermissionDeniedError("no key may call this, since it has no entry in the rights")
         keys = "--admin-key" if need is Right.ADMIN else "--admin-key or --api-key"
-        raise PermissionDeniedError(f"this key may not {need.value}: that takes the server's {keys}")
+        raise PermissionDeniedError(
+            f"this key may not {need.value}: that takes the server's {keys}"
+        )
 
 
 def _keys_in(headers: Headers) -> list[str]:

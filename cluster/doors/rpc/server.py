@@ -47,7 +47,7 @@ class GrpcDoor:
             options=(
                 *_OPTIONS,
                 ("grpc.max_allowed_incoming_connections", connections_per_door()),
-                # By default a second server binds the port without an error, and takes half the calls.
+                # With this on, as by default, a second server binds the port and shares its calls.
                 ("grpc.so_reuseport", int(config.api_server_count > 1)),
             ),
         )

@@ -52,7 +52,7 @@ class Share:
 
     @property
     def standing(self) -> float:
-        """The lowest goes next. Counting what is to come keeps long replies from taking every seat."""
+        """The lowest goes next. What is to come counts, or long replies would get all seats."""
         return self.had + self.expected_tokens * self.price
 
 

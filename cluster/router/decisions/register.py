@@ -22,7 +22,7 @@ class Register:
         return len(self._entries)
 
     def enter(self, key: str, sender: Sender, door: int, now: float) -> None:
-        """Book a request or refuse it. The limits are checked once for all of a visit's requests."""
+        """Book a request or refuse it. The limits are checked once for each visit."""
         tenant, visit = sender.tenant, (door, sender.visit)
         if key in self._entries:
             raise duplicate_request(sender.tenant.chosen(key))

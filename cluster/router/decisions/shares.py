@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from lockstep.cluster.router.decisions.books import Flight, Share, Ticket
 
-# A reply's length is guessed from this, until a tenant's own replies tell, and from so many of them.
+# A reply's length is first guessed at this, and then from so many of its tenant's latest.
 _FIRST_GUESS_TOKENS = 256.0
 _REMEMBERED_REPLIES = 8
 
