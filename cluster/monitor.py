@@ -1,5 +1,6 @@
 """What the doors ask of the cluster, apart from replies."""
 
+from collections.abc import Mapping
 from typing import Any, Protocol
 
 
@@ -7,7 +8,7 @@ class Monitor(Protocol):
     """Health, figures and control. A `LockstepError` from any call reaches the client as such."""
 
     def serving(self) -> bool:
-        """Whether a group can serve now. Polled often, so it never blocks."""
+        """Whether any model can take a request now. Polled often, so it never blocks."""
 
     def requests_in_flight(self) -> int:
         """How many requests, from either door, are being prepared, waiting or running."""
@@ -24,8 +25,14 @@ class Monitor(Protocol):
     async def status(self) -> dict[str, Any]:
         """The JSON document behind `/status`."""
 
-    async def scale(self, replicas: int) -> None:
-        """Ask for this many groups, without waiting for them to start."""
+    async def scale(self, replicas: int, model: str | None = None) -> None:
+        """Ask for this many groups, without waiting for them. One of several models is named."""
+
+    async def deploy(self, options: Mapping[str, Any], reset: bool) -> dict[str, Any]:
+        """Add a model or roll its name over, and then give its entry in `/status`."""
+
+    async def undeploy(self, model: str) -> None:
+        """Remove a model, once its requests have ended."""
 
     async def shutdown(self) -> None:
         """Ask the cluster to stop, without waiting for it: the reply still has to go out."""

@@ -7,6 +7,8 @@ from typing import NamedTuple
 from lockstep.protos.model import Adapter
 from lockstep.protos.sequences import GroupCapacity, GroupLoad
 
+EXAM_TIMEOUT_S = 600.0  # for an edition to answer the trial requests of a rollout
+
 
 @dataclass(frozen=True, slots=True)
 class GroupInfo:
@@ -114,3 +116,42 @@ class DirectoryView:
     calls: Mapping[int, int] = field(default_factory=dict)  # unfinished, by edition
     waiting: Mapping[str, int] = field(default_factory=dict)  # for a held model, by its name
     arrivals: Mapping[str, int] = field(default_factory=dict)  # so far, by model
+
+
+@dataclass(frozen=True, slots=True)
+class EditionGroups:
+    """An edition's started groups."""
+
+    groups: tuple[GroupInfo, ...] = ()
+    fingerprint: str = ""  # that its replies carry. It stands while no group is ready.
+    patient: bool = False  # new requests wait for a group, rather than being refused
+
+
+@dataclass(frozen=True, slots=True)
+class Roster:
+    """All that the router is to follow. It has its lineup's serial."""
+
+    lineup: Lineup = Lineup()
+    editions: Mapping[int, EditionGroups] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class ClusterView:
+    """The router's process now: each edition's router, and the doors."""
+
+    editions: Mapping[int, RouterView]
+    doors: DirectoryView
+
+
+class Census(NamedTuple):
+    """An edition's groups, counted for the decisions on rollouts and idleness."""
+
+    groups: int = 0  # those that are to stay, which the next two are among
+    serving: int = 0
+    unplaced: int = 0  # Ray has not yet found room for them
+    leaving: int = 0  # they still hold their seats
+    error: str = ""  # why one of them is not to be expected
+
+    @property
+    def starting(self) -> int:
+        return self.groups - self.serving - self.unplaced

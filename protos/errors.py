@@ -66,6 +66,10 @@ class UnavailableError(LockstepError):
     """No group is able to serve."""
 
 
+class DeployError(LockstepError, RuntimeError):
+    """A change to the served models was rolled back, or clashed with another."""
+
+
 class DeadlineError(LockstepError, TimeoutError):
     """The request's deadline passed before it finished."""
 

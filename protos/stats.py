@@ -1,6 +1,6 @@
 """What the router tells the stats actor. A report may be lost, repeated or late."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import NamedTuple
 
 
@@ -29,9 +29,18 @@ class RequestEvent(NamedTuple):
     per_token_s: float | None
 
 
+class EditionGauge(NamedTuple):
+    """One edition of a model, and how many of its groups serve."""
+
+    edition: int
+    version: str
+    fingerprint: str
+    serving_groups: int
+
+
 @dataclass(frozen=True, slots=True)
 class Gauges:
-    """The cluster now. Requests are counted by their choices, as in vLLM."""
+    """One model now. Requests are counted by their choices, as in vLLM."""
 
     running: int = 0
     waiting: int = 0  # in the router or in a group; not the preempted
@@ -42,6 +51,12 @@ class Gauges:
     serving_groups: int = 0
     queued_requests: int = 0  # in the router
     queued_tokens: int = 0
+    editions: tuple[EditionGauge, ...] = ()
+
+    def __add__(self, other: "Gauges") -> "Gauges":
+        """Both together, as the two editions of a rollout are shown."""
+        sums = {f.name: getattr(self, f.name) + getattr(other, f.name) for f in fields(self)}
+        return Gauges(**sums | {"on_gpu": self.on_gpu or other.on_gpu})
 
     @property
     def kv_usage(self) -> float:
@@ -51,7 +66,7 @@ class Gauges:
 
 @dataclass(frozen=True, slots=True)
 class StatsReport:
-    """All that the stats actor has not yet acknowledged."""
+    """All of one model that the stats actor has not yet acknowledged."""
 
     at_s: float  # on the router's monotonic clock
     router: SlotTotals

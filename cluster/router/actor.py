@@ -1,25 +1,23 @@
-"""The router actor: the doors, the request layer and the router, on one event loop."""
+"""The router actor: the doors, the request layers and the routers, on one event loop."""
 
 import asyncio
 import gc
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cached_property
 from time import monotonic
 from typing import Any
 
-from lockstep.cluster.directory import Directory
 from lockstep.cluster.doors.serve import Doors, open_doors
-from lockstep.cluster.requests.layer import RequestLayer
-from lockstep.cluster.router.backend import RouterBackend
-from lockstep.cluster.router.decisions.register import Register
-from lockstep.cluster.router.gate import Gate
+from lockstep.cluster.router.decisions.exams import Exam
+from lockstep.cluster.router.editions import TokenSide
+from lockstep.cluster.router.examiner import Examiner
 from lockstep.cluster.router.monitor import RouterMonitor
-from lockstep.cluster.stats.ledger import Ledger
-from lockstep.cluster.views import GroupInfo, RouterAddress, RouterView
+from lockstep.cluster.router.text import TextSide
+from lockstep.cluster.views import ClusterView, GroupInfo, Roster, RouterAddress
 from lockstep.protos.config import ClusterConfig
-from lockstep.protos.fingerprints import shared_by
+from lockstep.protos.errors import LockstepError
 from lockstep.protos.model import ModelBundle
 
 logger = logging.getLogger(__name__)
@@ -30,129 +28,104 @@ _LAST_WRITES_S = 2.0  # the least that the doors get to send the ends of replies
 # runs in mid-step and promotes them, which takes a tenth of the time at 1,000 streams.
 _GC_ALLOCATIONS = 50_000
 _FULL_COLLECTION_S = 30
+_OUTLASTED = "the model was replaced or removed, and this request outlasted its drain_timeout_s"
 
 
 class RouterActor:
-    """Holds no state that the supervisor cannot hand to its successor, but for open requests."""
+    """Holds no state that the supervisor cannot hand to its successor, but for open requests.
+
+    Of `config` it reads only what all models share. Each edition brings its own.
+    """
 
     def __init__(
-        self,
-        bundle: ModelBundle,
-        config: ClusterConfig,
-        secret: str,
-        incarnation: int,
-        supervisor: Any,
-        last_fingerprint: str = "",
+        self, config: ClusterConfig, secret: str, incarnation: int, supervisor: Any
     ) -> None:
-        self._bundle = bundle
         self._config = config
-        self._secret = secret
-        self._incarnation = incarnation
         self._supervisor = supervisor
-        self._ledger = Ledger(incarnation)
-        self._register = Register()
+        self._tokens = TokenSide(secret, incarnation, supervisor.report_failed.remote)
+        self._text = TextSide(self._count_refusal)
+        self._examiner = Examiner(self._tokens)
         self._doors: Doors | None = None
-        self._fingerprints: set[str] = set()  # of every group that this router has known
-        self._fingerprint = last_fingerprint  # stands until a group has proved its own
-
-    # These need the event loop, which an actor's constructor does not run on.
-
-    @cached_property
-    def _backend(self) -> RouterBackend:
-        return RouterBackend(
-            self._config.router,
-            self._config.group,
-            max_model_len=self._bundle.model.max_model_len,
-            secret=self._secret,
-            incarnation=self._incarnation,
-            ledger=self._ledger,
-            on_fenced=self._supervisor.report_failed.remote,
-        )
-
-    @cached_property
-    def _gate(self) -> Gate:
-        return Gate(self._backend, self._ledger, self._register)
-
-    @cached_property
-    def _layer(self) -> RequestLayer:
-        config = self._config.requests
-        return RequestLayer(
-            self._bundle, config, self._backend, self._ledger, self._gate, lambda: self._fingerprint
-        )
 
     @cached_property
     def _monitor(self) -> RouterMonitor:
-        adapters = self._bundle.adapters
-        return RouterMonitor(
-            self._config,
-            adapters,
-            self._layer,
-            self._backend,
-            self._gate,
-            self._ledger,
-            self._supervisor,
-            self._register,
-        )
+        """It needs the event loop, which an actor's constructor does not run on."""
+        return RouterMonitor(self._config, self._text, self._tokens, self._supervisor)
 
     async def start(self) -> RouterAddress:
         """Open the doors. A port in use raises `StartupError`."""
-        directory = await Directory.of(self._layer)
-        self._doors = await open_doors(directory, self._config.doors, self._monitor)
+        self._doors = await open_doors(self._text.directory, self._config.doors, self._monitor)
         logger.debug("Listening on ports %d and %d", self._doors.http_port, self._doors.grpc_port)
         gc.freeze()
         gc.set_threshold(_GC_ALLOCATIONS)
         _collect_garbage(0)
         return RouterAddress(os.getpid(), self._doors.http_port, self._doors.grpc_port)
 
-    async def set_groups(self, version: int, groups: Sequence[GroupInfo]) -> None:
-        """Take the whole list of started groups, unless one with a higher version came first."""
-        epochs = {f"g{group.slot}": group.epoch for group in groups}
-        logger.debug("Groups and their epochs, in version %d: %s", version, epochs)
-        self._note_fingerprints({group.fingerprint for group in groups})
-        self._backend.set_groups(version, groups)
+    async def add_edition(self, number: int, config: ClusterConfig, bundle: ModelBundle) -> None:
+        """Get ready for an edition, before a roster names it. A known one takes the new bundle."""
+        logger.debug("Edition %d is %r at version %.12s", number, config.model_name, bundle.version)
+        if (known := self._tokens.editions.get(number)) is not None:
+            known.bundle = bundle
+            self._text.layers[number].set_bundle(bundle)
+            return
+        edition = self._tokens.add(number, config, bundle)
+        stands_on = edition.backend, edition.ledger, edition.gate, lambda: edition.fingerprint
+        await self._text.add(number, bundle, config.requests, *stands_on)
+
+    async def remove_edition(self, number: int) -> None:
+        """Let go of an edition that the roster no longer names."""
+        logger.debug("Edition %d has gone", number)
+        await self._tokens.remove(number, _OUTLASTED)
+        self._text.remove(number)
+        gc.unfreeze()  # or an edition that was here at the start would never be freed
+
+    async def set_roster(self, roster: Roster) -> None:
+        """Take every model and every started group, unless a later roster came first."""
+        epochs = {f"g{g.slot}": g.epoch for told in roster.editions.values() for g in told.groups}
+        logger.debug("Groups and their epochs, in version %d: %s", roster.lineup.serial, epochs)
+        self._tokens.set_roster(roster)
+        self._text.directory.set_lineup(roster.lineup)
+
+    async def set_exam(self, old: int, new: int) -> Exam:
+        """The answers of edition `old` to its recent requests."""
+        return await self._examiner.set_exam(old, new)
+
+    async def examine(self, number: int, group: GroupInfo, exam: Exam | None) -> int:
+        """Raise unless a new group passes, and say how many of its answers were compared."""
+        return await self._examiner.examine(number, group, exam or Exam())
 
     async def set_stats(self, stats: Any) -> None:
         """Report to this stats actor from now on."""
         self._monitor.reporter.set_stats(stats)
 
-    async def view(self) -> RouterView:
+    async def view(self) -> ClusterView:
         """A snapshot of the gauges."""
-        return self._backend.view()
+        return ClusterView(self._tokens.views(), self._text.directory.view())
 
     async def wait_serving(self, timeout_s: float) -> bool:
-        """Wait until there are groups, and the stream to each is up."""
-        backend = self._backend
+        """Wait until the stream to each group of the roster is up."""
         return await _wait_until(
-            lambda: backend.serving and all(group.serving for group in backend.view().groups),
+            lambda: all(g.serving for view in self._tokens.views().values() for g in view.groups),
             timeout_s,
         )
 
     async def drain(self, timeout_s: float) -> None:
         """Refuse new requests, let the others finish within `timeout_s`, and close the doors."""
-        logger.debug("Draining %d requests", self._layer.num_in_flight)
+        logger.debug("Draining %d requests", self._text.num_in_flight)
         deadline = monotonic() + timeout_s
-        self._gate.shut = True
-        await _wait_until(lambda: not self._layer.num_in_flight, timeout_s)
-        self._layer.close()
-        await self._backend.close()
+        self._monitor.stopping = True
+        self._tokens.shut()
+        self._text.directory.close()
+        await _wait_until(lambda: not self._text.num_in_flight, timeout_s)
+        self._text.close()
+        await self._tokens.close()
         doors, self._doors = self._doors, None
         if doors is not None:
             await doors.close(max(_LAST_WRITES_S, deadline - monotonic()))
         await self._monitor.reporter.close()
 
-    def _note_fingerprints(self, fingerprints: set[str]) -> None:
-        """A group that has left still counts, since a running reply may hold its tokens."""
-        if fingerprints <= self._fingerprints:
-            return
-        self._fingerprints |= fingerprints
-        self._fingerprint = shared_by(self._fingerprints)
-        if len(self._fingerprints) > 1:
-            logger.warning(
-                "The groups have different fingerprints (%s), as groups on different cards do, so "
-                "a reply's tokens depend on the group that serves it. Replies now carry %s.",
-                ", ".join(sorted(self._fingerprints)),
-                self._fingerprint,
-            )
+    def _count_refusal(self, model: str, error: LockstepError) -> None:
+        self._tokens.ledger_of(model).count_refusal(error)
 
 
 async def _wait_until(condition: Callable[[], bool], timeout_s: float) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from time import monotonic
 
 from lockstep.cluster.router.decisions.core import TICK_S, Router, heartbeat_s
+from lockstep.cluster.router.decisions.exams import RecentRequests
 from lockstep.cluster.router.link import GroupLink
 from lockstep.cluster.router.pacing import Pacer
 from lockstep.cluster.stats.ledger import Ledger
@@ -33,13 +34,15 @@ class RouterBackend:
         incarnation: int,
         ledger: Ledger,
         on_fenced: FailureSink,
+        pacer: Pacer,
     ) -> None:
         metadata = (
             (codec.SECRET_KEY, secret),
             (codec.INCARNATION_KEY, str(incarnation)),
             (codec.HEARTBEAT_KEY, str(heartbeat_s(config))),
         )
-        self._streams = _Streams(metadata, on_fenced)
+        self.recent = RecentRequests()
+        self._streams = _Streams(metadata, on_fenced, pacer)
         self._router = Router(config, group_config, incarnation, self._streams, ledger)
         self._streams.router = self._router
         self._max_sequence_tokens = max_model_len
@@ -58,6 +61,8 @@ class RouterBackend:
         self, submissions: Sequence[Submission], sink: UpdateSink, *, admitted: bool = False
     ) -> None:
         self._router.submit(submissions, sink, admitted, monotonic())
+        if not admitted:
+            self.recent.note(submissions[0])
 
     def abort(self, sequence_ids: Sequence[int]) -> None:
         self._router.abort(sequence_ids, monotonic())
@@ -67,8 +72,9 @@ class RouterBackend:
         self._streams.pacer.note_arrival()
         self._router.check_queue(tenant)
 
-    def set_groups(self, version: int, groups: Sequence[GroupInfo]) -> None:
+    def set_groups(self, version: int, groups: Sequence[GroupInfo], patient: bool = False) -> None:
         """Open and close streams to match the supervisor's list."""
+        self._router.patient = patient
         self._router.set_groups(version, groups, monotonic())
         # What is admitted must fit wherever it fails over to.
         limits = [group.capacity.max_sequence_tokens for group in self.view().groups]
@@ -82,10 +88,10 @@ class RouterBackend:
         """The adapters of unfinished requests."""
         return self._router.adapters()
 
-    async def close(self) -> None:
+    async def close(self, reason: str) -> None:
         """Fail what still runs, and end the streams."""
         self._ticker.cancel()
-        self._router.close("the server is stopping")
+        self._router.close(reason)
         await asyncio.gather(self._ticker, *self._streams.tasks, return_exceptions=True)
 
     async def _tick(self) -> None:
@@ -102,9 +108,11 @@ class _Streams:
 
     router: Router  # it hears the reports, and is set once it has been made with these links
 
-    def __init__(self, metadata: Sequence[tuple[str, str]], on_fenced: FailureSink) -> None:
+    def __init__(
+        self, metadata: Sequence[tuple[str, str]], on_fenced: FailureSink, pacer: Pacer
+    ) -> None:
         self.tasks: set[asyncio.Task[None]] = set()
-        self.pacer = Pacer()
+        self.pacer = pacer
         self._metadata = metadata
         self._on_fenced = on_fenced
         self._links: dict[int, GroupLink] = {}

@@ -5,17 +5,13 @@ import time
 from collections.abc import Awaitable, Mapping
 from typing import Any
 
-from lockstep.cluster.requests.layer import RequestLayer
-from lockstep.cluster.router.backend import RouterBackend
-from lockstep.cluster.router.decisions.register import Register
-from lockstep.cluster.router.gate import Gate
-from lockstep.cluster.stats.exposition import Exposition
+from lockstep.cluster.router.editions import RoutedEdition, TokenSide
+from lockstep.cluster.router.text import TextSide
+from lockstep.cluster.stats.exposition import Exposition, joined
 from lockstep.cluster.stats.ledger import Ledger
 from lockstep.cluster.stats.reporter import Reporter
-from lockstep.cluster.views import RouterView
 from lockstep.protos.config import ClusterConfig
 from lockstep.protos.errors import LockstepError, UnavailableError
-from lockstep.protos.model import Adapter
 from lockstep.protos.stats import Gauges
 
 SUPERVISOR_WAIT_S = 10.0
@@ -25,89 +21,76 @@ class RouterMonitor:
     """Gauges are read when asked for. Totals come from the stats actor, through `reporter`."""
 
     def __init__(
-        self,
-        config: ClusterConfig,
-        adapters: Mapping[str, Adapter],
-        layer: RequestLayer,
-        backend: RouterBackend,
-        gate: Gate,
-        ledger: Ledger,
-        supervisor: Any,
-        register: Register,
+        self, config: ClusterConfig, text: TextSide, tokens: TokenSide, supervisor: Any
     ) -> None:
-        self._register = register
-        self._group_config = config.group
-        self._lora = config.model.lora
-        self._adapters = adapters
-        self._layer = layer
-        self._backend = backend
-        self._gate = gate
+        self.stopping = False
+        self._prefix = config.stats.metrics_prefix
+        self._text = text
+        self._tokens = tokens
         self._supervisor = supervisor
-        self._exposition = Exposition(config.stats.metrics_prefix, config.model_name)
-        self.reporter = Reporter(ledger, self._gauges)
+        self.reporter = Reporter(self._books)
 
     def serving(self) -> bool:
-        return self._backend.serving and not self._gate.shut
+        """A model whose calls wait for its groups to come back is healthy."""
+        return not self.stopping and any(
+            listing.held or self._tokens.editions[listing.edition].backend.serving
+            for listing in self._text.directory.listings()
+        )
 
     def requests_in_flight(self) -> int:
-        return self._layer.num_in_flight
-
-    async def in_flight_by_tenant(self) -> dict[str, int]:
-        return self._register.in_flight()
-
-    async def abort_elsewhere(self, key: str) -> bool:
-        return False
+        return self._text.num_in_flight
 
     async def metrics(self) -> bytes:
         totals = await self.reporter.totals()
-        gauges = self._exposition.gauges(self._gauges(), self._group_config.cache)
-        return gauges + self._adapter_gauge() + totals
+        books, texts = self._books(), []
+        for listing in self._text.directory.listings():
+            edition = self._tokens.editions[listing.edition]
+            exposition = Exposition(self._prefix, listing.name)
+            texts.append(exposition.gauges(books[listing.name][1], edition.config.group.cache))
+            texts.append(_adapter_gauge(exposition, edition))
+        return joined(texts) + totals
 
     async def status(self) -> dict[str, Any]:
         status: dict[str, Any] = await _ask(self._supervisor.status.remote())
         return status
 
-    async def scale(self, replicas: int) -> None:
-        await _ask(self._supervisor.scale.remote(replicas))
+    async def scale(self, replicas: int, model: str | None = None) -> None:
+        await _ask(self._supervisor.scale.remote(replicas, model))
+
+    async def deploy(self, options: Mapping[str, Any], reset: bool) -> dict[str, Any]:
+        call = self._supervisor.deploy.remote(options, reset, True)
+        status: dict[str, Any] = await _ask(call, timeout_s=None)  # each of its steps has a limit
+        return status
+
+    async def undeploy(self, model: str) -> None:
+        await _ask(self._supervisor.undeploy.remote(model), timeout_s=None)
 
     async def shutdown(self) -> None:
         await _ask(self._supervisor.shutdown.remote())
 
-    def _gauges(self) -> Gauges:
-        return gauges_of(self._backend.view(), self._group_config.device.device == "cuda")
-
-    def _adapter_gauge(self) -> bytes:
-        if self._lora is None:
-            return b""
-        running, waiting = (
-            [name for name, adapter in self._adapters.items() if adapter in in_use]
-            for in_use in self._backend.adapters()
-        )
-        return self._exposition.adapters(self._lora.max_loras, running, waiting, time.time())
+    def _books(self) -> dict[str, tuple[Ledger, Gauges]]:
+        """Calls that wait at the doors for a held model count as queued."""
+        held, books = self._text.directory.view().waiting, {}
+        for model, gauges in self._tokens.gauges().items():
+            waiting = Gauges(waiting=held.get(model, 0), queued_requests=held.get(model, 0))
+            books[model] = self._tokens.ledger_of(model), gauges + waiting
+        return books
 
 
-def gauges_of(view: RouterView, on_gpu: bool) -> Gauges:
-    """The cluster's gauges. Every unfinished sequence is running, preempted or waiting."""
-    groups = [group for group in view.groups if group.serving]
-    running = sum(group.running for group in groups)
-    preempted = sum(min(group.load.preempted, group.waiting) for group in groups)
-    return Gauges(
-        running=running,
-        waiting=view.sequences - running - preempted,
-        preempted=preempted,
-        used_pages=sum(group.load.used_pages for group in groups),
-        num_pages=sum(group.capacity.num_pages for group in groups),
-        on_gpu=on_gpu,
-        serving_groups=len(groups),
-        queued_requests=view.queued_requests,
-        queued_tokens=view.queued_tokens,
+def _adapter_gauge(exposition: Exposition, edition: RoutedEdition) -> bytes:
+    if (lora := edition.config.model.lora) is None:
+        return b""
+    running, waiting = (
+        [name for name, adapter in edition.bundle.adapters.items() if adapter in in_use]
+        for in_use in edition.backend.adapters()
     )
+    return exposition.adapters(lora.max_loras, running, waiting, time.time())
 
 
-async def _ask(call: Awaitable[Any]) -> Any:
+async def _ask(call: Awaitable[Any], timeout_s: float | None = SUPERVISOR_WAIT_S) -> Any:
     """The supervisor's answer, or an error that a door can show."""
     try:
-        return await asyncio.wait_for(call, SUPERVISOR_WAIT_S)
+        return await asyncio.wait_for(call, timeout_s)
     except Exception as error:
         cause = getattr(error, "cause", error)  # Ray wraps what an actor raises, traceback and all
         if isinstance(cause, LockstepError):

@@ -1,5 +1,6 @@
 """Totals and gauges in Prometheus's text format, under vLLM's names."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
 
@@ -17,9 +18,20 @@ from lockstep.cluster.stats import catalog
 from lockstep.protos.config import CacheConfig
 from lockstep.protos.stats import Gauges
 
+_FAMILY = re.compile(rb"(# HELP .*\n# TYPE .*\n)((?:[^#].*\n)*)")
+
+
+def joined(texts: Iterable[bytes]) -> bytes:
+    """Several models' texts as one. The format wants each metric once, with all of its series."""
+    families: dict[bytes, list[bytes]] = {}
+    for text in texts:
+        for heading, series in _FAMILY.findall(text):
+            families.setdefault(heading, [heading]).append(series)
+    return b"".join(part for family in families.values() for part in family)
+
 
 class Exposition:
-    """Renders the parts of `/metrics`, which are joined end to end."""
+    """Renders one model's parts of `/metrics`."""
 
     def __init__(self, prefix: str, model_name: str) -> None:
         self._prefix = f"{prefix}:"
@@ -84,6 +96,14 @@ class Exposition:
             "router_queued_requests", "Requests with no group.", gauges.queued_requests
         )
         yield self._gauge("router_queued_tokens", "Tokens with no group.", gauges.queued_tokens)
+        editions = GaugeMetricFamily(
+            self._prefix + "edition_groups_serving",
+            "Groups able to serve, for each deployed edition of the model.",
+            labels=["model_name", "edition", "version", "fingerprint"],
+        )
+        for number, version, fingerprint, groups in gauges.editions:
+            editions.add_metric([self._model_name, str(number), version, fingerprint], groups)
+        yield editions
 
     def _info(self, gauges: Gauges, cache: CacheConfig) -> Metric:
         return self._gauge(

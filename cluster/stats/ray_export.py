@@ -6,12 +6,11 @@ a counter. Ray's own counters cannot show a zero, and its histograms guess their
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable
 from time import monotonic
 from typing import Any
 
-from lockstep.cluster.stats.exposition import Exposition
-from lockstep.protos.stats import Gauges
+from prometheus_client.core import Metric
 
 # Ray forgets a gauge that is not set again, so an idle cluster publishes too.
 INTERVAL_S = 1.0
@@ -27,19 +26,18 @@ def ray_collects_metrics() -> bool:
 class RayExport:
     """`lockstep:x` becomes `ray_lockstep_x`: Ray adds its prefix, and takes no colon."""
 
-    def __init__(self, exposition: Exposition) -> None:
-        self._exposition = exposition
+    def __init__(self) -> None:
         self._due_s = 0.0
         self._gauges: dict[str, Any] = {}
 
-    def publish(self, totals: Mapping[str, int], gauges: Gauges) -> None:
-        """Hand Ray the figures, unless it has just had them."""
+    def publish(self, families: Iterable[Metric]) -> None:
+        """Hand Ray the figures, unless it has just had them. Only then are they read."""
         from ray.util.metrics import Gauge
 
         if monotonic() < self._due_s:
             return
         self._due_s = monotonic() + INTERVAL_S
-        for family in self._exposition.families(totals, gauges):
+        for family in families:
             for sample in family.samples:
                 if sample.name not in self._gauges:
                     name = sample.name.replace(":", "_")

@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
 from time import monotonic
 from typing import Any
 
@@ -19,16 +20,16 @@ SCRAPE_WAIT_S = 2.0
 
 
 class Reporter:
-    """Sends the ledger, one report at a time. Made and used on one running event loop."""
+    """Sends every model's ledger, one exchange at a time. Made and used on one running loop."""
 
-    def __init__(self, ledger: Ledger, gauges: Callable[[], Gauges]) -> None:
-        self._ledger = ledger
-        self._gauges = gauges
+    def __init__(self, books: Callable[[], Mapping[str, tuple[Ledger, Gauges]]]) -> None:
+        self._books = books
         self._stats: Any = None
         self._exchange: asyncio.Task[None] | None = None
         self._started_at = 0.0
         self._text = b""
-        self._shown: StatsReport | None = None  # the newest report that `_text` includes
+        self._shown: dict[str, StatsReport] = {}  # the newest reports that `_text` includes
+        self._shown_at = -math.inf
         self._ticker = asyncio.create_task(self._tick())
 
     def set_stats(self, stats: Any) -> None:
@@ -53,20 +54,22 @@ class Reporter:
             self._exchange.cancel()
 
     def _is_fresh(self) -> bool:
-        if (shown := self._shown) is None:
-            return False
-        gauges, now = self._gauges(), monotonic()
-        if gauges.running or gauges.waiting:
-            return now - shown.at_s < MAX_AGE_S
-        report = self._ledger.report(gauges, now)
-        sent_before = not (report.events or report.groups)
-        return sent_before and report.router == shown.router and now - shown.at_s < MAX_AGE_S
+        now = monotonic()
+        return now - self._shown_at < MAX_AGE_S and all(
+            model in self._shown
+            and (gauges.running or gauges.waiting or self._is_shown(model, ledger, gauges, now))
+            for model, (ledger, gauges) in self._books().items()
+        )
+
+    def _is_shown(self, model: str, ledger: Ledger, gauges: Gauges, now: float) -> bool:
+        report = ledger.report(gauges, now)
+        return not (report.events or report.groups) and report.router == self._shown[model].router
 
     async def _flush(self) -> None:
         """Wait for a rendered report that was made after this call began."""
         asked_at = monotonic()
         for _ in range(3):  # the exchange under way, then ours, and once more if that fails
-            if self._stats is None or (self._shown is not None and self._shown.at_s >= asked_at):
+            if self._stats is None or self._shown_at >= asked_at:
                 return
             exchange = self._start(render=True)
             # Once the stats actor is late, scrapes stop waiting for it at all.
@@ -82,15 +85,17 @@ class Reporter:
         return self._exchange
 
     async def _send(self, render: bool) -> None:
-        report = self._ledger.report(self._gauges(), monotonic())
+        books, now = self._books(), monotonic()
+        reports = {model: ledger.report(gauges, now) for model, (ledger, gauges) in books.items()}
         try:
-            text = await self._stats.report.remote(report, render)
+            text = await self._stats.report.remote(reports, render)
         except Exception as error:
             logger.debug("The stats actor did not take a report: %r", error)
             return
-        self._ledger.acknowledge(report)
+        for model, (ledger, _) in books.items():
+            ledger.acknowledge(reports[model])
         if text is not None:
-            self._text, self._shown = text, report
+            self._text, self._shown, self._shown_at = text, reports, now
 
     async def _tick(self) -> None:
         while True:

@@ -20,6 +20,7 @@ _CLASSES: dict[StatusCode, type[errors.LockstepError]] = {
     StatusCode.PERMISSION_DENIED: errors.PermissionDeniedError,
     StatusCode.NOT_FOUND: errors.UnknownModelError,
     StatusCode.ALREADY_EXISTS: errors.DuplicateRequestError,
+    StatusCode.FAILED_PRECONDITION: errors.DeployError,
     StatusCode.RESOURCE_EXHAUSTED: errors.QueueFullError,
     StatusCode.UNAVAILABLE: errors.UnavailableError,
     StatusCode.DEADLINE_EXCEEDED: errors.DeadlineError,

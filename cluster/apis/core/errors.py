@@ -26,6 +26,7 @@ _STATUSES: dict[type[errors.LockstepError], int] = {
     errors.PermissionDeniedError: 403,
     errors.UnknownModelError: 404,
     errors.DuplicateRequestError: 409,
+    errors.DeployError: 409,
     errors.QueueFullError: 429,
     errors.UnavailableError: 503,
     errors.DeadlineError: 504,

@@ -89,6 +89,7 @@ class Router:
         self._last_tick: float | None = None
         self._down_since = 0.0
         self.serving = False
+        self.patient = False  # new requests are queued even while no group serves
 
     def submit(
         self, submissions: Sequence[Submission], sink: UpdateSink, admitted: bool, now: float
@@ -97,7 +98,7 @@ class Router:
         ticket = Ticket(submissions[0], sink, now, resumed=admitted, is_later_round=admitted)
         flights = (Flight(submission, ticket, self._first_id) for submission in submissions)
         ticket.flights = {flight.id: flight for flight in flights}
-        if not (admitted or self.serving):
+        if not (admitted or self.serving or self.patient):
             raise UnavailableError("no group is able to serve")
         if self._audits:
             self._auditor.choose(ticket, admitted)
@@ -194,7 +195,7 @@ class Router:
 
     def close(self, reason: str) -> None:
         """End every sequence with `UnavailableError`, and leave the groups for good."""
-        self.serving = False
+        self.serving = self.patient = False
         self._groups_version = sys.maxsize
         self._dispatcher.set_serving(())
         self._fail_all(reason)

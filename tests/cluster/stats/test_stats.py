@@ -9,7 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from lockstep.cluster.stats import ledger as ledger_module
 from lockstep.cluster.stats import reporter as reporter_module
-from lockstep.cluster.stats.actor import StatsActor
+from lockstep.cluster.stats.actor import MAX_FORMER_MODELS, StatsActor
 from lockstep.cluster.stats.aggregator import Aggregator
 from lockstep.cluster.stats.exposition import Exposition
 from lockstep.cluster.stats.ledger import Ledger
@@ -157,20 +157,20 @@ def test_a_new_routers_clock_is_never_compared_with_the_last_ones():
 
 def stats_actor(supervisor, **config):
     incarnation, checkpoint = supervisor.stats_incarnation, supervisor.checkpoint
-    return StatsActor(StatsConfig(**config), "m", incarnation, checkpoint, LocalHandle(supervisor))
+    return StatsActor(StatsConfig(**config), incarnation, checkpoint, LocalHandle(supervisor))
 
 
 async def test_what_was_shown_survives_a_restart_and_a_replaced_actor_shows_nothing_new():
     supervisor, ledger = RecordingSupervisor(), Ledger(1)
     first = stats_actor(supervisor)
     ledger.finish(RECORD)
-    text = await first.report(report(ledger), True)
+    text = await first.report({"m": report(ledger)}, True)
     supervisor.stats_incarnation = 2
-    assert await stats_actor(supervisor).report(report(ledger), True) == text
+    assert await stats_actor(supervisor).report({"m": report(ledger)}, True) == text
     ledger.count_prompt(1)
     for _ in range(2):
         with pytest.raises(UnavailableError):
-            await first.report(report(ledger), True)
+            await first.report({"m": report(ledger)}, True)
 
 
 @pytest.mark.parametrize("disabled", [False, True])
@@ -178,11 +178,33 @@ async def test_turning_the_log_off_changes_no_figure(disabled, caplog):
     caplog.set_level(logging.INFO)
     actor, ledger = stats_actor(RecordingSupervisor(), disable_log_stats=disabled), Ledger(1)
     for now in (0, 5, 6):
-        text = await actor.report(report(ledger, now), True)
+        text = await actor.report({"m": report(ledger, now)}, True)
         ledger.count_generated(5, None)
     await actor.stop()
     assert samples(text)["generation_tokens_total"] == 10
     assert len(caplog.messages) == (0 if disabled else 2)
+
+
+async def test_each_model_has_its_own_series_and_each_metric_is_described_once(caplog):
+    caplog.set_level(logging.INFO)
+    actor, ledgers = stats_actor(RecordingSupervisor()), {"a": Ledger(1), "# b\n": Ledger(1)}
+    for now in (0, 5):
+        for tokens, ledger in enumerate(ledgers.values(), 1):
+            ledger.count_prompt(tokens)
+        text = await actor.report({name: report(x, now) for name, x in ledgers.items()}, True)
+    families = list(text_string_to_metric_families(text.decode()))
+    assert len({family.name for family in families}) == len(families)
+    prompts = next(family for family in families if family.name == "lockstep:prompt_tokens")
+    assert {s.labels["model_name"]: s.value for s in prompts.samples} == {"a": 2, "# b\n": 4}
+    assert caplog.messages[0].startswith("a: Avg prompt throughput: 0.2 ")
+
+
+async def test_the_counters_of_models_that_have_gone_stay_for_a_while_and_are_bounded():
+    supervisor = RecordingSupervisor()
+    actor = stats_actor(supervisor)
+    for number in range(40):
+        await actor.report({name: report(Ledger(1)) for name in ("stays", str(number))}, False)
+    assert set(supervisor.checkpoint) == {"stays", *map(str, range(39 - MAX_FORMER_MODELS, 40))}
 
 
 class HungStats:
@@ -192,7 +214,7 @@ class HungStats:
 
 async def test_scrapes_are_exact_at_rest_and_outlive_a_hung_stats_actor(monkeypatch):
     supervisor, ledger = RecordingSupervisor(), Ledger(1)
-    reporter = Reporter(ledger, Gauges)
+    reporter = Reporter(lambda: {"m": (ledger, Gauges())})
     reporter.set_stats(LocalHandle(stats_actor(supervisor)))
     for total in range(1, 4):
         ledger.count_prompt(1)
@@ -210,7 +232,7 @@ async def test_scrapes_are_exact_at_rest_and_outlive_a_hung_stats_actor(monkeypa
 async def test_scrapes_under_load_share_reports(monkeypatch):
     monkeypatch.setattr(reporter_module, "MAX_AGE_S", 3600)
     ledger = Ledger(1)
-    reporter = Reporter(ledger, lambda: Gauges(running=1))
+    reporter = Reporter(lambda: {"m": (ledger, Gauges(running=1))})
     reporter.set_stats(LocalHandle(stats_actor(RecordingSupervisor())))
     texts = set(await asyncio.gather(*(reporter.totals() for _ in range(20))))
     ledger.count_generated(1, None)
