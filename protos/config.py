@@ -216,11 +216,18 @@ class DeploymentConfig:
     shutdown_timeout_s: float = 30.0  # how long running requests get to finish at a stop
     dashboard_port: int | None = None  # of the local Ray; None starts no dashboard
     placement_timeout_s: float = 3600.0  # how long a group waits for Ray's resources
+    idle_timeout_s: float = 300.0  # with `min_replicas` 0, the groups go after this long unused
+    drain_timeout_s: float = 600.0  # for the requests on an edition that is replaced or removed
+
+
+# These fields of `DeploymentConfig` are the same for every model of a cluster, as are all of
+# `DoorConfig` and `StatsConfig`.
+CLUSTER_WIDE_DEPLOYMENT = ("name", "address", "detach", "shutdown_timeout_s", "dashboard_port")
 
 
 @dataclass(frozen=True)
 class ClusterConfig:
-    """What the supervisor is started with. It hands each actor its own part."""
+    """One model, and the cluster that serves it. The supervisor hands each actor its own part."""
 
     model: ModelConfig
     group: GroupConfig = GroupConfig()

@@ -150,9 +150,8 @@ def _start(order: LaunchOrder) -> Actor:
         scheduling_strategy=this_node(),  # the router joins it, so users find it on this node
     )
     try:
-        return options.remote(
-            order.config, order.address is not None, HubSettings.of_this_process()
-        )
+        configs, hub = (order.config, *order.further_models), HubSettings.of_this_process()
+        return options.remote(configs, order.recipes, order.address is not None, hub)
     except ValueError as error:
         if "already" not in str(error):
             raise

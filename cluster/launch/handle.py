@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import threading
+from collections.abc import Mapping
 from concurrent.futures import Future
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -70,9 +71,17 @@ class ClusterHandle:
         """What `/status` shows."""
         return dict(self._result(self.call("status")))
 
-    def scale(self, replicas: int) -> None:
+    def scale(self, replicas: int, model: str | None = None) -> None:
         """Begin to add or drain groups. `status` shows how far that has come."""
-        self._result(self.call("scale", replicas))
+        self._result(self.call("scale", replicas, model))
+
+    def deploy(self, options: Mapping[str, Any], reset: bool = False) -> dict[str, Any]:
+        """Add a model or roll its name over, and then give its entry in `status`."""
+        return dict(self.call("deploy", options, reset).result())  # each step has its own limit
+
+    def undeploy(self, model: str) -> None:
+        """Remove a model, once its requests have ended."""
+        self.call("undeploy", model).result()
 
     def wait(self, timeout_s: float | None = None) -> bool:
         """Block until the cluster ends, and raise if it failed. False if the time ran out."""

@@ -10,10 +10,17 @@ import sys
 from lockstep.cluster.doors.access.keys import check_key_text
 from lockstep.cluster.launch.handle import ClusterHandle
 from lockstep.cluster.supervision.messages import LaunchOrder
+from lockstep.cluster.supervision.models.orders import (
+    MAX_MODELS,
+    Recipes,
+    check_distinct,
+    check_model,
+    names_of,
+    resolve,
+)
 from lockstep.cluster.supervision.scaling import ReplicaRange
 from lockstep.protos.config import ClusterConfig
 from lockstep.protos.errors import ConfigError, StartupError
-from lockstep.protos.model import ModelBundle
 
 __all__ = ["ClusterHandle", "attach", "launch"]
 
@@ -21,19 +28,23 @@ logger = logging.getLogger(__name__)
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
 _REACH_TIMEOUT_S = 10.0
-MAX_LABEL_CHARS = 1024
 
 
-def launch(config: ClusterConfig) -> ClusterHandle:
+def launch(
+    config: ClusterConfig, *further_models: ClusterConfig, recipes: Recipes | None = None
+) -> ClusterHandle:
     """Start a cluster and return once every group serves. If that fails, nothing is left."""
-    deployment = config.deployment
+    deployment, configs = config.deployment, (config, *further_models)
     address = _running_ray(deployment.address)
+    _check_models(configs)
     _check(config, address)
-    handle = ClusterHandle(LaunchOrder(address, deployment.name, config))
+    handle = ClusterHandle(LaunchOrder(address, deployment.name, config, further_models, recipes))
     try:
-        handle.call("set_bundle", _resolve(config))  # meanwhile Ray and the ranks start
-        groups = _count(ReplicaRange.of(deployment).start, "group")
-        logger.info("Starting %s of %s", groups, _count(config.group.ranks, "rank"))
+        for index, each in enumerate(configs):
+            handle.call("set_bundle", index, resolve(each))  # meanwhile Ray and the ranks start
+            groups = _count(ReplicaRange.of(each.deployment).start, "group")
+            whose = f" for {each.model_name!r}" if further_models else ""
+            logger.info("Starting %s of %s%s", groups, _count(each.group.ranks, "rank"), whose)
         handle.ready.result()
     except BaseException:
         handle.close()
@@ -54,19 +65,6 @@ def attach(address: str | None = None, name: str = "default") -> ClusterHandle:
 
 def _count(number: int, noun: str) -> str:
     return f"{number} {noun}{'s' * (number != 1)}"
-
-
-def _resolve(config: ClusterConfig) -> ModelBundle:
-    from lockstep.workers.architectures.families import describe
-    from lockstep.workers.architectures.shares import split_heads, split_layers
-    from lockstep.workers.loading.resolve import resolve_bundle
-
-    bundle = resolve_bundle(config.model, config.group.speculative)
-    model = describe(bundle.model.hf_config)
-    split_heads(model.heads, model.kv_heads, config.group.tensor_parallel_size)  # may refuse
-    split_layers(len(model.layers), config.group.pipeline_parallel_size)
-    model.check_stages(config.group.pipeline_parallel_size)
-    return bundle
 
 
 def _running_ray(address: str | None) -> str | None:
@@ -100,7 +98,6 @@ def _check_reachable(address: str) -> None:
 
 def _check(config: ClusterConfig, address: str | None) -> None:
     deployment = config.deployment
-    ReplicaRange.of(deployment)
     if not _NAME.fullmatch(deployment.name):
         raise ConfigError(
             f"name must be 1 to 64 letters, digits, '_', '.' or '-', not {deployment.name!r}"
@@ -111,20 +108,17 @@ def _check(config: ClusterConfig, address: str | None) -> None:
         )
     if deployment.dashboard_port is not None and address is not None:
         raise ConfigError(f"dashboard_port is for a local Ray; the one at {address} has its own")
-    _check_labels(config)
     _check_doors(config)
 
 
-def _check_labels(config: ClusterConfig) -> None:
-    """Bound the names that go into `/metrics`, where some 400 series repeat the model's."""
-    adapters = config.model.lora.modules if config.model.lora else ()
-    names = [("served_model_name", config.model_name), *(("lora_modules", n) for n, _ in adapters)]
-    for option, name in names:
-        if len(name) > MAX_LABEL_CHARS or not name.isprintable():
-            raise ConfigError(
-                f"{name!r:.80} cannot be a name in the metrics: give {option} one of at most "
-                f"{MAX_LABEL_CHARS} printable characters"
-            )
+def _check_models(configs: tuple[ClusterConfig, ...]) -> None:
+    if len(configs) > MAX_MODELS:
+        raise ConfigError(f"a cluster serves at most {MAX_MODELS} models, not {len(configs)}")
+    taken: dict[str, str] = {}
+    for config in configs:
+        check_model(config)
+        check_distinct(names_of(config), taken)
+        taken |= dict.fromkeys(names_of(config), config.model_name)
 
 
 def _check_doors(config: ClusterConfig) -> None:

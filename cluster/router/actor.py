@@ -77,7 +77,7 @@ class RouterActor:
         logger.debug("Edition %d has gone", number)
         await self._tokens.remove(number, _OUTLASTED)
         self._text.remove(number)
-        gc.unfreeze()  # or an edition that was here at the start would never be freed
+        asyncio.get_running_loop().call_later(1, _thaw)
 
     async def set_roster(self, roster: Roster) -> None:
         """Take every model and every started group, unless a later roster came first."""
@@ -133,6 +133,13 @@ async def _wait_until(condition: Callable[[], bool], timeout_s: float) -> bool:
     while not condition() and monotonic() < deadline:
         await asyncio.sleep(_POLL_S)
     return condition()
+
+
+def _thaw() -> None:
+    """An edition that was frozen at the start would otherwise keep its tokenizer for ever."""
+    gc.unfreeze()
+    gc.collect()
+    gc.freeze()
 
 
 def _collect_garbage(seconds: int) -> None:

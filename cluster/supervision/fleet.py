@@ -1,4 +1,4 @@
-"""The groups of a deployment, and changes in their number."""
+"""An edition's groups of one kind, and changes in their number."""
 
 import asyncio
 import itertools
@@ -8,15 +8,29 @@ from collections.abc import Callable
 from typing import Any
 
 from lockstep.cluster.supervision.actors import all_of, launched
-from lockstep.cluster.supervision.group import Group
+from lockstep.cluster.supervision.group import Examine, Group
 from lockstep.cluster.supervision.placement.placer import Placer, Seat
 from lockstep.cluster.supervision.ranks import STOP_TIMEOUT_S, Deployment, Ranks
-from lockstep.cluster.views import GroupInfo, GroupView, RouterView
+from lockstep.cluster.views import Census, GroupInfo, GroupView, RouterView
 from lockstep.protos.errors import UnavailableError
 
 logger = logging.getLogger(__name__)
 
 DRAIN_S = 30.0  # After this long, the sequences left on a retiring group move at once.
+
+
+class Numbering:
+    """The numbers that are unique in a cluster, whichever model has them."""
+
+    def __init__(self) -> None:
+        self.slots: set[int] = set()
+        self.epochs = itertools.count(1)
+        self.placements = itertools.count()
+        self.resolvers = itertools.count(1)
+
+    def take_slot(self) -> int:
+        self.slots.add(slot := next(n for n in itertools.count() if n not in self.slots))
+        return slot
 
 
 class Fleet:
@@ -28,12 +42,14 @@ class Fleet:
         placer: Placer,
         publish: Callable[[list[GroupInfo]], None],
         view: Callable[[], RouterView | None],
+        numbering: Numbering | None = None,
     ) -> None:
-        self._deployment = deployment
+        self.deployment = deployment  # what groups start from, each when its turn comes
+        self.examine: Examine | None = None  # what they must pass before they serve
         self._placer = placer
         self._publish = publish
         self._view = view
-        self._epochs = itertools.count(1)
+        self._numbering = numbering or Numbering()
         self._groups: dict[int, Group] = {}
         self._seats: dict[int, list[Seat]] = {}
         self._leaving: dict[int, asyncio.Task[None]] = {}
@@ -45,18 +61,16 @@ class Fleet:
     async def start(self, replicas: int) -> None:
         """Start the first groups, or raise the first error."""
         self._placer.check(replicas)
-        for slot in range(replicas):
-            self._seats[slot] = self._placer.reserve(slot)
+        slots = [self._reserve() for _ in range(replicas)]
         reserved = list(self._seats.values())
         await self._placer.wait_placed([s for seats in reserved for s in seats], patient=False)
-        self._seats = dict(
-            enumerate(await launched(self._placer.pair(reserved), "A probe of NVLink"))
-        )
-        await all_of(*(self._add(slot).first_start() for slot in range(replicas)))
+        paired = await launched(self._placer.pair(reserved), "A probe of NVLink")
+        self._seats = dict(zip(slots, paired, strict=True))
+        await all_of(*(self._add(slot).first_start() for slot in slots))
 
-    def resize(self, replicas: int) -> None:
+    def resize(self, replicas: int, checked: bool = True) -> None:
         """Begin the change. Groups that were given up are replaced; the least useful go first."""
-        if replicas > self.replicas:
+        if checked and replicas > self.replicas:
             self._placer.check(replicas)
         staying = [group for slot, group in self._groups.items() if slot not in self._leaving]
         staying.sort(
@@ -67,14 +81,25 @@ class Fleet:
             if group not in keep:
                 self._leaving[group.slot] = asyncio.create_task(self._retire(group))
         for _ in range(replicas - len(keep)):
-            slot = next(slot for slot in itertools.count() if slot not in self._groups)
-            self._seats[slot] = self._placer.reserve(slot)
-            self._add(slot)
+            self._add(self._reserve())
+
+    def census(self) -> Census:
+        """A group serves once the router has its stream."""
+        staying = [group for slot, group in self._groups.items() if slot not in self._leaving]
+        seen = [self._seen(group) for group in staying if group.state == "ready"]
+        hopeless = [group for group in staying if group.is_hopeless]
+        return Census(
+            groups=len(staying),
+            serving=sum(view is not None and view.serving for view in seen),
+            unplaced=sum(group.state == "waiting" for group in staying),
+            leaving=len(self._leaving),
+            error=f"g{hopeless[0].slot} did not start: {hopeless[0].error}" if hopeless else "",
+        )
 
     def check_alive(self) -> None:
         """Raise `UnavailableError` if every group has been given up, or finds no room."""
         groups = list(self._groups.values())
-        if not self._leaving and all(group.is_lost for group in groups):
+        if groups and not self._leaving and all(group.is_lost for group in groups):
             cause = f"g{groups[0].slot} could not start again: {groups[0].error}"
             raise UnavailableError(f"Every group has been given up. {cause.rstrip('.')}.")
 
@@ -96,7 +121,13 @@ class Fleet:
         await asyncio.gather(*(group.stop() for group in self._groups.values()))
         for seats in self._seats.values():
             self._placer.release(seats)
+        self._numbering.slots -= self._seats.keys()
         self._groups, self._seats, self._leaving = {}, {}, {}
+
+    def _reserve(self) -> int:
+        slot = self._numbering.take_slot()
+        self._seats[slot] = self._placer.reserve(slot)
+        return slot
 
     def _add(self, slot: int) -> Group:
         seats = self._seats[slot]
@@ -104,9 +135,10 @@ class Fleet:
         async def new_ranks(epoch: int) -> Ranks:
             await self._placer.wait_placed(seats, patient=True)
             ordered = self._placer.in_rank_order(seats)
-            return Ranks(self._deployment, self._placer, slot, epoch, ordered)
+            return Ranks(self.deployment, self._placer, slot, epoch, ordered)
 
-        self._groups[slot] = Group(slot, self._epochs, new_ranks, self._changed)
+        epochs = self._numbering.epochs
+        self._groups[slot] = Group(slot, epochs, new_ranks, self._changed, lambda: self.examine)
         return self._groups[slot]
 
     def _changed(self) -> None:
@@ -124,6 +156,7 @@ class Fleet:
         await group.stop()
         self._placer.release(self._seats.pop(group.slot))
         del self._groups[group.slot], self._leaving[group.slot]
+        self._numbering.slots.remove(group.slot)
         logger.info("g%d has stopped", group.slot)
 
     def _is_at_fault(self, group: Group) -> bool:

@@ -12,21 +12,26 @@ from lockstep.cluster.supervision.backoff import MAX_FAILED_STARTS, Backoff
 from lockstep.cluster.supervision.placement.placer import PlacementTimeoutError
 from lockstep.cluster.supervision.ranks import Ranks
 from lockstep.cluster.views import GroupInfo
-from lockstep.protos.errors import LockstepError
+from lockstep.protos.errors import ConfigError, DeployError, LockstepError, ModelError
 from lockstep.workers.group.errors import DOING_WITHOUT, LinkError, LinkRetries
 
 logger = logging.getLogger(__name__)
 
-State = Literal["waiting", "starting", "ready", "draining", "rebuilding", "failed", "stopping"]
+State = Literal[
+    "waiting", "starting", "checking", "ready", "draining", "rebuilding", "failed", "stopping"
+]
+Examine = Callable[[GroupInfo], Awaitable[None]]
 
 _CAUSE_WAIT_S = 0.25
+# A rank that is killed while it starts is no fault of the model's, unless that happens again.
+_STARTS_TO_DOUBT = 2
 
 
 class Group:
     """One slot, and the ranks that fill it in each epoch.
 
     `new_ranks(epoch)` waits for the seats and asks Ray for the actors. `on_change` is called
-    whenever `info` changes.
+    whenever `info` changes. Whatever `exam` gives must pass before the group serves.
     """
 
     def __init__(
@@ -35,6 +40,7 @@ class Group:
         epochs: Iterator[int],
         new_ranks: Callable[[int], Awaitable[Ranks]],
         on_change: Callable[[], None],
+        exam: Callable[[], Examine | None] = lambda: None,
     ) -> None:
         self.slot = slot
         self.epoch = 0
@@ -44,6 +50,8 @@ class Group:
         self._epochs = epochs
         self._new_ranks = new_ranks
         self._on_change = on_change
+        self._exam = exam
+        self._failed_starts = 0  # since it last served
         self._ranks: Ranks | None = None
         self._reports: asyncio.Queue[str] = asyncio.Queue()
         self._link_retries = LinkRetries()
@@ -55,6 +63,12 @@ class Group:
         """Whether it has been given up, or still lacks its seats after the time limit for them."""
         unplaced = self.state == "waiting" and isinstance(self.error, PlacementTimeoutError)
         return unplaced or self.state == "failed"
+
+    @property
+    def is_hopeless(self) -> bool:
+        """Whether it is not to be waited for: it fails again and again, or for a lasting cause."""
+        lasting = isinstance(self.error, ConfigError | DeployError | ModelError)
+        return self._failed_starts >= (1 if lasting else _STARTS_TO_DOUBT)
 
     async def first_start(self) -> None:
         """Wait for the first try to end, and raise its error."""
@@ -132,8 +146,12 @@ class Group:
         ranks = self._ranks = await self._new_ranks(self.epoch)
         self.state = "rebuilding" if self._tried.is_set() else "starting"
         address, capacity = await ranks.start(self._link_retries.without)
-        self.state = "ready"
-        self._publish(GroupInfo(self.slot, self.epoch, address, capacity, False, ranks.fingerprint))
+        info = GroupInfo(self.slot, self.epoch, address, capacity, False, ranks.fingerprint)
+        if (examine := self._exam()) is not None:
+            self.state = "checking"
+            await examine(info)
+        self.state, self._failed_starts = "ready", 0
+        self._publish(info)
         self._tried.set()
         logger.info("g%d is ready: %s", self.slot, ranks.describe())
         return ranks
@@ -143,6 +161,7 @@ class Group:
             logger.warning("g%d: %s. Trying again %s.", self.slot, error, DOING_WITHOUT[suspect])
             return 0.0
         self.error = error
+        self._failed_starts += 1
         # A lost node may return at any time, and asking Ray again costs nothing.
         delay_s = 0.0 if isinstance(error, PlacementTimeoutError) else backoff.after_failed_start()
         if delay_s is None:

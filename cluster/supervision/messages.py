@@ -4,6 +4,7 @@ import logging
 from dataclasses import dataclass
 from typing import Any
 
+from lockstep.cluster.supervision.models.orders import Recipes
 from lockstep.protos.config import ClusterConfig
 from lockstep.protos.errors import LockstepError
 
@@ -19,6 +20,8 @@ class LaunchOrder:
     address: str | None
     name: str
     config: ClusterConfig | None = None
+    further_models: tuple[ClusterConfig, ...] = ()
+    recipes: Recipes | None = None  # without them, no model can be deployed later
 
 
 @dataclass(frozen=True)

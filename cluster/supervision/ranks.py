@@ -33,7 +33,7 @@ _LONGEST_BEAT_S = 2.5
 
 @dataclass(frozen=True)
 class Deployment:
-    """What the supervisor starts every actor from."""
+    """What the supervisor starts an edition's ranks from."""
 
     config: ClusterConfig
     # The model is resolved once, which fixes its revision, and stored once, as it may take 30 MB.
@@ -41,6 +41,7 @@ class Deployment:
     supervisor: Actor
     secret: str = field(repr=False)
     hub: HubSettings
+    label: str  # what Ray's dashboard shows beside each rank
 
 
 class Ranks:
@@ -62,7 +63,7 @@ class Ranks:
                 deployment.supervisor,
                 (rank,),
                 prefix=f"g{slot}: " if rank == 0 else f"g{slot} rank {rank}: ",
-                model=deployment.config.model_name,
+                model=deployment.label,
                 hub=deployment.hub,
                 num_gpus=int(placer.demand.resource == "GPU"),
                 scheduling_strategy=seat.strategy,

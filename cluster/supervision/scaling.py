@@ -17,7 +17,10 @@ LOW_USAGE = 0.5
 
 @dataclass(frozen=True)
 class ReplicaRange:
-    """What `scale` accepts, and whether load moves the count within it."""
+    """What `scale` accepts, and whether load moves the count within it.
+
+    A model whose `least` is 0 is parked when idle. The autoscaler itself leaves it one group.
+    """
 
     start: int
     least: int
@@ -29,12 +32,13 @@ class ReplicaRange:
         least, most = config.min_replicas, config.max_replicas
         for field in ("replicas", "min_replicas", "max_replicas"):
             count = getattr(config, field)
-            if count is not None and not 1 <= count <= MAX_REPLICAS:
-                raise ConfigError(f"{field} must be from 1 to {MAX_REPLICAS}, not {count}")
+            lowest = 0 if least == 0 and field != "max_replicas" else 1
+            if count is not None and not lowest <= count <= MAX_REPLICAS:
+                raise ConfigError(f"{field} must be from {lowest} to {MAX_REPLICAS}, not {count}")
         if least is None and most is None:
             return cls(config.replicas, 1, MAX_REPLICAS, automatic=False)
-        least = least or min(config.replicas, most or MAX_REPLICAS)
-        most = most or max(config.replicas, least)
+        least = min(config.replicas, most or MAX_REPLICAS) if least is None else least
+        most = most or max(config.replicas, least, 1)
         if least > most:
             raise ConfigError(f"min_replicas ({least}) is more than max_replicas ({most})")
         return cls(min(max(config.replicas, least), most), least, most, automatic=True)
@@ -55,7 +59,7 @@ class Autoscaler:
             self._trend, self._since_s = (change, replicas), now_s
         if now_s - self._since_s < (GROW_AFTER_S if change > 0 else SHRINK_AFTER_S):
             return replicas
-        return min(max(replicas + change, self._limits.least), self._limits.most)
+        return min(max(replicas + change, self._limits.least, 1), self._limits.most)
 
     @staticmethod
     def _change(view: RouterView, replicas: int) -> int:

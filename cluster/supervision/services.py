@@ -13,19 +13,22 @@ import psutil
 import ray
 
 from lockstep.cluster.supervision import processes
-from lockstep.cluster.supervision.actors import Actor, answer, spawn, this_node
+from lockstep.cluster.supervision.actors import Actor, all_of, answer, spawn, this_node
 from lockstep.cluster.supervision.backoff import Backoff
 from lockstep.cluster.supervision.messages import SEE_RAY_LOGS
-from lockstep.cluster.supervision.ranks import STARTING_SILENCE_S, STOP_TIMEOUT_S, Deployment
-from lockstep.cluster.views import GroupInfo, RouterAddress, RouterView
-from lockstep.protos.errors import LockstepError, StartupError
-from lockstep.protos.fingerprints import shared_by
+from lockstep.cluster.supervision.ranks import STARTING_SILENCE_S, STOP_TIMEOUT_S
+from lockstep.cluster.supervision.site import Site
+from lockstep.cluster.views import ClusterView, Roster, RouterAddress
+from lockstep.protos.config import ClusterConfig
+from lockstep.protos.errors import LockstepError, StartupError, UnavailableError
 
 logger = logging.getLogger(__name__)
 
 _PING_INTERVAL_S = 1.0
 # Killing a router fails its clients' requests, so a busy one gets longer than a rank does.
 _SILENT_HEARTBEATS = 3
+_ROUTERS_TO_ASK = 3  # a call that outlives this many routers may be what kills them
+_POLL_S = 0.1
 _NO_START = f": its process did not start, or hung. {SEE_RAY_LOGS}"
 
 
@@ -35,27 +38,28 @@ class Service(abc.ABC):
     role: str  # also the name of its folder
     class_name: str
 
-    def __init__(self, deployment: Deployment) -> None:
+    def __init__(self, site: Site) -> None:
         self.incarnation = 0
         self.actor: Actor | None = None
         self.pid: int | None = None
-        self._deployment = deployment
+        self._site = site
         self._process: psutil.Process | None = None
         self._who = f"the {self.role} actor"
+        self._silence_s = _SILENT_HEARTBEATS * site.config.router.heartbeat_timeout_s
 
     async def start(self) -> None:
         module = f"lockstep.cluster.{self.role}.actor"
         cls = getattr(await asyncio.to_thread(importlib.import_module, module), self.class_name)
-        await asyncio.shield(self._deployment.bundle)
+        await self._site.resolved.wait()
         self.incarnation += 1
         self.actor = spawn(
             cls,
-            f"{self._deployment.config.deployment.name}/{self.role}#{self.incarnation}",
-            self._deployment.supervisor,
+            f"{self._site.config.deployment.name}/{self.role}#{self.incarnation}",
+            self._site.supervisor,
             self._arguments(),
             prefix="",
-            model=self._deployment.config.model_name,
-            hub=self._deployment.hub,
+            model=self._site.label,
+            hub=self._site.hub,
             scheduling_strategy=this_node(),
         )
         self.pid = await self._open(self.actor)
@@ -77,10 +81,9 @@ class Service(abc.ABC):
         self.actor = self.pid = self._process = None
 
     async def _wait_failed(self) -> LockstepError:
-        silence_s = _SILENT_HEARTBEATS * self._deployment.config.router.heartbeat_timeout_s
         try:
             while True:
-                await self._ping(self.actor, silence_s)
+                await self._ping(self.actor, self._silence_s)
                 await asyncio.sleep(_PING_INTERVAL_S)
         except LockstepError as error:
             return error
@@ -115,20 +118,50 @@ class RouterService(Service):
     role = "router"
     class_name = "RouterActor"
 
-    def __init__(self, deployment: Deployment) -> None:
-        super().__init__(deployment)
-        self.doors = deployment.config.doors
-        self.view: RouterView | None = None
-        self._groups: tuple[int, list[GroupInfo]] = (0, [])  # The number rises with each change.
+    def __init__(self, site: Site) -> None:
+        super().__init__(site)
+        self.doors = site.config.doors
+        self.view: ClusterView | None = None
+        self.editions: dict[int, tuple[ClusterConfig, Any]] = {}  # each with its stored bundle
+        self._roster = Roster()
         self._stats: Actor | None = None
-        self._fingerprint = ""  # for a router that starts while no group is ready
+        self._has_editions = False  # until then a roster would name some that it lacks
 
-    def set_groups(self, groups: list[GroupInfo]) -> None:
-        if groups:
-            self._fingerprint = shared_by(group.fingerprint for group in groups)
-        self._groups = (self._groups[0] + 1, groups)
-        if self.actor is not None:
-            self.actor.set_groups.remote(*self._groups)
+    def set_roster(self, roster: Roster) -> None:
+        self._roster = roster
+        if self.actor is not None and self._has_editions:
+            self.actor.set_roster.remote(roster)
+
+    async def add_edition(self, number: int, config: ClusterConfig, stored_bundle: Any) -> None:
+        """Ready this router and its successors for an edition, or for its new bundle."""
+        await self.ask("add_edition", number, config, stored_bundle)
+        self.editions[number] = config, stored_bundle
+
+    async def remove_edition(self, number: int) -> None:
+        """Call this once the roster sends no call to that edition."""
+        self.editions.pop(number, None)
+        await self.ask("set_roster", self._roster)  # Ray keeps no order among calls
+        await self.ask("remove_edition", number)
+
+    async def ask(self, method: str, *arguments: Any, timeout_s: float = STARTING_SILENCE_S) -> Any:
+        """The router's answer. If it is lost meanwhile, its successor is asked."""
+        for _ in range(_ROUTERS_TO_ASK):
+            while self.pid is None:  # `keep` ends the cluster if no router will start
+                await asyncio.sleep(_POLL_S)
+            actor: Actor = self.actor
+            try:
+                result = await answer(
+                    getattr(actor, method).remote(*arguments), self._who, timeout_s
+                )
+            except StartupError:
+                if await self._is_alive(actor):
+                    raise
+                while self.actor is actor:
+                    await asyncio.sleep(_POLL_S)
+            else:
+                if self.actor is actor:
+                    return result
+        raise UnavailableError(f"the router was lost {_ROUTERS_TO_ASK} times in a row")
 
     def set_stats(self, stats: Actor) -> None:
         self._stats = stats
@@ -137,10 +170,11 @@ class RouterService(Service):
 
     async def wait_serving(self) -> None:
         assert self.actor is not None
-        await answer(self.actor.set_groups.remote(*self._groups), self._who, STARTING_SILENCE_S)
+        await answer(self.actor.set_roster.remote(self._roster), self._who, STARTING_SILENCE_S)
         serving = self.actor.wait_serving.remote(STARTING_SILENCE_S)
         if not await answer(serving, self._who, 2 * STARTING_SILENCE_S):
             raise StartupError("The router cannot reach the groups. Is a firewall between them?")
+        await self.refresh()
 
     async def refresh(self) -> None:
         """Bring `view` up to date, if the router answers soon."""
@@ -156,17 +190,25 @@ class RouterService(Service):
 
     def kill(self) -> None:
         super().kill()
-        self.view = None
+        self.view, self._has_editions = None, False
+
+    async def _is_alive(self, actor: Actor) -> bool:
+        """A router that is silent for this long is about to be replaced."""
+        try:
+            await self._ping(actor, 2 * self._silence_s)
+        except LockstepError:
+            return False
+        return True
 
     def _arguments(self) -> tuple[Any, ...]:
-        deployment = self._deployment
-        config = dataclasses.replace(deployment.config, doors=self.doors)
-        bundle = deployment.bundle.result()
-        secret, supervisor = deployment.secret, deployment.supervisor
-        return bundle, config, secret, self.incarnation, supervisor, self._fingerprint
+        config = dataclasses.replace(self._site.config, doors=self.doors)
+        return config, self._site.secret, self.incarnation, self._site.supervisor
 
     async def _open(self, actor: Actor) -> int:
-        actor.set_groups.remote(*self._groups)
+        calls = [actor.add_edition.remote(number, *told) for number, told in self.editions.items()]
+        await all_of(*(answer(call, self._who, STARTING_SILENCE_S, _NO_START) for call in calls))
+        self._has_editions = True
+        await answer(actor.set_roster.remote(self._roster), self._who, STARTING_SILENCE_S, _NO_START)
         if self._stats is not None:
             actor.set_stats.remote(self._stats)
         address: RouterAddress = await answer(
@@ -178,7 +220,9 @@ class RouterService(Service):
         return address.pid
 
     async def _ping(self, actor: Actor, timeout_s: float) -> None:
-        self.view = await answer(actor.view.remote(), self._who, timeout_s)
+        view = await answer(actor.view.remote(), self._who, timeout_s)
+        if actor is self.actor:
+            self.view = view
 
 
 class StatsService(Service):
@@ -187,12 +231,12 @@ class StatsService(Service):
     role = "stats"
     class_name = "StatsActor"
 
-    def __init__(self, deployment: Deployment, router: RouterService) -> None:
-        super().__init__(deployment)
+    def __init__(self, site: Site, router: RouterService) -> None:
+        super().__init__(site)
         self._router = router
-        self._checkpoint: bytes | None = None
+        self._checkpoint: object = None
 
-    def save_checkpoint(self, incarnation: int, checkpoint: bytes) -> bool:
+    def save_checkpoint(self, incarnation: int, checkpoint: object) -> bool:
         if incarnation == self.incarnation:
             self._checkpoint = checkpoint
         return incarnation == self.incarnation
@@ -203,8 +247,7 @@ class StatsService(Service):
                 await answer(self.actor.stop.remote(), self._who, STOP_TIMEOUT_S)
 
     def _arguments(self) -> tuple[Any, ...]:
-        config, supervisor = self._deployment.config, self._deployment.supervisor
-        return config.stats, config.model_name, self.incarnation, self._checkpoint, supervisor
+        return self._site.config.stats, self.incarnation, self._checkpoint, self._site.supervisor
 
     async def _open(self, actor: Actor) -> int:
         pid: int = await answer(actor.start.remote(), self._who, STARTING_SILENCE_S, _NO_START)

@@ -5,8 +5,8 @@ import dataclasses
 import logging
 import os
 import secrets
-import time
-from typing import Any, NoReturn
+from collections.abc import Sequence
+from typing import Any
 
 import ray
 
@@ -18,66 +18,57 @@ from lockstep.cluster.supervision.actors import (
     supervisor_name,
 )
 from lockstep.cluster.supervision.events import EventLog
-from lockstep.cluster.supervision.fleet import Fleet
 from lockstep.cluster.supervision.hub import HubSettings
 from lockstep.cluster.supervision.messages import Ended, Event, LogLine, Ready
-from lockstep.cluster.supervision.placement.placer import Placer
-from lockstep.cluster.supervision.placement.resources import RankDemand
+from lockstep.cluster.supervision.models.orders import Options, Recipes
+from lockstep.cluster.supervision.models.registry import Models
 from lockstep.cluster.supervision.processes import raise_file_limit
-from lockstep.cluster.supervision.ranks import Deployment
-from lockstep.cluster.supervision.scaling import Autoscaler, ReplicaRange
 from lockstep.cluster.supervision.services import RouterService, StatsService
+from lockstep.cluster.supervision.site import Site
+from lockstep.cluster.views import AuditView
 from lockstep.protos.config import ClusterConfig
-from lockstep.protos.errors import InvalidRequestError, StartupError, UnavailableError
+from lockstep.protos.errors import UnavailableError
 from lockstep.protos.model import ModelBundle
 
 logger = logging.getLogger(__name__)
 
-_SCALING_INTERVAL_S = 1.0
 _LAST_WORD_S = 1.0  # for whoever follows a detached cluster to hear that it has ended
 
 
 class Supervisor:
-    """Starts as soon as it is made. Ranks import torch while the launcher resolves the model."""
+    """Starts as soon as it is made. Ranks import torch while the launcher resolves the models."""
 
-    def __init__(self, config: ClusterConfig, shared_ray: bool, hub: HubSettings) -> None:
+    def __init__(
+        self,
+        configs: Sequence[ClusterConfig],
+        recipes: Recipes | None,
+        shared_ray: bool,
+        hub: HubSettings,
+    ) -> None:
         raise_file_limit()
         # Ray runs an async actor's constructor on its event loop.
         loop = asyncio.get_running_loop()
-        self._config = config
+        self._config = config = configs[0]  # for what all models share
         self._events = EventLog()
         relay_logs(lambda line: loop.call_soon_threadsafe(self._events.add, line))
         myself = ray.get_runtime_context().current_actor
-        self._deployment = Deployment(
-            config, loop.create_future(), myself, secrets.token_hex(32), hub
-        )
-        self._limits = ReplicaRange.of(config.deployment)
-        self._router = RouterService(self._deployment)
-        self._stats = StatsService(self._deployment, self._router)
-        demand = RankDemand.of(config.group, shared_ray)
-        placer = Placer(
-            config.deployment.name,
-            demand,
-            config.group.ranks,
-            model=config.model_name,
-            stages=config.group.pipeline_parallel_size,
-            timeout_s=config.deployment.placement_timeout_s,
-        )
-        self._fleet = Fleet(
-            self._deployment, placer, self._router.set_groups, lambda: self._router.view
-        )
+        label = ", ".join(each.model_name for each in configs)
+        self._site = Site(config, myself, secrets.token_hex(32), hub, shared_ray, label)
+        self._router = RouterService(self._site)
+        self._stats = StatsService(self._site, self._router)
+        self._models = Models(configs, recipes, self._site, self._router)
         self._ready: Ready | None = None
         self._stopping = asyncio.Event()
         self._drain_s = config.deployment.shutdown_timeout_s
         self._task = loop.create_task(self._run())
 
     def __repr__(self) -> str:
-        return f"{supervisor_name(self._config.deployment.name)} ({self._config.model_name})"
+        return f"{supervisor_name(self._config.deployment.name)} ({self._site.label})"
 
     # For the launcher, and for the router's doors.
 
-    async def set_bundle(self, bundle: ModelBundle) -> None:
-        self._deployment.bundle.set_result(ray.put(bundle))
+    async def set_bundle(self, index: int, bundle: ModelBundle) -> None:
+        self._models.set_bundle(index, bundle)
 
     async def events(self, seen: int) -> tuple[int, list[Event]]:
         return await self._events.after(seen)
@@ -88,32 +79,37 @@ class Supervisor:
 
     async def status(self) -> dict[str, Any]:
         await self._router.refresh()
-        ready, view = self._ready, self._router.view
-        audits = {"audits": dataclasses.asdict(view.audits)} if view and view.audits else {}
+        ready, models, editions = self._ready, self._models.status(), self._models.editions
+        audits = [view.audits for each in editions if (view := each.view) and view.audits]
         return {
             "name": self._config.deployment.name,
             "http_url": ready.http_url if ready else None,
             "grpc_address": ready.grpc_address if ready else None,
-            "replicas": self._fleet.replicas,
+            "replicas": sum(model["replicas"] for model in models),
             "shutdown_timeout_s": self._config.deployment.shutdown_timeout_s,
             "supervisor": {"pid": os.getpid()},
-            "router": {"pid": self._router.pid, "queued": view.queued_requests if view else 0},
+            "router": {"pid": self._router.pid, "queued": sum(each["queued"] for each in models)},
             "stats": {"pid": self._stats.pid},
-            "groups": self._fleet.status(),
-            **audits,
+            "models": models,
+            "groups": [group for edition in editions for group in edition.status()],
+            **({"audits": dataclasses.asdict(_together(audits))} if audits else {}),
         }
 
-    async def scale(self, replicas: int) -> None:
-        least, most = self._limits.least, self._limits.most
-        if type(replicas) is not int or not least <= replicas <= most:
-            message = f"replicas must be a whole number from {least} to {most}, not {replicas!r}"
-            raise InvalidRequestError(message, "replicas")
-        if self._ready is None or self._stopping.is_set():
-            raise UnavailableError("The cluster cannot be scaled while it starts or stops")
-        try:
-            self._resize(replicas)
-        except StartupError as error:
-            raise InvalidRequestError(str(error), "replicas") from None
+    async def scale(self, replicas: int, model: str | None = None) -> None:
+        self._check_serving("be scaled")
+        self._models.find(model).scale(replicas)
+
+    async def deploy(
+        self, options: Options, reset: bool = False, by_door: bool = False
+    ) -> dict[str, Any]:
+        """Return once the model serves. A door has checked a key, which may be everyone's."""
+        self._check_serving("deploy")
+        guarded = by_door and self._config.doors.admin_key is None
+        return await self._models.deploy(options, reset, guarded)
+
+    async def undeploy(self, model: str) -> None:
+        self._check_serving("undeploy")
+        await self._models.undeploy(model)
 
     async def shutdown(self, drain_s: float | None = None) -> None:
         """Begin to stop, and return at once."""
@@ -128,9 +124,9 @@ class Supervisor:
         self._events.add(line)
 
     async def report_failed(self, slot: int, epoch: int, reason: str) -> None:
-        self._fleet.report_failed(slot, epoch, reason)
+        self._models.report_failed(slot, epoch, reason)
 
-    async def save_checkpoint(self, incarnation: int, checkpoint: bytes) -> bool:
+    async def save_checkpoint(self, incarnation: int, checkpoint: object) -> bool:
         return self._stats.save_checkpoint(incarnation, checkpoint)
 
     async def _run(self) -> None:
@@ -147,49 +143,30 @@ class Supervisor:
             self._events.add(ended)
             if self._config.deployment.detach:
                 loop = asyncio.get_running_loop()
-                loop.call_later(_LAST_WORD_S, ray.kill, self._deployment.supervisor)
+                loop.call_later(_LAST_WORD_S, ray.kill, self._site.supervisor)
 
     async def _serve(self) -> None:
-        await all_of(
-            self._fleet.start(self._limits.start), self._router.start(), self._stats.start()
-        )
+        await all_of(self._models.start(), self._router.start(), self._stats.start())
         await self._router.wait_serving()
         self._ready = self._addresses()
         self._events.add(self._ready)
         logger.debug("Serving at %s and %s", self._ready.http_url, self._ready.grpc_address)
-        await first_of(self._router.keep(), self._stats.keep(), self._watch_groups())
+        await first_of(self._router.keep(), self._stats.keep(), self._models.keep())
 
-    async def _watch_groups(self) -> NoReturn:
-        """Follow the load, and end the cluster once no group will ever serve again."""
-        autoscaler, refusal = Autoscaler(self._limits), ""
-        while True:
-            await asyncio.sleep(_SCALING_INTERVAL_S)
-            # Nothing would start a detached cluster afresh. It stays, to be asked why and scaled.
-            if not self._config.deployment.detach:
-                self._fleet.check_alive()
-            view, replicas = self._router.view, self._fleet.replicas
-            if view and (wanted := autoscaler.decide(time.monotonic(), view, replicas)) != replicas:
-                try:
-                    self._resize(wanted)
-                except StartupError as error:
-                    if str(error) != refusal:
-                        logger.warning("Cannot add a group: %s", refusal := str(error))
-
-    def _resize(self, replicas: int) -> None:
-        before = self._fleet.replicas
-        self._fleet.resize(replicas)
-        if replicas != before:
-            logger.info("Scaling from %d to %d groups", before, replicas)
+    def _check_serving(self, what: str) -> None:
+        if self._ready is None or self._stopping.is_set():
+            raise UnavailableError(f"The cluster cannot {what} while it starts or stops")
 
     async def _stop(self) -> None:
         """Groups are still watched and rebuilt while the router drains."""
         logger.debug("Stopping")
+        self._models.abandon_changes()
         if self._ready is not None:
             await self._router.drain(self._drain_s)
             await self._stats.stop()
         self._router.kill()
         self._stats.kill()
-        await self._fleet.stop()
+        await self._models.stop()
 
     def _addresses(self) -> Ready:
         doors = self._router.doors
@@ -199,3 +176,11 @@ class Supervisor:
         host = f"[{host}]" if ":" in host else host
         scheme = "https" if doors.ssl_certfile else "http"
         return Ready(f"{scheme}://{host}:{doors.port}", f"{host}:{doors.grpc_port}")
+
+
+def _together(audits: Sequence[AuditView]) -> AuditView:
+    return AuditView(
+        sum(each.pending for each in audits),
+        sum(each.open_cases for each in audits),
+        tuple(verdict for each in audits for verdict in each.verdicts),
+    )

@@ -7,7 +7,8 @@ get NVLink peers, so a placement group is given back only when none of its seats
 import asyncio
 import itertools
 import logging
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import ray
@@ -24,6 +25,9 @@ logger = logging.getLogger(__name__)
 # How long resources that Ray has, but that something else holds, are waited for.
 BUSY_TIMEOUT_S = 10.0
 _REMINDER_S = 30.0
+# How long a rollout's group waits for its seats before an old group is made to give up its own:
+# when Ray says that it is full, when it does not, and when its autoscaler may add a node.
+FULL_WAIT_S, ROOMY_WAIT_S, GROWING_WAIT_S = 1.0, 30.0, 600.0
 
 
 class PlacementTimeoutError(StartupError):
@@ -43,7 +47,10 @@ class Seat:
 
 
 class Placer:
-    """Reserves and releases the seats of one deployment."""
+    """Reserves and releases the seats of one fleet.
+
+    `sharers` gives the placers whose ranks share hosts and resources with this one's.
+    """
 
     def __init__(
         self,
@@ -54,6 +61,8 @@ class Placer:
         model: str = "",
         stages: int = 1,
         timeout_s: float = DeploymentConfig.placement_timeout_s,
+        sharers: Callable[[], Sequence["Placer"]] = list,
+        serials: Iterator[int] | None = None,
     ) -> None:
         self.demand = demand
         self._name = name
@@ -62,19 +71,34 @@ class Placer:
         self._stage_size = size // stages
         self._probe = probe
         self._timeout_s = timeout_s
-        self._serials = itertools.count()
+        self._sharers = sharers
+        self._serials = serials or itertools.count()
         self._taken: dict[Seat, str | None] = {}  # Each seat's node is None until it is placed.
         self._spare: list[Seat] = []
         self._numbers: dict[tuple[str | None, int], Seat] = {}  # by node, and number on that node
 
     def check(self, replicas: int) -> None:
-        """Raise if Ray can never hold this many groups."""
-        ranks = replicas * self._size
-        if sum(self.demand.seats_by_node()) < ranks and not self.demand.can_grow():
+        """Raise if Ray cannot hold this many groups beside the cluster's other groups."""
+        ranks, demand = replicas * self._size, self.demand
+        rivals = [other for other in self._others() if other.demand.resource == demand.resource]
+        held = sum(len(other._taken) * other.demand.amount for other in rivals)
+        seats = sum(demand.seats_by_node()) - math.ceil(held / demand.amount - 1e-6)
+        if seats < ranks and not demand.can_grow():
+            others = f"; this cluster's other groups have {held:g}" if held else ""
             raise StartupError(
-                f"{self.demand.describe(ranks)}. Lower tensor_parallel_size (a group has "
+                f"{demand.describe(ranks)}{others}. Lower tensor_parallel_size (a group has "
                 f"{self._size} ranks) or replicas ({replicas}), or add nodes."
             )
+
+    def has_room(self) -> bool:
+        """Whether Ray's free resources add up to one more group."""
+        return self.demand.free() >= self._size * self.demand.amount - 1e-6
+
+    def room_wait_s(self) -> float:
+        """How long it is worth waiting for Ray to place a group."""
+        if self.demand.can_grow():
+            return min(GROWING_WAIT_S, self._timeout_s / 2)
+        return ROOMY_WAIT_S if self.has_room() else FULL_WAIT_S
 
     def reserve(self, slot: int) -> list[Seat]:
         """Ask for a group's seats. `wait_placed` tells when they are there."""
@@ -135,17 +159,16 @@ class Placer:
         return self._by_stage(seats, [GpuPlace(self._taken[seat] or "", "") for seat in seats])
 
     def ranks_on(self, node_id: str) -> int:
-        return max(1, sum(node == node_id for node in self._taken.values()))
+        placers = (self, *self._others())
+        return max(1, sum(node == node_id for each in placers for node in each._taken.values()))
 
     def number_on_host(self, seat: Seat) -> int:
         """The lowest number that no other seat on its node has. It outlasts a group's rebuilds."""
-        self._numbers = {
-            key: each for key, each in self._numbers.items() if self._taken.get(each) == key[0]
-        }
+        used = {key for placer in (self, *self._others()) for key in placer._numbers_in_use()}
         for (_, number), each in self._numbers.items():
             if each == seat:
                 return number
-        number = next(n for n in itertools.count() if (self._taken[seat], n) not in self._numbers)
+        number = next(n for n in itertools.count() if (self._taken[seat], n) not in used)
         self._numbers[self._taken[seat], number] = seat
         return number
 
@@ -157,6 +180,15 @@ class Placer:
         self._spare = [seat for seat in free if seat.placement_group in in_use]
         for unused in {seat.placement_group for seat in free} - in_use:
             ray.util.remove_placement_group(unused)
+
+    def _others(self) -> list["Placer"]:
+        return [placer for placer in self._sharers() if placer is not self]
+
+    def _numbers_in_use(self) -> list[tuple[str | None, int]]:
+        self._numbers = {
+            key: each for key, each in self._numbers.items() if self._taken.get(each) == key[0]
+        }
+        return list(self._numbers)
 
     def _by_stage(self, seats: Sequence[Seat], places: Sequence[GpuPlace]) -> list[Seat]:
         if self._stage_size == self._size:

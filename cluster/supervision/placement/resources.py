@@ -34,11 +34,14 @@ class RankDemand:
         amounts = (node["Resources"].get(self.resource, 0) for node in _living_nodes())
         return [int(amount / self.amount + 1e-6) for amount in amounts]
 
+    def free(self) -> float:
+        """How much of the resource nothing holds."""
+        return float(ray.available_resources().get(self.resource, 0))
+
     def describe(self, ranks: int) -> str:
         """Both numbers: what `ranks` ranks need, and what Ray has."""
         total = ray.cluster_resources().get(self.resource, 0)
-        free = ray.available_resources().get(self.resource, 0)
-        seats = sum(self.seats_by_node())
+        free, seats = self.free(), sum(self.seats_by_node())
         fragmented = seats < ranks and ranks * self.amount <= total
         return (
             f"{ranks} rank(s) need {ranks * self.amount:g} {self.resource}(s), {self.amount:g} "

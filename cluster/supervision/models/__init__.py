@@ -1,0 +1,1 @@
+"""The served models: their editions, rollouts from one to the next, and idleness."""

@@ -1,0 +1,383 @@
+"""One served name through its life: scaled, parked, held, rolled over and at last removed."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+
+from lockstep.cluster.supervision.models.edition import Edition
+from lockstep.cluster.supervision.models.idling import Demand
+from lockstep.cluster.supervision.models.orders import names_of
+from lockstep.cluster.supervision.models.rollout import Aim, Rollout, Side
+from lockstep.cluster.supervision.services import RouterService
+from lockstep.cluster.views import EXAM_TIMEOUT_S, Census, DirectoryView, Listing
+from lockstep.protos.errors import (
+    DeployError,
+    InvalidRequestError,
+    LockstepError,
+    StartupError,
+    UnavailableError,
+)
+from lockstep.protos.model import ModelBundle
+
+logger = logging.getLogger(__name__)
+
+_LOOK_INTERVAL_S = 0.1
+# Held calls wait `failover_timeout_s` in all. The calls ahead of them get this share of it.
+_PAUSE_SHARE = 1 / 3
+
+
+class ServedModel:
+    """`publish` sends the router a new roster. It is called whenever `listing` may have changed."""
+
+    def __init__(self, name: str, router: RouterService, publish: Callable[[], None]) -> None:
+        self.name = name
+        self.edition: Edition | None = None  # the one that takes new calls
+        self.editions: list[Edition] = []  # two during a rollout, the older first
+        self.last_error = ""  # why its last deploy failed
+        self._router = router
+        self._publish = publish
+        self._lock = asyncio.Lock()
+        self._rollout: Rollout | None = None
+        self._hold = ""
+        self._is_leaving = False
+        self._listed: tuple[Listing | None, int] = None, 0  # and the serial that first told it
+        self._wake_to = 1
+        self._refusal = ""
+
+    # What the doors are told.
+
+    def listing(self) -> Listing | None:
+        if (edition := self.edition) is None:
+            return None
+        config = edition.config
+        own = config.requests.served_model_names or (config.model_name,)
+        adapters = edition.bundle.adapters if edition.fleet.deployment.bundle.done() else ()
+        router = config.router
+        limits = router.max_queued_requests, router.failover_timeout_s
+        return Listing((*own, *adapters), edition.number, self.held_because, *limits)
+
+    def note_listed(self, listing: Listing | None, serial: int) -> None:
+        if listing != self._listed[0]:
+            self._listed = listing, serial
+
+    @property
+    def held_because(self) -> str:
+        """Why its new calls wait, if they do."""
+        if self._rollout is not None and self._rollout.aim.held:
+            return "is being replaced"
+        if self.edition is not None and self.edition.idler.holds_calls:
+            return self._hold or "is starting its groups"
+        return self._hold
+
+    @property
+    def is_rolling(self) -> bool:
+        return self._rollout is not None
+
+    @property
+    def names(self) -> set[str]:
+        """Those that no other model may take."""
+        listed = self._listed[0].names if self._listed[0] else ()
+        coming = (edition for edition in self.editions if edition is not self.edition)
+        return {self.name, *listed, *(name for each in coming for name in names_of(each.config))}
+
+    # Changes to the running edition.
+
+    @contextlib.asynccontextmanager
+    async def changing(self) -> AsyncIterator[Edition]:
+        """The edition, with groups, and with no rollout or scaling until the block ends."""
+        async with self._lock:
+            if (edition := self.edition) is None:
+                raise DeployError(f"{self.name!r} has been undeployed")
+            await self._wake(edition)
+            yield edition
+
+    @contextlib.asynccontextmanager
+    async def held(self, why: str) -> AsyncIterator[None]:
+        """Run the block with no call on the model. Use it inside `changing`."""
+        before = self._hold
+        try:
+            await self.hold(why)
+            yield
+        finally:
+            self.release(before)
+
+    async def hold(self, why: str) -> None:
+        """Make new calls wait, and return once the others have ended. Else raise, and release."""
+        edition, before = self.edition, self._hold
+        assert edition is not None
+        self._hold = why
+        self._publish()
+        limit_s = _pause_s(edition)
+        if not await self._until(lambda: self._calls(edition) == 0, limit_s):
+            self.release(before)
+            raise DeployError(f"the requests that run on {self.name!r} did not end in {limit_s:g} s")
+        edition.is_quiet = True
+
+    def release(self, to: str = "") -> None:
+        """End a hold, or go back to an earlier one."""
+        self._hold = to
+        if self.edition is not None and not to:
+            self.edition.note_fingerprints()
+            self.edition.is_quiet = False
+        self._publish()
+
+    async def amend(self, bundle: ModelBundle) -> None:
+        """Give the running edition another bundle, which has the same tokenizer."""
+        assert self.edition is not None
+        self.edition.set_bundle(bundle)
+        await self._router.add_edition(*_spec(self.edition))
+        self._publish()
+
+    def scale(self, replicas: int) -> None:
+        edition = self.edition
+        if edition is None or self._lock.locked() or self._hold:
+            why = self._hold or "is being deployed or changed"
+            raise DeployError(f"{self.name!r} {why}, and cannot be scaled until that is over")
+        least, most = edition.limits.least, edition.limits.most
+        if type(replicas) is not int or not least <= replicas <= most:
+            message = f"replicas must be a whole number from {least} to {most}, not {replicas!r}"
+            raise InvalidRequestError(message, "replicas")
+        try:
+            if replicas:
+                self._resize(edition, replicas)
+                edition.idler.wake()
+            else:
+                edition.idler.park()
+        except StartupError as error:
+            raise InvalidRequestError(str(error), "replicas") from None
+        self._wake_to = replicas or 1
+        self._publish()
+
+    def follow_load(self, now_s: float) -> None:
+        """Park, wake, add or remove groups. Call it at least once a second."""
+        if (edition := self.edition) is None or self._lock.locked() or self._hold:
+            return
+        self._follow_demand(edition, now_s)
+        view, replicas = edition.view, edition.fleet.replicas
+        if not (view and replicas) or edition.idler.holds_calls:
+            return
+        if (wanted := edition.autoscaler.decide(now_s, view, replicas)) != replicas:
+            self._try_resize(edition, wanted)
+
+    # Rollouts.
+
+    async def roll_to(self, new: Edition, groups: int | None) -> None:
+        """Replace the edition, if there is one, or raise `DeployError` with nothing changed.
+
+        With no count of `groups`, the new edition gets as many as the old one has.
+        """
+        self.editions.append(new)
+        async with self._lock:
+            try:
+                self.last_error = await self._roll(self.edition, new, groups)
+            except LockstepError as error:
+                self.last_error = f"{self.name!r} was not deployed: {error}"
+            self._rollout = None
+            await self._drop_others()
+        if self.last_error:
+            raise DeployError(self.last_error)
+
+    async def remove(self) -> None:
+        """Take the name off the doors, let its calls end, and stop its groups."""
+        async with self._lock:
+            edition, self.edition, self._is_leaving = self.edition, None, True
+            self._publish()
+            if edition is not None:
+                limit_s = edition.config.deployment.drain_timeout_s
+                await self._until(lambda: self._calls(edition) == 0, limit_s)
+            await self._drop_others()
+
+    def status(self) -> dict[str, Any]:
+        edition = self.edition or self.editions[0]
+        view, doors = edition.view, self._router.view.doors if self._router.view else None
+        status = {
+            "name": self.name,
+            "state": self._state(edition),
+            **edition.describe(),
+            "replicas": edition.fleet.replicas,
+            "min_replicas": edition.limits.least,
+            "max_replicas": edition.limits.most,
+            "queued": (view.queued_requests if view else 0)
+            + (doors.waiting.get(self.name, 0) if doors else 0),
+        }
+        if self._rollout is not None:
+            status["rollout"] = {"step": self._rollout.step, **self.editions[-1].describe()}
+        return status | ({"last_error": self.last_error} if self.last_error else {})
+
+    async def _roll(self, old: Edition | None, new: Edition, groups: int | None) -> str:
+        """Give the cause if it was rolled back."""
+        if self._hold:
+            raise DeployError(f"it {self._hold}")
+        if groups is None:
+            groups = old.fleet.replicas if old else new.limits.start
+        groups = max(1, min(max(groups, new.limits.least), new.limits.most))
+        new.placer.check(groups)
+        await self._router.add_edition(*_spec(new))
+        new.require_exam(await self._set_exam(old, new) if old else None)
+        new.idler.state = "awake"  # even one that is to start parked shows first that it works
+        paced = old or new
+        rollout = self._rollout = Rollout(
+            old.fleet.replicas if old else 0,
+            groups,
+            _pause_s(paced),
+            paced.config.deployment.drain_timeout_s,
+        )
+        logger.info("%r: edition %d is starting, from %s", self.name, *_source(new))
+        self._publish()
+        while not rollout.done:
+            self._pursue(rollout.aim, old, new)
+            await self._look()
+            rollout.advance(time.monotonic(), self._side(old), self._side(new))
+        self._pursue(rollout.aim, old, new)
+        new.waive_exam()
+        if not rollout.cause:
+            logger.info("%r: edition %d serves, from %s", self.name, *_source(new))
+            if not new.limits.start:
+                new.idler.park()
+            return ""
+        outcome = "was rolled back" if old and self.edition is old else "could not be deployed"
+        failure = f"edition {new.number} of {self.name!r} {outcome}: {rollout.cause}"
+        logger.warning("%s", failure)
+        return failure
+
+    async def _set_exam(self, old: Edition, new: Edition) -> object:
+        """Taken first, since the old groups may have to go before any new one can start."""
+        if old.bundle.version != new.bundle.version:
+            return None  # then neither are the fingerprints the same
+        try:
+            await self._wake(old)
+            if old.fleet.census().error and not old.fleet.census().serving:
+                raise UnavailableError("its groups cannot start")
+            call = "set_exam", old.number, new.number
+            return await self._router.ask(*call, timeout_s=2 * EXAM_TIMEOUT_S)
+        except LockstepError as error:
+            # A deploy may be just what mends the model, so a broken one must not stand in its way.
+            logger.warning("%r: the old edition gave no answers to compare: %s", self.name, error)
+            return None
+
+    def _pursue(self, aim: Aim, old: Edition | None, new: Edition) -> None:
+        for edition, groups in ((old, aim.old_groups), (new, aim.new_groups)):
+            if edition is not None and edition.fleet.replicas != groups:
+                edition.fleet.resize(groups, checked=False)
+        if old is not None and new.fleet.census().unplaced and not new.placer.has_room():
+            old.keep_helpers(False)
+        self.edition = new if aim.to_new else old
+        if self.listing() != self._listed[0]:
+            self._publish()
+
+    def _side(self, edition: Edition | None) -> Side:
+        if edition is None:
+            return Side()
+        census = edition.fleet.census()
+        room_wait_s = edition.placer.room_wait_s() if census.unplaced else 0.0
+        return Side(census, self._calls(edition), room_wait_s)
+
+    async def _drop_others(self) -> None:
+        for edition in [each for each in self.editions if each is not self.edition]:
+            self._publish()
+            with contextlib.suppress(LockstepError):  # a router that is lost has let go of it
+                await self._router.remove_edition(edition.number)
+            await edition.stop()
+            self.editions.remove(edition)
+        self._publish()
+
+    # Parking and scaling.
+
+    def _follow_demand(self, edition: Edition, now_s: float) -> None:
+        doors, idler = self._doors(), edition.idler
+        demand = Demand(None)
+        if doors is not None:
+            waiting, arrivals = (x.get(self.name, 0) for x in (doors.waiting, doors.arrivals))
+            demand = Demand(self._calls(edition), waiting, arrivals)
+        before = idler.state
+        idler.advance(now_s, demand, edition.fleet.census())
+        if idler.wants_groups and not edition.fleet.replicas:
+            self._try_resize(edition, self._wake_to)
+        elif not idler.wants_groups:
+            self._resize(edition, 0)
+            self._wake_to, edition.is_quiet = 1, True
+        edition.keep_helpers(idler.state in ("awake", "closing"))
+        if idler.state != before:
+            edition.is_quiet &= idler.holds_calls
+            self._publish()
+
+    async def _wake(self, edition: Edition) -> None:
+        def is_awake() -> bool:
+            edition.idler.wake()
+            self._follow_demand(edition, time.monotonic())
+            return edition.idler.state == "awake"
+
+        limit_s = edition.config.router.failover_timeout_s
+        if not self._hold and not await self._until(is_awake, limit_s):
+            edition.idler.park()
+            raise UnavailableError(f"{self.name!r} did not get a group in {limit_s:g} s")
+
+    def _try_resize(self, edition: Edition, replicas: int) -> None:
+        try:
+            self._resize(edition, replicas)
+            self._refusal = ""
+        except StartupError as error:
+            if str(error) != self._refusal:
+                self._refusal = str(error)
+                logger.warning("Cannot add a group of %r: %s", self.name, error)
+
+    def _resize(self, edition: Edition, replicas: int) -> None:
+        before = edition.fleet.replicas
+        edition.fleet.resize(replicas)
+        if replicas != before:
+            logger.info("Scaling from %d to %d groups of %r", before, replicas, self.name)
+
+    # What the router has seen.
+
+    def _doors(self) -> DirectoryView | None:
+        """The doors' view, if they follow this model's latest listing."""
+        view = self._router.view
+        return view.doors if view and view.doors.serial >= self._listed[1] else None
+
+    def _calls(self, edition: Edition) -> int | None:
+        doors = self._doors()
+        return None if doors is None else doors.calls.get(edition.number, 0)
+
+    async def _look(self) -> None:
+        await asyncio.sleep(_LOOK_INTERVAL_S)
+        await self._router.refresh()
+
+    async def _until(self, condition: Callable[[], bool], timeout_s: float) -> bool:
+        deadline_s = time.monotonic() + timeout_s
+        await self._router.refresh()
+        while not condition():
+            if time.monotonic() >= deadline_s:
+                return False
+            await self._look()
+        return True
+
+    def _state(self, edition: Edition) -> str:
+        if len(self.editions) > 1 or self._rollout is not None:
+            return "deploying"
+        if self.edition is None:
+            return "undeploying" if self._is_leaving else "deploying"
+        if self._hold:
+            return "held"
+        if edition.idler.holds_calls:
+            return "waking" if edition.idler.state == "waking" else "parked"
+        return _health(edition.fleet.census())
+
+
+def _health(census: Census) -> str:
+    return "ready" if census.serving else "failed" if census.error else "starting"
+
+
+def _pause_s(edition: Edition) -> float:
+    config = edition.config
+    return min(config.deployment.drain_timeout_s, _PAUSE_SHARE * config.router.failover_timeout_s)
+
+
+def _spec(edition: Edition) -> tuple[int, Any, Any]:
+    return edition.number, edition.config, edition.stored_bundle
+
+
+def _source(edition: Edition) -> tuple[int, str]:
+    return edition.number, f"{edition.config.model.model} (version {edition.bundle.version:.12})"
