@@ -10,7 +10,7 @@ import sys
 from lockstep.cluster.doors.access.keys import check_key_text
 from lockstep.cluster.launch.handle import ClusterHandle
 from lockstep.cluster.supervision.messages import LaunchOrder
-from lockstep.cluster.supervision.models.orders import (
+from lockstep.cluster.supervision.recipes import (
     MAX_MODELS,
     Recipes,
     check_distinct,

@@ -4,7 +4,7 @@ import logging
 from dataclasses import dataclass
 from typing import Any
 
-from lockstep.cluster.supervision.models.orders import Recipes
+from lockstep.cluster.supervision.recipes import Recipes
 from lockstep.protos.config import ClusterConfig
 from lockstep.protos.errors import LockstepError
 

@@ -13,7 +13,7 @@ import ray
 from lockstep.cluster.supervision.actors import all_of
 from lockstep.cluster.supervision.fleet import Fleet
 from lockstep.cluster.supervision.models.idling import Idler
-from lockstep.cluster.supervision.models.orders import Options
+from lockstep.cluster.supervision.recipes import Options
 from lockstep.cluster.supervision.placement.placer import Placer
 from lockstep.cluster.supervision.placement.resources import RankDemand
 from lockstep.cluster.supervision.ranks import Deployment

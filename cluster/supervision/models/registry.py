@@ -10,7 +10,7 @@ import ray
 
 from lockstep.cluster.supervision.actors import all_of, answer, launched, spawn, this_node
 from lockstep.cluster.supervision.models.edition import Edition
-from lockstep.cluster.supervision.models.orders import (
+from lockstep.cluster.supervision.recipes import (
     MAX_MODELS,
     Options,
     Recipes,

@@ -92,14 +92,14 @@ class _Handover:
             if target.starting:  # room has come from elsewhere
                 self.paused = False
             elif source.calls == 0:
-                self._shed(1)
+                self._shed()
             elif now_s - self._since_s >= self.pause_s:
                 self.failure = (
                     f"there is no spare device, and the requests on the only group did not end "
                     f"in {self.pause_s:g} s"
                 )
         elif cramped and self.source_groups > 1:
-            self._shed(1)
+            self._shed()
         elif cramped and self.source_groups:
             self.paused, self._since_s = True, now_s
 
@@ -111,10 +111,10 @@ class _Handover:
             self.source_groups = 0
             self.done = not (source.census.groups or source.census.leaving)
         elif cramped and self.source_groups > (0 if drained else 1):
-            self._shed(1)
+            self._shed()
 
-    def _shed(self, groups: int) -> None:
-        self.source_groups -= groups
+    def _shed(self) -> None:
+        self.source_groups -= 1
         self._cramped_since_s = None
 
 

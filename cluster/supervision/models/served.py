@@ -7,9 +7,10 @@ import time
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
+from lockstep.cluster.supervision.actors import cause_of
 from lockstep.cluster.supervision.models.edition import Edition
 from lockstep.cluster.supervision.models.idling import Demand
-from lockstep.cluster.supervision.models.orders import names_of
+from lockstep.cluster.supervision.recipes import names_of
 from lockstep.cluster.supervision.models.rollout import Aim, Rollout, Side
 from lockstep.cluster.supervision.services import RouterService
 from lockstep.cluster.views import EXAM_TIMEOUT_S, Census, DirectoryView, Listing
@@ -173,8 +174,9 @@ class ServedModel:
         async with self._lock:
             try:
                 self.last_error = await self._roll(self.edition, new, groups)
-            except LockstepError as error:
-                self.last_error = f"{self.name!r} was not deployed: {error}"
+            except Exception as error:
+                cause = cause_of(error, "The supervisor")
+                self.last_error = f"{self.name!r} was not deployed: {cause}"
             self._rollout = None
             await self._drop_others()
         if self.last_error:
