@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from lockstep.protos.errors import AuthenticationError as AuthenticationError
     from lockstep.protos.errors import ConfigError as ConfigError
     from lockstep.protos.errors import DeadlineError as DeadlineError
+    from lockstep.protos.errors import DeployError as DeployError
     from lockstep.protos.errors import DuplicateRequestError as DuplicateRequestError
     from lockstep.protos.errors import GenerationError as GenerationError
     from lockstep.protos.errors import InvalidRequestError as InvalidRequestError
@@ -74,6 +75,7 @@ _NAMES = {
         "AuthenticationError",
         "ConfigError",
         "DeadlineError",
+        "DeployError",
         "DuplicateRequestError",
         "GenerationError",
         "InvalidRequestError",

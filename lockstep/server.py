@@ -5,7 +5,7 @@ from typing import Any
 
 from lockstep.cluster.launch.launcher import launch
 from lockstep.options.args import ServerArgs
-from lockstep.options.configure import cluster_config
+from lockstep.options.models import plan, portable
 from lockstep.runtime.logs import show_logs
 
 
@@ -18,7 +18,8 @@ class Server:
 
     def __init__(self, model: str | os.PathLike[str] = "", **options: Any) -> None:
         show_logs()
-        self._cluster = launch(cluster_config(ServerArgs(model, **options)))
+        configs, recipes = plan(ServerArgs(model, **options))
+        self._cluster = launch(*configs, recipes=recipes)
 
     @property
     def http_url(self) -> str:
@@ -34,9 +35,22 @@ class Server:
         """What `/status` shows."""
         return self._cluster.status()
 
-    def scale(self, replicas: int) -> None:
-        """Begin to add or drain groups. `status` shows how far that has come."""
-        self._cluster.scale(replicas)
+    def scale(self, replicas: int, model: str | None = None) -> None:
+        """Begin to add or drain a model's groups. `status` shows how far that has come."""
+        self._cluster.scale(replicas, model)
+
+    def deploy(
+        self, model: str | os.PathLike[str] = "", *, reset: bool = False, **options: Any
+    ) -> dict[str, Any]:
+        """Add a model, or roll a name over to new weights or options, as `lockstep deploy` does.
+
+        Returns its entry in `status` once it serves, or raises `DeployError` after a rollback.
+        """
+        return self._cluster.deploy(portable({"model": model, **options}), reset)
+
+    def undeploy(self, name: str) -> None:
+        """Remove a model, and return once its requests have ended and its groups have gone."""
+        self._cluster.undeploy(name)
 
     def wait(self, timeout_s: float | None = None) -> bool:
         """Block until the cluster ends, and raise if it failed. False if the time ran out."""

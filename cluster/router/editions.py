@@ -5,6 +5,7 @@ from collections import deque
 from dataclasses import dataclass, replace
 
 from lockstep.cluster.router.backend import FailureSink, RouterBackend
+from lockstep.cluster.router.decisions.register import Register
 from lockstep.cluster.router.gate import Gate
 from lockstep.cluster.router.pacing import Pacer
 from lockstep.cluster.stats.ledger import Ledger
@@ -35,6 +36,7 @@ class TokenSide:
 
     def __init__(self, secret: str, incarnation: int, on_fenced: FailureSink) -> None:
         self.editions: dict[int, RoutedEdition] = {}
+        self.register = Register()
         self._secret = secret
         self._incarnation = incarnation
         self._on_fenced = on_fenced
@@ -52,8 +54,8 @@ class TokenSide:
     def add(self, number: int, config: ClusterConfig, bundle: ModelBundle) -> RoutedEdition:
         ledger = self.ledger_of(config.model_name)
         backend = self._new_backend(config, bundle, ledger, self._on_fenced)
-        edition = RoutedEdition(config, bundle, backend, ledger, Gate(backend, ledger))
-        self.editions[number] = edition
+        gate = Gate(backend, ledger, self.register)
+        self.editions[number] = edition = RoutedEdition(config, bundle, backend, ledger, gate)
         return edition
 
     def trial_backend(self, number: int, on_fenced: FailureSink) -> RouterBackend:

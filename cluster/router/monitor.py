@@ -40,6 +40,12 @@ class RouterMonitor:
     def requests_in_flight(self) -> int:
         return self._text.num_in_flight
 
+    async def in_flight_by_tenant(self) -> dict[str, int]:
+        return self._tokens.register.in_flight()
+
+    async def abort_elsewhere(self, key: str) -> bool:
+        return False
+
     async def metrics(self) -> bytes:
         totals = await self.reporter.totals()
         books, texts = self._books(), []

@@ -4,7 +4,8 @@ import asyncio
 from collections.abc import Callable
 
 from lockstep.cluster.directory import Directory, RefusalSink
-from lockstep.cluster.requests.layer import Admission, RequestLayer
+from lockstep.cluster.requests.admission import Admission
+from lockstep.cluster.requests.layer import RequestLayer
 from lockstep.protos.config import RequestConfig
 from lockstep.protos.model import ModelBundle
 from lockstep.protos.requests import RequestObserver

@@ -1,22 +1,32 @@
-"""`lockstep status`, `scale` and `stop`: a running cluster, by its HTTP door or through Ray."""
+"""The commands that show and change a running cluster, by its HTTP door or through Ray."""
 
 import argparse
 import http.client
 import json
+import logging
 import os
 import ssl
 import sys
 import time
 import urllib.error
 import urllib.request
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, NoReturn
 
-from lockstep.options.args import Port, api_key_or_default
+from lockstep.cli.status import status_table
+from lockstep.options.args import Port, ServerArgs, api_key_or_default
+from lockstep.options.flags import MAIN_OPTIONS, add_flags, flags_of
 from lockstep.options.kinds import convert
 from lockstep.protos.config import DeploymentConfig, DoorConfig
 from lockstep.protos.errors import ConfigError, LockstepError, UnavailableError
 
+logger = logging.getLogger(__name__)
+
+# These say how to reach the cluster, although `lockstep serve` has options of the same names.
+_CONNECTION = ("host", "port", "api_key", "admin_key", "ssl_ca_certs", "address", "name")
+_CALL_TIMEOUT_S = 30.0
+_CHANGE_TIMEOUT_S = 86_400.0  # a deploy may download for hours, and each of its steps has a limit
 _STOP_MARGIN_S = 60  # past the time that the cluster gives its requests
 _CLEAR_SCREEN = "\x1b[H\x1b[J"
 
@@ -50,8 +60,14 @@ class _Door:
         text: str = self._call("/metrics", parse=bytes.decode)
         return text
 
-    def scale(self, replicas: int) -> None:
-        self._call("/scale", {"replicas": replicas})
+    def scale(self, replicas: int, model: str | None = None) -> None:
+        self._call("/scale", {"replicas": replicas} | ({"model": model} if model else {}))
+
+    def deploy(self, options: Mapping[str, Any], reset: bool) -> Any:
+        return self._change("/deploy", {"options": options, "reset": reset})
+
+    def undeploy(self, model: str) -> None:
+        self._change("/undeploy", {"model": model})
 
     def stop(self) -> None:
         limit_s = self.status().get("shutdown_timeout_s", 0) + _STOP_MARGIN_S
@@ -67,13 +83,25 @@ class _Door:
             time.sleep(0.2)
         raise LockstepError(f"the cluster at {self._url} still runs after {limit_s:g} s")
 
+    def _change(self, route: str, body: object) -> Any:
+        self._call("/version")  # so that a wrong address is not waited on for a day
+        try:
+            return self._call(route, body, timeout_s=_CHANGE_TIMEOUT_S)
+        except UnavailableError as error:
+            advice = "The change goes on if the cluster still runs: see `lockstep status`."
+            raise UnavailableError(f"{error}. {advice}") from None
+
     def _call(
-        self, route: str, body: object = None, parse: Callable[[bytes], Any] = json.loads
+        self,
+        route: str,
+        body: object = None,
+        parse: Callable[[bytes], Any] = json.loads,
+        timeout_s: float = _CALL_TIMEOUT_S,
     ) -> Any:
         data = None if body is None else json.dumps(body).encode()
         request = urllib.request.Request(self._url + route, data, self._headers)
         try:
-            with self._opener.open(request, timeout=30) as response:
+            with self._opener.open(request, timeout=timeout_s) as response:
                 return parse(response.read() or b"null")
         except urllib.error.HTTPError as error:
             try:
@@ -102,17 +130,74 @@ def add_commands(commands: Any) -> None:
     status_parser.set_defaults(run=status)
     scale_parser = commands.add_parser("scale", help="change a running cluster's number of groups")
     scale_parser.add_argument("replicas", type=int, metavar="N", help="the number of groups")
-    scale_parser.set_defaults(run=lambda args: _cluster(args).scale(args.replicas))
+    scale_parser.add_argument(
+        "--served-model-name", metavar="NAME", help="whose groups, if it serves several models"
+    )
+    scale_parser.set_defaults(
+        run=lambda args: _cluster(args).scale(args.replicas, args.served_model_name)
+    )
+    _add_deploy(commands)
+    undeploy_parser = commands.add_parser("undeploy", help="remove a model from a running cluster")
+    undeploy_parser.add_argument("served", metavar="NAME", help="the name that it is served under")
+    undeploy_parser.set_defaults(run=lambda args: _cluster(args).undeploy(args.served))
     stop_parser = commands.add_parser("stop", help="finish the requests in flight, then stop")
     stop_parser.set_defaults(run=lambda args: _cluster(args).stop())
-    for parser in (status_parser, scale_parser, stop_parser):
+    for parser in (status_parser, scale_parser, undeploy_parser, stop_parser):
         parser.add_argument("--host", help=f"the server's address (default: {DoorConfig.host})")
         parser.add_argument("--port", type=int, help=f"its HTTP port (default: {DoorConfig.port})")
         parser.add_argument("--url", help="instead of those two, such as https://HOST:PORT")
         parser.add_argument("--api-key", metavar="KEY", help="else LOCKSTEP_API_KEY")
+        parser.add_argument("--admin-key", metavar="KEY", help="else LOCKSTEP_ADMIN_KEY")
         parser.add_argument("--ssl-ca-certs", metavar="FILE", help="who signed its certificate")
         parser.add_argument("--address", help="find it through this Ray instead; else RAY_ADDRESS")
         parser.add_argument("--name", help="its name on that Ray")
+
+
+def _add_deploy(commands: Any) -> None:
+    parser = commands.add_parser(
+        "deploy",
+        help="add a model to a running cluster, or roll one over to new weights or options",
+        description="Add a model, or roll its name over, and return when it serves. A name keeps "
+        "the options that are not given. --host, --port, --url, --address and --name find the "
+        "cluster, as they do for `lockstep scale`.",
+        usage="lockstep deploy [MODEL] --served-model-name NAME [options]",
+    )
+    parser.add_argument("model_tag", nargs="?", metavar="MODEL", help="the same as --model")
+    parser.add_argument("--reset", action="store_true", help="keep none of the name's options")
+    parser.add_argument("--url", help="instead of --host and --port, such as https://HOST:PORT")
+    shown = {*MAIN_OPTIONS, *_CONNECTION, "served_model_name", "min_replicas", "max_replicas"}
+    add_flags(parser, ServerArgs, shown)
+    parser.set_defaults(run=deploy)
+
+
+def deploy(args: argparse.Namespace) -> None:
+    from lockstep.options.models import portable
+
+    flags = flags_of(args, ServerArgs)
+    where = argparse.Namespace(url=args.url, **{x: flags.pop(x, None) for x in _CONNECTION})
+    if args.model_tag is not None and flags.setdefault("model", args.model_tag) != args.model_tag:
+        raise ConfigError(f"two models are named: {args.model_tag} and {flags['model']}")
+    from_file = _in_file(Path(args.config), flags) if "config" in args else {}
+    options = portable(from_file | flags)
+    if not options.get("served_model_name"):
+        raise ConfigError("give MODEL, before any flag that takes a list, or --served-model-name")
+    model = _cluster(where).deploy(options, args.reset)
+    print(f"{model['name']}: edition {model['edition']}, fingerprint {model['fingerprint']}")
+
+
+def _in_file(path: Path, flags: dict[str, Any]) -> dict[str, Any]:
+    """A config file's options for a model. Of several, `--served-model-name` picks the entry."""
+    from lockstep.options.config_file import read_config
+    from lockstep.options.models import CLUSTER_WIDE, name_in
+
+    options = read_config(path, ServerArgs)
+    entries = {name_in(entry): entry for entry in options.pop("models", ())}
+    if wide := sorted(options.keys() & CLUSTER_WIDE):
+        logger.info("%s: a deploy changes none of %s", path, ", ".join(wide))
+    if entries and name_in(flags) not in entries:
+        raise ConfigError(f"{path} has models: give --served-model-name {' or '.join(entries)}")
+    shared = {name: value for name, value in options.items() if name not in wide}
+    return shared | entries.get(name_in(flags), {})
 
 
 def status(args: argparse.Namespace) -> None:
@@ -147,28 +232,6 @@ def _watch(door: _Door, interval_s: float, as_json: bool) -> NoReturn:
         time.sleep(interval_s)
 
 
-def status_table(report: dict[str, Any]) -> str:
-    """The groups of a `/status` report, one to a line."""
-    # A group that is not ready has no fingerprint, nor has one of an earlier release.
-    fingerprints = [group.get("fingerprint") or "-" for group in report["groups"]]
-    title = "FINGERPRINT".ljust(max(map(len, fingerprints), default=0))
-    lines = [
-        f"router pid {report['router']['pid']}, stats pid {report['stats']['pid']}",
-        f"{'GROUP':<6} {'STATE':<10} {'RUNNING':>7} {'WAITING':>7}  {title}  RANKS",
-    ]
-    if report.get("http_url"):  # null during the first start
-        lines.insert(0, f"HTTP {report['http_url']}, gRPC {report['grpc_address']}")
-    for group, fingerprint in zip(report["groups"], fingerprints, strict=True):
-        ranks = ", ".join(f"pid {rank['pid']} on {rank['node']}" for rank in group["ranks"])
-        lines.append(
-            f"{group['id']:<6} {group['state']:<10} {group['running']:>7} {group['waiting']:>7}"
-            f"  {fingerprint:<{len(title)}}  {ranks}"
-        )
-        if group.get("last_error"):
-            lines.append(f"       last error: {group['last_error']!r}")
-    return "\n".join(lines)
-
-
 def _cluster(args: argparse.Namespace) -> Any:
     by_door = args.url or args.host or args.port is not None
     if (by_door and (args.address or args.name)) or (args.url and (args.host or args.port)):
@@ -188,4 +251,6 @@ def host_and_port(host: str, port: int) -> str:
 
 
 def _door(url: str, args: argparse.Namespace) -> _Door:
-    return _Door(url, api_key_or_default(args.api_key), args.ssl_ca_certs)
+    """A key that was typed counts before the environment's, and an admin key before the other."""
+    given = args.admin_key or args.api_key or os.environ.get("LOCKSTEP_ADMIN_KEY")
+    return _Door(url, api_key_or_default(given), args.ssl_ca_certs)

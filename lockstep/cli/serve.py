@@ -29,16 +29,15 @@ def serve(namespace: argparse.Namespace) -> None:
             raise ConfigError(f"two models are named: {namespace.model_tag} and {namespace.model}")
         options["model"] = namespace.model_tag
     args = ServerArgs(**options)
-    if not args.model:
+    if not (args.model or args.models):
         raise ConfigError(
             "model is required: a name on the Hugging Face hub, or a folder. Put it before any "
             "flag that takes a list"
         )
     server = Server(**options)
     try:
-        logger.info(
-            "Serving %s: HTTP %s, gRPC %s", args.model, server.http_url, server.grpc_address
-        )
+        served = args.model or ", ".join(model["name"] for model in server.status()["models"])
+        logger.info("Serving %s: HTTP %s, gRPC %s", served, server.http_url, server.grpc_address)
         if not args.detach:
             server.wait()
             logger.info("Stopped on request")

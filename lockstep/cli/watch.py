@@ -85,8 +85,9 @@ def _parse(text: str) -> tuple[dict[str, float], Counter[Any]]:
     for family in text_string_to_metric_families(text):
         for sample in family.samples:
             name = sample.name.partition(":")[2]  # whatever `--metrics-prefix` is
-            if family.type == "gauge":
-                gauges[name] = sample.value
+            if family.type == "gauge":  # the sum over the models, but the fullest one's cache
+                join = max if name == _GAUGES["kv_cache_usage"] else sum
+                gauges[name] = join((gauges.get(name, 0.0), sample.value))
             else:
                 bound = sample.labels.get("le")
                 totals[name, bound and float(bound)] += sample.value  # type: ignore[assignment]

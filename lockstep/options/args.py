@@ -23,6 +23,7 @@ T = TypeVar("T")
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Ranks = Annotated[int, Meta(ge=1, le=1024)]
 Groups = Annotated[int, Meta(ge=1, le=256)]
+GroupsOrNone = Annotated[int, Meta(ge=0, le=256)]
 Port = Annotated[int, Meta(ge=0, le=65535)]
 Seconds = Annotated[float, Meta(gt=0, le=86_400)]
 DTypeName = Literal["auto", "float32", "float", "bfloat16", "float16", "half"]
@@ -56,7 +57,7 @@ class EngineArgs:
 
     tensor_parallel_size: Ranks = option(1, "processes (ranks) that divide each layer", "-tp")
     pipeline_parallel_size: Ranks = option(1, "stages that divide the layers", "-pp")
-    replicas: Groups = option(1, "groups, each with a copy of the model", "-dp")
+    replicas: GroupsOrNone = option(1, "groups, each with a copy of the model", "-dp")
     address: str | None = option(None, "a running Ray; else RAY_ADDRESS, else a local one")
     placement_timeout_s: Annotated[float, Meta(ge=1, le=365 * 86_400)] = option(
         config.DeploymentConfig.placement_timeout_s, "how long a group waits for Ray's resources"
@@ -148,6 +149,7 @@ class EngineArgs:
         known = option_types(type(self))
         options, self._hints = vllm_args.translate({"model": model, **options}, known)
         self._given = frozenset(options)
+        self._defaulted = frozenset(name for name, value in options.items() if value is None)
         for name, value in options.items():
             if name not in known:
                 close = difflib.get_close_matches(name, [*known, *vllm_args.NAMES], n=1)
@@ -214,8 +216,20 @@ class ServerArgs(EngineArgs):
     )
     detach: bool = option(False, "leave the server running on the Ray at --address")
     dashboard_port: Port | None = option(None, "start the local Ray's dashboard on this port")
-    min_replicas: Groups | None = option(None, "scale down no further than this")
+    models: list[dict[str, Any]] | None = option(
+        None, "several models in place of MODEL, as a JSON list of their options"
+    )
+    min_replicas: GroupsOrNone | None = option(
+        None, "scale down no further than this; with 0, an idle model has no group"
+    )
     max_replicas: Groups | None = option(None, "scale up under load, as far as this")
+    idle_timeout_s: Seconds = option(
+        config.DeploymentConfig.idle_timeout_s, "with --min-replicas 0, how long counts as idle"
+    )
+    drain_timeout_s: Seconds = option(
+        config.DeploymentConfig.drain_timeout_s,
+        "how long running requests get when their model is replaced or undeployed",
+    )
     shutdown_timeout_s: Annotated[float, Meta(ge=0, le=86_400)] = option(
         config.DeploymentConfig.shutdown_timeout_s, "how long running requests get at a stop"
     )
@@ -258,6 +272,12 @@ def validate(args: EngineArgs) -> None:
 def hints_in(args: EngineArgs) -> list[str]:
     """A line for the log on each of vLLM's hints that was given."""
     return list(args._hints)
+
+
+def given_in(args: EngineArgs) -> dict[str, Any]:
+    """The options that the caller gave, checked and under their own names."""
+    given = {name: vars(args).get(name) for name in args._given - args._defaulted}
+    return {name: value for name, value in given.items() if value or name != "model"}
 
 
 def was_set(args: EngineArgs, name: str) -> bool:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -49,9 +50,38 @@ _Loader.yaml_constructors = _Loader.yaml_constructors | {
 
 def read_config(path: Path, cls: type[Any]) -> dict[str, Any]:
     """The options in a file, whose keys take dashes or underscores."""
-    entries = _entries(path)
+    root = parse_yaml(path, "config")
+    if root is None or _is_null(root):
+        return {}
+    entries = _entries(path, root, str(path))
     if "version" in entries:  # first, since a later format has keys that this one lacks
         _check_version(*entries.pop("version"))
+    listed = entries.pop("models", None) if "models" in option_types(cls) else None
+    options = _options(entries, cls, lambda option: cls(**option))
+    if listed is not None and not _is_null(listed[1]):
+        options["models"] = _models(path, *listed, cls)
+    return options
+
+
+def _models(path: Path, where: str, node: yaml.Node, cls: type[Any]) -> list[dict[str, Any]]:
+    from lockstep.options.models import model_options
+
+    if not (isinstance(node, yaml.SequenceNode) and node.value):
+        raise ConfigError(f"{where}: models is a list, whose entries begin `- model: NAME`")
+    models = []
+    for entry in node.value:
+        where = f"{path}, line {entry.start_mark.line + 1}"
+        models.append(_options(_entries(path, entry, where), cls, model_options))
+        if not models[-1].get("model"):
+            raise ConfigError(f"{where}: this entry of models has no `model`")
+    return models
+
+
+def _options(
+    entries: dict[str, tuple[str, yaml.Node]],
+    cls: type[Any],
+    check: Callable[[dict[str, Any]], object],
+) -> dict[str, Any]:
     options: dict[str, Any] = {}
     for name, (where, node) in entries.items():
         try:
@@ -61,21 +91,18 @@ def read_config(path: Path, cls: type[Any]) -> dict[str, Any]:
         except (ValueError, LookupError, RecursionError) as error:  # such as `!!bool maybe`
             raise ConfigError(f"{where}: {name} cannot be read: {error!s:.200}") from None
         try:
-            cls(**{name: options[name]})
+            check({name: options[name]})
         except ConfigError as error:
             raise ConfigError(f"{where}: {error}") from None
     return options
 
 
-def _entries(path: Path) -> dict[str, tuple[str, yaml.Node]]:
+def _entries(path: Path, mapping: yaml.Node, where: str) -> dict[str, tuple[str, yaml.Node]]:
     """Each key's place in the file, and its value."""
-    root = _parse(path)
-    if root is None or _is_null(root):
-        return {}
-    if not isinstance(root, yaml.MappingNode):
-        raise ConfigError(f"{path}: expected lines of `option: value`")
+    if not isinstance(mapping, yaml.MappingNode):
+        raise ConfigError(f"{where}: expected lines of `option: value`")
     entries: dict[str, tuple[str, yaml.Node]] = {}
-    for key, node in root.value:
+    for key, node in mapping.value:
         where = f"{path}, line {key.start_mark.line + 1}"
         if not isinstance(key, yaml.ScalarNode):
             raise ConfigError(f"{where}: expected `option: value`")
@@ -87,8 +114,9 @@ def _entries(path: Path) -> dict[str, tuple[str, yaml.Node]]:
     return entries
 
 
-def _parse(path: Path) -> yaml.Node | None:
-    text = read_text(path, "config")
+def parse_yaml(path: Path, option: str) -> yaml.Node | None:
+    """The bounded document in the file that this option names."""
+    text = read_text(path, option)
     try:
         loader = _Loader(text)
     except yaml.reader.ReaderError as error:

@@ -64,6 +64,8 @@ def cluster_config(args: EngineArgs, *, log_hints: bool = True) -> config.Cluste
     validate(args)
     if not args.model:
         raise ConfigError("model is required: a name on the Hugging Face hub, or a folder")
+    if not args.replicas and getattr(args, "min_replicas", None) != 0:
+        raise ConfigError("replicas=0 is for a server's model that also has min_replicas=0")
     device, lora = _device(args), _lora(args)
     _check_audits(args, device)
     for hint in _hints(args, device, lora) if log_hints else ():
@@ -149,6 +151,9 @@ def _hints(args: EngineArgs, device: config.Device, lora: config.LoraConfig | No
     is_native_cpu = device == "cpu" and args.kernel_backend != "reference"
     if args.pack_weights and was_set(args, "pack_weights") and not is_native_cpu:
         hints.append("pack_weights has no effect: only the native CPU kernels pack weights")
+    if isinstance(args, ServerArgs) and args.min_replicas != 0:
+        is_set = args.idle_timeout_s != config.DeploymentConfig.idle_timeout_s
+        hints += ["idle_timeout_s has no effect without min_replicas=0"] * is_set
     room = config.LoraConfig(args.max_loras, args.max_lora_rank)
     if lora is None and room != config.LoraConfig():
         hints.append("max_loras and max_lora_rank have no effect without enable_lora")

@@ -14,7 +14,7 @@ import uvloop
 from lockstep.cluster.directory import Directory
 from lockstep.cluster.doors.serve import open_doors
 from lockstep.protos.config import DoorConfig
-from lockstep.protos.errors import InvalidRequestError
+from lockstep.protos.errors import DeployError, InvalidRequestError
 
 PATIENCE_S = 120
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -27,6 +27,7 @@ class FakeMonitor:
         self._layer = layer
         self.is_serving = True
         self.replicas = 1
+        self.changes = []
         self.stopping = False
 
     def serving(self):
@@ -47,10 +48,19 @@ class FakeMonitor:
     async def status(self):
         return {"router": {"pid": 1}, "groups": []}
 
-    async def scale(self, replicas):
+    async def deploy(self, options, reset):
+        if options.get("model") == "broken":
+            raise DeployError("edition 2 of 'm' was rolled back: no weights")
+        self.changes.append((options, reset))
+        return {"name": "m", "edition": 2}
+
+    async def undeploy(self, model):
+        self.changes.append(model)
+
+    async def scale(self, replicas, model=None):
         if replicas > 4:
             raise InvalidRequestError("replicas must be at most 4", "replicas")
-        self.replicas = replicas
+        self.replicas, self.scaled_model = replicas, model
 
     async def shutdown(self):
         self.stopping = True

@@ -1,5 +1,7 @@
 """The routes that watch and steer the cluster."""
 
+from typing import Any
+
 from aiohttp import web
 
 from lockstep.cluster.apis.core.errors import HttpError
@@ -17,10 +19,24 @@ class ScaleBody(Strict):
     """POST /scale."""
 
     replicas: Count
+    model: str | None = None
+
+
+class DeployBody(Strict):
+    """POST /deploy."""
+
+    options: dict[str, Any]  # a model's, as an entry of the config file's `models` has them
+    reset: bool = False
+
+
+class UndeployBody(Strict):
+    """POST /undeploy."""
+
+    model: str
 
 
 class ControlRoutes:
-    """/health, /load, /metrics, /status, /version, /scale and /shutdown."""
+    """/health, /load, /metrics, /status and /version, and the routes that change the cluster."""
 
     def __init__(self, desk: Desk, monitor: Monitor) -> None:
         self._desk = desk
@@ -52,8 +68,21 @@ class ControlRoutes:
         """Ask for a number of groups."""
         _refuse_web_pages(request)
         body = await read_body(request, lambda fields: convert(fields, ScaleBody))
-        await self._monitor.scale(body.replicas)
+        await self._monitor.scale(body.replicas, body.model)
         return json_response({"replicas": body.replicas})
+
+    async def deploy(self, request: web.Request) -> web.Response:
+        """Add a model or roll its name over, and answer when that is done."""
+        _refuse_web_pages(request)
+        body = await read_body(request, lambda fields: convert(fields, DeployBody))
+        return json_response(await self._monitor.deploy(body.options, body.reset))
+
+    async def undeploy(self, request: web.Request) -> web.Response:
+        """Remove a model, and answer when it has gone."""
+        _refuse_web_pages(request)
+        body = await read_body(request, lambda fields: convert(fields, UndeployBody))
+        await self._monitor.undeploy(body.model)
+        return json_response({"undeployed": body.model})
 
     async def shutdown(self, request: web.Request) -> web.Response:
         """Ask the cluster to drain and stop."""

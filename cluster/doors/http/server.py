@@ -161,6 +161,8 @@ def _routes(
         web.get("/status", control.status),
         web.get("/version", control.version),
         web.post("/scale", control.scale),
+        web.post("/deploy", control.deploy),
+        web.post("/undeploy", control.undeploy),
         web.post("/shutdown", control.shutdown),
     ]
 

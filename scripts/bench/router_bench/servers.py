@@ -121,9 +121,10 @@ class _NoSupervisor:
 
 
 async def _route(tell, bundle, config, infos):
-    router = RouterActor(bundle, config, _SECRET, 1, _NoSupervisor)
+    router = RouterActor(config, _SECRET, 1, _NoSupervisor)
+    await router.add_edition(1, config, bundle)
+    await router.set_roster(roster_of(1, (config.model_name,), infos))
     address = await router.start()
-    await router.set_groups(1, infos)
     await router.wait_serving(60)
     tell({"http": address.http_port, "grpc": address.grpc_port})
     await asyncio.Event().wait()

@@ -13,7 +13,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 )
 
 from lockstep import Client, EngineArgs, SamplingParams
-from lockstep.cli.control import status_table
+from lockstep.cli.status import status_table
 from lockstep.options.configure import cluster_config
 from lockstep.protos.requests import ChatPrompt
 from lockstep.workers.loading.resolve import resolve_bundle

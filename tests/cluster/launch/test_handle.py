@@ -35,7 +35,7 @@ def hung_drivers(monkeypatch, tmp_path):
 def test_a_start_ends_when_its_driver_is_silent(hung_drivers, monkeypatch):
     monkeypatch.setattr(handle, "DRIVER_SILENCE_S", 0.05)
     cluster = handle.ClusterHandle(ORDER)
-    cluster.call("set_bundle", bytes(2**24))  # more than the socket holds
+    cluster.call("set_bundle", 0, bytes(2**24))  # more than the socket holds
     with pytest.raises(StartupError, match=r"silent for 0\.05 s: it was stopped, or it hung"):
         cluster.ready.result(PATIENCE_S)
     assert hung_drivers[0].poll() is not None

@@ -8,7 +8,6 @@ import subprocess
 import sys
 import time
 import weakref
-from dataclasses import replace
 from itertools import count
 
 import aiohttp
@@ -31,7 +30,7 @@ from lockstep.protos.requests import Request
 from lockstep.protos.sampling import SamplingParams
 from lockstep.protos.sequences import Submission, TokenSampling
 from tests.support.backends import scripted_bundle
-from tests.support.cluster.actors import LocalHandle, RecordingSupervisor, eventually
+from tests.support.cluster.actors import LocalHandle, RecordingSupervisor, eventually, roster_of
 from tests.support.cluster.scrapes import samples
 from tests.support.engine.fake_engine import expected_output
 from tests.support.engine.group_process import CRASH, GROUP_FINGERPRINT, HANG, SECRET, GroupProcess
@@ -43,7 +42,7 @@ class Supervisor(RecordingSupervisor):
     async def status(self):
         return {"groups": [{"id": "g0"}]}
 
-    async def scale(self, replicas):
+    async def scale(self, replicas, model):
         raise InvalidRequestError("too many", "replicas")
 
 
@@ -64,10 +63,12 @@ class Rig:
         handle = LocalHandle(self.supervisor)
         bundle = scripted_bundle(max_model_len=4096)
         bundle.adapters.update((name, Adapter(name, None, name)) for name in adapters)
-        self.router = RouterActor(bundle, config, SECRET, next(self._numbers), handle)
+        self.router = RouterActor(config, SECRET, next(self._numbers), handle)
         self.routers.append(self.router)
+        self._names = ("scripted", *adapters)
+        await self.router.add_edition(1, config, bundle)
         self.address = await self.router.start()
-        stats = StatsActor(config.stats, "scripted", 1, self.supervisor.checkpoint, handle)
+        stats = StatsActor(config.stats, 1, self.supervisor.checkpoint, handle)
         await self.router.set_stats(LocalHandle(stats))
         await self.publish()
         assert await self.router.wait_serving(60)
@@ -75,7 +76,11 @@ class Rig:
 
     async def publish(self, draining=()):
         infos = [p.info(slot, draining=slot in draining) for slot, p in enumerate(self.processes)]
-        await self.router.set_groups(next(self._numbers), infos)
+        roster = roster_of(next(self._numbers), self._names, infos, GROUP_FINGERPRINT)
+        await self.router.set_roster(roster)
+
+    async def view(self):
+        return (await self.router.view()).editions[1]
 
     async def open(self, name, prompt_ids=(5, 6), max_tokens=300):
         """A reply that has begun. Await it for the number of its tokens, which it checks."""
@@ -94,7 +99,7 @@ class Rig:
         return asyncio.ensure_future(read())
 
     async def until_running(self, sequences):
-        while sum(group.load.running for group in (await self.router.view()).groups) != sequences:
+        while sum(group.load.running for group in (await self.view()).groups) != sequences:
             await asyncio.sleep(0.005)
 
     async def call(self, path, body=None):
@@ -146,7 +151,7 @@ async def test_refusals_are_counted_and_the_view_shows_the_load(rig):
     with pytest.raises(QueueFullError):
         await rig.open(11)
     await rig.until_running(8)
-    found, view = await rig.get("/metrics"), await rig.router.view()
+    found, view = await rig.get("/metrics"), await rig.view()
     assert (found["num_requests_running"], found["num_requests_waiting"]) == (8, 3)
     assert (
         found["request_refused_total/queue_full"] == found["request_refused_total/duplicate"] == 1
@@ -217,7 +222,7 @@ async def test_a_draining_group_hands_over_its_streams(rig):
     replies = await asyncio.gather(*map(rig.open, range(6)))
     await rig.until_running(6)
     await rig.publish(draining=[0])
-    assert (await rig.router.view()).groups[0].assigned == 0
+    assert (await rig.view()).groups[0].assigned == 0
     rig.processes[0].process.kill()
     rig.processes[1].hurry()
     await asyncio.gather(*replies)
@@ -233,7 +238,7 @@ async def test_a_draining_router_finishes_its_replies_and_takes_no_more(rig):
         await rig.open(1)
     rig.processes[0].hurry()
     await asyncio.gather(reply, draining)
-    assert b'"generation_tokens": 300' in rig.supervisor.checkpoint
+    assert b'"generation_tokens": 300' in rig.supervisor.checkpoint["scripted"]
 
 
 async def test_a_new_router_adopts_the_group_which_drops_the_orphans(rig):
@@ -244,7 +249,7 @@ async def test_a_new_router_adopts_the_group_which_drops_the_orphans(rig):
     await rig.start(groups=0)
     rig.processes[0].hurry()
     await asyncio.gather(*[await rig.open(i, max_tokens=20) for i in range(10, 14)])
-    assert (await rig.router.view()).groups[0].load.running == 0
+    assert (await rig.view()).groups[0].load.running == 0
     errors = await asyncio.gather(*orphans, return_exceptions=True)
     assert {type(error) for error in errors} == {UnavailableError}
     after = await rig.get("/metrics")
@@ -266,20 +271,3 @@ def test_the_router_and_stats_processes_import_no_model_library():
         "print(sorted({'torch', 'transformers'} & set(sys.modules)))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
-
-
-async def test_groups_on_different_cards_serve_under_a_fingerprint_that_says_so(rig, caplog):
-    async def serve_on(*fingerprints):
-        infos = [p.info(slot) for slot, p in enumerate(rig.processes)]
-        infos = [replace(i, fingerprint=f) for i, f in zip(infos, fingerprints, strict=False)]
-        await rig.router.set_groups(next(rig._numbers), infos)
-        request = Request("a", [5, 6], SamplingParams(max_tokens=2))
-        return [delta.system_fingerprint async for delta in await rig.clients[0].start(request)][-1]
-
-    await rig.start(groups=2)
-    assert await serve_on(GROUP_FINGERPRINT, GROUP_FINGERPRINT) == GROUP_FINGERPRINT
-    assert "different fingerprints" not in caplog.text
-    mixed = await serve_on(GROUP_FINGERPRINT, "fp_other")
-    assert mixed.endswith("_varies") and "different fingerprints" in caplog.text
-    assert await serve_on(GROUP_FINGERPRINT) == mixed  # a running reply may hold the other's tokens
-    assert (await rig.get("/v1/models"))["data"][0]["fingerprint"] == mixed

@@ -83,6 +83,7 @@ AROUND_THE_MODEL = {
     *("max_queued_requests", "max_queued_tokens", "routing_policy"),
     *("heartbeat_timeout_s", "step_timeout_s", "failover_timeout_s"),
     *("audit_fraction", "placement_timeout_s"),
+    *("models", "idle_timeout_s", "drain_timeout_s"),
 }
 
 

@@ -3,6 +3,8 @@
 import asyncio
 from types import SimpleNamespace
 
+from lockstep.cluster.views import EditionGroups, Lineup, Listing, Roster
+
 
 class LocalHandle:
     """`handle.method.remote(...)` starts the call and returns an awaitable."""
@@ -30,6 +32,12 @@ class RecordingSupervisor:
         if incarnation == self.stats_incarnation:
             self.checkpoint = checkpoint
         return incarnation == self.stats_incarnation
+
+
+def roster_of(serial, names, groups, fingerprint=""):
+    """What the supervisor tells a router whose one model is edition 1."""
+    lineup = Lineup(serial, (Listing(tuple(names), 1),))
+    return Roster(lineup, {1: EditionGroups(tuple(groups), fingerprint)})
 
 
 async def eventually(condition):

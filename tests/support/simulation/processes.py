@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import count
 
 from lockstep.cluster.router.decisions.core import IDS_PER_INCARNATION, TICK_S, Router, heartbeat_s
-from lockstep.cluster.router.monitor import gauges_of
+from lockstep.cluster.router.editions import gauges_of
 from lockstep.cluster.stats.aggregator import Aggregator
 from lockstep.cluster.stats.ledger import Ledger
 from lockstep.cluster.views import GroupInfo
