@@ -1,4 +1,4 @@
-"""The stats actor: the aggregators, their checkpoints and the log line, away from the token path."""
+"""The stats actor: the aggregators, their checkpoints and the log line, off the token path."""
 
 import asyncio
 import logging

@@ -20,9 +20,9 @@ from lockstep.cluster.supervision.actors import (
 from lockstep.cluster.supervision.events import EventLog
 from lockstep.cluster.supervision.hub import HubSettings
 from lockstep.cluster.supervision.messages import Ended, Event, LogLine, Ready
-from lockstep.cluster.supervision.recipes import Options, Recipes
 from lockstep.cluster.supervision.models.registry import Models
 from lockstep.cluster.supervision.processes import raise_file_limit
+from lockstep.cluster.supervision.recipes import Options, Recipes
 from lockstep.cluster.supervision.services import RouterService, StatsService
 from lockstep.cluster.supervision.site import Site
 from lockstep.cluster.views import AuditView

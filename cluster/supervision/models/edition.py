@@ -13,10 +13,10 @@ import ray
 from lockstep.cluster.supervision.actors import all_of
 from lockstep.cluster.supervision.fleet import Fleet
 from lockstep.cluster.supervision.models.idling import Idler
-from lockstep.cluster.supervision.recipes import Options
 from lockstep.cluster.supervision.placement.placer import Placer
 from lockstep.cluster.supervision.placement.resources import RankDemand
 from lockstep.cluster.supervision.ranks import Deployment
+from lockstep.cluster.supervision.recipes import Options
 from lockstep.cluster.supervision.scaling import Autoscaler, ReplicaRange
 from lockstep.cluster.supervision.services import RouterService
 from lockstep.cluster.supervision.site import Site
@@ -122,7 +122,7 @@ class Edition:
             await all_of(*(self.fleets[role].start(n) for role, (_, n) in self._roles.items()))
 
     def keep_helpers(self, wanted: bool) -> None:
-        """Start or stop the groups of the other roles. If they lack room, the model does without."""
+        """Start or stop the other roles' groups. If they lack room, the model does without."""
         for role, (_, count) in self._roles.items():
             if role != MAIN_ROLE and self.fleets[role].replicas != count * wanted:
                 with contextlib.suppress(StartupError):

@@ -10,6 +10,7 @@ import ray
 
 from lockstep.cluster.supervision.actors import all_of, answer, launched, spawn, this_node
 from lockstep.cluster.supervision.models.edition import Edition
+from lockstep.cluster.supervision.models.served import ServedModel
 from lockstep.cluster.supervision.recipes import (
     MAX_MODELS,
     Options,
@@ -19,7 +20,6 @@ from lockstep.cluster.supervision.recipes import (
     joining,
     names_of,
 )
-from lockstep.cluster.supervision.models.served import ServedModel
 from lockstep.cluster.supervision.services import RouterService
 from lockstep.cluster.supervision.site import Site
 from lockstep.cluster.views import Lineup, Roster

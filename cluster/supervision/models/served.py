@@ -10,8 +10,8 @@ from typing import Any
 from lockstep.cluster.supervision.actors import cause_of
 from lockstep.cluster.supervision.models.edition import Edition
 from lockstep.cluster.supervision.models.idling import Demand
-from lockstep.cluster.supervision.recipes import names_of
 from lockstep.cluster.supervision.models.rollout import Aim, Rollout, Side
+from lockstep.cluster.supervision.recipes import names_of
 from lockstep.cluster.supervision.services import RouterService
 from lockstep.cluster.views import EXAM_TIMEOUT_S, Census, DirectoryView, Listing
 from lockstep.protos.errors import (
@@ -114,7 +114,9 @@ class ServedModel:
         limit_s = _pause_s(edition)
         if not await self._until(lambda: self._calls(edition) == 0, limit_s):
             self.release(before)
-            raise DeployError(f"the requests that run on {self.name!r} did not end in {limit_s:g} s")
+            raise DeployError(
+                f"the requests that run on {self.name!r} did not end in {limit_s:g} s"
+            )
         edition.is_quiet = True
 
     def release(self, to: str = "") -> None:

@@ -15,7 +15,7 @@ import uvloop
 from aiohttp import web
 
 from lockstep.cluster.router.actor import RouterActor
-from lockstep.cluster.views import GroupInfo
+from lockstep.cluster.views import EditionGroups, GroupInfo, Lineup, Listing, Roster
 from lockstep.protos import inference_pb2 as pb
 from lockstep.protos.sequences import GroupCapacity, GroupLoad, SequenceUpdate, StepReport
 from lockstep.workers.group.stream import GroupServer
@@ -123,7 +123,8 @@ class _NoSupervisor:
 async def _route(tell, bundle, config, infos):
     router = RouterActor(config, _SECRET, 1, _NoSupervisor)
     await router.add_edition(1, config, bundle)
-    await router.set_roster(roster_of(1, (config.model_name,), infos))
+    lineup = Lineup(1, (Listing((config.model_name,), 1),))
+    await router.set_roster(Roster(lineup, {1: EditionGroups(tuple(infos))}))
     address = await router.start()
     await router.wait_serving(60)
     tell({"http": address.http_port, "grpc": address.grpc_port})
