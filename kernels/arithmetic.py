@@ -27,3 +27,8 @@ def power(base: float, exponent: float) -> float:
     context = _context()
     logarithm = context.ln(Decimal.from_float(base))
     return float(context.exp(context.multiply(logarithm, Decimal.from_float(exponent))))
+
+
+def exp(x: float) -> float:
+    """The exponential, with the same bits on every host."""
+    return float(_context().exp(Decimal.from_float(x)))

@@ -8,6 +8,7 @@ from lockstep.protos.tenants import TenantSource, TenantTable
 DType = Literal["float32", "bfloat16", "float16"]
 Device = Literal["cpu", "cuda"]
 Quantization = Literal["int8", "int4"]
+Runner = Literal["auto", "generate", "pooling"]
 DraftHeadKind = Literal["mtp", "eagle3"]
 SpeculationMethod = Literal["ngram", "draft_model", DraftHeadKind]
 # These only state what a checkpoint is. vLLM's names for its Marlin kernels mean the same.
@@ -56,6 +57,8 @@ class ModelConfig:
     # "vllm" leaves out the sampling defaults of generation_config.json; overrides replace keys.
     generation_config: Literal["auto", "vllm"] = "auto"
     override_generation_config: dict[str, object] | None = None
+    runner: Runner = "auto"
+    pooler_config: dict[str, object] | None = None  # replaces what the checkpoint says
     max_pictures: int = 64  # in one prompt; with 0, a vision tower is not loaded
     mm_processor_kwargs: dict[str, object] | None = None  # replaces the image processor's settings
 

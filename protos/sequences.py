@@ -71,6 +71,17 @@ class Scoring:
 
 
 @dataclass(frozen=True, slots=True)
+class Pooling:
+    """The one task of a model that pools. Its one update has the prompt's vector or scores."""
+
+    max_tokens: ClassVar[int] = 0
+    prompt_logprobs: ClassVar[None] = None
+    option_tokens: ClassVar[int] = 0
+    first_pooled: int = 0  # the tokens before this one are left out of the pool
+    second_text: int = 0  # where the tokens of type 1 begin, if there are any
+
+
+@dataclass(frozen=True, slots=True)
 class WeightCheck:
     """The task of comparing every rank's weights with their checksums. It has an empty prompt.
 
@@ -84,7 +95,7 @@ class WeightCheck:
 
 # The scheduler and the router read only what every task has: `max_tokens`, `prompt_logprobs` and
 # `option_tokens`.
-Task = TokenSampling | Scoring | WeightCheck
+Task = TokenSampling | Scoring | Pooling | WeightCheck
 
 
 def task_for(sampling: TokenSampling) -> Task:
@@ -155,6 +166,7 @@ class SequenceUpdate:
     execute_s: float = 0.0
     # For each new token, a 32-bit checksum of it and its logprobs. A `Scoring` has one mark.
     marks: tuple[int, ...] = ()
+    pooled: bytes | None = None  # a `Pooling`'s result, as little-endian float32
 
 
 @dataclass(frozen=True, slots=True)

@@ -51,6 +51,10 @@ class EngineArgs:
     quantization: Literal[config.Quantization, config.StoredQuantization] | None = option(
         None, "int8 or int4 quantizes at load; a quantized checkpoint is detected", "-q"
     )
+    runner: config.Runner = option("auto", "to generate, or to pool; auto asks the checkpoint")
+    pooler_config: dict[str, Any] | None = option(
+        None, 'how to pool, as JSON: {"pooling_type": "CLS", "use_activation": true}'
+    )
     max_model_len: Count | None = option(None, "the longest prompt plus reply, in tokens")
     hf_overrides: dict[str, Any] | None = option(None, "keys to replace in config.json, as JSON")
     rope_scaling: dict[str, Any] | None = option(None, "replaces the model's RoPE scaling, as JSON")

@@ -67,6 +67,7 @@ HINTS = {
 }
 
 _TEXT_ONLY = "only text generation is served"
+_POOLING = ("embed", "embedding", "classify", "score")
 _SERVER_ONLY = "it is an option of `lockstep serve`"
 
 # The values that describe what Lockstep does, and what to do instead of any other.
@@ -98,8 +99,8 @@ FIXED: dict[str, tuple[tuple[object, ...], str]] = {
     "kv_cache_memory_bytes": ((), "use num_gpu_blocks_override or gpu_memory_utilization"),
     "max_num_queued_reqs": ((), "use max_queued_requests, which counts only those that wait"),
     "max_num_queued_tokens": ((), "use max_queued_tokens, which counts only those that wait"),
-    "task": (("auto", "generate"), _TEXT_ONLY),
-    "runner": (("auto", "generate"), _TEXT_ONLY),
+    "task": (("auto", "generate", *_POOLING), "use runner"),
+    "convert": (("auto", "none", *_POOLING), "use runner"),
     "limit_mm_per_prompt": (({},), _TEXT_ONLY),
     "mm_processor_kwargs": (({},), _TEXT_ONLY),
 }
@@ -142,6 +143,8 @@ def translate(given: dict[str, Any], own: Container[str]) -> tuple[dict[str, Any
             if value not in accepted:
                 shown = "" if name == "hf_token" else f"={value!r:.80}"
                 raise ConfigError(f"{name}{shown} is not supported: {advice}")
+            if name in ("task", "convert") and value in ("generate", *_POOLING):
+                options.setdefault("runner", "generate" if value == "generate" else "pooling")
         else:
             parent = "speculative_config" if name in _SPECULATIVE else "hf_overrides"
             if isinstance(keys := options.get(parent) or {}, dict):  # or else it is refused later

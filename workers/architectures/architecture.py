@@ -8,6 +8,7 @@ from lockstep.protos.errors import ConfigError
 from lockstep.workers.architectures.layer_inputs import LayerInputs
 from lockstep.workers.architectures.minifloats import MinifloatFormat
 from lockstep.workers.architectures.mixture import Mixture
+from lockstep.workers.architectures.pooling import Pooling
 from lockstep.workers.architectures.quantization import IntegerFormat
 from lockstep.workers.architectures.recurrent import LayerRecurrence
 from lockstep.workers.architectures.rope import QueryGrowth, Rope
@@ -41,6 +42,10 @@ class TensorNames:
 
     embedding: str = "embed_tokens"
     positions: str | None = None
+    token_types: str | None = None
+    # It acts on the stream itself, and a first layer that norms before its mixer then does not.
+    embedding_norm: str | None = None
+    distance_bias: str | None = None  # MPNet's table, which all layers share
     project_in: str | None = None
     project_out: str | None = None
     final_norm: str | None = "norm"
@@ -58,6 +63,7 @@ class TensorNames:
     mixer_out_norm: str | None = None
     mlp_norm: str | None = "post_attention_layernorm"
     mlp_in: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
+    gate_is_last: bool = False  # where one name holds the gate and the other half
     mlp_out: str = "mlp.down_proj"
     mlp_out_norm: str | None = None
     layer_scale: str | None = None  # a tensor of one value, which multiplies the layer's output
@@ -78,11 +84,12 @@ class LayerAttention:
     cache_of: int | None = None  # the earlier layer whose keys and values it reads, having none
     query_growth: QueryGrowth | None = None
     inputs: int | None = None  # what Q, K and V read, if it is wider than the residual stream
+    causal: bool = True  # if not, it sees a whole sequence at once and keeps no pages
 
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
-    """A decoder-only transformer."""
+    """A stack of transformer layers, which generates unless it has a `pooling`."""
 
     names: TensorNames
     vocab_size: int
@@ -101,6 +108,7 @@ class Architecture:
     tied_head: bool
     embedding_scale: float = 1.0
     position_offset: int = 0  # unused rows at the start of `names.positions`
+    token_types: int = 0  # the rows of `names.token_types`
     layer_inputs: LayerInputs | None = None
     update_scale: float = 1.0  # multiplies what a mixer or an MLP adds to the residual stream
     logit_scale: float = 1.0
@@ -109,6 +117,7 @@ class Architecture:
     norm_eps: float
     norm_offset: float = 0.0  # added to every norm's weight
     norm_weights: bool = True  # without them, the checkpoint has nothing under the norms' names
+    norm_bias: bool = True  # of a layer norm
     post_norm: bool = False  # `x = norm(x + f(x))` instead of `x = x + f(norm(x))`
 
     activation: "Activation"
@@ -116,12 +125,14 @@ class Architecture:
     qkv_bias: bool = False
     attention_out_bias: bool = False
     mlp_bias: bool = False
+    mlp_out_bias: bool = False  # on the last matrix, even without `mlp_bias`
     qkv_clip: float | None = None
     norms_span_heads: bool = False  # Q's and K's norms take all the heads together
     value_norm: bool = False  # each head of V gets a norm that has no weight
     attention_softcap: float | None = None
     logit_softcap: float | None = None
 
+    pooling: Pooling | None = None
     mixture: Mixture | None = None
     integers: IntegerFormat | None = None  # of a quantized checkpoint
     unstated_dtype: DType = "float32"  # the weights' type where config.json names none
@@ -130,6 +141,23 @@ class Architecture:
     @property
     def attention_layers(self) -> tuple[LayerAttention, ...]:
         return tuple(layer for layer in self.layers if isinstance(layer, LayerAttention))
+
+    @property
+    def is_causal(self) -> bool:
+        """An encoder is not, and has no pages."""
+        return all(layer.causal for layer in self.attention_layers)
+
+    @property
+    def takes_whole_prompts(self) -> bool:
+        """Whether all of a prompt must be in one step, so that none of it can be cached."""
+        if self.pooling is None:
+            return False
+        return not self.is_causal or self.pooling.pooler.modes != ("last",)
+
+    @property
+    def output_size(self) -> int:
+        """The values that a logit row gives."""
+        return self.pooling.pooler.width(self.hidden_size) if self.pooling else self.vocab_size
 
     @property
     def is_recurrent(self) -> bool:

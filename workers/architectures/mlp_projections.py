@@ -30,8 +30,11 @@ def dense_mlp_projections(arch: Architecture, layer: int) -> MlpProjections:
     kind = (arch.mlp_bias, names.transposed)
     openings = [Projection(at + name, size, hidden, *kind) for name in names.mlp_in]
     if arch.gated_mlp and len(openings) == 1:
-        openings = [replace(openings[0], outputs=2 * size, first=first) for first in (0, size)]
-    return MlpProjections(size, (*openings, Projection(at + names.mlp_out, hidden, size, *kind)))
+        firsts = (size, 0) if names.gate_is_last else (0, size)
+        openings = [replace(openings[0], outputs=2 * size, first=first) for first in firsts]
+    has_bias = arch.mlp_bias or arch.mlp_out_bias
+    closing = Projection(at + names.mlp_out, hidden, size, has_bias, names.transposed)
+    return MlpProjections(size, (*openings, closing))
 
 
 def _block(arch: Architecture, layer: int, stacked: bool) -> str:

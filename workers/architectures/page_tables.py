@@ -27,7 +27,11 @@ class CachePlace(NamedTuple):
 def _paged(layers: Sequence[LayerAttention | LayerRecurrence | None]) -> dict[int, LayerAttention]:
     """The layers that have pages of their own, by their index."""
     paged = {i: x for i, x in enumerate(layers) if x and not isinstance(x, LayerRecurrence)}
-    return {i: x for i, x in paged.items() if cache_owner(x) is None}
+    return {i: x for i, x in paged.items() if cache_owner(x) is None and not _is_whole(x)}
+
+
+def _is_whole(layer: object) -> bool:
+    return isinstance(layer, LayerAttention) and not layer.causal
 
 
 def cache_owner(layer: object) -> int | None:

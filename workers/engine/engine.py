@@ -5,13 +5,14 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
-from lockstep.kernels.inputs import PendingSamples, StepInputs
+from lockstep.kernels.inputs import Float32s, PendingSamples, StepInputs
 from lockstep.protos.errors import GenerationError, LockstepError
 from lockstep.protos.model import Adapter
 from lockstep.protos.sequences import (
     NOT_FINITE_MARK,
     GroupCapacity,
     GroupLoad,
+    Pooling,
     SequenceUpdate,
     StepReport,
     Submission,
@@ -31,6 +32,7 @@ from lockstep.workers.engine.step.plan import (
     pack_spans,
     span_of,
 )
+from lockstep.workers.engine.step.pooling import PooledRows, with_whole_inputs
 from lockstep.workers.engine.step.sequence import Sequence
 from lockstep.workers.engine.weight_checks import PartChecker, WeightChecks
 
@@ -46,6 +48,7 @@ class PlannedStep:
     launched_s: float = 0.0
     forwarded_s: float = 0.0
     samples: PendingSamples | None = None
+    pooled: Callable[[], Float32s] | None = None  # in place of samples
     fence: Callable[[], None] | None = None  # waits for a step that has no samples to wait for
 
 
@@ -85,6 +88,7 @@ class Engine:
         check_weights: PartChecker | None = None,
         launch: Callable[[StepInputs], None] | None = None,
         background: bool = False,
+        pools: bool = False,
         clock: Callable[[], float] = time.monotonic,
         on_close: Callable[[], None] | None = None,
     ) -> None:
@@ -99,7 +103,7 @@ class Engine:
         self._speculator = speculator
         self._load_adapter = load_adapter
         self._check_weights, self._checks = check_weights, WeightChecks()
-        self._background = background
+        self._background, self._pools = background, pools
         self._launch = launch
         self._depth = scheduler.cache.layout.depth
         self._on_close = on_close
@@ -214,6 +218,10 @@ class Engine:
             if is_check:
                 self._checks.add(submission)
                 return
+            if isinstance(submission.task, Pooling) != self._pools:
+                raise GenerationError(
+                    f"this model does not {'generate' if self._pools else 'pool'}"
+                )
             sequence = self._intake.accept(submission, arrived_s)
         except Exception as error:
             refusal = SequenceUpdate(submission.sequence_id, submission.attempt, (), "error")
@@ -245,6 +253,8 @@ class Engine:
         cache = self._scheduler.cache
         tables = cache.page_tables([work.sequence for work in plan])
         inputs = cache.seal(plan, pack_spans(map(span_of, plan), tables))
+        if self._scheduler.whole:
+            inputs = with_whole_inputs(inputs, plan)
         if self._load_adapter:
             inputs = replace(inputs, adapter_slots=adapter_slots(plan))
         return PlannedStep(plan, inputs, planned_s - started_s, draft_s)
@@ -268,6 +278,9 @@ class Engine:
         step.forwarded_s = self.clock()
 
     def _sample(self, step: PlannedStep) -> None:
+        if self._pools and self._executor:
+            step.pooled = self._executor.read_pooled(len(step.inputs.logit_rows))
+            return
         batch = SamplingBatch(step.plan, self._vocabulary)
         for sequence, error in batch.failures:
             self._fail(sequence, error)
@@ -281,6 +294,7 @@ class Engine:
         if step.fence:
             step.fence()
         sampled = SampledRows(step.samples.result()) if step.samples else None
+        pooled = PooledRows(step.pooled()) if step.pooled else None
         began_s, now_s = step.launched_s - step.draft_s, self.clock()
         # In the background, a forward pass is seen to end only when its samples arrive.
         forwarded_s = now_s if self._background else step.forwarded_s
@@ -296,6 +310,7 @@ class Engine:
             sequence.timed_until_s = now_s
             try:
                 update = apply_work(work, sampled, row) if sampled else None
+                update = pooled.apply(work, row) if pooled else update
             except NotFiniteError as error:
                 # On CUDA a draft token's NaN reaches earlier rows, and a replay has no draft.
                 marks = (NOT_FINITE_MARK,) if sequence.marker and not work.draft else ()

@@ -19,6 +19,8 @@ from lockstep.workers.loading.weight_files import fetch_weight_files
 
 Shape = tuple[int, ...]
 
+# The first BERT checkpoints still have TensorFlow's names.
+_OLD_NORM_NAMES = (("LayerNorm.gamma", "LayerNorm.weight"), ("LayerNorm.beta", "LayerNorm.bias"))
 _SIGNED_BY_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -51,14 +53,14 @@ def open_checkpoint(config: ModelConfig, architecture: Architecture) -> Checkpoi
     """The weights of a resolved model, under their names less the family's prefixes."""
     if config.load_format == "dummy":
         return DummyCheckpoint()
+    names, pooling = architecture.names, architecture.pooling
     files = map(open_weight_file, fetch_weight_files(config, architecture))
-    return FileCheckpoint(
-        config.model, files, architecture.names.prefixes, architecture.names.renamed
-    )
+    folders = pooling.pooler.folders if pooling else ()
+    return FileCheckpoint(config.model, files, names.prefixes, names.renamed, folders)
 
 
 class FileCheckpoint:
-    """Tensors in one or more files."""
+    """Tensors in one or more files. The last lie in `folders`, which begin their tensors' names."""
 
     def __init__(
         self,
@@ -66,12 +68,17 @@ class FileCheckpoint:
         files: Iterable[WeightFile],
         prefixes: Sequence[str],
         renamed: Sequence[tuple[str, str]] = (),
+        folders: Sequence[str] = (),
     ) -> None:
         self._model = model
         self._homes: dict[str, tuple[WeightFile, str]] = {}
-        for file in files:
+        files = list(files)
+        places = [""] * (len(files) - len(folders)) + [f"{folder}/" for folder in folders]
+        for file, place in zip(files, places, strict=True):
             for stored_name in file.shapes:
-                name = reduce(str.removeprefix, prefixes, stored_name)
+                name = place + reduce(str.removeprefix, prefixes, stored_name)
+                for old, new in _OLD_NORM_NAMES:
+                    name = name.replace(old, new)
                 for old, new in renamed:
                     name = new + name.removeprefix(old) if name.startswith(old) else name
                 if name in self._homes:

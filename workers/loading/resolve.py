@@ -28,6 +28,7 @@ from lockstep.workers.architectures.settings import Settings
 from lockstep.workers.loading.adapters import find_adapter
 from lockstep.workers.loading.draft_heads import resolve_head
 from lockstep.workers.loading.generation import default_sampling, eos_token_ids
+from lockstep.workers.loading.pooling import pooling_beside
 from lockstep.workers.loading.source import ModelSource, open_source
 from lockstep.workers.loading.tokenizer import VOCABULARY_FILES, load_tokenizer
 from lockstep.workers.loading.version import digest_weights, model_version
@@ -50,6 +51,9 @@ def resolve_bundle(
     bundle without its version, which is enough to load it.
     """
     model, source = _resolve_config(config)
+    if (speculative or config.lora) and describe(model.hf_config).pooling:
+        option = "speculative_config" if speculative else "enable_lora"
+        raise ConfigError(f"{option} is for a model that generates, and {model.name} pools")
     tokenizer = _resolve_tokenizer(model, source)
     eos = tokenizer.eos_token_id
     if eos is not None and eos < model.vocab_size and eos not in model.eos_token_ids:
@@ -83,6 +87,7 @@ def _resolve_config(config: ModelConfig) -> tuple[ResolvedModel, ModelSource]:
     try:
         hf_config = _override(saved, config.hf_overrides)
         hf_config |= _quantization_beside(source, config, hf_config)
+        hf_config |= pooling_beside(source, config, hf_config)
         architecture = describe(hf_config)
         _check_quantization(config, architecture)
         model = ResolvedModel(
@@ -168,6 +173,8 @@ def _dtype(
 def _max_model_len(config: ModelConfig, architecture: Architecture) -> int:
     limit = min(architecture.max_positions, _MAX_CONTEXT)
     if config.max_model_len is None:
+        if architecture.pooling and architecture.pooling.max_length:
+            return min(limit, architecture.pooling.max_length)
         if limit < architecture.max_positions:
             raise ConfigError(
                 f"{config.model} claims a context of {architecture.max_positions} tokens: "
@@ -199,6 +206,7 @@ def _resolve_draft(target: ResolvedModel, name: str) -> ResolvedModel:
     draft, source = _resolve_config(
         ModelConfig(
             model=name,
+            runner="generate",
             download_dir=target.config.download_dir,
             dtype=target.dtype,
             quantization=target.quantization,

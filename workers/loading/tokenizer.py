@@ -20,7 +20,7 @@ from lockstep.workers.loading.tokenizer_classes import AS_SAVED, TokenizerClass,
 
 logger = logging.getLogger(__name__)
 
-VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model", "tekken.json")
+VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model", "tekken.json", "vocab.txt")
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 

@@ -71,6 +71,16 @@ def _gemma(tokenizer: Any, config: Mapping[str, Any]) -> None:
     tokenizer.decoder = decoders.Sequence(_piece_decoders())
 
 
+def _bert(tokenizer: Any, config: Mapping[str, Any]) -> None:
+    tokenizer.normalizer = normalizers.BertNormalizer(
+        handle_chinese_chars=config.get("tokenize_chinese_chars", True),
+        strip_accents=config.get("strip_accents"),
+        lowercase=config.get("do_lower_case", True),
+    )
+    tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    tokenizer.decoder = decoders.WordPiece()
+
+
 def _piece_decoders() -> list[Any]:
     return [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
 
@@ -82,6 +92,9 @@ def _tokens(**contents: str) -> dict[str, str]:
 _END = "<|endoftext|>"
 _QWEN_TOKENS = _tokens(eos=_END, pad=_END, unk=_END)
 AS_SAVED = TokenizerClass()
+_BERT = TokenizerClass(
+    _bert, _tokens(unk="[UNK]", sep="[SEP]", pad="[PAD]", cls="[CLS]", mask="[MASK]")
+)
 _CLASSES = {
     "TokenizersBackend": AS_SAVED,
     "PreTrainedTokenizer": AS_SAVED,
@@ -118,6 +131,10 @@ def choose_class(
     model_type = hf_config.get("model_type")
     if model_type in _ALWAYS_AS_SAVED:
         return AS_SAVED
+    if model_type in ("bert", "distilbert", "nomic_bert"):
+        named = str(config.get("tokenizer_class", "BertTokenizer")).removesuffix("Fast")
+        is_usual = isinstance(tokenizer.model, models.WordPiece) and tokenizer.post_processor
+        return _BERT if is_usual and named in ("BertTokenizer", "DistilBertTokenizer") else None
     if model_type not in _AS_DECLARED + _ALWAYS_QWEN3_5:
         return None
     default = "GPT2Tokenizer" if model_type in ("gpt2", "opt") else ""

@@ -21,14 +21,20 @@ def fetch_weight_files(
     config: ModelConfig, architecture: Architecture, source: ModelSource | None = None
 ) -> list[Path]:
     """Local paths to one format's weights, whole or sharded. No other file is downloaded."""
-    load_format, integers = config.load_format, architecture.integers
+    load_format, integers, pooling = config.load_format, architecture.integers, architecture.pooling
     if load_format == "dummy":
         return []
     source = source or open_source(config.model, config.revision, config.download_dir)
     suffixes = _SUFFIXES_BY_FORMAT[load_format]
-    filenames = [_USUAL_STEMS[suffix] + suffix for suffix in suffixes]
-    if integers and integers.file_stem:
-        filenames += [integers.file_stem + suffix for suffix in suffixes]
+    usual = [_USUAL_STEMS[suffix] + suffix for suffix in suffixes]
+    stem = integers and integers.file_stem
+    files = _first_of(source, usual + [stem + suffix for suffix in suffixes] if stem else usual)
+    for folder in pooling.pooler.folders if pooling else ():
+        files += _first_of(source, [f"{folder}/{filename}" for filename in usual])[:1]
+    return files
+
+
+def _first_of(source: ModelSource, filenames: list[str]) -> list[Path]:
     for filename in filenames:
         if whole := source.find(filename):
             return [whole]

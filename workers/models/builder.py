@@ -28,6 +28,7 @@ from lockstep.workers.models.layer_inputs import LayerEmbedding, LayerInput
 from lockstep.workers.models.mixers import MIXERS
 from lockstep.workers.models.mlp_builder import build_mlp
 from lockstep.workers.models.parts import Entry, Exit, Layer, Parts
+from lockstep.workers.models.pooling_head import PoolingHead
 
 logger = logging.getLogger(__name__)
 
@@ -59,7 +60,9 @@ class Builder:
         places = place_layers([self._arch.layers[index] for index in own_layers], page_tables)
         layers = tuple(map(self._layer, own_layers, places))
         first_norm = layers[0].mixer_norm or layers[0].mlp_norm
-        if self._arch.post_norm:
+        if entry and entry.norm:
+            first_norm = None
+        elif self._arch.post_norm:
             before = f"{self._names.layers}.{own_layers.start - 1}.{self._names.mlp_norm}"
             first_norm = None if entry else self._make.norm(before, self._arch.hidden_size)
         self._checkpoint.check_all_read(self._ignored(own_layers))
@@ -77,8 +80,10 @@ class Builder:
         theirs += self._make.left_to_others
         if own_layers.start > 0:
             theirs += [names.embedding, names.project_in, names.positions]
+            theirs += [names.token_types, names.embedding_norm]
         if own_layers.stop < count:
             theirs += [names.final_norm, names.project_out, names.head]
+            theirs += self._arch.pooling.pooler.modules if self._arch.pooling else ()
         patterns = [names.ignored, *(rf"{re.escape(name)}\..*" for name in theirs if name)]
         if self._arch.integers or self._arch.minifloats:
             patterns += [_UNUSED_SCALES, r".*\.weight_shape"]  # The config has the shapes already.
@@ -109,8 +114,15 @@ class Builder:
                 self._plain_linear(names.project_in, arch.hidden_size, arch.embedding_size),
                 self._positions(),
                 LayerEmbedding(self._make, arch.layer_inputs, width) if arch.layer_inputs else None,
+                self._token_types(),
+                self._make.optional_norm("", names.embedding_norm, arch.hidden_size),
             )
-        if has_exit:
+        if has_exit and arch.pooling:
+            final_norm = self._make.optional_norm("", names.final_norm, arch.hidden_size)
+            exit_ = Exit(
+                final_norm, None, PoolingHead(self._make, arch.pooling.pooler, head.source), 0
+            )
+        elif has_exit:
             if table is None or head != embedding:
                 table = self._packer.pack_table(head, width)
             exit_ = Exit(
@@ -146,6 +158,12 @@ class Builder:
                 del both[1]
         return both[0], both[-1]
 
+    def _token_types(self) -> Weight | None:
+        if (name := self._names.token_types) is None:
+            return None
+        table = Projection(name, self._arch.token_types, self._arch.hidden_size)
+        return self._packer.pack_table(Piece(table, range(table.outputs)), None)
+
     def _positions(self) -> Weight | None:
         arch = self._arch
         if self._names.positions is None:
@@ -160,10 +178,11 @@ class Builder:
         at, hidden = f"{names.layers}.{index}.", arch.hidden_size
         mixer, has_mlp = arch.layers[index], index not in arch.without_mlp
         norm, inputs = self._make.optional_norm, arch.layer_inputs
+        is_normed = index == 0 and names.embedding_norm and not arch.post_norm
         layer = Layer(
             index=index,
             shelf=place.shelf,
-            mixer_norm=norm(at, names.mixer_norm, hidden) if mixer else None,
+            mixer_norm=norm(at, names.mixer_norm, hidden) if mixer and not is_normed else None,
             mixer=MIXERS[type(mixer)](self._make, index, place.table) if mixer else None,
             mixer_out_norm=norm(at, names.mixer_out_norm, hidden),
             mlp_norm=norm(at, names.mlp_norm, hidden) if has_mlp else None,

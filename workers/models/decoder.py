@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lockstep.kernels.interface import Exchange, Kernels, KVCache, Norm, Rows, Step
 from lockstep.kernels.recurrence import RecurrentKernels, StateShape
+from lockstep.kernels.spans import SpanKernels
 from lockstep.protos.model import Adapter, ResolvedModel
 from lockstep.workers.architectures.architecture import Architecture
 from lockstep.workers.architectures.families import describe
@@ -23,6 +24,7 @@ from lockstep.workers.models.layer_inputs import LayerInputBuffers
 from lockstep.workers.models.mixers.interface import Mixer, PagedCache
 from lockstep.workers.models.mlp import MlpBuffers, new_mlp_buffers
 from lockstep.workers.models.parts import Entry, Exit, Layer, Parts
+from lockstep.workers.models.pooling_head import PoolingHead
 
 
 def load_decoder(
@@ -116,8 +118,12 @@ class Decoder:
         self._scratch = self._buffers(limits.max_tokens, lambda mixer: mixer.scratch_width)
         self._cache_names = _cache_names(parts.layers)
         self._homes = _homes(self._cache_names)
-        # [logit rows, vocab], whole on every rank.
-        self.logits = kernels.buffer(limits.max_logit_rows, architecture.vocab_size, torch.float32)
+        # [logit rows, vocab], whole on every rank. A model that pools leaves its results there.
+        self.logits = kernels.buffer(limits.max_logit_rows, architecture.output_size, torch.float32)
+        self.pools = (pooling := architecture.pooling) is not None
+        self._pools_every_row = pooling is not None and not pooling.pooler.reads_one_row
+        if parts.exit and isinstance(parts.exit.head, PoolingHead):
+            parts.exit.head.reserve(limits.max_logit_rows)
         self.weight_bytes = parts.weight_bytes
         self.reader: HiddenReader | None = None  # set before the forward pass is recorded
         # What a pipeline stage reads from the one before, and leaves for the next. The next adds
@@ -194,7 +200,8 @@ class Decoder:
                 mixer(
                     self._step, x.normed if i else first_input, own_caches, scratch, x.mixed[width]
                 )
-                if mixer is self._mixers[-1] and parts.exit and not (reader and reader.depth > i):
+                needs_every_row = self._pools_every_row or (reader and reader.depth > i)
+                if mixer is self._mixers[-1] and parts.exit and not needs_every_row:
                     # All caches are written, so from here on only the rows that give logits matter.
                     x = self._select_wanted(width, layer)
                 mixer.closing(x.rows, x.mixed[width], x.update)
@@ -214,7 +221,9 @@ class Decoder:
                 self._add(x, then=self._norm_before(i + 1))
             if reader:
                 reader(i + 1, x)
-        if parts.exit:
+        if parts.exit and self._pools_every_row:
+            parts.exit.head(self._wanted.rows, x.normed, self.logits)
+        elif parts.exit:
             if x is self._tokens:
                 self._kernels.select_logit_rows(self._step, x.normed, self._wanted.normed)
             self._unembed(self._wanted, parts.exit)
@@ -238,6 +247,11 @@ class Decoder:
             parts.embedding(x.rows, x.residual)
         if parts.positions is not None:
             self._kernels.add_positions(self._step, parts.positions, x.residual)
+        if parts.token_types is not None:
+            assert isinstance(self._kernels, SpanKernels)
+            self._kernels.add_token_types(self._step, parts.token_types, x.residual)
+        if parts.norm:
+            self._kernels.norm(x.rows, x.residual, parts.norm, x.residual)
         if parts.layer_embedding and x.layer_inputs:
             parts.layer_embedding(x.rows, x.residual, x.layer_inputs)
 

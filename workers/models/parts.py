@@ -38,6 +38,8 @@ class Entry:
     project_in: Linear | None
     positions: Weight | None
     layer_embedding: LayerEmbedding | None
+    token_types: Weight | None = None
+    norm: Norm | None = None
 
 
 @dataclass(frozen=True)

@@ -154,7 +154,7 @@ def _run(
     assert isinstance(step, CudaStep)
     step.rehearse(counts, shape, long_prompts=sampler is not None)
     decoder.forward(caches)
-    if sampler is not None:
+    if sampler is not None and not decoder.pools:
         # Prompt logprobs come in slices of at most this many rows, so they are counted too.
         rows, vocab = step.limits.max_logit_rows, decoder.logits.shape[1]
         sampler.sample(decoder.logits, busy_sampling(rows, vocab)).result()

@@ -9,7 +9,7 @@ from typing import Any, cast, get_args, get_type_hints
 
 import numpy as np
 
-from lockstep.kernels.inputs import PendingSamples, Samples, SamplingInputs, StepInputs
+from lockstep.kernels.inputs import Float32s, PendingSamples, Samples, SamplingInputs, StepInputs
 from lockstep.protos.model import Adapter
 from lockstep.workers.engine.step.plan import fill_placeholders
 from lockstep.workers.rank.peers import Peers
@@ -112,6 +112,9 @@ class Leader:
 
     def sample(self, inputs: SamplingInputs) -> PendingSamples:
         return self.runner.sample(inputs)
+
+    def read_pooled(self, rows: int) -> Callable[[], Float32s]:
+        return self.runner.read_pooled(rows)
 
     def fence(self) -> Callable[[], None]:
         return self.runner.fence()

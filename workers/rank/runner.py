@@ -7,8 +7,9 @@ from typing import cast
 import numpy as np
 import torch
 
-from lockstep.kernels.inputs import PendingSamples, RowStatus, SamplingInputs, StepInputs
+from lockstep.kernels.inputs import Float32s, PendingSamples, RowStatus, SamplingInputs, StepInputs
 from lockstep.kernels.interface import DeviceExchange, Kernels, QueuedStep, Step
+from lockstep.kernels.spans import SpanKernels
 from lockstep.protos.errors import ModelError, StartupError
 from lockstep.protos.model import Adapter
 from lockstep.workers.engine.step.picks import GREEDY_ROW, pack_rows
@@ -61,6 +62,9 @@ class ModelRunner:
         self.samples = self._kernels.sample(self._decoder.logits, lists.sampler_inputs)
         return lists.added_to(self.samples)
 
+    def read_pooled(self, rows: int) -> Callable[[], Float32s]:
+        return cast(SpanKernels, self._kernels).read_rows(self._decoder.logits[:rows])
+
     def fence(self) -> Callable[[], None]:
         return self._queue.fence() if self._queue else lambda: None
 
@@ -110,7 +114,7 @@ class ModelRunner:
             )
         if self._sends:
             self._handover.send(passed)
-        elif torch.equal(*self._decoder.logits[0].aminmax()):
+        elif not self._decoder.pools and torch.equal(*self._decoder.logits[0].aminmax()):
             raise StartupError(
                 f"{name} gives every token the same logit, so it would write only blanks: its "
                 "embedding, final norm or head is all zeros, as an unfinished download leaves them"
@@ -119,6 +123,8 @@ class ModelRunner:
     def _is_finite(self) -> bool:
         if self._sends:
             return all(rows.isfinite().all() for rows in self._passed_rows(1))
+        if self._decoder.pools:
+            return bool(np.isfinite(self.read_pooled(1)()).all())
         samples = self._kernels.sample(self._decoder.logits, pack_rows([GREEDY_ROW]))
         return bool(samples.result().status[0] == RowStatus.OK)
 

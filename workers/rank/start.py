@@ -70,7 +70,10 @@ def start_engine(
     peers, lora = Peers(exchange, stage), bundle.model.config.lora
     model, rank, stages = bundle.model, _start_rank(bundle, config, peers, host), peers.stage.count
     executors = [Leader(runner, peers, index) for index, runner in enumerate(rank.runners)]
-    cache, speculator = CacheManager(rank.layout, config.cache.enable_prefix_caching), None
+    architecture = describe(model.hf_config)
+    whole = architecture.takes_whole_prompts
+    cache = CacheManager(rank.layout, config.cache.enable_prefix_caching and not whole)
+    speculator = None
     if (speculative := config.speculative) is not None:
         drafter: Drafter = NgramDrafter(
             speculative.prompt_lookup_min, speculative.prompt_lookup_max
@@ -86,7 +89,9 @@ def start_engine(
         speculator = _speculator(drafter, speculative, config.device.device)
     return Engine(
         executors[0],
-        Scheduler(cache, lora.max_loras if lora else 0, stages),
+        Scheduler(
+            cache, lora.max_loras if lora else 0, stages, whole=whole, paged=architecture.is_causal
+        ),
         TokenRange(model.vocab_size, model.eos_token_ids),
         model.max_model_len,
         grammars=GrammarCompiler(
@@ -97,6 +102,7 @@ def start_engine(
         check_weights=executors[0].check_weights if config.audit_fraction else None,
         launch=executors[0].launch if stages > 1 else None,
         background=config.device.device == "cuda",
+        pools=architecture.pooling is not None,
         on_close=partial(_stop_rank, rank.kernels, peers),
     )
 
@@ -148,10 +154,17 @@ def _start_rank(bundle: ModelBundle, config: GroupConfig, peers: Peers, host: Ho
     # A draft model needs every page (see `ModelDrafter`), and a head those of the first table.
     if bundle.draft is not None and not (bundle.draft_head and windows[0] is None):
         windows = (None,)
+    if architecture.takes_whole_prompts:  # no window can give a page back within one step
+        windows = (None,)
     limits = step_limits(config, max_len, len(windows))
+    if not architecture.is_causal:  # a sequence's one page holds nothing
+        limits = replace(limits, page_size=max_len, max_pages_per_seq=1)
     kv_dtype = kv_dtype_of(config.cache, config.device, bundle.model.dtype)
     kernels = build_kernels(config.device, bundle.model.dtype, host)
     largest = with_room_for_replays(limits) if config.audit_fraction else limits
+    if architecture.takes_whole_prompts:  # a prompt may overrun the budget, and so may a replay
+        overrun = max_len * (2 if config.audit_fraction else 1)
+        largest = replace(largest, max_tokens=largest.max_tokens + overrun)
     loaded = _load(bundle, kernels, largest, peers)
     depth = engine_depth(stage.count, config.device.device == "cuda", bool(config.speculative))
     unsized = PoolLayout(limits, 0, 0, windows, depth, lookahead=int(bundle.draft_head is not None))
@@ -180,7 +193,10 @@ def _start_rank(bundle: ModelBundle, config: GroupConfig, peers: Peers, host: Ho
     if stage.is_last and (exchange is None or exchange.rank == 0):
         logger.info("Kernels: %s", kernels.description)
         table_page_bytes = sum(d.kv_page_bytes(kv_dtype, of_one_table=True) for d, _ in loaded)
-        _log_pool(layout, kv_dtype, table_page_bytes, max_len)
+        if architecture.is_causal:
+            _log_pool(layout, kv_dtype, table_page_bytes, max_len)
+        else:
+            logger.info("An encoder keeps no KV cache, so the cache's options have no effect")
         if slots:
             _log_slots(layout, sum(d.state_slot_bytes for d, _ in loaded), config)
     return _Rank(kernels, layout, runners, [decoder for decoder, _ in loaded], sizes.slots)

@@ -38,6 +38,8 @@ MATTERS = {
     "tool_call_parser": ("hermes", {}),
     "enable_auto_tool_choice": (True, {"tool_call_parser": "hermes"}),
     "reasoning_parser": ("qwen3", {}),
+    "runner": ("pooling", {}),
+    "pooler_config": ({"pooling_type": "MEAN"}, {"runner": "pooling"}),
 }
 MATTERS_ON_CUDA = {"deterministic": True, "attention_backend": "torch", "enable_lora": True}
 # These choose files or parts of them, whose content counts. The tests below cover them.

@@ -411,7 +411,7 @@ def test_gemma4_leaves_its_towers_and_the_keys_and_values_of_sharing_layers_unre
             {"model_type": "mistral3", "text_config": {"model_type": "mistral4"}},
             "mistral4",
         ),
-        ("llama", {"model_type": "mamba"}, f"model_type='mamba' .* {', '.join(FAMILIES)}$"),
+        ("llama", {"model_type": "mamba"}, f"model_type='mamba' .* {', '.join(FAMILIES)}, bert"),
     ],
 )
 def test_a_familys_own_settings_are_refused_by_name(case, change, named):
@@ -424,9 +424,9 @@ def test_a_familys_own_settings_are_refused_by_name(case, change, named):
     [
         ({"model_type": "mamba"}, "model_type='mamba' is not supported"),
         ({"model_type": None}, "model_type is missing"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "ForSequenceClassification"),
+        ({"architectures": ["LlamaForTokenClassification"]}, "ForTokenClassification"),
         ({"quantization_config": {"quant_method": "hqq"}}, "quantization_config.*hqq"),
-        ({"is_causal": False}, "is_causal=False"),
+        ({"is_causal": "no"}, "is_causal='no'"),
         ({"hidden_act": "mish"}, "hidden_act='mish'"),
         ({"mlp_bias": True}, "mlp_bias"),
         ({"hidden_size": "192"}, "hidden_size='192'"),

@@ -8,6 +8,7 @@ from lockstep.protos.errors import ModelError
 from lockstep.workers.architectures.architecture import Architecture
 from lockstep.workers.architectures.draft_heads import DraftHead
 from lockstep.workers.architectures.families import (
+    bert,
     deepseek,
     eagle3,
     gemma,
@@ -18,6 +19,7 @@ from lockstep.workers.architectures.families import (
     granite,
     llama,
     mistral,
+    modernbert,
     nemotron,
     olmo,
     opt,
@@ -26,6 +28,7 @@ from lockstep.workers.architectures.families import (
     qwen3_5,
     smollm3,
 )
+from lockstep.workers.architectures.families.poolers import decoder_pools, pooling_decoder
 from lockstep.workers.architectures.quantization import read_stored_formats
 from lockstep.workers.architectures.settings import Settings
 
@@ -69,6 +72,19 @@ FAMILIES: dict[str, Callable[[Settings], Architecture]] = {
     "smollm3": smollm3.smollm3,
 }
 
+# These only pool.
+ENCODERS: dict[str, Callable[[Settings], Architecture]] = {
+    "bert": bert.bert,
+    "camembert": bert.roberta,
+    "distilbert": bert.distilbert,
+    "gte": bert.gte,
+    "modernbert": modernbert.modernbert,
+    "mpnet": bert.mpnet,
+    "nomic_bert": bert.nomic_bert,
+    "roberta": bert.roberta,
+    "xlm-roberta": bert.roberta,
+}
+
 # The MTP heads that checkpoints ship, by `model_type`. Each is made from its model's description.
 MTP_HEADS: dict[str, Callable[[Settings, Architecture], DraftHead]] = {
     "deepseek_v3": deepseek.mtp,
@@ -82,20 +98,14 @@ MTP_HEADS: dict[str, Callable[[Settings, Architecture], DraftHead]] = {
     "qwen3_next": qwen3_5.mtp,
 }
 
-_GENERATING_HEADS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
-
 
 def describe(hf_config: Mapping[str, object]) -> Architecture:
     """The architecture of a config.json, or a `ModelError` that says what is unsupported."""
     config = Settings(hf_config)
-    family = config.choice("model_type", FAMILIES)
-    classes = hf_config.get("architectures")
-    # A classifier or a reward model shares its `model_type` with the model that generates.
-    if isinstance(classes, list) and classes and not str(classes[0]).endswith(_GENERATING_HEADS):
-        config.refuse("architectures", "is not a model that generates text")
-    if not config.flag("is_causal", True):
-        config.refuse("is_causal", "is not a model that generates text")
-    return _with_formats(family(config), config)
+    family = config.choice("model_type", FAMILIES | ENCODERS)
+    if hf_config["model_type"] in ENCODERS or not decoder_pools(config):
+        return _with_formats(family(config), config)
+    return _with_formats(pooling_decoder(family, config), config)
 
 
 def describe_head(

@@ -35,7 +35,10 @@ def _most_tokens(limits: StepLimits) -> int:
 class Replays:
     """Runs them one at a time by priority, in lent pages. `Admission` never sees one."""
 
-    def __init__(self, cache: CacheManager, admission: Admission, counts: Counter[str]) -> None:
+    def __init__(
+        self, cache: CacheManager, admission: Admission, counts: Counter[str], whole: bool
+    ) -> None:
+        self._whole = whole
         self.queue: dict[Sequence, None] = {}
         self.refused: list[Sequence] = []  # these could run only at a client's expense
         self._cache, self._admission, self._counts = cache, admission, counts
@@ -62,7 +65,7 @@ class Replays:
         if not is_idle:
             share = sum(work.stop - work.start for work in plan) // _CLIENT_TOKENS_PER_TOKEN
             tokens = max(share, self._least_tokens)
-        if work := self._next_work(sequence, tokens):
+        if work := self._next_work(sequence, len(sequence.tokens) if self._whole else tokens):
             self._counts["steps"] += not plan
             self._counts["computed_tokens"] += work.stop - work.start
             self._counts["audit_tokens"] += work.stop - work.start

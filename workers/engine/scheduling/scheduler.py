@@ -18,15 +18,27 @@ class Scheduler:
     `limits.max_seqs` is at most `limits.max_tokens` and `limits.max_logit_rows`, so every running
     sequence always fits in a step. A pipeline's decoding sequences are divided among as many
     batches as it has `stages`, and a prompt's chunks may be in several.
+
+    With `whole` no prompt is cut, so the last of a step may overrun the budget by all but one of
+    its tokens. Without `paged` the pages are only counted, and the model keeps nothing in them.
     """
 
-    def __init__(self, cache: CacheManager, max_loras: int = 0, stages: int = 1) -> None:
+    def __init__(
+        self,
+        cache: CacheManager,
+        max_loras: int = 0,
+        stages: int = 1,
+        *,
+        whole: bool = False,
+        paged: bool = True,
+    ) -> None:
+        self.whole, self._paged = whole, paged
         self.limits = cache.layout.limits
         self.cache = cache
         self._stages = stages
         self._counts: Counter[str] = Counter()  # by their names in `GroupLoad`
         self.admission = Admission(cache, max_loras, self._counts)
-        self.replays = Replays(cache, self.admission, self._counts)
+        self.replays = Replays(cache, self.admission, self._counts, whole)
         self.running = self.admission.running  # by rank
         self._spare_tokens = self._spare_rows = 0  # of the latest plan
         self._cut_long_prompt = False  # whether that plan left much of a prompt for later
@@ -39,7 +51,7 @@ class Scheduler:
             running=len(self.running),
             waiting=len(waiting.sequences) - len(waiting.preempted),
             preempted=len(waiting.preempted),
-            used_pages=self.cache.used_pages,
+            used_pages=self.cache.used_pages if self._paged else 0,
             **self._counts,
         )
 
@@ -98,7 +110,7 @@ class Scheduler:
         return sequence.grammar is None or sequence.grammar.ready()
 
     def _start_next(self, now_s: float) -> Sequence | None:
-        has_room = self._spare_tokens and self._spare_rows
+        has_room = self._spare_tokens > 0 and self._spare_rows
         return self.admission.start_next(now_s) if has_room else None
 
     def _share_among(self, prompts: list[Sequence], plan: Plan) -> bool:
@@ -124,6 +136,9 @@ class Scheduler:
             sequence.planned + self._spare_tokens - kept_tokens,
             sequence.first_unscored + self._spare_rows - kept_rows,
         )
+        if self.whole:
+            has_room = self._spare_tokens > kept_tokens and self._spare_rows > kept_rows
+            stop = end if has_room else 0
         if stop > sequence.planned:
             self._schedule(sequence, stop, plan)
         if stop < end and self.admission.is_long(sequence):

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from lockstep.kernels.inputs import PendingSamples, SamplingInputs, StepInputs
+from lockstep.kernels.inputs import Float32s, PendingSamples, SamplingInputs, StepInputs
 
 
 class Executor(Protocol):
@@ -14,6 +14,9 @@ class Executor(Protocol):
 
     def sample(self, inputs: SamplingInputs) -> PendingSamples:
         """Pick from the latest batch's logit rows. Not called for a batch that has none."""
+
+    def read_pooled(self, rows: int) -> Callable[[], Float32s]:
+        """In place of `sample`, for a model that pools. The call waits for the rows' values."""
 
     def fence(self) -> Callable[[], None]:
         """A call that waits for the batches begun so far."""

@@ -115,7 +115,7 @@ class PartMaker:
         if not arch.norm_weights:
             return self.unweighted_norm(width)
         weight = vector(f"{name}.weight", width).add_(arch.norm_offset)
-        bias = vector(f"{name}.bias", width) if arch.norm == "layer" else None
+        bias = vector(f"{name}.bias", width) if arch.norm == "layer" and arch.norm_bias else None
         return Norm(arch.norm, weight, bias, arch.norm_eps)
 
     def unweighted_norm(self, width: int) -> Norm:

@@ -1,12 +1,15 @@
-"""Causal self-attention, over all of a sequence or a sliding window."""
+"""Self-attention over all of a sequence or a sliding window: causal, or both ways with no cache."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import accumulate
+from typing import cast
 
 from torch import Tensor
 
 from lockstep.kernels.extensions import SplitKernels
 from lockstep.kernels.interface import Attention, KVCache, Rows, Split, Step
+from lockstep.kernels.spans import SpanAttention, SpanKernels
 from lockstep.workers.architectures.architecture import LayerAttention
 from lockstep.workers.architectures.attention_projections import (
     AttentionProjections,
@@ -14,8 +17,10 @@ from lockstep.workers.architectures.attention_projections import (
 )
 from lockstep.workers.architectures.projections import Piece, Projection
 from lockstep.workers.architectures.shares import HeadRun, head_runs, split_columns, split_heads
+from lockstep.workers.models.blocks.distances import BUCKETS, distance_bias
 from lockstep.workers.models.blocks.layers import ColumnLinear, Linear
 from lockstep.workers.models.blocks.maker import PartMaker
+from lockstep.workers.models.blocks.packer import require
 from lockstep.workers.models.mixers.interface import Mixer, PagedCache
 
 
@@ -57,7 +62,9 @@ class SelfAttention(Mixer):
             self.scratch_width = gathered.width
         else:
             self._qkv = make.product(pieces)
-        self.caches = [PagedCache(run.kv_heads, dim) for run in self._runs]
+        self.caches = [PagedCache(run.kv_heads, dim) for run in self._runs if layer.causal]
+        # A vision tower may replace these, to give them rotations of its own.
+        self.spans = [] if layer.causal else _both_ways(make, self._runs, runs)
         self.columns = tuple(head * dim for head in shares)
         out = sources.out
         self.closing = make.divided(out, None) if split else make.closing(out, self.columns)
@@ -69,14 +76,30 @@ class SelfAttention(Mixer):
         self._qkv(tokens, x, scratch)
         own = self._rank.columns(mixed, self.columns)
         unread, out = scratch, own
-        for run, cache in zip(self._runs, caches, strict=True):
+        for index, run in enumerate(self._runs):
             read, written = run.qkv_width, run.heads * run.head_dim
-            kernels.attend(
-                step, unread[:, :read], run, cache, mixed if run.split else out[:, :written]
-            )
+            qkv, target = unread[:, :read], mixed if run.split else out[:, :written]
+            if self.spans:
+                cast(SpanKernels, kernels).attend_spans(step, qkv, self.spans[index], target)
+            else:
+                kernels.attend(step, qkv, run, caches[index], target)
             unread, out = unread[:, read:], out[:, written:]
         if self._gated:
             kernels.activate(tokens, own, "sigmoid", own, unread)
+
+
+def _both_ways(
+    make: PartMaker, attentions: Sequence[Attention], runs: Sequence[HeadRun]
+) -> list[SpanAttention]:
+    require(make.rank.kernels, SpanKernels, "an encoder")  # type: ignore[type-abstract]
+    spans = [SpanAttention(attention) for attention in attentions]
+    if (name := make.arch.names.distance_bias) is None:
+        return spans
+    bias = distance_bias(make.packer.tensor(f"{name}.weight", BUCKETS, make.arch.heads))
+    return [
+        replace(span, distance_bias=make.packer.keep(bias[run.heads.start : run.heads.stop]))
+        for span, run in zip(spans, runs, strict=True)
+    ]
 
 
 def _split(make: PartMaker, layer: LayerAttention, kv_heads: int) -> Split | None:
@@ -85,7 +108,7 @@ def _split(make: PartMaker, layer: LayerAttention, kv_heads: int) -> Split | Non
     if not exchange or kv_heads % exchange.size == 0 or layer.gated or make.arch.names.sinks:
         return None
     is_able = isinstance(kernels, SplitKernels) and kernels.can_split_attention(exchange)
-    return Split(exchange, kv_heads) if is_able else None
+    return Split(exchange, kv_heads) if is_able and layer.causal else None
 
 
 def _heads(source: Projection, heads: range, dim: int) -> Piece:
