@@ -13,9 +13,6 @@ class Monitor(Protocol):
     def requests_in_flight(self) -> int:
         """How many requests, from either door, are being prepared, waiting or running."""
 
-    async def in_flight_by_tenant(self) -> dict[str, int]:
-        """How many HTTP requests and RPCs each tenant has in flight, at all the doors."""
-
     async def abort_elsewhere(self, key: str) -> bool:
         """End a request that another process's door holds. False if there is none."""
 

@@ -1,5 +1,6 @@
 """What the supervisor and the router tell each other."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -82,6 +83,13 @@ class RouterAddress(NamedTuple):
     pid: int
     http_port: int
     grpc_port: int
+    relay: tuple[str, int] | None = None  # where doors in other processes find it
+
+    @classmethod
+    def here(
+        cls, http_port: int, grpc_port: int, relay: tuple[str, int] | None = None
+    ) -> "RouterAddress":
+        return cls(os.getpid(), http_port, grpc_port, relay)
 
 
 @dataclass(frozen=True, slots=True)
@@ -141,6 +149,7 @@ class ClusterView:
 
     editions: Mapping[int, RouterView]
     doors: DirectoryView
+    in_flight: Mapping[str, int] = field(default_factory=dict)  # HTTP requests and RPCs, by tenant
 
 
 class Census(NamedTuple):

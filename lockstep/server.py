@@ -52,6 +52,10 @@ class Server:
         """Remove a model, and return once its requests have ended and its groups have gone."""
         self._cluster.undeploy(name)
 
+    def reload_tenants(self) -> None:
+        """Read the tenants file now. A broken one raises `ConfigError`, and changes nothing."""
+        self._cluster.reload_tenants()
+
     def wait(self, timeout_s: float | None = None) -> bool:
         """Block until the cluster ends, and raise if it failed. False if the time ran out."""
         return self._cluster.wait(timeout_s)

@@ -14,7 +14,7 @@ from lockstep.cluster.monitor import Monitor
 from lockstep.protos.errors import UnknownModelError
 from lockstep.protos.pooling import PoolingReply, PoolingRequest
 from lockstep.protos.requests import ChatPrompt, ModelInfo, Request, RequestService, RequestStream
-from lockstep.protos.tenants import Sender, Tenant
+from lockstep.protos.tenants import Sender
 
 # Each HTTP request and each RPC has a task of its own. With no default, none can run unadmitted.
 _CALLER: ContextVar[Caller] = ContextVar("caller")
@@ -62,15 +62,6 @@ class Desk:
         key = self.caller.tenant.own(request_id)
         return await abort_in(self._directory, key) or await self._monitor.abort_elsewhere(key)
 
-    async def status(self) -> dict[str, Any]:
-        """The cluster's status, with the tenants if it has any."""
-        status = await self._monitor.status()
-        if not self.keys.tenants:
-            return status
-        in_flight = await self._monitor.in_flight_by_tenant()
-        rows = [_row(tenant, in_flight.get(tenant.name, 0)) for tenant in self.keys.tenants]
-        return status | {"tenants": rows}
-
     async def _has_model(self, service: RequestService) -> bool:
         models = self.caller.tenant.models
         return models is None or any(name in models for name in (await service.model_info()).names)
@@ -84,18 +75,6 @@ class Desk:
 async def abort_in(directory: Directory, key: str) -> bool:
     """End the request that the layers of this directory know by this key, if any."""
     return any([await service.abort(key) for service in directory.all_services()])
-
-
-def _row(tenant: Tenant, in_flight: int) -> dict[str, Any]:
-    return {
-        "name": tenant.name,
-        "weight": tenant.weight,
-        "models": None if tenant.models is None else list(tenant.models),
-        "max_concurrent_requests": tenant.max_concurrent_requests,
-        "tokens_per_minute": tenant.tokens_per_minute,
-        "best_priority": tenant.best_priority,
-        "in_flight": in_flight,
-    }
 
 
 class _OwnService:

@@ -18,7 +18,8 @@ from typing import Any
 from lockstep.cluster.launch.scratch import make_scratch, remove_scratch
 from lockstep.cluster.supervision import processes
 from lockstep.cluster.supervision.messages import Call, Ended, LaunchOrder, LogLine, Ready, Reply
-from lockstep.protos.errors import LockstepError, StartupError, UnavailableError
+from lockstep.cluster.supervision.tenants import TenantWatch
+from lockstep.protos.errors import ConfigError, LockstepError, StartupError, UnavailableError
 
 logger = logging.getLogger(__name__)
 
@@ -44,6 +45,7 @@ class ClusterHandle:
         self._ended = threading.Event()
         self._error: LockstepError | None = None
         self._closing = False
+        self._tenants: TenantWatch | None = None
         self._numbers = itertools.count()
         self._calls: dict[int, Future[Any]] = {}
         self._lock = threading.Lock()
@@ -82,6 +84,23 @@ class ClusterHandle:
     def undeploy(self, model: str) -> None:
         """Remove a model, once its requests have ended."""
         self.call("undeploy", model).result()
+
+    def follow_tenants(self) -> None:
+        """Watch the tenants file from this process, which is sure to be able to read it."""
+        doors = self._config.doors if self._config else None
+        if self._owns and doors and doors.tenant_source and doors.tenants:
+            self._tenants = TenantWatch(
+                doors.tenant_source,
+                doors.tenants,
+                lambda table: self._result(self.call("set_tenants", table)),
+            )
+            self._tenants.follow(self._ended)
+
+    def reload_tenants(self) -> None:
+        """Return once every door follows the file as it is now, or raise `ConfigError`."""
+        if self._tenants is None:
+            raise ConfigError("there is no tenants file, or the detached cluster follows it itself")
+        self._tenants.reload()
 
     def wait(self, timeout_s: float | None = None) -> bool:
         """Block until the cluster ends, and raise if it failed. False if the time ran out."""

@@ -7,7 +7,7 @@ import re
 import socket
 import sys
 
-from lockstep.cluster.doors.access.keys import check_key_text
+from lockstep.cluster.doors.access.keys import Keyring
 from lockstep.cluster.launch.handle import ClusterHandle
 from lockstep.cluster.supervision.messages import LaunchOrder
 from lockstep.cluster.supervision.recipes import (
@@ -46,6 +46,7 @@ def launch(
             whose = f" for {each.model_name!r}" if further_models else ""
             logger.info("Starting %s of %s%s", groups, _count(each.group.ranks, "rank"), whose)
         handle.ready.result()
+        handle.follow_tenants()
     except BaseException:
         handle.close()
         raise
@@ -108,6 +109,8 @@ def _check(config: ClusterConfig, address: str | None) -> None:
         )
     if deployment.dashboard_port is not None and address is not None:
         raise ConfigError(f"dashboard_port is for a local Ray; the one at {address} has its own")
+    if config.doors.spread_api_servers and address is None:
+        raise ConfigError("spread_api_servers needs a running Ray of several nodes: give address")
     _check_doors(config)
 
 
@@ -124,8 +127,7 @@ def _check_models(configs: tuple[ClusterConfig, ...]) -> None:
 def _check_doors(config: ClusterConfig) -> None:
     """The router runs on this machine, so its refusals are known before anything starts."""
     deployment, doors = config.deployment, config.doors
-    if doors.api_key is not None:
-        check_key_text(doors.api_key)
+    Keyring(doors)
     if doors.ssl_certfile or doors.ssl_keyfile or doors.ssl_ca_certs:
         from lockstep.cluster.doors.access.tls import load_server_tls  # imports gRPC
 

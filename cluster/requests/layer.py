@@ -45,6 +45,7 @@ from lockstep.protos.tenants import Sender
 
 logger = logging.getLogger(__name__)
 
+SHUTTING_DOWN = "the server is shutting down"
 _BLANK_WARNING_INTERVAL_S = 60.0  # per token
 
 
@@ -86,12 +87,12 @@ class RequestLayer:
             self._on_end,
             fingerprint,
         )
-        self._arrivals = itertools.count()
+        self._arrivals = sequence_ids or itertools.count()  # two doors must not draw one seed
         # A request's key in these is its id, as `Tenant.own` gives it.
         self._preparing: dict[str, bool] = {}  # whether each was aborted in the meantime
         self._running: dict[str, Generation] = {}
         self._blank_warned_at: dict[int, float] = {}
-        self._closed = False
+        self._closed_because: str | None = None
 
     @property
     def num_in_flight(self) -> int:
@@ -222,18 +223,20 @@ class RequestLayer:
             },
         )
 
-    def close(self) -> None:
+    def close(self, reason: str = SHUTTING_DOWN) -> None:
         """Fail what is in flight with `UnavailableError`, refuse the rest, and end the threads."""
-        self._closed = True
+        if self._closed_because is not None:
+            return
+        self._closed_because = reason
         self._lanes.close()
         self._validator.close()
         for generation in list(self._running.values()):
-            generation.fail(UnavailableError("the server is shutting down"))
+            generation.fail(UnavailableError(reason))
         self._journal.close()
 
     def _check_open(self) -> None:
-        if self._closed:
-            raise UnavailableError("the server is shutting down")
+        if self._closed_because is not None:
+            raise UnavailableError(self._closed_because)
 
     async def _prepare(self, request: Request, timeline: Timeline) -> ValidRequest:
         cost = self._validator.cost(request.prompt, request.params)

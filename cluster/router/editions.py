@@ -8,9 +8,11 @@ from lockstep.cluster.router.backend import FailureSink, RouterBackend
 from lockstep.cluster.router.decisions.register import Register
 from lockstep.cluster.router.gate import Gate
 from lockstep.cluster.router.pacing import Pacer
+from lockstep.cluster.router.text import Footing
 from lockstep.cluster.stats.ledger import Ledger
 from lockstep.cluster.views import Roster, RouterView
 from lockstep.protos.config import ClusterConfig
+from lockstep.protos.errors import LockstepError
 from lockstep.protos.model import ModelBundle
 from lockstep.protos.stats import EditionGauge, Gauges
 
@@ -57,6 +59,14 @@ class TokenSide:
         gate = Gate(backend, ledger, self.register)
         self.editions[number] = edition = RoutedEdition(config, bundle, backend, ledger, gate)
         return edition
+
+    def footing(self, number: int, model: str) -> Footing:
+        """For a request layer in this process."""
+        edition = self.editions[number]
+        return Footing(edition.backend, edition.ledger, edition.gate, lambda: edition.fingerprint)
+
+    def count_refusal(self, model: str, error: LockstepError) -> None:
+        self.ledger_of(model).count_refusal(error)
 
     def trial_backend(self, number: int, on_fenced: FailureSink) -> RouterBackend:
         """A router like that edition's, which no client reaches and which counts nothing."""

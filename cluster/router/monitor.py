@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Mapping
 from typing import Any
 
 from lockstep.cluster.router.editions import RoutedEdition, TokenSide
-from lockstep.cluster.router.text import TextSide
+from lockstep.cluster.router.text import Front
 from lockstep.cluster.stats.exposition import Exposition, joined
 from lockstep.cluster.stats.ledger import Ledger
 from lockstep.cluster.stats.reporter import Reporter
@@ -21,11 +21,11 @@ class RouterMonitor:
     """Gauges are read when asked for. Totals come from the stats actor, through `reporter`."""
 
     def __init__(
-        self, config: ClusterConfig, text: TextSide, tokens: TokenSide, supervisor: Any
+        self, config: ClusterConfig, front: Front, tokens: TokenSide, supervisor: Any
     ) -> None:
         self.stopping = False
         self._prefix = config.stats.metrics_prefix
-        self._text = text
+        self._front = front
         self._tokens = tokens
         self._supervisor = supervisor
         self.reporter = Reporter(self._books)
@@ -34,22 +34,19 @@ class RouterMonitor:
         """A model whose calls wait for its groups to come back is healthy."""
         return not self.stopping and any(
             listing.held or self._tokens.editions[listing.edition].backend.serving
-            for listing in self._text.directory.listings()
+            for listing in self._front.listings()
         )
 
     def requests_in_flight(self) -> int:
-        return self._text.num_in_flight
-
-    async def in_flight_by_tenant(self) -> dict[str, int]:
-        return self._tokens.register.in_flight()
+        return self._front.num_in_flight
 
     async def abort_elsewhere(self, key: str) -> bool:
-        return False
+        return await self._front.abort_elsewhere(key)
 
     async def metrics(self) -> bytes:
         totals = await self.reporter.totals()
         books, texts = self._books(), []
-        for listing in self._text.directory.listings():
+        for listing in self._front.listings():
             edition = self._tokens.editions[listing.edition]
             exposition = Exposition(self._prefix, listing.name)
             texts.append(exposition.gauges(books[listing.name][1], edition.config.group.cache))
@@ -76,7 +73,7 @@ class RouterMonitor:
 
     def _books(self) -> dict[str, tuple[Ledger, Gauges]]:
         """Calls that wait at the doors for a held model count as queued."""
-        held, books = self._text.directory.view().waiting, {}
+        held, books = self._front.view().waiting, {}
         for model, gauges in self._tokens.gauges().items():
             waiting = Gauges(waiting=held.get(model, 0), queued_requests=held.get(model, 0))
             books[model] = self._tokens.ledger_of(model), gauges + waiting

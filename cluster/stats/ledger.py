@@ -2,7 +2,10 @@
 
 from bisect import bisect_left
 from collections import Counter, deque
+from collections.abc import Mapping, Sequence
 from itertools import islice
+from operator import add
+from typing import NamedTuple
 
 from lockstep.cluster.stats import catalog
 from lockstep.protos.errors import LockstepError, QueueFullError
@@ -15,6 +18,16 @@ MAX_EVENTS_PER_REPORT = 8192
 MAX_EPOCHS_PER_SLOT = 16
 
 _GAP_BOUNDS = catalog.INTER_TOKEN.bounds
+
+
+class Entries(NamedTuple):
+    """What a door in another process has counted since it last told the router."""
+
+    counts: Mapping[str, int]
+    generated: int
+    gap_sum_s: float
+    gaps: Sequence[int]
+    events: Sequence[RequestEvent]
 
 
 class Ledger:
@@ -86,6 +99,27 @@ class Ledger:
         epochs[epoch] = load
         if len(epochs) > MAX_EPOCHS_PER_SLOT:
             del epochs[min(epochs)]
+
+    def take(self) -> Entries | None:
+        """Empty a door's ledger, for the router's to `absorb`."""
+        if not (self._counts or self._generated):
+            return None
+        counts, events = dict(self._counts), tuple(self._events)
+        entries = Entries(counts, self._generated, self._gap_sum_s, self._gaps, events)
+        self._counts.clear()
+        self._events.clear()
+        self._generated, self._gap_sum_s, self._gaps = 0, 0.0, [0] * len(self._gaps)
+        return entries
+
+    def absorb(self, entries: Entries) -> None:
+        self._counts.update(entries.counts)
+        self._generated += entries.generated
+        self._gap_sum_s += entries.gap_sum_s
+        self._gaps = list(map(add, self._gaps, entries.gaps))
+        kept = entries.events[: MAX_EVENTS - len(self._events)]
+        self._events += kept
+        if dropped := len(entries.events) - len(kept):
+            self._counts[catalog.DROPPED_EVENTS.name] += dropped
 
     def report(self, gauges: Gauges, now: float) -> StatsReport:
         """What to send. Sending it any number of times counts it once."""

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 import psutil
 import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from lockstep.cluster.supervision import processes
 from lockstep.cluster.supervision.actors import Actor, all_of, answer, spawn, this_node
@@ -21,6 +22,7 @@ from lockstep.cluster.supervision.site import Site
 from lockstep.cluster.views import ClusterView, Roster, RouterAddress
 from lockstep.protos.config import ClusterConfig
 from lockstep.protos.errors import LockstepError, StartupError, UnavailableError
+from lockstep.protos.tenants import TenantTable
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +37,8 @@ _NO_START = f": its process did not start, or hung. {SEE_RAY_LOGS}"
 class Service(abc.ABC):
     """Keeps one actor running. Each replacement gets a higher incarnation number."""
 
-    role: str  # also the name of its folder
+    role: str
+    module: str
     class_name: str
 
     def __init__(self, site: Site) -> None:
@@ -48,9 +51,10 @@ class Service(abc.ABC):
         self._silence_s = _SILENT_HEARTBEATS * site.config.router.heartbeat_timeout_s
 
     async def start(self) -> None:
-        module = f"lockstep.cluster.{self.role}.actor"
-        cls = getattr(await asyncio.to_thread(importlib.import_module, module), self.class_name)
+        module = await asyncio.to_thread(importlib.import_module, self.module)
+        cls = getattr(module, self.class_name)
         await self._site.resolved.wait()
+        placement = await self.placement()
         self.incarnation += 1
         self.actor = spawn(
             cls,
@@ -60,10 +64,11 @@ class Service(abc.ABC):
             prefix="",
             model=self._site.label,
             hub=self._site.hub,
-            scheduling_strategy=this_node(),
+            scheduling_strategy=placement,
         )
         self.pid = await self._open(self.actor)
-        self._process = processes.find(self.pid)
+        if placement.node_id == this_node().node_id:  # elsewhere, that pid is another process's
+            self._process = processes.find(self.pid)
 
     async def keep(self) -> NoReturn:
         """Replace the actor whenever it dies or falls silent. Raise if that keeps failing."""
@@ -79,6 +84,10 @@ class Service(abc.ABC):
         if self.actor is not None:
             ray.kill(self.actor)
         self.actor = self.pid = self._process = None
+
+    async def placement(self) -> NodeAffinitySchedulingStrategy:
+        """Where the next actor goes."""
+        return this_node()
 
     async def _wait_failed(self) -> LockstepError:
         try:
@@ -116,6 +125,7 @@ class RouterService(Service):
     """A new router takes the ports of the first, and adopts the groups that run."""
 
     role = "router"
+    module = "lockstep.cluster.router.actor"
     class_name = "RouterActor"
 
     def __init__(self, site: Site) -> None:
@@ -163,6 +173,11 @@ class RouterService(Service):
                     return result
         raise UnavailableError(f"the router was lost {_ROUTERS_TO_ASK} times in a row")
 
+    async def set_tenants(self, table: TenantTable) -> None:
+        """Put these in force, for this router and its successors."""
+        self.doors = dataclasses.replace(self.doors, tenants=table)
+        await self.ask("set_tenants", table)
+
     def set_stats(self, stats: Actor) -> None:
         self._stats = stats
         if self.actor is not None:
@@ -202,7 +217,10 @@ class RouterService(Service):
 
     def _arguments(self) -> tuple[Any, ...]:
         config = dataclasses.replace(self._site.config, doors=self.doors)
-        return config, self._site.secret, self.incarnation, self._site.supervisor
+        host = "127.0.0.1"
+        if self.doors.spread_api_servers:
+            host = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
+        return config, self._site.secret, self.incarnation, self._site.supervisor, host
 
     async def _open(self, actor: Actor) -> int:
         calls = [actor.add_edition.remote(number, *told) for number, told in self.editions.items()]
@@ -231,6 +249,7 @@ class StatsService(Service):
     """A new stats actor goes on from the last checkpoint, so that no counter falls."""
 
     role = "stats"
+    module = "lockstep.cluster.stats.actor"
     class_name = "StatsActor"
 
     def __init__(self, site: Site, router: RouterService) -> None:

@@ -5,6 +5,7 @@ import dataclasses
 import logging
 import os
 import secrets
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from lockstep.cluster.supervision.actors import (
     relay_logs,
     supervisor_name,
 )
+from lockstep.cluster.supervision.doors import door_services
 from lockstep.cluster.supervision.events import EventLog
 from lockstep.cluster.supervision.hub import HubSettings
 from lockstep.cluster.supervision.messages import Ended, Event, LogLine, Ready
@@ -25,10 +27,12 @@ from lockstep.cluster.supervision.processes import raise_file_limit
 from lockstep.cluster.supervision.recipes import Options, Recipes
 from lockstep.cluster.supervision.services import RouterService, StatsService
 from lockstep.cluster.supervision.site import Site
+from lockstep.cluster.supervision.tenants import TenantWatch, tenant_rows
 from lockstep.cluster.views import AuditView
 from lockstep.protos.config import ClusterConfig
 from lockstep.protos.errors import UnavailableError
 from lockstep.protos.model import ModelBundle
+from lockstep.protos.tenants import TenantTable
 
 logger = logging.getLogger(__name__)
 
@@ -56,6 +60,7 @@ class Supervisor:
         self._site = Site(config, myself, secrets.token_hex(32), hub, shared_ray, label)
         self._router = RouterService(self._site)
         self._stats = StatsService(self._site, self._router)
+        self._doors = door_services(self._site, self._router)
         self._models = Models(configs, recipes, self._site, self._router)
         self._ready: Ready | None = None
         self._stopping = asyncio.Event()
@@ -80,6 +85,7 @@ class Supervisor:
     async def status(self) -> dict[str, Any]:
         await self._router.refresh()
         ready, models, editions = self._ready, self._models.status(), self._models.editions
+        tenants = self._router.doors.tenants
         audits = [view.audits for each in editions if (view := each.view) and view.audits]
         return {
             "name": self._config.deployment.name,
@@ -90,6 +96,8 @@ class Supervisor:
             "supervisor": {"pid": os.getpid()},
             "router": {"pid": self._router.pid, "queued": sum(each["queued"] for each in models)},
             "stats": {"pid": self._stats.pid},
+            **({"doors": [door.status() for door in self._doors]} if self._doors else {}),
+            **({"tenants": tenant_rows(tenants, self._router.view)} if tenants else {}),
             "models": models,
             "groups": [group for edition in editions for group in edition.status()],
             **({"audits": dataclasses.asdict(_together(audits))} if audits else {}),
@@ -110,6 +118,9 @@ class Supervisor:
     async def undeploy(self, model: str) -> None:
         self._check_serving("undeploy")
         await self._models.undeploy(model)
+
+    async def set_tenants(self, table: TenantTable) -> None:
+        await self._router.set_tenants(table)
 
     async def shutdown(self, drain_s: float | None = None) -> None:
         """Begin to stop, and return at once."""
@@ -146,12 +157,25 @@ class Supervisor:
                 loop.call_later(_LAST_WORD_S, ray.kill, self._site.supervisor)
 
     async def _serve(self) -> None:
-        await all_of(self._models.start(), self._router.start(), self._stats.start())
+        services = (self._router, self._stats, *self._doors)
+        await all_of(self._models.start(), *(service.start() for service in services))
         await self._router.wait_serving()
         self._ready = self._addresses()
         self._events.add(self._ready)
         logger.debug("Serving at %s and %s", self._ready.http_url, self._ready.grpc_address)
-        await first_of(self._router.keep(), self._stats.keep(), self._models.keep())
+        if self._config.deployment.detach:  # otherwise the launcher stays, and does this
+            self._follow_tenants()
+        await first_of(*(service.keep() for service in services), self._models.keep())
+
+    def _follow_tenants(self) -> None:
+        doors, loop = self._config.doors, asyncio.get_running_loop()
+        if doors.tenant_source is None or doors.tenants is None:
+            return
+
+        def apply(table: TenantTable) -> None:
+            asyncio.run_coroutine_threadsafe(self.set_tenants(table), loop).result()
+
+        TenantWatch(doors.tenant_source, doors.tenants, apply).follow(threading.Event())
 
     def _check_serving(self, what: str) -> None:
         if self._ready is None or self._stopping.is_set():
@@ -164,8 +188,8 @@ class Supervisor:
         if self._ready is not None:
             await self._router.drain(self._drain_s)
             await self._stats.stop()
-        self._router.kill()
-        self._stats.kill()
+        for service in (*self._doors, self._router, self._stats):
+            service.kill()
         await self._models.stop()
 
     def _addresses(self) -> Ready:

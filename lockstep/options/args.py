@@ -14,7 +14,7 @@ from msgspec import Meta
 
 from lockstep.options import vllm_args
 from lockstep.options.flags import add_script_flags, flags_of
-from lockstep.options.kinds import convert, option_types
+from lockstep.options.kinds import SECRETS, convert, option_types
 from lockstep.protos import config
 from lockstep.protos.errors import ConfigError
 
@@ -165,7 +165,7 @@ class EngineArgs:
 
     def __repr__(self) -> str:
         shown = (
-            f"{f.name}={'...' if f.name == 'api_key' else repr(getattr(self, f.name))}"
+            f"{f.name}={'...' if f.name in SECRETS else repr(getattr(self, f.name))}"
             for f in dataclasses.fields(self)
             if getattr(self, f.name) != f.default
         )
@@ -198,6 +198,16 @@ class ServerArgs(EngineArgs):
     api_key: Annotated[str, Meta(min_length=1)] | None = option(
         None, "the Bearer key that clients must send; else LOCKSTEP_API_KEY"
     )
+    admin_key: Annotated[str, Meta(min_length=1)] | None = option(
+        None, "the only key that may scale, deploy or stop; else LOCKSTEP_ADMIN_KEY"
+    )
+    tenants: Annotated[str, Meta(min_length=1)] | None = option(
+        None, "a YAML file of tenants, with their keys and limits; read again when it changes"
+    )
+    api_server_count: Annotated[int, Meta(ge=1, le=256)] = option(
+        1, "processes that share the ports, and the parsing, tokenizing and streaming", "-asc"
+    )
+    spread_api_servers: bool = option(False, "put those processes on the Ray's nodes in turn")
     public_metrics: bool = option(False, "serve /metrics without the key")
     strict_fields: bool = option(
         False, "refuse a field that would be ignored, such as an unknown one"

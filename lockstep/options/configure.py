@@ -29,6 +29,7 @@ logger = logging.getLogger(__name__)
 
 Part = TypeVar("Part")
 
+_EVERY_ADDRESS = ("0.0.0.0", "::")
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 _CUDA_ONLY = {
     "gpu_memory_utilization": "the KV pool is sized from the memory available",
@@ -220,8 +221,19 @@ def _requests(args: EngineArgs) -> config.RequestConfig:
 
 def _doors(args: ServerArgs) -> config.DoorConfig:
     api_key = api_key_or_default(args.api_key)
-    if api_key is None and os.environ.get("VLLM_API_KEY"):
+    if api_key is None and args.tenants is None and os.environ.get("VLLM_API_KEY"):
         logger.warning("VLLM_API_KEY is not read, so the server is open. Set LOCKSTEP_API_KEY.")
+    admin_key = args.admin_key or os.environ.get("LOCKSTEP_ADMIN_KEY") or None
+    source = None
+    if args.tenants is not None:
+        from lockstep.options.tenants_file import TenantsFile  # imports YAML
+
+        source = TenantsFile.beside(args.tenants, api_key, admin_key)
+    if args.spread_api_servers and (args.api_server_count < 2 or args.host not in _EVERY_ADDRESS):
+        raise ConfigError(
+            "spread_api_servers needs an api_server_count above 1, and a host that every node "
+            "has: 0.0.0.0 or ::"
+        )
     # The router's working directory is not ours.
     files = {
         name: os.path.abspath(os.path.expanduser(path))
@@ -232,6 +244,9 @@ def _doors(args: ServerArgs) -> config.DoorConfig:
         config.DoorConfig,
         args,
         api_key=api_key,
+        admin_key=admin_key,
+        tenants=source and source.read(),
+        tenant_source=source,
         allowed_origins=_names(args.allowed_origins),
         **files,
     )

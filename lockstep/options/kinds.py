@@ -10,6 +10,8 @@ import msgspec
 
 from lockstep.protos.errors import ConfigError
 
+SECRETS = ("api_key", "admin_key")  # no message shows their values
+
 # Each option's type, with its range.
 option_types: Callable[[type], dict[str, Any]] = functools.cache(
     functools.partial(typing.get_type_hints, include_extras=True)
@@ -29,7 +31,7 @@ def convert(name: str, value: object, kind: Any) -> Any:
     except (msgspec.ValidationError, UnicodeError) as error:
         allowed = choices(kind)
         reason = f"expected one of {', '.join(allowed)}" if allowed else str(error)
-        shown = "" if name == "api_key" else f"={value!r:.200}"
+        shown = "" if name in SECRETS else f"={value!r:.200}"
         raise ConfigError(f"{name}{shown}: {reason}") from None
 
 

@@ -36,9 +36,6 @@ class FakeMonitor:
     def requests_in_flight(self):
         return self._layer.num_in_flight
 
-    async def in_flight_by_tenant(self):
-        return {}
-
     async def abort_elsewhere(self, key):
         return False
 

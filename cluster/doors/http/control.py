@@ -6,7 +6,6 @@ from aiohttp import web
 
 from lockstep.cluster.apis.core.errors import HttpError
 from lockstep.cluster.apis.core.fields import Count, Strict, convert
-from lockstep.cluster.doors.desk import Desk
 from lockstep.cluster.doors.http.body import json_response, read_body
 from lockstep.cluster.monitor import Monitor
 from lockstep.protos.errors import UnavailableError
@@ -38,8 +37,7 @@ class UndeployBody(Strict):
 class ControlRoutes:
     """/health, /load, /metrics, /status and /version, and the routes that change the cluster."""
 
-    def __init__(self, desk: Desk, monitor: Monitor) -> None:
-        self._desk = desk
+    def __init__(self, monitor: Monitor) -> None:
         self._monitor = monitor
 
     async def health(self, _: web.Request) -> web.Response:
@@ -58,7 +56,7 @@ class ControlRoutes:
 
     async def status(self, _: web.Request) -> web.Response:
         """The cluster's actors and groups."""
-        return json_response(await self._desk.status())
+        return json_response(await self._monitor.status())
 
     async def version(self, _: web.Request) -> web.Response:
         """Lockstep's version."""

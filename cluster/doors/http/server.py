@@ -142,7 +142,7 @@ def _routes(
     """Each of these needs an entry in `ROUTES` too."""
     notices, ids = HttpNotices(config.strict_fields), request_ids.RequestIds(desk)
     apis, model = ApiRoutes(desk, ids, notices, stored, config), ModelRoutes(desk, notices)
-    control = ControlRoutes(desk, monitor)
+    control = ControlRoutes(monitor)
     return [
         *(web.post(path, partial(apis.answer, api)) for path, api in FORMATS.items()),
         *(web.post(path, partial(apis.count, *counter)) for path, counter in COUNTERS.items()),

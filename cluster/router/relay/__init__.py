@@ -1,0 +1,1 @@
+"""Doors in processes of their own, and their links to the router."""
