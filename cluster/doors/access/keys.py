@@ -59,7 +59,6 @@ class Keyring:
 
     def set_tenants(self, table: TenantTable) -> None:
         """Admit these tenants from now on. Requests in flight go on as they were admitted."""
-        self.tenants = table.tenants
         self._callers = self._operators | {
             digest: Caller(tenant, _TENANTS_RIGHTS, f"tenant {tenant.name}".encode())
             for digest, tenant in table.by_digest.items()
