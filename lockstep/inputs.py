@@ -4,13 +4,17 @@ from collections.abc import Mapping
 from typing import Any, TypedDict
 
 from lockstep.protos.errors import InvalidRequestError
-from lockstep.protos.requests import ChatPrompt, Prompt
+from lockstep.protos.media.parts import GIVEN_FIELD
+from lockstep.protos.requests import ChatPrompt, PicturePrompt, Prompt
 
 __all__ = ["PromptType", "TextPrompt", "TokensPrompt"]
+
+_KEYS = ("prompt", "prompt_token_ids", "cache_salt", GIVEN_FIELD)
 
 
 class _Salted(TypedDict, total=False):
     cache_salt: str
+    multi_modal_data: Mapping[str, Any]  # {"image": a picture, or a list of them}
 
 
 class TextPrompt(_Salted):
@@ -30,18 +34,34 @@ PromptType = str | TextPrompt | TokensPrompt | list[int] | ChatPrompt
 
 def read_prompt(given: Any) -> tuple[Prompt, str | None]:
     """The prompt and its cache salt. The request layer checks what is inside them."""
-    if isinstance(given, str | ChatPrompt):
+    if isinstance(given, str | ChatPrompt | PicturePrompt):
         return given, None
     if not isinstance(given, Mapping):
         return _token_ids(given), None
     for key, value in given.items():
-        if key not in ("prompt", "prompt_token_ids", "cache_salt") and value is not None:
+        if key not in _KEYS and value is not None:
             raise InvalidRequestError(f"{key} is not supported in a prompt", str(key))
+    prompt = given.get("prompt")
     if given.get("prompt_token_ids") is not None:
-        return _token_ids(given["prompt_token_ids"]), given.get("cache_salt")
-    if not isinstance(given.get("prompt"), str):
+        prompt = _token_ids(given["prompt_token_ids"])
+    elif not isinstance(prompt, str):
         raise InvalidRequestError("a prompt needs prompt (text) or prompt_token_ids", "prompt")
-    return given["prompt"], given.get("cache_salt")
+    images = _images(given.get(GIVEN_FIELD))
+    return PicturePrompt(prompt, images) if images else prompt, given.get("cache_salt")
+
+
+def _images(media: Any) -> tuple[object, ...]:
+    if media is None:
+        return ()
+    if not isinstance(media, Mapping) or any(
+        media[key] is not None for key in {*media} - {"image"}
+    ):
+        problem = 'must be {"image": a picture, or a list of them}: no video or audio is read'
+        raise InvalidRequestError(f"{GIVEN_FIELD} {problem}", GIVEN_FIELD)
+    images: Any = media.get("image")
+    if isinstance(images, list | tuple) or getattr(images, "ndim", None) == 4:
+        return tuple(images)
+    return () if images is None else (images,)
 
 
 def _token_ids(given: Any) -> tuple[int, ...]:

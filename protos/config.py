@@ -59,7 +59,7 @@ class ModelConfig:
     override_generation_config: dict[str, object] | None = None
     runner: Runner = "auto"
     pooler_config: dict[str, object] | None = None  # replaces what the checkpoint says
-    max_pictures: int = 64  # in one prompt; with 0, a vision tower is not loaded
+    max_pictures: int = 256  # in one prompt; with 0, a vision tower is not loaded
     mm_processor_kwargs: dict[str, object] | None = None  # replaces the image processor's settings
 
 
@@ -154,6 +154,9 @@ class RequestConfig:
     enable_log_requests: bool = False
     max_log_len: int = 1000
     otlp_traces_endpoint: str | None = None
+    allowed_media_domains: tuple[str, ...] = ()  # hosts, each perhaps with a port
+    allowed_local_media_path: str | None = None  # absolute
+    max_picture_memory_mib: float = 1024.0  # for the resized pictures of the requests in flight
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,8 @@ STOPPED_A_GROUP = "this request stopped a group that was running nothing else"
 PAST_MAX_LOGPROBS = "(--max-logprobs)"
 PAST_THE_CONTEXT = "(context_length_exceeded)"
 PAST_ENTRIES = "entries; the limit is"
-SERVER_LIMITS = (PAST_MAX_LOGPROBS, PAST_THE_CONTEXT, PAST_ENTRIES)
+PAST_MAX_PICTURES = "(--limit-mm-per-prompt)"
+SERVER_LIMITS = (PAST_MAX_LOGPROBS, PAST_THE_CONTEXT, PAST_ENTRIES, PAST_MAX_PICTURES)
 
 
 class LockstepError(Exception):

@@ -27,7 +27,15 @@ class ChatPrompt:
     split_reasoning: bool = False
 
 
-Prompt = str | Sequence[int] | ChatPrompt
+@dataclass(frozen=True, slots=True)
+class PicturePrompt:
+    """Text or ids that have the model's placeholder once for each of these pictures."""
+
+    prompt: str | Sequence[int]
+    images: Sequence[object] = field(repr=False)  # URLs, files' bytes, PIL images or arrays
+
+
+Prompt = str | Sequence[int] | ChatPrompt | PicturePrompt
 
 
 @dataclass(frozen=True, slots=True)

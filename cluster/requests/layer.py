@@ -14,6 +14,8 @@ from lockstep.cluster.requests.admission import Admission, AdmitAll, as_its_tena
 from lockstep.cluster.requests.beams import BeamGeneration
 from lockstep.cluster.requests.bounds.lanes import INLINE_CHARS, Lanes
 from lockstep.cluster.requests.generation import Generation, Services, deadline_error
+from lockstep.cluster.requests.media.shown import Pictures
+from lockstep.cluster.requests.media.takers import picture_taker
 from lockstep.cluster.requests.prompts.options import check_request_config
 from lockstep.cluster.requests.prompts.vocabulary import Vocabulary
 from lockstep.cluster.requests.sampled import SampledGeneration
@@ -76,6 +78,8 @@ class RequestLayer:
         self._vocabulary = Vocabulary(bundle.tokenizer)
         self._validator = Validator(bundle, config, self._vocabulary)
         self._lanes = Lanes()
+        processor = self._validator.prompts.processor
+        self._pictures = picture_taker(processor, bundle.model.config, config, self._lanes)
         self._journal = Journal(config, self._validator.names[0])
         self._services = Services(
             backend,
@@ -150,6 +154,7 @@ class RequestLayer:
     def _release(self, key: str, sender: Sender) -> None:
         """Give up all that a request held. This is done once, whether it was refused or ran."""
         self._admission.leave(key, sender)
+        self._pictures.release(key)
 
     async def abort(self, request_id: str) -> bool:
         """End the request with this key: it finishes with "abort". False if none has it."""
@@ -165,8 +170,13 @@ class RequestLayer:
         self, prompt: str | ChatPrompt, add_special_tokens: bool | None = None
     ) -> Tokenized:
         """The ids that `start` would give this prompt, however many they are."""
-        encode = partial(self._validator.prompts.encode, prompt, add_special_tokens)
-        encoded = await self._lanes.run(encode, self._validator.cost(prompt))
+        holder, encode = object(), self._validator.prompts.encode
+        try:
+            bare, pictures = await self._pictures.take(prompt, holder, None, None)
+            work = partial(encode, bare, add_special_tokens, None, pictures)
+            encoded = await self._lanes.run(work, self._validator.cost(bare) + pictures.cost)
+        finally:
+            self._pictures.release(holder)
         return Tokenized(encoded.token_ids, sendable(encoded.notices))
 
     async def detokenize(self, token_ids: Sequence[int]) -> str:
@@ -229,6 +239,7 @@ class RequestLayer:
             return
         self._closed_because = reason
         self._lanes.close()
+        self._pictures.close()
         self._validator.close()
         for generation in list(self._running.values()):
             generation.fail(UnavailableError(reason))
@@ -239,22 +250,29 @@ class RequestLayer:
             raise UnavailableError(self._closed_because)
 
     async def _prepare(self, request: Request, timeline: Timeline) -> ValidRequest:
-        cost = self._validator.cost(request.prompt, request.params)
-        if request.lora_path is not None:  # reading files does not belong on the event loop
-            cost += INLINE_CHARS + 1
         context = min(self._model.max_model_len, self._backend.max_sequence_tokens)
         seed = self._seed_for(request)
-        make = partial(self._validator.validate, request, seed, context, self._fingerprint())
         left_s = None if request.timeout_s is None else request.timeout_s - timeline.elapsed_s()
         try:
             async with asyncio.timeout(left_s):
-                valid = await self._lanes.run(make, cost)
+                request, pictures = await self._without_pictures(request, context)
+                cost = self._validator.cost(request.prompt, request.params) + pictures.cost
+                if request.lora_path is not None:  # reading files does not belong on the event loop
+                    cost += INLINE_CHARS + 1
+                arguments = (request, seed, context, self._fingerprint(), pictures)
+                valid = await self._lanes.run(partial(self._validator.validate, *arguments), cost)
                 if valid.demand is not None:
                     complete = partial(self._validator.with_grammar, valid)
                     valid = await self._lanes.grammars.run(complete, cost)
         except TimeoutError:
             raise deadline_error(request.timeout_s) from None
         return valid
+
+    async def _without_pictures(self, request: Request, context: int) -> tuple[Request, Pictures]:
+        limit = context if request.params.truncate_prompt_tokens is None else None
+        key, scope = request.sender.tenant.own(request.request_id), request.cache_salt or ""
+        bare, pictures = await self._pictures.take(request.prompt, key, limit, scope)
+        return request if bare is request.prompt else replace(request, prompt=bare), pictures
 
     def _seed_for(self, request: Request) -> int:
         arrival = next(self._arrivals)

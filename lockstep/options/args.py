@@ -113,6 +113,25 @@ class EngineArgs:
         config.LoraConfig.max_rank, "the highest rank that an adapter may have"
     )
 
+    limit_mm_per_prompt: dict[str, Any] | None = option(
+        None,
+        f'the most pictures in a prompt, as JSON: {{"image": {config.ModelConfig.max_pictures}}}',
+    )
+    language_model_only: bool = option(False, "take no pictures, and load no vision tower")
+    mm_processor_kwargs: dict[str, Any] | None = option(
+        None, 'settings of the image processor to replace, as JSON: {"max_pixels": 1003520}'
+    )
+    allowed_media_domains: list[str] | str | None = option(
+        None, "hosts, perhaps with ports, from which pictures' URLs may be fetched; else none"
+    )
+    allowed_local_media_path: str | None = option(
+        None, "a folder under which pictures' file: URLs may be read; else none"
+    )
+    max_picture_memory_mib: Annotated[float, Meta(ge=1, le=2**20)] = option(
+        config.RequestConfig.max_picture_memory_mib,
+        "memory for the resized pictures of requests in flight; further requests wait",
+    )
+
     seed: Annotated[int, Meta(ge=0)] | None = option(None, "seeds the requests that bring none")
     generation_config: Literal["auto", "vllm"] = option(
         "auto", "whose sampling defaults apply: the model's, or vLLM's"

@@ -12,6 +12,7 @@ from msgspec import Meta
 from lockstep.cluster.requests.prompts.options import check_request_config
 from lockstep.kernels.cuda.device.probe import choose_device, default_step_tokens
 from lockstep.lora.request import place_of
+from lockstep.options import pictures
 from lockstep.options.args import (
     EngineArgs,
     ServerArgs,
@@ -77,7 +78,12 @@ def cluster_config(args: EngineArgs, *, log_hints: bool = True) -> config.Cluste
     step_tokens = args.max_num_batched_tokens or _step_tokens(device)
     return config.ClusterConfig(
         model=_part(
-            config.ModelConfig, args, dtype=_dtype(args.dtype), hf_overrides=overrides, lora=lora
+            config.ModelConfig,
+            args,
+            dtype=_dtype(args.dtype),
+            hf_overrides=overrides,
+            lora=lora,
+            max_pictures=pictures.max_pictures(args),
         ),
         group=_part(
             config.GroupConfig,
@@ -142,7 +148,7 @@ def _step_tokens(device: config.Device) -> int:
 
 def _hints(args: EngineArgs, device: config.Device, lora: config.LoraConfig | None) -> list[str]:
     """A line for the log on each option that was given and has no effect."""
-    hints = hints_in(args)
+    hints = hints_in(args) + pictures.hints(args)
     if device == "cpu":
         hints += [
             f"{name} has no effect on a CPU: {reason}"
@@ -213,7 +219,13 @@ def _requests(args: EngineArgs) -> config.RequestConfig:
     }
     names = _names(args.served_model_name)
     part = _part(
-        config.RequestConfig, args, served_model_names=names, chat_template=template, **texts
+        config.RequestConfig,
+        args,
+        served_model_names=names,
+        chat_template=template,
+        allowed_media_domains=_names(args.allowed_media_domains),
+        allowed_local_media_path=pictures.media_folder(args),
+        **texts,
     )
     check_request_config(part)
     return part

@@ -43,7 +43,6 @@ HINTS = {
     "enable_expert_parallel": "every rank holds some columns of every expert",
     "safetensors_load_strategy": "tensors are mapped one at a time",
     "prefix_caching_hash_algo": "pages are keyed by SHA-256",
-    "language_model_only": "only the language model is ever loaded",
     "max_parallel_loading_workers": "each rank reads only its share of the weights",
     "max_cpu_loras": "an adapter that is not in a slot is read again from its files",
     "fully_sharded_loras": "adapters are divided as the matrices that they adapt are",
@@ -66,7 +65,6 @@ HINTS = {
     "disable_uvicorn_access_log": "there is no access log",
 }
 
-_TEXT_ONLY = "only text generation is served"
 _POOLING = ("embed", "embedding", "classify", "score")
 _SERVER_ONLY = "it is an option of `lockstep serve`"
 
@@ -101,8 +99,6 @@ FIXED: dict[str, tuple[tuple[object, ...], str]] = {
     "max_num_queued_tokens": ((), "use max_queued_tokens, which counts only those that wait"),
     "task": (("auto", "generate", *_POOLING), "use runner"),
     "convert": (("auto", "none", *_POOLING), "use runner"),
-    "limit_mm_per_prompt": (({},), _TEXT_ONLY),
-    "mm_processor_kwargs": (({},), _TEXT_ONLY),
 }
 
 NAMES = (*RENAMED, *_SPECULATIVE, *HINTS, *FIXED, "rope_theta")
@@ -112,7 +108,6 @@ SWITCHES = frozenset(name for name in NAMES if name.startswith(("enable_", "disa
     "async_scheduling",
     "engine_use_ray",
     "fully_sharded_loras",
-    "language_model_only",
     "return_tokens_as_token_ids",
     "skip_tokenizer_init",
     "worker_use_ray",

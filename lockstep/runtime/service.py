@@ -21,6 +21,7 @@ from lockstep.options.args import EngineArgs
 from lockstep.options.configure import cluster_config
 from lockstep.protos.config import ClusterConfig, DoorConfig
 from lockstep.protos.errors import InvalidRequestError, QueueFullError
+from lockstep.protos.media.parts import has_pictures
 from lockstep.protos.requests import Request, RequestService, RequestStream
 from lockstep.protos.sampling import SamplingParams
 from lockstep.runtime.logs import show_logs
@@ -37,14 +38,15 @@ _RETRY_S = 0.1
 _HOLD_S = 0.05
 _REPORT_INTERVAL_S = 0.5
 _MIN_WINDOW = 1024
+_PICTURE_STARTS = 16  # Any more would only wait with their files in memory, or be sent again.
 _IMPORTED_IN = os.getpid()
 
 _REFUSED = {
     "prompt_adapter_request": "put the text in the prompt",
     "guided_options_request": "set structured_outputs in SamplingParams",
     "tokenization_kwargs": "pass token ids, or set truncate_prompt_tokens in SamplingParams",
-    "multi_modal_data": "only text is served",
-    "mm_processor_kwargs": "only text is served",
+    "multi_modal_data": 'put it in the prompt: {"prompt": ..., "multi_modal_data": ...}',
+    "mm_processor_kwargs": "set it on the LLM",
     "trace_headers": "pass it to AsyncLLMEngine.generate",
     "data_parallel_rank": "the router picks the group",
     "concurrency_limit": "set max_num_seqs on the LLM",
@@ -103,6 +105,7 @@ class Runtime(LoopThread):
         requests = dataclasses.replace(config.requests, trusted_clients=True)
         self._config = config = dataclasses.replace(config, requests=requests)
         self._starting: dict[str, bool] = {}  # True marks a request aborted while it starts.
+        self._picture_starts = asyncio.Semaphore(_PICTURE_STARTS)
         self._arrivals = 0
         self._arrivals_lock = threading.Lock()
         self._resources = contextlib.AsyncExitStack()
@@ -133,7 +136,9 @@ class Runtime(LoopThread):
         request_id = request.request_id
         self._starting.setdefault(request_id, False)
         try:
-            stream = await self._start(request)
+            has_files = has_pictures(request.prompt)
+            async with self._picture_starts if has_files else contextlib.nullcontext():
+                stream = await self._start(request)
         finally:
             aborted = self._starting.pop(request_id, False)
         if aborted:

@@ -1,6 +1,6 @@
 """Between the value types and `inference.proto`, in both directions, for server and clients."""
 
-# gRPC's default limit on a received message. Nothing larger is sent either way.
+# gRPC's default limit on a received message. Nothing larger is sent, but for a request's images.
 MAX_MESSAGE_BYTES = 4 * 2**20
 
 # Initial metadata with this key tells the client that its request was admitted.

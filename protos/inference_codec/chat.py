@@ -73,7 +73,7 @@ def _encode_tool_choice(choice: str | Mapping[str, Any] | None) -> dict[str, Any
 def _check_size(message: pb.Conversation) -> None:
     items = len(message.messages) + len(message.tools) + len(message.allowed_tools.names)
     if items <= MAX_CONVERSATION_ITEMS:
-        items += sum(len(turn.tool_calls) for turn in message.messages)
+        items += sum(len(turn.tool_calls) + turn.image_count for turn in message.messages)
     if items > MAX_CONVERSATION_ITEMS:
         problem = f"holds over {MAX_CONVERSATION_ITEMS} messages, tool calls and tools"
         raise InvalidRequestError(f"conversation {problem}", "messages")
@@ -83,6 +83,9 @@ def _decode_message(message: pb.ChatMessage, gauge: JsonGauge) -> dict[str, Any]
     fields = given(message)
     if "json" in fields:
         return _load_whole(fields, "messages", gauge)
+    if count := fields.pop("image_count", 0):
+        texts = [{"type": "text", "text": message.content}] if message.content else []
+        fields["content"] = [*[{"type": "image"}] * count, *texts]
     if message.tool_calls:
         fields["tool_calls"] = [_decode_call(call) for call in message.tool_calls]
     return fields

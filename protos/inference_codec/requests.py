@@ -14,8 +14,10 @@ from lockstep.protos.errors import InvalidRequestError
 from lockstep.protos.inference_codec import MAX_MESSAGE_BYTES
 from lockstep.protos.inference_codec.chat import decode_conversation, encode_conversation
 from lockstep.protos.inference_codec.fields import build, given
+from lockstep.protos.inference_codec.images import image_bytes, join_images, split_images
 from lockstep.protos.inference_codec.params import decode_sampling, encode_sampling
-from lockstep.protos.requests import ChatPrompt, ModelInfo, Prompt, Request
+from lockstep.protos.media import MAX_REQUEST_BYTES
+from lockstep.protos.requests import ChatPrompt, ModelInfo, Request
 
 M = TypeVar("M", bound=Message)
 
@@ -30,9 +32,19 @@ def check_size(size_bytes: int, what: str = "the request") -> None:
         raise InvalidRequestError(f"{what} takes {size_bytes} bytes; {limit}")
 
 
+def check_request_size(kind: type[Message], data: bytes) -> None:
+    """A request's images have a limit of their own, and the rest of it has the usual one."""
+    may_be_images = len(data) > MAX_MESSAGE_BYTES and "images" in kind.DESCRIPTOR.fields_by_name
+    images = image_bytes(data) if may_be_images else 0
+    if images > MAX_REQUEST_BYTES:
+        problem = f"take {images} bytes; the limit is {MAX_REQUEST_BYTES}"
+        raise InvalidRequestError(f"images {problem}", "images")
+    check_size(len(data) - images)
+
+
 def parse(kind: type[M], data: bytes) -> M:
     """A client's message, if it is within the limit and well formed."""
-    check_size(len(data))
+    check_request_size(kind, data)
     try:
         message = kind.FromString(data)
     except DecodeError:
@@ -48,12 +60,13 @@ def encode_request(
     """With `model_defaults` no sampling option is sent, so the model's own apply."""
     options = {name: getattr(request, name) for name in _PLAIN_OPTIONS}
     strict = not request.clamp_max_tokens
+    prompt, images = split_images(request.prompt)
     shared = {
+        "images": images,
         "request_id": request.request_id,
         "sampling": None if model_defaults else encode_sampling(request.params),
         "options": build(pb.RequestOptions, echo_prompt=True, strict_max_tokens=strict, **options),
     }
-    prompt = request.prompt
     if isinstance(prompt, ChatPrompt):
         return build(pb.ChatRequest, conversation=encode_conversation(prompt), **shared)
     if isinstance(prompt, str):
@@ -69,7 +82,7 @@ def decode_request(
     options.pop("echo_prompt", None)  # the door's own business
     return Request(
         request_id=message.request_id or uuid.uuid4().hex,
-        prompt=_decode_prompt(message),
+        prompt=join_images(_decode_prompt(message), message.images),
         params=decode_sampling(message.sampling, defaults),
         clamp_max_tokens=not options.pop("strict_max_tokens", False),
         **options,
@@ -80,11 +93,12 @@ def encode_tokenize(
     prompt: str | ChatPrompt, add_special_tokens: bool | None
 ) -> pb.TokenizeRequest:
     """A Tokenize call's message."""
-    is_chat = isinstance(prompt, ChatPrompt)
+    bare, images = split_images(prompt)
     return build(
         pb.TokenizeRequest,
-        prompt=None if is_chat else prompt,
-        conversation=encode_conversation(prompt) if isinstance(prompt, ChatPrompt) else None,
+        prompt=None if isinstance(bare, ChatPrompt) else bare,
+        conversation=encode_conversation(bare) if isinstance(bare, ChatPrompt) else None,
+        images=images,
         add_special_tokens=add_special_tokens,
     )
 
@@ -93,7 +107,11 @@ def decode_tokenize(message: pb.TokenizeRequest) -> tuple[str | ChatPrompt, bool
     """The arguments of `RequestService.tokenize`."""
     add_special_tokens = given(message).get("add_special_tokens")
     if message.HasField("conversation"):
-        return decode_conversation(message.conversation), add_special_tokens
+        chat = join_images(decode_conversation(message.conversation), message.images)
+        assert isinstance(chat, ChatPrompt)
+        return chat, add_special_tokens
+    if message.images:
+        raise InvalidRequestError("images need a conversation to be tokenized", "images")
     if message.HasField("prompt"):
         return message.prompt, add_special_tokens
     raise InvalidRequestError("prompt or conversation is required", "prompt")
@@ -121,7 +139,7 @@ def _encode_ids(token_ids: Sequence[int]) -> pb.TokenIds:
         raise InvalidRequestError(f"prompt must be text or token ids: {error}", "prompt") from None
 
 
-def _decode_prompt(message: pb.GenerateRequest | pb.ChatRequest) -> Prompt:
+def _decode_prompt(message: pb.GenerateRequest | pb.ChatRequest) -> str | list[int] | ChatPrompt:
     if isinstance(message, pb.ChatRequest):
         return decode_conversation(message.conversation)
     if message.HasField("prompt_token_ids"):

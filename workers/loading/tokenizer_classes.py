@@ -112,13 +112,14 @@ _CLASSES = {
 _ALWAYS_AS_SAVED = (
     *("glm", "glm4", "granite", "olmo2", "olmo3", "phi3"),
     *("glm4_moe", "glm4_moe_lite"),
-    *("ministral", "ministral3", "mistral", "mistral3", "mixtral"),
+    *("ministral", "ministral3", "mistral", "mistral3", "mixtral", "smolvlm"),
 )
 # For these it does. Any other type is left to `transformers`, so that a new family is never wrong.
 _AS_DECLARED = (
     *(None, "deepseek_v3", "gemma2", "gemma3", "gemma3_text", "gpt2", "llama", "opt"),
     *("gemma4", "gemma4_text", "gemma4_unified", "gemma4_unified_text", "gpt_oss", "smollm3"),
     *("nemotron_h", "qwen2", "qwen3", "qwen3_5_text", "qwen3_moe", "qwen3_next"),
+    *("idefics3", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"),
 )
 # These get Qwen3.5's class, though their checkpoints declare Qwen2's.
 _ALWAYS_QWEN3_5 = ("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text")

@@ -5,8 +5,9 @@ API gives it the same prompt, and so the same reply and the same cached pages.
 """
 
 import json
-from collections.abc import Mapping
-from typing import Annotated, TypeVar
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
+from typing import Annotated, NamedTuple, TypeVar
 
 import msgspec
 
@@ -14,6 +15,7 @@ from lockstep.cluster.apis.core.fields import JsonObject, convert
 from lockstep.cluster.apis.core.unknown import Ignored, Known, only_known
 from lockstep.cluster.requests.bounds.limits import MAX_TOOL_NAME_CHARS, MAX_TOOLS
 from lockstep.cluster.requests.bounds.plain_json import plain_copy
+from lockstep.cluster.requests.prompts.pictures import stand_in
 from lockstep.protos.checks import invalid
 from lockstep.protos.errors import InvalidRequestError
 
@@ -22,7 +24,7 @@ ToolName = Annotated[str, msgspec.Meta(min_length=1, max_length=MAX_TOOL_NAME_CH
 
 TOOLS_ADDED = "These tools can be called from now on:"
 
-_TEXT_ONLY = "the model reads only text"
+_READS = "a model reads only text, and some read pictures from a user or a tool"
 _SHOWN_CHARS = 60
 _ANY_TOOL = "tools[]"
 # This is more than a header holds. Each notice costs time on the event loop.
@@ -37,6 +39,16 @@ class Typed(Lenient):
     """All that is read of an object before its kind is known."""
 
     type: str
+
+
+class PicturePiece(NamedTuple):
+    """A picture's part or block as it was sent, which the request layer reads in any API's shape."""
+
+    path: str
+    fields: JsonObject
+
+
+Piece = str | PicturePiece
 
 
 class ChatBuilder:
@@ -58,14 +70,14 @@ class ChatBuilder:
         self._end_turn()
         return self._messages
 
-    def message(self, path: str, role: str, texts: list[str]) -> None:
+    def message(self, path: str, role: str, pieces: Sequence[Piece]) -> None:
         """Add a message that is not the assistant's."""
-        parts = [{"type": "text", "text": text} for text in texts]
-        self._add(path, {"role": role, "content": texts[0] if len(texts) == 1 else parts})
+        self._add(path, {"role": role, "content": self._content(pieces)})
 
-    def result(self, path: str, call_id: str | None, text: str) -> None:
+    def result(self, path: str, call_id: str | None, pieces: Sequence[Piece]) -> None:
         """Add what a tool returned."""
-        self._add(path, {"role": "tool", "tool_call_id": call_id, "content": text})
+        content = self._content(joined(pieces) or [""])
+        self._add(path, {"role": "tool", "tool_call_id": call_id, "content": content})
 
     def text(self, path: str, text: str) -> None:
         """Add the assistant's words. A reply that was streamed in parts becomes one turn again."""
@@ -123,12 +135,23 @@ class ChatBuilder:
         self.note(f"each {shown(kind)} was left out, since its tool is not available")
 
     def stand_in(self, kind: str) -> str:
-        """The text for a tool's result that is not text.
+        """The text for a tool's result that is neither text nor a picture."""
+        text, notice = stand_in(kind)
+        self.note(notice)
+        return text
 
-        An agent sends a result again on every later turn, so a refusal would end its session.
-        """
-        self.note(f"a tool's result of the type {shown(kind)} was left out: {_TEXT_ONLY}")
-        return f"[{kind[:_SHOWN_CHARS]} left out: {_TEXT_ONLY}]"
+    def _content(self, pieces: Sequence[Piece]) -> str | list[JsonObject]:
+        """That of the message which is added next."""
+        if len(pieces) == 1 and isinstance(pieces[0], str):
+            return pieces[0]
+        parts = []
+        for index, piece in enumerate(pieces):
+            if isinstance(piece, PicturePiece):
+                self.paths[f"messages[{len(self._messages)}].content[{index}]"] = piece.path
+                parts.append(piece.fields)
+            else:
+                parts.append({"type": "text", "text": piece})
+        return parts
 
     def _assistant(self, path: str) -> JsonObject:
         if (turn := self._turn) is None:
@@ -157,6 +180,14 @@ def convert_tool(path: str, given: JsonObject, kind: type[T], known: Known, igno
     return convert(fields, kind, path)
 
 
+def joined(pieces: Iterable[Piece]) -> list[Piece]:
+    """The pieces, with each run of texts as one text."""
+    merged: list[Piece] = []
+    for is_text, run in groupby(pieces, lambda piece: isinstance(piece, str)):
+        merged += ["\n".join(map(str, run))] if is_text else run
+    return merged
+
+
 def as_text(path: str, value: object) -> str:
     """JSON as templates write it."""
     return json.dumps(plain_copy(path, value), ensure_ascii=False)
@@ -169,4 +200,4 @@ def shown(kind: str) -> str:
 
 def not_text(path: str, kind: str) -> InvalidRequestError:
     """The error for content that the model cannot read."""
-    return invalid(f"{path}.type", f"is {shown(kind)}, which is not supported here: {_TEXT_ONLY}")
+    return invalid(f"{path}.type", f"is {shown(kind)}, which is not supported here: {_READS}")

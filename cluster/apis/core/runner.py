@@ -98,7 +98,11 @@ class ApiCall:
         return _CHAT_PATH.sub(self._own_path, sentence) if self.paths else sentence
 
     def _own_path(self, found: re.Match[str]) -> str:
-        return self.paths.get(found[0].partition(".")[0], found[0])
+        whole, _, inner = found[0].partition(".")
+        part, dot, rest = inner.partition(".")
+        if (own := self.paths.get(f"{whole}.{part}")) is not None:  # a picture
+            return own + dot + rest
+        return self.paths.get(whole, found[0])
 
 
 def prompt_ids(request_id: str, call: ApiCall) -> list[str]:

@@ -4,7 +4,15 @@ from collections.abc import Iterator
 from itertools import groupby
 
 from lockstep.cluster.apis.agents import thoughts
-from lockstep.cluster.apis.agents.chat import ChatBuilder, Typed, not_text, shown
+from lockstep.cluster.apis.agents.chat import (
+    ChatBuilder,
+    PicturePiece,
+    Piece,
+    Typed,
+    joined,
+    not_text,
+    shown,
+)
 from lockstep.cluster.apis.core.fields import JsonObject, convert
 from lockstep.cluster.apis.messages import schema
 from lockstep.cluster.apis.messages.schema import Content, Message
@@ -25,7 +33,7 @@ def read_conversation(
         raise invalid("messages", "must not be empty")
     check_length("messages", messages, MAX_MESSAGES)
     if system:
-        chat.message("system", "system", _texts("system", system))
+        chat.message("system", "system", _pieces("system", system))
     last_user = max((i for i, each in enumerate(messages) if each.role == "user"), default=-1)
     for index, message in enumerate(messages):
         path = f"messages[{index}]"
@@ -39,11 +47,10 @@ def read_conversation(
         elif message.role == "assistant":
             _read_assistant(chat, path, message.content)
         elif message.content and (message.clear_at != "next_user_message" or index > last_user):
-            texts = [
-                tools.change(*block) if block[1] in _TOOL_CHANGES else _text(*block)
-                for block in _blocks(f"{path}.content", message.content)
-            ]
-            chat.message(path, "system", texts)
+            pieces: list[Piece] = []
+            for block in _blocks(f"{path}.content", message.content):
+                pieces += [tools.change(*block)] if block[1] in _TOOL_CHANGES else _read(*block)
+            chat.message(path, "system", pieces)
 
 
 def _blocks(path: str, content: Content) -> Iterator[_Block]:
@@ -54,54 +61,61 @@ def _blocks(path: str, content: Content) -> Iterator[_Block]:
         yield f"{path}[{index}]", convert(block, Typed, f"{path}[{index}]").type, block
 
 
-def _texts(path: str, content: Content, of_result: ChatBuilder | None = None) -> list[str]:
-    return [_text(*block, of_result) for block in _blocks(path, content)]
+def _pieces(path: str, content: Content, of_result: ChatBuilder | None = None) -> list[Piece]:
+    return [piece for block in _blocks(path, content) for piece in _read(*block, of_result)]
 
 
-def _text(path: str, kind: str, block: JsonObject, of_result: ChatBuilder | None = None) -> str:
-    """A block with no text, such as an image or a PDF, is refused outside a tool's result."""
+def _read(
+    path: str, kind: str, block: JsonObject, of_result: ChatBuilder | None = None
+) -> list[Piece]:
+    """A block with no text and no picture, such as a PDF, is refused outside a tool's result."""
     if kind == "text":
-        return convert(block, schema.Text, path).text
+        return [convert(block, schema.Text, path).text]
+    if kind == "image":
+        return [PicturePiece(path, block)]
     if kind == "search_result":
         found = convert(block, schema.SearchResult, path)
-        return "\n".join([found.title, found.source, *(each.text for each in found.content)])
+        return joined([found.title, found.source, *(each.text for each in found.content)])
     unread = kind
     if kind == "document":
         document = convert(block, schema.Document, path)
         path, source = f"{path}.source", document.source
         if (unread := source.type) in ("text", "content"):
-            texts = _texts(f"{path}.content", source.data or source.content or "", of_result)
-            return "\n".join(filter(None, [document.title, document.context, *texts]))
+            pieces = _pieces(f"{path}.content", source.data or source.content or "", of_result)
+            return joined(filter(None, [document.title, document.context, *pieces])) or [""]
     if of_result is None:
         raise not_text(path, unread)
-    return of_result.stand_in(kind)
+    return [of_result.stand_in(kind)]
 
 
 def _read_user(chat: ChatBuilder, path: str, content: Content) -> None:
     """The results come first, since templates want them straight after their calls."""
     blocks = list(_blocks(f"{path}.content", content))
-    texts = [_text(*block) for block in blocks if block[1] != "tool_result"]
+    pieces = [piece for block in blocks if block[1] != "tool_result" for piece in _read(*block)]
     for place, kind, block in blocks:
         if kind == "tool_result":
             _read_result(chat, place, convert(block, schema.ToolResult, place))
-    if texts or not blocks:
-        chat.message(path, "user", texts)
+    if pieces or not blocks:
+        chat.message(path, "user", pieces)
 
 
 def _read_result(chat: ChatBuilder, path: str, result: schema.ToolResult) -> None:
-    texts = []
+    pieces: list[Piece] = []
     for place, kind, block in _blocks(f"{path}.content", result.content or ""):
         if kind == "tool_reference":
-            texts.append(chat.definition(convert(block, schema.ToolReference, place).tool_name))
+            pieces.append(chat.definition(convert(block, schema.ToolReference, place).tool_name))
         else:
-            texts.append(_text(place, kind, block, chat))
-    chat.result(path, result.tool_use_id, "Error: " * bool(result.is_error) + "\n".join(texts))
+            pieces += _read(place, kind, block, chat)
+    if result.is_error:
+        has_text = bool(pieces) and isinstance(pieces[0], str)
+        pieces = [f"Error: {pieces[0]}", *pieces[1:]] if has_text else ["Error: ", *pieces]
+    chat.result(path, result.tool_use_id, pieces)
 
 
 def _read_assistant(chat: ChatBuilder, path: str, content: Content) -> None:
     for kind, run in groupby(_blocks(f"{path}.content", content or ""), lambda block: block[1]):
         if kind == "text":  # citations cut one text into several blocks
-            chat.text(path, "".join(_text(*block) for block in run))
+            chat.text(path, "".join(convert(b, schema.Text, place).text for place, _, b in run))
             continue
         for place, _, block in run:
             if kind == "thinking":

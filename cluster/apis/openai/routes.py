@@ -35,7 +35,7 @@ _NOTED: Reasons = {
     "store": (False, "only /v1/responses stores replies"),
     "verbosity": ("medium", "ask for a length in the prompt, or set max_tokens"),
 }
-_TEXT_ONLY = "prompts and replies are text"
+_TEXT_ONLY = "replies are text"
 _NO_TRANSFERS = "no cache leaves the cluster"
 _LEAVE_OUT = "leave it out"
 # Each of these has the value that asks for nothing, and what to do instead of any other. A reply
@@ -50,8 +50,8 @@ _REFUSED: Reasons = {
     "guided_decoding": (None, "use structured_outputs"),
     "kv_transfer_params": ({}, _NO_TRANSFERS),
     "logits_processors": ([], "use logit_bias, allowed_token_ids, bad_words or a schema"),
-    "media_io_kwargs": ({}, _TEXT_ONLY),
-    "mm_processor_kwargs": ({}, _TEXT_ONLY),
+    "media_io_kwargs": ({}, "pictures are read in one way, and video and audio in none"),
+    "mm_processor_kwargs": ({}, "start the server with --mm-processor-kwargs"),
     "modalities": (["text"], _TEXT_ONLY),
     "moderation": (None, "nothing is moderated"),
     "prompt_embeds": ([], "send text or token ids"),

@@ -5,7 +5,15 @@ from typing import NamedTuple, TypeVar
 import msgspec
 
 from lockstep.cluster.apis.agents import thoughts
-from lockstep.cluster.apis.agents.chat import TOOLS_ADDED, ChatBuilder, Typed, not_text, shown
+from lockstep.cluster.apis.agents.chat import (
+    TOOLS_ADDED,
+    ChatBuilder,
+    PicturePiece,
+    Piece,
+    Typed,
+    not_text,
+    shown,
+)
 from lockstep.cluster.apis.core.fields import JsonObject, convert
 from lockstep.cluster.apis.responses import schema
 from lockstep.cluster.apis.responses.store import OwnResponses, not_stored, response_of
@@ -13,14 +21,16 @@ from lockstep.cluster.apis.responses.tools import SEARCH, Tools, flat_name, is_c
 from lockstep.cluster.requests.bounds.limits import MAX_MESSAGES
 from lockstep.protos.bounded_json import JsonGauge
 from lockstep.protos.checks import check_length, invalid
+from lockstep.protos.media import MAX_REQUEST_BYTES
 
 S = TypeVar("S")
 
 MAX_ITEMS = 4 * MAX_MESSAGES  # a turn may be a thought, a text and some calls
-MAX_RECALLED_BYTES = 16 * 2**20  # of stored items in one request, which is what a body may have
+MAX_RECALLED_BYTES = MAX_REQUEST_BYTES  # of stored items in one request, as of a body
 
 _PREVIOUS = "previous_response_id"
 _TEXT_TYPES = ("input_text", "output_text", "text")
+_PICTURE_TYPE = "input_image"
 # The type of an item that only a hosted tool makes has one of these endings.
 _OF_HOSTED_TOOLS = (
     *("_call", "_call_output", "mcp_list_tools", "_request", "_response"),
@@ -61,11 +71,11 @@ def read_items(chat: ChatBuilder, tools: Tools, items: list[Item]) -> None:
         match kind := _kind(path, fields):
             case "message":
                 message = convert(fields, schema.Message, path)
-                texts = _texts(f"{path}.content", message.content)
+                pieces = _pieces(f"{path}.content", message.content)
                 if message.role == "assistant":
-                    chat.text(path, "".join(texts))
+                    chat.text(path, "".join(map(_only_text, pieces)))
                 else:
-                    chat.message(path, message.role, texts)
+                    chat.message(path, message.role, pieces)
             case "reasoning":
                 chat.thought(path, _thought(chat, convert(fields, schema.Thought, path)))
             case "function_call":
@@ -78,8 +88,7 @@ def read_items(chat: ChatBuilder, tools: Tools, items: list[Item]) -> None:
                 chat.call(path, custom.call_id, "custom", name=name, input=custom.input)
             case "function_call_output" | "custom_tool_call_output":
                 result = convert(fields, schema.CallOutput, path)
-                texts = _texts(f"{path}.output", result.output, chat)
-                chat.result(path, result.call_id, "\n".join(texts))
+                chat.result(path, result.call_id, _pieces(f"{path}.output", result.output, chat))
             case "tool_search_call" if is_client_search(fields):
                 search = convert(fields, schema.SearchCall, path)
                 chat.call(path, search.call_id, "function", name=SEARCH, arguments=search.arguments)
@@ -139,7 +148,7 @@ def _read_added_tools(chat: ChatBuilder, tools: Tools, path: str, fields: JsonOb
         return  # these are listed, or else deferred until a search finds them
     definitions = "\n".join(map(chat.definition, names))
     if is_client_search(fields):
-        chat.result(path, added.call_id, definitions)
+        chat.result(path, added.call_id, [definitions])
     elif definitions:
         chat.message(path, "system", [f"{TOOLS_ADDED}\n{definitions}"])
 
@@ -151,21 +160,31 @@ def _kind(path: str, fields: JsonObject) -> str:
     return "item_reference" if "id" in fields and "role" not in fields else "message"
 
 
-def _texts(path: str, content: schema.Content, of_result: ChatBuilder | None = None) -> list[str]:
+def _pieces(
+    path: str, content: schema.Content, of_result: ChatBuilder | None = None
+) -> list[Piece]:
     if isinstance(content, str):
         return [content]
-    texts = []
+    pieces: list[Piece] = []
     for index, part in enumerate(content):
         place = f"{path}[{index}]"
         if (kind := convert(part, Typed, place).type) in _TEXT_TYPES:
-            texts.append(convert(part, schema.Text, place).text)
+            pieces.append(convert(part, schema.Text, place).text)
         elif kind == "refusal":
-            texts.append(convert(part, schema.Refusal, place).refusal)
+            pieces.append(convert(part, schema.Refusal, place).refusal)
+        elif kind == _PICTURE_TYPE:
+            pieces.append(PicturePiece(place, part))
         elif of_result is not None:
-            texts.append(of_result.stand_in(kind))
+            pieces.append(of_result.stand_in(kind))
         else:
             raise not_text(place, kind)
-    return texts
+    return pieces
+
+
+def _only_text(piece: Piece) -> str:
+    if isinstance(piece, PicturePiece):
+        raise not_text(piece.path, _PICTURE_TYPE)
+    return piece
 
 
 def _thought(chat: ChatBuilder, item: schema.Thought) -> str:

@@ -10,10 +10,11 @@ from aiohttp import web
 from lockstep.cluster.apis.core.errors import HttpError
 from lockstep.protos.bounded_json import JsonGauge
 from lockstep.protos.errors import InvalidRequestError
+from lockstep.protos.media import MAX_REQUEST_BYTES
 
 T = TypeVar("T")
 
-MAX_BODY_BYTES = 16 * 2**20
+MAX_BODY_BYTES = MAX_REQUEST_BYTES  # text needs far less than pictures do
 BODY_TIMEOUT_S = 120.0
 
 _INLINE_BYTES = 2**14  # a larger body is checked off the event loop

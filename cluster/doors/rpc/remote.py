@@ -26,6 +26,7 @@ from lockstep.protos.inference_codec import ADMITTED_KEY
 from lockstep.protos.inference_codec import requests as codec
 from lockstep.protos.inference_codec.decode_reply import decode_delta
 from lockstep.protos.inference_codec.fields import build
+from lockstep.protos.media.parts import has_pictures
 from lockstep.protos.requests import (
     ChatPrompt,
     ModelInfo,
@@ -128,7 +129,11 @@ class AsyncClient:
 
     async def start(self, request: Request) -> RequestStream:
         """Send a request, and return once the cluster has admitted it."""
-        call = self._target.prepare(codec.encode_request(request), request.trace_headers)
+        if has_pictures(request.prompt):  # a PIL image is compressed for the journey
+            message = await asyncio.to_thread(codec.encode_request, request)
+        else:
+            message = codec.encode_request(request)
+        call = self._target.prepare(message, request.trace_headers)
         stream = _RemoteStream(request.params)
         stream.follow(_GRPC_LOOP.submit(self._receive(call, stream)))
         try:

@@ -17,12 +17,13 @@ from lockstep.protos.config import DoorConfig
 from lockstep.protos.errors import LockstepError, StartupError
 from lockstep.protos.inference_codec import MAX_MESSAGE_BYTES, SERVICE
 from lockstep.protos.inference_codec.errors import encode_error
+from lockstep.protos.media import MAX_REQUEST_BYTES
 
 _MAX_UNACCEPTED_CALLS = 65_536
 
 _OPTIONS = (
     # Above our own limit, so that we refuse an oversized request with the right code.
-    ("grpc.max_receive_message_length", 8 * MAX_MESSAGE_BYTES),
+    ("grpc.max_receive_message_length", 8 * MAX_MESSAGE_BYTES + MAX_REQUEST_BYTES),
     # Clients may ping as often as they like.
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.max_ping_strikes", 0),

@@ -10,7 +10,7 @@ from lockstep.cluster.doors.access.keys import check_key_text
 from lockstep.protos.errors import ConfigError, LockstepError, UnavailableError
 from lockstep.protos.inference_codec import NOTICE_KEY, SERVICE
 from lockstep.protos.inference_codec.errors import decode_error, is_ours
-from lockstep.protos.inference_codec.requests import check_size
+from lockstep.protos.inference_codec.requests import check_request_size
 from lockstep.protos.tracing import trace_headers_in
 
 C = TypeVar("C")
@@ -57,7 +57,7 @@ class Target:
     def prepare(self, message: Message, trace_headers: Mapping[str, str] | None = None) -> Call:
         """The call that sends `message` with the key and the trace, if it is within the limit."""
         data = message.SerializeToString()
-        check_size(len(data))
+        check_request_size(type(message), data)
         # In inference.proto each method `X` takes a message of its own, named `XRequest`.
         path = f"/{SERVICE}/{message.DESCRIPTOR.name.removesuffix('Request')}"
         return Call(path, data, (*self._key, *trace_headers_in(trace_headers).items()))

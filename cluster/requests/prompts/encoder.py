@@ -10,11 +10,15 @@ from typing import Any
 from jinja2 import TemplateSyntaxError
 
 from lockstep.cluster.requests.bounds.limits import MAX_PROMPT_CHARS
+from lockstep.cluster.requests.media.layouts import processor_of
+from lockstep.cluster.requests.media.shown import NO_PICTURES, Pictures
 from lockstep.cluster.requests.prompts import templates
 from lockstep.cluster.requests.prompts.conversation import Conversation, read_conversation
 from lockstep.cluster.requests.prompts.detection import Formats
 from lockstep.cluster.requests.prompts.fitting import TOOLS_UNSEEN, ChatTemplate
 from lockstep.cluster.requests.prompts.options import SYSTEM_SLOT, USER_SLOT
+from lockstep.cluster.requests.prompts.pictures import without_pictures
+from lockstep.cluster.requests.prompts.placeholders import Filled, Placeholders
 from lockstep.cluster.requests.prompts.vocabulary import Vocabulary
 from lockstep.protos.checks import (
     check_flag,
@@ -25,8 +29,10 @@ from lockstep.protos.checks import (
 )
 from lockstep.protos.config import RequestConfig
 from lockstep.protos.errors import InvalidRequestError
+from lockstep.protos.media.parts import GIVEN_FIELD, TEXT_ONLY
 from lockstep.protos.model import ModelBundle
-from lockstep.protos.requests import ChatPrompt, Prompt
+from lockstep.protos.pictures import PictureSpan
+from lockstep.protos.requests import ChatPrompt, PicturePrompt, Prompt
 
 logger = logging.getLogger(__name__)
 
@@ -46,6 +52,7 @@ class EncodedPrompt:
     end_of_turn: str | None = None  # a stop string, where no token ends the model's turn
     notices: tuple[str, ...] = ()
     formats: Formats = Formats()  # of the template that made it, or else of the model's
+    pictures: tuple[PictureSpan, ...] = ()
 
 
 class PromptEncoder:
@@ -54,11 +61,16 @@ class PromptEncoder:
     def __init__(self, bundle: ModelBundle, config: RequestConfig, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
         self._vocab_size = bundle.model.vocab_size
+        self.processor = processor_of(bundle, vocabulary.added_tokens)
+        self._placeholders = self.processor and Placeholders(
+            self.processor, functools.partial(vocabulary.encode, add_special_tokens=False)
+        )
         self._template = functools.lru_cache(maxsize=16)(
             functools.partial(
                 ChatTemplate,
                 special_tokens=bundle.tokenizer.special_tokens,
                 tool_call_parser=config.tool_call_parser,
+                processor=self.processor,
             )
         )
         self._templates = bundle.tokenizer.chat_templates
@@ -94,51 +106,74 @@ class PromptEncoder:
         return Formats() if source is None else self._template(source).formats
 
     def encode(
-        self, prompt: Prompt, add_special_tokens: bool | None, context: int | None = None
+        self,
+        prompt: Prompt,
+        add_special_tokens: bool | None,
+        context: int | None = None,
+        pictures: Pictures = NO_PICTURES,
     ) -> EncodedPrompt:
-        """With `context`, a text that is far too long for it is refused without reading it all."""
+        """With `context`, a text that is far too long for it is refused without reading it all.
+
+        A model that takes pictures has had them taken out of `prompt` already.
+        """
         if add_special_tokens is not None:
             check_flag("add_special_tokens", add_special_tokens)
         if isinstance(prompt, ChatPrompt):
-            return self._encode_chat(prompt, add_special_tokens, context)
+            return self._encode_chat(prompt, add_special_tokens, context, pictures)
+        if isinstance(prompt, PicturePrompt):
+            raise invalid(GIVEN_FIELD, f"is not supported here: {TEXT_ONLY}")
+        places, shown, formats = self._placeholders, pictures.shown, self._text_formats
         if not isinstance(prompt, str):
-            return EncodedPrompt(self.checked_ids("prompt", prompt), formats=self._text_formats)
+            ids = self.checked_ids("prompt", prompt)
+            ids, spans, _ = places.in_ids(ids, shown) if places and shown else Filled(ids)
+            return EncodedPrompt(ids, formats=formats, pictures=spans)
         text = check_text("prompt", prompt, MAX_PROMPT_CHARS)
         if self._system:
             text = self._before_user + text.strip() + self._after_user
-        ids = self._tokenize("prompt", text, add_special_tokens is not False, context)
+        add_special = add_special_tokens is not False
+        tokenize = functools.partial(self._tokenize, "prompt", add_special, context)
+        filled = places.in_text(text, shown, tokenize) if places and shown else None
+        ids, spans, _ = filled or Filled(tokenize(text))
         pinned = _shared_length(ids, self._pinned_text)
-        return EncodedPrompt(ids, text, pinned_tokens=pinned, formats=self._text_formats)
+        return EncodedPrompt(ids, text, pinned_tokens=pinned, formats=formats, pictures=spans)
 
     def checked_ids(self, name: str, given: Any) -> list[int]:
         """`given` as a list of ids that the model has."""
         return check_token_ids(name, given, MAX_PROMPT_CHARS, self._vocab_size)
 
     def _encode_chat(
-        self, chat: ChatPrompt, add_special_tokens: bool | None, context: int | None
+        self,
+        chat: ChatPrompt,
+        add_special_tokens: bool | None,
+        context: int | None,
+        pictures: Pictures = NO_PICTURES,
     ) -> EncodedPrompt:
         if chat.chat_template is not None and not self._takes_templates:
             raise invalid(
                 "chat_template", "is not supported: start the server with --chat-template"
             )
+        places, shown = self._placeholders, pictures.shown
+        chat, notices = (chat, pictures.notices) if places else without_pictures(chat)
         conversation = read_conversation(chat)
         template = self._template(
             chat.chat_template or self._model_source(bool(conversation.listed_tools))
         )
-        rendered = template.render(
-            conversation, self._system, chat.add_generation_prompt, chat.continue_final_message
-        )
+        opens_turn, continues = chat.add_generation_prompt, chat.continue_final_message
+        rendered = template.render(conversation, self._system, opens_turn, continues, bool(shown))
         if TOOLS_UNSEEN in rendered.notices:
             self._warn_once("The chat template has no place for tools: the model cannot see them")
         text = check_text("messages", rendered.text)
         is_plain = template.source is templates.PLAIN_TEMPLATE
         if add_special_tokens is None:
             add_special_tokens = is_plain  # a model's own template writes its BOS
-        ids = self._tokenize("messages", text, add_special_tokens, context)
+        tokenize = functools.partial(self._tokenize, "messages", add_special_tokens, context)
+        filled = places.in_marked("messages", text, shown, tokenize) if places and shown else None
+        ids, spans, echoed = filled or Filled(tokenize(text), (), text)
         pinned = _shared_length(ids, self._pinned_chat)
         end_of_turn = templates.PLAIN_TEMPLATE_STOP if is_plain else None
+        notices += rendered.notices
         return EncodedPrompt(
-            ids, text, conversation, pinned, end_of_turn, rendered.notices, template.formats
+            ids, echoed, conversation, pinned, end_of_turn, notices, template.formats, spans
         )
 
     def _own_source(self, has_tools: bool) -> str | None:
@@ -153,7 +188,7 @@ class PromptEncoder:
             )
         return templates.PLAIN_TEMPLATE if source is None else source
 
-    def _tokenize(self, name: str, text: str, add_special: bool, context: int | None) -> list[int]:
+    def _tokenize(self, name: str, add_special: bool, context: int | None, text: str) -> list[int]:
         if context is not None and len(text) > _SLICE_CHARS:
             self._refuse_if_far_too_long(name, text, context)
         ids = self._vocabulary.encode(text, add_special)

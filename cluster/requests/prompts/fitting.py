@@ -14,6 +14,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from lockstep.cluster.requests.media.layouts import Processor
 from lockstep.cluster.requests.parsers.formats import CALL_FORMATS, CallFormat
 from lockstep.cluster.requests.prompts import templates
 from lockstep.cluster.requests.prompts.conversation import Conversation
@@ -27,6 +28,7 @@ from lockstep.cluster.requests.prompts.messages import (
     with_function,
 )
 from lockstep.cluster.requests.prompts.options import AUTO
+from lockstep.cluster.requests.prompts.pictures import PictureTemplate
 from lockstep.cluster.requests.prompts.rewrites import Rewrite, rewrites_for, with_role
 from lockstep.cluster.requests.prompts.tool_lists import TOOLS_AS_TEXT, after_system_text, listing
 from lockstep.protos.errors import InvalidRequestError
@@ -76,9 +78,14 @@ class ChatTemplate:
     """One template's source, and what has been learnt of it. Threads may share it."""
 
     def __init__(
-        self, source: str, special_tokens: Mapping[str, str], tool_call_parser: str | None = None
+        self,
+        source: str,
+        special_tokens: Mapping[str, str],
+        tool_call_parser: str | None = None,
+        processor: Processor | None = None,
     ) -> None:
         self.source = source
+        self._pictures = processor and PictureTemplate(source, special_tokens, processor)
         self._special_tokens = special_tokens
         self._forms = Forms(source, special_tokens)
         self.formats = formats_of(source, self._forms)
@@ -91,7 +98,12 @@ class ChatTemplate:
         self._kept_plan = functools.lru_cache(_KEPT_PLANS)(lambda k: self._plan(*json.loads(k)))
 
     def render(
-        self, conversation: Conversation, system: str, opens_turn: bool, continues: bool
+        self,
+        conversation: Conversation,
+        system: str,
+        opens_turn: bool,
+        continues: bool,
+        has_pictures: bool = False,
     ) -> Rendered:
         """`system`, if any, starts a conversation that has no system message at its start."""
         messages = [self._forms.place_thoughts(message) for message in conversation.messages]
@@ -113,9 +125,13 @@ class ChatTemplate:
         fixed = {"tools": tools, "add_generation_prompt": opens_turn}
         plan = self._plan_for(messages, adds_system, fixed, own)
         given = fixed | own
-        variables = self._variables(_rewritten(messages, plan.rewrites), given)
+        messages = _rewritten(messages, plan.rewrites)
+        variables = self._variables(messages, given)
         render = templates.render_unfinished if continues else templates.render
-        text = render(self.source, variables)
+        if has_pictures and self._pictures is not None:
+            text = self._pictures.render(render, messages, variables)
+        else:
+            text = render(self.source, variables)
         lost = tuple(dict.fromkeys((*plan.lost, *_missing_from(text, conversation.messages))))
         return Rendered(text, tuple(self._notices(plan._replace(lost=lost), conversation)))
 

@@ -51,6 +51,7 @@ class Forms:
         self._source = source
         self._special_tokens = special_tokens
         self._parts_by_role: dict[str, bool] = {}
+        self._pictures_by_role: dict[str, bool] = {}
         self._reads_arguments: dict[type, bool] = {}
 
     def place_thoughts(self, message: Json) -> Json:
@@ -101,6 +102,15 @@ class Forms:
         asked = [self._said("user")]
         return self._render(asked, [_TOOL]) != self._render(asked, None)
 
+    def shows_picture(self, role: str, placeholder: str) -> bool:
+        """Whether a part of the type `image` becomes `placeholder` in a message of this role."""
+        role = _sampled_role(role)
+        if role not in self._pictures_by_role:
+            messages = self._around(role, [{"type": "image"}, text_part(SAMPLE_MARK)])
+            written = self._render(messages, [_TOOL] if role == "tool" else None).count(placeholder)
+            self._pictures_by_role[role] = written == 1 and self._shows(messages)
+        return self._pictures_by_role[role]
+
     def sample_call(self) -> str:
         """The template's turn for a call that holds `SAMPLE_MARK`, or "" if it shows none."""
         asked = [self._said("user")]
@@ -145,8 +155,7 @@ class Forms:
         return converted
 
     def _reads_parts(self, role: str) -> bool:
-        role = {"developer": "system", "function": "tool", "ipython": "tool"}.get(role, role)
-        role = role if role in ("system", "assistant", "tool") else "user"
+        role = _sampled_role(role)
         if role not in self._parts_by_role:
             as_string, as_parts = (
                 self._around(role, c) for c in (SAMPLE_MARK, [text_part(SAMPLE_MARK)])
@@ -247,6 +256,12 @@ def shared_start(prompt: str, text: str) -> str:
         return prompt
     shared = os.path.commonprefix([prompt, text])  # noqa: RUF071
     return re.sub(r"[<\[][^<>\[\]\s]*\Z", "", shared)
+
+
+def _sampled_role(role: str) -> str:
+    """The one of the four usual roles whose sample stands for `role`."""
+    role = {"developer": "system", "function": "tool", "ipython": "tool"}.get(role, role)
+    return role if role in ("system", "assistant", "tool") else "user"
 
 
 def _after_thought(thought: object, text: str) -> list[Json]:

@@ -117,7 +117,8 @@ def _part(path: str, part: object) -> Json:
         return text_part(part)
     kind = part.get("type", "text") if isinstance(part, dict) else None
     if not isinstance(part, dict) or kind not in (*_TEXT_TYPES, *_THOUGHT_TYPES):
-        raise invalid_at(path, 'must have the type "text" or "thinking": the model reads no other')
+        wanted = '"text", "thinking" or, for a model that takes pictures, "image_url"'
+        raise invalid_at(path, f"must have the type {wanted}")
     if kind in _TEXT_TYPES:
         key = "refusal" if kind == "refusal" else "text"
         if not isinstance(part.get(key), str):

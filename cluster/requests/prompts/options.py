@@ -2,6 +2,7 @@
 
 import re
 
+from lockstep.cluster.requests.media.options import host_and_port
 from lockstep.cluster.requests.parsers.formats import CALL_FORMATS, THOUGHT_FORMATS
 from lockstep.protos.config import RequestConfig
 from lockstep.protos.errors import ConfigError
@@ -29,6 +30,8 @@ def check_request_config(config: RequestConfig) -> None:
         _check_schema(config.sys_schema)
     if config.chat_template is not None:
         _check_template(config.chat_template)
+    for domain in config.allowed_media_domains:
+        host_and_port(domain)
     endpoint = config.otlp_traces_endpoint
     if endpoint is not None and not _COLLECTOR.fullmatch(endpoint):
         raise ConfigError(

@@ -93,6 +93,7 @@ def render_unfinished(source: str, variables: Mapping[str, Any]) -> str:
     *earlier, final = variables["messages"]
     content = final["content"] or ""
     if isinstance(content, list):
+        content = content if "text" in content[-1] else [*content, text_part("")]  # after a picture
         marked: object = [*content[:-1], text_part(f"{content[-1]['text']}{_END_MARK} ")]
     else:
         marked = f"{content}{_END_MARK} "

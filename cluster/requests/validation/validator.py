@@ -11,8 +11,10 @@ from lockstep.cluster.requests.bounds.lanes import INLINE_CHARS, LONG_CHARS
 from lockstep.cluster.requests.bounds.plain_json import rough_chars
 from lockstep.cluster.requests.grammars.builder import Demand, GrammarBuilder
 from lockstep.cluster.requests.grammars.progress import text_matcher
+from lockstep.cluster.requests.media.shown import NO_PICTURES, Pictures
 from lockstep.cluster.requests.parsers.reply import ReplyFormat
 from lockstep.cluster.requests.prompts.encoder import EncodedPrompt, PromptEncoder
+from lockstep.cluster.requests.prompts.placeholders import cut
 from lockstep.cluster.requests.prompts.vocabulary import Vocabulary
 from lockstep.cluster.requests.validation.adapters import AdapterFinder
 from lockstep.cluster.requests.validation.budgets import with_thought_budget
@@ -103,10 +105,17 @@ class Validator:
             chars += len(params.logit_bias or ()) + len(params.allowed_token_ids or ())
         return chars
 
-    def validate(self, request: Request, seed: int, context: int, fingerprint: str) -> ValidRequest:
+    def validate(
+        self,
+        request: Request,
+        seed: int,
+        context: int,
+        fingerprint: str,
+        pictures: Pictures = NO_PICTURES,
+    ) -> ValidRequest:
         """Everything but the grammar, for sequences of at most `context` tokens."""
         params, model = request.params, self._bundle.model
-        prompt = self._fitted_prompt(request, context)
+        prompt = self._fitted_prompt(request, context, pictures)
         sampling = token_sampling(
             params,
             model,
@@ -138,7 +147,7 @@ class Validator:
             sampling = dataclasses.replace(sampling, stop_token_ids=stop_ids)
         ending = frozenset((*eos_ids, *sampling.stop_token_ids))
         salt, adapter = request.cache_salt or "", self._adapters.find(request)
-        tokens = TokenPrompt(tuple(prompt.token_ids), fingerprint, salt, adapter)
+        tokens = TokenPrompt(tuple(prompt.token_ids), fingerprint, salt, adapter, prompt.pictures)
         notices = prompt.notices + shape.notices + unbounded
         return ValidRequest(
             request,
@@ -172,11 +181,11 @@ class Validator:
     def close(self) -> None:
         self._grammars.close()
 
-    def _fitted_prompt(self, request: Request, context: int) -> EncodedPrompt:
+    def _fitted_prompt(self, request: Request, context: int, pictures: Pictures) -> EncodedPrompt:
         params, keep = request.params, request.params.truncate_prompt_tokens
         field = "messages" if isinstance(request.prompt, ChatPrompt) else "prompt"
         prompt = self.prompts.encode(
-            request.prompt, request.add_special_tokens, context if keep is None else None
+            request.prompt, request.add_special_tokens, context if keep is None else None, pictures
         )
         longest = context if params.max_tokens == 0 else context - 1
         if keep == -1:
@@ -195,13 +204,17 @@ class Validator:
         return prompt
 
     def _truncated(self, prompt: EncodedPrompt, keep: int, cuts_end: bool) -> EncodedPrompt:
-        ids, text = prompt.token_ids[:keep] if cuts_end else prompt.token_ids[-keep:], prompt.text
-        if text is not None:
+        start = 0 if cuts_end else len(prompt.token_ids) - keep
+        start, end, spans = cut(prompt.pictures, start, start + keep)
+        ids, text = prompt.token_ids[start:end], prompt.text
+        if ids and text is not None:
             decode, starts_special = self._vocabulary.decode, ids[0] in self._vocabulary.special_ids
             # A BOS that the tokenizer added is no part of the text.
             is_added = cuts_end and starts_special and not text.startswith(decode(ids[:1]))
             text = decode(ids[1:] if is_added else ids)
-        return dataclasses.replace(prompt, token_ids=ids, text=text, pinned_tokens=0)
+        return dataclasses.replace(
+            prompt, token_ids=ids, text=text, pinned_tokens=0, pictures=tuple(spans)
+        )
 
     def _too_long(self, field: str, tokens: int, context: int) -> InvalidRequestError:
         by_pool = context < self._bundle.model.max_model_len

@@ -46,6 +46,7 @@ MATTERS_ON_CUDA = {"deterministic": True, "attention_backend": "torch", "enable_
 BY_CONTENT = {
     *("model", "revision", "tokenizer", "tokenizer_revision", "generation_config"),
     *("sys_prompt_file", "sys_schema_file", "max_model_len"),
+    "mm_processor_kwargs",  # it counts with the processor's files, for a model that has a tower
     "lora_modules",  # each adapter has a fingerprint of its own, and this implies `enable_lora`
 }
 DOES_NOT_MATTER = {
@@ -73,6 +74,11 @@ DOES_NOT_MATTER = {
     "served_model_name": "another",
     "max_logprobs": 5,
     "enable_relay_attention": True,
+    "limit_mm_per_prompt": {"image": 2},
+    "language_model_only": True,
+    "allowed_media_domains": "localhost",
+    "allowed_local_media_path": ".",
+    "max_picture_memory_mib": 64,
 }
 # These are of the doors, the router, the supervisor and the logs. None reaches a prompt or a step.
 AROUND_THE_MODEL = {
