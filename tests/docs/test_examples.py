@@ -34,6 +34,7 @@ EXCUSES = {
     "it is output, or data that its check reads": r"^(text|json|yaml):",
     "it names the reader's own model or host": r"\bMODEL(_[AB])?\b|\bmy[/-]|llm\.example|\"sql\"",
     "it needs a GPU or a large model": r"meta-llama/|Qwen/",
+    "it needs a model that takes pictures, and the reader's own": r"photo\.jpg",
     "it needs a Ray or a cloud of the reader's": r"^sh:(ray|docker|kubectl) |--address|ray\.data",
     "it is for another host": r"http://10\.",
     "it changes the machine or the shell": (

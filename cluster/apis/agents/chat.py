@@ -42,7 +42,7 @@ class Typed(Lenient):
 
 
 class PicturePiece(NamedTuple):
-    """A picture's part or block as it was sent, which the request layer reads in any API's shape."""
+    """A picture's part or block as it was sent. The request layer reads every API's shape."""
 
     path: str
     fields: JsonObject
@@ -184,7 +184,8 @@ def joined(pieces: Iterable[Piece]) -> list[Piece]:
     """The pieces, with each run of texts as one text."""
     merged: list[Piece] = []
     for is_text, run in groupby(pieces, lambda piece: isinstance(piece, str)):
-        merged += ["\n".join(map(str, run))] if is_text else run
+        alike = list(run)
+        merged += ["\n".join(map(str, alike))] if is_text else alike
     return merged
 
 

@@ -36,9 +36,7 @@ if TYPE_CHECKING:
 
     from lockstep.cluster.requests.media.fetching import Fetcher
 
-_LEAST_BYTES = (
-    65_536  # A request counts for at least this much, so those with URLs are bounded too.
-)
+_LEAST_BYTES = 65_536  # A request counts for at least this much, so that small ones are bounded.
 _PIXEL_BYTES_PER_CHAR = 32_768  # about ten ids, which cost as much as a character of text
 _FULL_DETAILS = (None, "auto", "high", "original")
 _DETAIL_NOTICE = "a picture's detail has no effect: the model's processor decides its size"

@@ -83,7 +83,8 @@ class Processor(abc.ABC):
         """That of an upright picture of this size. Raises `UnfitError`."""
         layout = self._lay_out(size)
         if (most := max(map(self.tokens, layout.tiles))) > self.spec.max_tokens:
-            raise UnfitError(f"makes {most} tokens; the limit is {self.spec.max_tokens}")
+            advice = "send a smaller one, or start with less in --mm-processor-kwargs"
+            raise UnfitError(f"makes {most} tokens; the limit is {self.spec.max_tokens}: {advice}")
         return layout
 
     def tokens(self, tile: Tile) -> int:
@@ -159,8 +160,7 @@ class _Qwen(Processor):
         size = settings.section("size")
         if "size" in self._given:  # the checkpoint's older keys would otherwise outrank it
             settings = Settings(self._given, "mm_processor_kwargs")
-        most = settings.count("max_pixels", size.count("longest_edge", 1280 * 28**2))
-        self._most = min(most, self.spec.max_tokens * self.spec.token_side**2)
+        self._most = settings.count("max_pixels", size.count("longest_edge", 1280 * 28**2))
         least = settings.count("min_pixels", size.count("shortest_edge", 56**2))
         self._least = min(least, self._most)
 
@@ -169,12 +169,12 @@ class _Qwen(Processor):
             raise UnfitError(f"is over {self._MAX_ASPECT} times as long as it is broad")
         unit, area = self.spec.token_side, math.prod(size)
         units = [round(n / unit) for n in size]
-        if math.prod(units) * unit**2 > self._most:
-            shrink = math.sqrt(area / self._most)
-            units = [max(1, math.floor(n / shrink / unit)) for n in size]
-        elif math.prod(units) * unit**2 < self._least:
+        if math.prod(units) * unit**2 < self._least:
             grow = math.sqrt(self._least / area)
             units = [math.ceil(n * grow / unit) for n in size]
+        if math.prod(units) * unit**2 > self._most:  # even by growing, where the two are close
+            shrink = math.sqrt(area / self._most)
+            units = [max(1, math.floor(n / shrink / unit)) for n in size]
         return Layout((Tile(Size(units[0] * unit, units[1] * unit)),), self.token)
 
 
@@ -224,7 +224,7 @@ class _Gemma4(Processor):
     default_filter = _BICUBIC
 
     def _read(self, settings: Settings, tokens: Mapping[str, str]) -> None:
-        self._budget = min(settings.count("max_soft_tokens", 280), self.spec.max_tokens)
+        self._budget = settings.count("max_soft_tokens", 280)
         start, end = tokens.get("boi_token", "<|image>"), tokens.get("eoi_token", "<image|>")
         self._text = f"{start}{self.token}{end}"
 

@@ -210,7 +210,7 @@ CHATS = [
 ]
 
 BODIES = [
-    Limit("body bytes", 16 * MIB, None, body_of, 400_000, HTTP, refused_as=("413",)),
+    Limit("body bytes", 64 * MIB, None, body_of, 400_000, HTTP, refused_as=("413",)),
     Limit("body depth", 64, "body", lambda n: complete(metadata=nested(n - 1)), doors=HTTP),
     Limit(
         "body values",

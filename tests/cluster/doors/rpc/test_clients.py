@@ -163,7 +163,7 @@ def test_the_blocking_client(site, client):
     assert client.model_info().names == ("scripted",)
     assert not client.abort("a")
     with pytest.raises(errors.InvalidRequestError, match="multi_modal_data"):
-        client.generate({"prompt": "Hi", "multi_modal_data": {}})
+        client.generate({"prompt": "Hi", "multi_modal_data": {"image": b"GIF89a"}})
 
 
 def test_leaving_a_stream_aborts_its_request(site, client):
