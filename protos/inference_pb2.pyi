@@ -59,6 +59,7 @@ class GenerateRequest(google.protobuf.message.Message):
     PROMPT_TOKEN_IDS_FIELD_NUMBER: builtins.int
     SAMPLING_FIELD_NUMBER: builtins.int
     OPTIONS_FIELD_NUMBER: builtins.int
+    IMAGES_FIELD_NUMBER: builtins.int
     request_id: builtins.str
     """Unique among requests in flight. The server makes one up when it is empty."""
     prompt: builtins.str
@@ -75,6 +76,10 @@ class GenerateRequest(google.protobuf.message.Message):
     def options(self) -> global___RequestOptions:
         """How to serve the request."""
 
+    @property
+    def images(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Image]:
+        """One for each of the model's placeholders in the prompt, in order."""
+
     def __init__(
         self,
         *,
@@ -83,9 +88,10 @@ class GenerateRequest(google.protobuf.message.Message):
         prompt_token_ids: global___TokenIds | None = ...,
         sampling: global___SamplingParams | None = ...,
         options: global___RequestOptions | None = ...,
+        images: collections.abc.Iterable[global___Image] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["input", b"input", "options", b"options", "prompt", b"prompt", "prompt_token_ids", b"prompt_token_ids", "sampling", b"sampling"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["input", b"input", "options", b"options", "prompt", b"prompt", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "sampling", b"sampling"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["images", b"images", "input", b"input", "options", b"options", "prompt", b"prompt", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "sampling", b"sampling"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["input", b"input"]) -> typing.Literal["prompt", "prompt_token_ids"] | None: ...
 
 global___GenerateRequest = GenerateRequest
@@ -100,6 +106,7 @@ class ChatRequest(google.protobuf.message.Message):
     CONVERSATION_FIELD_NUMBER: builtins.int
     SAMPLING_FIELD_NUMBER: builtins.int
     OPTIONS_FIELD_NUMBER: builtins.int
+    IMAGES_FIELD_NUMBER: builtins.int
     request_id: builtins.str
     """Unique among requests in flight. The server makes one up when it is empty."""
     @property
@@ -114,6 +121,10 @@ class ChatRequest(google.protobuf.message.Message):
     def options(self) -> global___RequestOptions:
         """How to serve the request."""
 
+    @property
+    def images(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Image]:
+        """One for each place in the messages, in order: see `ChatMessage.image_count`."""
+
     def __init__(
         self,
         *,
@@ -121,11 +132,36 @@ class ChatRequest(google.protobuf.message.Message):
         conversation: global___Conversation | None = ...,
         sampling: global___SamplingParams | None = ...,
         options: global___RequestOptions | None = ...,
+        images: collections.abc.Iterable[global___Image] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["conversation", b"conversation", "options", b"options", "sampling", b"sampling"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["conversation", b"conversation", "options", b"options", "request_id", b"request_id", "sampling", b"sampling"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["conversation", b"conversation", "images", b"images", "options", b"options", "request_id", b"request_id", "sampling", b"sampling"]) -> None: ...
 
 global___ChatRequest = ChatRequest
+
+@typing.final
+class Image(google.protobuf.message.Message):
+    """A picture. A request's pictures may take 64 MiB, beside the 4 MiB of the rest."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DATA_FIELD_NUMBER: builtins.int
+    URL_FIELD_NUMBER: builtins.int
+    data: builtins.bytes
+    """A JPEG, PNG, WebP or GIF file."""
+    url: builtins.str
+    """A `data:` URL, or one that the server was started to allow."""
+    def __init__(
+        self,
+        *,
+        data: builtins.bytes = ...,
+        url: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["data", b"data", "source", b"source", "url", b"url"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data", "source", b"source", "url", b"url"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["source", b"source"]) -> typing.Literal["data", "url"] | None: ...
+
+global___Image = Image
 
 @typing.final
 class TokenIds(google.protobuf.message.Message):
@@ -627,6 +663,7 @@ class ChatMessage(google.protobuf.message.Message):
     TOOL_CALLS_FIELD_NUMBER: builtins.int
     TOOL_CALL_ID_FIELD_NUMBER: builtins.int
     JSON_FIELD_NUMBER: builtins.int
+    IMAGE_COUNT_FIELD_NUMBER: builtins.int
     role: builtins.str
     """"system", "user", "assistant" or "tool"."""
     content: builtins.str
@@ -636,7 +673,11 @@ class ChatMessage(google.protobuf.message.Message):
     tool_call_id: builtins.str
     """The call that a tool's turn answers."""
     json: builtins.str
-    """The whole message in OpenAI's JSON shape, instead of every field above."""
+    """The whole message in OpenAI's JSON shape, instead of every other field. Each of its parts
+    `{"type": "image"}` is the place of one of the request's `images`.
+    """
+    image_count: builtins.int
+    """This many of the request's `images` stand before `content`."""
     @property
     def tool_calls(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ToolCall]:
         """The calls that an assistant's turn made."""
@@ -650,9 +691,10 @@ class ChatMessage(google.protobuf.message.Message):
         tool_calls: collections.abc.Iterable[global___ToolCall] | None = ...,
         tool_call_id: builtins.str | None = ...,
         json: builtins.str | None = ...,
+        image_count: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_content", b"_content", "_json", b"_json", "_name", b"_name", "_tool_call_id", b"_tool_call_id", "content", b"content", "json", b"json", "name", b"name", "tool_call_id", b"tool_call_id"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_content", b"_content", "_json", b"_json", "_name", b"_name", "_tool_call_id", b"_tool_call_id", "content", b"content", "json", b"json", "name", b"name", "role", b"role", "tool_call_id", b"tool_call_id", "tool_calls", b"tool_calls"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_content", b"_content", "_json", b"_json", "_name", b"_name", "_tool_call_id", b"_tool_call_id", "content", b"content", "image_count", b"image_count", "json", b"json", "name", b"name", "role", b"role", "tool_call_id", b"tool_call_id", "tool_calls", b"tool_calls"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_content", b"_content"]) -> typing.Literal["content"] | None: ...
     @typing.overload
@@ -1141,6 +1183,7 @@ class TokenizeRequest(google.protobuf.message.Message):
     PROMPT_FIELD_NUMBER: builtins.int
     CONVERSATION_FIELD_NUMBER: builtins.int
     ADD_SPECIAL_TOKENS_FIELD_NUMBER: builtins.int
+    IMAGES_FIELD_NUMBER: builtins.int
     prompt: builtins.str
     """Text."""
     add_special_tokens: builtins.bool
@@ -1149,15 +1192,20 @@ class TokenizeRequest(google.protobuf.message.Message):
     def conversation(self) -> global___Conversation:
         """A conversation, rendered by the chat template."""
 
+    @property
+    def images(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Image]:
+        """The conversation's pictures, as in ChatRequest."""
+
     def __init__(
         self,
         *,
         prompt: builtins.str = ...,
         conversation: global___Conversation | None = ...,
         add_special_tokens: builtins.bool | None = ...,
+        images: collections.abc.Iterable[global___Image] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_add_special_tokens", b"_add_special_tokens", "add_special_tokens", b"add_special_tokens", "conversation", b"conversation", "input", b"input", "prompt", b"prompt"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_add_special_tokens", b"_add_special_tokens", "add_special_tokens", b"add_special_tokens", "conversation", b"conversation", "input", b"input", "prompt", b"prompt"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_add_special_tokens", b"_add_special_tokens", "add_special_tokens", b"add_special_tokens", "conversation", b"conversation", "images", b"images", "input", b"input", "prompt", b"prompt"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_add_special_tokens", b"_add_special_tokens"]) -> typing.Literal["add_special_tokens"] | None: ...
     @typing.overload
