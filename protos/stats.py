@@ -51,6 +51,7 @@ class Gauges:
     serving_groups: int = 0
     queued_requests: int = 0  # in the router
     queued_tokens: int = 0
+    held: int = 0  # 1 while new calls wait at the doors: the model is parked, or being changed
     editions: tuple[EditionGauge, ...] = ()
 
     def __add__(self, other: "Gauges") -> "Gauges":

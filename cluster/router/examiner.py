@@ -12,6 +12,7 @@ from lockstep.cluster.router.decisions.exams import Exam, Question, Sitting, fau
 from lockstep.cluster.router.editions import RoutedEdition, TokenSide
 from lockstep.cluster.views import EXAM_TIMEOUT_S, GroupInfo
 from lockstep.protos.errors import DeployError, StartupError
+from lockstep.workers.architectures.families import describe
 
 _POLL_S = 0.02
 
@@ -74,4 +75,5 @@ class Examiner:
 
 
 def _own_question(edition: RoutedEdition, limit: int) -> Question:
-    return own_question(edition.bundle.model.vocab_size, limit)
+    model = edition.bundle.model
+    return own_question(model.vocab_size, limit, describe(model.hf_config).pooling is not None)

@@ -73,10 +73,12 @@ class RouterMonitor:
 
     def _books(self) -> dict[str, tuple[Ledger, Gauges]]:
         """Calls that wait at the doors for a held model count as queued."""
-        held, books = self._front.view().waiting, {}
+        waiting, books = self._front.view().waiting, {}
+        held = {listing.name for listing in self._front.listings() if listing.held}
         for model, gauges in self._tokens.gauges().items():
-            waiting = Gauges(waiting=held.get(model, 0), queued_requests=held.get(model, 0))
-            books[model] = self._tokens.ledger_of(model), gauges + waiting
+            calls = waiting.get(model, 0)
+            at_doors = Gauges(waiting=calls, queued_requests=calls, held=int(model in held))
+            books[model] = self._tokens.ledger_of(model), gauges + at_doors
         return books
 
 

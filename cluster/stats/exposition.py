@@ -96,6 +96,7 @@ class Exposition:
             "router_queued_requests", "Requests with no group.", gauges.queued_requests
         )
         yield self._gauge("router_queued_tokens", "Tokens with no group.", gauges.queued_tokens)
+        yield self._gauge("model_held", "1 while parked or changed, so requests wait.", gauges.held)
         editions = GaugeMetricFamily(
             self._prefix + "edition_groups_serving",
             "Groups able to serve, for each deployed edition of the model.",

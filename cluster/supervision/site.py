@@ -23,3 +23,5 @@ class Site:
     numbering: Numbering = field(default_factory=Numbering)
     placers: list[Placer] = field(default_factory=list)  # one for each fleet
     resolved: asyncio.Event = field(default_factory=asyncio.Event)  # the first models' bundles
+    # Rollouts that lack spare room take turns, or each could be given what the other has freed.
+    cramped_turn: asyncio.Lock = field(default_factory=asyncio.Lock)

@@ -50,6 +50,17 @@ tests:
         eval_time: 20m
         exp_samples: [{labels: "{}", value: 10}]
 
+  - name: a model that is parked or waking raises nothing
+    interval: 30s
+    input_series:
+      - {series: 'lockstep:num_groups_serving', values: 0x40}
+      - {series: 'lockstep:model_held', values: 1x40}
+      - {series: 'lockstep:num_requests_running', values: 0x40}
+      - {series: 'lockstep:num_requests_waiting', values: 0x30 2x9}
+      - {series: 'lockstep:engine_steps_total', values: 900x40}
+    promql_expr_test:
+      - {expr: ALERTS, eval_time: 20m, exp_samples: []}
+
   - name: one mismatch of an audit fires at once, and for an hour
     interval: 30s
     input_series:

@@ -10,7 +10,7 @@ groups:
           summary: "{{ $labels.instance }} does not answer, or refuses Prometheus's key"
 
       - alert: LockstepNoGroupServing
-        expr: lockstep:num_groups_serving == 0
+        expr: lockstep:num_groups_serving == 0 unless lockstep:model_held == 1
         for: 1m
         labels: {severity: critical}
         annotations:
@@ -20,6 +20,7 @@ groups:
         expr: >-
           rate(lockstep:engine_steps_total[2m]) == 0
           and lockstep:num_requests_running + lockstep:num_requests_waiting > 0
+          unless lockstep:model_held == 1
         for: 2m
         labels: {severity: critical}
         annotations:

@@ -15,10 +15,12 @@ from ray.autoscaler._private.util import prepare_config, validate_config
 
 from lockstep.cli.main import build_parser
 from lockstep.cluster.requests.prompts.options import check_request_config
+from lockstep.cluster.stats import catalog
 from lockstep.cluster.stats.exposition import Exposition
 from lockstep.options.args import ServerArgs
 from lockstep.options.config_file import read_config
 from lockstep.options.flags import options_of
+from lockstep.options.models import plan
 from lockstep.protos.config import CacheConfig, DeploymentConfig, RequestConfig
 from lockstep.protos.stats import Gauges
 from tests.support.cluster.scrapes import samples
@@ -104,10 +106,20 @@ def test_the_serve_config_reads_the_same_from_windows(encoding, tmp_path):
     check_request_config(RequestConfig(tool_call_parser=options["tool_call_parser"]))
 
 
+@pytest.mark.parametrize("name", RAY_FILES)
+def test_a_team_s_models_fit_the_gpus_with_the_command_changed_as_the_file_says(name):
+    command = ray_config(name)["head_start_ray_commands"][-1].partition(" --tensor-parallel")[0]
+    command = re.sub(r"\S+/serve\.yaml", shlex.quote(str(CONFIGS / "team.yaml")), command)
+    configs, _ = plan(server_args(f"{command} --device cuda"))
+    assert [config.model_name for config in configs] == ["chat", "embed", "code"]
+    assert sum(c.group.ranks * (c.deployment.max_replicas or 1) for c in configs) == 8
+
+
 @pytest.mark.parametrize("file", ["grafana.json", "alerts.yml"])
 def test_queries_name_series_that_exist(file):
-    exposition = Exposition("lockstep", "m")
-    text = exposition.gauges(Gauges(), CacheConfig()) + exposition.totals({})
+    exposition, gauges = Exposition("lockstep", "m"), Gauges(editions=((1, "v", "fp", 1),))
+    by_tenant = {counter.key("a"): 1 for counter in catalog.COUNTERS if counter.label == "tenant"}
+    text = exposition.gauges(gauges, CacheConfig()) + exposition.totals(by_tenant)
     known = {key.split("/")[0] for key in samples(text)}
     queries = (CONFIGS / "monitoring" / file).read_text()
     named = set(re.findall(r"(?:lockstep:|\$\{prefix\})(\w+)", queries))

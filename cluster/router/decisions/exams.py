@@ -1,6 +1,7 @@
 """The check of a new edition's group: a few short questions, and the old edition's answers."""
 
 import math
+from array import array
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,6 +11,7 @@ from lockstep.protos.fingerprints import is_repeatable
 from lockstep.protos.model import Adapter
 from lockstep.protos.prompts import TokenPrompt
 from lockstep.protos.sequences import (
+    Pooling,
     SequenceUpdate,
     Submission,
     Task,
@@ -24,6 +26,7 @@ MAX_REPLY_TOKENS = 16
 # Where bits may vary, a logprob may differ by this much. One step of a bfloat16 logit between 16
 # and 32 is 0.125.
 LOGPROB_TOLERANCE = 0.25
+POOLED_TOLERANCE = 0.05  # and a pooled value by this share of the largest in its vector
 
 _TOP_TOKENS = 2
 _MAX_HELD_TOKENS = 65_536  # what a question's pictures and options may weigh
@@ -43,6 +46,7 @@ class Question(NamedTuple):
 class Answer:
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[TokenLogprobs] = field(default_factory=list)
+    pooled: bytes = b""
     error: str = ""
 
 
@@ -79,19 +83,21 @@ class RecentRequests:
         questions = []
         for submission in self._submissions:
             prompt = submission.prompt
-            cuts_a_picture = prompt.pictures and len(prompt.ids) > MAX_PROMPT_TOKENS
-            if not cuts_a_picture and (prompt.adapter is None or prompt.adapter in adapters):
+            # A picture's span and a pooling task both count on the prompt's being whole.
+            stays_whole = prompt.pictures or isinstance(submission.task, Pooling)
+            is_too_long = stays_whole and len(prompt.ids) > MAX_PROMPT_TOKENS
+            if not is_too_long and (prompt.adapter is None or prompt.adapter in adapters):
                 prompt = replace(prompt, ids=prompt.ids[:MAX_PROMPT_TOKENS], cache_salt="")
                 questions.append(Question(prompt, _shortened(submission.task)))
         return questions
 
 
-def own_question(vocab_size: int, max_sequence_tokens: int) -> Question:
+def own_question(vocab_size: int, max_sequence_tokens: int, pools: bool) -> Question:
     """One that any model can be asked, whatever its tokenizer and its traffic."""
     length = max(1, min(_OWN_PROMPT_TOKENS, max_sequence_tokens // 2))
     prompt = TokenPrompt(tuple((7919 * n + 13) % vocab_size for n in range(length)))
     task = TokenSampling(max_sequence_tokens - length, ignore_eos=True)
-    return Question(prompt, _shortened(task))
+    return Question(prompt, Pooling() if pools else _shortened(task))
 
 
 class Sitting:
@@ -116,6 +122,7 @@ class Sitting:
         answer = self.answers[self.open[update.sequence_id]]
         answer.token_ids += update.token_ids
         answer.logprobs += [*(update.prompt_logprobs or ()), *(update.logprobs or ())]
+        answer.pooled += update.pooled or b""
         if update.finish == "error":
             answer.error = str(update.error)
         if update.finish is not None:
@@ -133,7 +140,7 @@ def fault_in(answers: Sequence[Answer], expected: Sequence[Answer], fingerprint:
     exact = is_repeatable(fingerprint)
     pairs = zip(answers, expected, strict=False)
     if wrong := sum(not (new == old if exact else _is_close(new, old)) for new, old in pairs):
-        how = "other bits" if exact else f"logprobs that differ by over {LOGPROB_TOLERANCE}"
+        how = "other bits" if exact else "values beyond the tolerance"
         return (
             f"it has the old groups' fingerprint, {fingerprint}, and yet gave {how} on {wrong} "
             f"of {len(expected)} trial requests"
@@ -165,4 +172,6 @@ def _is_close(new: Answer, old: Answer) -> bool:
             return False
         if parted:
             break
-    return True
+    values, wanted = array("f", new.pooled), array("f", old.pooled)
+    most = POOLED_TOLERANCE * max(map(abs, wanted), default=0.0)
+    return all(abs(a - b) <= most for a, b in zip(values, wanted, strict=True))

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -120,6 +120,20 @@ class Edition:
         """Start the groups of a cluster's first edition, or raise the first error."""
         if self.limits.start:
             await all_of(*(self.fleets[role].start(n) for role, (_, n) in self._roles.items()))
+
+    @contextlib.asynccontextmanager
+    async def taking_room(self, groups: int) -> AsyncIterator[None]:
+        """For the length of the rollout to this edition. Raise if its groups can never fit."""
+        is_cramped = self._site.cramped_turn.locked() or not self.placer.has_room(groups)
+        async with self._site.cramped_turn if is_cramped else contextlib.nullcontext():
+            self.placer.check(groups, after_rollouts=True)
+            for rival in self._rivals:
+                rival.is_replaced = True
+            try:
+                yield
+            finally:
+                for rival in self._rivals:
+                    rival.is_replaced = False
 
     def keep_helpers(self, wanted: bool) -> None:
         """Start or stop the other roles' groups. If they lack room, the model does without."""

@@ -175,7 +175,13 @@ class ServedModel:
         self.editions.append(new)
         async with self._lock:
             try:
-                self.last_error = await self._roll(self.edition, new, groups)
+                if self._hold:
+                    raise DeployError(f"it {self._hold}")
+                if groups is None:
+                    groups = self.edition.fleet.replicas if self.edition else new.limits.start
+                groups = max(1, min(max(groups, new.limits.least), new.limits.most))
+                async with new.taking_room(groups):
+                    self.last_error = await self._roll(self.edition, new, groups)
             except Exception as error:
                 cause = cause_of(error, "The supervisor")
                 self.last_error = f"{self.name!r} was not deployed: {cause}"
@@ -211,14 +217,8 @@ class ServedModel:
             status["rollout"] = {"step": self._rollout.step, **self.editions[-1].describe()}
         return status | ({"last_error": self.last_error} if self.last_error else {})
 
-    async def _roll(self, old: Edition | None, new: Edition, groups: int | None) -> str:
+    async def _roll(self, old: Edition | None, new: Edition, groups: int) -> str:
         """Give the cause if it was rolled back."""
-        if self._hold:
-            raise DeployError(f"it {self._hold}")
-        if groups is None:
-            groups = old.fleet.replicas if old else new.limits.start
-        groups = max(1, min(max(groups, new.limits.least), new.limits.most))
-        new.placer.check(groups)
         await self._router.add_edition(*_spec(new))
         new.require_exam(await self._set_exam(old, new) if old else None)
         new.idler.state = "awake"  # even one that is to start parked shows first that it works

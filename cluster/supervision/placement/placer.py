@@ -65,6 +65,7 @@ class Placer:
         serials: Iterator[int] | None = None,
     ) -> None:
         self.demand = demand
+        self.is_replaced = False  # by a rollout, at whose end it will have no seats
         self._name = name
         self._suffix = f" ({model})" if model else ""
         self._size = size
@@ -77,10 +78,11 @@ class Placer:
         self._spare: list[Seat] = []
         self._numbers: dict[tuple[str | None, int], Seat] = {}  # by node, and number on that node
 
-    def check(self, replicas: int) -> None:
+    def check(self, replicas: int, after_rollouts: bool = False) -> None:
         """Raise if Ray cannot hold this many groups beside the cluster's other groups."""
         ranks, demand = replicas * self._size, self.demand
         rivals = [other for other in self._others() if other.demand.resource == demand.resource]
+        rivals = [other for other in rivals if not (after_rollouts and other.is_replaced)]
         held = sum(len(other._taken) * other.demand.amount for other in rivals)
         seats = sum(demand.seats_by_node()) - math.ceil(held / demand.amount - 1e-6)
         if seats < ranks and not demand.can_grow():
@@ -90,9 +92,9 @@ class Placer:
                 f"{self._size} ranks) or replicas ({replicas}), or add nodes."
             )
 
-    def has_room(self) -> bool:
-        """Whether Ray's free resources add up to one more group."""
-        return self.demand.free() >= self._size * self.demand.amount - 1e-6
+    def has_room(self, groups: int = 1) -> bool:
+        """Whether Ray's free resources add up to this many more groups."""
+        return self.demand.free() >= groups * self._size * self.demand.amount - 1e-6
 
     def room_wait_s(self) -> float:
         """How long it is worth waiting for Ray to place a group."""

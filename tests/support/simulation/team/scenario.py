@@ -158,9 +158,8 @@ class Team:
                 cause = "other bits" if change == "wrong bits" else "cannot be read"
                 assert cause in str(error) or len(known.killed_at) > 1, error
                 return change
-            # Another model's rollout may hold the room for now, and a group may be killed twice.
-            assert "other groups have" in str(error) or len(known.killed_at) > 1, error
-            return "no room"
+            assert len(known.killed_at) > 1, error  # a group that dies twice is not trusted
+            return "killed twice"
         assert change not in FLAWS, f"an edition with {change} was deployed"
         known.checkpoint = new
         return change

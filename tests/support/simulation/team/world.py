@@ -10,7 +10,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 from lockstep.cluster.directory import Directory
-from lockstep.cluster.router import backend
+from lockstep.cluster.router import backend, examiner
 from lockstep.cluster.router.decisions.exams import Exam
 from lockstep.cluster.router.editions import TokenSide
 from lockstep.cluster.router.examiner import Examiner
@@ -58,7 +58,7 @@ class Checkpoint:
 
     def bundle(self):
         model = SimpleNamespace(
-            max_model_len=SHAPE.max_model_len, vocab_size=VOCAB_SIZE, pooling=None
+            max_model_len=SHAPE.max_model_len, vocab_size=VOCAB_SIZE, hf_config={}
         )
         slots = []  # in which its groups have started
         return SimpleNamespace(
@@ -314,6 +314,7 @@ class World:
             (placer, "placement_group_table", self.devices.table),
             (fleet, "Ranks", lambda *args: Ranks(self, *args)),
             (backend, "GroupLink", lambda *args: Link(self, *args)),
+            (examiner, "describe", lambda _: SimpleNamespace(pooling=None)),
             (services, "spawn", spawn),
             (services, "this_node", lambda: None),
             (services, "processes", SimpleNamespace(find=id, kill=id)),
