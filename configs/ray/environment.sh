@@ -12,6 +12,12 @@ if [ -r ~/.lockstep/api-key ]; then
   export LOCKSTEP_API_KEY
 fi
 
+# A server with tenants needs this one too. Bring it with `file_mounts`.
+if [ -r ~/.lockstep/admin-key ]; then
+  LOCKSTEP_ADMIN_KEY=$(cat ~/.lockstep/admin-key)
+  export LOCKSTEP_ADMIN_KEY
+fi
+
 # Without a size, Ray never rotates an actor's log.
 export RAY_ROTATION_MAX_BYTES=33554432 RAY_ROTATION_BACKUP_COUNT=2
 # Ray's default of 15 puts the ranks behind every other process.

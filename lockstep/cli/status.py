@@ -11,6 +11,9 @@ def status_table(report: dict[str, Any]) -> str:
     head = [f"router pid {report['router']['pid']}, stats pid {report['stats']['pid']}"]
     if report.get("http_url"):  # null during the first start
         head.insert(0, f"HTTP {report['http_url']}, gRPC {report['grpc_address']}")
+    for door in report.get("doors", ()):
+        where = f"pid {door['pid']} on {door['node']}" if door["pid"] else "starting"
+        head.append(f"door {door['id']}: {where}, {door['restarts']} restarts")
     # A cluster of an earlier release lists no models.
     parts = [head + _groups(report["groups"]), _models(report.get("models", ()))]
     parts.append(_tenants(report.get("tenants", ())))
@@ -44,7 +47,7 @@ def _models(models: Sequence[dict[str, Any]]) -> list[str]:
     for model, line in zip(models, table, strict=True):
         lines.append(line)
         if rollout := model.get("rollout"):
-            target = f"edition {rollout['edition']}, {_version(rollout)} from {rollout['source']}"
+            target = f"edition {rollout['edition']}, {_version(rollout)} from {_cell(rollout['source'])}"
             lines.append(f"       rollout: {rollout['step']} ({target})")
         if model.get("last_error"):
             lines.append(f"       last error: {model['last_error']!r}")

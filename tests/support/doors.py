@@ -49,7 +49,7 @@ class FakeMonitor:
         if options.get("model") == "broken":
             raise DeployError("edition 2 of 'm' was rolled back: no weights")
         self.changes.append((options, reset))
-        return {"name": "m", "edition": 2}
+        return {"name": "m", "edition": 2, "fingerprint": "fp_2"}
 
     async def undeploy(self, model):
         self.changes.append(model)

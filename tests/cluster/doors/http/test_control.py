@@ -28,9 +28,18 @@ def test_scale_and_shutdown(site):
     assert site.monitor.stopping
 
 
+def test_deploy_and_undeploy_answer_with_the_outcome(site):
+    assert site.ask("/deploy", {"options": {"model": "a"}}).body["edition"] == 2
+    failed = site.ask("/deploy", {"options": {"model": "broken"}, "reset": True})
+    assert failed.status == 409 and "rolled back" in failed.body["error"]["message"]
+    assert site.ask("/deploy", {"model": "a"}).status == site.ask("/undeploy", {}).status == 400
+    assert site.ask("/undeploy", {"model": "m"}).status == 200
+    assert site.monitor.changes == [({"model": "a"}, False), "m"]
+
+
 def test_no_web_page_can_steer_the_cluster(serve):
     site = serve(allowed_origins=("*",))
-    for path in ("/scale", "/shutdown"):
+    for path in ("/scale", "/shutdown", "/deploy", "/undeploy"):
         assert site.ask(path, {"replicas": 2}, PAGE).status == 403
         assert site.ask(path, {"replicas": 2}, {"Content-Type": "text/plain"}).status == 415
         assert site.ask(path).status == 405

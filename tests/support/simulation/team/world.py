@@ -316,7 +316,7 @@ class World:
             (backend, "GroupLink", lambda *args: Link(self, *args)),
             (examiner, "describe", lambda _: SimpleNamespace(pooling=None)),
             (services, "spawn", spawn),
-            (services, "this_node", lambda: None),
+            (services, "this_node", lambda: SimpleNamespace(node_id="node")),
             (services, "processes", SimpleNamespace(find=id, kill=id)),
             (services, "ray", SimpleNamespace(kill=lambda handle: handle.process.kill())),
         ]
