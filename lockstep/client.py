@@ -37,7 +37,8 @@ class Client:
     ...         print(delta.choices[0].text, end="")
 
     `tls=True` trusts the public roots and `ca_certs` a PEM file of your own. `certfile` and
-    `keyfile` are this client's certificate, for a server that asks for one.
+    `keyfile` are this client's certificate, for a server that asks for one. Of several models,
+    `model` is the one for the calls that name none.
     """
 
     def __init__(
@@ -49,8 +50,9 @@ class Client:
         ca_certs: str | None = None,
         certfile: str | None = None,
         keyfile: str | None = None,
+        model: str | None = None,
     ) -> None:
-        self._target = Target(address, api_key, client_tls(tls, ca_certs, certfile, keyfile))
+        self._target = Target(address, api_key, client_tls(tls, ca_certs, certfile, keyfile), model)
         self._channel = self._target.dial(grpc.insecure_channel, grpc.secure_channel)
 
     def __enter__(self) -> "Client":
@@ -151,6 +153,11 @@ class Client:
         """Describe the served model."""
         reply = self._call(pb.GetModelInfoRequest(), pb.GetModelInfoResponse)
         return codec.decode_model_info(reply)
+
+    def list_models(self) -> list[ModelInfo]:
+        """Describe every model that this client's key may use."""
+        reply = self._call(pb.ListModelsRequest(), pb.ListModelsResponse)
+        return [*map(codec.decode_model_info, reply.models)]
 
     def close(self) -> None:
         """Disconnect, which aborts this client's requests."""

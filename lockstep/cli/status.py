@@ -47,7 +47,9 @@ def _models(models: Sequence[dict[str, Any]]) -> list[str]:
     for model, line in zip(models, table, strict=True):
         lines.append(line)
         if rollout := model.get("rollout"):
-            target = f"edition {rollout['edition']}, {_version(rollout)} from {_cell(rollout['source'])}"
+            target = (
+                f"edition {rollout['edition']}, {_version(rollout)} from {_cell(rollout['source'])}"
+            )
             lines.append(f"       rollout: {rollout['step']} ({target})")
         if model.get("last_error"):
             lines.append(f"       last error: {model['last_error']!r}")

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from lockstep.client import Client
 
 # Without --model these say how to reach a running cluster; all other options need --model.
-_CONNECTION_OPTIONS = {"host", "grpc_port", "api_key", "ssl_ca_certs", "seed"}
+_CONNECTION_OPTIONS = {"host", "grpc_port", "api_key", "ssl_ca_certs", "seed", "served_model_name"}
 _SAMPLING_FLAGS = {
     "temperature": (float, "0 always takes the likeliest token"),
     "top_p": (float, "sample from the likeliest tokens, up to this total probability"),
@@ -154,7 +154,8 @@ def _connect(namespace: argparse.Namespace) -> Iterator[tuple["Client", Sampling
                 raise ConfigError(f"--{extra[0].replace('_', '-')} needs --model")
             address = host_and_port(args.host, args.grpc_port)
         key = api_key_or_default(args.api_key)
-        client = stack.enter_context(Client(address, api_key=key, ca_certs=args.ssl_ca_certs))
+        model = getattr(namespace, "served_model_name", [None])[0]
+        client = stack.enter_context(Client(address, key, ca_certs=args.ssl_ca_certs, model=model))
         yield client, SamplingParams(**{**client.model_info().default_sampling, **asked})
 
 

@@ -9,3 +9,4 @@ ADMITTED_KEY = "lockstep-admitted"
 NOTICE_KEY = "lockstep-notice"
 
 SERVICE = "lockstep.v1.Inference"
+CONTROL_SERVICE = "lockstep.v1.Control"

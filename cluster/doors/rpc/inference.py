@@ -8,7 +8,7 @@ import asyncio
 import dataclasses
 import json
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from contextlib import AbstractAsyncContextManager
 from functools import partial
 from typing import Any, TypeVar
@@ -23,7 +23,7 @@ from lockstep.protos.inference_codec import ADMITTED_KEY, NOTICE_KEY, SERVICE
 from lockstep.protos.inference_codec import requests as codec
 from lockstep.protos.inference_codec.encode_reply import encode_delta
 from lockstep.protos.inference_codec.errors import encode_error
-from lockstep.protos.requests import RequestService, notices_with
+from lockstep.protos.requests import ModelInfo, RequestService, notices_with
 from lockstep.protos.tracing import trace_headers_in
 
 logger = logging.getLogger(__name__)
@@ -49,14 +49,14 @@ class Inference:
             "Detokenize": self._detokenize,
             "GetTokenizerInfo": self._tokenizer_info,
             "GetModelInfo": self._model_info,
+            "ListModels": self._list_models,
         }
         handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {}
         for name, kind in streams.items():
             call = _with_statuses(partial(self._stream, kind))
             handlers[name] = grpc.unary_stream_rpc_method_handler(call)
         for name, method in unary.items():
-            call = _with_statuses(partial(_answer, method))
-            handlers[name] = grpc.unary_unary_rpc_method_handler(call)
+            handlers[name] = unary_handler(method)
         return grpc.method_handlers_generic_handler(SERVICE, handlers)
 
     async def _stream(
@@ -109,15 +109,43 @@ class Inference:
         async with self._describing(codec.parse(pb.GetModelInfoRequest, data)) as service:
             return codec.encode_model_info(await service.model_info())
 
+    async def _list_models(self, data: bytes) -> Message:
+        codec.parse(pb.ListModelsRequest, data)
+        infos = [_narrowed(info, names) for info, names in await self._desk.catalog()]
+        return pb.ListModelsResponse(models=[*map(codec.encode_model_info, infos)])
+
     def _describing(self, message: Message) -> AbstractAsyncContextManager[RequestService]:
         """The service of the model that a message names, for a call that computes nothing."""
         return self._desk.serving(getattr(message, "model", None), computes=False)
+
+
+def _narrowed(info: ModelInfo, names: Collection[str]) -> ModelInfo:
+    """Without the names and the adapters that its caller may not use."""
+
+    def kept(by_name: Mapping[str, str]) -> dict[str, str]:
+        return {name: value for name, value in by_name.items() if name in names}
+
+    return dataclasses.replace(
+        info,
+        names=tuple(name for name in info.names if name in names),
+        adapters=tuple(name for name in info.adapters if name in names),
+        roots=kept(info.roots),
+        adapter_versions=kept(info.adapter_versions),
+        adapter_fingerprints=kept(info.adapter_fingerprints),
+    )
 
 
 async def _decode(data: bytes, decode: Callable[..., T], *arguments: object) -> T:
     if len(data) <= _INLINE_BYTES:
         return decode(*arguments)
     return await asyncio.to_thread(decode, *arguments)
+
+
+def unary_handler(
+    method: Callable[[bytes], Awaitable[Message]],
+) -> "grpc.RpcMethodHandler[Any, Any]":
+    """A call with one reply, whose errors become statuses."""
+    return grpc.unary_unary_rpc_method_handler(_with_statuses(partial(_answer, method)))
 
 
 async def _answer(method: Callable[[bytes], Awaitable[Message]], data: bytes, _: Context) -> bytes:

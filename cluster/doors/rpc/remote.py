@@ -115,8 +115,9 @@ class AsyncClient:
         ca_certs: str | None = None,
         certfile: str | None = None,
         keyfile: str | None = None,
+        model: str | None = None,
     ) -> None:
-        self._target = Target(address, api_key, client_tls(tls, ca_certs, certfile, keyfile))
+        self._target = Target(address, api_key, client_tls(tls, ca_certs, certfile, keyfile), model)
         self._channel: grpc.aio.Channel | None = None
         self._callers: set[asyncio.Task[Any]] = set()
         self._closed = False
@@ -176,6 +177,11 @@ class AsyncClient:
         """Describe the served model."""
         reply = await self._call(pb.GetModelInfoRequest(), pb.GetModelInfoResponse)
         return codec.decode_model_info(reply)
+
+    async def list_models(self) -> list[ModelInfo]:
+        """Describe every model that this client's key may use."""
+        reply = await self._call(pb.ListModelsRequest(), pb.ListModelsResponse)
+        return [*map(codec.decode_model_info, reply.models)]
 
     async def close(self) -> None:
         """Disconnect. Requests in flight are aborted, and raise `UnavailableError`."""

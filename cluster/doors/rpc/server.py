@@ -10,12 +10,13 @@ from grpc_reflection.v1alpha import reflection
 from lockstep.cluster.doors.access.rights import RPCS, Right
 from lockstep.cluster.doors.capacity import connections_per_door
 from lockstep.cluster.doors.desk import Desk
+from lockstep.cluster.doors.rpc.control import Control
 from lockstep.cluster.doors.rpc.health import HEALTH_SERVICE, Health
 from lockstep.cluster.doors.rpc.inference import Inference
 from lockstep.cluster.monitor import Monitor
 from lockstep.protos.config import DoorConfig
 from lockstep.protos.errors import LockstepError, StartupError
-from lockstep.protos.inference_codec import MAX_MESSAGE_BYTES, SERVICE
+from lockstep.protos.inference_codec import CONTROL_SERVICE, MAX_MESSAGE_BYTES, SERVICE
 from lockstep.protos.inference_codec.errors import encode_error
 from lockstep.protos.media import MAX_REQUEST_BYTES
 
@@ -43,7 +44,7 @@ class GrpcDoor:
     def __init__(self, desk: Desk, monitor: Monitor, config: DoorConfig) -> None:
         self._health = Health(monitor)
         self._server = grpc.aio.server(
-            handlers=[Inference(desk).handler()],
+            handlers=[Inference(desk).handler(), Control(monitor).handler()],
             interceptors=[_KeyInterceptor(desk)],
             options=(
                 *_OPTIONS,
@@ -53,7 +54,7 @@ class GrpcDoor:
             ),
         )
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
-        names = (SERVICE, HEALTH_SERVICE, reflection.SERVICE_NAME)
+        names = (SERVICE, CONTROL_SERVICE, HEALTH_SERVICE, reflection.SERVICE_NAME)
         reflection.enable_server_reflection(names, self._server)
 
     async def open(self, host: str, port: int, tls: grpc.ServerCredentials | None) -> int:

@@ -7,6 +7,7 @@ import grpc
 from google.protobuf.message import Message
 
 from lockstep.cluster.doors.access.keys import check_key_text
+from lockstep.protos.checks import check_text
 from lockstep.protos.errors import ConfigError, LockstepError, UnavailableError
 from lockstep.protos.inference_codec import NOTICE_KEY, SERVICE
 from lockstep.protos.inference_codec.errors import decode_error, is_ours
@@ -40,10 +41,14 @@ class Call(NamedTuple):
 
 
 class Target:
-    """One server's address and credentials."""
+    """One server's address and credentials, and the model of the calls that name none."""
 
     def __init__(
-        self, address: str, api_key: str | None, tls: grpc.ChannelCredentials | None
+        self,
+        address: str,
+        api_key: str | None,
+        tls: grpc.ChannelCredentials | None,
+        model: str | None = None,
     ) -> None:
         if address.startswith(("http://", "https://")):
             raise ConfigError(
@@ -51,11 +56,16 @@ class Target:
             )
         self._address = address
         self._credentials = tls
+        self._model = model and check_text("model", model)
         self.advice = "Is `lockstep serve` running there, and do both sides agree on TLS?"
         self._key = (("authorization", f"Bearer {check_key_text(api_key)}"),) if api_key else ()
 
     def prepare(self, message: Message, trace_headers: Mapping[str, str] | None = None) -> Call:
         """The call that sends `message` with the key and the trace, if it is within the limit."""
+        if self._model:
+            naming: Any = getattr(message, "options", message)
+            if "model" in naming.DESCRIPTOR.fields_by_name and not naming.model:
+                naming.model = self._model
         data = message.SerializeToString()
         check_request_size(type(message), data)
         # In inference.proto each method `X` takes a message of its own, named `XRequest`.

@@ -122,7 +122,9 @@ def test_an_edition_that_fails_its_check_is_rolled_back_with_the_cause(server, c
     groups = groups_of(server, "chat")
 
     def change():
-        with pytest.raises(DeployError, match=r"was rolled back: g\d .* failed its check: .*finite"):
+        with pytest.raises(
+            DeployError, match=r"was rolled back: g\d .* failed its check: .*finite"
+        ):
             server.deploy(broken, served_model_name="chat")
 
     before, after = roll(server, client, change)

@@ -1,10 +1,11 @@
-"""`lockstep deploy`, `undeploy`, `scale` and `status`, against real doors with no cluster behind."""
+"""The commands that show and change a cluster, against real doors with no cluster behind."""
 
 import pytest
 
 from lockstep.cli.main import main
 from lockstep.cli.status import status_table
-from tests.cluster.doors.conftest import serve, site  # noqa: F401
+from tests.support.backends import scripted_layer
+from tests.support.doors import serving
 
 FILE = """\
 port: 1
@@ -16,11 +17,17 @@ models:
 
 
 @pytest.fixture
-def run(site):  # noqa: F811
+def site():
+    with serving(scripted_layer().layer) as site:
+        yield site
+
+
+@pytest.fixture
+def run(site):
     return lambda *words: main([*map(str, words), "--url", site.url])
 
 
-def test_a_deploy_sends_only_the_options_that_were_given(site, run, capsys):  # noqa: F811
+def test_a_deploy_sends_only_the_options_that_were_given(site, run, capsys):
     assert run("deploy", "org/a", "--served-model-name", "chat", "-tp", 2, "--reset") == 0
     assert run("deploy", "--served-model-name", "chat", "--no-enable-prefix-caching") == 0
     assert run("undeploy", "chat") == run("scale", 2, "--served-model-name", "chat") == 0
@@ -32,7 +39,7 @@ def test_a_deploy_sends_only_the_options_that_were_given(site, run, capsys):  # 
     assert site.monitor.scaled_model == "chat" and "m: edition 2" in capsys.readouterr().out
 
 
-def test_a_deploy_takes_one_entry_of_a_config_file(site, run, tmp_path, capsys):  # noqa: F811
+def test_a_deploy_takes_one_entry_of_a_config_file(site, run, tmp_path, capsys):
     (path := tmp_path / "team.yaml").write_text(FILE)
     assert run("deploy", "--config", path) == 2
     assert "give --served-model-name chat or b" in capsys.readouterr().err

@@ -96,7 +96,10 @@ def test_a_name_keeps_the_options_that_a_deploy_leaves_out():
 
 def test_a_deploy_on_gpus_needs_no_gpu_where_its_options_are_read():
     found = deploy({"model": "a"}, device="cuda", address="auto", max_num_batched_tokens=8192)
-    assert (found.group.device.device, found.group.scheduler.max_num_batched_tokens) == ("cuda", 8192)
+    assert (found.group.device.device, found.group.scheduler.max_num_batched_tokens) == (
+        "cuda",
+        8192,
+    )
 
 
 def test_files_are_read_and_folders_found_where_the_command_was_given(tmp_path, monkeypatch):

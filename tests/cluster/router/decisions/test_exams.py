@@ -60,7 +60,12 @@ def test_a_sitting_gathers_an_engine_s_answers_and_an_exam_keeps_those_that_can_
     [
         (answer(shift=1e-7), True),
         (answer(tokens=(5, 7), shift=0.1), True),
-        (replace(answer(tokens=(7, 6)), logprobs=[answer().logprobs[0], *answer(shift=9).logprobs]), True),
+        (
+            replace(
+                answer(tokens=(7, 6)), logprobs=[answer().logprobs[0], *answer(shift=9).logprobs]
+            ),
+            True,
+        ),
         (answer(shift=-0.3), False),
         (answer(shift=float("nan")), False),
     ],

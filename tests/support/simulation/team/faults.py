@@ -1,4 +1,4 @@
-"""Faults to plant in the real supervision, to show that the team's simulation catches their kind."""
+"""Faults to plant in the real supervision, to show that the simulation catches their kind."""
 
 from unittest import mock
 
