@@ -155,8 +155,10 @@ class Edition:
             fleet.examine = examine
 
     def waive_exam(self) -> None:
-        for fleet in self.fleets.values():
-            fleet.examine = None
+        """Let go of the exam, and of its prompts, for each fleet whose groups have all passed."""
+        for role, (_, count) in self._roles.items():
+            if role == MAIN_ROLE or self.fleets[role].census().serving >= count:
+                self.fleets[role].examine = None
 
     def status(self) -> list[dict[str, Any]]:
         """Its groups."""

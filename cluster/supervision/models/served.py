@@ -304,6 +304,7 @@ class ServedModel:
             self._resize(edition, 0)
             self._wake_to, edition.is_quiet = 1, True
         edition.keep_helpers(idler.state in ("awake", "closing"))
+        edition.waive_exam()
         if idler.state != before:
             edition.is_quiet &= idler.holds_calls
             self._publish()
