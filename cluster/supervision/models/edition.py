@@ -65,6 +65,7 @@ class Edition:
         self.idler = Idler(idle_s, parked=not self.limits.start)
         self.fingerprint = ""  # it stands while no group is ready
         self.is_quiet = False  # no call runs on it, and none can begin
+        self._as_deployed: tuple[object, ...] = ()
         self._site = site
         self._router = router
         self._on_change = on_change
@@ -101,9 +102,15 @@ class Edition:
         """As its router last saw it."""
         return self._router.view.editions.get(self.number) if self._router.view else None
 
+    @property
+    def is_amended(self) -> bool:
+        """Whether it has weights or adapters that its options would not load again."""
+        return (self.bundle.version, self.bundle.adapters) != self._as_deployed
+
     def set_bundle(self, bundle: ModelBundle) -> None:
         """Groups that start from now on load this."""
         self.bundle, self.stored_bundle = bundle, ray.put(bundle)
+        self._as_deployed = self._as_deployed or (bundle.version, dict(bundle.adapters))
         for fleet in self.fleets.values():
             future = fleet.deployment.bundle
             if future.done() and future.result() is not self.stored_bundle:

@@ -167,6 +167,11 @@ class Models:
     ) -> dict[str, Any]:
         old = self._models[name].edition if name in self._models else None
         self._check_names(name, (name,))
+        if old is not None and old.is_amended and not asked.get("model"):
+            raise DeployError(
+                f"{name!r} has weights or adapters that were loaded while it served, and a deploy "
+                "would drop them. To do that, name the model to deploy."
+            )
         before = recipes.shared if old is None or reset else old.options
         options, config, bundle = await self._resolve(name, recipes, before, asked, guarded)
         self._check_names(name, names_of(config))
