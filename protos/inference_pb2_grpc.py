@@ -72,6 +72,11 @@ class InferenceStub(object):
                 request_serializer=lockstep_dot_protos_dot_inference__pb2.GetModelInfoRequest.SerializeToString,
                 response_deserializer=lockstep_dot_protos_dot_inference__pb2.GetModelInfoResponse.FromString,
                 _registered_method=True)
+        self.ListModels = channel.unary_unary(
+                '/lockstep.v1.Inference/ListModels',
+                request_serializer=lockstep_dot_protos_dot_inference__pb2.ListModelsRequest.SerializeToString,
+                response_deserializer=lockstep_dot_protos_dot_inference__pb2.ListModelsResponse.FromString,
+                _registered_method=True)
 
 
 class InferenceServicer(object):
@@ -129,6 +134,13 @@ class InferenceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListModels(self, request, context):
+        """Describes every model that the caller may use.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_InferenceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -166,6 +178,11 @@ def add_InferenceServicer_to_server(servicer, server):
                     servicer.GetModelInfo,
                     request_deserializer=lockstep_dot_protos_dot_inference__pb2.GetModelInfoRequest.FromString,
                     response_serializer=lockstep_dot_protos_dot_inference__pb2.GetModelInfoResponse.SerializeToString,
+            ),
+            'ListModels': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListModels,
+                    request_deserializer=lockstep_dot_protos_dot_inference__pb2.ListModelsRequest.FromString,
+                    response_serializer=lockstep_dot_protos_dot_inference__pb2.ListModelsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -360,6 +377,286 @@ class Inference(object):
             '/lockstep.v1.Inference/GetModelInfo',
             lockstep_dot_protos_dot_inference__pb2.GetModelInfoRequest.SerializeToString,
             lockstep_dot_protos_dot_inference__pb2.GetModelInfoResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListModels(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/lockstep.v1.Inference/ListModels',
+            lockstep_dot_protos_dot_inference__pb2.ListModelsRequest.SerializeToString,
+            lockstep_dot_protos_dot_inference__pb2.ListModelsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+
+class ControlStub(object):
+    """Shows and changes the cluster. All but GetStatus need the admin key, if the server has one.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.GetStatus = channel.unary_unary(
+                '/lockstep.v1.Control/GetStatus',
+                request_serializer=lockstep_dot_protos_dot_inference__pb2.GetStatusRequest.SerializeToString,
+                response_deserializer=lockstep_dot_protos_dot_inference__pb2.GetStatusResponse.FromString,
+                _registered_method=True)
+        self.Scale = channel.unary_unary(
+                '/lockstep.v1.Control/Scale',
+                request_serializer=lockstep_dot_protos_dot_inference__pb2.ScaleRequest.SerializeToString,
+                response_deserializer=lockstep_dot_protos_dot_inference__pb2.ScaleResponse.FromString,
+                _registered_method=True)
+        self.Deploy = channel.unary_unary(
+                '/lockstep.v1.Control/Deploy',
+                request_serializer=lockstep_dot_protos_dot_inference__pb2.DeployRequest.SerializeToString,
+                response_deserializer=lockstep_dot_protos_dot_inference__pb2.DeployResponse.FromString,
+                _registered_method=True)
+        self.Undeploy = channel.unary_unary(
+                '/lockstep.v1.Control/Undeploy',
+                request_serializer=lockstep_dot_protos_dot_inference__pb2.UndeployRequest.SerializeToString,
+                response_deserializer=lockstep_dot_protos_dot_inference__pb2.UndeployResponse.FromString,
+                _registered_method=True)
+        self.Shutdown = channel.unary_unary(
+                '/lockstep.v1.Control/Shutdown',
+                request_serializer=lockstep_dot_protos_dot_inference__pb2.ShutdownRequest.SerializeToString,
+                response_deserializer=lockstep_dot_protos_dot_inference__pb2.ShutdownResponse.FromString,
+                _registered_method=True)
+
+
+class ControlServicer(object):
+    """Shows and changes the cluster. All but GetStatus need the admin key, if the server has one.
+    """
+
+    def GetStatus(self, request, context):
+        """Gives what GET /status gives.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Scale(self, request, context):
+        """Asks for a number of groups, and does not wait for them.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Deploy(self, request, context):
+        """Adds a model or rolls its name over, and returns when it serves. A rollback is
+        FAILED_PRECONDITION. The deploy goes on if the call is cancelled.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Undeploy(self, request, context):
+        """Removes a model, and returns when its requests have ended and its groups have gone.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Shutdown(self, request, context):
+        """Asks the cluster to finish its requests and stop.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_ControlServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'GetStatus': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetStatus,
+                    request_deserializer=lockstep_dot_protos_dot_inference__pb2.GetStatusRequest.FromString,
+                    response_serializer=lockstep_dot_protos_dot_inference__pb2.GetStatusResponse.SerializeToString,
+            ),
+            'Scale': grpc.unary_unary_rpc_method_handler(
+                    servicer.Scale,
+                    request_deserializer=lockstep_dot_protos_dot_inference__pb2.ScaleRequest.FromString,
+                    response_serializer=lockstep_dot_protos_dot_inference__pb2.ScaleResponse.SerializeToString,
+            ),
+            'Deploy': grpc.unary_unary_rpc_method_handler(
+                    servicer.Deploy,
+                    request_deserializer=lockstep_dot_protos_dot_inference__pb2.DeployRequest.FromString,
+                    response_serializer=lockstep_dot_protos_dot_inference__pb2.DeployResponse.SerializeToString,
+            ),
+            'Undeploy': grpc.unary_unary_rpc_method_handler(
+                    servicer.Undeploy,
+                    request_deserializer=lockstep_dot_protos_dot_inference__pb2.UndeployRequest.FromString,
+                    response_serializer=lockstep_dot_protos_dot_inference__pb2.UndeployResponse.SerializeToString,
+            ),
+            'Shutdown': grpc.unary_unary_rpc_method_handler(
+                    servicer.Shutdown,
+                    request_deserializer=lockstep_dot_protos_dot_inference__pb2.ShutdownRequest.FromString,
+                    response_serializer=lockstep_dot_protos_dot_inference__pb2.ShutdownResponse.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'lockstep.v1.Control', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('lockstep.v1.Control', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class Control(object):
+    """Shows and changes the cluster. All but GetStatus need the admin key, if the server has one.
+    """
+
+    @staticmethod
+    def GetStatus(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/lockstep.v1.Control/GetStatus',
+            lockstep_dot_protos_dot_inference__pb2.GetStatusRequest.SerializeToString,
+            lockstep_dot_protos_dot_inference__pb2.GetStatusResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Scale(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/lockstep.v1.Control/Scale',
+            lockstep_dot_protos_dot_inference__pb2.ScaleRequest.SerializeToString,
+            lockstep_dot_protos_dot_inference__pb2.ScaleResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Deploy(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/lockstep.v1.Control/Deploy',
+            lockstep_dot_protos_dot_inference__pb2.DeployRequest.SerializeToString,
+            lockstep_dot_protos_dot_inference__pb2.DeployResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Undeploy(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/lockstep.v1.Control/Undeploy',
+            lockstep_dot_protos_dot_inference__pb2.UndeployRequest.SerializeToString,
+            lockstep_dot_protos_dot_inference__pb2.UndeployResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Shutdown(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/lockstep.v1.Control/Shutdown',
+            lockstep_dot_protos_dot_inference__pb2.ShutdownRequest.SerializeToString,
+            lockstep_dot_protos_dot_inference__pb2.ShutdownResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -71,6 +71,12 @@ class InferenceStub:
     ]
     """Describes the served model."""
 
+    ListModels: grpc.UnaryUnaryMultiCallable[
+        lockstep.protos.inference_pb2.ListModelsRequest,
+        lockstep.protos.inference_pb2.ListModelsResponse,
+    ]
+    """Describes every model that the caller may use."""
+
 class InferenceAsyncStub:
     """Text generation. When the server has an API key, every call needs the metadata
     `authorization: Bearer KEY`. The initial metadata of Generate and Chat has a `lockstep-notice`
@@ -118,6 +124,12 @@ class InferenceAsyncStub:
         lockstep.protos.inference_pb2.GetModelInfoResponse,
     ]
     """Describes the served model."""
+
+    ListModels: grpc.aio.UnaryUnaryMultiCallable[
+        lockstep.protos.inference_pb2.ListModelsRequest,
+        lockstep.protos.inference_pb2.ListModelsResponse,
+    ]
+    """Describes every model that the caller may use."""
 
 class InferenceServicer(metaclass=abc.ABCMeta):
     """Text generation. When the server has an API key, every call needs the metadata
@@ -181,4 +193,130 @@ class InferenceServicer(metaclass=abc.ABCMeta):
     ) -> typing.Union[lockstep.protos.inference_pb2.GetModelInfoResponse, collections.abc.Awaitable[lockstep.protos.inference_pb2.GetModelInfoResponse]]:
         """Describes the served model."""
 
+    @abc.abstractmethod
+    def ListModels(
+        self,
+        request: lockstep.protos.inference_pb2.ListModelsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[lockstep.protos.inference_pb2.ListModelsResponse, collections.abc.Awaitable[lockstep.protos.inference_pb2.ListModelsResponse]]:
+        """Describes every model that the caller may use."""
+
 def add_InferenceServicer_to_server(servicer: InferenceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...
+
+class ControlStub:
+    """Shows and changes the cluster. All but GetStatus need the admin key, if the server has one."""
+
+    def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
+    GetStatus: grpc.UnaryUnaryMultiCallable[
+        lockstep.protos.inference_pb2.GetStatusRequest,
+        lockstep.protos.inference_pb2.GetStatusResponse,
+    ]
+    """Gives what GET /status gives."""
+
+    Scale: grpc.UnaryUnaryMultiCallable[
+        lockstep.protos.inference_pb2.ScaleRequest,
+        lockstep.protos.inference_pb2.ScaleResponse,
+    ]
+    """Asks for a number of groups, and does not wait for them."""
+
+    Deploy: grpc.UnaryUnaryMultiCallable[
+        lockstep.protos.inference_pb2.DeployRequest,
+        lockstep.protos.inference_pb2.DeployResponse,
+    ]
+    """Adds a model or rolls its name over, and returns when it serves. A rollback is
+    FAILED_PRECONDITION. The deploy goes on if the call is cancelled.
+    """
+
+    Undeploy: grpc.UnaryUnaryMultiCallable[
+        lockstep.protos.inference_pb2.UndeployRequest,
+        lockstep.protos.inference_pb2.UndeployResponse,
+    ]
+    """Removes a model, and returns when its requests have ended and its groups have gone."""
+
+    Shutdown: grpc.UnaryUnaryMultiCallable[
+        lockstep.protos.inference_pb2.ShutdownRequest,
+        lockstep.protos.inference_pb2.ShutdownResponse,
+    ]
+    """Asks the cluster to finish its requests and stop."""
+
+class ControlAsyncStub:
+    """Shows and changes the cluster. All but GetStatus need the admin key, if the server has one."""
+
+    GetStatus: grpc.aio.UnaryUnaryMultiCallable[
+        lockstep.protos.inference_pb2.GetStatusRequest,
+        lockstep.protos.inference_pb2.GetStatusResponse,
+    ]
+    """Gives what GET /status gives."""
+
+    Scale: grpc.aio.UnaryUnaryMultiCallable[
+        lockstep.protos.inference_pb2.ScaleRequest,
+        lockstep.protos.inference_pb2.ScaleResponse,
+    ]
+    """Asks for a number of groups, and does not wait for them."""
+
+    Deploy: grpc.aio.UnaryUnaryMultiCallable[
+        lockstep.protos.inference_pb2.DeployRequest,
+        lockstep.protos.inference_pb2.DeployResponse,
+    ]
+    """Adds a model or rolls its name over, and returns when it serves. A rollback is
+    FAILED_PRECONDITION. The deploy goes on if the call is cancelled.
+    """
+
+    Undeploy: grpc.aio.UnaryUnaryMultiCallable[
+        lockstep.protos.inference_pb2.UndeployRequest,
+        lockstep.protos.inference_pb2.UndeployResponse,
+    ]
+    """Removes a model, and returns when its requests have ended and its groups have gone."""
+
+    Shutdown: grpc.aio.UnaryUnaryMultiCallable[
+        lockstep.protos.inference_pb2.ShutdownRequest,
+        lockstep.protos.inference_pb2.ShutdownResponse,
+    ]
+    """Asks the cluster to finish its requests and stop."""
+
+class ControlServicer(metaclass=abc.ABCMeta):
+    """Shows and changes the cluster. All but GetStatus need the admin key, if the server has one."""
+
+    @abc.abstractmethod
+    def GetStatus(
+        self,
+        request: lockstep.protos.inference_pb2.GetStatusRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[lockstep.protos.inference_pb2.GetStatusResponse, collections.abc.Awaitable[lockstep.protos.inference_pb2.GetStatusResponse]]:
+        """Gives what GET /status gives."""
+
+    @abc.abstractmethod
+    def Scale(
+        self,
+        request: lockstep.protos.inference_pb2.ScaleRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[lockstep.protos.inference_pb2.ScaleResponse, collections.abc.Awaitable[lockstep.protos.inference_pb2.ScaleResponse]]:
+        """Asks for a number of groups, and does not wait for them."""
+
+    @abc.abstractmethod
+    def Deploy(
+        self,
+        request: lockstep.protos.inference_pb2.DeployRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[lockstep.protos.inference_pb2.DeployResponse, collections.abc.Awaitable[lockstep.protos.inference_pb2.DeployResponse]]:
+        """Adds a model or rolls its name over, and returns when it serves. A rollback is
+        FAILED_PRECONDITION. The deploy goes on if the call is cancelled.
+        """
+
+    @abc.abstractmethod
+    def Undeploy(
+        self,
+        request: lockstep.protos.inference_pb2.UndeployRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[lockstep.protos.inference_pb2.UndeployResponse, collections.abc.Awaitable[lockstep.protos.inference_pb2.UndeployResponse]]:
+        """Removes a model, and returns when its requests have ended and its groups have gone."""
+
+    @abc.abstractmethod
+    def Shutdown(
+        self,
+        request: lockstep.protos.inference_pb2.ShutdownRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[lockstep.protos.inference_pb2.ShutdownResponse, collections.abc.Awaitable[lockstep.protos.inference_pb2.ShutdownResponse]]:
+        """Asks the cluster to finish its requests and stop."""
+
+def add_ControlServicer_to_server(servicer: ControlServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -1,6 +1,6 @@
 """The steps of a rollout, with no Ray and no clock: time is an argument."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from lockstep.cluster.views import Census
@@ -131,6 +131,7 @@ class Rollout:
         self._limits = pause_s, drain_s
         self._handover = _Handover(old_groups, new_groups, *self._limits)
         self._forward = True
+        self._proved = 0  # the new groups that served when it turned back
 
     @property
     def done(self) -> bool:
@@ -154,24 +155,26 @@ class Rollout:
         self._handover.advance(now_s, *((old, new) if self._forward else (new, old)))
         if (failure := self._handover.failure) and not self.cause:
             self._turn_back(failure, new.census)
-        elif failure:
-            self._give_up(failure, new.census)
+        elif failure and not self._forward:
+            self._give_up(failure, old.census, new.census)
+        elif failure:  # no way is left, so the groups are left to their own retries
+            self._handover = replace(self._handover, moved=True, whole=True, failure="")
         return self.aim
 
     def _turn_back(self, cause: str, new: Census) -> None:
-        before, self.cause, self._forward = self._handover, cause, False
+        before, self.cause, self._forward, self._proved = self._handover, cause, False, new.serving
         # The new groups that serve stay only if calls have reached them.
         kept = max(new.serving, 1) if before.moved else 0
         never_left = not before.moved and before.source_groups > 0
         self._handover = _Handover(kept, self._old_groups, *self._limits, moved=never_left)
 
-    def _give_up(self, cause: str, new: Census) -> None:
-        """The way back has failed too, so whichever edition serves is kept."""
+    def _give_up(self, cause: str, old: Census, new: Census) -> None:
+        """The way back has failed too, so the edition that last took calls is kept."""
         before = self._handover
         self.cause += f". The old edition did not come back whole either: {cause}"
-        self._forward = not before.moved and new.serving > 0
+        self._forward = not before.moved and self._proved > 0
         if self._forward:
-            groups = 0, before.source_groups
+            groups, serves = (old.serving, new.serving or self._proved), new.serving > 0
         else:
-            groups = before.source_groups, self._old_groups
-        self._handover = _Handover(*groups, *self._limits, moved=True, whole=True)
+            groups, serves = (before.source_groups, self._old_groups), True
+        self._handover = _Handover(*groups, *self._limits, moved=serves, whole=serves)

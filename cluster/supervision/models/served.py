@@ -242,7 +242,8 @@ class ServedModel:
             if not new.limits.start:
                 new.idler.park()
             return ""
-        outcome = "was rolled back" if old and self.edition is old else "could not be deployed"
+        outcome = "was rolled back" if old else "could not be deployed"
+        outcome = "is kept without all of its groups" if self.edition is new else outcome
         failure = f"edition {new.number} of {self.name!r} {outcome}: {rollout.cause}"
         logger.warning("%s", failure)
         return failure

@@ -80,6 +80,7 @@ def test_an_engine_takes_no_list_and_no_two_models_share_a_name(tmp_path):
     configs, _ = planned(TWO.replace("model: b", "model: gpt-4"), tmp_path)
     with pytest.raises(ConfigError, match="'gpt-4' belongs to the model 'chat' already"):
         launch(*configs)
+    (tmp_path / "c.yaml").write_text("models: [{model: a}]")
     with pytest.raises(ConfigError, match="unknown option 'models'"):
         read_config(tmp_path / "c.yaml", EngineArgs)
 

@@ -13,9 +13,9 @@ PAUSE_S, DRAIN_S = 20.0, 50.0
 class Groups:
     """An edition's groups, each of which takes a step towards its aim every second."""
 
-    def __init__(self, serving, size=1, starts=10**9):
+    def __init__(self, serving, size=1, starts=10**9, most=10**9):
         self.states, self.size, self._starts = ["serving"] * serving, size, starts
-        self.error = ""
+        self.error, self._most = "", most
 
     @property
     def devices(self):
@@ -27,7 +27,7 @@ class Groups:
         left = ["leaving" for state in states[wanted:] if state != "unplaced"]
         states = states[:wanted] + ["unplaced"] * (wanted - len(states))
         for index, state in enumerate(states):
-            if state == "starting" and self._starts:
+            if state == "starting" and self._starts and states.count("serving") < self._most:
                 states[index], self._starts = "serving", self._starts - 1
             elif state == "starting":
                 self.error = "it did not start"
@@ -113,7 +113,9 @@ def test_groups_that_ray_never_places_are_rolled_back():
     assert "no room" in rollout.cause and old.states == ["serving"] * 2
 
 
-def test_if_the_old_edition_cannot_come_back_the_groups_that_serve_are_kept():
-    old, new = Groups(1, size=2, starts=0), Groups(0, starts=1)
+@pytest.mark.parametrize(("old_groups", "old_size"), [(1, 2), (2, 1)])
+def test_if_the_old_edition_cannot_come_back_the_new_groups_that_work_are_kept(old_groups, old_size):
+    old, new = Groups(old_groups, old_size, starts=0), Groups(0, most=1)
     rollout, aims = roll(old, new, 2, devices=2)
-    assert "did not come back" in rollout.cause and not aims[-1].held
+    assert "did not come back" in rollout.cause and aims[-1] == (0, 1, True, False)
+    assert (old.states, new.states) == ([], ["serving"])
