@@ -114,7 +114,9 @@ def test_groups_that_ray_never_places_are_rolled_back():
 
 
 @pytest.mark.parametrize(("old_groups", "old_size"), [(1, 2), (2, 1)])
-def test_if_the_old_edition_cannot_come_back_the_new_groups_that_work_are_kept(old_groups, old_size):
+def test_if_the_old_edition_cannot_come_back_the_new_groups_that_work_are_kept(
+    old_groups, old_size
+):
     old, new = Groups(old_groups, old_size, starts=0), Groups(0, most=1)
     rollout, aims = roll(old, new, 2, devices=2)
     assert "did not come back" in rollout.cause and aims[-1] == (0, 1, True, False)
