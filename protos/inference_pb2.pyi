@@ -1184,10 +1184,13 @@ class TokenizeRequest(google.protobuf.message.Message):
     CONVERSATION_FIELD_NUMBER: builtins.int
     ADD_SPECIAL_TOKENS_FIELD_NUMBER: builtins.int
     IMAGES_FIELD_NUMBER: builtins.int
+    MODEL_FIELD_NUMBER: builtins.int
     prompt: builtins.str
     """Text."""
     add_special_tokens: builtins.bool
     """Unset: yes for text, no for a chat."""
+    model: builtins.str
+    """Whose tokenizer to use. Unset: the first model's."""
     @property
     def conversation(self) -> global___Conversation:
         """A conversation, rendered by the chat template."""
@@ -1203,11 +1206,14 @@ class TokenizeRequest(google.protobuf.message.Message):
         conversation: global___Conversation | None = ...,
         add_special_tokens: builtins.bool | None = ...,
         images: collections.abc.Iterable[global___Image] | None = ...,
+        model: builtins.str | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_add_special_tokens", b"_add_special_tokens", "add_special_tokens", b"add_special_tokens", "conversation", b"conversation", "input", b"input", "prompt", b"prompt"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_add_special_tokens", b"_add_special_tokens", "add_special_tokens", b"add_special_tokens", "conversation", b"conversation", "images", b"images", "input", b"input", "prompt", b"prompt"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_add_special_tokens", b"_add_special_tokens", "_model", b"_model", "add_special_tokens", b"add_special_tokens", "conversation", b"conversation", "input", b"input", "model", b"model", "prompt", b"prompt"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_add_special_tokens", b"_add_special_tokens", "_model", b"_model", "add_special_tokens", b"add_special_tokens", "conversation", b"conversation", "images", b"images", "input", b"input", "model", b"model", "prompt", b"prompt"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_add_special_tokens", b"_add_special_tokens"]) -> typing.Literal["add_special_tokens"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_model", b"_model"]) -> typing.Literal["model"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["input", b"input"]) -> typing.Literal["prompt", "conversation"] | None: ...
 
@@ -1247,8 +1253,11 @@ class DetokenizeRequest(google.protobuf.message.Message):
 
     TOKEN_IDS_FIELD_NUMBER: builtins.int
     RETURN_TOKEN_STRS_FIELD_NUMBER: builtins.int
+    MODEL_FIELD_NUMBER: builtins.int
     return_token_strs: builtins.bool
     """Asks for `token_strs` instead of `text`."""
+    model: builtins.str
+    """Whose tokenizer to use. Unset: the first model's."""
     @property
     def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Each is below the model's `vocab_size`."""
@@ -1258,8 +1267,11 @@ class DetokenizeRequest(google.protobuf.message.Message):
         *,
         token_ids: collections.abc.Iterable[builtins.int] | None = ...,
         return_token_strs: builtins.bool = ...,
+        model: builtins.str | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["return_token_strs", b"return_token_strs", "token_ids", b"token_ids"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_model", b"_model", "model", b"model"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_model", b"_model", "model", b"model", "return_token_strs", b"return_token_strs", "token_ids", b"token_ids"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_model", b"_model"]) -> typing.Literal["model"] | None: ...
 
 global___DetokenizeRequest = DetokenizeRequest
 
@@ -1289,13 +1301,21 @@ global___DetokenizeResponse = DetokenizeResponse
 
 @typing.final
 class GetTokenizerInfoRequest(google.protobuf.message.Message):
-    """GetTokenizerInfo takes nothing yet."""
+    """Whose tokenizer to describe."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    MODEL_FIELD_NUMBER: builtins.int
+    model: builtins.str
+    """Unset: the first model's."""
     def __init__(
         self,
+        *,
+        model: builtins.str | None = ...,
     ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_model", b"_model", "model", b"model"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_model", b"_model", "model", b"model"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_model", b"_model"]) -> typing.Literal["model"] | None: ...
 
 global___GetTokenizerInfoRequest = GetTokenizerInfoRequest
 
@@ -1318,14 +1338,217 @@ class GetTokenizerInfoResponse(google.protobuf.message.Message):
 global___GetTokenizerInfoResponse = GetTokenizerInfoResponse
 
 @typing.final
-class GetModelInfoRequest(google.protobuf.message.Message):
-    """GetModelInfo takes nothing yet."""
+class ListModelsRequest(google.protobuf.message.Message):
+    """ListModels takes nothing yet."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     def __init__(
         self,
     ) -> None: ...
+
+global___ListModelsRequest = ListModelsRequest
+
+@typing.final
+class ListModelsResponse(google.protobuf.message.Message):
+    """The models that the caller may use."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODELS_FIELD_NUMBER: builtins.int
+    @property
+    def models(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___GetModelInfoResponse]:
+        """The first one answers the requests that name none."""
+
+    def __init__(
+        self,
+        *,
+        models: collections.abc.Iterable[global___GetModelInfoResponse] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["models", b"models"]) -> None: ...
+
+global___ListModelsResponse = ListModelsResponse
+
+@typing.final
+class GetStatusRequest(google.protobuf.message.Message):
+    """GetStatus takes nothing yet."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___GetStatusRequest = GetStatusRequest
+
+@typing.final
+class GetStatusResponse(google.protobuf.message.Message):
+    """The cluster's actors, models and groups."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JSON_FIELD_NUMBER: builtins.int
+    json: builtins.str
+    """The JSON object of GET /status."""
+    def __init__(
+        self,
+        *,
+        json: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["json", b"json"]) -> None: ...
+
+global___GetStatusResponse = GetStatusResponse
+
+@typing.final
+class ScaleRequest(google.protobuf.message.Message):
+    """How many groups a model is to have."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REPLICAS_FIELD_NUMBER: builtins.int
+    MODEL_FIELD_NUMBER: builtins.int
+    replicas: builtins.int
+    """Required."""
+    model: builtins.str
+    """Required if several models are served."""
+    def __init__(
+        self,
+        *,
+        replicas: builtins.int | None = ...,
+        model: builtins.str | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_model", b"_model", "_replicas", b"_replicas", "model", b"model", "replicas", b"replicas"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_model", b"_model", "_replicas", b"_replicas", "model", b"model", "replicas", b"replicas"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_model", b"_model"]) -> typing.Literal["model"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_replicas", b"_replicas"]) -> typing.Literal["replicas"] | None: ...
+
+global___ScaleRequest = ScaleRequest
+
+@typing.final
+class ScaleResponse(google.protobuf.message.Message):
+    """Scale gives nothing yet."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___ScaleResponse = ScaleResponse
+
+@typing.final
+class DeployRequest(google.protobuf.message.Message):
+    """What to deploy."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    OPTIONS_JSON_FIELD_NUMBER: builtins.int
+    RESET_FIELD_NUMBER: builtins.int
+    options_json: builtins.str
+    """A JSON object of a model's options, as an entry of the config file's `models` has them."""
+    reset: builtins.bool
+    """Keeps none of the options that the name has now."""
+    def __init__(
+        self,
+        *,
+        options_json: builtins.str = ...,
+        reset: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["options_json", b"options_json", "reset", b"reset"]) -> None: ...
+
+global___DeployRequest = DeployRequest
+
+@typing.final
+class DeployResponse(google.protobuf.message.Message):
+    """The deployed model."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JSON_FIELD_NUMBER: builtins.int
+    json: builtins.str
+    """Its JSON object in the status's `models`."""
+    def __init__(
+        self,
+        *,
+        json: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["json", b"json"]) -> None: ...
+
+global___DeployResponse = DeployResponse
+
+@typing.final
+class UndeployRequest(google.protobuf.message.Message):
+    """What to remove."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: builtins.int
+    model: builtins.str
+    """The model's first name."""
+    def __init__(
+        self,
+        *,
+        model: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["model", b"model"]) -> None: ...
+
+global___UndeployRequest = UndeployRequest
+
+@typing.final
+class UndeployResponse(google.protobuf.message.Message):
+    """Undeploy gives nothing yet."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___UndeployResponse = UndeployResponse
+
+@typing.final
+class ShutdownRequest(google.protobuf.message.Message):
+    """Shutdown takes nothing yet."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___ShutdownRequest = ShutdownRequest
+
+@typing.final
+class ShutdownResponse(google.protobuf.message.Message):
+    """Shutdown gives nothing yet."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___ShutdownResponse = ShutdownResponse
+
+@typing.final
+class GetModelInfoRequest(google.protobuf.message.Message):
+    """Which model to describe."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: builtins.int
+    model: builtins.str
+    """Unset: the first."""
+    def __init__(
+        self,
+        *,
+        model: builtins.str | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_model", b"_model", "model", b"model"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_model", b"_model", "model", b"model"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_model", b"_model"]) -> typing.Literal["model"] | None: ...
 
 global___GetModelInfoRequest = GetModelInfoRequest
 
