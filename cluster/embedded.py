@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from lockstep.protos.config import GroupConfig
 from lockstep.protos.errors import UnavailableError
@@ -29,6 +29,7 @@ class EmbeddedBackend:
     def __init__(self, bundle: ModelBundle, config: GroupConfig, hold_s: float = 0.0) -> None:
         engine = start_engine(bundle, config)
         self.capacity = engine.capacity
+        self.open_pages: Callable[[str], None] = engine.open_pages  # given the fingerprint
         self.load = GroupLoad()
         self._sinks: dict[int, UpdateSink] = {}
         self._unheard: set[int] = set()  # sequences with no update yet

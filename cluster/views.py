@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from lockstep.protos.config import Role
 from lockstep.protos.model import Adapter
 from lockstep.protos.sequences import GroupCapacity, GroupLoad
 
@@ -21,6 +22,7 @@ class GroupInfo:
     capacity: GroupCapacity
     draining: bool = False
     fingerprint: str = ""  # that it has proved; groups on different cards have different ones
+    role: Role = "decode"
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +37,8 @@ class GroupView:
     capacity: GroupCapacity
     load: GroupLoad
     at_fault: bool = False  # an audit has convicted it, so it works only if no other group can
+    role: Role = "decode"
+    lending: int = 0  # requests elsewhere that may still be fetching its pages
 
     @property
     def running(self) -> int:

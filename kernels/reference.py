@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lockstep.kernels.cache_views import views_by_head, views_by_position
 from lockstep.kernels.extensions import (
     Adapters,
     ClampedSwiglu,
@@ -195,6 +196,14 @@ class ReferenceKernels:
         assert isinstance(cache, ReferenceCache)
         pools = (cache.keys, cache.values)
         return ReferenceCache(*(narrow_heads(pool, kv_heads, head_dim) for pool in pools))
+
+    def page_views(self, cache: KVCache, page_size: int, dtype: torch.dtype) -> list[Tensor]:
+        assert isinstance(cache, ReferenceCache)
+        return views_by_position(cache.keys, cache.values, page_size)
+
+    def state_views(self, states: States, shape: StateShape) -> list[Tensor]:
+        assert isinstance(states, TensorStates)
+        return views_by_head(states.tails, states.matrices, shape)
 
     def embed_tokens(
         self, step: Step, table: Weight, out: Tensor, first_id: int = 0, scale: float = 1.0

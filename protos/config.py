@@ -7,6 +7,8 @@ from lockstep.protos.tenants import TenantSource, TenantTable
 
 DType = Literal["float32", "bfloat16", "float16"]
 Device = Literal["cpu", "cuda"]
+# A prefill group computes long prompts, and hands each on after its first token.
+Role = Literal["decode", "prefill"]
 Quantization = Literal["int8", "int4"]
 Runner = Literal["auto", "generate", "pooling"]
 DraftHeadKind = Literal["mtp", "eagle3"]
@@ -26,6 +28,10 @@ StoredQuantization = Literal[
     "modelopt_mxfp8",
     "modelopt_mixed",
 ]
+
+
+# How long a group that stops may go on writing pages to `kv_cache_dir`.
+FLUSH_TIMEOUT_S = 20.0
 
 
 @dataclass(frozen=True)
@@ -88,6 +94,14 @@ class CacheConfig:
     num_gpu_blocks_override: int | None = None
     gpu_memory_utilization: float = 0.92
     enable_prefix_caching: bool = True
+    kv_offloading_size: float = 0.0  # GiB of host memory for each group
+    kv_cache_dir: str | None = None  # an absolute path
+    kv_cache_dir_size: float = 32.0  # GiB, for all that share the folder
+
+    @property
+    def has_tiers(self) -> bool:
+        """Whether pages are kept outside the pool too."""
+        return bool(self.kv_offloading_size or self.kv_cache_dir)
 
     def dtype_on(self, device: Device, model_dtype: DType) -> DType:
         """The type of cached K and V."""
@@ -195,6 +209,8 @@ class RouterConfig:
     max_queued_requests: int = 16_384
     max_queued_tokens: int = 16_777_216
     routing_policy: Literal["cache_aware", "least_loaded", "round_robin"] = "cache_aware"
+    # A prompt with so many tokens to compute goes to a prefill group. None is half a step.
+    prefill_min_tokens: int | None = None
     heartbeat_timeout_s: float = 10.0
     step_timeout_s: float = 120.0
     # How long admitted requests wait for a rebuild while no group can serve.
@@ -217,6 +233,8 @@ class DeploymentConfig:
     address: str | None = None  # a running Ray; None starts a local one
     detach: bool = False
     replicas: int = 1
+    prefill_replicas: int = 0  # besides `replicas`
+    prefill_tensor_parallel_size: int | None = None  # None is that of the others
     min_replicas: int | None = None
     max_replicas: int | None = None
     shutdown_timeout_s: float = 30.0  # how long running requests get to finish at a stop

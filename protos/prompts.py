@@ -59,11 +59,12 @@ class TokenPrompt:
     def quick_keys(self, cuts: Sequence[int]) -> list[int]:
         """A key for the prefix that ends at each cut but the first, which is 0.
 
-        They are cheap and may collide, so they suit a guess, and must never pick pages.
+        They are cheap and may collide, so they suit a guess, and must never pick pages. Only
+        integers are hashed, since Python gives bytes another hash in each process.
         """
-        key, ids, keys = hash(self.scope), self.ids, []
+        key, ids, keys = int.from_bytes(self.scope), self.ids, []
         for start, end in pairwise(cuts):
-            key = hash((key, ids[start:end], self.picture_key(start, end)))
+            key = hash((key, ids[start:end], int.from_bytes(self.picture_key(start, end))))
             keys.append(key)
         return keys
 

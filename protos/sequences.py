@@ -1,7 +1,7 @@
 """The token-level interface between the request layer and whatever generates tokens."""
 
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, field, make_dataclass
+from dataclasses import dataclass, field, fields, make_dataclass
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
 from lockstep.protos.errors import LockstepError
@@ -125,6 +125,7 @@ class Submission:
     # An audit's replay: these tokens follow `output_ids` as known, and each of their positions is
     # sampled again. It uses no cached page, and its one update has only `marks`.
     replayed_ids: tuple[int, ...] = ()
+    source: str = ""  # the address of another group that is likely to have its pages
     tenant: Tenant = field(default=DEFAULT_TENANT, compare=False)  # no group is told of it
 
     @property
@@ -196,6 +197,29 @@ class GroupLoad:
     draft_tokens: int = 0
     accepted_draft_tokens: int = 0
     audit_tokens: int = 0  # they are among `computed_tokens` too
+    pages_to_memory: int = 0
+    pages_to_folder: int = 0
+    unsaved_pages: int = 0  # they were evicted first, or a tier could not take them
+    pages_from_memory: int = 0
+    pages_from_folder: int = 0
+    pages_from_groups: int = 0
+    missing_pages: int = 0  # these four were to be loaded
+    late_pages: int = 0
+    damaged_pages: int = 0
+    foreign_pages: int = 0
+
+
+_LOAD_FIELDS = [each.name for each in fields(GroupLoad)]
+PAGE_COUNTERS = _LOAD_FIELDS[
+    _LOAD_FIELDS.index("pages_to_memory") : _LOAD_FIELDS.index("foreign_pages") + 1
+]
+
+
+class HeldPrefixes(NamedTuple):
+    """What has changed in a group's pool and host memory, in the keys of `prefixes.py`."""
+
+    address: str  # at which other groups can fetch those pages
+    changes: dict[int, bool]  # whether each of these keys is now held
 
 
 @dataclass(frozen=True, slots=True)
@@ -204,6 +228,7 @@ class StepReport:
 
     updates: tuple[SequenceUpdate, ...]
     load: GroupLoad
+    prefixes: HeldPrefixes | None = None
 
 
 UpdateSink = Callable[[SequenceUpdate], None]

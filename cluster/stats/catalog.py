@@ -109,6 +109,26 @@ WORK = {
     "audit_tokens": Counter("audit_tokens", "Tokens run through the model for audits."),
 }
 
+SAVED_PAGES = Counter("kv_pages_saved", "Pages copied out of a pool.", "tier", ("memory", "folder"))
+UNSAVED_PAGES = Counter("kv_pages_unsaved", "Pages evicted first, or that a tier could not take.")
+LOADED_PAGES = Counter(
+    "kv_pages_loaded", "Pages copied into a pool.", "source", ("memory", "folder", "groups")
+)
+FAILED_PAGES = Counter(
+    "kv_pages_not_loaded",
+    "Pages that were to be copied into a pool, and were computed again.",
+    "reason",
+    ("missing", "late", "damaged", "foreign"),
+)
+# The key of each of `GroupLoad`'s counters.
+WORK_KEYS = {
+    **{field: counter.name for field, counter in WORK.items()},
+    **{f"pages_to_{tier}": SAVED_PAGES.key(tier) for tier in SAVED_PAGES.label_values},
+    "unsaved_pages": UNSAVED_PAGES.name,
+    **{f"pages_from_{source}": LOADED_PAGES.key(source) for source in LOADED_PAGES.label_values},
+    **{f"{reason}_pages": FAILED_PAGES.key(reason) for reason in FAILED_PAGES.label_values},
+}
+
 COUNTERS = (
     PROMPT_TOKENS,
     GENERATION_TOKENS,
@@ -128,6 +148,10 @@ COUNTERS = (
     TENANT_REQUESTS,
     TENANT_REFUSED,
     *WORK.values(),
+    SAVED_PAGES,
+    UNSAVED_PAGES,
+    LOADED_PAGES,
+    FAILED_PAGES,
 )
 
 # vLLM's bounds, so that series from both can be added, and finer ones below them.

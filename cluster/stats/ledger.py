@@ -154,7 +154,7 @@ class Ledger:
 
 
 def _work(slot: int, epoch: int, load: GroupLoad) -> SlotTotals:
-    values = {counter.name: getattr(load, field) for field, counter in catalog.WORK.items()}
+    values = {key: getattr(load, field) for field, key in catalog.WORK_KEYS.items()}
     return SlotTotals(f"g{slot}", epoch, values)
 
 

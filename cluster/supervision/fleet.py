@@ -165,7 +165,7 @@ class Fleet:
 
     def _is_empty(self, group: Group) -> bool:
         seen = self._seen(group)
-        return seen is not None and seen.draining and seen.assigned == 0
+        return seen is not None and seen.draining and not (seen.assigned or seen.lending)
 
     def _seen(self, group: Group) -> GroupView | None:
         """The group in the router's last view."""

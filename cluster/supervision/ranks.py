@@ -15,7 +15,7 @@ from lockstep.cluster.supervision.hub import HubSettings
 from lockstep.cluster.supervision.placement.placer import Placer, Seat
 from lockstep.cluster.supervision.stalls import StallWatch
 from lockstep.kernels.arithmetic import ARITHMETIC_VERSION
-from lockstep.protos.config import ClusterConfig
+from lockstep.protos.config import FLUSH_TIMEOUT_S, ClusterConfig
 from lockstep.protos.errors import LockstepError, StartupError
 from lockstep.protos.fingerprints import shared_by
 from lockstep.protos.model import ModelBundle
@@ -106,7 +106,8 @@ class Ranks:
     async def stop(self) -> None:
         """Let the ranks release their links, which NCCL needs. `fence` still has to follow."""
         with contextlib.suppress(LockstepError):
-            await self._call(0, "stop", timeout_s=STOP_TIMEOUT_S)
+            flush_s = FLUSH_TIMEOUT_S if self._deployment.config.group.cache.kv_cache_dir else 0
+            await self._call(0, "stop", timeout_s=STOP_TIMEOUT_S + flush_s)
             followers = range(1, len(self._actors))
             await all_of(
                 *(self._call(rank, "stop", timeout_s=STOP_TIMEOUT_S) for rank in followers)

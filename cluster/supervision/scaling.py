@@ -63,7 +63,7 @@ class Autoscaler:
 
     @staticmethod
     def _change(view: RouterView, replicas: int) -> int:
-        serving = [group for group in view.groups if group.serving and not group.draining]
+        serving = [g for g in view.groups if g.serving and not g.draining and g.role == "decode"]
         waiting = view.queued_requests + sum(g.load.waiting + g.load.preempted for g in serving)
         if waiting or view.kv_usage >= HIGH_KV_USAGE:
             # While a group starts or is rebuilt, its share of the pressure is already answered.

@@ -21,6 +21,7 @@ from lockstep.kernels.cpu.arguments import (
     own,
     raw_array,
 )
+from lockstep.kernels.cpu.cache_views import native_page_views, native_state_views
 from lockstep.kernels.cpu.exchange import SharedMemoryExchange
 from lockstep.kernels.cpu.extensions import CpuExtensions
 from lockstep.kernels.cpu.isa import choose_isa
@@ -107,6 +108,12 @@ class CpuKernels(CpuExtensions):
 
     def narrow_kv_cache(self, cache: KVCache, kv_heads: int, head_dim: int) -> _native.KVCache:
         return _native.narrow_cache(own(cache, _native.KVCache), kv_heads, head_dim)
+
+    def page_views(self, cache: KVCache, page_size: int, dtype: torch.dtype) -> list[Tensor]:
+        return native_page_views(own(cache, _native.KVCache), page_size, dtype)
+
+    def state_views(self, states: States, shape: StateShape) -> list[Tensor]:
+        return native_state_views(own(states, _native.States), shape)
 
     def embed_tokens(
         self, step: Step, table: Weight, out: Tensor, first_id: int = 0, scale: float = 1.0

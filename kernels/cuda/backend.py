@@ -7,6 +7,7 @@ from weakref import WeakSet, ref
 import torch
 from torch import Tensor
 
+from lockstep.kernels.cache_views import views_by_head, views_by_position
 from lockstep.kernels.cuda.checks.replays import ReplayCheck
 from lockstep.kernels.cuda.checks.selfcheck import TOLERANCE
 from lockstep.kernels.cuda.device.errors import UnsupportedOnCudaError
@@ -129,6 +130,14 @@ class CudaKernels(LinearKernels):
     def narrow_kv_cache(self, cache: KVCache, kv_heads: int, head_dim: int) -> CudaCache:
         assert isinstance(cache, CudaCache)
         return CudaCache(*(narrow_heads(x, kv_heads, head_dim) for x in (cache.keys, cache.values)))
+
+    def page_views(self, cache: KVCache, page_size: int, dtype: torch.dtype) -> list[Tensor]:
+        assert isinstance(cache, CudaCache)
+        return views_by_position(cache.keys, cache.values, page_size)
+
+    def state_views(self, states: States, shape: StateShape) -> list[Tensor]:
+        assert isinstance(states, TensorStates)
+        return views_by_head(states.tails, states.matrices, shape)
 
     def embed_tokens(
         self, step: Step, table: Weight, out: Tensor, first_id: int = 0, scale: float = 1.0

@@ -29,6 +29,7 @@ def _groups(groups: Sequence[dict[str, Any]]) -> list[str]:
     for group, fingerprint in zip(groups, fingerprints, strict=True):
         ranks = ", ".join(f"pid {rank['pid']} on {rank['node']}" for rank in group["ranks"])
         whose = f"  ({group['model']}, edition {group['edition']})" if are_mixed else ""
+        whose += "  (prefill)" if group.get("role") == "prefill" else ""
         lines.append(
             f"{group['id']:<6} {group['state']:<10} {group['running']:>7} {group['waiting']:>7}"
             f"  {fingerprint:<{len(title)}}  {ranks}{whose}"

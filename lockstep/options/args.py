@@ -62,6 +62,13 @@ class EngineArgs:
     tensor_parallel_size: Ranks = option(1, "processes (ranks) that divide each layer", "-tp")
     pipeline_parallel_size: Ranks = option(1, "stages that divide the layers", "-pp")
     replicas: GroupsOrNone = option(1, "groups, each with a copy of the model", "-dp")
+    prefill_replicas: Annotated[int, Meta(ge=0, le=256)] = option(
+        0, "further groups that compute only long prompts, and hand on their pages"
+    )
+    prefill_tensor_parallel_size: Ranks | None = option(None, "their -tp; else that of the others")
+    prefill_min_tokens: Count | None = option(
+        None, "uncached tokens from which a prompt goes to them; unless set, half a step"
+    )
     address: str | None = option(None, "a running Ray; else RAY_ADDRESS, else a local one")
     placement_timeout_s: Annotated[float, Meta(ge=1, le=365 * 86_400)] = option(
         config.DeploymentConfig.placement_timeout_s, "how long a group waits for Ray's resources"
@@ -91,6 +98,15 @@ class EngineArgs:
         config.CacheConfig.gpu_memory_utilization, "on CUDA, the share of GPU memory to use"
     )
     enable_prefix_caching: bool = option(True, "reuse the pages of prompts seen before")
+    kv_offloading_size: Annotated[float, Meta(ge=0, le=1e6)] = option(
+        0.0, "GiB of host memory in which each group keeps evicted KV pages"
+    )
+    kv_cache_dir: Annotated[str, Meta(min_length=1)] | None = option(
+        None, "a folder that keeps KV pages through evictions and restarts"
+    )
+    kv_cache_dir_size: Annotated[float, Meta(gt=0, le=1e6)] = option(
+        config.CacheConfig.kv_cache_dir_size, "GiB that the folder may hold, whoever shares it"
+    )
     max_num_seqs: Annotated[int, Meta(ge=1, le=16_384)] = option(
         config.SchedulerConfig.max_num_seqs, "sequences in one step"
     )

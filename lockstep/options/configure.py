@@ -32,6 +32,11 @@ Part = TypeVar("Part")
 
 _EVERY_ADDRESS = ("0.0.0.0", "::")
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+_NEEDS = {
+    "kv_cache_dir_size": "kv_cache_dir",
+    "prefill_tensor_parallel_size": "prefill_replicas",
+    "prefill_min_tokens": "prefill_replicas",
+}
 _CUDA_ONLY = {
     "gpu_memory_utilization": "the KV pool is sized from the memory available",
     "enforce_eager": "there are no CUDA graphs to turn off",
@@ -89,7 +94,7 @@ def cluster_config(args: EngineArgs, *, log_hints: bool = True) -> config.Cluste
             config.GroupConfig,
             args,
             device=_part(config.DeviceConfig, args, device=device),
-            cache=_part(config.CacheConfig, args, kv_cache_dtype=_dtype(args.kv_cache_dtype)),
+            cache=_cache(args),
             scheduler=_part(config.SchedulerConfig, args, max_num_batched_tokens=step_tokens),
             speculative=_speculation(args.speculative_config),
         ),
@@ -107,6 +112,19 @@ def _part(kind: type[Part], args: EngineArgs, **values: Any) -> Part:
         if field.name not in values and hasattr(args, field.name):
             values[field.name] = getattr(args, field.name)
     return kind(**values)
+
+
+def _cache(args: EngineArgs) -> config.CacheConfig:
+    for name in ("kv_offloading_size", "kv_cache_dir", "prefill_replicas"):
+        if getattr(args, name) and not args.enable_prefix_caching:
+            raise ConfigError(f"{name} needs enable_prefix_caching, since it moves cached pages")
+    for name, needed in _NEEDS.items():
+        if getattr(args, name) != getattr(EngineArgs, name) and not getattr(args, needed):
+            raise ConfigError(f"{name} needs {needed}")
+    # The ranks' working directories are not ours.
+    folder = args.kv_cache_dir and os.path.abspath(os.path.expanduser(args.kv_cache_dir))
+    kv_dtype = _dtype(args.kv_cache_dtype)
+    return _part(config.CacheConfig, args, kv_cache_dtype=kv_dtype, kv_cache_dir=folder)
 
 
 def _dtype(name: str) -> str:

@@ -95,6 +95,8 @@ FIXED: dict[str, tuple[tuple[object, ...], str]] = {
     "code_revision": ((), "use revision or tokenizer_revision"),
     "config_format": (("auto", "hf"), "use a checkpoint with a config.json"),
     "kv_cache_memory_bytes": ((), "use num_gpu_blocks_override or gpu_memory_utilization"),
+    "kv_offloading_backend": (("native",), "leave it out, and use kv_cache_dir for a disk"),
+    "kv_transfer_config": ((), "use prefill_replicas, kv_offloading_size or kv_cache_dir"),
     "max_num_queued_reqs": ((), "use max_queued_requests, which counts only those that wait"),
     "max_num_queued_tokens": ((), "use max_queued_tokens, which counts only those that wait"),
     "task": (("auto", "generate", *_POOLING), "use runner"),

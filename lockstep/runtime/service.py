@@ -66,7 +66,8 @@ def refuse_options(options: Mapping[str, Any]) -> None:
 
 def is_embedded(args: EngineArgs) -> bool:
     """Whether the model runs on a thread of this process, and not on a cluster."""
-    ranks = args.tensor_parallel_size * args.pipeline_parallel_size * args.replicas
+    groups = args.replicas + args.prefill_replicas
+    ranks = args.tensor_parallel_size * args.pipeline_parallel_size * groups
     # It is the router that audits, and only a supervisor can rebuild a group.
     return ranks == 1 and args.address is None and not args.audit_fraction
 
@@ -201,6 +202,7 @@ class Runtime(LoopThread):
         self.check_health = backend.check_health
         card = card_of(config.group.device)
         fingerprint = fingerprint_of(bundle, config.group, config.requests, card)
+        backend.open_pages(fingerprint)
 
         async def open_layer() -> None:
             self.service = layer = RequestLayer(

@@ -14,6 +14,7 @@ from lockstep.protos.prompts import TokenPrompt
 from lockstep.protos.sequences import (
     Finish,
     GroupLoad,
+    HeldPrefixes,
     SequenceUpdate,
     StepReport,
     Submission,
@@ -117,6 +118,7 @@ def encode_report(report: StepReport, stalled_s: float) -> bytes:
         token_counts=None if counts.count(1) == len(counts) else counts,
         load=_load_values(report.load),
         stalled_s=stalled_s,
+        prefixes=_encode_prefixes(report.prefixes) if report.prefixes else None,
     )
     for row, update in enumerate(updates):
         has_logprobs = update.logprobs is not None or update.prompt_logprobs is not None
@@ -161,7 +163,22 @@ def decode_report(data: bytes) -> tuple[StepReport, float]:
         update.marks = tuple(detail.marks)
         if detail.error:
             update.error = _decode_error(detail.error)
-    return StepReport(updates, GroupLoad(*message.load)), message.stalled_s
+    prefixes = _decode_prefixes(message.prefixes) if message.HasField("prefixes") else None
+    return StepReport(updates, GroupLoad(*message.load), prefixes), message.stalled_s
+
+
+def _encode_prefixes(prefixes: HeldPrefixes) -> pb.HeldPrefixes:
+    changes = prefixes.changes.items()
+    return pb.HeldPrefixes(
+        address=prefixes.address,
+        gained=[key for key, is_held in changes if is_held],
+        lost=[key for key, is_held in changes if not is_held],
+    )
+
+
+def _decode_prefixes(message: pb.HeldPrefixes) -> HeldPrefixes:
+    gained, lost = dict.fromkeys(message.gained[:], True), dict.fromkeys(message.lost[:], False)
+    return HeldPrefixes(message.address, gained | lost)
 
 
 def _rows(values: Iterable[_T], counts: Iterable[int]) -> list[tuple[_T, ...]]:

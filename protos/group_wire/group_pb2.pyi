@@ -74,6 +74,7 @@ class Submission(google.protobuf.message.Message):
     CALL_ID_FIELD_NUMBER: builtins.int
     MARKED_FIELD_NUMBER: builtins.int
     REPLAYED_IDS_FIELD_NUMBER: builtins.int
+    SOURCE_FIELD_NUMBER: builtins.int
     sequence_id: builtins.int
     attempt: builtins.int
     task: builtins.bytes
@@ -84,6 +85,7 @@ class Submission(google.protobuf.message.Message):
     pinned_tokens: builtins.int
     call_id: builtins.str
     marked: builtins.bool
+    source: builtins.str
     @property
     def prompt(self) -> global___Prompt:
         """Left out when it is the previous submission's, as among the choices of one request."""
@@ -107,9 +109,10 @@ class Submission(google.protobuf.message.Message):
         call_id: builtins.str = ...,
         marked: builtins.bool = ...,
         replayed_ids: collections.abc.Iterable[builtins.int] | None = ...,
+        source: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_family", b"_family", "_prompt", b"_prompt", "family", b"family", "prompt", b"prompt"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_family", b"_family", "_prompt", b"_prompt", "attempt", b"attempt", "call_id", b"call_id", "choice", b"choice", "family", b"family", "marked", b"marked", "output_ids", b"output_ids", "pinned_tokens", b"pinned_tokens", "priority", b"priority", "prompt", b"prompt", "replayed_ids", b"replayed_ids", "sequence_id", b"sequence_id", "task", b"task"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_family", b"_family", "_prompt", b"_prompt", "attempt", b"attempt", "call_id", b"call_id", "choice", b"choice", "family", b"family", "marked", b"marked", "output_ids", b"output_ids", "pinned_tokens", b"pinned_tokens", "priority", b"priority", "prompt", b"prompt", "replayed_ids", b"replayed_ids", "sequence_id", b"sequence_id", "source", b"source", "task", b"task"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_family", b"_family"]) -> typing.Literal["family"] | None: ...
     @typing.overload
@@ -155,6 +158,7 @@ class Report(google.protobuf.message.Message):
     DETAILS_FIELD_NUMBER: builtins.int
     LOAD_FIELD_NUMBER: builtins.int
     STALLED_S_FIELD_NUMBER: builtins.int
+    PREFIXES_FIELD_NUMBER: builtins.int
     stalled_s: builtins.float
     """How long the engine has had work and finished no step."""
     @property
@@ -185,6 +189,10 @@ class Report(google.protobuf.message.Message):
     def load(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The fields of `GroupLoad`, in order."""
 
+    @property
+    def prefixes(self) -> global___HeldPrefixes:
+        """Left out when nothing has changed. A stream's first has all that the group holds."""
+
     def __init__(
         self,
         *,
@@ -200,10 +208,36 @@ class Report(google.protobuf.message.Message):
         details: collections.abc.Iterable[global___Detail] | None = ...,
         load: collections.abc.Iterable[builtins.int] | None = ...,
         stalled_s: builtins.float = ...,
+        prefixes: global___HeldPrefixes | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["attempts", b"attempts", "cached_tokens", b"cached_tokens", "details", b"details", "execute_s", b"execute_s", "forward_s", b"forward_s", "load", b"load", "queue_s", b"queue_s", "scheduler_s", b"scheduler_s", "sequence_ids", b"sequence_ids", "stalled_s", b"stalled_s", "token_counts", b"token_counts", "token_ids", b"token_ids"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_prefixes", b"_prefixes", "prefixes", b"prefixes"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_prefixes", b"_prefixes", "attempts", b"attempts", "cached_tokens", b"cached_tokens", "details", b"details", "execute_s", b"execute_s", "forward_s", b"forward_s", "load", b"load", "prefixes", b"prefixes", "queue_s", b"queue_s", "scheduler_s", b"scheduler_s", "sequence_ids", b"sequence_ids", "stalled_s", b"stalled_s", "token_counts", b"token_counts", "token_ids", b"token_ids"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_prefixes", b"_prefixes"]) -> typing.Literal["prefixes"] | None: ...
 
 global___Report = Report
+
+@typing.final
+class HeldPrefixes(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ADDRESS_FIELD_NUMBER: builtins.int
+    GAINED_FIELD_NUMBER: builtins.int
+    LOST_FIELD_NUMBER: builtins.int
+    address: builtins.str
+    @property
+    def gained(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def lost(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        address: builtins.str = ...,
+        gained: collections.abc.Iterable[builtins.int] | None = ...,
+        lost: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "gained", b"gained", "lost", b"lost"]) -> None: ...
+
+global___HeldPrefixes = HeldPrefixes
 
 @typing.final
 class Detail(google.protobuf.message.Message):

@@ -5,9 +5,10 @@ from dataclasses import replace
 import pytest
 
 from lockstep.cluster.router.decisions.books import Ticket
-from lockstep.cluster.router.decisions.prefixes import PrefixIndex, prefix_keys
+from lockstep.cluster.router.decisions.prefixes import PrefixIndex
 from lockstep.cluster.router.decisions.quarantine import _likeness
 from lockstep.protos.model import Adapter
+from lockstep.protos.prefixes import prefix_keys
 from lockstep.protos.prompts import TokenPrompt
 from lockstep.protos.sequences import Scoring, Submission
 from tests.support.backends import FINGERPRINT, collect, scripted_layer
@@ -29,7 +30,7 @@ OTHERS = {
 def test_all_three_agree(difference):
     other, same = OTHERS[difference]
     first, second = (Submission(i, prompt, Scoring()) for i, prompt in enumerate((FIRST, other)))
-    engine, index = fake_engine(), PrefixIndex(1000)
+    engine, index = fake_engine(), PrefixIndex()
     run(engine, [first])
     index.add(prefix_keys(FIRST))
     assert run(engine, [second])[0].cached_tokens == index.match(prefix_keys(other)) == 32 * same

@@ -35,6 +35,8 @@ from lockstep.workers.engine.step.plan import (
 from lockstep.workers.engine.step.pooling import PooledRows, with_whole_inputs
 from lockstep.workers.engine.step.sequence import Sequence
 from lockstep.workers.engine.weight_checks import PartChecker, WeightChecks
+from lockstep.workers.pages.neighbours import Access
+from lockstep.workers.pages.store import PageStore
 
 
 @dataclass(slots=True)
@@ -87,6 +89,7 @@ class Engine:
         load_adapter: Callable[[int, Adapter], str | None] | None = None,
         check_weights: PartChecker | None = None,
         launch: Callable[[StepInputs], None] | None = None,
+        open_store: Callable[[str, Access | None], PageStore] | None = None,
         background: bool = False,
         pools: bool = False,
         clock: Callable[[], float] = time.monotonic,
@@ -105,6 +108,7 @@ class Engine:
         self._check_weights, self._checks = check_weights, WeightChecks()
         self._background, self._pools = background, pools
         self._launch = launch
+        self._cache, self._open_store = scheduler.cache, open_store
         self._depth = scheduler.cache.layout.depth
         self._on_close = on_close
         self._intake = Intake(vocabulary, longest, grammars)
@@ -117,12 +121,18 @@ class Engine:
     def has_work(self) -> bool:
         """Whether `step` has anything left to compute or to report."""
         unfinished = self._sequences or self._in_flight or self._checks.pending
-        return bool(unfinished or self._updates or self._owes_report)
+        moves = self._cache.moves
+        return bool(unfinished or self._updates or self._owes_report or (moves and moves.has_work))
 
     @property
     def load(self) -> GroupLoad:
         """The gauges and counters now."""
         return self._scheduler.load
+
+    def open_pages(self, fingerprint: str, access: Access | None = None) -> None:
+        """Start the tiers, and with `access` the copies between groups, before any submission."""
+        if self._open_store:
+            self._cache.attach(self._open_store(fingerprint, access))
 
     def step(self) -> StepReport | None:
         """Advance by one batch. None means that nothing could run yet."""
@@ -182,7 +192,12 @@ class Engine:
 
     def close(self) -> None:
         """Stop the followers and let go of the model. Closing twice does nothing."""
-        on_close = self._on_close
+        on_close, moves = self._on_close, self._cache.moves
+        if moves:
+            if moves.store.folder and self._speculator:  # a head has yet to follow the last step
+                self._speculator.add_drafts([], self._scheduler)
+            moves.close()
+        self._cache.moves = self._open_store = None
         self._executor = self._speculator = self._on_close = None
         self._load_adapter = self._launch = self._check_weights = None
         self._in_flight.clear()
@@ -192,9 +207,11 @@ class Engine:
             on_close()
 
     def _report(self, stepped: bool) -> StepReport | None:
-        if not (stepped or self._updates or self._owes_report):
+        moves = self._cache.moves
+        if not (stepped or self._updates or self._owes_report or (moves and moves.has_news)):
             return None
-        report = StepReport(tuple(self._updates), self.load)
+        prefixes = moves.take_news() if moves else None
+        report = StepReport(tuple(self._updates), self.load, prefixes)
         self._updates, self._owes_report = [], False
         return report
 
@@ -217,6 +234,8 @@ class Engine:
                 raise GenerationError("an audit needs an engine started with audit_fraction")
             if is_check:
                 self._checks.add(submission)
+                if self._cache.moves:  # it is asked for only after an audit has found a mismatch
+                    self._cache.moves.store.distrust()
                 return
             if isinstance(submission.task, Pooling) != self._pools:
                 raise GenerationError(
@@ -248,9 +267,10 @@ class Engine:
             replays.add_to(plan)
             while replays.refused:
                 self._fail(replays.refused.pop(), GenerationError("there is no room for an audit"))
+        if (cache := self._cache).moves:
+            cache.moves.advance(plan, planned_s)
         if not plan:
             return None
-        cache = self._scheduler.cache
         tables = cache.page_tables([work.sequence for work in plan])
         inputs = cache.seal(plan, pack_spans(map(span_of, plan), tables))
         if self._scheduler.whole:

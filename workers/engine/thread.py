@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from queue import Empty, SimpleQueue
 
+from lockstep.protos.config import FLUSH_TIMEOUT_S
 from lockstep.protos.sequences import StepReport, Submission
 from lockstep.workers.engine.engine import Engine
 
-_RETRY_S = 0.002  # while all that runs waits for its grammar
+_RETRY_S = 0.002  # while all that runs waits for its grammar or its pages
 _STOP_TIMEOUT_S = 10.0
 
 
@@ -28,7 +29,7 @@ class EngineThread:
     ) -> None:
         self._engine = engine
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self._stopping = False
+        self._stopping = self._is_closing = False
         self._busy_since_s: float | None = None
         self._thread = threading.Thread(
             target=self._run, args=(on_report, on_failure), name="lockstep-engine", daemon=True
@@ -58,6 +59,8 @@ class EngineThread:
         self._inbox.put(lambda: None)
         if threading.current_thread() is not self._thread:
             self._thread.join(_STOP_TIMEOUT_S)
+            if self._is_closing:
+                self._thread.join(FLUSH_TIMEOUT_S)
 
     def _post(self, command: Callable[[], None]) -> None:
         if not self._stopping:
@@ -68,6 +71,7 @@ class EngineThread:
     ) -> None:
         try:
             self._serve(on_report)
+            self._is_closing = True
             self._engine.close()
         except BaseException as error:
             stopped, self._stopping = self._stopping, True

@@ -110,7 +110,7 @@ class RankActor:
         config, cpus = plan.config, None
         if config.device.device == "cpu":
             cpus = bind_to_numa(plan.number_on_host, plan.ranks_on_host, config.device.num_threads)
-        host = HostShare(plan.ranks_on_host, self._claim_gpu(plan), cpus)
+        host = HostShare(plan.ranks_on_host, self._claim_gpu(plan), cpus, self._place.host)
         nccl = None
         if config.device.device == "cuda" and config.ranks > 1:
             from lockstep.workers.group.nccl import Nccl
@@ -175,7 +175,9 @@ class RankActor:
     def _lead(self, engine: "Engine", secret: str) -> tuple[str, GroupCapacity]:
         from lockstep.workers.engine.thread import EngineThread
         from lockstep.workers.group.stream import GroupServer
+        from lockstep.workers.pages.neighbours import Access
 
+        engine.open_pages(self._fingerprint, Access(self._place.host, secret))
         server = self._server = GroupServer(secret, self._place.host)
 
         def on_failure(error: BaseException) -> None:

@@ -14,7 +14,8 @@ from lockstep.workers.group.links import (
     open_store,
 )
 from lockstep.workers.group.ring import Address, RingPipe
-from lockstep.workers.group.star import Star, listen
+from lockstep.workers.group.star import Star
+from lockstep.workers.pages.wire import listen
 from lockstep.workers.rank.peers import Peers, Stage
 
 if TYPE_CHECKING:

@@ -19,7 +19,7 @@ from lockstep.workers.group.collectives import NcclExchange
 from lockstep.workers.group.link_check import FIRST_MESSAGE_VALUES, check_link
 from lockstep.workers.group.links import open_store
 from lockstep.workers.group.nccl import Nccl
-from lockstep.workers.group.star import listen
+from lockstep.workers.pages.wire import listen
 from lockstep.workers.rank.peers import Peers
 
 logger = logging.getLogger(__name__)

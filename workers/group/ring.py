@@ -5,7 +5,8 @@ import secrets
 import threading
 
 from lockstep.workers.group.links import JOIN_TIMEOUT_S
-from lockstep.workers.group.star import Star, listen
+from lockstep.workers.group.star import Star
+from lockstep.workers.pages.wire import listen
 
 Address = tuple[str, int, bytes]  # a host, a port, and the key that it asks for
 

@@ -12,13 +12,6 @@ _GREETING_TIMEOUT_S = 5.0
 _COPY_BYTES = 2**17  # copying a shorter message behind its header costs less than a second send
 
 
-def listen(host: str) -> socket.socket:
-    """A listener on a free port of this one address."""
-    return socket.create_server(
-        (host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET
-    )
-
-
 class Star:
     """Broadcasts through rank 0. A waiting rank sleeps in the kernel, with no time limit."""
 

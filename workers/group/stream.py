@@ -14,7 +14,7 @@ import uvloop
 from lockstep.protos.group_wire import codec
 from lockstep.protos.group_wire import group_pb2 as pb
 from lockstep.protos.group_wire.group_pb2_grpc import add_LeaderServicer_to_server
-from lockstep.protos.sequences import GroupLoad, SequenceUpdate, StepReport
+from lockstep.protos.sequences import GroupLoad, HeldPrefixes, SequenceUpdate, StepReport
 
 if TYPE_CHECKING:
     from lockstep.workers.engine.thread import EngineThread
@@ -41,6 +41,33 @@ def merge_steps(steps: Sequence[Sequence[SequenceUpdate]]) -> tuple[SequenceUpda
                     update.logprobs = earlier.logprobs + (update.logprobs or ())
             merged[key] = update
     return tuple(merged.values())
+
+
+class PrefixNews:
+    """All that the engine has said of its prefixes, and what of that the router has yet to hear."""
+
+    def __init__(self) -> None:
+        self._address = ""
+        self._held: set[int] = set()
+        self._untold: dict[int, bool] | None = None
+
+    def add(self, news: HeldPrefixes) -> None:
+        self._address, untold = news.address, self._untold or {}
+        for key, is_held in news.changes.items():
+            if is_held != (key in self._held):
+                self._held ^= {key}
+                # A change that undoes an untold one leaves nothing to tell, so this stays small.
+                if untold.pop(key, None) is None:
+                    untold[key] = is_held
+        self._untold = untold
+
+    def start_over(self) -> None:
+        """A new router knows nothing."""
+        self._untold = dict.fromkeys(self._held, True) if self._address else None
+
+    def take(self) -> HeldPrefixes | None:
+        untold, self._untold = self._untold, None
+        return None if untold is None else HeldPrefixes(self._address, untold)
 
 
 class _Session:
@@ -78,6 +105,7 @@ class GroupServer:
         self._session: _Session | None = None
         self._incarnation = 0
         self._load = GroupLoad()
+        self._prefixes = PrefixNews()
         self._failure: str | None = None
 
     def start(self, engine: "EngineThread") -> str:
@@ -147,6 +175,7 @@ class GroupServer:
     def _open_session(self) -> _Session:
         self._drop_session("another stream replaced this one")
         self._session = _Session()
+        self._prefixes.start_over()
         if self._failure is not None:
             self._session.end(self._failure)
         return self._session
@@ -160,6 +189,8 @@ class GroupServer:
 
     def _add_step(self, report: StepReport) -> None:
         self._load = report.load
+        if report.prefixes:
+            self._prefixes.add(report.prefixes)
         if self._session is not None:
             self._session.steps.append(report.updates)
             self._session.report_soon()
@@ -203,7 +234,7 @@ class GroupServer:
             steps, session.steps = session.steps, []
             session.due = False
             session.credit -= 1
-            report = StepReport(merge_steps(steps), self._load)
+            report = StepReport(merge_steps(steps), self._load, self._prefixes.take())
             for frame in codec.split(codec.encode_report(report, self._engine.stalled_s())):
                 await context.write(frame)
         return session.ending

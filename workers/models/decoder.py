@@ -21,7 +21,7 @@ from lockstep.workers.models.blocks.adapters import load_adapter
 from lockstep.workers.models.blocks.layers import Embedding, Rank
 from lockstep.workers.models.builder import Builder
 from lockstep.workers.models.layer_inputs import LayerInputBuffers
-from lockstep.workers.models.mixers.interface import Mixer, PagedCache
+from lockstep.workers.models.mixers.interface import CachePart, Mixer, PagedCache
 from lockstep.workers.models.mlp import MlpBuffers, new_mlp_buffers
 from lockstep.workers.models.parts import Entry, Exit, Layer, Parts
 from lockstep.workers.models.pooling_head import PoolingHead
@@ -79,6 +79,16 @@ def _homes(names: Sequence[_CacheName]) -> dict[_CacheName, _CacheName]:
     widths = {x: x[-1].position_values for x in names if isinstance(x[-1], PagedCache)}
     widest = {name[:2]: name for name in sorted(widths, key=widths.__getitem__)}
     return {name: widest[name[:2]] if name in widths else name for name in names}
+
+
+class FilledCache(NamedTuple):
+    """A cache, and the layer that writes it."""
+
+    layer: int
+    window: int | None
+    shape: PagedCache | StateShape
+    part: CachePart
+    cache: KVCache
 
 
 class HiddenReader(Protocol):
@@ -169,6 +179,18 @@ class Decoder:
                 heads = shape.kv_heads, shape.head_dim
                 caches[name] = self._kernels.narrow_kv_cache(caches[home], *heads)
         return [caches[name] for name in names]
+
+    def filled_caches(self, caches: Sequence[KVCache]) -> list[FilledCache]:
+        """What `new_caches` gave, without the mentions by layers that only read another's."""
+        filled, unused = [], iter(caches)
+        for layer in self._parts.layers:
+            if (mixer := layer.mixer) and (described := self._arch.layers[layer.index]):
+                for shape, part, cache in zip(mixer.caches, mixer.parts, unused, strict=False):
+                    if cache_owner(described) is None:
+                        filled.append(
+                            FilledCache(layer.index, described.window, shape, part, cache)
+                        )
+        return filled
 
     def resident_tensors(self) -> list[Tensor]:
         """Where all that it has loaded lies, but for adapters. Call it after a forward pass."""

@@ -14,6 +14,7 @@ class HostShare:
     ranks_on_host: int = 1  # of all groups
     cuda_index: int = 0
     cpus: int | None = None  # its share of its NUMA nodes, if it is bound to some
+    address: str | None = None  # at which other processes reach it, if it is part of a cluster
 
 
 class MemoryLimit(NamedTuple):

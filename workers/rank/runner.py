@@ -14,7 +14,7 @@ from lockstep.protos.errors import ModelError, StartupError
 from lockstep.protos.model import Adapter
 from lockstep.workers.engine.step.picks import GREEDY_ROW, pack_rows
 from lockstep.workers.engine.step.plan import pack_spans
-from lockstep.workers.models.decoder import Decoder
+from lockstep.workers.models.decoder import Decoder, FilledCache
 from lockstep.workers.rank.checksums import WeightChecksums
 from lockstep.workers.rank.handover import HostHandover
 from lockstep.workers.rank.listed_logprobs import LogprobLists
@@ -42,6 +42,7 @@ class ModelRunner:
         self._step = step
         self._queue = step if isinstance(step, QueuedStep) else None
         self.samples: PendingSamples | None = None  # the latest, on the rank that samples
+        self.forwards = 0  # batches that have been computed, or queued on the device
         self._checksums = WeightChecksums(())
         self._caches = caches = decoder.new_caches(num_pages, kv_dtype, state_slots)
         self._replay = kernels.record(step, lambda: decoder.forward(caches))
@@ -54,6 +55,7 @@ class ModelRunner:
         if self._receives:
             self._handover.receive(self._passed_rows(len(inputs.token_ids)))
         self._replay()
+        self.forwards += 1
         if self._sends:
             self._handover.send(self._passed_rows(len(inputs.token_ids)))
 
@@ -67,6 +69,9 @@ class ModelRunner:
 
     def fence(self) -> Callable[[], None]:
         return self._queue.fence() if self._queue else lambda: None
+
+    def filled_caches(self) -> list[FilledCache]:
+        return self._decoder.filled_caches(self._caches)
 
     def load_adapter(self, slot: int, adapter: Adapter) -> str | None:
         """Fill a slot on every rank at once, and say what went wrong if it did on any."""

@@ -30,6 +30,7 @@ from lockstep.workers.rank.backends import build_kernels, kv_dtype_of, startup_e
 from lockstep.workers.rank.cache_sizes import size_caches
 from lockstep.workers.rank.host import HostShare
 from lockstep.workers.rank.orders import Follower, Leader, Stop, encode
+from lockstep.workers.rank.paging import OwnCaches, Paging
 from lockstep.workers.rank.peers import Peers, Stage
 from lockstep.workers.rank.runner import ModelRunner
 from lockstep.workers.rank.state_memory import seats_for
@@ -54,6 +55,7 @@ class _Rank:
     runners: list[ModelRunner]  # the served model, then in the last stage any draft model or head
     decoders: list[Decoder]  # likewise
     slots: int  # that each has, if it is recurrent
+    paging: Paging | None  # if its pages can go anywhere
 
 
 def start_engine(
@@ -101,9 +103,10 @@ def start_engine(
         load_adapter=executors[0].load_adapter if lora else None,
         check_weights=executors[0].check_weights if config.audit_fraction else None,
         launch=executors[0].launch if stages > 1 else None,
+        open_store=rank.paging.open_store if rank.paging else None,
         background=config.device.device == "cuda",
         pools=architecture.pooling is not None,
-        on_close=partial(_stop_rank, rank.kernels, peers),
+        on_close=partial(_stop_rank, rank, peers),
     )
 
 
@@ -117,7 +120,7 @@ def start_follower(
     """Load another rank's share of the model."""
     peers = Peers(exchange, stage)
     rank = _start_rank(bundle, config, peers, host)
-    return Follower(rank.runners, peers, partial(_stop_rank, rank.kernels, Peers()))
+    return Follower(rank.runners, peers, partial(_stop_rank, rank, Peers()))
 
 
 def step_limits(config: GroupConfig, max_model_len: int, page_tables: int) -> StepLimits:
@@ -150,6 +153,11 @@ def _start_rank(bundle: ModelBundle, config: GroupConfig, peers: Peers, host: Ho
         models.append((bundle.draft, Peers(exchange)))
     max_len = bundle.model.max_model_len
     architecture = describe(bundle.model.hf_config)
+    if config.cache.has_tiers and architecture.takes_whole_prompts:
+        raise StartupError(
+            "kv_offloading_size and kv_cache_dir cannot be honoured: this model computes each "
+            "input whole, and caches no prefix"
+        )
     windows = table_windows(architecture, stage.count, max_len)
     # A draft model needs every page (see `ModelDrafter`), and a head those of the first table.
     if bundle.draft is not None and not (bundle.draft_head and windows[0] is None):
@@ -199,7 +207,15 @@ def _start_rank(bundle: ModelBundle, config: GroupConfig, peers: Peers, host: Ho
             logger.info("An encoder keeps no KV cache, so the cache's options have no effect")
         if slots:
             _log_slots(layout, sum(d.state_slot_bytes for d, _ in loaded), config)
-    return _Rank(kernels, layout, runners, [decoder for decoder, _ in loaded], sizes.slots)
+    paging = None
+    caches_prefixes = config.cache.enable_prefix_caching and not architecture.takes_whole_prompts
+    if caches_prefixes and (config.cache.has_tiers or host.address):
+        keepers = runners if bundle.draft_head else runners[:1]
+        caches = OwnCaches(kernels, keepers, limits.page_size, kv_dtype)
+        address = host.address or "127.0.0.1"
+        paging = Paging(caches, bundle, config.cache, layout, kv_dtype, peers, address)
+    decoders = [decoder for decoder, _ in loaded]
+    return _Rank(kernels, layout, runners, decoders, sizes.slots, paging)
 
 
 def _load(
@@ -220,10 +236,12 @@ def _load(
     return [(served, step), (draft, draft_step)]
 
 
-def _stop_rank(kernels: Kernels, followers: Peers) -> None:
+def _stop_rank(rank: _Rank, followers: Peers) -> None:
     followers.order(encode(Stop()))
+    if rank.paging:
+        rank.paging.close()
     # NCCL cannot be shut down while CUDA graphs hold its collectives.
-    if close := getattr(kernels, "close", None):
+    if close := getattr(rank.kernels, "close", None):
         close()
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from lockstep.cluster.router.decisions.prefixes import PrefixIndex
 from lockstep.cluster.views import GroupInfo, GroupView
-from lockstep.protos.sequences import GroupLoad, Submission, UpdateSink
+from lockstep.protos.sequences import GroupLoad, HeldPrefixes, Submission, UpdateSink
 from lockstep.workers.engine.scheduling.turns import SHARES
 
 # A waiting choice takes about as much of the router's memory as this many tokens of a prompt.
@@ -72,13 +72,14 @@ class Flight:
         self.output_ids = list(submission.output_ids)
         self.transcript: Transcript | None = None
 
-    def continuation(self) -> Submission:
+    def continuation(self, source: str) -> Submission:
         """The submission that carries on from the last delivered token."""
         return replace(
             self.submission,
             sequence_id=self.id,
             output_ids=tuple(self.output_ids),
             attempt=self.attempt,
+            source=source,
         )
 
     def outgrows(self, limit: int) -> bool:
@@ -103,6 +104,8 @@ class Ticket:
     deaths: int = 0  # of groups that it was on
     trials: int = 0  # times that it has been run alone
     prefix_keys: list[int] | None = None
+    last_group: "GroupAccount | None" = None  # the latest on which it had started
+    lender: "GroupAccount | None" = None  # whose pages its group may still be fetching
     share: Share = _UNBOOKED
     is_charged: bool = False  # its prompt is counted in `share`
 
@@ -110,6 +113,12 @@ class Ticket:
     def tokens(self) -> int:
         """What a group must compute before the ticket's next tokens, if nothing is cached."""
         return len(self.first.prompt.ids) + sum(len(f.output_ids) for f in self.flights.values())
+
+    def borrow_from(self, lender: "GroupAccount | None") -> None:
+        for group, change in ((self.lender, -1), (lender, 1)):
+            if group:
+                group.lending += change
+        self.lender = lender
 
     @property
     def queued_tokens(self) -> int:
@@ -127,6 +136,9 @@ class GroupAccount:
         self.epoch = info.epoch
         self.capacity = info.capacity
         self.fingerprint = info.fingerprint
+        self.role = info.role
+        self.page_address = ""  # at which others fetch its pages, once it has said so
+        self.lending = 0  # tickets that have it as their `lender`
         self.draining = info.draining
         self.at_fault = False  # an audit has convicted it
         self.connected = False
@@ -138,9 +150,9 @@ class GroupAccount:
         self.tickets: dict[Ticket, None] = {}  # in the order sent
         self.assigned = 0  # sequences
         self.last_turn = 0  # when it was last sent a ticket, counted in tickets
-        self.prefixes = PrefixIndex(info.capacity.num_pages * info.capacity.page_size)
+        self.prefixes = PrefixIndex()
         self.backlog: dict[Ticket, int] = {}  # tickets not yet started, and their uncached tokens
-        self._backlog_tokens = 0
+        self.backlog_tokens = 0
         self._max_backlog_tokens = BACKLOG_STEPS * step_tokens
         seats = info.capacity.max_num_seqs
         self._max_assigned = seats + max(1, int(seats * SPARE_SEAT_SHARE))
@@ -165,6 +177,20 @@ class GroupAccount:
         """Whether it is fit for an audit, and ought to give the very bits that `author` gave."""
         return self.is_staying and self.fingerprint == author.fingerprint
 
+    def may_lend_to(self, other: "GroupAccount") -> bool:
+        """Whether it can be asked for pages, and they have the bits that `other` would compute."""
+        is_sound = self.serving and not (self.at_fault or self.overdue)
+        is_alike = other is not self and self.fingerprint == other.fingerprint
+        return bool(self.page_address) and is_sound and is_alike
+
+    def learn(self, news: HeldPrefixes) -> None:
+        self.page_address = news.address
+        self.prefixes.learn(news.changes)
+
+    @property
+    def has_seat(self) -> bool:
+        return self.assigned < self._max_assigned
+
     @property
     def has_room(self) -> bool:
         """Whether it could soon start another ticket."""
@@ -172,7 +198,7 @@ class GroupAccount:
             return False
         if not self.backlog:
             return True
-        return self._bears(len(self.backlog), self._backlog_tokens)
+        return self._bears(len(self.backlog), self.backlog_tokens)
 
     def makes_way_for(self, ticket: Ticket) -> bool:
         """Whether it has room if only the work counts that its engine would put before the ticket.
@@ -213,14 +239,18 @@ class GroupAccount:
             and len(self.backlog) <= self._cached_seats
         )
 
-    def add(self, ticket: Ticket, uncached_tokens: int) -> None:
+    def add(
+        self, ticket: Ticket, uncached_tokens: int, lender: "GroupAccount | None" = None
+    ) -> None:
         """Book a ticket."""
+        self.prefixes.add(ticket.prefix_keys or ())
+        ticket.borrow_from(lender)
         ticket.group = self
         ticket.started = False
         self.tickets[ticket] = None
         self.assign(ticket, len(ticket.flights))
         self.backlog[ticket] = uncached_tokens
-        self._backlog_tokens += uncached_tokens
+        self.backlog_tokens += uncached_tokens
 
     def assign(self, ticket: Ticket, change: int) -> None:
         """Count so many more of a ticket's sequences as here, or fewer."""
@@ -239,15 +269,19 @@ class GroupAccount:
     def mark_started(self, ticket: Ticket) -> None:
         """Take a ticket off the backlog."""
         ticket.started = True
-        self._backlog_tokens -= self.backlog.pop(ticket)
+        ticket.borrow_from(None)
+        self.backlog_tokens -= self.backlog.pop(ticket)
 
     def remove(self, ticket: Ticket) -> None:
         """Unbook a ticket, with the sequences that it still has."""
+        self.prefixes.remove(ticket.prefix_keys or ())
+        ticket.borrow_from(None)
+        ticket.last_group = self if ticket.started else ticket.last_group
         ticket.group = None
         del self.tickets[ticket]
         if ticket.flights:
             self.assign(ticket, -len(ticket.flights))
-        self._backlog_tokens -= self.backlog.pop(ticket, 0)
+        self.backlog_tokens -= self.backlog.pop(ticket, 0)
 
     def view(self) -> GroupView:
         """A snapshot."""
@@ -260,4 +294,6 @@ class GroupAccount:
             self.capacity,
             self.load if self.serving else GroupLoad(),
             self.at_fault,
+            self.role,
+            self.lending,
         )

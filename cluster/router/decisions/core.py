@@ -76,7 +76,10 @@ class Router:
         self._links = links
         self._ledger = ledger
         self._dispatcher = Dispatcher(
-            POLICIES[config.routing_policy], links, group_config.cache.enable_prefix_caching
+            POLICIES[config.routing_policy],
+            links,
+            group_config.cache.enable_prefix_caching,
+            config.prefill_min_tokens or -(-self._step_tokens // 2),
         )
         self._audits = group_config.audit_fraction > 0
         errands = Errands(links, self._first_id + IDS_PER_INCARNATION // 2)
@@ -155,6 +158,8 @@ class Router:
         if report.load != group.load:
             group.load = report.load
             self._ledger.note_load(slot, epoch, report.load)
+        if report.prefixes:
+            group.learn(report.prefixes)
         self._deliver(group, report.updates, now)
         if stalled_s > self._config.step_timeout_s:
             self.on_failure(slot, epoch, f"it has finished no step for {stalled_s:.0f} s", now)
@@ -209,6 +214,7 @@ class Router:
         groups = self._groups.values()
         staying = [group for group in groups if group.serving and not group.draining]
         staying = [group for group in staying if not group.at_fault] or staying
+        staying = [group for group in staying if group.role == "decode"] or staying
         pages = sum(group.capacity.num_pages for group in staying)
         seats = sum(group.capacity.max_num_seqs for group in staying)
         waiting, suspects = self._dispatcher.waiting, self._dispatcher.quarantine.suspects

@@ -6,9 +6,10 @@ from typing import Protocol
 
 from lockstep.cluster.router.decisions.books import Flight, GroupAccount, Ticket
 from lockstep.cluster.router.decisions.policies import Policy
-from lockstep.cluster.router.decisions.prefixes import prefix_keys
 from lockstep.cluster.router.decisions.quarantine import DEATHS_TO_SUSPECT, Quarantine
+from lockstep.cluster.router.decisions.sources import best_source, choose_prefiller
 from lockstep.cluster.router.decisions.waiting import WaitingTickets
+from lockstep.protos.prefixes import prefix_keys
 from lockstep.protos.sequences import Submission
 
 MAX_FAMILIES = 65_536
@@ -33,23 +34,35 @@ class Dispatcher:
     No method calls a ticket's sink, so a sink may call any of them.
     """
 
-    def __init__(self, policy: Policy, outlet: Outlet, prefix_caching: bool) -> None:
+    def __init__(
+        self, policy: Policy, outlet: Outlet, prefix_caching: bool, long_tokens: int
+    ) -> None:
         self.waiting = WaitingTickets()
         self.quarantine = Quarantine()
         self._policy = policy
         self._outlet = outlet
         self._prefix_caching = prefix_caching
+        self._long_tokens = long_tokens  # a prompt with so many to compute is for a prefill group
+        self._serving: Sequence[GroupAccount] = ()
+        self._prefillers: list[GroupAccount] = []
+        self._prefilled: dict[Ticket, None] = {}  # they go on there until another group has room
         self._usable: list[GroupAccount] = []
         self._leaving: list[GroupAccount] = []
         self._homes: OrderedDict[int, int] = OrderedDict()  # each recent family's slot
         self._turns = 0
 
     def set_serving(self, groups: Sequence[GroupAccount]) -> None:
-        """Name the groups that answer. Draining or convicted ones work if there is no other."""
+        """Name the groups that answer. Prefill, draining or convicted ones decode if none else."""
+        self._serving = groups
         sound = [group for group in groups if not group.at_fault] or list(groups)
-        self._usable = [group for group in sound if not group.draining] or sound
-        usable = set(self._usable)
-        self._leaving = [group for group in groups if group not in usable]
+        staying = [group for group in sound if not group.draining]
+        decoders = [group for group in staying if group.role == "decode"]
+        self._usable = decoders or staying or sound
+        self._prefillers = [group for group in staying if decoders and group.role == "prefill"]
+        if not self._prefillers:
+            self._prefilled.clear()
+        kept = {*self._usable, *self._prefillers}
+        self._leaving = [group for group in groups if group not in kept]
 
     def targets(self) -> list[GroupAccount]:
         """The groups that take work."""
@@ -71,9 +84,12 @@ class Dispatcher:
         """Hand out all the work that the groups have room for."""
         if self.quarantine.suspects or self.quarantine.group is not None:
             self._run_trials(now)
-        if not (self.waiting or self._leaving):
+        if not (self.waiting or self._leaving or self._prefilled):
             return
         targets = self.targets()
+        while self._prefilled and _any_room(targets):
+            self._recall(ticket := next(iter(self._prefilled)))
+            self._send(ticket, self._home(ticket, targets) or self._policy(ticket, targets), now)
         # A draining group's streams flow on until there is room for them elsewhere.
         for group in self._leaving:
             while group.tickets and group is not self.quarantine.group and _any_room(targets):
@@ -86,7 +102,11 @@ class Dispatcher:
 
     def on_progress(self, group: GroupAccount, now: float) -> None:
         """Follow up on a group's report."""
-        if group is self.quarantine.group or group.has_room:
+        if group.role == "prefill" and group in self._prefillers:
+            for ticket in group.tickets:
+                if ticket.started and all(flight.output_ids for flight in ticket.flights.values()):
+                    self._prefilled[ticket] = None
+        if group is self.quarantine.group or group.has_room or self._prefilled:
             self.dispatch(now)
         if self.waiting and group in self._usable and group is not self.quarantine.group:
             while any(self._overtake(t, [group], now) for t in self.waiting.contenders()):
@@ -175,6 +195,7 @@ class Dispatcher:
                 ticket.group.remove(ticket)
             self.waiting.discard(ticket)
             self.quarantine.discard(ticket)
+            self._prefilled.pop(ticket, None)
         self.waiting.shares.retire(flight)
 
     def evacuate(self, group: GroupAccount, died: bool, now: float) -> Ticket | None:
@@ -195,7 +216,8 @@ class Dispatcher:
         if not willing or (home := self._home(ticket, self.targets())) not in (None, *willing):
             return False
         self.waiting.discard(ticket, ends_turn=True)
-        self._send(ticket, home or min(willing, key=lambda group: group.assigned), now)
+        group = min(willing, key=lambda group: group.assigned)
+        self._send(ticket, home or self._or_prefiller(ticket, group), now)
         return True
 
     def _home(self, ticket: Ticket, targets: Sequence[GroupAccount]) -> GroupAccount | None:
@@ -204,7 +226,17 @@ class Dispatcher:
 
     def _choose(self, ticket: Ticket, targets: Sequence[GroupAccount]) -> GroupAccount:
         self._hash_prompt(ticket)
-        return self._home(ticket, targets) or self._policy(ticket, targets)
+        home = self._home(ticket, targets)
+        return home or self._or_prefiller(ticket, self._policy(ticket, targets))
+
+    def _or_prefiller(self, ticket: Ticket, group: GroupAccount) -> GroupAccount:
+        """The group that was chosen, unless it would have much to compute and need not."""
+        if not self._prefillers or ticket.tokens < self._long_tokens:
+            return group
+        self._hash_prompt(ticket)
+        if ticket.tokens - best_source(ticket, group, self._serving).tokens < self._long_tokens:
+            return group
+        return choose_prefiller(ticket, group, self._prefillers) or group
 
     def _hash_prompt(self, ticket: Ticket) -> list[int]:
         if ticket.prefix_keys is None:
@@ -213,9 +245,9 @@ class Dispatcher:
         return ticket.prefix_keys
 
     def _send(self, ticket: Ticket, group: GroupAccount, now: float) -> None:
-        keys = self._hash_prompt(ticket)
-        group.add(ticket, ticket.tokens - group.prefixes.match(keys))
-        group.prefixes.add(keys)
+        self._hash_prompt(ticket)
+        cached, lender = best_source(ticket, group, self._serving)
+        group.add(ticket, ticket.tokens - cached, lender)
         self.waiting.shares.start(ticket, now)
         group.last_turn = self._turns = self._turns + 1
         ticket.waited_s = now - ticket.arrived_at
@@ -224,8 +256,9 @@ class Dispatcher:
             self._homes.move_to_end(family)
             if len(self._homes) > MAX_FAMILIES:
                 self._homes.popitem(last=False)
+        source = lender.page_address if lender else ""
         self._outlet.submit(
-            group.slot, [flight.continuation() for flight in ticket.flights.values()]
+            group.slot, [flight.continuation(source) for flight in ticket.flights.values()]
         )
 
     def _recall(self, ticket: Ticket) -> None:
@@ -233,6 +266,7 @@ class Dispatcher:
         group = ticket.group
         assert group is not None
         group.remove(ticket)
+        self._prefilled.pop(ticket, None)
         if group.serving:
             self._outlet.abort(group.slot, list(ticket.flights))
         for flight in ticket.flights.values():

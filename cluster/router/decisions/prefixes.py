@@ -1,56 +1,47 @@
-"""The router's guess at what each group has cached."""
+"""What the router knows of each group's cache."""
 
-from bisect import bisect_left, bisect_right
-from collections import OrderedDict
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Mapping, Sequence
 
-from lockstep.protos.prompts import TokenPrompt
-
-MAX_KEYS_PER_GROUP = 16_384
-
-
-def _cut_points() -> list[int]:
-    """Prefix lengths that get a key: close enough to misjudge a match by 16 tokens or 6%."""
-    points = [0]
-    while points[-1] < 1 << 24:
-        points.append(points[-1] + max(16, points[-1] // 16))
-    return points
-
-
-_CUTS = _cut_points()
-
-
-def prefix_keys(prompt: TokenPrompt) -> list[int]:
-    """Hashes of ever longer prefixes. A collision costs a recompute, never a wrong token."""
-    return prompt.quick_keys(_CUTS[: bisect_right(_CUTS, len(prompt.ids))])
+from lockstep.protos.prefixes import CUTS
 
 
 class PrefixIndex:
-    """The prefixes last sent to one group, up to as many tokens as its pool holds."""
+    """The prefixes that one group says it holds, and those of the tickets that it has now."""
 
-    def __init__(self, pool_tokens: int) -> None:
-        self._spare_tokens = pool_tokens
-        self._tokens_by_key: OrderedDict[int, int] = OrderedDict()  # least recently used first
+    def __init__(self) -> None:
+        # Each key counts once if the group holds it, and once for each ticket that has it.
+        self._counts: Counter[int] = Counter()
+        self._held: set[int] = set()
 
     def __len__(self) -> int:
-        return len(self._tokens_by_key)
+        return len(self._counts)
 
     def match(self, keys: Sequence[int]) -> int:
-        """How many leading tokens of the prompt with these keys are likely cached."""
-        known = self._tokens_by_key
+        """How many leading tokens of the prompt with these keys the group has, or soon will."""
+        known = self._counts
         if not keys or keys[0] not in known:
             return 0
-        return _CUTS[bisect_left(keys, True, key=lambda key: key not in known)]
+        # Tails are evicted before heads, which lets this bisect.
+        return CUTS[bisect_left(keys, True, key=lambda key: key not in known)]
 
     def add(self, keys: Sequence[int]) -> None:
-        """Note that the group is computing the prompt with these keys."""
-        known = self._tokens_by_key
-        # Tails are forgotten before heads, as pages are, which lets `match` bisect.
-        for depth in reversed(range(len(keys))):
-            if keys[depth] in known:
-                known.move_to_end(keys[depth])
-            else:
-                known[keys[depth]] = tokens = _CUTS[depth + 1] - _CUTS[depth]
-                self._spare_tokens -= tokens
-        while self._spare_tokens < 0 or len(known) > MAX_KEYS_PER_GROUP:
-            self._spare_tokens += known.popitem(last=False)[1]
+        """Note that the group has a ticket with these keys."""
+        self._counts.update(keys)
+
+    def remove(self, keys: Sequence[int]) -> None:
+        """Note that it has that ticket no more."""
+        counts = self._counts
+        for key in keys:
+            if count := counts.pop(key) - 1:
+                counts[key] = count
+
+    def learn(self, changes: Mapping[int, bool]) -> None:
+        """Take in what the group reports."""
+        held = self._held
+        gained = [key for key, is_held in changes.items() if is_held and key not in held]
+        lost = [key for key, is_held in changes.items() if not is_held and key in held]
+        held.symmetric_difference_update(gained + lost)
+        self.add(gained)
+        self.remove(lost)

@@ -21,23 +21,29 @@ from lockstep.cluster.supervision.scaling import Autoscaler, ReplicaRange
 from lockstep.cluster.supervision.services import RouterService
 from lockstep.cluster.supervision.site import Site
 from lockstep.cluster.views import EXAM_TIMEOUT_S, EditionGroups, GroupInfo, RouterView
-from lockstep.protos.config import ClusterConfig
+from lockstep.protos.config import ClusterConfig, Role
 from lockstep.protos.errors import StartupError
 from lockstep.protos.fingerprints import shared_by
 from lockstep.protos.model import ModelBundle
 
 logger = logging.getLogger(__name__)
 
-MAIN_ROLE = "decode"
+MAIN_ROLE: Role = "decode"
 
 
-def roles_of(config: ClusterConfig) -> dict[str, tuple[ClusterConfig, int]]:
+def roles_of(config: ClusterConfig) -> dict[Role, tuple[ClusterConfig, int]]:
     """Each kind of group that a model has, with its config and its count at the start.
 
     Scaling and rollouts count the main kind. The others only save time, so they run while the
     edition has room for all of its main groups.
     """
-    return {MAIN_ROLE: (config, ReplicaRange.of(config.deployment).start)}
+    deployment = config.deployment
+    roles = {MAIN_ROLE: (config, ReplicaRange.of(deployment).start)}
+    if deployment.prefill_replicas:
+        size = deployment.prefill_tensor_parallel_size or config.group.tensor_parallel_size
+        own = replace(config, group=replace(config.group, tensor_parallel_size=size))
+        roles["prefill"] = (own, deployment.prefill_replicas)
+    return roles
 
 
 class Edition:
@@ -170,7 +176,11 @@ class Edition:
     def status(self) -> list[dict[str, Any]]:
         """Its groups."""
         whose = {"model": self.config.model_name, "edition": self.number}
-        return [group | whose for fleet in self.fleets.values() for group in fleet.status()]
+        return [
+            group | whose | {"role": role}
+            for role, fleet in self.fleets.items()
+            for group in fleet.status()
+        ]
 
     def describe(self) -> dict[str, Any]:
         """What it is, for `/status`."""
@@ -208,12 +218,12 @@ class Edition:
     def _all_started(self) -> list[GroupInfo]:
         return [group for groups in self._started.values() for group in groups]
 
-    def _publish(self, role: str, groups: list[GroupInfo]) -> None:
-        self._started[role] = groups
+    def _publish(self, role: Role, groups: list[GroupInfo]) -> None:
+        self._started[role] = [replace(group, role=role) for group in groups]
         self.note_fingerprints()
         self._on_change()
 
-    def _new_placer(self, role: str) -> Placer:
+    def _new_placer(self, role: Role) -> Placer:
         config = self._roles[role][0]
         return Placer(
             config.deployment.name,

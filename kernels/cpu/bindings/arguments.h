@@ -46,6 +46,14 @@ using Strided = nb::ndarray<nb::ro, nb::ndim<2>, nb::device::cpu>;
 using Array = nb::handle;
 using ByteArray = nb::ndarray<std::uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 
+// A view of all of an object's memory, which keeps the object alive.
+template <class Owner>
+auto bytes_of(Owner& owner) {
+  const Mapping& memory = owner.memory();
+  return nb::ndarray<nb::numpy, std::uint8_t>(memory.data(), {std::size_t(memory.size())},
+                                              nb::find(owner));
+}
+
 // Within a tuple that may be None, nanobind lets None pass for an array, which then has no shape.
 template <class Array>
 auto* data_of(const Array& array, const char* name = "an array") {

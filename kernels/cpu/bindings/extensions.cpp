@@ -156,6 +156,10 @@ void bind_recurrence(nb::module_& m, nb::class_<Recording>& program) {
       .def("__init__", [](States* self, const Device& device, Index slots, Index groups,
                           Index heads, Index key_dim, Index value_dim, Index taps) {
         new (self) States(device, slots, {groups, heads, key_dim, value_dim, taps});
+      })
+      .def("memory", bytes_of<States>)
+      .def("layout", [](const States& self) {
+        return std::tuple(self.slots, self.slot_floats, self.isa.state_columns);
       });
   program.def("recur", [](Recording& r, Step& step, Array x, bool delta, Array filters,
                           Array filter_bias, Array log_rate, Array step_bias, Array skip,

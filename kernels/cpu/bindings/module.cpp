@@ -134,7 +134,12 @@ void bind_data(nb::module_& m) {
       .def("regions", regions_of)
       .def_prop_ro("nbytes", &Weight::nbytes);
   nb::class_<KVCache>(m, "KVCache")
-      .def(nb::init<const Device&, Index, Index, Index, Index, Format, Index>());
+      .def(nb::init<const Device&, Index, Index, Index, Index, Format, Index>())
+      .def("memory", bytes_of<KVCache>)
+      .def("layout", [](const KVCache& self) {
+        const Pages& p = self.pages();
+        return std::tuple(p.count, p.page_elements, p.kv_heads, p.head_dim, p.key_tile, p.latent);
+      });
   m.def("narrow_cache", [](const KVCache& wider, Index kv_heads, Index head_dim) {
     return KVCache(wider, kv_heads, head_dim);
   });

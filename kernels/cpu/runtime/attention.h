@@ -14,6 +14,7 @@ class KVCache {
 
   const Isa& isa() const { return isa_; }
   const Pages& pages() const { return pages_; }
+  const Mapping& memory() const { return *memory_; }
 
  private:
   const Isa& isa_;

@@ -12,6 +12,7 @@ class States {
   States(const Device& device, Index slots, const StateShape& shape);
 
   float* matrices() const { return reinterpret_cast<float*>(memory_.data()); }
+  const Mapping& memory() const { return memory_; }
   // Slot -1 has zeros, and is never written.
   float* tail(Index slot, Index age) const;
 

@@ -92,6 +92,9 @@ AROUND_THE_MODEL = {
     *("heartbeat_timeout_s", "step_timeout_s", "failover_timeout_s"),
     *("audit_fraction", "placement_timeout_s"),
     *("models", "idle_timeout_s", "drain_timeout_s"),
+    # These move pages, which keep their bits.
+    *("kv_offloading_size", "kv_cache_dir", "kv_cache_dir_size"),
+    *("prefill_replicas", "prefill_tensor_parallel_size", "prefill_min_tokens"),
 }
 
 

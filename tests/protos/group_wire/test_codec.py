@@ -11,6 +11,7 @@ from lockstep.protos.model import Adapter
 from lockstep.protos.prompts import TokenPrompt
 from lockstep.protos.sequences import (
     GroupLoad,
+    HeldPrefixes,
     Scoring,
     SequenceUpdate,
     StepReport,
@@ -74,6 +75,7 @@ submissions = every_field(
     family=st.none() | i64,
     priority=i64,
     call_id=st.text(max_size=4),
+    source=st.sampled_from(["", "::1:4711"]),
 )
 positions = st.builds(
     lambda logprob, rank, top: TokenLogprobs(logprob, rank, tuple(top), tuple(top.values())),
@@ -104,9 +106,14 @@ def test_orders_survive_the_wire(aborts, submissions, credit):
 
 
 @quick
-@given(tuples(updates), st.builds(GroupLoad, *[u64] * len(dataclasses.fields(GroupLoad))), reals)
-def test_reports_survive_the_wire(updates, load, stalled_s):
-    report = StepReport(updates, load)
+@given(
+    tuples(updates),
+    st.builds(GroupLoad, *[u64] * len(dataclasses.fields(GroupLoad))),
+    st.none() | st.builds(HeldPrefixes, st.just("host:1"), st.dictionaries(i64, st.booleans())),
+    reals,
+)
+def test_reports_survive_the_wire(updates, load, prefixes, stalled_s):
+    report = StepReport(updates, load, prefixes)
     assert codec.decode_report(codec.encode_report(report, stalled_s)) == (report, stalled_s)
 
 

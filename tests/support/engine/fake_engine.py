@@ -272,6 +272,9 @@ def check_pages(engine):
             assert not any(pages[:gone]), "a page that has left its window is still in the table"
             held.update(pages[gone:])
             lent += len(pages[gone:]) if sequence is borrower else 0
+    attempts = scheduler.cache.moves.loads._attempts if scheduler.cache.moves else ()
+    for attempt in attempts:
+        held.update([*attempt.shared, *attempt.load.spare_pages])
     assert len(scheduler.running) <= layout.limits.max_seqs
     assert scheduler.running == sorted(scheduler.running, key=lambda sequence: sequence.rank)
     counted = {page: count for page, count in enumerate(pool._references) if count}
@@ -279,12 +282,13 @@ def check_pages(engine):
     assert engine.load.used_pages == -(-(len(held) - lent) * layout.num_pages // pool.num_pages)
     assert pool.available + len(pool._pinned | held.keys()) == pool.num_pages
     if scheduler.cache.states:
-        _check_slots(scheduler.cache.states, {*scheduler.running, *scheduler.admission.paused})
+        holders = {*scheduler.running, *scheduler.admission.paused}
+        _check_slots(scheduler.cache.states, holders, [x.load.spare_slot for x in attempts])
 
 
-def _check_slots(states, holders):
+def _check_slots(states, holders, loading):
     assert states._holdings.keys() == holders, "slots and pages have different holders"
-    pool, held = states.pool, Counter()
+    pool, held = states.pool, Counter(loading)
     for holding in states._holdings.values():
         assert pool._references[holding.own] == 1 and holding.own not in pool._key_of
         held.update({holding.own, holding.source} - {-1})

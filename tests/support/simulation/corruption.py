@@ -27,6 +27,14 @@ class CorruptibleModel(FakeModel):
     def heal(self):
         self._corruptions, self._bad_pages = set(), set()
 
+    def is_bad(self, page):
+        return page in self._bad_pages or bool(self._corruptions - {"bad pages"})
+
+    def take_page(self, page, is_bad):
+        """It is filled with what another model has computed."""
+        self.was_corrupted |= is_bad
+        (self._bad_pages.add if is_bad else self._bad_pages.discard)(page)
+
     def check_weights(self, part):
         is_bad = part == 1 and "bad weight" in self._corruptions
         return "a weight has changed" if is_bad else None, part < 2

@@ -7,11 +7,14 @@ from lockstep.cluster.router.decisions.books import Flight, GroupAccount
 from lockstep.cluster.router.decisions.dispatch import Dispatcher
 from lockstep.cluster.router.decisions.verdicts import Case, Verdict
 from lockstep.cluster.stats.aggregator import Aggregator
+from lockstep.workers.engine.cache.holdings import Holdings
 from lockstep.workers.engine.cache.layout import PoolLayout
 from lockstep.workers.engine.cache.manager import CacheManager
 from lockstep.workers.engine.cache.prefix import PrefixCache
 from lockstep.workers.engine.cache.states import StateSlots
 from lockstep.workers.engine.scheduling.places import Places
+from lockstep.workers.pages.form import Records
+from lockstep.workers.pages.load import Load
 
 
 def _wrap(cls, name, wrapper):
@@ -19,8 +22,8 @@ def _wrap(cls, name, wrapper):
     return mock.patch.object(cls, name, lambda self, *args: wrapper(real, self, *args))
 
 
-def _resume_one_token_early(real, flight):
-    submission = real(flight)
+def _resume_one_token_early(real, flight, source):
+    submission = real(flight, source)
     return replace(submission, output_ids=submission.output_ids[:-1])
 
 
@@ -67,6 +70,10 @@ def _write_over_a_saved_state(real, states, sequence, start, shared):
         holding.own = holding.source
 
 
+def _trust_any_record(real, records, name, record):
+    return None if len(record) == records.form.record_bytes(name.kind) else "damaged"
+
+
 def _blame_the_author(real, case, group, now):
     return real(case, group, now) and Verdict("weights", case.author, "")
 
@@ -95,6 +102,9 @@ FAULTS = {
     "lose-a-state-slot": lambda: _wrap(StateSlots, "release", _lose_a_state_slot),
     "write-over-a-saved-state": lambda: _wrap(StateSlots, "admit", _write_over_a_saved_state),
     "read-a-state-too-soon": lambda: _wrap(StateSlots, "must_wait", lambda *_: False),
+    "trust-any-record": lambda: _wrap(Records, "fault", _trust_any_record),
+    "write-after-giving-up": lambda: _wrap(Load, "stop", lambda *_: None),
+    "hide-an-eviction": lambda: _wrap(Holdings, "check", lambda *_: None),
     "never-overtake": lambda: _wrap(GroupAccount, "makes_way_for", lambda *_: False),
     "own-every-place": lambda: _wrap(Places, "must_borrow", lambda *_: False),
     "blame-the-author": lambda: _wrap(Case, "_examine", _blame_the_author),

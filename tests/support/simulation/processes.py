@@ -14,10 +14,11 @@ from lockstep.protos.errors import GenerationError
 from lockstep.protos.group_wire import codec
 from lockstep.protos.sequences import SequenceUpdate, StepReport
 from lockstep.workers.engine.scheduling.replays import with_room_for_replays
-from lockstep.workers.group.stream import merge_steps
+from lockstep.workers.group.stream import PrefixNews, merge_steps
 from tests.support.engine.fake_engine import check_pages, fake_engine, fake_limits
 from tests.support.simulation.corruption import CorruptibleModel
 from tests.support.simulation.network import Pipe
+from tests.support.simulation.pages import SharedFolder, store_for
 
 KILLER = (7, 7, 7, 7, 7, 7)  # a prompt that starts so kills the group that computes it
 PERIOD_S = 0.5  # of stats reports and the supervisor's rounds
@@ -39,6 +40,9 @@ class Shape:
     state_slots: int = 0  # above 0, the model is a hybrid
     audit_fraction: float = 0.0
     kinds_of_card: int = 1  # each has a fingerprint of its own, and slots take them in turn
+    prefill_groups: int = 0  # the last so many of the groups
+    memory_bytes: int = 0  # of each group's tier
+    has_folder: bool = False
 
 
 class Stream:
@@ -66,6 +70,10 @@ class Leader:
         self.engine = fake_engine(smaller or shape.num_pages, limits, **options)
         address = f"{slot}/{epoch}"
         self.info = GroupInfo(slot, epoch, address, self.engine.capacity, fingerprint=str(card))
+        if slot >= shape.groups - shape.prefill_groups:
+            self.info = replace(self.info, role="prefill")
+        self.store = None  # the cluster gives it one
+        self._prefixes = PrefixNews()
         self.alive, self.frozen, self.stuck_at = True, False, None
         self.refuses_until = 0.0  # it has no room for replays, as with full adapter slots
         self._network = network
@@ -85,6 +93,7 @@ class Leader:
             self._incarnation = stream.router.incarnation
             self.disconnect(self._stream)
             self._stream = stream
+            self._prefixes.start_over()
             self._send(stream)
 
     def disconnect(self, stream):
@@ -111,6 +120,14 @@ class Leader:
     def is_cut_off(self):
         return self._stream is not None and self._stream.up.cut
 
+    @property
+    def can_be_reached(self):
+        return self.alive and not (self.frozen or self.is_cut_off)
+
+    def wake(self):
+        if not self._stepping:
+            self._begin_step()
+
     def _submit(self, submissions):
         refuses = self._network.now < self.refuses_until
         self.engine.submit([s for s in submissions if not (refuses and s.replayed_ids)])
@@ -125,8 +142,7 @@ class Leader:
 
     def _post(self, command, *args):
         self._inbox.append((command, args))
-        if not self._stepping:
-            self._begin_step()
+        self.wake()
 
     def _begin_step(self):
         self._stepping = True
@@ -143,6 +159,11 @@ class Leader:
     def _end_step(self):
         report, stream = self.engine.step(), self._stream
         check_pages(self.engine)
+        if report is None:  # all that it has waits for pages
+            self._begin_step()
+            return
+        if report.prefixes:
+            self._prefixes.add(report.prefixes)
         for i in (update.sequence_id for update in report.updates):
             self.steps_taken[i] = report.load.steps - self._arrival_steps[i]
         if stream is not None:
@@ -161,7 +182,8 @@ class Leader:
             return
         steps, stream.steps = stream.steps, []
         stalled_s = 0.0 if self.stuck_at is None else self._network.now - self.stuck_at
-        data = codec.encode_report(StepReport(merge_steps(steps), self.engine.load), stalled_s)
+        report = StepReport(merge_steps(steps), self.engine.load, self._prefixes.take())
+        data = codec.encode_report(report, stalled_s)
         stream.up.send(stream.router.on_data, stream, data)
 
 
@@ -305,6 +327,7 @@ class Cluster:
         self.network, self.shape = network, shape
         self.leaders = {}  # every one there has been, by address
         self.listed = {}  # by slot
+        self.folder = SharedFolder(network) if shape.has_folder else None
         self.stats = StatsProcess(network)
         self.routers = [RouterProcess(self, 1)]
         self._numbers = count(1)
@@ -332,6 +355,7 @@ class Cluster:
     def _start(self, slot):
         self.listed[slot] = leader = Leader(self.network, self.shape, slot, next(self._numbers))
         self.leaders[leader.info.address] = leader
+        leader.store = store_for(self, leader)
 
     def _replace(self, slot):
         self.network.after(self.network.latency_s(), self.listed.pop(slot).kill)
@@ -344,7 +368,7 @@ class Cluster:
 
     def _round(self):
         for view in self.router.core.view().groups:
-            if view.draining and not view.assigned:
+            if view.draining and not (view.assigned or view.lending):
                 self.on_failed(view.slot, view.epoch)
         for slot, leader in list(self.listed.items()):
             if not leader.alive and self.network.rng.random() < 0.5:

@@ -8,11 +8,13 @@ from lockstep.cluster.router.decisions import audits, verdicts
 from lockstep.cluster.stats import catalog
 from lockstep.protos.config import RouterConfig
 from lockstep.protos.sequences import TokenSampling
+from lockstep.workers.pages import saver
 from tests.support.engine.fake_engine import POISON, VOCAB_SIZE
 from tests.support.simulation.clients import Client
 from tests.support.simulation.corruption import CORRUPTIONS
 from tests.support.simulation.neighbours import LOADS, check_fairness
 from tests.support.simulation.network import Network
+from tests.support.simulation.pages import check_what_the_router_knows, small_moves
 from tests.support.simulation.processes import KILLER, PERIOD_S, Cluster, Shape
 
 TRAFFIC_S = 2.0
@@ -29,6 +31,8 @@ def simulate(seed, groups=None):
         with (
             mock.patch.object(core_logger, "exception", _raise),
             mock.patch.object(audits.logger, "disabled", True),
+            mock.patch.object(saver.logger, "disabled", True),
+            small_moves(),
             mock.patch.object(audits, "MAX_WAIT_S", AUDIT_WAIT_S),
             mock.patch.object(verdicts, "CASE_TIMEOUT_S", AUDIT_WAIT_S),
         ):
@@ -68,6 +72,7 @@ def _run(network, groups):
         network.run(network.now + 2 * PERIOD_S)
     network.run(network.now + 2.5 * PERIOD_S)
     _check_rest(cluster)
+    check_what_the_router_knows(cluster)
     _check_counters(cluster, clients)
     if cluster.shape.audit_fraction:
         _check_audits(cluster)
@@ -75,7 +80,8 @@ def _run(network, groups):
     tally = Counter(client.outcome or "disconnected" for client in clients) + Counter(disasters)
     tally += Counter("outgrown" for client in clients if client.outgrown)
     counters = (catalog.FAILOVERS, catalog.CULPRITS, catalog.WORK["preemptions"])
-    tally += Counter({k: n for k, n in cluster.stats.shown.items() if k.startswith("audit")})
+    shown = cluster.stats.shown.items()
+    tally += Counter({k: n for k, n in shown if k.startswith(("audit", "kv_pages"))})
     return tally + Counter({c.name: cluster.stats.shown[c.name] for c in counters})
 
 
@@ -83,6 +89,7 @@ def _shape(rng, groups):
     router = RouterConfig(
         max_queued_requests=rng.choice((3, 100_000, 100_000)),
         routing_policy=rng.choice(("cache_aware", "least_loaded", "round_robin")),
+        prefill_min_tokens=16,
         heartbeat_timeout_s=1.5,
         step_timeout_s=1.5,
         failover_timeout_s=rng.choice((0.75, 100, 100)),
@@ -99,6 +106,9 @@ def _shape(rng, groups):
         audit_fraction=rng.choice((0.0, 0.0, 0.3, 1.0)),
         kinds_of_card=rng.choice((1, 1, 1, 2)),
         state_slots=rng.choice((0, 0, 2 * seats, 8 * seats)),
+        prefill_groups=rng.choice((0, 0, groups // 2)),
+        memory_bytes=rng.choice((0, 0, 10_000, 100_000)),
+        has_folder=rng.random() < 0.3,
     )
 
 

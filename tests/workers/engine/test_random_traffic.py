@@ -8,9 +8,12 @@ import pytest
 from lockstep.protos.model import Adapter
 from lockstep.protos.prompts import TokenPrompt
 from lockstep.protos.sequences import Submission, TokenSampling, task_for
+from lockstep.workers.engine.cache import loads as page_loads
 from lockstep.workers.engine.speculation.drafters import ModelDrafter
 from lockstep.workers.engine.speculation.heads import HeadDrafter
 from lockstep.workers.engine.speculation.speculator import Speculator
+from lockstep.workers.pages import form
+from lockstep.workers.pages.memory import MemoryTier
 from tests.support.engine.fake_engine import (
     POISON,
     VOCAB_SIZE,
@@ -22,6 +25,7 @@ from tests.support.engine.fake_engine import (
     fake_engine,
     fake_limits,
 )
+from tests.support.engine.fake_pages import ByHand, FakeCaches, FakeFolder, attach_store
 from tests.support.engine.runs import step_into
 
 BROKEN = Adapter("broken", None, "0")
@@ -149,9 +153,21 @@ def check_outcome(submission, outcome, longest):
         assert [entry.logprob for entry in outcome.prompt_logprobs] == scores[: len(prompt) - 1]
 
 
-def run_traffic(seed, mode, windowed, hybrid):
-    rng = random.Random(seed)
+def add_tiers(rng, engine, mode, copies):
+    head = engine._speculator._drafter._executor if mode == "head" else None
+    memory, folder = (
+        {"memory": MemoryTier(rng.choice([8_000, 2**20]))},
+        {"folder": FakeFolder(2**20)},
+    )
+    tiers = rng.choice([memory, folder, memory | folder])
+    attach_store(engine, copies, FakeCaches(engine._executor, head), address="here", **tiers)
+
+
+def run_traffic(seed, mode, windowed, hybrid, tiers=False):
+    rng, copies = random.Random(seed), ByHand()
     engine = random_engine(rng, mode, windowed, hybrid)
+    if tiers and engine._cache.prefixes.enabled:
+        add_tiers(rng, engine, mode, copies)
     stems = [tuple(rng.choices(range(VOCAB_SIZE), k=36)) for _ in range(3)]
     stems.append((*stems[0][:20], POISON, *stems[0][:9]))
     adapters = rng.choice([[None], ADAPTERS])
@@ -170,6 +186,8 @@ def run_traffic(seed, mode, windowed, hybrid):
                 again = replace(known, output_ids=outcome.token_ids, attempt=known.attempt + 1)
                 live[known.sequence_id] = again
                 engine.submit([again])
+        while copies.jobs and rng.random() < 0.8:
+            copies.advance(rng.choice(copies.jobs))
         report = step_into(engine, outcomes)
         check_pages(engine)
         for update in report.updates if report else ():
@@ -207,3 +225,18 @@ def test_every_sequence_gets_its_own_tokens_and_no_page_is_lost(mode, caches):
     if "draft" in mode or mode == "head":
         drafted = sum(load.draft_tokens for load in loads)
         assert 0.4 * drafted < sum(load.accepted_draft_tokens for load in loads) < drafted
+
+
+@pytest.mark.parametrize("caches", ["whole", "windowed", "hybrid", "windowed hybrid"])
+@pytest.mark.parametrize("mode", ["plain", "overlap", "draft", "head", "pipeline"])
+def test_and_so_with_tiers_whose_copies_lag_behind_the_steps(mode, caches, monkeypatch):
+    monkeypatch.setattr(page_loads, "LEAST_TOKENS", 2)
+    monkeypatch.setattr(form, "BATCH_BYTES", 1500)
+    loaded = 0
+    for seed in range(6):
+        try:
+            load = run_traffic(seed, mode, "windowed" in caches, "hybrid" in caches, tiers=True)
+        except Exception as error:
+            raise AssertionError(f"seed {seed}") from error
+        loaded += load.pages_from_memory + load.pages_from_folder
+    assert loaded

@@ -7,11 +7,13 @@ import numpy as np
 
 from lockstep.kernels.inputs import Int32s, StepInputs
 from lockstep.workers.engine.cache.layout import PoolLayout
+from lockstep.workers.engine.cache.moves import Moves
 from lockstep.workers.engine.cache.pages import PagePool
 from lockstep.workers.engine.cache.prefix import PrefixCache
 from lockstep.workers.engine.cache.states import StateSlots
 from lockstep.workers.engine.step.plan import Plan
 from lockstep.workers.engine.step.sequence import Sequence
+from lockstep.workers.pages.store import PageStore
 
 
 class CacheManager:
@@ -32,6 +34,7 @@ class CacheManager:
         self.pool = PagePool(layout.pool_pages)
         self.prefixes = PrefixCache(self.pool, layout, prefix_caching)
         self.states = StateSlots(layout, self.prefixes) if layout.state_slots else None
+        self.moves: Moves | None = None
         self._size, self._tables = layout.limits.page_size, len(layout.windows)
         self._borrower: Sequence | None = None
         self._tables_by_window: dict[int, list[int]] = {}
@@ -44,6 +47,14 @@ class CacheManager:
         """The memory that clients' sequences hold, in pages of all layers."""
         return -(-(self.pool.used - self._lent()) * self.layout.num_pages // self.pool.num_pages)
 
+    def attach(self, store: PageStore) -> None:
+        """Let pages leave the pool and come into it. No sequence may have been admitted yet."""
+        self.moves = Moves(store, self.layout, self.pool, self.prefixes, self.states)
+
+    def is_loading(self, sequence: Sequence) -> bool:
+        """Whether `admit` has begun to fetch its prefix, after which it must be admitted again."""
+        return self.moves is not None and sequence in self.moves.loads.waiting
+
     def cached_tokens(self, sequence: Sequence) -> int:
         """How many of its tokens `admit` would skip."""
         return self._find(sequence)[0] * self._size
@@ -54,13 +65,18 @@ class CacheManager:
         return self._shortfall(sequence, [page for run in runs for page in run], others)
 
     def admit(self, sequence: Sequence, others: int) -> bool:
-        """Start it after its cached prefix, if there are pages for all the tokens that it has."""
+        """Start it after its cached prefix, if there are pages for all the tokens that it has.
+
+        If more of its prefix may be found outside the pool, it only `is_loading` afterwards.
+        """
         count, runs, shared = self._find(sequence)
         cached, start = [page for run in runs for page in run], count * self._size
         if self._shortfall(sequence, cached, others) > 0:
             if others:
                 return False
             self.pool.unpin_all()  # nothing else stands in its way, and nothing would change
+        if self.moves and self.moves.loads.begin(sequence, count, shared, self.moves.plans):
+            return True
         if self.states:
             if not self.states.can_admit(sequence, start):
                 return False
@@ -89,6 +105,8 @@ class CacheManager:
         missing = -(-length // self._size) * self._tables - len(sequence.pages)
         if missing > self.pool.available and self._borrower not in (None, sequence):
             self._take_back()
+        if missing > self.pool.available and self.moves and not sequence.replay:
+            self.moves.loads.give_way(missing)
         if missing > self.pool.available:
             if not alone:
                 return False
@@ -147,12 +165,16 @@ class CacheManager:
                 sequence.computed = computed
             if self.states:
                 self.states.settle(sequence)
+        if self.moves:
+            self.moves.commit(plan)
 
     def release(self, sequence: Sequence) -> None:
         """Free all its pages. The full ones stay cached."""
         self.prefixes.publish(sequence)
         if self.states:
             self.states.release(sequence)
+        if self.moves and not sequence.replay:
+            self.moves.note_release(sequence)
         pages, tables = sequence.pages, self._tables
         firsts = [self.layout.first_page(w, sequence.computed) for w in self.layout.windows]
         # A page is of no use without those before it, so the last are evicted first.
@@ -177,6 +199,8 @@ class CacheManager:
         self.pool.forget(sequence.keys)
         if self.states:
             self.states.pool.forget(sequence.keys)
+        if self.moves:
+            self.moves.forget(sequence)
 
     def page_tables(self, sequences: Iterable[Sequence]) -> Int32s:
         """A step's tables: [tables, sequences, width]."""

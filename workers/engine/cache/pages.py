@@ -3,6 +3,8 @@
 from collections import OrderedDict
 from collections.abc import Iterable
 
+from lockstep.workers.pages.inventory import Listings
+
 
 class PagePool:
     """Counts references to pages, and finds full pages by key.
@@ -17,6 +19,7 @@ class PagePool:
         self._contents = contents
         self._most_pins = num_pages // pin_share
         self.used = 0
+        self.watcher: Listings | None = None  # is told what enters and leaves the cache
         self._references: list[int] = []  # of the pages touched so far
         self._blank: list[int] = []
         self._evictable: OrderedDict[int, None] = OrderedDict()
@@ -42,7 +45,9 @@ class PagePool:
             self._references.append(0)
         else:
             page, _ = self._evictable.popitem(last=False)
-            del self._page_of[self._key_of.pop(page)]
+            del self._page_of[key := self._key_of.pop(page)]
+            if self.watcher:
+                self.watcher.remove(key)
         self._references[page] = 1
         self.used += 1
         return page
@@ -83,12 +88,16 @@ class PagePool:
         if key not in self._page_of:
             self._page_of[key] = page
             self._key_of[page] = key
+            if self.watcher:
+                self.watcher.add(key, page)
 
     def forget(self, keys: Iterable[bytes]) -> None:
         """Take pages out of the cache. Their holders keep them."""
         for key in keys:
             if (page := self._page_of.pop(key, None)) is not None:
                 del self._key_of[page]
+                if self.watcher:
+                    self.watcher.remove(key)
                 self._pinned.discard(page)
                 if self._references[page] == 0:
                     self._evictable.pop(page, None)

@@ -7,6 +7,7 @@ from lockstep.protos.sequences import Submission
 from lockstep.workers.engine.cache.layout import PoolLayout
 from lockstep.workers.engine.cache.pages import PagePool
 from lockstep.workers.engine.step.sequence import Sequence
+from lockstep.workers.pages.inventory import table_key
 
 _keyed_by = attrgetter("family", "pinned_tokens", "prompt")
 
@@ -98,4 +99,4 @@ class PrefixCache:
             key = sha256(parent + tokens.tobytes() + pictures + scope).digest()
             keys.append(key)
             for table in range(1, self._tables):
-                keys.append(key + bytes([table]))
+                keys.append(table_key(key, table))

@@ -3,6 +3,7 @@
 from collections import Counter
 
 from lockstep.protos.model import Adapter
+from lockstep.workers.engine.cache.loads import LEAST_TOKENS
 from lockstep.workers.engine.cache.manager import CacheManager
 from lockstep.workers.engine.scheduling.adapters import AdapterSlots
 from lockstep.workers.engine.scheduling.places import Places
@@ -26,6 +27,9 @@ class Admission:
 
     One that makes way for want of a seat is *paused*: it waits with its pages, so nothing is
     computed again. One that makes way for want of pages is *preempted*, the paused ones first.
+
+    One whose turn has come may first be *loading*: it keeps a seat free and lets others start,
+    while its prefix is fetched into the cache. Then it waits again, at the front.
     """
 
     def __init__(self, cache: CacheManager, max_loras: int, counts: Counter[str]) -> None:
@@ -34,6 +38,7 @@ class Admission:
         self.running = self._places.running
         self.waiting = WaitingQueue(self._places)
         self.paused: dict[Sequence, None] = {}
+        self.loading: set[Sequence] = set()
         self.adapters = AdapterSlots(max_loras)
         self.wanted_adapter: Adapter | None = None  # what the latest plan's admissions stopped at
         self._stuck: Sequence | None = None  # it had the turn, and lacked pages or an adapter
@@ -49,14 +54,27 @@ class Admission:
             self.paused.pop(sequence, None)
             if sequence is self._stuck:
                 self._stuck = None
+        elif sequence in self.loading and self._cache.moves:
+            self.loading.remove(sequence)
+            self._cache.moves.loads.leave(sequence)
         else:
             self._unseat(sequence)
         if sequence.pages:
             self._cache.release(sequence)
         if poisoned:
             self._cache.forget(sequence)
-        if not (self.running or self.paused):
+        if not self._holders():
             self._cache.check_idle()
+
+    def end_loads(self, now_s: float) -> None:
+        """Queue those whose loads are over."""
+        assert self._cache.moves
+        for sequence in reversed(self._cache.moves.loads.collect(now_s)):
+            self.loading.remove(sequence)
+            self.waiting.push(sequence, has_run=sequence.most_computed is not None)
+            if sequence.most_computed is not None:
+                self.waiting.preempted.add(sequence)
+            self.waiting.note_change(sequence)
 
     def make_room(self, sequence: Sequence, length: int) -> bool:
         """Find the pages that it lacks by preempting the last in rank, which may be itself."""
@@ -69,9 +87,14 @@ class Admission:
 
     def start_next(self, now_s: float) -> Sequence | None:
         """Start the sequence whose turn it is, if there are pages for all the tokens it has."""
-        if not (self.waiting.sequences and len(self.running) < self._limits.max_seqs):
+        free_seats = self._limits.max_seqs - len(self.running)
+        if not (self.waiting.sequences and free_seats):
             return None
-        sequence = self.waiting.peek(now_s)
+        has_turn = free_seats > len(self.loading)
+        # The seats that are kept for loads can be had by a prompt that is too short for one.
+        sequence = self.waiting.peek(now_s) if has_turn else self.waiting.shortest()
+        if sequence is None or not (has_turn or len(sequence.tokens) <= LEAST_TOKENS):
+            return None
         # One that made way with a token still being sampled has to wait for that token.
         if sequence.pending_row is not None:
             return None
@@ -79,12 +102,12 @@ class Admission:
         if not self._find_adapter(sequence):
             return None
         while not self._find_pages(sequence):
-            if self.running:
+            if self.running or self.loading:
                 return None
             self._preempt(next(iter(self.paused)))
         self._stuck = None
         self._passers.clear()
-        self._start(sequence, now_s, overdue=self.waiting.note_turn(sequence))
+        self._start(sequence, now_s, overdue=has_turn and self.waiting.note_turn(sequence))
         return sequence
 
     def start_early(self, now_s: float, behind_long_prompt: bool) -> None:
@@ -131,6 +154,9 @@ class Admission:
         if not self._find_pages_early(sequence, left, outranks):
             sequence.refusals += outranks
             return False
+        if self._cache.is_loading(sequence):
+            self._start(sequence, now_s, overdue=False)
+            return True
         # Where replies could use up a whole step, it needs some of their tokens besides a seat.
         seats = min(limits.max_seqs, limits.max_tokens + 1 - min(left, limits.max_tokens // 2))
         while len(running) >= seats and standing < running[-1].rank[:2]:
@@ -178,7 +204,7 @@ class Admission:
         """Preempt those that it outranks until it has pages, unless they hold too few."""
         standing = self._standing(sequence)
         victims = [s for s in (*self.paused, *reversed(self.running)) if s.rank[:2] > standing]
-        lacks = self._cache.shortfall(sequence, others=len(self.running) + len(self.paused))
+        lacks = self._cache.shortfall(sequence, others=self._holders())
         if sum(len(victim.pages) for victim in victims) < lacks:
             return False
         for victim in victims:
@@ -191,7 +217,11 @@ class Admission:
     def _find_pages(self, sequence: Sequence) -> bool:
         if sequence in self.paused:
             return self._cache.grow(sequence, len(sequence.tokens))
-        return self._cache.admit(sequence, others=len(self.running) + len(self.paused))
+        return self._cache.admit(sequence, others=self._holders())
+
+    def _holders(self) -> int:
+        """How many sequences hold pages, or have a load that does."""
+        return len(self.running) + len(self.paused) + len(self.loading)
 
     def _find_adapter(self, sequence: Sequence, may_load: bool = True) -> bool:
         if adapter := sequence.submission.prompt.adapter:
@@ -203,6 +233,10 @@ class Admission:
         return True
 
     def _start(self, sequence: Sequence, now_s: float, overdue: bool) -> None:
+        if self._cache.is_loading(sequence):
+            self.waiting.remove(sequence, starts=True)
+            self.loading.add(sequence)
+            return
         if sequence in self.paused:
             del self.paused[sequence]
         elif sequence.most_computed is None:

@@ -54,7 +54,7 @@ class Replays:
         """Add the next replay's next tokens to a plan that is otherwise complete."""
         sequence = min(self.queue, key=lambda replay: replay.submission.priority)
         admission = self._admission
-        is_idle = not (admission.running or admission.waiting.sequences)
+        is_idle = not (admission.running or admission.waiting.sequences or admission.loading)
         if not self._find_adapter(sequence, is_idle):
             return
         if not self._cache.lend(sequence):

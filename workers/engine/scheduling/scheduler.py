@@ -46,13 +46,14 @@ class Scheduler:
     @property
     def load(self) -> GroupLoad:
         """The gauges and counters now."""
-        waiting = self.admission.waiting
+        waiting, moves = self.admission.waiting, self.cache.moves
         return GroupLoad(
             running=len(self.running),
-            waiting=len(waiting.sequences) - len(waiting.preempted),
+            waiting=len(waiting.sequences) - len(waiting.preempted) + len(self.admission.loading),
             preempted=len(waiting.preempted),
             used_pages=self.cache.used_pages if self._paged else 0,
             **self._counts,
+            **(moves.counts if moves else {}),
         )
 
     def plan(self, now_s: float) -> Plan:
@@ -60,6 +61,8 @@ class Scheduler:
         self._spare_tokens, self._spare_rows = self.limits.max_tokens, self.limits.max_logit_rows
         admission, preemptions = self.admission, self._counts["preemptions"]
         admission.wanted_adapter = None
+        if admission.loading:
+            admission.end_loads(now_s)
         if waiting := admission.waiting.sequences:
             admission.start_early(now_s, self._cut_long_prompt)
         self._cut_long_prompt = False
@@ -77,6 +80,8 @@ class Scheduler:
         # A sequence waits behind a prompt that is cut short, to find all that it shares with it.
         if (not prefilling or self._share_among(prefilling, plan)) and waiting:
             while self._counts["preemptions"] == preemptions and (new := self._start_next(now_s)):
+                if new in admission.loading:
+                    continue
                 if self.cache.must_wait(new):
                     # Those behind it wait too if it will fill a page, which they may share.
                     if tokens_left(new) > self.limits.page_size:

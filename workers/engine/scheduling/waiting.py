@@ -25,15 +25,15 @@ class WaitingQueue:
         self._oldest_is_next = True
         self.best = self._turns.best
 
-    def push(self, sequence: Sequence, *, is_new: bool = False) -> None:
-        """Add a sequence. One that was running goes back to the turn of its arrival."""
+    def push(self, sequence: Sequence, *, is_new: bool = False, has_run: bool = True) -> None:
+        """Add a sequence. One that was running or loading goes back to the turn of its arrival."""
         if is_new:
             sequence.number = next(self._turns.numbers)
         self.sequences.add(sequence)
         self._turns.push(
             sequence.line,
             sequence,
-            len(sequence.tokens) if is_new else sys.maxsize,
+            len(sequence.tokens) if is_new or not has_run else sys.maxsize,
             yields=self._places.must_borrow(sequence),
             turn=None if is_new else sequence.number,
         )

@@ -21,7 +21,7 @@ from lockstep.workers.models.blocks.distances import BUCKETS, distance_bias
 from lockstep.workers.models.blocks.layers import ColumnLinear, Linear
 from lockstep.workers.models.blocks.maker import PartMaker
 from lockstep.workers.models.blocks.packer import require
-from lockstep.workers.models.mixers.interface import Mixer, PagedCache
+from lockstep.workers.models.mixers.interface import CachePart, Mixer, PagedCache
 
 
 class SelfAttention(Mixer):
@@ -63,6 +63,7 @@ class SelfAttention(Mixer):
         else:
             self._qkv = make.product(pieces)
         self.caches = [PagedCache(run.kv_heads, dim) for run in self._runs if layer.causal]
+        self.parts = [CachePart(table, run.kv_heads.start) for run in runs if layer.causal]
         # A vision tower may replace these, to give them rotations of its own.
         self.spans = [] if layer.causal else _both_ways(make, self._runs, runs)
         self.columns = tuple(head * dim for head in shares)

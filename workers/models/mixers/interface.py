@@ -23,11 +23,19 @@ class PagedCache(NamedTuple):
         return self.kv_heads * self.head_dim * (1 if self.latent else 2)
 
 
+class CachePart(NamedTuple):
+    """Which part of a whole layer's past one of a rank's caches holds."""
+
+    table: int
+    first_unit: int  # the layer's KV head or recurrent group with which it begins
+
+
 class Mixer(Protocol):
     """One rank's share of a mixer. It declares its buffers and caches, which the decoder makes."""
 
     name: str  # for error messages
     caches: Sequence[PagedCache | StateShape]
+    parts: Sequence[CachePart]  # one for each cache
     scratch_width: int
     columns: Bounds  # the columns of `mixed` that each rank fills
     # From `mixed` to the layer's update. The last layer's runs only on the rows that give logits.

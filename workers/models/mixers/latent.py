@@ -19,7 +19,7 @@ from lockstep.workers.architectures.shares import split_heads
 from lockstep.workers.models.blocks.layers import Linear
 from lockstep.workers.models.blocks.maker import PartMaker
 from lockstep.workers.models.blocks.packer import require
-from lockstep.workers.models.mixers.interface import Mixer, PagedCache
+from lockstep.workers.models.mixers.interface import CachePart, Mixer, PagedCache
 
 
 class LatentAttention(Mixer):
@@ -73,6 +73,7 @@ class LatentAttention(Mixer):
         self._regions = [slice(start, stop) for start, stop in pairwise(ends)]
         self.scratch_width = self._regions[-1].stop
         self.caches = [PagedCache(1, rotated + latent, latent)]
+        self.parts = [CachePart(table, 0)]
         self.columns = tuple(head * layer.value_dim for head in shares)
         self.closing = make.closing(sources.out, self.columns)
 

@@ -12,7 +12,7 @@ from lockstep.workers.architectures.recurrent_projections import recurrent_proje
 from lockstep.workers.architectures.shares import split_columns, split_evenly
 from lockstep.workers.models.blocks.maker import PartMaker
 from lockstep.workers.models.blocks.packer import require
-from lockstep.workers.models.mixers.interface import Mixer
+from lockstep.workers.models.mixers.interface import CachePart, Mixer
 
 # A row of scratch is a multiple of this many values, so that every row is aligned for a matmul.
 _ROW_UNIT = 16
@@ -49,6 +49,7 @@ class RecurrentMixer(Mixer):
         at = f"{make.arch.names.layers}.{index}.{layer.module}."
         self._recurrence = _read_recurrence(make, at, layer, groups, projections.channels)
         self.caches = [self._recurrence.shape]
+        self.parts = [CachePart(0, groups.start)]
         self.scratch_width = -(-sum(self._recurrence.widths) // _ROW_UNIT) * _ROW_UNIT
         self.closing = make.closing(projections.closing, self.columns)
 

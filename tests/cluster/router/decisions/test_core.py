@@ -62,11 +62,12 @@ class Bench:
         for sequence_id in sequence_ids:
             self.held[slot].pop(sequence_id, None)
 
+    def info_of(self, slot, draining):
+        capacity = GroupCapacity(4096, 16, self._seats, self.limits[slot])
+        return GroupInfo(slot, self.epochs[slot], "", capacity, draining)
+
     def publish(self, draining=()):
-        infos = [
-            GroupInfo(s, e, "", GroupCapacity(4096, 16, self._seats, self.limits[s]), s in draining)
-            for s, e in self.epochs.items()
-        ]
+        infos = [self.info_of(slot, slot in draining) for slot in self.epochs]
         self.router.set_groups(next(self._numbers), infos, self.now)
         for slot in list(self.held):
             self.report(slot)
