@@ -37,6 +37,7 @@ def leaves(config):
 def test_no_option_is_dropped_on_its_way_to_the_configs():
     rewritten = {"rope_scaling", "served_model_name", "sys_prompt_file", "sys_schema_file"}
     rewritten |= {"enable_lora", "lora_modules", "max_loras", "max_lora_rank"}
+    rewritten |= {"limit_mm_per_prompt", "language_model_only"}
     reached = {*leaves(configure()), *rewritten, "speculative_config", "models"}
     assert {field.name for field in dataclasses.fields(ServerArgs)} <= reached
     config = configure(rope_scaling={"factor": 2}, rope_theta=5.0, served_model_name="a")

@@ -9,7 +9,7 @@ from lockstep.cli import main
 from lockstep.cluster.requests.prompts import options
 from lockstep.options import configure, vllm_args
 from lockstep.options.args import EngineArgs, ServerArgs
-from lockstep.options.kinds import option_types
+from lockstep.options.kinds import option_types, takes
 from tests.support.surface.pins import REQUIRED
 from tests.support.surface.traits import alternatives, struct_fields
 
@@ -56,6 +56,7 @@ def config():
     found = {"key": []}
     for field in dataclasses.fields(ServerArgs):
         kinds = alternatives(option_types(ServerArgs)[field.name])
+        kinds += ["{}"] * takes(option_types(ServerArgs)[field.name], dict)
         in_python = ["in LLM"] * (field.name in option_types(EngineArgs))
         found[f"key {field.name}"] = [f"default {field.default!r}", *kinds, *in_python]
     found["key tool_call_parser"] += map(repr, options.TOOL_CALL_PARSERS)

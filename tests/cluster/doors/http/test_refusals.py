@@ -143,7 +143,8 @@ def test_an_oversized_body_is_refused_before_it_is_sent(site):
 
 
 def test_an_oversized_body_of_unstated_length_is_refused(site):
-    assert site.ask("/tokenize", iter([b" " * 2**20] * 17)).status == 413
+    pieces = [b" " * 2**20] * (MAX_BODY_BYTES // 2**20 + 1)
+    assert site.ask("/tokenize", iter(pieces)).status == 413
 
 
 def test_a_body_that_never_arrives_times_out(site, monkeypatch):
