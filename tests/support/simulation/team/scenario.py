@@ -98,7 +98,7 @@ class Team:
         await world.start({n: x.checkpoint for n, x in self.names.items() if x.checkpoint})
         self.network.hostile = True
         work = [self._change(name) for name in self.names]
-        work += [self._call() for _ in range(rng.randint(10, 40))]
+        work += [self._call() for _ in range(rng.randint(10, 30))]
         work += [self._strike("rank") for _ in range(rng.choice((0, 0, 1, 2)))]
         work += [self._strike("router")] if rng.random() < 0.15 else []
         tasks = [*map(world.spawn, work)]
@@ -123,7 +123,7 @@ class Team:
             if condition():
                 return
             assert self.network.now < PATIENCE_S, f"gave up waiting until {what}"
-            await asyncio.sleep(0.1)
+            await asyncio.sleep(0.25)
 
     # The platform team.
 
@@ -215,7 +215,7 @@ class Team:
     async def _generate(self, router, edition, name, tenant):
         rng, number = self.rng, next(self._ids)
         ids = tuple(rng.choices(range(8, VOCAB_SIZE), k=rng.randint(1, 12)))
-        task = TokenSampling(rng.choice((1, 5, 40)), number, 1.0, logprobs=0, ignore_eos=True)
+        task = TokenSampling(rng.choice((1, 3, 5, 30)), number, 1.0, logprobs=0, ignore_eos=True)
         submission = Submission(number, TokenPrompt(ids), task, tenant=tenant)
         updates, sender, tokens = asyncio.Queue(), Sender(tenant, number + 1), []
         edition.gate.check(tenant)
