@@ -19,6 +19,7 @@ def test_200_seeds_lose_nothing_and_meet_every_kind_of_trouble():
         *("audits", "audits_dropped", "kv_pages_unsaved"),
         *(f"kv_pages_loaded/{source}" for source in ("memory", "folder", "groups")),
         *(f"kv_pages_not_loaded/{why}" for why in ("missing", "late", "damaged", "foreign")),
+        *("lost its door", "TenantLimitError", "DuplicateRequestError"),
         *(f"audit_verdicts/{verdict}" for verdict in ("weights", "inconsistent", "outvoted")),
     }
 

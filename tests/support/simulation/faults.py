@@ -5,6 +5,7 @@ from unittest import mock
 
 from lockstep.cluster.router.decisions.books import Flight, GroupAccount
 from lockstep.cluster.router.decisions.dispatch import Dispatcher
+from lockstep.cluster.router.decisions.register import Register
 from lockstep.cluster.router.decisions.verdicts import Case, Verdict
 from lockstep.cluster.stats.aggregator import Aggregator
 from lockstep.workers.engine.cache.holdings import Holdings
@@ -109,6 +110,8 @@ FAULTS = {
     "own-every-place": lambda: _wrap(Places, "must_borrow", lambda *_: False),
     "blame-the-author": lambda: _wrap(Case, "_examine", _blame_the_author),
     "audit-across-cards": lambda: _wrap(GroupAccount, "may_audit", lambda _, g, __: g.serving),
+    "keep-a-dead-doors-ids": lambda: _wrap(Register, "lose_door", lambda *_: None),
+    "ignore-tenants-limits": lambda: _wrap(Register, "_check_limits", lambda *_: None),
     "count-events-again": lambda: _wrap(Aggregator, "add", _count_events_again),
     "trust-the-latest-totals": lambda: _wrap(Aggregator, "_add_totals", _trust_the_latest_totals),
 }

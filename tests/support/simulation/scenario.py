@@ -4,18 +4,21 @@ import logging
 from collections import Counter
 from unittest import mock
 
-from lockstep.cluster.router.decisions import audits, verdicts
+from lockstep.cluster.router.decisions import audits, dispatch, verdicts
 from lockstep.cluster.stats import catalog
 from lockstep.protos.config import RouterConfig
 from lockstep.protos.sequences import TokenSampling
 from lockstep.workers.pages import saver
+from lockstep.protos.tenants import Sender
 from tests.support.engine.fake_engine import POISON, VOCAB_SIZE
 from tests.support.simulation.clients import Client
 from tests.support.simulation.corruption import CORRUPTIONS
+from tests.support.simulation.doors import Doors
 from tests.support.simulation.neighbours import LOADS, check_fairness
 from tests.support.simulation.network import Network
 from tests.support.simulation.pages import check_what_the_router_knows, small_moves
 from tests.support.simulation.processes import KILLER, PERIOD_S, Cluster, Shape
+from tests.support.simulation.tenants import TEAM
 
 TRAFFIC_S = 2.0
 PATIENCE_S = 300.0
@@ -34,6 +37,7 @@ def simulate(seed, groups=None):
             mock.patch.object(saver.logger, "disabled", True),
             small_moves(),
             mock.patch.object(audits, "MAX_WAIT_S", AUDIT_WAIT_S),
+            mock.patch.object(dispatch, "RECLAIM_AFTER_S", 0.05),  # replies here are short
             mock.patch.object(verdicts, "CASE_TIMEOUT_S", AUDIT_WAIT_S),
         ):
             return _run(Network(seed), groups)
@@ -52,7 +56,14 @@ def _run(network, groups):
     network.hostile = True
     scale = max(1, cluster.shape.groups // 3)
     stems = [_tokens(rng, rng.randint(1, 36)) for _ in range(3 * scale)]
-    clients = [_client(cluster, stems) for _ in range(rng.randint(8, 24) * scale)]
+    doors = Doors(cluster, rng.choice((1, 1, 2, 4)) if groups is None else 1 + groups // 16)
+    tenants = TEAM[: rng.choice((1, 2, len(TEAM)))]
+    clients = [
+        _client(cluster, stems, doors, Sender(rng.choice(tenants), visit))
+        for visit in range(rng.randint(8, 24) * scale)
+    ]
+    for _ in range(rng.choice((0, 0, 1, 2))):
+        network.after(rng.uniform(0, TRAFFIC_S), doors.kill_one)
     disasters = rng.choices((*GROUP_DISASTERS, "router", "stats"), k=rng.randint(0, 5))
     disasters += rng.choices(GROUP_DISASTERS, k=scale - 1)
     if cluster.shape.audit_fraction:
@@ -62,22 +73,24 @@ def _run(network, groups):
     network.run(TRAFFIC_S + 0.1)
     network.hostile = False
 
-    # A client whose router died has seen its connection break: that is its outcome.
+    # A client whose door or router died has seen its connection break: that is its outcome.
     waiting = list(clients)
-    while waiting := [c for c in waiting if c.outcome is None and c.router.alive]:
+    while waiting := [c for c in waiting if c.outcome is None and c.door.alive]:
         assert network.now < PATIENCE_S, f"{len(waiting)} requests have no outcome"
         network.run(network.now + 2 * PERIOD_S)
-    while not _is_quiet(cluster):
+    while doors.under_way or not _is_quiet(cluster):
         assert network.now < PATIENCE_S, "the cluster did not come to rest"
         network.run(network.now + 2 * PERIOD_S)
     network.run(network.now + 2.5 * PERIOD_S)
     _check_rest(cluster)
     check_what_the_router_knows(cluster)
+    doors.check_rest()
     _check_counters(cluster, clients)
     if cluster.shape.audit_fraction:
         _check_audits(cluster)
     check_fairness(cluster, rng.choice(list(LOADS)))
     tally = Counter(client.outcome or "disconnected" for client in clients) + Counter(disasters)
+    tally += Counter("lost its door" for c in clients if c.router.alive and not c.outcome)
     tally += Counter("outgrown" for client in clients if client.outgrown)
     counters = (catalog.FAILOVERS, catalog.CULPRITS, catalog.WORK["preemptions"])
     shown = cluster.stats.shown.items()
@@ -116,7 +129,7 @@ def _tokens(rng, length):
     return tuple(rng.choices(range(8, VOCAB_SIZE), k=length))
 
 
-def _client(cluster, stems):
+def _client(cluster, stems, doors, sender):
     network, rng = cluster.network, cluster.network.rng
     prompt_ids = rng.choice(stems) + _tokens(rng, rng.randint(0, 4))
     if (chance := rng.random()) < 0.03:
@@ -136,10 +149,12 @@ def _client(cluster, stems):
         priority=rng.choice((0, 0, -1, 5)),
         cache_salt=rng.choice(("", "", "tenant")),
         call_id=rng.choice(("", "", "", "call")),
+        sender=sender,
+        request_id="twin" if rng.random() < 0.1 else str(sender.visit),
     )
     # Bursts fill the queues.
     sent_s = network.now + rng.choice((0.0, TRAFFIC_S / 2, rng.uniform(0, TRAFFIC_S)))
-    network.at(sent_s, client.send)
+    network.at(sent_s, client.send, doors)
     if rng.random() < 0.15:
         network.at(sent_s + rng.uniform(0, 0.5), client.cancel)
     return client
@@ -198,13 +213,15 @@ def _check_audits(cluster):
 
 
 def _check_counters(cluster, clients):
-    shown, router = cluster.stats.shown, cluster.router
+    shown = cluster.stats.shown
     true = sum((client.counts for client in clients), Counter())
-    # A router that dies takes with it what was not yet acknowledged, and no more.
-    least = sum((client.counts for client in clients if client.router is router), Counter())
+    # A router that dies takes with it what was not yet acknowledged, and no more. A door takes
+    # what it had not yet told the router.
+    least = sum((client.counts for client in clients if client.door.alive), Counter())
     least = sum((dead.acknowledged for dead in cluster.routers[:-1]), least)
     finishes = [catalog.FINISHED.key(reason) for reason in catalog.FINISHED.label_values]
-    for key in ("prompt_tokens", "generation_tokens", *finishes):
+    usage = [c.key(tenant.name) for c in catalog.TENANT_USAGE.values() for tenant in TEAM]
+    for key in ("prompt_tokens", "generation_tokens", *finishes, *usage):
         assert least[key] <= shown[key] <= true[key], f"{key} is {shown[key]}, not {true[key]}"
     events = shown[catalog.PER_REQUEST["e2e_s"].key_for(0.0)]
     assert events == sum(shown[key] for key in finishes), "an event was lost or counted twice"
