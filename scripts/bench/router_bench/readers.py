@@ -34,9 +34,7 @@ class Tally:
 
 
 class _HttpReader(asyncio.Protocol):
-    streams = 1
-
-    def __init__(self, tally):
+    def __init__(self, tally, streams):
         self.data_received = tally.add
 
     def connection_made(self, transport):
@@ -47,10 +45,8 @@ class _HttpReader(asyncio.Protocol):
 
 
 class _GrpcReader(asyncio.Protocol):
-    streams = STREAMS_PER_CONNECTION
-
-    def __init__(self, tally):
-        self._tally, self._rest = tally, b""
+    def __init__(self, tally, streams):
+        self._tally, self._streams, self._rest = tally, streams, b""
 
     def connection_made(self, transport):
         self._transport = transport
@@ -66,7 +62,7 @@ class _GrpcReader(asyncio.Protocol):
             "te": "trailers",
         }
         block = "".join(f"\0{len(k):c}{k}{len(v):c}{v}" for k, v in headers.items()).encode()
-        for stream in range(1, 2 * self.streams, 2):
+        for stream in range(1, 2 * self._streams, 2):
             request = pb.GenerateRequest(request_id=f"{_ID}{next(_numbers)}", prompt="Hi")
             body = request.SerializeToString()
             self._send(_HEADERS, _END_HEADERS, stream, block)
@@ -88,15 +84,13 @@ class _GrpcReader(asyncio.Protocol):
 
 
 @contextlib.asynccontextmanager
-async def reading(door, port, streams):
+async def reading(door, port, streams, per_connection=STREAMS_PER_CONNECTION):
     """Keep this many streams open, and count what comes."""
     reader, tally = {"http": _HttpReader, "grpc": _GrpcReader}[door], Tally()
+    each = per_connection if door == "grpc" else 1
     connect = asyncio.get_running_loop().create_connection
     connections = await asyncio.gather(
-        *(
-            connect(lambda: reader(tally), "127.0.0.1", port)
-            for _ in range(streams // reader.streams)
-        )
+        *(connect(lambda: reader(tally, each), "127.0.0.1", port) for _ in range(streams // each))
     )
     try:
         yield tally

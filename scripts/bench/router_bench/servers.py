@@ -15,6 +15,7 @@ import uvloop
 from aiohttp import web
 
 from lockstep.cluster.router.actor import RouterActor
+from lockstep.cluster.router.relay.actor import DoorActor
 from lockstep.cluster.views import EditionGroups, GroupInfo, Lineup, Listing, Roster
 from lockstep.protos import inference_pb2 as pb
 from lockstep.protos.sequences import GroupCapacity, GroupLoad, SequenceUpdate, StepReport
@@ -105,14 +106,20 @@ class Metronome:
 
 @contextlib.contextmanager
 def routed(bundle, config, engines):
-    """A router over one group per engine. It tells its HTTP and gRPC ports."""
+    """A router over one group per engine. It tells its HTTP and gRPC ports, and has its `doors`."""
     with contextlib.ExitStack() as stack:
         infos = []
         for slot, engine in enumerate(engines):
             group = stack.enter_context(contextlib.closing(Child(OTHER_CORES, engine.serve)))
             infos.append(GroupInfo(slot, 1, group.told, engine.capacity))
         router = Child(SERVER_CORES, _route, bundle, config, infos)
-        yield stack.enter_context(contextlib.closing(router))
+        stack.callback(router.close)
+        router.doors = []
+        for index in range(config.doors.api_server_count) if router.told["relay"] else ():
+            cores = [_CORES[-1 - (index + 1) % len(_CORES)]]
+            router.doors.append(Child(cores, _door, config.doors, index, router.told["relay"]))
+            stack.callback(router.doors[-1].close)
+        yield router
 
 
 class _NoSupervisor:
@@ -127,7 +134,13 @@ async def _route(tell, bundle, config, infos):
     await router.set_roster(Roster(lineup, {1: EditionGroups(tuple(infos))}))
     address = await router.start()
     await router.wait_serving(60)
-    tell({"http": address.http_port, "grpc": address.grpc_port})
+    tell({"http": address.http_port, "grpc": address.grpc_port, "relay": address.relay})
+    await asyncio.Event().wait()
+
+
+async def _door(tell, config, index, relay):
+    door = DoorActor(config, _SECRET, index)
+    tell(await door.start(*relay))
     await asyncio.Event().wait()
 
 

@@ -16,8 +16,8 @@ KEY = "sk-secret"
 VERSION_1 = f"""\
 version: 1
 tenants:
-  - {{name: search, key: "{KEY}", weight: 3, max-concurrent-requests: 64, tokens-per-minute: 200_000,
-     best-priority: -1, models: [chat]}}
+  - {{name: search, key: "{KEY}", weight: 3, max-concurrent-requests: 64,
+     tokens-per-minute: 200_000, best-priority: -1, models: [chat]}}
   - name: 007
     key: [010, "*next"]
     key_sha256: {hashlib.sha256(b"third").hexdigest().upper()}
