@@ -18,6 +18,7 @@ from lockstep.cli.main import build_parser, main
 from lockstep.options.args import ServerArgs
 from lockstep.options.config_file import read_config
 from lockstep.options.flags import flags_of
+from lockstep.options.tenants_file import TenantsFile
 from lockstep.protos import inference_pb2
 from tests.support.cluster.clusters import PATIENCE_S, Served
 from tests.support.manual import CHECKOUT, PAGES, examples
@@ -109,8 +110,11 @@ def check_json(example, folder):
 
 
 def check_yaml(example, folder):
-    (folder / "options.yaml").write_text(example.text)
-    ServerArgs(**read_config(folder / "options.yaml", ServerArgs))
+    (path := folder / "example.yaml").write_text(example.text)
+    if example.text.startswith("tenants:\n"):
+        assert TenantsFile(path).read().tenants
+    else:
+        ServerArgs(**read_config(path, ServerArgs))
 
 
 def check_javascript(example, folder):
