@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from lockstep.cluster.requests.validation.validator import ValidRequest
 from lockstep.protos.config import RequestConfig
 from lockstep.protos.requests import Request, RequestRecord
+from lockstep.protos.tenants import DEFAULT_TENANT
 
 if TYPE_CHECKING:
     from lockstep.cluster.requests.telemetry.tracing import Tracer
@@ -29,9 +30,11 @@ class Journal:
         if self._logs:
             prompt, params = valid.prompt, valid.request.params
             whole = prompt.token_ids if prompt.text is None else prompt.text
+            tenant = valid.request.sender.tenant
             logger.info(
-                "Request %r: n=%d, max_tokens=%d, temperature=%g, %d prompt tokens: %r%s",
+                "Request %r%s: n=%d, max_tokens=%d, temperature=%g, %d prompt tokens: %r%s",
                 valid.request.request_id,
+                "" if tenant == DEFAULT_TENANT else f" of {tenant.name!r}",
                 params.n,
                 valid.sampling.max_tokens,
                 params.temperature,

@@ -94,7 +94,10 @@ class Hub:
 
     async def set_lineup(self, lineup: Lineup) -> None:
         if lineup.serial > self._lineup.serial:
-            self._lineup = lineup
+            # Calls for a held model wait at the doors, so each door gets its part of their limit.
+            doors = self._config.api_server_count
+            listings = (replace(x, max_waiting=x.max_waiting // doors) for x in lineup.listings)
+            self._lineup = replace(lineup, listings=tuple(listings))
         await self._order("set_lineup", self._lineup)
 
     async def set_tenants(self, table: TenantTable) -> None:
@@ -122,7 +125,7 @@ class Hub:
 
     async def join(self, link: "_Link", index: int) -> None:
         """Bring a new door up to date, and have it listen."""
-        if self._is_stopping:
+        if self._is_stopping or link.wire.is_lost:
             raise UnavailableError("the server is shutting down")
         if (earlier := self._links.get(index)) is not None:
             earlier.wire.close()
@@ -139,6 +142,7 @@ class Hub:
         for outcome in await asyncio.gather(*calls, return_exceptions=True):
             if isinstance(outcome, BaseException):
                 raise outcome
+        link.has_joined = True
 
     def forget(self, link: "_Link") -> None:
         self._links = {index: each for index, each in self._links.items() if each is not link}
@@ -174,7 +178,8 @@ class Hub:
         while True:
             await asyncio.sleep(TICK_S)
             for index, link in list(self._links.items()):
-                link.silent_s += TICK_S  # counted in ticks, so that our own pauses do not count
+                # Ticks are counted, so that our own pauses are not. The supervisor times a start.
+                link.silent_s += TICK_S * link.has_joined
                 if link.silent_s > self._silence_s:
                     logger.warning("Door %d has been silent for %g s", index, self._silence_s)
                     link.wire.close()
@@ -190,6 +195,7 @@ class _Link:
 
     def __init__(self, hub: Hub, number: int, secret: str) -> None:
         self.view = DirectoryView()
+        self.has_joined = False
         self.silent_s = 0.0
         self._hub = hub
         self._tokens = hub.tokens

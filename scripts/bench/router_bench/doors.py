@@ -55,26 +55,30 @@ def run(bundle, token_id, doors, seconds):
     return met
 
 
-def measure(bundle, token_id, door, count, seconds, groups=GROUPS):
-    """One sample. Each group's report has `STREAMS / groups` rows."""
-    config = ClusterConfig(
+def with_doors(bundle, count):
+    """The config of a router that has so many doors."""
+    return ClusterConfig(
         bundle.model.config,
         GroupConfig(scheduler=SchedulerConfig(STREAMS, 8192)),
         doors=DoorConfig(port=0, grpc_port=0, api_server_count=count),
     )
-    step_s = STREAMS / TOKENS_PER_S[door]
-    engines = [Metronome(token_id, STREAMS, step_s, endless=True) for _ in range(groups)]
-    with routed(bundle, config, engines) as router:
-        return uvloop.run(_sample(door, router, engines, seconds))
 
 
-async def _sample(door, router, engines, seconds):
+def measure(bundle, token_id, door, count, seconds, streams=STREAMS):
+    """One sample. Each report of a group has `streams / GROUPS` tokens."""
+    step_s = max(0.02, streams / TOKENS_PER_S[door])
+    engines = [Metronome(token_id, STREAMS, step_s, endless=True) for _ in range(GROUPS)]
+    with routed(bundle, with_doors(bundle, count), engines) as router:
+        return uvloop.run(_sample(door, router, engines, streams, seconds))
+
+
+async def _sample(door, router, engines, streams, seconds):
     def read():
         return [tally.messages, tally.tokens, *(p.cpu_s() for p in (router, *router.doors))]
 
-    async with reading(door, router.told[door], STREAMS, _STREAMS_PER_CONNECTION) as tally:
+    async with reading(door, router.told[door], streams, _STREAMS_PER_CONNECTION) as tally:
         deadline = time.monotonic() + 60
-        while sum(engine.running.value for engine in engines) < STREAMS:
+        while sum(engine.running.value for engine in engines) < streams:
             assert time.monotonic() < deadline, "not every stream was admitted"
             await asyncio.sleep(0.1)
         await asyncio.sleep(1)
