@@ -103,9 +103,10 @@ def test_each_route_and_rpc_admits_just_the_keys_that_it_should(serve, everythin
         return 403 if known.get(sender) in options else 401
 
     with grpc.insecure_channel(site.address) as channel:
+        rpcs = rpcs_of(channel, [("x-api-key", key_of(users[-1]))])
         for sender in SENDERS:
             got = {route: http_denial(site, route, sender) for route in routes_of(site)}
-            got |= {method: rpc_denial(channel, method, sender) for method in RPCS}
+            got |= {method: rpc_denial(channel, method, sender) for method in rpcs}
             assert got == {name: expected(name, sender) for name in got}, sender
     assert not site.monitor.stopping
 
