@@ -54,7 +54,7 @@ ROUTES = {
 }
 
 RPCS = {
-    **_each(Right.PUBLIC, "/grpc.health.v1.Health/", "Check", "Watch"),
+    **_each(Right.PUBLIC, "/grpc.health.v1.Health/", "Check", "List", "Watch"),
     **_each(Right.USE, "/grpc.reflection.v1alpha.ServerReflection/", "ServerReflectionInfo"),
     **_each(
         Right.USE,

@@ -116,8 +116,9 @@ def routed(bundle, config, engines):
         stack.callback(router.close)
         router.doors = []
         for index in range(config.doors.api_server_count) if router.told["relay"] else ():
-            cores = [_CORES[-1 - (index + 1) % len(_CORES)]]
-            router.doors.append(Child(cores, _door, config.doors, index, router.told["relay"]))
+            router.doors.append(
+                Child(SERVER_CORES, _door, config.doors, index, router.told["relay"])
+            )
             stack.callback(router.doors[-1].close)
         yield router
 

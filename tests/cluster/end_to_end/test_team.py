@@ -45,7 +45,8 @@ def client_at(address, who, door_pid):
     return until(connect, "a connection reaches that door")
 
 
-def test_doors_share_the_ports_come_back_and_follow_the_tenants_file_and_no_key_is_shown(tmp_path):
+@pytest.mark.parametrize("loses_router", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_doors_come_back_and_follow_the_tenants_file_and_no_key_is_shown(tmp_path, loses_router):
     write_tenants(tenants := tmp_path / "tenants.yaml", "ann")
     words = ("--tenants", tenants.name, "--api-server-count", 2, "--enable-log-requests")
     environment = {"LOCKSTEP_ADMIN_KEY": ADMIN}
@@ -81,8 +82,9 @@ def test_doors_share_the_ports_come_back_and_follow_the_tenants_file_and_no_key_
         served.process.send_signal(signal.SIGHUP)
         until(lambda: served.log().count("stay as they were") == 2, "SIGHUP reads it again")
 
-        os.kill(status()["router"]["pid"], signal.SIGKILL)
-        until(lambda: door_pids(pids), "the new router has doors")
+        if loses_router:
+            os.kill(status()["router"]["pid"], signal.SIGKILL)
+            until(lambda: door_pids(pids), "the new router has doors")
         assert admits("bob") and [row["name"] for row in status()["tenants"]] == ["ann", "bob"]
         metrics = get(served.http_url + "/metrics", ADMIN)[1]
         assert 'tenant="ann"} 16.0' in metrics
