@@ -46,6 +46,7 @@ add_library(runtime STATIC
   cpu/runtime/program.cpp
   cpu/runtime/recurrence.cpp
   cpu/runtime/sampling.cpp
+  cpu/runtime/spans.cpp
   cpu/runtime/split_attention.cpp
   cpu/runtime/step.cpp
   cpu/runtime/weight.cpp
@@ -89,6 +90,6 @@ endif()
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_native NB_STATIC ${module_options}
-  cpu/bindings/module.cpp cpu/bindings/extensions.cpp)
+  cpu/bindings/module.cpp cpu/bindings/extensions.cpp cpu/bindings/spans.cpp)
 target_link_libraries(_native PRIVATE runtime)
 install(TARGETS _native LIBRARY DESTINATION lockstep/kernels/cpu)

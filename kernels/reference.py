@@ -18,7 +18,7 @@ from lockstep.kernels.extensions import (
     Routing,
     SharedOutput,
 )
-from lockstep.kernels.inputs import Samples, SamplingInputs, StepInputs, StepLimits
+from lockstep.kernels.inputs import Float32s, Samples, SamplingInputs, StepInputs, StepLimits
 from lockstep.kernels.integers import dequantize, quantize
 from lockstep.kernels.interface import (
     Activation,
@@ -253,7 +253,7 @@ class ReferenceKernels:
             out[new] = result.flatten(1)
 
     def attend_spans(self, step: Step, qkv: Tensor, spans: SpanAttention, out: Tensor) -> None:
-        attend_spans(_own(step).inputs, qkv, spans, out)
+        attend_spans(_own(step).inputs, qkv, spans, out, _own(step).positions)
 
     def add_token_types(self, step: Step, table: Weight, out: Tensor) -> None:
         assert isinstance(table, ReferenceWeight)
@@ -263,6 +263,9 @@ class ReferenceKernels:
 
     def pool_rows(self, step: Step, x: Tensor, mode: PoolMode, out: Tensor) -> None:
         pool_rows(_own(step).inputs, x, mode, out)
+
+    def read_rows(self, x: Tensor) -> Callable[[], Float32s]:
+        return x.cpu().numpy().copy().view
 
     def new_states(self, slots: int, shape: StateShape) -> TensorStates:
         return TensorStates.empty(slots, shape, self.device)

@@ -10,23 +10,30 @@ from lockstep.kernels.inputs import StepInputs
 from lockstep.kernels.reference_math import prepare_heads
 from lockstep.kernels.spans import PoolMode, SpanAttention
 
-
-def attend_spans(inputs: StepInputs, qkv: Tensor, spans: SpanAttention, out: Tensor) -> None:
-    for first, end in pairwise(inputs.seq_starts.tolist()):
-        turned = range(first, end) if spans.rotates_by_row else range(end - first)
-        q, k, v = prepare_heads(qkv[first:end].float(), spans.attention, list(turned))
-        out[first:end] = attend_span(q, k, v, spans).flatten(1)
+_QUERIES = 256  # So many are scored at a time, since a long span's scores would fill the memory.
 
 
-def attend_span(q: Tensor, k: Tensor, v: Tensor, spans: SpanAttention) -> Tensor:
-    """Attend one span's queries [rows, heads, dim] over its [rows, kv_heads, dim]."""
+def attend_spans(
+    inputs: StepInputs, qkv: Tensor, spans: SpanAttention, out: Tensor, positions: list[int]
+) -> None:
     attention = spans.attention
-    k, v = (t.repeat_interleave(attention.heads // attention.kv_heads, 1) for t in (k, v))
+    for first, end in pairwise(inputs.seq_starts.tolist()):
+        turned = list(range(first, end)) if spans.rotates_by_row else positions[first:end]
+        q, k, v = prepare_heads(qkv[first:end].float(), attention, turned)
+        k, v = (t.repeat_interleave(attention.heads // attention.kv_heads, 1) for t in (k, v))
+        for start in range(0, len(q), _QUERIES):
+            own = slice(start, start + _QUERIES)
+            out[first:end][own] = _attend(q[own], start, k, v, spans).flatten(1)
+
+
+def _attend(q: Tensor, start: int, k: Tensor, v: Tensor, spans: SpanAttention) -> Tensor:
+    """Attend a span's queries from `start` on. Each tensor is [rows, heads, dim]."""
+    attention = spans.attention
     scores = torch.einsum("qhd,khd->hqk", q, k) * attention.scale
     if attention.softcap is not None:
         scores = attention.softcap * torch.tanh(scores / attention.softcap)
-    rows = torch.arange(len(q), device=q.device)
-    ahead = rows - rows[:, None]
+    rows = torch.arange(len(k), device=q.device)
+    ahead = rows - rows[start : start + len(q), None]
     if spans.distance_bias is not None:
         far = spans.distance_bias.shape[1] // 2
         scores = scores + spans.distance_bias[:, ahead.clamp(-far, far) + far]

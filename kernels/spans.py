@@ -1,15 +1,17 @@
 """Kernels for models that see each sequence whole, such as encoders. They keep no cache.
 
 A span is one sequence of the step, and all of it is there: its `seq_lens` entry is its number of
-rows. The step's page table is not read, and may have no columns. Under `fixed_order` a row's bits
-depend on its own span alone.
+rows. The step's page table is not read, so one column of zeros will do, with a `page_size` that
+holds the longest span. Under `fixed_order` a row's bits depend on its own span alone.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, Protocol, runtime_checkable
 
 from torch import Tensor
 
+from lockstep.kernels.inputs import Float32s
 from lockstep.kernels.interface import Attention, Step, Weight
 
 # "mean_sqrt" divides the sum by the count's root. "weighted_mean" weighs position `p` by `p + 1`.
@@ -21,7 +23,7 @@ class SpanAttention:
     """One rank's share of a layer whose queries see both ways within their span."""
 
     # With a `window`, a query sees the keys that are fewer than `window` rows away, on either side.
-    # It has no `sinks`, `latent`, `split` or `queries_only`.
+    # It has no `sinks`, `latent`, `split`, `query_scales` or `queries_only`.
     attention: Attention
     # The rotary tables have a row for each row of the step, and not for each position in a span.
     # Their owner may refill them between steps.
@@ -48,4 +50,10 @@ class SpanKernels(Protocol):
         """`out[i]` pools `x` from row `logit_rows[i]` to the last row of that row's sequence.
 
         `out` does not overlap `x`.
+        """
+
+    def read_rows(self, x: Tensor) -> Callable[[], Float32s]:
+        """Begin to copy some rows of an f32 buffer to the host. The call waits for them.
+
+        It is not recorded.
         """

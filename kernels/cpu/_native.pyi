@@ -47,6 +47,14 @@ class Device:
     def measure_read_bytes_per_s(self, buffer_bytes: int, /) -> float: ...
     def measure_fma_flops_per_s(self) -> float: ...
 
+class PoolMode(Enum):
+    first = 0
+    last = 1
+    mean = 2
+    mean_sqrt = 3
+    weighted_mean = 4
+    max = 5
+
 class Step:
     def __init__(
         self, device: Device, tokens: int, seqs: int, logits: int, page_size: int, tables: int, /
@@ -62,6 +70,7 @@ class Step:
         more_tables: _Ints,
         state_sources: _Ints,
         state_targets: _Ints,
+        token_types: _Ints,
         /,
     ) -> None: ...
 
@@ -195,6 +204,30 @@ class Program:
     def linear(
         self, step: Step, logits: bool, x: _Floats, weight: Weight, out: _Floats, /
     ) -> None: ...
+    def attend_spans(
+        self,
+        step: Step,
+        qkv: _Floats,
+        out: _Floats,
+        bias: _Floats,
+        rotates_by_row: bool,
+        heads: int,
+        kv_heads: int,
+        head_dim: int,
+        window: int,
+        scale: float,
+        softcap: float,
+        cos: _Floats,
+        sin: _Floats,
+        interleaved: bool,
+        q_norm: Norm | None,
+        k_norm: Norm | None,
+        v_norm: Norm | None,
+        rotary_gap: int,
+        clip: float,
+    ) -> None: ...
+    def add_token_types(self, step: Step, table: Weight, out: _Floats, /) -> None: ...
+    def pool_rows(self, step: Step, x: _Floats, mode: PoolMode, out: _Floats, /) -> None: ...
     def attend(
         self,
         step: Step,

@@ -43,6 +43,7 @@ class CpuStep:
             NO_TABLES if inputs.more_tables is None else inputs.more_tables,
             NO_SLOTS if inputs.state_sources is None else inputs.state_sources,
             NO_SLOTS if inputs.state_targets is None else inputs.state_targets,
+            NO_SLOTS if inputs.token_types is None else inputs.token_types,
         )
         self._row_counts = {"tokens": len(inputs.token_ids), "logits": len(inputs.logit_rows)}
 

@@ -1,6 +1,7 @@
 """`Kernels` on the CPU: a thin layer that turns tensors into arrays for the native module."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,7 +26,7 @@ from lockstep.kernels.cpu.cache_views import native_page_views, native_state_vie
 from lockstep.kernels.cpu.exchange import SharedMemoryExchange
 from lockstep.kernels.cpu.extensions import CpuExtensions
 from lockstep.kernels.cpu.isa import choose_isa
-from lockstep.kernels.inputs import Samples, SamplingInputs, StepLimits
+from lockstep.kernels.inputs import Float32s, Samples, SamplingInputs, StepLimits
 from lockstep.kernels.interface import (
     Activation,
     Attention,
@@ -38,6 +39,7 @@ from lockstep.kernels.interface import (
     Weight,
 )
 from lockstep.kernels.recurrence import Recurrence, States, StateShape
+from lockstep.kernels.spans import PoolMode, SpanAttention
 
 NO_WINDOW = 2**31 - 1
 NO_COLUMNS = np.empty((1, 0), np.float32)
@@ -45,6 +47,27 @@ NO_COLUMNS = np.empty((1, 0), np.float32)
 
 def _optional_row(values: Tensor | None) -> NDArray[np.float32]:
     return NO_COLUMNS if values is None else values[None].contiguous().numpy()
+
+
+def _head_options(attention: Attention) -> dict[str, Any]:
+    """The arguments that attention takes with pages and without."""
+    rotary = attention.rotary
+    return {
+        "heads": attention.heads,
+        "kv_heads": attention.kv_heads,
+        "head_dim": attention.head_dim,
+        "window": NO_WINDOW if attention.window is None else min(attention.window, NO_WINDOW),
+        "scale": attention.scale,
+        "softcap": attention.softcap or 0.0,
+        "cos": NO_COLUMNS if rotary is None else rotary.cos.contiguous().numpy(),
+        "sin": NO_COLUMNS if rotary is None else rotary.sin.contiguous().numpy(),
+        "interleaved": rotary is not None and rotary.interleaved,
+        "q_norm": native_norm(attention.q_norm),
+        "k_norm": native_norm(attention.k_norm),
+        "v_norm": native_norm(attention.v_norm),
+        "rotary_gap": rotary.gap if rotary else 0,
+        "clip": attention.clip or 0.0,
+    }
 
 
 class CpuKernels(CpuExtensions):
@@ -140,34 +163,38 @@ class CpuKernels(CpuExtensions):
     def attend(
         self, step: Step, qkv: Tensor, attention: Attention, cache: KVCache, out: Tensor
     ) -> None:
-        rotary, split = attention.rotary, attention.split
+        split = attention.split
         with self._recorder.program() as program:
             program.attend(
                 native_step(step),
                 qkv.numpy(),
                 own(cache, _native.KVCache),
                 out.numpy(),
-                heads=attention.heads,
-                kv_heads=attention.kv_heads,
-                head_dim=attention.head_dim,
-                window=NO_WINDOW if attention.window is None else min(attention.window, NO_WINDOW),
-                scale=attention.scale,
-                softcap=attention.softcap or 0.0,
-                cos=NO_COLUMNS if rotary is None else rotary.cos.contiguous().numpy(),
-                sin=NO_COLUMNS if rotary is None else rotary.sin.contiguous().numpy(),
-                interleaved=rotary is not None and rotary.interleaved,
-                q_norm=native_norm(attention.q_norm),
-                k_norm=native_norm(attention.k_norm),
+                **_head_options(attention),
                 table=attention.table,
-                v_norm=native_norm(attention.v_norm),
-                rotary_gap=rotary.gap if rotary else 0,
-                clip=attention.clip or 0.0,
                 query_scales=_optional_row(attention.query_scales),
                 sinks=_optional_row(attention.sinks),
                 queries_only=attention.queries_only,
                 exchange=own(split.exchange, SharedMemoryExchange).native if split else None,
                 all_kv_heads=split.kv_heads if split else 0,
             )
+
+    def attend_spans(self, step: Step, qkv: Tensor, spans: SpanAttention, out: Tensor) -> None:
+        bias = NO_COLUMNS if spans.distance_bias is None else spans.distance_bias.numpy()
+        arrays, options = (qkv.numpy(), out.numpy(), bias), _head_options(spans.attention)
+        with self._recorder.program() as program:
+            program.attend_spans(native_step(step), *arrays, spans.rotates_by_row, **options)
+
+    def add_token_types(self, step: Step, table: Weight, out: Tensor) -> None:
+        with self._recorder.program() as program:
+            program.add_token_types(native_step(step), own(table, _native.Weight), out.numpy())
+
+    def pool_rows(self, step: Step, x: Tensor, mode: PoolMode, out: Tensor) -> None:
+        with self._recorder.program() as program:
+            program.pool_rows(native_step(step), x.numpy(), _native.PoolMode[mode], out.numpy())
+
+    def read_rows(self, x: Tensor) -> Callable[[], Float32s]:
+        return x.numpy().copy().view
 
     def can_split_attention(self, exchange: Exchange) -> bool:
         return isinstance(exchange, SharedMemoryExchange)

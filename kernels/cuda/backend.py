@@ -1,7 +1,7 @@
 """`Kernels` on an NVIDIA GPU. Every call queues work and returns; only reading samples waits."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from weakref import WeakSet, ref
 
 import torch
@@ -19,7 +19,7 @@ from lockstep.kernels.cuda.layout.tiles import MAX_DECODE_TOKENS
 from lockstep.kernels.cuda.layout.weights import CudaWeight, Matrices
 from lockstep.kernels.cuda.linear import SMALLER_WEIGHTS, LinearKernels
 from lockstep.kernels.cuda.operations import Operations
-from lockstep.kernels.inputs import PendingSamples, SamplingInputs, StepLimits
+from lockstep.kernels.inputs import Float32s, PendingSamples, SamplingInputs, StepLimits
 from lockstep.kernels.interface import (
     Attention,
     Exchange,
@@ -34,6 +34,7 @@ from lockstep.kernels.recurrence import Recurrence, States, StateShape
 from lockstep.kernels.reference_math import narrow_heads
 from lockstep.kernels.reference_recurrence import TensorStates
 from lockstep.kernels.reference_sampling import sample_rows
+from lockstep.kernels.spans import PoolMode, SpanAttention
 
 SMALLER_STEP = "Lower --max-num-batched-tokens or --max-num-seqs."
 
@@ -45,6 +46,17 @@ def _own(step: Step) -> CudaStep:
 
 def _norm_shape(norm: Norm | None) -> tuple[str, bool] | None:
     return None if norm is None else (norm.kind, norm.bias is None)
+
+
+def _preparation(attention: Attention) -> Hashable:
+    """What tells apart the kernels that norm and rotate a layer's heads."""
+    rotary = attention.rotary
+    norms = tuple(map(_norm_shape, (attention.q_norm, attention.k_norm, attention.v_norm)))
+    if not {*norms} <= {None, ("rms", True)}:
+        raise UnsupportedOnCudaError("a norm of each head must be an RMS norm with no bias")
+    turns = rotary and (rotary.cos.shape[1], rotary.interleaved, rotary.gap)
+    others = (attention.clip is None, attention.query_scales is None, attention.queries_only)
+    return norms, turns, others
 
 
 def _alive(tensors: Sequence[ref[Tensor]]) -> list[Tensor]:
@@ -187,17 +199,12 @@ class CudaKernels(LinearKernels):
         self, step: Step, qkv: Tensor, attention: Attention, cache: KVCache, out: Tensor
     ) -> None:
         assert isinstance(cache, CudaCache)
-        batch, rotary = _own(step).batch, attention.rotary
+        batch = _own(step).batch
         if not (n := batch.tokens):
             return
         layout = (cache.keys.shape[1:], cache.slot_width, cache.keys.dtype, attention.latent)
         heads = (attention.heads, *layout)
-        norms = tuple(map(_norm_shape, (attention.q_norm, attention.k_norm, attention.v_norm)))
-        if not {*norms} <= {None, ("rms", True)}:
-            raise UnsupportedOnCudaError("a norm of each head must be an RMS norm with no bias")
-        turns = rotary and (rotary.cos.shape[1], rotary.interleaved, rotary.gap)
-        others = (attention.clip is None, attention.query_scales is None, attention.queries_only)
-        q = self._ops.write_kv((heads, norms, turns, others), step, qkv[:n], attention, cache)
+        q = self._ops.write_kv((heads, _preparation(attention)), step, qkv[:n], attention, cache)
         run = self._ops.prefill if batch.long_prompts else self._ops.attend
         shape = (
             heads,
@@ -206,6 +213,26 @@ class CudaKernels(LinearKernels):
             attention.sinks is None,
         )
         run(shape, step, q, attention, cache, out[:n])
+
+    def attend_spans(self, step: Step, qkv: Tensor, spans: SpanAttention, out: Tensor) -> None:
+        if n := _own(step).batch.tokens:
+            attention = spans.attention
+            heads = (attention.heads, attention.kv_heads, attention.head_dim)
+            absent = (x is None for x in (attention.window, attention.softcap, spans.distance_bias))
+            shape = (heads, _preparation(attention), *absent)
+            self._ops.attend_spans(shape, step, qkv[:n], spans, out[:n])
+
+    def add_token_types(self, step: Step, table: Weight, out: Tensor) -> None:
+        assert isinstance(table, CudaWeight)
+        out = out[: _own(step).batch.tokens]
+        self._lookup(self._weights.table(table), _own(step).token_types, out, add=True)
+
+    def pool_rows(self, step: Step, x: Tensor, mode: PoolMode, out: Tensor) -> None:
+        if n := _own(step).batch.logit_rows:
+            self._ops.pool_rows((x.shape[1], mode, out.dtype), step, x, mode, out[:n])
+
+    def read_rows(self, x: Tensor) -> Callable[[], Float32s]:
+        return self.gpu.download(x)
 
     def new_states(self, slots: int, shape: StateShape) -> TensorStates:
         remedy = "Lower --gpu-memory-utilization or --max-num-seqs."

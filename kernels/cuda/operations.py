@@ -20,6 +20,7 @@ from lockstep.kernels.cuda.triton import (
     rotary,
     rowwise,
     sampling,
+    spans,
     unpacking,
 )
 
@@ -132,6 +133,10 @@ class Operations:
         self.activate = simple("activation", trials.activate, rowwise.activate, fallbacks.activate)
         self.write_kv = simple("cache write", trials.write_kv, rotary.write_kv, fallbacks.write_kv)
         self.recur = simple("recurrence", trials.recur, recurrence.recur, fallbacks.recur)
+        self.attend_spans = simple(
+            "span attention", trials.attend_spans, spans.attend_spans, fallbacks.attend_spans
+        )
+        self.pool_rows = simple("pooling", trials.pool_rows, spans.pool_rows, fallbacks.pool_rows)
         self.sample = simple("sampling", trials.sample, sampling.sample, fallbacks.sample)
         self.lookup = simple("lookup", matrix_trials.lookup, rowwise.lookup, fallbacks.lookup)
         self.route = simple("routing", matrix_trials.route, grouped.route, fallbacks.route)
@@ -176,7 +181,8 @@ class Operations:
         # The other operations that a graph holds. Triton is the first choice of each.
         self._others = (
             self.lookup, self.route, self.sort, self._plain, self.multiply, self.mix, self.norm,
-            self.activate, self.write_kv, self.recur, self.by_head,
+            self.activate, self.write_kv, self.recur, self.by_head, self.attend_spans,
+            self.pool_rows,
         )  # fmt: skip
 
     @property

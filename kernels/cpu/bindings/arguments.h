@@ -129,5 +129,6 @@ struct Recording {
 };
 
 void bind_extensions(nb::module_& m, nb::class_<Recording>& program);
+void bind_spans(nb::module_& m, nb::class_<Recording>& program);
 
 }  // namespace lockstep

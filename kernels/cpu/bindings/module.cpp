@@ -112,11 +112,12 @@ void bind_data(nb::module_& m) {
                       Dense<std::int32_t> seq_lens, Dense<std::int32_t, 2> table,
                       Dense<std::int32_t> logit_rows, Dense<std::int32_t> adapter_slots,
                       Dense<std::int32_t, 3> more_tables, Dense<std::int32_t> state_sources,
-                      Dense<std::int32_t> state_targets) {
+                      Dense<std::int32_t> state_targets, Dense<std::int32_t> token_types) {
         const Unlocked unlocked;
         self.load({span_of(token_ids), span_of(seq_starts), span_of(seq_lens), span_of(table),
                    span_of(logit_rows), Index(table.shape(1)), span_of(adapter_slots),
-                   span_of(more_tables), span_of(state_sources), span_of(state_targets)});
+                   span_of(more_tables), span_of(state_sources), span_of(state_targets),
+                   span_of(token_types)});
       });
   nb::class_<Weight>(m, "Weight")
       .def(
@@ -276,4 +277,5 @@ NB_MODULE(_native, m) {
   nb::class_<lockstep::Recording> program(m, "Program");
   lockstep::bind_program(program);
   lockstep::bind_extensions(m, program);
+  lockstep::bind_spans(m, program);
 }

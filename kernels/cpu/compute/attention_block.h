@@ -110,18 +110,19 @@ struct Joining {
   Vec decay;
 };
 
-// Turns one vector's scores into weights, and joins their totals to the running ones.
-INLINE Joining weigh_lanes(float* scores, Index stride, float* totals) {
+// Turns one vector's scores into weights, and joins their totals to the running ones. `slots` is a
+// multiple of 4.
+INLINE Joining weigh_lanes(float* scores, Index slots, Index stride, float lowest, float* totals) {
   Vec tops[4];
-  UNROLL for (Vec& top : tops) top = splat(-kInfinity);
-  for (Index slot = 0; slot < kSpan; slot += 4) {
+  UNROLL for (Vec& top : tops) top = splat(lowest);
+  for (Index slot = 0; slot < slots; slot += 4) {
     UNROLL for (int i = 0; i < 4; ++i) {
       tops[i] = larger(tops[i], load(scores + (slot + i) * stride));
     }
   }
   const Vec top = larger(larger(tops[0], tops[1]), larger(tops[2], tops[3]));
   Vec sums[kSumLanes] = {};
-  for (Index slot = 0; slot < kSpan; slot += 4) {
+  for (Index slot = 0; slot < slots; slot += 4) {
     Vec weights[4];
     UNROLL for (int i = 0; i < 4; ++i) weights[i] = load(scores + (slot + i) * stride) - top;
     exp_each(weights);
@@ -141,6 +142,24 @@ INLINE Joining weigh_lanes(float* scores, Index stride, float* totals) {
   return {higher, decay};
 }
 
+// Weighs the values of so many slots, and joins their sums to the running results.
+template <int V>
+INLINE void mix_block(const Attention& job, const float* values, Index slots, const float* weights,
+                      const Joining* joinings, float* results, SpanFetcher& fetcher) {
+  constexpr Index kWidth = V * kLanes;
+  for (Index d = 0, padded = padded_dim(job); d < padded; d += kBlockRows) {
+    alignas(kCacheLine) float tile[kBlockRows * kWidth];
+    fetcher.fetch_some();
+    multiply_block<V>(values, d, slots, weights, tile);
+    UNROLL for (int i = 0; i < kBlockRows * V; ++i) {
+      float* result = results + d * kWidth + i * kLanes;
+      const Vec old = load(result), mixed = load(tile + i * kLanes);
+      const auto& [higher, decay] = joinings[i % V];
+      write(result, fma(higher ? old : mixed, decay, higher ? mixed : old));
+    }
+  }
+}
+
 template <int V>
 NOINLINE void attend_block(const Attention& job, const WideSpan& span, float* block,
                            SpanFetcher& fetcher) {
@@ -155,19 +174,10 @@ NOINLINE void attend_block(const Attention& job, const WideSpan& span, float* bl
   if (job.softcap != 0) softcap(scores, kSpan * kWidth, job.softcap);
   Joining joinings[V];
   _Pragma("GCC unroll 1") for (int v = 0; v < V; ++v) {
-    joinings[v] = weigh_lanes(scores + v * kLanes, kWidth, results + padded * kWidth + v * kLanes);
+    float* totals = results + padded * kWidth + v * kLanes;
+    joinings[v] = weigh_lanes(scores + v * kLanes, kSpan, kWidth, -kInfinity, totals);
   }
-  for (Index d = 0; d < padded; d += kBlockRows) {
-    alignas(kCacheLine) float tile[kBlockRows * kWidth];
-    fetcher.fetch_some();
-    multiply_block<V>(span.values, d, kSpan, scores, tile);
-    UNROLL for (int i = 0; i < kBlockRows * V; ++i) {
-      float* result = results + d * kWidth + i * kLanes;
-      const Vec old = load(result), mixed = load(tile + i * kLanes);
-      const auto& [higher, decay] = joinings[i % V];
-      write(result, fma(higher ? old : mixed, decay, higher ? mixed : old));
-    }
-  }
+  mix_block<V>(job, span.values, kSpan, scores, joinings, results, fetcher);
 }
 
 void attend_blocks(const Attention& job, const WideSpan& span, float* blocks, Index queries,

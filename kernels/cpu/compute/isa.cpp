@@ -51,6 +51,7 @@ namespace {
 #include "compute/attention_tile.h"
 #include "compute/attention_block.h"
 #include "compute/attention.h"
+#include "compute/spans.h"
 #include "compute/recurrence.h"
 #include "compute/probes.h"
 // clang-format on
@@ -89,6 +90,9 @@ extern const Isa LOCKSTEP_ISA = {
     .attend = attend,
     .attend_span = attend_span,
     .merge_spans = merge_spans,
+    .prepare_row = prepare_row,
+    .bundle_scratch_bytes = bundle_scratch_bytes,
+    .attend_bundle = attend_bundle,
     .state_columns = kStateColumns,
     .prepare_record = prepare_record,
     .scan_strip = scan_strip,

@@ -131,6 +131,14 @@ struct Attention {
   bool queries_only;
 };
 
+// Some neighbouring queries of a whole sequence, for one head. The job's cache is only a shape.
+struct Bundle {
+  Index first_row, rows;  // of the sequence
+  Index first_query, queries, head;
+  const float* bias;  // null, or the head's row of `SpanAttention.distance_bias`
+  Index far;
+};
+
 // As `StateShape` in kernels/recurrence.py.
 struct StateShape {
   Index groups, heads, key_dim, value_dim, taps;
@@ -202,6 +210,10 @@ struct Isa {
                       char* scratch);
   void (*merge_spans)(const Attention&, const Token&, Index kv_head, const float* partials,
                       Index spans, char* scratch);
+
+  void (*prepare_row)(const Attention&, Index row, Index position);
+  Index (*bundle_scratch_bytes)(const Attention&, Index queries);
+  void (*attend_bundle)(const Attention&, const Bundle&, char* scratch);
 
   Index state_columns;
   // `history` has the convolution's input for each tap. The last is the token's own row of `x`.

@@ -176,6 +176,47 @@ void Program::attend(const Step& step, Matrix qkv, const AttentionArgs& args, KV
   });
 }
 
+void Program::attend_spans(const Step& step, Matrix qkv, const AttentionArgs& args,
+                           bool rotates_by_row, Matrix bias, Matrix out) {
+  require_within("kv_heads", args.kv_heads, 1, 1 << 12);
+  require_within("head_dim", args.head_dim, 1, 1 << 12);
+  Pages shape = {};
+  shape.page_size = shape.key_tile = 1;
+  shape.kv_heads = args.kv_heads, shape.head_dim = shape.value_dim = args.head_dim;
+  Attention job = checked_attention(args, qkv, shape, out);
+  job.queries_only = true;  // no key or value goes to a page
+  require(bias.cols == 0 || (bias.rows == args.heads && bias.cols % 2 == 1),
+          "bias must have a row for each head, and an odd number of columns");
+  add(step, [=, &step](Device& device) {
+    const Index rows = Rows{&step, false}.count({job.qkv, job.out});
+    if (job.cos.cols > 0) {
+      const Index turned = rotates_by_row ? rows : step.batch().positions_needed;
+      require_within("the rows to rotate", turned, 0, job.cos.rows);
+    }
+    lockstep::attend_spans(device, job, step.batch(), rotates_by_row, bias);
+  });
+}
+
+void Program::add_token_types(const Step& step, const Weight& table, Matrix out) {
+  require(table.panels().outputs > 0, "a table of token types needs a row");
+  add(step, [=, &step, panels = own_table(table, out)](Device& device) {
+    const std::vector<std::int32_t>& types = step.batch().token_types;
+    for (const Index type : types) require_within("a token type", type, 0, panels.outputs - 1);
+    for_each_row(device, Rows{&step, false}.count({out}), 4 * out.cols, [&](Index r) {
+      device.isa.add_weight_row(panels, types.empty() ? 0 : types[r], 1, row_of(out, r));
+    });
+  });
+}
+
+void Program::pool_rows(const Step& step, Matrix x, PoolMode mode, Matrix out) {
+  require_size("the width of out", out.cols, x.cols);
+  add(step, [=, &step](Device& device) {
+    Rows{&step, false}.count({x});
+    Rows{&step, true}.count({out});
+    lockstep::pool_rows(device, step.batch(), x, mode, out);
+  });
+}
+
 void Program::recur(const Step& step, Matrix x, const RecurrenceArgs& args, const NormArgs& norm,
                     const States& states, Matrix out) {
   require(&states.isa == &device_->isa, "these states were laid out for ", states.isa.name);

@@ -9,6 +9,7 @@
 #include "runtime/experts.h"
 #include "runtime/linear.h"
 #include "runtime/recurrence.h"
+#include "runtime/spans.h"
 #include "runtime/split_attention.h"
 
 namespace lockstep {
@@ -55,6 +56,10 @@ class Program {
   void norm(Rows rows, Matrix x, const NormArgs& norm, Matrix out, std::optional<Matrix> residual);
   void linear(Rows rows, Matrix x, const Weight& weight, Matrix out);
   void attend(const Step& step, Matrix qkv, const AttentionArgs& args, KVCache& cache, Matrix out);
+  void attend_spans(const Step& step, Matrix qkv, const AttentionArgs& args, bool rotates_by_row,
+                    Matrix bias, Matrix out);
+  void add_token_types(const Step& step, const Weight& table, Matrix out);
+  void pool_rows(const Step& step, Matrix x, PoolMode mode, Matrix out);
   void recur(const Step& step, Matrix x, const RecurrenceArgs& args, const NormArgs& norm,
              const States& states, Matrix out);
   void select_logit_rows(const Step& step, Matrix x, Matrix out);

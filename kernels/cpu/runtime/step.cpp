@@ -129,6 +129,10 @@ void Step::load(const StepInputs& inputs) {
 
   Batch next;
   next.token_ids.assign(inputs.token_ids.begin(), inputs.token_ids.end());
+  next.token_types.assign(inputs.token_types.begin(), inputs.token_types.end());
+  if (!next.token_types.empty()) {
+    require_size("the length of token_types", next.token_types.size(), tokens);
+  }
   next.logit_rows.assign(inputs.logit_rows.begin(), inputs.logit_rows.end());
   for (const Index row : next.logit_rows) require_within("a logit row", row, 0, tokens - 1);
   const std::vector<Sequence> sequences = read_sequences(inputs, limits.page_size, next);

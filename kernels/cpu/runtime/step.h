@@ -18,6 +18,7 @@ struct StepInputs {
   Int32s adapter_slots = {};  // empty: none
   Int32s more_tables = {};
   Int32s state_sources = {}, state_targets = {};  // empty: all -1
+  Int32s token_types = {};                        // empty: all 0
 };
 
 struct PageTable {
@@ -32,6 +33,7 @@ struct Run {
 
 struct Batch {
   std::vector<std::int32_t> token_ids, positions, logit_rows;
+  std::vector<std::int32_t> token_types;  // empty if all are 0
   std::vector<PageTable> tables;
   std::vector<std::int32_t> token_slots, logit_slots;  // each row's adapter; empty if none has one
   Index pages_needed = 0, positions_needed = 0;        // one more than the highest

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lockstep.kernels import reference_math as reference
-from lockstep.kernels import reference_recurrence
+from lockstep.kernels import reference_recurrence, reference_spans
 from lockstep.kernels.cuda.device.gpu import Gpu
 from lockstep.kernels.cuda.layout.levels import unpack_levels
 from lockstep.kernels.cuda.layout.products import Matmul, Tiling
@@ -19,6 +19,7 @@ from lockstep.kernels.minifloats import scale_values, values_of
 from lockstep.kernels.recurrence import Recurrence
 from lockstep.kernels.reference_recurrence import TensorStates
 from lockstep.kernels.reference_sampling import sample_rows
+from lockstep.kernels.spans import PoolMode, SpanAttention
 
 
 def norm(x: Tensor, norm: Norm | None, out: Tensor, residual: Tensor | None) -> None:
@@ -66,6 +67,16 @@ def attend(step: CudaStep, q: Tensor, attention: Attention, cache: CudaCache, ou
             own = slice(max(seen - (last - first) + 1 - (attention.window or seen), 0), seen)
             y = reference.causal_attention(q[first:last].float(), k[own], v[own], attention)
             out[first:last] = y.flatten(1)
+
+
+def attend_spans(step: CudaStep, qkv: Tensor, spans: SpanAttention, out: Tensor) -> None:
+    assert step.batch.inputs is not None
+    reference_spans.attend_spans(step.batch.inputs, qkv, spans, out, step.positions.tolist())
+
+
+def pool_rows(step: CudaStep, x: Tensor, mode: PoolMode, out: Tensor) -> None:
+    assert step.batch.inputs is not None
+    reference_spans.pool_rows(step.batch.inputs, x, mode, out)
 
 
 def recur(step: CudaStep, x: Tensor, layer: Recurrence, states: TensorStates, out: Tensor) -> None:

@@ -21,6 +21,7 @@ from lockstep.kernels.interface import Attention, Norm
 from lockstep.kernels.recurrence import Recurrence
 from lockstep.kernels.reference_math import narrow_heads
 from lockstep.kernels.reference_recurrence import TensorStates
+from lockstep.kernels.spans import PoolMode, SpanAttention
 
 Run = Callable[..., Any]
 
@@ -95,22 +96,28 @@ def write_kv(
     run: Run, step: CudaStep, qkv: Tensor, attention: Attention, cache: CudaCache
 ) -> list[Tensor]:
     step, cache = _paged(step, cache, attention, ((1, 70, False), (2, 33, False), (1, 1, False)))
+    q = run(
+        step, draw(6, qkv, step.batch.tokens, qkv.shape[1]), _random_heads(attention, 70), cache
+    )
+    return [q, cache.keys, cache.values]
+
+
+def _random_heads(attention: Attention, positions: int) -> Attention:
+    """The same kinds of norm, rotation and scale, with random values."""
     if rotary := attention.rotary:
-        angles = draw(3, rotary.cos, 70, rotary.cos.shape[1])
+        angles = draw(3, rotary.cos, positions, rotary.cos.shape[1])
         rotary = replace(rotary, cos=angles.cos(), sin=angles.sin())
     q_norm, k_norm = _random_norm(4, attention.q_norm), _random_norm(5, attention.k_norm)
     scales = attention.query_scales
-    attention = replace(
+    return replace(
         attention,
         rotary=rotary,
         q_norm=q_norm,
         k_norm=k_norm,
         v_norm=_random_norm(7, attention.v_norm),
         clip=attention.clip and 0.5,
-        query_scales=None if scales is None else draw(8, scales, 1, 70)[0],
+        query_scales=None if scales is None else draw(8, scales, 1, positions)[0],
     )
-    q = run(step, draw(6, qkv, step.batch.tokens, qkv.shape[1]), attention, cache)
-    return [q, cache.keys, cache.values]
 
 
 def attend(
@@ -135,6 +142,46 @@ def attend(
         results.append(draw(3, out, rows, out.shape[1]))
         run(own_step, draw(4, q, rows, *q.shape[1:]), attention, own_cache, results[-1])
     return results
+
+
+def _whole(like: CudaStep) -> CudaStep:
+    """A step of whole sequences. One spans several blocks, and others share a block."""
+    counts = [3, 150, 1, 20]
+    rows, starts = sum(counts), np.cumsum([0, *counts])
+    limits = StepLimits(rows, len(counts), len(counts), 1, max(counts))
+    step = CudaStep(like.gpu, limits, like.planner.fixed_order)
+    fields: tuple[Any, ...] = ([0] * rows, starts, counts, [[0]] * len(counts), [0, 5, 153, 173])
+    step.load(StepInputs(*(np.array(field, np.int32) for field in fields)))
+    return step
+
+
+def _strided(seed: int, like: Tensor, rows: int) -> Tensor:
+    """Random rows with the real call's stride, on which Triton specialises."""
+    return draw(seed, like, rows, max(like.stride(0), like.shape[1]))[:, : like.shape[1]]
+
+
+def attend_spans(
+    run: Run, step: CudaStep, qkv: Tensor, spans: SpanAttention, out: Tensor
+) -> list[Tensor]:
+    step, attention, bias = _whole(step), spans.attention, spans.distance_bias
+    rows = step.batch.tokens
+    attention = replace(
+        _random_heads(attention, rows),
+        scale=attention.head_dim**-0.5,
+        window=attention.window and 40,
+        softcap=attention.softcap and 4.0,
+    )
+    bias = None if bias is None else draw(9, bias, attention.heads, 21)
+    out = _strided(0, out, rows)
+    run(step, _strided(1, qkv, rows), replace(spans, attention=attention, distance_bias=bias), out)
+    return [out]
+
+
+def pool_rows(run: Run, step: CudaStep, x: Tensor, mode: PoolMode, out: Tensor) -> list[Tensor]:
+    step = _whole(step)
+    out = _strided(0, out, step.batch.logit_rows)
+    run(step, _strided(1, x, step.batch.tokens), mode, out)
+    return [out]
 
 
 def recur(

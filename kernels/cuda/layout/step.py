@@ -81,6 +81,7 @@ class CudaStep:
             "token_ids": tokens + 1,  # the last entry takes the samples that no row wants
             "fed_rows": limits.max_logit_rows,
             "positions": tokens,
+            "token_types": tokens,
             "slots": tokens * limits.page_tables,
             "order": tokens,
             "logit_rows": limits.max_logit_rows,
@@ -106,7 +107,8 @@ class CudaStep:
         self._fed_ids, self._fed_rows = views["token_ids"], views["fed_rows"]
         self.token_ids, self.positions = self._fed_ids[:tokens], views["positions"]
         self.slots = views["slots"].view(tokens, limits.page_tables)
-        self.logit_rows = views["logit_rows"]
+        self.logit_rows, self.token_types = views["logit_rows"], views["token_types"]
+        self.row_numbers = torch.arange(tokens, dtype=torch.int32, device=gpu.device)
         self.seq_starts, self.seq_lens = views["seq_starts"], views["seq_lens"]
         # Each row's LoRA slot, or -1, by `Rows.kind`.
         self.adapters = {"tokens": views["token_adapters"], "logits": views["logit_adapters"]}
@@ -234,6 +236,11 @@ class CudaStep:
             logit_adapters=(logit_adapters, logit_rows, -1),
             token_ids=(inputs.token_ids, rows, 0),
             positions=(positions, rows, 0),
+            token_types=(
+                positions[:0] if inputs.token_types is None else inputs.token_types,
+                rows,
+                0,
+            ),
             slots=(slots.reshape(-1), rows * len(tables), -1),
             logit_rows=(inputs.logit_rows, logit_rows, 0),
             seq_starts=(inputs.seq_starts, seqs + 1, tokens),

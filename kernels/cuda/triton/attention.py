@@ -23,11 +23,11 @@ from lockstep.kernels.cuda.layout.tiles import SPAN, TILE_FIELDS, WIDE_TILE_TOKE
 from lockstep.kernels.cuda.triton.rowwise import tanh
 from lockstep.kernels.interface import Attention
 
-_NO_PEAK = tl.constexpr(-1e30)  # finite, so that merging two empty triples gives no NaN
-_LOG2_E = tl.constexpr(1.4426950408889634)
+NO_PEAK = tl.constexpr(-1e30)  # finite, so that merging two empty triples gives no NaN
+LOG2_E = tl.constexpr(1.4426950408889634)
 _FIELDS = tl.constexpr(TILE_FIELDS)
 _SPLIT = tl.constexpr(2)  # where `CudaStep.counts` has the number of rows that were split
-_NO_WINDOW = 2**30
+NO_WINDOW = 2**30
 _MOST_PROGRAMS = 2**15  # CUDA allows fewer than twice this along a grid's second axis
 
 # (query rows, keys, warps, stages) for 16-bit heads of up to 128, by compute capability. Each fits
@@ -48,7 +48,7 @@ def _attend_range(
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
 ):  # fmt: skip
     d = tl.arange(0, BLOCK_D)[None, :]
-    peak = tl.full((BLOCK_M,), _NO_PEAK, tl.float32)
+    peak = tl.full((BLOCK_M,), NO_PEAK, tl.float32)
     mass = tl.zeros((BLOCK_M,), tl.float32)
     total = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
     for block in range(start, end, BLOCK_N):
@@ -69,9 +69,9 @@ def _attend_range(
             v = tl.load(values + (slots + d), readable, 0.0).to(query.dtype)
             scores = tl.dot(query, tl.trans(k), input_precision="ieee")
         if softcap is not None:
-            scores = tanh(scores * (scale / softcap)) * (softcap * _LOG2_E)
+            scores = tanh(scores * (scale / softcap)) * (softcap * LOG2_E)
         else:
-            scores *= scale * _LOG2_E
+            scores *= scale * LOG2_E
         # Every row sees the whole of most blocks, where a mask would change nothing.
         if (block < plain_start) | (block + BLOCK_N > plain_end):
             age = position[:, None] - n[None, :]
@@ -141,7 +141,7 @@ def _attend_block(
             scale, softcap, window, SLOT, LEAD, DIM, PAGE, BLOCK_M, BLOCK_N, BLOCK_D,
         )  # fmt: skip
     else:
-        peak = tl.full((BLOCK_M,), _NO_PEAK, tl.float32)
+        peak = tl.full((BLOCK_M,), NO_PEAK, tl.float32)
         mass = tl.zeros((BLOCK_M,), tl.float32)
         total = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
         for span in range(start // SPAN * SPAN, end, SPAN):
@@ -159,7 +159,7 @@ def _attend_block(
     piece = tl.load(tile + 5)
     if piece < 0:
         if sinks is not None:
-            mass += tl.exp2(tl.load(sinks + head) * _LOG2_E - peak)
+            mass += tl.exp2(tl.load(sinks + head) * LOG2_E - peak)
         target = out + (row * out_stride + head * DIM)[:, None] + d
         tl.store(target, total / mass[:, None], inside)
     else:
@@ -203,7 +203,7 @@ def _merge_parts(
         place = tl.load(split_places + item)
         last = tl.load(part_starts + place + 1)
         # Each of BLOCK_P lanes merges every BLOCK_P-th part. One lane is the fixed order.
-        peak = tl.full((BLOCK_P,), _NO_PEAK, tl.float32)
+        peak = tl.full((BLOCK_P,), NO_PEAK, tl.float32)
         mass = tl.zeros((BLOCK_P,), tl.float32)
         total = tl.zeros((BLOCK_P, BLOCK_D), tl.float32)
         for block in range(tl.load(part_starts + place), last, BLOCK_P):
@@ -212,20 +212,20 @@ def _merge_parts(
             part = p.to(tl.int64) * HEADS + head
             peak, mass, total = _merge(
                 peak, mass, total,
-                tl.load(part_scales + 2 * part, live, _NO_PEAK),
+                tl.load(part_scales + 2 * part, live, NO_PEAK),
                 tl.load(part_scales + 2 * part + 1, live, 0.0),
                 tl.load(part_totals + part[:, None] * DIM + d, live[:, None] & (d < DIM), 0.0),
             )  # fmt: skip
         fade = tl.exp2(peak - tl.max(peak))
         whole_mass = tl.sum(mass * fade)
         if sinks is not None:
-            whole_mass += tl.exp2(tl.load(sinks + head) * _LOG2_E - tl.max(peak))
+            whole_mass += tl.exp2(tl.load(sinks + head) * LOG2_E - tl.max(peak))
         result = tl.sum(total * fade[:, None], 0)[None, :] / whole_mass
         row = tl.load(order + place).to(tl.int64)
         tl.store(out + row * out_stride + head * DIM + d, result, d < DIM)
 
 
-def _tile_shape(
+def tile_shape(
     capability: tuple[int, int],
     block_d: int,
     value_bytes: int,
@@ -282,7 +282,7 @@ def attend(step: CudaStep, q: Tensor, attention: Attention, cache: CudaCache, ou
     ):
         if count == 0:
             continue
-        shape = _tile_shape(step.gpu.capability, block_d, value_bytes, wide, fixed, lead > 0)
+        shape = tile_shape(step.gpu.capability, block_d, value_bytes, wide, fixed, lead > 0)
         tokens = min(len(q), WIDE_TILE_TOKENS) if wide else 1
         tile_blocks = triton.cdiv(tokens * heads // kv_heads, shape["BLOCK_M"])
         _attend[kv_heads, _programs(step, kv_heads, wide, tile_blocks)](
@@ -290,7 +290,7 @@ def attend(step: CudaStep, q: Tensor, attention: Attention, cache: CudaCache, ou
             int(wide), tile_blocks, step.order, step.part_starts, step.positions, table,
             table.stride(0), out.stride(0), float(attention.scale),
             None if attention.softcap is None else float(attention.softcap),
-            min(attention.window or _NO_WINDOW, _NO_WINDOW), attention.sinks,
+            min(attention.window or NO_WINDOW, NO_WINDOW), attention.sinks,
             GROUP=heads // kv_heads, KV_HEADS=kv_heads, DIM=dim, SLOT=cache.slot_width,
             PAGE=step.limits.page_size, SPAN=SPAN if fixed else None, BLOCK_D=block_d,
             LEAD=lead, BLOCK_L=block_l, enable_fp_fusion=not fixed, **shape,

@@ -76,6 +76,31 @@ def _write_kv(
 
 def write_kv(step: CudaStep, qkv: Tensor, attention: Attention, cache: CudaCache) -> Tensor:
     """Fill this step's slots of the cache, and return Q as [tokens, heads, head_dim]."""
+    tables = step.limits.page_tables
+    return _launch(qkv, attention, cache, step.positions, step.slots, attention.table, tables)
+
+
+def prepare_rows(
+    step: CudaStep, qkv: Tensor, attention: Attention, rotates_by_row: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Q, K and V of a layer that keeps no pages, each as [tokens, heads, head_dim]."""
+    keys, values = (
+        qkv.new_empty(len(qkv), 1, attention.kv_heads, attention.head_dim) for _ in range(2)
+    )
+    positions = step.row_numbers if rotates_by_row else step.positions
+    q = _launch(qkv, attention, CudaCache(keys, values), positions, step.row_numbers, 0, 1)
+    return q, keys[:, 0], values[:, 0]
+
+
+def _launch(
+    qkv: Tensor,
+    attention: Attention,
+    cache: CudaCache,
+    positions: Tensor,
+    slots: Tensor,
+    table: int,
+    tables: int,
+) -> Tensor:
     heads, dim, rotary = attention.heads, attention.head_dim, attention.rotary
     kv_heads = 0 if attention.queries_only else attention.kv_heads
     norms = (attention.q_norm, attention.k_norm, attention.v_norm)
@@ -84,12 +109,12 @@ def write_kv(step: CudaStep, qkv: Tensor, attention: Attention, cache: CudaCache
     values, block_d = None if attention.latent else cache.values, triton.next_power_of_2(dim)
     block_h = min(_HEADS_PER_PROGRAM, max(_VALUES_PER_PROGRAM // block_d, 1))
     _write_kv[len(qkv), triton.cdiv(qkv.shape[1] // dim, block_h)](
-        qkv, q, cache.keys, values, step.positions, step.slots,
+        qkv, q, cache.keys, values, positions, slots,
         rotary.cos.contiguous() if rotary else None, rotary.sin.contiguous() if rotary else None,
         attention.query_scales, *(norm.weight if norm else None for norm in norms),
         qkv.stride(0), *(norm.eps if norm else 0.0 for norm in norms),
         None if attention.clip is None else float(attention.clip),
-        attention.table, step.limits.page_tables,
+        table, tables,
         HEADS=heads, KV_HEADS=kv_heads, DIM=dim, SLOT=cache.slot_width, PAIRS=pairs,
         DISTANCE=pairs + (rotary.gap if rotary else 0),
         INTERLEAVED=rotary is not None and rotary.interleaved,

@@ -193,7 +193,9 @@ class Session:
             rows = starts[seq] + call.numbers.permutation(count)[: call.randint(0, 3)]
             targets[rows] = 3 * seq + np.arange(len(rows))
         states = np.array(sources, np.int32), targets[: call.choice([0, tokens, tokens])]
-        call("Step.load", self.step, ids, starts, lens, table, wanted, slots, more, *states)
+        types = call.ints(0, 1, call.choice([0, tokens]))
+        lens = counts.astype(np.int32) if call.chance(0.3) else lens  # whole, as spans must be
+        call("Step.load", self.step, ids, starts, lens, table, wanted, slots, more, *states, types)
         self.counts = {False: tokens, True: len(wanted)}
 
     def run(self):
@@ -337,6 +339,23 @@ class Session:
         )
         self.record("attend", qkv, cache, out, *layer, *rotary, *norms, table, *variants)
 
+    def attend_spans(self):
+        call, tokens, [dim] = self.call, self.counts[False], self.widths(1)
+        kv_heads, pairs = call.randint(1, 2), call.randint(0, dim // 2)
+        heads = kv_heads * call.choice([1, 3])
+        qkv, out = (call.buffer(tokens, count * dim) for count in (heads + 2 * kv_heads, heads))
+        bias, by_row = call.buffer(heads, call.choice([0, 1, 9])), call.chance()
+        layer = (heads, kv_heads, dim, call.choice([1, 5, 2**31 - 1]), 0.3, call.choice([0.0, 5.0]))
+        rotary = call.buffer(64, pairs), call.buffer(64, pairs), call.chance()
+        others = (*(self.new_norm(dim) for _ in range(3)), call.randint(0, dim - 2 * pairs), 0.5)
+        self.record("attend_spans", qkv, out, bias, by_row, *layer, *rotary, *others)
+
+    def pool_rows(self):
+        call, [width] = self.call, self.widths(1)
+        x, out = (call.buffer(self.counts[logits], width) for logits in (False, True))
+        self.record("add_token_types", self.float_weight(2, width), x)
+        self.record("pool_rows", x, call.choice(list(_native.PoolMode)), out)
+
     def recur(self):
         call, tokens, (key_dim, value_dim) = self.call, self.counts[False], self.widths(2)
         groups, taps, delta = call.randint(1, 2), call.choice([1, 2, 4, 16]), call.chance()
@@ -473,6 +492,7 @@ class Session:
         kernels = [self.embed_tokens, self.add_positions, self.norm, self.select_logit_rows]
         kernels += [self.softcap, self.activate, self.adapt, self.collectives, self.recur]
         kernels += [self.linear, self.attend, self.mixture] * 2 + [self.linear_by_head]
+        kernels += [self.attend_spans, self.pool_rows]
         others = [self.load, self.run, self.change_adapter, self.sample]
         actions = [self.call.choice(kernels), self.run]
         actions += self.call.random.choices(kernels + others * 3, k=self.call.randint(0, 6))

@@ -153,6 +153,13 @@ struct Call {
   }
 };
 
+// In the order of `_head_options` in kernels/cpu/backend.py.
+AttentionArgs head_options(Arguments& a) {
+  return {a.next(),   a.next(),   a.next(),       a.next(), a.next<float>(), a.next<float>(),
+          a.matrix(), a.matrix(), a.next<bool>(), a.norm(), a.norm(),        0,
+          a.norm(),   a.next(),   a.next<float>()};
+}
+
 void record(const std::string& name, Program& p, Arguments& a) {
   const auto step = [&]() -> Step& { return *a.object<Step>(); };
   const auto weight = [&]() -> Weight& { return *a.object<Weight>(); };
@@ -195,12 +202,19 @@ void record(const std::string& name, Program& p, Arguments& a) {
   } else if (name == "attend") {
     Step& own_step = step();
     const auto [qkv, cache, out] = std::tuple{a.matrix(), a.object<KVCache>(), a.matrix()};
-    const AttentionArgs args = {a.next(),        a.next(),        a.next(),   a.next(),
-                                a.next<float>(), a.next<float>(), a.matrix(), a.matrix(),
-                                a.next<bool>(),  a.norm(),        a.norm(),   a.next(),
-                                a.norm(),        a.next(),        a.next<float>(),
-                                a.matrix(),      a.matrix(),      a.next<bool>()};
+    AttentionArgs args = head_options(a);
+    args.table = a.next(), args.query_scales = a.matrix(), args.sinks = a.matrix();
+    args.queries_only = a.next<bool>();
     p.attend(own_step, qkv, args, *cache, out);
+  } else if (name == "attend_spans") {
+    Step& own_step = step();
+    const auto [qkv, out, bias, by_row] =
+        std::tuple{a.matrix(), a.matrix(), a.matrix(), a.next<bool>()};
+    p.attend_spans(own_step, qkv, head_options(a), by_row, bias, out);
+  } else if (name == "add_token_types") {
+    Call{p, &Program::add_token_types, step(), weight(), a.matrix()};
+  } else if (name == "pool_rows") {
+    Call{p, &Program::pool_rows, step(), a.matrix(), a.next<PoolMode>(), a.matrix()};
   } else {
     refuse("the kernel server has no call ", name);
   }
@@ -246,7 +260,7 @@ std::string answer(const std::string& name, Arguments a, const std::string& payl
     Step& step = *a.object<Step>();
     Index width = 0;
     step.load({a.ints(), a.ints(), a.ints(), a.ints(&width), a.ints(), width, a.ints(), a.ints(),
-               a.ints(), a.ints()});
+               a.ints(), a.ints(), a.ints()});
   } else if (name == "Adapters.load") {
     const auto [adapters, slot, down] = std::tuple{a.object<Adapters>(), a.next(), a.source()};
     adapters->load(slot, down, a.source());
