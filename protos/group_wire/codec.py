@@ -130,6 +130,7 @@ def encode_report(report: StepReport, stalled_s: float) -> bytes:
                 prompt_logprobs=_encode_logprobs(update.prompt_logprobs),
                 error=_encode_error(update.error),
                 marks=update.marks,
+                pooled=update.pooled,
             )
     return message.SerializeToString()
 
@@ -161,6 +162,8 @@ def decode_report(data: bytes) -> tuple[StepReport, float]:
         if detail.HasField("prompt_logprobs"):
             update.prompt_logprobs = _decode_logprobs(detail.prompt_logprobs)
         update.marks = tuple(detail.marks)
+        if detail.HasField("pooled"):
+            update.pooled = detail.pooled
         if detail.error:
             update.error = _decode_error(detail.error)
     prefixes = _decode_prefixes(message.prefixes) if message.HasField("prefixes") else None
