@@ -43,11 +43,20 @@ if TYPE_CHECKING:
     from lockstep.protos.notices import RequestWarning as RequestWarning
     from lockstep.protos.outputs import BeamSearchOutput as BeamSearchOutput
     from lockstep.protos.outputs import BeamSearchSequence as BeamSearchSequence
+    from lockstep.protos.outputs import ClassificationOutput as ClassificationOutput
     from lockstep.protos.outputs import CompletionOutput as CompletionOutput
+    from lockstep.protos.outputs import EmbeddingOutput as EmbeddingOutput
     from lockstep.protos.outputs import Logprob as Logprob
+    from lockstep.protos.outputs import PoolingRequestOutput as PoolingRequestOutput
     from lockstep.protos.outputs import RequestMetrics as RequestMetrics
     from lockstep.protos.outputs import RequestOutput as RequestOutput
+    from lockstep.protos.outputs import ScoringOutput as ScoringOutput
     from lockstep.protos.outputs import ToolCall as ToolCall
+    from lockstep.protos.pooling import PoolingInfo as PoolingInfo
+    from lockstep.protos.pooling import PoolingParams as PoolingParams
+    from lockstep.protos.pooling import PoolingReply as PoolingReply
+    from lockstep.protos.pooling import PoolingRequest as PoolingRequest
+    from lockstep.protos.pooling import TextPair as TextPair
     from lockstep.protos.requests import ChatPrompt as ChatPrompt
     from lockstep.protos.requests import ChoiceDelta as ChoiceDelta
     from lockstep.protos.requests import ModelInfo as ModelInfo
@@ -92,11 +101,22 @@ _NAMES = {
     "protos.outputs": [
         "BeamSearchOutput",
         "BeamSearchSequence",
+        "ClassificationOutput",
         "CompletionOutput",
+        "EmbeddingOutput",
         "Logprob",
+        "PoolingRequestOutput",
         "RequestMetrics",
         "RequestOutput",
+        "ScoringOutput",
         "ToolCall",
+    ],
+    "protos.pooling": [
+        "PoolingInfo",
+        "PoolingParams",
+        "PoolingReply",
+        "PoolingRequest",
+        "TextPair",
     ],
     "protos.requests": [
         "ChatPrompt",

@@ -14,12 +14,21 @@ from lockstep.cluster.doors.rpc.remote import AsyncClient
 from lockstep.cluster.doors.rpc.target import DEFAULT_ADDRESS, Call, Target, notices_in
 from lockstep.cluster.requests.replies.collect import ReplyCollector
 from lockstep.inputs import read_prompt
+from lockstep.pooling import Batch, batches_of, pairs_of
 from lockstep.protos import inference_pb2 as pb
 from lockstep.protos.inference_codec import requests as codec
 from lockstep.protos.inference_codec.decode_reply import decode_delta
 from lockstep.protos.inference_codec.fields import build
+from lockstep.protos.inference_codec.pooling import decode_pooled, encode_pooling
 from lockstep.protos.notices import warn_of
-from lockstep.protos.outputs import RequestOutput
+from lockstep.protos.outputs import (
+    ClassificationOutput,
+    EmbeddingOutput,
+    PoolingRequestOutput,
+    RequestOutput,
+    ScoringOutput,
+)
+from lockstep.protos.pooling import PoolingParams
 from lockstep.protos.requests import ChatPrompt, ModelInfo, Prompt, Request, RequestDelta
 from lockstep.protos.sampling import SamplingParams
 from lockstep.replies import to_output
@@ -119,6 +128,32 @@ class Client:
         )
         return self.generate(prompt, params, request_id, **options)
 
+    def embed(
+        self, prompts: Any, pooling_params: PoolingParams | None = None, **options: Any
+    ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
+        """A vector for each prompt, as `LLM.embed` gives them.
+
+        `options` are further fields of `PoolingRequest`, such as `model` and `prompt_name`.
+        """
+        return self._pool_all(batches_of("embed", prompts, pooling_params, **options))
+
+    def classify(
+        self, prompts: Any, pooling_params: PoolingParams | None = None, **options: Any
+    ) -> list[PoolingRequestOutput[ClassificationOutput]]:
+        """A value for each label of each prompt. The arguments are those of `embed`."""
+        return self._pool_all(batches_of("classify", prompts, pooling_params, **options))
+
+    def score(
+        self,
+        queries: Any,
+        documents: Any,
+        pooling_params: PoolingParams | None = None,
+        **options: Any,
+    ) -> list[PoolingRequestOutput[ScoringOutput]]:
+        """How well each document fits the one query, or its own."""
+        pairs = pairs_of(queries, documents)
+        return self._pool_all(batches_of("score", pairs, pooling_params, **options))
+
     def abort(self, request_id: str) -> bool:
         """End a request, whose stream then finishes with "abort". False if none is in flight."""
         message = build(pb.AbortRequest, request_id=request_id)
@@ -168,6 +203,20 @@ class Client:
         method: grpc.UnaryUnaryMultiCallable[bytes, bytes] = self._channel.unary_unary(call.path)
         with self._own_errors():
             return reply.FromString(method(call.data, metadata=call.metadata))
+
+    def _pool_all(self, batches: Sequence[Batch]) -> list[PoolingRequestOutput[Any]]:
+        outputs = []
+        for batch in batches:
+            with batch.blaming(), self._own_errors():
+                call = self._target.prepare(
+                    encode_pooling(batch.request), batch.request.trace_headers
+                )
+                method: grpc.UnaryStreamMultiCallable[bytes, bytes]
+                method = self._channel.unary_stream(call.path)
+                replies = method(call.data, metadata=call.metadata)
+                outputs += batch.outputs(decode_pooled(replies))
+            warn_of(notices_in(replies.initial_metadata()))
+        return outputs
 
     def _receive(self, call: Call, params: SamplingParams) -> Generator[RequestDelta, None, None]:
         method: grpc.UnaryStreamMultiCallable[bytes, bytes] = self._channel.unary_stream(call.path)

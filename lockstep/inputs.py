@@ -1,6 +1,7 @@
 """The forms that a prompt takes in the Python API."""
 
-from collections.abc import Mapping
+import numbers
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypedDict
 
 from lockstep.protos.errors import InvalidRequestError
@@ -71,3 +72,21 @@ def _token_ids(given: Any) -> tuple[int, ...]:
             f"a prompt must be text or a list of token ids, got {type(given).__name__}", "prompt"
         )
     return tuple(ids)
+
+
+def as_list(prompts: Any) -> list[Any]:
+    """One prompt or any collection of them, as a list."""
+    if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
+        return [prompts]
+    batch = list(prompts.tolist() if hasattr(prompts, "tolist") else prompts)
+    return [batch] if batch and isinstance(batch[0], numbers.Integral) else batch
+
+
+def per_prompt(name: str, given: Any, count: int) -> Sequence[Any]:
+    """An argument that is one value for all the prompts, or one for each."""
+    given = given.tolist() if hasattr(given, "tolist") else given
+    if not isinstance(given, Sequence):
+        return [given] * count
+    if len(given) != count:
+        raise InvalidRequestError(f"{name} has {len(given)} entries for {count} prompts", name)
+    return given

@@ -3,20 +3,29 @@
 import asyncio
 import contextlib
 import itertools
-import numbers
 import os
 import uuid
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from typing import Any
 
 from lockstep.cluster.requests.replies.collect import ReplyCollector
-from lockstep.inputs import PromptType, read_prompt
+from lockstep.inputs import PromptType, as_list, per_prompt, read_prompt
 from lockstep.lora.request import LoRARequest, lora_path_of
 from lockstep.options.args import EngineArgs
+from lockstep.pooling import Batch, EachPooling, batches_of, pairs_of
 from lockstep.protos.errors import InvalidRequestError
 from lockstep.protos.notices import warn_of
-from lockstep.protos.outputs import BeamSearchOutput, BeamSearchSequence, RequestOutput
+from lockstep.protos.outputs import (
+    BeamSearchOutput,
+    BeamSearchSequence,
+    ClassificationOutput,
+    EmbeddingOutput,
+    PoolingRequestOutput,
+    RequestOutput,
+    ScoringOutput,
+)
+from lockstep.protos.pooling import PoolingTask
 from lockstep.protos.requests import ChatPrompt, Request
 from lockstep.protos.sampling import BeamSearchParams, SamplingParams, beam_sampling
 from lockstep.replies import to_output
@@ -65,12 +74,12 @@ class LLM:
         refuse_options(refused)
         if (prompts is None) == (prompt_token_ids is None):
             raise InvalidRequestError("give either prompts or prompt_token_ids", "prompts")
-        batch = _as_list(prompts if prompt_token_ids is None else prompt_token_ids)
+        batch = as_list(prompts if prompt_token_ids is None else prompt_token_ids)
         if sampling_params is None:
             sampling_params = self.get_default_sampling_params()
-        all_params = _per_prompt("sampling_params", sampling_params, len(batch))
-        priorities = _per_prompt("priority", 0 if priority is None else priority, len(batch))
-        adapters = _per_prompt("lora_request", lora_request, len(batch))
+        all_params = per_prompt("sampling_params", sampling_params, len(batch))
+        priorities = per_prompt("priority", 0 if priority is None else priority, len(batch))
+        adapters = per_prompt("lora_request", lora_request, len(batch))
         seeds = self._runtime.take_seeds(len(batch))
         call_id = uuid.uuid4().hex
 
@@ -157,6 +166,41 @@ class LLM:
         )
         return [self._beams(output) for output in outputs]
 
+    def embed(
+        self,
+        prompts: PromptType | Iterable[PromptType],
+        *,
+        pooling_params: EachPooling = None,
+        use_tqdm: bool | Callable[..., Any] = True,
+        **options: Any,
+    ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
+        """A vector for each prompt, in order. `options` are fields of `PoolingParams` too."""
+        return self._pool("embed", prompts, pooling_params, use_tqdm, options)
+
+    def classify(
+        self,
+        prompts: PromptType | Iterable[PromptType],
+        *,
+        pooling_params: EachPooling = None,
+        use_tqdm: bool | Callable[..., Any] = True,
+        **options: Any,
+    ) -> list[PoolingRequestOutput[ClassificationOutput]]:
+        """A value for each label of each prompt. The arguments are those of `embed`."""
+        return self._pool("classify", prompts, pooling_params, use_tqdm, options)
+
+    def score(
+        self,
+        queries: str | Iterable[str],
+        documents: str | Iterable[str],
+        /,
+        *,
+        pooling_params: EachPooling = None,
+        use_tqdm: bool | Callable[..., Any] = True,
+        **options: Any,
+    ) -> list[PoolingRequestOutput[ScoringOutput]]:
+        """How well each document fits the one query, or its own. An embedder gives the cosine."""
+        return self._pool("score", pairs_of(queries, documents), pooling_params, use_tqdm, options)
+
     def get_tokenizer(self) -> Any:
         """The model's `transformers` tokenizer."""
         return self._runtime.tokenizer
@@ -175,6 +219,20 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _pool(
+        self,
+        task: PoolingTask,
+        prompts: Any,
+        params: EachPooling,
+        use_tqdm: bool | Callable[..., Any],
+        options: dict[str, Any],
+    ) -> list[PoolingRequestOutput[Any]]:
+        batches = batches_of(task, prompts, params, **options)
+        count = sum(len(batch.request.inputs) for batch in batches)
+        # A bar would take a good part of a lone query's time, and show nothing but its end.
+        with ProgressBar(count, len(batches) > 1 and use_tqdm) as progress:
+            return self._runtime.run(_pool_all(self._runtime, batches, progress))
+
     def _beams(self, output: RequestOutput) -> BeamSearchOutput:
         prompt = output.prompt
         if prompt is None:
@@ -192,22 +250,6 @@ class LLM:
                 for beam in output.outputs
             ]
         )
-
-
-def _as_list(prompts: Any) -> list[Any]:
-    if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
-        return [prompts]
-    batch = list(prompts.tolist() if hasattr(prompts, "tolist") else prompts)
-    return [batch] if batch and isinstance(batch[0], numbers.Integral) else batch
-
-
-def _per_prompt(name: str, given: Any, count: int) -> Sequence[Any]:
-    given = given.tolist() if hasattr(given, "tolist") else given
-    if not isinstance(given, Sequence):
-        return [given] * count
-    if len(given) != count:
-        raise InvalidRequestError(f"{name} has {len(given)} entries for {count} prompts", name)
-    return given
 
 
 async def _answer_all(
@@ -230,13 +272,40 @@ async def _answer_all(
                 raise InvalidRequestError(f"{where}{error}", error.field) from None
             progress.add(outputs[index])
 
-    workers = [asyncio.create_task(work()) for _ in range(min(count, runtime.window))]
+    await _together(work, min(count, runtime.window))
+    return [outputs[index] for index in range(count)], sorted(notices)
+
+
+async def _pool_all(
+    runtime: Runtime, batches: Sequence[Batch], progress: ProgressBar
+) -> list[PoolingRequestOutput[Any]]:
+    """A bounded window of inputs is in flight, so the next are tokenized while these run."""
+    outputs: dict[int, list[PoolingRequestOutput[Any]]] = {}
+    left = iter(batches)
+
+    async def work() -> None:
+        for batch in left:
+            with batch.blaming():
+                reply = await runtime.pool_when_there_is_room(batch.request)
+            outputs[batch.first] = batch.outputs(reply)
+            progress.advance(len(reply.values), reply.prompt_tokens)
+
+    if len(batches) <= 1:
+        await work()
+    else:
+        count = sum(len(batch.request.inputs) for batch in batches)
+        await _together(work, min(len(batches), max(2, runtime.window * len(batches) // count)))
+    return [output for batch in batches for output in outputs[batch.first]]
+
+
+async def _together(work: Callable[[], Coroutine[Any, Any, None]], count: int) -> None:
+    """Run so many copies of `work`. An error in one cancels the others."""
+    workers = [asyncio.create_task(work()) for _ in range(count)]
     try:
         await asyncio.gather(*workers)
     finally:
         for worker in workers:
             worker.cancel()
-    return [outputs[index] for index in range(count)], sorted(notices)
 
 
 async def _answer(runtime: Runtime, request: Request, notices: set[str]) -> RequestOutput:

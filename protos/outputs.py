@@ -5,6 +5,7 @@ millions, has slots.
 """
 
 from dataclasses import dataclass, field
+from typing import Generic, TypeVar
 
 
 @dataclass(slots=True)
@@ -99,3 +100,48 @@ class BeamSearchOutput:
     """A prompt's beams, best first."""
 
     sequences: list[BeamSearchSequence]
+
+
+@dataclass
+class EmbeddingOutput:
+    """An input's vector."""
+
+    embedding: list[float]
+
+    @property
+    def hidden_size(self) -> int:
+        """The vector's length."""
+        return len(self.embedding)
+
+
+@dataclass
+class ClassificationOutput:
+    """An input's value for each label."""
+
+    probs: list[float]
+
+    @property
+    def num_classes(self) -> int:
+        """The number of labels."""
+        return len(self.probs)
+
+
+@dataclass
+class ScoringOutput:
+    """How well a document fits a query."""
+
+    score: float
+
+
+_Pooled = TypeVar("_Pooled", EmbeddingOutput, ClassificationOutput, ScoringOutput)
+
+
+@dataclass
+class PoolingRequestOutput(Generic[_Pooled]):
+    """An input and its result."""
+
+    request_id: str
+    outputs: _Pooled
+    prompt_token_ids: list[int]
+    finished: bool = True
+    system_fingerprint: str | None = None

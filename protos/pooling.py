@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from lockstep.protos.checks import invalid
 from lockstep.protos.outputs import RequestMetrics
 from lockstep.protos.tenants import Sender
 
@@ -59,6 +60,7 @@ class PoolingReply:
     cached_tokens: int = 0
     system_fingerprint: str = ""
     metrics: RequestMetrics | None = None
+    notices: Sequence[str] = ()  # each names a part of the request that has no effect
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,3 +71,30 @@ class PoolingInfo:
     width: int  # of a whole vector, or the number of labels
     labels: tuple[str, ...] = ()
     prompt_names: tuple[str, ...] = ()
+
+
+@dataclass
+class PoolingParams:
+    """How the Python API pools. The fields are those of `PoolingRequest`."""
+
+    dimensions: int | None = None
+    use_activation: bool | None = None
+    truncate_prompt_tokens: int | None = None
+    truncation_side: Literal["left", "right"] = "right"
+    prompt_name: str | None = None
+    instruction: str | None = None
+    add_special_tokens: bool = True
+    normalize: bool | None = None  # vLLM's older name for `use_activation`
+
+
+def paired(
+    queries: str | Sequence[str], documents: str | Sequence[str], name: str
+) -> list[TextPair]:
+    """One query with every document, or each with its own. An error blames the field `name`."""
+    firsts = [queries] if isinstance(queries, str) else queries
+    seconds = [documents] if isinstance(documents, str) else documents
+    if len(firsts) == 1:
+        return [TextPair(firsts[0], second) for second in seconds]
+    if len(firsts) != len(seconds):
+        raise invalid(name, f"has {len(seconds)} entries for {len(firsts)} queries")
+    return list(map(TextPair, firsts, seconds))

@@ -5,6 +5,7 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 from lockstep.cluster.requests.bounds.lanes import Lanes
 from lockstep.cluster.requests.prompts.vocabulary import Vocabulary
@@ -23,8 +24,23 @@ from lockstep.protos.fingerprints import with_adapter
 from lockstep.protos.notices import sendable
 from lockstep.protos.requests import PromptEcho, RequestDelta, RequestObserver, RequestRecord, Usage
 from lockstep.protos.sequences import SequenceUpdate, Submission, Task, TokenBackend, TokenLogprobs
+from lockstep.protos.tenants import Sender
 
 logger = logging.getLogger(__name__)
+
+
+class Running(Protocol):
+    """An admitted request of any kind, as the layer's table holds it."""
+
+    request_id: str
+    sender: Sender
+    prompt_tokens: int
+
+    async def begin(self) -> None: ...
+
+    def close(self) -> None: ...
+
+    def fail(self, error: LockstepError) -> None: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,7 +53,7 @@ class Services:
     vocabulary: Vocabulary
     lanes: Lanes
     sequence_ids: Iterator[int]
-    on_end: Callable[["Generation", Usage], None]
+    on_end: Callable[[Running, Usage], None]
     fingerprint: Callable[[], str]
 
 
@@ -54,6 +70,7 @@ class Generation(abc.ABC):
     def __init__(self, valid: ValidRequest, services: Services, timeline: Timeline) -> None:
         self.request_id = valid.request.request_id
         self.sender = valid.request.sender
+        self.prompt_tokens = len(valid.token_prompt.ids)
         self.notices = sendable(valid.notices)
         self.choices: list[Choice] = []  # those that the reader may see
         self._valid = valid

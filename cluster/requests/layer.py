@@ -1,21 +1,24 @@
 """The request layer's front: it admits requests and keeps the table of those in flight."""
 
 import asyncio
+import contextlib
 import itertools
 import logging
 import secrets
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from lockstep.cluster.requests.admission import Admission, AdmitAll, as_its_tenant_may
 from lockstep.cluster.requests.beams import BeamGeneration
 from lockstep.cluster.requests.bounds.lanes import INLINE_CHARS, Lanes
-from lockstep.cluster.requests.generation import Generation, Services, deadline_error
+from lockstep.cluster.requests.generation import Generation, Running, Services, deadline_error
 from lockstep.cluster.requests.media.shown import Pictures
 from lockstep.cluster.requests.media.takers import picture_taker
+from lockstep.cluster.requests.pooled import PoolingRun
+from lockstep.cluster.requests.pooling.validator import pooling_validator
 from lockstep.cluster.requests.prompts.options import check_request_config
 from lockstep.cluster.requests.prompts.vocabulary import Vocabulary
 from lockstep.cluster.requests.sampled import SampledGeneration
@@ -23,6 +26,7 @@ from lockstep.cluster.requests.seeds import arrival_seed
 from lockstep.cluster.requests.telemetry.journal import Journal
 from lockstep.cluster.requests.telemetry.timeline import Timeline
 from lockstep.cluster.requests.validation.validator import Validator, ValidRequest
+from lockstep.protos.checks import invalid
 from lockstep.protos.config import RequestConfig
 from lockstep.protos.errors import (
     DuplicateRequestError,
@@ -33,6 +37,7 @@ from lockstep.protos.errors import (
 from lockstep.protos.fingerprints import with_adapter
 from lockstep.protos.model import ModelBundle
 from lockstep.protos.notices import sendable
+from lockstep.protos.pooling import PoolingReply, PoolingRequest
 from lockstep.protos.requests import (
     ChatPrompt,
     ModelInfo,
@@ -49,6 +54,11 @@ logger = logging.getLogger(__name__)
 
 SHUTTING_DOWN = "the server is shutting down"
 _BLANK_WARNING_INTERVAL_S = 60.0  # per token
+
+R = TypeVar("R", Request, PoolingRequest)
+_Run = TypeVar("_Run", bound=Running)
+# It validates a request that has these notices already, and makes what will run it.
+_Maker = Callable[[R, tuple[str, ...], Timeline], Awaitable[_Run]]
 
 
 class RequestLayer:
@@ -77,6 +87,7 @@ class RequestLayer:
         self._fingerprint = fingerprint
         self._vocabulary = Vocabulary(bundle.tokenizer)
         self._validator = Validator(bundle, config, self._vocabulary)
+        self._pooling = pooling_validator(bundle, config, self._vocabulary)
         self._lanes = Lanes()
         processor = self._validator.prompts.processor
         self._pictures = picture_taker(processor, bundle.model.config, config, self._lanes)
@@ -94,7 +105,7 @@ class RequestLayer:
         self._arrivals = sequence_ids or itertools.count()  # two doors must not draw one seed
         # A request's key in these is its id, as `Tenant.own` gives it.
         self._preparing: dict[str, bool] = {}  # whether each was aborted in the meantime
-        self._running: dict[str, Generation] = {}
+        self._running: dict[str, Running] = {}
         self._blank_warned_at: dict[int, float] = {}
         self._closed_because: str | None = None
 
@@ -105,10 +116,18 @@ class RequestLayer:
 
     async def start(self, request: Request) -> RequestStream:
         """Validate and admit a request, or raise the `LockstepError` that refuses it."""
+        return await self._start(request, self._new_generation)
+
+    async def pool(self, request: PoolingRequest) -> PoolingReply:
+        """Answer every input, or raise a `LockstepError`. To cancel the call aborts the request."""
+        with contextlib.closing(await self._start(request, self._new_pooling)) as run:
+            return await run.reply()
+
+    async def _start(self, request: R, make: _Maker[R, _Run]) -> _Run:
         timeline, sender = Timeline(), request.sender
         try:
             self._admission.check(sender.tenant)
-            return await self._admit(request, timeline)
+            return await self._admit(request, make, timeline)
         except (LockstepError, asyncio.CancelledError) as error:
             if sender.has_spare_id and isinstance(error, DuplicateRequestError):
                 raise
@@ -117,7 +136,7 @@ class RequestLayer:
             self._journal.refused(request, timeline.elapsed_s(), error)
             raise
 
-    async def _admit(self, request: Request, timeline: Timeline) -> RequestStream:
+    async def _admit(self, request: R, make: _Maker[R, _Run], timeline: Timeline) -> _Run:
         self._check_open()
         request, notices = as_its_tenant_may(self._validator.checked(request))
         sender = request.sender
@@ -127,11 +146,8 @@ class RequestLayer:
         self._preparing[key] = False
         try:
             await self._admission.enter(key, sender)
-            valid = await self._prepare(request, timeline)
+            generation = await make(request, notices, timeline)
             self._check_open()
-            if notices:
-                valid = replace(valid, notices=notices + valid.notices)
-            generation = self._generation(valid, timeline)
         except BaseException:
             self._release(key, sender)
             raise
@@ -148,8 +164,39 @@ class RequestLayer:
                 del self._running[key]
                 self._release(key, sender)
             raise
-        self._admission.bill(sender.tenant, len(valid.token_prompt.ids))
+        self._admission.bill(sender.tenant, generation.prompt_tokens)
         return generation
+
+    async def _new_generation(
+        self, request: Request, notices: tuple[str, ...], timeline: Timeline
+    ) -> Generation:
+        if self._pooling:
+            raise invalid(
+                "model", f"cannot generate; it can {' and '.join(self._pooling.info.tasks)}"
+            )
+        valid = await self._prepare(request, timeline)
+        if notices:
+            valid = replace(valid, notices=notices + valid.notices)
+        return self._generation(valid, timeline)
+
+    async def _new_pooling(
+        self, request: PoolingRequest, notices: tuple[str, ...], timeline: Timeline
+    ) -> PoolingRun:
+        if self._pooling is None:
+            raise invalid(
+                "model", "only generates; start it with --runner pooling to embed with it"
+            )
+        context = min(self._model.max_model_len, self._backend.max_sequence_tokens)
+        make = partial(self._pooling.validate, request, context, self._fingerprint())
+        left_s = None if request.timeout_s is None else request.timeout_s - timeline.elapsed_s()
+        try:
+            async with asyncio.timeout(left_s):
+                valid = await self._lanes.run(make, self._pooling.cost(request))
+        except TimeoutError:
+            raise deadline_error(request.timeout_s) from None
+        if notices:
+            valid = replace(valid, notices=notices)
+        return PoolingRun(valid, self._services, timeline)
 
     def _release(self, key: str, sender: Sender) -> None:
         """Give up all that a request held. This is done once, whether it was refused or ran."""
@@ -231,6 +278,7 @@ class RequestLayer:
                 for name, a in adapters.items()
                 if fingerprint
             },
+            pooling=self._pooling.info if self._pooling else None,
         )
 
     def close(self, reason: str = SHUTTING_DOWN) -> None:
@@ -287,13 +335,13 @@ class RequestLayer:
             return BeamGeneration(valid, self._services, timeline, self._model.vocab_size)
         return SampledGeneration(valid, self._services, timeline)
 
-    def _on_end(self, generation: Generation, usage: Usage) -> None:
+    def _on_end(self, generation: Running, usage: Usage) -> None:
         sender = generation.sender
         key = sender.tenant.own(generation.request_id)
         del self._running[key]
         self._admission.bill(sender.tenant, usage.completion_tokens)
         self._release(key, sender)
-        for choice in generation.choices:
+        for choice in generation.choices if isinstance(generation, Generation) else ():
             if choice.is_blank and choice.last_token_id is not None:
                 self._warn_blank(generation.request_id, choice.num_tokens, choice.last_token_id)
 

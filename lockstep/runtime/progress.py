@@ -21,14 +21,18 @@ class ProgressBar:
             self._bar = make(total=total, desc="Processed prompts", dynamic_ncols=True)
 
     def add(self, output: RequestOutput) -> None:
+        generated = sum(len(choice.token_ids) for choice in output.outputs)
+        self.advance(1, len(output.prompt_token_ids), generated)
+
+    def advance(self, prompts: int, prompt_tokens: int, output_tokens: int = 0) -> None:
         if self._bar is None:
             return
-        self._prompt_tokens += len(output.prompt_token_ids)
-        self._output_tokens += sum(len(choice.token_ids) for choice in output.outputs)
+        self._prompt_tokens += prompt_tokens
+        self._output_tokens += output_tokens
         elapsed_s = time.monotonic() - self._started_s
         rates = self._prompt_tokens / elapsed_s, self._output_tokens / elapsed_s
         self._bar.set_postfix_str("in {:.1f} tokens/s, out {:.1f} tokens/s".format(*rates), False)
-        self._bar.update()
+        self._bar.update(prompts)
 
     def __enter__(self) -> "ProgressBar":
         return self

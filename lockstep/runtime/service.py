@@ -12,9 +12,9 @@ import os
 import secrets
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from lockstep.cluster.requests.seeds import arrival_seed
 from lockstep.options.args import EngineArgs
@@ -22,6 +22,7 @@ from lockstep.options.configure import cluster_config
 from lockstep.protos.config import ClusterConfig, DoorConfig
 from lockstep.protos.errors import InvalidRequestError, QueueFullError
 from lockstep.protos.media.parts import has_pictures
+from lockstep.protos.pooling import PoolingReply, PoolingRequest
 from lockstep.protos.requests import Request, RequestService, RequestStream
 from lockstep.protos.sampling import SamplingParams
 from lockstep.runtime.logs import show_logs
@@ -33,6 +34,9 @@ if TYPE_CHECKING:
     from lockstep.protos.model import ModelBundle
 
 logger = logging.getLogger(__name__)
+
+R = TypeVar("R")
+T = TypeVar("T")
 
 _RETRY_S = 0.1
 _HOLD_S = 0.05
@@ -139,7 +143,7 @@ class Runtime(LoopThread):
         try:
             has_files = has_pictures(request.prompt)
             async with self._picture_starts if has_files else contextlib.nullcontext():
-                stream = await self._start(request)
+                stream = await _when_there_is_room(self.service.start, request)
         finally:
             aborted = self._starting.pop(request_id, False)
         if aborted:
@@ -150,18 +154,14 @@ class Runtime(LoopThread):
                 raise
         return stream
 
+    async def pool_when_there_is_room(self, request: PoolingRequest) -> PoolingReply:
+        return await _when_there_is_room(self.service.pool, request)
+
     async def abort(self, request_id: str) -> None:
         """Abort a request, even one that waits for room or is still on its way to the cluster."""
         if request_id in self._starting:
             self._starting[request_id] = True
         await self.service.abort(request_id)
-
-    async def _start(self, request: Request) -> RequestStream:
-        while True:
-            try:
-                return await self.service.start(request)
-            except QueueFullError:
-                await asyncio.sleep(_RETRY_S)
 
     @functools.cached_property
     def tokenizer(self) -> Any:
@@ -228,6 +228,14 @@ class Runtime(LoopThread):
         self._resources.push_async_callback(client.close)
         # Nothing restarts this cluster, so its end is no outage for a caller to wait out.
         cluster.failure.add_done_callback(lambda failure: self.stop(str(failure.result())))
+
+
+async def _when_there_is_room(send: Callable[[R], Awaitable[T]], request: R) -> T:
+    while True:
+        try:
+            return await send(request)
+        except QueueFullError:
+            await asyncio.sleep(_RETRY_S)
 
 
 async def _keep_books(ledger: "Ledger", backend: "EmbeddedBackend", config: ClusterConfig) -> None:

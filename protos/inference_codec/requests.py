@@ -119,8 +119,7 @@ def decode_tokenize(message: pb.TokenizeRequest) -> tuple[str | ChatPrompt, bool
 
 def encode_model_info(info: ModelInfo) -> pb.GetModelInfoResponse:
     """GetModelInfo's reply."""
-    told = {name: value for name, value in dataclasses.asdict(info).items() if value is not None}
-    return pb.GetModelInfoResponse(**told)
+    return pb.GetModelInfoResponse(**dataclasses.asdict(info))
 
 
 def decode_model_info(message: pb.GetModelInfoResponse) -> ModelInfo:

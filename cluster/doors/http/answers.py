@@ -130,6 +130,11 @@ async def _whole(run: Run, headers: dict[str, str], settle: _Settle) -> web.Stre
     pieces = await run.whole()
     if settle is not None:
         await settle()
+    return whole_response(pieces, headers)
+
+
+def whole_response(pieces: list[bytes], headers: dict[str, str]) -> web.StreamResponse:
+    """A reply whose JSON is in these pieces."""
     body = b"".join(pieces) if sum(map(len, pieces)) <= _INLINE_BYTES else _paced(pieces)
     return web.Response(body=body, content_type="application/json", headers=headers)
 

@@ -12,6 +12,7 @@ from aiohttp.typedefs import Handler
 
 from lockstep.cluster.apis.core.errors import HttpError
 from lockstep.cluster.apis.formats import CHAT, COUNTERS, FORMATS, ApiFormat
+from lockstep.cluster.apis.pooling.formats import POOLING_FORMATS
 from lockstep.cluster.apis.responses.store import Responses
 from lockstep.cluster.doors.access.rights import ROUTES, Right
 from lockstep.cluster.doors.capacity import connections_per_door
@@ -23,6 +24,7 @@ from lockstep.cluster.doors.http.control import ControlRoutes
 from lockstep.cluster.doors.http.cors import Cors
 from lockstep.cluster.doors.http.model import ModelRoutes
 from lockstep.cluster.doors.http.notices import HttpNotices
+from lockstep.cluster.doors.http.pooling import PoolingRoutes
 from lockstep.cluster.doors.http.stored import StoredResponses
 from lockstep.cluster.monitor import Monitor
 from lockstep.protos.config import DoorConfig
@@ -143,9 +145,11 @@ def _routes(
     notices, ids = HttpNotices(config.strict_fields), request_ids.RequestIds(desk)
     apis, model = ApiRoutes(desk, ids, notices, stored, config), ModelRoutes(desk, notices)
     control = ControlRoutes(monitor)
+    pooling = PoolingRoutes(desk, ids, notices)
     return [
         *(web.post(path, partial(apis.answer, api)) for path, api in FORMATS.items()),
         *(web.post(path, partial(apis.count, *counter)) for path, counter in COUNTERS.items()),
+        *(web.post(path, partial(pooling.answer, api)) for path, api in POOLING_FORMATS.items()),
         web.get(_STORED_RESPONSE, stored.retrieve),
         web.delete(_STORED_RESPONSE, stored.delete),
         web.get("/v1/models", model.list_models),

@@ -23,6 +23,7 @@ from lockstep.protos.inference_codec import ADMITTED_KEY, NOTICE_KEY, SERVICE
 from lockstep.protos.inference_codec import requests as codec
 from lockstep.protos.inference_codec.encode_reply import encode_delta
 from lockstep.protos.inference_codec.errors import encode_error
+from lockstep.protos.inference_codec.pooling import decode_pooling, encode_pooled
 from lockstep.protos.requests import ModelInfo, RequestService, notices_with
 from lockstep.protos.tracing import trace_headers_in
 
@@ -55,6 +56,7 @@ class Inference:
         for name, kind in streams.items():
             call = _with_statuses(partial(self._stream, kind))
             handlers[name] = grpc.unary_stream_rpc_method_handler(call)
+        handlers["Pool"] = grpc.unary_stream_rpc_method_handler(_with_statuses(self._pool))
         for name, method in unary.items():
             handlers[name] = unary_handler(method)
         return grpc.method_handlers_generic_handler(SERVICE, handlers)
@@ -81,6 +83,18 @@ class Inference:
                         await context.write(piece)
             finally:
                 stream.close()
+
+    async def _pool(self, data: bytes, context: Context) -> None:
+        request = await _decode(data, decode_pooling, codec.parse(pb.PoolRequest, data))
+        if trace := trace_headers_in(context.invocation_metadata()):
+            request = dataclasses.replace(request, trace_headers=trace)
+        timeout_s = request.timeout_s if (request.timeout_s or 0) > 0 else None
+        async with self._desk.serving(request.model, timeout_s=timeout_s) as service:
+            reply = await service.pool(request)
+        if reply.notices:
+            await context.send_initial_metadata(tuple((NOTICE_KEY, n) for n in reply.notices))
+        for piece in encode_pooled(reply):
+            await context.write(piece)
 
     async def _abort(self, data: bytes) -> Message:
         request_id = codec.parse(pb.AbortRequest, data).request_id

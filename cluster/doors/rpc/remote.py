@@ -11,8 +11,9 @@ import json
 import os
 import threading
 from collections import deque
-from collections.abc import Coroutine, Sequence
+from collections.abc import Coroutine, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import grpc
@@ -26,7 +27,9 @@ from lockstep.protos.inference_codec import ADMITTED_KEY
 from lockstep.protos.inference_codec import requests as codec
 from lockstep.protos.inference_codec.decode_reply import decode_delta
 from lockstep.protos.inference_codec.fields import build
+from lockstep.protos.inference_codec.pooling import decode_pooled, encode_pooling
 from lockstep.protos.media.parts import has_pictures
+from lockstep.protos.pooling import PoolingReply, PoolingRequest
 from lockstep.protos.requests import (
     ChatPrompt,
     ModelInfo,
@@ -144,6 +147,11 @@ class AsyncClient:
             raise
         return stream
 
+    async def pool(self, request: PoolingRequest) -> PoolingReply:
+        """Answer every input. To cancel the call aborts the request."""
+        call = self._target.prepare(encode_pooling(request), request.trace_headers)
+        return await asyncio.wrap_future(_GRPC_LOOP.submit(self._pool(call)))
+
     async def abort(self, request_id: str) -> bool:
         """End a request, whose stream then finishes with "abort". False if none is in flight."""
         message = build(pb.AbortRequest, request_id=request_id)
@@ -216,8 +224,24 @@ class AsyncClient:
     async def _ask(self, call: Call) -> bytes:
         method: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes]
         method = self._connect().unary_unary(call.path)
-        try:
+        with self._own_errors():
             return await method(call.data, metadata=call.metadata)
+
+    async def _pool(self, call: Call) -> PoolingReply:
+        method: grpc.aio.UnaryStreamMultiCallable[bytes, bytes]
+        method = self._connect().unary_stream(call.path)
+        replies = method(call.data, metadata=call.metadata)
+        try:
+            with self._own_errors():
+                pieces = [piece async for piece in replies]
+                return decode_pooled(pieces, notices_in(await replies.initial_metadata()))
+        finally:
+            replies.cancel()
+
+    @contextmanager
+    def _own_errors(self) -> Iterator[None]:
+        try:
+            yield
         except grpc.RpcError as failure:
             raise self._target.translate(failure) from None
         except asyncio.CancelledError:

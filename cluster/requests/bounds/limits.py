@@ -16,3 +16,8 @@ MAX_LOGPROBS = 2**22  # entries in one reply, each of which the router holds as 
 MAX_JSON_VALUES = 262_144  # in a schema, all messages, all tools or the template's arguments
 MAX_GRAMMAR_CHARS = 262_144  # of a schema, a regex, a grammar or all choices together
 MAX_GRAMMAR_CPU_S = 5.0  # to compile one
+
+MAX_POOLED_INPUTS = 10_000  # in one request
+MAX_POOLED_CHARS = 32 * 1024 * 1024  # in all of them
+MAX_POOLED_VALUES = 2**24  # in all of their vectors
+MAX_INSTRUCTION_CHARS = 65_536

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Sequence
 
-from tokenizers import Tokenizer
+from tokenizers import Encoding, Tokenizer
 
 from lockstep.protos.model import BYTE_OF_CHAR, TokenizerSpec
 
@@ -43,6 +43,18 @@ class Vocabulary:
             )
         ids: list[int] = encoding.ids
         return ids[1:] if add_special_tokens and ids[:2] == self._doubled_bos else ids
+
+    def encode_all(
+        self, texts: Sequence[str | tuple[str, str]], add_special_tokens: bool
+    ) -> list[Encoding]:
+        """Texts or pairs, just as the tokenizer gives them. The GIL is released meanwhile."""
+        encode = self._tokenizer.encode_batch_fast
+        return list(encode(texts, add_special_tokens=add_special_tokens))
+
+    def owners(self, text: str | tuple[str, str], add_special_tokens: bool) -> list[int | None]:
+        """For each token, which text of a pair it comes from, or None if the tokenizer added it."""
+        [encoding] = self._tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)
+        return list(encoding.sequence_ids)
 
     def decode(self, token_ids: Sequence[int]) -> str:
         """The text of a whole sequence, special tokens included."""

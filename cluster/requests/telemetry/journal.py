@@ -3,8 +3,10 @@
 import logging
 from typing import TYPE_CHECKING
 
+from lockstep.cluster.requests.pooling.validator import ValidPooling
 from lockstep.cluster.requests.validation.validator import ValidRequest
 from lockstep.protos.config import RequestConfig
+from lockstep.protos.pooling import PoolingRequest
 from lockstep.protos.requests import Request, RequestRecord
 from lockstep.protos.tenants import DEFAULT_TENANT
 
@@ -43,14 +45,28 @@ class Journal:
                 "..." if len(whole) > self._max_len else "",
             )
 
-    def refused(self, request: Request, after_s: float, error: BaseException) -> None:
+    def admitted_pooling(self, valid: ValidPooling) -> None:
+        if self._logs:
+            logger.info(
+                "Request %r: to %s %d inputs of %d tokens in all; the first is %.*r",
+                valid.request.request_id,
+                valid.request.task,
+                len(valid.request.inputs),
+                sum(len(sequence.ids) for sequence in valid.sequences),
+                self._max_len,
+                valid.request.inputs[0],
+            )
+
+    def refused(
+        self, request: Request | PoolingRequest, after_s: float, error: BaseException
+    ) -> None:
         if self._logs:
             logger.info("Request %.200r was refused: %.400r", request.request_id, error)
         if self._tracer is not None:
             self._tracer.refused(request, after_s, error)
 
     def finished(
-        self, valid: ValidRequest, record: RequestRecord, error: BaseException | None
+        self, valid: ValidRequest | ValidPooling, record: RequestRecord, error: BaseException | None
     ) -> None:
         if self._logs:
             logger.info(

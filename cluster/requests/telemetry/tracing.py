@@ -18,7 +18,9 @@ from opentelemetry.trace import SpanKind, StatusCode
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from lockstep.cluster.requests.bounds.limits import MAX_REQUEST_ID_CHARS
+from lockstep.cluster.requests.pooling.validator import ValidPooling
 from lockstep.cluster.requests.validation.validator import ValidRequest
+from lockstep.protos.pooling import PoolingRequest
 from lockstep.protos.requests import Request, RequestRecord
 
 logger = logging.getLogger(__name__)
@@ -42,14 +44,16 @@ class Tracer:
         self._model_name = model_name
 
     def finished(
-        self, valid: ValidRequest, record: RequestRecord, error: BaseException | None
+        self, valid: ValidRequest | ValidPooling, record: RequestRecord, error: BaseException | None
     ) -> None:
         """The span of an admitted request, however it ended."""
         times = record.metrics
         attributes = _attributes(valid, record)
         self._record(valid.request, times.arrival_time, times.finished_time, attributes, error)
 
-    def refused(self, request: Request, after_s: float, error: BaseException) -> None:
+    def refused(
+        self, request: Request | PoolingRequest, after_s: float, error: BaseException
+    ) -> None:
         """The span of a request that was not admitted."""
         now = time.time()
         self._record(request, now - after_s, now, {}, error)
@@ -62,7 +66,7 @@ class Tracer:
 
     def _record(
         self,
-        request: Request,
+        request: Request | PoolingRequest,
         start: float,
         end: float,
         attributes: dict[str, Any],
@@ -81,13 +85,20 @@ class Tracer:
         span.end(round(end * 1e9))
 
 
-def _attributes(valid: ValidRequest, record: RequestRecord) -> dict[str, Any]:
-    params, usage, times = valid.request.params, record.usage, record.metrics
-    attributes = {
+def _sampling_attributes(valid: ValidRequest) -> dict[str, Any]:
+    params = valid.request.params
+    return {
         "gen_ai.request.max_tokens": valid.sampling.max_tokens,
         "gen_ai.request.n": params.n,
         "gen_ai.request.temperature": float(params.temperature),
         "gen_ai.request.top_p": float(params.top_p),
+    }
+
+
+def _attributes(valid: ValidRequest | ValidPooling, record: RequestRecord) -> dict[str, Any]:
+    usage, times = record.usage, record.metrics
+    attributes = {
+        **(_sampling_attributes(valid) if isinstance(valid, ValidRequest) else {}),
         "gen_ai.response.finish_reasons": record.finish_reasons,
         "gen_ai.usage.prompt_tokens": usage.prompt_tokens,
         "gen_ai.usage.cached_tokens": usage.cached_tokens,

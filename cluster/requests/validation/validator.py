@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 from dataclasses import dataclass
+from typing import TypeVar
 
 from llguidance import LLMatcher
 
@@ -25,12 +26,15 @@ from lockstep.protos.checks import check_integer, check_real, check_text, contex
 from lockstep.protos.config import RequestConfig
 from lockstep.protos.errors import InvalidRequestError, UnknownModelError
 from lockstep.protos.model import ModelBundle
+from lockstep.protos.pooling import PoolingRequest
 from lockstep.protos.prompts import TokenPrompt
 from lockstep.protos.requests import ChatPrompt, Prompt, Request
 from lockstep.protos.sampling import SamplingParams, checked_copy
 from lockstep.protos.sequences import TokenSampling
 
 logger = logging.getLogger(__name__)
+
+R = TypeVar("R", Request, PoolingRequest)
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,7 +72,7 @@ class Validator:
         if bundle.tokenizer.chat_templates or config.chat_template:
             logger.info("%s", self._parsers.describe(self.prompts.formats(has_tools=True)))
 
-    def checked(self, request: Request) -> Request:
+    def checked(self, request: R) -> R:
         """The request with its small fields checked, and options that its sender cannot change."""
         if not check_text("request_id", request.request_id, limits.MAX_REQUEST_ID_CHARS):
             raise InvalidRequestError("request_id must not be empty", "request_id")
@@ -79,7 +83,7 @@ class Validator:
             raise UnknownModelError(
                 f"the model {request.model[:200]!r} is not served; use {self.names[0]!r}"
             )
-        if not isinstance(request.params, SamplingParams):
+        if isinstance(request, Request) and not isinstance(request.params, SamplingParams):
             raise InvalidRequestError("params must be a SamplingParams", "params")
         if request.cache_salt is not None:
             check_text("cache_salt", request.cache_salt, limits.MAX_CACHE_SALT_CHARS)
@@ -88,6 +92,12 @@ class Validator:
         if request.timeout_s is not None:
             check_real("timeout_s", request.timeout_s, 0, limits.MAX_TIMEOUT_S)
         priority = check_integer("priority", request.priority, -(2**31), 2**31 - 1)
+        if isinstance(request, PoolingRequest):
+            return (
+                request
+                if priority is request.priority
+                else dataclasses.replace(request, priority=priority)
+            )
         return dataclasses.replace(request, params=checked_copy(request.params), priority=priority)
 
     def cost(self, prompt: Prompt, params: SamplingParams | None = None) -> int:

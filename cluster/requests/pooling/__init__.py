@@ -1,0 +1,1 @@
+"""Requests to a model that pools: their inputs as tokens, their run, and their results."""
