@@ -11,6 +11,7 @@ class Outcome:
     logprobs: tuple = ()
     prompt_logprobs: tuple | None = None
     finish: str | None = None
+    pooled: bytes | None = None
     error: Exception | None = field(default=None, compare=False)
     cached_tokens: int = field(default=0, compare=False)
     marks: tuple = field(default=(), compare=False)
@@ -24,7 +25,7 @@ class Outcome:
         self.marks += update.marks
         self.logprobs += update.logprobs or ()
         self.finish, self.error = update.finish, update.error
-        self.cached_tokens = update.cached_tokens
+        self.cached_tokens, self.pooled = update.cached_tokens, update.pooled
 
 
 def step_into(engine, outcomes):

@@ -1,0 +1,237 @@
+"""Both doors over models that pool: each API's shape, true usage, and every way to end."""
+
+import asyncio
+import contextlib
+from array import array
+
+import openai
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lockstep import AsyncClient, Client, PoolingRequest, TextPair
+from lockstep.cluster.apis.pooling.formats import POOLING_FORMATS
+from lockstep.cluster.embedded import EmbeddedBackend
+from lockstep.cluster.requests.layer import RequestLayer
+from lockstep.protos import errors
+from lockstep.protos.config import DeviceConfig, GroupConfig, RequestConfig
+from lockstep.protos.inference_codec import MAX_MESSAGE_BYTES
+from lockstep.protos.inference_codec.pooling import decode_pooled, encode_pooled
+from lockstep.protos.pooling import PoolingReply
+from lockstep.protos.sequences import SequenceUpdate
+from tests.support.backends import RecordingObserver
+from tests.support.doors import serving
+from tests.support.engine.groups import bundle_of
+from tests.support.fuzzing import fuzz
+from tests.support.json_values import json_values
+from tests.support.models.checkpoints import tiny_checkpoint
+from tests.support.models.poolers import WIDTH, random_pooler
+
+TEXTS = ["The future of AI", "Hello there, world!", "one short sentence"]
+LONG = "x" * 500
+
+
+@contextlib.contextmanager
+def site_of(folder):
+    bundle, observer = bundle_of(folder), RecordingObserver()
+    backend = EmbeddedBackend(bundle, GroupConfig(device=DeviceConfig(num_threads=1)))
+    config = RequestConfig(served_model_names=("m",), enable_log_requests=True)
+    with (
+        contextlib.closing(backend),
+        serving(RequestLayer(bundle, config, backend, observer)) as site,
+    ):
+        site.observer = observer
+        yield site
+        assert site.layer.num_in_flight == 0
+
+
+@pytest.fixture(scope="module")
+def embedder():
+    with site_of(random_pooler("bert")[0]) as site:
+        yield site
+
+
+@pytest.fixture(scope="module")
+def reranker():
+    with site_of(random_pooler("bert", "ForSequenceClassification", num_labels=1)[0]) as site:
+        yield site
+
+
+def test_every_way_in_gives_the_same_vectors_and_is_billed_its_tokens(embedder):
+    billed = embedder.observer.prompt_tokens
+    with Client(embedder.address) as client:
+        outputs = client.embed(TEXTS)
+        assert client.model_info().pooling.width == WIDTH
+    vectors, ids = [o.outputs.embedding for o in outputs], [o.prompt_token_ids for o in outputs]
+    with openai.OpenAI(base_url=f"{embedder.url}/v1", api_key="none") as client:
+        replies = [
+            client.embeddings.create(model="m", input=TEXTS),  # it asks for base64
+            client.embeddings.create(model="m", input=ids, encoding_format="float"),
+        ]
+    tokens = sum(map(len, ids))
+    for reply in replies:
+        assert [each.embedding for each in reply.data] == vectors
+        assert (reply.usage.prompt_tokens, reply.usage.total_tokens) == (tokens, tokens)
+    old, new = (embedder.ask(f"/v{n}/embed", {"texts": TEXTS}).body for n in (1, 2))
+    assert old["embeddings"] == new["embeddings"]["float"] == vectors
+    assert embedder.observer.prompt_tokens - billed == 5 * tokens
+
+
+def test_ranking_scoring_and_classifying_agree(reranker):
+    reply = reranker.ask("/score", {"text_1": "Who?", "text_2": TEXTS}).body
+    scores = [each["score"] for each in reply["data"]]
+    documents = [TEXTS[0], {"text": TEXTS[1], "id": 7}, TEXTS[2]]
+    ranked = reranker.ask("/v2/rerank", {"query": "Who?", "documents": documents, "top_n": 2}).body
+    best = sorted(range(3), key=scores.__getitem__, reverse=True)[:2]
+    assert [
+        (r["index"], r["relevance_score"], r["document"]["text"]) for r in ranked["results"]
+    ] == [(index, scores[index], TEXTS[index]) for index in best]
+    assert ranked["usage"] == reply["usage"]
+    with Client(reranker.address) as client:
+        assert [each.outputs.score for each in client.score("Who?", TEXTS)] == scores
+        assert client.classify(TextPair("Who?", TEXTS[0]))[0].outputs.probs == scores[:1]
+        [alone] = client.classify(TEXTS[0])
+    [entry] = reranker.ask("/classify", {"input": TEXTS[0]}).body["data"]
+    assert entry == {"index": 0, "label": "LABEL_0", "probs": alone.outputs.probs, "num_classes": 1}
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "status", "field"),
+    [
+        ("/v1/embeddings", {"input": ["a", LONG]}, 400, "input[1]"),
+        ("/v1/embeddings", {"input": ["a", None]}, 400, "input[1]"),
+        ("/v1/embeddings", {"input": []}, 400, "input"),
+        ("/v1/embeddings", {"input": ["a"] * 10_001}, 400, "input"),
+        ("/v1/embeddings", {"input": "a", "dimension": 3}, 400, "dimension"),
+        ("/v1/embeddings", {"input": "a", "encoding_format": "int8"}, 400, "encoding_format"),
+        ("/v1/embeddings", {"input": "a", "model": "other"}, 404, None),
+        ("/v2/embed", {"texts": [LONG], "truncate": "NONE"}, 400, "texts[0]"),
+        ("/v1/rerank", {"query": "a", "documents": ["b", LONG]}, 400, "documents[1]"),
+        ("/v1/rerank", {"query": "a", "documents": [{"title": "b"}]}, 400, "documents[0]"),
+        ("/score", {"queries": ["a", "b"], "documents": ["c"]}, 400, "documents"),
+        ("/classify", {"input": "a"}, 400, "model"),
+        ("/v1/completions", {"prompt": "a"}, 400, "model"),
+    ],
+)
+def test_a_bad_body_is_refused_by_its_field_and_costs_nothing(embedder, path, body, status, field):
+    billed, reply = embedder.observer.prompt_tokens, embedder.ask(path, body)
+    assert (reply.status, reply.body["error"]["param"]) == (status, field)
+    assert embedder.observer.prompt_tokens == billed
+
+
+def test_an_unknown_field_is_named_in_a_notice(embedder):
+    reply = embedder.ask("/v1/embeddings", {"input": LONG, "truncate_prompt_tokens": -1, "mood": 1})
+    assert reply.status == 200 and reply.headers["X-Lockstep-Notice"].startswith("mood is not")
+
+
+def test_a_model_that_generates_says_how_to_embed_with_it():
+    with site_of(tiny_checkpoint()) as site:
+        assert (
+            "--runner pooling"
+            in site.ask("/v1/embeddings", {"input": "a"}).body["error"]["message"]
+        )
+
+
+BODIES = {
+    "/v1/embeddings": {"input": TEXTS},
+    "/v2/embed": {"texts": TEXTS},
+    "/v1/rerank": {"query": "a", "documents": TEXTS},
+    "/score": {"queries": "a", "documents": TEXTS},
+}
+FIELDS = (
+    *("input", "texts", "query", "documents", "queries", "dimensions", "truncate_prompt_tokens"),
+    *("instruction", "prompt_name", "priority", "cache_salt", "top_n", "rank_fields", "input_type"),
+)
+
+
+@fuzz(examples=150)
+@given(st.sampled_from(list(BODIES)), st.sampled_from(FIELDS), json_values)
+def test_no_body_is_an_internal_error(embedder, path, field, value):
+    assert embedder.ask(path, BODIES[path] | {field: value}).status in (200, 400)
+
+
+def test_every_format_has_a_gist(embedder):
+    for path, body in BODIES.items():
+        assert POOLING_FORMATS[path].gist(embedder.ask(path, body).body).prompt_tokens > 0
+
+
+def test_a_reply_past_grpcs_limit_comes_in_pieces():
+    values = [array("f", [number] * 1000).tobytes() for number in range(1500)]
+    reply = PoolingReply(values, [(number,) for number in range(1500)], 1500, 3, "fp")
+    pieces = list(encode_pooled(reply))
+    assert max(map(len, pieces)) < MAX_MESSAGE_BYTES and decode_pooled(pieces) == reply
+
+
+class HeldBackend:
+    """It takes so many inputs, and answers only when it is told to."""
+
+    max_sequence_tokens = 202
+
+    def __init__(self, room):
+        self.room, self.sinks = room, {}
+
+    def submit(self, submissions, sink, *, admitted=False):
+        if len(self.sinks) >= self.room:
+            raise errors.QueueFullError("full")
+        self.sinks[submissions[0].sequence_id] = sink
+
+    def abort(self, sequence_ids):
+        for sequence_id in sequence_ids:
+            del self.sinks[sequence_id]
+
+    def finish_first(self, **fields):
+        sequence_id = min(self.sinks)
+        self.sinks.pop(sequence_id)(SequenceUpdate(sequence_id, 0, (), "stop", **fields))
+
+
+@pytest.mark.parametrize(
+    ("ending", "raised", "reason"),
+    [
+        ("cancel", asyncio.CancelledError, "abort"),
+        ("abort", errors.UnavailableError, "abort"),
+        ("close", errors.UnavailableError, "error"),
+        ("deadline", errors.DeadlineError, "error"),
+        ("failure", errors.GenerationError, "error"),
+        ("full", errors.QueueFullError, None),
+    ],
+)
+def test_however_a_request_ends_it_frees_its_inputs_and_is_counted_once(ending, raised, reason):
+    async def play():
+        backend, observer = HeldBackend(2 if ending == "full" else 9), RecordingObserver()
+        layer = RequestLayer(
+            bundle_of(random_pooler("bert")[0]), RequestConfig(), backend, observer
+        )
+        timeout_s = 0.01 if ending == "deadline" else None
+        request = PoolingRequest("r", "embed", [[5, 6]] * 3, timeout_s=timeout_s)
+        task = asyncio.create_task(layer.pool(request))
+        await asyncio.sleep(0)
+        if reason:
+            backend.finish_first(pooled=bytes(4 * WIDTH))
+        if ending == "abort":
+            assert await layer.abort("r")
+        {
+            "cancel": task.cancel,
+            "close": layer.close,
+            "failure": lambda: backend.finish_first(error=errors.GenerationError("NaN")),
+        }.get(ending, lambda: None)()
+        with pytest.raises(raised):
+            await task
+        assert not backend.sinks and not layer.num_in_flight
+        ends = [(r.finish_reasons, r.usage.prompt_tokens) for r in observer.records]
+        assert ends == ([((reason,), 2)] if reason else [])
+        assert observer.prompt_tokens == (2 if reason else 0)
+        layer.close()
+
+    asyncio.run(play())
+
+
+def test_the_async_client_is_a_request_service(embedder):
+    async def ask(request):
+        async with AsyncClient(embedder.address) as client:
+            return await client.pool(request)
+
+    request = PoolingRequest("r", "score", [TextPair("a", text) for text in TEXTS], dimensions=8)
+    ours, theirs = asyncio.run(ask(request)), embedder.run(embedder.layer.pool(request))
+    assert (ours.values, ours.token_ids) == (theirs.values, theirs.token_ids)
+    with pytest.raises(errors.InvalidRequestError, match=r"inputs\[0\] has at least"):
+        asyncio.run(ask(PoolingRequest("r", "embed", [LONG])))
