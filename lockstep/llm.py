@@ -25,7 +25,7 @@ from lockstep.protos.outputs import (
     RequestOutput,
     ScoringOutput,
 )
-from lockstep.protos.pooling import PoolingTask
+from lockstep.protos.pooling import PoolingInfo, PoolingTask
 from lockstep.protos.requests import ChatPrompt, Request
 from lockstep.protos.sampling import BeamSearchParams, SamplingParams, beam_sampling
 from lockstep.replies import to_output
@@ -200,6 +200,11 @@ class LLM:
     ) -> list[PoolingRequestOutput[ScoringOutput]]:
         """How well each document fits the one query, or its own. An embedder gives the cosine."""
         return self._pool("score", pairs_of(queries, documents), pooling_params, use_tqdm, options)
+
+    @property
+    def pooling_info(self) -> PoolingInfo | None:
+        """The tasks, width and labels of a model that pools. None if it generates."""
+        return self._runtime.model_info.pooling
 
     def get_tokenizer(self) -> Any:
         """The model's `transformers` tokenizer."""

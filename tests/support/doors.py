@@ -13,7 +13,8 @@ import uvloop
 
 from lockstep.cluster.directory import Directory
 from lockstep.cluster.doors.serve import open_doors
-from lockstep.protos.config import DoorConfig
+from lockstep.cluster.requests.layer import RequestLayer
+from lockstep.protos.config import DeviceConfig, DoorConfig, GroupConfig, RequestConfig
 from lockstep.protos.errors import DeployError, InvalidRequestError
 
 PATIENCE_S = 120
@@ -177,3 +178,20 @@ def serving(layer, **options):
         loop.call_soon_threadsafe(loop.stop)
         thread.join()
         loop.close()
+
+
+@contextlib.contextmanager
+def site_of(model):
+    """A `Site` over a real engine, which serves the model as "m". It has the layer's `observer`."""
+    from lockstep.cluster.embedded import EmbeddedBackend
+    from tests.support.backends import RecordingObserver
+    from tests.support.engine.groups import bundle_of
+
+    bundle, observer = bundle_of(model), RecordingObserver()
+    config = RequestConfig(served_model_names=("m",), enable_log_requests=True)
+    backend = EmbeddedBackend(bundle, GroupConfig(device=DeviceConfig(num_threads=1)))
+    layer = RequestLayer(bundle, config, backend, observer)
+    with contextlib.closing(backend), serving(layer) as site:
+        site.observer = observer
+        yield site
+        assert layer.num_in_flight == 0

@@ -5,7 +5,7 @@ import json
 import re
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,8 @@ import psutil
 
 from lockstep.bench.runners import Timer
 from lockstep.bench.workloads import Workload
+
+Ask = Callable[[dict[str, Any]], Any]  # gives a worker a job, and returns its answer
 
 # A row of llama-batched-bench's table: four counts, then the prompt's seconds and rate, and the
 # replies' seconds.
@@ -40,6 +42,16 @@ def time_llama(command: list[str], shared_flags: str, workload: Workload, seed: 
 def worker_timer(
     python: str, peer: str, options: dict[str, Any], vocab_size: int, env: Mapping[str, str] | None
 ) -> Iterator[Timer]:
+    with suspended_worker(python, peer, options, env) as ask:
+        yield lambda workload, seed: float(
+            ask({"workload": vars(workload), "vocab_size": vocab_size, "seed": seed})
+        )
+
+
+@contextlib.contextmanager
+def suspended_worker(
+    python: str, peer: str, options: dict[str, Any], env: Mapping[str, str] | None
+) -> Iterator[Ask]:
     """A peer in Python, suspended between its turns so that its idle threads cost no one."""
     script = Path(__file__).with_name(f"{peer.lower()}_worker.py")
     with subprocess.Popen(
@@ -58,16 +70,15 @@ def worker_timer(
                 with contextlib.suppress(psutil.NoSuchProcess):
                     getattr(process, action)()
 
-        def timer(workload: Workload, seed: int) -> float:
-            job = {"workload": vars(workload), "vocab_size": vocab_size, "seed": seed}
+        def ask(job: dict[str, Any]) -> Any:
             every("resume")
             print(json.dumps(job), file=worker.stdin, flush=True)
-            seconds = float(worker.stdout.readline())
+            answer = json.loads(worker.stdout.readline())
             every("suspend")
-            return seconds
+            return answer
 
         every("suspend")
         try:
-            yield timer
+            yield ask
         finally:
             every("resume")

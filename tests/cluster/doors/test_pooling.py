@@ -1,7 +1,6 @@
 """Both doors over models that pool: each API's shape, true usage, and every way to end."""
 
 import asyncio
-import contextlib
 from array import array
 
 import openai
@@ -11,16 +10,15 @@ from hypothesis import strategies as st
 
 from lockstep import AsyncClient, Client, PoolingRequest, TextPair
 from lockstep.cluster.apis.pooling.formats import POOLING_FORMATS
-from lockstep.cluster.embedded import EmbeddedBackend
 from lockstep.cluster.requests.layer import RequestLayer
 from lockstep.protos import errors
-from lockstep.protos.config import DeviceConfig, GroupConfig, RequestConfig
+from lockstep.protos.config import RequestConfig
 from lockstep.protos.inference_codec import MAX_MESSAGE_BYTES
 from lockstep.protos.inference_codec.pooling import decode_pooled, encode_pooled
 from lockstep.protos.pooling import PoolingReply
 from lockstep.protos.sequences import SequenceUpdate
 from tests.support.backends import RecordingObserver
-from tests.support.doors import serving
+from tests.support.doors import site_of
 from tests.support.engine.groups import bundle_of
 from tests.support.fuzzing import fuzz
 from tests.support.json_values import json_values
@@ -29,20 +27,6 @@ from tests.support.models.poolers import WIDTH, random_pooler
 
 TEXTS = ["The future of AI", "Hello there, world!", "one short sentence"]
 LONG = "x" * 500
-
-
-@contextlib.contextmanager
-def site_of(folder):
-    bundle, observer = bundle_of(folder), RecordingObserver()
-    backend = EmbeddedBackend(bundle, GroupConfig(device=DeviceConfig(num_threads=1)))
-    config = RequestConfig(served_model_names=("m",), enable_log_requests=True)
-    with (
-        contextlib.closing(backend),
-        serving(RequestLayer(bundle, config, backend, observer)) as site,
-    ):
-        site.observer = observer
-        yield site
-        assert site.layer.num_in_flight == 0
 
 
 @pytest.fixture(scope="module")
@@ -145,7 +129,7 @@ FIELDS = (
 
 
 @fuzz(examples=150)
-@given(st.sampled_from(list(BODIES)), st.sampled_from(FIELDS), json_values)
+@given(st.sampled_from(list(BODIES)), st.sampled_from(FIELDS), json_values())
 def test_no_body_is_an_internal_error(embedder, path, field, value):
     assert embedder.ask(path, BODIES[path] | {field: value}).status in (200, 400)
 

@@ -36,6 +36,6 @@ def test_vectors_keep_their_bits_when_a_group_dies_and_are_audited_and_billed_on
         until(lambda: billed(cluster.http_url) == (tokens, 0), "the counters equal the usage")
         until(lambda: scrape(cluster.http_url)[0]["audits_total"] >= 10, "inputs are audited")
         counters = scrape(cluster.http_url)[0]
-        assert counters["failovers_total"] > 0 and counters["audit_mismatches_total"] == 0
+        assert counters["request_failovers_total"] > 0 and counters["audit_mismatches_total"] == 0
     finally:
         cluster.stop(drain_s=0)

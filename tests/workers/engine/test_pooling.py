@@ -1,4 +1,4 @@
-"""Models that pool, in a real engine: `transformers`' values, and the same bits however they run."""
+"""Models that pool, in a real engine: the oracle's values, and the same bits however they run."""
 
 import hashlib
 import random

@@ -131,7 +131,7 @@ def test_nomics_own_keys_describe_the_same_model():
             {},
             "2_Dense/config.json: activation_function",
         ),
-        ([MEAN, dense(WIDTH, 8, "linear.Identity")[:2] + (None,)], {}, "has no 2_Dense/model"),
+        ([MEAN, (*dense(WIDTH, 8, "linear.Identity")[:2], None)], {}, "has no 2_Dense/model"),
         ([("Pooling", {"pooling_mode": "median"}, None)], {}, "pooling_mode='median'"),
         ([("Pooling", None, None)], {}, "has no 1_Pooling/config.json"),
         ([], {"modules": {}}, "modules.json must hold a list"),
