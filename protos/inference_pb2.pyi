@@ -1633,6 +1633,7 @@ class GetModelInfoResponse(google.protobuf.message.Message):
     ADAPTER_VERSIONS_FIELD_NUMBER: builtins.int
     FINGERPRINT_FIELD_NUMBER: builtins.int
     ADAPTER_FINGERPRINTS_FIELD_NUMBER: builtins.int
+    POOLING_FIELD_NUMBER: builtins.int
     vocab_size: builtins.int
     """Token ids run from 0 to one less than this."""
     max_model_len: builtins.int
@@ -1669,6 +1670,10 @@ class GetModelInfoResponse(google.protobuf.message.Message):
     def adapter_fingerprints(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """The fingerprint of the model with each adapter, by the adapter's name."""
 
+    @property
+    def pooling(self) -> global___PoolingInfo:
+        """Set if the model pools, and so does not generate."""
+
     def __init__(
         self,
         *,
@@ -1683,7 +1688,259 @@ class GetModelInfoResponse(google.protobuf.message.Message):
         adapter_versions: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         fingerprint: builtins.str = ...,
         adapter_fingerprints: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        pooling: global___PoolingInfo | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["adapter_fingerprints", b"adapter_fingerprints", "adapter_versions", b"adapter_versions", "adapters", b"adapters", "default_sampling", b"default_sampling", "eos_token_ids", b"eos_token_ids", "fingerprint", b"fingerprint", "max_model_len", b"max_model_len", "model_version", b"model_version", "names", b"names", "roots", b"roots", "vocab_size", b"vocab_size"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["pooling", b"pooling"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["adapter_fingerprints", b"adapter_fingerprints", "adapter_versions", b"adapter_versions", "adapters", b"adapters", "default_sampling", b"default_sampling", "eos_token_ids", b"eos_token_ids", "fingerprint", b"fingerprint", "max_model_len", b"max_model_len", "model_version", b"model_version", "names", b"names", "pooling", b"pooling", "roots", b"roots", "vocab_size", b"vocab_size"]) -> None: ...
 
 global___GetModelInfoResponse = GetModelInfoResponse
+
+@typing.final
+class PoolingInfo(google.protobuf.message.Message):
+    """What a model that pools can do."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TASKS_FIELD_NUMBER: builtins.int
+    WIDTH_FIELD_NUMBER: builtins.int
+    LABELS_FIELD_NUMBER: builtins.int
+    PROMPT_NAMES_FIELD_NUMBER: builtins.int
+    width: builtins.int
+    """The length of a vector, or the number of labels."""
+    @property
+    def tasks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Some of "embed", "classify" and "score"."""
+
+    @property
+    def labels(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """A classifier's labels, in the order of its values."""
+
+    @property
+    def prompt_names(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The names of the checkpoint's prompts."""
+
+    def __init__(
+        self,
+        *,
+        tasks: collections.abc.Iterable[builtins.str] | None = ...,
+        width: builtins.int = ...,
+        labels: collections.abc.Iterable[builtins.str] | None = ...,
+        prompt_names: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["labels", b"labels", "prompt_names", b"prompt_names", "tasks", b"tasks", "width", b"width"]) -> None: ...
+
+global___PoolingInfo = PoolingInfo
+
+@typing.final
+class PoolRequest(google.protobuf.message.Message):
+    """Inputs that are answered together or not at all."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REQUEST_ID_FIELD_NUMBER: builtins.int
+    TASK_FIELD_NUMBER: builtins.int
+    INPUTS_FIELD_NUMBER: builtins.int
+    MODEL_FIELD_NUMBER: builtins.int
+    DIMENSIONS_FIELD_NUMBER: builtins.int
+    USE_ACTIVATION_FIELD_NUMBER: builtins.int
+    TRUNCATE_PROMPT_TOKENS_FIELD_NUMBER: builtins.int
+    TRUNCATION_SIDE_FIELD_NUMBER: builtins.int
+    PROMPT_NAME_FIELD_NUMBER: builtins.int
+    INSTRUCTION_FIELD_NUMBER: builtins.int
+    ADD_SPECIAL_TOKENS_FIELD_NUMBER: builtins.int
+    PRIORITY_FIELD_NUMBER: builtins.int
+    CACHE_SALT_FIELD_NUMBER: builtins.int
+    TIMEOUT_S_FIELD_NUMBER: builtins.int
+    CALL_ID_FIELD_NUMBER: builtins.int
+    request_id: builtins.str
+    """Unique among requests in flight. The server makes one up when it is empty."""
+    task: builtins.str
+    """"embed", which is the default, "classify" or "score"."""
+    model: builtins.str
+    """When set, it must be a name of a served model."""
+    dimensions: builtins.int
+    """How many of a vector's first values are kept."""
+    use_activation: builtins.bool
+    """Whether a vector is normalized, or a score made a probability. Unset: as the model says."""
+    truncate_prompt_tokens: builtins.int
+    """Cuts an input to so many tokens; -1 is the model's limit. Unset: an overlong one is refused."""
+    truncation_side: builtins.str
+    """The end from which tokens are dropped: "right", which is the default, or "left"."""
+    prompt_name: builtins.str
+    """One of the checkpoint's prompts, such as "query"."""
+    instruction: builtins.str
+    """A prompt of the caller's own instead."""
+    add_special_tokens: builtins.bool
+    """Whether the tokenizer frames a text with its special tokens. Unset: yes."""
+    priority: builtins.int
+    """Lower runs first."""
+    cache_salt: builtins.str
+    """Requests share cached prefixes only when their salts are equal."""
+    timeout_s: builtins.float
+    """Fails the request with DEADLINE_EXCEEDED after this many seconds."""
+    call_id: builtins.str
+    """Requests that have the same one take turns with others as one."""
+    @property
+    def inputs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___PoolInput]:
+        """"score" takes pairs, "embed" takes text or token ids, and "classify" takes any."""
+
+    def __init__(
+        self,
+        *,
+        request_id: builtins.str = ...,
+        task: builtins.str = ...,
+        inputs: collections.abc.Iterable[global___PoolInput] | None = ...,
+        model: builtins.str | None = ...,
+        dimensions: builtins.int | None = ...,
+        use_activation: builtins.bool | None = ...,
+        truncate_prompt_tokens: builtins.int | None = ...,
+        truncation_side: builtins.str | None = ...,
+        prompt_name: builtins.str | None = ...,
+        instruction: builtins.str | None = ...,
+        add_special_tokens: builtins.bool | None = ...,
+        priority: builtins.int = ...,
+        cache_salt: builtins.str | None = ...,
+        timeout_s: builtins.float | None = ...,
+        call_id: builtins.str | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_add_special_tokens", b"_add_special_tokens", "_cache_salt", b"_cache_salt", "_call_id", b"_call_id", "_dimensions", b"_dimensions", "_instruction", b"_instruction", "_model", b"_model", "_prompt_name", b"_prompt_name", "_timeout_s", b"_timeout_s", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "_truncation_side", b"_truncation_side", "_use_activation", b"_use_activation", "add_special_tokens", b"add_special_tokens", "cache_salt", b"cache_salt", "call_id", b"call_id", "dimensions", b"dimensions", "instruction", b"instruction", "model", b"model", "prompt_name", b"prompt_name", "timeout_s", b"timeout_s", "truncate_prompt_tokens", b"truncate_prompt_tokens", "truncation_side", b"truncation_side", "use_activation", b"use_activation"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_add_special_tokens", b"_add_special_tokens", "_cache_salt", b"_cache_salt", "_call_id", b"_call_id", "_dimensions", b"_dimensions", "_instruction", b"_instruction", "_model", b"_model", "_prompt_name", b"_prompt_name", "_timeout_s", b"_timeout_s", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "_truncation_side", b"_truncation_side", "_use_activation", b"_use_activation", "add_special_tokens", b"add_special_tokens", "cache_salt", b"cache_salt", "call_id", b"call_id", "dimensions", b"dimensions", "inputs", b"inputs", "instruction", b"instruction", "model", b"model", "priority", b"priority", "prompt_name", b"prompt_name", "request_id", b"request_id", "task", b"task", "timeout_s", b"timeout_s", "truncate_prompt_tokens", b"truncate_prompt_tokens", "truncation_side", b"truncation_side", "use_activation", b"use_activation"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_add_special_tokens", b"_add_special_tokens"]) -> typing.Literal["add_special_tokens"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_cache_salt", b"_cache_salt"]) -> typing.Literal["cache_salt"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_call_id", b"_call_id"]) -> typing.Literal["call_id"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_dimensions", b"_dimensions"]) -> typing.Literal["dimensions"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_instruction", b"_instruction"]) -> typing.Literal["instruction"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_model", b"_model"]) -> typing.Literal["model"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_prompt_name", b"_prompt_name"]) -> typing.Literal["prompt_name"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_timeout_s", b"_timeout_s"]) -> typing.Literal["timeout_s"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_truncate_prompt_tokens", b"_truncate_prompt_tokens"]) -> typing.Literal["truncate_prompt_tokens"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_truncation_side", b"_truncation_side"]) -> typing.Literal["truncation_side"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_use_activation", b"_use_activation"]) -> typing.Literal["use_activation"] | None: ...
+
+global___PoolRequest = PoolRequest
+
+@typing.final
+class PoolInput(google.protobuf.message.Message):
+    """One input to a model that pools."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: builtins.int
+    TOKEN_IDS_FIELD_NUMBER: builtins.int
+    PAIR_FIELD_NUMBER: builtins.int
+    text: builtins.str
+    """A text, which gets any prompt and the special tokens."""
+    @property
+    def token_ids(self) -> global___TokenIds:
+        """Ids, which the model sees as they are."""
+
+    @property
+    def pair(self) -> global___TextPair:
+        """Two texts to compare."""
+
+    def __init__(
+        self,
+        *,
+        text: builtins.str = ...,
+        token_ids: global___TokenIds | None = ...,
+        pair: global___TextPair | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["input", b"input", "pair", b"pair", "text", b"text", "token_ids", b"token_ids"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["input", b"input", "pair", b"pair", "text", b"text", "token_ids", b"token_ids"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["input", b"input"]) -> typing.Literal["text", "token_ids", "pair"] | None: ...
+
+global___PoolInput = PoolInput
+
+@typing.final
+class TextPair(google.protobuf.message.Message):
+    """A query and a document."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    QUERY_FIELD_NUMBER: builtins.int
+    DOCUMENT_FIELD_NUMBER: builtins.int
+    query: builtins.str
+    """It comes first, and gets any prompt."""
+    document: builtins.str
+    """It comes second."""
+    def __init__(
+        self,
+        *,
+        query: builtins.str = ...,
+        document: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["document", b"document", "query", b"query"]) -> None: ...
+
+global___TextPair = TextPair
+
+@typing.final
+class PoolResponse(google.protobuf.message.Message):
+    """The results of the next inputs, in their order."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    OUTPUTS_FIELD_NUMBER: builtins.int
+    USAGE_FIELD_NUMBER: builtins.int
+    METRICS_FIELD_NUMBER: builtins.int
+    SYSTEM_FINGERPRINT_FIELD_NUMBER: builtins.int
+    system_fingerprint: builtins.str
+    """In the last message: a digest of all that decides the values' bits."""
+    @property
+    def outputs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___PoolOutput]:
+        """A reply has as many of these in all as its request had inputs."""
+
+    @property
+    def usage(self) -> global___Usage:
+        """In the last message."""
+
+    @property
+    def metrics(self) -> global___RequestMetrics:
+        """In the last message."""
+
+    def __init__(
+        self,
+        *,
+        outputs: collections.abc.Iterable[global___PoolOutput] | None = ...,
+        usage: global___Usage | None = ...,
+        metrics: global___RequestMetrics | None = ...,
+        system_fingerprint: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["metrics", b"metrics", "usage", b"usage"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["metrics", b"metrics", "outputs", b"outputs", "system_fingerprint", b"system_fingerprint", "usage", b"usage"]) -> None: ...
+
+global___PoolResponse = PoolResponse
+
+@typing.final
+class PoolOutput(google.protobuf.message.Message):
+    """One input's result."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    VALUES_FIELD_NUMBER: builtins.int
+    TOKEN_IDS_FIELD_NUMBER: builtins.int
+    values: builtins.bytes
+    """Little-endian 32-bit floats: a vector, a value for each label, or one score."""
+    @property
+    def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """What the model saw."""
+
+    def __init__(
+        self,
+        *,
+        values: builtins.bytes = ...,
+        token_ids: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["token_ids", b"token_ids", "values", b"values"]) -> None: ...
+
+global___PoolOutput = PoolOutput

@@ -47,6 +47,11 @@ class InferenceStub(object):
                 request_serializer=lockstep_dot_protos_dot_inference__pb2.ChatRequest.SerializeToString,
                 response_deserializer=lockstep_dot_protos_dot_inference__pb2.ChatResponse.FromString,
                 _registered_method=True)
+        self.Pool = channel.unary_stream(
+                '/lockstep.v1.Inference/Pool',
+                request_serializer=lockstep_dot_protos_dot_inference__pb2.PoolRequest.SerializeToString,
+                response_deserializer=lockstep_dot_protos_dot_inference__pb2.PoolResponse.FromString,
+                _registered_method=True)
         self.Abort = channel.unary_unary(
                 '/lockstep.v1.Inference/Abort',
                 request_serializer=lockstep_dot_protos_dot_inference__pb2.AbortRequest.SerializeToString,
@@ -94,6 +99,13 @@ class InferenceServicer(object):
 
     def Chat(self, request, context):
         """Answers a conversation, through the model's chat template.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Pool(self, request, context):
+        """Embeds, classifies or scores, on a model that pools. A large reply comes in several messages.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -153,6 +165,11 @@ def add_InferenceServicer_to_server(servicer, server):
                     servicer.Chat,
                     request_deserializer=lockstep_dot_protos_dot_inference__pb2.ChatRequest.FromString,
                     response_serializer=lockstep_dot_protos_dot_inference__pb2.ChatResponse.SerializeToString,
+            ),
+            'Pool': grpc.unary_stream_rpc_method_handler(
+                    servicer.Pool,
+                    request_deserializer=lockstep_dot_protos_dot_inference__pb2.PoolRequest.FromString,
+                    response_serializer=lockstep_dot_protos_dot_inference__pb2.PoolResponse.SerializeToString,
             ),
             'Abort': grpc.unary_unary_rpc_method_handler(
                     servicer.Abort,
@@ -242,6 +259,33 @@ class Inference(object):
             '/lockstep.v1.Inference/Chat',
             lockstep_dot_protos_dot_inference__pb2.ChatRequest.SerializeToString,
             lockstep_dot_protos_dot_inference__pb2.ChatResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Pool(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/lockstep.v1.Inference/Pool',
+            lockstep_dot_protos_dot_inference__pb2.PoolRequest.SerializeToString,
+            lockstep_dot_protos_dot_inference__pb2.PoolResponse.FromString,
             options,
             channel_credentials,
             insecure,

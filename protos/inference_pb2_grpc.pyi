@@ -41,6 +41,12 @@ class InferenceStub:
     ]
     """Answers a conversation, through the model's chat template."""
 
+    Pool: grpc.UnaryStreamMultiCallable[
+        lockstep.protos.inference_pb2.PoolRequest,
+        lockstep.protos.inference_pb2.PoolResponse,
+    ]
+    """Embeds, classifies or scores, on a model that pools. A large reply comes in several messages."""
+
     Abort: grpc.UnaryUnaryMultiCallable[
         lockstep.protos.inference_pb2.AbortRequest,
         lockstep.protos.inference_pb2.AbortResponse,
@@ -94,6 +100,12 @@ class InferenceAsyncStub:
         lockstep.protos.inference_pb2.ChatResponse,
     ]
     """Answers a conversation, through the model's chat template."""
+
+    Pool: grpc.aio.UnaryStreamMultiCallable[
+        lockstep.protos.inference_pb2.PoolRequest,
+        lockstep.protos.inference_pb2.PoolResponse,
+    ]
+    """Embeds, classifies or scores, on a model that pools. A large reply comes in several messages."""
 
     Abort: grpc.aio.UnaryUnaryMultiCallable[
         lockstep.protos.inference_pb2.AbortRequest,
@@ -152,6 +164,14 @@ class InferenceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[lockstep.protos.inference_pb2.ChatResponse], collections.abc.AsyncIterator[lockstep.protos.inference_pb2.ChatResponse]]:
         """Answers a conversation, through the model's chat template."""
+
+    @abc.abstractmethod
+    def Pool(
+        self,
+        request: lockstep.protos.inference_pb2.PoolRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[lockstep.protos.inference_pb2.PoolResponse], collections.abc.AsyncIterator[lockstep.protos.inference_pb2.PoolResponse]]:
+        """Embeds, classifies or scores, on a model that pools. A large reply comes in several messages."""
 
     @abc.abstractmethod
     def Abort(

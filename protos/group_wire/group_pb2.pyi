@@ -251,10 +251,12 @@ class Detail(google.protobuf.message.Message):
     PROMPT_LOGPROBS_FIELD_NUMBER: builtins.int
     ERROR_FIELD_NUMBER: builtins.int
     MARKS_FIELD_NUMBER: builtins.int
+    POOLED_FIELD_NUMBER: builtins.int
     row: builtins.int
     finish: builtins.str
     error: builtins.bytes
     """JSON: the name of a class in `lockstep.protos.errors`, then its arguments."""
+    pooled: builtins.bytes
     @property
     def logprobs(self) -> global___Logprobs: ...
     @property
@@ -270,11 +272,14 @@ class Detail(google.protobuf.message.Message):
         prompt_logprobs: global___Logprobs | None = ...,
         error: builtins.bytes = ...,
         marks: collections.abc.Iterable[builtins.int] | None = ...,
+        pooled: builtins.bytes | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "error", b"error", "finish", b"finish", "logprobs", b"logprobs", "marks", b"marks", "prompt_logprobs", b"prompt_logprobs", "row", b"row"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "_pooled", b"_pooled", "_prompt_logprobs", b"_prompt_logprobs", "logprobs", b"logprobs", "pooled", b"pooled", "prompt_logprobs", b"prompt_logprobs"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "_pooled", b"_pooled", "_prompt_logprobs", b"_prompt_logprobs", "error", b"error", "finish", b"finish", "logprobs", b"logprobs", "marks", b"marks", "pooled", b"pooled", "prompt_logprobs", b"prompt_logprobs", "row", b"row"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_logprobs", b"_logprobs"]) -> typing.Literal["logprobs"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_pooled", b"_pooled"]) -> typing.Literal["pooled"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_prompt_logprobs", b"_prompt_logprobs"]) -> typing.Literal["prompt_logprobs"] | None: ...
 
