@@ -45,7 +45,8 @@ def test_attention_gives_the_specified_bits(kernels, window):
     reach = window or 200
     for row in (0, 127, 130, 150, 199):
         seen = range(max(row - reach + 1, 0), min(row + reach, 200))
-        expected = specified.attend(q[row] * scale, keys, values, seen, None)
+        with np.errstate(invalid="ignore"):  # the running maximum starts at minus infinity
+            expected = specified.attend(q[row] * scale, keys, values, seen, None)
         np.testing.assert_array_equal(out[row].numpy(), expected)
 
 
