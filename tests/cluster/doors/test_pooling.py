@@ -161,7 +161,7 @@ class HeldBackend:
 
     def abort(self, sequence_ids):
         for sequence_id in sequence_ids:
-            del self.sinks[sequence_id]
+            self.sinks.pop(sequence_id, None)
 
     def finish_first(self, **fields):
         sequence_id = min(self.sinks)

@@ -116,7 +116,7 @@ def test_a_vectors_bits_are_those_of_this_version_of_the_arithmetic():
     folder, _ = random_pooler("mpnet")
     with LLM(folder, load_format="dummy", device="cpu", num_threads=1) as llm:
         vectors = [o.outputs.embedding for o in llm.embed(INPUTS, use_activation=True)]
-    assert hashlib.sha256(np.array(vectors, "<f4").tobytes()).hexdigest()[:16] == "RECORD"
+    assert hashlib.sha256(np.array(vectors, "<f4").tobytes()).hexdigest()[:16] == "9df8843760ee3f3c"
 
 
 def test_random_traffic_computes_each_token_once_and_keeps_no_pages():
