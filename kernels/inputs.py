@@ -1,7 +1,7 @@
 """The plain data that crosses the kernel interface at each step. No torch."""
 
 from dataclasses import dataclass
-from enum import IntEnum
+from enum import IntEnum, IntFlag
 from typing import Protocol
 
 import numpy as np
@@ -90,6 +90,17 @@ class TokenMasks:
     bits: Int32s  # [masks, ceil(vocab / 32)]
 
 
+class ScoreMode(IntFlag):
+    """What a row's "logprobs" are. With neither flag they are the log-softmax of the raw logits."""
+
+    LOGITS = 1  # the logits themselves, with no log-softmax
+    # The row of logits is first replaced with those that its token was drawn from: after masks and
+    # edits, divided by the temperature, and minus infinity where cut. Without `LOGITS`, the largest
+    # is subtracted before the division. A greedy row is only masked and edited, and a row with a
+    # forced token is left as it is.
+    PROCESSED = 2
+
+
 @dataclass(frozen=True, slots=True)
 class SamplingInputs:
     """How to pick one token from each logit row. Every array is [rows].
@@ -110,6 +121,7 @@ class SamplingInputs:
     masks: TokenMasks | None = None
     # By row, the tokens whose logprobs replace the top n. The runner reads this, not a back end.
     named_ids: dict[int, tuple[int, ...]] | None = None
+    modes: Int32s | None = None  # of `ScoreMode`, for the rows that are scored; None is all 0
 
 
 class RowStatus(IntEnum):
@@ -122,7 +134,7 @@ class RowStatus(IntEnum):
 
 @dataclass(frozen=True, slots=True)
 class Samples:
-    """Picked tokens. Logprobs and ranks are of the raw logits, and set only where asked for."""
+    """Picked tokens. Logprobs and ranks follow each row's mode, and are set only where asked for."""
 
     token_ids: Int32s  # [rows]; 0 in a row that failed
     status: Int32s  # [rows] of `RowStatus`

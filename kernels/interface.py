@@ -223,7 +223,8 @@ class Kernels(Protocol):
     ) -> KVCache:
         """One layer's pages. On the host they are touched only as they are written.
 
-        With the `latent` of an `Attention`, they hold only keys.
+        With the `latent` of an `Attention`, they hold only keys. In either FP8 type a value is
+        rounded to the nearest, with no scale, and one that is too large becomes the largest.
         """
 
     def narrow_kv_cache(self, cache: KVCache, kv_heads: int, head_dim: int) -> KVCache:
@@ -289,4 +290,4 @@ class Kernels(Protocol):
         """
 
     def sample(self, logits: Tensor, inputs: SamplingInputs) -> PendingSamples:
-        """Pick from the leading rows of an f32 buffer, which may be overwritten. Not recorded."""
+        """Pick from the leading rows of an f32 buffer. Only `PROCESSED` rows change. Not recorded."""

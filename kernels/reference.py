@@ -43,6 +43,7 @@ from lockstep.kernels.reference_math import (
     narrow_heads,
     normalize,
     prepare_heads,
+    rounded_for_pages,
     route,
 )
 from lockstep.kernels.reference_recurrence import TensorStates, recur
@@ -245,8 +246,10 @@ class ReferenceKernels:
             read = (max(p, min(first, length - 1)) for p in range(length))
             slots = [int(table[s, p // size]) * size + p % size for p in read]
             if not attention.queries_only:
-                cache.keys[slots[new.start - new.stop :]] = k[new].to(cache.keys.dtype)
-                cache.values[slots[new.start - new.stop :]] = v[new].to(cache.values.dtype)
+                for pages, heads in ((cache.keys, k), (cache.values, v)):
+                    pages[slots[new.start - new.stop :]] = rounded_for_pages(
+                        heads[new], pages.dtype
+                    )
             sequences.append((new, slots))
         for new, slots in sequences:
             result = causal_attention(q[new], cache.keys[slots], cache.values[slots], attention)

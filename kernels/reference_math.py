@@ -91,6 +91,12 @@ def narrow_heads(x: Tensor, heads: int, head_dim: int) -> Tensor:
     return torch.unflatten(x.flatten(-2).narrow(-1, 0, heads * head_dim), -1, (heads, head_dim))
 
 
+def rounded_for_pages(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Keys or values as pages hold them. FP8's range is so short that it saturates."""
+    largest = torch.finfo(dtype).max
+    return (x.clamp(-largest, largest) if dtype.itemsize == 1 else x).to(dtype)
+
+
 def prepare_heads(
     qkv: Tensor, attention: Attention, positions: list[int]
 ) -> tuple[Tensor, Tensor, Tensor]:

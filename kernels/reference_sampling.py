@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lockstep.kernels.inputs import RowStatus, Samples, SamplingInputs
+from lockstep.kernels.inputs import RowStatus, Samples, SamplingInputs, ScoreMode
 
 
 def edited_logits(raw: Tensor, inputs: SamplingInputs, row: int) -> Tensor:
@@ -39,6 +39,20 @@ def kept_weights(x: Tensor, inputs: SamplingInputs, row: int) -> Tensor:
     return weights
 
 
+def processed_logits(raw: Tensor, inputs: SamplingInputs, row: int, shifted: bool) -> Tensor:
+    """One row as `ScoreMode.PROCESSED` leaves it."""
+    x, temperature = edited_logits(raw, inputs, row), float(inputs.temperature[row])
+    if temperature == 0:
+        return x
+    top_k = int(inputs.top_k[row])
+    least = x.topk(top_k).values[-1] if 0 < top_k < len(x) else -torch.inf
+    # A token whose weight only underflows has not been cut.
+    cuts_by_weight = inputs.min_p[row] > 0 or inputs.top_p[row] < 1
+    kept = kept_weights(x, inputs, row) > 0 if cuts_by_weight else x >= least
+    scaled = ((x - x.max() if shifted else x) / temperature).clamp(max=torch.finfo(x.dtype).max)
+    return scaled.where(kept, -torch.inf)
+
+
 def pick(raw: Tensor, inputs: SamplingInputs, row: int) -> tuple[int, RowStatus]:
     """One row's token."""
     if not raw.isfinite().all():
@@ -70,7 +84,11 @@ def sample_rows(logits: Tensor, inputs: SamplingInputs) -> Samples:
         token, status = pick(raw, inputs, row)
         out.token_ids[row], out.status[row] = token, status
         if status == RowStatus.OK and (count := int(inputs.num_logprobs[row])) >= 0:
-            logprobs = raw.log_softmax(0)
+            mode = 0 if inputs.modes is None else int(inputs.modes[row])
+            if mode & ScoreMode.PROCESSED and inputs.forced_ids[row] < 0:
+                raw = processed_logits(raw, inputs, row, not mode & ScoreMode.LOGITS)
+                logits[row] = raw
+            logprobs = raw if mode & ScoreMode.LOGITS else raw.log_softmax(0)
             top = raw.sort(descending=True, stable=True).indices[:count]
             out.logprobs[row], out.ranks[row] = float(logprobs[token]), 1 + (raw > raw[token]).sum()
             out.top_ids[row, : len(top)] = top.numpy()

@@ -6,6 +6,8 @@ from typing import Literal
 from lockstep.protos.tenants import TenantSource, TenantTable
 
 DType = Literal["float32", "bfloat16", "float16"]
+KVDType = Literal[DType, "fp8_e4m3", "fp8_e5m2"]
+LogprobsMode = Literal["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"]
 Device = Literal["cpu", "cuda"]
 # A prefill group computes long prompts, and hands each on after its first token.
 Role = Literal["decode", "prefill"]
@@ -90,7 +92,7 @@ class CacheConfig:
     """The pool of KV pages."""
 
     block_size: int = 16
-    kv_cache_dtype: DType | Literal["auto"] = "auto"
+    kv_cache_dtype: KVDType | Literal["auto"] = "auto"
     num_gpu_blocks_override: int | None = None
     gpu_memory_utilization: float = 0.92
     enable_prefix_caching: bool = True
@@ -103,7 +105,7 @@ class CacheConfig:
         """Whether pages are kept outside the pool too."""
         return bool(self.kv_offloading_size or self.kv_cache_dir)
 
-    def dtype_on(self, device: Device, model_dtype: DType) -> DType:
+    def dtype_on(self, device: Device, model_dtype: DType) -> KVDType:
         """The type of cached K and V."""
         if self.kv_cache_dtype != "auto":
             return self.kv_cache_dtype
@@ -157,6 +159,7 @@ class RequestConfig:
     seed: int | None = None
     chat_template: str | None = None  # the template's text
     max_logprobs: int = 20
+    logprobs_mode: LogprobsMode = "raw_logprobs"
     tool_call_parser: str | None = None
     enable_auto_tool_choice: bool = False
     reasoning_parser: str | None = None
@@ -189,6 +192,7 @@ class DoorConfig:
     )
     spread_api_servers: bool = False  # over the nodes of the Ray
     public_metrics: bool = False
+    enable_training_routes: bool = False
     strict_fields: bool = False
     enable_force_include_usage: bool = False
     return_tokens_as_token_ids: bool = False

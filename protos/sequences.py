@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field, fields, make_dataclass
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
+from lockstep.protos.config import LogprobsMode
 from lockstep.protos.errors import LockstepError
 from lockstep.protos.prompts import TokenPrompt
 from lockstep.protos.sampling import COPIED, DEFAULTS
@@ -47,6 +48,7 @@ class TokenSampling(_CopiedOptions):  # type: ignore[misc]
     thought_opening: str = ""  # empty if the prompt has opened the thought
     thought_endings: tuple[str, ...] = ()
     thought_closings: tuple[tuple[int, ...], ...] = ()
+    logprobs_mode: LogprobsMode = "raw_logprobs"
 
     @property
     def option_tokens(self) -> int:
@@ -68,6 +70,7 @@ class Scoring:
     max_tokens: ClassVar[int] = 0
     prompt_logprobs: int | None = None
     option_tokens: int = field(default=0, compare=False)  # of options that its request holds unused
+    logprobs_mode: LogprobsMode = "raw_logprobs"
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,7 +105,7 @@ def task_for(sampling: TokenSampling) -> Task:
     """To generate under these rules, or only to score the prompt if they allow no token."""
     if sampling.max_tokens:
         return sampling
-    return Scoring(sampling.prompt_logprobs, sampling.option_tokens)
+    return Scoring(sampling.prompt_logprobs, sampling.option_tokens, sampling.logprobs_mode)
 
 
 @dataclass(frozen=True, slots=True)
@@ -135,7 +138,7 @@ class Submission:
 
 
 class TokenLogprobs(NamedTuple):
-    """The model's own distribution at one position, before penalties and temperature."""
+    """The distribution at one position: the model's own, unless `logprobs_mode` says otherwise."""
 
     logprob: float
     rank: int  # 1 for the most likely token

@@ -18,6 +18,8 @@ class Format(Enum):
     float16 = 2
     int8 = 3
     int4 = 4
+    float8_e4m3fn = 6
+    float8_e5m2 = 8
 
 class Activation(Enum):
     none = 0
@@ -42,6 +44,7 @@ class Device:
         num_logprobs: _Ints,
         edits: tuple[_Ints, _Ints, _Floats, _Floats, _Floats] | None,
         masks: tuple[_Ints, _Ints] | None,
+        modes: _Ints | None,
         /,
     ) -> tuple[_Ints, _Ints, _Floats, _Ints, _Ints, _Floats]: ...
     def measure_read_bytes_per_s(self, buffer_bytes: int, /) -> float: ...

@@ -18,6 +18,10 @@ FORMATS = {
     torch.bfloat16: _native.Format.bfloat16,
     torch.float16: _native.Format.float16,
 }
+FP8_FORMATS = {
+    torch.float8_e4m3fn: _native.Format.float8_e4m3fn,
+    torch.float8_e5m2: _native.Format.float8_e5m2,
+}
 QUANTIZATIONS = {None: None, "int8": _native.Format.int8, "int4": _native.Format.int4}
 NO_SLOTS = np.empty(0, np.int32)
 NO_TABLES = np.empty((0, 0, 0), np.int32)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lockstep.kernels.cpu import _native
 from lockstep.kernels.cpu.arguments import (
+    FP8_FORMATS,
     CpuStep,
     native_activation,
     native_bias,
@@ -125,7 +126,7 @@ class CpuKernels(CpuExtensions):
         dtype: torch.dtype,
         latent: int = 0,
     ) -> _native.KVCache:
-        kv_format = native_format(dtype, "a KV cache")
+        kv_format = FP8_FORMATS.get(dtype) or native_format(dtype, "a KV cache that is not FP8")
         sizes = (num_pages, page_size, kv_heads, head_dim)
         return _native.KVCache(self._device, *sizes, kv_format, latent)
 
@@ -272,5 +273,6 @@ class CpuKernels(CpuExtensions):
             inputs.num_logprobs,
             None if e is None else (e.starts, e.token_ids, e.bias, e.repetition, e.penalty),
             None if masks is None else (masks.index, masks.bits),
+            inputs.modes,
         )
         return Samples(*arrays)

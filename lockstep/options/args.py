@@ -92,7 +92,9 @@ class EngineArgs:
     block_size: Annotated[int, Meta(ge=1, le=1024)] = option(
         config.CacheConfig.block_size, "tokens in a KV page"
     )
-    kv_cache_dtype: DTypeName = option("auto", "the type of the KV cache")
+    kv_cache_dtype: Literal[DTypeName, "fp8", "fp8_e4m3", "fp8_e5m2"] = option(
+        "auto", "the type of the KV cache; fp8 holds twice the tokens of 16 bits"
+    )
     num_gpu_blocks_override: Count | None = option(None, "the number of KV pages, on any device")
     gpu_memory_utilization: Annotated[float, Meta(gt=0, le=1)] = option(
         config.CacheConfig.gpu_memory_utilization, "on CUDA, the share of GPU memory to use"
@@ -160,6 +162,10 @@ class EngineArgs:
     max_logprobs: Annotated[int, Meta(ge=-1, le=2**31 - 1)] = option(
         config.RequestConfig.max_logprobs,
         "the most top logprobs that a request may ask for; -1 is all",
+    )
+    logprobs_mode: config.LogprobsMode = option(
+        config.RequestConfig.logprobs_mode,
+        "what logprobs hold; processed_logprobs are of the distribution that was sampled",
     )
     enable_auto_tool_choice: bool = option(
         False, "allow calls beside structured output on every family of models"
@@ -244,6 +250,9 @@ class ServerArgs(EngineArgs):
     )
     spread_api_servers: bool = option(False, "put those processes on the Ray's nodes in turn")
     public_metrics: bool = option(False, "serve /metrics without the key")
+    enable_training_routes: bool = option(
+        False, "serve the routes that change weights and adapters, and that pause and sleep"
+    )
     strict_fields: bool = option(
         False, "refuse a field that would be ignored, such as an unknown one"
     )

@@ -31,7 +31,7 @@ logger = logging.getLogger(__name__)
 Part = TypeVar("Part")
 
 _EVERY_ADDRESS = ("0.0.0.0", "::")
-_DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+_DTYPE_ALIASES = {"half": "float16", "float": "float32", "fp8": "fp8_e4m3"}
 _NEEDS = {
     "kv_cache_dir_size": "kv_cache_dir",
     "prefill_tensor_parallel_size": "prefill_replicas",

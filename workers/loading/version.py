@@ -63,6 +63,8 @@ def fingerprint_of(
             requests.reasoning_parser,
         ],
     }
+    if requests.logprobs_mode != "raw_logprobs":
+        parts["logprobs_mode"] = requests.logprobs_mode
     repeatable = device.kernel_backend != "reference"
     if device.device == "cuda":
         # `deterministic` allows only one attention back end, however it is named.

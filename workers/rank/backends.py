@@ -11,10 +11,18 @@ from lockstep.kernels.cuda.device.errors import (
     UnsupportedOnCudaError,
 )
 from lockstep.kernels.interface import Kernels
-from lockstep.protos.config import CacheConfig, DeviceConfig, DType
+from lockstep.protos.config import CacheConfig, DeviceConfig, DType, KVDType
 from lockstep.protos.errors import StartupError
 from lockstep.workers.rank.host import HostShare, usable_cpus
 from lockstep.workers.rank.numa import advise_lone_rank
+
+_DTYPES = {
+    "float32": torch.float32,
+    "bfloat16": torch.bfloat16,
+    "float16": torch.float16,
+    "fp8_e4m3": torch.float8_e4m3fn,
+    "fp8_e5m2": torch.float8_e5m2,
+}
 
 
 def build_kernels(config: DeviceConfig, dtype: DType, host: HostShare) -> Kernels:
@@ -68,9 +76,9 @@ def card_of(config: DeviceConfig, cuda_index: int = 0) -> str | None:
     return f"{torch.cuda.get_device_name(cuda_index)}, Triton {triton.__version__}"
 
 
-def torch_dtype(name: DType) -> torch.dtype:
+def torch_dtype(name: KVDType) -> torch.dtype:
     """The torch type of this name."""
-    return {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}[name]
+    return _DTYPES[name]
 
 
 @contextmanager

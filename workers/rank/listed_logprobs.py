@@ -10,46 +10,57 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lockstep.kernels.inputs import PendingSamples, Samples, SamplingInputs
+from lockstep.kernels.inputs import PendingSamples, Samples, SamplingInputs, ScoreMode
 
 # A sampler gives every row room for the longest list, and on CUDA reads a row once for each entry.
 MAX_SAMPLER_LOGPROBS = 1024
 
 
 class LogprobLists:
-    """One step's lists. They are made before sampling, which may overwrite the logits."""
+    """One step's lists. They are made after sampling, which processes the rows that ask for it."""
 
     def __init__(self, logits: Tensor, inputs: SamplingInputs) -> None:
-        self.sampler_inputs = inputs
-        self._rows: dict[int, tuple[Tensor, Tensor]] = {}  # each one's ids, and their gaps
+        self.sampler_inputs = self._inputs = inputs
+        self._logits = logits
+        self._rows: list[int] = []
         counts = inputs.num_logprobs
-        if not inputs.named_ids and counts.max(initial=0) <= MAX_SAMPLER_LOGPROBS:
-            return
-        ids = {
-            row: logits[row].argsort(descending=True, stable=True)[: counts[row]]
-            for row in np.flatnonzero(counts > MAX_SAMPLER_LOGPROBS).tolist()
-        }
-        for row, named in (inputs.named_ids or {}).items():
-            ids[row] = torch.tensor(named, device=logits.device)
-        self._rows = {row: (own, logits[row, own] - logits[row].max()) for row, own in ids.items()}
-        counts = counts.copy()
-        counts[list(ids)] = 1
-        self.sampler_inputs = replace(inputs, num_logprobs=counts)
+        if inputs.named_ids or counts.max(initial=0) > MAX_SAMPLER_LOGPROBS:
+            long_rows = np.flatnonzero(counts > MAX_SAMPLER_LOGPROBS).tolist()
+            self._rows = sorted({*long_rows, *(inputs.named_ids or ())})
+            counts = counts.copy()
+            counts[self._rows] = 1
+            self.sampler_inputs = replace(inputs, num_logprobs=counts)
 
     def added_to(self, sampled: PendingSamples) -> PendingSamples:
         """What the sampler gave for `sampler_inputs`, with `Samples.listed` filled."""
-        return _Pending(sampled, self._rows) if self._rows else sampled
+        return _Pending(sampled, {r: self._list(r) for r in self._rows}) if self._rows else sampled
+
+    def _list(self, row: int) -> "_List":
+        inputs, logits = self._inputs, self._logits[row]
+        if named := (inputs.named_ids or {}).get(row):
+            ids = torch.tensor(named, device=logits.device)
+        else:
+            ids = logits.argsort(descending=True, stable=True)[: inputs.num_logprobs[row]]
+        if inputs.modes is not None and int(inputs.modes[row]) & ScoreMode.LOGITS:
+            return _List(ids, logits[ids], are_gaps=False)
+        return _List(ids, logits[ids] - logits.max(), are_gaps=True)
+
+
+@dataclass(frozen=True)
+class _List:
+    ids: Tensor
+    values: Tensor
+    are_gaps: bool  # or else they are the logits that were asked for
 
 
 @dataclass(frozen=True)
 class _Pending:
     sampled: PendingSamples
-    rows: dict[int, tuple[Tensor, Tensor]]
+    rows: dict[int, _List]
 
     def result(self) -> Samples:
-        samples = self.sampled.result()
-        listed = {
-            row: (ids.cpu().numpy(), gaps.cpu().numpy() + samples.top_logprobs[row, 0])
-            for row, (ids, gaps) in self.rows.items()
-        }
+        samples, listed = self.sampled.result(), {}
+        for row, own in self.rows.items():
+            base = samples.top_logprobs[row, 0] if own.are_gaps else np.float32(0)
+            listed[row] = own.ids.cpu().numpy(), own.values.cpu().numpy() + base
         return replace(samples, listed=listed)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from lockstep.cluster.requests.bounds.limits import MAX_LOGPROBS
 from lockstep.cluster.requests.prompts.vocabulary import Vocabulary
 from lockstep.protos.checks import check_token_ids, invalid
+from lockstep.protos.config import LogprobsMode
 from lockstep.protos.errors import PAST_ENTRIES, PAST_MAX_LOGPROBS, InvalidRequestError
 from lockstep.protos.model import ResolvedModel
 from lockstep.protos.sampling import ALL_LOGPROBS, COPIED, DEFAULTS, RULES, SamplingParams
@@ -22,6 +23,7 @@ def token_sampling(
     room: int,
     seed: int,
     max_logprobs: int,
+    logprobs_mode: LogprobsMode = "raw_logprobs",
 ) -> TokenSampling:
     """The rules for a reply that has `room` tokens of context left. It holds no grammar yet."""
 
@@ -52,6 +54,7 @@ def token_sampling(
         logit_bias=tuple((i, bias[i]) for i in known("logit_bias", list(bias))),
         allowed_token_ids=None if allowed is None else known("allowed_token_ids", allowed),
         bad_words=_bad_words(params.bad_words or (), vocabulary, model.vocab_size),
+        logprobs_mode=_mode_for(params, logprobs_mode),
         **{name: getattr(params, name) for name in COPIED},
     )
     _check_something_is_allowed(sampling, model)
@@ -86,6 +89,15 @@ def check_logprob_count(name: str, count: int) -> None:
     if count > MAX_LOGPROBS:
         advice = "ask for fewer per token, fewer tokens or fewer choices"
         raise invalid(name, f"would make {count} {PAST_ENTRIES} {MAX_LOGPROBS}: {advice}")
+
+
+def _mode_for(params: SamplingParams, mode: LogprobsMode) -> LogprobsMode:
+    """Beams and `best_of` are ranked by sums of logprobs, and sums of logits would not do."""
+    ranks = params.use_beam_search or (params.best_of or 0) > params.n
+    if ranks and mode.endswith("logits"):
+        name = "use_beam_search" if params.use_beam_search else "best_of"
+        raise invalid(name, f"ranks by logprobs, so it cannot be used with logprobs_mode={mode}")
+    return "raw_logprobs" if params.use_beam_search else mode  # no beam is sampled
 
 
 def _bad_words(

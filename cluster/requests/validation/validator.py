@@ -133,6 +133,7 @@ class Validator:
             room=context - len(prompt.token_ids),
             seed=seed,
             max_logprobs=self._config.max_logprobs,
+            logprobs_mode=self._config.logprobs_mode,
         )
         if not self._config.trusted_clients:  # a trusted client fills only its own memory
             sampling = with_bounded_logprobs(sampling, params, len(prompt.token_ids))

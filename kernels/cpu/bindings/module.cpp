@@ -40,7 +40,7 @@ nb::tuple sample_arrays(Device& device, nb::handle logits, Dense<float> temperat
                         Dense<std::int32_t> top_k, Dense<float> top_p, Dense<float> min_p,
                         Dense<double> uniform, Dense<std::int32_t> forced_ids,
                         Dense<std::int32_t> num_logprobs, std::optional<EditArrays> edits,
-                        std::optional<MaskArrays> masks) {
+                        std::optional<MaskArrays> masks, std::optional<Dense<std::int32_t>> modes) {
   SamplingInputs inputs = {span_of(temperature),
                            span_of(top_p),
                            span_of(min_p),
@@ -49,7 +49,8 @@ nb::tuple sample_arrays(Device& device, nb::handle logits, Dense<float> temperat
                            span_of(forced_ids),
                            span_of(num_logprobs),
                            {},
-                           {}};
+                           {},
+                           modes ? span_of(*modes) : Int32s()};
   if (edits) {
     inputs.edits = std::apply([](auto&... array) { return LogitEdits{span_of(array)...}; }, *edits);
   }
@@ -82,7 +83,7 @@ void bind_device(nb::module_& m) {
            },
            nb::arg(), nb::arg(), nb::arg() = true)
       .def("sample", sample_arrays, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
-           nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none())
+           nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg().none())
       .def("measure_read_bytes_per_s", measure_read_bytes_per_s, WithoutGil())
       .def("measure_fma_flops_per_s", measure_fma_flops_per_s, WithoutGil());
 }
@@ -93,7 +94,9 @@ void bind_data(nb::module_& m) {
       .value("bfloat16", Format::kBF16)
       .value("float16", Format::kF16)
       .value("int8", Format::kInt8)
-      .value("int4", Format::kInt4);
+      .value("int4", Format::kInt4)
+      .value("float8_e4m3fn", Format::kFp8)
+      .value("float8_e5m2", Format::kE5M2);
   nb::enum_<Activation>(m, "Activation")
       .value("none", Activation::kNone)
       .value("relu", Activation::kRelu)

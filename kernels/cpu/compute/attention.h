@@ -209,7 +209,7 @@ void attend(const Attention& job, const Token* tokens, Index count, Index kv_hea
         listed += list_queries(job, tokens[t], kv_head, start, scratch.states + t * token_floats,
                                scratch.queries + listed);
       }
-      with_float_format(job.cache.format, [&](auto format) {
+      with_page_format(job.cache.format, [&](auto format) {
         const Place place = {tokens, kv_head, start};
         attend_whole_spans<decltype(format)>(job, place, whole_end, scratch, listed);
       });
@@ -226,7 +226,7 @@ void attend(const Attention& job, const Token* tokens, Index count, Index kv_hea
       const Place coming = t < count                  ? Place{tokens + t, kv_head, start}
                            : start + kSpan <= highest ? Place{tokens, kv_head, start + kSpan}
                                                       : last;
-      with_float_format(job.cache.format, [&](auto format) {
+      with_page_format(job.cache.format, [&](auto format) {
         attend_run<decltype(format)>(job, place, coming, scratch, listed, true);
       });
     }
@@ -243,7 +243,7 @@ void attend_span(const Attention& job, const Token& token, Index kv_head, Index 
   const Index start = span * kSpan;
   const Place place = {&token, kv_head, start}, coming = {&token, kv_head, start + kSpan};
   const Index count = list_queries(job, token, kv_head, start, partials, scratch.queries);
-  with_float_format(job.cache.format, [&](auto format) {
+  with_page_format(job.cache.format, [&](auto format) {
     attend_run<decltype(format)>(job, place, coming, scratch, count, false);
   });
 }

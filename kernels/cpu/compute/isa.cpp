@@ -47,6 +47,7 @@ namespace {
 #include "compute/matmul.h"
 #include "compute/minifloats.h"
 #include "compute/rowwise.h"
+#include "compute/kv_formats.h"
 #include "compute/kv_store.h"
 #include "compute/attention_tile.h"
 #include "compute/attention_block.h"

@@ -10,8 +10,8 @@ namespace lockstep {
 
 using Index = std::int64_t;
 
-// kInt4 and kAffine8 have zero points.
-enum class Format { kF32, kBF16, kF16, kInt8, kInt4, kAffine8, kFp8, kFp4 };
+// kInt4 and kAffine8 have zero points. kFp8 is E4M3, and only KV pages may be kE5M2.
+enum class Format { kF32, kBF16, kF16, kInt8, kInt4, kAffine8, kFp8, kFp4, kE5M2 };
 enum class Activation { kNone, kRelu, kSilu, kGelu, kGeluTanh, kSigmoid, kRelu2 };
 
 // These fix the order of sums: changing one makes a new version of the arithmetic.

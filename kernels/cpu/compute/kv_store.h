@@ -97,7 +97,7 @@ void store_token(const Attention& job, const Token& token) {
     float* value = head + cache.kv_heads * dim;
     prepare_head(job, job.k_norm, token.position, head);
     if (job.v_norm.weight) normalize(job.v_norm, value, nullptr, value, dim);
-    with_float_format(cache.format, [&](auto format) {
+    with_page_format(cache.format, [&](auto format) {
       using T = decltype(format);
       auto* keys = page_keys<T>(cache, token.pages[token.position / cache.page_size], h);
       store_head<T>(head, dim, keys + slot / tile * tile * dim + slot % tile, tile);

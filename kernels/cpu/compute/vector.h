@@ -4,6 +4,7 @@
 //   fma, add_product       a * b + c, rounded once; the second is for the inner loops of tiles
 //   load_f16, store_f16    conversion, to nearest; stored values are within f16's range or NaN
 //   load_u16               zero extension
+//   load_signed_bytes      kLanes bytes, each with its sign extended to 16 bits, as `Halves`
 //   look_up_window         each byte from 0 to 15 picks from its own 16 bytes of a table, whose
 //                          entry `i` is entry 0 plus `i % 8`, plus 128 from 8 on
 //   low_bytes_times_128    of each 16 bits, the low byte with its sign, times 128
@@ -267,7 +268,6 @@ struct BF16 {
   using Element = std::uint16_t;
   static INLINE Vec load(const void* p) { return (Vec)((Bits)load_u16(p) << 16); }
   static INLINE void store(void* p, Vec v) {
-    using Halves = std::uint16_t __attribute__((vector_size(sizeof(Vec) / 2)));
     const Bits rounded = (Bits)v + 0x7fff + (((Bits)v >> 16) & 1);
     write(p, __builtin_convertvector(v == v ? rounded >> 16 : Bits{} + 0x7fc0, Halves));
   }

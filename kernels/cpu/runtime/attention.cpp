@@ -85,13 +85,14 @@ void attend_by_span(Device& device, const Attention& job, Tokens tokens, Index f
 KVCache::KVCache(const Device& device, Index count, Index page_size, Index kv_heads, Index head_dim,
                  Format format, Index latent)
     : isa_(device.isa) {
-  require(format <= Format::kF16, "a KV cache must be f32, bf16 or f16");
+  const bool is_byte = format == Format::kFp8 || format == Format::kE5M2;
+  require(format <= Format::kF16 || is_byte, "a KV cache must be f32, bf16, f16 or FP8");
   require_within("num_pages", count, 0, INT32_MAX);
   require_within("page_size", page_size, 1, 1 << 20);
   require_within("kv_heads", kv_heads, 1, 1 << 12);
   require_within("head_dim", head_dim, 1, 1 << 12);
   require_within("latent", latent, 0, head_dim);
-  const Index element_bytes = format == Format::kF32 ? 4 : 2;
+  const Index element_bytes = format == Format::kF32 ? 4 : is_byte ? 1 : 2;
   const Index page_bytes = (latent ? 1 : 2) * page_size * kv_heads * head_dim * element_bytes;
   require(count <= (Index(1) << 46) / page_bytes, "a layer's KV cache must be at most 64 TiB");
   // Values are read in whole vectors, and so past the end of the last slot.

@@ -15,6 +15,8 @@ namespace {
 
 enum RowStatus { kOk, kNotFinite, kNothingAllowed };
 
+enum ScoreMode { kLogits = 1, kProcessed = 2 };
+
 constexpr Index kMaxTopWidth = 1 << 20;
 
 // For x of at least 1. Maths libraries differ in their last bits, so none is asked.
@@ -72,13 +74,35 @@ class Row {
 
   Index draw(float temperature, float min_p, Index top_k, float top_p, double uniform) {
     const float min_logit = 0 < top_k && top_k < vocab_ ? kth_largest(top_k) : -FLT_MAX;
-    Weighing weighing = {max_, temperature, min_logit, min_p};
-    double total = weigh(weighing);
+    drawn_ = {max_, temperature, min_logit, min_p};
+    double total = weigh(drawn_);
     if (top_p < 1) {
-      weighing.min_weight = nucleus_edge(total, top_p);
-      total = weigh(weighing);
+      drawn_.min_weight = nucleus_edge(total, top_p);
+      total = weigh(drawn_);
     }
     return find_point(total * uniform);
+  }
+
+  // Writes the logits that the pick was made from. `out` may be the row itself.
+  void write_processed(float* out, bool shifted) const {
+    const float shift = shifted ? max_ : 0, temperature = drawn_.temperature;
+    if (temperature == 0) {
+      if (out != x_) std::copy_n(x_, vocab_, out);
+      return;
+    }
+    const float min_logit = drawn_.min_logit, min_weight = drawn_.min_weight;
+    for (Index block = 0; block < blocks_; ++block) {
+      const Index first = block * kVocabBlock, end = block_end(block);
+      if (maxima_[block] < min_logit) {  // its weights were never written
+        std::fill(out + first, out + end, -INFINITY);
+        continue;
+      }
+      for (Index id = first; id < end; ++id) {
+        const bool kept = (x_[id] >= min_logit) & (weights_[id] >= min_weight);
+        const float scaled = std::min((x_[id] - shift) / temperature, FLT_MAX);
+        out[id] = kept ? scaled : -INFINITY;
+      }
+    }
   }
 
   double log_total() { return logarithm(weigh({max_, 1, -FLT_MAX, 0})); }
@@ -192,6 +216,7 @@ class Row {
   const Index vocab_, blocks_;
   float *edited_, *weights_, *candidates_, *maxima_, *sums_;
   std::int32_t* ids_;
+  Weighing drawn_ = {};  // its temperature stays 0 in a greedy row
   float max_;
   bool finite_;
 };
@@ -233,11 +258,13 @@ void check_inputs(const SamplingInputs& in, Index rows, const Matrix& logits) {
     require_within("a forced token", in.forced_ids[r], -1, logits.cols - 1);
     require_within("num_logprobs", in.num_logprobs[r], -1, kMaxTopWidth);
   }
+  if (!in.modes.empty()) require_size("the length of the modes", in.modes.size(), rows);
+  for (const Index mode : in.modes) require_within("a mode", mode, 0, kLogits | kProcessed);
   check_edits(in.edits, rows, logits.cols);
   check_masks(in.masks, rows, logits.cols);
 }
 
-RowStatus pick(Row row, const SamplingInputs& in, Index r, std::int32_t& token) {
+RowStatus pick(Row& row, const SamplingInputs& in, Index r, std::int32_t& token) {
   if (!row.finite()) return kNotFinite;
   if (in.forced_ids[r] >= 0) {
     token = in.forced_ids[r];
@@ -251,9 +278,11 @@ RowStatus pick(Row row, const SamplingInputs& in, Index r, std::int32_t& token) 
   return kOk;
 }
 
-void score(Row row, const float* raw, Index r, Index top_count, Samples& out) {
-  const double log_total = row.log_total();
-  const auto logprob = [&](Index id) { return float(double(raw[id]) - row.max() - log_total); };
+void score(Row row, const float* raw, Index r, Index top_count, bool as_logits, Samples& out) {
+  const double log_total = as_logits ? 0 : row.log_total();
+  const auto logprob = [&](Index id) {
+    return as_logits ? raw[id] : float(double(raw[id]) - row.max() - log_total);
+  };
   out.logprobs[r] = logprob(out.token_ids[r]);
   Index at = r * out.top_width;
   for (const std::int32_t id : row.top(top_count)) {
@@ -268,7 +297,7 @@ Samples sample(Device& device, const Matrix& logits, const SamplingInputs& given
   SamplingInputs inputs = given;
   std::vector<std::vector<std::int32_t>> copies;
   for (Int32s* indices : {&inputs.forced_ids, &inputs.num_logprobs, &inputs.edits.starts,
-                          &inputs.edits.token_ids, &inputs.masks.index}) {
+                          &inputs.edits.token_ids, &inputs.masks.index, &inputs.modes}) {
     *indices = copies.emplace_back(indices->begin(), indices->end());
   }
   const Index rows = std::ssize(inputs.temperature), vocab = logits.cols;
@@ -283,10 +312,14 @@ Samples sample(Device& device, const Matrix& logits, const SamplingInputs& given
   const Isa& isa = device.isa;
   const auto scratch = device.thread_scratch(Row::scratch_bytes(vocab));
   device.pool.run(rows, [&](Index r, Index thread) {
-    const float* raw = logits.data + r * logits.stride;
-    out.status[r] = pick(Row(isa, raw, vocab, scratch[thread]), inputs, r, out.token_ids[r]);
+    float* raw = logits.data + r * logits.stride;
+    Row row(isa, raw, vocab, scratch[thread]);
+    out.status[r] = pick(row, inputs, r, out.token_ids[r]);
     if (out.status[r] != kOk || inputs.num_logprobs[r] < 0) return;
-    score(Row(isa, raw, vocab, scratch[thread]), raw, r, inputs.num_logprobs[r], out);
+    const int mode = inputs.modes.empty() ? 0 : inputs.modes[r];
+    if (mode & kProcessed) row.write_processed(raw, !(mode & kLogits));
+    score(Row(isa, raw, vocab, scratch[thread]), raw, r, inputs.num_logprobs[r], mode & kLogits,
+          out);
     out.ranks[r] = std::int32_t(1 + isa.count_greater(raw, vocab, raw[out.token_ids[r]]));
   });
   return out;

@@ -21,6 +21,7 @@ struct SamplingInputs {
   Int32s top_k, forced_ids, num_logprobs;
   LogitEdits edits;
   TokenMasks masks;
+  Int32s modes;  // none: raw logprobs
 };
 
 struct Samples {

@@ -48,7 +48,7 @@ def write_kv(step: CudaStep, qkv: Tensor, attention: Attention, cache: CudaCache
     slots = step.slots[: step.batch.written_rows, attention.table].long()
     if not attention.queries_only:
         for pages, new in ((cache.keys, k), (cache.values, v)):
-            pages.flatten(0, 1)[slots] = new[: len(slots)].to(pages.dtype)
+            pages.flatten(0, 1)[slots] = reference.rounded_for_pages(new[: len(slots)], pages.dtype)
     return q.to(qkv.dtype).contiguous()
 
 

@@ -19,6 +19,8 @@ logger = logging.getLogger(__name__)
 
 # A few roundings of values near 1. A wrong index or mask is off by about 1.
 TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 6e-2}
+# In FP8 pages, values that differ in their last bits may round to neighbours.
+TOLERANCE |= {torch.float8_e4m3fn: 0.125, torch.float8_e5m2: 0.25}
 
 
 @dataclass(frozen=True)
@@ -93,6 +95,7 @@ class Operation:
                 margin = 0.0
                 if want.is_floating_point():
                     margin = max(self._tolerance, TOLERANCE[want.dtype])
+                    got, want = got.float(), want.float()  # torch compares FP8 only bit for bit
                 torch.testing.assert_close(got, want, rtol=margin, atol=margin)
         except torch.OutOfMemoryError:
             raise

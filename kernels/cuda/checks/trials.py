@@ -16,7 +16,14 @@ from lockstep.kernels.cuda.checks.draws import draw, draw_rows
 from lockstep.kernels.cuda.device.gpu import Gpu
 from lockstep.kernels.cuda.layout.step import CudaCache, CudaStep
 from lockstep.kernels.cuda.layout.tiles import SPAN, WIDE_TILE_TOKENS
-from lockstep.kernels.inputs import LogitEdits, SamplingInputs, StepInputs, StepLimits, TokenMasks
+from lockstep.kernels.inputs import (
+    LogitEdits,
+    SamplingInputs,
+    ScoreMode,
+    StepInputs,
+    StepLimits,
+    TokenMasks,
+)
 from lockstep.kernels.interface import Attention, Norm
 from lockstep.kernels.recurrence import Recurrence
 from lockstep.kernels.reference_math import narrow_heads
@@ -242,6 +249,9 @@ def busy_sampling(rows: int, vocab: int) -> SamplingInputs:
             penalty=cycle(np.float32, 0.5),
         ),
         masks=TokenMasks(cycle(np.int32, -1, 0, -1, -1, -1, -1, -1), odd_tokens),
+        modes=cycle(
+            np.int32, ScoreMode.PROCESSED, 0, ScoreMode.PROCESSED, ScoreMode.LOGITS, 0, 0, 0
+        ),
     )
 
 

@@ -20,6 +20,7 @@ from torch import Tensor
 
 from lockstep.kernels.cuda.layout.step import CudaCache, CudaStep
 from lockstep.kernels.cuda.layout.tiles import SPAN, TILE_FIELDS, WIDE_TILE_TOKENS
+from lockstep.kernels.cuda.triton.pages import for_kernels, load_pages
 from lockstep.kernels.cuda.triton.rowwise import tanh
 from lockstep.kernels.interface import Attention
 
@@ -60,13 +61,13 @@ def _attend_range(
         readable = wanted[:, None] & (d < DIM)
         if LEAD > 0:
             e = tl.arange(0, lead.shape[1])[None, :]
-            k = tl.load(keys + slots + e, wanted[:, None] & (e < LEAD), 0.0).to(query.dtype)
-            v = tl.load(values + slots + d, readable, 0.0).to(query.dtype)
+            k = load_pages(keys + slots + e, wanted[:, None] & (e < LEAD), query.dtype)
+            v = load_pages(values + slots + d, readable, query.dtype)
             scores = tl.dot(lead, tl.trans(k), input_precision="ieee")
             scores = tl.dot(query, tl.trans(v), scores, input_precision="ieee")
         else:
-            k = tl.load(keys + (slots + d), readable, 0.0).to(query.dtype)
-            v = tl.load(values + (slots + d), readable, 0.0).to(query.dtype)
+            k = load_pages(keys + (slots + d), readable, query.dtype)
+            v = load_pages(values + (slots + d), readable, query.dtype)
             scores = tl.dot(query, tl.trans(k), input_precision="ieee")
         if softcap is not None:
             scores = tanh(scores * (scale / softcap)) * (softcap * LOG2_E)
@@ -274,6 +275,7 @@ def attend(step: CudaStep, q: Tensor, attention: Attention, cache: CudaCache, ou
     lead = attention.head_dim - dim
     block_d, block_l = (max(triton.next_power_of_2(width), 16) for width in (dim, lead))
     value_bytes = max(q.element_size(), cache.keys.element_size())
+    keys, values = for_kernels(cache.keys), for_kernels(cache.values)
     part_totals = q.new_empty((max(grid.parts, 1), heads, dim), dtype=torch.float32)
     part_scales = q.new_empty((max(grid.parts, 1), heads, 2), dtype=torch.float32)
     for tiles, count, wide in (
@@ -286,7 +288,7 @@ def attend(step: CudaStep, q: Tensor, attention: Attention, cache: CudaCache, ou
         tokens = min(len(q), WIDE_TILE_TOKENS) if wide else 1
         tile_blocks = triton.cdiv(tokens * heads // kv_heads, shape["BLOCK_M"])
         _attend[kv_heads, _programs(step, kv_heads, wide, tile_blocks)](
-            q, cache.keys, cache.values, out, part_totals, part_scales, tiles, step.counts,
+            q, keys, values, out, part_totals, part_scales, tiles, step.counts,
             int(wide), tile_blocks, step.order, step.part_starts, step.positions, table,
             table.stride(0), out.stride(0), float(attention.scale),
             None if attention.softcap is None else float(attention.softcap),

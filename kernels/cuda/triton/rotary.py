@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from lockstep.kernels.cuda.layout.step import CudaCache, CudaStep
+from lockstep.kernels.cuda.triton.pages import for_kernels, store_pages
 from lockstep.kernels.interface import Attention
 
 _HEADS_PER_PROGRAM = 8
@@ -69,9 +70,9 @@ def _write_kv(
     slot = tl.load(slots + row * tables + table).to(tl.int64)
     inside = inside & (slot >= 0)  # a padding row has no slot
     target = slot * SLOT + (head - HEADS) * DIM + d
-    tl.store(keys + target, x, inside & is_k)
+    store_pages(keys + target, x, inside & is_k)
     if values is not None:
-        tl.store(values + target - KV_HEADS * DIM, x, inside & is_v)
+        store_pages(values + target - KV_HEADS * DIM, x, inside & is_v)
 
 
 def write_kv(step: CudaStep, qkv: Tensor, attention: Attention, cache: CudaCache) -> Tensor:
@@ -106,10 +107,11 @@ def _launch(
     norms = (attention.q_norm, attention.k_norm, attention.v_norm)
     pairs = rotary.cos.shape[1] if rotary else 0
     q = qkv.new_empty(len(qkv), heads, dim)
-    values, block_d = None if attention.latent else cache.values, triton.next_power_of_2(dim)
+    values = None if attention.latent else for_kernels(cache.values)
+    block_d = triton.next_power_of_2(dim)
     block_h = min(_HEADS_PER_PROGRAM, max(_VALUES_PER_PROGRAM // block_d, 1))
     _write_kv[len(qkv), triton.cdiv(qkv.shape[1] // dim, block_h)](
-        qkv, q, cache.keys, values, positions, slots,
+        qkv, q, for_kernels(cache.keys), values, positions, slots,
         rotary.cos.contiguous() if rotary else None, rotary.sin.contiguous() if rotary else None,
         attention.query_scales, *(norm.weight if norm else None for norm in norms),
         qkv.stride(0), *(norm.eps if norm else 0.0 for norm in norms),

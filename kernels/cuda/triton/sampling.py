@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from lockstep.kernels.cuda.device.gpu import Download, Gpu
-from lockstep.kernels.inputs import PendingSamples, RowStatus, Samples, SamplingInputs
+from lockstep.kernels.inputs import PendingSamples, RowStatus, Samples, SamplingInputs, ScoreMode
 
 _INF = tl.constexpr(float("inf"))
 _LARGEST = tl.constexpr(3.4028234663852886e38)
@@ -22,6 +22,8 @@ _NO_ID = tl.constexpr(2**30)
 _OK = tl.constexpr(int(RowStatus.OK))
 _NOT_FINITE = tl.constexpr(int(RowStatus.NOT_FINITE))
 _NOTHING_ALLOWED = tl.constexpr(int(RowStatus.NOTHING_ALLOWED))
+_LOGITS = tl.constexpr(int(ScoreMode.LOGITS))
+_PROCESSED = tl.constexpr(int(ScoreMode.PROCESSED))
 
 
 @triton.jit(do_not_specialize=["words"])
@@ -57,7 +59,8 @@ def _best_after(logits, vocab, value, token, BLOCK: tl.constexpr):
     for block in range(0, vocab, BLOCK):
         ids = block + tl.arange(0, BLOCK)
         x = tl.load(logits + ids, ids < vocab, -_INF)
-        better = ((x < value) | ((x == value) & (ids > token))) & (x > best)
+        follows = ((x < value) | ((x == value) & (ids > token))) & (ids < vocab)
+        better = follows & ((x > best) | (best_ids == _NO_ID))  # a token that is cut counts too
         best = tl.where(better, x, best)
         best_ids = tl.where(better, ids, best_ids)
     peak = tl.max(best)
@@ -191,7 +194,7 @@ def _draw(
 
 @triton.jit(do_not_specialize=["results_stride"])
 def _pick(
-    raw, edited, results, temperatures, top_ks, top_ps, min_ps, uniforms, forced_ids,
+    raw, edited, results, cuts, temperatures, top_ks, top_ps, min_ps, uniforms, forced_ids,
     raw_stride, edited_stride, results_stride, vocab, BLOCK: tl.constexpr, BLOCKS: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
@@ -230,10 +233,35 @@ def _pick(
     token = tl.where(forced < 0, token, forced)
     tl.store(results + row * results_stride, tl.where(status == _OK, token, 0))
     tl.store(results + row * results_stride + 1, status)
+    tl.store(cuts + 2 * row, peak)
+    tl.store(cuts + 2 * row + 1, floor)
+
+
+@triton.jit(do_not_specialize=["results_stride"])
+def _process(
+    raw, edited, results, cuts, temperatures, min_ps, forced_ids, num_logprobs, modes,
+    raw_stride, edited_stride, results_stride, vocab, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Replace a `PROCESSED` row with the logits that `_pick` drew from."""
+    row = tl.program_id(0).to(tl.int64)
+    mode = tl.load(modes + row)
+    picked = (tl.load(results + row * results_stride + 1) == _OK) & (tl.load(forced_ids + row) < 0)
+    if picked & ((mode & _PROCESSED) != 0) & (tl.load(num_logprobs + row) >= 0):
+        ids = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+        x = tl.load(edited + row * edited_stride + ids, ids < vocab, -_INF)
+        temperature = tl.load(temperatures + row)
+        if temperature > 0:
+            peak, floor = tl.load(cuts + 2 * row), tl.load(cuts + 2 * row + 1)
+            min_p = tl.load(min_ps + row)
+            kept = (x >= floor) & (_weights(x, peak, temperature, min_p, floor) >= min_p)
+            shifted = x - tl.where((mode & _LOGITS) != 0, 0.0, peak)
+            scaled = tl.where(shifted == 0, 0.0, tl.minimum(shifted / temperature, _LARGEST))
+            x = tl.where(kept, scaled, -_INF)
+        tl.store(raw + row * raw_stride + ids, x, ids < vocab)
 
 
 @triton.jit(do_not_specialize=["width"])
-def _score(raw, results, num_logprobs, stride, width, vocab, BLOCK: tl.constexpr):
+def _score(raw, results, num_logprobs, modes, stride, width, vocab, BLOCK: tl.constexpr):
     row = tl.program_id(0).to(tl.int64)
     logits = raw + row * stride
     result = results + row * (4 + 2 * width)
@@ -249,13 +277,15 @@ def _score(raw, results, num_logprobs, stride, width, vocab, BLOCK: tl.constexpr
         x = tl.load(logits + ids, ids < vocab, -_INF)
         mass += tl.exp(x - peak)
         greater += (x > own).to(tl.int32)
-    log_mass = tl.log(tl.sum(mass))
-    tl.store(result + 2, (own - peak - log_mass).to(tl.int32, bitcast=True))
+    as_logits = (tl.load(modes + row) & _LOGITS) != 0
+    shift = tl.where(as_logits, 0.0, peak)
+    log_mass = tl.where(as_logits, 0.0, tl.log(tl.sum(mass)))
+    tl.store(result + 2, (own - shift - log_mass).to(tl.int32, bitcast=True))
     tl.store(result + 3, 1 + tl.sum(greater))
     value = peak
     for place in range(tl.minimum(wanted, vocab)):
         tl.store(result + 4 + place, token)
-        tl.store(result + 4 + width + place, (value - peak - log_mass).to(tl.int32, bitcast=True))
+        tl.store(result + 4 + width + place, (value - shift - log_mass).to(tl.int32, bitcast=True))
         value, token = _best_after(logits, vocab, value, token, BLOCK)
 
 
@@ -279,7 +309,7 @@ class _Pending:
 
 
 def _edited(gpu: Gpu, raw: Tensor, inputs: SamplingInputs) -> Tensor:
-    """The logits after masks and edits, in a copy because logprobs are of the raw ones."""
+    """The logits after masks and edits, in a copy because logprobs may be of the raw ones."""
     rows, vocab = raw.shape
     edited = raw
     if (masks := inputs.masks) is not None and masks.bits.size:
@@ -303,19 +333,29 @@ def sample(gpu: Gpu, raw: Tensor, inputs: SamplingInputs) -> PendingSamples:
     warps = max(block // 256, 1)
     most_logprobs = int(inputs.num_logprobs.max())
     width = max(most_logprobs, 0)
-    *settings, num_logprobs = gpu.upload(
+    *settings, num_logprobs, modes = gpu.upload(
         inputs.temperature, inputs.top_k, inputs.top_p, inputs.min_p, inputs.uniform,
         inputs.forced_ids, inputs.num_logprobs,
+        np.zeros(rows, np.int32) if inputs.modes is None else inputs.modes,
     )  # fmt: skip
     edited = _edited(gpu, raw, inputs)
     results = raw.new_zeros((rows, 4 + 2 * width), dtype=torch.int32)
+    cuts = raw.new_empty((rows, 2))  # each row's greatest logit, and the least that it keeps
+    strides = raw.stride(0), edited.stride(0), results.stride(0)
     _pick[(rows,)](
-        raw, edited, results, *settings, raw.stride(0), edited.stride(0), results.stride(0), vocab,
+        raw, edited, results, cuts, *settings, *strides, vocab,
         BLOCK=block, BLOCKS=max(triton.next_power_of_2(triton.cdiv(vocab, block)), 32),
         num_warps=warps,
     )  # fmt: skip
+    if most_logprobs >= 0 and inputs.modes is not None:
+        temperatures, _, _, min_ps, _, forced_ids = settings
+        _process[rows, triton.cdiv(vocab, block)](
+            raw, edited, results, cuts, temperatures, min_ps, forced_ids, num_logprobs, modes,
+            *strides, vocab, BLOCK=block, num_warps=warps,
+        )  # fmt: skip
     if most_logprobs >= 0:
         _score[(rows,)](
-            raw, results, num_logprobs, raw.stride(0), width, vocab, BLOCK=block, num_warps=warps
-        )
+            raw, results, num_logprobs, modes, raw.stride(0), width, vocab,
+            BLOCK=block, num_warps=warps,
+        )  # fmt: skip
     return _Pending(results[:, 0], gpu.download(results), width)

@@ -31,6 +31,7 @@ MATTERS = {
     "kv_cache_dtype": ("bfloat16", {}),
     "device": ("cuda", {"address": "auto"}),
     "kernel_backend": ("reference", {}),
+    "logprobs_mode": ("processed_logprobs", {}),
     "override_generation_config": ({"temperature": 0.5}, {}),
     "chat_template": ("{{ messages[0].content }}", {}),
     "sys_prompt": ("Be kind.", SYSTEM),
@@ -84,8 +85,8 @@ DOES_NOT_MATTER = {
 AROUND_THE_MODEL = {
     *("disable_log_stats", "enable_log_requests", "max_log_len", "otlp_traces_endpoint"),
     *("host", "port", "grpc_port", "api_key", "public_metrics", "strict_fields", "root_path"),
-    *("response_store_mib", "response_store_ttl_s"),
     *("admin_key", "tenants", "api_server_count", "spread_api_servers"),
+    *("response_store_mib", "response_store_ttl_s", "enable_training_routes"),
     *("enable_force_include_usage", "return_tokens_as_token_ids", "enable_per_request_metrics"),
     *("allowed_origins", "ssl_certfile", "ssl_keyfile", "ssl_ca_certs", "metrics_prefix"),
     *("name", "detach", "dashboard_port", "min_replicas", "max_replicas", "shutdown_timeout_s"),

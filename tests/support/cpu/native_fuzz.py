@@ -310,7 +310,8 @@ class Session:
 
     def attend(self):
         call, tokens, [dim] = self.call, self.counts[False], self.widths(1)
-        kv_heads, stored = call.randint(1, 2), call.choice(FLOAT_FORMATS)
+        kv_heads = call.randint(1, 2)
+        stored = call.choice([*FLOAT_FORMATS, Format.float8_e4m3fn, Format.float8_e5m2])
         heads, pairs = kv_heads * call.choice([1, 2, 7]), call.randint(0, dim // 2)
         shape = call.choice([(kv_heads, dim), (1, kv_heads * dim), (kv_heads + 1, dim + 3)])
         latent = call.randint(1, dim) if shape == (kv_heads, dim) and call.chance() else 0
@@ -483,6 +484,7 @@ class Session:
             column(np.int32, -1, 0, 3, vocab + 1),
             call.choice([None, edits]),
             call.choice([None, masks]),
+            call.choice([None, column(np.int32, 0, 1, 2, 3)]),
         ]
         tokens, *_, top, _ = call("Device.sample", self.device, logits, *arguments, risk=0.4)
         # A spoilt buffer is at most twice as wide.

@@ -105,8 +105,10 @@ class Device(_Remote):
         super().__init__(threads, _supported_isas().index(isa), compacts)
 
     def sample(self, logits, temperature, *arguments):
-        words = np.frombuffer(bytearray(self.ask("sample", logits, temperature, *arguments)), "i4")
-        rows = len(temperature)
+        blocks, rows = {}, len(temperature)
+        reply = self.ask("sample", logits, temperature, *arguments, blocks=blocks)
+        blocks[_extent(logits)].fetch()  # processed rows are written back
+        words = np.frombuffer(bytearray(reply), "i4")
         ids, status, logprobs, ranks = words[: 4 * rows].reshape(4, rows)
         top_ids, top_logprobs = words[4 * rows :].reshape(2, rows, -1)
         return ids, status, logprobs.view("f4"), ranks, top_ids, top_logprobs.view("f4")

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lockstep.kernels.inputs import LogitEdits, SamplingInputs, TokenMasks
+from lockstep.kernels.inputs import LogitEdits, SamplingInputs, ScoreMode, TokenMasks
 from lockstep.protos.errors import GenerationError, LockstepError
+from lockstep.protos.sequences import Scoring, TokenSampling
 from lockstep.workers.engine.sampling.randomness import uniform
 from lockstep.workers.engine.sampling.rules import Edits, Rules, check_token
 from lockstep.workers.engine.step.marks import Replay
@@ -21,6 +22,12 @@ logger = logging.getLogger(__name__)
 Row = tuple[float, float, float, float, int, int, int]
 GREEDY_ROW: Row = (0.0, 1.0, 0.0, 0.0, 0, -1, -1)
 _UNUSED_ROW: Row = (0.0, 1.0, 0.0, 0.0, 0, 0, -1)
+_SCORED = (TokenSampling, Scoring)
+_SCORE_MODES = {
+    "raw_logits": ScoreMode.LOGITS,
+    "processed_logprobs": ScoreMode.PROCESSED,
+    "processed_logits": ScoreMode.PROCESSED | ScoreMode.LOGITS,
+}
 
 
 class TokenRange(NamedTuple):
@@ -61,11 +68,13 @@ class SamplingBatch:
         self._edit_counts: dict[int, int] = {}  # by row
         self._masks: dict[int, bytes] = {}  # by row
         self._named_ids: dict[int, tuple[int, ...]] = {}  # by row
+        self._modes: dict[int, int] = {}  # by row
         for work in plan:
             end = len(self.rows) + work.logit_rows
             try:
                 if not work.sequence.done:
                     self._add(work)
+                    self._note_mode(work, end)
             except Exception as error:
                 self.failures.append((work.sequence, as_request_error(error)))
             if len(self.rows) < end:
@@ -74,7 +83,16 @@ class SamplingBatch:
     def inputs(self) -> SamplingInputs:
         """The sampler's arrays, for a batch that has rows."""
         inputs = pack_rows(self.rows, self._packed_edits(), self._packed_masks())
+        if self._modes:
+            modes = np.zeros(len(self.rows), np.int32)
+            modes[list(self._modes)] = list(self._modes.values())
+            inputs = replace(inputs, modes=modes)
         return replace(inputs, named_ids=self._named_ids) if self._named_ids else inputs
+
+    def _note_mode(self, work: Work, end: int) -> None:
+        task = work.sequence.submission.task
+        if isinstance(task, _SCORED) and (mode := _SCORE_MODES.get(task.logprobs_mode)):
+            self._modes |= dict.fromkeys(range(end - work.logit_rows, end), mode)
 
     def _add(self, work: Work) -> None:
         sequence = work.sequence

@@ -19,6 +19,12 @@ INLINE void store_f16(void* p, Vec v) {
   _mm_storeu_si128((__m128i*)p, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
 }
 
+using Halves = std::uint16_t __attribute__((vector_size(16)));
+
+INLINE Halves load_signed_bytes(const void* p) {
+  return (Halves)_mm_cvtepi8_epi16(_mm_loadl_epi64((const __m128i*)p));
+}
+
 INLINE Ints load_u16(const void* p) {
   return (Ints)_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i*)p));
 }

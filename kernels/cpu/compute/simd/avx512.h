@@ -17,6 +17,12 @@ INLINE void store_f16(void* p, Vec v) {
   _mm256_storeu_si256((__m256i*)p, _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
 }
 
+using Halves = std::uint16_t __attribute__((vector_size(32)));
+
+INLINE Halves load_signed_bytes(const void* p) {
+  return (Halves)_mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i*)p));
+}
+
 INLINE Ints load_u16(const void* p) {
   return (Ints)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i*)p));
 }

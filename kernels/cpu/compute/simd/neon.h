@@ -17,6 +17,14 @@ INLINE void store_f16(void* p, Vec v) {
   vst1_u8((std::uint8_t*)p, vreinterpret_u8_f16(vcvt_f16_f32(v)));
 }
 
+using Halves = std::uint16_t __attribute__((vector_size(8)));
+
+INLINE Halves load_signed_bytes(const void* p) {
+  std::uint32_t bytes;
+  __builtin_memcpy(&bytes, p, sizeof bytes);
+  return (Halves)vget_low_s16(vmovl_s8(vreinterpret_s8_u32(vdup_n_u32(bytes))));
+}
+
 INLINE Ints load_u16(const void* p) {
   return (Ints)vmovl_u16(vreinterpret_u16_u8(vld1_u8((const std::uint8_t*)p)));
 }

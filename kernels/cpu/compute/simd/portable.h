@@ -56,6 +56,14 @@ INLINE Vec fma(Vec a, Vec b, Vec c) { return fma_by_odd_rounding(a, b, c); }
 
 INLINE void add_product(Vec& sum, Vec a, Vec b) { sum = fma(a, b, sum); }
 
+using Halves = std::uint16_t __attribute__((vector_size(8)));
+
+INLINE Halves load_signed_bytes(const void* p) {
+  std::int8_t __attribute__((vector_size(4))) bytes;
+  __builtin_memcpy(&bytes, p, sizeof bytes);
+  return __builtin_convertvector(bytes, Halves);
+}
+
 INLINE Ints load_u16(const void* p) {
   std::uint16_t h[kLanes];
   __builtin_memcpy(h, p, sizeof h);
@@ -76,7 +84,6 @@ INLINE void store_f16(void* p, Vec v) {
   const Ints subnormal = (Ints)((Vec)size + 0.5f) - 0x3f000000;
   const Ints bits = size > 0x7f800000 ? 0x7e00 : size < (113 << 23) ? subnormal : normal;
   const Ints half = bits | (((Ints)v >> 16) & 0x8000);
-  using Halves = std::uint16_t __attribute__((vector_size(8)));
   const Halves halves = __builtin_convertvector(half, Halves);
   __builtin_memcpy(p, &halves, sizeof halves);
 }

@@ -227,6 +227,7 @@ std::string sampled(Device& device, Arguments& a) {
   in.uniform = a.dense<double>(), in.forced_ids = a.ints(), in.num_logprobs = a.ints();
   if (!a.skip_none()) in.edits = {a.ints(), a.ints(), a.floats(), a.floats(), a.floats()};
   if (!a.skip_none()) in.masks.index = a.ints(), in.masks.bits = a.ints(&in.masks.words);
+  in.modes = a.ints();
   const Samples out = sample(device, logits, in);
   std::string reply;
   const auto add = [&](const auto&... all) {
