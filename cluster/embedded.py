@@ -3,14 +3,18 @@
 import asyncio
 import contextlib
 import logging
+import threading
 import time
+import traceback
 from collections.abc import Callable, Sequence
 
 from lockstep.protos.config import GroupConfig
-from lockstep.protos.errors import UnavailableError
+from lockstep.protos.errors import LockstepError, StartupError, UnavailableError
 from lockstep.protos.model import ModelBundle
 from lockstep.protos.sequences import GroupLoad, SequenceUpdate, StepReport, Submission, UpdateSink
 from lockstep.workers.engine.thread import EngineThread
+from lockstep.workers.loading.version import proving_version
+from lockstep.workers.rank.backends import return_memory
 from lockstep.workers.rank.start import start_engine
 
 logger = logging.getLogger(__name__)
@@ -31,6 +35,8 @@ class EmbeddedBackend:
         self.capacity = engine.capacity
         self.open_pages: Callable[[str], None] = engine.open_pages  # given the fingerprint
         self.load = GroupLoad()
+        self._config = config
+        self._changing = threading.Lock()  # `close` waits for a load that is under way
         self._sinks: dict[int, UpdateSink] = {}
         self._unheard: set[int] = set()  # sequences with no update yet
         self._hold_s = hold_s
@@ -69,10 +75,40 @@ class EmbeddedBackend:
         if live and self._thread is not None:
             self._thread.abort(live)
 
+    def reset_prefix_cache(self) -> None:
+        """Forget every cached page, before any later submission starts."""
+        if (thread := self._thread) is not None:
+            thread.reset_prefix_cache()
+
+    def unload(self) -> None:
+        """Free the weights and the pages, while no sequence is in flight. It blocks."""
+        with self._changing:
+            if self._thread is not None:
+                self._thread.finish()
+            self._thread, self.load = None, GroupLoad()
+        return_memory(self._config.device)
+
+    def load_again(self, bundle: ModelBundle) -> None:
+        """Start another engine after `unload`, with these weights. It blocks."""
+        with self._changing, contextlib.ExitStack() as unproven:
+            self.check_health()
+            try:
+                with proving_version(bundle):
+                    engine = start_engine(bundle, self._config)
+                    unproven.callback(engine.close)
+            except (LockstepError, OSError, RuntimeError, MemoryError) as error:
+                traceback.clear_frames(error.__traceback__)  # the next load needs their memory
+                known = isinstance(error, LockstepError)
+                raise StartupError(str(error) if known else f"the load failed: {error!r}") from None
+            unproven.pop_all()
+            self.capacity, self.open_pages = engine.capacity, engine.open_pages
+            self._thread = EngineThread(engine, self._on_report, self._on_failure)
+
     def close(self) -> None:
         """Stop the engine thread and let go of the weights and pages."""
         self._failure = UnavailableError("the engine is closed")
-        thread, self._thread = self._thread, None
+        with self._changing:
+            thread, self._thread = self._thread, None
         if thread is not None:
             thread.stop()
 

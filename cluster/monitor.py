@@ -3,8 +3,10 @@
 from collections.abc import Mapping
 from typing import Any, Protocol
 
+from lockstep.protos.training import TrainingService
 
-class Monitor(Protocol):
+
+class Monitor(TrainingService, Protocol):
     """Health, figures and control. A `LockstepError` from any call reaches the client as such."""
 
     def serving(self) -> bool:

@@ -134,7 +134,7 @@ class RowStatus(IntEnum):
 
 @dataclass(frozen=True, slots=True)
 class Samples:
-    """Picked tokens. Logprobs and ranks follow each row's mode, and are set only where asked for."""
+    """Picked tokens. Logprobs and ranks follow each row's mode, and are set only if asked for."""
 
     token_ids: Int32s  # [rows]; 0 in a row that failed
     status: Int32s  # [rows] of `RowStatus`

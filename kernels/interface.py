@@ -290,4 +290,4 @@ class Kernels(Protocol):
         """
 
     def sample(self, logits: Tensor, inputs: SamplingInputs) -> PendingSamples:
-        """Pick from the leading rows of an f32 buffer. Only `PROCESSED` rows change. Not recorded."""
+        """Pick from an f32 buffer's leading rows. Only `PROCESSED` rows change. Not recorded."""

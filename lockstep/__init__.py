@@ -18,6 +18,9 @@ if TYPE_CHECKING:
     from lockstep.async_engine import AsyncLLMEngine as AsyncLLMEngine
     from lockstep.client import AsyncClient as AsyncClient
     from lockstep.client import Client as Client
+    from lockstep.cluster.training.calls import AsyncTrainingCalls as AsyncTrainingCalls
+    from lockstep.cluster.training.calls import ServerTrainingCalls as ServerTrainingCalls
+    from lockstep.cluster.training.calls import TrainingCalls as TrainingCalls
     from lockstep.inputs import PromptType as PromptType
     from lockstep.inputs import TextPrompt as TextPrompt
     from lockstep.inputs import TokensPrompt as TokensPrompt
@@ -70,6 +73,7 @@ if TYPE_CHECKING:
     from lockstep.protos.sampling import RequestOutputKind as RequestOutputKind
     from lockstep.protos.sampling import SamplingParams as SamplingParams
     from lockstep.protos.sampling import StructuredOutputsParams as StructuredOutputsParams
+    from lockstep.protos.training import TrainingState as TrainingState
     from lockstep.server import Server as Server
 
 # Actors import this package too, so a name costs nothing until it is used.
@@ -77,6 +81,8 @@ _NAMES = {
     "options.args": ["AsyncEngineArgs", "EngineArgs"],
     "async_engine": ["AsyncLLMEngine"],
     "client": ["AsyncClient", "Client"],
+    "cluster.training.calls": ["AsyncTrainingCalls", "ServerTrainingCalls", "TrainingCalls"],
+    "protos.training": ["TrainingState"],
     "inputs": ["PromptType", "TextPrompt", "TokensPrompt"],
     "llm": ["LLM"],
     "lora.request": ["LoRARequest"],

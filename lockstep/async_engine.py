@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from lockstep.cluster.requests.replies.collect import ReplyCollector
+from lockstep.cluster.training.calls import AsyncTrainingCalls
 from lockstep.inputs import PromptType, read_prompt
 from lockstep.lora.request import LoRARequest, lora_path_of
 from lockstep.options.args import EngineArgs
@@ -18,11 +19,12 @@ from lockstep.replies import to_output
 from lockstep.runtime.service import Runtime, refuse_options
 
 
-class AsyncLLMEngine:
+class AsyncLLMEngine(AsyncTrainingCalls):
     """Streams replies from a model in this process or on a cluster of its own."""
 
     def __init__(self, engine_args: EngineArgs) -> None:
-        self._runtime = Runtime(engine_args)
+        self._runtime = runtime = Runtime(engine_args)
+        super().__init__(lambda command: runtime.call(runtime.train(command)))
         self._close = weakref.finalize(self, self._runtime.close)
 
     @classmethod

@@ -13,13 +13,16 @@ from lockstep.cluster.doors.access.tls import client_tls
 from lockstep.cluster.doors.rpc.remote import AsyncClient
 from lockstep.cluster.doors.rpc.target import DEFAULT_ADDRESS, Call, Target, notices_in
 from lockstep.cluster.requests.replies.collect import ReplyCollector
+from lockstep.cluster.training.calls import ServerTrainingCalls
 from lockstep.inputs import read_prompt
 from lockstep.pooling import Batch, batches_of, pairs_of
 from lockstep.protos import inference_pb2 as pb
+from lockstep.protos import training_pb2
 from lockstep.protos.inference_codec import requests as codec
 from lockstep.protos.inference_codec.decode_reply import decode_delta
 from lockstep.protos.inference_codec.fields import build
 from lockstep.protos.inference_codec.pooling import decode_pooled, encode_pooling
+from lockstep.protos.inference_codec.training import decode_state, encode_command
 from lockstep.protos.notices import warn_of
 from lockstep.protos.outputs import (
     ClassificationOutput,
@@ -31,6 +34,7 @@ from lockstep.protos.outputs import (
 from lockstep.protos.pooling import PoolingParams
 from lockstep.protos.requests import ChatPrompt, ModelInfo, Prompt, Request, RequestDelta
 from lockstep.protos.sampling import SamplingParams
+from lockstep.protos.training import Command, TrainingState
 from lockstep.replies import to_output
 
 __all__ = ["AsyncClient", "Client"]
@@ -193,6 +197,15 @@ class Client:
         """Describe every model that this client's key may use."""
         reply = self._call(pb.ListModelsRequest(), pb.ListModelsResponse)
         return [*map(codec.decode_model_info, reply.models)]
+
+    def training(self, model: str | None = None) -> ServerTrainingCalls:
+        """A trainer's calls. They need the admin key, and a `model` if several are served."""
+
+        def send(command: Command) -> TrainingState:
+            message = encode_command(command, model)
+            return decode_state(self._call(message, training_pb2.TrainingState))
+
+        return ServerTrainingCalls(send)
 
     def close(self) -> None:
         """Disconnect, which aborts this client's requests."""

@@ -10,6 +10,7 @@ from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from typing import Any
 
 from lockstep.cluster.requests.replies.collect import ReplyCollector
+from lockstep.cluster.training.calls import TrainingCalls
 from lockstep.inputs import PromptType, as_list, per_prompt, read_prompt
 from lockstep.lora.request import LoRARequest, lora_path_of
 from lockstep.options.args import EngineArgs
@@ -37,7 +38,7 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 Adapters = LoRARequest | Sequence[LoRARequest | None] | None
 
 
-class LLM:
+class LLM(TrainingCalls):
     """A model in this process or, with several ranks or replicas, on a cluster of its own.
 
     Takes the options of `EngineArgs`. Calls from many threads share each step's batch.
@@ -48,7 +49,8 @@ class LLM:
         self._start(EngineArgs(model, **{"disable_log_stats": True, **options}))
 
     def _start(self, args: EngineArgs) -> None:
-        self._runtime = Runtime(args, streams=False)
+        self._runtime = runtime = Runtime(args, streams=False)
+        super().__init__(lambda command: runtime.run(runtime.train(command)))
         self._request_ids = itertools.count()
         self._close = weakref.finalize(self, self._runtime.close)
 

@@ -68,6 +68,8 @@ class ModelConfig:
     runner: Runner = "auto"
     pooler_config: dict[str, object] | None = None  # replaces what the checkpoint says
     max_pictures: int = 256  # in one prompt; with 0, a vision tower is not loaded
+    # After an update, every file in this folder holds weights, and those of `model` are not read.
+    weights_dir: str | None = None
     mm_processor_kwargs: dict[str, object] | None = None  # replaces the image processor's settings
 
 

@@ -76,3 +76,4 @@ class ModelBundle:
     draft: ResolvedModel | None = None
     adapters: dict[str, Adapter] = field(default_factory=dict)  # by the names that clients use
     draft_head: DraftHeadKind | None = None  # set if `draft` is a head, and not a whole model
+    adapter_roots: dict[str, str] = field(default_factory=dict)  # where added adapters came from

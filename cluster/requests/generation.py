@@ -87,6 +87,7 @@ class Generation(abc.ABC):
         self._new_waiter = asyncio.get_running_loop().create_future
         self._record: RequestRecord | None = None
         self._error: LockstepError | None = None
+        self._final_fingerprint = ""  # The weights may change before a slow reader has the end.
         sampling = valid.sampling
         self._has_logprobs = sampling.logprobs is not None or sampling.prompt_logprobs is not None
         self._scored: ScoredDelta | None = None
@@ -169,7 +170,7 @@ class Generation(abc.ABC):
                 choices.append(new)
         if not choices:
             return None
-        fingerprint = self._services.fingerprint()
+        fingerprint = self._final_fingerprint or self._services.fingerprint()
         if (adapter := self._valid.token_prompt.adapter) is not None:
             fingerprint = with_adapter(fingerprint, adapter.digest)
         delta = RequestDelta(self.request_id, choices, system_fingerprint=fingerprint)
@@ -255,6 +256,7 @@ class Generation(abc.ABC):
     def _end(self) -> None:
         if self._timer is not None:
             self._timer.cancel()
+        self._final_fingerprint = self._services.fingerprint()
         reasons = tuple(choice.finish_reason or "error" for choice in self.choices)
         thought = sum(choice.reasoning_tokens for choice in self.choices)
         self._record = RequestRecord(

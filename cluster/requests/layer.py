@@ -213,6 +213,17 @@ class RequestLayer:
             return False
         return True
 
+    def abort_all(self) -> None:
+        """End every request in flight, as `abort` does."""
+        self._preparing.update(dict.fromkeys(self._preparing, True))
+        for generation in list(self._running.values()):
+            generation.close()
+
+    def set_bundle(self, bundle: ModelBundle) -> None:
+        """Take other adapters or another version. The config and the tokenizer are the same."""
+        self._bundle = bundle
+        self._validator.adapters.served = bundle.adapters
+
     async def tokenize(
         self, prompt: str | ChatPrompt, add_special_tokens: bool | None = None
     ) -> Tokenized:
@@ -262,6 +273,7 @@ class RequestLayer:
         model, names, adapters = self._model, self._validator.names, self._bundle.adapters
         fingerprint = self._fingerprint()
         roots = {name: adapter.location for name, adapter in adapters.items()}
+        roots |= self._bundle.adapter_roots
         return ModelInfo(
             names,
             model.vocab_size,

@@ -91,6 +91,10 @@ class RouterActor:
         """Return once every door admits these tenants, and no others."""
         await self._front.set_tenants(table)
 
+    async def abort_all(self, number: int) -> None:
+        """End every request of this edition, with the reason "abort"."""
+        await self._front.abort_all(number)
+
     async def set_exam(self, old: int, new: int) -> Exam:
         """The answers of edition `old` to its recent requests."""
         return await self._examiner.set_exam(old, new)

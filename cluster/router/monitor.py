@@ -13,6 +13,7 @@ from lockstep.cluster.stats.reporter import Reporter
 from lockstep.protos.config import ClusterConfig
 from lockstep.protos.errors import LockstepError, UnavailableError
 from lockstep.protos.stats import Gauges
+from lockstep.protos.training import Command, TrainingState
 
 SUPERVISOR_WAIT_S = 10.0
 
@@ -67,6 +68,11 @@ class RouterMonitor:
 
     async def undeploy(self, model: str) -> None:
         await _ask(self._supervisor.undeploy.remote(model), timeout_s=None)
+
+    async def train(self, command: Command, model: str | None = None) -> TrainingState:
+        call = self._supervisor.train.remote(command, model)
+        state: TrainingState = await _ask(call, timeout_s=None)  # each of its steps has a limit
+        return state
 
     async def shutdown(self) -> None:
         await _ask(self._supervisor.shutdown.remote())

@@ -60,6 +60,9 @@ class Front(Protocol):
     async def add(self, number: int, config: ClusterConfig, bundle: ModelBundle) -> None:
         """Get ready for an edition, or give a known one a new bundle."""
 
+    async def abort_all(self, number: int) -> None:
+        """End every request of an edition, with the reason "abort"."""
+
     async def remove(self, number: int) -> None: ...
 
     async def set_lineup(self, lineup: Lineup) -> None: ...
@@ -110,6 +113,9 @@ class TextSide:
         layer = await asyncio.to_thread(RequestLayer, bundle, config.requests, *footing)
         self._layers[number] = layer
         self.directory.add(number, layer)
+
+    async def abort_all(self, number: int) -> None:
+        self._layers[number].abort_all()
 
     async def remove(self, number: int) -> None:
         self.directory.remove(number)

@@ -58,6 +58,14 @@ class Fleet:
     def replicas(self) -> int:
         return len(self._groups) - len(self._leaving)
 
+    @property
+    def staying(self) -> list[Group]:
+        return [group for slot, group in self._groups.items() if slot not in self._leaving]
+
+    @property
+    def leaving(self) -> list[Group]:
+        return [self._groups[slot] for slot in self._leaving]
+
     async def start(self, replicas: int) -> None:
         """Start the first groups, or raise the first error."""
         self._placer.check(replicas)
@@ -72,7 +80,7 @@ class Fleet:
         """Begin the change. Groups that were given up are replaced; the least useful go first."""
         if checked and replicas > self.replicas:
             self._placer.check(replicas)
-        staying = [group for slot, group in self._groups.items() if slot not in self._leaving]
+        staying = self.staying
         staying.sort(
             key=lambda group: (self._is_at_fault(group), group.state != "ready", group.slot)
         )
@@ -85,7 +93,7 @@ class Fleet:
 
     def census(self) -> Census:
         """A group serves once the router has its stream."""
-        staying = [group for slot, group in self._groups.items() if slot not in self._leaving]
+        staying = self.staying
         seen = [self._seen(group) for group in staying if group.state == "ready"]
         hopeless = [group for group in staying if group.is_hopeless]
         return Census(

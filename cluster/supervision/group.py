@@ -4,7 +4,7 @@ import asyncio
 import dataclasses
 import logging
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any, Literal
 
 from lockstep.cluster.supervision.actors import cause_of, first_of
@@ -12,13 +12,23 @@ from lockstep.cluster.supervision.backoff import MAX_FAILED_STARTS, Backoff
 from lockstep.cluster.supervision.placement.placer import PlacementTimeoutError
 from lockstep.cluster.supervision.ranks import Ranks
 from lockstep.cluster.views import GroupInfo
-from lockstep.protos.errors import ConfigError, DeployError, LockstepError, ModelError
+from lockstep.protos.errors import ConfigError, DeployError, LockstepError, ModelError, StartupError
+from lockstep.workers.group.actor import RankPlace
 from lockstep.workers.group.errors import DOING_WITHOUT, LinkError, LinkRetries
 
 logger = logging.getLogger(__name__)
 
 State = Literal[
-    "waiting", "starting", "checking", "ready", "draining", "rebuilding", "failed", "stopping"
+    "waiting",
+    "starting",
+    "checking",
+    "ready",
+    "asleep",
+    "loading",
+    "draining",
+    "rebuilding",
+    "failed",
+    "stopping",
 ]
 Examine = Callable[[GroupInfo], Awaitable[None]]
 
@@ -56,6 +66,8 @@ class Group:
         self._reports: asyncio.Queue[str] = asyncio.Queue()
         self._link_retries = LinkRetries()
         self._tried = asyncio.Event()
+        self._may_start = asyncio.Event()  # clear from `suspend` to `resume`
+        self._may_start.set()
         self._task = asyncio.create_task(self._run())
 
     @property
@@ -70,6 +82,11 @@ class Group:
         lasting = isinstance(self.error, ConfigError | DeployError | ModelError)
         return self._failed_starts >= (1 if lasting else _STARTS_TO_DOUBT)
 
+    @property
+    def places(self) -> Sequence[RankPlace]:
+        """Where its ranks run, once that is known."""
+        return self._ranks.places if self._ranks is not None else ()
+
     async def first_start(self) -> None:
         """Wait for the first try to end, and raise its error."""
         await self._tried.wait()
@@ -83,6 +100,10 @@ class Group:
     def drain(self) -> None:
         """Take no more work, and do not come back after a failure."""
         self.state = "draining"
+        self.take_no_work()
+
+    def take_no_work(self) -> None:
+        """Tell the router that it is about to leave, and that this is no failure."""
         if self.info is not None:
             self._publish(dataclasses.replace(self.info, draining=True))
 
@@ -90,8 +111,59 @@ class Group:
         """Leave the router, which moves what still runs here to other groups."""
         self._publish(None)
 
+    def suspend(self) -> None:
+        """Leave the router, and load nothing until `resume`. Ranks that serve are kept for that."""
+        self._may_start.clear()
+        self._publish(None)
+        if self.state == "ready":
+            self.epoch = next(self._epochs)  # so that a late report of its end counts for nothing
+        elif self.state != "asleep":
+            self._start_over()
+        self.state = "asleep"
+
+    async def unload(self) -> None:
+        """After `suspend`, free its memory. Ranks that cannot are killed, which frees it too."""
+        if (ranks := self._ranks) is not None:
+            try:
+                await ranks.unload()
+            except LockstepError as error:
+                self._give_up_on(ranks, error)
+
+    async def resume(self, bundle: object) -> None:
+        """Load this stored bundle, in the ranks that it has or in new ones. Raise if that fails."""
+        self._may_start.set()
+        if self.state != "asleep" or (ranks := self._ranks) is None:
+            self._tried.clear()
+            await self._tried.wait()
+            if self.state != "ready":
+                raise StartupError(f"g{self.slot} did not start: {self.error}")
+            return
+        self.state = "loading"
+        try:
+            address, capacity = await ranks.load_again(bundle)
+        except LockstepError as error:
+            self._give_up_on(ranks, error)
+            raise
+        if self._ranks is not ranks:
+            raise StartupError(f"g{self.slot} was lost: {self.error}")
+        self.state = "ready"
+        self._publish(GroupInfo(self.slot, self.epoch, address, capacity, False, ranks.fingerprint))
+
+    async def with_ranks(self, work: Callable[[Ranks], Awaitable[None]]) -> bool:
+        """Say whether it was done. It is not if the ranks have yet to start, or are lost."""
+        if (ranks := self._ranks) is None or not ranks.fingerprint:
+            return False
+        try:
+            await work(ranks)
+        except StartupError:
+            await asyncio.sleep(_CAUSE_WAIT_S)  # by then a death has been noticed
+            if self._ranks is ranks:
+                raise
+            return False
+        return True
+
     async def stop(self) -> None:
-        serving = self._ranks if self.state in ("ready", "draining") else None
+        serving = self._ranks if self.state in ("ready", "asleep", "draining") else None
         if serving is not None:
             self._ranks = None  # so that `_run` leaves them time to stop
         self._task.cancel()
@@ -104,13 +176,28 @@ class Group:
                 serving.fence()
 
     def status(self) -> dict[str, Any]:
-        places = self._ranks.places if self._ranks is not None else []
-        ranks = [{"rank": rank, "pid": p.pid, "node": p.host} for rank, p in enumerate(places)]
+        ranks = [{"rank": rank, "pid": p.pid, "node": p.host} for rank, p in enumerate(self.places)]
         status = {"id": f"g{self.slot}", "state": self.state, "epoch": self.epoch, "ranks": ranks}
         status["fingerprint"] = self.info.fingerprint if self.info else None
         return status if self.error is None else {**status, "last_error": str(self.error)}
 
-    async def _run(self) -> None:
+    def _give_up_on(self, ranks: Ranks, error: LockstepError) -> None:
+        if self._ranks is ranks:
+            logger.warning("g%d will be rebuilt: %s", self.slot, error)
+            self.error, self.state = error, "rebuilding"
+            self._start_over()
+
+    def _start_over(self) -> None:
+        """Kill any ranks, and forget the failed starts."""
+        ranks, self._ranks = self._ranks, None
+        if ranks is not None:
+            ranks.fence()
+        self._task.cancel()
+        self._task = asyncio.create_task(self._run(after=self._task))
+
+    async def _run(self, after: asyncio.Task[None] | None = None) -> None:
+        if after is not None:
+            await asyncio.wait([after])
         backoff = Backoff()
         while (delay_s := await self._run_epoch(backoff)) is not None:
             self.state = "rebuilding"
@@ -141,6 +228,9 @@ class Group:
         return reason
 
     async def _start(self) -> Ranks:
+        if not self._may_start.is_set():
+            self.state = "asleep"
+            await self._may_start.wait()
         self.epoch, self._reports = next(self._epochs), asyncio.Queue()
         self.state = "waiting"
         ranks = self._ranks = await self._new_ranks(self.epoch)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NoReturn
 
 import psutil
@@ -18,16 +19,18 @@ from lockstep.kernels.arithmetic import ARITHMETIC_VERSION
 from lockstep.protos.config import FLUSH_TIMEOUT_S, ClusterConfig
 from lockstep.protos.errors import LockstepError, StartupError
 from lockstep.protos.fingerprints import shared_by
-from lockstep.protos.model import ModelBundle
+from lockstep.protos.model import Adapter, ModelBundle, ResolvedModel
 from lockstep.protos.sequences import GroupCapacity
 from lockstep.workers.group.actor import RankActor, RankPlace, RankPlan
 from lockstep.workers.group.errors import Shortcut
 from lockstep.workers.group.links import Invitation, LinkKind
 from lockstep.workers.group.ring import Address
+from lockstep.workers.loading.updates.copies import blocks_of
 
 # Imports and weight loading can hold Python's lock for a long time.
 STARTING_SILENCE_S = 120.0
 STOP_TIMEOUT_S = 5.0
+_REHEARSAL_TIMEOUT_S = 3600.0  # to read every weight once
 _LONGEST_BEAT_S = 2.5
 
 
@@ -42,6 +45,8 @@ class Deployment:
     secret: str = field(repr=False)
     hub: HubSettings
     label: str  # what Ray's dashboard shows beside each rank
+    # The private folders that each host of a rank must have. A trainer's commands change the list.
+    copies: list[str] = field(default_factory=list)
 
 
 class Ranks:
@@ -56,6 +61,9 @@ class Ranks:
         self._placer = placer
         self._seats = seats
         self._local: list[psutil.Process | None] = []
+        self._is_busy = False  # they load or unload, and so may be slow to answer
+        self._copies: list[str] = []  # that their hosts have
+        self._copying = asyncio.Lock()
         self._actors = [
             spawn(
                 RankActor,
@@ -67,7 +75,7 @@ class Ranks:
                 hub=deployment.hub,
                 num_gpus=int(placer.demand.resource == "GPU"),
                 scheduling_strategy=seat.strategy,
-                max_concurrency=4,
+                max_concurrency=8,
             )
             for rank, seat in enumerate(seats)
         ]
@@ -84,6 +92,38 @@ class Ranks:
             self._load(without), self._watch_start()
         )
         return started
+
+    async def unload(self) -> None:
+        """Free the model and its pages. The processes and their links stay."""
+        timeout_s = self._deployment.config.router.step_timeout_s + STARTING_SILENCE_S
+        self._is_busy = True
+        await self._on_each("unload", timeout_s=timeout_s)
+        self._is_busy = False
+
+    async def load_again(self, bundle: object) -> tuple[str, GroupCapacity]:
+        """After `unload`, load this stored bundle; give what `start` gives."""
+        self._is_busy = True
+        loads = (self._call(rank, "load", bundle) for rank in range(len(self._actors)))
+        (address, capacity), *_ = await first_of(all_of(*loads), self._watch_start())
+        self.fingerprint = shared_by(await self._on_each("fingerprint"))
+        self._is_busy = False
+        return address, capacity
+
+    async def rehearse(self, model: ResolvedModel, adapter: Adapter | None) -> None:
+        """Raise `ModelError` if a load would refuse the adapter, or with none the weights."""
+        last = len(self._actors) - 1  # if there is a follower, the leader's steps are spared
+        await self._call(last, "rehearse", model, adapter, timeout_s=_REHEARSAL_TIMEOUT_S)
+
+    async def reset_prefix_cache(self) -> None:
+        await self._call(0, "reset_prefix_cache", timeout_s=STARTING_SILENCE_S)
+
+    async def share_copies(self) -> None:
+        """Bring the private folders on their hosts up to date."""
+        async with self._copying:
+            while (wanted := list(self._deployment.copies)) != self._copies:
+                firsts = {p.node_id: rank for rank, p in reversed(list(enumerate(self.places)))}
+                await all_of(*(self._send_copies(rank, wanted) for rank in firsts.values()))
+                self._copies = wanted
 
     def describe(self) -> str:
         """Where the started ranks run and how they are linked, for the log."""
@@ -123,6 +163,7 @@ class Ranks:
     async def _load(self, without: frozenset[Shortcut]) -> tuple[str, GroupCapacity]:
         self._check_arithmetic(await self._on_each("prepare"))
         bundle = await asyncio.shield(self._deployment.bundle)
+        await self.share_copies()
         stages = self._stages()
         invitations = await all_of(*map(self._invite, stages))
         next_stages = await self._open_pipes([stage[0] for stage in stages])
@@ -147,8 +188,17 @@ class Ranks:
             *(self._call(rank, "start", bundle, plan) for rank, plan in enumerate(plans))
         )
         self.fingerprint = shared_by(await self._on_each("fingerprint"))
+        await self.share_copies()  # an adapter may have come meanwhile
         address, capacity = results[0]
         return address, capacity
+
+    async def _send_copies(self, rank: int, folders: list[str]) -> None:
+        call = partial(self._call, rank, timeout_s=STARTING_SILENCE_S)
+        for folder in await call("keep_copies", folders):
+            blocks = blocks_of(folder)
+            while block := await asyncio.to_thread(next, blocks, None):
+                await call("append_to_copy", folder, *block)
+            await call("complete_copy", folder)
 
     def _check_arithmetic(self, versions: Sequence[int]) -> None:
         for rank, version in enumerate(versions):
@@ -196,7 +246,8 @@ class Ranks:
         """Raise when a rank misses its heartbeat, which does not wait for any step."""
         while True:
             await asyncio.sleep(min(silence_s / 4, _LONGEST_BEAT_S))
-            await self._on_each("place", timeout_s=silence_s)
+            limit_s = max(silence_s, STARTING_SILENCE_S) if self._is_busy else silence_s
+            await self._on_each("place", timeout_s=limit_s)
 
     async def _wait_failed(self, rank: int) -> NoReturn:
         raise StartupError(f"rank {rank} failed: {await self._call(rank, 'wait_failed')}")

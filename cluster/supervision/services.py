@@ -142,6 +142,10 @@ class RouterService(Service):
         if self.actor is not None and self._has_editions:
             self.actor.set_roster.remote(roster)
 
+    async def deliver_roster(self) -> None:
+        """Wait until the router has the latest. Ray keeps no order among calls."""
+        await self.ask("set_roster", self._roster)
+
     async def add_edition(self, number: int, config: ClusterConfig, stored_bundle: Any) -> None:
         """Ready this router and its successors for an edition, or for its new bundle."""
         await self.ask("add_edition", number, config, stored_bundle)
@@ -150,7 +154,7 @@ class RouterService(Service):
     async def remove_edition(self, number: int) -> None:
         """Call this once the roster sends no call to that edition."""
         self.editions.pop(number, None)
-        await self.ask("set_roster", self._roster)  # Ray keeps no order among calls
+        await self.deliver_roster()
         await self.ask("remove_edition", number)
 
     async def ask(self, method: str, *arguments: Any, timeout_s: float = STARTING_SILENCE_S) -> Any:

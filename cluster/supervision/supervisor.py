@@ -28,11 +28,13 @@ from lockstep.cluster.supervision.recipes import Options, Recipes
 from lockstep.cluster.supervision.services import RouterService, StatsService
 from lockstep.cluster.supervision.site import Site
 from lockstep.cluster.supervision.tenants import TenantWatch, tenant_rows
+from lockstep.cluster.supervision.training.trainees import Trainees
 from lockstep.cluster.views import AuditView
 from lockstep.protos.config import ClusterConfig
 from lockstep.protos.errors import UnavailableError
 from lockstep.protos.model import ModelBundle
 from lockstep.protos.tenants import TenantTable
+from lockstep.protos.training import Command, TrainingState
 
 logger = logging.getLogger(__name__)
 
@@ -62,6 +64,7 @@ class Supervisor:
         self._stats = StatsService(self._site, self._router)
         self._doors = door_services(self._site, self._router)
         self._models = Models(configs, recipes, self._site, self._router)
+        self._trainees = Trainees(self._models, self._router)
         self._ready: Ready | None = None
         self._stopping = asyncio.Event()
         self._drain_s = config.deployment.shutdown_timeout_s
@@ -113,11 +116,18 @@ class Supervisor:
         """Return once the model serves. A door has checked a key, which may be everyone's."""
         self._check_serving("deploy")
         guarded = by_door and self._config.doors.admin_key is None
-        return await self._models.deploy(options, reset, guarded)
+        status = await self._models.deploy(options, reset, guarded)
+        self._trainees.close_unused()
+        return status
 
     async def undeploy(self, model: str) -> None:
         self._check_serving("undeploy")
         await self._models.undeploy(model)
+        self._trainees.close_unused()
+
+    async def train(self, command: Command, model: str | None = None) -> TrainingState:
+        self._check_serving("take a trainer's command")
+        return await self._trainees.carry_out(command, model)
 
     async def set_tenants(self, table: TenantTable) -> None:
         await self._router.set_tenants(table)
@@ -190,6 +200,7 @@ class Supervisor:
             await self._stats.stop()
         for service in (*self._doors, self._router, self._stats):
             service.kill()
+        self._trainees.close_unused(stopping=True)
         await self._models.stop()
 
     def _addresses(self) -> Ready:

@@ -20,11 +20,17 @@ from lockstep.cluster.requests.seeds import arrival_seed
 from lockstep.options.args import EngineArgs
 from lockstep.options.configure import cluster_config
 from lockstep.protos.config import ClusterConfig, DoorConfig
-from lockstep.protos.errors import InvalidRequestError, QueueFullError
+from lockstep.protos.errors import (
+    InvalidRequestError,
+    LockstepError,
+    QueueFullError,
+    UnavailableError,
+)
 from lockstep.protos.media.parts import has_pictures
 from lockstep.protos.pooling import PoolingReply, PoolingRequest
 from lockstep.protos.requests import Request, RequestService, RequestStream
 from lockstep.protos.sampling import SamplingParams
+from lockstep.protos.training import Command, GetTrainingState, TrainingState
 from lockstep.runtime.logs import show_logs
 from lockstep.runtime.loop_thread import LoopThread
 
@@ -102,6 +108,7 @@ class Runtime(LoopThread):
 
     service: RequestService
     check_health: Callable[[], object]  # raises once the engine has stopped
+    _train: Callable[[Command], Awaitable[TrainingState]]
 
     def __init__(self, args: EngineArgs, *, streams: bool = True) -> None:
         show_logs()
@@ -111,6 +118,8 @@ class Runtime(LoopThread):
         self._config = config = dataclasses.replace(config, requests=requests)
         self._starting: dict[str, bool] = {}  # True marks a request aborted while it starts.
         self._picture_starts = asyncio.Semaphore(_PICTURE_STARTS)
+        self._is_open: asyncio.Event | None = None  # a cluster's doors hold requests themselves
+        self._asleep = False
         self._arrivals = 0
         self._arrivals_lock = threading.Lock()
         self._resources = contextlib.AsyncExitStack()
@@ -143,7 +152,7 @@ class Runtime(LoopThread):
         try:
             has_files = has_pictures(request.prompt)
             async with self._picture_starts if has_files else contextlib.nullcontext():
-                stream = await _when_there_is_room(self.service.start, request)
+                stream = await self._when_there_is_room(self.service.start, request)
         finally:
             aborted = self._starting.pop(request_id, False)
         if aborted:
@@ -155,13 +164,42 @@ class Runtime(LoopThread):
         return stream
 
     async def pool_when_there_is_room(self, request: PoolingRequest) -> PoolingReply:
-        return await _when_there_is_room(self.service.pool, request)
+        return await self._when_there_is_room(self.service.pool, request)
 
     async def abort(self, request_id: str) -> None:
         """Abort a request, even one that waits for room or is still on its way to the cluster."""
         if request_id in self._starting:
             self._starting[request_id] = True
         await self.service.abort(request_id)
+
+    async def train(self, command: Command) -> TrainingState:
+        """Carry out a trainer's command."""
+
+        async def carry_out() -> TrainingState:
+            try:
+                state = await self._train(command)
+            except LockstepError:
+                self._asleep = (await self._train(GetTrainingState())).asleep
+                raise
+            self._asleep = state.asleep
+            return state
+
+        return await asyncio.shield(carry_out())  # it goes on after Ctrl-C, and so must be noted
+
+    async def wait_until_open(self) -> None:
+        """Wait out a pause or an update. With no `await` between, a request may then start."""
+        while not self._asleep and self._is_open and not self._is_open.is_set():
+            await asyncio.sleep(_HOLD_S)
+        if self._asleep:
+            raise UnavailableError("the model is asleep: call wake_up() first")
+
+    async def _when_there_is_room(self, send: Callable[[R], Awaitable[T]], request: R) -> T:
+        while True:
+            await self.wait_until_open()
+            try:
+                return await send(request)
+            except QueueFullError:
+                await asyncio.sleep(_RETRY_S)
 
     @functools.cached_property
     def tokenizer(self) -> Any:
@@ -181,10 +219,9 @@ class Runtime(LoopThread):
         gc.collect()  # the weights may sit in a cycle, and the next model needs their memory
 
     def _start_embedded(self, config: ClusterConfig) -> None:
-        from lockstep.cluster.requests.layer import RequestLayer
         from lockstep.cluster.stats.ledger import Ledger
         from lockstep.workers.loading.resolve import resolve_bundle
-        from lockstep.workers.loading.version import check_unchanged, fingerprint_of
+        from lockstep.workers.loading.version import check_unchanged
 
         loaded: list[EmbeddedBackend] = []
 
@@ -196,19 +233,19 @@ class Runtime(LoopThread):
 
         bundle = resolve_bundle(config.model, config.group.speculative, meanwhile=load)
         check_unchanged(bundle)
-        from lockstep.workers.rank.backends import card_of
+        from lockstep.cluster.training.embedded import EmbeddedHost
+        from lockstep.cluster.training.trainee import Trainee
 
         backend, ledger = loaded[0], Ledger(0)
         self.check_health = backend.check_health
-        card = card_of(config.group.device)
-        fingerprint = fingerprint_of(bundle, config.group, config.requests, card)
-        backend.open_pages(fingerprint)
 
         async def open_layer() -> None:
-            self.service = layer = RequestLayer(
-                bundle, config.requests, backend, ledger, fingerprint=lambda: fingerprint
-            )
-            self._resources.callback(layer.close)
+            host = EmbeddedHost(bundle, config, backend, ledger)
+            self.service, self._is_open = host.layer, host.is_open
+            self._resources.callback(host.layer.close)
+            trainee = Trainee(host, config)
+            self._train = trainee.carry_out
+            self._resources.callback(trainee.close)
             self._books = asyncio.create_task(_keep_books(ledger, backend, config))
 
         self.run(open_layer())
@@ -219,23 +256,17 @@ class Runtime(LoopThread):
 
         check_grpc_usable()  # before the long start
         # The cluster is ours alone, so its doors take a key that nobody else has.
-        doors = DoorConfig(port=0, grpc_port=0, api_key=secrets.token_urlsafe())
+        key = secrets.token_urlsafe()
+        doors = DoorConfig(port=0, grpc_port=0, api_key=key, enable_training_routes=True)
         deployment = dataclasses.replace(config.deployment, name=f"llm-{secrets.token_hex(4)}")
         cluster = launch(dataclasses.replace(config, doors=doors, deployment=deployment))
         self._resources.callback(cluster.stop, drain_s=0)
         self.check_health = cluster.status
         self.service = client = OwnClusterClient(cluster.grpc_address, doors.api_key)
+        self._train = client.train
         self._resources.push_async_callback(client.close)
         # Nothing restarts this cluster, so its end is no outage for a caller to wait out.
         cluster.failure.add_done_callback(lambda failure: self.stop(str(failure.result())))
-
-
-async def _when_there_is_room(send: Callable[[R], Awaitable[T]], request: R) -> T:
-    while True:
-        try:
-            return await send(request)
-        except QueueFullError:
-            await asyncio.sleep(_RETRY_S)
 
 
 async def _keep_books(ledger: "Ledger", backend: "EmbeddedBackend", config: ClusterConfig) -> None:

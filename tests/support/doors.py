@@ -16,6 +16,7 @@ from lockstep.cluster.doors.serve import open_doors
 from lockstep.cluster.requests.layer import RequestLayer
 from lockstep.protos.config import DeviceConfig, DoorConfig, GroupConfig, RequestConfig
 from lockstep.protos.errors import DeployError, InvalidRequestError
+from lockstep.protos.training import TrainingState
 
 PATIENCE_S = 120
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -29,6 +30,7 @@ class FakeMonitor:
         self.is_serving = True
         self.replicas = 1
         self.changes = []
+        self.training_state = TrainingState("fp_1", "v1")
         self.stopping = False
 
     def serving(self):
@@ -51,6 +53,10 @@ class FakeMonitor:
             raise DeployError("edition 2 of 'm' was rolled back: no weights")
         self.changes.append((options, reset))
         return {"name": "m", "edition": 2, "fingerprint": "fp_2"}
+
+    async def train(self, command, model=None):
+        self.changes.append((command, model))
+        return self.training_state
 
     async def undeploy(self, model):
         self.changes.append(model)

@@ -190,6 +190,11 @@ class Engine:
         self._updates = []
         self.abort([*self._sequences, *self._checks.pending])
 
+    def reset_prefix_cache(self) -> None:
+        """Let no later sequence start from what has been computed so far."""
+        self._scheduler.cache.reset()
+        self._owes_report = True
+
     def close(self) -> None:
         """Stop the followers and let go of the model. Closing twice does nothing."""
         on_close, moves = self._on_close, self._cache.moves

@@ -48,6 +48,25 @@ class EngineThread:
         """Free every sequence submitted so far."""
         self._post(self._engine.abort_all)
 
+    def reset_prefix_cache(self) -> None:
+        """See `Engine.reset_prefix_cache`."""
+        self._post(self._engine.reset_prefix_cache)
+
+    def finish(self) -> None:
+        """Drop every sequence, see out the steps in flight, and wait until the engine is closed.
+
+        Unlike `stop`, this leaves nothing on the links between ranks, so they can be used again.
+        """
+
+        def wind_up() -> None:
+            self._engine.abort_all()
+            while self._engine.has_work:
+                self._engine.step()
+            self._stopping = True
+
+        self._post(wind_up)
+        self._thread.join()
+
     def stalled_s(self) -> float:
         """How long it has had work and finished no step; 0 when idle."""
         since_s = self._busy_since_s

@@ -9,6 +9,7 @@ import logging
 import os
 import queue
 import threading
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -16,20 +17,24 @@ import ray
 
 from lockstep.kernels.arithmetic import ARITHMETIC_VERSION
 from lockstep.protos.config import GroupConfig, RequestConfig
-from lockstep.protos.model import ModelBundle
+from lockstep.protos.model import Adapter, ModelBundle, ResolvedModel
 from lockstep.protos.sequences import GroupCapacity
 from lockstep.workers.group.activity import Activity, read_activity
 from lockstep.workers.group.errors import Shortcut
 from lockstep.workers.group.links import Invitation, LinkKind
 from lockstep.workers.group.member import Member
 from lockstep.workers.group.ring import Address
+from lockstep.workers.loading.updates.copies import HostCopies
 from lockstep.workers.loading.version import fingerprint_of, proving_version
 from lockstep.workers.rank.numa import bind_to_numa
 
 if TYPE_CHECKING:
+    from lockstep.kernels.interface import Exchange
     from lockstep.workers.engine.engine import Engine
     from lockstep.workers.engine.thread import EngineThread
     from lockstep.workers.group.stream import GroupServer
+    from lockstep.workers.rank.host import HostShare
+    from lockstep.workers.rank.peers import Stage
 
 logger = logging.getLogger(__name__)
 
@@ -79,6 +84,9 @@ class RankActor:
         self._server: GroupServer | None = None
         self._starting_on: int | None = None  # the thread that imports or loads
         self._fingerprint = ""
+        self._follower: threading.Thread | None = None
+        self._joined: tuple[RankPlan, Exchange | None, HostShare, Stage]  # from `start` on
+        self._copies = HostCopies()
 
     def place(self) -> RankPlace:
         """Where this rank runs. Also its heartbeat."""
@@ -105,7 +113,7 @@ class RankActor:
     def start(self, bundle: ModelBundle, plan: RankPlan) -> tuple[str, GroupCapacity] | None:
         """Join the others and load the model. The leader gives its address and capacity."""
         self._starting_on = threading.get_ident()
-        from lockstep.workers.rank.start import HostShare, start_engine, start_follower
+        from lockstep.workers.rank.start import HostShare
 
         config, cpus = plan.config, None
         if config.device.device == "cpu":
@@ -120,6 +128,16 @@ class RankActor:
                 without.add("one_shot")
             nccl = Nccl(host.cuda_index, self._place.host, without)
         exchange, stage = self._member.join(config, plan.invitation, plan.next_stage, nccl)
+        self._joined = plan, exchange, host, stage
+        return self.load(bundle)
+
+    def load(self, bundle: ModelBundle) -> tuple[str, GroupCapacity] | None:
+        """The second half of `start`. After `unload` it may be called again, on every rank."""
+        self._starting_on = threading.get_ident()
+        from lockstep.workers.rank.start import start_engine, start_follower
+
+        plan, exchange, host, stage = self._joined
+        config = plan.config
         logger.debug("Loading %s", bundle.model.name)
         # No rank's start returns before every rank has loaded, so one proof covers a host.
         proof = proving_version(bundle) if plan.first_on_host else contextlib.nullcontext()
@@ -138,9 +156,45 @@ class RankActor:
             except BaseException as error:
                 self._fail(error)
 
-        threading.Thread(target=follow, name="follower", daemon=True).start()
+        self._follower = threading.Thread(target=follow, name="follower", daemon=True)
+        self._follower.start()
         logger.debug("Following rank 0")
         return None
+
+    def unload(self) -> None:
+        """Free the model and its pages, and keep the links. Call it on every rank at once."""
+        from lockstep.workers.rank.backends import return_memory
+
+        logger.debug("Unloading")
+        if self._server is not None:
+            self._server.stop()
+        if self._thread is not None:
+            self._thread.finish()
+        if self._follower is not None:
+            self._follower.join()  # the leader's engine tells it to stop
+        self._server = self._thread = self._follower = None
+        return_memory(self._joined[0].config.device)
+
+    def rehearse(self, model: ResolvedModel, adapter: Adapter | None) -> None:
+        """Raise `ModelError` if a load would refuse the adapter, or with none the weights."""
+        from lockstep.workers.rank.rehearsal import rehearse
+
+        rehearse(model, adapter)
+
+    def reset_prefix_cache(self) -> None:
+        """On the leader. It takes effect before any later submission starts."""
+        if (thread := self._thread) is not None:
+            thread.reset_prefix_cache()
+
+    def keep_copies(self, folders: Sequence[str]) -> list[str]:
+        """See `HostCopies`, for this and the next two."""
+        return self._copies.keep(folders)
+
+    def append_to_copy(self, folder: str, name: str, block: bytes) -> None:
+        self._copies.append(folder, name, block)
+
+    def complete_copy(self, folder: str) -> None:
+        self._copies.complete(folder)
 
     def fingerprint(self) -> str:
         """Of what this rank has loaded, and of its own code and card."""
@@ -158,6 +212,7 @@ class RankActor:
         if self._thread is not None:
             self._thread.stop()
         self._member.close()
+        self._copies.keep(())
 
     def _note_fingerprint(self, bundle: ModelBundle, plan: RankPlan, cuda_index: int) -> None:
         from lockstep.workers.rank.backends import card_of

@@ -3,7 +3,6 @@
 import hashlib
 import re
 from collections.abc import Iterable, Sequence
-from functools import reduce
 from typing import Protocol
 
 import numpy as np
@@ -15,12 +14,10 @@ from lockstep.protos.config import ModelConfig
 from lockstep.protos.errors import ModelError
 from lockstep.workers.architectures.architecture import Architecture
 from lockstep.workers.loading.formats import Part, WeightFile, open_weight_file, transient_copy
-from lockstep.workers.loading.weight_files import fetch_weight_files
+from lockstep.workers.loading.weight_files import fetch_weight_files, own_name
 
 Shape = tuple[int, ...]
 
-# The first BERT checkpoints still have TensorFlow's names.
-_OLD_NORM_NAMES = (("LayerNorm.gamma", "LayerNorm.weight"), ("LayerNorm.beta", "LayerNorm.bias"))
 _SIGNED_BY_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -76,11 +73,7 @@ class FileCheckpoint:
         places = [""] * (len(files) - len(folders)) + [f"{folder}/" for folder in folders]
         for file, place in zip(files, places, strict=True):
             for stored_name in file.shapes:
-                name = place + reduce(str.removeprefix, prefixes, stored_name)
-                for old, new in _OLD_NORM_NAMES:
-                    name = name.replace(old, new)
-                for old, new in renamed:
-                    name = new + name.removeprefix(old) if name.startswith(old) else name
+                name = own_name(stored_name, prefixes, renamed, place)
                 if name in self._homes:
                     raise self.error(stored_name, "is stored twice")
                 self._homes[name] = (file, stored_name)

@@ -1,23 +1,20 @@
 """Readers of weight files. They map a tensor only while it is in use, so no file stays resident."""
 
-import json
 import math
 import mmap
 import os
 import zipfile
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from lockstep.protos.errors import ModelError
-from lockstep.workers.loading.source import one_line
+from lockstep.workers.loading.weight_files import read_header
 
 Part = tuple[slice, ...]
 
-_MAX_HEADER_BYTES = 100_000_000  # the safetensors format's own limit
 _TYPES = {
     "F16": torch.float16,
     "BF16": torch.bfloat16,
@@ -45,42 +42,13 @@ def transient_copy(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.frombuffer(pages, dtype=dtype).view(tensor.shape).copy_(tensor)
 
 
-@dataclass(frozen=True)
-class _Entry:
-    dtype: str
-    start: int
-    stop: int
-
-
 class SafetensorsFile:
     """Read here since `safetensors` maps files whole, and names no tensor when one is cut short."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self.shapes: dict[str, tuple[int, ...]] = {}
-        self._entries: dict[str, _Entry] = {}
-        try:
-            self._read_header()
-        except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-            raise ModelError(f"{path} is not a safetensors file: {one_line(error)}") from error
-        size = path.stat().st_size
-        cut = [(entry.start, name) for name, entry in self._entries.items() if entry.stop > size]
-        if cut:
-            raise ModelError(f"{path} is truncated: it ends before tensor {min(cut)[1]} does")
-
-    def _read_header(self) -> None:
-        with self._path.open("rb") as file:
-            length = int.from_bytes(file.read(8), "little")
-            if not 0 < length <= min(_MAX_HEADER_BYTES, self._path.stat().st_size - 8):
-                raise ValueError("it has no whole header (is it truncated, or a Git LFS pointer?)")
-            header = json.loads(file.read(length))
-        header.pop("__metadata__", None)
-        for name, entry in header.items():
-            start, stop = map(int, entry["data_offsets"])
-            if not 0 <= start <= stop:
-                raise ValueError(f"tensor {name} has the offsets {start} and {stop}")
-            self.shapes[name] = tuple(map(int, entry["shape"]))
-            self._entries[name] = _Entry(str(entry["dtype"]), 8 + length + start, 8 + length + stop)
+        self._entries = read_header(path)
+        self.shapes = {name: entry.shape for name, entry in self._entries.items()}
 
     def dtype_of(self, name: str) -> torch.dtype:
         if (stored := self._entries[name].dtype) not in _TYPES:

@@ -50,7 +50,7 @@ def resolve_bundle(
     Hashing a folder's weights takes seconds, in which this thread calls `meanwhile`. That gets the
     bundle without its version, which is enough to load it.
     """
-    model, source = _resolve_config(config)
+    model, source = resolve_config(config)
     if (speculative or config.lora) and describe(model.hf_config).pooling:
         option = "speculative_config" if speculative else "enable_lora"
         raise ConfigError(f"{option} is for a model that generates, and {model.name} pools")
@@ -71,12 +71,13 @@ def resolve_bundle(
 
 def resolve_model(config: ModelConfig) -> ResolvedModel:
     """The model alone. With `load_format="dummy"`, config.json is the only file that it needs."""
-    model, source = _resolve_config(config)
+    model, source = resolve_config(config)
     fetch_weight_files(model.config, describe(model.hf_config), source)
     return model
 
 
-def _resolve_config(config: ModelConfig) -> tuple[ResolvedModel, ModelSource]:
+def resolve_config(config: ModelConfig) -> tuple[ResolvedModel, ModelSource]:
+    """The model as its config describes it, and where its files are. No weights are fetched."""
     if config.download_dir is not None:
         config = replace(
             config, download_dir=str(Path(config.download_dir).expanduser().absolute())
@@ -203,7 +204,7 @@ def _resolve_tokenizer(model: ResolvedModel, source: ModelSource) -> TokenizerSp
 
 
 def _resolve_draft(target: ResolvedModel, name: str) -> ResolvedModel:
-    draft, source = _resolve_config(
+    draft, source = resolve_config(
         ModelConfig(
             model=name,
             runner="generate",

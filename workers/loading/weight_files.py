@@ -1,12 +1,16 @@
-"""Which files hold a model's weights. No torch."""
+"""Which files hold a model's weights, and which tensors they hold. No torch."""
 
+import json
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import reduce
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 from lockstep.protos.config import ModelConfig
 from lockstep.protos.errors import ModelError
 from lockstep.workers.architectures.architecture import Architecture
-from lockstep.workers.loading.source import ModelSource, open_source
+from lockstep.workers.loading.source import ModelSource, one_line, open_source
 
 _SUFFIXES_BY_FORMAT = {
     "auto": (".safetensors", ".bin"),
@@ -15,6 +19,18 @@ _SUFFIXES_BY_FORMAT = {
 }
 _USUAL_STEMS = {".safetensors": "model", ".bin": "pytorch_model"}
 _PARALLEL_DOWNLOADS = 8
+# The first BERT checkpoints still have TensorFlow's names.
+_OLD_NORM_NAMES = (("LayerNorm.gamma", "LayerNorm.weight"), ("LayerNorm.beta", "LayerNorm.bias"))
+_MAX_HEADER_BYTES = 100_000_000  # the safetensors format's own limit
+
+
+class StoredTensor(NamedTuple):
+    """A tensor in a safetensors file."""
+
+    dtype: str  # as the format names it
+    shape: tuple[int, ...]
+    start: int  # where its bytes are in the file
+    stop: int
 
 
 def fetch_weight_files(
@@ -22,6 +38,8 @@ def fetch_weight_files(
 ) -> list[Path]:
     """Local paths to one format's weights, whole or sharded. No other file is downloaded."""
     load_format, integers, pooling = config.load_format, architecture.integers, architecture.pooling
+    if config.weights_dir is not None:
+        return sorted(Path(config.weights_dir).iterdir())
     if load_format == "dummy":
         return []
     source = source or open_source(config.model, config.revision, config.download_dir)
@@ -42,6 +60,47 @@ def _first_of(source: ModelSource, filenames: list[str]) -> list[Path]:
             with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
                 return list(pool.map(source.require, _shard_names(source, index)))
     raise source.lacks(f"{' or '.join(filenames)}, whole or sharded")
+
+
+def own_name(
+    stored_name: str, prefixes: Sequence[str], renamed: Sequence[tuple[str, str]], place: str = ""
+) -> str:
+    """A tensor's name as its family's `TensorNames` has it. `place` is its file's subfolder."""
+    name = place + reduce(str.removeprefix, prefixes, stored_name)
+    for old, new in _OLD_NORM_NAMES:
+        name = name.replace(old, new)
+    for old, new in renamed:
+        name = new + name.removeprefix(old) if name.startswith(old) else name
+    return name
+
+
+def read_header(path: Path) -> dict[str, StoredTensor]:
+    """The tensors of a safetensors file, all of which are known to end within it."""
+    size = path.stat().st_size
+    try:
+        tensors = _parse_header(path, size)
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        raise ModelError(f"{path} is not a safetensors file: {one_line(error)}") from error
+    if cut := [(tensor.start, name) for name, tensor in tensors.items() if tensor.stop > size]:
+        raise ModelError(f"{path} is truncated: it ends before tensor {min(cut)[1]} does")
+    return tensors
+
+
+def _parse_header(path: Path, size: int) -> dict[str, StoredTensor]:
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        if not 0 < length <= min(_MAX_HEADER_BYTES, size - 8):
+            raise ValueError("it has no whole header (is it truncated, or a Git LFS pointer?)")
+        header = json.loads(file.read(length))
+    header.pop("__metadata__", None)
+    tensors, data = {}, 8 + length
+    for name, entry in header.items():
+        start, stop = map(int, entry["data_offsets"])
+        if not 0 <= start <= stop:
+            raise ValueError(f"tensor {name} has the offsets {start} and {stop}")
+        shape = tuple(map(int, entry["shape"]))
+        tensors[name] = StoredTensor(str(entry["dtype"]), shape, data + start, data + stop)
+    return tensors
 
 
 def _shard_names(source: ModelSource, index: str) -> list[str]:

@@ -1,5 +1,6 @@
 """Chooses and builds a rank's kernels."""
 
+import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -60,6 +61,13 @@ def build_kernels(config: DeviceConfig, dtype: DType, host: HostShare) -> Kernel
     elif not config.num_threads:
         advise_lone_rank()
     return CpuKernels(num_threads, config.pack_weights)
+
+
+def return_memory(config: DeviceConfig) -> None:
+    """Give back to the system what a closed engine held, so that other processes can use it."""
+    gc.collect()  # the weights may sit in a cycle
+    if config.device == "cuda":
+        torch.cuda.empty_cache()
 
 
 def kv_dtype_of(cache: CacheConfig, device: DeviceConfig, model_dtype: DType) -> torch.dtype:

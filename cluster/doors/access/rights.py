@@ -3,6 +3,7 @@
 import enum
 
 from lockstep.protos.inference_codec import SERVICE
+from lockstep.protos.inference_codec.training import REQUESTS, TRAINING_SERVICE
 
 
 class Right(enum.Enum):
@@ -55,6 +56,19 @@ ROUTES = {
     ),
     **_each(Right.WATCH, "GET ", "/load", "/metrics", "/status"),
     **_each(Right.ADMIN, "POST ", "/scale", "/shutdown", "/deploy", "/undeploy"),
+    **_each(
+        Right.ADMIN,
+        "GET ",
+        *("/server_info", "/get_world_size", "/is_paused", "/is_sleeping", "/weight_info"),
+    ),
+    **_each(
+        Right.ADMIN,
+        "POST ",
+        *("/pause", "/resume", "/sleep", "/wake_up", "/reset_prefix_cache"),
+        *("/init_weight_transfer_engine", "/start_weight_update", "/update_weights"),
+        *("/finish_weight_update", "/v1/load_lora_adapter", "/v1/unload_lora_adapter"),
+        *("/shutdown_weight_transfer_engine", "/reset_encoder_cache", "/reset_mm_cache"),
+    ),
 }
 
 RPCS = {
@@ -75,4 +89,5 @@ RPCS = {
     ),
     **_each(Right.WATCH, "/lockstep.v1.Control/", "GetStatus"),
     **_each(Right.ADMIN, "/lockstep.v1.Control/", "Deploy", "Undeploy", "Scale", "Shutdown"),
+    **_each(Right.ADMIN, f"/{TRAINING_SERVICE}/", *REQUESTS),
 }

@@ -26,6 +26,7 @@ from lockstep.cluster.doors.http.model import ModelRoutes
 from lockstep.cluster.doors.http.notices import HttpNotices
 from lockstep.cluster.doors.http.pooling import PoolingRoutes
 from lockstep.cluster.doors.http.stored import StoredResponses
+from lockstep.cluster.doors.http.training import TrainingRoutes
 from lockstep.cluster.monitor import Monitor
 from lockstep.protos.config import DoorConfig
 from lockstep.protos.errors import LockstepError, StartupError
@@ -168,6 +169,7 @@ def _routes(
         web.post("/deploy", control.deploy),
         web.post("/undeploy", control.undeploy),
         web.post("/shutdown", control.shutdown),
+        *TrainingRoutes(monitor, config.enable_training_routes).routes(),
     ]
 
 

@@ -14,6 +14,7 @@ from collections import deque
 from collections.abc import Coroutine, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 import grpc
@@ -21,13 +22,16 @@ from google.protobuf.message import Message
 
 from lockstep.cluster.doors.access.tls import client_tls
 from lockstep.cluster.doors.rpc.target import DEFAULT_ADDRESS, Call, Target, notices_in
+from lockstep.cluster.training.calls import AsyncTrainingCalls
 from lockstep.protos import inference_pb2 as pb
+from lockstep.protos import training_pb2
 from lockstep.protos.errors import UnavailableError
 from lockstep.protos.inference_codec import ADMITTED_KEY
 from lockstep.protos.inference_codec import requests as codec
 from lockstep.protos.inference_codec.decode_reply import decode_delta
 from lockstep.protos.inference_codec.fields import build
 from lockstep.protos.inference_codec.pooling import decode_pooled, encode_pooling
+from lockstep.protos.inference_codec.training import decode_state, encode_command
 from lockstep.protos.media.parts import has_pictures
 from lockstep.protos.pooling import PoolingReply, PoolingRequest
 from lockstep.protos.requests import (
@@ -39,6 +43,7 @@ from lockstep.protos.requests import (
     Tokenized,
 )
 from lockstep.protos.sampling import SamplingParams
+from lockstep.protos.training import Command, TrainingState
 
 T = TypeVar("T")
 M = TypeVar("M", bound=Message)
@@ -191,6 +196,14 @@ class AsyncClient:
         reply = await self._call(pb.ListModelsRequest(), pb.ListModelsResponse)
         return [*map(codec.decode_model_info, reply.models)]
 
+    def training(self, model: str | None = None) -> AsyncTrainingCalls:
+        """A trainer's calls. They need the admin key, and a `model` if several are served."""
+        return AsyncTrainingCalls(partial(self._train, model=model))
+
+    async def _train(self, command: Command, model: str | None = None) -> TrainingState:
+        message = encode_command(command, model)
+        return decode_state(await self._call(message, training_pb2.TrainingState))
+
     async def close(self) -> None:
         """Disconnect. Requests in flight are aborted, and raise `UnavailableError`."""
         await asyncio.wrap_future(_GRPC_LOOP.submit(self._disconnect()))
@@ -339,3 +352,4 @@ class OwnClusterClient(AsyncClient):
     def __init__(self, address: str, api_key: str | None) -> None:
         super().__init__(address, api_key)
         self._target.advice = "The router of this program's own cluster has died."
+        self.train = self._train

@@ -13,11 +13,13 @@ from lockstep.cluster.doors.desk import Desk
 from lockstep.cluster.doors.rpc.control import Control
 from lockstep.cluster.doors.rpc.health import HEALTH_SERVICE, Health
 from lockstep.cluster.doors.rpc.inference import Inference
+from lockstep.cluster.doors.rpc.training import training_handler
 from lockstep.cluster.monitor import Monitor
 from lockstep.protos.config import DoorConfig
 from lockstep.protos.errors import LockstepError, StartupError
 from lockstep.protos.inference_codec import CONTROL_SERVICE, MAX_MESSAGE_BYTES, SERVICE
 from lockstep.protos.inference_codec.errors import encode_error
+from lockstep.protos.inference_codec.training import TRAINING_SERVICE
 from lockstep.protos.media import MAX_REQUEST_BYTES
 
 _MAX_UNACCEPTED_CALLS = 65_536
@@ -44,7 +46,11 @@ class GrpcDoor:
     def __init__(self, desk: Desk, monitor: Monitor, config: DoorConfig) -> None:
         self._health = Health(monitor)
         self._server = grpc.aio.server(
-            handlers=[Inference(desk).handler(), Control(monitor).handler()],
+            handlers=[
+                Inference(desk).handler(),
+                Control(monitor).handler(),
+                training_handler(monitor, config.enable_training_routes),
+            ],
             interceptors=[_KeyInterceptor(desk)],
             options=(
                 *_OPTIONS,
@@ -54,7 +60,8 @@ class GrpcDoor:
             ),
         )
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
-        names = (SERVICE, CONTROL_SERVICE, HEALTH_SERVICE, reflection.SERVICE_NAME)
+        ours = (SERVICE, CONTROL_SERVICE, TRAINING_SERVICE)
+        names = (*ours, HEALTH_SERVICE, reflection.SERVICE_NAME)
         reflection.enable_server_reflection(names, self._server)
 
     async def open(self, host: str, port: int, tls: grpc.ServerCredentials | None) -> int:

@@ -1,6 +1,7 @@
 """Where a client connects, and how. Shared by the blocking and the asyncio client."""
 
 from collections.abc import Callable, Iterable, Mapping
+from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 import grpc
@@ -9,7 +10,7 @@ from google.protobuf.message import Message
 from lockstep.cluster.doors.access.keys import check_key_text
 from lockstep.protos.checks import check_text
 from lockstep.protos.errors import ConfigError, LockstepError, UnavailableError
-from lockstep.protos.inference_codec import NOTICE_KEY, SERVICE
+from lockstep.protos.inference_codec import NOTICE_KEY
 from lockstep.protos.inference_codec.errors import decode_error, is_ours
 from lockstep.protos.inference_codec.requests import check_request_size
 from lockstep.protos.tracing import trace_headers_in
@@ -68,8 +69,7 @@ class Target:
                 naming.model = self._model
         data = message.SerializeToString()
         check_request_size(type(message), data)
-        # In inference.proto each method `X` takes a message of its own, named `XRequest`.
-        path = f"/{SERVICE}/{message.DESCRIPTOR.name.removesuffix('Request')}"
+        path = _path_for(type(message))
         return Call(path, data, (*self._key, *trace_headers_in(trace_headers).items()))
 
     def dial(self, plain: Callable[..., C], secure: Callable[..., C]) -> C:
@@ -93,6 +93,14 @@ class Target:
             # A stream that gRPC or a proxy reset is no fault of the request, which may be retried.
             return UnavailableError(f"the connection to {self._address} broke: {details}")
         return decode_error(code, details, metadata)
+
+
+@cache
+def _path_for(kind: Any) -> str:
+    """In our .proto files, each method takes a message of its own."""
+    services = kind.DESCRIPTOR.file.services_by_name.values()
+    (method,) = (m for s in services for m in s.methods if m.input_type is kind.DESCRIPTOR)
+    return f"/{method.containing_service.full_name}/{method.name}"
 
 
 def notices_in(metadata: Iterable[Any] | None) -> list[str]:

@@ -5,7 +5,7 @@ import os
 import threading
 
 from lockstep.protos.checks import check_text
-from lockstep.protos.errors import InvalidRequestError, ModelError
+from lockstep.protos.errors import InvalidRequestError, ModelError, UnknownModelError
 from lockstep.protos.model import Adapter, ModelBundle
 from lockstep.protos.requests import Request
 
@@ -16,15 +16,27 @@ _REMEMBERED = 1024
 class AdapterFinder:
     """By a served name, or by path where `allow_paths`. Any thread may use it."""
 
-    def __init__(self, bundle: ModelBundle, allow_paths: bool) -> None:
+    def __init__(self, bundle: ModelBundle, base_names: tuple[str, ...], allow_paths: bool) -> None:
+        self.served = bundle.adapters  # replaced whole when one is loaded or unloaded
+        self._base_names = base_names
         self._bundle = bundle
         self._allow_paths = allow_paths
         self._lock = threading.Lock()  # so that a batch of requests reads its adapter once
         self._remembered = functools.lru_cache(_REMEMBERED)(functools.partial(_read, bundle))
 
+    def named(self, name: str | None) -> Adapter | None:
+        """The adapter that is served under this name, or None if it is the base model's."""
+        if name is None or name in self._base_names:
+            return None
+        if (adapter := self.served.get(name)) is None:
+            raise UnknownModelError(
+                f"the model {name[:200]!r} is not served; use {self._base_names[0]!r}"
+            )
+        return adapter
+
     def find(self, request: Request) -> Adapter | None:
         """None is the base model. A request with a `lora_path` may take long."""
-        named = self._bundle.adapters.get(request.model or "")
+        named = self.named(request.model)
         if request.lora_path is None:
             return named
         if not self._allow_paths:

@@ -24,7 +24,7 @@ from lockstep.cluster.requests.validation.rules import token_sampling, with_boun
 from lockstep.cluster.requests.validation.shapes import ReplyShape, reply_shape
 from lockstep.protos.checks import check_integer, check_real, check_text, context_overflow
 from lockstep.protos.config import RequestConfig
-from lockstep.protos.errors import InvalidRequestError, UnknownModelError
+from lockstep.protos.errors import InvalidRequestError
 from lockstep.protos.model import ModelBundle
 from lockstep.protos.pooling import PoolingRequest
 from lockstep.protos.prompts import TokenPrompt
@@ -65,8 +65,7 @@ class Validator:
         self._vocabulary = vocabulary
         self._grammars = GrammarBuilder(bundle.tokenizer, _grammar_tokens(bundle, vocabulary))
         self.names = config.served_model_names or (bundle.model.name,)
-        self._known_names = {*self.names, *bundle.adapters}
-        self._adapters = AdapterFinder(bundle, config.trusted_clients)
+        self.adapters = AdapterFinder(bundle, self.names, config.trusted_clients)
         self.prompts = PromptEncoder(bundle, config, vocabulary)
         self._parsers = ParserChoice(config, bundle.model)
         if bundle.tokenizer.chat_templates or config.chat_template:
@@ -76,13 +75,8 @@ class Validator:
         """The request with its small fields checked, and options that its sender cannot change."""
         if not check_text("request_id", request.request_id, limits.MAX_REQUEST_ID_CHARS):
             raise InvalidRequestError("request_id must not be empty", "request_id")
-        if (
-            request.model is not None
-            and check_text("model", request.model) not in self._known_names
-        ):
-            raise UnknownModelError(
-                f"the model {request.model[:200]!r} is not served; use {self.names[0]!r}"
-            )
+        if request.model is not None:
+            self.adapters.named(check_text("model", request.model))
         if isinstance(request, Request) and not isinstance(request.params, SamplingParams):
             raise InvalidRequestError("params must be a SamplingParams", "params")
         if request.cache_salt is not None:
@@ -157,7 +151,7 @@ class Validator:
             stop_ids = tuple(sorted(ends.union(sampling.stop_token_ids)))
             sampling = dataclasses.replace(sampling, stop_token_ids=stop_ids)
         ending = frozenset((*eos_ids, *sampling.stop_token_ids))
-        salt, adapter = request.cache_salt or "", self._adapters.find(request)
+        salt, adapter = request.cache_salt or "", self.adapters.find(request)
         tokens = TokenPrompt(tuple(prompt.token_ids), fingerprint, salt, adapter, prompt.pictures)
         notices = prompt.notices + shape.notices + unbounded
         return ValidRequest(

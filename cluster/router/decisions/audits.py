@@ -67,6 +67,12 @@ class Audit:
         has_room = group.capacity.max_sequence_tokens >= self.length
         return has_room and all(group.may_audit(author) for _, author in self.authors)
 
+    def is_outdated(self, groups: Collection[GroupAccount]) -> bool:
+        """Whether its author has taken other weights, and no group has those that it had."""
+        author = self.authors[0][1]
+        is_replaced = author.fenced and any(group.slot == author.slot for group in groups)
+        return is_replaced and all(group.fingerprint != author.fingerprint for group in groups)
+
     def is_by(self, group: GroupAccount) -> bool:
         return any(author is group for _, author in self.authors)
 
@@ -167,7 +173,7 @@ class Auditor:
         for audit in list(islice(self._backlog, _LOOKAHEAD)):
             # A reply from groups with different fingerprints is one that no group would give.
             is_mixed = len({author.fingerprint for _, author in audit.authors}) > 1
-            if is_mixed or now - audit.ended_at >= MAX_WAIT_S:
+            if is_mixed or audit.is_outdated(groups) or now - audit.ended_at >= MAX_WAIT_S:
                 self._ledger.count_dropped_audit()
             elif able := self._able(audit, free, groups):
                 group = min(able, key=lambda group: (running[group], group.assigned))

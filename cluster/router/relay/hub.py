@@ -87,6 +87,9 @@ class Hub:
         self._editions[number] = config, bundle
         await self._order("add", number, config, bundle)
 
+    async def abort_all(self, number: int) -> None:
+        await self._order("abort_all", number)
+
     async def remove(self, number: int) -> None:
         self._editions.pop(number, None)
         await self._order("remove", number, is_last=True)

@@ -82,6 +82,10 @@ class Models:
             raise UnknownModelError("no model is served")
         raise UnknownModelError(f"the model {name!r:.200} is not served; use {known}")
 
+    def owner_of(self, name: str) -> str | None:
+        """The model that has this name, or is about to."""
+        return next((model.name for model in self._models.values() if name in model.names), None)
+
     def set_bundle(self, index: int, bundle: ModelBundle) -> None:
         """Take the bundle of one of the first models."""
         edition = self.editions[index]

@@ -133,6 +133,7 @@ class ServedModel:
         self.edition.set_bundle(bundle)
         await self._router.add_edition(*_spec(self.edition))
         self._publish()
+        await self._until(lambda: self._doors() is not None, _pause_s(self.edition))
 
     def scale(self, replicas: int) -> None:
         edition = self.edition

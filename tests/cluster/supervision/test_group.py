@@ -33,6 +33,16 @@ class StandInRanks:
     async def wait_failed(self):
         return await self.failure
 
+    async def unload(self):
+        self.calls.append("unload")
+
+    async def load_again(self, bundle):
+        self.calls.append(bundle)
+        if bundle == "broken":
+            raise ModelError("it gives NaN")
+        self.fingerprint = f"fp_{bundle}"
+        return await self.start(self.without)
+
     async def stop(self):
         self.calls.append("stop")
 
@@ -140,3 +150,36 @@ async def test_stop_withdraws_the_group_and_lets_its_ranks_close_before_the_fenc
     await group.stop()
     assert made[0].calls == ["stop", "fence"]
     assert published[-1] is None
+
+
+async def test_ranks_load_other_weights_in_place_under_a_new_epoch(make_group):
+    group, made, _ = make_group()
+    await group.first_start()
+    group.suspend()
+    group.report_failed(1, "its stream broke")
+    await group.unload()
+    assert (group.state, group.info) == ("asleep", None)
+    await group.resume("new")
+    assert (group.info.epoch, group.info.fingerprint) == (2, "fp_new")
+    assert [ranks.calls for ranks in made] == [["unload", "new"]]
+
+
+@pytest.mark.parametrize("mishap", ["death", "failed load", "given up"])
+async def test_a_suspended_group_gets_new_ranks_only_when_it_resumes(make_group, mishap):
+    errors = [ModelError("gone")] * backoff.MAX_FAILED_STARTS * (mishap == "given up")
+    group, made, _ = make_group(*errors)
+    await until(lambda: group.state in ("ready", "failed"))
+    group.suspend()
+    if mishap == "death":
+        made[-1].failure.set_result("rank 0 died")
+    elif mishap == "failed load":
+        with pytest.raises(ModelError):
+            await group.resume("broken")
+        group.suspend()
+    count = len(made)
+    await until(lambda: "fence" in made[-1].calls and group.state == "asleep")
+    for _ in range(20):
+        await asyncio.sleep(0)
+    assert len(made) == count and group.info is None
+    await group.resume("new")
+    assert len(made) == count + 1 and group.state == "ready" and group.info is not None

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -47,6 +49,21 @@ def test_matches_the_reference(kernels, vocab, ties):
         np.testing.assert_array_equal(getattr(got, field), getattr(expected, field), field)
     np.testing.assert_allclose(got.logprobs, expected.logprobs, atol=1e-5)
     np.testing.assert_allclose(got.top_logprobs, expected.top_logprobs, atol=1e-5)
+
+
+@pytest.mark.parametrize("vocab", [1, 301, 2003])
+def test_each_mode_matches_the_reference_and_changes_no_token(kernels, vocab):
+    logits, plain = randn(140, vocab, seed=vocab) * 3, random_inputs(140, vocab, seed=vocab)
+    inputs = replace(plain, modes=ints([0, 1, 2, 3] * 35))
+    ours, theirs = logits.clone(), logits.clone()
+    expected, got = sample_rows(theirs, inputs), kernels.sample(ours, inputs)
+    assert np.array_equal(got.token_ids, kernels.sample(logits, plain).token_ids)
+    for field in ("status", "token_ids", "ranks", "top_ids", "logprobs", "top_logprobs"):
+        np.testing.assert_allclose(
+            getattr(got, field), getattr(expected, field), 0, 2e-5, True, field
+        )
+    torch.testing.assert_close(ours, theirs)
+    assert torch.equal(ours[::4], logits[::4]) and not torch.equal(ours[2::4], logits[2::4])
 
 
 def test_no_bit_depends_on_the_batch(kernels):

@@ -129,7 +129,7 @@ class TestAgainstAServer:
         ("serve", "model is required"),
         ("serve a --model b", "two models"),
         ("serve a -tp zero", "tensor_parallel_size"),
-        ("serve a --enable-sleep-mode", "enable_sleep_mode"),
+        ("serve a --skip-tokenizer-init", "skip_tokenizer_init"),
         ("serve a --config missing.yaml", "missing.yaml"),
         ("generate hi -tp 2", "--tensor-parallel-size needs --model"),
         ("generate hi --port 8001", "give --grpc-port"),

@@ -38,8 +38,10 @@ def every_field(cls, **strategies):
     return st.builds(cls, **strategies)
 
 
+modes = st.sampled_from(["raw_logprobs", "processed_logits"])
 samplings = st.builds(
     TokenSampling,
+    logprobs_mode=modes,
     **dict.fromkeys(["max_tokens", "seed", "top_k", "min_tokens"], u64),
     **dict.fromkeys(["temperature", "top_p", "min_p", "presence_penalty"], reals),
     **dict.fromkeys(["frequency_penalty", "repetition_penalty"], reals),
@@ -67,7 +69,7 @@ submissions = every_field(
     **dict.fromkeys(["choice", "pinned_tokens"], u32),
     prompt=prompts,
     task=samplings
-    | every_field(Scoring, prompt_logprobs=st.none() | u32, option_tokens=u32)
+    | every_field(Scoring, prompt_logprobs=st.none() | u32, option_tokens=u32, logprobs_mode=modes)
     | st.just(WeightCheck()),
     output_ids=tuples(u32),
     replayed_ids=tuples(u32),

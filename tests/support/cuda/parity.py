@@ -143,11 +143,12 @@ def check_linear(kernels, rows=70, outputs=75, inputs=100):
 class Pages:
     """A cache whose first `filled` slots hold a random prefix, and whose other slots are NaN."""
 
-    def __init__(self, side, attention, filled, count):
+    def __init__(self, side, attention, filled, count, dtype=None):
+        dtype = dtype or side.dtype
         size, shape = side.step.limits.page_size, (attention.kv_heads, attention.head_dim)
-        self.cache = side.kernels.new_kv_cache(count, size, *shape, side.dtype, attention.latent)
+        self.cache = side.kernels.new_kv_cache(count, size, *shape, dtype, attention.latent)
         if attention.v_norm:  # As in Gemma 4, the pages have room for a wider layer.
-            wide = side.kernels.new_kv_cache(count, size, 3, math.prod(shape), side.dtype)
+            wide = side.kernels.new_kv_cache(count, size, 3, math.prod(shape), dtype)
             self.cache = side.kernels.narrow_kv_cache(wide, *shape)
         self.prefix = list(range(filled // size))
         self._free = list(range(filled // size, count))
@@ -158,14 +159,13 @@ class Pages:
         return [self._free.pop() for _ in range(count)]
 
 
-def check_attention(kernels, settings, page_size, prefix=560):
+def check_attention(kernels, settings, page_size, prefix=560, page_type=None):
     """Prompts, decodes and drafts together, over shared prefixes and split contexts."""
 
     def work(side):
         attention = side.attention(**settings)
-        pages = Pages(
-            side, attention, prefix // page_size * page_size, 2 * limits.max_pages_per_seq
-        )
+        filled, count = prefix // page_size * page_size, 2 * limits.max_pages_per_seq
+        pages = Pages(side, attention, filled, count, page_type)
         base = len(pages.prefix) * page_size
         tails = [pages.prefix + pages.take(-(-16 // page_size)) for _ in range(4)]
         fresh = pages.take(-(-140 // page_size))
@@ -307,6 +307,18 @@ def random_sampling(rng, rows, vocab):
         ),
         masks=TokenMasks(choose(np.int32, -1, -1, -1, 0, 1, 1, 2, 2), bits),
     )
+
+
+def check_score_modes(kernels, rows=32, vocab=150):
+    rng = np.random.default_rng(0)
+    inputs = replace(
+        random_sampling(rng, rows, vocab),
+        temperature=rng.choice([0, 0.5, 2], rows).astype(np.float32),
+        num_logprobs=np.full(rows, 3, np.int32),
+        modes=np.resize(np.int32([0, 1, 2, 3]), rows),
+    )
+    logits = torch.from_numpy(rng.normal(0, 3, (rows, vocab)).astype(np.float32))
+    assert np.isneginf(assert_same_samples(kernels, logits, inputs).top_logprobs).any()
 
 
 def assert_same_samples(kernels, logits, inputs):

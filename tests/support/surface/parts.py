@@ -8,7 +8,7 @@ LISTINGS = {
     "config": options.config,
     "environment": options.environment,
     "http": http.listing,
-    "proto": proto.listing,
+    "proto": lambda: proto.listing() | proto.training_listing(),
     "arithmetic": arithmetic.listing,
 }
 # These take what a running cluster serves at the route of that name.

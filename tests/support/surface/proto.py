@@ -4,7 +4,7 @@ import re
 
 from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorProto
 
-from lockstep.protos import errors, inference_codec, inference_pb2
+from lockstep.protos import errors, inference_codec, inference_pb2, training_pb2
 from lockstep.protos.inference_codec.errors import encode_error
 
 
@@ -29,6 +29,12 @@ def listing(file=None):
             code, _, trailers = encode_error(kind("x"))
             found[f"error {kind.__name__}"] = [code.name, *(f"trailer {k}" for k, _ in trailers)]
     return found
+
+
+def training_listing():
+    """It shares its package with inference.proto, so no name is in both."""
+    found = listing(FileDescriptorProto.FromString(training_pb2.DESCRIPTOR.serialized_pb))
+    return {"file training": found.pop("file"), **found}
 
 
 def _types(prefix, messages, enums):

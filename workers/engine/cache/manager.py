@@ -202,6 +202,14 @@ class CacheManager:
         if self.moves:
             self.moves.forget(sequence)
 
+    def reset(self) -> None:
+        """Forget every cached page and saved state. Sequences keep those that they hold."""
+        if self.moves:
+            self.moves.reset()
+        self.pool.forget_all()
+        if self.states:
+            self.states.pool.forget_all()
+
     def page_tables(self, sequences: Iterable[Sequence]) -> Int32s:
         """A step's tables: [tables, sequences, width]."""
         rows = [sequence.pages.tobytes() for sequence in sequences]

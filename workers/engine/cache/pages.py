@@ -103,6 +103,10 @@ class PagePool:
                     self._evictable.pop(page, None)
                     self._blank.append(page)
 
+    def forget_all(self) -> None:
+        """Empty the cache."""
+        self.forget(list(self._page_of))
+
     def refresh(self, key: bytes) -> None:
         """Make a cached page the last to be evicted."""
         if (page := self._page_of.get(key, -1)) in self._evictable:

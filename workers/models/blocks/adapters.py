@@ -9,8 +9,8 @@ from torch import Tensor
 from lockstep.kernels.extensions import Adapters
 from lockstep.protos.errors import ModelError
 from lockstep.workers.architectures.projections import Piece
-from lockstep.workers.loading.adapters import AdapterFiles
-from lockstep.workers.loading.formats import open_weight_file
+from lockstep.workers.loading.adapters import AdaptedModule, AdapterFiles
+from lockstep.workers.loading.formats import WeightFile, open_weight_file
 from lockstep.workers.models.blocks.packer import own_rows
 
 Update = tuple[Tensor, Tensor]  # down [rank, inputs] and up [outputs, rank]
@@ -52,6 +52,17 @@ class AdapterTarget:
 def load_adapter(targets: Sequence[AdapterTarget], slot: int, files: AdapterFiles) -> None:
     """Fill a slot. After an error it holds a mixture, and must not be used."""
     file = open_weight_file(files.weights)
+    for target in targets:
+        modules = {
+            name: read_update(file, module, files)
+            for name in target.modules
+            if (module := files.modules.get(name))
+        }
+        target.slots.load(slot, target.update(modules))
+
+
+def read_update(file: WeightFile, module: AdaptedModule, files: AdapterFiles) -> Update:
+    """One module's matrices in f32, the second with its scale."""
 
     def read(name: str, scale: float) -> Tensor:
         tensor = file.view(name, ()).float() * scale
@@ -59,10 +70,4 @@ def load_adapter(targets: Sequence[AdapterTarget], slot: int, files: AdapterFile
             raise ModelError(f"{files.weights}: tensor {name} holds NaN or infinity")
         return tensor
 
-    for target in targets:
-        modules = {
-            name: (read(module.down, 1.0), read(module.up, module.scale))
-            for name in target.modules
-            if (module := files.modules.get(name))
-        }
-        target.slots.load(slot, target.update(modules))
+    return read(module.down, 1.0), read(module.up, module.scale)

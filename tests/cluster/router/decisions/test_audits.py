@@ -5,10 +5,12 @@ from collections import Counter
 import pytest
 
 from lockstep.cluster.router.decisions import audits, verdicts
+from lockstep.cluster.views import GroupInfo
 from lockstep.protos.config import RouterConfig
 from lockstep.protos.sequences import TokenSampling
 from lockstep.protos.stats import Gauges
 from tests.support.engine.fake_engine import POISON
+from tests.support.simulation import processes
 from tests.support.simulation.clients import Client
 from tests.support.simulation.network import Network
 from tests.support.simulation.processes import KILLER, Cluster, Shape
@@ -274,6 +276,20 @@ def test_a_slot_that_keeps_failing_is_set_aside_until_it_may_be_rebuilt(monkeypa
     assert audited.cluster.listed[0].engine.load == before
     audited.settle(100)
     assert audited.epochs()[0] > epochs[-1]
+
+
+def test_the_replies_of_weights_that_were_replaced_wait_for_no_audit(monkeypatch):
+    audited = Audited(groups=1, seats=16)
+    client = audited.send(n=16)
+    audited.network.run(60, done=lambda: client.outcome)
+    monkeypatch.setattr(
+        processes, "GroupInfo", lambda *fields, **_: GroupInfo(*fields, fingerprint="new")
+    )
+    audited.cluster.listed[0].kill()
+    audited.settle(30)
+    assert (audited.counts(), audited.view().audits.pending) == ({"audits_dropped": 16}, 0)
+    audited.ask()
+    assert audited.counts()["audits"] == 1
 
 
 @pytest.mark.parametrize(("limit", "value"), [("MAX_BACKLOG", 3), ("MAX_BACKLOG_TOKENS", 90)])

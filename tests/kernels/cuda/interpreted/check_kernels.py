@@ -16,6 +16,7 @@ from lockstep.kernels.extensions import Routing
 from lockstep.kernels.inputs import StepLimits
 from tests.support.cuda import extensions, parity
 from tests.support.cuda.interpreted_gpu import InterpretedGpu
+from tests.support.fp8_pages import FP8_TYPES, check_rounding
 from tests.support.marks import slow
 
 each_dtype = pytest.mark.parametrize("dtype", [slow(torch.float32), torch.bfloat16], ids=str)
@@ -191,6 +192,23 @@ def test_cut_offs_among_ties_and_crowded_lanes(seed):
         uniform=rng.random(4),
     )
     parity.assert_same_samples(kernels(), torch.from_numpy(logits), inputs)
+
+
+def test_each_mode_of_logprobs():
+    parity.check_score_modes(kernels())
+
+
+@pytest.mark.parametrize("page_type", FP8_TYPES, ids=str)
+def test_a_value_in_fp8_pages_becomes_the_nearest_that_the_type_has(page_type, trusted_kernels):
+    check_rounding(CudaKernels(InterpretedGpu(), torch.float32), page_type)
+
+
+@pytest.mark.parametrize(
+    ("case", "page_type"), [("latent", FP8_TYPES[0]), slow("plain", FP8_TYPES[1])], ids=str
+)
+def test_attention_over_fp8_pages(case, page_type):
+    back_end = kernels(torch.bfloat16, deterministic=case == "plain")
+    parity.check_attention(back_end, *parity.ATTENTION_CASES[case], prefix=64, page_type=page_type)
 
 
 @pytest.mark.parametrize(("uniform", "token"), [(0, 1), (1 - 2**-50, 4499)])

@@ -1,0 +1,1 @@
+"""Trainers' commands on a cluster's models."""

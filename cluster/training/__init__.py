@@ -1,0 +1,1 @@
+"""What trainers do to a model that serves: new weights and adapters, pauses and sleep."""

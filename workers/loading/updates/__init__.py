@@ -1,0 +1,1 @@
+"""Weights and adapters that arrive while a model serves. No torch."""
