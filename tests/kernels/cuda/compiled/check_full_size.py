@@ -251,6 +251,29 @@ def test_latent_attention_compiles_for_the_smallest_card(dtype):
         assert binary.metadata.shared <= SHARED_MEMORY_KB[86] * 1024, binary.name
 
 
+@pytest.mark.parametrize(
+    ("capability", "pages", "head_dim", "latent"),
+    [
+        slow(80, torch.float8_e4m3fn, 128, 0),
+        slow(86, torch.float8_e5m2, 256, 0),
+        slow(86, torch.float8_e4m3fn, 576, 512),
+    ],
+    ids=str,
+)
+def test_fp8_pages_compile_for_cards_that_have_no_fp8(capability, pages, head_dim, latent):
+    with fake_gpu(divmod(capability, 10)) as gpu:
+        kernels = CudaKernels(gpu, torch.bfloat16, attention_backend="triton_attn")
+        step, attention = kernels.new_step(LIMITS), Attention(4, 1, head_dim, 0.1, latent=latent)
+        step.load(step_inputs(STEPS[0]))
+        x, cache = kernels.buffer(8192, attention.qkv_width), (9, 16, 1, head_dim, pages, latent)
+        out = kernels.buffer(8192, 4 * (latent or head_dim))
+        kernels.attend(step, x, attention, kernels.new_kv_cache(*cache), out)
+    binaries = compile_launches(gpu.launches, capability)
+    assert {"_write_kv", "_attend"} <= {binary.name for binary in binaries}
+    for binary in binaries:
+        assert binary.metadata.shared <= SHARED_MEMORY_KB[capability] * 1024, binary.name
+
+
 @cache
 def mixtral_launches():
     """Mixtral's experts, 256 small ones with every option, integer matrices and an adapter."""
