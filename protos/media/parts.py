@@ -120,7 +120,7 @@ def source_of(path: str, given: Any) -> Source:
     raise invalid_picture(path, f"must be {wanted}, got {type(given).__name__}")
 
 
-def _of_array(path: str, given: object) -> "Image":
+def _of_array(path: str, given: Any) -> "Image":
     import numpy as np
     from PIL import Image
 
@@ -129,6 +129,6 @@ def _of_array(path: str, given: object) -> "Image":
         array = array.transpose(1, 2, 0)  # torch keeps the channels first
     is_shaped = array.ndim == 2 or (array.ndim == 3 and array.shape[2] in _CHANNELS)
     if array.dtype != np.uint8 or not is_shaped:
-        got = f"{array.dtype} of the shape {np.shape(given)}"  # type: ignore[arg-type]
+        got = f"{array.dtype} of the shape {np.shape(given)}"
         raise invalid_picture(path, f"must be uint8 pixels of 1, 3 or 4 channels, got {got}")
     return Image.fromarray(array[:, :, 0] if array.shape[2:] == (1,) else array)

@@ -62,9 +62,8 @@ class PromptEncoder:
         self._vocabulary = vocabulary
         self._vocab_size = bundle.model.vocab_size
         self.processor = processor_of(bundle, vocabulary.added_tokens)
-        self._placeholders = self.processor and Placeholders(
-            self.processor, functools.partial(vocabulary.encode, add_special_tokens=False)
-        )
+        encode_part = functools.partial(vocabulary.encode, add_special_tokens=False)
+        self._placeholders = Placeholders(self.processor, encode_part) if self.processor else None
         self._template = functools.lru_cache(maxsize=16)(
             functools.partial(
                 ChatTemplate,

@@ -85,7 +85,7 @@ class ChatTemplate:
         processor: Processor | None = None,
     ) -> None:
         self.source = source
-        self._pictures = processor and PictureTemplate(source, special_tokens, processor)
+        self._pictures = PictureTemplate(source, special_tokens, processor) if processor else None
         self._special_tokens = special_tokens
         self._forms = Forms(source, special_tokens)
         self.formats = formats_of(source, self._forms)
