@@ -48,14 +48,14 @@ class Desk:
         ) as service:
             # The directory goes by whole models, and this tenant may have only some adapters.
             if not (await self._has_model(service) or name in (tenant.models or ())):
-                own = " or ".join(map(repr, await self._names(service)))
+                own = " or ".join(map(repr, await self.names_on(service)))
                 raise UnknownModelError(f"the model {name!r:.200} is not served; use {own}")
             yield _OwnService(service, Sender(tenant, next(self._visits)), self)
 
     async def catalog(self) -> list[tuple[ModelInfo, list[str]]]:
         """Each of the caller's models, with those of its names and adapters that it may use."""
         services = self._directory.services(self.caller.tenant.models)
-        return [(await service.model_info(), await self._names(service)) for service in services]
+        return [(await service.model_info(), await self.names_on(service)) for service in services]
 
     async def abort(self, request_id: str) -> bool:
         """End one of the caller's own requests, whichever model and door it is on."""
@@ -66,7 +66,8 @@ class Desk:
         models = self.caller.tenant.models
         return models is None or any(name in models for name in (await service.model_info()).names)
 
-    async def _names(self, service: RequestService) -> list[str]:
+    async def names_on(self, service: RequestService) -> list[str]:
+        """Those of a model's names and adapters that the caller may use."""
         info, whole = await service.model_info(), await self._has_model(service)
         listed = self.caller.tenant.models or ()
         return [name for name in (*info.names, *info.adapters) if whole or name in listed]

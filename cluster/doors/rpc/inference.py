@@ -121,7 +121,9 @@ class Inference:
 
     async def _model_info(self, data: bytes) -> Message:
         async with self._describing(codec.parse(pb.GetModelInfoRequest, data)) as service:
-            return codec.encode_model_info(await service.model_info())
+            info = await service.model_info()
+            names = (*info.names, *await self._desk.names_on(service))
+            return codec.encode_model_info(_narrowed(info, names))
 
     async def _list_models(self, data: bytes) -> Message:
         codec.parse(pb.ListModelsRequest, data)

@@ -40,7 +40,8 @@ def run(bundle, token_id, doors, seconds):
         samples = {}
         for count in (1, *TARGETS):
             samples[count] = sample = measure(bundle, token_id, door, count, seconds)
-            gain = sample.rate / samples[1].rate
+            # If the one door fell behind and coalesced, it is credited with a message per token.
+            gain = sample.rate / (samples[1].tokens / samples[1].router_s)
             print(
                 f"{count:4}  {sample.rate:16,.0f}{gain:8.2f}"
                 f"{1e6 * sample.router_s / sample.tokens:11.1f}"

@@ -30,7 +30,7 @@ SERVERS = {
 # These are spelled out again, so that a slip in the table cannot pass for the truth.
 PUBLIC = re.compile(r"/health$|/ping$|/grpc\.health\.v1\.Health/")
 USE = re.compile(
-    r" /v1/(completions|chat/completions|responses|messages|models|embeddings)|/rerank$"
+    r" /v1/(completions|chat/completions|responses|messages|models|embeddings|score)|/rerank$|/embed$"
     r"| /(invocations|score|classify|tokenize|detokenize|tokenizer_info|version)$"
     r"|^/lockstep\.v1\.Inference/|^/grpc\.reflection\."
 )
@@ -74,16 +74,8 @@ def rpc_denial(channel, method, sender):
     return None
 
 
-@pytest.fixture(scope="module")
-def everything():
-    """The options under which a server has all of its routes."""
-    from lockstep.protos.config import DoorConfig
-
-    return dict.fromkeys({"enable_training_routes"} & DoorConfig.__annotations__.keys(), True)
-
-
-def test_the_table_lists_just_what_is_served(serve, everything):
-    site = serve(**everything)
+def test_the_table_lists_just_what_is_served(serve):
+    site = serve()
     assert {route.replace("HEAD ", "GET ") for route in routes_of(site)} == ROUTES.keys()
     with grpc.insecure_channel(site.address) as channel:
         # Older releases of the health service lack this one.
@@ -91,9 +83,9 @@ def test_the_table_lists_just_what_is_served(serve, everything):
 
 
 @pytest.mark.parametrize("kind", SERVERS)
-def test_each_route_and_rpc_admits_just_the_keys_that_it_should(serve, everything, kind):
+def test_each_route_and_rpc_admits_just_the_keys_that_it_should(serve, kind):
     options, users, watchers, admins = SERVERS[kind]
-    site = serve(root_path="/llm" * (kind == "all"), **options, **everything)
+    site = serve(root_path="/llm" * (kind == "all"), **options)
     known = {"api": "api_key", "admin": "admin_key", "tenant": "tenants"}
 
     def expected(name, sender):

@@ -69,8 +69,8 @@ class Entrance:
         self.actor = actor
         self._rig, self._doors = rig, doors
 
-    def client(self, who):
-        client = AsyncClient(f"127.0.0.1:{self._doors.grpc_port}", key_of(who.name))
+    def client(self, who, **options):
+        client = AsyncClient(f"127.0.0.1:{self._doors.grpc_port}", key_of(who.name), **options)
         self._rig.stack.push_async_callback(client.close)
         return client
 
@@ -264,6 +264,7 @@ async def test_a_tenant_sees_only_its_models_and_gets_no_better_priority_than_it
         with pytest.raises(errors.UnknownModelError):
             await rig.a.begin(who, "r", model)
     assert (await rig.a.complete(TUNER, model=None)).status == 404
+    assert (await rig.a.client(TUNER, model="sql").model_info()).adapters == ("sql",)
     assert (await rig.a.complete(NARROW, model=None, max_tokens=1)).fields["model"] == "slow"
 
     backend = rig.router._tokens.editions[1].backend
