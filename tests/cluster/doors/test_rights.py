@@ -30,7 +30,8 @@ SERVERS = {
 # These are spelled out again, so that a slip in the table cannot pass for the truth.
 PUBLIC = re.compile(r"/health$|/ping$|/grpc\.health\.v1\.Health/")
 USE = re.compile(
-    r" /v1/(completions|chat/completions|responses|messages|models|embeddings|score)|/rerank$|/embed$"
+    r" /v1/(completions|chat/completions|responses|messages|models|embeddings|score)"
+    r"|/rerank$|/embed$"
     r"| /(invocations|score|classify|tokenize|detokenize|tokenizer_info|version)$"
     r"|^/lockstep\.v1\.Inference/|^/grpc\.reflection\."
 )
