@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from enum import IntEnum, IntFlag
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +21,25 @@ class StepLimits:
     max_pages_per_seq: int
     page_size: int
     page_tables: int = 1  # how many a step has, `StepInputs.page_table` included
+    pictures: bool = False  # whether a step may have `StepInputs.pictures`
+
+
+class PictureField(IntEnum):
+    """What `StepInputs.pictures` says of a row."""
+
+    SLOT = 0  # the row of the encoded pictures that stands for its token, or -1
+    HORIZON = 1  # the last position that it sees in a layer that `sees_ahead`; it is in this step
+    # Its place on each of `Rotary.axes`. None of them is past its position.
+    TIME = 2
+    HEIGHT = 3
+    WIDTH = 4
+
+
+def text_rows(positions: NDArray[np.integer[Any]]) -> Int32s:
+    """`StepInputs.pictures` for rows at these positions that no picture precedes."""
+    rows = np.repeat(positions.astype(np.int32)[:, None], len(PictureField), 1)
+    rows[:, PictureField.SLOT] = -1
+    return rows
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +75,7 @@ class StepInputs:
     state_sources: Int32s | None = None
     # [tokens]: the slot that takes the state after each token, or -1. None is all -1.
     state_targets: Int32s | None = None
+    pictures: Int32s | None = None  # [tokens, PictureField]; None is `text_rows`
     token_types: Int32s | None = None  # [tokens]: which text of a pair each is in; None is all 0
 
     def table(self, index: int) -> Int32s:

@@ -83,6 +83,9 @@ class Rotary:
     sin: Tensor
     interleaved: bool = False  # pair i is (2i, 2i + 1) instead of (i, i + distance)
     gap: int = 0  # `distance` is the number of pairs plus this many values that do not turn
+    # M-RoPE, as int32 [pairs]: each pair turns by the row's time (0), height (1) or width (2) in
+    # `StepInputs.pictures`, and not by its position.
+    axes: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -109,6 +112,7 @@ class Attention:
     queries_only: bool = False  # an earlier layer has written this step's keys and values
     latent: int = 0  # if set, there is no V: a value is its key's last so many numbers
     split: "Split | None" = None  # only where `SplitKernels` allows it
+    sees_ahead: bool = False  # a query also sees on to its horizon in `StepInputs.pictures`
 
     @property
     def qkv_width(self) -> int:

@@ -18,7 +18,14 @@ from lockstep.kernels.extensions import (
     Routing,
     SharedOutput,
 )
-from lockstep.kernels.inputs import Float32s, Samples, SamplingInputs, StepInputs, StepLimits
+from lockstep.kernels.inputs import (
+    Float32s,
+    PictureField,
+    Samples,
+    SamplingInputs,
+    StepInputs,
+    StepLimits,
+)
 from lockstep.kernels.integers import dequantize, quantize
 from lockstep.kernels.interface import (
     Activation,
@@ -42,6 +49,7 @@ from lockstep.kernels.reference_math import (
     mix,
     narrow_heads,
     normalize,
+    place_pictures,
     prepare_heads,
     rounded_for_pages,
     route,
@@ -237,7 +245,8 @@ class ReferenceKernels:
     ) -> None:
         assert isinstance(cache, ReferenceCache)
         inputs, positions, size = _own(step).inputs, _own(step).positions, step.limits.page_size
-        q, k, v = prepare_heads(qkv[: len(positions)], attention, positions)
+        pictures = self._pictures(step)
+        q, k, v = prepare_heads(qkv[: len(positions)], attention, positions, pictures)
         sequences, table = [], inputs.table(attention.table)
         for s, length in enumerate(inputs.seq_lens.tolist()):
             new = slice(int(inputs.seq_starts[s]), int(inputs.seq_starts[s + 1]))
@@ -252,8 +261,23 @@ class ReferenceKernels:
                     )
             sequences.append((new, slots))
         for new, slots in sequences:
-            result = causal_attention(q[new], cache.keys[slots], cache.values[slots], attention)
-            out[new] = result.flatten(1)
+            ahead = None
+            if attention.sees_ahead and pictures is not None:
+                ahead = pictures[new, PictureField.HORIZON] - pictures.new_tensor(positions[new])
+            keys, values = cache.keys[slots], cache.values[slots]
+            out[new] = causal_attention(q[new], keys, values, attention, ahead).flatten(1)
+
+    def _pictures(self, step: Step) -> Tensor | None:
+        rows = _own(step).inputs.pictures
+        return None if rows is None else torch.tensor(rows, device=self.device)
+
+    def place_pictures(self, step: Step, encoded: Tensor, out: Tensor, add: bool = False) -> None:
+        if (pictures := self._pictures(step)) is not None:
+            place_pictures(encoded, pictures, out[: len(pictures)], add)
+
+    def clamp(self, rows: Rows, x: Tensor, low: float, high: float, out: Tensor) -> None:
+        n = _count(rows)
+        out[:n] = x[:n].clamp(low, high)
 
     def attend_spans(self, step: Step, qkv: Tensor, spans: SpanAttention, out: Tensor) -> None:
         attend_spans(_own(step).inputs, qkv, spans, out, _own(step).positions)

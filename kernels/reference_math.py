@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from lockstep.kernels.extensions import ClampedSwiglu, Routing, SharedOutput
+from lockstep.kernels.inputs import PictureField
 from lockstep.kernels.interface import Activation, Attention, Norm, Rotary
 
 ACTIVATIONS: dict[Activation | None, Callable[[Tensor], Tensor]] = {
@@ -71,11 +72,16 @@ def normalize(x: Tensor, norm: Norm | None) -> Tensor:
     return y if norm.bias is None else y + norm.bias
 
 
-def rotate(x: Tensor, rotary: Rotary | None, positions: list[int]) -> Tensor:
-    """Rotate [tokens, heads, head_dim] by position."""
+def rotate(
+    x: Tensor, rotary: Rotary | None, positions: list[int], pictures: Tensor | None = None
+) -> Tensor:
+    """Rotate [tokens, heads, head_dim] by position, or by the axes in the rows of `pictures`."""
     if rotary is None:
         return x
     cos, sin = rotary.cos[positions, None], rotary.sin[positions, None]
+    if rotary.axes is not None and pictures is not None:
+        places = pictures.index_select(1, rotary.axes + int(PictureField.TIME)).long()
+        cos, sin = (table.gather(0, places).unsqueeze(1) for table in (rotary.cos, rotary.sin))
     pairs = cos.shape[-1]
     distance = pairs + rotary.gap
     first = slice(0, 2 * pairs, 2) if rotary.interleaved else slice(0, pairs)
@@ -98,7 +104,7 @@ def rounded_for_pages(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def prepare_heads(
-    qkv: Tensor, attention: Attention, positions: list[int]
+    qkv: Tensor, attention: Attention, positions: list[int], pictures: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Q, K and V as [tokens, heads, head_dim]. With queries only, K and V have no heads."""
     heads = torch.unflatten(qkv, 1, (-1, attention.head_dim))
@@ -106,8 +112,8 @@ def prepare_heads(
         heads = heads.clamp(-attention.clip, attention.clip)
     kv_heads = 0 if attention.queries_only else attention.kv_heads
     q, k, v = heads.tensor_split([attention.heads, attention.heads + kv_heads], 1)
-    q = rotate(normalize(q, attention.q_norm), attention.rotary, positions)
-    k = rotate(normalize(k, attention.k_norm), attention.rotary, positions)
+    q = rotate(normalize(q, attention.q_norm), attention.rotary, positions, pictures)
+    k = rotate(normalize(k, attention.k_norm), attention.rotary, positions, pictures)
     if attention.query_scales is not None:
         q = q * attention.query_scales[positions, None, None]
     return q, k, k[..., -attention.latent :] if attention.latent else normalize(v, attention.v_norm)
@@ -121,15 +127,28 @@ def linear_by_head(x: Tensor, matrices: Tensor, kept: int) -> Tensor:
     return torch.cat([heads[..., inputs:], y], 2).flatten(1)
 
 
-def causal_attention(q: Tensor, k: Tensor, v: Tensor, attention: Attention) -> Tensor:
-    """Attend one sequence's last positions [new, heads, dim] over [all, kv_heads, dim]."""
+def place_pictures(encoded: Tensor, pictures: Tensor, out: Tensor, add: bool) -> None:
+    """The kernel of this name, for all the rows of `out`."""
+    slots = pictures[: len(out)].select(1, int(PictureField.SLOT))
+    found = encoded.index_select(0, slots.clamp(min=0))
+    out.copy_(torch.where((slots >= 0).unsqueeze(1), out + found if add else found, out))
+
+
+def causal_attention(
+    q: Tensor, k: Tensor, v: Tensor, attention: Attention, ahead: Tensor | None = None
+) -> Tensor:
+    """Attend one sequence's last positions [new, heads, dim] over [all, kv_heads, dim].
+
+    Each query also sees as many positions after its own as `ahead` [new] says.
+    """
     k, v = (t.float().repeat_interleave(attention.heads // attention.kv_heads, 1) for t in (k, v))
     scores = torch.einsum("qhd,khd->hqk", q, k) * attention.scale
     if attention.softcap is not None:
         scores = attention.softcap * torch.tanh(scores / attention.softcap)
     positions = torch.arange(len(k), device=q.device)
     age = positions[len(k) - len(q) :, None] - positions
-    hidden = (age < 0) | (age >= (attention.window or len(k)))
+    unseen = age < 0 if ahead is None else age < -ahead.unsqueeze(1)
+    hidden = unseen | (age >= (attention.window or len(k)))
     scores = scores.masked_fill(hidden, -torch.inf)
     if attention.sinks is not None:
         scores = torch.cat([scores, attention.sinks[:, None, None].expand(-1, len(q), 1)], -1)

@@ -74,6 +74,7 @@ class Step:
         state_sources: _Ints,
         state_targets: _Ints,
         token_types: _Ints,
+        pictures: _Ints,
         /,
     ) -> None: ...
 
@@ -257,6 +258,8 @@ class Program:
         queries_only: bool,
         exchange: Exchange | None = None,
         all_kv_heads: int = 0,
+        sees_ahead: bool = False,
+        axes: Sequence[int] = (),
     ) -> None: ...
     def scale(self, step: Step, logits: bool, x: _Floats, factor: float, /) -> None: ...
     def recur(
@@ -275,6 +278,10 @@ class Program:
         states: States,
         out: _Floats,
         /,
+    ) -> None: ...
+    def place_pictures(self, step: Step, encoded: _Floats, out: _Floats, add: bool, /) -> None: ...
+    def clamp(
+        self, step: Step, logits: bool, x: _Floats, low: float, high: float, out: _Floats, /
     ) -> None: ...
     def select_logit_rows(self, step: Step, x: _Floats, out: _Floats, /) -> None: ...
     def activate(

@@ -24,6 +24,7 @@ FP8_FORMATS = {
 }
 QUANTIZATIONS = {None: None, "int8": _native.Format.int8, "int4": _native.Format.int4}
 NO_SLOTS = np.empty(0, np.int32)
+NO_PICTURES = np.empty((0, 0), np.int32)
 NO_TABLES = np.empty((0, 0, 0), np.int32)
 
 
@@ -48,6 +49,7 @@ class CpuStep:
             NO_SLOTS if inputs.state_sources is None else inputs.state_sources,
             NO_SLOTS if inputs.state_targets is None else inputs.state_targets,
             NO_SLOTS if inputs.token_types is None else inputs.token_types,
+            NO_PICTURES if inputs.pictures is None else inputs.pictures,
         )
         self._row_counts = {"tokens": len(inputs.token_ids), "logits": len(inputs.logit_rows)}
 

@@ -178,6 +178,8 @@ class CpuKernels(CpuExtensions):
                 queries_only=attention.queries_only,
                 exchange=own(split.exchange, SharedMemoryExchange).native if split else None,
                 all_kv_heads=split.kv_heads if split else 0,
+                sees_ahead=attention.sees_ahead,
+                axes=[] if rotary is None or rotary.axes is None else rotary.axes.tolist(),
             )
 
     def attend_spans(self, step: Step, qkv: Tensor, spans: SpanAttention, out: Tensor) -> None:
@@ -196,6 +198,14 @@ class CpuKernels(CpuExtensions):
 
     def read_rows(self, x: Tensor) -> Callable[[], Float32s]:
         return x.numpy().copy().view
+
+    def place_pictures(self, step: Step, encoded: Tensor, out: Tensor, add: bool = False) -> None:
+        with self._recorder.program() as program:
+            program.place_pictures(native_step(step), encoded.numpy(), out.numpy(), add)
+
+    def clamp(self, rows: Rows, x: Tensor, low: float, high: float, out: Tensor) -> None:
+        with self._recorder.program() as program:
+            program.clamp(*native_rows(rows), x.numpy(), low, high, out.numpy())
 
     def can_split_attention(self, exchange: Exchange) -> bool:
         return isinstance(exchange, SharedMemoryExchange)

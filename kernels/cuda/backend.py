@@ -54,7 +54,7 @@ def _preparation(attention: Attention) -> Hashable:
     norms = tuple(map(_norm_shape, (attention.q_norm, attention.k_norm, attention.v_norm)))
     if not {*norms} <= {None, ("rms", True)}:
         raise UnsupportedOnCudaError("a norm of each head must be an RMS norm with no bias")
-    turns = rotary and (rotary.cos.shape[1], rotary.interleaved, rotary.gap)
+    turns = rotary and (rotary.cos.shape[1], rotary.interleaved, rotary.gap, rotary.axes is None)
     others = (attention.clip is None, attention.query_scales is None, attention.queries_only)
     return norms, turns, others
 
@@ -211,6 +211,7 @@ class CudaKernels(LinearKernels):
             attention.window is None,
             attention.softcap is None,
             attention.sinks is None,
+            attention.sees_ahead,
         )
         run(shape, step, q, attention, cache, out[:n])
 
@@ -233,6 +234,14 @@ class CudaKernels(LinearKernels):
 
     def read_rows(self, x: Tensor) -> Callable[[], Float32s]:
         return self.gpu.download(x)
+
+    def place_pictures(self, step: Step, encoded: Tensor, out: Tensor, add: bool = False) -> None:
+        if (n := _own(step).batch.tokens) and (pictures := _own(step).pictures) is not None:
+            self._ops.place((out.shape[1], add), encoded, pictures, out[:n], add)
+
+    def clamp(self, rows: Rows, x: Tensor, low: float, high: float, out: Tensor) -> None:
+        if n := row_count(rows):
+            self._ops.clamp(x.shape[1], x[:n], low, high, out[:n])
 
     def new_states(self, slots: int, shape: StateShape) -> TensorStates:
         remedy = "Lower --gpu-memory-utilization or --max-num-seqs."

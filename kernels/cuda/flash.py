@@ -92,6 +92,8 @@ def why_unfit(
         return "it has no latent attention"
     if attention.sinks is not None:
         return "it has no attention sinks"
+    if attention.sees_ahead:
+        return "it cannot see both ways within a picture; --language-model-only does without that"
     if q.dtype not in (torch.float16, torch.bfloat16):
         return "it needs --dtype float16 or bfloat16"
     if cache.keys.dtype != q.dtype:

@@ -16,6 +16,7 @@ from lockstep.kernels.cuda.triton import (
     by_head,
     grouped,
     matmul,
+    pictures,
     recurrence,
     rotary,
     rowwise,
@@ -23,6 +24,7 @@ from lockstep.kernels.cuda.triton import (
     spans,
     unpacking,
 )
+from lockstep.kernels.reference_math import place_pictures
 
 logger = logging.getLogger(__name__)
 
@@ -137,6 +139,8 @@ class Operations:
             "span attention", trials.attend_spans, spans.attend_spans, fallbacks.attend_spans
         )
         self.pool_rows = simple("pooling", trials.pool_rows, spans.pool_rows, fallbacks.pool_rows)
+        self.place = simple("picture placing", trials.place, pictures.place, place_pictures)
+        self.clamp = simple("clamp", trials.clamp, pictures.clamp, fallbacks.clamp)
         self.sample = simple("sampling", trials.sample, sampling.sample, fallbacks.sample)
         self.lookup = simple("lookup", matrix_trials.lookup, rowwise.lookup, fallbacks.lookup)
         self.route = simple("routing", matrix_trials.route, grouped.route, fallbacks.route)
@@ -182,7 +186,7 @@ class Operations:
         self._others = (
             self.lookup, self.route, self.sort, self._plain, self.multiply, self.mix, self.norm,
             self.activate, self.write_kv, self.recur, self.by_head, self.attend_spans,
-            self.pool_rows,
+            self.pool_rows, self.place,
         )  # fmt: skip
 
     @property

@@ -115,12 +115,13 @@ void bind_data(nb::module_& m) {
                       Dense<std::int32_t> seq_lens, Dense<std::int32_t, 2> table,
                       Dense<std::int32_t> logit_rows, Dense<std::int32_t> adapter_slots,
                       Dense<std::int32_t, 3> more_tables, Dense<std::int32_t> state_sources,
-                      Dense<std::int32_t> state_targets, Dense<std::int32_t> token_types) {
+                      Dense<std::int32_t> state_targets, Dense<std::int32_t> token_types,
+                      Dense<std::int32_t, 2> pictures) {
         const Unlocked unlocked;
         self.load({span_of(token_ids), span_of(seq_starts), span_of(seq_lens), span_of(table),
                    span_of(logit_rows), Index(table.shape(1)), span_of(adapter_slots),
                    span_of(more_tables), span_of(state_sources), span_of(state_targets),
-                   span_of(token_types)});
+                   span_of(token_types), span_of(pictures)});
       });
   nb::class_<Weight>(m, "Weight")
       .def(
@@ -214,7 +215,8 @@ void bind_program(nb::class_<Recording>& program) {
              Index kv_heads, Index head_dim, Index window, float scale, float softcap, Array cos,
              Array sin, bool interleaved, OwnedNorm* q_norm, OwnedNorm* k_norm, Index table,
              OwnedNorm* v_norm, Index rotary_gap, float clip, Array query_scales, Array sinks,
-             bool queries_only, OwnedExchange* exchange, Index all_kv_heads) {
+             bool queries_only, OwnedExchange* exchange, Index all_kv_heads, bool sees_ahead,
+             std::vector<std::int32_t> axes) {
             const Split split = {exchange ? &r.keep(*exchange).link : nullptr, all_kv_heads};
             const AttentionArgs args = {heads,
                                         kv_heads,
@@ -234,7 +236,9 @@ void bind_program(nb::class_<Recording>& program) {
                                         r.matrix(query_scales, "query_scales"),
                                         r.matrix(sinks, "sinks"),
                                         queries_only,
-                                        split};
+                                        split,
+                                        sees_ahead,
+                                        std::move(axes)};
             r.program.attend(r.keep(step), r.matrix(qkv, "qkv"), args, r.keep(cache),
                              r.matrix(out, "out"));
           },
@@ -242,7 +246,18 @@ void bind_program(nb::class_<Recording>& program) {
           "scale"_a, "softcap"_a, "cos"_a, "sin"_a, "interleaved"_a, "q_norm"_a.none(),
           "k_norm"_a.none(), "table"_a, "v_norm"_a.none(), "rotary_gap"_a, "clip"_a,
           "query_scales"_a, "sinks"_a, "queries_only"_a,
-          "exchange"_a.none() = nb::none(), "all_kv_heads"_a = 0)
+          "exchange"_a.none() = nb::none(), "all_kv_heads"_a = 0, "sees_ahead"_a = false,
+          "axes"_a = std::vector<std::int32_t>())
+      .def("place_pictures",
+           [](Recording& r, Step& step, Array encoded, Array out, bool adding) {
+             r.program.place_pictures(r.keep(step), r.matrix(encoded, "encoded"),
+                                      r.matrix(out, "out"), adding);
+           })
+      .def("clamp",
+           [](Recording& r, Step& step, bool logits, Array x, float low, float high, Array out) {
+             r.program.clamp(r.rows(step, logits), r.matrix(x, "x"), low, high,
+                             r.matrix(out, "out"));
+           })
       .def("select_logit_rows",
            [](Recording& r, Step& step, Array x, Array out) {
              r.program.select_logit_rows(r.keep(step), r.matrix(x, "x"), r.matrix(out, "out"));

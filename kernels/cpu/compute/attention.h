@@ -40,6 +40,10 @@ INLINE Index first_span_start(const Attention& job, Index position) {
   return max(position + 1 - job.window, 0) / kSpan * kSpan;
 }
 
+INLINE Index last_seen(const Attention& job, const Token& token) {
+  return token.position + (job.sees_ahead ? token.ahead : 0);
+}
+
 // Finds the vectors of keys that hold slots [first, end), where pages hold whole vectors.
 template <class T>
 INLINE void find_keys(const Pages& cache, const Place& place, Index first, Index end,
@@ -129,7 +133,7 @@ void write_outputs(const Attention& job, const Token& token, Index kv_head, cons
 INLINE Index list_queries(const Attention& job, const Token& token, Index kv_head, Index start,
                           float* states, Query* out) {
   const Index first = max(token.position + 1 - job.window - start, 0);
-  const Index end = min(token.position + 1 - start, kSpan);
+  const Index end = min(last_seen(job, token) + 1 - start, kSpan);
   if (first >= end) return 0;
   const Index group = group_size(job), dim = job.cache.head_dim;
   const float* q = job.qkv.data + token.row * job.qkv.stride + kv_head * group * dim;
@@ -194,7 +198,9 @@ void attend(const Attention& job, const Token* tokens, Index count, Index kv_hea
   const Index token_floats = group_size(job) * partial_floats(job);
   start_states(job, kv_head, scratch.states, count);
   Index lowest = tokens[0].position, highest = lowest, shared = lowest + 1;
+  Index furthest = last_seen(job, tokens[0]);
   for (Index t = 1; t < count; ++t) {
+    furthest = max(furthest, last_seen(job, tokens[t]));
     lowest = min(lowest, tokens[t].position), highest = max(highest, tokens[t].position);
     shared = min(shared, min(tokens[t].shared, lowest + 1));
   }
@@ -202,7 +208,7 @@ void attend(const Attention& job, const Token* tokens, Index count, Index kv_hea
   const Index whole_start = round_up(max(highest + 1 - job.window, 0), kSpan);
   const Index whole_end = scratch.blocks ? shared / kSpan * kSpan : 0;
   const Place last = {next, kv_head, next ? first_span_start(job, next->position) : 0};
-  for (Index start = first_span_start(job, lowest); start <= highest; start += kSpan) {
+  for (Index start = first_span_start(job, lowest); start <= furthest; start += kSpan) {
     if (start == whole_start && start + kFewestBlockSpans * kSpan <= whole_end) {
       Index listed = 0;
       for (Index t = 0; t < count; ++t) {

@@ -21,6 +21,7 @@ constexpr Index kFp4Group = 16;     // the same for the activations that meet FP
 constexpr Index kSpan = 128;        // absolute positions that attention reduces in one go
 constexpr Index kVocabBlock = 128;  // logits that sampling summarises together
 
+constexpr Index kMostHeadDim = 1 << 12;
 constexpr Index kTileRows = 6;  // rows whose sums are held in registers together
 
 struct Matrix {
@@ -115,6 +116,8 @@ struct Token {
   const std::int32_t* pages;
   Index row, position;
   Index shared;  // leading positions that lie in the same pages as the previous token's
+  Index ahead = 0;                       // positions after its own that it may see
+  const std::int32_t* places = nullptr;  // on M-RoPE's axes, unless all three are its position
 };
 
 struct Attention {
@@ -129,6 +132,8 @@ struct Attention {
   float clip;                         // 0 is none
   const float *query_scales, *sinks;  // null, or one for each position and one for each head
   bool queries_only;
+  bool sees_ahead = false;
+  const std::int32_t* axes = nullptr;  // null, or the one that each rotary pair turns by
 };
 
 // Some neighbouring queries of a whole sequence, for one head. The job's cache is only a shape.

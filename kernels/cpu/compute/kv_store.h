@@ -78,8 +78,8 @@ INLINE void store_head(const float* head, Index dim, typename T::Element* to, In
   }
 }
 
-// Leaves the queries in place, already scaled.
-void store_token(const Attention& job, const Token& token) {
+// Leaves the queries in place, already scaled. The rotation is in row `angle` of the job's tables.
+void store_turned(const Attention& job, const Token& token, Index angle) {
   const Pages& cache = job.cache;
   const Index dim = cache.head_dim, tile = cache.key_tile, slot = token.position % cache.page_size;
   const float scale = job.query_scales ? job.scale * job.query_scales[token.position] : job.scale;
@@ -89,13 +89,13 @@ void store_token(const Attention& job, const Token& token) {
     store_up_to(head + i, n, clamp(load_up_to(head + i, n), -job.clip, job.clip));
   }
   for (Index h = 0; h < job.heads; ++h, head += dim) {
-    prepare_head(job, job.q_norm, token.position, head);
+    prepare_head(job, job.q_norm, angle, head);
     for (Index d = 0; d < dim; ++d) head[d] *= scale;
   }
   if (job.queries_only) return;
   for (Index h = 0; h < cache.kv_heads; ++h, head += dim) {
     float* value = head + cache.kv_heads * dim;
-    prepare_head(job, job.k_norm, token.position, head);
+    prepare_head(job, job.k_norm, angle, head);
     if (job.v_norm.weight) normalize(job.v_norm, value, nullptr, value, dim);
     with_page_format(cache.format, [&](auto format) {
       using T = decltype(format);
@@ -104,4 +104,18 @@ void store_token(const Attention& job, const Token& token) {
       if (!cache.latent) store_head<T>(value, dim, keys + (cache.page_size + slot) * dim, 1);
     });
   }
+}
+
+// Under M-RoPE each pair's angle has a row of its own, so they are first gathered into one.
+void store_token(const Attention& job, const Token& token) {
+  if (!job.axes || !token.places) return store_turned(job, token, token.position);
+  float cos[kMostHeadDim / 2], sin[kMostHeadDim / 2];
+  for (Index i = 0; i < job.cos.cols; ++i) {
+    const Index place = token.places[job.axes[i]];
+    cos[i] = job.cos.data[place * job.cos.stride + i];
+    sin[i] = job.sin.data[place * job.sin.stride + i];
+  }
+  Attention gathered = job;
+  gathered.cos.data = cos, gathered.sin.data = sin;
+  store_turned(gathered, token, 0);
 }

@@ -90,7 +90,7 @@ KVCache::KVCache(const Device& device, Index count, Index page_size, Index kv_he
   require_within("num_pages", count, 0, INT32_MAX);
   require_within("page_size", page_size, 1, 1 << 20);
   require_within("kv_heads", kv_heads, 1, 1 << 12);
-  require_within("head_dim", head_dim, 1, 1 << 12);
+  require_within("head_dim", head_dim, 1, kMostHeadDim);
   require_within("latent", latent, 0, head_dim);
   const Index element_bytes = format == Format::kF32 ? 4 : is_byte ? 1 : 2;
   const Index page_bytes = (latent ? 1 : 2) * page_size * kv_heads * head_dim * element_bytes;
@@ -107,7 +107,7 @@ KVCache::KVCache(const Device& device, Index count, Index page_size, Index kv_he
 KVCache::KVCache(const KVCache& wider, Index kv_heads, Index head_dim) : KVCache(wider) {
   require(!pages_.latent, "latent pages cannot be narrowed");
   require_within("kv_heads", kv_heads, 1, 1 << 12);
-  require_within("head_dim", head_dim, 1, 1 << 12);
+  require_within("head_dim", head_dim, 1, kMostHeadDim);
   require_within("a token's values", kv_heads * head_dim, 1, pages_.kv_heads * pages_.head_dim);
   pages_.kv_heads = kv_heads, pages_.head_dim = pages_.value_dim = head_dim;
 }

@@ -30,7 +30,8 @@ struct Spans {
 
 inline Spans spans_seen(const Attention& job, const Token& token) {
   const Index first = std::max<Index>(token.position + 1 - job.window, 0) / kSpan;
-  return {first, token.position / kSpan + 1 - first};
+  const Index last = token.position + (job.sees_ahead ? token.ahead : 0);
+  return {first, last / kSpan + 1 - first};
 }
 
 // The two halves of attention. Shapes and indices are the caller's to check.

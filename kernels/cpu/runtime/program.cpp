@@ -39,6 +39,8 @@ Attention checked_attention(const AttentionArgs& args, Matrix qkv, const Pages& 
   require(args.cos.rows == args.sin.rows && args.cos.cols == args.sin.cols,
           "cos and sin must have the same shape");
   require_within("rotary_gap", args.rotary_gap, 0, args.head_dim - 2 * args.cos.cols);
+  if (!args.axes.empty()) require_size("the number of axes", args.axes.size(), args.cos.cols);
+  for (const Index axis : args.axes) require_within("a pair's axis", axis, 0, 2);
   if (args.sinks.cols) require_size("the number of sinks", args.sinks.cols, args.heads);
   return {.qkv = qkv,
           .out = out,
@@ -57,7 +59,8 @@ Attention checked_attention(const AttentionArgs& args, Matrix qkv, const Pages& 
           .clip = args.clip,
           .query_scales = optional_row(args.query_scales, "query_scales"),
           .sinks = optional_row(args.sinks, "sinks"),
-          .queries_only = args.queries_only};
+          .queries_only = args.queries_only,
+          .sees_ahead = args.sees_ahead};
 }
 
 }  // namespace
@@ -159,7 +162,8 @@ void Program::attend(const Step& step, Matrix qkv, const AttentionArgs& args, KV
   require_within("table", args.table, 0, step.limits.page_tables - 1);
   const Split split = args.split;
   const Matrix own_out = split.exchange ? own_columns(split, cache.pages().kv_heads, out) : out;
-  const Attention job = checked_attention(args, qkv, cache.pages(), own_out);
+  Attention job = checked_attention(args, qkv, cache.pages(), own_out);
+  if (!args.axes.empty()) job.axes = axes_.emplace_back(args.axes).data();
   require(!split.exchange || !job.sinks, "ranks cannot split attention that has sinks");
   add(step, [=, &step, table = args.table, scales = args.query_scales.cols](Device& device) {
     const Batch& batch = step.batch();
@@ -235,6 +239,33 @@ void Program::select_logit_rows(const Step& step, Matrix x, Matrix out) {
     Rows{&step, false}.count({x});
     for_each_row(device, Rows{&step, true}.count({out}), x.cols / 4, [&](Index r) {
       std::memmove(row_of(out, r), row_of(x, step.batch().logit_rows[r]), x.cols * sizeof(float));
+    });
+  });
+}
+
+void Program::place_pictures(const Step& step, Matrix encoded, Matrix out, bool adding) {
+  require_size("the width of out", out.cols, encoded.cols);
+  add(step, [=, &step](Device& device) {
+    const Batch& batch = step.batch();
+    if (batch.picture_slots_needed == 0) return;
+    require_within("a picture's slot", batch.picture_slots_needed - 1, 0, encoded.rows - 1);
+    for_each_row(device, Rows{&step, false}.count({out}), out.cols / 4, [&](Index r) {
+      if (batch.pictures[r].slot < 0) return;
+      const float* from = row_of(encoded, batch.pictures[r].slot);
+      float* to = row_of(out, r);
+      for (Index i = 0; i < out.cols; ++i) to[i] = adding ? to[i] + from[i] : from[i];
+    });
+  });
+}
+
+void Program::clamp(Rows rows, Matrix x, float low, float high, Matrix out) {
+  require_size("the width of out", out.cols, x.cols);
+  require(low <= high, "a clamp cannot be from ", low, " to ", high);
+  add(*rows.step, [=](Device& device) {
+    for_each_row(device, rows.count({x, out}), x.cols / 4, [&](Index r) {
+      const float* from = row_of(x, r);
+      float* to = row_of(out, r);
+      for (Index i = 0; i < x.cols; ++i) to[i] = std::min(std::max(from[i], low), high);
     });
   });
 }

@@ -42,6 +42,8 @@ struct AttentionArgs {
   Matrix query_scales = {}, sinks = {};  // one row each, or no columns
   bool queries_only = false;
   Split split = {};
+  bool sees_ahead = false;
+  std::vector<std::int32_t> axes = {};  // empty, or one for each rotary pair
 };
 
 // Shapes are checked when a call is added, and what depends on the batch each time that it runs.
@@ -63,6 +65,8 @@ class Program {
   void recur(const Step& step, Matrix x, const RecurrenceArgs& args, const NormArgs& norm,
              const States& states, Matrix out);
   void select_logit_rows(const Step& step, Matrix x, Matrix out);
+  void place_pictures(const Step& step, Matrix encoded, Matrix out, bool adding);
+  void clamp(Rows rows, Matrix x, float low, float high, Matrix out);
   void softcap(Rows rows, Matrix x, float cap);
   void scale(Rows rows, Matrix x, float factor);
   void activate(Rows rows, Matrix x, Activation activation, Matrix out, std::optional<Matrix> gate);
@@ -90,6 +94,7 @@ class Program {
   std::shared_ptr<Device> device_;
   std::mutex in_use_;  // held while it runs or grows
   std::vector<Call> calls_;
+  std::vector<std::vector<std::int32_t>> axes_;    // which its attention calls point into
   std::vector<std::pair<Rows, Panels>> products_;  // of the linear calls, in order
 };
 

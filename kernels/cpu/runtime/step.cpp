@@ -74,6 +74,24 @@ void read_state_slots(const StepInputs& inputs, const std::vector<Sequence>& seq
   }
 }
 
+void read_pictures(Int32s fields, const std::vector<Sequence>& sequences, Batch& batch) {
+  if (fields.empty()) return;
+  constexpr Index kFields = sizeof(PictureRow) / sizeof(std::int32_t);
+  require_size("the size of pictures", fields.size(), std::ssize(batch.token_ids) * kFields);
+  for (const Sequence& sequence : sequences) {
+    for (Index row = sequence.first_row; row < sequence.first_row + sequence.rows; ++row) {
+      const Int32s f = fields.subspan(row * kFields, kFields);
+      const PictureRow own = {f[0], f[1], {f[2], f[3], f[4]}};
+      const Index position = batch.positions[row];
+      require_within("a picture's slot", own.slot, -1, INT32_MAX);
+      require_within("a horizon", own.horizon, position, sequence.length - 1);
+      for (const Index place : own.places) require_within("a place on an axis", place, 0, position);
+      batch.picture_slots_needed = std::max(batch.picture_slots_needed, Index(own.slot) + 1);
+      batch.pictures.push_back(own);
+    }
+  }
+}
+
 void read_pages(Int32s entries, Index width, const std::vector<Sequence>& sequences, Batch& batch,
                 PageTable& table) {
   for (Index s = 0; s < std::ssize(sequences); ++s) {
@@ -100,6 +118,12 @@ void order_tokens(std::vector<Sequence> sequences, Index page_size, const Batch&
     Index shared = (std::ranges::mismatch(pages, previous).in1 - pages.begin()) * page_size;
     for (Index row = sequence.first_row; row < sequence.first_row + sequence.rows; ++row) {
       table.tokens.push_back({pages.data(), row, batch.positions[row], shared});
+      if (!batch.pictures.empty()) {
+        Token& token = table.tokens.back();
+        const PictureRow& own = batch.pictures[row];
+        token.ahead = own.horizon - token.position;
+        if (std::ranges::count(own.places, token.position) < 3) token.places = own.places;
+      }
       shared = INT64_MAX;
     }
     previous = pages;
@@ -138,6 +162,7 @@ void Step::load(const StepInputs& inputs) {
   const std::vector<Sequence> sequences = read_sequences(inputs, limits.page_size, next);
   spread_adapter_slots(inputs.adapter_slots, sequences, next);
   read_state_slots(inputs, sequences, next);
+  read_pictures(inputs.pictures, sequences, next);
   next.tables.resize(limits.page_tables);
   for (Index t = 0; t < limits.page_tables; ++t) {
     const Int32s entries = t ? inputs.more_tables.subspan((t - 1) * size, size) : inputs.page_table;

@@ -19,11 +19,17 @@ struct StepInputs {
   Int32s more_tables = {};
   Int32s state_sources = {}, state_targets = {};  // empty: all -1
   Int32s token_types = {};                        // empty: all 0
+  Int32s pictures = {};                           // empty: all rows are text
 };
 
 struct PageTable {
   std::vector<std::int32_t> pages;  // those in use, sequence after sequence
   std::vector<Token> tokens;        // in attention's order: sequences with common pages adjoin
+};
+
+// As `PictureField` in kernels/inputs.py.
+struct PictureRow {
+  std::int32_t slot, horizon, places[3];
 };
 
 // The rows of a sequence that has some, and the state slot that it starts from.
@@ -40,6 +46,8 @@ struct Batch {
   std::vector<Run> runs;
   std::vector<std::int32_t> state_targets;
   Index states_needed = 0;
+  std::vector<PictureRow> pictures;  // empty if all rows are text
+  Index picture_slots_needed = 0;
 };
 
 class Step {

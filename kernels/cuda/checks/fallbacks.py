@@ -1,5 +1,6 @@
 """Each operation in the reference's own PyTorch: the self-check's measure, and the last choice."""
 
+from itertools import pairwise
 from typing import Literal
 
 import torch
@@ -13,7 +14,7 @@ from lockstep.kernels.cuda.layout.products import Matmul, Tiling
 from lockstep.kernels.cuda.layout.step import CudaCache, CudaStep
 from lockstep.kernels.cuda.layout.weights import Groups, Matrices
 from lockstep.kernels.extensions import Routing, SharedOutput
-from lockstep.kernels.inputs import PendingSamples, SamplingInputs
+from lockstep.kernels.inputs import PendingSamples, PictureField, SamplingInputs
 from lockstep.kernels.interface import Activation, Attention, Norm
 from lockstep.kernels.minifloats import scale_values, values_of
 from lockstep.kernels.recurrence import Recurrence
@@ -43,8 +44,14 @@ def activate(
     out.copy_(y if factor is None else y * factor)
 
 
+def clamp(x: Tensor, low: float, high: float, out: Tensor) -> None:
+    out.copy_(x.float().clamp(low, high))
+
+
 def write_kv(step: CudaStep, qkv: Tensor, attention: Attention, cache: CudaCache) -> Tensor:
-    q, k, v = reference.prepare_heads(qkv.float(), attention, step.positions[: len(qkv)].tolist())
+    positions = step.positions[: len(qkv)].tolist()
+    pictures = None if step.pictures is None else step.pictures[: len(qkv)]
+    q, k, v = reference.prepare_heads(qkv.float(), attention, positions, pictures)
     slots = step.slots[: step.batch.written_rows, attention.table].long()
     if not attention.queries_only:
         for pages, new in ((cache.keys, k), (cache.values, v)):
@@ -55,17 +62,22 @@ def write_kv(step: CudaStep, qkv: Tensor, attention: Attention, cache: CudaCache
 def attend(step: CudaStep, q: Tensor, attention: Attention, cache: CudaCache, out: Tensor) -> None:
     inputs = step.batch.inputs
     assert inputs is not None
-    starts = inputs.seq_starts.tolist()
+    starts, ahead = inputs.seq_starts.tolist(), [0] * len(q)
+    if attention.sees_ahead and step.pictures is not None:
+        horizons = step.pictures.select(1, int(PictureField.HORIZON))
+        ahead = (horizons[: len(q)] - step.positions[: len(q)]).tolist()
     for seq, length in enumerate(inputs.seq_lens.tolist()):
         pages = step.page_tables[attention.table, seq, : -(-length // step.limits.page_size)]
         k, v = (t.index_select(0, pages).flatten(0, 1) for t in (cache.keys, cache.values))
-        # In runs of rows, so that a long prompt's scores are never all in memory.
-        for first in range(starts[seq], starts[seq + 1], 64):
-            last = min(first + 64, starts[seq + 1])
+        # In runs of rows, so that a long prompt's scores are never all in memory. A run cannot end
+        # within a picture whose rows see each other.
+        cuts = [*range(starts[seq], starts[seq + 1], 64), starts[seq + 1]]
+        for first, last in pairwise(c for c in cuts if c == cuts[0] or not ahead[c - 1]):
             seen = length - (starts[seq + 1] - last)
             # A page before the window may have been given back, and hold anything.
             own = slice(max(seen - (last - first) + 1 - (attention.window or seen), 0), seen)
-            y = reference.causal_attention(q[first:last].float(), k[own], v[own], attention)
+            extra = torch.tensor(ahead[first:last], device=q.device) if any(ahead) else None
+            y = reference.causal_attention(q[first:last].float(), k[own], v[own], attention, extra)
             out[first:last] = y.flatten(1)
 
 

@@ -17,12 +17,15 @@ from lockstep.kernels.cuda.device.gpu import Gpu
 from lockstep.kernels.cuda.layout.step import CudaCache, CudaStep
 from lockstep.kernels.cuda.layout.tiles import SPAN, WIDE_TILE_TOKENS
 from lockstep.kernels.inputs import (
+    Int32s,
     LogitEdits,
+    PictureField,
     SamplingInputs,
     ScoreMode,
     StepInputs,
     StepLimits,
     TokenMasks,
+    text_rows,
 )
 from lockstep.kernels.interface import Attention, Norm
 from lockstep.kernels.recurrence import Recurrence
@@ -69,6 +72,32 @@ def activate(
     return [out]
 
 
+def clamp(run: Run, x: Tensor, low: float, high: float, out: Tensor) -> list[Tensor]:
+    out = draw_rows(0, out)
+    run(draw_rows(1, x), -0.5, 0.25, out)
+    return [out]
+
+
+def place(run: Run, encoded: Tensor, pictures: Tensor, out: Tensor, add: bool) -> list[Tensor]:
+    out, encoded = draw_rows(0, out), draw_rows(1, encoded)
+    fields = text_rows(np.arange(len(out)))
+    fields[1:, PictureField.SLOT] = np.arange(len(out) - 1)[::-1]
+    run(encoded, torch.from_numpy(fields).to(pictures.device), out, add)
+    return [out]
+
+
+def _as_pictures(sequences: _Sequences) -> Int32s:
+    """`StepInputs.pictures`, with pictures of up to 100 tokens in those that share no prefix."""
+    parts = []
+    for new, length, shares in sequences:
+        rows = text_rows(positions := np.arange(length - new, length))
+        if not shares:
+            rows[:, PictureField.HORIZON] = np.minimum(positions // 100 * 100 + 99, length - 1)
+        rows[:, PictureField.TIME :] //= np.array([2, 3, 5], np.int32)
+        parts.append(rows)
+    return np.concatenate(parts)
+
+
 def _paged(
     like: CudaStep, cache: CudaCache, attention: Attention, sequences: _Sequences
 ) -> tuple[CudaStep, CudaCache]:
@@ -88,12 +117,14 @@ def _paged(
     first_kept = (lengths - new + 1 - (attention.window or lengths)) // size
     tables[attention.table] = np.where(np.arange(width) >= first_kept[:, None], table, 0)
     limits = StepLimits(int(new.sum()), len(new), 1, int(width), size, len(tables))
+    limits = replace(limits, pictures=like.limits.pictures)
     step = CudaStep(like.gpu, limits, like.planner.fixed_order)
     # On so small a card, programs take several tiles each, as they do in a large step.
     step.planner.processors = min(step.planner.processors, 3)
     fields: tuple[Any, ...] = ([0] * new.sum(), np.cumsum([0, *new]), lengths, tables[0], [])
     inputs = StepInputs(*(np.array(field, np.int32) for field in fields))
-    step.load(replace(inputs, more_tables=tables[1:]))
+    pictures = _as_pictures(sequences) if limits.pictures else None
+    step.load(replace(inputs, more_tables=tables[1:], pictures=pictures))
     pools = (draw(seed, cache.keys, count, size, 1, cache.slot_width) for seed in (1, 2))
     keys, values = (narrow_heads(pool, *cache.keys.shape[2:]) for pool in pools)
     return step, CudaCache(keys, keys[..., -attention.latent :] if attention.latent else values)

@@ -17,7 +17,7 @@ from lockstep.kernels.cuda.layout.tiles import (
     Ints,
     Planner,
 )
-from lockstep.kernels.inputs import PendingSamples, StepInputs, StepLimits
+from lockstep.kernels.inputs import PendingSamples, PictureField, StepInputs, StepLimits, text_rows
 from lockstep.kernels.interface import DeviceExchange, Exchange, Rows
 
 # From this many pairs of a query and a key, attention is a large part of a step, and the step is
@@ -94,6 +94,7 @@ class CudaStep:
             "row_seqs": tokens,
             "state_sources": seqs,
             "state_targets": tokens,
+            "pictures": tokens * len(PictureField) * limits.pictures,
             "part_starts": most.decode_rows + 1,
             "split_places": most.decode_rows,
             "counts": 3,
@@ -115,6 +116,8 @@ class CudaStep:
         self.key_starts = views["key_starts"]  # the running sum of `seq_lens`
         self.seq_count, self.row_seqs = views["seq_count"], views["row_seqs"]  # -1 for padding
         self.state_sources, self.state_targets = views["state_sources"], views["state_targets"]
+        # Each row's `PictureField`s. Without it, every row is text.
+        self.pictures = views["pictures"].view(tokens, -1) if limits.pictures else None
         self.order, self.part_starts = views["order"], views["part_starts"]
         self.narrow_tiles, self.wide_tiles = views["narrow_tiles"], views["wide_tiles"]
         self.split_places = views["split_places"]  # the places in `order` that have parts to merge
@@ -230,7 +233,16 @@ class CudaStep:
             inputs.token_ids[:0] if given is None else given
             for given in (inputs.fed_rows, inputs.state_sources, inputs.state_targets)
         )
+        pictures = {}
+        if self.limits.pictures:
+            fields = text_rows(np.pad(positions, (0, rows - tokens)))
+            if inputs.pictures is not None:
+                fields[:tokens] = inputs.pictures
+            pictures["pictures"] = _unpadded(fields)
+        elif inputs.pictures is not None:
+            raise ValueError(f"the step has pictures, which {self.limits} does not allow")
         self._fill(
+            **pictures,
             fed_rows=_unpadded(np.where(fed < 0, self.limits.max_tokens, fed)),
             token_adapters=(token_adapters, rows, -1),
             logit_adapters=(logit_adapters, logit_rows, -1),

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lockstep.kernels.inputs import StepInputs, StepLimits
+from lockstep.kernels.inputs import PictureField, StepInputs, StepLimits
 
 Ints = NDArray[np.integer[Any]]
 
@@ -127,7 +127,10 @@ class Planner:
         counts = np.diff(inputs.seq_starts)
         is_prompt = counts > MAX_DECODE_TOKENS
         rows = np.flatnonzero(~is_prompt[seq_of_row])
-        decode = self._plan_decode(inputs, rows, seq_of_row[rows], positions[rows] + 1)
+        lasts = positions if inputs.pictures is None else inputs.pictures[:, PictureField.HORIZON]
+        # Rows that share a prefix are ordered by their windows, which a horizon would hide.
+        may_share = lasts is positions or np.array_equal(lasts[rows], positions[rows])
+        decode = self._plan_decode(inputs, rows, seq_of_row[rows], lasts[rows] + 1, may_share)
         if len(rows) == len(positions):
             return decode
         seqs = np.flatnonzero(is_prompt)
@@ -142,10 +145,12 @@ class Planner:
         wide = np.concatenate([prompts, decode.wide])
         return TilePlan(order, decode.part_starts, decode.narrow, wide, len(prompts))
 
-    def _plan_decode(self, inputs: StepInputs, rows: Ints, seqs: Ints, lengths: Ints) -> TilePlan:
+    def _plan_decode(
+        self, inputs: StepInputs, rows: Ints, seqs: Ints, lengths: Ints, may_share: bool
+    ) -> TilePlan:
         room = self.capacity(len(rows))
         alone = _Decodes(rows, seqs, lengths, np.arange(len(rows)), np.zeros_like(rows))
-        grouped = self._group(inputs, alone) if room.wide_tiles else None
+        grouped = self._group(inputs, alone) if room.wide_tiles and may_share else None
         # Only spans of a fixed size can outgrow the grid. Every choice then gives the same bits.
         for decodes in (alone,) if grouped is None else (grouped, alone):
             plan = self._split(decodes)

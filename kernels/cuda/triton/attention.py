@@ -21,6 +21,7 @@ from torch import Tensor
 from lockstep.kernels.cuda.layout.step import CudaCache, CudaStep
 from lockstep.kernels.cuda.layout.tiles import SPAN, TILE_FIELDS, WIDE_TILE_TOKENS
 from lockstep.kernels.cuda.triton.pages import for_kernels, load_pages
+from lockstep.kernels.cuda.triton.pictures import FIELDS, HORIZON_FIELD
 from lockstep.kernels.cuda.triton.rowwise import tanh
 from lockstep.kernels.interface import Attention
 
@@ -44,7 +45,7 @@ _SHAPES = {
 @triton.jit
 def _attend_range(
     query, lead, position, keys, values, pages, start, end, oldest, plain_start, plain_end,
-    scale, softcap, window,
+    scale, softcap, window, ahead,
     SLOT: tl.constexpr, LEAD: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
 ):  # fmt: skip
@@ -76,7 +77,10 @@ def _attend_range(
         # Every row sees the whole of most blocks, where a mask would change nothing.
         if (block < plain_start) | (block + BLOCK_N > plain_end):
             age = position[:, None] - n[None, :]
-            scores = tl.where(wanted[None, :] & (age >= 0) & (age < window), scores, float("-inf"))
+            reached = age >= 0
+            if ahead is not None:
+                reached = age + ahead[:, None] >= 0
+            scores = tl.where(wanted[None, :] & reached & (age < window), scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         fade = tl.exp2(peak - new_peak)
         weights = tl.exp2(scores - new_peak[:, None])
@@ -108,7 +112,7 @@ def _tile_rows(tile, first_m, order, GROUP: tl.constexpr, BLOCK_M: tl.constexpr)
 @triton.jit
 def _attend_block(
     q, keys, values, out, part_totals, part_scales, tile, first_m, order, part_starts, positions,
-    page_table, table_stride, out_stride, scale, softcap, window, sinks,
+    page_table, table_stride, out_stride, scale, softcap, window, sinks, pictures,
     GROUP: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, SLOT: tl.constexpr,
     PAGE: tl.constexpr, SPAN: tl.constexpr, LEAD: tl.constexpr, BLOCK_L: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
@@ -131,7 +135,12 @@ def _attend_block(
     latest = tl.max(tl.where(live, position, 0))
     oldest = tl.maximum(earliest - window + 1, tl.load(tile + 3))
     start = oldest // BLOCK_N * BLOCK_N
-    end = tl.minimum(tl.load(tile + 4), latest + 1)
+    ahead = None
+    furthest = latest
+    if pictures is not None:
+        horizon = tl.load(pictures + row * FIELDS + HORIZON_FIELD)
+        ahead, furthest = horizon - position, tl.max(tl.where(live, horizon, 0))
+    end = tl.minimum(tl.load(tile + 4), furthest + 1)
     plain_start = tl.maximum(latest - window + 1, oldest)
     plain_end = tl.minimum(earliest + 1, end)
     keys += kv_head * KEY
@@ -139,7 +148,7 @@ def _attend_block(
     if SPAN is None:
         peak, mass, total = _attend_range(
             query, lead, position, keys, values, pages, start, end, oldest, plain_start, plain_end,
-            scale, softcap, window, SLOT, LEAD, DIM, PAGE, BLOCK_M, BLOCK_N, BLOCK_D,
+            scale, softcap, window, ahead, SLOT, LEAD, DIM, PAGE, BLOCK_M, BLOCK_N, BLOCK_D,
         )  # fmt: skip
     else:
         peak = tl.full((BLOCK_M,), NO_PEAK, tl.float32)
@@ -149,7 +158,7 @@ def _attend_block(
             span_peak, span_mass, span_total = _attend_range(
                 query, lead, position, keys, values, pages,
                 tl.maximum(span, start), tl.minimum(span + SPAN, end), oldest,
-                plain_start, plain_end, scale, softcap, window,
+                plain_start, plain_end, scale, softcap, window, ahead,
                 SLOT, LEAD, DIM, PAGE, BLOCK_M, BLOCK_N, BLOCK_D,
             )  # fmt: skip
             peak, mass, total = _merge(peak, mass, total, span_peak, span_mass, span_total)
@@ -175,6 +184,7 @@ def _attend_block(
 def _attend(
     q, keys, values, out, part_totals, part_scales, tiles, counts, kind, tile_blocks, order,
     part_starts, positions, page_table, table_stride, out_stride, scale, softcap, window, sinks,
+    pictures,
     GROUP: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, SLOT: tl.constexpr,
     PAGE: tl.constexpr, SPAN: tl.constexpr, LEAD: tl.constexpr, BLOCK_L: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
@@ -189,6 +199,7 @@ def _attend(
             _attend_block(
                 q, keys, values, out, part_totals, part_scales, tile, first_m, order, part_starts,
                 positions, page_table, table_stride, out_stride, scale, softcap, window, sinks,
+                pictures,
                 GROUP, KV_HEADS, DIM, SLOT, PAGE, SPAN, LEAD, BLOCK_L, BLOCK_M, BLOCK_N, BLOCK_D,
             )  # fmt: skip
 
@@ -293,6 +304,7 @@ def attend(step: CudaStep, q: Tensor, attention: Attention, cache: CudaCache, ou
             table.stride(0), out.stride(0), float(attention.scale),
             None if attention.softcap is None else float(attention.softcap),
             min(attention.window or NO_WINDOW, NO_WINDOW), attention.sinks,
+            step.pictures if attention.sees_ahead else None,
             GROUP=heads // kv_heads, KV_HEADS=kv_heads, DIM=dim, SLOT=cache.slot_width,
             PAGE=step.limits.page_size, SPAN=SPAN if fixed else None, BLOCK_D=block_d,
             LEAD=lead, BLOCK_L=block_l, enable_fp_fusion=not fixed, **shape,

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from lockstep.kernels.cuda.layout.step import CudaCache, CudaStep
 from lockstep.kernels.cuda.triton.pages import for_kernels, store_pages
+from lockstep.kernels.cuda.triton.pictures import FIELDS, FIRST_AXIS_FIELD
 from lockstep.kernels.interface import Attention
 
 _HEADS_PER_PROGRAM = 8
@@ -23,7 +24,7 @@ def _norm_heads(x, partner, chosen, weight, eps, d, partner_d, DIM: tl.constexpr
 @triton.jit(do_not_specialize=["table", "tables"])
 def _write_kv(
     qkv, q, keys, values, positions, slots, cos, sin, query_scales, q_weight, k_weight, v_weight,
-    qkv_stride, q_eps, k_eps, v_eps, clip, table, tables,
+    qkv_stride, q_eps, k_eps, v_eps, clip, table, tables, pictures, axes,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, SLOT: tl.constexpr,
     PAIRS: tl.constexpr, DISTANCE: tl.constexpr, INTERLEAVED: tl.constexpr,
     BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr,
@@ -59,7 +60,12 @@ def _write_kv(
     if v_weight is not None:
         x, partner = _norm_heads(x, partner, is_v, v_weight, v_eps, d, partner_d, DIM)
     if cos is not None:
-        angle = tl.load(positions + row).to(tl.int64) * PAIRS + pair
+        if axes is not None:
+            axis = tl.load(axes + pair, turns, 0)
+            place = tl.load(pictures + row * FIELDS + FIRST_AXIS_FIELD + axis)
+        else:
+            place = tl.load(positions + row)
+        angle = place.to(tl.int64) * PAIRS + pair
         sine = tl.load(sin + angle, turns, 0.0)
         turned = x * tl.load(cos + angle, turns, 1.0) + partner * tl.where(leads, -sine, sine)
         x = tl.where(is_v, x, turned)
@@ -78,7 +84,9 @@ def _write_kv(
 def write_kv(step: CudaStep, qkv: Tensor, attention: Attention, cache: CudaCache) -> Tensor:
     """Fill this step's slots of the cache, and return Q as [tokens, heads, head_dim]."""
     tables = step.limits.page_tables
-    return _launch(qkv, attention, cache, step.positions, step.slots, attention.table, tables)
+    return _launch(
+        qkv, attention, cache, step.positions, step.slots, attention.table, tables, step.pictures
+    )
 
 
 def prepare_rows(
@@ -101,11 +109,13 @@ def _launch(
     slots: Tensor,
     table: int,
     tables: int,
+    pictures: Tensor | None = None,
 ) -> Tensor:
     heads, dim, rotary = attention.heads, attention.head_dim, attention.rotary
     kv_heads = 0 if attention.queries_only else attention.kv_heads
     norms = (attention.q_norm, attention.k_norm, attention.v_norm)
     pairs = rotary.cos.shape[1] if rotary else 0
+    axes = rotary.axes if rotary and pictures is not None else None
     q = qkv.new_empty(len(qkv), heads, dim)
     values = None if attention.latent else for_kernels(cache.values)
     block_d = triton.next_power_of_2(dim)
@@ -116,7 +126,7 @@ def _launch(
         attention.query_scales, *(norm.weight if norm else None for norm in norms),
         qkv.stride(0), *(norm.eps if norm else 0.0 for norm in norms),
         None if attention.clip is None else float(attention.clip),
-        table, tables,
+        table, tables, None if axes is None else pictures, axes,
         HEADS=heads, KV_HEADS=kv_heads, DIM=dim, SLOT=cache.slot_width, PAIRS=pairs,
         DISTANCE=pairs + (rotary.gap if rotary else 0),
         INTERLEAVED=rotary is not None and rotary.interleaved,
