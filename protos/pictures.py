@@ -55,7 +55,7 @@ class VisionSpec:
 
     @property
     def token_side(self) -> int:
-        """The pixels along a token's side. A picture's height and width are multiples of it."""
+        """The pixels along a token's side. Any that a picture has over are not read."""
         return self.patch_size * self.merge
 
     def tokens(self, height: int, width: int) -> int:

@@ -79,6 +79,7 @@ class Rope:
     scaling: LinearScaling | Dynamic | Llama3 | Yarn | LongRope | None = None
     amplitude: float = 1.0  # multiplies cos and sin
     still_pairs: int = 0  # so many of the slowest pairs do not turn
+    axes: tuple[int, ...] = ()  # under M-RoPE, as in `Rotary`
 
     def context_limit(self, max_positions: int) -> int:
         """The longest context, given that some scalings leave `max_positions` unscaled."""

@@ -52,6 +52,14 @@ class Settings:
             self.refuse(key, f"must be a list of {length} positive numbers")
         return tuple(value)
 
+    def indices(self, key: str, default: list[int]) -> list[int]:
+        values = self._get(key, default)
+        if not isinstance(values, list | tuple) or not all(
+            type(value) is int and 0 <= value < _MAX_LAYERS for value in values
+        ):
+            self.refuse(key, f"must be a list of integers from 0 to {_MAX_LAYERS - 1}")
+        return list(values)
+
     def flag(self, key: str, default: bool) -> bool:
         value = self._get(key, default)
         if not isinstance(value, bool):

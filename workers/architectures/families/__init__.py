@@ -26,7 +26,9 @@ from lockstep.workers.architectures.families import (
     phi3,
     qwen,
     qwen3_5,
+    qwen_vl,
     smollm3,
+    smolvlm,
 )
 from lockstep.workers.architectures.families.poolers import decoder_pools, pooling_decoder
 from lockstep.workers.architectures.quantization import read_stored_formats
@@ -49,6 +51,7 @@ FAMILIES: dict[str, Callable[[Settings], Architecture]] = {
     "gpt2": gpt2.gpt2,
     "gpt_oss": gpt_oss.gpt_oss,
     "granite": granite.granite,
+    "idefics3": smolvlm.smolvlm,
     "llama": llama.llama,
     "ministral": mistral.mistral,
     "ministral3": mistral.ministral3,
@@ -62,6 +65,7 @@ FAMILIES: dict[str, Callable[[Settings], Architecture]] = {
     "opt": opt.opt,
     "phi3": phi3.phi3,
     "qwen2": qwen.qwen2,
+    "qwen2_5_vl": qwen_vl.qwen2_5_vl,
     "qwen3": qwen.qwen3,
     "qwen3_5": qwen3_5.qwen3_5,
     "qwen3_5_moe": qwen3_5.qwen3_5_moe,
@@ -69,7 +73,10 @@ FAMILIES: dict[str, Callable[[Settings], Architecture]] = {
     "qwen3_5_text": qwen3_5.qwen3_5_text,
     "qwen3_moe": qwen.qwen3_moe,
     "qwen3_next": qwen3_5.qwen3_next,
+    "qwen3_vl": qwen_vl.qwen3_vl,
+    "qwen3_vl_moe": qwen_vl.qwen3_vl_moe,
     "smollm3": smollm3.smollm3,
+    "smolvlm": smolvlm.smolvlm,
 }
 
 # These only pool.

@@ -36,6 +36,13 @@ def with_experts(model: Architecture, config: Settings, mixture: Mixture) -> Arc
     return replace(model, mixture=replace(mixture, dense_layers=dense))
 
 
+def text_config(config: Settings) -> Settings:
+    """Either level of a multimodal config may tie the head."""
+    text = config.section("text_config")
+    tied = any(level.flag("tie_word_embeddings", False) for level in (config, text))
+    return text.with_values(tie_word_embeddings=tied)
+
+
 def _qwen(config: Settings) -> Architecture:
     config = config.with_defaults(max_position_embeddings=32_768, sliding_window=4096)
     if not config.flag("use_sliding_window", False):

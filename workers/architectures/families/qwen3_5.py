@@ -13,7 +13,7 @@ from lockstep.workers.architectures.architecture import (
 )
 from lockstep.workers.architectures.draft_heads import DraftHead, mtp_head
 from lockstep.workers.architectures.families.llama import llama
-from lockstep.workers.architectures.families.qwen import with_experts
+from lockstep.workers.architectures.families.qwen import text_config, with_experts
 from lockstep.workers.architectures.mixture import Mixture, MixtureNames, read_mixture
 from lockstep.workers.architectures.recurrent import LayerRecurrence, read_delta_net
 from lockstep.workers.architectures.settings import Settings
@@ -39,24 +39,17 @@ def qwen3_5_moe_text(config: Settings) -> Architecture:
 
 
 def qwen3_5(config: Settings) -> Architecture:
-    return qwen3_5_text(_text_config(config))
+    return qwen3_5_text(text_config(config))
 
 
 def qwen3_5_moe(config: Settings) -> Architecture:
-    return qwen3_5_moe_text(_text_config(config))
+    return qwen3_5_moe_text(text_config(config))
 
 
 def qwen3_next(config: Settings) -> Architecture:
     config = config.with_defaults(num_key_value_heads=2, num_experts_per_tok=10)
     mixture = _mixture(config, experts=512, renormalize=config.flag("norm_topk_prob", True))
     return with_experts(_hybrid(config, fused=True), config, mixture)
-
-
-def _text_config(config: Settings) -> Settings:
-    """Either level of a multimodal config may tie the head."""
-    text = config.section("text_config")
-    tied = any(level.flag("tie_word_embeddings", False) for level in (config, text))
-    return text.with_values(tie_word_embeddings=tied)
 
 
 def _mixture(config: Settings, experts: int, renormalize: bool) -> Mixture:

@@ -43,7 +43,8 @@ def rope_tables(rope: Rope, max_model_len: int, device: torch.device) -> Rotary:
         tables[0, rows], tables[1, rows] = _cos_and_sin(angles)
     tables *= np.float32(rope.amplitude)
     cos, sin = (torch.from_numpy(table).to(device) for table in tables)
-    return Rotary(cos, sin, rope.interleaved, gap=rope.still_pairs)
+    axes = torch.tensor(rope.axes, dtype=torch.int32, device=device) if rope.axes else None
+    return Rotary(cos, sin, rope.interleaved, gap=rope.still_pairs, axes=axes)
 
 
 def query_scales(growth: QueryGrowth, max_model_len: int, device: torch.device) -> Tensor:
