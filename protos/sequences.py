@@ -200,6 +200,7 @@ class GroupLoad:
     draft_tokens: int = 0
     accepted_draft_tokens: int = 0
     audit_tokens: int = 0  # they are among `computed_tokens` too
+    encoded_pictures: int = 0
     pages_to_memory: int = 0
     pages_to_folder: int = 0
     unsaved_pages: int = 0  # they were evicted first, or a tier could not take them

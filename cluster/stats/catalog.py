@@ -107,6 +107,7 @@ WORK = {
     "draft_tokens": Counter("spec_decode_num_draft_tokens", "Tokens drafted."),
     "accepted_draft_tokens": Counter("spec_decode_num_accepted_tokens", "Drafted tokens kept."),
     "audit_tokens": Counter("audit_tokens", "Tokens run through the model for audits."),
+    "encoded_pictures": Counter("encoded_pictures", "Pictures and crops run through the tower."),
 }
 
 SAVED_PAGES = Counter("kv_pages_saved", "Pages copied out of a pool.", "tier", ("memory", "folder"))

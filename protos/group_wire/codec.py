@@ -1,8 +1,10 @@
 """Between the value types of `sequences` and the frames of `group.proto`, losing nothing."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import fields
+from functools import cache
+from io import BytesIO
 from itertools import accumulate, chain, pairwise, repeat
 from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar, cast, get_args
@@ -10,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar, cast, get_args
 from lockstep.protos import errors
 from lockstep.protos.group_wire import group_pb2 as pb
 from lockstep.protos.model import Adapter
+from lockstep.protos.pictures import Picture, PictureSpan
 from lockstep.protos.prompts import TokenPrompt
 from lockstep.protos.sequences import (
     Finish,
@@ -23,6 +26,7 @@ from lockstep.protos.sequences import (
 )
 
 FRAME_BYTES = 1 << 20
+_LENGTH_BYTES = 4
 # Reports that a leader may send ahead of the router's reading. Past them it merges its steps, so
 # a busy router gets fewer, fuller messages and no backlog builds up in the transport.
 REPORT_WINDOW = 4
@@ -72,7 +76,12 @@ class Joiner:
 
 
 def encode_orders(orders: Orders) -> bytes:
-    """Serialize orders. A prompt or a task that neighbours share is written once."""
+    """Serialize orders. A prompt or a task that neighbours share is written once.
+
+    The message's length comes first. After the message come the pixels of each distinct picture,
+    since all that a failover sends again can be more than the 2 GiB that protobuf allows.
+    """
+    pixels: dict[bytes, bytes] = {}
     message = pb.Orders(aborts=orders.aborts, credit=orders.credit)
     prompt = task = None
     for submission in orders.submissions:
@@ -82,16 +91,24 @@ def encode_orders(orders: Orders) -> bytes:
             **{name: getattr(submission, name) for name in _PLAIN_FIELDS},
         )
         prompt, task = submission.prompt, submission.task
-    return message.SerializeToString()
+        pixels |= {span.picture.digest: span.picture.pixels for span in prompt.pictures}
+    head = message.SerializeToString()
+    return b"".join([len(head).to_bytes(_LENGTH_BYTES), head, *pixels.values()])
 
 
 def decode_orders(data: bytes) -> Orders:
     """The inverse of `encode_orders`."""
-    message = pb.Orders.FromString(data)
+    stream = BytesIO(data)
+    message = pb.Orders.FromString(stream.read(int.from_bytes(stream.read(_LENGTH_BYTES))))
+
+    @cache
+    def picture(height: int, width: int, digest: str) -> Picture:
+        return Picture(height, width, stream.read(3 * height * width), bytes.fromhex(digest))
+
     submissions = []
     for item in message.submissions:
         if item.HasField("prompt"):
-            prompt = _decode_prompt(item.prompt)
+            prompt = _decode_prompt(item.prompt, picture)
         if item.task:
             task = _decode_task(item.task)
         plain = {name: getattr(item, name) for name in _PLAIN_FIELDS}
@@ -191,12 +208,17 @@ def _rows(values: Iterable[_T], counts: Iterable[int]) -> list[tuple[_T, ...]]:
 
 def _encode_prompt(prompt: TokenPrompt) -> pb.Prompt:
     scope = (prompt.fingerprint, prompt.cache_salt, prompt.adapter and vars(prompt.adapter))
-    return pb.Prompt(ids=prompt.ids, scope=_encode_json(scope))
+    spans = [
+        (x.start, x.length, x.picture.height, x.picture.width, x.picture.digest.hex())
+        for x in prompt.pictures
+    ]
+    return pb.Prompt(ids=prompt.ids, scope=_encode_json([*scope, *spans]))
 
 
-def _decode_prompt(message: pb.Prompt) -> TokenPrompt:
-    version, salt, adapter = json.loads(message.scope)
-    return TokenPrompt(tuple(message.ids), version, salt, adapter and Adapter(**adapter))
+def _decode_prompt(message: pb.Prompt, picture: Callable[..., Picture]) -> TokenPrompt:
+    version, salt, adapter, *listed = json.loads(message.scope)
+    spans = tuple(PictureSpan(start, length, picture(*rest)) for start, length, *rest in listed)
+    return TokenPrompt(tuple(message.ids), version, salt, adapter and Adapter(**adapter), spans)
 
 
 def _encode_task(task: Task) -> bytes:

@@ -38,6 +38,8 @@ class Intake:
             arrived_s=arrived_s,
             line=(submission.priority, submission.caller),
         )
+        if pictures := submission.prompt.pictures:
+            sequence.pictures_end = pictures[-1].end
         if task.prompt_logprobs is not None and not submission.output_ids:
             sequence.prompt_logprobs, sequence.unscored = [], prompt_len - 1
         if isinstance(task, TokenSampling):

@@ -21,6 +21,12 @@ class PoolLayout:
     lookahead: int = 0
     # Whether `num_pages` limits a sequence even if its windows would let a longer one fit.
     caps_sequences: bool = True
+    overdraft: int = 0  # how far a sequence may go past a step's tokens, to end a picture
+
+    @property
+    def step_reach(self) -> int:
+        """The most tokens that one sequence has in one step."""
+        return self.limits.max_tokens + self.overdraft
 
     @property
     def pool_pages(self) -> int:
@@ -42,6 +48,6 @@ class PoolLayout:
 
     def most_pages(self, count: int) -> int:
         """The most of the pool's pages that a sequence of `count` pages holds at once."""
-        ahead, size = self.depth * self.limits.max_tokens, self.limits.page_size
+        ahead, size = self.depth * self.step_reach, self.limits.page_size
         spans = (-(-(window + ahead) // size) + 1 if window else count for window in self.windows)
         return sum(min(span, count) for span in spans)

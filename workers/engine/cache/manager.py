@@ -101,7 +101,7 @@ class CacheManager:
         if length * self._tables <= len(sequence.pages) * self._size:
             return True
         if self._tables_by_window:  # then a prompt takes pages a step at a time, as it gives back
-            length = min(length, sequence.planned + self.layout.limits.max_tokens)
+            length = min(length, sequence.planned + self.layout.step_reach)
         missing = -(-length // self._size) * self._tables - len(sequence.pages)
         if missing > self.pool.available and self._borrower not in (None, sequence):
             self._take_back()

@@ -18,8 +18,8 @@ _PATIENCE_STEPS = 32
 
 
 def tokens_left(sequence: Sequence) -> int:
-    """How many of its tokens no plan has computed."""
-    return len(sequence.tokens) - sequence.planned
+    """How many of its tokens no plan has computed, with the tower's work counted as tokens."""
+    return len(sequence.tokens) - sequence.planned + sequence.tower_tokens
 
 
 class Admission:
@@ -186,11 +186,13 @@ class Admission:
         end = (known // self._limits.page_size + 1) * self._limits.page_size
         if end > sequence.first_unscored:
             return False
-        start, scope = sequence.tokens[:end], sequence.submission.prompt.scope
-        return any(
-            p.planned < end and p.tokens[:end] == start and p.submission.prompt.scope == scope
-            for p in prompts
-        )
+
+        def beginning(of: Sequence) -> object:
+            prompt = of.submission.prompt
+            return prompt.scope, of.tokens[:end], prompt.picture_key(0, end)
+
+        own = beginning(sequence)
+        return any(p.planned < end and beginning(p) == own for p in prompts)
 
     def _find_pages_early(self, sequence: Sequence, left: int, outranks: bool) -> bool:
         if left <= _FEW_TOKENS or sequence.refusals >= _PATIENCE_STEPS:

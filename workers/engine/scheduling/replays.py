@@ -6,6 +6,7 @@ from dataclasses import replace
 from lockstep.kernels.inputs import StepLimits
 from lockstep.workers.engine.cache.manager import CacheManager
 from lockstep.workers.engine.scheduling.admission import Admission
+from lockstep.workers.engine.scheduling.pictures import PictureScheduler
 from lockstep.workers.engine.step.plan import Plan, Work
 from lockstep.workers.engine.step.sequence import Sequence
 
@@ -36,12 +37,18 @@ class Replays:
     """Runs them one at a time by priority, in lent pages. `Admission` never sees one."""
 
     def __init__(
-        self, cache: CacheManager, admission: Admission, counts: Counter[str], whole: bool
+        self,
+        cache: CacheManager,
+        admission: Admission,
+        counts: Counter[str],
+        whole: bool,
+        pictures: PictureScheduler | None,
     ) -> None:
         self._whole = whole
         self.queue: dict[Sequence, None] = {}
         self.refused: list[Sequence] = []  # these could run only at a client's expense
         self._cache, self._admission, self._counts = cache, admission, counts
+        self._pictures = pictures
         self._most_tokens = _most_tokens(cache.layout.limits)
         self._least_tokens = max(1, int(self._most_tokens * _LEAST_SHARE))
 
@@ -77,6 +84,8 @@ class Replays:
         if sequence.grammar is not None and not sequence.grammar.ready():
             end = sequence.replay.start - 1
         stop = min(end, start + tokens, sequence.first_unscored + _MOST_ROWS)
+        if self._pictures and sequence.pictures_end:
+            stop, _ = self._pictures.fit(sequence, stop, end, tokens, is_first=True)
         if stop <= start:
             return None
         picks = stop == len(sequence.tokens)

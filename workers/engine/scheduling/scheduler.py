@@ -3,8 +3,10 @@
 from collections import Counter
 
 from lockstep.protos.sequences import GroupLoad
+from lockstep.workers.architectures.towers.layout import TowerLayout
 from lockstep.workers.engine.cache.manager import CacheManager
 from lockstep.workers.engine.scheduling.admission import Admission, tokens_left
+from lockstep.workers.engine.scheduling.pictures import PictureScheduler
 from lockstep.workers.engine.scheduling.replays import Replays
 from lockstep.workers.engine.step.plan import Plan, Work
 from lockstep.workers.engine.step.sequence import Sequence
@@ -31,6 +33,7 @@ class Scheduler:
         *,
         whole: bool = False,
         paged: bool = True,
+        tower: TowerLayout | None = None,
     ) -> None:
         self.whole, self._paged = whole, paged
         self.limits = cache.layout.limits
@@ -38,9 +41,11 @@ class Scheduler:
         self._stages = stages
         self._counts: Counter[str] = Counter()  # by their names in `GroupLoad`
         self.admission = Admission(cache, max_loras, self._counts)
-        self.replays = Replays(cache, self.admission, self._counts, whole)
+        self.pictures = PictureScheduler(tower, self._counts) if tower else None
+        self.replays = Replays(cache, self.admission, self._counts, whole, self.pictures)
         self.running = self.admission.running  # by rank
         self._spare_tokens = self._spare_rows = 0  # of the latest plan
+        self._all_tokens = self._all_rows = 0  # those, and the ones that its sequences have
         self._cut_long_prompt = False  # whether that plan left much of a prompt for later
 
     @property
@@ -58,7 +63,10 @@ class Scheduler:
 
     def plan(self, now_s: float) -> Plan:
         """The next step's work. It is empty if nothing can run yet."""
-        self._spare_tokens, self._spare_rows = self.limits.max_tokens, self.limits.max_logit_rows
+        self._spare_tokens = self._all_tokens = self.limits.max_tokens
+        self._spare_rows = self._all_rows = self.limits.max_logit_rows
+        if self.pictures:
+            self.pictures.begin_plan()
         admission, preemptions = self.admission, self._counts["preemptions"]
         admission.wanted_adapter = None
         if admission.loading:
@@ -70,7 +78,7 @@ class Scheduler:
         prefilling, seats, grow = [], -(-len(self.running) // self._stages), self.cache.grow
         for sequence in self.running:  # preemption shortens the list from its end
             length = len(sequence.tokens) + (sequence.pending_row is not None)
-            if length - sequence.planned > 1:
+            if length - sequence.planned > 1 or sequence.planned < sequence.pictures_end:
                 if grow(sequence, length) or admission.make_room(sequence, length):
                     prefilling.append(sequence)
             elif seats and self._wants_token(sequence, length):
@@ -89,7 +97,7 @@ class Scheduler:
                 elif not self._prefill(new, plan):
                     break
         self._counts["steps"] += bool(plan)
-        self._counts["computed_tokens"] += self.limits.max_tokens - self._spare_tokens
+        self._counts["computed_tokens"] += self._all_tokens - self._spare_tokens
         return plan
 
     def reserve_draft(self, sequence: Sequence, wanted: int) -> int:
@@ -144,11 +152,28 @@ class Scheduler:
         if self.whole:
             has_room = self._spare_tokens > kept_tokens and self._spare_rows > kept_rows
             stop = end if has_room else 0
+        if sequence.pictures_end:
+            stop = self._fit_pictures(sequence, stop, end, kept_tokens, kept_rows)
         if stop > sequence.planned:
             self._schedule(sequence, stop, plan)
         if stop < end and self.admission.is_long(sequence):
             self._cut_long_prompt = True
         return stop == end
+
+    def _fit_pictures(
+        self, sequence: Sequence, stop: int, end: int, kept_tokens: int, kept_rows: int
+    ) -> int:
+        """Move a chunk's end for its pictures. The budget pays the tower, and gains an overdraft."""
+        assert self.pictures
+        tokens, rows = self._spare_tokens - kept_tokens, self._spare_rows - kept_rows
+        stop, spent = self.pictures.fit(sequence, stop, end, tokens, is_first=not kept_tokens)
+        more_tokens = max(0, stop - sequence.planned + spent - tokens) - spent
+        more_rows = max(0, stop - sequence.first_unscored - rows)
+        self._spare_tokens += more_tokens
+        self._all_tokens += more_tokens
+        self._spare_rows += more_rows
+        self._all_rows += more_rows
+        return stop
 
     def _schedule(self, sequence: Sequence, stop: int, plan: Plan) -> None:
         start, picks = sequence.planned, stop >= len(sequence.tokens)
@@ -160,7 +185,7 @@ class Scheduler:
         self._spare_rows -= scores + picks
         sequence.unscored -= scores
         if picks:
-            sequence.pending_row = self.limits.max_logit_rows - self._spare_rows - 1
+            sequence.pending_row = self._all_rows - self._spare_rows - 1
         if sequence.most_computed is not None and start < sequence.most_computed:
             self._counts["recomputed_tokens"] += min(stop, sequence.most_computed) - start
         self.cache.advance(sequence, stop)

@@ -44,6 +44,8 @@ class Sequence:
     most_computed: int | None = None  # the furthest it got before a preemption
     refusals: int = 0  # steps for which it has outranked a running sequence and lacked pages
     adapter_slot: int = -1
+    pictures_end: int = 0  # the position after its last picture
+    tower_tokens: int = 0  # the work that its pictures still need, as of its latest turn
 
     # The cache manager's part.
     planned: int = 0  # positions whose K and V are in its pages once every plan so far has run
