@@ -1,4 +1,4 @@
-"""Kernels for models that take pictures. `Attention` and `Rotary` have the rest of what they need."""
+"""Kernels for models that take pictures. `Attention` and `Rotary` have the rest."""
 
 from typing import Protocol, runtime_checkable
 

@@ -164,7 +164,7 @@ class CpuKernels(CpuExtensions):
     def attend(
         self, step: Step, qkv: Tensor, attention: Attention, cache: KVCache, out: Tensor
     ) -> None:
-        split = attention.split
+        split, axes = attention.split, attention.rotary.axes if attention.rotary else None
         with self._recorder.program() as program:
             program.attend(
                 native_step(step),
@@ -179,7 +179,7 @@ class CpuKernels(CpuExtensions):
                 exchange=own(split.exchange, SharedMemoryExchange).native if split else None,
                 all_kv_heads=split.kv_heads if split else 0,
                 sees_ahead=attention.sees_ahead,
-                axes=[] if rotary is None or rotary.axes is None else rotary.axes.tolist(),
+                axes=[] if axes is None else axes.tolist(),
             )
 
     def attend_spans(self, step: Step, qkv: Tensor, spans: SpanAttention, out: Tensor) -> None:

@@ -85,6 +85,8 @@ class LayerAttention:
     query_growth: QueryGrowth | None = None
     inputs: int | None = None  # what Q, K and V read, if it is wider than the residual stream
     causal: bool = True  # if not, it sees a whole sequence at once and keeps no pages
+    sees_ahead: bool = False  # a picture's rows see each other both ways
+    heads_parts: int = 1  # its heads can be attended in so many calls, one after another
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -80,6 +80,13 @@ def head_runs(heads: range, group: int) -> list[HeadRun]:
     return [HeadRun(range(a, b), range(a // group, -(-b // group))) for a, b in cuts if a < b]
 
 
+def cut_run(run: HeadRun, parts: int) -> list[HeadRun]:
+    """A run as up to so many runs, of whole KV heads."""
+    group, cuts = len(run.heads) // len(run.kv_heads), split_evenly(len(run.kv_heads), parts)
+    own = ((a, b) for a, b in pairwise(cuts) if a < b)
+    return [HeadRun(run.heads[a * group : b * group], run.kv_heads[a:b]) for a, b in own]
+
+
 def split_layers(layers: int, stages: int) -> Bounds:
     """Each stage's layers. The last has the head as well, so the spare ones go to the others."""
     if layers < stages:

@@ -18,6 +18,7 @@ from lockstep.protos.sequences import (
     Submission,
     WeightCheck,
 )
+from lockstep.workers.architectures.towers.layout import Encoding
 from lockstep.workers.engine.intake import Intake
 from lockstep.workers.engine.sampling.grammar import GrammarCompiler
 from lockstep.workers.engine.scheduling.scheduler import Scheduler
@@ -26,6 +27,7 @@ from lockstep.workers.engine.step.apply import NotFiniteError, SampledRows, appl
 from lockstep.workers.engine.step.executor import Executor
 from lockstep.workers.engine.step.picks import SamplingBatch, TokenRange, as_request_error
 from lockstep.workers.engine.step.plan import (
+    NO_ROWS,
     Plan,
     adapter_slots,
     mark_placeholders,
@@ -47,6 +49,7 @@ class PlannedStep:
     inputs: StepInputs
     scheduler_s: float
     draft_s: float
+    encodings: list[Encoding]  # the vision tower's work, which comes first and may be all
     launched_s: float = 0.0
     forwarded_s: float = 0.0
     samples: PendingSamples | None = None
@@ -88,6 +91,7 @@ class Engine:
         speculator: Speculator | None = None,
         load_adapter: Callable[[int, Adapter], str | None] | None = None,
         check_weights: PartChecker | None = None,
+        encode: Callable[[Encoding], None] | None = None,
         launch: Callable[[StepInputs], None] | None = None,
         open_store: Callable[[str, Access | None], PageStore] | None = None,
         background: bool = False,
@@ -107,8 +111,8 @@ class Engine:
         self._load_adapter = load_adapter
         self._check_weights, self._checks = check_weights, WeightChecks()
         self._background, self._pools = background, pools
-        self._launch = launch
         self._cache, self._open_store = scheduler.cache, open_store
+        self._launch, self._encode = launch, encode
         self._depth = scheduler.cache.layout.depth
         self._on_close = on_close
         self._intake = Intake(vocabulary, longest, grammars)
@@ -204,7 +208,7 @@ class Engine:
             moves.close()
         self._cache.moves = self._open_store = None
         self._executor = self._speculator = self._on_close = None
-        self._load_adapter = self._launch = self._check_weights = None
+        self._load_adapter = self._launch = self._check_weights = self._encode = None
         self._in_flight.clear()
         if self._grammars:
             self._grammars.close()
@@ -246,6 +250,10 @@ class Engine:
                 raise GenerationError(
                     f"this model does not {'generate' if self._pools else 'pool'}"
                 )
+            if submission.prompt.pictures:
+                if self._scheduler.pictures is None:
+                    raise GenerationError("a picture needs an engine that has a vision tower")
+                self._scheduler.pictures.check(submission.prompt)
             sequence = self._intake.accept(submission, arrived_s)
         except Exception as error:
             refusal = SequenceUpdate(submission.sequence_id, submission.attempt, (), "error")
@@ -274,25 +282,33 @@ class Engine:
                 self._fail(replays.refused.pop(), GenerationError("there is no room for an audit"))
         if (cache := self._cache).moves:
             cache.moves.advance(plan, planned_s)
+        pictures = self._scheduler.pictures
+        encodings, scheduler_s = pictures.encodings if pictures else [], planned_s - started_s
         if not plan:
-            return None
+            return (
+                PlannedStep(plan, NO_ROWS, scheduler_s, draft_s, encodings) if encodings else None
+            )
         tables = cache.page_tables([work.sequence for work in plan])
         inputs = cache.seal(plan, pack_spans(map(span_of, plan), tables))
         if self._scheduler.whole:
             inputs = with_whole_inputs(inputs, plan)
         if self._load_adapter:
             inputs = replace(inputs, adapter_slots=adapter_slots(plan))
-        return PlannedStep(plan, inputs, planned_s - started_s, draft_s)
+        if pictures:
+            inputs = pictures.seal(plan, inputs)
+        return PlannedStep(plan, inputs, scheduler_s, draft_s, encodings)
 
     def _start(self, step: PlannedStep) -> None:
+        step.launched_s = self.clock()
+        for work in step.encodings:
+            assert self._encode
+            self._encode(work)
         if self._launch:
-            step.launched_s = self.clock()
             self._launch(step.inputs)
             return
         if self._in_flight:
             rows_before = self._in_flight[-1].inputs.logit_rows.size
             step.inputs = mark_placeholders(step.inputs, step.plan, rows_before)
-        step.launched_s = self.clock()
         self._forward(step)
         if not self._in_flight:
             self._sample(step)
@@ -346,7 +362,7 @@ class Engine:
                 if update:
                     self._deliver(sequence, update, drafted=len(work.draft))
         self._scheduler.cache.commit(step.plan)
-        if self._speculator:
+        if self._speculator and step.plan:
             self._speculator.note_step(step.plan, step.inputs)
 
     def _deliver(self, sequence: Sequence, update: SequenceUpdate, drafted: int) -> None:

@@ -1,6 +1,7 @@
 """A model's tensors by name, checked as they are read."""
 
 import hashlib
+import math
 import re
 from collections.abc import Iterable, Sequence
 from typing import Protocol
@@ -26,6 +27,9 @@ class Checkpoint(Protocol):
 
     def read(self, name: str, shape: Shape, part: Part, dtype: torch.dtype) -> Tensor:
         """Part of a tensor that must have `shape`. It may map a file: copy it, and let it go."""
+
+    def bound(self, name: str, widest: float) -> float:
+        """A tensor of one value, which may be infinite. Random weights have the `widest`."""
 
     def stores(self, name: str) -> bool:
         """Whether the files hold this tensor."""
@@ -98,6 +102,13 @@ class FileCheckpoint:
             raise self.error(name, fault)
         return tensor
 
+    def bound(self, name: str, widest: float) -> float:
+        if name not in self._homes or self.shape_of(name) != ():
+            raise self.error(name, "is missing, or is not a single value")
+        self._unread.discard(name)
+        file, name = self._homes[name]
+        return float(file.view(name, ()))
+
     def stores(self, name: str) -> bool:
         return name in self._homes
 
@@ -139,8 +150,8 @@ class DummyCheckpoint:
     _POOL = 1 << 16  # A draw of 16 bits says where a window starts.
 
     def read(self, name: str, shape: Shape, part: Part, dtype: torch.dtype) -> Tensor:
-        if len(shape) == 3:  # the filters of a convolution
-            flat = self.read(name, (shape[0], shape[1] * shape[2]), (slice(None),) * 2, dtype)
+        if len(shape) > 2:  # the filters of a convolution
+            flat = self.read(name, (shape[0], math.prod(shape[1:])), (slice(None),) * 2, dtype)
             return flat.reshape(shape)[part]
         # Drawing billions of values would take minutes, so rows are windows on a short sequence.
         size = self._POOL + shape[-1]
@@ -155,6 +166,9 @@ class DummyCheckpoint:
             return (centre + 0.1 * pool[: shape[0]])[part].to(dtype)
         windows: Tensor = (pool * power(shape[1], -0.5)).to(dtype).unfold(0, shape[1], 1)
         return windows[:, part[1]][starts[part[0]]]
+
+    def bound(self, name: str, widest: float) -> float:
+        return widest
 
     def stores(self, name: str) -> bool:
         return False

@@ -32,6 +32,7 @@ from lockstep.workers.loading.pooling import pooling_beside
 from lockstep.workers.loading.source import ModelSource, open_source
 from lockstep.workers.loading.tokenizer import VOCABULARY_FILES, load_tokenizer
 from lockstep.workers.loading.version import digest_weights, model_version
+from lockstep.workers.loading.vision import find_vision, stores_tower
 from lockstep.workers.loading.weight_files import fetch_weight_files
 
 _DTYPES: dict[str, DType] = {name: name for name in get_args(DType)}
@@ -63,8 +64,10 @@ def resolve_bundle(
         draft = _resolve_draft(model, speculative.model)
     modules = config.lora.modules if config.lora else ()
     adapters = {name: find_adapter(place, model).adapter for name, place in modules}
+    # The rest is last, so that any mistake shows before the long download.
+    if model.vision and not stores_tower(model, source):
+        model = replace(model, vision=None)
     bundle = ModelBundle(model, tokenizer, "", (), draft, adapters, draft_head)
-    # Last, so that any mistake shows before the long download.
     weights = digest_weights(model, source, meanwhile and partial(meanwhile, bundle))
     return replace(bundle, version=model_version(model, tokenizer, weights), weights=weights)
 
@@ -91,15 +94,17 @@ def resolve_config(config: ModelConfig) -> tuple[ResolvedModel, ModelSource]:
         hf_config |= pooling_beside(source, config, hf_config)
         architecture = describe(hf_config)
         _check_quantization(config, architecture)
+        max_model_len = _max_model_len(config, architecture)
         model = ResolvedModel(
             config=replace(config, model=source.location, revision=source.revision),
             name=config.model,
             hf_config=hf_config,
             dtype=_dtype(config, hf_config, architecture),
             vocab_size=architecture.vocab_size,
-            max_model_len=_max_model_len(config, architecture),
+            max_model_len=max_model_len,
             eos_token_ids=eos_token_ids(hf_config, generation, architecture.vocab_size),
             default_sampling=default_sampling(generation, config),
+            vision=find_vision(config, hf_config, architecture, source, max_model_len),
         )
     except ModelError as error:
         raise ModelError(f"{config.model}: {error}") from None
@@ -208,6 +213,7 @@ def _resolve_draft(target: ResolvedModel, name: str) -> ResolvedModel:
         ModelConfig(
             model=name,
             runner="generate",
+            max_pictures=0,
             download_dir=target.config.download_dir,
             dtype=target.dtype,
             quantization=target.quantization,

@@ -65,6 +65,8 @@ def fingerprint_of(
     }
     if requests.logprobs_mode != "raw_logprobs":
         parts["logprobs_mode"] = requests.logprobs_mode
+    if model.vision:
+        parts["pictures"] = model.vision.settings
     repeatable = device.kernel_backend != "reference"
     if device.device == "cuda":
         # `deterministic` allows only one attention back end, however it is named.

@@ -3,7 +3,6 @@
 import logging
 import re
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 from lockstep.protos.config import ModelConfig
 from lockstep.protos.errors import ConfigError, ModelError
@@ -16,6 +15,7 @@ from lockstep.workers.architectures.towers import describe_tower, has_tower
 from lockstep.workers.architectures.towers.layout import TowerLayout, token_products
 from lockstep.workers.architectures.towers.tower import Patches, Tower
 from lockstep.workers.loading.source import ModelSource
+from lockstep.workers.loading.weight_files import fetch_weight_files
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ def find_vision(
 ) -> VisionSpec | None:
     """None unless the checkpoint has a tower and an image processor, and may be sent pictures."""
     settings = None
-    if config.max_pictures and has_tower(hf_config):
+    if config.max_pictures and has_tower(hf_config) and not architecture.pooling:
         nested = Settings(source.read_json("processor_config.json"), "processor_config.json")
         settings = source.read_json("preprocessor_config.json")
         settings |= nested.section("image_processor").values
@@ -58,11 +58,13 @@ def find_vision(
     return VisionSpec(tower.family, tower.token_id, size, tower.merge, tower.side, tokens, settings)
 
 
-def stores_tower(model: ResolvedModel, files: Sequence[Path]) -> bool:
+def stores_tower(model: ResolvedModel, source: ModelSource) -> bool:
     """False for a checkpoint whose tower was stripped. Only safetensors files are looked into."""
     from safetensors import SafetensorError, safe_open
 
-    tower = describe_tower(model.hf_config, describe(model.hf_config))
+    decoder = describe(model.hf_config)
+    tower = describe_tower(model.hf_config, decoder)
+    files = fetch_weight_files(model.config, decoder, source)
     is_towers = re.compile(rf"(model\.)?{tower.modules[0]}\.").match
     try:
         for path in files:

@@ -3,6 +3,7 @@
 import logging
 import re
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -33,7 +34,7 @@ from lockstep.workers.models.pooling_head import PoolingHead
 logger = logging.getLogger(__name__)
 
 # A quantized checkpoint may say how to round activations and the KV cache. Ours stay wider.
-_UNUSED_SCALES = (
+UNUSED_SCALES = (
     r".*[._]((?:input|input_global|output|activation|prob|q|k|v|kv)_(?:scale|zero_point)|[kv]_bias)"
 )
 
@@ -58,7 +59,7 @@ class Builder:
         # The largest tensors go first: each is held twice while it is packed.
         entry, exit_ = self._ends(own_layers.start == 0, own_layers.stop == len(self._arch.layers))
         places = place_layers([self._arch.layers[index] for index in own_layers], page_tables)
-        layers = tuple(map(self._layer, own_layers, places))
+        layers = tuple(map(partial(build_layer, self._make, self._checkpoint), own_layers, places))
         first_norm = layers[0].mixer_norm or layers[0].mlp_norm
         if entry and entry.norm:
             first_norm = None
@@ -86,12 +87,12 @@ class Builder:
             theirs += self._arch.pooling.pooler.modules if self._arch.pooling else ()
         patterns = [names.ignored, *(rf"{re.escape(name)}\..*" for name in theirs if name)]
         if self._arch.integers or self._arch.minifloats:
-            patterns += [_UNUSED_SCALES, r".*\.weight_shape"]  # The config has the shapes already.
+            patterns += [UNUSED_SCALES, r".*\.weight_shape"]  # The config has the shapes already.
         return "|".join(patterns)
 
     def _report_unused_scales(self) -> None:
-        unread = self._checkpoint.unread(_UNUSED_SCALES)
-        if kinds := sorted({re.sub(_UNUSED_SCALES, r"\1", name) for name in unread}):
+        unread = self._checkpoint.unread(UNUSED_SCALES)
+        if kinds := sorted({re.sub(UNUSED_SCALES, r"\1", name) for name in unread}):
             logger.info(
                 "The checkpoint's scales for activations or the KV cache are not used (%s): "
                 "neither is rounded to the checkpoint's types here",
@@ -173,32 +174,6 @@ class Builder:
         table = Projection(self._names.positions, rows, arch.hidden_size)
         return self._packer.pack_table(Piece(table, used), None)
 
-    def _layer(self, index: int, place: CachePlace) -> Layer:
-        arch, names = self._arch, self._names
-        at, hidden = f"{names.layers}.{index}.", arch.hidden_size
-        mixer, has_mlp = arch.layers[index], index not in arch.without_mlp
-        norm, inputs = self._make.optional_norm, arch.layer_inputs
-        is_normed = index == 0 and names.embedding_norm and not arch.post_norm
-        layer = Layer(
-            index=index,
-            shelf=place.shelf,
-            mixer_norm=norm(at, names.mixer_norm, hidden) if mixer and not is_normed else None,
-            mixer=MIXERS[type(mixer)](self._make, index, place.table) if mixer else None,
-            mixer_out_norm=norm(at, names.mixer_out_norm, hidden),
-            mlp_norm=norm(at, names.mlp_norm, hidden) if has_mlp else None,
-            mlp=build_mlp(self._make, self._checkpoint, index) if has_mlp else None,
-            mlp_out_norm=norm(at, names.mlp_out_norm, hidden),
-            own_input=LayerInput(self._make, inputs, index) if inputs else None,
-        )
-        return self._scaled(layer, at + names.layer_scale) if names.layer_scale else layer
-
-    def _scaled(self, layer: Layer, name: str) -> Layer:
-        scale = self._checkpoint.read(name, (1,), (slice(None),), torch.float32).item()
-        last_norm = layer.own_input.out_norm if layer.own_input else layer.mlp_out_norm
-        assert last_norm
-        last_norm.weight.mul_(scale)
-        return replace(layer, scale=scale)
-
     def _plain_linear(self, name: str | None, outputs: int, inputs: int) -> Linear | None:
         if name is None:
             return None
@@ -206,3 +181,32 @@ class Builder:
         piece = Piece(Projection(name, outputs, inputs), rank.share(bounds))
         weight = self._packer.pack([piece], self._quantization)
         return ColumnLinear(rank, Product(rank.kernels, weight), bounds)
+
+
+def build_layer(make: PartMaker, checkpoint: Checkpoint, index: int, place: CachePlace) -> Layer:
+    """One rank's share of a layer."""
+    arch, names = make.arch, make.arch.names
+    at, hidden = f"{names.layers}.{index}.", arch.hidden_size
+    mixer, has_mlp = arch.layers[index], index not in arch.without_mlp
+    norm, inputs = make.optional_norm, arch.layer_inputs
+    is_normed = index == 0 and names.embedding_norm and not arch.post_norm
+    layer = Layer(
+        index=index,
+        shelf=place.shelf,
+        mixer_norm=norm(at, names.mixer_norm, hidden) if mixer and not is_normed else None,
+        mixer=MIXERS[type(mixer)](make, index, place.table) if mixer else None,
+        mixer_out_norm=norm(at, names.mixer_out_norm, hidden),
+        mlp_norm=norm(at, names.mlp_norm, hidden) if has_mlp else None,
+        mlp=build_mlp(make, checkpoint, index) if has_mlp else None,
+        mlp_out_norm=norm(at, names.mlp_out_norm, hidden),
+        own_input=LayerInput(make, inputs, index) if inputs else None,
+    )
+    return _scaled(checkpoint, layer, at + names.layer_scale) if names.layer_scale else layer
+
+
+def _scaled(checkpoint: Checkpoint, layer: Layer, name: str) -> Layer:
+    scale = checkpoint.read(name, (1,), (slice(None),), torch.float32).item()
+    last_norm = layer.own_input.out_norm if layer.own_input else layer.mlp_out_norm
+    assert last_norm
+    last_norm.weight.mul_(scale)
+    return replace(layer, scale=scale)

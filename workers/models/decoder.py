@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, cast
 
 import torch
 from torch import Tensor
 
 from lockstep.kernels.interface import Exchange, Kernels, KVCache, Norm, Rows, Step
+from lockstep.kernels.pictures import PictureKernels
 from lockstep.kernels.recurrence import RecurrentKernels, StateShape
 from lockstep.kernels.spans import SpanKernels
 from lockstep.protos.model import Adapter, ResolvedModel
@@ -15,6 +16,8 @@ from lockstep.workers.architectures.architecture import Architecture
 from lockstep.workers.architectures.families import describe
 from lockstep.workers.architectures.page_tables import cache_owner
 from lockstep.workers.architectures.shares import split_layers
+from lockstep.workers.architectures.towers.layout import TowerLayout
+from lockstep.workers.architectures.towers.tower import taking_pictures
 from lockstep.workers.loading.adapters import reopen_adapter
 from lockstep.workers.loading.checkpoint import open_checkpoint
 from lockstep.workers.models.blocks.adapters import load_adapter
@@ -25,6 +28,7 @@ from lockstep.workers.models.mixers.interface import CachePart, Mixer, PagedCach
 from lockstep.workers.models.mlp import MlpBuffers, new_mlp_buffers
 from lockstep.workers.models.parts import Entry, Exit, Layer, Parts
 from lockstep.workers.models.pooling_head import PoolingHead
+from lockstep.workers.models.vision.tower import VisionTower
 
 
 def load_decoder(
@@ -35,15 +39,25 @@ def load_decoder(
     *,
     stage: int = 0,
     stages: int = 1,
+    tower: TowerLayout | None = None,
 ) -> "Decoder":
-    """Load this rank's share of a model, fetching its files if this host lacks them."""
+    """Load this rank's share of a model, fetching its files if this host lacks them.
+
+    With a `tower`, the step must allow pictures, and the first stage loads that too.
+    """
     architecture = describe(model.hf_config)
     architecture.check_stages(stages)
+    if tower:
+        tower.tower.check_stages(len(architecture.layers), stages)
+        architecture = taking_pictures(architecture, tower.tower)
     rank = Rank(kernels, exchange if exchange and exchange.size > 1 else None)
     checkpoint = open_checkpoint(model.config, architecture)
     layers = range(*split_layers(len(architecture.layers), stages)[stage : stage + 2])
     parts = Builder(model, architecture, checkpoint, rank).build(layers, step.limits.page_tables)
-    return Decoder(model, architecture, parts, rank, step)
+    decoder = Decoder(model, architecture, parts, rank, step)
+    if tower and parts.entry:
+        decoder.tower = VisionTower(model, tower, rank)
+    return decoder
 
 
 @dataclass(frozen=True)
@@ -135,7 +149,9 @@ class Decoder:
         if parts.exit and isinstance(parts.exit.head, PoolingHead):
             parts.exit.head.reserve(limits.max_logit_rows)
         self.weight_bytes = parts.weight_bytes
-        self.reader: HiddenReader | None = None  # set before the forward pass is recorded
+        # These two are set before the forward pass is recorded.
+        self.reader: HiddenReader | None = None
+        self.tower: VisionTower | None = None
         # What a pipeline stage reads from the one before, and leaves for the next. The next adds
         # them itself, in the call that a lone rank makes, since a fused add may round differently.
         self.handover = (self._tokens.residual, self._tokens.update)
@@ -196,7 +212,7 @@ class Decoder:
         """Where all that it has loaded lies, but for adapters. Call it after a forward pass."""
         return [
             tensor
-            for part in self._parts.resident
+            for part in (*self._parts.resident, *(self.tower.resident if self.tower else ()))
             for tensor in ([part] if isinstance(part, Tensor) else self._kernels.memory_of(part))
         ]
 
@@ -213,6 +229,7 @@ class Decoder:
         """
         parts, x, unused = self._parts, self._tokens, iter(caches)
         first_input, reader = self._enter(x, watch), self.reader
+        deepstack = self.tower.encoded[1:] if self.tower else ()
         if reader:
             reader(0, x)
         for i, layer in enumerate(parts.layers):
@@ -222,7 +239,9 @@ class Decoder:
                 mixer(
                     self._step, x.normed if i else first_input, own_caches, scratch, x.mixed[width]
                 )
-                needs_every_row = self._pools_every_row or (reader and reader.depth > i)
+                needs_every_row = (
+                    self._pools_every_row or (reader and reader.depth > i) or deepstack[i:]
+                )
                 if mixer is self._mixers[-1] and parts.exit and not needs_every_row:
                     # All caches are written, so from here on only the rows that give logits matter.
                     x = self._select_wanted(width, layer)
@@ -239,6 +258,8 @@ class Decoder:
                 self._add(x, then=None)
                 layer.own_input(x.rows, x.normed, x.layer_inputs, x.update)
             self._scale(x.rows, x.residual, layer.scale)
+            if i < len(deepstack):
+                self._place_pictures(deepstack[i], x.residual, add=True)
             if parts.exit or layer is not parts.layers[-1]:
                 self._add(x, then=self._norm_before(i + 1))
             if reader:
@@ -267,6 +288,8 @@ class Decoder:
             parts.project_in(x.rows, x.narrow, x.residual)
         else:
             parts.embedding(x.rows, x.residual)
+        if self.tower:
+            self._place_pictures(self.tower.encoded[0], x.residual, add=False)
         if parts.positions is not None:
             self._kernels.add_positions(self._step, parts.positions, x.residual)
         if parts.token_types is not None:
@@ -276,6 +299,9 @@ class Decoder:
             self._kernels.norm(x.rows, x.residual, parts.norm, x.residual)
         if parts.layer_embedding and x.layer_inputs:
             parts.layer_embedding(x.rows, x.residual, x.layer_inputs)
+
+    def _place_pictures(self, encoded: Tensor, out: Tensor, add: bool) -> None:
+        cast(PictureKernels, self._kernels).place_pictures(self._step, encoded, out, add)
 
     def _finish_update(self, x: Activations, norm: Norm | None) -> None:
         if norm:

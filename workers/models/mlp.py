@@ -71,7 +71,7 @@ class DenseMlp:
 
 @dataclass(frozen=True)
 class AdaptedMlp:
-    """An adapter's update comes before the activation, so here that is a call of its own."""
+    """An adapter's update or a clamp comes before the activation, so that is a call of its own."""
 
     rank: Rank
     up: Linear  # this rank's share of up, then of any gate

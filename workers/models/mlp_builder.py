@@ -61,7 +61,7 @@ def _dense(make: PartMaker, mlp: MlpProjections, joining: RoutedExperts | None =
         down = make.divided(closing, inner, by_inputs=joining.outputs is None).own_part
     else:
         down = make.closing(closing, inner)
-    if make.adapted:
+    if make.activates_apart:
         both = make.product([up, *gates])
         return AdaptedMlp(rank, both, arch.activation, arch.gated_mlp, inner, down)
     return DenseMlp(rank, _activated(make, up, *gates), inner, down)

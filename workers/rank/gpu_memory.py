@@ -125,6 +125,9 @@ def _measure(
         largest()
         # The models take turns, and so reuse each other's temporaries. Their graphs do not.
         step_bytes = max(step_bytes, gpu.peak_bytes(largest))
+        if decoder.tower:
+            decoder.tower.rehearse()
+            step_bytes = max(step_bytes, gpu.peak_bytes(partial(decoder.tower.rehearse, True)))
         assert isinstance(step, CudaStep)
         shapes = kernels.graph_shapes(step)
         graph_bytes += len(shapes) * _GRAPH_BYTES

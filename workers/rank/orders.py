@@ -11,6 +11,7 @@ import numpy as np
 
 from lockstep.kernels.inputs import Float32s, PendingSamples, Samples, SamplingInputs, StepInputs
 from lockstep.protos.model import Adapter
+from lockstep.workers.architectures.towers.layout import Encoding
 from lockstep.workers.engine.step.plan import fill_placeholders
 from lockstep.workers.rank.peers import Peers
 from lockstep.workers.rank.runner import ModelRunner
@@ -25,6 +26,16 @@ class Forward:
 
     def carry_out(self, runners: Sequence[ModelRunner]) -> None:
         runners[self.model].forward(self.inputs)
+
+
+@dataclass(slots=True)
+class Encode:
+    """Run some of the vision tower's passes."""
+
+    work: Encoding
+
+    def carry_out(self, runners: Sequence[ModelRunner]) -> None:
+        runners[0].encode(self.work)
 
 
 @dataclass(slots=True)
@@ -53,15 +64,23 @@ class Stop:
     """Make `Follower.run` return."""
 
 
-Order = Forward | LoadAdapter | CheckWeights | Stop
+Order = Forward | LoadAdapter | CheckWeights | Stop | Encode
 _KINDS = get_args(Order)
 _arrays_of = attrgetter(*(field.name for field in fields(StepInputs)))
 # A batch's header has the order's kind, the model, and each field's three sizes, padded with -1.
 _HEADER, _PADDING = struct.Struct(f"2i{3 * len(fields(StepInputs))}i"), (-1, -1, -1)
 
+# The kind, the four numbers of an `Encoding`, and the count of its slots. Its pixels come last.
+_ENCODE_HEADER = struct.Struct("6i")
+
 
 def encode(order: Order) -> bytes:
-    """The first byte is the kind. A batch follows as 32-bit words, and any other order as JSON."""
+    """The first byte is the kind. Batches and pictures follow as they lie, and the rest as JSON."""
+    if isinstance(order, Encode):
+        work = order.work
+        numbers = (_KINDS.index(Encode), work.height, work.width, work.first, work.stop)
+        header = _ENCODE_HEADER.pack(*numbers, len(work.slots))
+        return b"".join([header, work.slots.tobytes(), work.pixels])
     if not isinstance(order, Forward):
         return bytes([_KINDS.index(type(order))]) + json.dumps(astuple(order)).encode()
     sizes, parts = [0, order.model], []
@@ -73,6 +92,11 @@ def encode(order: Order) -> bytes:
 
 
 def decode(message: bytes) -> Order:
+    if _KINDS[message[0]] is Encode:
+        _, height, width, first, stop, count = _ENCODE_HEADER.unpack_from(message)
+        slots = np.frombuffer(message, np.int32, count, _ENCODE_HEADER.size)
+        pixels = message[_ENCODE_HEADER.size + slots.nbytes :]
+        return Encode(Encoding(height, width, first, stop, pixels, slots))
     if message[0]:
         return cast(Order, _rebuild(_KINDS[message[0]], json.loads(message[1:])))
     words = iter(_HEADER.unpack_from(message)[1:])
@@ -101,6 +125,14 @@ class Leader:
     def launch(self, inputs: StepInputs) -> None:
         """Start a batch in a pipeline's first stage. `forward` finishes each in turn."""
         self.peers.send(encode(Forward(self.model, inputs)))
+
+    def encode(self, work: Encoding) -> None:
+        """Run the tower, or in a pipeline have the first stage run it ahead of the next batch."""
+        if self.peers.stage.count > 1:
+            self.peers.send(encode(Encode(work)))
+        elif self.peers.exchange is not None:
+            self.peers.share(encode(Encode(work)))
+        self.runner.encode(work)
 
     def forward(self, inputs: StepInputs) -> None:
         # The PyTorch sampler works on the host, so its tokens travel in the order itself.

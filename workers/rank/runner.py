@@ -12,6 +12,7 @@ from lockstep.kernels.interface import DeviceExchange, Kernels, QueuedStep, Step
 from lockstep.kernels.spans import SpanKernels
 from lockstep.protos.errors import ModelError, StartupError
 from lockstep.protos.model import Adapter
+from lockstep.workers.architectures.towers.layout import Encoding
 from lockstep.workers.engine.step.picks import GREEDY_ROW, pack_rows
 from lockstep.workers.engine.step.plan import pack_spans
 from lockstep.workers.models.decoder import Decoder, FilledCache
@@ -47,17 +48,25 @@ class ModelRunner:
         self._caches = caches = decoder.new_caches(num_pages, kv_dtype, state_slots)
         self._replay = kernels.record(step, lambda: decoder.forward(caches))
 
+    def encode(self, work: Encoding) -> None:
+        """In a pipeline, only the first stage has the tower."""
+        if self._decoder.tower:
+            self._decoder.tower.encode(work)
+
     def forward(self, inputs: StepInputs) -> None:
-        self._step.load(inputs)
+        """A batch of no tokens still hands a row on, so the last stage waits for the tower."""
+        if tokens := len(inputs.token_ids):
+            self._step.load(inputs)
         if inputs.fed_rows is not None:
             assert self._queue, "other back ends' samples are on the host"
             self._queue.feed(self.samples, cast(DeviceExchange | None, self._peers.exchange))
         if self._receives:
-            self._handover.receive(self._passed_rows(len(inputs.token_ids)))
-        self._replay()
+            self._handover.receive(self._passed_rows(tokens or 1))
+        if tokens:
+            self._replay()
         self.forwards += 1
         if self._sends:
-            self._handover.send(self._passed_rows(len(inputs.token_ids)))
+            self._handover.send(self._passed_rows(tokens or 1))
 
     def sample(self, inputs: SamplingInputs) -> PendingSamples:
         lists = LogprobLists(self._decoder.logits, inputs)
@@ -99,6 +108,11 @@ class ModelRunner:
 
     def warm_up(self, name: str) -> None:
         """Run one token, on every rank at once, before any page is handed out."""
+        if self._decoder.tower and not self._decoder.tower.rehearse():
+            raise StartupError(
+                f"the vision tower of {name} gives values that are not finite (NaN or infinity): "
+                "it overflows 16 bits, and needs --dtype set to bfloat16 or float32"
+            )
         # Either end of a vocabulary has untrained tokens. Mistral's first is all zeros, which pass
         # through any weights unharmed.
         token = self._decoder.logits.shape[1] // 2

@@ -13,16 +13,19 @@ from lockstep.protos.errors import ModelError, StartupError
 from lockstep.protos.model import ModelBundle
 from lockstep.workers.architectures.families import describe
 from lockstep.workers.architectures.page_tables import table_windows
+from lockstep.workers.architectures.towers.layout import TowerLayout
 from lockstep.workers.engine.cache.layout import PoolLayout
 from lockstep.workers.engine.cache.manager import CacheManager
 from lockstep.workers.engine.engine import Engine, engine_depth
 from lockstep.workers.engine.sampling.grammar import GrammarCompiler
+from lockstep.workers.engine.scheduling.pictures import with_room_for_pictures
 from lockstep.workers.engine.scheduling.replays import with_room_for_replays
 from lockstep.workers.engine.scheduling.scheduler import Scheduler
 from lockstep.workers.engine.speculation.drafters import ModelDrafter, NgramDrafter
 from lockstep.workers.engine.speculation.heads import HeadDrafter
 from lockstep.workers.engine.speculation.speculator import Drafter, Speculator
 from lockstep.workers.engine.step.picks import TokenRange
+from lockstep.workers.loading.vision import tower_layout
 from lockstep.workers.models.decoder import Decoder, load_decoder
 from lockstep.workers.models.draft_head import HeadDecoder
 from lockstep.workers.models.head_builder import load_draft_head
@@ -56,6 +59,7 @@ class _Rank:
     decoders: list[Decoder]  # likewise
     slots: int  # that each has, if it is recurrent
     paging: Paging | None  # if its pages can go anywhere
+    tower: TowerLayout | None
 
 
 def start_engine(
@@ -92,7 +96,12 @@ def start_engine(
     return Engine(
         executors[0],
         Scheduler(
-            cache, lora.max_loras if lora else 0, stages, whole=whole, paged=architecture.is_causal
+            cache,
+            lora.max_loras if lora else 0,
+            stages,
+            whole=whole,
+            paged=architecture.is_causal,
+            tower=rank.tower,
         ),
         TokenRange(model.vocab_size, model.eos_token_ids),
         model.max_model_len,
@@ -102,6 +111,7 @@ def start_engine(
         speculator=speculator,
         load_adapter=executors[0].load_adapter if lora else None,
         check_weights=executors[0].check_weights if config.audit_fraction else None,
+        encode=executors[0].encode,
         launch=executors[0].launch if stages > 1 else None,
         open_store=rank.paging.open_store if rank.paging else None,
         background=config.device.device == "cuda",
@@ -173,9 +183,12 @@ def _start_rank(bundle: ModelBundle, config: GroupConfig, peers: Peers, host: Ho
     if architecture.takes_whole_prompts:  # a prompt may overrun the budget, and so may a replay
         overrun = max_len * (2 if config.audit_fraction else 1)
         largest = replace(largest, max_tokens=largest.max_tokens + overrun)
-    loaded = _load(bundle, kernels, largest, peers)
+    if tower := tower_layout(bundle.model, limits.max_tokens):
+        largest = with_room_for_pictures(largest, tower)
+    loaded = _load(bundle, kernels, largest, peers, tower)
     depth = engine_depth(stage.count, config.device.device == "cuda", bool(config.speculative))
     unsized = PoolLayout(limits, 0, 0, windows, depth, lookahead=int(bundle.draft_head is not None))
+    unsized = replace(unsized, overdraft=tower.overdraft if tower else 0)
     sizes = size_caches(kernels, loaded, config, kv_dtype, max_len, unsized, host, peers)
     slots = sizes.slots if architecture.is_recurrent else 0
     if slots:
@@ -215,20 +228,30 @@ def _start_rank(bundle: ModelBundle, config: GroupConfig, peers: Peers, host: Ho
         address = host.address or "127.0.0.1"
         paging = Paging(caches, bundle, config.cache, layout, kv_dtype, peers, address)
     decoders = [decoder for decoder, _ in loaded]
-    return _Rank(kernels, layout, runners, decoders, sizes.slots, paging)
+    return _Rank(kernels, layout, runners, decoders, sizes.slots, paging, tower)
 
 
 def _load(
-    bundle: ModelBundle, kernels: Kernels, limits: StepLimits, peers: Peers
+    bundle: ModelBundle,
+    kernels: Kernels,
+    limits: StepLimits,
+    peers: Peers,
+    tower: TowerLayout | None,
 ) -> list[tuple[Decoder, Step]]:
     """The served model, and in the last stage any draft model or head, each with its own step."""
     stage, step = peers.stage, kernels.new_step(limits)
     served = load_decoder(
-        bundle.model, kernels, step, peers.exchange, stage=stage.index, stages=stage.count
+        bundle.model,
+        kernels,
+        step,
+        peers.exchange,
+        stage=stage.index,
+        stages=stage.count,
+        tower=tower,
     )
     if bundle.draft is None or not stage.is_last:
         return [(served, step)]
-    draft_step = kernels.new_step(replace(limits, page_tables=1))
+    draft_step = kernels.new_step(replace(limits, page_tables=1, pictures=False))
     if bundle.draft_head is None:
         draft = load_decoder(bundle.draft, kernels, draft_step, peers.exchange)
     else:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from lockstep.kernels.arithmetic import power
+from lockstep.protos.errors import ConfigError
 from lockstep.protos.pictures import TowerFamily
 from lockstep.workers.architectures.architecture import (
     Architecture,
@@ -14,6 +15,7 @@ from lockstep.workers.architectures.architecture import (
 from lockstep.workers.architectures.projections import Projection
 from lockstep.workers.architectures.rope import Rope
 from lockstep.workers.architectures.settings import Settings
+from lockstep.workers.architectures.shares import split_layers
 
 
 @dataclass(frozen=True)
@@ -99,6 +101,15 @@ class Tower:
     def width(self) -> int:
         """Of the decoder."""
         return self.merger.matrices[-1].outputs
+
+    def check_stages(self, layers: int, stages: int) -> None:
+        """Refuse a pipeline whose first stage, which has the tower, lacks a layer that reads it."""
+        if (first := split_layers(layers, stages)[1]) < len(self.deepstack):
+            raise ConfigError(
+                f"pipeline_parallel_size={stages} leaves the first stage {first} layers, and "
+                f"pictures enter the first {len(self.deepstack)} (deepstack_visual_indexes); use "
+                "fewer stages, or --language-model-only"
+            )
 
     def grid(self, height: int, width: int) -> tuple[int, int]:
         """The rows and columns of tokens that a picture makes."""

@@ -2,13 +2,13 @@
 
 from collections import Counter
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from math import ceil
 
 import numpy as np
 
-from lockstep.kernels.inputs import Int32s, StepInputs
+from lockstep.kernels.inputs import Int32s, StepInputs, StepLimits
 from lockstep.protos.errors import GenerationError
 from lockstep.protos.pictures import Picture, PictureSpan
 from lockstep.protos.prompts import TokenPrompt
@@ -34,6 +34,16 @@ class _Job:
     refused_in: int | None = None  # when it first found no slots
     slots: Int32s | None = None
     done: int = 0  # passes
+
+
+def with_room_for_pictures(limits: StepLimits, tower: TowerLayout) -> StepLimits:
+    """The largest step that a model must hold, given what its plans may overdraw."""
+    return replace(
+        limits,
+        max_tokens=limits.max_tokens + 2 * tower.overdraft,
+        max_logit_rows=limits.max_logit_rows + tower.overdraft,
+        pictures=True,
+    )
 
 
 def _key(prompt: TokenPrompt, span: PictureSpan) -> Hashable:

@@ -163,7 +163,7 @@ class Scheduler:
     def _fit_pictures(
         self, sequence: Sequence, stop: int, end: int, kept_tokens: int, kept_rows: int
     ) -> int:
-        """Move a chunk's end for its pictures. The budget pays the tower, and gains an overdraft."""
+        """Move a chunk's end for its pictures. The budget pays the tower, and may overdraw."""
         assert self.pictures
         tokens, rows = self._spare_tokens - kept_tokens, self._spare_rows - kept_rows
         stop, spent = self.pictures.fit(sequence, stop, end, tokens, is_first=not kept_tokens)

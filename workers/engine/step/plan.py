@@ -58,6 +58,9 @@ def pack_spans(spans: Iterable[Span], tables: Int32s) -> StepInputs:
     )
 
 
+NO_ROWS = pack_spans([], np.zeros((1, 0, 0), np.int32))
+
+
 def adapter_slots(plan: Plan) -> Int32s:
     """`StepInputs.adapter_slots`."""
     return int32s(array("i", [work.sequence.adapter_slot for work in plan]))

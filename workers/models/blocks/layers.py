@@ -63,7 +63,7 @@ class Product:
 class SideBySide:
     """Products of one input whose weights are in different formats, and so cannot be fused."""
 
-    products: tuple[Product, ...]
+    products: tuple[Linear, ...]
     columns: Bounds
 
     def __call__(self, rows: Rows, x: Tensor, out: Tensor) -> None:

@@ -38,7 +38,9 @@ class PartMaker:
         self.arch, self.rank, self.packer = arch, rank, packer
         self.targets: list[AdapterTarget] = []
         self.left_to_others: list[str] = []  # the modules of which this rank has no share
-        self.quantization, self.adapted = model.quantization, model.config.lora is not None
+        self.quantization = model.quantization
+        # An MLP's activation is fused with its matrix unless something must come between them.
+        self.activates_apart = model.config.lora is not None
         self._model = model
         self._rotaries: dict[Rope, Rotary] = {}
         self._query_scales: dict[QueryGrowth, Tensor] = {}

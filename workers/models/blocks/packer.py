@@ -204,7 +204,11 @@ class Packer:
         if not is_plain or self._checkpoint.dtype_of(name) == self._dtype:
             return self.pack([piece], None)
         matrix = self.tensor(name, source.outputs, source.inputs)
-        weight = self._kernels.pack(matrix, self._bias(piece))
+        return self.pack_made(matrix, self._bias(piece))
+
+    def pack_made(self, matrix: Tensor, bias: Tensor | None) -> Weight:
+        """A matrix that the caller has read or worked out, in the type that it has."""
+        weight = self._kernels.pack(matrix, bias)
         self.nbytes += weight.nbytes
         self.resident.append(weight)
         return weight

@@ -16,7 +16,13 @@ from lockstep.workers.architectures.attention_projections import (
     attention_projections,
 )
 from lockstep.workers.architectures.projections import Piece, Projection
-from lockstep.workers.architectures.shares import HeadRun, head_runs, split_columns, split_heads
+from lockstep.workers.architectures.shares import (
+    HeadRun,
+    cut_run,
+    head_runs,
+    split_columns,
+    split_heads,
+)
 from lockstep.workers.models.blocks.distances import BUCKETS, distance_bias
 from lockstep.workers.models.blocks.layers import ColumnLinear, Linear
 from lockstep.workers.models.blocks.maker import PartMaker
@@ -41,7 +47,8 @@ class SelfAttention(Mixer):
         group, split = arch.heads // kv_heads, _split(make, layer, kv_heads)
         if split:
             own = range(split.own_kv_heads.start * group, split.own_kv_heads.stop * group)
-        runs = head_runs(own, group)
+        self._parts = parts = layer.heads_parts
+        runs = [cut for run in head_runs(own, group) for cut in cut_run(run, parts)]
         at, sources = f"{arch.names.layers}.{index}.", attention_projections(arch, index)
         self._runs = _attentions(make, layer, at, runs, table, split)
         query, *keys_and_values = sources.qkv
@@ -56,12 +63,12 @@ class SelfAttention(Mixer):
             pieces += [_heads(query, range(2 * h + 1, 2 * h + 2), dim) for h in own]
         self._gated = layer.gated
         self.scratch_width = sum(len(piece.outputs) for piece in pieces)
-        self._qkv: Linear
+        self.project: Linear
         if arch.norms_span_heads or split:
-            self._qkv = gathered = _Gathered(make, at, sources, pieces)
+            self.project = gathered = _Gathered(make, at, sources, pieces)
             self.scratch_width = gathered.width
         else:
-            self._qkv = make.product(pieces)
+            self.project = make.product(pieces)
         self.caches = [PagedCache(run.kv_heads, dim) for run in self._runs if layer.causal]
         self.parts = [CachePart(table, run.kv_heads.start) for run in runs if layer.causal]
         # A vision tower may replace these, to give them rotations of its own.
@@ -73,17 +80,23 @@ class SelfAttention(Mixer):
     def __call__(
         self, step: Step, x: Tensor, caches: Sequence[KVCache], scratch: Tensor, mixed: Tensor
     ) -> None:
+        self.project(Rows(step, "tokens"), x, scratch)
+        self.attend(step, caches, scratch, mixed)
+
+    def attend(
+        self, step: Step, caches: Sequence[KVCache], scratch: Tensor, mixed: Tensor, part: int = 0
+    ) -> None:
+        """What follows `project`, for one of the layer's `heads_parts`."""
         kernels, tokens = self._rank.kernels, Rows(step, "tokens")
-        self._qkv(tokens, x, scratch)
         own = self._rank.columns(mixed, self.columns)
         unread, out = scratch, own
         for index, run in enumerate(self._runs):
             read, written = run.qkv_width, run.heads * run.head_dim
             qkv, target = unread[:, :read], mixed if run.split else out[:, :written]
-            if self.spans:
-                cast(SpanKernels, kernels).attend_spans(step, qkv, self.spans[index], target)
-            else:
+            if not self.spans:
                 kernels.attend(step, qkv, run, caches[index], target)
+            elif index % self._parts == part:
+                cast(SpanKernels, kernels).attend_spans(step, qkv, self.spans[index], target)
             unread, out = unread[:, read:], out[:, written:]
         if self._gated:
             kernels.activate(tokens, own, "sigmoid", own, unread)
@@ -151,6 +164,7 @@ def _attentions(
             sinks=None if sinks is None else sinks[run.heads.start : run.heads.stop],
             queries_only=not writes,
             split=split,
+            sees_ahead=layer.sees_ahead,
         )
         for run in runs
     ]

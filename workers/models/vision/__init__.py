@@ -1,0 +1,1 @@
+"""The vision tower, which turns a picture into rows that stand in for tokens' embeddings."""
