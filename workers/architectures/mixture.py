@@ -21,6 +21,7 @@ class MixtureNames:
     expert: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
     # How the tensors that stack every expert, such as `experts.gate_up_proj`, are laid out.
     transposed: bool = False  # [experts, inputs, outputs]
+    either_way: bool = False  # some checkpoints are transposed, which only their shapes tell
     interleaved: bool = False  # The gate's outputs and up's alternate.
 
     shared: str = "shared_experts"  # holds the modules of `expert`

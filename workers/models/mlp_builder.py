@@ -1,5 +1,7 @@
 """Reads one rank's share of a layer's MLP or experts, and packs it."""
 
+from dataclasses import replace
+
 import torch
 
 from lockstep.kernels.arithmetic import power
@@ -37,6 +39,13 @@ def build_mlp(make: PartMaker, checkpoint: Checkpoint, layer: int) -> Mlp:
         return _dense(make, dense_mlp_projections(arch, layer))
     name = stacked_experts_name(arch, layer)
     stacked = checkpoint.stores(name) or checkpoint.stores(f"{name}_blocks")
+    both = (name, name.replace("gate_up", "down"))
+    if mixture.names.either_way and all(map(checkpoint.stores, both)):
+        shapes = [checkpoint.shape_of(each)[1:2] for each in both]
+        names = replace(
+            mixture.names, transposed=shapes != [(2 * mixture.size,), (arch.hidden_size,)]
+        )
+        arch = replace(arch, mixture=replace(mixture, names=names))
     found = mixture_projections(arch, layer, stacked)
     experts = expert_projections(arch, layer, stacked)
     for alike in zip(*(expert.matrices for expert in experts), strict=True):

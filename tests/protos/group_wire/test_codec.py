@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from lockstep.protos.errors import GenerationError, InvalidRequestError
 from lockstep.protos.group_wire import codec, group_pb2
 from lockstep.protos.model import Adapter
+from lockstep.protos.pictures import Picture, PictureSpan
 from lockstep.protos.prompts import TokenPrompt
 from lockstep.protos.sequences import (
     GroupLoad,
@@ -53,8 +54,10 @@ samplings = st.builds(
     bad_words=tuples(tuples(u32)),
     grammar=st.none() | texts,
 )
+pictures = st.sampled_from([Picture.of(1, n, bytes(range(n, 4 * n))) for n in (1, 2, 5)])
 prompts = every_field(
     TokenPrompt,
+    pictures=tuples(every_field(PictureSpan, start=u32, length=u32, picture=pictures)),
     ids=st.sampled_from([(), (1, 2), (3,)]),
     fingerprint=texts,
     cache_salt=texts,
@@ -105,6 +108,9 @@ def test_orders_survive_the_wire(aborts, submissions, credit):
     decoded = codec.decode_orders(codec.encode_orders(orders))
     assert decoded == orders
     assert repr(decoded) == repr(orders)  # equality leaves some fields out
+    for submission in decoded.submissions:
+        for picture in (span.picture for span in submission.prompt.pictures):
+            assert Picture.of(picture.height, picture.width, picture.pixels) == picture
 
 
 @quick

@@ -195,7 +195,12 @@ class Session:
         states = np.array(sources, np.int32), targets[: call.choice([0, tokens, tokens])]
         types = call.ints(0, 1, call.choice([0, tokens]))
         lens = counts.astype(np.int32) if call.chance(0.3) else lens  # whole, as spans must be
-        call("Step.load", self.step, ids, starts, lens, table, wanted, slots, more, *states, types)
+        ends = np.repeat(lens, counts)
+        positions = np.arange(tokens) + ends - np.repeat(starts[1:], counts)
+        fields = [call.ints(-1, 3, tokens), ends - 1, positions, positions // 2, positions // 3]
+        pictures = np.stack(fields, 1).astype(np.int32)[: call.choice([0, tokens])]
+        batch = (ids, starts, lens, table, wanted, slots, more, *states, types, pictures)
+        call("Step.load", self.step, *batch)
         self.counts = {False: tokens, True: len(wanted)}
 
     def run(self):
@@ -338,7 +343,15 @@ class Session:
             *(call.buffer(1, call.choice([0, width])) for width in (self.length, heads)),
             queries_only,
         )
+        axes = [call.randint(0, 2) for _ in range(call.choice([0, pairs]))]
+        variants += call.choice([(), (None, 0, call.chance(), axes)])
         self.record("attend", qkv, cache, out, *layer, *rotary, *norms, table, *variants)
+
+    def pictures(self):
+        call, [width] = self.call, self.widths(1)
+        x = call.buffer(self.counts[False], width)
+        self.record("place_pictures", call.buffer(4, width), x, call.chance())
+        self.record("clamp", False, x, -1.0, 0.5, x)
 
     def attend_spans(self):
         call, tokens, [dim] = self.call, self.counts[False], self.widths(1)
@@ -494,7 +507,7 @@ class Session:
         kernels = [self.embed_tokens, self.add_positions, self.norm, self.select_logit_rows]
         kernels += [self.softcap, self.activate, self.adapt, self.collectives, self.recur]
         kernels += [self.linear, self.attend, self.mixture] * 2 + [self.linear_by_head]
-        kernels += [self.attend_spans, self.pool_rows]
+        kernels += [self.attend_spans, self.pool_rows, self.pictures]
         others = [self.load, self.run, self.change_adapter, self.sample]
         actions = [self.call.choice(kernels), self.run]
         actions += self.call.random.choices(kernels + others * 3, k=self.call.randint(0, 6))

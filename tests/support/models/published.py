@@ -21,6 +21,7 @@ from dataclasses import dataclass, field
 
 # The model types that only put towers around a text model of another type.
 TOWERED = {"gemma3", "gemma4", "gemma4_unified", "mistral3", "qwen3_5", "qwen3_5_moe"}
+TOWERED |= {"idefics3", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "smolvlm"}
 
 _SLIDING, _FULL = ["sliding_attention"], ["full_attention"]
 

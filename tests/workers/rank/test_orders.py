@@ -1,7 +1,7 @@
 """Orders reach the followers whole."""
 
 import pickle
-from dataclasses import fields, replace
+from dataclasses import astuple, fields, replace
 from typing import get_args, get_type_hints
 
 import numpy as np
@@ -9,8 +9,10 @@ import pytest
 
 from lockstep.kernels.inputs import Int32s, StepInputs
 from lockstep.protos.model import Adapter
+from lockstep.workers.architectures.towers.layout import Encoding
 from lockstep.workers.rank.orders import (
     CheckWeights,
+    Encode,
     Forward,
     LoadAdapter,
     Order,
@@ -50,9 +52,15 @@ def test_an_array_of_another_type_is_refused():
         encode(Forward(0, replace(random_inputs(0), token_ids=np.arange(3, dtype=np.int64))))
 
 
+@pytest.mark.parametrize(("first", "pixels", "slots"), [(0, b"abcdef", [9, 4]), (3, b"", [])])
+def test_the_towers_work_arrives(first, pixels, slots):
+    work = decode(encode(Encode(Encoding(1, 2, first, 5, pixels, np.array(slots, np.int32))))).work
+    assert (*astuple(work)[:-1], work.slots.tolist()) == (1, 2, first, 5, pixels, slots)
+
+
 def test_every_other_order_arrives():
     orders = [LoadAdapter(3, Adapter("/a/\N{SNOWMAN}", None, "digest")), CheckWeights(7), Stop()]
-    assert {Forward, *map(type, orders)} == set(get_args(Order))
+    assert {Forward, Encode, *map(type, orders)} == set(get_args(Order))
     assert [decode(encode(order)) for order in orders] == orders
 
 

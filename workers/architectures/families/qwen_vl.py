@@ -36,5 +36,5 @@ def qwen3_vl_moe(config: Settings) -> Architecture:
     tied = config.flag("tie_word_embeddings", False)
     model = qwen3_moe(text.with_values(norm_topk_prob=True, tie_word_embeddings=tied))
     assert model.mixture
-    mixture = replace(model.mixture, names=replace(model.mixture.names, transposed=True))
+    mixture = replace(model.mixture, names=replace(model.mixture.names, either_way=True))
     return without_towers(replace(model, mixture=mixture), "visual")

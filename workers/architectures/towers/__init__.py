@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
+from lockstep.protos.errors import ModelError
 from lockstep.workers.architectures.architecture import Architecture
 from lockstep.workers.architectures.settings import Settings
 from lockstep.workers.architectures.towers import gemma4, qwen, siglip
@@ -31,5 +32,10 @@ def describe_tower(hf_config: Mapping[str, object], model: Architecture) -> Towe
     """The tower beside a decoder, or a `ModelError` that says what is unsupported."""
     config = Settings(hf_config)
     tower = config.choice("model_type", TOWERS)(config, model)
+    if tower.token_id >= model.vocab_size:
+        raise ModelError(
+            f"config.json: the picture's token {tower.token_id} is not among the model's "
+            f"{model.vocab_size}"
+        )
     blocks = replace(tower.blocks, integers=model.integers, minifloats=model.minifloats)
     return replace(tower, blocks=blocks)

@@ -13,7 +13,7 @@ from lockstep.workers.architectures.towers.tower import Tower
 
 CACHE_BYTES = 256 * 2**20  # of encoded pictures, counted as f32
 _PASSES_PER_STEP = 4  # a pass is cut to this share of a step's budget, as far as it can be
-_SMALL_SHARE = 8  # a picture of up to this share of the largest has a lane of its own
+_SMALL_SHARE = 8  # a picture of up to this share of the largest has a track of its own
 
 
 class Pass(NamedTuple):
@@ -51,14 +51,16 @@ class TowerLayout:
     token_products: int  # the decoder's multiplications for one token
 
     @cached_property
-    def lanes(self) -> tuple[int, ...]:
-        """The tokens of the largest picture in each lane. A lane encodes one picture at a time."""
+    def tracks(self) -> tuple[int, ...]:
+        """The tokens of the largest picture in each track, which encodes one at a time."""
         small = self.max_tokens // _SMALL_SHARE
-        is_varied = self.tower.axes and small  # the other families make all pictures about as large
-        return (small, self.max_tokens) if is_varied else (self.max_tokens,)
+        is_varied = self.tower.family.startswith(
+            "qwen"
+        )  # the rest make all pictures about as large
+        return (small, self.max_tokens) if is_varied and small else (self.max_tokens,)
 
-    def lane_of(self, tokens: int) -> int:
-        return int(tokens > self.lanes[0])
+    def track_of(self, tokens: int) -> int:
+        return int(tokens > self.tracks[0])
 
     @property
     def slot_width(self) -> int:
@@ -67,8 +69,8 @@ class TowerLayout:
 
     @property
     def slots(self) -> int:
-        """The tokens of encoded pictures that are kept. Every lane can be at work at once."""
-        return max(CACHE_BYTES // (4 * self.slot_width), sum(self.lanes))
+        """The tokens of encoded pictures that are kept. Every track can be at work at once."""
+        return max(CACHE_BYTES // (4 * self.slot_width), sum(self.tracks))
 
     @property
     def overdraft(self) -> int:

@@ -25,7 +25,7 @@ _NO_SLOTS = np.empty(0, np.int32)
 
 @dataclass(slots=True)
 class _Job:
-    """A picture that is being encoded, or waits in its lane. Times are the numbers of plans."""
+    """A picture that is being encoded, or waits in its track. Times are the numbers of plans."""
 
     picture: Picture
     tokens: int
@@ -54,7 +54,7 @@ def _key(prompt: TokenPrompt, span: PictureSpan) -> Hashable:
 class PictureScheduler:
     """A prompt that has come to a picture spends its tokens on the tower until that is encoded.
 
-    Each lane is a queue. A prompt has one picture in it at a time, and helps those ahead of its
+    Each track is a queue. A prompt has one picture in it at a time, and helps those ahead of its
     own. Prompts say again in every plan what they want, so nothing has to be told when one ends or
     makes way: a job that none wanted in the last plan is dropped, and an encoded picture may be.
     """
@@ -64,7 +64,7 @@ class PictureScheduler:
         self.encodings: list[Encoding] = []  # the latest plan's, to run ahead of its batch
         self.cache = EncodedPictures(layout.slots)
         self._counts = counts
-        self._lanes: list[dict[Hashable, _Job]] = [{} for _ in layout.lanes]
+        self._tracks: list[dict[Hashable, _Job]] = [{} for _ in layout.tracks]
         self._passes = lru_cache(16)(layout.passes)
         self._cost = lru_cache(1024)(lambda tokens: sum(p.cost for p in layout.passes(tokens)))
         self._plan = 0
@@ -91,10 +91,10 @@ class PictureScheduler:
         self._plan += 1
         self.encodings = []
         self._spare_tokens, self._spare_rows = 2 * self.layout.overdraft, self.layout.overdraft
-        for lane in self._lanes:
-            for key in [key for key, job in lane.items() if job.wanted_in < self._plan - 1]:
-                self._drop(lane, key)
-            job = next(iter(lane.values()), None)
+        for track in self._tracks:
+            for key in [key for key, job in track.items() if job.wanted_in < self._plan - 1]:
+                self._drop(track, key)
+            job = next(iter(track.values()), None)
             if job and job.slots is None and self._is_overdue(job):
                 job.slots = self.cache.take(job.tokens, kept_since=self._plan)
 
@@ -147,19 +147,19 @@ class PictureScheduler:
         return True
 
     def _work_towards(self, key: Hashable, span: PictureSpan, tokens: int, is_client: bool) -> int:
-        """Spend up to so many tokens on its lane. The last pass may cost more than are left."""
-        lane = self._lanes[self.layout.lane_of(span.length)]
-        own = lane.setdefault(key, _Job(span.picture, span.length))
+        """Spend up to so many tokens on its track. The last pass may cost more than are left."""
+        track = self._tracks[self.layout.track_of(span.length)]
+        own = track.setdefault(key, _Job(span.picture, span.length))
         own.wanted_in = self._plan
         if is_client:
             own.client_wanted_in = self._plan
         spent = 0.0
-        while key in lane and spent < tokens:
-            head, job = next(iter(lane.items()))
+        while key in track and spent < tokens:
+            head, job = next(iter(track.items()))
             if is_client and job.client_wanted_in < self._plan - 1:
-                self._drop(lane, head)  # No client waits for an audit's picture.
+                self._drop(track, head)  # No client waits for an audit's picture.
             elif self._find_slots(job):
-                spent += self._advance(lane, head, tokens - spent)
+                spent += self._advance(track, head, tokens - spent)
             else:
                 break
         return min(ceil(spent), max(tokens, 0))
@@ -174,8 +174,8 @@ class PictureScheduler:
     def _is_overdue(self, job: _Job) -> bool:
         return job.refused_in is not None and self._plan - job.refused_in > _PATIENCE_PLANS
 
-    def _advance(self, lane: dict[Hashable, _Job], key: Hashable, tokens: float) -> float:
-        job, spent = lane[key], 0.0
+    def _advance(self, track: dict[Hashable, _Job], key: Hashable, tokens: float) -> float:
+        job, spent = track[key], 0.0
         assert job.slots is not None
         picture, passes, first = job.picture, self._passes(job.tokens), job.done
         while job.done < len(passes) and spent < tokens:
@@ -184,11 +184,11 @@ class PictureScheduler:
         given = (b"", _NO_SLOTS) if first else (picture.pixels, job.slots)
         self.encodings.append(Encoding(picture.height, picture.width, first, job.done, *given))
         if job.done == len(passes):
-            del lane[key]
+            del track[key]
             self.cache.add(key, job.slots, self._plan)
             self._counts["encoded_pictures"] += 1
         return spent
 
-    def _drop(self, lane: dict[Hashable, _Job], key: Hashable) -> None:
-        if (slots := lane.pop(key).slots) is not None:
+    def _drop(self, track: dict[Hashable, _Job], key: Hashable) -> None:
+        if (slots := track.pop(key).slots) is not None:
             self.cache.give_back(slots)

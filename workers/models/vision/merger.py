@@ -35,15 +35,18 @@ class PatchMerger:
         kernels.norm(Rows(step, "tokens"), stream, self._patch_norm, spare)
         x = spare.view(-1, self._width)
         if self._averages is not None:
-            cast(SpanKernels, kernels).pool_rows(step, spare, "mean", x := self._averages)
+            cast(SpanKernels, kernels).pool_rows(step, spare, "mean", self._averages)
+            x = self._averages
         if self._standardize:
-            kernels.linear(tokens, x, self._standardize, x := spare)
+            kernels.linear(tokens, x, self._standardize, spare)
+            x = spare
         if self._token_norm:
             kernels.norm(tokens, x, self._token_norm, x)
         for index, (matrix, out) in enumerate(zip(self._matrices, self._outputs, strict=True)):
             if index:
                 kernels.activate(tokens, x, "gelu", x)
-            matrix(tokens, x, x := out)
+            matrix(tokens, x, out)
+            x = out
         return x
 
 

@@ -32,7 +32,7 @@ from lockstep.workers.models.vision.patches import PatchEmbedding, PatchGrid, Pa
 
 @dataclass(frozen=True)
 class _Job:
-    """The picture in a lane."""
+    """The picture in a track."""
 
     grid: PatchGrid
     pixels: NDArray[np.uint8]  # [height, width, 3]
@@ -41,7 +41,7 @@ class _Job:
 
 
 @dataclass
-class _Lane:
+class _Track:
     """What lasts from pass to pass, with a row for each patch."""
 
     residual: Tensor
@@ -99,7 +99,7 @@ class VisionTower:
         self._normed, self._update = buffer(rows, hidden), buffer(rows, hidden)
         self._mlp = new_mlp_buffers((x.mlp for x in self._layers if x.mlp), self._update)
         widths = (hidden, self._mixers[0].scratch_width, self._mixers[0].columns[-1])
-        self._lanes = [_Lane(*(buffer(n * unit, w) for w in widths)) for n in layout.lanes]
+        self._tracks = [_Track(*(buffer(n * unit, w) for w in widths)) for n in layout.tracks]
         self._rows = _Spans(rank, rows, rows // unit)
         windows = layout.max_tokens if tower.window else 1
         self._spans = _Spans(rank, layout.max_tokens * unit, windows)
@@ -109,21 +109,21 @@ class VisionTower:
     def encode(self, work: Encoding) -> None:
         """Run some passes. The last ones leave the picture in its slots of `encoded`."""
         rows, columns = self._tower.grid(work.height, work.width)
-        lane = self._lanes[self._layout.lane_of(rows * columns)]
+        track = self._tracks[self._layout.track_of(rows * columns)]
         if work.first == 0:
             grid = PatchGrid(self._tower, rows, columns)
             pixels = np.frombuffer(work.pixels, np.uint8).reshape(work.height, work.width, 3)
             slots = torch.from_numpy(work.slots[grid.tokens]).to(self._kernels.device, torch.int64)
-            lane.job = _Job(grid, pixels, slots, self._layout.passes(rows * columns))
-        job = lane.job
+            track.job = _Job(grid, pixels, slots, self._layout.passes(rows * columns))
+        job = track.job
         assert job is not None
         for layer, own, heads_part, _ in job.passes[work.first : work.stop]:
             if own is None:
-                self._attend(lane, job.grid, layer, heads_part)
+                self._attend(track, job.grid, layer, heads_part)
             else:
-                self._advance(lane, job, layer, own)
+                self._advance(track, job, layer, own)
         if work.stop == len(job.passes):
-            lane.job = None
+            track.job = None
 
     def rehearse(self, largest: bool = False) -> bool:
         """Run each kind of pass on a grey picture, before any slot is in use. Say if it is finite.
@@ -133,45 +133,45 @@ class VisionTower:
         tower, depth = self._tower, len(self._layers)
         tokens = self._layout.max_tokens if largest else 1
         rows = next(n for n in range(int(tokens**0.5), 0, -1) if tokens % n == 0)
-        grid, lane = PatchGrid(tower, rows, tokens // rows), self._lanes[-1]
+        grid, track = PatchGrid(tower, rows, tokens // rows), self._tracks[-1]
         side = tower.merge * tower.patches.size
         pixels = np.full((grid.rows * side, grid.columns * side, 3), 128, np.uint8)
         job = _Job(grid, pixels, torch.arange(tokens, device=self._kernels.device), [])
         for layer, own, heads_part, _ in self._layout.passes(tokens):
             if own is None and layer == 0:
-                self._attend(lane, grid, layer, heads_part)
+                self._attend(track, grid, layer, heads_part)
             elif own is not None and layer in (0, depth):
-                self._advance(lane, job, layer, own)
+                self._advance(track, job, layer, own)
         return bool(self.encoded[0][:tokens].isfinite().all())
 
-    def _attend(self, lane: _Lane, grid: PatchGrid, layer: int, heads_part: int) -> None:
+    def _attend(self, track: _Track, grid: PatchGrid, layer: int, heads_part: int) -> None:
         if self._rotation:
             self._rotation.turn_to(grid)
         is_windowed = layer in self._tower.windowed
         step = self._spans.cut_at(
             grid.window_starts if is_windowed else np.array([0, grid.patches])
         )
-        self._mixers[layer].attend(step, (), lane.qkv, lane.mixed, heads_part)
+        self._mixers[layer].attend(step, (), track.qkv, track.mixed, heads_part)
 
-    def _advance(self, lane: _Lane, job: _Job, layer: int, own: range) -> None:
+    def _advance(self, track: _Track, job: _Job, layer: int, own: range) -> None:
         """Bring some patches from one layer's attention to the next's."""
         unit, here = self._tower.token_patches, slice(own.start, own.stop)
         step = self._rows.cut_at(np.arange(0, len(own) + 1, unit))
-        rows, residual, norm = Rows(step, "tokens"), lane.residual[here], self._kernels.norm
+        rows, residual, norm = Rows(step, "tokens"), track.residual[here], self._kernels.norm
         if layer == 0:
             self._embedding.fill_positions(job.grid, own, residual)
             self._embedding(rows, job.pixels, job.grid, own, self._update)
         else:
             ending = self._layers[layer - 1]
             assert ending.mlp
-            self._mixers[layer - 1].closing(rows, lane.mixed[here], self._update)
+            self._mixers[layer - 1].closing(rows, track.mixed[here], self._update)
             self._norm_update(rows, ending.mixer_out_norm)
             norm(rows, self._update, ending.mlp_norm, self._normed, residual)
             ending.mlp(rows, self._normed, self._mlp, self._update)
             self._norm_update(rows, ending.mlp_out_norm)
         if layer < len(self._layers):
             norm(rows, self._update, self._layers[layer].mixer_norm, self._normed, residual)
-            self._mixers[layer].project(rows, self._normed, lane.qkv[here])
+            self._mixers[layer].project(rows, self._normed, track.qkv[here])
         else:
             norm(rows, self._update, None, self._normed, residual)
         slots = job.slots[own.start // unit : own.stop // unit]

@@ -3,7 +3,7 @@
 import json
 import re
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 from queue import Queue
@@ -323,6 +323,28 @@ def mixer_launches():
     return gpu.launches
 
 
+@cache
+def picture_launches():
+    """What a decoder that takes pictures adds, at the head size of Gemma's."""
+    with fake_gpu((8, 6)) as gpu:
+        kernels = CudaKernels(gpu, torch.bfloat16, attention_backend="triton_attn")
+        step, x = kernels.new_step(replace(LIMITS, pictures=True)), kernels.buffer(8192, 1024)
+        step.load(step_inputs(STEPS[0]))
+        axes = torch.empty(128, dtype=torch.int32, device=CUDA)
+        rotary = Rotary(*(torch.empty(8192, 128, device=CUDA) for _ in "cs"), axes=axes)
+        attention = Attention(2, 1, 256, 0.1, 1024, rotary=rotary, sees_ahead=True)
+        kernels.attend(step, x, attention, kernels.new_kv_cache(9, 16, 1, 256, x.dtype), x)
+        kernels.place_pictures(step, kernels.buffer(9, 1024), x, add=True)
+        kernels.clamp(Rows(step, "tokens"), x, -1.0, 1.0, x)
+    return gpu.launches
+
+
+@pytest.mark.slow
+def test_the_kernels_for_pictures_compile_for_the_smallest_card():
+    for binary in compile_launches(picture_launches(), 86):
+        assert binary.metadata.shared <= SHARED_MEMORY_KB[86] * 1024, binary.name
+
+
 def test_the_traces_reach_every_kernel():
     launched = {
         launch.kernel.__name__
@@ -330,6 +352,7 @@ def test_the_traces_reach_every_kernel():
         for launch in trace(name, capability, **options).start_up
     }
     launched |= {launch.kernel.__name__ for launch in mixtral_launches() + mixer_launches()}
+    launched |= {launch.kernel.__name__ for launch in picture_launches()}
     sources = "".join(
         path.read_text() for path in Path(triton_kernels.__file__).parent.glob("*.py")
     )

@@ -1,0 +1,251 @@
+"""Every family's tower, through the engine, against `transformers` and against itself."""
+
+import json
+import shutil
+from dataclasses import replace
+from functools import cache
+
+import pytest
+from safetensors.torch import load_file, save_file
+
+from lockstep.kernels.cpu.isa import ISA_VARIABLE, supported_isas
+from lockstep.protos.config import GroupConfig, ModelConfig, RequestConfig, SpeculativeConfig
+from lockstep.protos.errors import ConfigError, ModelError
+from lockstep.protos.pictures import Picture
+from lockstep.protos.sequences import Submission, TokenSampling
+from lockstep.workers.architectures.towers import TOWERS
+from lockstep.workers.loading.resolve import resolve_bundle
+from lockstep.workers.loading.version import fingerprint_of
+from tests.support.engine.groups import bundle_of, shared_memory_seats, started_engine
+from tests.support.engine.runs import run, step_into
+from tests.support.marks import slow
+from tests.support.models.vision import (
+    CASES,
+    oracle_logprobs,
+    prompt_of,
+    random_picture,
+    vision_checkpoint,
+)
+
+FEW = (40, 41, 42)  # so few tokens that a reply repeats itself, and drafts are made
+SAMPLING = TokenSampling(6, logprobs=1, allowed_token_ids=FEW)
+UNLIKE = ("idefics3", "gemma3", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "gemma4")
+each_kind = pytest.mark.parametrize("name", [x if x in UNLIKE else slow(x) for x in CASES])
+
+
+def started(name, *arguments, **options):
+    options = {"max_num_seqs": 4, "max_num_batched_tokens": 11, "block_size": 4} | options
+    options = {"num_gpu_blocks_override": 256} | options
+    return started_engine(vision_checkpoint(name), *arguments, **options)
+
+
+def vision_of(name):
+    return bundle_of(vision_checkpoint(name)).model.vision
+
+
+def pictures_of(name):
+    return [random_picture(*size, seed) for seed, size in enumerate(CASES[name].sizes)]
+
+
+@cache
+def submissions(name):
+    """The second shares a picture with the first, and ends with it. The third is text."""
+    first, second = pictures_of(name)
+    layouts = [(5, first, 3, second, 7), (2, second), (9,)]
+    tasks = [replace(SAMPLING, prompt_logprobs=0), SAMPLING, SAMPLING]
+    prompts = [prompt_of(vision_of(name), *parts) for parts in layouts]
+    return [Submission(i, *both) for i, both in enumerate(zip(prompts, tasks, strict=True))]
+
+
+@cache
+def alone(name):
+    with started(name, enable_prefix_caching=False, max_num_batched_tokens=256) as engine:
+        return [run(engine, [submission])[0] for submission in submissions(name)]
+
+
+def test_every_tower_has_a_case():
+    assert {case.model_type for case in CASES.values()} == set(TOWERS)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_logprobs_are_those_of_transformers(name):
+    prompt, ours = submissions(name)[0].prompt, alone(name)[0]
+    expected = oracle_logprobs(name, prompt, ours.token_ids)
+    ids = [*prompt.ids[1:], *ours.token_ids]
+    got = [entry.logprob for entry in (*ours.prompt_logprobs, *ours.logprobs)]
+    assert got == pytest.approx(expected[range(len(ids)), ids].tolist(), abs=1e-4)
+
+
+def test_experts_may_be_stored_transposed_as_qwen_publishes_them(tmp_path):
+    folder = shutil.copytree(vision_checkpoint("qwen3_vl_moe"), tmp_path / "model")
+    tensors = load_file(folder / "model.safetensors")
+    turned = {k: v.mT.contiguous() for k, v in tensors.items() if ".experts." in k}
+    save_file(tensors | turned, folder / "model.safetensors")
+    with started_engine(folder) as engine:
+        assert turned and run(engine, submissions("qwen3_vl_moe")) == alone("qwen3_vl_moe")
+
+
+@each_kind
+def test_the_same_bits_in_chunks_then_cached_then_resumed_as_after_a_failure(name):
+    with started(name) as engine:
+        assert run(engine, submissions(name)) == alone(name)
+        assert (cached := run(engine, submissions(name))) == alone(name)
+        assert cached[1].cached_tokens > 0 and engine.load.encoded_pictures == 2
+    with started(name) as engine:
+        whole, submission = alone(name)[0], submissions(name)[0]
+        [rest] = run(engine, [replace(submission, output_ids=whole.token_ids[:3], attempt=1)])
+        assert rest.logprobs == whole.logprobs[3:]
+
+
+@each_kind
+def test_the_same_bits_on_two_ranks_with_speculation(name):
+    speculation = SpeculativeConfig(prompt_lookup_min=1)
+    with started(name, 2, speculation, seats=shared_memory_seats) as engine:
+        assert run(engine, submissions(name)) == alone(name)
+        assert engine.load.draft_tokens
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks", "stages"), [("qwen3_vl", 2, 2), ("gemma3", 1, 3), slow("qwen3_5", 1, 2)]
+)
+def test_the_same_bits_in_a_pipeline(name, ranks, stages):
+    with started(name, ranks, stages=stages) as engine:
+        assert run(engine, submissions(name)) == alone(name)
+
+
+def test_a_first_stage_must_hold_the_layers_that_pictures_enter():
+    refusal = "pipeline_parallel_size=3 .*deepstack_visual_indexes"
+    with pytest.raises(ConfigError, match=refusal), started("qwen3_vl", stages=3):
+        pass
+
+
+@pytest.mark.parametrize("name", ["qwen3_vl", "gemma4"])
+@pytest.mark.parametrize("isa", supported_isas()[1:])
+def test_the_same_bits_on_every_instruction_set(name, isa, monkeypatch):
+    expected = alone(name)
+    monkeypatch.setenv(ISA_VARIABLE, isa)
+    with started(name, num_threads=2) as engine:
+        assert run(engine, submissions(name)) == expected
+
+
+@pytest.mark.parametrize("name", ["qwen2_5_vl", "gemma3"])
+def test_the_same_bits_after_preemption(name):
+    task = replace(SAMPLING, max_tokens=30)
+    prompts = [prompt_of(vision_of(name), 1 + i, pictures_of(name)[1], 1) for i in range(3)]
+    requests = [Submission(i, prompt, task) for i, prompt in enumerate(prompts)]
+    with started(name) as engine:
+        expected = run(engine, requests)
+    with started(name, num_gpu_blocks_override=18, max_num_batched_tokens=64) as engine:
+        assert run(engine, requests) == expected
+        assert engine.load.preemptions
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "gemma4"])
+def test_an_audit_on_another_group_gives_the_same_marks(name):
+    marked = replace(submissions(name)[0], marked=True)
+    with started(name, audit_fraction=1.0) as engine:
+        [reply] = run(engine, [marked])
+    with started(name, audit_fraction=1.0) as engine:
+        [replay] = run(engine, [replace(marked, replayed_ids=reply.token_ids)])
+        assert replay.marks == reply.marks != () and engine.load.encoded_pictures == 2
+
+
+@each_kind
+def test_prompts_that_differ_in_one_pixel_share_no_page_from_the_picture_on(name):
+    picture = pictures_of(name)[0]
+    changed = bytes([picture.pixels[0] ^ 128]) + picture.pixels[1:]
+    other = Picture.of(picture.height, picture.width, changed)
+    first, second = (
+        Submission(i, prompt_of(vision_of(name), 9, each, 20), SAMPLING)
+        for i, each in enumerate((picture, other))
+    )
+    with started(name) as engine:
+        [fresh] = run(engine, [second])
+    with started(name) as engine:
+        [before], [after] = run(engine, [first]), run(engine, [second])
+    assert after == fresh != before
+    # A recurrent model can also skip only as far as a state was saved.
+    assert after.cached_tokens == 8 or (name.startswith("qwen3_5") and after.cached_tokens < 8)
+
+
+def test_a_picture_is_encoded_once_for_each_salt():
+    vision, picture = vision_of("idefics3"), pictures_of("idefics3")[0]
+    with started("idefics3") as engine:
+        for index, (salt, encoded) in enumerate([("", 1), ("", 1), ("a", 2), ("", 2)]):
+            prompt = prompt_of(vision, index, picture, 1, picture, cache_salt=salt)
+            run(engine, [Submission(index, prompt, SAMPLING)])
+            assert engine.load.encoded_pictures == encoded
+
+
+def test_a_stream_gets_a_token_in_every_step_while_a_picture_is_encoded():
+    vision, outcomes = vision_of("qwen3_vl"), {}
+    stream = Submission(0, prompt_of(vision, 1), replace(SAMPLING, max_tokens=400))
+    with started("qwen3_vl") as engine:
+        engine.submit([stream, Submission(1, prompt_of(vision, random_picture(32, 32)), SAMPLING)])
+        steps = 0
+        while not engine.load.encoded_pictures:
+            step_into(engine, outcomes)
+            assert len(outcomes[0].token_ids) == (steps := steps + 1)
+    assert steps > 20
+
+
+@pytest.mark.parametrize("name", ["gemma3", "qwen3_5", "gemma4"])
+def test_text_has_the_same_bits_without_the_tower_which_then_refuses_pictures(name, tmp_path):
+    folder = shutil.copytree(vision_checkpoint(name), tmp_path / "text")
+    (folder / "preprocessor_config.json").unlink()
+    with started_engine(folder) as engine:
+        assert run(engine, submissions(name)[2:]) == alone(name)[2:]
+        assert "vision tower" in str(run(engine, submissions(name)[:1])[0].error)
+
+
+def test_the_tower_is_left_out_when_no_picture_is_allowed_or_its_weights_are_gone(tmp_path):
+    folder = shutil.copytree(vision_checkpoint("gemma3"), tmp_path / "model")
+
+    def resolved(**options):
+        bundle = resolve_bundle(ModelConfig(str(folder), **options))
+        return bundle.model.vision, fingerprint_of(bundle, GroupConfig(), RequestConfig())
+
+    usual, without = resolved(), resolved(max_pictures=0)
+    assert usual[0] and not without[0]
+    assert len({usual[1], without[1], resolved(mm_processor_kwargs={"image_std": 1})[1]}) == 3
+    tensors = load_file(folder / "model.safetensors")
+    save_file({k: v for k, v in tensors.items() if "vision" not in k}, folder / "model.safetensors")
+    assert resolved()[0] is None
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "changes", "fault"),
+    [
+        ("gemma3", "config", {"mm_tokens_per_image": 9}, "mm_tokens_per_image=9"),
+        ("idefics3", "config", {"scale_factor": 3}, "scale_factor=3"),
+        ("qwen3_vl", "config", {"vision_config": {"depth": 2}}, "deepstack_visual_indexes"),
+        ("qwen3_vl", "config", {"vision_config": {"num_heads": 7}}, "num_heads=7"),
+        ("qwen3_vl", "preprocessor_config", {"max_pixels": "all"}, "max_pixels='all'"),
+        ("gemma3", "preprocessor_config", {"image_std": [1, 0, 1]}, "image_std"),
+        ("gemma3", "preprocessor_config", {"image_mean": [1, "0", 1]}, "image_mean"),
+    ],
+)
+def test_a_bad_setting_is_named_with_the_way_around_it(name, file, changes, fault, tmp_path):
+    folder = shutil.copytree(vision_checkpoint(name), tmp_path / "model")
+    path = folder / f"{file}.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    with pytest.raises(ModelError, match=f"{fault}.*--language-model-only"):
+        resolve_bundle(ModelConfig(str(folder)))
+    assert resolve_bundle(ModelConfig(str(folder), max_pictures=0)).model.vision is None
+
+
+def test_a_picture_that_does_not_fit_fails_alone():
+    good = submissions("idefics3")[1]
+    span, vision = good.prompt.pictures[0], vision_of("idefics3")
+    bad = [
+        prompt_of(vision, 2, random_picture(8, 8)),
+        replace(good.prompt, pictures=(replace(span, length=3),)),
+        replace(good.prompt, pictures=(replace(span, start=3),)),
+        replace(good.prompt, pictures=(span, span)),
+        prompt_of(vision, 2, replace(span.picture, pixels=b"")),
+    ]
+    requests = [Submission(10 + i, prompt, SAMPLING) for i, prompt in enumerate(bad)]
+    with started("idefics3") as engine:
+        *refused, served = run(engine, [*requests, good])
+    assert all(str(outcome.error).startswith("a picture is") for outcome in refused)
+    assert served == alone("idefics3")[1]
