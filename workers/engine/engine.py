@@ -361,8 +361,10 @@ class Engine:
             else:
                 if update:
                     self._deliver(sequence, update, drafted=len(work.draft))
+        if not step.plan:
+            return
         self._scheduler.cache.commit(step.plan)
-        if self._speculator and step.plan:
+        if self._speculator:
             self._speculator.note_step(step.plan, step.inputs)
 
     def _deliver(self, sequence: Sequence, update: SequenceUpdate, drafted: int) -> None:

@@ -13,6 +13,7 @@ from lockstep.kernels.reference import ReferenceKernels, ReferenceWeight
 from lockstep.protos.model import Adapter, ResolvedModel
 from lockstep.workers.loading.adapters import reopen_adapter
 from lockstep.workers.loading.formats import open_weight_file
+from lockstep.workers.loading.vision import tower_layout
 from lockstep.workers.models.blocks.adapters import read_update
 from lockstep.workers.models.decoder import load_decoder
 
@@ -39,4 +40,7 @@ def rehearse(model: ResolvedModel, adapter: Adapter | None = None) -> None:
         return
     kernels = _Forgetful()
     step = kernels.new_step(StepLimits(1, 1, 1, 1, 1))
-    load_decoder(replace(model, max_model_len=1), kernels, step)  # long rotary tables take time
+    # Long rotary tables take time, in the decoder and in a tower.
+    vision = model.vision and replace(model.vision, max_tokens=1)
+    model = replace(model, max_model_len=1, vision=vision)
+    load_decoder(model, kernels, step, tower=tower_layout(model, 1))

@@ -16,6 +16,7 @@ from lockstep.protos.sequences import Submission, TokenSampling
 from lockstep.workers.architectures.towers import TOWERS
 from lockstep.workers.loading.resolve import resolve_bundle
 from lockstep.workers.loading.version import fingerprint_of
+from lockstep.workers.rank.rehearsal import rehearse
 from tests.support.engine.groups import bundle_of, shared_memory_seats, started_engine
 from tests.support.engine.runs import run, step_into
 from tests.support.marks import slow
@@ -232,6 +233,17 @@ def test_a_bad_setting_is_named_with_the_way_around_it(name, file, changes, faul
     with pytest.raises(ModelError, match=f"{fault}.*--language-model-only"):
         resolve_bundle(ModelConfig(str(folder)))
     assert resolve_bundle(ModelConfig(str(folder), max_pictures=0)).model.vision is None
+
+
+@pytest.mark.parametrize("name", ["qwen3_vl", "gemma4 as E2B"])
+def test_new_weights_are_refused_ahead_of_an_update_if_the_tower_lacks_one(name, tmp_path):
+    folder = shutil.copytree(vision_checkpoint(name), tmp_path / "model")
+    rehearse(model := resolve_bundle(ModelConfig(str(folder))).model)
+    tensors = load_file(folder / "model.safetensors")
+    del tensors[next(key for key in tensors if "patch_embed" in key)]
+    save_file(tensors, folder / "model.safetensors")
+    with pytest.raises(ModelError, match=r"patch_embed.* is missing"):
+        rehearse(model)
 
 
 def test_a_picture_that_does_not_fit_fails_alone():
