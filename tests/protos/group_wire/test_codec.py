@@ -21,6 +21,7 @@ from lockstep.protos.sequences import (
     TokenSampling,
     WeightCheck,
 )
+from lockstep.protos.tenants import DEFAULT_TENANT
 
 quick = settings(max_examples=40, derandomize=True, deadline=None, database=None)
 u32, u64 = st.integers(0, 2**32 - 1), st.integers(0, 2**64 - 1)
@@ -80,6 +81,7 @@ submissions = every_field(
     family=st.none() | i64,
     priority=i64,
     call_id=st.text(max_size=4),
+    tenant=st.just(DEFAULT_TENANT),  # no group is told of it
     source=st.sampled_from(["", "::1:4711"]),
 )
 positions = st.builds(
