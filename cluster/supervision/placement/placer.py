@@ -27,7 +27,7 @@ BUSY_TIMEOUT_S = 10.0
 _REMINDER_S = 30.0
 # How long a rollout's group waits for its seats before an old group is made to give up its own:
 # when Ray says that it is full, when it does not, and when its autoscaler may add a node.
-FULL_WAIT_S, ROOMY_WAIT_S, GROWING_WAIT_S = 1.0, 30.0, 600.0
+FULL_WAIT_S, ROOMY_WAIT_S, GROWING_WAIT_S = 1.0, BUSY_TIMEOUT_S, 600.0
 
 
 class PlacementTimeoutError(StartupError):
