@@ -100,7 +100,7 @@ class TrainingRoutes:
         if not self._enabled:
             raise HttpError(404, f"{request.path} needs a server with --enable-training-routes")
         # A server with no key trusts whatever reaches it, and any page can reach loopback.
-        if "Origin" in request.headers:
+        if request.method == "POST" and "Origin" in request.headers:
             raise HttpError(403, f"{request.path} cannot be called from a web page")
         return await handler(request)
 
