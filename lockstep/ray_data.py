@@ -1,10 +1,12 @@
 """A stage for Ray Data's `map_batches`, for data that outgrows one machine."""
 
 import dataclasses
+import json
 import os
 import secrets
 import weakref
 from collections.abc import AsyncIterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -12,12 +14,15 @@ import ray
 
 from lockstep.client import AsyncClient
 from lockstep.cluster.batch.answers import LOW_PRIORITY, Answerer, Outcome, Pace
-from lockstep.cluster.batch.bodies import Recipe, check_defaults
+from lockstep.cluster.batch.bodies import Recipe
 from lockstep.cluster.batch.ordering import windows
-from lockstep.cluster.batch.parquet_output import ARROW_TYPES
-from lockstep.cluster.batch.readers.rows import ID_COLUMN, Row, custom_id, plain_name, prompt_names
-from lockstep.cluster.batch.records import result_columns, results
-from lockstep.options.args import EngineArgs, api_key_or_default
+from lockstep.cluster.batch.readers.rows import ID_COLUMN, Row, custom_id, nearest, plain_name
+from lockstep.cluster.batch.schema import ReplySchema
+from lockstep.cluster.batch.template import PromptTemplate
+from lockstep.cluster.batch.writers.parquet import result_column
+from lockstep.cluster.batch.writers.records import Results
+from lockstep.options.args import EngineArgs, api_key_or_default, picked_model
+from lockstep.options.text_files import read_text
 from lockstep.protos.errors import ConfigError
 from lockstep.protos.requests import RequestService
 from lockstep.runtime.loop_thread import LoopThread
@@ -37,8 +42,9 @@ class Generate:
     ... )
 
     Each actor loads `model` with the options of `EngineArgs`, or calls the cluster at `grpc`.
-    `body` holds fields of an OpenAI request. A `seed` needs a `custom_id` in each row, since Ray
-    Data gives rows no stable number.
+    `body` holds fields of an OpenAI request. `schema` is a JSON schema, its file, or a pydantic
+    model. A `seed` needs a `custom_id` in each row, since Ray Data gives rows no stable number.
+    With `retry_errors`, the rows are an earlier output's, and only its error rows are run.
     """
 
     def __init__(
@@ -49,6 +55,11 @@ class Generate:
         api_key: str | None = None,
         ca_certs: str | None = None,
         prompt_column: str | None = None,
+        prompt_template: str | None = None,
+        image_column: str | None = None,
+        schema: Mapping[str, Any] | str | os.PathLike[str] | type | None = None,
+        embed: bool = False,
+        retry_errors: bool = False,
         chat: bool = False,
         system_prompt: str | None = None,
         body: Mapping[str, Any] | None = None,
@@ -59,9 +70,20 @@ class Generate:
             raise ConfigError("give either model or grpc")
         if grpc is None and (api_key or ca_certs):
             raise ConfigError("api_key and ca_certs need grpc")
-        if grpc is not None and options:
-            raise ConfigError(f"{min(options)} does not go with grpc")
-        self._recipe = Recipe(False, prompt_column, chat, system_prompt, check_defaults(body or {}))
+        if grpc is not None and (stray := options.keys() - {"served_model_name"}):
+            raise ConfigError(f"{min(stray)} does not go with grpc")
+        self._recipe = Recipe(
+            prompt_column=prompt_column,
+            chat=chat,
+            system_prompt=system_prompt,
+            defaults=dict(body or {}),
+            template=None if prompt_template is None else PromptTemplate(prompt_template),
+            schema=None if schema is None else _schema(schema),
+            embed=embed,
+            image_column=image_column,
+            image_folder=Path(options.get("allowed_local_media_path") or "").expanduser(),
+        ).checked()
+        self._retry_errors = retry_errors
         self._seed = EngineArgs(seed=seed).seed
         self._loop: LoopThread
         self._service: RequestService
@@ -70,26 +92,33 @@ class Generate:
             self._service = runtime.service
             self._pace = Pace(runtime.window, outage_timeout_s=0)  # Ray restarts a failed actor
         else:
+            name = picked_model(EngineArgs(**options))
             self._service = client = AsyncClient(
-                grpc, api_key_or_default(api_key), ca_certs=ca_certs
+                grpc, api_key_or_default(api_key), ca_certs=ca_certs, model=name
             )
             self._loop = LoopThread(on_stop=client.close)
             self._pace = Pace(priority=LOW_PRIORITY)
         weakref.finalize(self, self._loop.stop)
         self._model = self._loop.run(self._service.model_info())
+        self._vector_width = self._answerer().vector_width
 
     def __call__(self, batch: Any) -> Any:
         """Take a batch in the numpy, pandas or pyarrow format, and return it in the same."""
         is_arrow = isinstance(batch, pa.Table)
         names = list(batch.column_names if is_arrow else batch.keys())
-        outcomes = self._loop.run(self._answer(self._rows(batch, names)))
-        values = [results(outcome, None) for outcome in outcomes]
+        kept = names[: -len(Results(self._recipe, ()).kinds)] if self._retry_errors else names
+        results = Results(self._recipe, kept)
+        earlier = self._earlier(batch, names[len(kept) :], results) if self._retry_errors else {}
+        rows = self._rows(batch, kept)
+        outcomes = self._loop.run(self._answer([row for row in rows if row.number not in earlier]))
+        values = [earlier.get(r.number) or results.values(outcomes[r.number], None) for r in rows]
         # Typed, so that blocks with and without errors have one schema.
         columns = {
-            name: pa.array([row[place] for row in values], ARROW_TYPES[kind])
-            for place, (name, kind) in enumerate(result_columns(names).items())
+            name: result_column([row[place] for row in values], kind, self._vector_width)
+            for place, (name, kind) in enumerate(results.kinds.items())
         }
         if is_arrow:
+            batch = batch.select(range(len(kept)))
             for name, column in columns.items():
                 batch = batch.append_column(name, column)
             return batch
@@ -99,11 +128,22 @@ class Generate:
 
         return batch.assign(**{n: pd.arrays.ArrowExtensionArray(c) for n, c in columns.items()})
 
+    def _earlier(self, batch: Any, names: list[str], results: Results) -> dict[int, list[Any]]:
+        """The results of the rows that did not fail, by number."""
+        if names != list(results.kinds):
+            raise ConfigError(f"retry_errors needs rows that end in the columns {[*results.kinds]}")
+        rows = zip(*(_arrow(batch[name]).to_pylist() for name in names), strict=True)
+        return {number: list(row) for number, row in enumerate(rows) if not row[-1]}
+
     def _rows(self, batch: Any, names: list[str]) -> list[Row]:
-        wanted = prompt_names(self._recipe.prompt_column)
-        if not any(plain_name(name) in wanted for name in names):
-            raise ConfigError(f"no column is named {' or '.join(wanted)}; give prompt_column")
-        used = [name for name in names if plain_name(name) in (*wanted, ID_COLUMN)]
+        wanted = self._recipe.wanted
+        if lacking := wanted.lacking(names):
+            raise ConfigError(f"no column is named {lacking[0]!r}{nearest(lacking[:1], names)}")
+        if wanted.prompts and not any(plain_name(name) in wanted.prompts for name in names):
+            raise ConfigError(
+                f"no column is named {' or '.join(wanted.prompts)}; give prompt_column"
+            )
+        used = [name for name in names if plain_name(name) in (*wanted.plain_names, ID_COLUMN)]
         table = pa.table({name: _arrow(batch[name]) for name in used})
         rows = [
             Row(number, number + 1, table.nbytes // len(table), values)
@@ -119,7 +159,7 @@ class Generate:
             for row in rows
         ]
 
-    async def _answer(self, rows: list[Row]) -> list[Outcome]:
+    async def _answer(self, rows: list[Row]) -> dict[int, Outcome]:
         async def in_order_of_work() -> AsyncIterator[Row]:
             for window in windows(rows, self._recipe):
                 for row in window:
@@ -129,11 +169,23 @@ class Generate:
             outcomes[row.number] = outcome
 
         outcomes: dict[int, Outcome] = {}
+        await self._answerer().answer_all(in_order_of_work(), keep)
+        return outcomes
+
+    def _answerer(self) -> Answerer:
         # Row numbers start again in each batch, so without a seed each batch draws its own.
         seed = secrets.randbits(63) if self._seed is None else self._seed
-        answerer = Answerer(self._service, self._model, self._recipe, seed, self._pace)
-        await answerer.answer_all(in_order_of_work(), keep)
-        return [outcomes[row.number] for row in rows]
+        return Answerer(self._service, self._model, self._recipe, seed, self._pace)
+
+
+def _schema(given: Any) -> ReplySchema:
+    if isinstance(given, str | os.PathLike):
+        return ReplySchema(read_text(Path(given), "schema"), str(given))
+    if hasattr(given, "model_json_schema"):
+        given = given.model_json_schema()
+    if not isinstance(given, Mapping):
+        raise ConfigError("schema must be a JSON schema, its file, or a pydantic model")
+    return ReplySchema(json.dumps(dict(given)))
 
 
 def _load(model: str | os.PathLike[str], options: dict[str, Any]) -> Runtime:
@@ -147,12 +199,25 @@ def _load(model: str | os.PathLike[str], options: dict[str, Any]) -> Runtime:
             "each actor of this stage is one rank: scale with Ray Data's `compute`, or start "
             "`lockstep serve` with several ranks and give grpc"
         )
-    if args.num_threads is None and ray.is_initialized():
-        context = ray.get_runtime_context()
-        if context.worker.mode == ray.WORKER_MODE:  # other actors share the node's cores
-            assigned = context.get_assigned_resources()  # type: ignore[no-untyped-call]
-            args.num_threads = max(1, int(assigned.get("CPU", 1)))
+    if (
+        ray.is_initialized()
+        and (context := ray.get_runtime_context()).worker.mode == ray.WORKER_MODE
+    ):
+        _keep_to_share(args, context.get_assigned_resources())  # type: ignore[no-untyped-call]
     return Runtime(args)
+
+
+def _keep_to_share(args: EngineArgs, assigned: Mapping[str, float]) -> None:
+    """Use what Ray gave this actor, since other actors have the rest of the node."""
+    if args.num_threads is None:
+        args.num_threads = max(1, int(assigned.get("CPU", 1)))
+    if not (gpus := assigned.get("GPU", 0)):
+        return
+    if gpus > 1:
+        raise ConfigError(f"num_gpus is {gpus:g}, and each actor of this stage uses one GPU")
+    if args.device == "auto":  # which would fall to the CPU, and leave the GPU idle
+        args.device = "cuda"
+    args.gpu_memory_utilization *= gpus
 
 
 def _arrow(column: Any) -> Any:

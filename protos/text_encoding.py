@@ -4,12 +4,12 @@ import codecs
 import math
 import re
 from collections.abc import Iterator
-from typing import BinaryIO
+from typing import IO
 
 _BLOCK_BYTES = 2**20
 
 
-def detect_encoding(file: BinaryIO, *, unmarked: bool = False, western: bool = False) -> str:
+def detect_encoding(file: IO[bytes], *, unmarked: bool = False, western: bool = False) -> str:
     """UTF-8, or UTF-16 or UTF-32 with a byte order mark. UTF-8 if it is nothing that is allowed.
 
     `unmarked` allows UTF-16 without the mark, and `western` allows Windows-1252.

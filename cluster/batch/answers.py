@@ -1,26 +1,34 @@
 """Answers rows. A row's own fault is its outcome; an outage is waited out, and is no row's."""
 
 import asyncio
+import base64
+import contextlib
 import dataclasses
+import itertools
 import logging
 import random
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import msgspec
 
 from lockstep.cluster.apis.core.fields import JsonObject
 from lockstep.cluster.apis.core.gist import Gist
-from lockstep.cluster.apis.core.runner import ApiCall, running
+from lockstep.cluster.apis.core.runner import ApiCall, Run, running
 from lockstep.cluster.apis.formats import ApiFormat
+from lockstep.cluster.apis.pooling.formats import EMBEDDINGS, PoolingFormat
 from lockstep.cluster.batch.bodies import Recipe, parse_body, row_seed
 from lockstep.cluster.batch.identity import describe_change, served_identity
 from lockstep.cluster.batch.readers.rows import Row
+from lockstep.cluster.batch.schema import ReplySchema
 from lockstep.protos import errors
+from lockstep.protos.media.parts import has_pictures
 from lockstep.protos.notices import NoticeLog
-from lockstep.protos.requests import ModelInfo, RequestService
+from lockstep.protos.pooling import PoolingRequest
+from lockstep.protos.requests import ModelInfo, Request, RequestService
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +37,7 @@ MAX_BYTES_IN_FLIGHT = 256 * 2**20
 
 _FIRST_RETRY_S, _LONGEST_RETRY_S = 0.1, 5.0
 _MAX_MESSAGE_CHARS = 2000
+_PICTURES_AT_ONCE = 16  # rows with pictures that wait to be admitted; more would be refused
 _CODES: dict[type[Exception], str] = {
     errors.InvalidRequestError: "invalid_request",
     errors.UnknownModelError: "model_not_found",
@@ -37,15 +46,17 @@ _CODES: dict[type[Exception], str] = {
 }
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Outcome:
-    """The reply that the HTTP door would give, or an error."""
+    """The reply that the HTTP door would give, or an error. One that fails a schema has both."""
 
     reply: JsonObject | None = None
     code: str | None = None
     message: str | None = None
     fingerprint: str = ""  # the reply's, or the model's that refused; "" if a server tells none
     gist: Gist | None = None  # of the reply
+    fields: JsonObject | None = None  # of the reply, under a schema
+    vector: bytes | None = None  # of a plain row that is embedded, as little-endian float32
 
     @property
     def texts(self) -> Sequence[str | None]:
@@ -90,6 +101,10 @@ class Answerer:
         self._pace = pace
         self._down_since_s: float | None = None
         self._notices = NoticeLog()
+        self._admitting_pictures = asyncio.Semaphore(_PICTURES_AT_ONCE)
+        # The ids begin at random because jobs may share a cluster.
+        self._ids = map((secrets.token_hex(10) + "{:012x}").format, itertools.count())
+        self.vector_width = _vector_width(model, recipe)
 
     async def answer_all(
         self, rows: AsyncIterator[Row], on_outcome: Callable[[Row, Outcome], None]
@@ -126,57 +141,94 @@ class Answerer:
         """Raises only what ends the whole job, such as a refused key or too long an outage."""
         try:
             own = self._recipe.own_fields(row)
-            api = self._recipe.api(row, own)
-            return await self._persist(api, self._call(api, row, own))
+            if not isinstance(api := self._recipe.api(row, own), ApiFormat):
+                return await self._persist(partial(self._pool, api, own))
+            body = self._recipe.with_defaults(own, row.max_tokens)
+            call = parse_body(api, body, self._model.default_sampling)
+            outcome = await self._persist(partial(self._generate, api, call, row, own))
         except tuple(_CODES) as error:
+            self._refuse_the_job_s_fault(error)
             code = next(code for kind, code in _CODES.items() if isinstance(error, kind))
-            message = str(error)[:_MAX_MESSAGE_CHARS].encode(errors="backslashreplace").decode()
-            return Outcome(code=code, message=message, fingerprint=self._model.fingerprint)
+            return Outcome(code=code, message=_brief(error), fingerprint=self._model.fingerprint)
+        return _held_to(schema, outcome) if (schema := self._recipe.schema) else outcome
 
-    def _call(self, api: ApiFormat, row: Row, own: JsonObject) -> ApiCall:
-        call = parse_body(api, self._recipe.with_defaults(own), self._model.default_sampling)
-        request = call.request
-        if request.params.seed is None:
-            request.params.seed = row_seed(self._seed, row)
-        call.request = dataclasses.replace(
-            request,
-            # Naming the model keeps another one, started at the same address, from answering.
-            model=request.model or self._model.names[0],
-            priority=request.priority + self._pace.priority,
-            # The job's limit is for rows of any length, so it gives way to the context.
-            clamp_max_tokens=request.clamp_max_tokens
-            or all(own.get(n) is None for n in ("max_tokens", "max_completion_tokens")),
-        )
-        return call
+    def _refuse_the_job_s_fault(self, error: Exception) -> None:
+        """A schema that cannot be compiled would fail every row."""
+        field = error.field if isinstance(error, errors.InvalidRequestError) else None
+        if self._recipe.schema and (field or "").startswith("response_format"):
+            raise errors.ConfigError(f"the schema is refused: {_brief(error)}")
 
-    async def _persist(self, api: ApiFormat, call: ApiCall) -> Outcome:
+    async def _persist(self, attempt: Callable[[], Awaitable[Outcome]]) -> Outcome:
         delay_s = _FIRST_RETRY_S
         while True:
             try:
-                return await self._attempt(api, call)
+                outcome = await self._attempt(attempt)
             except errors.QueueFullError:
                 self._down_since_s = None  # busy, but there
             except errors.UnavailableError as error:
                 self._note_outage(error)
+            else:
+                self._down_since_s = None
+                return outcome
             await asyncio.sleep(delay_s * random.uniform(0.5, 1))
             delay_s = min(2 * delay_s, _LONGEST_RETRY_S)
 
-    async def _attempt(self, api: ApiFormat, call: ApiCall) -> Outcome:
+    async def _attempt(self, attempt: Callable[[], Awaitable[Outcome]]) -> Outcome:
         if self._down_since_s is not None:
             await self._check_model()
-        # The id is random because jobs may share a cluster.
-        call.request = dataclasses.replace(call.request, request_id=secrets.token_hex(16))
         try:
-            async with running(self._service, self._model, call) as run:
-                self._notices.add(run.notices)
-                reply: JsonObject = msgspec.json.decode(b"".join(await run.whole()))
+            return await attempt()
         except errors.UnknownModelError:
             await self._check_model()
             raise
+
+    async def _generate(self, api: ApiFormat, call: ApiCall, row: Row, own: JsonObject) -> Outcome:
+        request = call.request
+        if request.params.seed is None:
+            request.params.seed = row_seed(self._seed, row)
+        # The job's limit is for rows of any length, so it gives way to the context.
+        has_own_limit = (own.get("max_tokens"), own.get("max_completion_tokens")) != (None, None)
+        clamps = request.clamp_max_tokens or not has_own_limit
+        call.request = dataclasses.replace(request, clamp_max_tokens=clamps, **self._own(request))
+        try:
+            admit = self._admit_pictures if has_pictures(request.prompt) else running
+            async with admit(self._service, self._model, call) as run:
+                self._notices.add(run.notices)
+                reply: JsonObject = msgspec.json.decode(b"".join(await run.whole()))
+        finally:
+            call.request = request
         if "abort" in (gist := api.gist(reply)).finish_reasons:
             raise errors.UnavailableError("the server aborted a request")
-        self._down_since_s = None
         return Outcome(reply, fingerprint=reply.get("system_fingerprint") or "", gist=gist)
+
+    @contextlib.asynccontextmanager
+    async def _admit_pictures(
+        self, service: RequestService, info: ModelInfo, call: ApiCall
+    ) -> AsyncIterator[Run]:
+        async with contextlib.AsyncExitStack() as stack:
+            async with self._admitting_pictures:
+                run = await stack.enter_async_context(running(service, info, call))
+            yield run
+
+    async def _pool(self, api: PoolingFormat, own: JsonObject) -> Outcome:
+        body, is_plain = self._recipe.pooling_body(own), self._recipe.embed
+        call = api.parse({**body, "encoding_format": "base64"} if is_plain else body)
+        call.request = dataclasses.replace(call.request, **self._own(call.request))
+        self._notices.add(call.notices)
+        reply = msgspec.json.decode(b"".join(await call.answer(self._service, self._model)))
+        outcome = Outcome(reply, fingerprint=reply["system_fingerprint"], gist=api.gist(reply))
+        if is_plain:
+            outcome.vector = base64.b64decode(reply["data"][0]["embedding"])
+        return outcome
+
+    def _own(self, request: Request | PoolingRequest) -> JsonObject:
+        """The fields that the job sets in each attempt at a request."""
+        return {
+            "request_id": next(self._ids),
+            # Naming the model keeps another one, started at the same address, from answering.
+            "model": request.model or self._model.names[0],
+            "priority": request.priority + self._pace.priority,
+        }
 
     async def _check_model(self) -> None:
         before = served_identity(self._model)
@@ -193,3 +245,36 @@ class Answerer:
                 logger.warning("Rows wait for up to %g s: %s", patience_s, error)
         if now_s - self._down_since_s >= patience_s:
             raise error
+
+
+def _vector_width(model: ModelInfo, recipe: Recipe) -> int | None:
+    """Also refuses a model of the wrong kind for plain rows, each of which would fail."""
+    name, pooling = model.names[0], model.pooling
+    if not recipe.embed:
+        if pooling is not None and not recipe.is_openai:
+            raise errors.ConfigError(f"{name} does not generate text; give --embed for its vectors")
+        return None
+    if pooling is None or "embed" not in pooling.tasks:
+        raise errors.ConfigError(f"--embed needs a model that gives vectors, and {name} does not")
+    width = EMBEDDINGS.parse({**recipe.defaults, "input": "a"}).request.dimensions or pooling.width
+    if width > pooling.width:
+        raise errors.ConfigError(f"dimensions is {width}, and {name} gives only {pooling.width}")
+    return int(width)
+
+
+def _held_to(schema: ReplySchema, outcome: Outcome) -> Outcome:
+    """The outcome with the fields of its first choice, or with the reason that it has none."""
+    assert outcome.gist is not None
+    try:
+        if outcome.gist.finish_reasons[0] == "length":
+            raise errors.InvalidRequestError(
+                "the reply was cut short; --retry-errors with a higher --max-tokens runs it again"
+            )
+        outcome.fields = schema.fields(outcome.texts[0] or "")
+    except errors.InvalidRequestError as error:
+        outcome.code, outcome.message = "invalid_reply", _brief(error)
+    return outcome
+
+
+def _brief(error: Exception) -> str:
+    return str(error)[:_MAX_MESSAGE_CHARS].encode(errors="backslashreplace").decode()

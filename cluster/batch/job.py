@@ -2,53 +2,73 @@
 
 import asyncio
 import contextlib
+import itertools
 import json
 import logging
-import os
 import secrets
 import sqlite3
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from dataclasses import replace
 
 from lockstep.cluster.apis.core.fields import JsonObject
 from lockstep.cluster.batch.answers import Answerer, Outcome, Pace
 from lockstep.cluster.batch.bodies import Recipe
 from lockstep.cluster.batch.identity import check_named_models, describe_change, fingerprints_of
 from lockstep.cluster.batch.ordering import windows
-from lockstep.cluster.batch.outputs import has_content, output_class
 from lockstep.cluster.batch.readers.rows import Row
-from lockstep.cluster.batch.records import OUTPUT_VERSION
 from lockstep.cluster.batch.source import Source
-from lockstep.cluster.batch.state import SavedRow, State, Totals, state_path
-from lockstep.protos.errors import STOPPED_A_GROUP, ConfigError, LockstepError
+from lockstep.cluster.batch.storage.destination import Destination, JobState
+from lockstep.cluster.batch.storage.folder_state import FolderState
+from lockstep.cluster.batch.storage.locations import LocalPath
+from lockstep.cluster.batch.storage.state import SavedRow, Totals
+from lockstep.cluster.batch.writers.layout import Layout
+from lockstep.cluster.batch.writers.outputs import AppendedFile, Output, ParquetFile
+from lockstep.cluster.batch.writers.records import OUTPUT_VERSION
+from lockstep.cluster.batch.writers.shards import Shards
+from lockstep.protos.errors import ConfigError, LockstepError
 from lockstep.protos.requests import ModelInfo, RequestService
 
 logger = logging.getLogger(__name__)
 
 SAVE_INTERVAL_S = 0.5
+STORE_SAVE_INTERVAL_S = 2.0  # a store charges for each request
+MAX_SHARDS = 99_999
 
 
 class BatchJob:
-    """Owns an output from its construction to `close`. Call `begin`, `run` and `finish`."""
+    """Owns an output from its construction to `close`. Call `begin`, `run` and `finish`.
 
-    def __init__(self, source: Source, output: Path, recipe: Recipe, seed: int | None) -> None:
+    With `retry_errors`, error rows are pending again, and the recipe may allow more tokens.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        output: Destination,
+        recipe: Recipe,
+        seed: int | None,
+        *,
+        retry_errors: bool = False,
+    ) -> None:
         self._source = source
-        self._path = output
+        self._destination = output
         self._recipe = recipe
         self._seed = seed
+        self._retry_errors = retry_errors
+        self._higher_limit: int | None = None
         self._unsaved: list[SavedRow] = []
-        self._blamed: list[int] = []  # rows that an earlier run saved, and this one tries again
+        self.retried = 0  # rows that an earlier run saved as errors, and this one tries again
         self.totals = self.resumed = Totals()  # of saved rows: now, and at `begin`
         self.unchecked_rows = 0  # saved by a release that did not count the rows cut short
         self.elapsed_s = 0.0
         self.fingerprints: dict[str, int] = {}  # the number of rows under each, after `finish`
-        kind = output_class(output)
-        _check_paths(source.paths, output, state_path(output))
+        self._layout = Layout(source, recipe, output.format)
         with self._disk_errors():
-            self._state = State(state_path(output))
-        self._output = kind(output, source, self._state)
+            _check_destination(source, output, retry_errors)
+            self._state = output.open_state()
+        self._output = _open_output(output, source, self._layout, self._state)
 
     @property
     def pending(self) -> int:
@@ -62,18 +82,23 @@ class BatchJob:
 
     def begin(self, model: JsonObject) -> None:
         """Start, or resume if this is the job that the state belongs to."""
-        settings = {
-            "input": self._source.digest,
-            "output_version": OUTPUT_VERSION,
-            "encoding": self._source.encoding,
-            **self._recipe.describe(),
-            **model,
-            **({} if self._seed is None else {"seed": self._seed}),
-        }
         with self._disk_errors():
             saved = self._state.get("settings")
-            if saved is None and has_content(self._path):
-                raise _foreign(self._path)
+            if saved is None and self._destination.has_content():
+                raise _foreign(self._destination)
+            if self._retry_errors:
+                if saved is None:
+                    raise _nothing_to_retry(self._destination)
+                self._take_higher_limit(saved["parameters"])
+            settings = {
+                "input": self._source.digest,
+                "output_version": OUTPUT_VERSION,
+                "encoding": self._source.encoding,
+                **self._recipe.describe(),
+                **self._destination.describe(),
+                **model,
+                **({} if self._seed is None else {"seed": self._seed}),
+            }
             if saved is None or self._replaces(saved, json.loads(json.dumps(settings))):
                 saved = {"seed": secrets.randbits(63), **settings}
                 self._state.clear()
@@ -81,15 +106,15 @@ class BatchJob:
             elif settings.keys() - saved.keys():  # begun on a cluster, which tells less
                 self._state.put(settings={**settings, **saved})
             self.seed: int = saved["seed"]
-            self.totals = self.resumed = self._state.totals()
+            totals = self._state.totals()
             if self._state.get("unchecked_rows") is None:
-                self._state.put(unchecked_rows=self.totals.rows)
+                self._state.put(unchecked_rows=totals.rows)
             self.unchecked_rows = self._state.get("unchecked_rows")
             self._output.adopt()
             # The router may have blamed a row for a fault of the host's, so that is never final.
-            self._blamed = self._state.failed_with(STOPPED_A_GROUP)
-            rows, errors = (count - len(self._blamed) for count in self.totals[:2])
-            self.totals = self.resumed = self.totals._replace(rows=rows, errors=errors)
+            failed = self._state.failed(self._retry_errors)
+            self.retried = failed.rows
+            self.totals = self.resumed = totals.minus(failed)
 
     async def run(
         self,
@@ -101,21 +126,23 @@ class BatchJob:
         info = await service.model_info()
         check_named_models(self._source.models, info)
         answerer = Answerer(service, info, self._recipe, self.seed, pace)
+        is_local = isinstance(self._destination.location, LocalPath)
+        interval_s = SAVE_INTERVAL_S if is_local else STORE_SAVE_INTERVAL_S
         started_s = time.monotonic()
         # One thread does all the reading and writing, so the loop never waits for the disk.
         with self._disk_errors(), ThreadPoolExecutor(1, "lockstep-batch") as disk:
-            await asyncio.wrap_future(disk.submit(self._reopen_blamed))
-            await asyncio.wrap_future(disk.submit(self._warn_of_other_arithmetic, info))
+            await asyncio.wrap_future(disk.submit(self._prepare, info, answerer.vector_width))
             work = asyncio.ensure_future(answerer.answer_all(self._rows(disk), self._keep))
             try:
                 ended: object = None
                 while not ended:
-                    ended, _ = await asyncio.wait([work], timeout=SAVE_INTERVAL_S)
+                    ended, _ = await asyncio.wait([work], timeout=interval_s)
                     # Shielded, since these rows have left the list and must not be dropped.
                     await asyncio.shield(asyncio.wrap_future(disk.submit(self._save, self._take())))
                     on_save(self.totals)
                 work.result()
             except asyncio.CancelledError:
+                self._source.stores.give_up()
                 disk.submit(self._save, self._take()).result()
                 raise
             finally:
@@ -134,31 +161,41 @@ class BatchJob:
     def close(self) -> None:
         self._state.close()
 
+    def _take_higher_limit(self, parameters: JsonObject) -> None:
+        """If only the limit of tokens has risen, it is for this run's rows and not for the job."""
+        before = replace(self._recipe, defaults=parameters)
+        if self._recipe.raises_the_limit_of(before):
+            self._recipe, self._higher_limit = before, self._recipe.max_tokens
+
     def _replaces(self, saved: JsonObject, settings: JsonObject) -> bool:
         """Whether a new job begins. It may only where no work would be lost."""
+        saved = Recipe().describe() | saved  # an earlier release had fewer options
         # A cluster tells less of its model than a checkpoint does, and the seed may be left out.
         changed = [name for name in settings if saved.get(name, settings[name]) != settings[name]]
         if not changed:
             return False
-        if not self._holds_work():
+        if not (self._retry_errors or self._holds_work()):
             return True
-        name = changed[0]
+        name, output = changed[0], self._destination
+        advice = f"delete this one and {self._state.path} to start again"
+        if self._recipe.raises_the_limit_of(replace(self._recipe, defaults=saved["parameters"])):
+            advice = "give --retry-errors, which allows a higher limit for the rows that failed"
         raise ConfigError(
-            f"cannot resume {self._path}: {describe_change(name, saved[name], settings[name])}. "
-            f"Name another output, or delete this one and {self._state.path} to start again"
+            f"cannot resume {output}: {describe_change(name, saved[name], settings[name])}. "
+            f"Name another output, or {advice}"
         )
 
     def _holds_work(self) -> bool:
         done = self._state.totals().rows
-        return done not in (0, self._state.get("num_rows")) or has_content(self._path)
+        return done not in (0, self._state.get("num_rows")) or self._destination.has_content()
 
-    def _reopen_blamed(self) -> None:
-        """Empty the output first, so that it never holds a row that the state lacks."""
-        if self._blamed:
-            if has_content(self._path):
-                os.truncate(self._path, 0)
-            self._state.forget(self._blamed)
-            self._blamed = []
+    def _prepare(self, info: ModelInfo, vector_width: int | None) -> None:
+        if self.retried:
+            self._output.reopen()
+            self._state.forget_failed(self._retry_errors)
+        if vector_width is not None:  # a later run may write the output with no model
+            self._state.put(vector_width=vector_width)
+        self._warn_of_other_arithmetic(info)
 
     def _warn_of_other_arithmetic(self, info: ModelInfo) -> None:
         """`begin` has refused other weights. This is about what else a fingerprint covers."""
@@ -173,25 +210,38 @@ class BatchJob:
                 )
 
     async def _rows(self, disk: ThreadPoolExecutor) -> AsyncIterator[Row]:
-        flagged = zip(self._source.rows, self._state.saved_flags(), strict=False)
-        pending = (row for row, saved in flagged if not saved)
-        ahead = windows(pending, self._recipe)
-        while window := await asyncio.wrap_future(disk.submit(lambda: next(ahead, []))):
+        ahead = windows(self._pending_rows(), self._recipe)
+        coming = disk.submit(lambda: next(ahead, []))
+        while window := await asyncio.wrap_future(coming):
+            # With a window in hand, the model has work while a shard is written.
+            coming = disk.submit(lambda: next(ahead, []))
             for row in window:
                 yield row
 
+    def _pending_rows(self) -> Iterator[Row]:
+        """A file whose rows are all saved is not read."""
+        source, flags = self._source, self._state.saved_flags()
+        for file, (start, stop) in enumerate(itertools.pairwise([*source.starts, source.num_rows])):
+            own = itertools.islice(flags, stop - start)
+            if (leading := sum(itertools.takewhile(bool, own))) == stop - start:
+                continue
+            saved = itertools.chain(itertools.repeat(True, leading), [False], own)
+            for is_saved, row in zip(saved, source.rows_from_file(file), strict=False):
+                if not is_saved:
+                    row.max_tokens = self._higher_limit
+                    yield row
+
     def _keep(self, row: Row, outcome: Outcome) -> None:
-        tokens = outcome.tokens
-        record = self._output.record(row, outcome)
         self._unsaved.append(
             SavedRow(
                 row.number,
-                outcome.reply is None,
+                outcome.code is not None,
                 outcome.is_empty,
-                *tokens,
-                record,
+                *outcome.tokens,
+                self._layout.record(row, outcome),
                 outcome.is_cut_short,
                 outcome.fingerprint,
+                row.max_tokens,
             )
         )
 
@@ -202,10 +252,9 @@ class BatchJob:
     def _save(self, rows: list[SavedRow]) -> None:
         if not rows:
             return
-        self._source.check_unchanged()
+        self._source.check_unchanged({self._source.file_of(row.number) for row in rows})
         self._state.save(rows)
-        for row in rows:
-            self.totals = self.totals.plus(row)
+        self.totals = self.totals.plus(Totals.of(rows))
         self._output.catch_up()
 
     @contextlib.contextmanager
@@ -215,22 +264,41 @@ class BatchJob:
         except (OSError, sqlite3.Error) as error:
             cause = getattr(error, "strerror", None) or error
             raise LockstepError(
-                f"cannot write {self._path} or its state: {cause}. If the disk is full, make room "
-                "and run the same command to resume"
+                f"cannot write {self._destination} or its state: {cause}. If the disk is full, "
+                "make room and run the same command to resume"
             ) from None
 
 
-def _check_paths(sources: list[Path], output: Path, state: Path) -> None:
-    for path in (output, state):
-        if path.exists() and any(map(path.samefile, sources)):
-            raise ConfigError(f"{path} is the input; name another output")
-        if path.exists() and not path.is_file():
-            raise ConfigError(f"{path} is not a regular file; name another output")
-    if not output.parent.is_dir():
-        raise ConfigError(f"the output's folder, {output.parent}, does not exist")
-    if has_content(output) and not state.exists():
-        raise _foreign(output)
+def _open_output(output: Destination, source: Source, layout: Layout, state: JobState) -> Output:
+    if isinstance(state, FolderState):
+        return Shards(output, source, layout, state)
+    assert output.local_file is not None
+    kind = ParquetFile if output.format == "parquet" else AppendedFile
+    return kind(output.local_file, source, layout, state)
 
 
-def _foreign(output: Path) -> ConfigError:
+def _check_destination(source: Source, output: Destination, retry_errors: bool) -> None:
+    location, state = output.location, output.state
+    if output.shard_rows and source.num_rows > output.shard_rows * MAX_SHARDS:
+        raise ConfigError(f"the output would have over {MAX_SHARDS} shards; raise --shard-rows")
+    for place, is_file in ((location, not output.is_folder), (state, bool(output.local_file))):
+        if any(place.is_same(file.location) for file in source.files):
+            raise ConfigError(f"{place} is the input; name another output")
+        if (status := place.status()) and status.kind != ("file" if is_file else "folder"):
+            wanted = "a regular file" if is_file else "a folder"
+            raise ConfigError(f"{place} is not {wanted}; name another output")
+    if isinstance(location, LocalPath) and not location.path.parent.is_dir():
+        raise ConfigError(f"the output's folder, {location.path.parent}, does not exist")
+    if state.status() is None:
+        if output.has_content():
+            raise _foreign(output)
+        if retry_errors:
+            raise _nothing_to_retry(output)
+
+
+def _nothing_to_retry(output: Destination) -> ConfigError:
+    return ConfigError(f"--retry-errors needs an earlier job's state, and {output.state} has none")
+
+
+def _foreign(output: Destination) -> ConfigError:
     return ConfigError(f"{output} exists and is not a job's output; move it, or name another")

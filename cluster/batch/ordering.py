@@ -40,7 +40,7 @@ def _grouped(window: list[Row], recipe: Recipe) -> list[Row]:
 def _opening(row: Row, recipe: Recipe) -> bytes:
     """The prompt's parts, in the order that a chat template puts them."""
     try:
-        body = recipe.own_fields(row)
+        body = recipe.own_fields(row, pictures=False)
     except InvalidRequestError:
         return b""
     return to_json([body[name] for name in _PROMPT_FIELDS if name in body])

@@ -1,31 +1,35 @@
 """The input: read once to be checked and described, and then again for the work."""
 
+import bisect
 import hashlib
 import logging
-import os
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
 
-from lockstep.cluster.batch.readers.files import InputFile, open_reader
+from lockstep.cluster.batch.readers.files import InputFile
+from lockstep.cluster.batch.readers.formats import Reader, open_reader
+from lockstep.cluster.batch.readers.listing import Listing
 from lockstep.cluster.batch.readers.rows import (
     MAX_COLUMNS,
     Row,
+    Wanted,
     custom_id,
     filled,
+    nearest,
     plain_name,
-    prompt_names,
 )
-from lockstep.cluster.batch.state import saved_encodings
+from lockstep.cluster.batch.storage.destination import Destination
+from lockstep.cluster.batch.storage.locations import LocalPath
+from lockstep.cluster.batch.storage.stores import Stores
 from lockstep.protos.errors import ConfigError, LockstepError
 
 logger = logging.getLogger(__name__)
 
-MAX_FILES = 10_000
-
 _MAX_MODELS = 64  # distinct names that are remembered
+_FETCHED_AT_ONCE = 8
 _SAMPLING_COLUMNS = {"max_tokens", "temperature", "top_p", "seed", "stop", "system_prompt"}
 
 
@@ -37,43 +41,55 @@ class Source:
 
     def __init__(
         self,
-        paths: Path | Sequence[Path],
-        prompt_column: str | None = None,
+        names: str | Path | Sequence[str | Path],
+        wanted: Wanted = Wanted(),  # noqa: B008
         encoding: str | None = None,
-        output: Path | None = None,
+        output: Destination | None = None,
+        stores: Stores | None = None,
     ) -> None:
-        self.paths = [paths] if isinstance(paths, Path) else list(paths)
-        self.prompt_column = prompt_column
+        self.wanted = wanted
         self.num_rows = 0
         self.is_openai = False  # whether the rows are OpenAI's requests
         self.models: set[str | None] = set()  # that those requests name
         self.columns: dict[str, set[type]] = {}  # each with the types of its values
+        self.readers: list[Reader] = []
+        self.starts: list[int] = []  # the number of each file's first row
+        self._may_be_requests = wanted == Wanted()
+        self.stores = stores or Stores()
+        listing = Listing(self.stores, output.covers if output else lambda _: False)
         try:
-            _check_paths(self.paths)
-            self._files = [InputFile(path) for path in self.paths]
-            self.digest = _joint_digest([file.digest for file in self._files])
-            saved = saved_encodings(output, self.digest) if output and encoding is None else None
-            self.readers = [
-                open_reader(path, prompt_column, own)
-                for path, own in zip(self.paths, saved or [encoding] * len(self.paths), strict=True)
-            ]
-            if encoding is not None and not any(reader.encoding for reader in self.readers):
-                raise ConfigError(f"--encoding is for text files, and {self.paths[0]} is Parquet")
-            self._survey()
+            self.files = _open_files(listing, [names] if isinstance(names, str | Path) else names)
+            self._names_the_file = not listing.is_one_name
+            self.digest = _joint_digest([file.digest for file in self.files])
+            saved = output.saved_encodings(self.digest) if output and encoding is None else None
+            self._survey(saved or [encoding] * len(self.files))
         except OSError as error:
             name = error.filename or "the input"
-            raise ConfigError(f"cannot read {name}: {error.strerror}") from None
+            raise ConfigError(f"cannot read {name}: {error.strerror or error}") from None
         except sqlite3.Error as error:
             raise LockstepError(f"cannot list the ids in the temporary folder: {error}") from None
+        if encoding is not None and not any(reader.encoding for reader in self.readers):
+            first = f"{self.files[0]} is {self.readers[0].format}"
+            raise ConfigError(f"--encoding is for text files, and {first}")
+        if encoding is None and saved is None:
+            self._warn_of_guesses()
 
     @property
     def rows(self) -> Iterator[Row]:
         """Every row, from the start, numbered through all the files."""
-        number = 0
-        for index, reader in enumerate(self.readers):
-            for row in reader:
-                yield replace(row, number=number, file=index) if index else row
-                number += 1
+        return self.rows_from_file(0)
+
+    def rows_from_file(self, first: int) -> Iterator[Row]:
+        for index in range(first, len(self.files)):
+            start = self.starts[index]
+            for row in self.readers[index]:
+                row.number += start
+                row.file = index
+                yield row
+
+    def file_of(self, number: int) -> int:
+        """The index of the file that holds this row."""
+        return bisect.bisect_right(self.starts, number) - 1
 
     @property
     def encoding(self) -> str | list[str | None] | None:
@@ -82,30 +98,37 @@ class Source:
         return encodings if len(encodings) > 1 else encodings[0]
 
     def place(self, row: Row) -> str:
-        """Where a row is, for a message. The file is named if there are several."""
+        """Where a row is, for a message. The file is named unless it is the whole of `-i`."""
         line = self._line(row.file, row.line)
-        return f"{self.paths[row.file]}, {line}" if len(self.paths) > 1 else line
+        if self.readers[row.file].format == "JSON":  # a whole array may be on one line
+            line = f"item {row.number - self.starts[row.file] + 1}, {line}"
+        return f"{self.files[row.file]}, {line}" if self._names_the_file else line
 
-    def check_unchanged(self) -> None:
-        """Refuse to go on with a file that is no longer the one that was checked."""
-        for file in self._files:
-            file.check_unchanged()
+    def check_unchanged(self, files: Iterable[int] | None = None) -> None:
+        """Refuse to go on if one of these files, or else any, is not the one that was checked."""
+        for index in range(len(self.files)) if files is None else files:
+            self.files[index].check_unchanged()
 
     def _line(self, file: int, line: int) -> str:
-        return f"{'row' if self.readers[file].format == 'Parquet' else 'line'} {line}"
+        return f"{'line' if self.readers[file].encoding else 'row'} {line}"
 
-    def _survey(self) -> None:
-        first_of_kind: dict[bool, Path] = {}  # by whether the file's rows are OpenAI's requests
+    def _survey(self, encodings: Sequence[str | None]) -> None:
+        first_of_kind: dict[bool, InputFile] = {}  # by whether its rows are OpenAI's requests
+        empty = []
         # A nameless database lies on disk, so memory does not grow with the ids.
         with closing(sqlite3.connect("")) as ids:
             ids.execute("CREATE TABLE ids (id BLOB PRIMARY KEY, file, line) WITHOUT ROWID")
-            for index, path in enumerate(self.paths):
+            for index, (file, encoding) in enumerate(zip(self.files, encodings, strict=True)):
+                self.readers.append(open_reader(file, self.wanted, encoding))
+                self.starts.append(self.num_rows)
                 if (is_openai := self._survey_file(index, ids)) is not None:
-                    first_of_kind.setdefault(is_openai, path)
-                elif len(self.paths) > 1:
-                    logger.warning("%s has no rows", path)
+                    first_of_kind.setdefault(is_openai, file)
+                else:
+                    empty.append(file)
         if not first_of_kind:
-            raise ConfigError(f"{self.paths[0]} has no rows")
+            raise ConfigError(f"{self.files[0]} has no rows")
+        if empty:
+            logger.warning("%s has no rows%s", empty[0], _likewise(empty))
         if len(first_of_kind) > 1:
             raise ConfigError(
                 f"{first_of_kind[True]} holds OpenAI's requests and {first_of_kind[False]} plain "
@@ -113,45 +136,42 @@ class Source:
             )
         self.is_openai = True in first_of_kind
         for name in self.columns:
-            if plain_name(name) in _SAMPLING_COLUMNS and name != self.prompt_column:
+            if plain_name(name) in _SAMPLING_COLUMNS.difference(self.wanted.plain_names):
                 logger.warning("The column %r is copied, and has no effect on the replies", name)
 
     def _survey_file(self, index: int, ids: sqlite3.Connection) -> bool | None:
         """Whether the file's rows are OpenAI's requests, or None if it has no rows."""
-        wanted, before = prompt_names(self.prompt_column), self.num_rows
-        first_problem, is_openai = None, None
-        names = dict.fromkeys(self.readers[index].columns)
-        for name in names:
-            self.columns.setdefault(name, set())
+        prompts, before = self.wanted.prompts, self.num_rows
+        first_problem, is_openai = None, None if prompts else False
+        kinds: dict[str, set[type]] = {name: set() for name in self.readers[index].columns}
         for row in self.readers[index]:
             self.num_rows += 1
-            if is_openai is None:
-                names |= dict.fromkeys(row.values)
-                if filled(row.values, wanted) or self._is_request(row):
-                    is_openai = not filled(row.values, wanted)
-                elif row.problem and not first_problem:
-                    first_problem = f"{self._line(index, row.line)}: {row.problem}"
+            if row.problem and not first_problem:
+                first_problem = f"{self._line(index, row.line)}: {row.problem}"
+            if is_openai is None and (filled(row.values, prompts) or self._is_request(row)):
+                is_openai = not filled(row.values, prompts)
             if is_openai and self._is_request(row) and len(self.models) < _MAX_MODELS:
                 model = row.values["body"].get("model")
                 self.models.add(str(model) if model else None)
-            self._note_columns(index, row)
+            _note_kinds(kinds, row)
+            if len(kinds) > MAX_COLUMNS:
+                raise self._too_wide(f"{self.files[index]}, {self._line(index, row.line)}")
             self._note_id(ids, index, row)
-        if is_openai is None and self.num_rows > before:
-            raise self._no_prompts(self.paths[index], first_problem, list(names))
+        for name, own in kinds.items():
+            self.columns.setdefault(name, set()).update(own)
+        if len(self.columns) > MAX_COLUMNS:
+            raise self._too_wide(f"{self.files[index]}, with the files before it")
+        if self.num_rows == before:
+            return None
+        if is_openai is None or self.wanted.lacking(kinds):
+            raise self._no_prompts(self.files[index], first_problem, list(kinds))
         return is_openai
 
     def _is_request(self, row: Row) -> bool:
-        return self.prompt_column is None and isinstance(row.values.get("body"), dict)
+        return self._may_be_requests and isinstance(row.values.get("body"), dict)
 
-    def _note_columns(self, file: int, row: Row) -> None:
-        for name, value in row.values.items():
-            kinds = self.columns.setdefault(name, set())
-            if value is not None:
-                too_large = type(value) is int and not -(2**63) <= value < 2**63
-                kinds.add(object if too_large else type(value))
-        if len(self.columns) > MAX_COLUMNS:
-            where = f"{self.paths[file]}, {self._line(file, row.line)}"
-            raise ConfigError(f"{where}: there are over {MAX_COLUMNS} columns")
+    def _too_wide(self, where: str) -> ConfigError:
+        return ConfigError(f"{where}: there are over {MAX_COLUMNS} columns")
 
     def _note_id(self, ids: sqlite3.Connection, file: int, row: Row) -> None:
         if (name := custom_id(row.values)) is None:
@@ -159,30 +179,60 @@ class Source:
         entry = (name.encode(), file, row.line)
         if not ids.execute("INSERT OR IGNORE INTO ids VALUES (?, ?, ?)", entry).rowcount:
             first = ids.execute("SELECT file, line FROM ids WHERE id = ?", entry[:1]).fetchone()
-            other = "" if first[0] == file else f"{self.paths[file]}: "
+            other = "" if first[0] == file else f"{self.files[file]}: "
             raise ConfigError(
-                f"{self.paths[first[0]]}: {self._line(*first)} and {other}"
+                f"{self.files[first[0]]}: {self._line(*first)} and {other}"
                 f"{self._line(file, row.line)} have the same custom_id, {name[:200]!r}"
             )
 
-    def _no_prompts(self, path: Path, first_problem: str | None, names: list[str]) -> ConfigError:
-        if first_problem:
-            return ConfigError(f"{path} has no row with a prompt; {first_problem}")
-        wanted = " or ".join(prompt_names(self.prompt_column))
+    def _no_prompts(self, file: InputFile, problem: str | None, names: list[str]) -> ConfigError:
+        columns, lacking = f"{names[:20]!r:.500}", self.wanted.lacking(names)
+        if lacking and names:
+            return ConfigError(
+                f"{file} has no column {lacking[0]!r:.200}. Its columns are {columns}"
+                + nearest(lacking[:1], names)
+            )
+        if problem:
+            return ConfigError(f"{file} has no row with a prompt; {problem}")
+        wanted = lacking or self.wanted.prompts
+        others = [name for name in names if plain_name(name) not in wanted]
         return ConfigError(
-            f"{path}: no row has a value for {wanted}. The columns are "
-            f"{names[:20]!r:.500}; name one with --prompt-column"
+            f"{file}: no row has a value for {' or '.join(wanted)}. The columns are {columns}"
+            + (nearest(wanted, others) or "; name one with --prompt-column or --prompt-template")
         )
 
+    def _warn_of_guesses(self) -> None:
+        pairs = zip(self.files, self.readers, strict=True)
+        if files := [file for file, reader in pairs if reader.encoding == "cp1252"]:
+            logger.warning(
+                "%s is not UTF-8%s; reading it as Windows-1252. --encoding names another",
+                files[0],
+                _likewise(files),
+            )
 
-def _check_paths(paths: Sequence[Path]) -> None:
-    if len(paths) > MAX_FILES:
-        raise ConfigError(f"the input has {len(paths)} files; the limit is {MAX_FILES}")
-    seen: set[str] = set()
-    for path in paths:
-        if (real := os.path.realpath(path)) in seen:
-            raise ConfigError(f"{path} is given twice, so each of its rows would be answered twice")
-        seen.add(real)
+
+def _open_files(listing: Listing, names: Sequence[str | Path]) -> list[InputFile]:
+    found = listing.files(names)
+    if all(isinstance(location, LocalPath) for location, _ in found):
+        return [InputFile(*each) for each in found]
+    pool = ThreadPoolExecutor(_FETCHED_AT_ONCE)  # a store's delay outweighs a small file's reading
+    try:
+        return list(pool.map(lambda each: InputFile(*each), found))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _note_kinds(kinds: dict[str, set[type]], row: Row) -> None:
+    for name, value in row.values.items():
+        if name not in kinds:
+            kinds[name] = set()
+        if value is not None:
+            too_large = type(value) is int and not -(2**63) <= value < 2**63
+            kinds[name].add(object if too_large else type(value))
+
+
+def _likewise(files: Sequence[InputFile]) -> str:
+    return f" (likewise {len(files) - 1} more files)" if files[1:] else ""
 
 
 def _joint_digest(digests: Sequence[str]) -> str:

@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import logging
 import sys
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lockstep.cli import jobs
@@ -21,27 +20,32 @@ logger = logging.getLogger(__name__)
 def add_commands(commands: Any) -> None:
     parser = commands.add_parser(
         "batch",
-        help="answer every row of a file",
-        description="Answer every row of a file. Run the same command again to resume.",
+        help="answer every row of a file or a folder",
+        description="Answer every row of the input. Run the same command again to resume.",
         usage="lockstep batch -i IN -o OUT (--model MODEL | --grpc HOST:PORT) [options]",
     )
     jobs.add_job_flags(parser)
     parser.add_argument(
         "--dry-run", action="store_true", help="print each row as it is read, and load no model"
     )
+    again = "run the output's error rows again, perhaps with a higher --max-tokens"
+    parser.add_argument("--retry-errors", action="store_true", help=again)
     parser.set_defaults(run=batch)
 
 
 def batch(given: argparse.Namespace) -> None:
     from lockstep.cluster.batch.job import BatchJob
+    from lockstep.cluster.batch.storage.stores import Stores
 
     args, recipe, pace = jobs.settings_of(given)
-    source, recipe = jobs.open_source(given, recipe)
-    if given.dry_run:
+    stores = Stores(pace.outage_timeout_s)
+    output = jobs.open_output(given, stores) if given.output_file else None
+    source, recipe = jobs.open_source(given, recipe, output, stores)
+    if given.dry_run or output is None:
         _show(source, recipe)
         return
-    output = given.output_file.expanduser()
-    with contextlib.closing(BatchJob(source, output, recipe, args.seed)) as job:
+    job = BatchJob(source, output, recipe, args.seed, retry_errors=given.retry_errors)
+    with contextlib.closing(job):
         try:
             jobs.run(job, given, args, pace)
             job.finish()
@@ -50,12 +54,12 @@ def batch(given: argparse.Namespace) -> None:
                 saved = f"{job.totals.rows} of {source.num_rows} rows are saved"
                 logger.info("%s; run the same command to resume", saved)
             raise
-    print(_summary(job, output))
+    print(_summary(job, str(output), has_schema=recipe.schema is not None))
     if job.totals.errors == job.totals.rows:
         raise LockstepError(f"every row failed; {output} gives each one's error")
 
 
-def _summary(job: "BatchJob", output: Path) -> str:
+def _summary(job: "BatchJob", output: str, *, has_schema: bool) -> str:
     now, before = job.totals, job.resumed
     lines = [f"{output}: {now.rows} rows, {now.errors} errors, {now.empty} empty replies"]
     lines[0] += f", {now.cut_short} cut short"
@@ -63,6 +67,10 @@ def _summary(job: "BatchJob", output: Path) -> str:
         lines[0] += f" (not counting {job.unchecked_rows} rows that an earlier release saved)"
     if now.cut_short:
         lines.append('Rows that met --max-tokens or the context have the finish_reason "length"')
+    if now.cut_short and has_schema:
+        lines[-1] += ", and are errors. --retry-errors with a higher --max-tokens runs them again"
+    if job.retried:
+        lines.append(f"{job.retried} error rows were tried again")
     if before.rows:
         lines.append(f"{before.rows} rows were saved by an earlier run")
     if now.rows > before.rows:
@@ -79,6 +87,7 @@ def _summary(job: "BatchJob", output: Path) -> str:
 
 def _show(source: "Source", recipe: "Recipe") -> None:
     """Print a line of JSON for each row, after every check that needs no model."""
+    from lockstep.cluster.apis.formats import ApiFormat
     from lockstep.cluster.batch.bodies import parse_body
     from lockstep.cluster.batch.readers.rows import custom_id, to_json
 
@@ -86,8 +95,11 @@ def _show(source: "Source", recipe: "Recipe") -> None:
     for row in source.rows:
         shown: dict[str, Any] = {"custom_id": custom_id(row.values)}
         try:
-            body = recipe.with_defaults(own := recipe.own_fields(row))
-            parse_body(recipe.api(row, own), body, {})  # raises if the API would refuse the body
+            # Each parse raises if the API would refuse the body.
+            if isinstance(api := recipe.api(row, own := recipe.own_fields(row)), ApiFormat):
+                parse_body(api, body := recipe.with_defaults(own), {})
+            else:
+                api.parse(body := recipe.pooling_body(own))
             shown["body"] = body
         except InvalidRequestError as error:
             shown["error"] = f"{source.place(row)}: {error}"

@@ -3,13 +3,14 @@
 import argparse
 import contextlib
 import dataclasses
-import sys
+import gc
 import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
-from lockstep.options.args import EngineArgs, Seconds, api_key_or_default
+from lockstep.cli.progress import progress
+from lockstep.options.args import EngineArgs, Seconds, api_key_or_default, picked_model
 from lockstep.options.flags import MAIN_OPTIONS, add_flags, options_of
 from lockstep.options.kinds import convert
 from lockstep.protos.checks import check_text
@@ -19,7 +20,9 @@ if TYPE_CHECKING:
     from lockstep.cluster.batch.answers import Pace
     from lockstep.cluster.batch.bodies import Recipe
     from lockstep.cluster.batch.source import Source
-    from lockstep.cluster.batch.state import Totals
+    from lockstep.cluster.batch.storage.destination import Destination
+    from lockstep.cluster.batch.storage.state import Totals
+    from lockstep.cluster.batch.storage.stores import Stores
     from lockstep.protos.requests import RequestService
     from lockstep.runtime.loop_thread import LoopThread
 
@@ -56,28 +59,36 @@ class Work(Protocol):
 
 def add_job_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    inputs: dict[str, Any] = {
-        "type": Path,
-        "required": True,
-        "nargs": "+",
-        "action": "extend",
-        "metavar": "IN",
-    }
-    add("-i", "--input-file", **inputs, help="JSONL, CSV or Parquet; several are read in turn")
-    add("-o", "--output-file", type=Path, metavar="OUT", help="a .jsonl, .csv or .parquet file")
+    inputs: dict[str, Any] = {"required": True, "nargs": "+", "action": "extend", "metavar": "IN"}
+    kinds = (
+        "files, folders or globs of JSONL, JSON, CSV, Parquet or Arrow, here or at s3:// or gs://"
+    )
+    add("-i", "--input-file", **inputs, help=kinds)
+    kinds = "a .jsonl, .csv or .parquet file, or a folder/ for shards"
+    add("-o", "--output-file", metavar="OUT", help=kinds)
+    add("--output-format", choices=("parquet", "jsonl", "csv"), help="of shards (default: parquet)")
+    add("--shard-rows", type=int, metavar="N", help="(default: 100000)")
     add("--prompt-column", metavar="NAME", help="(default: prompt or messages)")
+    add("--prompt-template", metavar="TEXT", help="a prompt in which {name} is a column's cell")
+    add("--image-column", metavar="NAME", help="pictures, as bytes or paths; implies --chat")
     add("--encoding", metavar="NAME", help="of the input, if it is not UTF-8 or UTF-16")
 
     add = parser.add_argument_group("requests").add_argument
     add("--chat", action="store_true", help="send each prompt as a user's message")
     add("--system-prompt", metavar="TEXT", help="for each chat that has none; implies --chat")
+    add("--schema", type=Path, metavar="FILE", help="a JSON schema, whose fields become columns")
+    add("--embed", action="store_true", help="write each prompt's vector, and not a reply")
     for name, kind in _SAMPLING_FLAGS.items():
         add("--" + name.replace("_", "-"), type=kind, metavar="N")
     add("--stop", action="append", metavar="TEXT", help="may be repeated")
     others = "any other fields of an OpenAI request, for every row"
     add("--body", action="append", metavar="JSON", help=others)
     add("--max-in-flight", type=int, metavar="N", help="rows that are sent at once")
-    add("--outage-timeout-s", metavar="S", help="wait this long for a cluster (default: 600)")
+    add(
+        "--outage-timeout-s",
+        metavar="S",
+        help="wait so long for a cluster or a store (default: 600)",
+    )
 
     add = parser.add_argument_group("against a running cluster").add_argument
     add("--grpc", metavar="HOST:PORT", help="its gRPC door")
@@ -89,41 +100,43 @@ def add_job_flags(parser: argparse.ArgumentParser) -> None:
 
 def settings_of(given: argparse.Namespace) -> tuple[EngineArgs, "Recipe", "Pace"]:
     """Check the flags. The recipe is whole only once `open_source` has seen the rows."""
-    from lockstep.cluster.batch.bodies import Recipe
-
     options = options_of(given, EngineArgs)
     args = EngineArgs(**{"disable_log_stats": True, **options})
-    defaults, pace = _defaults(given), _pace(given)
+    recipe, pace = _recipe(given, args), _pace(given)
     if not given.dry_run:
         _check_target(given, options)
-    return args, Recipe(False, given.prompt_column, given.chat, given.system_prompt, defaults), pace
+    return args, recipe, pace
 
 
-def open_source(given: argparse.Namespace, recipe: "Recipe") -> tuple["Source", "Recipe"]:
+def open_output(given: argparse.Namespace, stores: "Stores") -> "Destination":
+    from lockstep.cluster.batch.storage.destination import destination
+
+    return destination(given.output_file, given.output_format, given.shard_rows, stores)
+
+
+def open_source(
+    given: argparse.Namespace, recipe: "Recipe", output: "Destination | None", stores: "Stores"
+) -> tuple["Source", "Recipe"]:
     """The checked input, and the recipe for its kind of rows."""
     from lockstep.cluster.batch.source import Source
 
-    output = given.output_file and given.output_file.expanduser()
-    paths = [path.expanduser() for path in given.input_file]
-    source = Source(paths, recipe.prompt_column, given.encoding, output)
-    if source.is_openai and recipe.chat:
-        raise ConfigError("--chat is for plain rows; in OpenAI's requests, `url` decides")
-    return source, dataclasses.replace(recipe, is_openai=source.is_openai)
+    source = Source(given.input_file, recipe.wanted, given.encoding, output, stores)
+    return source, recipe.for_requests() if source.is_openai else recipe
 
 
 def run(job: Work, given: argparse.Namespace, args: EngineArgs, pace: "Pace") -> None:
     """Do the pending rows, on the cluster that the flags name or on a model of our own."""
     if given.grpc:
-        _run_on_cluster(job, given, pace)
+        _run_on_cluster(job, given, pace, picked_model(args))
     else:
         _run_here(job, args, pace, given.max_in_flight)
 
 
 def _check_target(given: argparse.Namespace, options: dict[str, Any]) -> None:
-    if given.output_file is None:
-        raise ConfigError("-o is required: a .jsonl, .csv or .parquet file")
+    if not given.output_file:
+        raise ConfigError("-o is required: a .jsonl, .csv or .parquet file, or a folder")
     if given.grpc:
-        if stray := sorted(options.keys() - {"seed"}):
+        if stray := sorted(options.keys() - {"seed", "served_model_name"}):
             raise ConfigError(f"--{stray[0].replace('_', '-')} does not go with --grpc")
     elif not options.get("model"):
         raise ConfigError("give --model, or --grpc for a running cluster")
@@ -131,18 +144,34 @@ def _check_target(given: argparse.Namespace, options: dict[str, Any]) -> None:
         raise ConfigError(f"--{stray[0].replace('_', '-')} needs --grpc")
 
 
-def _defaults(given: argparse.Namespace) -> dict[str, Any]:
-    from lockstep.cluster.batch.bodies import check_defaults
+def _recipe(given: argparse.Namespace, args: EngineArgs) -> "Recipe":
+    from lockstep.cluster.batch.bodies import Recipe
+    from lockstep.cluster.batch.schema import ReplySchema
+    from lockstep.cluster.batch.template import PromptTemplate
+    from lockstep.options.text_files import read_text
     from lockstep.protos.bounded_json import JsonGauge
 
-    names = (*_SAMPLING_FLAGS, "stop")
+    names, template, schema = (*_SAMPLING_FLAGS, "stop"), given.prompt_template, given.schema
     flags = {name: value for name in names if (value := getattr(given, name)) is not None}
+    if given.embed and flags:
+        raise ConfigError(f"--{next(iter(flags)).replace('_', '-')} does not go with --embed")
     try:
-        check_text("--system-prompt", given.system_prompt or "")
+        for name in ("system_prompt", "prompt_template", "image_column"):
+            check_text("--" + name.replace("_", "-"), getattr(given, name) or "")
         body: dict[str, Any] = {}
         for text in given.body or ():
             body |= JsonGauge().load_object(check_text("--body", text or "{}"), "--body")
-        return check_defaults(body | flags)
+        return Recipe(
+            prompt_column=given.prompt_column,
+            chat=given.chat,
+            system_prompt=given.system_prompt,
+            defaults=body | flags,
+            template=None if template is None else PromptTemplate(template),
+            schema=schema and ReplySchema(read_text(schema, "--schema"), str(schema)),
+            embed=given.embed,
+            image_column=given.image_column,
+            image_folder=Path(args.allowed_local_media_path or "").expanduser(),
+        ).checked()
     except InvalidRequestError as error:
         raise ConfigError(str(error)) from None
 
@@ -184,13 +213,13 @@ def _run_here(job: Work, args: EngineArgs, pace: "Pace", max_in_flight: int | No
         _run(job, runtime, runtime.service, pace)
 
 
-def _run_on_cluster(job: Work, given: argparse.Namespace, pace: "Pace") -> None:
+def _run_on_cluster(job: Work, given: argparse.Namespace, pace: "Pace", model: str | None) -> None:
     from lockstep.client import AsyncClient
     from lockstep.cluster.batch.identity import served_identity
     from lockstep.runtime.loop_thread import LoopThread
 
     key = api_key_or_default(given.api_key)
-    client = AsyncClient(given.grpc, key, ca_certs=given.ssl_ca_certs)
+    client = AsyncClient(given.grpc, key, ca_certs=given.ssl_ca_certs, model=model)
     loop = LoopThread(on_stop=client.close)
     try:
         job.begin(served_identity(loop.run(client.model_info())))
@@ -201,22 +230,18 @@ def _run_on_cluster(job: Work, given: argparse.Namespace, pace: "Pace") -> None:
 
 
 def _run(job: Work, loop: "LoopThread", service: "RequestService", pace: "Pace") -> None:
-    from tqdm import tqdm
+    from lockstep.cluster.router.collector import tune_collector
 
-    done, ended = job.totals.rows, threading.Event()
-    interval_s = 0.1 if sys.stderr.isatty() else 10  # a log file keeps every redraw
-    with tqdm(
-        total=done + job.pending, initial=done, unit="row", mininterval=interval_s, miniters=1
-    ) as bar:
-
-        def show(totals: Any) -> None:
-            bar.set_postfix_str(f"{totals.errors} errors", refresh=False)
-            bar.update(totals.rows - bar.n)
+    ended, thresholds = threading.Event(), gc.get_threshold()
+    with progress(job.totals, job.pending) as show:
 
         async def work() -> None:
+            tune_collector()  # at Python's settings, it takes a third of the job's own time
             try:
                 await job.run(service, pace, show)
             finally:
+                gc.unfreeze()
+                gc.set_threshold(*thresholds)
                 ended.set()
 
         try:

@@ -25,20 +25,23 @@ def add_commands(commands: Any) -> None:
 
 
 def verify(given: argparse.Namespace) -> None:
+    from lockstep.cluster.batch.storage.stores import Stores
     from lockstep.cluster.batch.verify.check import Verdict, Verification
     from lockstep.cluster.batch.verify.saved import as_the_job_ran, state_beside
 
     args, recipe, pace = jobs.settings_of(given)
-    output = given.output_file.expanduser()
+    stores = Stores(pace.outage_timeout_s)
+    output = jobs.open_output(given, stores)
+    others = {"seed": args.seed, **{name: getattr(given, name) for name in output.describe()}}
     with state_beside(output) as state:
-        recipe, seed = as_the_job_ran(output, state, recipe, args.seed)
-        source, recipe = jobs.open_source(given, recipe)
+        recipe, seed = as_the_job_ran(output, state, recipe, others)
+        source, recipe = jobs.open_source(given, recipe, output, stores)
         with contextlib.closing(Verification(source, output, recipe, seed, state)) as check:
             jobs.run(check, given, args, pace)
             _print_findings(check)
     counts, rows = check.counts, source.num_rows
-    others = [f"{counts[v]} {v.value}" for v in Verdict if v is not Verdict.HOLDS and counts[v]]
-    print(f"{output}: {', '.join([f'{counts[Verdict.HOLDS]} of {rows} rows hold', *others])}")
+    rest = [f"{counts[v]} {v.value}" for v in Verdict if v is not Verdict.HOLDS and counts[v]]
+    print(f"{output}: {', '.join([f'{counts[Verdict.HOLDS]} of {rows} rows hold', *rest])}")
     for note in check.notes:
         print(note)
     if counts.keys() - {Verdict.HOLDS, Verdict.UNCHECKED, Verdict.UNEXPLAINED}:

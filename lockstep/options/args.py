@@ -343,6 +343,12 @@ def was_set(args: EngineArgs, name: str) -> bool:
     return name in args._given or getattr(args, name) != getattr(EngineArgs, name)
 
 
+def picked_model(args: EngineArgs) -> str | None:
+    """Which of a running cluster's models `served_model_name` asks for, if it is set."""
+    names = args.served_model_name
+    return names if isinstance(names, str) else next(iter(names or ()), None)
+
+
 def api_key_or_default(given: str | None) -> str | None:
     """The key that was given, or else the environment's."""
     return given or os.environ.get("LOCKSTEP_API_KEY") or None

@@ -5,15 +5,16 @@ import itertools
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from pathlib import Path
 
+from lockstep.cluster.batch.readers.files import InputFile
 from lockstep.cluster.batch.readers.rows import (
     CELL_BYTES,
     MAX_COLUMNS,
     MAX_ROW_CHARS,
     Row,
+    Wanted,
+    nearest,
     plain_name,
-    prompt_names,
 )
 from lockstep.cluster.batch.readers.text import encoding_problem, read_lines
 from lockstep.protos.errors import ConfigError
@@ -34,7 +35,7 @@ def allow_long_cells() -> None:
 
 
 class CsvReader:
-    """The header is the first line that names the prompt's column, and it shows the delimiter.
+    """The header is the first line that names the wanted columns, and it shows the delimiter.
 
     With `columns`, the file is known to begin with their header, and to have commas.
     """
@@ -42,12 +43,12 @@ class CsvReader:
     format = "CSV"
 
     def __init__(
-        self, path: Path, encoding: str, prompt_column: str | None, columns: Sequence[str] = ()
+        self, file: InputFile, encoding: str, wanted: Wanted, columns: Sequence[str] = ()
     ) -> None:
         allow_long_cells()
-        self._path = path
+        self._file = file
         self.encoding = encoding
-        self._wanted = prompt_names(prompt_column)
+        self._wanted = wanted
         self._header_line, self._delimiter, cells = (1, ",", []) if columns else self._find_header()
         # People who type a space after each comma do so in the header too.
         self._spaced = len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
@@ -73,36 +74,44 @@ class CsvReader:
             yield Row(next(numbers), line, size, values, problem)
 
     def _find_header(self) -> tuple[int, str, list[str]]:
-        first = None
-        with closing(read_lines(self._path, self.encoding)) as lines:
+        """A line with only some of the wanted columns will do, so that the others can be named."""
+        first, partial, seen = None, None, []
+        with closing(read_lines(self._file, self.encoding)) as lines:
             for line, text in itertools.islice(lines, MAX_TITLE_LINES + 1):
                 if text is None or len(text.removesuffix("\n")) > MAX_HEADER_CHARS:
                     first = first or f"a line of over {MAX_HEADER_CHARS} characters"
                     continue
                 splits = {each: _split(text, each) for each in _DELIMITERS}
-                if fitting := [each for each in splits if self._prompt_cells(splits[each])]:
+                if fitting := [each for each in splits if self._wanted_cells(splits[each])]:
                     best = max(fitting, key=lambda each: len(splits[each]))
-                    return line, best if len(splits[best]) > 1 else _ONE_COLUMN, splits[best]
+                    header = line, best if len(splits[best]) > 1 else _ONE_COLUMN, splits[best]
+                    if not self._wanted.lacking(self._wanted_cells(splits[best])):
+                        return header
+                    partial = partial or header
                 if text.strip():
                     first = first or repr(text.strip()[:200])
+                    seen += max(splits.values(), key=len)[: MAX_COLUMNS - len(seen)]
+        if partial is not None:
+            return partial
         if first is None:
-            raise ConfigError(f"{self._path} has no rows")
+            raise ConfigError(f"{self._file} has no rows")
+        names = self._wanted.named or self._wanted.prompts
         raise ConfigError(
-            f"{self._path} has no header with a column named {' or '.join(self._wanted)}; it "
-            f"begins with {first}{ADD_A_HEADER}"
+            f"{self._file} has no header with a column named {' or '.join(names):.500}; it begins "
+            f"with {first}{nearest(names, seen) or ('' if self._wanted.named else ADD_A_HEADER)}"
         )
 
-    def _prompt_cells(self, cells: list[str]) -> list[str]:
-        names = (plain_name(cell.strip().strip('"')) for cell in cells)
-        return [name for name in names if name in self._wanted]
+    def _wanted_cells(self, cells: list[str]) -> list[str]:
+        names, wanted = (plain_name(cell.strip().strip('"')) for cell in cells), self._wanted
+        return list(filter(set(wanted.plain_names).__contains__, names))
 
     def _column_names(self) -> tuple[str, ...]:
-        where = f"{self._path}, line {self._header_line}"
+        where = f"{self._file}, line {self._header_line}"
         if len(self._header) > MAX_COLUMNS:
             raise ConfigError(f"{where}: there are over {MAX_COLUMNS} columns")
-        prompts = self._prompt_cells(self._header)
-        if not prompts or len(set(prompts)) < len(prompts):
-            fault = f"two columns are named {prompts[0]}" if prompts else "a quote is misplaced"
+        used = self._wanted_cells(self._header)
+        if (twice := next((name for name in used if used.count(name) > 1), None)) or not used:
+            fault = f"two columns are named {twice}" if used else "a quote is misplaced"
             raise ConfigError(f"{where}: in the header, {fault}")
         names: dict[str, None] = {}
         for place, cell in enumerate(self._header, 1):
@@ -114,7 +123,7 @@ class CsvReader:
 
     def _records(self) -> Iterator[tuple[int, list[str], str | None]]:
         """The line, cells and problem of each record, from the header on."""
-        lines = _Lines(self._path, self.encoding, self._header_line)
+        lines = _Lines(self._file, self.encoding, self._header_line)
         reader = csv.reader(
             lines, delimiter=self._delimiter, skipinitialspace=self._spaced, strict=True
         )
@@ -130,7 +139,7 @@ class CsvReader:
                 open_quotes += lines.keep_first_line_only()
                 if open_quotes > MAX_OPEN_QUOTES:
                     raise ConfigError(
-                        f"{self._path}, line {line}: over {MAX_OPEN_QUOTES} rows have an open quote"
+                        f"{self._file}, line {line}: over {MAX_OPEN_QUOTES} rows have an open quote"
                     ) from None
                 yield line, [], _explain(error)
             else:
@@ -140,10 +149,10 @@ class CsvReader:
 class _Lines:
     """Feeds `csv.reader`, and can take back the rows that an open quote has swallowed."""
 
-    def __init__(self, path: Path, encoding: str, first_line: int) -> None:
-        self._path = path
+    def __init__(self, file: InputFile, encoding: str, first_line: int) -> None:
+        self._file = file
         self._encoding = encoding
-        self._unread = itertools.islice(read_lines(path, encoding), first_line - 1, None)
+        self._unread = itertools.islice(read_lines(file, encoding), first_line - 1, None)
         self._again: deque[tuple[int, str | None]] = deque()
         self._record: list[tuple[int, str | None]] = []
         self._chars = 0
@@ -173,7 +182,7 @@ class _Lines:
         if len(self._record) > MAX_ROW_LINES:
             raise csv.Error(f"the row is over the limit of {MAX_ROW_LINES} lines; is a quote open?")
         if problem := encoding_problem(text, self._encoding):
-            raise ConfigError(f"{self._path}, line {line}: {problem}")
+            raise ConfigError(f"{self._file}, line {line}: {problem}")
         return text
 
 

@@ -1,92 +1,92 @@
-"""One file of the input: its digest, its format and its encoding."""
+"""One file of the input: its bytes, unpacked if need be, and their digest."""
 
-import codecs
+import contextlib
+import functools
 import hashlib
-import logging
+import io
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Protocol
+from typing import IO
 
-from lockstep.cluster.batch.readers.delimited import CsvReader
-from lockstep.cluster.batch.readers.jsonl import JsonlReader
-from lockstep.cluster.batch.readers.rows import Row
+from lockstep.cluster.batch.storage.locations import LocalPath, Location, Status
 from lockstep.protos.errors import ConfigError, LockstepError
-from lockstep.protos.text_encoding import detect_encoding
 
-logger = logging.getLogger(__name__)
+# A compressed file may expand to this, and then by its codec's factor. A run of one byte reaches
+# about 1,000 under gzip and 30,000 under zstd, and rows that share a long prompt stay far below.
+FREE_BYTES = 256 * 2**20
+MAX_EXPANSION = {"gzip": 500, "zstd": 5000}
 
-_NOT_TEXT = {
-    b"PK\x03\x04": "is a workbook or a zip archive; save it as CSV UTF-8, or unpack it",
-    b"\xd0\xcf\x11\xe0": "is an Excel workbook; save it as CSV UTF-8",
-    b"\x1f\x8b": "is compressed; unpack it with gunzip",
-    b"\x28\xb5\x2f\xfd": "is compressed; unpack it with unzstd",
-}
-
-
-class Reader(Protocol):
-    """The rows of one file, from its start each time."""
-
-    format: str
-    columns: tuple[str, ...]
-
-    @property
-    def encoding(self) -> str | None: ...
-
-    def __iter__(self) -> Iterator[Row]: ...
+_CODECS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"\x50\x2a\x4d\x18": "zstd"}
+_BLOCK_BYTES = 2**20
+_HELD_BYTES = 16 * 2**20
 
 
 class InputFile:
-    """A file as it was when the job first read it."""
+    """A file as it was when the job first read it. `str` gives its name."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._stamp = self._current_stamp()
-        if not path.is_file():
-            raise ConfigError(f"{path} is not a regular file, which a job reads more than once")
-        self.digest = file_digest(path)
+    def __init__(self, location: Location, status: Status | None = None) -> None:
+        self.location = location
+        if (status := status or location.status()) is None:
+            raise ConfigError(f"cannot read {location}: there is no such file")
+        if status.kind != "file":
+            raise ConfigError(f"{location} is not a regular file, which a job reads more than once")
+        self._status = status
+        with self._open_packed() as packed:
+            head = packed.read(4)
+            self.codec = next((c for magic, c in _CODECS.items() if head.startswith(magic)), None)
+            packed.seek(0)
+            self.digest = self._checked_digest(packed)
+
+    def __str__(self) -> str:
+        return str(self.location)
+
+    @contextlib.contextmanager
+    def open(self) -> Iterator[IO[bytes]]:
+        """Its content. Only that of a file with no `codec` can seek."""
+        with self._open_packed() as packed, self._unpacked(packed) as content:
+            yield content
 
     def check_unchanged(self) -> None:
         """Refuse to go on with a file that is no longer the one that was checked."""
-        if not self.path.exists() or self._current_stamp() != self._stamp:
-            raise LockstepError(f"{self.path} changed while the job ran; restore it to resume")
+        if self.location.status() != self._status:
+            raise LockstepError(f"{self} changed while the job ran; restore it to resume")
 
-    def _current_stamp(self) -> tuple[int, int]:
-        status = self.path.stat()
-        return status.st_size, status.st_mtime_ns
+    def _open_packed(self) -> IO[bytes]:
+        if isinstance(self.location, LocalPath) or self._status.size > _HELD_BYTES:
+            return self.location.open()
+        return io.BytesIO(_held(self.location))
+
+    def _unpacked(self, packed: IO[bytes]) -> IO[bytes]:
+        if self.codec is None:
+            return packed
+        import pyarrow as pa
+
+        return io.BufferedReader(pa.CompressedInputStream(packed, self.codec))
+
+    def _checked_digest(self, packed: IO[bytes]) -> str:
+        """The SHA-256 of the content, so that it is the same however the file is compressed."""
+        digest, size, lines = hashlib.sha256(), 0, 0
+        content = self._unpacked(packed)
+        try:
+            while block := content.read(_BLOCK_BYTES):
+                digest.update(block)
+                if self.codec is None:
+                    continue
+                size, lines = size + len(block), lines + block.count(b"\n")
+                if size > FREE_BYTES + MAX_EXPANSION[self.codec] * packed.tell():
+                    raise ConfigError(
+                        f"{self} expands over {MAX_EXPANSION[self.codec]} times, which is the "
+                        f"limit for {self.codec}. If it really is data, unpack it first"
+                    )
+        except OSError as error:
+            if self.codec is None or error.errno:
+                raise
+            raise ConfigError(
+                f"{self}, after line {lines}: its {self.codec} is damaged or cut short ({error})"
+            ) from None
+        return digest.hexdigest()
 
 
-def file_digest(path: Path) -> str:
-    """The SHA-256 of a file."""
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def open_reader(path: Path, prompt_column: str | None, encoding: str | None) -> Reader:
-    """The reader of this file's format. A text file's `encoding` is detected unless it is given."""
-    with path.open("rb") as file:
-        head = file.read(256)
-    suffix = path.suffix.lower()
-    for magic, problem in _NOT_TEXT.items():
-        if head.startswith(magic):
-            raise ConfigError(f"{path} {problem}")
-    if suffix == ".parquet" or head.startswith(b"PAR1\x15"):
-        from lockstep.cluster.batch.readers.parquet import ParquetReader
-
-        return ParquetReader(path)
-    # The zeros and the mark that a wide encoding adds hide no character that begins JSON.
-    start = head.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xfe\xff \t\r\n")
-    looks_like_json = start.startswith((b"{", b"[", b"```json")) and suffix not in (".csv", ".tsv")
-    is_jsonl = looks_like_json or suffix in (".jsonl", ".ndjson")
-    if encoding is None:
-        with path.open("rb") as file:
-            encoding = detect_encoding(file, unmarked=True, western=not is_jsonl)
-        if encoding == "cp1252":
-            logger.warning(
-                "%s is not UTF-8; reading it as Windows-1252. --encoding names another", path
-            )
-    try:
-        head.decode(encoding, "ignore")
-    except (LookupError, UnicodeError):
-        raise ConfigError(f"--encoding {encoding}: not a known text encoding") from None
-    encoding = codecs.lookup(encoding).name
-    return JsonlReader(path, encoding) if is_jsonl else CsvReader(path, encoding, prompt_column)
+@functools.lru_cache(1)
+def _held(location: Location) -> bytes:
+    """A store's small file is fetched once, though finding its format opens it several times."""
+    return location.read()

@@ -2,15 +2,15 @@
 
 import json
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from lockstep.cluster.batch.readers.files import InputFile
 from lockstep.cluster.batch.readers.rows import CELL_BYTES, MAX_ROW_CHARS, Row, to_json
 from lockstep.cluster.batch.readers.text import encoding_problem, read_lines
 from lockstep.protos.bounded_json import MAX_DEPTH, JsonGauge
-from lockstep.protos.errors import ConfigError, InvalidRequestError
+from lockstep.protos.errors import InvalidRequestError
 
 _REMARKS = ("#", "//", "```")  # comments, and the fence of a file pasted from Markdown
 
@@ -21,43 +21,35 @@ class JsonlReader:
     format = "JSONL"
     columns: tuple[str, ...] = ()  # each row names its own
 
-    def __init__(self, path: Path, encoding: str) -> None:
-        self._path = path
+    def __init__(self, file: InputFile, encoding: str) -> None:
+        self._file = file
         self.encoding = encoding
 
     def __iter__(self) -> Iterator[Row]:
         number = 0
-        for line, text in read_lines(self._path, self.encoding):
-            if text is not None and (not (text := text.strip()) or text.startswith(_REMARKS)):
+        for line, text in read_lines(self._file, self.encoding):
+            if text is None:
+                problem = f"the line is over the limit of {MAX_ROW_CHARS} characters"
+                yield Row(number, line, 0, problem=problem)
+            elif not (text := text.strip()) or text.startswith(_REMARKS):
                 continue
-            if number == 0 and text is not None:
-                self._refuse_one_document(line, text)
-            try:
-                values = self._object(text)
-                row = Row(number, line, len(text or "") + CELL_BYTES * len(values), values)
-            except InvalidRequestError as error:
-                row = Row(number, line, 0, problem=str(error))
-            yield row
+            else:
+                yield json_row(number, line, text.removesuffix(","), self.encoding, "the line")
             number += 1
 
-    def _refuse_one_document(self, line: int, text: str) -> None:
-        if text in ("{", "[") or text.replace(" ", "").startswith("[{"):
-            command = "jq -c ." if text == "{" else "jq -c '.[]'"
-            raise ConfigError(
-                f"{self._path}, line {line}: this is a JSON array or indented JSON, and JSONL has "
-                f"one object on each line; `{command}` converts it"
-            )
 
-    def _object(self, text: str | None) -> dict[str, Any]:
-        if text is None:
-            raise InvalidRequestError(f"the line is over the limit of {MAX_ROW_CHARS} characters")
-        if problem := encoding_problem(text, self.encoding):
+def json_row(number: int, line: int, text: str, encoding: str, what: str) -> Row:
+    """The row that one JSON object stands for. `what` is the object's name in a message."""
+    try:
+        if problem := encoding_problem(text, encoding):
             raise InvalidRequestError(problem)
-        value = load_json(text.removesuffix(","), "the line")
-        if not isinstance(value, dict):
-            raise InvalidRequestError('the line must be a JSON object, such as {"prompt": "Hi"}')
-        # pandas marks an empty cell with NaN.
-        return {name: None if cell != cell else cell for name, cell in value.items()}
+        if not isinstance(value := load_json(text, what), dict):
+            raise InvalidRequestError(f'{what} must be a JSON object, such as {{"prompt": "Hi"}}')
+    except InvalidRequestError as error:
+        return Row(number, line, 0, problem=str(error))
+    # pandas marks an empty cell with NaN.
+    values = {name: None if cell != cell else cell for name, cell in value.items()}
+    return Row(number, line, len(text) + CELL_BYTES * len(values), values)
 
 
 def load_json(text: str, what: str) -> Any:

@@ -1,9 +1,12 @@
 """The lines of a text file, with any bytes that its encoding cannot decode marked."""
 
+import contextlib
+import io
 import re
-from collections.abc import Generator
-from pathlib import Path
+from collections.abc import Generator, Iterator
+from typing import TextIO
 
+from lockstep.cluster.batch.readers.files import InputFile
 from lockstep.cluster.batch.readers.rows import MAX_ROW_CHARS
 from lockstep.protos.errors import ConfigError
 
@@ -12,10 +15,17 @@ _CHUNK_CHARS = 2**20
 _UNDECODED = re.compile("[\ud800-\udfff]")
 
 
-def read_lines(path: Path, encoding: str) -> Generator[tuple[int, str | None], None, None]:
+@contextlib.contextmanager
+def open_text(source: InputFile, encoding: str) -> Iterator[TextIO]:
+    """The file's text, in which every line ends in LF."""
+    with source.open() as content, io.TextIOWrapper(content, encoding, "surrogateescape") as text:
+        yield text
+
+
+def read_lines(source: InputFile, encoding: str) -> Generator[tuple[int, str | None], None, None]:
     """Each line with its number, or None for one over the limit. Only CR and LF end a line."""
     number = 0
-    with path.open(encoding=encoding, errors="surrogateescape") as file:
+    with open_text(source, encoding) as file:
         try:
             while line := file.readline(MAX_ROW_CHARS + 1):
                 number += 1
@@ -27,7 +37,7 @@ def read_lines(path: Path, encoding: str) -> Generator[tuple[int, str | None], N
                     line = file.readline(_CHUNK_CHARS)
                 yield number, None
         except UnicodeError as error:
-            raise ConfigError(f"{path}, after line {number}: not {encoding}: {error}") from None
+            raise ConfigError(f"{source}, after line {number}: not {encoding}: {error}") from None
 
 
 def encoding_problem(line: str, encoding: str) -> str | None:

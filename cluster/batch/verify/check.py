@@ -9,18 +9,18 @@ import sqlite3
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
 from lockstep.cluster.apis.core.fields import JsonObject
-from lockstep.cluster.apis.formats import COMPLETIONS
+from lockstep.cluster.apis.formats import COMPLETIONS, ApiFormat
 from lockstep.cluster.batch.answers import Answerer, Outcome, Pace
 from lockstep.cluster.batch.bodies import Recipe, parse_body
 from lockstep.cluster.batch.identity import check_named_models, describe_change, fingerprints_of
 from lockstep.cluster.batch.ordering import windows
-from lockstep.cluster.batch.readers.rows import Row, custom_id, plain_name, prompt_names
+from lockstep.cluster.batch.readers.rows import Row, custom_id, plain_name
 from lockstep.cluster.batch.source import Source
-from lockstep.cluster.batch.state import State, Totals
+from lockstep.cluster.batch.storage.destination import Destination, JobState
+from lockstep.cluster.batch.storage.state import Totals
 from lockstep.cluster.batch.verify.differences import difference, excerpt
 from lockstep.cluster.batch.verify.entries import Entries, Entry
 from lockstep.cluster.batch.verify.pairing import Expected, Pairing, Written
@@ -66,7 +66,7 @@ class Verification:
     """Writes nothing. Call `begin` and `run`, as for a `BatchJob`, and then read `findings`."""
 
     def __init__(
-        self, source: Source, output: Path, recipe: Recipe, seed: int, state: State | None
+        self, source: Source, output: Destination, recipe: Recipe, seed: int, state: JobState | None
     ) -> None:
         self._source = source
         self._output = output
@@ -83,10 +83,10 @@ class Verification:
             logger.warning("The input is not byte for byte the one that the job read")
         with contextlib.ExitStack() as undo, self._disk_errors():
             undo.callback(self.close)
-            self._entries = Entries(output, source)
+            self._entries = Entries(output, source, recipe)
             self._pairing.add_written(self._entries.written())
             undo.pop_all()
-        lost, prompts = self._entries.lost_columns, prompt_names(source.prompt_column)
+        lost, prompts = self._entries.lost_columns, source.wanted.plain_names
         self._lost_prompt = next((name for name in lost if plain_name(name) in prompts), None)
         for name in lost:
             self.notes[f"The output has no column {excerpt(name)}, so it was not compared."] = None
@@ -139,6 +139,7 @@ class Verification:
             ahead = windows(self._source.rows, self._recipe)
             while window := await asyncio.to_thread(lambda: next(ahead, [])):
                 for row in window:
+                    row.max_tokens = self._state.max_tokens(row.number) if self._state else None
                     if (entry := self._passed_over(row, info)) is None:
                         yield row
                     else:
@@ -171,8 +172,10 @@ class Verification:
 
     def _note_doubts(self, entry: Entry, row: Row, outcome: Outcome, template: str | None) -> None:
         """Mark a reply that something besides its request and the fingerprint may have shaped."""
-        body = self._recipe.with_defaults(own := self._recipe.own_fields(row))
-        api = self._recipe.api(row, own)
+        own = self._recipe.own_fields(row, pictures=False)
+        body, api = self._recipe.with_defaults(own, row.max_tokens), self._recipe.api(row, own)
+        if not isinstance(api, ApiFormat):
+            return
         if api is not COMPLETIONS and "strftime_now" in str(body.get("chat_template") or template):
             entry.doubt = "the chat template reads the clock"
         if outcome.is_cut_short:
@@ -181,21 +184,21 @@ class Verification:
             entry.was_cut = entry.completion_tokens < sequences * (params.max_tokens or math.inf)
 
     def _judge_all(self) -> Iterator[Finding]:
-        last_line, of_file = 0, "row" if self._output.suffix.lower() == ".parquet" else "line"
+        last: Written | None = None
         for expected, written in self._pairing.pairs():
             if written is None:
                 if self._state and self._state.fingerprint(expected.number) is None:
                     self.notes["The job has not finished; run it again to resume."] = None
                 yield Finding(f"input {expected.name}", Verdict.MISSING, "the output lacks it")
                 continue
-            row = f"output {of_file} {written.line} (input {expected.name})"
+            row = f"output {written.name} (input {expected.name})"
             yield Finding(row, *self._judge(expected, written))
-            if written.line < last_line:
-                reason = f"the input has it after the row of output {of_file} {last_line}"
+            if last is not None and written.place < last.place:
+                reason = f"the input has it after the row of output {last.name}"
                 yield Finding(row, Verdict.OUT_OF_ORDER, reason)
-            last_line = written.line
+            last = written
         for written, name in self._pairing.left_over():
-            row = f"output {of_file} {written.line}"
+            row = f"output {written.name}"
             if name is None:
                 yield Finding(
                     row, Verdict.EXTRA, written.entry.problem or "no row of the input is like it"

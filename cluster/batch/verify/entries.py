@@ -6,21 +6,30 @@ import io
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import PurePath
 from typing import Any
 
 import msgspec
 
 from lockstep.cluster.apis.core.fields import JsonObject
 from lockstep.cluster.batch.answers import Outcome
-from lockstep.cluster.batch.layout import Layout
-from lockstep.cluster.batch.outputs import has_content
+from lockstep.cluster.batch.bodies import Recipe
 from lockstep.cluster.batch.readers.delimited import ADD_A_HEADER, CsvReader, allow_long_cells
-from lockstep.cluster.batch.readers.files import Reader, open_reader
+from lockstep.cluster.batch.readers.files import InputFile
+from lockstep.cluster.batch.readers.formats import Reader, open_reader
 from lockstep.cluster.batch.readers.jsonl import load_json
-from lockstep.cluster.batch.readers.rows import ID_COLUMN, MAX_ROW_CHARS, Row
-from lockstep.cluster.batch.records import RESULT_COLUMNS, as_text
+from lockstep.cluster.batch.readers.listing import Listing
+from lockstep.cluster.batch.readers.rows import (
+    ID_COLUMN,
+    MAX_ROW_CHARS,
+    Row,
+    Wanted,
+    as_text,
+    plain_name,
+)
 from lockstep.cluster.batch.source import Source
+from lockstep.cluster.batch.storage.destination import FORMATS, Destination
+from lockstep.cluster.batch.writers.layout import Layout
 from lockstep.protos.errors import ConfigError, InvalidRequestError, LockstepError
 
 # These differ from run to run. So does the model's name, if its folder lies elsewhere.
@@ -63,38 +72,50 @@ class Entry:
 class Entries:
     """Reads an output, and makes what each of its rows should read as."""
 
-    def __init__(self, path: Path, source: Source) -> None:
-        self._path = path
+    def __init__(self, output: Destination, source: Source, recipe: Recipe) -> None:
         self._source = source
-        self._layout = layout = Layout(source)
-        self._suffix = path.suffix.lower()
-        self._results = dict(zip(RESULT_COLUMNS, layout.results, strict=True))
-        self._kept = layout.kept
+        self._is_folder = output.is_folder
         allow_long_cells()  # for `expected`
         with _unreadable():
-            self._reader = self._open() if has_content(path) else None
-        if self._reader and (columns := self._reader.columns):
-            if lacking := [name for name in layout.results if name not in columns]:
-                raise LockstepError(f"{path} has no column {lacking[0]}, which a job writes")
-            # A copied column that was dropped or renamed takes nothing from the replies.
-            self._kept = [name for name in layout.kept if name in columns]
+            if output.is_folder:
+                files = [
+                    InputFile(*each) for each in Listing(source.stores).in_folder(output.location)
+                ]
+            else:
+                files = [InputFile(output.location)] if output.has_content() else []
+            suffixes = (PurePath(file.location.name).suffix[1:] for file in files)
+            self._format = next((each for each in suffixes if each in FORMATS), output.format)
+            self._layout = layout = Layout(source, recipe, self._format)
+            self._readers = [(file, self._open(file)) for file in files]
+        usual = layout.results.usual
+        # The usual results go by their usual names, and a schema's fields by their columns'.
+        self._results = {n: n for n in layout.results.kinds if n not in usual.values()} | usual
+        self._kept = layout.kept
+        for file, reader in self._readers:
+            if columns := set(reader.columns):
+                if lacking := [name for name in layout.results.kinds if name not in columns]:
+                    raise LockstepError(f"{file} has no column {lacking[0]}, which a job writes")
+                # A copied column that was dropped or renamed takes nothing from the replies.
+                self._kept = [name for name in self._kept if name in columns]
         self.lost_columns = [name for name in layout.kept if name not in self._kept]
 
-    def written(self) -> Iterator[tuple[int, Entry]]:
-        """Each row of the file, with its line."""
+    def written(self) -> Iterator[tuple[str, Entry]]:
+        """Each row of the output, with its place."""
         with _unreadable():
-            for row in self._reader or ():
-                yield row.line, Entry(problem=row.problem) if row.problem else self._of(row.values)
+            for file, reader in self._readers:
+                unit = "line" if reader.encoding else "row"
+                unit = f"{file.location.name}, {unit}" if self._is_folder else unit
+                for row in reader:
+                    entry = Entry(problem=row.problem) if row.problem else self._of(row.values)
+                    yield f"{unit} {row.line}", entry
 
     def expected(self, row: Row, outcome: Outcome) -> Entry:
         """What `written` would give for this row, had the job just written it."""
-        layout = self._layout
-        names = [*layout.kept, *layout.results]
-        if self._suffix == ".parquet":
+        layout, names = self._layout, self._layout.columns
+        if self._format == "parquet":
             cells = [*(self._widened(row, n) for n in layout.kept), *layout.values(row, outcome)]
             return self._of(dict(zip(names, cells, strict=True)))
-        is_csv = self._suffix == ".csv"
-        text = (layout.csv_line if is_csv else layout.json_line)(row, outcome).decode()
+        is_csv, text = self._format == "csv", layout.record(row, outcome).decode()
         if len(text) > MAX_ROW_CHARS:
             return Entry(problem=f"its line is over the limit of {MAX_ROW_CHARS} characters")
         if not is_csv:
@@ -102,14 +123,14 @@ class Entries:
         cells = [*next(csv.reader(io.StringIO(_LINE_END.sub("\n", text))))]
         return self._of(dict(zip(names, cells, strict=True)))
 
-    def _open(self) -> Reader:
-        layout = self._layout
-        if self._suffix == ".csv":
-            header = layout.csv_header()
-            with self._path.open("rb") as file:
-                if file.read(len(header)) == header:  # odd headings would mislead a search for it
-                    return CsvReader(self._path, "utf-8", None, [*layout.kept, *layout.results])
-        return open_reader(self._path, self._results["completion_tokens"], None)
+    def _open(self, file: InputFile) -> Reader:
+        layout, usual = self._layout, self._layout.results.usual
+        if layout.header:
+            with file.open() as content:  # odd headings would mislead a search for the header
+                if content.read(len(layout.header)) == layout.header:
+                    return CsvReader(file, "utf-8", Wanted(), layout.columns)
+        count = usual.get("completion_tokens", usual["prompt_tokens"])
+        return open_reader(file, Wanted((plain_name(count),)), None)
 
     def _widened(self, row: Row, name: str) -> object:
         """In Parquet, a column of whole numbers and fractions holds only floats."""
@@ -121,16 +142,18 @@ class Entries:
         )
 
     def _of(self, values: JsonObject) -> Entry:
-        if self._source.is_openai and self._suffix == ".jsonl":
+        if self._source.is_openai and self._format == "jsonl":
             return _of_openai(values)
         copied = {name: _as_text(values.get(name)) for name in self._kept}
         results = {kind: _as_text(values.get(name)) for kind, name in self._results.items()}
         entry = Entry(copied, results, _cause(results.pop("error")))
         for name in ("prompt_tokens", "completion_tokens"):
             with contextlib.suppress(TypeError, ValueError, OverflowError):
-                if (count := float(results[name] or "")).is_integer():  # pandas saves 16 as 16.0
+                if (count := float(results.get(name) or "")).is_integer():  # pandas saves 16.0
                     entry.results[name] = int(count)
-        if details := results["details"]:
+        if "embedding" in self._layout.results.usual:
+            entry.results["embedding"] = _vector(results["embedding"])
+        if details := results.get("details"):
             with contextlib.suppress(InvalidRequestError):
                 entry.results["details"] = _lasting_part(load_json(details, "details"), entry)
         return entry
@@ -139,6 +162,14 @@ class Entries:
 def _as_text(value: object) -> str | None:
     """CSV cannot tell an empty cell from none, or a number from its digits."""
     return None if value is None else as_text(value) or None
+
+
+def _vector(text: str | None) -> object:
+    """As a list, so that a difference is named by its place. An error row's NaNs are no vector."""
+    with contextlib.suppress(InvalidRequestError):
+        values = load_json(text or "null", "embedding")
+        return None if isinstance(values, list) and values.count(None) == len(values) else values
+    return text
 
 
 def _cause(error: str | None) -> str | None:

@@ -17,7 +17,7 @@ from lockstep.cluster.batch.verify.entries import Entry
 # A row of the file is `edited` if no row of the input has its digest.
 _TABLES = """
 CREATE TABLE expected (number INTEGER PRIMARY KEY, key, digest, name, fingerprint, entry);
-CREATE TABLE written (place INTEGER PRIMARY KEY, key, digest, line, fingerprint, entry);
+CREATE TABLE written (place INTEGER PRIMARY KEY, key, digest, name, fingerprint, entry);
 CREATE TABLE unpaired (place INTEGER PRIMARY KEY, key, digest, edited);
 CREATE INDEX expected_keys ON expected (key);
 CREATE INDEX expected_digests ON expected (digest);
@@ -54,7 +54,8 @@ class Expected(NamedTuple):
 class Written(NamedTuple):
     """A row of the output."""
 
-    line: int
+    place: int  # from 0, through all of its files
+    name: str  # for a message
     entry: Entry
 
 
@@ -65,12 +66,12 @@ class Pairing:
         self._db = sqlite3.connect("", check_same_thread=False)
         self._db.executescript(_TABLES)
 
-    def add_written(self, rows: Iterable[tuple[int, Entry]]) -> None:
+    def add_written(self, rows: Iterable[tuple[str, Entry]]) -> None:
         self._db.executemany(
             "INSERT INTO written VALUES (?, ?, ?, ?, ?, ?)",
             (
-                (place, _key(entry), _digest(entry), line, entry.fingerprint, to_json(entry))
-                for place, (line, entry) in enumerate(rows)
+                (place, _key(entry), _digest(entry), name, entry.fingerprint, to_json(entry))
+                for place, (name, entry) in enumerate(rows)
             ),
         )
 
@@ -105,19 +106,19 @@ class Pairing:
                 continue
             following = place + 1
             self._db.execute("DELETE FROM unpaired WHERE place = ?", (place,))
-            line, entry = self._one("SELECT line, entry FROM written WHERE place = ?", (place,))
-            yield expected, Written(line, _decode(entry))
+            name, entry = self._one("SELECT name, entry FROM written WHERE place = ?", (place,))
+            yield expected, Written(place, name, _decode(entry))
 
     def left_over(self) -> Iterator[tuple[Written, str | None]]:
         """The file's other rows, each with the name of the input's row that it repeats, if any."""
         query = """
-            SELECT line, entry, coalesce(
+            SELECT place, written.name, entry, coalesce(
                 (SELECT name FROM expected WHERE expected.digest = written.digest),
                 (SELECT name FROM expected WHERE expected.key = written.key)
             ) FROM unpaired CROSS JOIN written USING (place) ORDER BY unpaired.place
         """
-        for line, entry, name in self._db.execute(query):
-            yield Written(line, _decode(entry)), name
+        for place, name, entry, repeated in self._db.execute(query):
+            yield Written(place, name, _decode(entry)), repeated
 
     def close(self) -> None:
         self._db.close()

@@ -3,49 +3,50 @@
 import contextlib
 import sqlite3
 from collections.abc import Iterator
-from dataclasses import replace
-from pathlib import Path
 
 from lockstep.cluster.batch.bodies import Recipe
-from lockstep.cluster.batch.outputs import output_class
-from lockstep.cluster.batch.records import OUTPUT_VERSION
-from lockstep.cluster.batch.state import State, state_path
+from lockstep.cluster.batch.storage.destination import Destination, JobState
+from lockstep.cluster.batch.writers.records import OUTPUT_VERSION
 from lockstep.protos.errors import ConfigError
 
 
 @contextlib.contextmanager
-def state_beside(output: Path) -> Iterator[State | None]:
+def state_beside(output: Destination) -> Iterator[JobState | None]:
     """The job's state, opened only to read, if it is still there."""
-    output_class(output)  # which refuses an unknown suffix
-    if not output.is_file():
-        raise ConfigError(f"{output} is not a file; -o names the output of a finished job")
-    if not (path := state_path(output)).exists():
+    kind = "folder" if output.is_folder else "file"
+    try:
+        if (status := output.location.status()) is None or status.kind != kind:
+            raise ConfigError(f"{output} is not a {kind}; -o names the output of a finished job")
+        state = output.state.status() and output.open_state(read_only=True)
+    except (OSError, sqlite3.Error) as error:
+        raise ConfigError(f"cannot read {output.state}: {error}") from None
+    if not state:
         yield None
         return
-    try:
-        state = State(path, read_only=True)
-    except sqlite3.Error as error:
-        raise ConfigError(f"cannot read {path}: {error}") from None
     with contextlib.closing(state):
         yield state if state.get("settings") else None
 
 
 def as_the_job_ran(
-    output: Path, state: State | None, recipe: Recipe, seed: int | None
+    output: Destination, state: JobState | None, recipe: Recipe, others: dict[str, object]
 ) -> tuple[Recipe, int]:
-    """The job's recipe and seed. Flags that its state has may be left out, but must not differ."""
+    """The job's recipe and seed. Flags that its state has may be left out, but must not differ.
+
+    `others` are the values of the flags that are no part of a recipe, the seed's among them.
+    """
     if state is None:
-        if seed is None:
+        if not isinstance(seed := others["seed"], int):
             raise ConfigError(
-                f"the job's seed is unknown: there is no {state_path(output)}. Put the job's state "
+                f"the job's seed is unknown: there is no {output.state}. Put the job's state "
                 "there, or give the --seed that its summary printed, with its other flags"
             )
         return recipe, seed
     saved = state.get("settings")
     if saved.get("output_version", 1) > OUTPUT_VERSION:
         raise ConfigError(f"{output} has format {saved['output_version']}; upgrade Lockstep")
-    given = {**recipe.describe(), "chat": recipe.chat or None, "seed": seed}
-    pairs = [(name, saved[name], value) for name, value in given.items() if name != "parameters"]
+    switches = {"chat": recipe.chat or None, "embed": recipe.embed or None}
+    given = {**recipe.describe(), **switches, **others, "parameters": None}
+    pairs = [(name, saved.get(name), value) for name, value in given.items()]
     pairs += [(name, saved["parameters"].get(name), v) for name, v in recipe.defaults.items()]
     for name, before, now in pairs:
         if now is not None and now != before:
@@ -53,5 +54,4 @@ def as_the_job_ran(
                 f"the job ran with {name}={before!r:.200}, not {now!r:.200}. Leave the flag out, "
                 f"and it is read from {state.path}"
             )
-    own = {name: saved[name] for name in ("prompt_column", "chat", "system_prompt")}
-    return replace(recipe, **own, defaults=saved["parameters"]), saved["seed"]
+    return recipe.as_described(saved), saved["seed"]

@@ -13,13 +13,22 @@ import pyarrow.parquet as pq
 import pytest
 
 from lockstep import ConfigError
-from lockstep.cluster.batch import state
-from tests.support.backends import FINGERPRINT
+from lockstep.cluster.batch.schema import ReplySchema
+from lockstep.cluster.batch.storage import folder_state, state
+from lockstep.cluster.batch.storage.destination import destination
+from lockstep.cluster.batch.template import PromptTemplate
+from tests.support.backends import FINGERPRINT, scripted_layer
 from tests.support.batches import read_output, run_job, seed_teller
 from tests.support.surface import pins
 from tests.support.surface.traits import json_keys
 
 HERE = Path(__file__).parent
+TYPED = {"template": PromptTemplate("{word}"), "schema": ReplySchema('{"type": "integer"}')}
+
+
+def counter():
+    """Says a number, after a space for each token of the prompt."""
+    return scripted_layer(lambda s: " " * len(s.prompt.ids) + str(s.task.seed % 1000))
 
 
 @pytest.fixture
@@ -30,6 +39,30 @@ def copy(tmp_path):
 def test_every_version_has_its_files():
     found = {path.name for path in HERE.glob("format_*")}
     assert found == {f"format_{number + 1}" for number in range(state.VERSION)}
+    found = {path.name for path in HERE.glob("folder_format_*")}
+    assert found == {f"folder_format_{number + 1}" for number in range(folder_state.VERSION)}
+
+
+@pytest.mark.parametrize(("name", "out"), [("format_4", "out.jsonl"), ("folder_format_1", "out")])
+async def test_a_job_that_stopped_in_a_retry_resumes(tmp_path, name, out):
+    """Of its six rows, 0 and 4 were cut short. A retry with 99 tokens had done the first."""
+    folder = shutil.copytree(HERE / name, tmp_path / "job")
+    output = destination(folder / out, *(("jsonl", 2) if out == "out" else ()))
+    with contextlib.closing(output.open_state(read_only=True)) as saved:
+        assert (saved.max_tokens(0), saved.max_tokens(1)) == (99, None)
+    job = await run_job(
+        counter(), folder / "rows.jsonl", output, retry=True, defaults={"max_tokens": 99}, **TYPED
+    )
+    assert (job.resumed.rows, job.totals.errors, job.totals.cut_short) == (5, 0, 0)
+    assert read_output(folder / out) == read_output(folder / "expected.jsonl")
+
+
+async def test_an_earlier_job_is_not_resumed_with_an_option_that_it_lacked(copy):
+    folder = copy(2)
+    with pytest.raises(ConfigError, match="schema has changed from None"):
+        await run_job(
+            counter(), folder / "rows.jsonl", folder / "out.jsonl", schema=TYPED["schema"]
+        )
 
 
 @pytest.mark.parametrize(

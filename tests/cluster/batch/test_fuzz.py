@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import csv
+import gzip
 import io
 import json
 import shutil
@@ -16,8 +17,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lockstep import ConfigError
-from lockstep.cluster.batch import state
 from lockstep.cluster.batch.source import Source
+from lockstep.cluster.batch.storage import state
 from tests.support.batches import read_output, run_job, seed_teller
 from tests.support.fuzzing import fuzz
 
@@ -111,6 +112,12 @@ def as_parquet(table, **options):
     return sink.getvalue()
 
 
+def as_arrow(table):
+    with pa.ipc.new_stream(sink := io.BytesIO(), table.schema) as writer:
+        writer.write_table(table)
+    return sink.getvalue()
+
+
 PIECES = st.binary(min_size=1, max_size=3) | st.sampled_from(
     [
         *(bytes([byte]) for byte in b'",;\t\r\n\0\\{}[]:#\xff\x1a'),
@@ -122,6 +129,7 @@ TEXTS = {
     "in.csv": 'custom_id,prompt,messages\na,"One,\ntwo",\nb,,"' + CHAT.replace('"', '""') + '"\n',
     "in.tsv": "prompt\tn\nCafé\t1\n=Two\t-2\n",
     "in.txt": "prompt\nOne, two\nThree\n",
+    "in.json": f'[\n {{"prompt": "One", "n": 1}},\n {{"messages": {CHAT}}}\n]\n',
     "in.jsonl": f'{{"prompt": [5, 6], "n": 1}}\n{{"messages": {CHAT}, "n": 2.5, "custom_id": 7}}\n',
     "in.ndjson": '{"custom_id": "a", "url": "/v1/completions", "body": {"prompt": "Hi", "n": 2}}\n'
     f'{{"method": "POST", "body": {{"messages": {CHAT}, "max_tokens": 9, "stop": ["x"]}}}}\n',
@@ -137,6 +145,8 @@ INPUTS = st.one_of(
         for encoding in (["utf-8", "utf-16"] if name == "in.csv" else ["utf-8"])
     ),
     st.tuples(st.just("in.parquet"), damaged(PARQUET)),
+    st.tuples(st.just("in.arrow"), damaged(as_arrow(pq.read_table(io.BytesIO(PARQUET))))),
+    st.tuples(st.just("in.csv.gz"), damaged(gzip.compress(TEXTS["in.csv"].encode(), mtime=0))),
 )
 
 

@@ -21,6 +21,7 @@ from lockstep.cluster.batch.answers import Pace
 from lockstep.cluster.batch.bodies import Recipe, check_defaults
 from lockstep.cluster.batch.job import BatchJob
 from lockstep.cluster.batch.source import Source
+from lockstep.cluster.batch.storage.destination import destination
 from lockstep.protos.config import RequestConfig
 from lockstep.protos.errors import (
     STOPPED_A_GROUP,
@@ -85,7 +86,7 @@ async def test_openai_requests(tmp_path, out):
         '{"custom_id": "cut", "bo',
         request("long", "completions", prompt="word " * 3000),
         request("two", "completions", prompt=["a", "b"], stream=True),
-        request("url", "embeddings", input="a"),
+        request("url", "moderations", input="a"),
         request("model", "completions", prompt="a", model="another"),
         request("field", "completions", prompt="a", temprature=1),
         request("limit", "completions", prompt="a", max_tokens=5000),
@@ -218,7 +219,7 @@ async def test_a_slow_row_holds_back_neither_the_others_nor_their_saving(source,
         return await start(request)
 
     monkeypatch.setattr(served.layer, "start", start_all_but_the_first)
-    with contextlib.closing(BatchJob(Source(source), out, Recipe(), None)) as job:
+    with contextlib.closing(BatchJob(Source(source), destination(out), Recipe(), None)) as job:
         job.begin({})
         running = asyncio.ensure_future(job.run(served.layer, Pace(2)))
         while job.pending > 1 and not running.done():
@@ -264,7 +265,7 @@ async def test_a_changed_job_is_not_resumed(source, out, tmp_path):
 
 async def test_what_a_later_run_learns_of_the_model_binds_the_next(source, out):
     def begin(**model):
-        with contextlib.closing(BatchJob(Source(source), out, Recipe(), None)) as job:
+        with contextlib.closing(BatchJob(Source(source), destination(out), Recipe(), None)) as job:
             job.begin(model)
 
     await interrupt(source, out, 5)
@@ -309,7 +310,7 @@ async def test_the_input_is_not_an_output(source, out):
 
 async def test_two_jobs_do_not_share_an_output(source, out):
     with (
-        contextlib.closing(BatchJob(Source(source), out, Recipe(), None)),
+        contextlib.closing(BatchJob(Source(source), destination(out), Recipe(), None)),
         pytest.raises(ConfigError, match="another job"),
     ):
         await run_job(seed_teller(), source, out)

@@ -1,6 +1,7 @@
 """Inputs as people save them: the clean file's rows, or a message that names the cause."""
 
 import gzip
+import json
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -8,7 +9,7 @@ import pytest
 
 from lockstep.cluster.batch.bodies import Recipe
 from lockstep.cluster.batch.ordering import windows
-from lockstep.cluster.batch.readers import delimited, parquet, text
+from lockstep.cluster.batch.readers import columnar, delimited, json_array, text
 from lockstep.cluster.batch.readers.rows import Row
 from lockstep.cluster.batch.source import Source
 from lockstep.protos.errors import ConfigError
@@ -21,6 +22,9 @@ CLEAN = {
     "in.csv": 'custom_id,prompt\n007,"Café, ""noir"""\nb,"two\nlines\u2028and a half"\n',
     "in.jsonl": '{"custom_id": "007", "prompt": "Café, \\"noir\\""}\n'
     '{"custom_id": "b", "prompt": "two\\nlines\u2028and a half"}\n',
+    "in.json": json.dumps(ROWS, indent=1, ensure_ascii=False) + "\n",
+    "flat.json": json.dumps(ROWS) + "\n",
+    "jq.json": "".join(json.dumps(row, indent=2) + "\n" for row in ROWS),
 }
 SAVED = {
     "clean": str.encode,
@@ -35,6 +39,12 @@ SAVED = {
     "remarks": lambda t: f"```\n# March\n{t}```\n".encode(),
     "ctrl-z": lambda t: t.encode() + b"\x1a",
 }
+PACKINGS = {
+    "": bytes,
+    ".gz": lambda data: gzip.compress(data[:9]) + gzip.compress(data[9:]),  # as `cat` joins them
+    ".zst": lambda data: pa.compress(data, "zstd", asbytes=True),
+    " ": gzip.compress,  # with no suffix to show it
+}
 
 
 @pytest.fixture
@@ -48,8 +58,9 @@ def read(tmp_path):
 
 @pytest.mark.parametrize("name", CLEAN)
 @pytest.mark.parametrize("how", SAVED)
-def test_however_it_was_saved(read, name, how):
-    rows = read(name, SAVED[how](CLEAN[name]))
+@pytest.mark.parametrize("packing", PACKINGS)
+def test_however_it_was_saved(read, name, how, packing):
+    rows = read(name + packing.strip(), PACKINGS[packing](SAVED[how](CLEAN[name])))
     assert [(row.number, row.values, row.problem) for row in rows] == [
         (number, values, None) for number, values in enumerate(ROWS)
     ]
@@ -120,8 +131,16 @@ def test_a_bad_json_line_takes_no_other_with_it(read, monkeypatch, line, cause):
         ("in.csv", "prompt\nШпиц\n".encode("cp1251"), "line 2.*--encoding"),
         ("in.csv", "prompt\n", "no rows"),
         ("in.jsonl", "", "no rows"),
-        ("in.json", '[\n{"prompt": "a"}\n]\n', "jq -c"),
-        ("in.jsonl.gz", gzip.compress(b"{}", mtime=0), "gunzip"),
+        ("in.json", '[\n{"prompt": "a"},\n{"prompt": b}\n]\n', "in.json, line 3: .*not valid JSON"),
+        ("in.json", '[\n{"prompt": "a"},\n', "line 3: the array is not closed"),
+        ("in.json", '[{"prompt": "a", "x": ' + "[" * 9999, "line 1: .*nested"),
+        ("in.csv", "promt\nWhy?\n", "did you mean 'promt'"),
+        ("in.csv.gz", gzip.compress(b"prompt\na\n", mtime=0)[:-6], "in.csv.gz.* cut short"),
+        ("in.csv.gz", gzip.compress(gzip.compress(b"a", mtime=0), mtime=0), "compressed twice"),
+        ("in.csv.xz", b"\xfd7zXZ\0\0", "not with gzip or zstd"),
+        ("in.tgz", gzip.compress(bytes(257) + b"ustar\00000", mtime=0), "tar archive"),
+        ("in.parquet.gz", gzip.compress(b"PAR1\x15", mtime=0), "unpack it"),
+        ("in.arrow", b"ARROW1\0\0 cut short", "cannot be read as Arrow"),
         ("in.xlsx", b"PK\x03\x04", "CSV UTF-8"),
         ("in.parquet", b"PAR1 cut short", "cannot be read as Parquet"),
     ],
@@ -129,6 +148,32 @@ def test_a_bad_json_line_takes_no_other_with_it(read, monkeypatch, line, cause):
 def test_refusals_name_the_cause(read, name, content, cause):
     with pytest.raises(ConfigError, match=cause):
         read(name, content)
+
+
+@pytest.mark.parametrize("chunk_chars", [1, 2, 3, 7, 50])
+def test_an_array_is_the_same_wherever_its_chunks_end(read, monkeypatch, chunk_chars):
+    monkeypatch.setattr(json_array, "_CHUNK_CHARS", chunk_chars)
+    items = [
+        '{"prompt": "a]\\u00e9,\\"#", "n": -1.5e3}',
+        "12345",
+        '{"prompt": "b",\n"x": NaN}',
+        "[{}]",
+    ]
+    rows = read("in.json", "```json\n[\n" + ", // one ] more\n".join(items) + ",\n]\n```")
+    assert [(row.line, row.values) for row in rows] == [
+        (3, {"prompt": 'a]é,"#', "n": -1500.0}),
+        (4, {}),
+        (5, {"prompt": "b", "x": None}),
+        (7, {}),
+    ]
+    assert all("must be a JSON object" in row.problem for row in rows[1::2])
+
+
+def test_an_array_s_item_has_a_row_s_limit(read, monkeypatch):
+    monkeypatch.setattr(json_array, "MAX_ROW_CHARS", len('{"prompt":"123456"}'))
+    assert len(read("in.json", '[{"prompt":"123456"},\n{"prompt":"123456"}]')) == 2
+    with pytest.raises(ConfigError, match=r"line 2: .* over the limit"):
+        read("in.json", '[{"prompt":"123456"},\n{"prompt":"1234567"}]')
 
 
 @pytest.mark.parametrize("line_end", ["\n", "\r\n"])
@@ -154,7 +199,7 @@ def test_an_encoding_that_spells_half_a_character(read):
 
 
 def test_large_parquet_rows_are_read_a_few_at_a_time(tmp_path, monkeypatch):
-    monkeypatch.setattr(parquet, "_BATCH_BYTES", 2500)
+    monkeypatch.setattr(columnar, "_BATCH_BYTES", 2500)
     pq.write_table(pa.table({"prompt": [str(n) * 1000 for n in range(6)]}), tmp_path / "in.parquet")
     sizes = [len(batch) for batch in Source(tmp_path / "in.parquet").readers[0].batches()]
     assert sum(sizes) == 6 and max(sizes) <= 2
@@ -162,8 +207,9 @@ def test_large_parquet_rows_are_read_a_few_at_a_time(tmp_path, monkeypatch):
 
 def test_named_column_and_encoding(read):
     content = "question\nШпиц\n".encode("cp1251")
-    (row,) = read("in.csv", content, prompt_column="Question", encoding="cp1251")
-    assert Recipe(prompt_column="Question").own_fields(row) == {"prompt": "Шпиц"}
+    recipe = Recipe(prompt_column="Question")
+    (row,) = read("in.csv", content, wanted=recipe.wanted, encoding="cp1251")
+    assert recipe.own_fields(row) == {"prompt": "Шпиц"}
 
 
 def test_shared_prefixes_run_together_and_other_rows_keep_their_order():

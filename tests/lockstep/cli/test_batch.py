@@ -12,7 +12,7 @@ from safetensors.numpy import load_file, save_file
 
 from lockstep.cli.main import main
 from lockstep.cluster.batch.job import BatchJob
-from lockstep.cluster.batch.state import State, state_path
+from lockstep.cluster.batch.storage.state import State, state_path
 from lockstep.protos.errors import ConfigError
 from tests.support.batches import prompts, read_output, seed_teller, write_jsonl
 from tests.support.doors import serving, wait_until

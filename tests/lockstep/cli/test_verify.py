@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from lockstep.cli.main import main
-from lockstep.cluster.batch.state import State
+from lockstep.cluster.batch.storage.state import State
 from lockstep.cluster.batch.verify import entries
 from lockstep.kernels.cpu import isa
 from lockstep.protos.config import RequestConfig

@@ -1,4 +1,4 @@
-"""The state beside the output: an SQLite file of the job's settings and its finished rows.
+"""The state beside an output file: an SQLite file of the job's settings and its finished rows.
 
 Later releases must open it. docs/batch.md describes the format, and a change needs a new VERSION.
 """
@@ -13,9 +13,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lockstep.protos.errors import ConfigError
+from lockstep.protos.errors import STOPPED_A_GROUP, ConfigError
 
-VERSION = 3
+VERSION = 4
 
 _APPLICATION_ID = 0x4C4B5342  # "LKSB"
 # sqlite3 gives up the GIL for every row that it steps over, and beside a busy event loop waits
@@ -58,6 +58,16 @@ ALTER TABLE rows ADD COLUMN fingerprint TEXT;
 PRAGMA user_version = 3;
 COMMIT;
 """
+_TO_FORMAT_4 = """
+BEGIN;
+ALTER TABLE rows ADD COLUMN cut_short INTEGER;
+ALTER TABLE rows ADD COLUMN max_tokens INTEGER;
+PRAGMA user_version = 4;
+COMMIT;
+"""
+_ADDED_IN = {"max_tokens": 4, "cut_short": 4, "fingerprint": 3}  # in the checksum's order
+_EVERY_ROW = range(2**62)
+_BLAME = STOPPED_A_GROUP.encode().hex()
 # Any other error of SQLite's is in the file.
 _DISK_FAULTS = ("disk is full", "disk I/O", "unable to open")
 
@@ -71,8 +81,9 @@ class SavedRow(NamedTuple):
     prompt_tokens: int
     completion_tokens: int
     record: bytes
-    cut_short: bool = False  # the state keeps only the count of these
+    cut_short: bool = False
     fingerprint: str = ""
+    max_tokens: int | None = None  # the higher limit of a retry, in place of the job's
 
 
 class Totals(NamedTuple):
@@ -85,22 +96,29 @@ class Totals(NamedTuple):
     completion_tokens: int = 0
     cut_short: int = 0
 
-    def plus(self, row: SavedRow) -> "Totals":
-        added = (1, *row[1:5], row.cut_short)
-        return Totals(*map(sum, zip(self, added, strict=True)))
+    @classmethod
+    def of(cls, rows: Sequence[SavedRow]) -> "Totals":
+        return cls().plus(*((1, *row[1:5], row.cut_short) for row in rows))
+
+    def plus(self, *others: Sequence[int]) -> "Totals":
+        return Totals(*map(sum, zip(self, *others, strict=True)))
+
+    def minus(self, other: "Totals") -> "Totals":
+        return self.plus([-count for count in other])
 
 
 class State:
     """Locked while it is open; the lock dies with the process. For one thread at a time.
 
-    With `read_only` it holds no lock, and an earlier format is read as it is.
+    With `read_only` it holds no lock, and an earlier format is read as it is. With `scratch` it is
+    a nameless file, which goes with the process.
     """
 
-    def __init__(self, path: Path, *, read_only: bool = False) -> None:
+    def __init__(self, path: Path, *, read_only: bool = False, scratch: bool = False) -> None:
         self.path = path
         self._read_only = read_only
-        self._fingerprint = "fingerprint"  # the column, or what stands for it in an earlier format
-        uri = f"{path.absolute().as_uri()}?mode={'ro' if read_only else 'rwc'}"
+        self._added = {name: name for name in _ADDED_IN}  # NULL stands for one that the file lacks
+        uri = "" if scratch else f"{path.absolute().as_uri()}?mode={'ro' if read_only else 'rwc'}"
         self._db = sqlite3.connect(uri, timeout=0, check_same_thread=False, uri=True)
         try:
             self._db.create_function("checksum_of", -1, _checksum, deterministic=True)
@@ -115,8 +133,12 @@ class State:
         return found and json.loads(found[0])
 
     def put(self, **values: Any) -> None:
+        pairs = [(key, json.dumps(value)) for key, value in values.items()]
         with self._db:
-            self._put(**values)
+            self._db.executemany(
+                "INSERT OR REPLACE INTO job VALUES (?, ?, ?)",
+                [(*pair, _checksum(*pair)) for pair in pairs],
+            )
 
     def clear(self) -> None:
         with self._db:
@@ -128,24 +150,23 @@ class State:
         with self._db:
             for start in range(0, len(rows), _PAGE_ROWS):
                 page = [_columns(row) for row in rows[start : start + _PAGE_ROWS]]
-                slots = ", ".join(["(?, ?, ?, ?, ?, ?, ?, ?)"] * len(page))
-                self._db.execute(f"INSERT INTO rows VALUES {slots}", [*itertools.chain(*page)])
-            if cut_short := sum(row.cut_short for row in rows):
-                self._put(cut_short=cut_short + (self.get("cut_short") or 0))
+                slots = ", ".join(["(?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"] * len(page))
+                self._db.execute(f"REPLACE INTO rows VALUES {slots}", [*itertools.chain(*page)])
 
-    def failed_with(self, words: str) -> list[int]:
-        """The numbers of the error rows whose record holds these words."""
-        query = "SELECT number FROM rows WHERE failed AND instr(record, ?)"
-        return [number for (number,) in self._db.execute(query, (words.encode(),))]
+    def failed(self, every_failure: bool, numbers: range = _EVERY_ROW) -> Totals:
+        """Of the error rows, or only of those that were blamed for stopping a group."""
+        return self._sums(f"{_among(numbers)} AND {_failures(every_failure)}")
 
-    def forget(self, numbers: Sequence[int]) -> None:
-        """Make these error rows pending again."""
-        with self._db:
-            self._db.executemany("DELETE FROM rows WHERE number = ?", zip(numbers))
+    def forget_failed(self, every_failure: bool, numbers: range = _EVERY_ROW) -> int:
+        """Make the rows that `failed` counts pending again, and return their count."""
+        return self._delete(f"{_among(numbers)} AND {_failures(every_failure)}")
 
-    def saved_flags(self) -> Iterator[bool]:
-        """Whether each row is saved, from row 0 on and without end."""
-        for start in itertools.count(0, _PAGE_ROWS):
+    def forget(self, numbers: range) -> None:
+        self._delete(_among(numbers))
+
+    def saved_flags(self, first: int = 0) -> Iterator[bool]:
+        """Whether each row is saved, from row `first` on and without end."""
+        for start in itertools.count(first, _PAGE_ROWS):
             saved = set(map(int, self._page("number", start)))
             yield from (number in saved for number in range(start, start + _PAGE_ROWS))
 
@@ -165,29 +186,38 @@ class State:
 
     def fingerprint(self, number: int) -> str | None:
         """What a row was made under: "" if that is not on record, and None if it is not saved."""
-        query = f"SELECT coalesce({self._fingerprint}, '') FROM rows WHERE number = ?"
+        query = f"SELECT coalesce({self._added['fingerprint']}, '') FROM rows WHERE number = ?"
         found = self._db.execute(query, (number,)).fetchone()
         return str(found[0]) if found else None
 
-    def fingerprints(self) -> dict[str, int]:
+    def max_tokens(self, number: int) -> int | None:
+        """The limit that a retry gave this row, if one did."""
+        query = f"SELECT {self._added['max_tokens']} FROM rows WHERE number = ?"
+        found = self._db.execute(query, (number,)).fetchone()
+        return found[0] if found else None
+
+    def fingerprints(self, numbers: range = _EVERY_ROW) -> dict[str, int]:
         """The number of rows that have each fingerprint, or "" for none on record."""
-        query = f"SELECT coalesce({self._fingerprint}, ''), COUNT(*) FROM rows GROUP BY 1"
+        columns = f"coalesce({self._added['fingerprint']}, ''), COUNT(*)"
+        query = f"SELECT {columns} FROM rows WHERE {_among(numbers)} GROUP BY 1"
         return dict(self._db.execute(query))
 
-    def totals(self) -> Totals:
-        sums = "SUM(failed), SUM(empty), SUM(prompt_tokens), SUM(completion_tokens)"
-        found = self._db.execute(f"SELECT COUNT(*), {sums} FROM rows").fetchone()
-        return Totals(*(value or 0 for value in (*found, self.get("cut_short"))))
+    def totals(self, numbers: range = _EVERY_ROW) -> Totals:
+        # Format 3 kept only a count of the rows that were cut short.
+        return self._sums(_among(numbers)).plus(Totals(cut_short=self.get("cut_short") or 0))
 
     def close(self) -> None:
         self._db.close()
 
-    def _put(self, **values: Any) -> None:
-        pairs = [(key, json.dumps(value)) for key, value in values.items()]
-        self._db.executemany(
-            "INSERT OR REPLACE INTO job VALUES (?, ?, ?)",
-            [(*pair, _checksum(*pair)) for pair in pairs],
-        )
+    def _sums(self, condition: str) -> Totals:
+        names = ("failed", "empty", "prompt_tokens", "completion_tokens", self._added["cut_short"])
+        sums = ", ".join(f"SUM({name})" for name in names)
+        found = self._db.execute(f"SELECT COUNT(*), {sums} FROM rows WHERE {condition}").fetchone()
+        return Totals(*(value or 0 for value in found))
+
+    def _delete(self, condition: str) -> int:
+        with self._db:
+            return self._db.execute(f"DELETE FROM rows WHERE {condition}").rowcount
 
     def _page(self, expression: str, start: int) -> list[str]:
         query = f"SELECT group_concat({expression}) FROM rows WHERE number >= ? AND number < ?"
@@ -204,27 +234,24 @@ class State:
             raise self._foreign()
         version = self._ask("PRAGMA user_version")
         if version > VERSION:
-            raise ConfigError(
-                f"{self.path} has format {version} and this release reads up to {VERSION}; "
-                "upgrade Lockstep to use it"
-            )
+            raise too_new(self.path, version, VERSION)
         if version < 1 or self._ask("PRAGMA integrity_check(1)") != "ok":
-            raise self._damaged("its structure is broken")
+            raise damaged(self.path, "its structure is broken", self._read_only)
         if not self._read_only:
-            for script in (_TO_FORMAT_2, _TO_FORMAT_3)[version - 1 :]:
+            for script in (_TO_FORMAT_2, _TO_FORMAT_3, _TO_FORMAT_4)[version - 1 :]:
                 self._db.executescript(script)
-        elif version < 3:
-            self._fingerprint = "NULL"
+        else:
+            self._added |= {name: "NULL" for name, since in _ADDED_IN.items() if version < since}
         if version > 1 or not self._read_only:
             self._check_sums()
 
     def _check_sums(self) -> None:
         for table, columns in _CHECKED.items():
             if table == "rows":
-                columns = f"{self._fingerprint}, {columns}"
+                columns = ", ".join([*self._added.values(), columns])
             wrong = f"checksum IS NOT checksum_of({columns})"
             if self._ask(f"SELECT EXISTS (SELECT 1 FROM {table} WHERE {wrong})"):
-                raise self._damaged("a checksum is wrong")
+                raise damaged(self.path, "a checksum is wrong", self._read_only)
 
     def _ask(self, query: str) -> Any:
         return self._db.execute(query).fetchone()[0]
@@ -245,46 +272,60 @@ class State:
             writable = all(os.access(path, os.W_OK) for path in (self.path, self.path.parent))
             if not writable or any(fault in str(error) for fault in _DISK_FAULTS):
                 raise
-            raise self._damaged(repr(str(error)[:200])) from None
+            raise damaged(self.path, repr(str(error)[:200]), self._read_only) from None
 
     def _foreign(self) -> ConfigError:
         return ConfigError(f"{self.path} is not a job's state; move it, or name another output")
 
-    def _damaged(self, how: str) -> ConfigError:
-        if self._read_only:
-            return ConfigError(f"{self.path} is damaged ({how}). Move it away, and give --seed")
-        return ConfigError(
-            f"{self.path} is damaged ({how}), so the job cannot resume. The output keeps the rows "
-            "that it has. Restore the state, or name another output to start again"
-        )
+
+def damaged(state: object, how: str, read_only: bool) -> ConfigError:
+    if read_only:
+        return ConfigError(f"{state} is damaged ({how}). Move it away, and give --seed")
+    return ConfigError(
+        f"{state} is damaged ({how}), so the job cannot resume. The output keeps the rows "
+        "that it has. Restore the state, or name another output to start again"
+    )
+
+
+def too_new(state: object, version: int, known: int) -> ConfigError:
+    return ConfigError(
+        f"{state} has format {version} and this release reads up to {known}; "
+        "upgrade Lockstep to use it"
+    )
 
 
 def state_path(output: Path) -> Path:
     return output.with_name(output.name + ".state")
 
 
-def saved_encodings(output: Path, input_digest: str) -> list[str | None] | None:
-    """Each file's encoding, if a job on this input is to be resumed. `State` names any fault."""
-    with contextlib.suppress(sqlite3.Error, ValueError, TypeError, KeyError):
-        uri = f"{state_path(output).absolute().as_uri()}?mode=rw"  # which creates no file
+def peek(path: Path) -> tuple[dict[str, Any], bool]:
+    """The job's values, and whether it is half done. Both are empty if the state cannot be read."""
+    try:
+        uri = f"{path.absolute().as_uri()}?mode=rw"  # which creates no file
         with contextlib.closing(sqlite3.connect(uri, timeout=0, uri=True)) as db:
             job = {key: json.loads(text) for key, text in db.execute("SELECT key, value FROM job")}
             (done,) = db.execute("SELECT COUNT(*) FROM rows").fetchone()
-        begun = done not in (0, job["num_rows"]) or (output.exists() and output.stat().st_size)
-        if begun and job["settings"]["input"] == input_digest:
-            saved = job["settings"]["encoding"]
-            return saved if isinstance(saved, list) else [saved]
-    return None
+    except (sqlite3.Error, ValueError, TypeError):
+        return {}, False
+    return job, done not in (0, job.get("num_rows"))
+
+
+def _among(numbers: range) -> str:
+    return f"number >= {numbers.start} AND number < {numbers.stop}"
+
+
+def _failures(every_failure: bool) -> str:
+    return "failed" if every_failure else f"failed AND instr(record, X'{_BLAME}')"
 
 
 def _columns(row: SavedRow) -> tuple[object, ...]:
-    fingerprint = row.fingerprint or None
-    return *row[:6], _checksum(fingerprint, *row[:6]), fingerprint
+    fingerprint, cut_short = row.fingerprint or None, int(row.cut_short) or None
+    checksum = _checksum(row.max_tokens, cut_short, fingerprint, *row[:6])
+    return *row[:6], checksum, fingerprint, cut_short, row.max_tokens
 
 
 def _checksum(*values: object) -> int:
     """The CRC-32 of a table's row. SQLite keeps a flag as a number."""
-    *first, last = (int(value) if isinstance(value, bool) else value for value in values)
-    first = [value for value in first if value is not None]
-    data = last if isinstance(last, bytes) else str(last).encode()
-    return zlib.crc32(data, zlib.crc32(",".join(map(str, first)).encode()))
+    first = [str(+each if type(each) is bool else each) for each in values[:-1] if each is not None]
+    data = last if isinstance(last := values[-1], bytes) else str(last).encode()
+    return zlib.crc32(data, zlib.crc32(",".join(first).encode()))
