@@ -104,10 +104,9 @@ class Records:
         """What tells this record from every other of any model, in a folder and in its header."""
         return sha256(self._namespace + name.key + b"%d" % name.kind).digest()
 
-    def seal(self, name: Name, payload: Bytes) -> Bytes:
-        record = np.empty(_HEADER.size + len(payload), np.uint8)
-        record[_HEADER.size :] = payload
-        record.data[: _HEADER.size] = self._header(name, payload)
+    def seal(self, name: Name, record: Bytes) -> Bytes:
+        """Write the header of a record whose payload is filled, and give the record."""
+        record.data[: _HEADER.size] = self._header(name, payload_of(record))
         return record
 
     def fault(self, name: Name, record: Bytes) -> Fault | None:
@@ -127,4 +126,5 @@ class Records:
 
 
 def payload_of(record: Bytes) -> Bytes:
-    return record[_HEADER.size :]
+    """A view of its payload, or of each one's if it is given rows of records."""
+    return record[..., _HEADER.size :]

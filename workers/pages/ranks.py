@@ -74,9 +74,8 @@ class GroupCaches:
         self._form, self._own, self._rank, self._followers = form, own, rank, followers
         self._lock = threading.Lock()
 
-    def read(self, kind: int, places: Places) -> Bytes:
-        """The payloads of these pages, as [records, bytes]."""
-        payloads = np.empty((len(places), self._form.payload_bytes[kind]), np.uint8)
+    def read(self, kind: int, places: Places, payloads: Bytes) -> None:
+        """Fill a row of `payloads` from each record's pages."""
         own = self._form.spans[self._rank][kind]
         covered, asked = {span[2:] for span in own}, []
         with self._talking():
@@ -90,7 +89,6 @@ class GroupCaches:
                 rows = wire.receive(payloads.nbytes * len(spans)).reshape(len(places), -1)
                 for span, packed in zip(spans, _packed(spans), strict=True):
                     payloads[:, span.start : span.stop] = rows[:, packed.start : packed.stop]
-        return payloads
 
     def write(self, kind: int, places: Places, payloads: Bytes) -> None:
         """Fill these pages on every rank."""

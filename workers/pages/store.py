@@ -32,7 +32,7 @@ _READY_RETRY_S = 0.001
 class Caches(Protocol):
     """The pool's memory, over all ranks. See `GroupCaches`."""
 
-    def read(self, kind: int, places: Places) -> Bytes: ...
+    def read(self, kind: int, places: Places, payloads: Bytes) -> None: ...
 
     def write(self, kind: int, places: Places, payloads: Bytes) -> None: ...
 
@@ -182,10 +182,11 @@ class PageStore:
         for kind, listings in located.items():
             tables = range(self.form.tables[kind][-1] + 1)
             places = [[at[t].page if t in at else -1 for t in tables] for at in listings.values()]
-            payloads = self._caches.read(kind, np.array(places, np.int64))
-            for (name, found), payload in zip(listings.items(), payloads, strict=True):
+            batch = np.empty((len(places), self.form.record_bytes(kind)), np.uint8)
+            self._caches.read(kind, np.array(places, np.int64), payload_of(batch))
+            for (name, found), row in zip(listings.items(), batch, strict=True):
                 if not any(listing.is_gone for listing in found.values()):
-                    records[name] = self._records.seal(name, payload)
+                    records[name] = self._records.seal(name, row)
         return [records[name] for name in names]
 
     def _fill(self, load: Load) -> Job:

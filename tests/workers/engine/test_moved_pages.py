@@ -106,6 +106,14 @@ def test_every_kind_of_cache_moves_between_any_ranks_and_stages(kind, tmp_path):
         assert outcomes == expected and cached(outcomes) == [96] * 3
 
 
+def test_pages_of_one_byte_a_value_move_too(tmp_path):
+    outcomes = []
+    for ranks in (2, 1):
+        with group(tiny_checkpoint(), ranks, folder=tmp_path, kv_cache_dtype="fp8_e4m3") as engine:
+            outcomes.append(run(engine, CHATS))
+    assert outcomes[0] == outcomes[1] and cached(outcomes[1]) == [96] * 3
+
+
 @pytest.mark.parametrize("model", [tiny_checkpoint, lambda: hybrid_checkpoint("qwen3.5")])
 def test_the_native_layout_becomes_the_order_of_the_reference(model, tmp_path):
     for backend in ("auto", "reference"):

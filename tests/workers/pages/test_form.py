@@ -1,6 +1,5 @@
 """The bytes of a record, which other releases and other kinds of CPU must read alike."""
 
-import os
 import shutil
 from pathlib import Path
 
@@ -84,7 +83,7 @@ def records():
 
 
 def test_no_flipped_bit_and_no_other_length_passes(records):
-    record = records.seal(NAME, np.frombuffer(os.urandom(24), np.uint8))
+    record = records.seal(NAME, np.arange(records.form.record_bytes(WHOLE), dtype=np.uint8))
     assert records.fault(NAME, record) is None
     for bit in range(8 * len(record)):
         flipped = record.copy()
@@ -95,6 +94,6 @@ def test_no_flipped_bit_and_no_other_length_passes(records):
 
 
 def test_a_sound_record_of_another_page_or_model_is_foreign(records):
-    payload = np.zeros(24, np.uint8)
-    assert records.fault(NAME, records.seal(Name(b"j" * 32, WHOLE), payload)) == "foreign"
-    assert records.fault(NAME, Records(records.form, "fp_2").seal(NAME, payload)) == "foreign"
+    record = np.zeros(records.form.record_bytes(WHOLE), np.uint8)
+    assert records.fault(NAME, records.seal(Name(b"j" * 32, WHOLE), record)) == "foreign"
+    assert records.fault(NAME, Records(records.form, "fp_2").seal(NAME, record)) == "foreign"

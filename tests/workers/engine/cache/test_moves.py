@@ -155,6 +155,13 @@ def test_a_page_that_is_evicted_while_it_is_read_is_not_saved():
     assert (rig.store.counts["pages_to_memory"], rig.store.counts["unsaved_pages"]) == (0, 4)
 
 
+def test_a_reset_empties_memory_with_the_pool():
+    rig = Rig(memory=MemoryTier(2**20))
+    rig.cached(chat(0))
+    rig.engine.reset_prefix_cache()
+    assert rig.cached(chat(0)) == [0]
+
+
 def test_a_tier_that_fails_costs_only_the_cache(caplog):
     class Full(FakeFolder):
         def put(self, name, record):
