@@ -2,7 +2,7 @@ from collections import Counter
 
 import pytest
 
-from tests.support.simulation.chats import computed_prompt_tokens
+from tests.support.simulation.chats import prompt_tokens
 from tests.support.simulation.faults import FAULTS
 from tests.support.simulation.neighbours import LOADS, check_fairness
 from tests.support.simulation.network import Network
@@ -58,5 +58,6 @@ def test_a_planted_fault_is_caught_and_names_its_seed(fault):
             simulate(seed)
 
 
-def test_cache_aware_routing_computes_at_most_half_the_prompt_tokens_of_round_robin():
-    assert computed_prompt_tokens("cache_aware") <= computed_prompt_tokens("round_robin") / 2
+def test_cache_aware_routing_needs_half_the_tokens_of_round_robin_which_copies_most_of_its_own():
+    computed, copied = prompt_tokens("round_robin")
+    assert sum(prompt_tokens("cache_aware")) <= (computed + copied) / 2 <= copied

@@ -11,8 +11,8 @@ GROUPS, CHATS, TURNS = 4, 24, 8
 SYSTEM_TOKENS, MESSAGE_TOKENS, REPLY_TOKENS = 32, 64, 12
 
 
-def computed_prompt_tokens(policy, seats=8, think_s=1.0, seed=0):
-    """The prompt tokens that groups compute. Each pool could hold every chat: none is evicted."""
+def prompt_tokens(policy, seats=8, think_s=1.0, seed=0):
+    """Those that groups compute, and those that they copy. No pool has to evict any."""
     network = Network(seed)
     rng = network.rng
     shape = Shape(GROUPS, 2048, 16, seats, 256, 1024, RouterConfig(routing_policy=policy))
@@ -37,4 +37,5 @@ def computed_prompt_tokens(policy, seats=8, think_s=1.0, seed=0):
     network.run(3600, done=lambda: len(finished) == CHATS)
     assert len(finished) == CHATS
     loads = [leader.engine.load for leader in cluster.listed.values()]
-    return sum(load.prefix_query_tokens - load.prefix_hit_tokens for load in loads)
+    computed = sum(load.prefix_query_tokens - load.prefix_hit_tokens for load in loads)
+    return computed, shape.page_size * sum(load.pages_from_groups for load in loads)
