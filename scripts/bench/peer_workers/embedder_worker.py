@@ -76,6 +76,7 @@ def mean_pooled(options: dict[str, Any], forward: Forward) -> Embed:
     from tokenizers import Tokenizer
 
     tokenizer = Tokenizer.from_str(options["tokenizer"])
+    tokenizer.no_padding()
     tokenizer.enable_truncation(options["max_length"])
 
     def embed(texts: list[str], size: int) -> Any:
