@@ -1,5 +1,6 @@
 """`LLM.embed`, `score` and `classify`: real models, pairs, templates, truncation and refusals."""
 
+import copy
 from functools import partial
 
 import pytest
@@ -162,3 +163,17 @@ def test_bad_input_is_refused_by_name(embedder, prompts, options, named):
 def test_an_embedder_does_not_generate(embedder):
     with pytest.raises(InvalidRequestError, match="model cannot generate; it can embed and score"):
         embedder.generate("Hello", use_tqdm=False)
+
+
+def test_an_embedder_sleeps_and_takes_a_trainers_weights():
+    (folder, _), ids = random_pooler("bert"), [5, 6, 7]
+    trained = copy.deepcopy(random_pooler("bert")[1])
+    trained.embeddings.LayerNorm.bias.data += 1
+    with start(folder) as llm:
+        [before] = llm.embed(ids)
+        llm.sleep()
+        llm.update_weights(trained.named_parameters())
+        llm.wake_up()
+        [after] = llm.embed(ids)
+    close(after.outputs.embedding, outputs_of(trained, ids).mean(0))
+    assert after.system_fingerprint != before.system_fingerprint
