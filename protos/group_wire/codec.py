@@ -139,7 +139,7 @@ def encode_report(report: StepReport, stalled_s: float) -> bytes:
     )
     for row, update in enumerate(updates):
         has_logprobs = update.logprobs is not None or update.prompt_logprobs is not None
-        if update.finish or has_logprobs or update.marks:
+        if update.finish or has_logprobs or update.marks or update.pooled:
             message.details.add(
                 row=row,
                 finish=update.finish,

@@ -13,6 +13,7 @@ from lockstep.protos.prompts import TokenPrompt
 from lockstep.protos.sequences import (
     GroupLoad,
     HeldPrefixes,
+    Pooling,
     Scoring,
     SequenceUpdate,
     StepReport,
@@ -74,6 +75,7 @@ submissions = every_field(
     prompt=prompts,
     task=samplings
     | every_field(Scoring, prompt_logprobs=st.none() | u32, option_tokens=u32, logprobs_mode=modes)
+    | every_field(Pooling, first_pooled=u32, second_text=u32)
     | st.just(WeightCheck()),
     output_ids=tuples(u32),
     replayed_ids=tuples(u32),
@@ -100,6 +102,7 @@ updates = every_field(
     error=st.none(),
     cached_tokens=u32,
     marks=tuples(u32),
+    pooled=st.none() | st.binary(min_size=4, max_size=8),
 )
 
 

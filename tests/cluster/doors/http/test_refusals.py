@@ -156,7 +156,7 @@ def test_a_body_that_never_arrives_times_out(site, monkeypatch):
 
 def test_other_http_mistakes_have_the_same_shape(site):
     replies = [
-        site.ask("/v1/embeddings", {}),
+        site.ask("/v1/moderations", {}),
         site.ask("/v1/completions"),
         site.ask("/v1/completions", {"prompt": "a"}, {"Content-Encoding": "gzip"}),
         site.ask("/v1/completions", {"prompt": "a"}, {"X-Request-Id": b"\xff"}),

@@ -72,7 +72,7 @@ def test_reflection_describes_the_service(site):
     assert {SERVICE, "grpc.health.v1.Health"} <= set(database.get_services())
     service = descriptor_pool.DescriptorPool(database).FindServiceByName(SERVICE)
     calls = {"Generate", "Chat", "Abort", "Tokenize", "Detokenize", "GetModelInfo"}
-    assert set(service.methods_by_name) == {*calls, "GetTokenizerInfo"}
+    assert set(service.methods_by_name) == {*calls, "GetTokenizerInfo", "ListModels", "Pool"}
 
 
 def test_health_follows_the_monitor(site):
