@@ -178,7 +178,7 @@ def _hints(args: EngineArgs, device: config.Device, lora: config.LoraConfig | No
         hints.append("pack_weights has no effect: only the native CPU kernels pack weights")
     if isinstance(args, ServerArgs) and args.min_replicas != 0:
         is_set = args.idle_timeout_s != config.DeploymentConfig.idle_timeout_s
-        hints += ["idle_timeout_s has no effect without min_replicas=0"] * is_set
+        hints += [f"idle_timeout_s has no effect on {args.model} without min_replicas=0"] * is_set
     room = config.LoraConfig(args.max_loras, args.max_lora_rank)
     if lora is None and room != config.LoraConfig():
         hints.append("max_loras and max_lora_rank have no effect without enable_lora")
