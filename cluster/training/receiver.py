@@ -46,7 +46,8 @@ class Receiver:
         import torch
 
         kind = _vllm("nccl_engine").NCCLWeightTransferUpdateInfo
-        info, refusals = _parsed(kind, "update_info", command.update_info), []
+        info = _parsed(kind, "update_info", command.update_info)
+        refusals: list[LockstepError] = []
         if not (type(info.src) is int and 0 <= info.src < self._settings.rank_offset):
             raise InvalidRequestError("update_info: src must be a trainer's rank", "update_info")
         if info.names:

@@ -93,8 +93,8 @@ class TrainingRoutes:
             "POST /v1/load_lora_adapter": self._load_adapter,
             "POST /v1/unload_lora_adapter": self._unload_adapter,
         }
-        routes = ((*route.split(), handler) for route, handler in handlers.items())
-        return [web.route(verb, path, partial(self._guard, run)) for verb, path, run in routes]
+        routes = ((route.split(), handler) for route, handler in handlers.items())
+        return [web.route(verb, path, partial(self._guard, run)) for (verb, path), run in routes]
 
     async def _guard(self, handler: Handler, request: web.Request) -> web.Response:
         if not self._enabled:

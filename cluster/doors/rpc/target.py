@@ -69,7 +69,7 @@ class Target:
                 naming.model = self._model
         data = message.SerializeToString()
         check_request_size(type(message), data)
-        path = _path_for(type(message))
+        path = _path_for(message.DESCRIPTOR)
         return Call(path, data, (*self._key, *trace_headers_in(trace_headers).items()))
 
     def dial(self, plain: Callable[..., C], secure: Callable[..., C]) -> C:
@@ -96,10 +96,10 @@ class Target:
 
 
 @cache
-def _path_for(kind: Any) -> str:
+def _path_for(descriptor: Any) -> str:
     """In our .proto files, each method takes a message of its own."""
-    services = kind.DESCRIPTOR.file.services_by_name.values()
-    (method,) = (m for s in services for m in s.methods if m.input_type is kind.DESCRIPTOR)
+    services = descriptor.file.services_by_name.values()
+    (method,) = (m for s in services for m in s.methods if m.input_type is descriptor)
     return f"/{method.containing_service.full_name}/{method.name}"
 
 
