@@ -1,7 +1,9 @@
 """Every family's tower, through the engine, against `transformers` and against itself."""
 
 import json
+import re
 import shutil
+from contextlib import closing
 from dataclasses import replace
 from functools import cache
 
@@ -9,7 +11,13 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from lockstep.kernels.cpu.isa import ISA_VARIABLE, supported_isas
-from lockstep.protos.config import GroupConfig, ModelConfig, RequestConfig, SpeculativeConfig
+from lockstep.protos.config import (
+    GroupConfig,
+    LoraConfig,
+    ModelConfig,
+    RequestConfig,
+    SpeculativeConfig,
+)
 from lockstep.protos.errors import ConfigError, ModelError
 from lockstep.protos.pictures import Picture
 from lockstep.protos.sequences import Submission, TokenSampling
@@ -17,6 +25,7 @@ from lockstep.workers.architectures.towers import TOWERS
 from lockstep.workers.loading.resolve import resolve_bundle
 from lockstep.workers.loading.version import fingerprint_of
 from lockstep.workers.rank.rehearsal import rehearse
+from lockstep.workers.rank.start import start_engine
 from tests.support.engine.groups import bundle_of, shared_memory_seats, started_engine
 from tests.support.engine.runs import run, step_into
 from tests.support.marks import slow
@@ -75,6 +84,61 @@ def test_the_logprobs_are_those_of_transformers(name):
     ids = [*prompt.ids[1:], *ours.token_ids]
     got = [entry.logprob for entry in (*ours.prompt_logprobs, *ours.logprobs)]
     assert got == pytest.approx(expected[range(len(ids)), ids].tolist(), abs=1e-4)
+
+
+def test_qwen2_5_vl_with_its_config_flat_as_it_is_published(tmp_path):
+    folder = shutil.copytree(vision_checkpoint("qwen2_5_vl"), tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    config = config.pop("text_config") | config
+    rope = config.pop("rope_parameters")
+    config["rope_theta"] = rope["rope_theta"]
+    config["rope_scaling"] = {"type": "mrope", "mrope_section": rope["mrope_section"]}
+    (folder / "config.json").write_text(json.dumps(config))
+    with started_engine(folder) as engine:
+        assert run(engine, submissions("qwen2_5_vl")) == alone("qwen2_5_vl")
+
+
+@pytest.mark.parametrize("prefix", ["vision_tower.vision_model.", "model.vision_tower."])
+def test_gemma3s_tower_under_its_older_and_newer_names(prefix, tmp_path):
+    folder = shutil.copytree(vision_checkpoint("gemma3"), tmp_path / "model")
+    tensors, module = load_file(folder / "model.safetensors"), r".*vision_tower\.(vision_model\.)?"
+    renamed = {re.sub(module, prefix, key): tensor for key, tensor in tensors.items()}
+    save_file(renamed, folder / "model.safetensors")
+    with started_engine(folder) as engine:
+        assert run(engine, submissions("gemma3")) == alone("gemma3")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"quantization": "int8"}, {"lora": LoraConfig(1, 4)}, {"kv_cache_dtype": "fp8"}],
+    ids=lambda options: next(iter(options)),
+)
+def test_the_same_bits_beside_the_decoders_options(options):
+    with started("gemma4", max_num_batched_tokens=256, **options) as engine:
+        expected = run(engine, submissions("gemma4"))
+    with started("gemma4", 2, **options) as engine:
+        assert run(engine, submissions("gemma4")) == expected
+    assert {outcome.finish for outcome in expected} == {"length"}
+
+
+@pytest.mark.parametrize("name", ["qwen3_vl", "gemma4 as E2B"])
+def test_random_weights_take_pictures(name):
+    bundle = resolve_bundle(ModelConfig(str(vision_checkpoint(name)), load_format="dummy"))
+    with closing(start_engine(bundle, GroupConfig())) as engine:
+        assert run(engine, submissions(name)[:1])[0].finish == "length"
+
+
+def test_pages_kept_in_host_memory_serve_only_their_own_picture():
+    vision, options = vision_of("idefics3"), {"num_gpu_blocks_override": 16}
+    requests = [
+        Submission(i, prompt_of(vision, 4, random_picture(16, 16, i % 3), 20), SAMPLING)
+        for i in range(6)
+    ]
+    with started("idefics3", kv_offloading_size=0.01, **options) as engine:
+        engine.open_pages("fp_test")
+        outcomes = [run(engine, [request])[0] for request in requests]
+    assert outcomes[3:] == outcomes[:3] and outcomes[0] != outcomes[1] != outcomes[2]
+    assert [outcome.cached_tokens for outcome in outcomes[:3]] == [0, 4, 4]
 
 
 def test_experts_may_be_stored_transposed_as_qwen_publishes_them(tmp_path):
