@@ -110,7 +110,7 @@ def test_gemma3s_tower_under_its_older_and_newer_names(prefix, tmp_path):
 
 @pytest.mark.parametrize(
     "options",
-    [{"quantization": "int8"}, {"lora": LoraConfig(1, 4)}, {"kv_cache_dtype": "fp8"}],
+    [{"quantization": "int8"}, {"lora": LoraConfig(1, 4)}, {"kv_cache_dtype": "fp8_e4m3"}],
     ids=lambda options: next(iter(options)),
 )
 def test_the_same_bits_beside_the_decoders_options(options):
