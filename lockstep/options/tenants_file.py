@@ -65,7 +65,7 @@ class TenantsFile:
         except ConfigError as error:  # YAML quotes an alias or a tag, which a key may look like
             place, path, problem = str(error).partition(str(self.path))
             raise ConfigError(
-                place + path + re.sub(r"(['\"])[^<].+\1", "a word", problem)
+                place + path + re.sub(r"(['\"])[^<].{2,}\1", "a word", problem)
             ) from None
         if root is None:
             raise ConfigError(f"{self.path} is empty; write `tenants: []` to admit no tenant")

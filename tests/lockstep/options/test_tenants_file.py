@@ -79,10 +79,11 @@ def test_a_bad_entry_is_refused_by_its_line_and_shows_no_key(path, entry, words)
     [
         ("", "is empty"),
         ("tenants:\n", "a list"),
+        ("tenants:\n\t- name: a\n", r"line 2: found character '\\t'"),
         ("version: 2\nteams: []\n", "only version 1"),
         ("tenants: [" + "x," * (MAX_TENANTS + 1) + "]", f"over {MAX_TENANTS}"),
     ],
-    ids=["empty", "cut short", "later", "too many"],
+    ids=["empty", "cut short", "a tab", "later", "too many"],
 )
 def test_a_bad_file_stops_the_start(path, text, words):
     path.write_text(text)
