@@ -41,7 +41,10 @@ class Lane:
         task = asyncio.wrap_future(self._pool.submit(work))
         # A thread cannot be interrupted, so its place is free only when the task really ends.
         task.add_done_callback(self._release)
-        return await asyncio.shield(task)
+        try:
+            return await asyncio.shield(task)
+        finally:
+            del task  # Its error's traceback has this frame: that cycle would keep the whole body.
 
     def close(self) -> None:
         """Refuse waiting tasks. The threads end with the ones that they have."""

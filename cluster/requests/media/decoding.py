@@ -23,10 +23,10 @@ _SIZE_LIMITS = f"the limit is {limits.MAX_PIXELS} pixels, and {limits.MAX_SIDE} 
 def measure(path: str, picture: bytes | Image.Image, processor: Processor) -> tuple[Size, Layout]:
     """Its size by its header alone, checked, and the layout for that. EXIF may yet turn both."""
     with _blaming(path):
+        if isinstance(picture, bytes) and (canvas := _webp_canvas(picture)):
+            _check_size(canvas)
         image = _open(picture, limits.MAX_HEADER_CPU_S) if isinstance(picture, bytes) else picture
-        size = Size(*image.size)
-        if size.width * size.height > limits.MAX_PIXELS or max(size) > limits.MAX_SIDE:
-            raise UnfitError(f"has {size.width} x {size.height} pixels; {_SIZE_LIMITS}")
+        _check_size(size := Size(*image.size))
         if not min(size):
             raise UnfitError("has no pixels")
         data = picture if isinstance(picture, bytes) and image.format in ("JPEG", "MPO") else b""
@@ -51,6 +51,27 @@ def decode(path: str, picture: bytes | Image.Image, processor: Processor) -> Sho
             tile = (image.crop(box) if box else image).resize(size, resample)
             tiles.append(Picture.of(size.height, size.width, tile.tobytes()))
         return Shown(tuple(tiles), layout.text)
+
+
+def _check_size(size: Size) -> None:
+    if size.width * size.height > limits.MAX_PIXELS or max(size) > limits.MAX_SIDE:
+        raise UnfitError(f"has {size.width} x {size.height} pixels; {_SIZE_LIMITS}")
+
+
+def _webp_canvas(data: bytes) -> Size | None:
+    """The size that a WebP file declares. Pillow allocates two such canvases merely to open it."""
+
+    def bits(start: int, count: int) -> int:
+        return (int.from_bytes(data[:30], "little") >> start) % 2**count
+
+    match data[8:16]:
+        case b"WEBPVP8X":
+            return Size(bits(192, 24) + 1, bits(216, 24) + 1)
+        case b"WEBPVP8L":
+            return Size(bits(168, 14) + 1, bits(182, 14) + 1)
+        case b"WEBPVP8 ":
+            return Size(bits(208, 14), bits(224, 14))
+    return None
 
 
 def _open(data: bytes, cpu_s: float) -> Image.Image:

@@ -152,6 +152,14 @@ async def test_a_small_file_that_declares_a_huge_picture_is_not_decoded(model, n
         assert message.startswith("messages[0].content[1] ") and "limit is 67108864" in message
 
 
+@pytest.mark.parametrize("options", [{}, {"lossless": True}, {"exif": b"II"}], ids=str)
+async def test_a_large_webp_is_refused_before_pillow_opens_it(model, monkeypatch, options):
+    data = file_of(noise(301, 77), "WEBP", **options)
+    monkeypatch.setattr(limits, "MAX_PIXELS", 301 * 77 - 1)
+    monkeypatch.delattr(Image, "open")
+    assert "has 301 x 77 pixels" in await model().refusal(data)
+
+
 async def test_the_limits_on_a_request_apply_before_any_decoding(model, no_decoding, monkeypatch):
     good, large, thin = file_of(noise()), declaring("PNG", 8192, 8192), declaring("PNG", 1, 65_536)
     no_decoding()
