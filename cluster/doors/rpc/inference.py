@@ -183,6 +183,7 @@ def _with_statuses(
         except Exception:
             logger.exception("A gRPC call failed")
             status = encode_error(LockstepError("internal error; the server's log has the cause"))
+        del data  # gRPC keeps the abort's traceback in a cycle, and pictures make `data` large.
         await context.abort(*status)
 
     return run
