@@ -75,7 +75,8 @@ class CsvReader:
 
     def _find_header(self) -> tuple[int, str, list[str]]:
         """A line with only some of the wanted columns will do, so that the others can be named."""
-        first, partial, seen = None, None, []
+        first, partial = None, None
+        seen: list[str] = []
         with closing(read_lines(self._file, self.encoding)) as lines:
             for line, text in itertools.islice(lines, MAX_TITLE_LINES + 1):
                 if text is None or len(text.removesuffix("\n")) > MAX_HEADER_CHARS:

@@ -49,8 +49,9 @@ class Destination:
 
     def describe(self) -> dict[str, object]:
         """What a job keeps of it among its settings."""
-        shards = {"output_format": self.format, "shard_rows": self.shard_rows}
-        return shards if self.is_folder else {}
+        if not self.is_folder:
+            return {}
+        return {"output_format": self.format, "shard_rows": self.shard_rows}
 
     def has_content(self) -> bool:
         """An empty file is as good as none, and so is a folder of nothing but markers."""

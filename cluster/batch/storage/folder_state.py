@@ -75,6 +75,7 @@ class FolderState:
         self._recent: defaultdict[int, _Recent] = defaultdict(_Recent)
         self._reopened: set[int] = set()  # sealed shards that have rows to be tried again
         self._every_failure = False
+        self._job = _Job(VERSION)
         try:
             self._open()
         except BaseException:
@@ -206,8 +207,9 @@ class FolderState:
         if isinstance(self.path, LocalPath):
             self._take_lock(self.path.path / "lock")
         names = self.path.children()
-        self._job = self._read_job() if _JOB in names else _Job(VERSION)
-        if _JOB not in names and any(map(_NAME.fullmatch, names)):
+        if _JOB in names:
+            self._job = self._read_job()
+        elif any(map(_NAME.fullmatch, names)):
             raise self._damaged(f"it has no file named {_JOB}")
         if self.get("settings") is None:
             return

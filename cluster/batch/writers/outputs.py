@@ -6,7 +6,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, TYPE_CHECKING
+from typing import IO, TYPE_CHECKING, Any
 
 from lockstep.cluster.batch.readers.rows import MAX_ROW_CHARS
 from lockstep.cluster.batch.source import Source
@@ -146,5 +146,5 @@ def not_ours(file: object) -> ConfigError:
     )
 
 
-def _digest(file: IO[bytes]) -> str:
-    return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+def _digest(file: Any) -> str:
+    return hashlib.file_digest(file, "sha256").hexdigest()

@@ -45,7 +45,8 @@ class ParquetJoiner:
 
     def write(self, file: IO[bytes], rows: range, records: Iterator[bytes]) -> None:
         """Write a row group at a time."""
-        group, size = [], 0
+        group: list[Any] = []
+        size = 0
         with pq.ParquetWriter(file, self._schema) as writer:
             for count, kept in self._kept_in(rows):
                 if size >= _GROUP_BYTES:
