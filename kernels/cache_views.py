@@ -50,7 +50,7 @@ def views_by_position(keys: Tensor, values: Tensor, page_size: int) -> list[Tens
 def tail_views(tails: Tensor, shape: StateShape) -> list[Tensor]:
     """The views of the convolution's inputs, which lie as [slot, age, channel]."""
     keys = shape.groups * shape.key_dim
-    parts = as_integers(tails).split([keys, keys, shape.heads * shape.value_dim], -1)
+    parts = torch.split(as_integers(tails), [keys, keys, shape.heads * shape.value_dim], -1)
     return [torch.unflatten(part, -1, (shape.groups, -1)).transpose(1, 2) for part in parts]
 
 

@@ -21,6 +21,7 @@ from lockstep.workers.pages.neighbours import SILENCE_S, Access, Neighbour, serv
 from lockstep.workers.pages.ranks import GroupCaches, Piece, serve_leader
 from lockstep.workers.pages.store import PageStore
 from lockstep.workers.pages.wire import Port, Wire
+from lockstep.workers.rank.host import memory_limits
 from lockstep.workers.rank.peers import Peers
 from lockstep.workers.rank.runner import ModelRunner
 
@@ -100,6 +101,11 @@ class Paging:
         records, memory, folder = Records(form, fingerprint), None, None
         if config.kv_offloading_size:
             memory = MemoryTier(self._bytes_of("kv_offloading_size", config.kv_offloading_size))
+            if memory.limit_bytes > (total := min(each.total_bytes for each in memory_limits())):
+                raise StartupError(
+                    f"kv_offloading_size={config.kv_offloading_size:g} GiB is more than the "
+                    f"{total / _GIB:.1f} GiB of memory that this host allows"
+                )
         if config.kv_cache_dir:
             limit_bytes = self._bytes_of("kv_cache_dir_size", config.kv_cache_dir_size)
             folder = FolderTier(config.kv_cache_dir, limit_bytes, records)

@@ -313,6 +313,10 @@ class Session:
             region.tobytes()  # A sanitizer checks that all of it may be read.
         self.record("linear", logits, call.buffer(rows, inputs), weight, call.buffer(rows, outputs))
 
+    def look_into(self, kind, cache):
+        assert min(self.call(f"{kind}.layout", cache)) >= 0
+        self.call(f"{kind}.memory", cache)[-1:].tobytes()  # A sanitizer checks that its end is its.
+
     def attend(self):
         call, tokens, [dim] = self.call, self.counts[False], self.widths(1)
         kv_heads = call.randint(1, 2)
@@ -323,6 +327,7 @@ class Session:
         cache = call("KVCache", self.device, self.pages, self.page_size, *shape, stored, latent)
         if shape != (kv_heads, dim):
             cache = call("narrow_cache", cache, kv_heads, dim)
+        self.look_into("KVCache", cache)
         queries_only = call.chance()
         read = heads if queries_only else heads + (1 if latent else 2) * kv_heads
         qkv, out = call.buffer(tokens, read * dim), call.buffer(tokens, heads * (latent or dim))
@@ -375,6 +380,7 @@ class Session:
         groups, taps, delta = call.randint(1, 2), call.choice([1, 2, 4, 16]), call.chance()
         heads = groups * call.choice([1, 2, 9])
         states = call("States", self.device, STATE_SLOTS, groups, heads, key_dim, value_dim, taps)
+        self.look_into("States", states)
         channels, width = 2 * groups * key_dim + heads * value_dim, heads * value_dim
         x, out = (
             call.buffer(tokens, channels + width + (1 + delta) * heads),

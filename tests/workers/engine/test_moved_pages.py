@@ -251,6 +251,7 @@ def test_an_llm_finds_the_pages_of_an_earlier_one_with_the_same_weights_and_salt
         ({"kv_cache_dir_size": 1}, "kv_cache_dir_size needs kv_cache_dir"),
         ({"prefill_min_tokens": 9}, "prefill_min_tokens needs prefill_replicas"),
         ({"kv_offloading_size": 1e-9}, "kv_offloading_size=1e-09 GiB holds no more than a page"),
+        ({"kv_offloading_size": 1e6}, "GiB of memory that this host allows"),
     ],
 )
 def test_options_that_could_do_nothing_are_refused(options, refusal):
