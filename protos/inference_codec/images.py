@@ -101,7 +101,7 @@ def _encode(path: str, value: object) -> pb.Image:
 
 
 def _decode(index: int, image: pb.Image) -> str | bytes:
-    source: str | bytes
-    for source in given(image).values():
-        return source
-    raise invalid("images", f"needs data or a url in its entry {index}")
+    given(image)
+    if image.WhichOneof("source") is None:
+        raise invalid("images", f"needs data or a url in its entry {index}")
+    return image.url if image.HasField("url") else image.data
