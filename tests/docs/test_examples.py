@@ -93,7 +93,7 @@ def check_shell(example, folder):
     if words[0] in ("curl", "grpcurl") and "-d" in words:
         body = json.loads(words[words.index("-d") + 1])
         if words[0] == "grpcurl":
-            method = words[-1].removeprefix("lockstep.v1.Inference/")
+            method = words[-1].rpartition("/")[2]
             json_format.ParseDict(body, getattr(inference_pb2, f"{method}Request")())
 
 

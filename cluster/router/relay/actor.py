@@ -10,6 +10,7 @@ from lockstep.cluster.monitor import Monitor
 from lockstep.cluster.router.collector import tune_collector
 from lockstep.cluster.router.relay.news import TICK_S
 from lockstep.cluster.router.relay.uplink import RemoteMonitor, RemoteStore, Uplink
+from lockstep.cluster.router.relay.wire import Handlers
 from lockstep.cluster.router.text import TextSide
 from lockstep.protos.config import DoorConfig
 from lockstep.protos.errors import StartupError, UnavailableError
@@ -33,7 +34,7 @@ class DoorActor:
 
     async def start(self, host: str, port: int) -> int:
         """Join the router at this address, open the doors, and give the process id."""
-        handlers = {"order": self._obey, "abort": self._abort}
+        handlers: Handlers = {"order": self._obey, "abort": self._abort}
         self._uplink = uplink = Uplink(self._secret, handlers, self._on_lost)
         self._text = TextSide(self._config, uplink, RemoteStore(uplink.wire, self._config))
         try:
