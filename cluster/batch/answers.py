@@ -214,8 +214,8 @@ class Answerer:
         body, is_plain = self._recipe.pooling_body(own), self._recipe.embed
         call = api.parse({**body, "encoding_format": "base64"} if is_plain else body)
         call.request = dataclasses.replace(call.request, **self._own(call.request))
-        self._notices.add(call.notices)
         reply = msgspec.json.decode(b"".join(await call.answer(self._service, self._model)))
+        self._notices.add(call.notices)
         outcome = Outcome(reply, fingerprint=reply["system_fingerprint"], gist=api.gist(reply))
         if is_plain:
             outcome.vector = base64.b64decode(reply["data"][0]["embedding"])

@@ -72,12 +72,14 @@ def test_the_stage_gives_the_job_s_vectors(embedder):
     assert staged.schema.field("embedding").type == pa.list_(pa.float32(), 8)
 
 
-def test_requests_for_vectors_and_a_job_that_forgot_embed(embedder, capsys):
+def test_requests_for_vectors_and_a_job_that_forgot_embed(embedder, capsys, caplog):
     model, vectors = embedder
-    rows = [{"url": "/v1/embeddings", "body": {"input": TEXTS[1::2]}}, {"body": {"prompt": "a"}}]
+    body = {"input": TEXTS[1::2], "mood": 1}
+    rows = [{"url": "/v1/embeddings", "body": body}, {"body": {"prompt": "a"}}]
     write_jsonl(Path("requests.jsonl"), rows)
     job = ["-i", "requests.jsonl", "-o", "out.jsonl", *model, "--max-tokens", "5"]
     assert main(["batch", *job]) == 0 and main(["verify", *job]) == 0
+    assert "mood is not" in caplog.text + capsys.readouterr().err
     first, second = read_output(Path("out.jsonl"))
     assert [each["embedding"] for each in first["response"]["body"]["data"]] == vectors
     assert second["error"]["code"] == "invalid_request"
