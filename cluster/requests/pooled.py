@@ -1,12 +1,13 @@
 """A running pooling request: one sequence for each input, and one reply for them all."""
 
 import asyncio
+from collections import deque
 from collections.abc import Awaitable
 
 from lockstep.cluster.requests.generation import Services, deadline_error
 from lockstep.cluster.requests.pooling.validator import ValidPooling
 from lockstep.cluster.requests.telemetry.timeline import Timeline
-from lockstep.protos.errors import GenerationError, LockstepError, UnavailableError
+from lockstep.protos.errors import GenerationError, LockstepError, QueueFullError, UnavailableError
 from lockstep.protos.pooling import PoolingReply
 from lockstep.protos.prompts import TokenPrompt
 from lockstep.protos.requests import RequestRecord, Usage
@@ -19,7 +20,8 @@ class PoolingRun:
     """It ends exactly once, in `_end`, whatever the cause. Each input is billed as it is done.
 
     The inputs are submitted one by one, so that they spread over the groups and fail over alone.
-    They take turns with other requests as one call.
+    They take turns with other requests as one call. The request is admitted with the first few,
+    and the others wait here for as long as the back end's queue is full.
     """
 
     def __init__(self, valid: ValidPooling, services: Services, timeline: Timeline) -> None:
@@ -30,7 +32,10 @@ class PoolingRun:
         if len(valid.sequences) > 1 and not self._call_id:
             self._call_id = f"\0\0{next(services.sequence_ids)}"  # no client's can be this
         self._live: dict[int, int] = {}  # each sequence's place among the inputs
+        self._unsent = deque(range(len(valid.sequences)))
+        self._moved = asyncio.Event()  # set when an input is done, and at the end
         self._rows = [b""] * len(valid.sequences)
+        self._fingerprint = ""
         self._prompt_tokens = self._cached_tokens = 0
         self._timer: asyncio.TimerHandle | None = None
         self._ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -38,10 +43,10 @@ class PoolingRun:
         self._error: LockstepError | None = None
 
     async def begin(self) -> None:
-        """Hand the inputs to the back end. Until one is billed, a refusal is the request's."""
+        """Submit the first inputs. Until one is billed, a refusal is the request's."""
         self._timeline.submit()
         try:
-            await self._submit_all()
+            await self._submit_some()
         except asyncio.CancelledError:
             self.close()
             raise
@@ -57,8 +62,12 @@ class PoolingRun:
             self._timer = asyncio.get_running_loop().call_later(left_s, self.fail, late)
 
     async def reply(self) -> PoolingReply:
-        """Wait for every input."""
+        """Submit the other inputs, and wait for them all."""
         valid = self._valid
+        try:
+            await self._submit_rest()
+        except LockstepError as error:
+            self.fail(error)
         await self._ended
         if self._error is not None:
             raise self._error
@@ -73,7 +82,7 @@ class PoolingRun:
             token_ids,
             self._prompt_tokens,
             self._cached_tokens,
-            self._services.fingerprint(),
+            self._fingerprint,
             self._record.metrics,
             valid.notices,
         )
@@ -90,27 +99,54 @@ class PoolingRun:
             self._error = error
             self._end("error")
 
-    async def _submit_all(self) -> None:
-        count = len(self._rows)
-        for first in range(0, count, _INPUTS_PER_TURN):
-            places = range(first, min(first + _INPUTS_PER_TURN, count))
-            answers = [self._submit(place) for place in places if self._record is None]
-            if awaited := [answer for answer in answers if answer is not None]:
-                await asyncio.gather(*awaited)
-            elif places.stop < count:
-                await asyncio.sleep(0)
+    async def _submit_rest(self) -> None:
+        """An input that is done frees a place. With none under way, the queue is full of others."""
+        while self._unsent and self._record is None:
+            await asyncio.sleep(0)
+            self._moved.clear()
+            try:
+                await self._submit_some()
+            except QueueFullError:
+                if not (self._live or self._moved.is_set()):
+                    raise
+                await self._moved.wait()
 
-    def _submit(self, place: int) -> Awaitable[None] | None:
+    async def _submit_some(self) -> None:
+        """Any input that is refused goes back among the unsent."""
+        answers: dict[int, Awaitable[None]] = {}
+        for _ in range(min(len(self._unsent), _INPUTS_PER_TURN)):
+            if self._record is not None:
+                break
+            sequence_id = next(self._services.sequence_ids)
+            try:
+                if (answer := self._submit(sequence_id, self._unsent.popleft())) is not None:
+                    answers[sequence_id] = answer
+            except QueueFullError:
+                self._take_back(sequence_id)
+                raise
+        if answers:  # a door in a process of its own hears of a refusal later
+            heard = await asyncio.gather(*answers.values(), return_exceptions=True)
+            refused = {i: e for i, e in zip(answers, heard, strict=True) if e is not None}
+            for sequence_id in refused:
+                self._take_back(sequence_id)
+            if refused:
+                raise next(iter(refused.values()))
+
+    def _take_back(self, sequence_id: int) -> None:
+        if sequence_id in self._live:
+            self._unsent.appendleft(self._live.pop(sequence_id))
+
+    def _submit(self, sequence_id: int, place: int) -> Awaitable[None] | None:
         request, (ids, task) = self._valid.request, self._valid.sequences[place]
         submission = Submission(
-            next(self._services.sequence_ids),
+            sequence_id,
             TokenPrompt(ids, self._valid.fingerprint, request.cache_salt or ""),
             task,
             priority=request.priority,
             call_id=self._call_id,
             tenant=self.sender.tenant,
         )
-        self._live[submission.sequence_id] = place
+        self._live[sequence_id] = place
         return self._services.backend.submit([submission], self._on_update)
 
     def _abort_live(self) -> None:
@@ -126,6 +162,7 @@ class PoolingRun:
             return
         self._rows[place], tokens = update.pooled, len(self._valid.sequences[place].ids)
         self._timeline.note(update)
+        self._moved.set()
         self._prompt_tokens += tokens
         self._cached_tokens += update.cached_tokens
         self._services.observer.count_prompt(tokens)
@@ -135,6 +172,8 @@ class PoolingRun:
     def _end(self, reason: str) -> None:
         if self._timer is not None:
             self._timer.cancel()
+        self._moved.set()
+        self._fingerprint = self._services.fingerprint()  # once it has ended, weights may change
         usage = Usage(self._prompt_tokens, 0, self._cached_tokens)
         self._record = RequestRecord(
             usage, self._timeline.metrics(), (reason,), tenant=self.sender.tenant.name
