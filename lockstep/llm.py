@@ -238,7 +238,9 @@ class LLM(TrainingCalls):
         count = sum(len(batch.request.inputs) for batch in batches)
         # A bar would take a good part of a lone query's time, and show nothing but its end.
         with ProgressBar(count, len(batches) > 1 and use_tqdm) as progress:
-            return self._runtime.run(_pool_all(self._runtime, batches, progress))
+            outputs, notices = self._runtime.run(_pool_all(self._runtime, batches, progress))
+        warn_of(notices)
+        return outputs
 
     def _beams(self, output: RequestOutput) -> BeamSearchOutput:
         prompt = output.prompt
@@ -285,9 +287,10 @@ async def _answer_all(
 
 async def _pool_all(
     runtime: Runtime, batches: Sequence[Batch], progress: ProgressBar
-) -> list[PoolingRequestOutput[Any]]:
+) -> tuple[list[PoolingRequestOutput[Any]], list[str]]:
     """A bounded window of inputs is in flight, so the next are tokenized while these run."""
     outputs: dict[int, list[PoolingRequestOutput[Any]]] = {}
+    notices: set[str] = set()
     left = iter(batches)
 
     async def work() -> None:
@@ -295,6 +298,7 @@ async def _pool_all(
             with batch.blaming():
                 reply = await runtime.pool_when_there_is_room(batch.request)
             outputs[batch.first] = batch.outputs(reply)
+            notices.update(reply.notices)
             progress.advance(len(reply.values), reply.prompt_tokens)
 
     if len(batches) <= 1:
@@ -302,7 +306,7 @@ async def _pool_all(
     else:
         count = sum(len(batch.request.inputs) for batch in batches)
         await _together(work, min(len(batches), max(2, runtime.window * len(batches) // count)))
-    return [output for batch in batches for output in outputs[batch.first]]
+    return [output for batch in batches for output in outputs[batch.first]], sorted(notices)
 
 
 async def _together(work: Callable[[], Coroutine[Any, Any, None]], count: int) -> None:

@@ -1752,6 +1752,7 @@ class PoolRequest(google.protobuf.message.Message):
     CACHE_SALT_FIELD_NUMBER: builtins.int
     TIMEOUT_S_FIELD_NUMBER: builtins.int
     CALL_ID_FIELD_NUMBER: builtins.int
+    REFUSE_UNFRAMED_IDS_FIELD_NUMBER: builtins.int
     request_id: builtins.str
     """Unique among requests in flight. The server makes one up when it is empty."""
     task: builtins.str
@@ -1780,6 +1781,8 @@ class PoolRequest(google.protobuf.message.Message):
     """Fails the request with DEADLINE_EXCEEDED after this many seconds."""
     call_id: builtins.str
     """Requests that have the same one take turns with others as one."""
+    refuse_unframed_ids: builtins.bool
+    """Token ids that lack the tokenizer's special tokens get a notice, or with this a refusal."""
     @property
     def inputs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___PoolInput]:
         """"score" takes pairs, "embed" takes text or token ids, and "classify" takes any."""
@@ -1802,9 +1805,10 @@ class PoolRequest(google.protobuf.message.Message):
         cache_salt: builtins.str | None = ...,
         timeout_s: builtins.float | None = ...,
         call_id: builtins.str | None = ...,
+        refuse_unframed_ids: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_add_special_tokens", b"_add_special_tokens", "_cache_salt", b"_cache_salt", "_call_id", b"_call_id", "_dimensions", b"_dimensions", "_instruction", b"_instruction", "_model", b"_model", "_prompt_name", b"_prompt_name", "_timeout_s", b"_timeout_s", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "_truncation_side", b"_truncation_side", "_use_activation", b"_use_activation", "add_special_tokens", b"add_special_tokens", "cache_salt", b"cache_salt", "call_id", b"call_id", "dimensions", b"dimensions", "instruction", b"instruction", "model", b"model", "prompt_name", b"prompt_name", "timeout_s", b"timeout_s", "truncate_prompt_tokens", b"truncate_prompt_tokens", "truncation_side", b"truncation_side", "use_activation", b"use_activation"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_add_special_tokens", b"_add_special_tokens", "_cache_salt", b"_cache_salt", "_call_id", b"_call_id", "_dimensions", b"_dimensions", "_instruction", b"_instruction", "_model", b"_model", "_prompt_name", b"_prompt_name", "_timeout_s", b"_timeout_s", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "_truncation_side", b"_truncation_side", "_use_activation", b"_use_activation", "add_special_tokens", b"add_special_tokens", "cache_salt", b"cache_salt", "call_id", b"call_id", "dimensions", b"dimensions", "inputs", b"inputs", "instruction", b"instruction", "model", b"model", "priority", b"priority", "prompt_name", b"prompt_name", "request_id", b"request_id", "task", b"task", "timeout_s", b"timeout_s", "truncate_prompt_tokens", b"truncate_prompt_tokens", "truncation_side", b"truncation_side", "use_activation", b"use_activation"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_add_special_tokens", b"_add_special_tokens", "_cache_salt", b"_cache_salt", "_call_id", b"_call_id", "_dimensions", b"_dimensions", "_instruction", b"_instruction", "_model", b"_model", "_prompt_name", b"_prompt_name", "_timeout_s", b"_timeout_s", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "_truncation_side", b"_truncation_side", "_use_activation", b"_use_activation", "add_special_tokens", b"add_special_tokens", "cache_salt", b"cache_salt", "call_id", b"call_id", "dimensions", b"dimensions", "inputs", b"inputs", "instruction", b"instruction", "model", b"model", "priority", b"priority", "prompt_name", b"prompt_name", "refuse_unframed_ids", b"refuse_unframed_ids", "request_id", b"request_id", "task", b"task", "timeout_s", b"timeout_s", "truncate_prompt_tokens", b"truncate_prompt_tokens", "truncation_side", b"truncation_side", "use_activation", b"use_activation"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_add_special_tokens", b"_add_special_tokens"]) -> typing.Literal["add_special_tokens"] | None: ...
     @typing.overload

@@ -48,6 +48,8 @@ class PoolingRequest:
     trace_headers: Mapping[str, str] | None = None  # as `trace_headers_in` gives them
     call_id: str | None = None  # requests that have the same one take turns with others as one
     sender: Sender = Sender()
+    # Token ids that lack the tokenizer's special tokens get a notice, or with this a refusal.
+    refuse_unframed_ids: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -195,7 +195,7 @@ class RequestLayer:
         except TimeoutError:
             raise deadline_error(request.timeout_s) from None
         if notices:
-            valid = replace(valid, notices=notices)
+            valid = replace(valid, notices=notices + valid.notices)
         return PoolingRun(valid, self._services, timeline)
 
     def _release(self, key: str, sender: Sender) -> None:

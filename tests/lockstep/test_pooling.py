@@ -8,6 +8,8 @@ import torch
 from torch.nn import functional
 
 from lockstep import LLM, InvalidRequestError, PoolingParams, TextPair
+from lockstep.cluster.apis.pooling.embeddings import parse_cohere
+from lockstep.protos.notices import RequestWarning
 from tests.support.models.poolers import (
     MINILM,
     RERANKER,
@@ -158,6 +160,25 @@ def test_truncation_keeps_the_frame_and_reads_little_of_a_huge_text(embedder):
 def test_bad_input_is_refused_by_name(embedder, prompts, options, named):
     with pytest.raises(InvalidRequestError, match=named):
         embedder.embed(prompts, use_tqdm=False, **options)
+
+
+def test_ids_without_their_special_tokens_are_warned_of(embedder):
+    with pytest.warns(RequestWarning, match="may be another tokenizer's"):
+        embedder.embed([5, 6, 7])
+
+
+def test_each_of_coheres_input_types_finds_the_checkpoints_prompt():
+    prompts = {"query": "Q", "passage": "P", "Classification": "C", "clustering": "K"}
+    folder = with_modules(
+        random_pooler("bert")[0],
+        ("Pooling", {"pooling_mode": "mean"}, None),
+        config_sentence_transformers={"prompts": prompts},
+    )
+    kinds = ("search_query", "search_document", "classification", "clustering")
+    with start(folder) as llm:
+        for kind, prompt in zip(kinds, prompts.values(), strict=True):
+            name = parse_cohere(2, {"texts": ["a"], "input_type": kind}).request.prompt_name
+            assert llm.embed("a", prompt_name=name)[0].outputs == llm.embed(f"{prompt}a")[0].outputs
 
 
 def test_an_embedder_does_not_generate(embedder):

@@ -22,8 +22,8 @@ _INPUT_TYPES = {
     "document": "document",
     "passage": "document",
     "search_document": "document",
-    "classification": None,
-    "clustering": None,
+    "classification": "classification",
+    "clustering": "clustering",
 }
 
 
@@ -57,9 +57,13 @@ class _CohereEmbed(PooledBody, kw_only=True):
 
 def parse_embeddings(document: JsonObject) -> PoolingCall:
     body, ignored = read(document, _Embeddings)
+    inputs = body.inputs()
     request = body.request(
         "embed",
-        body.inputs(),
+        inputs,
+        # LangChain's requests have this shape: a list of inputs, and the encoding that OpenAI's
+        # SDK picks when its caller names none. It shows no header, so a notice would be lost.
+        refuse_unframed_ids=inputs is body.input and body.encoding_format == "base64",
         dimensions=body.dimensions,
         use_activation=body.normalize,
         prompt_name=_prompt_name(body.input_type),

@@ -17,6 +17,8 @@ from lockstep.workers.architectures.architecture import Architecture
 _SLICE_CHARS = 65_536
 _TOKENS_ADDED_BY_A_CUT = 64
 _PLAIN = Pooling()
+# LangChain sends the ids of OpenAI's tokenizer unless it is told not to.
+SEND_TEXT = "send text (in LangChain, set check_embedding_ctx_length=False)"
 
 Text = str | tuple[str, str]
 
@@ -61,6 +63,16 @@ class InputEncoder:
         )
         self._template = template or (own if arguments is not None or knows_pairs else None)
         self._variables = {**bundle.tokenizer.special_tokens, **(arguments or {})}
+        ids, owners = vocabulary.encode("a", True), vocabulary.owners("a", True)
+        # The special tokens that every text has, by their places: the first and the last.
+        ends = (0, -1) if owners and self._template is None else ()
+        self._frame = {end: ids[end] for end in ends if owners[end] is None}
+
+    def is_unframed(self, given: PoolingInput) -> bool:
+        """Whether these are ids that the tokenizer could not have given for a whole text."""
+        if not isinstance(given, list | tuple) or isinstance(given, TextPair) or not given:
+            return False
+        return any(given[end] != token for end, token in self._frame.items())
 
     def encode(self, items: Sequence[Item], fitting: Fitting) -> list[Encoded]:
         """Each item's ids, or an error that names the input at fault."""
@@ -165,9 +177,7 @@ class InputEncoder:
         try:
             ids = check_token_ids(_name(item), item.given, MAX_PROMPT_CHARS, self._model.vocab_size)
         except InvalidRequestError as error:
-            # LangChain sends the ids of OpenAI's tokenizer unless it is told not to.
-            advice = "send text (in LangChain, set check_embedding_ctx_length=False)"
-            raise InvalidRequestError(f"{error}; {advice}", error.field) from None
+            raise InvalidRequestError(f"{error}; {SEND_TEXT}", error.field) from None
         if len(ids) > fitting.limit:
             self._check_truncates(item, len(ids), fitting)
             ids = ids[-fitting.limit :] if fitting.drops_start else ids[: fitting.limit]

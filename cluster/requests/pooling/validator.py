@@ -4,7 +4,7 @@ from collections.abc import Sequence, Sized
 from dataclasses import dataclass
 
 from lockstep.cluster.requests.bounds import limits
-from lockstep.cluster.requests.pooling.inputs import Encoded, Fitting, InputEncoder, Item
+from lockstep.cluster.requests.pooling.inputs import SEND_TEXT, Encoded, Fitting, InputEncoder, Item
 from lockstep.cluster.requests.pooling.results import Finish
 from lockstep.cluster.requests.prompts.vocabulary import Vocabulary
 from lockstep.protos.checks import check_flag, check_integer, check_length, check_text, invalid
@@ -17,7 +17,12 @@ from lockstep.workers.architectures.families import describe
 from lockstep.workers.architectures.pooling import SECTION
 
 # A checkpoint may have its prompt for a role under any of these names.
-_ROLES = {"query": ("query",), "document": ("document", "passage", "corpus")}
+_ROLES = {
+    "query": ("query",),
+    "document": ("document", "passage", "corpus"),
+    "classification": ("classification", "Classification"),
+    "clustering": ("clustering", "Clustering"),
+}
 _CHARS_PER_INPUT = 32
 
 
@@ -91,7 +96,22 @@ class PoolingValidator:
             most = limits.MAX_POOLED_VALUES // self._width
             raise invalid("inputs", f"are {len(items)}; the limit for this model is {most}")
         finish, fitting = self._finish(request, pairs), _fitting(request, context)
-        return ValidPooling(request, self._encoder.encode(items, fitting), finish, fingerprint)
+        sequences = self._encoder.encode(items, fitting)
+        return ValidPooling(request, sequences, finish, fingerprint, self._doubts(request))
+
+    def _doubts(self, request: PoolingRequest) -> tuple[str, ...]:
+        """Another tokenizer's ids mean other words here, and would give a vector of nonsense."""
+        unframed = map(self._encoder.is_unframed, request.inputs)
+        number = next((number for number, is_so in enumerate(unframed) if is_so), None)
+        if number is None or not request.add_special_tokens:
+            return ()
+        problem = (
+            "has token ids without this model's special tokens, so they may be another "
+            f"tokenizer's; {SEND_TEXT}, or set add_special_tokens=false if they are meant"
+        )
+        if request.refuse_unframed_ids:
+            raise invalid(f"inputs[{number}]", problem)
+        return (f"an input {problem}",)
 
     def _prompt(self, request: PoolingRequest) -> str:
         prompts, name = self._pooling.prompts, request.prompt_name

@@ -2,6 +2,7 @@
 
 import asyncio
 from array import array
+from functools import partial
 
 import openai
 import pytest
@@ -15,6 +16,7 @@ from lockstep.protos import errors
 from lockstep.protos.config import RequestConfig
 from lockstep.protos.inference_codec import MAX_MESSAGE_BYTES
 from lockstep.protos.inference_codec.pooling import decode_pooled, encode_pooled
+from lockstep.protos.notices import RequestWarning
 from lockstep.protos.pooling import PoolingReply
 from lockstep.protos.sequences import SequenceUpdate
 from tests.support.backends import RecordingObserver
@@ -106,6 +108,25 @@ def test_a_bad_body_is_refused_by_its_field_and_costs_nothing(embedder, path, bo
 def test_an_unknown_field_is_named_in_a_notice(embedder):
     reply = embedder.ask("/v1/embeddings", {"input": LONG, "truncate_prompt_tokens": -1, "mood": 1})
     assert reply.status == 200 and reply.headers["X-Lockstep-Notice"].startswith("mood is not")
+
+
+@pytest.mark.parametrize("ids", [[5, 6, 7], [0, 6, 7], [5, 6, 2]])
+def test_another_tokenizers_ids_never_get_a_vector_in_silence(embedder, ids):
+    inputs, advice = [[0, 5, 2], ids], "check_embedding_ctx_length=False"
+    with openai.OpenAI(base_url=f"{embedder.url}/v1", api_key="none") as client:
+        create = partial(client.embeddings.with_raw_response.create, model="m")
+        with pytest.raises(openai.BadRequestError, match=rf"input\[1\] has token ids.*{advice}"):
+            create(input=inputs)  # as LangChain calls it
+        for reply in (create(input=ids), create(input=inputs, encoding_format="float")):
+            assert advice in reply.headers["X-Lockstep-Notice"]
+        meant = create(input=inputs, extra_body={"add_special_tokens": False})
+        for reply in (meant, create(input=inputs[:1])):
+            assert "X-Lockstep-Notice" not in reply.headers
+    with Client(embedder.address) as client:
+        with pytest.warns(RequestWarning, match=advice):
+            assert client.embed(ids)[0].outputs.embedding == meant.parse().data[1].embedding
+        with pytest.raises(errors.InvalidRequestError, match=advice):
+            client.embed(ids, refuse_unframed_ids=True)
 
 
 def test_a_model_that_generates_says_how_to_embed_with_it():
@@ -207,6 +228,60 @@ def test_however_a_request_ends_it_frees_its_inputs_and_is_counted_once(ending, 
         layer.close()
 
     asyncio.run(play())
+
+
+class DistantBackend(HeldBackend):
+    """Its refusals come later, as they do to a door in a process of its own."""
+
+    def submit(self, submissions, sink, *, admitted=False):
+        answer = asyncio.get_running_loop().create_future()
+        try:
+            answer.set_result(super().submit(submissions, sink))
+        except errors.QueueFullError as error:
+            answer.set_exception(error)
+        return answer
+
+
+@pytest.mark.parametrize("kind", [HeldBackend, DistantBackend])
+@pytest.mark.parametrize("ending", ["stop", "abort", "crowded out"])
+def test_a_request_larger_than_the_queue_is_fed_in_as_its_inputs_finish(kind, ending):
+    class Echoing(kind):
+        def submit(self, submissions, sink, *, admitted=False):
+            echoes[submissions[0].sequence_id] = submissions[0].prompt.ids[1]
+            return super().submit(submissions, sink)
+
+    async def play():
+        backend, observer = Echoing(130), RecordingObserver()
+        bundle = bundle_of(random_pooler("bert")[0])
+        layer = RequestLayer(bundle, RequestConfig(), backend, observer)
+        inputs = [[0, number, 2] for number in range(300)]
+        task = asyncio.create_task(layer.pool(PoolingRequest("r", "embed", inputs)))
+        while len(backend.sinks) < backend.room and not task.done():
+            await asyncio.sleep(0)
+        if ending == "abort":
+            await layer.abort("r")
+        backend.room *= ending == "stop"
+        while not task.done():
+            await asyncio.sleep(0)
+            if backend.sinks:
+                backend.finish_first(pooled=row(echoes[min(backend.sinks)]))
+        assert not backend.sinks and not layer.num_in_flight
+        [record] = observer.records
+        billed = {"stop": 900, "abort": 0, "crowded out": 390}[ending]
+        assert record.usage.prompt_tokens == observer.prompt_tokens == billed
+        layer.close()
+        return task
+
+    def row(number):
+        return array("f", [number] * WIDTH).tobytes()
+
+    echoes = {}
+    task = asyncio.run(play())
+    if ending == "stop":
+        assert task.result().values == [row(number) for number in range(300)]
+    else:
+        wanted = errors.UnavailableError if ending == "abort" else errors.QueueFullError
+        assert type(task.exception()) is wanted
 
 
 def test_the_async_client_is_a_request_service(embedder):
