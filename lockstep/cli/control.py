@@ -187,8 +187,9 @@ def deploy(args: argparse.Namespace) -> None:
 
 def _in_file(path: Path, flags: dict[str, Any]) -> dict[str, Any]:
     """A config file's options for a model. Of several, `--served-model-name` picks the entry."""
+    from lockstep.options.cluster_wide import CLUSTER_WIDE
     from lockstep.options.config_file import read_config
-    from lockstep.options.models import CLUSTER_WIDE, name_in
+    from lockstep.options.models import name_in
 
     options = read_config(path, ServerArgs)
     entries = {name_in(entry): entry for entry in options.pop("models", ())}

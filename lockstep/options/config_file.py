@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 
 from lockstep.options import vllm_args
+from lockstep.options.cluster_wide import refuse_cluster_wide
 from lockstep.options.kinds import option_types, takes
 from lockstep.options.text_files import read_text
 from lockstep.protos.errors import ConfigError
@@ -64,14 +65,16 @@ def read_config(path: Path, cls: type[Any]) -> dict[str, Any]:
 
 
 def _models(path: Path, where: str, node: yaml.Node, cls: type[Any]) -> list[dict[str, Any]]:
-    from lockstep.options.models import model_options
+    def check(option: dict[str, Any]) -> None:
+        refuse_cluster_wide(option)
+        cls(**option)
 
     if not (isinstance(node, yaml.SequenceNode) and node.value):
         raise ConfigError(f"{where}: models is a list, whose entries begin `- model: NAME`")
     models = []
     for entry in node.value:
         where = f"{path}, line {entry.start_mark.line + 1}"
-        models.append(_options(_entries(path, entry, where), cls, model_options))
+        models.append(_options(_entries(path, entry, where), cls, check))
         if not models[-1].get("model"):
             raise ConfigError(f"{where}: this entry of models has no `model`")
     return models

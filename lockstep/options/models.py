@@ -1,6 +1,5 @@
 """The options of each of a server's models: at its start, and at a later deploy."""
 
-import dataclasses
 import logging
 import os
 from collections.abc import Mapping
@@ -11,6 +10,7 @@ from typing import Any
 from lockstep.cluster.supervision.recipes import Options, Recipes
 from lockstep.lora.request import place_of
 from lockstep.options.args import ServerArgs, given_in, hints_in
+from lockstep.options.cluster_wide import CLUSTER_WIDE, refuse_cluster_wide
 from lockstep.options.configure import cluster_config
 from lockstep.options.kinds import option_types
 from lockstep.options.text_files import read_text
@@ -19,15 +19,6 @@ from lockstep.protos.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 
-# Every other option of a server is a model's own.
-CLUSTER_WIDE = frozenset(
-    {
-        *(field.name for field in dataclasses.fields(config.DoorConfig)),
-        *(field.name for field in dataclasses.fields(config.StatsConfig)),
-        *config.CLUSTER_WIDE_DEPLOYMENT,
-        "models",
-    }
-)
 # These describe the hosts, so a model that joins a server of one model takes them from it.
 _OF_THE_HOSTS = ("device", "download_dir", "num_threads", "otlp_traces_endpoint")
 # These run code on the hosts, reach their files or their network, or show others' prompts.
@@ -73,8 +64,7 @@ def plan(args: ServerArgs) -> tuple[list[config.ClusterConfig], Recipes]:
 def model_options(options: Mapping[str, Any], log_hints: bool = False) -> dict[str, Any]:
     """One model's options, checked and under their own names. None asks for the default."""
     spelled = {str(name).replace("-", "_"): value for name, value in options.items()}
-    if wide := sorted(spelled.keys() & CLUSTER_WIDE):
-        raise ConfigError(f"{wide[0]} is the same for the whole cluster, so no model has its own")
+    refuse_cluster_wide(spelled)
     checked = ServerArgs(**spelled)
     if log_hints:
         _log_hints(checked)
