@@ -159,7 +159,7 @@ def after_first_reply(action):
     """A progress bar that acts once a call is surely under way."""
 
     class Bar(tqdm):
-        def update(self):
+        def update(self, n=1):
             if not self.n:
                 action()
             self.n = 1
