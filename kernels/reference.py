@@ -19,7 +19,6 @@ from lockstep.kernels.extensions import (
     SharedOutput,
 )
 from lockstep.kernels.inputs import (
-    Float32s,
     PictureField,
     Samples,
     SamplingInputs,
@@ -57,7 +56,7 @@ from lockstep.kernels.reference_math import (
 from lockstep.kernels.reference_recurrence import TensorStates, recur
 from lockstep.kernels.reference_sampling import sample_rows
 from lockstep.kernels.reference_spans import attend_spans, pool_rows
-from lockstep.kernels.spans import PoolMode, SpanAttention
+from lockstep.kernels.spans import PoolMode, RowReader, SpanAttention
 
 
 class ReferenceStep:
@@ -291,8 +290,8 @@ class ReferenceKernels:
     def pool_rows(self, step: Step, x: Tensor, mode: PoolMode, out: Tensor) -> None:
         pool_rows(_own(step).inputs, x, mode, out)
 
-    def read_rows(self, x: Tensor) -> Callable[[], Float32s]:
-        return x.cpu().numpy().copy().view
+    def row_reader(self, x: Tensor) -> RowReader:
+        return lambda rows: x[:rows].cpu().numpy().copy().view
 
     def new_states(self, slots: int, shape: StateShape) -> TensorStates:
         return TensorStates.empty(slots, shape, self.device)

@@ -14,6 +14,8 @@ from torch import Tensor
 from lockstep.kernels.inputs import Float32s
 from lockstep.kernels.interface import Attention, Step, Weight
 
+# It begins to copy so many of a buffer's first rows to the host. Its result waits for them.
+RowReader = Callable[[int], Callable[[], Float32s]]
 # "mean_sqrt" divides the sum by the count's root. "weighted_mean" weighs position `p` by `p + 1`.
 PoolMode = Literal["first", "last", "mean", "mean_sqrt", "weighted_mean", "max"]
 
@@ -52,8 +54,5 @@ class SpanKernels(Protocol):
         `out` does not overlap `x`.
         """
 
-    def read_rows(self, x: Tensor) -> Callable[[], Float32s]:
-        """Begin to copy some rows of an f32 buffer to the host. The call waits for them.
-
-        It is not recorded.
-        """
+    def row_reader(self, x: Tensor) -> RowReader:
+        """What reads this f32 buffer after each step. Its reads are not recorded."""

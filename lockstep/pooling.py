@@ -1,7 +1,7 @@
 """What `LLM` and `Client` share when they pool: calls cut into requests, and their outputs."""
 
+import os
 import re
-import uuid
 from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -40,6 +40,7 @@ class Batch:
 
     request: PoolingRequest
     first: int
+    call: str  # what the ids of all the call's outputs begin with
 
     @contextmanager
     def blaming(self) -> Iterator[None]:
@@ -56,7 +57,7 @@ class Batch:
         make = _OUTPUTS[self.request.task]
         return [
             PoolingRequestOutput(
-                f"{self.request.call_id}-{number}",
+                f"{self.call}-{number}",
                 make(array("f", values).tolist()),
                 list(token_ids),
                 system_fingerprint=reply.system_fingerprint,
@@ -86,7 +87,8 @@ def batches_of(task: PoolingTask, prompts: Any, params: EachPooling, **options: 
     options = {name: value for name, value in options.items() if value is not None}
     if "normalize" in options:
         options["use_activation"] = options.pop("normalize")
-    call_id, batches = uuid.uuid4().hex, []
+    call, batches = os.urandom(16).hex(), []
+    call_id = call if len(given) > 1 else None  # a lone input has none to take turns with
     inputs: list[PoolingInput] = []
     chars, latest = 0, None
     for number, (prompt, own) in enumerate(zip(given, all_params, strict=True)):
@@ -97,14 +99,16 @@ def batches_of(task: PoolingTask, prompts: Any, params: EachPooling, **options: 
         if (own, salt) != latest or len(inputs) >= _MOST_INPUTS or chars + size > _MOST_CHARS:
             inputs, chars, latest = [], 0, (own, salt)
             fields = {"cache_salt": salt, "call_id": call_id, **_fields(own), **options}
-            request = PoolingRequest(f"{call_id}-{number}", task, inputs, **fields)
-            batches.append(Batch(request, number))
+            request = PoolingRequest(f"{call}-{number}", task, inputs, **fields)
+            batches.append(Batch(request, number, call))
         inputs.append(content)
         chars += size
     return batches
 
 
 def _fields(params: object) -> dict[str, Any]:
+    if params is _DEFAULTS:
+        return {}
     if not isinstance(params, PoolingParams):
         raise invalid("pooling_params", f"must be PoolingParams, got {type(params).__name__}")
     fields = {name: getattr(params, name) for name in PoolingParams.__dataclass_fields__}

@@ -190,7 +190,7 @@ class RequestLayer:
         make = partial(self._pooling.validate, request, context, self._fingerprint())
         left_s = None if request.timeout_s is None else request.timeout_s - timeline.elapsed_s()
         try:
-            async with asyncio.timeout(left_s):
+            async with contextlib.nullcontext() if left_s is None else asyncio.timeout(left_s):
                 valid = await self._lanes.run(make, self._pooling.cost(request))
         except TimeoutError:
             raise deadline_error(request.timeout_s) from None

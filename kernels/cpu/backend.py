@@ -27,7 +27,7 @@ from lockstep.kernels.cpu.cache_views import native_page_views, native_state_vie
 from lockstep.kernels.cpu.exchange import SharedMemoryExchange
 from lockstep.kernels.cpu.extensions import CpuExtensions
 from lockstep.kernels.cpu.isa import choose_isa
-from lockstep.kernels.inputs import Float32s, Samples, SamplingInputs, StepLimits
+from lockstep.kernels.inputs import Samples, SamplingInputs, StepLimits
 from lockstep.kernels.interface import (
     Activation,
     Attention,
@@ -40,7 +40,7 @@ from lockstep.kernels.interface import (
     Weight,
 )
 from lockstep.kernels.recurrence import Recurrence, States, StateShape
-from lockstep.kernels.spans import PoolMode, SpanAttention
+from lockstep.kernels.spans import PoolMode, RowReader, SpanAttention
 
 NO_WINDOW = 2**31 - 1
 NO_COLUMNS = np.empty((1, 0), np.float32)
@@ -196,8 +196,9 @@ class CpuKernels(CpuExtensions):
         with self._recorder.program() as program:
             program.pool_rows(native_step(step), x.numpy(), _native.PoolMode[mode], out.numpy())
 
-    def read_rows(self, x: Tensor) -> Callable[[], Float32s]:
-        return x.numpy().copy().view
+    def row_reader(self, x: Tensor) -> RowReader:
+        values = x.numpy()
+        return lambda rows: values[:rows].copy().view
 
     def place_pictures(self, step: Step, encoded: Tensor, out: Tensor, add: bool = False) -> None:
         with self._recorder.program() as program:

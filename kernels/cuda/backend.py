@@ -19,7 +19,7 @@ from lockstep.kernels.cuda.layout.tiles import MAX_DECODE_TOKENS
 from lockstep.kernels.cuda.layout.weights import CudaWeight, Matrices
 from lockstep.kernels.cuda.linear import SMALLER_WEIGHTS, LinearKernels
 from lockstep.kernels.cuda.operations import Operations
-from lockstep.kernels.inputs import Float32s, PendingSamples, SamplingInputs, StepLimits
+from lockstep.kernels.inputs import PendingSamples, SamplingInputs, StepLimits
 from lockstep.kernels.interface import (
     Attention,
     Exchange,
@@ -34,7 +34,7 @@ from lockstep.kernels.recurrence import Recurrence, States, StateShape
 from lockstep.kernels.reference_math import narrow_heads
 from lockstep.kernels.reference_recurrence import TensorStates
 from lockstep.kernels.reference_sampling import sample_rows
-from lockstep.kernels.spans import PoolMode, SpanAttention
+from lockstep.kernels.spans import PoolMode, RowReader, SpanAttention
 
 SMALLER_STEP = "Lower --max-num-batched-tokens or --max-num-seqs."
 
@@ -232,8 +232,8 @@ class CudaKernels(LinearKernels):
         if n := _own(step).batch.logit_rows:
             self._ops.pool_rows((x.shape[1], mode, out.dtype), step, x, mode, out[:n])
 
-    def read_rows(self, x: Tensor) -> Callable[[], Float32s]:
-        return self.gpu.download(x)
+    def row_reader(self, x: Tensor) -> RowReader:
+        return lambda rows: self.gpu.download(x[:rows])
 
     def place_pictures(self, step: Step, encoded: Tensor, out: Tensor, add: bool = False) -> None:
         if (n := _own(step).batch.tokens) and (pictures := _own(step).pictures) is not None:

@@ -1,11 +1,11 @@
 """An event loop on a thread of its own, which blocking and async callers can both use."""
 
 import asyncio
-import concurrent.futures
 import contextlib
 import os
 import threading
 from collections.abc import Callable, Coroutine
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from lockstep.protos.errors import UnavailableError
@@ -18,7 +18,7 @@ class LoopThread:
 
     def __init__(self, on_stop: Callable[[], Coroutine[Any, Any, None]]) -> None:
         self._loop = asyncio.new_event_loop()
-        self._lock = threading.RLock()  # a finalizer may call `stop` from inside `_submit`
+        self._lock = threading.RLock()  # a finalizer may call `stop` while it is held
         self._stopped = False
         self._cause: str | None = None
         self._pid = os.getpid()
@@ -29,17 +29,34 @@ class LoopThread:
 
     def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
         """Block for its result."""
-        future = self._submit(coroutine)
+        # A queue is much quicker than a pair of chained futures, and a short call notices that.
+        ended: SimpleQueue[asyncio.Task[T]] = SimpleQueue()
+        started: list[asyncio.Task[T]] = []
+
+        def start() -> None:
+            started.append(self._loop.create_task(self._guard(coroutine)))
+            started[0].add_done_callback(ended.put)
+
         try:
-            return future.result()
-        finally:
-            future.cancel()
+            with self._lock:
+                self._check_open(coroutine)
+                self._loop.call_soon_threadsafe(start)
+            task = ended.get()
+        except UnavailableError:
+            raise
+        except BaseException:
+            self.soon(lambda: started and started[0].cancel())
+            raise
+        return task.result()
 
     async def call(self, coroutine: Coroutine[Any, Any, T]) -> T:
         """Await its result from another loop."""
-        return await asyncio.wrap_future(self._submit(coroutine))
+        with self._lock:
+            self._check_open(coroutine)
+            future = asyncio.run_coroutine_threadsafe(self._guard(coroutine), self._loop)
+        return await asyncio.wrap_future(future)
 
-    def soon(self, callback: Callable[[], None]) -> None:
+    def soon(self, callback: Callable[[], object]) -> None:
         """Run a callback on the loop, unless that has stopped."""
         with contextlib.suppress(RuntimeError):
             self._loop.call_soon_threadsafe(callback)
@@ -56,10 +73,9 @@ class LoopThread:
         if not threading.current_thread().name.startswith("lockstep-"):
             self._thread.join()
 
-    def _submit(self, coroutine: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
-        with self._lock:
-            if not self._stopped and os.getpid() == self._pid:
-                return asyncio.run_coroutine_threadsafe(self._guard(coroutine), self._loop)
+    def _check_open(self, coroutine: Coroutine[Any, Any, T]) -> None:
+        if not self._stopped and os.getpid() == self._pid:
+            return
         coroutine.close()
         forked = "the engine belongs to the process that this one was forked from"
         raise UnavailableError((self._cause or "the engine is closed") if self._stopped else forked)

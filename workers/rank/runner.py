@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Callable
+from functools import cached_property
 from typing import cast
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 
 from lockstep.kernels.inputs import Float32s, PendingSamples, RowStatus, SamplingInputs, StepInputs
 from lockstep.kernels.interface import DeviceExchange, Kernels, QueuedStep, Step
-from lockstep.kernels.spans import SpanKernels
+from lockstep.kernels.spans import RowReader, SpanKernels
 from lockstep.protos.errors import ModelError, StartupError
 from lockstep.protos.model import Adapter
 from lockstep.workers.architectures.towers.layout import Encoding
@@ -74,7 +75,11 @@ class ModelRunner:
         return lists.added_to(self.samples)
 
     def read_pooled(self, rows: int) -> Callable[[], Float32s]:
-        return cast(SpanKernels, self._kernels).read_rows(self._decoder.logits[:rows])
+        return self._row_reader(rows)
+
+    @cached_property
+    def _row_reader(self) -> RowReader:
+        return cast(SpanKernels, self._kernels).row_reader(self._decoder.logits)
 
     def fence(self) -> Callable[[], None]:
         return self._queue.fence() if self._queue else lambda: None

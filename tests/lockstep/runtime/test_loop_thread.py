@@ -1,4 +1,5 @@
 import asyncio
+import signal
 import threading
 
 import pytest
@@ -17,6 +18,22 @@ def test_a_thread_that_stopping_waits_for_may_itself_stop_the_loop():
     engine = threading.Thread(target=LoopThread(on_stop).stop, name="lockstep-engine", daemon=True)
     engine.start()
     assert stopped.wait(60)
+
+
+def test_an_interrupted_caller_cancels_its_coroutine_and_the_loop_goes_on():
+    loop, cancelled = LoopThread(lambda: asyncio.sleep(0)), threading.Event()
+
+    async def wait_for_ever():
+        try:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            await asyncio.Event().wait()
+        finally:
+            cancelled.set()
+
+    with pytest.raises(KeyboardInterrupt):
+        loop.run(wait_for_ever())
+    assert cancelled.wait(60) and loop.run(asyncio.sleep(0, "next")) == "next"
+    loop.stop()
 
 
 def test_callers_in_flight_and_later_ones_are_told_why_it_stopped():
