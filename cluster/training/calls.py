@@ -47,7 +47,7 @@ class TrainingCalls:
         return self._send(commands.GetTrainingState()).asleep
 
     def reset_prefix_cache(self) -> bool:
-        """Forget every cached page. It always succeeds, so it gives True."""
+        """Forget every cached page but those in `kv_cache_dir`. It always gives True."""
         self._send(commands.ResetPrefixCache())
         return True
 

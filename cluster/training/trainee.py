@@ -7,6 +7,7 @@ those of a fresh load, and no page outlives its weights.
 
 import asyncio
 import contextlib
+import functools
 import json
 import logging
 import time
@@ -26,13 +27,26 @@ from lockstep.protos.errors import (
     UnavailableError,
 )
 from lockstep.protos.model import ModelBundle
-from lockstep.protos.training import WAKE_TAGS, Command, TrainingState
+from lockstep.protos.training import WAKE_TAGS, Command, PauseMode, TrainingState
 from lockstep.workers.loading.updates.copies import Copy
 from lockstep.workers.loading.updates.gathering import Gathering, with_version
 
 logger = logging.getLogger(__name__)
 
 PAUSED, ASLEEP, UPDATING = "is paused", "is asleep", "is updating its weights"
+# Trainers ask for these in every round and cannot do without an answer, so each is logged once.
+_KEEP_WAITS = (
+    "mode=keep is taken as mode=wait: the requests in flight finish first, since no reply may mix "
+    "two versions of the weights"
+)
+_LEVELS_ARE_ALIKE = (
+    "Sleep at level 1 keeps no weights in memory. As at level 2, waking reads them from their "
+    "files, so leave those in place or send an update first."
+)
+_FOLDER_STAYS = (
+    "A reset of the prefix cache leaves the pages in kv_cache_dir, which others may share. They "
+    "are found only under the weights that made them. Delete the folder to be rid of them."
+)
 
 
 class Trainee:
@@ -52,6 +66,7 @@ class Trainee:
         self._label = self._loaded_label = ""
         self._copies: dict[str, Copy] = {}
         self._retired = adapters.RetiredAdapters()
+        self._warn_once = functools.cache(logger.warning)
 
     @property
     def state(self) -> TrainingState:
@@ -105,7 +120,7 @@ class Trainee:
             case commands.WakeUp():
                 await self._wake_up(command.tags or WAKE_TAGS)
             case commands.ResetPrefixCache():
-                await self._host.reset_prefix_cache()
+                await self._reset_prefix_cache()
             case commands.LoadAdapter():
                 await self._load_adapter(command)
             case commands.UnloadAdapter(name):
@@ -129,13 +144,20 @@ class Trainee:
     # Pauses and sleep.
 
     async def _pause(self, command: commands.Pause) -> None:
-        async with self._held(PAUSED, command.mode == "abort"):
+        async with self._held(PAUSED, command.mode):
             self._paused = True
         if command.clear_cache:
-            await self._host.reset_prefix_cache()
+            await self._reset_prefix_cache()
+
+    async def _reset_prefix_cache(self) -> None:
+        if self._config.group.cache.kv_cache_dir:
+            self._warn_once(_FOLDER_STAYS)
+        await self._host.reset_prefix_cache()
 
     async def _sleep(self, command: commands.Sleep) -> None:
-        async with self._held(ASLEEP, command.mode == "abort"):
+        if command.level == 1:
+            self._warn_once(_LEVELS_ARE_ALIKE)
+        async with self._held(ASLEEP, command.mode):
             self._asleep, self._woken = True, set()
             if command.level:
                 await self._unload()
@@ -152,15 +174,19 @@ class Trainee:
             await self._settle_hold()
 
     @contextlib.asynccontextmanager
-    async def _held(self, why: str, abort: bool = False) -> AsyncIterator[None]:
+    async def _held(self, why: str, mode: PauseMode = "wait") -> AsyncIterator[None]:
         """No request is in flight in this block. After it, they wait only in a pause or sleep."""
+        if mode == "keep":
+            self._warn_once(_KEEP_WAITS)
         try:
-            await self._host.hold(why, abort)
+            await self._host.hold(why, mode == "abort")
             yield
         finally:
             await self._settle_hold()
 
     async def _settle_hold(self) -> None:
+        # After an update that failed half way, nothing is loaded, and only `WakeUp` can mend that.
+        self._asleep |= self._unloaded
         if self._asleep or self._paused:
             await self._host.hold(ASLEEP if self._asleep else PAUSED, abort=False)
         else:
@@ -178,7 +204,7 @@ class Trainee:
             await self._host.load(wanted)
         except LockstepError as error:
             await self._host.unload()
-            if wanted.version == before.version:
+            if wanted is before:
                 raise
             self._label = self._loaded_label
             logger.warning("The new weights did not start, so the earlier ones return: %s", error)
@@ -191,7 +217,6 @@ class Trainee:
             await self._host.load(before)
         except LockstepError as error:
             await self._host.unload()
-            self._asleep = True
             raise UnavailableError(
                 f"the new weights did not start ({cause}), and nor did the earlier ones ({error}). "
                 "The model is asleep: send other weights, and wake it up."
@@ -243,8 +268,8 @@ class Trainee:
             return
         async with self._held(UPDATING):
             held_s = time.monotonic()
-            self._pending, self._label = bundle, command.label
             await self._unload()
+            self._pending, self._label = bundle, command.label
             await self._load()
         now_s = time.monotonic()
         logger.info(

@@ -4,14 +4,18 @@ import asyncio
 import gc
 import shutil
 import tempfile
+import threading
 from dataclasses import replace
 from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 
 from lockstep import LLM, AsyncEngineArgs, AsyncLLMEngine, InvalidRequestError, UnavailableError
+from lockstep.cluster.training.embedded import EmbeddedHost
 from lockstep.protos import training as commands
+from lockstep.protos.errors import StartupError
 from lockstep.workers.loading.updates import copies as copies_module
 from lockstep.workers.models.decoder import Decoder
 from tests.support.models.checkpoints import tiny_checkpoint
@@ -160,6 +164,58 @@ def test_sleep_as_a_colocated_trainer_uses_it(llm, old, new):
     for call, words in ((lambda: llm.sleep(3), "level"), (lambda: llm.wake_up(["w"]), "tags")):
         with pytest.raises(InvalidRequestError, match=words):
             call()
+
+
+@pytest.mark.parametrize("seed", [0, 1], ids=["the same weights", "others"])
+@pytest.mark.parametrize(("step", "failures"), [("load", 1), ("load", 2), ("unload", 1)])
+def test_an_update_that_fails_half_way_leaves_the_model_serving_or_asleep(
+    llm, old, new, monkeypatch, seed, step, failures
+):
+    real, errors = getattr(EmbeddedHost, step), [StartupError("no memory")] * failures
+
+    async def failing(host, *bundle):
+        await real(host, *bundle)
+        if errors:
+            raise errors.pop()
+
+    monkeypatch.setattr(EmbeddedHost, step, failing)
+    with pytest.raises((InvalidRequestError, UnavailableError), match="no memory"):
+        llm.update_weights(tiny_checkpoint(seed=seed))
+    assert llm.is_sleeping() == ((step, failures) != ("load", 1))
+    llm.wake_up()
+    assert bits_of(ask(llm)) == bits_of(old)
+    llm.update_weights(tiny_checkpoint(seed=1))
+    assert bits_of(ask(llm)) == bits_of(new)
+
+
+def test_many_updates_with_tiers_reuse_no_page_and_leak_nothing(old, new, copies, tmp_path):
+    def held():
+        gc.collect()
+        decoders = sum(type(each) is Decoder for each in gc.get_objects())
+        return decoders, len(copies()), psutil.Process().num_fds(), threading.active_count()
+
+    tiers = {"kv_offloading_size": 0.01, "kv_cache_dir": str(tmp_path / "pages")}
+    with LLM(tiny_checkpoint(), device="cpu", num_threads=1, **tiers) as llm:
+        for turn in range(12):
+            llm.update_weights(tiny_checkpoint(seed=turn % 2))
+            reply = ask(llm)
+            assert bits_of(reply) == bits_of((old, new)[turn % 2])
+            assert (reply.num_cached_tokens > 0) == (turn > 1)  # the folder has that version's
+            if turn == 2:
+                early = held()
+        *counts, files, threads = held()
+    # Pools start their threads as they need them, and a page may be on its way to the folder.
+    assert counts == list(early[:2]) and files < early[2] + 8 and threads < early[3] + 8
+
+
+def test_what_is_not_done_as_vllm_does_it_is_logged_once(tmp_path, caplog):
+    with LLM(tiny_checkpoint(), device="cpu", num_threads=1, kv_cache_dir=str(tmp_path)) as llm:
+        for _ in range(2):
+            llm.reset_prefix_cache()
+            llm.sleep(mode="keep")
+            llm.wake_up()
+    for words in ("mode=keep", "at level 1", "leaves the pages"):
+        assert caplog.text.count(words) == 1
 
 
 def test_sleep_lets_go_of_the_model(llm):
