@@ -14,6 +14,7 @@ from lockstep.cluster.apis.core.fields import JsonObject, Strict, convert
 from lockstep.cluster.doors.http.body import json_response, read_body
 from lockstep.protos import training as commands
 from lockstep.protos.checks import invalid
+from lockstep.protos.errors import InvalidRequestError
 from lockstep.protos.training import Command, PauseMode, TrainingService, TrainingState
 from lockstep.protos.version import VERSION
 
@@ -149,13 +150,22 @@ class TrainingRoutes:
             receive = commands.ReceiveTensors(update_info=json.dumps(info))
             return await self._simply(receive, gathered, request)
         folder = convert(info, FolderInfo).folder
-        if (await self._send(request, commands.GetTrainingState())).updating:
-            return await self._simply(commands.SendFolder(folder=folder), gathered, request)
+        if await self._is_updating(request):
+            try:
+                return await self._simply(commands.SendFolder(folder=folder), gathered, request)
+            except InvalidRequestError:
+                # A refused part drops its update. So one that is still open has an id of its own,
+                # and its caller may have gone for good.
+                if not await self._is_updating(request):
+                    raise
         # A folder is a whole update, so it needs no start and no finish.
         update_id = uuid.uuid4().hex
         for command in (commands.StartUpdate(update_id), commands.SendFolder(update_id, folder)):
             await self._send(request, command)
         return _updated(await self._send(request, commands.FinishUpdate(update_id)))
+
+    async def _is_updating(self, request: web.Request) -> bool:
+        return (await self._send(request, commands.GetTrainingState())).updating
 
     async def _finish_update(self, request: web.Request) -> web.Response:
         body = await _body(request, FinishBody) if request.body_exists else FinishBody()

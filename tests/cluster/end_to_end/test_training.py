@@ -10,11 +10,13 @@ import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+import psutil
 import pytest
 
 from lockstep import LLM, Client, InvalidRequestError, UnavailableError, UnknownModelError
 from lockstep.cluster.launch.launcher import launch
 from lockstep.lora.request import LoRARequest
+from lockstep.protos.training import StartUpdate
 from tests.support.cluster.clusters import (
     all_ready,
     cluster_config,
@@ -210,6 +212,44 @@ def test_a_rank_that_dies_asleep_returns_only_at_the_waking(cluster, client, exp
     training.wake_up()
     all_ready(cluster, 1, newer_than=newest_epoch(before))
     assert_serves(client, expected[0])
+
+
+@pytest.mark.slow
+def test_updates_reach_every_door_and_a_prefill_group_and_pass_by_old_pages(expected, tmp_path):
+    options = {
+        "api_server_count": 2,
+        "prefill_replicas": 1,
+        "prefill_min_tokens": 32,
+        "kv_offloading_size": 0.01,
+        "kv_cache_dir": str(tmp_path / "pages"),
+        "enable_training_routes": True,
+        "enable_lora": True,
+        "num_threads": 1,
+    }
+    cluster = launch(cluster_config(tiny_checkpoint(), **options))
+    try:
+        pids, files = rank_pids(cluster.status()), []
+        with Client(cluster.grpc_address) as client:
+            for seed in (1, 0, 1, 0, 1, 0):
+                # A caller that has gone leaves its update open, which must stop no other.
+                client.training()._send(StartUpdate("left open"))
+                body = {"update_info": {"folder": str(tiny_checkpoint(seed=seed))}}
+                status, reply = post(cluster.http_url + "/update_weights", body)
+                assert status == 200, reply
+                assert_serves(client, expected[seed])
+                for _ in range(4):  # Each connection may reach another door.
+                    body = {"prompt": PROMPT, "max_tokens": 1}
+                    reply = post(cluster.http_url + "/v1/completions", body)[1]
+                    assert reply["system_fingerprint"] == expected[seed].system_fingerprint
+                files.append(sum(psutil.Process(pid).num_fds() for pid in pids))
+            make_adapter(tiny_checkpoint(), tmp_path / "adapter", 0)
+            client.training().load_lora_adapter("mine", tmp_path / "adapter")
+            assert bits_of(reply_of(client, model="mine")) != bits_of(expected[0])
+        status = cluster.status()
+        assert [group["state"] for group in status["groups"]] == ["ready", "ready"]
+        assert rank_pids(status) == pids and files[-1] < files[1] + 4 * len(pids), files
+    finally:
+        cluster.stop()
 
 
 @pytest.mark.slow
