@@ -196,3 +196,15 @@ def test_it_says_whether_equal_requests_get_equal_bits():
     ]
     for each in (usual(), fixed, shared_by([fixed, fixed]), *loose):
         assert is_repeatable(each) == is_repeatable(with_adapter(each, "1")) == (each not in loose)
+
+
+@pytest.mark.parametrize(
+    ("device", "known"),
+    [({"device": "cpu"}, "fp_8b94f32431a8ab0c"), (CUDA, "fp_9853ac0e20fadf12_varies")],
+)
+def test_a_new_part_leaves_it_alone_for_those_who_do_without(device, known, monkeypatch):
+    """Saved jobs and folders of pages are filed under it, so a part is left out at its default."""
+    monkeypatch.setattr(arithmetic, "ARITHMETIC_VERSION", 0)
+    config = cluster_config(ServerArgs(tiny_checkpoint(), **device))
+    bundle = dataclasses.replace(resolve_bundle(config.model), version="any")
+    assert fingerprint_of(bundle, config.group, config.requests, "A100") == known
