@@ -1,8 +1,9 @@
 """The tier in a folder, which outlives its groups, and which any number of them may share.
 
-    DIR/pages-1/ab/cdef…   a record, under the hex of its digest. Its mtime is its last use.
-    DIR/pages-1/new/…      records that are being written
-    DIR/pages-1/usage      the bytes in use, or more, in decimal. Writers lock this file.
+    DIR/pages-1/MODEL/DIGEST   a record. Both names are in hex, and its mtime is its last use.
+    DIR/pages-1/new/…          records that are being written
+    DIR/pages-1/old-…/         a model's records that are being removed
+    DIR/pages-1/usage          the bytes in use, or more, in decimal. Writers lock this file.
 
 Nothing is synced, since a record that a crash has torn fails its checksum.
 """
@@ -11,6 +12,7 @@ import errno
 import fcntl
 import os
 import secrets
+import shutil
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -25,6 +27,9 @@ _BLOCK_BYTES = 4096  # a file is counted in whole blocks
 _KEPT_SHARE = 0.9
 _LOCK_TIMEOUT_S, _LOCK_RETRY_S = 30.0, 0.002
 _USAGE_DIGITS = 20
+_MODEL_DIGITS = 16
+# A model's empty directory is kept for so long, since a writer may be about to use a newer one.
+_EMPTY_KEPT_S = 3600.0
 
 
 def _private(path: str, flags: int) -> int:
@@ -42,6 +47,7 @@ class FolderTier:
 
     def __init__(self, folder: str, limit_bytes: int, records: Records) -> None:
         self._root = os.path.join(folder, f"pages-{VERSION}")
+        self._own = os.path.join(self._root, records.namespace.hex()[:_MODEL_DIGITS])
         self._limit_bytes = limit_bytes
         self._records = records
         try:
@@ -73,8 +79,8 @@ class FolderTier:
                 file.truncate(len(record))
             with file:
                 file.write(record.data)
-            if not os.access(bucket := os.path.dirname(path), os.F_OK):
-                os.makedirs(bucket, 0o700, exist_ok=True)
+            with suppress(FileExistsError):
+                os.mkdir(self._own, 0o700)
             os.replace(new, path)
         except OSError as error:
             with suppress(OSError):
@@ -88,9 +94,11 @@ class FolderTier:
             os.unlink(self._path(name))
 
     def clear(self) -> None:
-        """Remove every record, whichever model it is of."""
-        with suppress(OSError), self._usage_file():
-            self._sweep(0)
+        """Remove this model's records. One rename hides them all, even if it is killed next."""
+        old = os.path.join(self._root, f"old-{secrets.token_hex(16)}")
+        with suppress(OSError):
+            os.rename(self._own, old)
+            shutil.rmtree(old, ignore_errors=True)
 
     def _make_root(self) -> None:
         os.makedirs(os.path.dirname(self._root), 0o700, exist_ok=True)
@@ -115,14 +123,16 @@ class FolderTier:
                     self._sweep(None)
 
     def _path(self, name: Name) -> str:
-        digest = self._records.digest(name).hex()
-        return f"{self._root}/{digest[:2]}/{digest[2:]}"
+        return f"{self._own}/{self._records.digest(name).hex()}"
 
     def _read(self, name: Name) -> Bytes | None:
         # One byte more than is due shows a file that is too long.
         buffer = np.empty(self._records.form.record_bytes(name.kind) + 1, np.uint8)
         try:
             with open(self._path(name), "rb", opener=_private) as file:
+                # Another user may have made the folder again since the start, as in /tmp.
+                if os.fstat(file.fileno()).st_uid != os.geteuid():
+                    return buffer[:0]
                 return buffer[: file.readinto(buffer.data) or 0]
         except FileNotFoundError:
             return None
@@ -155,14 +165,14 @@ class FolderTier:
 
     def _sweep(self, kept_bytes: int | None) -> int:
         """Remove the oldest files, down to so many bytes or else by a share. Give what is left."""
-        files = []
         # Files move out of `new`, so listing it first misses none.
-        for bucket in ("new", *(f"{number:02x}" for number in range(256))):
-            with suppress(FileNotFoundError), os.scandir(f"{self._root}/{bucket}") as entries:
-                for entry in entries:
-                    with suppress(FileNotFoundError):
-                        status = entry.stat(follow_symlinks=False)
-                        files.append((status.st_mtime_ns, entry.path, _on_disk(status.st_size)))
+        files = _files_in(new := os.path.join(self._root, "new"))
+        for entry in list(os.scandir(self._root)):
+            if entry.path != new and entry.is_dir(follow_symlinks=False):
+                files += _files_in(entry.path)
+                with suppress(OSError):  # only an empty one can be removed
+                    if time.time() - entry.stat().st_mtime > _EMPTY_KEPT_S:
+                        os.rmdir(entry.path)
         used = sum(size for _, _, size in files)
         kept_bytes = int(_KEPT_SHARE * used) if kept_bytes is None else kept_bytes
         for _, path, size in sorted(files):
@@ -172,6 +182,17 @@ class FolderTier:
                 os.unlink(path)
                 used -= size
         return used
+
+
+def _files_in(directory: str) -> list[tuple[int, str, int]]:
+    """The mtime, the path and the size of each."""
+    files = []
+    with suppress(FileNotFoundError), os.scandir(directory) as entries:
+        for entry in entries:
+            with suppress(FileNotFoundError):
+                status = entry.stat(follow_symlinks=False)
+                files.append((status.st_mtime_ns, entry.path, _on_disk(status.st_size)))
+    return files
 
 
 def _try_lock(descriptor: int) -> bool:

@@ -98,11 +98,11 @@ class Records:
 
     def __init__(self, form: Form, fingerprint: str) -> None:
         self.form = form
-        self._namespace = sha256(f"{fingerprint}\n{form.description}".encode()).digest()
+        self.namespace = sha256(f"{fingerprint}\n{form.description}".encode()).digest()
 
     def digest(self, name: Name) -> bytes:
         """What tells this record from every other of any model, in a folder and in its header."""
-        return sha256(self._namespace + name.key + b"%d" % name.kind).digest()
+        return sha256(self.namespace + name.key + b"%d" % name.kind).digest()
 
     def seal(self, name: Name, record: Bytes) -> Bytes:
         """Write the header of a record whose payload is filled, and give the record."""

@@ -73,7 +73,8 @@ def alone(model, submissions=CHATS):
 
 
 def records_in(folder):
-    return {path.relative_to(folder): path.read_bytes() for path in sorted(folder.glob("*/??/*"))}
+    paths = sorted(folder.glob("*/[!n]*/*"))
+    return {path.relative_to(folder): path.read_bytes() for path in paths}
 
 
 def cached(outcomes):

@@ -32,7 +32,7 @@ def test_writers_of_different_models_keep_to_one_limit_at_every_moment(tmp_path)
         for name in NAMES[:40]:
             tier.put(name, RECORD)
             with tier._usage_file():  # so that no file is added or swept while they are counted
-                most = max(most, len(list(tmp_path.glob("*/??/*"))))
+                most = max(most, len(list(tmp_path.glob("*/[!n]*/*"))))
         return most
 
     with ThreadPoolExecutor(3) as writers:
@@ -104,3 +104,34 @@ def test_a_lock_that_is_never_released_is_not_waited_for_for_ever(tmp_path, monk
     monkeypatch.setattr(folder_module, "_LOCK_TIMEOUT_S", 0.0)
     with tier_in(tmp_path)._usage_file(), pytest.raises(TimeoutError, match="locked"):
         tier_in(tmp_path).put(NAMES[0], RECORD)
+
+
+def test_clearing_spares_other_models_and_holds_though_no_file_is_removed(tmp_path, monkeypatch):
+    own, sharer, other = (tier_in(tmp_path, 6, fingerprint) for fingerprint in "aab")
+    for name in NAMES[:3]:
+        sharer.put(name, RECORD)
+    other.put(NAMES[0], RECORD)
+    monkeypatch.setattr(shutil, "rmtree", lambda *_, **__: None)  # as if it were killed there
+    own.clear()
+    assert not any(map(sharer.has, NAMES)) and other.has(NAMES[0])
+    for name in NAMES[3:6]:
+        sharer.put(name, RECORD)
+    assert len(files_in(tmp_path)) <= 6 and other.has(NAMES[0])
+
+
+def test_the_directories_of_models_that_have_aged_out_are_removed(tmp_path):
+    tier_in(tmp_path, fingerprint="old").put(NAMES[0], RECORD)
+    [directory], tier = tmp_path.glob("*/[!nu]*"), tier_in(tmp_path, records=3)
+    for name in NAMES[:4]:
+        tier.put(name, RECORD)
+    os.utime(directory, (0, 0))
+    for name in NAMES[4:8]:
+        tier.put(name, RECORD)
+    assert not directory.exists()
+
+
+def test_a_file_of_another_user_is_not_read(tmp_path, monkeypatch):
+    (tier := tier_in(tmp_path)).put(NAMES[0], RECORD)
+    assert len(tier.fetch(NAMES[:1])[0]) == BLOCK
+    monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+    assert len(tier.fetch(NAMES[:1])[0]) == 0

@@ -34,7 +34,7 @@ def through_folder(folder):
 
 
 def records_in(folder):
-    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.glob("*/??/*")}
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.glob("*/[!n]*/*")}
 
 
 def test_a_folder_of_format_1_is_read_and_is_what_this_release_writes(tmp_path):
