@@ -89,6 +89,7 @@ class WeightCheck:
     """The task of comparing every rank's weights with their checksums. It has an empty prompt.
 
     Its one update finishes with "stop", or else with a `ModelError` that says what has changed.
+    The group also drops its cached pages, since they move between groups and have no such check.
     """
 
     max_tokens: ClassVar[int] = 0

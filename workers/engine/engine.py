@@ -245,6 +245,7 @@ class Engine:
                 self._checks.add(submission)
                 if self._cache.moves:  # it is asked for only after an audit has found a mismatch
                     self._cache.moves.store.distrust()
+                    self.reset_prefix_cache()  # a wrong page may have come from another group
                 return
             if isinstance(submission.task, Pooling) != self._pools:
                 raise GenerationError(

@@ -25,7 +25,7 @@ from lockstep.workers.pages.saver import Saver, Source, Tier
 logger = logging.getLogger(__name__)
 
 LOADERS = 4
-WARY_S = 600.0  # how long a group that an audit has put in doubt keeps its pages to itself
+WARY_S = 600.0  # how long a group that an audit has put in doubt moves no pages
 _READY_RETRY_S = 0.001
 
 
@@ -96,6 +96,11 @@ class PageStore:
         """Whether every loader is held up in a load that was given up on."""
         return sum(load.is_stopped for load in tuple(self._copying)) >= LOADERS
 
+    @property
+    def is_wary(self) -> bool:
+        """Whether `distrust` was called lately. Then it neither saves, lends nor loads."""
+        return self._clock() < self._wary_until_s
+
     def count(self, counter: str, pages: int) -> None:
         with self._counting:
             self.counts[counter] += pages
@@ -139,7 +144,7 @@ class PageStore:
 
     def offers(self, name: Name) -> bool:
         is_here = (self.memory and self.memory.has(name)) or self.inventory.locate(name)
-        return bool(is_here) and self._clock() >= self._wary_until_s
+        return bool(is_here) and not self.is_wary
 
     def lend(self, names: Sequence[Name]) -> list[Bytes | None]:
         deadline_s = self._clock() + self.ready_timeout_s
@@ -187,7 +192,8 @@ class PageStore:
             for (name, found), row in zip(listings.items(), batch, strict=True):
                 if not any(listing.is_gone for listing in found.values()):
                     records[name] = self._records.seal(name, row)
-        return [records[name] for name in names]
+        # A copy that began before `distrust` must not leave either.
+        return [None] * len(names) if self.is_wary else [records[name] for name in names]
 
     def _fill(self, load: Load) -> Job:
         if load.is_stopped:

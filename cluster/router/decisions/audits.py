@@ -9,7 +9,15 @@ from itertools import islice
 
 from lockstep.cluster.router.decisions.books import Flight, GroupAccount, Ticket, Transcript
 from lockstep.cluster.router.decisions.errands import Errand, Errands
-from lockstep.cluster.router.decisions.verdicts import Case, Marks, Testimony, Verdict, agree
+from lockstep.cluster.router.decisions.verdicts import (
+    WEIGHT_CHECK,
+    Case,
+    Marks,
+    Testimony,
+    Verdict,
+    agree,
+    verdict_of_check,
+)
 from lockstep.cluster.stats.ledger import Ledger
 from lockstep.cluster.views import AuditView
 from lockstep.protos.sequences import SequenceUpdate, Submission
@@ -94,6 +102,7 @@ class Auditor:
         self._backlog_tokens = 0
         self._running: dict[Errand, Audit] = {}
         self._cases: list[Case] = []
+        self._checks: list[Errand] = []  # of the groups that may have a convicted one's pages
         self._resting: dict[tuple[GroupAccount, GroupAccount], float] = {}  # each until a time
         self._convicted: dict[GroupAccount, str] = {}  # with why, until they may be rebuilt
         self._rebuilds: dict[int, deque[float]] = {}  # the times of the latest, by slot
@@ -147,6 +156,10 @@ class Auditor:
         for errand in [errand for errand in self._running if errand.done]:
             self._compare(self._running.pop(errand), errand, now)
         self._try_cases(groups, targets, now)
+        for check in [check for check in self._checks if check.done]:
+            self._checks.remove(check)
+            if verdict := verdict_of_check(check):
+                self._pronounce(verdict, groups, now)
         for group, reason in list(self._convicted.items()):
             if not group.serving or self._rebuild(group, reason, now):
                 del self._convicted[group]
@@ -155,7 +168,7 @@ class Auditor:
 
     def view(self) -> AuditView:
         """A snapshot."""
-        pending = len(self._ended) + len(self._backlog) + len(self._running)
+        pending = len(self._ended) + len(self._backlog) + len(self._running) + len(self._checks)
         return AuditView(pending, len(self._cases), tuple(self._verdicts))
 
     def _queue(self, audit: Audit) -> None:
@@ -240,17 +253,21 @@ class Auditor:
         self._resting = {pair: until for pair, until in self._resting.items() if now < until}
         for case in self._cases:
             for verdict in case.advance(groups, targets, reload, now):
-                self._pronounce(verdict, now)
+                self._pronounce(verdict, groups, now)
                 if verdict.group is None:
                     self._resting[case.author, case.auditor] = now + UNDECIDED_REST_S
         self._cases = [case for case in self._cases if not case.closed]
 
-    def _pronounce(self, verdict: Verdict, now: float) -> None:
+    def _pronounce(self, verdict: Verdict, groups: Collection[GroupAccount], now: float) -> None:
         group, text = verdict.group, verdict.reason
         if group is not None:
             if group.at_fault:
                 return
             group.at_fault = True
+            # Its pages would otherwise live on in those that took them, and come back once it is
+            # rebuilt. A check makes a group drop them.
+            alike = (g for g in groups if g.fingerprint == group.fingerprint and not g.at_fault)
+            self._checks += [self._errands.send(other, WEIGHT_CHECK, now) for other in alike]
             self._convicted[group] = f"it failed an audit: {text}"
             text = f"g{group.slot} (epoch {group.epoch}) is at fault: {text}"
             if group.serving and not self._may_rebuild(group, now):

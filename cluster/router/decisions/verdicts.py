@@ -21,7 +21,7 @@ RETRY_S = 2.0  # between two tries of an errand that was refused or came too lat
 _AHEAD_OF_AUDITS = -1  # a priority
 
 Marks = tuple[int, ...]
-_WEIGHT_CHECK = Submission(0, TokenPrompt(()), WeightCheck())
+WEIGHT_CHECK = Submission(0, TokenPrompt(()), WeightCheck())
 
 
 def agree(first: Marks, second: Marks) -> bool:
@@ -42,6 +42,12 @@ class Verdict(NamedTuple):
     kind: Literal["weights", "inconsistent", "outvoted", "undecided"]
     group: GroupAccount | None
     reason: str
+
+
+def verdict_of_check(check: Errand) -> Verdict | None:
+    """What a `WEIGHT_CHECK` has found, if anything."""
+    error = check.update.error if check.update else None
+    return Verdict("weights", check.group, str(error)) if isinstance(error, ModelError) else None
 
 
 class Case:
@@ -69,7 +75,7 @@ class Case:
         self._said = {self.author: [served.marks]}
         self._said.setdefault(self.auditor, []).append(audited.marks)
         self._exams = {
-            group: (errands.send(group, _WEIGHT_CHECK, now), errands.send(group, self._replay, now))
+            group: (errands.send(group, WEIGHT_CHECK, now), errands.send(group, self._replay, now))
             for group in self._said
         }
         self._has_convicted = False
@@ -114,8 +120,8 @@ class Case:
         if not check.done:
             return None
         verdict, (first, *later) = None, self._said[group]
-        if check.update and isinstance(check.update.error, ModelError):
-            verdict = Verdict("weights", group, str(check.update.error))
+        if changed := verdict_of_check(check):
+            verdict = changed
         elif not all(agree(first, marks) for marks in (*later, rerun.marks) if marks):
             reason = "it gave two results for one request, as it would with a corrupt KV page"
             verdict = Verdict("inconsistent", group, reason)
@@ -125,7 +131,7 @@ class Case:
             self._delayed.add(group)
             if max(check.sent_at, rerun.sent_at) + RETRY_S <= now < self._deadline:
                 self._exams[group] = (
-                    check if check.update else self._errands.send(group, _WEIGHT_CHECK, now),
+                    check if check.update else self._errands.send(group, WEIGHT_CHECK, now),
                     rerun if rerun.marks else self._errands.send(group, self._replay, now),
                 )
             return None

@@ -175,7 +175,7 @@ class Loads:
     def _may_find(self, keys: list[bytes], source: str) -> bool:
         """Only host memory can be asked without waiting."""
         store, kinds = self._store, self._store.form.payload_bytes
-        if store.is_stuck or (self._states and not self._states.spare):
+        if store.is_stuck or store.is_wary or (self._states and not self._states.spare):
             return False
         if source or store.folder:
             return True

@@ -202,7 +202,7 @@ def test_a_death_with_an_errand_open_is_not_held_against_the_request_on_trial(ha
     audited.send(KILLER)
     network.run(60, done=lambda: quarantine.on_trial)
     if has_errand:
-        core._auditor._errands.send(quarantine.group, verdicts._WEIGHT_CHECK, network.now)
+        core._auditor._errands.send(quarantine.group, verdicts.WEIGHT_CHECK, network.now)
     network.run(60, done=lambda: not quarantine.on_trial)
     assert bool(quarantine._fell_at) != has_errand
 
@@ -213,6 +213,20 @@ def test_a_lone_group_finds_its_own_bad_page():
     audited.corrupt(0, "bad pages")
     audited.ask()
     assert audited.rebuilt() == {0} and audited.counts()["audit_verdicts/inconsistent"] == 1
+
+
+def test_a_conviction_reaches_the_groups_that_were_no_party_to_it():
+    audited = Audited(4)
+    for _ in range(4):
+        audited.ask()
+    audited.corrupt(2, "bad pages")  # as if it had taken them from g0
+    audited.corrupt(3, "bad weight")
+    audited.corrupt(0, "bad pages")
+    audited.ask()
+    assert audited.rebuilt() == {0, 3} and audited.verdicts() == {"inconsistent", "weights"}
+    for _ in range(4):
+        audited.ask()
+    assert audited.counts()["audit_mismatches"] == 1
 
 
 def test_a_convicted_group_s_requests_go_on_and_are_not_suspected():

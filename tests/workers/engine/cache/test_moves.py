@@ -186,6 +186,17 @@ def test_a_group_that_an_audit_doubts_empties_the_tiers_and_keeps_its_pages_to_i
     assert rig.cached(chat(1)) == [0] and not folder._records
 
 
+def test_a_doubted_group_drops_what_it_has_loaded_and_neither_loads_nor_lends(folder):
+    rig = Rig(pages=32, folder=folder, engine={"check_weights": lambda part: (None, False)})
+    records = dict(folder._records)
+    assert rig.cached(chat(1)) == [64]
+    run_with(rig.engine, rig.runner, [Submission(0, TokenPrompt(()), WeightCheck())])
+    for name, record in records.items():  # a group that has not heard yet saves them again
+        folder.put(name, record)
+    assert rig.cached(chat(1), chat(2)) == [0, 0]
+    assert all(record is None for record in rig.store.lend(list(records)))
+
+
 @pytest.mark.parametrize(("memory_bytes", "kept"), [(0, [2]), (2**20, [0, 1, 2])])
 def test_the_router_is_told_what_is_gained_and_lost(memory_bytes, kept):
     rig, held = (
