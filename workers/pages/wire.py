@@ -14,6 +14,7 @@ from lockstep.workers.pages.form import Bytes
 
 _LENGTH = struct.Struct("<Q")
 _GREETING_TIMEOUT_S = 5.0
+_ACCEPT_RETRY_S = 0.1
 MAX_CONNECTIONS = 64  # to one port. Any more are closed at once.
 
 
@@ -79,20 +80,26 @@ class Port:
         self.address = f"{host}:{self._listener.getsockname()[1]}"
         self._greeting, self._timeout_s = _greeting(secret), timeout_s
         self._open: set[socket.socket] = set()
+        self._closed = threading.Event()
 
     def serve(self, talk: Callable[[Wire], None]) -> None:
         """From now on, run `talk` on a thread of its own for each caller that knows the secret."""
         threading.Thread(target=self._accept, args=(talk,), name="page-port", daemon=True).start()
 
     def close(self) -> None:
+        self._closed.set()
         for each in (self._listener, *self._open):
             with contextlib.suppress(OSError):
                 each.shutdown(socket.SHUT_RDWR)
 
     def _accept(self, talk: Callable[[Wire], None]) -> None:
-        with self._listener, contextlib.suppress(OSError):
-            while True:
-                connection, _ = self._listener.accept()
+        with self._listener:
+            while not self._closed.is_set():
+                try:
+                    connection, _ = self._listener.accept()
+                except OSError:  # it is closed, a caller gave up, or descriptors are short for now
+                    self._closed.wait(_ACCEPT_RETRY_S)
+                    continue
                 if len(self._open) >= MAX_CONNECTIONS:
                     connection.close()
                     continue
