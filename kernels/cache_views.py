@@ -13,6 +13,7 @@ The views have an integer type as wide as the cache's values, so that no copy ca
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, Protocol
 
 import numpy as np
@@ -106,8 +107,18 @@ def beside_the_step(device: torch.device) -> Iterator[None]:
     if device.type == "cpu":
         yield
         return
-    stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+    # A new thread starts on card 0, where leaving the stream's scope would make a context.
+    torch.cuda.set_device(device)
+    stream = _copying_stream(device)
     stream.wait_stream(torch.cuda.default_stream(device))
-    with torch.cuda.stream(stream):
-        yield
-    stream.synchronize()
+    try:
+        with torch.cuda.stream(stream):
+            yield
+    finally:
+        stream.synchronize()  # even a write that failed must not land in a page's next use
+
+
+@cache
+def _copying_stream(device: torch.device) -> torch.cuda.Stream:
+    """There is only one, since torch keeps freed memory apart for each stream."""
+    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
