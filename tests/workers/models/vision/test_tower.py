@@ -22,6 +22,7 @@ from lockstep.protos.errors import ConfigError, ModelError
 from lockstep.protos.pictures import Picture
 from lockstep.protos.sequences import Submission, TokenSampling
 from lockstep.workers.architectures.towers import TOWERS
+from lockstep.workers.engine.cache import loads
 from lockstep.workers.loading.resolve import resolve_bundle
 from lockstep.workers.loading.version import fingerprint_of
 from lockstep.workers.rank.rehearsal import rehearse
@@ -139,6 +140,30 @@ def test_pages_kept_in_host_memory_serve_only_their_own_picture():
         outcomes = [run(engine, [request])[0] for request in requests]
     assert outcomes[3:] == outcomes[:3] and outcomes[0] != outcomes[1] != outcomes[2]
     assert [outcome.cached_tokens for outcome in outcomes[:3]] == [0, 4, 4]
+
+
+@pytest.mark.parametrize("name", ["gemma3", "qwen3_5", slow("qwen2_5_vl"), slow("gemma4")])
+def test_pages_from_a_folder_may_end_inside_a_picture_or_after_it(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(loads, "LEAST_TOKENS", 4)
+    monkeypatch.setattr(loads, "GRACE_S", 600.0)
+    (first, second), vision = pictures_of(name), vision_of(name)
+    other = random_picture(first.height, first.width, 9)
+    layouts = [(5, first, 3, second, 7), (5, first), (5, other, 3, second, 7)]
+    requests = [Submission(i, prompt_of(vision, *x), SAMPLING) for i, x in enumerate(layouts)]
+    with started(name, enable_prefix_caching=False) as engine:
+        expected = run(engine, requests)
+    with started(name, 2, seats=shared_memory_seats, kv_cache_dir=str(tmp_path)) as engine:
+        engine.open_pages("fp_test")
+        run(engine, requests[:2])
+    with started(name, kv_cache_dir=str(tmp_path)) as engine:
+        engine.open_pages("fp_test")
+        outcomes = []
+        for request in requests:
+            outcomes += run(engine, [request])
+            engine.reset_prefix_cache()
+    whole = [(len(request.prompt.ids) - 1) // 4 * 4 for request in requests]
+    assert outcomes == expected and [x.cached_tokens for x in outcomes[:2]] == whole[:2]
+    assert outcomes[2].cached_tokens <= 4
 
 
 def test_experts_may_be_stored_transposed_as_qwen_publishes_them(tmp_path):
