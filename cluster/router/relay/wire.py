@@ -1,16 +1,17 @@
 """Calls in both directions between a door's process and the router's, in order, on one socket.
 
 A gRPC stream would cost the router several times as much for each message. Both ends are one build,
-as Ray's are, so values travel as pickles, and none is read from a peer that lacks the secret.
+as Ray's are, so values travel as pickles, and none is read from a peer that lacks the secret,
+or sent to one. Each end proves that it has it by signing a challenge of the other's.
 """
 
 import asyncio
-import hashlib
 import hmac
 import inspect
 import itertools
 import logging
 import pickle
+import secrets
 import struct
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import fields
@@ -26,7 +27,8 @@ logger = logging.getLogger(__name__)
 row_of = attrgetter(*(field.name for field in fields(SequenceUpdate)))
 
 _LENGTH = struct.Struct("<Q")
-_PROOF_TIMEOUT_S = 10.0
+_PROOF_TIMEOUT_S = 30.0
+_PROOF_BYTES = 32  # of a challenge, and of its signature
 # A message is a name, a number and a value. These two names answer the call with that number.
 _RESULT, _ERROR = "result", "error"
 
@@ -43,8 +45,11 @@ class Wire(asyncio.Protocol):
         self, secret: str, handlers: Handlers, on_lost: Callable[[], None], *, is_server: bool
     ) -> None:
         self.is_lost = False
-        self._proof = hashlib.sha256(secret.encode()).digest()
-        self._awaits_proof = is_server
+        self._secret = secret.encode()
+        self._is_server = is_server
+        self._challenge = secrets.token_bytes(_PROOF_BYTES)
+        self._has_signed = False
+        self._awaits_proof = True
         self._handlers = handlers
         self._on_lost = on_lost
         self._loop = asyncio.get_running_loop()
@@ -70,9 +75,17 @@ class Wire(asyncio.Protocol):
 
     def flush(self) -> None:
         """Write now what would be written at the end of this turn."""
+        if self._awaits_proof:
+            return
         messages, self._outbox = self._outbox, []
-        if messages and not self.is_lost:
+        if not messages or self.is_lost:
+            return
+        try:
             data = pickle.dumps(messages, pickle.HIGHEST_PROTOCOL)
+        except Exception:  # With these messages gone, their callers would wait for ever.
+            logger.exception("A message between a door and the router could not be sent")
+            self._transport.abort()
+        else:
             self._transport.write(_LENGTH.pack(len(data)) + data)
 
     def close(self) -> None:
@@ -89,10 +102,8 @@ class Wire(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        if self._awaits_proof:
-            self._loop.call_later(_PROOF_TIMEOUT_S, self._close_if_unproved)
-        else:
-            self._transport.write(self._proof)
+        self._transport.write(self._challenge)
+        self._loop.call_later(_PROOF_TIMEOUT_S, self._close_if_unproved)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.close()
@@ -114,12 +125,21 @@ class Wire(asyncio.Protocol):
         self.flush()
 
     def _take_proof(self) -> bool:
-        size = len(self._proof)
-        if len(self._received) >= size:
-            self._awaits_proof = not hmac.compare_digest(self._received[:size], self._proof)
-            del self._received[:size]
+        """The other end's challenge comes first, and then its signature of ours."""
+        received, size = self._received, _PROOF_BYTES
+        if len(received) >= size and not self._has_signed:
+            self._has_signed = True
+            self._transport.write(self._signature(bytes(received[:size]), self._is_server))
+        if len(received) >= 2 * size:
+            expected = self._signature(self._challenge, not self._is_server)
+            self._awaits_proof = not hmac.compare_digest(received[size : 2 * size], expected)
+            del received[: 2 * size]
             self._close_if_unproved()
         return not self._awaits_proof
+
+    def _signature(self, challenge: bytes, by_server: bool) -> bytes:
+        """It names its side, so that no end can be given its own signature back."""
+        return hmac.digest(self._secret, bytes([by_server]) + challenge, "sha256")
 
     def _close_if_unproved(self) -> None:
         if self._awaits_proof:
