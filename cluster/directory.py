@@ -48,17 +48,25 @@ class Directory:
 
     def find(self, name: object, among: Collection[str] | None = None) -> Listing:
         """The model that has this name, or an adapter of this name. No name means the first."""
-        listings = self.listings(among)
         if name is not None:
             name = check_text("model", name)
-        for listing in listings:
+        for listing in self.listings(among):
             if not name or name in listing.names:
                 return listing
-        known = " or ".join(repr(listing.name) for listing in listings)
+        raise self.unknown(name, among)
+
+    def unknown(self, name: object, among: Collection[str] | None) -> UnknownModelError:
+        """It has the same words for a hidden model as for none, and names only those `among`."""
+        names = (
+            x.names[:1] if among is None else [each for each in x.names if each in among]
+            for x in self._lineup.listings
+        )
+        known = " or ".join(repr(each) for own in names for each in own)
         if not name:
-            raise UnknownModelError("no model is served")
+            problem = f"a model must be named; use {known}" if known else "no model is served"
+            return UnknownModelError(problem)
         advice = f"use {known}" if known else "nor is any other"
-        raise UnknownModelError(f"the model {str(name)[:200]!r} is not served; {advice}")
+        return UnknownModelError(f"the model {str(name)[:200]!r} is not served; {advice}")
 
     def listings(self, among: Collection[str] | None = None) -> list[Listing]:
         """Every model, in the order in which they were first deployed."""

@@ -44,6 +44,13 @@ class Sender(NamedTuple):
     has_spare_id: bool = False
 
 
+class Owner(NamedTuple):
+    """Who may find a stored response."""
+
+    tenant: str
+    digest: bytes = b""  # of its key, for the default tenant, whose keys share no response
+
+
 @dataclass(frozen=True)
 class TenantTable:
     """A tenants file, as it travels through the cluster. It holds no key."""

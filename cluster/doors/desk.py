@@ -11,7 +11,6 @@ from lockstep.cluster.directory import Directory
 from lockstep.cluster.doors.access.keys import Caller, Headers, Keyring
 from lockstep.cluster.doors.access.rights import Right
 from lockstep.cluster.monitor import Monitor
-from lockstep.protos.errors import UnknownModelError
 from lockstep.protos.pooling import PoolingReply, PoolingRequest
 from lockstep.protos.requests import ChatPrompt, ModelInfo, Request, RequestService, RequestStream
 from lockstep.protos.tenants import Sender
@@ -48,8 +47,7 @@ class Desk:
         ) as service:
             # The directory goes by whole models, and this tenant may have only some adapters.
             if not (await self._has_model(service) or name in (tenant.models or ())):
-                own = " or ".join(map(repr, await self.names_on(service)))
-                raise UnknownModelError(f"the model {name!r:.200} is not served; use {own}")
+                raise self._directory.unknown(name, tenant.models)
             yield _OwnService(service, Sender(tenant, next(self._visits)), self)
 
     async def catalog(self) -> list[tuple[ModelInfo, list[str]]]:

@@ -9,8 +9,11 @@ from functools import cached_property
 from typing import Protocol
 
 from lockstep.protos.config import DoorConfig
+from lockstep.protos.tenants import Owner
 
 _ENTRY_BYTES = 1024  # about what Python needs for an entry, or for an item, beside its JSON
+
+_Name = tuple[Owner, str]  # with a response's id
 
 
 @dataclass(frozen=True)
@@ -32,11 +35,11 @@ class Responses(Protocol):
 
     max_bytes: int
 
-    def put(self, owner: bytes, response_id: str, stored: Stored) -> bool: ...
+    def put(self, owner: Owner, response_id: str, stored: Stored) -> bool: ...
 
-    def get(self, owner: bytes, response_id: str) -> Stored | None: ...
+    def get(self, owner: Owner, response_id: str) -> Stored | None: ...
 
-    def delete(self, owner: bytes, response_id: str) -> bool: ...
+    def delete(self, owner: Owner, response_id: str) -> bool: ...
 
     def trim(self) -> None: ...
 
@@ -44,8 +47,19 @@ class Responses(Protocol):
         """Return once every door would find what has been put."""
 
 
+@dataclass(slots=True)
+class _Shelf:
+    """One tenant's responses, the oldest first."""
+
+    size_bytes: int = 0
+    names: OrderedDict[_Name, None] = field(default_factory=OrderedDict)
+
+
 class ResponseStore:
-    """The oldest responses make room for new ones. Threads may share it."""
+    """The tenant that holds most makes room for a new response, with its oldest.
+
+    Threads may share it.
+    """
 
     def __init__(
         self, max_bytes: int, max_age_s: float, clock: Callable[[], float] = time.monotonic
@@ -54,50 +68,67 @@ class ResponseStore:
         self.max_bytes = max_bytes
         self._max_age_s = max_age_s
         self._clock = clock
-        # By owner and id, the oldest first: when each expires, and the response.
-        self._entries: OrderedDict[tuple[bytes, str], tuple[float, Stored]] = OrderedDict()
+        # The oldest first: when each expires, and the response.
+        self._entries: OrderedDict[_Name, tuple[float, Stored]] = OrderedDict()
+        self._shelves: dict[str, _Shelf] = {}  # of the tenants that hold any
         self._lock = threading.RLock()
 
     @classmethod
     def of(cls, config: DoorConfig) -> "ResponseStore":
         return cls(int(config.response_store_mib * 2**20), config.response_store_ttl_s)
 
-    def put(self, owner: bytes, response_id: str, stored: Stored) -> bool:
+    def put(self, owner: Owner, response_id: str, stored: Stored) -> bool:
         """False, and nothing makes room, if the response is larger than the whole store."""
-        if stored.size_bytes > self.max_bytes:
+        if (size_bytes := stored.size_bytes) > self.max_bytes:
             return False
+
+        def would_hold(tenant: str) -> int:
+            return self._shelves[tenant].size_bytes + size_bytes * (tenant == owner.tenant)
+
         with self._lock:
-            self._entries[owner, response_id] = self._clock() + self._max_age_s, stored
-            self.size_bytes += stored.size_bytes
             self.trim()
+            while self.size_bytes + size_bytes > self.max_bytes:
+                self._forget(next(iter(self._shelves[max(self._shelves, key=would_hold)].names)))
+            self._entries[owner, response_id] = self._clock() + self._max_age_s, stored
+            shelf = self._shelves.setdefault(owner.tenant, _Shelf())
+            shelf.names[owner, response_id] = None
+            shelf.size_bytes += size_bytes
+            self.size_bytes += size_bytes
         return True
 
-    def get(self, owner: bytes, response_id: str) -> Stored | None:
+    def get(self, owner: Owner, response_id: str) -> Stored | None:
         with self._lock:
             self.trim()
             entry = self._entries.get((owner, response_id))
         return entry[1] if entry else None
 
-    def delete(self, owner: bytes, response_id: str) -> bool:
+    def delete(self, owner: Owner, response_id: str) -> bool:
         """Whether there was such a response."""
         with self._lock:
             if (stored := self.get(owner, response_id)) is not None:
-                del self._entries[owner, response_id]
-                self.size_bytes -= stored.size_bytes
+                self._forget((owner, response_id))
         return stored is not None
 
     def trim(self) -> None:
-        """Forget what is past either bound."""
+        """Forget what has expired."""
         with self._lock:
             while self._entries:
-                expires_s, stored = next(iter(self._entries.values()))
-                if self.size_bytes <= self.max_bytes and self._clock() < expires_s:
+                name, (expires_s, _) = next(iter(self._entries.items()))
+                if self._clock() < expires_s:
                     break
-                self._entries.popitem(last=False)
-                self.size_bytes -= stored.size_bytes
+                self._forget(name)
 
     async def settle(self) -> None:
         """Nothing is ever on its way to a store in this process."""
+
+    def _forget(self, name: _Name) -> None:
+        size_bytes, tenant = self._entries.pop(name)[1].size_bytes, name[0].tenant
+        shelf = self._shelves[tenant]
+        del shelf.names[name]
+        shelf.size_bytes -= size_bytes
+        self.size_bytes -= size_bytes
+        if not shelf.names:
+            del self._shelves[tenant]
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,7 +136,7 @@ class OwnResponses:
     """The store as one request sees it."""
 
     store: Responses
-    owner: bytes
+    owner: Owner
     # A body names the items of one response one after another, and each would fetch it again.
     _latest: dict[str, Stored | None] = field(default_factory=dict, compare=False)
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from lockstep.cluster.doors.access.rights import Right
 from lockstep.protos.config import DoorConfig
 from lockstep.protos.errors import AuthenticationError, ConfigError, PermissionDeniedError
-from lockstep.protos.tenants import DEFAULT_TENANT, Tenant, TenantTable
+from lockstep.protos.tenants import DEFAULT_TENANT, Owner, Tenant, TenantTable
 
 Headers = Mapping[str, str | bytes]  # HTTP's or gRPC's, in which a name in lower case is found
 
@@ -33,7 +33,11 @@ class Caller(NamedTuple):
 
     tenant: Tenant
     rights: frozenset[Right]
-    owner: bytes  # of the responses that it stores
+    digest: bytes = b""  # as `Owner`'s
+
+    @property
+    def owner(self) -> Owner:
+        return Owner(self.tenant.name, self.digest)
 
 
 class Keyring:
@@ -60,8 +64,7 @@ class Keyring:
     def set_tenants(self, table: TenantTable) -> None:
         """Admit these tenants from now on. Requests in flight go on as they were admitted."""
         self._callers = self._operators | {
-            digest: Caller(tenant, _TENANTS_RIGHTS, f"tenant {tenant.name}".encode())
-            for digest, tenant in table.by_digest.items()
+            digest: Caller(tenant, _TENANTS_RIGHTS) for digest, tenant in table.by_digest.items()
         }
 
     def admit(self, headers: Headers, need: Right | None) -> Caller:

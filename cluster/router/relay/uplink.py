@@ -1,6 +1,7 @@
 """A door's end of its link: stand-ins for all that a door finds in the router's own process."""
 
 import asyncio
+import contextlib
 import itertools
 from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable, Iterator, Sequence
@@ -16,7 +17,7 @@ from lockstep.cluster.stats.ledger import Ledger
 from lockstep.protos.config import DoorConfig
 from lockstep.protos.errors import LockstepError, UnavailableError
 from lockstep.protos.sequences import SequenceUpdate, Submission, UpdateSink
-from lockstep.protos.tenants import Sender, Tenant
+from lockstep.protos.tenants import Owner, Sender, Tenant
 
 _STORE_WAIT_S = 60.0
 
@@ -186,17 +187,17 @@ class RemoteStore:
         self._wire = wire
         self._loop = asyncio.get_running_loop()
 
-    def put(self, owner: bytes, response_id: str, stored: Stored) -> bool:
+    def put(self, owner: Owner, response_id: str, stored: Stored) -> bool:
         if fits := stored.size_bytes <= self.max_bytes:
             call = ("store", "put", owner, response_id, stored)
             self._loop.call_soon_threadsafe(self._wire.tell, *call)
         return fits
 
-    def get(self, owner: bytes, response_id: str) -> Stored | None:
+    def get(self, owner: Owner, response_id: str) -> Stored | None:
         stored: Stored | None = self._wait("get", owner, response_id)
         return stored
 
-    def delete(self, owner: bytes, response_id: str) -> bool:
+    def delete(self, owner: Owner, response_id: str) -> bool:
         return bool(self._wait("delete", owner, response_id))
 
     def trim(self) -> None:
@@ -204,7 +205,9 @@ class RemoteStore:
 
     async def settle(self) -> None:
         await asyncio.sleep(0)  # so that the latest `put` is sent first
-        await self._wire.ask("store", "settle")
+        # The store is lost with the router, and a stream that has begun must still get its end.
+        with contextlib.suppress(UnavailableError):
+            await self._wire.ask("store", "settle")
 
     def _wait(self, *call: Any) -> Any:
         async def ask() -> Any:

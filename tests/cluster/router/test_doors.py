@@ -9,7 +9,7 @@ import gc
 import json
 from collections import Counter
 from dataclasses import replace
-from itertools import count
+from itertools import count, product
 
 import aiohttp
 import pytest
@@ -35,11 +35,12 @@ from lockstep.protos.requests import Request
 from lockstep.protos.sampling import SamplingParams
 from lockstep.protos.sequences import Submission, TokenSampling
 from lockstep.protos.tenants import Tenant
-from tests.support.backends import read_all, scripted_bundle
+from tests.support.backends import ScriptedBackend, read_all, scripted_bundle
 from tests.support.cluster.actors import LocalHandle, RecordingSupervisor, eventually
 from tests.support.cluster.scrapes import samples
 from tests.support.engine.fake_engine import expected_output
 from tests.support.engine.group_process import GROUP_FINGERPRINT, SECRET, GroupProcess
+from tests.support.pictures import asking, file_of, noise, picture_bundle, url_part
 from tests.support.tenants import bearer, key_of, table_of
 
 pytestmark = pytest.mark.timeout(120)
@@ -257,7 +258,8 @@ async def test_a_tenant_sees_only_its_models_and_gets_no_better_priority_than_it
 
     assert await listed(ANN) == ["fast", "sql", "law", "slow"]
     assert (await listed(NARROW), await listed(TUNER)) == (["slow"], ["sql"])
-    for who, model in ((NARROW, "fast"), (NARROW, "sql"), (TUNER, "fast"), (TUNER, "law")):
+    unknown = product((NARROW, TUNER), ("fast", "law", "none"))
+    for who, model in (*unknown, (NARROW, "sql"), (TUNER, "slow")):
         hidden = await rig.a.complete(who, model=model)
         assert hidden.status == (await rig.a.ask(who, f"/v1/models/{model}")).status == 404
         assert hidden.fields["error"]["message"].endswith(f"use {who.models[0]!r}")
@@ -305,7 +307,11 @@ async def test_new_tenants_are_in_force_at_every_door_and_running_requests_go_on
 async def test_a_lost_door_frees_all_that_it_held_and_its_successor_is_told_everything(rig):
     lost = [await rig.a.begin(PAIR, "1"), await rig.a.begin(PAIR, "2")]
     kept = await rig.b.begin(ANN, "kept", tokens=4)
-    rig.a.actor._uplink.wire.close()
+    body = {"model": "slow", "input": "Hello", "stream": True}
+    async with rig.a.send(ANN, "/v1/responses", body) as events:
+        rig.a.actor._uplink.wire.close()
+        last = json.loads((await events.read()).split(b"data: ")[-1])
+    assert last["type"] == "response.failed"
     for stream in lost:
         with pytest.raises(errors.UnavailableError, match="router was lost"):
             await read_all(stream)
@@ -344,6 +350,22 @@ async def test_a_door_that_does_not_read_holds_up_no_other_and_loses_no_token(ri
     sampling = TokenSampling(1500, 1, 1.0, ignore_eos=True)
     expected = expected_output(Submission(0, TokenPrompt(tuple(PROMPT)), sampling))
     assert (tuple(choice.token_ids), len(choice.logprobs)) == (expected, 1500)
+
+
+@several
+async def test_a_picture_reaches_the_router_whole_from_either_door(rig, monkeypatch):
+    bundle, image = picture_bundle(), noise()
+    await rig.router.add_edition(3, replace(rig.config, requests=RequestConfig(("eyes",))), bundle)
+    backend = ScriptedBackend(bundle)
+    monkeypatch.setattr(rig.router._tokens.editions[3].backend, "submit", backend.submit)
+    monkeypatch.setitem(MODELS, 3, ("eyes",))
+    await rig.publish(MODELS)
+    body = {"model": "eyes", "messages": asking(url_part(file_of(image)), "Look")}
+    for door, who in ((rig.a, ANN), (rig.b, BOB)):
+        assert (await door.ask(who, "/v1/chat/completions", body)).status == 200
+    anns, bobs = (submission.prompt for submission in backend.submissions)
+    assert anns.pictures[0].picture.pixels == bobs.pictures[0].picture.pixels == image.tobytes()
+    assert anns.scope != bobs.scope
 
 
 @several

@@ -10,6 +10,7 @@ import pytest
 from lockstep.cluster.apis.responses import items
 from lockstep.cluster.apis.responses.store import ResponseStore, Stored
 from lockstep.protos.config import RequestConfig
+from lockstep.protos.tenants import Owner
 from tests.support.agents import WEATHER, ResponsesAgent, written_call
 from tests.support.doors import HELLO
 
@@ -112,19 +113,38 @@ def test_the_servers_options_bound_the_store(model, monkeypatch):
 def test_the_store_forgets_the_oldest_and_the_expired_and_counts_its_bytes():
     entry, now_s = Stored(b"a" * 100, b"[]", {"id": b"{}"}), 0
     store = ResponseStore(3 * entry.size_bytes, 10, lambda: now_s)
+    owner = Owner("default", b"key")
 
     def held():
-        return [name for name in "abcd" if store.get(b"key", name)]
+        return [name for name in "abcd" if store.get(owner, name)]
 
     for now_s, name in enumerate("abcd"):  # noqa: B007
-        assert store.put(b"key", name, entry)
+        assert store.put(owner, name, entry)
     assert held() == ["b", "c", "d"]
-    assert store.delete(b"key", "c") and not store.delete(b"other", "d")
+    assert store.delete(owner, "c") and not store.delete(Owner("default", b"other"), "d")
     now_s = 11
     assert held() == ["d"] and store.size_bytes == entry.size_bytes
     now_s = 13
     store.trim()
     assert store.size_bytes == 0
+
+
+def test_no_tenant_pushes_out_the_responses_of_one_that_holds_less():
+    entry = Stored(b"a" * 100, b"[]", {})
+    store = ResponseStore(6 * entry.size_bytes, 10, lambda: 0)
+
+    def put(tenant, count):
+        assert all(store.put(Owner(tenant), str(number), entry) for number in range(count))
+
+    def held(tenant):
+        return [number for number in range(20) if store.get(Owner(tenant), str(number))]
+
+    put("quiet", 2)
+    put("busy", 20)
+    assert (held("quiet"), held("busy")) == ([0, 1], [16, 17, 18, 19])
+    put("late", 20)
+    assert (held("quiet"), held("busy"), held("late")) == ([0, 1], [18, 19], [18, 19])
+    assert store.size_bytes == store.max_bytes
 
 
 def test_a_thought_comes_back_in_whichever_field_the_client_kept(model):
