@@ -1,10 +1,12 @@
 """`lockstep serve` with tenants and several doors, on a real Ray."""
 
+import contextlib
 import json
 import os
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -12,8 +14,11 @@ import pytest
 
 from lockstep import Client, SamplingParams, Server, UnavailableError
 from tests.support.cluster.clusters import PATIENCE_S, Served, get, listen, until
+from tests.support.cluster.scrapes import samples
 from tests.support.cluster.shared_ray import run_as_driver
+from tests.support.cluster.traffic import check_each_is_of_one_edition, replies_to, streaming
 from tests.support.models.checkpoints import tiny_checkpoint
+from tests.support.models.poolers import random_pooler
 from tests.support.tenants import key_of
 
 pytestmark = [
@@ -102,6 +107,49 @@ def test_doors_come_back_and_follow_the_tenants_file_and_no_key_is_shown(tmp_pat
         )
         subprocess.run([*stop, "--admin-key", ADMIN], check=True, timeout=PATIENCE_S)
         assert served.wait_clean_exit() == 0
+
+
+@pytest.mark.slow
+def test_new_weights_a_rollout_and_an_embedder_reach_every_door(tmp_path):
+    write_tenants(tenants := tmp_path / "tenants.yaml", "ann", "bob")
+    requests = [(f"Story {n}:", replace(PARAMS, logprobs=0)) for n in range(2)]
+    options = {"tenants": tenants, "admin_key": ADMIN, "api_server_count": 2, "device": "cpu"}
+    options |= {"served_model_name": "chat", "enable_training_routes": True, "num_threads": 1}
+    with contextlib.ExitStack() as stack:
+        enter = stack.enter_context
+        server = enter(Server(tiny_checkpoint(), port=0, grpc_port=0, **options))
+        one, other = (door["pid"] for door in server.status()["doors"])
+        places = (("ann", one), ("bob", other), ("admin", other))
+        ann, bob, admin = (enter(client_at(server.grpc_address, *place)) for place in places)
+        told = {"ann": 0, "bob": 0}
+
+        def replies():
+            anns, bobs = (replies_to(client, requests, "chat") for client in (ann, bob))
+            assert anns == bobs
+            return anns
+
+        for change in (
+            lambda: admin.training("chat").update_weights(str(tiny_checkpoint(seed=1))),
+            lambda: server.deploy(tiny_checkpoint(seed=2), served_model_name="chat"),
+        ):
+            before = replies()
+            with streaming(ann, requests, "chat") as anns, streaming(bob, requests, "chat") as bobs:
+                change()
+            after = replies()
+            assert before[0].fingerprints != after[0].fingerprints
+            for name, heard in (("ann", anns), ("bob", bobs)):
+                check_each_is_of_one_edition(heard, before, after)
+                told[name] += PARAMS.max_tokens * (2 * len(requests) + sum(map(len, heard)))
+        counted = samples(get(server.http_url + "/metrics", ADMIN)[1].encode())
+        assert {name: counted[f"tenant_generation_tokens_total/{name}"] for name in told} == told
+
+        server.deploy(random_pooler("bert")[0], served_model_name="embed")
+        texts = [f"Text {n}" for n in range(3)]
+        anns, bobs = (
+            [each.outputs.embedding for each in client.embed(texts, model="embed")]
+            for client in (ann, bob)
+        )
+        assert anns == bobs and len(set(map(tuple, anns))) == len(texts)
 
 
 @pytest.mark.slow
