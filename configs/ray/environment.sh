@@ -12,7 +12,7 @@ if [ -r ~/.lockstep/api-key ]; then
   export LOCKSTEP_API_KEY
 fi
 
-# A server with tenants needs this one too. Bring it with `file_mounts`.
+# With tenants, only this key may change the cluster through the doors.
 if [ -r ~/.lockstep/admin-key ]; then
   LOCKSTEP_ADMIN_KEY=$(cat ~/.lockstep/admin-key)
   export LOCKSTEP_ADMIN_KEY

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Installs the checkout on a node of a `ray up` cluster. With `head`, also draws the API key, once.
+# With `head admin-key`, draws the admin key too.
 set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
 
@@ -10,8 +11,12 @@ grep -qxF "$line" ~/.bashrc 2>/dev/null || printf '\n%s\n' "$line" >>~/.bashrc
 
 "$here/../../scripts/setup"
 
-if [ "${1:-}" = head ] && [ ! -s ~/.lockstep/api-key ]; then
+if [ "${1:-}" = head ]; then
   umask 077
   mkdir -p ~/.lockstep
-  python -c 'import secrets; print(secrets.token_hex(24))' >~/.lockstep/api-key
+  for key in api-key "${@:2}"; do
+    if [ ! -s ~/.lockstep/"$key" ]; then
+      python -c 'import secrets; print(secrets.token_hex(24))' >~/.lockstep/"$key"
+    fi
+  done
 fi

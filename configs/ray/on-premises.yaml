@@ -31,7 +31,7 @@ head_start_ray_commands:
   - >-
     RAY_enable_autoscaler_v2=0 ray start --head --port=6379 --node-ip-address=$LOCKSTEP_NODE_IP
     --autoscaling-config=~/ray_bootstrap_config.yaml
-  # For several models and tenants, give team.yaml and --tenants FILE, and leave out the sizes.
+  # For several models and tenants, see on-premises-team.yaml.
   - >-
     lockstep serve --config ~/lockstep/configs/serve.yaml --address auto --detach
     --host $LOCKSTEP_NODE_IP --tensor-parallel-size 2 --replicas 4

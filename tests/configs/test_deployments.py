@@ -5,7 +5,9 @@ import json
 import os
 import re
 import shlex
+import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import jsonschema
@@ -17,6 +19,7 @@ from lockstep.cli.main import build_parser
 from lockstep.cluster.requests.prompts.options import check_request_config
 from lockstep.cluster.stats import catalog
 from lockstep.cluster.stats.exposition import Exposition
+from lockstep.cluster.supervision.tenants import tenant_rows
 from lockstep.options.args import ServerArgs
 from lockstep.options.config_file import read_config
 from lockstep.options.flags import options_of
@@ -39,7 +42,7 @@ def server_args(command):
     return ServerArgs(**options_of(build_parser().parse_args(shlex.split(command)[1:]), ServerArgs))
 
 
-@pytest.mark.parametrize("name", RAY_FILES)
+@pytest.mark.parametrize("name", [*RAY_FILES, "on-premises-team"])
 def test_ray_s_schema_accepts_it(name):
     config = prepare_config(ray_config(name))
     validate_config(config)
@@ -106,13 +109,37 @@ def test_the_serve_config_reads_the_same_from_windows(encoding, tmp_path):
     check_request_config(RequestConfig(tool_call_parser=options["tool_call_parser"]))
 
 
-@pytest.mark.parametrize("name", RAY_FILES)
-def test_a_team_s_models_fit_the_gpus_with_the_command_changed_as_the_file_says(name):
-    command = ray_config(name)["head_start_ray_commands"][-1].partition(" --tensor-parallel")[0]
-    command = re.sub(r"\S+/serve\.yaml", shlex.quote(str(CONFIGS / "team.yaml")), command)
-    configs, _ = plan(server_args(f"{command} --device cuda"))
+def test_the_team_s_models_fit_the_same_hosts_and_its_tenants_name_them():
+    team, plain = ray_config("on-premises-team"), ray_config("on-premises")
+    *start_ray, command = team.pop("head_start_ray_commands")
+    assert start_ray == plain.pop("head_start_ray_commands")[:-1]
+    assert team == plain | {"head_setup_commands": [f"{plain['head_setup_commands'][0]} admin-key"]}
+    configs, _ = plan(server_args(command.replace("~/lockstep/configs", shlex.quote(str(CONFIGS)))))
     assert [config.model_name for config in configs] == ["chat", "embed", "code"]
     assert sum(c.group.ranks * (c.deployment.max_replicas or 1) for c in configs) == 8
+    rows = tenant_rows(configs[0].doors.tenants, None)
+    assert {row["name"]: row["models"] for row in rows} == {
+        "search": ["chat", "embed"],
+        "nightly": None,
+    }
+
+
+def test_the_head_draws_the_keys_that_it_is_asked_for_once(tmp_path):
+    shutil.copytree(CONFIGS / "ray", tmp_path / "configs/ray")
+    (tmp_path / "scripts").mkdir()
+    (tmp_path / "scripts/setup").symlink_to(shutil.which("true"))
+    environment = {"HOME": str(tmp_path), "PATH": f"{Path(sys.executable).parent}:{os.defpath}"}
+
+    def keys_after(*arguments):
+        subprocess.run(
+            [tmp_path / "configs/ray/install.sh", *arguments], env=environment, check=True
+        )
+        return {path.name: path.read_text() for path in tmp_path.glob(".lockstep/*")}
+
+    assert keys_after() == {}
+    [first] = keys_after("head").values()
+    both = keys_after("head", "admin-key")
+    assert both["api-key"] == first != both["admin-key"] and keys_after("head", "admin-key") == both
 
 
 @pytest.mark.parametrize("file", ["grafana.json", "alerts.yml"])
