@@ -18,6 +18,9 @@ from lockstep.protos.requests import RequestService
 
 RefusalSink = Callable[[str, LockstepError], None]  # the model's name, and the refusal
 
+# A held call has not been tokenized, so the queue's limit on tokens cannot bound its memory.
+MAX_HELD_BYTES = 2**30  # for each model
+
 
 class Directory:
     """Lends each call the service of one edition, which is kept for as long as the call lasts.
@@ -32,6 +35,7 @@ class Directory:
         self._services: dict[int, RequestService] = {}
         self._calls: Counter[int] = Counter()
         self._waiting: Counter[str] = Counter()
+        self._waiting_bytes: Counter[str] = Counter()
         self._arrivals: Counter[str] = Counter()
         self._changed = asyncio.Event()
         self._closed = False
@@ -85,14 +89,16 @@ class Directory:
         *,
         computes: bool = True,
         timeout_s: float | None = None,
+        size_bytes: int = 0,
     ) -> AsyncIterator[RequestService]:
         """The service for one whole call, from its parsing to the last byte of its reply.
 
         A call that `computes` waits while its model is held, for `timeout_s` at most. One that
-        only needs the tokenizer neither waits nor brings the model's groups back.
+        only needs the tokenizer neither waits nor brings the model's groups back. `size_bytes`
+        is the size of the request, which stays in memory while the call waits.
         """
         if computes:
-            edition = (await self._admit(name, among, timeout_s)).edition
+            edition = (await self._admit(name, among, timeout_s, size_bytes)).edition
         else:
             edition = self.find(name, among).edition
         self._calls[edition] += 1
@@ -143,26 +149,29 @@ class Directory:
         self._changed = asyncio.Event()
 
     async def _admit(
-        self, name: object, among: Collection[str] | None, timeout_s: float | None
+        self, name: object, among: Collection[str] | None, timeout_s: float | None, size_bytes: int
     ) -> Listing:
         listing = None
         try:
             listing = self.find(name, among)
             self._arrivals[listing.name] += 1
-            return await self._wait(listing, timeout_s) if listing.held else listing
+            return await self._wait(listing, timeout_s, size_bytes) if listing.held else listing
         except LockstepError as error:
             # A name that is not served has no counters, so the first model's take its refusal.
             for charged in [listing] if listing else self._lineup.listings[:1]:
                 self._on_refused(charged.name, error)
             raise
 
-    async def _wait(self, listing: Listing, timeout_s: float | None) -> Listing:
+    async def _wait(self, listing: Listing, timeout_s: float | None, size_bytes: int) -> Listing:
         name, why = listing.name, listing.held
         if (waiting := self._waiting[name]) >= max(listing.max_waiting, 1):
             raise QueueFullError(f"{name!r} {why}, and the queue is full, with {waiting} requests")
+        if (held_bytes := self._waiting_bytes[name]) + size_bytes > MAX_HELD_BYTES:
+            raise QueueFullError(f"{name!r} {why}, and the queue is full, with {held_bytes} bytes")
         own_limit = timeout_s is not None and timeout_s < listing.wait_s
         limit_s = timeout_s if own_limit else listing.wait_s
         self._waiting[name] += 1
+        self._waiting_bytes[name] += size_bytes
         try:
             async with asyncio.timeout(limit_s):
                 while (listing := self.find(name)).held:
@@ -174,4 +183,5 @@ class Directory:
             raise kind(f"{name!r} {why}, and was not ready in {limit_s:g} s") from None
         finally:
             self._waiting[name] -= 1
+            self._waiting_bytes[name] -= size_bytes
         return listing

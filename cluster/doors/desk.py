@@ -38,12 +38,17 @@ class Desk:
 
     @contextlib.asynccontextmanager
     async def serving(
-        self, name: object, *, computes: bool = True, timeout_s: float | None = None
+        self,
+        name: object,
+        *,
+        computes: bool = True,
+        timeout_s: float | None = None,
+        size_bytes: int = 0,
     ) -> AsyncIterator[RequestService]:
         """As `Directory.serving`, among the caller's models and on its account."""
         tenant = self.caller.tenant
         async with self._directory.serving(
-            name, tenant.models, computes=computes, timeout_s=timeout_s
+            name, tenant.models, computes=computes, timeout_s=timeout_s, size_bytes=size_bytes
         ) as service:
             # The directory goes by whole models, and this tenant may have only some adapters.
             if not (await self._has_model(service) or name in (tenant.models or ())):

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from lockstep.cluster.directory import Directory
+from lockstep.cluster.directory import MAX_HELD_BYTES, Directory
 from lockstep.cluster.views import Lineup, Listing
 from lockstep.protos.errors import (
     DeadlineError,
@@ -78,6 +78,17 @@ async def test_held_calls_get_the_edition_that_ends_the_hold_and_others_do_not_w
     assert (directory.view().waiting, directory.view().calls) == ({"chat": 2}, {})
     directory.set_lineup(Lineup(3, (replace(CHAT, edition=3),)))
     assert await asyncio.gather(*calls) == ["service 3"] * 2
+
+
+async def test_held_calls_have_a_limit_in_bytes_which_comes_back_when_they_leave(directory):
+    directory.set_lineup(Lineup(2, (HELD, EMBED)))
+    for _ in range(2):
+        call = await waiting_call(directory, size_bytes=MAX_HELD_BYTES)
+        with pytest.raises(QueueFullError, match=f"full, with {MAX_HELD_BYTES} bytes"):
+            await served_by(directory, "chat", size_bytes=1)
+        assert await served_by(directory, "embed", size_bytes=MAX_HELD_BYTES) == "service 2"
+        call.cancel()
+        await eventually(lambda: not directory.num_waiting)
 
 
 async def test_every_wait_ends(directory):

@@ -58,7 +58,7 @@ class ApiRoutes:
     async def answer(self, api: ApiFormat, http: web.Request) -> web.StreamResponse:
         """The reply to a body of this API, in the form that it asked for."""
         document = await read_document(http)
-        async with self._desk.serving(document.model) as service:
+        async with self._desk.serving(document.model, size_bytes=document.size_bytes) as service:
             info = await service.model_info()
             call = await self._parse(api, document, info)
             run = partial(self._run, api, http, service, info, call)

@@ -24,15 +24,15 @@ _CHUNK_BYTES = 2**16
 class Document:
     """A body that is decoded and not yet checked."""
 
-    def __init__(self, fields: dict[str, Any], is_large: bool) -> None:
+    def __init__(self, fields: dict[str, Any], size_bytes: int) -> None:
         self.model: object = fields.get("model")
+        self.size_bytes = size_bytes
         self._fields = fields
-        self._is_large = is_large
 
     async def parsed(self, parse: Callable[[dict[str, Any]], T], may_be_slow: bool = False) -> T:
         """What `parse` makes of it, once. The fields are let go, since a stream may last long."""
         fields, self._fields = self._fields, {}
-        if self._is_large or may_be_slow:
+        if self.size_bytes > _INLINE_BYTES or may_be_slow:
             return await asyncio.to_thread(parse, fields)
         return parse(fields)
 
@@ -54,8 +54,8 @@ async def read_document(request: web.Request) -> Document:
     except TimeoutError:
         raise HttpError(408, f"the body took over {BODY_TIMEOUT_S:g} s to arrive") from None
     if len(data) <= _INLINE_BYTES:
-        return Document(_decode(data), is_large=False)
-    return Document(await asyncio.to_thread(_decode, data), is_large=True)
+        return Document(_decode(data), len(data))
+    return Document(await asyncio.to_thread(_decode, data), len(data))
 
 
 def json_response(document: object, headers: dict[str, str] | None = None) -> web.Response:

@@ -25,7 +25,7 @@ class PoolingRoutes:
     async def answer(self, api: PoolingFormat, http: web.Request) -> web.StreamResponse:
         """The reply to a body of this API."""
         document = await read_document(http)
-        async with self._desk.serving(document.model) as service:
+        async with self._desk.serving(document.model, size_bytes=document.size_bytes) as service:
             call = await document.parsed(api.parse)
             self._notices.check(call.ignored)
 

@@ -67,7 +67,9 @@ class Inference:
         message = codec.parse(kind, data)
         options = message.options
         timeout_s = options.timeout_s if options.timeout_s > 0 else None
-        async with self._desk.serving(options.model, timeout_s=timeout_s) as service:
+        async with self._desk.serving(
+            options.model, timeout_s=timeout_s, size_bytes=len(data)
+        ) as service:
             defaults = (await service.model_info()).default_sampling
             request = await _decode(data, codec.decode_request, message, defaults)
             if trace := trace_headers_in(context.invocation_metadata()):
@@ -89,7 +91,9 @@ class Inference:
         if trace := trace_headers_in(context.invocation_metadata()):
             request = dataclasses.replace(request, trace_headers=trace)
         timeout_s = request.timeout_s if (request.timeout_s or 0) > 0 else None
-        async with self._desk.serving(request.model, timeout_s=timeout_s) as service:
+        async with self._desk.serving(
+            request.model, timeout_s=timeout_s, size_bytes=len(data)
+        ) as service:
             reply = await service.pool(request)
         if reply.notices:
             await context.send_initial_metadata(tuple((NOTICE_KEY, n) for n in reply.notices))

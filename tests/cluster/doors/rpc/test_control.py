@@ -1,11 +1,13 @@
 """The Control service, and the calls that pick one of several models."""
 
 import json
+from dataclasses import replace
 
 import grpc
 import pytest
 
-from lockstep import Client, SamplingParams, UnknownModelError
+from lockstep import Client, QueueFullError, SamplingParams, UnknownModelError
+from lockstep.cluster import directory
 from lockstep.cluster.views import Lineup, Listing
 from lockstep.protos import inference_pb2 as pb
 from lockstep.protos.config import RequestConfig
@@ -70,3 +72,14 @@ def test_a_client_s_model_goes_with_each_of_its_calls(site):
             with pytest.raises(UnknownModelError, match="or 'second'"):
                 call()
     site.call(layer.close)
+
+
+def test_every_door_counts_the_bytes_of_a_call_that_would_be_held(site, monkeypatch):
+    monkeypatch.setattr(directory, "MAX_HELD_BYTES", 1)
+    held = replace(site.directory.listings()[0], held="is parked", wait_s=0.001)
+    site.call(lambda: site.directory.set_lineup(Lineup(2, (held,))))
+    assert site.complete().status == site.ask("/v1/embeddings", {"input": "Hi"}).status == 429
+    with Client(site.address) as client:
+        for call in (client.generate, client.embed):
+            with pytest.raises(QueueFullError, match="bytes"):
+                call("Hi")
