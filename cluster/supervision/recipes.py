@@ -51,6 +51,11 @@ def resolve(config: ClusterConfig) -> ModelBundle:
     bundle = resolve_bundle(config.model, config.group.speculative)
     model = describe(bundle.model.hf_config)
     split_heads(model.heads, model.kv_heads, config.group.tensor_parallel_size)  # may refuse
+    if (prefill_ranks := config.deployment.prefill_tensor_parallel_size) is not None:
+        try:
+            split_heads(model.heads, model.kv_heads, prefill_ranks)
+        except ConfigError as error:
+            raise ConfigError(f"prefill_tensor_parallel_size: {error}") from None
     split_layers(len(model.layers), config.group.pipeline_parallel_size)
     model.check_stages(config.group.pipeline_parallel_size)
     return bundle

@@ -277,7 +277,9 @@ class ServedModel:
     def _side(self, edition: Edition | None) -> Side:
         if edition is None:
             return Side()
-        census = edition.fleet.census()
+        # A prefill group that drains is about to give room too, so no main group goes meanwhile.
+        leaving = sum(len(fleet.leaving) for fleet in edition.fleets.values())
+        census = edition.fleet.census()._replace(leaving=leaving)
         room_wait_s = edition.placer.room_wait_s() if census.unplaced else 0.0
         return Side(census, self._calls(edition), room_wait_s)
 

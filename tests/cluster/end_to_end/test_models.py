@@ -227,3 +227,26 @@ def test_a_rollout_with_no_spare_device(ray_address, replicas):
         before, after = roll(server, client, change, "full")
         assert before[0].fingerprints != after[0].fingerprints
         assert [group["state"] for group in groups_of(server, "full")] == ["ready"] * replicas
+
+
+@pytest.mark.slow
+def test_a_rollout_behind_two_doors_with_a_prefill_group(ray_address):
+    options = {"api_server_count": 2, "prefill_replicas": 1, "prefill_min_tokens": 1}
+    options |= {"served_model_name": "wide", "name": "wide", "num_gpu_blocks_override": 256}
+    places = {"address": ray_address, "port": 0, "grpc_port": 0, "device": "cpu"}
+    with (
+        Server(tiny_checkpoint(), **options, **places) as server,
+        Client(server.grpc_address) as client,
+    ):
+
+        def change():
+            server.deploy(tiny_checkpoint(seed=1), served_model_name="wide")
+
+        def ready():
+            groups = groups_of(server, "wide")
+            return [(g["role"], g["edition"]) for g in groups if g["state"] == "ready"]
+
+        before, after = roll(server, client, change, "wide")
+        assert before[0].fingerprints != after[0].fingerprints
+        until(lambda: ready() == [("decode", 2), ("prefill", 2)], "the prefill group is back")
+        assert replies_to(client, REQUESTS, "wide") == after

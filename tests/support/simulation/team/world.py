@@ -39,6 +39,7 @@ class Checkpoint:
     replicas: int = 1
     parks: bool = False
     flaw: str = ""
+    prefill_replicas: int = 0
 
     @property
     def fingerprint(self):
@@ -46,6 +47,7 @@ class Checkpoint:
 
     def config(self, name):
         counts = {"min_replicas": 0, "max_replicas": self.replicas} if self.parks else {}
+        counts["prefill_replicas"] = self.prefill_replicas
         return config.ClusterConfig(
             config.ModelConfig(f"v{self.version}"),
             config.GroupConfig(scheduler=config.SchedulerConfig(SHAPE.seats, SHAPE.step_tokens)),
