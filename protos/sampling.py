@@ -11,11 +11,13 @@ its `Rule`.
 import copy
 import dataclasses
 import enum
+import itertools
 import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter, is_not
 from typing import Any, Literal, NamedTuple
 
 from lockstep.protos.checks import (
@@ -276,9 +278,9 @@ class SamplingParams:
 
     def __post_init__(self) -> None:
         self.stop = [self.stop] if isinstance(self.stop, str) else self.stop
-        for name, rule in RULES.items():
-            if (value := getattr(self, name)) is not DEFAULTS[name]:
-                setattr(self, name, rule.check(name, value))
+        # Every request comes this way, and sets only a few of the many fields.
+        for name in itertools.compress(RULES, map(is_not, _values_of(self), DEFAULTS.values())):
+            setattr(self, name, RULES[name].check(name, getattr(self, name)))
         for name in ("stop", "stop_token_ids", "bad_words"):
             setattr(self, name, getattr(self, name) or [])
         if self.seed == -1:
@@ -326,6 +328,7 @@ class SamplingParams:
 RULES: dict[str, Rule] = {f.name: f.metadata["rule"] for f in dataclasses.fields(SamplingParams)}
 DEFAULTS: dict[str, Any] = {f.name: f.default for f in dataclasses.fields(SamplingParams)}
 COPIED = tuple(name for name, rule in RULES.items() if rule.copied)
+_values_of = attrgetter(*RULES)
 
 
 @dataclass(slots=True)

@@ -84,7 +84,8 @@ class ApiCall:
 
     def all_notices(self, of_layer: Iterable[str]) -> tuple[str, ...]:
         """The request layer's come first, so that unknown fields cannot crowd them out."""
-        return sendable([*map(self._reworded, of_layer), *self.notices, *notices_of(self.ignored)])
+        notices = [*map(self._reworded, of_layer), *self.notices, *notices_of(self.ignored)]
+        return sendable(notices) if notices else ()
 
     def blamed(self, error: InvalidRequestError) -> InvalidRequestError:
         """An error of the request layer's, as that of the body's field."""
@@ -123,7 +124,7 @@ async def running(service: RequestService, info: ModelInfo, call: ApiCall) -> As
             if call.check_size is not None:
                 await call.check_size(service)
             streams.append(await service.start(request))
-            further_ids = prompt_ids(request.request_id, call)[1:]
+            further_ids = prompt_ids(request.request_id, call)[1:] if call.further_prompts else ()
             for request_id, prompt in zip(further_ids, call.further_prompts, strict=True):
                 await asyncio.sleep(0)  # admitting a short prompt never yields
                 further = replace(request, request_id=request_id, prompt=prompt)
@@ -232,6 +233,8 @@ def _begin(begun: set[int], delta: RequestDelta) -> int:
 
 
 def _total(usages: Sequence[Usage]) -> Usage:
+    if len(usages) == 1:
+        return usages[0]
     return Usage(
         sum(usage.prompt_tokens for usage in usages),
         sum(usage.completion_tokens for usage in usages),

@@ -42,6 +42,8 @@ def take_constraint(fields: JsonObject) -> tuple[str, StructuredOutputsParams] |
         sources["structured_outputs"] = _structured_outputs(fields.pop("structured_outputs"))
     if "response_format" in fields:
         sources["response_format"] = _response_format(fields.pop("response_format"))
+    if not sources:
+        return None
     asking = [name for name, part in sources.items() if any(kind in part for kind in _KINDS)]
     if not asking:
         return None

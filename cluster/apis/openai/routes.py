@@ -130,6 +130,8 @@ def sort_fields(document: JsonObject, route: Route) -> Sorted:
         for name, value in only_known(document, route.knows, ignored).items()
         if value is not None and name not in route.no_effect
     }
+    if used.keys() <= route.uses.keys():  # as in nearly every body
+        return Sorted(used, [], ignored)
     for name, (nothing, advice) in route.refused.items():
         if used.pop(name, nothing) != nothing:
             raise invalid(name, f"is not supported: {advice}")

@@ -57,21 +57,23 @@ class CsvReader:
 
     def __iter__(self) -> Iterator[Row]:
         numbers = itertools.count()
+        columns, width = self.columns, len(self.columns)
+        # Joined files repeat the header, and one pasted from Markdown ends on a fence.
+        no_rows = ([], ["```"], self._header)
+        openings = {"", "```", *self._header[:1]}
         for line, cells, problem in itertools.islice(self._records(), 1, None):
-            content = _trimmed(cells)
-            # Joined files repeat the header, and one pasted from Markdown ends on a fence.
-            if problem is None and content in ([], ["```"], self._header):
-                continue
-            if len(content) > len(self.columns):
-                problem = (
-                    f"the row has {len(content)} cells and the header {len(self.columns)}; "
-                    f"put quotes around text that holds {self._delimiter!r}"
-                )
-            values = dict(
-                zip(self.columns, itertools.chain(cells, itertools.repeat("")), strict=False)
-            )
-            size = sum(map(len, values.values())) + CELL_BYTES * len(values)
-            yield Row(next(numbers), line, size, values, problem)
+            if len(cells) != width or cells[0].strip() in openings:  # which is rare
+                content = _trimmed(cells)
+                if problem is None and content in no_rows:
+                    continue
+                if len(content) > width:
+                    problem = (
+                        f"the row has {len(content)} cells and the header {width}; "
+                        f"put quotes around text that holds {self._delimiter!r}"
+                    )
+                cells = cells[:width] + [""] * (width - len(cells))
+            size = sum(map(len, cells)) + CELL_BYTES * width
+            yield Row(next(numbers), line, size, dict(zip(columns, cells)), problem)  # noqa: B905
 
     def _find_header(self) -> tuple[int, str, list[str]]:
         """A line with only some of the wanted columns will do, so that the others can be named."""

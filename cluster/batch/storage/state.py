@@ -117,6 +117,7 @@ class State:
     def __init__(self, path: Path, *, read_only: bool = False, scratch: bool = False) -> None:
         self.path = path
         self._read_only = read_only
+        self._scratch = scratch
         self._added = {name: name for name in _ADDED_IN}  # NULL stands for one that the file lacks
         uri = "" if scratch else f"{path.absolute().as_uri()}?mode={'ro' if read_only else 'rwc'}"
         self._db = sqlite3.connect(uri, timeout=0, check_same_thread=False, uri=True)
@@ -149,7 +150,7 @@ class State:
         """Once this returns, the rows are on the disk."""
         with self._db:
             for start in range(0, len(rows), _PAGE_ROWS):
-                page = [_columns(row) for row in rows[start : start + _PAGE_ROWS]]
+                page = [_columns(row, self._scratch) for row in rows[start : start + _PAGE_ROWS]]
                 slots = ", ".join(["(?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"] * len(page))
                 self._db.execute(f"REPLACE INTO rows VALUES {slots}", [*itertools.chain(*page)])
 
@@ -318,9 +319,10 @@ def _failures(every_failure: bool) -> str:
     return "failed" if every_failure else f"failed AND instr(record, X'{_BLAME}')"
 
 
-def _columns(row: SavedRow) -> tuple[object, ...]:
+def _columns(row: SavedRow, scratch: bool) -> tuple[object, ...]:
+    """A scratch file is never opened again, so it needs no checksums."""
     fingerprint, cut_short = row.fingerprint or None, int(row.cut_short) or None
-    checksum = _checksum(row.max_tokens, cut_short, fingerprint, *row[:6])
+    checksum = 0 if scratch else _checksum(row.max_tokens, cut_short, fingerprint, *row[:6])
     return *row[:6], checksum, fingerprint, cut_short, row.max_tokens
 
 
