@@ -221,12 +221,12 @@ class BatchJob:
     def _pending_rows(self) -> Iterator[Row]:
         """A file whose rows are all saved is not read."""
         source, flags = self._source, self._state.saved_flags()
-        for file, (start, stop) in enumerate(itertools.pairwise([*source.starts, source.num_rows])):
-            own = itertools.islice(flags, stop - start)
-            if (leading := sum(itertools.takewhile(bool, own))) == stop - start:
+        for file in range(len(source.files)):
+            own = itertools.islice(flags, count := source.count_in(file))
+            if (leading := sum(itertools.takewhile(bool, own))) == count:
                 continue
             saved = itertools.chain(itertools.repeat(True, leading), [False], own)
-            for is_saved, row in zip(saved, source.rows_from_file(file), strict=False):
+            for is_saved, row in zip(saved, source.rows_in(file), strict=False):
                 if not is_saved:
                     row.max_tokens = self._higher_limit
                     yield row

@@ -2,12 +2,14 @@
 
 import bisect
 import hashlib
+import itertools
 import logging
 import sqlite3
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
+from typing import TypeVar
 
 from lockstep.cluster.batch.readers.files import InputFile
 from lockstep.cluster.batch.readers.formats import Reader, open_reader
@@ -28,9 +30,15 @@ from lockstep.protos.errors import ConfigError, LockstepError
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 _MAX_MODELS = 64  # distinct names that are remembered
 _FETCHED_AT_ONCE = 8
 _SAMPLING_COLUMNS = {"max_tokens", "temperature", "top_p", "seed", "stop", "system_prompt"}
+
+
+class WideInt:
+    """Among a column's types, this tells of a whole number that a float would round."""
 
 
 class Source:
@@ -80,12 +88,28 @@ class Source:
         return self.rows_from_file(0)
 
     def rows_from_file(self, first: int) -> Iterator[Row]:
-        for index in range(first, len(self.files)):
-            start = self.starts[index]
-            for row in self.readers[index]:
-                row.number += start
-                row.file = index
-                yield row
+        return itertools.chain.from_iterable(map(self.rows_in, range(first, len(self.files))))
+
+    def rows_in(self, index: int) -> Iterator[Row]:
+        start = self.starts[index]
+        for row in self.as_counted(index, self.readers[index], lambda _: 1):
+            row.number += start
+            row.file = index
+            yield row
+
+    def count_in(self, index: int) -> int:
+        stop = self.starts[index + 1] if index + 1 < len(self.starts) else self.num_rows
+        return stop - self.starts[index]
+
+    def as_counted(self, index: int, parts: Iterable[T], count: Callable[[T], int]) -> Iterator[T]:
+        """A file's rows or batches. Were there more or fewer now, later rows would be misplaced."""
+        left = self.count_in(index)
+        for part in parts:
+            if (left := left - count(part)) < 0:
+                break
+            yield part
+        if left:
+            raise self.files[index].changed()
 
     def file_of(self, number: int) -> int:
         """The index of the file that holds this row."""
@@ -227,8 +251,9 @@ def _note_kinds(kinds: dict[str, set[type]], row: Row) -> None:
         if name not in kinds:
             kinds[name] = set()
         if value is not None:
-            too_large = type(value) is int and not -(2**63) <= value < 2**63
-            kinds[name].add(object if too_large else type(value))
+            kinds[name].add(type(value))
+        if type(value) is int and abs(value) > 2**53:
+            kinds[name].add(WideInt if -(2**63) <= value < 2**63 else object)
 
 
 def _likewise(files: Sequence[InputFile]) -> str:

@@ -48,7 +48,10 @@ class InputFile:
     def check_unchanged(self) -> None:
         """Refuse to go on with a file that is no longer the one that was checked."""
         if self.location.status() != self._status:
-            raise LockstepError(f"{self} changed while the job ran; restore it to resume")
+            raise self.changed()
+
+    def changed(self) -> LockstepError:
+        return LockstepError(f"{self} changed while the job ran; restore it to resume")
 
     def _open_packed(self) -> IO[bytes]:
         if isinstance(self.location, LocalPath) or self._status.size > _HELD_BYTES:

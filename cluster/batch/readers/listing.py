@@ -21,7 +21,8 @@ _MAGIC = re.compile(r"[*?\[]")
 _OPTIONS = re.compile(r"\?\w+=.*")  # of a store's URI
 # Besides hidden files: notes, checksums, Excel's locks, Hadoop's folders, and other jobs' states.
 _NOT_DATA = re.compile(
-    r"(readme|licen[cs]e)(\.\w+)?|thumbs\.db|desktop\.ini|dataset_(dict|infos?)\.json|~\$.*"
+    r"(readme|licen[cs]e)(\.(txt|rst|html?|pdf))?|thumbs\.db|desktop\.ini|~\$.*"
+    r"|dataset_(dict|infos?)\.json"
     r"|.*(\.md|\.crc|\.md5|\.sha256|\.state|\.state-journal|_\$folder\$)",
     re.IGNORECASE,
 )
@@ -133,8 +134,15 @@ class Listing:
 
 def _data_among(children: dict[str, Status]) -> list[str]:
     """In the order of their names, in which part-2 comes before part-10."""
-    names = [name for name in children if not (is_hidden(name) or _NOT_DATA.fullmatch(name))]
+    names = [name for name, status in children.items() if _may_be_data(name, status)]
     return sorted(names, key=lambda name: (re.sub(r"[0-9]+", _padded, name), name))
+
+
+def _may_be_data(name: str, status: Status) -> bool:
+    if status.kind == "folder":
+        is_partition = name.startswith("_") and "=" in name  # by a column such as `_day`
+        return is_partition or not (is_hidden(name) or name.endswith(".state"))
+    return not (is_hidden(name) or _NOT_DATA.fullmatch(name))
 
 
 def _padded(digits: re.Match[str]) -> str:

@@ -120,6 +120,11 @@ class FolderState:
             self._write_rows(shard, own)
             self._rows.save(own)
             self._counts[shard] += len(own)
+            # A whole shard may wait long for one before it, and must hold no memory meanwhile.
+            if self._counts[shard] == len(self.rows_of(shard)):
+                if len(self._recent[shard].names) > 1:
+                    self._join(shard)
+                del self._recent[shard]
 
     def failed(self, every_failure: bool) -> Totals:
         sealed = (seal.failed if every_failure else seal.blamed for seal in self._seals.values())
@@ -169,14 +174,12 @@ class FolderState:
         """The shard's file is written, so its rows may leave this machine."""
         self._check_owner()
         rows, table = self.rows_of(shard), self._rows
-        if len(self._recent[shard].names) > 1:
-            self._join(shard)
         failures = table.failed(True, rows), table.failed(False, rows)
         seal = _Seal(size, table.totals(rows), *failures, table.fingerprints(rows))
         self._write_next(shard, "seal", msgspec.json.encode(seal))
         self._seals[shard] = seal
         table.forget(rows)
-        del self._counts[shard], self._recent[shard]
+        del self._counts[shard]
 
     def fingerprint(self, number: int) -> str | None:
         return self._holding(number).fingerprint(number)

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from lockstep.cluster.batch.readers.columnar import ColumnarReader
 from lockstep.cluster.batch.readers.rows import as_text, chunks
 from lockstep.cluster.batch.schema import Kind
-from lockstep.cluster.batch.source import Source
+from lockstep.cluster.batch.source import Source, WideInt
 from lockstep.cluster.batch.writers.layout import Layout
 from lockstep.cluster.batch.writers.records import OUTPUT_VERSION, Vector
 
@@ -83,8 +83,8 @@ class ParquetJoiner:
     def _kept_from_file(self, first: int) -> Iterator[tuple[int, list[Any]]]:
         kinds = self._kinds
         if self._readers:
-            for reader in self._readers[first:]:
-                for batch in reader.batches():
+            for index, reader in enumerate(self._readers[first:], first):
+                for batch in self._source.as_counted(index, reader.batches(), len):
                     yield len(batch), [_as_field(batch, f, kinds[f.name]) for f in self._kept]
             return
         for chunk in chunks(self._source.rows_from_file(first), _BATCH_ROWS, _GROUP_BYTES):
@@ -141,6 +141,7 @@ def _common_type(kinds: set[type]) -> type:
     """Lists, objects and mixtures become text."""
     if kinds == {int, float}:
         return float
+    kinds = kinds - {WideInt}
     return next(iter(kinds)) if len(kinds) == 1 and kinds <= _ARROW_TYPES.keys() else str
 
 

@@ -85,6 +85,26 @@ def test_names_that_are_refused(data, names, cause):
         Source(names)
 
 
+@pytest.mark.parametrize(
+    "name", ["license.csv", "readme.tsv", "licence/a.csv", "site.md/a.csv", "_day=3/a.csv"]
+)
+def test_data_with_a_name_like_a_note_s_is_not_passed_over(data, name):
+    write(f"data/{name}", "prompt\nkept\n")
+    write("data/LICENSE.txt", "not data")
+    assert sorted(prompts_in("data")) == sorted([*NAMES, "kept"])
+
+
+@pytest.mark.parametrize("whole", [2**53, 2**53 + 1, -(2**63), 2**64 - 1])
+@pytest.mark.parametrize("other", [1, 0.5])
+async def test_joining_columns_rounds_no_whole_number(whole, other):
+    for place, value in enumerate([whole, other]):
+        write(f"data/{place}.jsonl", json.dumps({"prompt": "a", "id": value}))
+    await run_job(seed_teller(), "data", Path("out.parquet"))
+    kept = read_output(Path("out.parquet"))[0]["id"]
+    is_number = abs(whole) <= 2**53 or (other == 1 and whole < 2**63)
+    assert kept == (whole if is_number else str(whole))
+
+
 def test_the_number_of_files_has_a_limit(data, monkeypatch):
     monkeypatch.setattr(listing, "MAX_FILES", len(NAMES))
     assert prompts_in("data") == NAMES

@@ -2,9 +2,11 @@
 
 import contextlib
 import gzip
+import io
 import itertools
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import pyarrow as pa
@@ -20,6 +22,9 @@ from lockstep.cluster.batch.source import Source
 from lockstep.cluster.batch.storage import folder_state, stores
 from lockstep.cluster.batch.storage.destination import FORMATS, Destination, destination
 from lockstep.cluster.batch.storage.locations import LocalPath
+from lockstep.cluster.batch.storage.state import SavedRow
+from lockstep.cluster.batch.writers.layout import Layout
+from lockstep.cluster.batch.writers.parquet import ParquetJoiner
 from lockstep.protos.errors import ConfigError, GenerationError, LockstepError, UnavailableError
 from tests.support.batches import prompts, read_output, run_job, seed_teller, write_jsonl
 
@@ -152,6 +157,54 @@ async def test_a_lost_shard_is_written_again_and_an_edited_one_is_kept():
     shard.unlink()
     await run_job(served := seed_teller(), "in.jsonl", shards())
     assert contents("out") == before and not served.backend.submissions
+
+
+def write_part(path, rows):
+    if path.suffix == ".jsonl":
+        write_jsonl(path, rows)
+    else:
+        pq.write_table(pa.Table.from_pylist(rows), path)
+
+
+@pytest.mark.parametrize("output", ["out.jsonl", "out"])
+@pytest.mark.parametrize("count", [0, 2])
+async def test_rows_that_a_file_has_lost_are_not_made_up_from_the_next(output, count):
+    parts = [Path("a.jsonl"), Path("b.jsonl")]
+    for path, rows in zip(parts, (prompts(8)[:4], prompts(8)[4:]), strict=True):
+        write_part(path, rows)
+    target = shards() if output == "out" else destination(output)
+    with contextlib.closing(BatchJob(Source(parts), target, Recipe(), 1)) as job:
+        job.begin({})
+        write_part(parts[0], prompts(count))
+        with pytest.raises(LockstepError, match=r"a\.jsonl changed while"):
+            await job.run(seed_teller().layer, Pace())
+    write_part(parts[0], prompts(4))
+    await run_job(seed_teller(), parts, target, seed=1)
+    assert [row["number"] for row in read_output(Path(output))] == list(range(8))
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "parquet"])
+@pytest.mark.parametrize("count", [0, 3, 5])
+def test_copied_columns_are_never_joined_to_other_rows(kind, count):
+    parts = [Path(f"a.{kind}"), Path(f"b.{kind}")]
+    for path in parts:
+        write_part(path, prompts(4))
+    source = Source(parts)
+    joiner = ParquetJoiner(source, Layout(source, Recipe(), "parquet"), None)
+    write_part(parts[0], prompts(count))
+    with pytest.raises(LockstepError, match=f"a.{kind} changed while"):
+        joiner.write(io.BytesIO(), range(8), itertools.repeat(json.dumps([None] * 6).encode()))
+
+
+def test_whole_shards_that_wait_their_turn_hold_no_rows_in_memory():
+    with contextlib.closing(shards().open_state()) as state:
+        state.put(settings={"shard_rows": 4}, num_rows=40)
+        record = bytes(100)
+        before = sys.getrefcount(record)
+        for number in range(1, 40):
+            state.save([SavedRow(number, False, False, 1, 1, record)])
+        assert sys.getrefcount(record) == before + 3  # those of the first shard
+        assert list(state.records_of(9)) == [record] * 4
 
 
 async def test_folders_that_are_refused():
