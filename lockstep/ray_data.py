@@ -145,10 +145,8 @@ class Generate:
             )
         used = [name for name in names if plain_name(name) in (*wanted.plain_names, ID_COLUMN)]
         table = pa.table({name: _arrow(batch[name]) for name in used})
-        rows = [
-            Row(number, number + 1, table.nbytes // len(table), values)
-            for number, values in enumerate(table.to_pylist())
-        ]
+        size = table.nbytes // max(1, len(table))
+        rows = [Row(n, n + 1, size, values) for n, values in enumerate(table.to_pylist())]
         if self._seed is None:
             return rows
         if ID_COLUMN not in map(plain_name, names):
