@@ -105,6 +105,13 @@ def why_unfit(
     return None
 
 
+def is_excused(
+    step: CudaStep, q: Tensor, attention: Attention, cache: CudaCache, out: Tensor
+) -> bool:
+    """A tower is loaded unasked, so it must not stop a command that would serve text without it."""
+    return attention.sees_ahead
+
+
 def _import_vllms_copy() -> ModuleType:
     """Import that one folder under a name of ours, so that none of vLLM's other code runs."""
     spec = find_spec("vllm")

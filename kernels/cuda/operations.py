@@ -109,7 +109,7 @@ def _attention_candidates(
             ) from error
         logger.debug("FlashAttention is not used: %s", error)
         return own, own
-    theirs = [Candidate("FlashAttention", run, 1, flash.why_unfit, demanded)]
+    theirs = [Candidate("FlashAttention", run, 1, flash.why_unfit, demanded, flash.is_excused)]
     # Only ours reads a shared prefix once, and takes prompts and drafts inside a graph.
     return theirs + own, theirs + own if demanded else own + theirs
 

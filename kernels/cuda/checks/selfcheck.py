@@ -33,6 +33,7 @@ class Candidate:
     graph_tokens: int = sys.maxsize
     why_unfit: Callable[..., str | None] = lambda *args: None
     demanded: bool = False  # by the user, so being unfit is an error
+    is_excused: Callable[..., bool] = lambda *args: False  # from that, for these arguments
 
 
 class Operation:
@@ -71,7 +72,7 @@ class Operation:
         for candidate, successor in zip(tuned, self._candidates[1:], strict=True):
             label = f"{candidate.name} {self.name}"
             if reason := candidate.why_unfit(*args):
-                if candidate.demanded:
+                if candidate.demanded and not candidate.is_excused(*args):
                     raise UnsupportedOnCudaError(f"{label} was asked for, but {reason}")
                 logger.info("%s is not used: %s", label, reason)
             elif (fault := self._fault(candidate, args)) is None:

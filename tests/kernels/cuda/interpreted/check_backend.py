@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from dataclasses import replace
 from functools import partial, wraps
 from types import SimpleNamespace
 from unittest import mock
@@ -222,13 +223,13 @@ def test_flash_attention_takes_prompts_and_padded_steps(monkeypatch, varlen):
 def test_flash_attention_is_chosen_only_within_its_limits(monkeypatch):
     install_flash(monkeypatch, vllm_varlen)
 
-    def attend(back_end, page_size):
-        side = parity.Side(back_end, back_end.dtype, parity.StepLimits(9, 1, 1, 2, page_size))
+    def attend(back_end, page_size, sees_ahead=False):
+        limits = parity.StepLimits(9, 1, 1, 2, page_size, pictures=sees_ahead)
+        side = parity.Side(back_end, back_end.dtype, limits)
         side.step.rehearse([9], long_prompts=True)
         cache = back_end.new_kv_cache(2, page_size, 1, 16, back_end.dtype)
-        back_end.attend(
-            side.step, side.buffer(9, 48), side.attention(1, 1, 16), cache, side.buffer(9, 16)
-        )
+        attention = replace(side.attention(1, 1, 16), sees_ahead=sees_ahead)
+        back_end.attend(side.step, side.buffer(9, 48), attention, cache, side.buffer(9, 16))
         return back_end.description
 
     auto = partial(kernels, torch.float16, attention_backend=None)
@@ -237,6 +238,8 @@ def test_flash_attention_is_chosen_only_within_its_limits(monkeypatch):
     assert "Flash" not in auto(deterministic=True).description
     with pytest.raises(UnsupportedOnCudaError, match="--dtype float16"):
         attend(kernels(attention_backend="flash_attn"), 16)
+    beside_a_tower = attend(kernels(torch.float16, attention_backend="flash_attn"), 16, True)
+    assert "Triton" in beside_a_tower and "Flash" not in beside_a_tower
 
 
 @pytest.mark.parametrize(
