@@ -2,7 +2,10 @@
 
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from pickletools import genops
+from zipfile import BadZipFile, ZipFile
 
 from lockstep.protos.config import ModelConfig
 from lockstep.protos.errors import ConfigError, ModelError
@@ -15,7 +18,7 @@ from lockstep.workers.architectures.towers import describe_tower, has_tower
 from lockstep.workers.architectures.towers.layout import TowerLayout, token_products
 from lockstep.workers.architectures.towers.tower import Patches, Tower
 from lockstep.workers.loading.source import ModelSource
-from lockstep.workers.loading.weight_files import fetch_weight_files
+from lockstep.workers.loading.weight_files import fetch_weight_files, read_header
 
 logger = logging.getLogger(__name__)
 
@@ -32,26 +35,20 @@ def find_vision(
     max_model_len: int,
 ) -> VisionSpec | None:
     """None unless the checkpoint has a tower and an image processor, and may be sent pictures."""
-    settings = None
-    if config.max_pictures and has_tower(hf_config) and not architecture.pooling:
-        nested = Settings(source.read_json("processor_config.json"), "processor_config.json")
-        settings = source.read_json("preprocessor_config.json")
-        settings |= nested.section("image_processor").values
-        if not settings:
-            logger.warning(
-                "%s has no preprocessor_config.json, so it takes only text", config.model
-            )
-    if not settings:
-        if config.mm_processor_kwargs and config.max_pictures:
+    if not config.max_pictures:
+        return None
+    if not has_tower(hf_config) or architecture.pooling:
+        if config.mm_processor_kwargs:
             raise ConfigError(f"mm_processor_kwargs is set, but {config.model} takes no pictures")
         return None
-    settings |= config.mm_processor_kwargs or {}
     try:
+        settings = _processor_settings(source) | (config.mm_processor_kwargs or {})
         tower = describe_tower(hf_config, architecture)
         pixel_scaling(settings, tower.patches)
         tokens = _most_tokens(Settings(settings, _SETTINGS), tower)
     except ModelError as error:
-        raise ModelError(f"{error}; {TEXT_ALONE}") from None
+        _go_without_tower(config, config.model, str(error))
+        return None
     if tower.side is None:
         tokens = min(tokens, max_model_len, MOST_PICTURE_TOKENS)
     size = tower.patches.size
@@ -59,23 +56,43 @@ def find_vision(
 
 
 def stores_tower(model: ResolvedModel, source: ModelSource) -> bool:
-    """False for a checkpoint whose tower was stripped. Only safetensors files are looked into."""
-    from safetensors import SafetensorError, safe_open
-
+    """False for a checkpoint whose tower or projector was stripped."""
     decoder = describe(model.hf_config)
-    tower = describe_tower(model.hf_config, decoder)
     files = fetch_weight_files(model.config, decoder, source)
-    is_towers = re.compile(rf"(model\.)?{tower.modules[0]}\.").match
     try:
-        for path in files:
-            with safe_open(path, "numpy") as file:
-                if any(map(is_towers, file.keys())):
-                    return True
-    except (SafetensorError, OSError):
+        names = [name for path in files for name in _names_in(path)]
+    except (ModelError, OSError, ValueError, BadZipFile):
         return True  # The load says what is wrong with a file, if anything is.
-    if files:
-        logger.warning("%s has no weights for its tower, so it takes only text", model.name)
-    return not files
+    for module in describe_tower(model.hf_config, decoder).modules if files else ():
+        if not any(map(re.compile(rf"(model\.)?{module}\..*weight").match, names)):
+            _go_without_tower(model.config, model.name, f"{model.name} has no weights for {module}")
+            return False
+    return True
+
+
+def _processor_settings(source: ModelSource) -> dict[str, object]:
+    nested = Settings(source.read_json("processor_config.json"), "processor_config.json")
+    settings = source.read_json("preprocessor_config.json")
+    settings |= nested.section("image_processor").values
+    if not settings:
+        raise source.lacks("preprocessor_config.json")
+    return settings
+
+
+def _go_without_tower(config: ModelConfig, name: str, fault: str) -> None:
+    """Text needs no tower, so a fault in it stops only a start that has asked for pictures."""
+    if config.mm_processor_kwargs or config.max_pictures != ModelConfig.max_pictures:
+        raise ModelError(f"{fault}; {TEXT_ALONE}") from None
+    logger.warning("%s takes only text: %s", name, fault)
+
+
+def _names_in(path: Path) -> Iterable[str]:
+    """A file's tensors. For a pickle, which is not run here, these are all of its strings."""
+    if path.suffix == ".safetensors":
+        return read_header(path)
+    with ZipFile(path) as archive:
+        pickles = [archive.read(name) for name in archive.namelist() if name.endswith("data.pkl")]
+    return [arg for data in pickles for _, arg, _ in genops(data) if isinstance(arg, str)]
 
 
 def tower_layout(model: ResolvedModel, step_tokens: int) -> TowerLayout | None:

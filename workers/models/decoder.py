@@ -11,6 +11,7 @@ from lockstep.kernels.interface import Exchange, Kernels, KVCache, Norm, Rows, S
 from lockstep.kernels.pictures import PictureKernels
 from lockstep.kernels.recurrence import RecurrentKernels, StateShape
 from lockstep.kernels.spans import SpanKernels
+from lockstep.protos.errors import ConfigError, ModelError
 from lockstep.protos.model import Adapter, ResolvedModel
 from lockstep.workers.architectures.architecture import Architecture
 from lockstep.workers.architectures.families import describe
@@ -20,6 +21,7 @@ from lockstep.workers.architectures.towers.layout import TowerLayout
 from lockstep.workers.architectures.towers.tower import taking_pictures
 from lockstep.workers.loading.adapters import reopen_adapter
 from lockstep.workers.loading.checkpoint import open_checkpoint
+from lockstep.workers.loading.vision import TEXT_ALONE
 from lockstep.workers.models.blocks.adapters import load_adapter
 from lockstep.workers.models.blocks.layers import Embedding, Rank
 from lockstep.workers.models.builder import Builder
@@ -56,7 +58,10 @@ def load_decoder(
     parts = Builder(model, architecture, checkpoint, rank).build(layers, step.limits.page_tables)
     decoder = Decoder(model, architecture, parts, rank, step)
     if tower and parts.entry:
-        decoder.tower = VisionTower(model, tower, rank)
+        try:
+            decoder.tower = VisionTower(model, tower, rank)
+        except (ConfigError, ModelError) as error:
+            raise type(error)(f"in the vision tower, {error}; {TEXT_ALONE}") from error
     return decoder
 
 

@@ -116,7 +116,8 @@ class ModelRunner:
         if self._decoder.tower and not self._decoder.tower.rehearse():
             raise StartupError(
                 f"the vision tower of {name} gives values that are not finite (NaN or infinity): "
-                "it overflows 16 bits, and needs --dtype set to bfloat16 or float32"
+                "it overflows 16 bits, and needs --dtype set to bfloat16 or float32, or "
+                "--language-model-only"
             )
         # Either end of a vocabulary has untrained tokens. Mistral's first is all zeros, which pass
         # through any weights unharmed.

@@ -5,7 +5,6 @@ import re
 import shutil
 from contextlib import closing
 from dataclasses import replace
-from functools import cache
 
 import pytest
 from safetensors.torch import load_file, save_file
@@ -20,14 +19,22 @@ from lockstep.protos.config import (
 )
 from lockstep.protos.errors import ConfigError, ModelError
 from lockstep.protos.pictures import Picture
-from lockstep.protos.sequences import Submission, TokenSampling
+from lockstep.protos.sequences import Submission
 from lockstep.workers.architectures.towers import TOWERS
 from lockstep.workers.engine.cache import loads
 from lockstep.workers.loading.resolve import resolve_bundle
 from lockstep.workers.loading.version import fingerprint_of
 from lockstep.workers.rank.rehearsal import rehearse
 from lockstep.workers.rank.start import start_engine
-from tests.support.engine.groups import bundle_of, shared_memory_seats, started_engine
+from tests.support.engine.groups import shared_memory_seats, started_engine
+from tests.support.engine.pictures import (
+    SAMPLING,
+    alone,
+    pictures_of,
+    started,
+    submissions,
+    vision_of,
+)
 from tests.support.engine.runs import run, step_into
 from tests.support.marks import slow
 from tests.support.models.vision import (
@@ -38,40 +45,8 @@ from tests.support.models.vision import (
     vision_checkpoint,
 )
 
-FEW = (40, 41, 42)  # so few tokens that a reply repeats itself, and drafts are made
-SAMPLING = TokenSampling(6, logprobs=1, allowed_token_ids=FEW)
 UNLIKE = ("idefics3", "gemma3", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "gemma4")
 each_kind = pytest.mark.parametrize("name", [x if x in UNLIKE else slow(x) for x in CASES])
-
-
-def started(name, *arguments, **options):
-    options = {"max_num_seqs": 4, "max_num_batched_tokens": 11, "block_size": 4} | options
-    options = {"num_gpu_blocks_override": 256} | options
-    return started_engine(vision_checkpoint(name), *arguments, **options)
-
-
-def vision_of(name):
-    return bundle_of(vision_checkpoint(name)).model.vision
-
-
-def pictures_of(name):
-    return [random_picture(*size, seed) for seed, size in enumerate(CASES[name].sizes)]
-
-
-@cache
-def submissions(name):
-    """The second shares a picture with the first, and ends with it. The third is text."""
-    first, second = pictures_of(name)
-    layouts = [(5, first, 3, second, 7), (2, second), (9,)]
-    tasks = [replace(SAMPLING, prompt_logprobs=0), SAMPLING, SAMPLING]
-    prompts = [prompt_of(vision_of(name), *parts) for parts in layouts]
-    return [Submission(i, *both) for i, both in enumerate(zip(prompts, tasks, strict=True))]
-
-
-@cache
-def alone(name):
-    with started(name, enable_prefix_caching=False, max_num_batched_tokens=256) as engine:
-        return [run(engine, [submission])[0] for submission in submissions(name)]
 
 
 def test_every_tower_has_a_case():
@@ -320,8 +295,9 @@ def test_a_bad_setting_is_named_with_the_way_around_it(name, file, changes, faul
     path = folder / f"{file}.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
     with pytest.raises(ModelError, match=f"{fault}.*--language-model-only"):
-        resolve_bundle(ModelConfig(str(folder)))
+        resolve_bundle(ModelConfig(str(folder), max_pictures=1))
     assert resolve_bundle(ModelConfig(str(folder), max_pictures=0)).model.vision is None
+    assert resolve_bundle(ModelConfig(str(folder))).model.vision is None
 
 
 @pytest.mark.parametrize("name", ["qwen3_vl", "gemma4 as E2B"])
@@ -331,7 +307,7 @@ def test_new_weights_are_refused_ahead_of_an_update_if_the_tower_lacks_one(name,
     tensors = load_file(folder / "model.safetensors")
     del tensors[next(key for key in tensors if "patch_embed" in key)]
     save_file(tensors, folder / "model.safetensors")
-    with pytest.raises(ModelError, match=r"patch_embed.* is missing"):
+    with pytest.raises(ModelError, match=r"patch_embed.* is missing.*--language-model-only"):
         rehearse(model)
 
 
