@@ -57,7 +57,8 @@ class Gauges:
     def __add__(self, other: "Gauges") -> "Gauges":
         """Both together, as the two editions of a rollout are shown."""
         sums = {f.name: getattr(self, f.name) + getattr(other, f.name) for f in fields(self)}
-        return Gauges(**sums | {"on_gpu": self.on_gpu or other.on_gpu})
+        sums["on_gpu"] = self.on_gpu or other.on_gpu
+        return Gauges(**sums)
 
     @property
     def kv_usage(self) -> float:

@@ -192,7 +192,7 @@ def _in_file(path: Path, flags: dict[str, Any]) -> dict[str, Any]:
     from lockstep.options.models import name_in
 
     options = read_config(path, ServerArgs)
-    entries = {name_in(entry): entry for entry in options.pop("models", ())}
+    entries: dict[str, dict[str, Any]] = {name_in(x): x for x in options.pop("models", ())}
     if wide := sorted(options.keys() & CLUSTER_WIDE):
         logger.info("%s: a deploy changes none of %s", path, ", ".join(wide))
     if entries and name_in(flags) not in entries:

@@ -133,8 +133,8 @@ def _revise(
         device = "cuda" if gpu_step_tokens else "cpu"
     defaults = {"max_num_batched_tokens": gpu_step_tokens} if device == "cuda" else {}
     # With an address, no card is looked for here. Each rank checks its own.
-    found = {"device": device, "address": "auto"}
-    return options, cluster_config(ServerArgs(**defaults | options | found))
+    whole: dict[str, Any] = {**defaults, **options, "device": device, "address": "auto"}
+    return options, cluster_config(ServerArgs(**whole))
 
 
 def _over(base: Options, options: Options) -> dict[str, Any]:

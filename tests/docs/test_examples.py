@@ -43,6 +43,9 @@ EXCUSES = {
     ),
     "it measures, or is a long check": r"^sh:(\w+=\S+ )*(scripts/(?!run)|lockstep bench|llama-)",
     "it writes to the checkout": r"^sh:python -m tests\.",
+    "it would change the models of the README's server": (
+        r"^sh:lockstep ((un)?deploy |scale .*--served-model-name)"
+    ),
     "the README's server stands for every other": r"^sh:lockstep serve",
 }
 TOOLS = {"sh:grpcurl": "grpcurl", "sh:npm": "npm", "js:": "npm"}

@@ -210,7 +210,7 @@ def _token_gap(source: ModelSource, settings: Settings) -> list[int]:
     ids = [tokenizer.token_to_id(str(word)) for word in words] if isinstance(words, list) else []
     if len(ids) != 2 or None in ids:
         settings.refuse("classifier_from_token", 'must be two tokens, such as ["no", "yes"]')
-    return ids[::-1]
+    return [token for token in reversed(ids) if token is not None]
 
 
 def _overrides(given: Mapping[str, object]) -> dict[str, Any]:

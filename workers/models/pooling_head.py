@@ -46,7 +46,7 @@ class PoolingHead:
         """`x` has the logit rows if the pooler reads one row, and otherwise every token."""
         kernels = self._kernels
         if not self._pooler.reads_one_row:
-            pools = self._buffers[0].split(x.shape[1], 1)
+            pools = self._buffers[0].chunk(len(self._pooler.modes), dim=1)
             for mode, pool in zip(self._pooler.modes, pools, strict=True):
                 self._spans.pool_rows(rows.step, x, mode, pool)
             x = self._buffers[0]

@@ -62,7 +62,7 @@ def _webp_canvas(data: bytes) -> Size | None:
     """The size that a WebP file declares. Pillow allocates two such canvases merely to open it."""
 
     def bits(start: int, count: int) -> int:
-        return (int.from_bytes(data[:30], "little") >> start) % 2**count
+        return (int.from_bytes(data[:30], "little") >> start) % (1 << count)
 
     match data[8:16]:
         case b"WEBPVP8X":

@@ -78,8 +78,8 @@ class Edition:
         self._roles = roles_of(config)
         self._started: dict[str, list[GroupInfo]] = {}
         self._fingerprints: set[str] = set()
-        self._rivals = list(replaces._placers.values()) if replaces else []
-        self._placers = {role: self._new_placer(role) for role in self._roles}
+        self._rivals: list[Placer] = list(replaces._placers.values()) if replaces else []
+        self._placers: dict[str, Placer] = {role: self._new_placer(role) for role in self._roles}
         site.placers.extend(self._placers.values())
         bundle = asyncio.get_running_loop().create_future()
         label = config.model_name if replaces is None else f"{config.model_name}, edition {number}"

@@ -154,7 +154,8 @@ class Models:
             work.close()
             busy = f"{name!r:.200} is" if name in self._changes else f"{MAX_CHANGES} models are"
             raise DeployError(f"{busy} being deployed or undeployed already; try again afterwards")
-        task = self._changes[name] = asyncio.create_task(work)
+        task: asyncio.Task[T] = asyncio.create_task(work)
+        self._changes[name] = task
         task.add_done_callback(lambda _: self._end_change(name))
         await asyncio.wait([task])
         if task.cancelled():

@@ -30,7 +30,7 @@ class PooledRows:
 
     def __init__(self, values: Float32s) -> None:
         self._values = values.astype("<f4", copy=False)
-        self._finite: list[bool] = np.isfinite(values).all(1).tolist()
+        self._finite = np.asarray(np.isfinite(values).all(1))
 
     def apply(self, work: Work, row: int) -> SequenceUpdate | None:
         """The one update of a sequence whose last token was in the step."""

@@ -57,7 +57,8 @@ class PatchGrid:
     def _windows(self) -> Indices:
         side = self.tower.window or max(self.rows, self.columns)
         y, x = np.divmod(np.arange(self.rows * self.columns), self.columns)
-        return y // side * -(-self.columns // side) + x // side
+        windows: Indices = y // side * -(-self.columns // side) + x // side
+        return windows
 
 
 class PatchEmbedding:

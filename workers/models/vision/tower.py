@@ -98,13 +98,16 @@ class VisionTower:
         rows, unit, hidden = layout.pass_rows, tower.token_patches, blocks.hidden_size
         self._normed, self._update = buffer(rows, hidden), buffer(rows, hidden)
         self._mlp = new_mlp_buffers((x.mlp for x in self._layers if x.mlp), self._update)
-        widths = (hidden, self._mixers[0].scratch_width, self._mixers[0].columns[-1])
-        self._tracks = [_Track(*(buffer(n * unit, w) for w in widths)) for n in layout.tracks]
+        qkv, mixed = self._mixers[0].scratch_width, self._mixers[0].columns[-1]
+        self._tracks = [
+            _Track(buffer(n * unit, hidden), buffer(n * unit, qkv), buffer(n * unit, mixed))
+            for n in layout.tracks
+        ]
         self._rows = _Spans(rank, rows, rows // unit)
         windows = layout.max_tokens if tower.window else 1
         self._spans = _Spans(rank, layout.max_tokens * unit, windows)
         # A slot has what replaces a token's embedding, then what each first layer's output gains.
-        self.encoded = buffer(layout.slots, layout.slot_width).split(tower.width, 1)
+        self.encoded = torch.split(buffer(layout.slots, layout.slot_width), tower.width, 1)
 
     def encode(self, work: Encoding) -> None:
         """Run some passes. The last ones leave the picture in its slots of `encoded`."""
