@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from lockstep import LLM, Client, SamplingParams
+from lockstep import LLM, Client, SamplingParams, Server
 from lockstep.cluster.launch.launcher import launch
 from tests.support.cluster.bit_flips import bit_flipper
 from tests.support.cluster.clusters import (
@@ -15,8 +15,9 @@ from tests.support.cluster.clusters import (
     scrape,
     until,
 )
-from tests.support.models.checkpoints import VOCAB_SIZE
+from tests.support.models.checkpoints import VOCAB_SIZE, tiny_checkpoint
 from tests.support.models.hybrids import hybrid_checkpoint
+from tests.support.training import bits_of, tensors_of
 
 pytestmark = pytest.mark.cluster
 
@@ -84,3 +85,32 @@ def test_either_side_is_killed_in_the_middle_of_a_copy(cluster, plant, expected,
         assert answer(cluster, 3) == expected[3]
     else:
         all_ready(cluster, 2, newer_than=newest_epoch(status))
+
+
+@pytest.mark.slow
+def test_prefill_groups_follow_new_weights_and_a_rollout(ray_address, tmp_path):
+    prompt, wanted = {"prompt_token_ids": PROMPTS[0]}, []
+    for seed in range(3):
+        with LLM(tiny_checkpoint(seed=seed), device="cpu") as llm:
+            wanted.append(bits_of(llm.generate(prompt, PARAMS, use_tqdm=False)[0]))
+    options = {"prefill_replicas": 1, "prefill_min_tokens": 64, "kv_cache_dir": str(tmp_path)}
+    options |= {"num_gpu_blocks_override": 128, "num_threads": 1, "enable_training_routes": True}
+    options |= {"address": ray_address, "name": "changing", "served_model_name": "chat"}
+
+    def check(seed):
+        roles = [group["role"] for group in all_ready(cluster, 2)["groups"]]
+        loaded = counted(cluster, "kv_pages_loaded")
+        assert bits_of(client.generate(prompt, PARAMS)) == wanted[seed]
+        until(lambda: counted(cluster, "kv_pages_loaded") > loaded, "its pages have moved")
+        assert roles == ["decode", "prefill"] and not counted(cluster, "group_failures")
+
+    options |= {"device": "cpu", "port": 0, "grpc_port": 0}
+    with (
+        Server(tiny_checkpoint(seed=0), **options) as cluster,
+        Client(cluster.grpc_address) as client,
+    ):
+        check(0)
+        client.training().update_weights(tensors_of(tiny_checkpoint(seed=1)))
+        check(1)
+        cluster.deploy(tiny_checkpoint(seed=2), served_model_name="chat")
+        check(2)
