@@ -28,8 +28,11 @@ def test_a_prefill_group_gives_its_room_and_comes_back_with_no_call_held(
         [edition] = world.models.editions
         return [(group["role"], group["fingerprint"]) for group in edition.status()]
 
-    with asyncio.Runner(loop_factory=SimulatedLoop) as runner:
-        world = World(LoopNetwork(0, runner.get_loop()), devices=2)
-        with telling_its_time(runner.get_loop()), world.standing_in():
-            groups = runner.run(roll(world))
+    loop = SimulatedLoop()
+    world = World(LoopNetwork(0, loop), devices=2)
+    with telling_its_time(loop), world.standing_in():
+        try:
+            groups = loop.run_until_complete(roll(world))
+        finally:
+            loop.end_all()
     assert groups == [("decode", f"fp_{version}"), ("prefill", f"fp_{version}")]

@@ -34,6 +34,14 @@ class SimulatedLoop(asyncio.SelectorEventLoop):
         (future := self.create_future()).set_result(function(*args))
         return future
 
+    def end_all(self):
+        """Cancel every task, and those that they start as they end, and close."""
+        while tasks := asyncio.all_tasks(self):
+            for task in tasks:
+                task.cancel()
+            self.run_until_complete(asyncio.gather(*tasks, return_exceptions=True))
+        self.close()
+
 
 class LoopNetwork(Network):
     """Events that are due together keep their order, which the loop's own timers do not promise."""

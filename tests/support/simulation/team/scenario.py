@@ -48,19 +48,11 @@ def simulate_team(seed):
             try:
                 return loop.run_until_complete(team.run())
             finally:
-                _end_all(loop)
+                loop.end_all()
     except Exception as error:
         raise AssertionError(f"seed {seed}: {error!r}") from error
     finally:
         logging.disable(logging.NOTSET)
-
-
-def _end_all(loop):
-    while tasks := asyncio.all_tasks(loop):
-        for task in tasks:
-            task.cancel()
-        loop.run_until_complete(asyncio.gather(*tasks, return_exceptions=True))
-    loop.close()
 
 
 @dataclass
