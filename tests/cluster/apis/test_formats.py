@@ -1,4 +1,4 @@
-"""An API that is nothing like OpenAI's needs only an entry in `FORMATS`."""
+"""An API that is nothing like OpenAI's needs only an entry in `FORMATS`, and its right."""
 
 import contextlib
 import json
@@ -11,6 +11,7 @@ from lockstep.cluster.apis.core.errors import Failure
 from lockstep.cluster.apis.core.fields import Strict, convert
 from lockstep.cluster.apis.core.runner import ApiCall
 from lockstep.cluster.apis.formats import FORMATS, ApiFormat
+from lockstep.cluster.doors.access.rights import ROUTES, Right
 from lockstep.protos.errors import GenerationError
 from lockstep.protos.requests import Request
 from lockstep.protos.sampling import SamplingParams
@@ -62,6 +63,7 @@ def parse(defaults, document):
 
 @pytest.fixture
 def serve(monkeypatch):
+    monkeypatch.setitem(ROUTES, "POST /notes", Right.USE)
     monkeypatch.setitem(
         FORMATS, "/notes", ApiFormat(parse, lambda f: json.dumps(fault(f)).encode())
     )
