@@ -26,6 +26,7 @@ from lockstep.workers.loading.resolve import resolve_model
 from lockstep.workers.models.decoder import load_decoder
 from lockstep.workers.rank.peers import Peers, Stage
 from lockstep.workers.rank.runner import ModelRunner
+from tests.kernels.cuda.compiled.check_spans import span_launches
 from tests.support.cuda.fake_gpu import (
     CUDA,
     EchoingRanks,
@@ -352,7 +353,7 @@ def test_the_traces_reach_every_kernel():
         for launch in trace(name, capability, **options).start_up
     }
     launched |= {launch.kernel.__name__ for launch in mixtral_launches() + mixer_launches()}
-    launched |= {launch.kernel.__name__ for launch in picture_launches()}
+    launched |= {launch.kernel.__name__ for launch in picture_launches() + span_launches()}
     sources = "".join(
         path.read_text() for path in Path(triton_kernels.__file__).parent.glob("*.py")
     )

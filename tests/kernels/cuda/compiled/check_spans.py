@@ -13,6 +13,18 @@ from tests.support.cuda.fake_gpu import CUDA, compile_launches, fake_gpu
 from tests.support.marks import slow
 
 
+def span_launches(dim=64, dtype=torch.bfloat16, capability=86, biased=True):
+    with fake_gpu(divmod(capability, 10)) as gpu:
+        kernels, attention = CudaKernels(gpu, dtype), Attention(12, 12, dim, 0.1)
+        bias = torch.empty(12, 183, device=CUDA) if biased else None
+        step = kernels.new_step(StepLimits(16, 1, 1, 1, 16))
+        step.load(step_inputs([(0, 16, [0])], logit_rows=[0]))
+        qkv, out = kernels.buffer(16, attention.qkv_width), kernels.buffer(16, 12 * dim)
+        kernels.attend_spans(step, qkv, SpanAttention(attention, distance_bias=bias), out)
+        kernels.pool_rows(step, out, "mean", kernels.buffer(1, 12 * dim))
+    return gpu.launches
+
+
 @pytest.mark.parametrize(
     ("dim", "dtype", "capability", "biased"),
     [
@@ -25,14 +37,7 @@ from tests.support.marks import slow
     ids=str,
 )
 def test_nothing_spills(dim, dtype, capability, biased):
-    with fake_gpu(divmod(capability, 10)) as gpu:
-        kernels, attention = CudaKernels(gpu, dtype), Attention(12, 12, dim, 0.1)
-        bias = torch.empty(12, 183, device=CUDA) if biased else None
-        step = kernels.new_step(StepLimits(16, 1, 1, 1, 16))
-        step.load(step_inputs([(0, 16, [0])], logit_rows=[0]))
-        qkv, out = kernels.buffer(16, attention.qkv_width), kernels.buffer(16, 12 * dim)
-        kernels.attend_spans(step, qkv, SpanAttention(attention, distance_bias=bias), out)
-        kernels.pool_rows(step, out, "mean", kernels.buffer(1, 12 * dim))
-    costs = {binary.name: cost(binary) for binary in compile_launches(gpu.launches, capability)}
+    launches = span_launches(dim, dtype, capability, biased)
+    costs = {binary.name: cost(binary) for binary in compile_launches(launches, capability)}
     assert len(costs) == 3 and not any(used.spilled_bytes for used in costs.values())
     assert max(used.shared_bytes for used in costs.values()) <= 99 * 1024
