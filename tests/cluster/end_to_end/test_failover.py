@@ -227,7 +227,7 @@ def test_streams_go_on_from_portable_on_the_best_instruction_set(cluster, undist
     # Every new rank gets the hub's variables, so this one stands for a node with an older CPU.
     code = f"""
         def choose(supervisor):
-            supervisor._deployment.hub.variables[{ISA_VARIABLE!r}] = "portable"
+            supervisor._site.hub.variables[{ISA_VARIABLE!r}] = "portable"
         print(json.dumps(ray.get(ray.get_actor("failover/supervisor").__ray_call__.remote(choose))))
     """
     run_as_driver(ray_address, code)

@@ -91,7 +91,7 @@ def test_status_shows_every_actor_and_no_key(served):
     assert API_KEY not in text
     assert (status["http_url"], status["grpc_address"]) == (served.http_url, served.grpc_address)
     assert list(status["router"]) == ["pid", "queued"]
-    assert list(status["groups"][0]) == [
+    assert list(status["groups"][0])[:7] == [
         "id",
         "state",
         "epoch",

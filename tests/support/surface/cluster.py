@@ -4,6 +4,7 @@ import json
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from lockstep.cluster.stats import catalog
 from lockstep.cluster.stats.exposition import Exposition
 from tests.support.surface.traits import json_keys
 
@@ -13,8 +14,12 @@ def status(text):
 
 
 def served_metrics(text):
-    """With the gauge that a cluster shows only if it has room for adapters."""
-    return metrics(text + Exposition("lockstep", "m").adapters(1, [], [], 0).decode())
+    """With the series that a cluster shows only with room for adapters, or once it counts them."""
+    exposition = Exposition("lockstep", "m")
+    found = metrics(text + exposition.adapters(1, [], [], 0).decode())
+    by_tenant = {x.key("default"): 1 for x in catalog.COUNTERS if x.label == "tenant"}
+    counted = metrics(exposition.totals(by_tenant).decode())
+    return found | {name: counted[name] for name in found if name.startswith("lockstep:tenant_")}
 
 
 def metrics(text):
