@@ -57,7 +57,7 @@ class DoorService(Service):
         return self._router.doors, self._site.secret, self._index
 
     async def _open(self, actor: Actor) -> int:
-        await launched(actor.__ray_ready__.remote(), self._who)
+        await launched(actor.launched.remote(), self._who)
         address: RouterAddress = await self._router.ask("address")
         assert address.relay is not None
         pid: int = await answer(actor.start.remote(*address.relay), self._who, STARTING_SILENCE_S)

@@ -130,8 +130,10 @@ def _by_colour(settings: Settings, key: str, default: Sequence[float]) -> list[f
 
 def _most_tokens(settings: Settings, tower: Tower) -> int:
     if tower.side is not None:
-        return tower.grid(tower.side, tower.side)[0] ** 2
+        rows, columns = tower.grid(tower.side, tower.side)
+        return rows * columns
     if tower.family == "gemma4":
         return settings.count("max_soft_tokens", 280)
     usual = settings.section("size").count("longest_edge", 1280 * 28 * 28)
-    return max(settings.count("max_pixels", usual) // (tower.patches.size * tower.merge) ** 2, 1)
+    side = tower.patches.size * tower.merge
+    return max(settings.count("max_pixels", usual) // (side * side), 1)

@@ -32,6 +32,9 @@ class DoorActor:
         self._tasks: list[asyncio.Task[None]] = []
         self._has_started = False
 
+    async def launched(self) -> None:
+        """Return as soon as its process is up."""
+
     async def start(self, host: str, port: int) -> int:
         """Join the router at this address, open the doors, and give the process id."""
         handlers: Handlers = {"order": self._obey, "abort": self._abort}

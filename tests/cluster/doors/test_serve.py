@@ -28,12 +28,16 @@ WRONG = ["", KEY, f"Basic {KEY}", "Bearer", f"Bearer {KEY}0", f"Bearer {KEY[:-1]
 
 def test_every_route_but_health_needs_the_key(serve):
     site = serve(api_key=KEY)
-    for route in _routes(site.layer, site.monitor, mock.Mock(), DoorConfig()):
-        path, body = route.path.replace("{name:.+}", "x"), {} if route.method == "POST" else None
+    calls = [
+        (route.method, route.path.replace("{name:.+}", "x"), {} if route.method == "POST" else None)
+        for route in _routes(site.layer, site.monitor, mock.Mock(), DoorConfig())
+    ]
+    for method, path, body in calls:
         for header in [*WRONG, b"Bearer \xff"]:
-            status = site.ask(path, body, {"Authorization": header}, route.method).status
+            status = site.ask(path, body, {"Authorization": header}, method).status
             assert status == (200 if path in ("/health", "/ping") else 401), (path, header)
-        assert site.monitor.stopping is False
+    assert site.monitor.stopping is False
+    for _, path, body in calls:
         assert site.ask(path, body, {"Authorization": f"bearer {KEY}"}).status != 401
 
 

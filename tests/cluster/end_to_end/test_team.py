@@ -44,7 +44,10 @@ def client_at(address, who, door_pid):
 
     def connect():
         before, client = peers(), Client(address, key_of(who))
-        client.model_info()
+        try:
+            client.model_info()
+        except UnavailableError:  # The kernel gave it to a door that was dying.
+            return client.close()
         return client if peers() - before else client.close()
 
     return until(connect, "a connection reaches that door")
@@ -69,9 +72,13 @@ def test_doors_come_back_and_follow_the_tenants_file_and_no_key_is_shown(tmp_pat
         def admits(name):
             return {get(served.http_url + "/v1/models", key_of(name))[0] for _ in range(8)} == {200}
 
+        def has_counted(tokens):
+            return f'tenant="ann"}} {tokens}.0' in get(served.http_url + "/metrics", ADMIN)[1]
+
         lost, kept = door_pids([])
         with client_at(served.grpc_address, "ann", lost) as doomed:
             expected = listen(doomed, "Hi", PARAMS).token_ids
+            until(lambda: has_counted(8), "the router has the door's counts")
             os.kill(lost, signal.SIGKILL)
         with client_at(served.grpc_address, "ann", kept) as survivor:
             heard = listen(survivor, "Hi", PARAMS)
@@ -91,8 +98,8 @@ def test_doors_come_back_and_follow_the_tenants_file_and_no_key_is_shown(tmp_pat
             os.kill(status()["router"]["pid"], signal.SIGKILL)
             until(lambda: door_pids(pids), "the new router has doors")
         assert admits("bob") and [row["name"] for row in status()["tenants"]] == ["ann", "bob"]
+        until(lambda: has_counted(16), "both replies are counted")
         metrics = get(served.http_url + "/metrics", ADMIN)[1]
-        assert 'tenant="ann"} 16.0' in metrics
 
         (scratch,) = (path for path in served.traces.files() if path.is_dir())
         logs = [p for p in Path(scratch).rglob("*") if p.is_file() and "logs" in p.parts]

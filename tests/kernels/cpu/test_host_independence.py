@@ -42,7 +42,7 @@ INEXACT = re.compile(
 )
 # Even the built-in `sum` rounds floats differently from Python 3.12 on. These add integers.
 SUMS_OF_INTEGERS = re.compile(
-    r"sum\((heights|shelves|widest|(\S+\.)?widths)\)"
+    r"sum\((heights|shelves|widest|self\.tracks|(\S+\.)?widths)\)"
     r"|sum\(\((len\(\S+\)|width|\w+\.(nbytes|slot_bytes|position_values)) for .*\)"
     r"|\w+\.cumsum\(dtype=np\.int32\)"
 )

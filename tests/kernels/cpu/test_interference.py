@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from lockstep.kernels.cpu import _native
-from lockstep.kernels.cpu.arguments import NO_TABLES
+from lockstep.kernels.cpu.arguments import NO_PICTURES, NO_TABLES
 from lockstep.kernels.cpu.backend import CpuKernels
 from lockstep.kernels.inputs import LogitEdits, TokenMasks
 from tests.support.cpu.native_fuzz import exchange_memory
@@ -47,6 +47,8 @@ def one_token_step(device):
         NO_TABLES,
         ints([]),
         ints([]),
+        ints([]),
+        NO_PICTURES,
     )
     return step
 

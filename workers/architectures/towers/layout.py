@@ -104,7 +104,8 @@ class TowerLayout:
             share = 1 if 0 < layer < depth else 0.5
             passes += [Pass(layer, rows, 0, share * row_cost * len(rows)) for rows in chunks]
             if layer < depth:
-                seen = tower.window**2 * tower.token_patches if layer in tower.windowed else patches
+                in_window = tower.window * tower.window * tower.token_patches
+                seen = in_window if layer in tower.windowed else patches
                 products = self._attention_products(patches, min(seen, patches))
                 cost = products / self.heads_parts / self.token_products
                 passes += [Pass(layer, None, part, cost) for part in range(self.heads_parts)]

@@ -117,7 +117,8 @@ def _patches(vision: Settings, has_bias: bool) -> Patches:
 
 
 def _matrices(vision: Settings, model: Architecture, up: str, down: str) -> tuple[Projection, ...]:
-    width = vision.count("hidden_size") * vision.count("spatial_merge_size") ** 2
+    merge = vision.count("spatial_merge_size")
+    width = vision.count("hidden_size") * merge * merge
     return Projection(up, width, width, True), Projection(down, model.hidden_size, width, True)
 
 

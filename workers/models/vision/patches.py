@@ -4,7 +4,7 @@ That rest is copies, and products and sums of single values, which round alike o
 """
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 
 import numpy as np
 import torch
@@ -43,7 +43,8 @@ class PatchGrid:
     @cached_property
     def window_starts(self) -> Indices:
         """The first patch of each window, and then the end."""
-        return np.cumsum([0, *np.bincount(self._windows) * self.tower.token_patches])
+        counts = np.array([0, *np.bincount(self._windows) * self.tower.token_patches])
+        return counts.cumsum(dtype=np.int32)
 
     @cached_property
     def places(self) -> tuple[Indices, Indices]:
@@ -73,8 +74,8 @@ class PatchEmbedding:
         if patches.filter_shape:
             filters = packer.tensor(name, hidden, *patches.filter_shape, size, size)
             # A picture is every frame of a video, so the frames' filters add up.
-            first, *others = filters.reshape(hidden, 3, -1, size * size).unbind(2)
-            matrix = sum(others, first).transpose(1, 2).reshape(hidden, -1)
+            frames = filters.reshape(hidden, 3, -1, size * size).unbind(2)
+            matrix = reduce(torch.add, frames).transpose(1, 2).reshape(hidden, -1)
         else:
             matrix = packer.tensor(name, hidden, 3 * size * size)
         bias = packer.tensor(f"{patches.name}.bias", hidden) if patches.has_bias else None
@@ -87,7 +88,8 @@ class PatchEmbedding:
             table = packer.tensor(positions.tensor, 2, positions.side, hidden)
             self._table = packer.keep(table[:, : layout.max_tokens * tower.merge].flatten(0, 1))
         elif positions:
-            self._table = packer.keep(packer.tensor(positions.tensor, positions.side**2, hidden))
+            places = positions.side * positions.side
+            self._table = packer.keep(packer.tensor(positions.tensor, places, hidden))
 
     def __call__(
         self, rows: Rows, pixels: NDArray[np.uint8], grid: PatchGrid, own: range, out: Tensor

@@ -4,6 +4,7 @@ Its layers are the decoder's kind. Their kernels are called at once and not reco
 pass has other rows of the buffers, and is long beside the time that its calls take.
 """
 
+import math
 import re
 from dataclasses import dataclass, replace
 
@@ -135,7 +136,7 @@ class VisionTower:
         """
         tower, depth = self._tower, len(self._layers)
         tokens = self._layout.max_tokens if largest else 1
-        rows = next(n for n in range(int(tokens**0.5), 0, -1) if tokens % n == 0)
+        rows = next(n for n in range(math.isqrt(tokens), 0, -1) if tokens % n == 0)
         grid, track = PatchGrid(tower, rows, tokens // rows), self._tracks[-1]
         side = tower.merge * tower.patches.size
         pixels = np.full((grid.rows * side, grid.columns * side, 3), 128, np.uint8)
