@@ -59,7 +59,7 @@ class CsvReader:
         numbers = itertools.count()
         columns, width = self.columns, len(self.columns)
         # Joined files repeat the header, and one pasted from Markdown ends on a fence.
-        no_rows = ([], ["```"], self._header)
+        no_rows: tuple[list[str], ...] = ([], ["```"], self._header)
         openings = {"", "```", *self._header[:1]}
         for line, cells, problem in itertools.islice(self._records(), 1, None):
             if len(cells) != width or cells[0].strip() in openings:  # which is rare

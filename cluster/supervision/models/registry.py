@@ -204,8 +204,7 @@ class Models:
         try:
             await launched(resolver.ping.remote(), who)
             call = resolver.resolve.remote(recipes, before, asked, guarded)
-            resolved: tuple[Options, ClusterConfig, ModelBundle]
-            resolved = await answer(call, who, RESOLVE_TIMEOUT_S)
+            options, config, bundle = await answer(call, who, RESOLVE_TIMEOUT_S)
         except ConfigError as error:
             raise InvalidRequestError(str(error), "options") from None
         except LockstepError as error:
@@ -215,7 +214,7 @@ class Models:
             raise DeployError(failure) from None
         finally:
             ray.kill(resolver)
-        return resolved
+        return options, config, bundle
 
     def _check_names(self, name: str, names: tuple[str, ...]) -> None:
         others = [model for model in self._models.values() if model.name != name]
