@@ -63,6 +63,7 @@ if TYPE_CHECKING:
     from lockstep.protos.requests import ChatPrompt as ChatPrompt
     from lockstep.protos.requests import ChoiceDelta as ChoiceDelta
     from lockstep.protos.requests import ModelInfo as ModelInfo
+    from lockstep.protos.requests import PicturePrompt as PicturePrompt
     from lockstep.protos.requests import PromptEcho as PromptEcho
     from lockstep.protos.requests import Request as Request
     from lockstep.protos.requests import RequestDelta as RequestDelta
@@ -128,6 +129,7 @@ _NAMES = {
         "ChatPrompt",
         "ChoiceDelta",
         "ModelInfo",
+        "PicturePrompt",
         "PromptEcho",
         "Request",
         "RequestDelta",

@@ -1,7 +1,7 @@
 """Pooling at the level of text: inputs in, and one vector of numbers out for each."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from lockstep.protos.checks import invalid
@@ -47,7 +47,7 @@ class PoolingRequest:
     timeout_s: float | None = None
     trace_headers: Mapping[str, str] | None = None  # as `trace_headers_in` gives them
     call_id: str | None = None  # requests that have the same one take turns with others as one
-    sender: Sender = Sender()
+    sender: Sender = field(default=Sender(), kw_only=True, metadata={"internal": True})
     # Token ids that lack the tokenizer's special tokens get a notice, or with this a refusal.
     refuse_unframed_ids: bool = False
 

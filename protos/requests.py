@@ -54,7 +54,7 @@ class Request:
     lora_path: str | None = None  # an adapter's folder or hub name; a server refuses it
     trace_headers: Mapping[str, str] | None = None  # as `trace_headers_in` gives them
     call_id: str | None = None  # requests that have the same one take turns with others as one
-    sender: Sender = Sender()
+    sender: Sender = field(default=Sender(), kw_only=True, metadata={"internal": True})
 
 
 @dataclass(slots=True)

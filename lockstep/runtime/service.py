@@ -152,7 +152,7 @@ class Runtime(LoopThread):
         try:
             has_files = has_pictures(request.prompt)
             async with self._picture_starts if has_files else contextlib.nullcontext():
-                stream = await self._when_there_is_room(self.service.start, request)
+                stream = await self._when_there_is_room(lambda r: self.service.start(r), request)
         finally:
             aborted = self._starting.pop(request_id, False)
         if aborted:

@@ -60,7 +60,7 @@ def _class(path, cls):
     own = vars(cls).keys() | inspect.get_annotations(cls).keys()
     in_order = sorted(fields, key=lambda field: field.kw_only)  # as the constructor takes them
     places = {field.name: place for place, field in enumerate(in_order)}
-    for field in (field for field in fields if field.name in own):
+    for field in (x for x in fields if x.name in own and not x.metadata.get("internal")):
         made = field.default_factory is not dataclasses.MISSING
         default = field.default_factory() if made else field.default
         traits = [REQUIRED if default is dataclasses.MISSING else f"default {default!r}"]
