@@ -99,11 +99,17 @@ def encode_orders(orders: Orders) -> bytes:
 def decode_orders(data: bytes) -> Orders:
     """The inverse of `encode_orders`."""
     stream = BytesIO(data)
-    message = pb.Orders.FromString(stream.read(int.from_bytes(stream.read(_LENGTH_BYTES))))
+
+    def read(count: int) -> bytes:
+        if len(part := stream.read(count)) < count:
+            raise ValueError("the orders are cut short")
+        return part
+
+    message = pb.Orders.FromString(read(int.from_bytes(read(_LENGTH_BYTES))))
 
     @cache
     def picture(height: int, width: int, digest: str) -> Picture:
-        return Picture(height, width, stream.read(3 * height * width), bytes.fromhex(digest))
+        return Picture(height, width, read(3 * height * width), bytes.fromhex(digest))
 
     submissions = []
     for item in message.submissions:

@@ -111,6 +111,7 @@ def test_a_rank_is_killed_or_stopped(cluster, client, undisturbed, rank, how):
     lose_a_group(prepare, cluster, client, undisturbed)
 
 
+@pytest.mark.slow
 def test_an_engine_thread_alone_is_stuck(cluster, client, undisturbed, ray_address):
     def prepare(group):
         name = f"failover/{group['id']}/rank0#{group['epoch']}"

@@ -457,6 +457,7 @@ def test_a_long_cell_needs_no_earlier_reader_of_csv(run):
 
 
 @pytest.mark.cluster
+@pytest.mark.slow
 def test_a_job_of_other_ranks_and_another_instruction_set(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     bodies = [{"prompt": f"Row {n} of the job", "logprobs": 2, "n": 1 + n % 2} for n in range(6)]

@@ -162,3 +162,12 @@ def test_frames_join_into_their_message(size):
     frames = [group_pb2.Frame.FromString(f.SerializeToString()) for f in codec.split(data)]
     assert [joiner.add(frame) for frame in frames] == [*[None] * (len(frames) - 1), data]
     assert max(len(frame.data) for frame in frames) <= codec.FRAME_BYTES
+
+
+def test_orders_that_are_cut_anywhere_are_refused():
+    span = PictureSpan(0, 1, Picture.of(1, 2, bytes(6)))
+    submission = Submission(1, TokenPrompt((5, 6), pictures=(span,)), TokenSampling(1))
+    data = codec.encode_orders(codec.Orders(submissions=[submission]))
+    for size in range(len(data)):
+        with pytest.raises(ValueError, match="cut short"):
+            codec.decode_orders(data[:size])

@@ -14,6 +14,7 @@ from tests.support.models.shapes import TOY
 
 
 @pytest.mark.usefixtures("trusted_kernels")
+@pytest.mark.slow
 def test_a_replay_gives_the_same_marks_and_a_flipped_weight_is_found():
     sampling = TokenSampling(3, seed=1, temperature=1.0, ignore_eos=True)
     asked = Submission(0, TokenPrompt((9, 8)), sampling, marked=True)
