@@ -76,7 +76,7 @@ def drop_reply_key(patch, card=ModelRoutes._card):
     patch.setattr(ModelRoutes, "_card", smaller)
 
 
-class LongerScale(control_routes.ScaleBody):
+class LongerScale(control_routes.ScaleBody, kw_only=True):
     reason: str
 
 
@@ -172,12 +172,13 @@ PROTO_BREAKS = {
 def test_a_break_in_the_proto(change):
     PROTO_BREAKS[change](file := proto.descriptor())
     with pytest.raises(AssertionError, match="would break users"):
-        pins.check("proto", proto.listing(file))
+        pins.check("proto", proto.training_listing() | proto.listing(file))
 
 
 def test_a_break_in_the_metrics(monkeypatch):
     def scraped():
-        return cluster.metrics(Exposition("lockstep", "m").totals({}).decode())
+        totals = {x.key("default"): 1 for x in catalog.COUNTERS if x.label == "tenant"}
+        return cluster.metrics(Exposition("lockstep", "m").totals(totals).decode())
 
     def breaks(**changed):
         with monkeypatch.context() as patch:
@@ -218,7 +219,8 @@ def test_an_addition_must_be_pinned_and_is_no_break(monkeypatch):
     method("def abort(self, request_id: str | int = '', why=None) -> bool")(monkeypatch)
     message(file := proto.descriptor(), "Usage").field.add(name="more", number=4, type=3)
     changed = {part: LISTINGS[part]() for part in ("commands", "python")}
-    for part, listing in {**changed, "proto": proto.listing(file)}.items():
+    changed["proto"] = proto.training_listing() | proto.listing(file)
+    for part, listing in changed.items():
         with pytest.raises(AssertionError, match=f"scripts/pin-surface {part}"):
             pins.check(part, listing)
 
