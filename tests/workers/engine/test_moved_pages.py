@@ -92,7 +92,11 @@ def test_every_kind_of_cache_moves_between_any_ranks_and_stages(kind, tmp_path):
     with group(model, 3, folder=tmp_path / "three") as lender:
         assert run(lender, CHATS) == expected
         with group(model, 2, stages=stages, num_gpu_blocks_override=8) as borrower:
-            borrowed = run(borrower, [replace(each, source=lender.address) for each in CHATS])
+            borrowed, store = [], borrower._cache.moves.store
+            for each in CHATS:
+                borrowed += run(borrower, [replace(each, source=lender.address)])
+                # An eviction waits for no copy, so the next chat could take pages that are unsaved.
+                assert all(saver.wait(600) for saver in store._savers)
             assert borrower.load.pages_from_groups and not borrower.load.pages_from_memory
             run(borrower, [chat(7, 120)])  # which takes the whole pool
             from_memory = run(borrower, CHATS)
@@ -103,8 +107,8 @@ def test_every_kind_of_cache_moves_between_any_ranks_and_stages(kind, tmp_path):
     assert len(both) >= max(18, len(one) - 6) and all(one[name] == three[name] for name in both)
     with group(model, stages=stages, folder=tmp_path / "three") as engine:
         from_folder = run(engine, CHATS)
-    for outcomes in (borrowed, from_memory, from_folder):
-        assert outcomes == expected and cached(outcomes) == [96] * 3
+    assert borrowed == from_memory == from_folder == expected
+    assert [*map(cached, (borrowed, from_memory, from_folder))] == [[96] * 3] * 3
 
 
 def test_pages_of_one_byte_a_value_move_too(tmp_path):
