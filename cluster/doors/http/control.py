@@ -64,34 +64,38 @@ class ControlRoutes:
 
     async def scale(self, request: web.Request) -> web.Response:
         """Ask for a number of groups."""
-        _refuse_web_pages(request)
+        _check_change(request)
         body = await read_body(request, lambda fields: convert(fields, ScaleBody))
         await self._monitor.scale(body.replicas, body.model)
         return json_response({"replicas": body.replicas})
 
     async def deploy(self, request: web.Request) -> web.Response:
         """Add a model or roll its name over, and answer when that is done."""
-        _refuse_web_pages(request)
+        _check_change(request)
         body = await read_body(request, lambda fields: convert(fields, DeployBody))
         return json_response(await self._monitor.deploy(body.options, body.reset))
 
     async def undeploy(self, request: web.Request) -> web.Response:
         """Remove a model, and answer when it has gone."""
-        _refuse_web_pages(request)
+        _check_change(request)
         body = await read_body(request, lambda fields: convert(fields, UndeployBody))
         await self._monitor.undeploy(body.model)
         return json_response({"undeployed": body.model})
 
     async def shutdown(self, request: web.Request) -> web.Response:
         """Ask the cluster to drain and stop."""
-        _refuse_web_pages(request)
+        _check_change(request)
         await self._monitor.shutdown()
         return json_response({"stopping": True})
 
 
-def _refuse_web_pages(request: web.Request) -> None:
+def refuse_web_pages(request: web.Request) -> None:
     """A server with no key trusts whatever reaches it, and any page can reach loopback."""
     if "Origin" in request.headers:
         raise HttpError(403, f"{request.path} cannot be called from a web page")
+
+
+def _check_change(request: web.Request) -> None:
+    refuse_web_pages(request)
     if request.content_type != "application/json":
         raise HttpError(415, f"{request.path} needs Content-Type: application/json")

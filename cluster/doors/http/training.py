@@ -12,6 +12,7 @@ from aiohttp import web
 from lockstep.cluster.apis.core.errors import HttpError
 from lockstep.cluster.apis.core.fields import JsonObject, Strict, convert
 from lockstep.cluster.doors.http.body import json_response, read_body
+from lockstep.cluster.doors.http.control import refuse_web_pages
 from lockstep.protos import training as commands
 from lockstep.protos.checks import invalid
 from lockstep.protos.errors import InvalidRequestError
@@ -100,9 +101,8 @@ class TrainingRoutes:
     async def _guard(self, handler: Handler, request: web.Request) -> web.Response:
         if not self._enabled:
             raise HttpError(404, f"{request.path} needs a server with --enable-training-routes")
-        # A server with no key trusts whatever reaches it, and any page can reach loopback.
-        if request.method == "POST" and "Origin" in request.headers:
-            raise HttpError(403, f"{request.path} cannot be called from a web page")
+        if request.method == "POST":
+            refuse_web_pages(request)
         return await handler(request)
 
     async def _send(self, request: web.Request, command: Command) -> TrainingState:

@@ -45,13 +45,7 @@ class Control:
 
     async def _deploy(self, data: bytes) -> Message:
         message = parse(pb.DeployRequest, data)
-        JsonGauge().feed(message.options_json.encode(), "options_json")
-        try:
-            options = json.loads(message.options_json)
-        except ValueError as error:
-            raise InvalidRequestError(f"options_json: {error}", "options_json") from None
-        if not isinstance(options, dict):
-            raise InvalidRequestError("options_json must be a JSON object", "options_json")
+        options = JsonGauge().load_object(message.options_json, "options_json")
         return pb.DeployResponse(
             json=json.dumps(await self._monitor.deploy(options, message.reset))
         )
