@@ -31,9 +31,9 @@ from lockstep.kernels.interface import (
 )
 from lockstep.kernels.logit_gather import gather_logits
 from lockstep.kernels.recurrence import Recurrence, States, StateShape
-from lockstep.kernels.reference_math import narrow_heads
-from lockstep.kernels.reference_recurrence import TensorStates
-from lockstep.kernels.reference_sampling import sample_rows
+from lockstep.kernels.reference.formulas import narrow_heads
+from lockstep.kernels.reference.recurrence import TensorStates
+from lockstep.kernels.reference.sampling import sample_rows
 from lockstep.kernels.spans import PoolMode, RowReader, SpanAttention
 
 SMALLER_STEP = "Lower --max-num-batched-tokens or --max-num-seqs."

@@ -24,7 +24,7 @@ from lockstep.kernels.cuda.triton import (
     spans,
     unpacking,
 )
-from lockstep.kernels.reference_math import place_pictures
+from lockstep.kernels.reference.formulas import place_pictures
 
 logger = logging.getLogger(__name__)
 

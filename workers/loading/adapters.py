@@ -13,13 +13,13 @@ from safetensors import SafetensorError, safe_open
 from lockstep.protos.errors import ModelError
 from lockstep.protos.model import Adapter, ResolvedModel
 from lockstep.workers.architectures.architecture import Architecture
-from lockstep.workers.architectures.attention_projections import attention_projections
+from lockstep.workers.architectures.matrices.attention import attention_projections
 from lockstep.workers.architectures.families import describe
 from lockstep.workers.architectures.latent import LayerLatentAttention, latent_projections
-from lockstep.workers.architectures.mlp_projections import adaptable_mlp_projections
+from lockstep.workers.architectures.matrices.mlp import adaptable_mlp_projections
 from lockstep.workers.architectures.projections import Projection
 from lockstep.workers.architectures.recurrent import LayerRecurrence
-from lockstep.workers.architectures.recurrent_projections import recurrent_projections
+from lockstep.workers.architectures.matrices.recurrent import recurrent_projections
 from lockstep.workers.architectures.settings import Settings
 from lockstep.workers.loading.source import ModelSource, one_line, open_source
 

@@ -30,7 +30,7 @@ from lockstep.workers.loading.draft_heads import resolve_head
 from lockstep.workers.loading.generation import default_sampling, eos_token_ids
 from lockstep.workers.loading.pooling import pooling_beside
 from lockstep.workers.loading.source import ModelSource, open_source
-from lockstep.workers.loading.tokenizer import VOCABULARY_FILES, load_tokenizer
+from lockstep.workers.loading.tokenizer.loader import VOCABULARY_FILES, load_tokenizer
 from lockstep.workers.loading.version import digest_weights, model_version
 from lockstep.workers.loading.vision import find_vision, stores_tower
 from lockstep.workers.loading.weight_files import fetch_weight_files

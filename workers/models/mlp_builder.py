@@ -8,7 +8,7 @@ from lockstep.kernels.arithmetic import power
 from lockstep.kernels.extensions import ClampedSwiglu, ExpertKernels, Routing
 from lockstep.kernels.interface import Norm, Weight
 from lockstep.workers.architectures.mixture import BesideDense, Mixture
-from lockstep.workers.architectures.mlp_projections import (
+from lockstep.workers.architectures.matrices.mlp import (
     MixtureProjections,
     MlpProjections,
     dense_mlp_projections,

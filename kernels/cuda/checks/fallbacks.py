@@ -6,8 +6,6 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from lockstep.kernels import reference_math as reference
-from lockstep.kernels import reference_recurrence, reference_spans
 from lockstep.kernels.cuda.device.gpu import Gpu
 from lockstep.kernels.cuda.layout.levels import unpack_levels
 from lockstep.kernels.cuda.layout.products import Matmul, Tiling
@@ -18,13 +16,16 @@ from lockstep.kernels.inputs import PendingSamples, PictureField, SamplingInputs
 from lockstep.kernels.interface import Activation, Attention, Norm
 from lockstep.kernels.minifloats import scale_values, values_of
 from lockstep.kernels.recurrence import Recurrence
-from lockstep.kernels.reference_recurrence import TensorStates
-from lockstep.kernels.reference_sampling import sample_rows
+from lockstep.kernels.reference import formulas
+from lockstep.kernels.reference import recurrence as reference_recurrence
+from lockstep.kernels.reference import spans as reference_spans
+from lockstep.kernels.reference.recurrence import TensorStates
+from lockstep.kernels.reference.sampling import sample_rows
 from lockstep.kernels.spans import PoolMode, SpanAttention
 
 
 def norm(x: Tensor, norm: Norm | None, out: Tensor, residual: Tensor | None) -> None:
-    out.copy_(reference.normalize((x if residual is None else residual.add_(x)).float(), norm))
+    out.copy_(formulas.normalize((x if residual is None else residual.add_(x)).float(), norm))
 
 
 def activate(
@@ -40,7 +41,7 @@ def activate(
     elif kind == "scale":
         y = cap * y
     else:
-        y = reference.ACTIVATIONS[kind](y)
+        y = formulas.ACTIVATIONS[kind](y)
     out.copy_(y if factor is None else y * factor)
 
 
@@ -51,11 +52,11 @@ def clamp(x: Tensor, low: float, high: float, out: Tensor) -> None:
 def write_kv(step: CudaStep, qkv: Tensor, attention: Attention, cache: CudaCache) -> Tensor:
     positions = step.positions[: len(qkv)].tolist()
     pictures = None if step.pictures is None else step.pictures[: len(qkv)]
-    q, k, v = reference.prepare_heads(qkv.float(), attention, positions, pictures)
+    q, k, v = formulas.prepare_heads(qkv.float(), attention, positions, pictures)
     slots = step.slots[: step.batch.written_rows, attention.table].long()
     if not attention.queries_only:
         for pages, new in ((cache.keys, k), (cache.values, v)):
-            pages.flatten(0, 1)[slots] = reference.rounded_for_pages(new[: len(slots)], pages.dtype)
+            pages.flatten(0, 1)[slots] = formulas.rounded_for_pages(new[: len(slots)], pages.dtype)
     return q.to(qkv.dtype).contiguous()
 
 
@@ -77,7 +78,7 @@ def attend(step: CudaStep, q: Tensor, attention: Attention, cache: CudaCache, ou
             # A page before the window may have been given back, and hold anything.
             own = slice(max(seen - (last - first) + 1 - (attention.window or seen), 0), seen)
             extra = torch.tensor(ahead[first:last], device=q.device) if any(ahead) else None
-            y = reference.causal_attention(q[first:last].float(), k[own], v[own], attention, extra)
+            y = formulas.causal_attention(q[first:last].float(), k[own], v[own], attention, extra)
             out[first:last] = y.flatten(1)
 
 
@@ -108,7 +109,7 @@ def lookup(table: Matrices, ids: Tensor, out: Tensor, shift: int, scale: float, 
 
 
 def route(scores: Tensor, ids: Tensor, shares: Tensor, routing: Routing) -> None:
-    found = reference.route(scores, ids.shape[1], routing)
+    found = formulas.route(scores, ids.shape[1], routing)
     ids.copy_(found[0])
     shares.copy_(found[1])
 
@@ -141,9 +142,9 @@ def _product(p: Matmul, x: Tensor, index: int) -> Tensor:
     y = (x if p.w.order is None else x.index_select(1, p.w.order[index])).float() @ matrix.T
     y = y if p.bias is None else y + p.bias[own]
     if not p.gated:
-        return reference.ACTIVATIONS[p.activation](y)
+        return formulas.ACTIVATIONS[p.activation](y)
     gate, factor = y.chunk(2, 1)
-    return reference.gated(gate, factor, p.activation, p.clamp)
+    return formulas.gated(gate, factor, p.activation, p.clamp)
 
 
 def matmul(p: Matmul, tiling: Tiling) -> None:
@@ -159,8 +160,8 @@ def matmul(p: Matmul, tiling: Tiling) -> None:
 
 
 def mix(x: Tensor, shares: Tensor, out: Tensor, shared: SharedOutput | None) -> None:
-    out.copy_(reference.mix(x, shares, shared))
+    out.copy_(formulas.mix(x, shares, shared))
 
 
 def linear_by_head(x: Tensor, matrices: Tensor, out: Tensor, kept: int) -> None:
-    out.copy_(reference.linear_by_head(x, matrices, kept))
+    out.copy_(formulas.linear_by_head(x, matrices, kept))

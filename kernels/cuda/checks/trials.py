@@ -29,8 +29,8 @@ from lockstep.kernels.inputs import (
 )
 from lockstep.kernels.interface import Attention, Norm
 from lockstep.kernels.recurrence import Recurrence
-from lockstep.kernels.reference_math import narrow_heads
-from lockstep.kernels.reference_recurrence import TensorStates
+from lockstep.kernels.reference.formulas import narrow_heads
+from lockstep.kernels.reference.recurrence import TensorStates
 from lockstep.kernels.spans import PoolMode, SpanAttention
 
 Run = Callable[..., Any]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lockstep.kernels.cuda.layout.step import CudaStep
 from lockstep.kernels.recurrence import UNIT_EPS, Recurrence
-from lockstep.kernels.reference_recurrence import TensorStates
+from lockstep.kernels.reference.recurrence import TensorStates
 
 # A program of the scan is one warp, so that its sums need no barrier. It holds so many values.
 _STATE_VALUES = 1024

@@ -19,7 +19,7 @@ from lockstep.kernels.extensions import (
 from lockstep.kernels.integers import dequantize
 from lockstep.kernels.interface import Rows
 from lockstep.kernels.reference import ReferenceKernels
-from lockstep.kernels.reference_math import ACTIVATIONS
+from lockstep.kernels.reference.formulas import ACTIVATIONS
 from tests.support.cpu.steps import ints, linear, loaded_step, nans, randn, step_inputs, token_rows
 
 REFERENCE = ReferenceKernels()

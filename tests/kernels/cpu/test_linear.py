@@ -4,7 +4,7 @@ from torch.testing import assert_close
 
 from lockstep.kernels.cpu.backend import CpuKernels
 from lockstep.kernels.reference import ReferenceKernels
-from lockstep.kernels.reference_math import ACTIVATIONS
+from lockstep.kernels.reference.formulas import ACTIVATIONS
 from tests.support.cpu.steps import linear, loaded_step, nans, randn
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]

@@ -6,7 +6,7 @@ import torch
 
 from lockstep.kernels.cpu.backend import CpuKernels
 from lockstep.kernels.inputs import LogitEdits, RowStatus, TokenMasks
-from lockstep.kernels.reference_sampling import sample_rows
+from lockstep.kernels.reference.sampling import sample_rows
 from tests.support.cpu.steps import floats, ints, randn, sampling_inputs
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from lockstep.protos.errors import StartupError
 from lockstep.workers.rank.host import MemoryLimit, memory_limits, usable_cpus
-from lockstep.workers.rank.host_memory import count_host_pages
+from lockstep.workers.rank.memory.host import count_host_pages
 from tests.support.engine.fake_engine import fake_limits
 
 MIB = 2**20

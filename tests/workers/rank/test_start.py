@@ -12,7 +12,7 @@ from lockstep.protos.config import CacheConfig, DeviceConfig, SpeculativeConfig
 from lockstep.protos.errors import StartupError
 from lockstep.protos.prompts import TokenPrompt
 from lockstep.protos.sequences import Submission, TokenSampling
-from lockstep.workers.rank import cache_sizes
+from lockstep.workers.rank.memory import cache_sizes
 from lockstep.workers.rank.backends import kv_dtype_of
 from tests.support.engine.groups import started_engine
 from tests.support.engine.runs import run

@@ -10,7 +10,7 @@ from lockstep.protos.model import ModelBundle
 from lockstep.protos.training import TensorPiece
 from lockstep.workers.architectures.architecture import Architecture
 from lockstep.workers.architectures.families import describe
-from lockstep.workers.architectures.mlp_projections import (
+from lockstep.workers.architectures.matrices.mlp import (
     expert_projections,
     mixture_projections,
     stacked_experts_name,

@@ -11,7 +11,7 @@ from lockstep.kernels.extensions import SplitKernels
 from lockstep.kernels.interface import Attention, KVCache, Rows, Split, Step
 from lockstep.kernels.spans import SpanAttention, SpanKernels
 from lockstep.workers.architectures.architecture import LayerAttention
-from lockstep.workers.architectures.attention_projections import (
+from lockstep.workers.architectures.matrices.attention import (
     AttentionProjections,
     attention_projections,
 )

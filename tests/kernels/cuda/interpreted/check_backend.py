@@ -29,7 +29,7 @@ from lockstep.protos.prompts import TokenPrompt
 from lockstep.protos.sequences import Submission, TokenSampling
 from lockstep.workers.loading.resolve import resolve_model
 from lockstep.workers.models.decoder import load_decoder
-from lockstep.workers.rank import gpu_memory
+from lockstep.workers.rank.memory import gpu as gpu_memory
 from tests.support.cuda import interpreted_gpu, parity
 from tests.support.cuda.flash_stand_in import varlen_fwd
 from tests.support.cuda.interpreted_gpu import InterpretedGpu, as_the_card

@@ -23,7 +23,7 @@ def as_quick_as_it_may_be(request, monkeypatch, trusted_graphs):
     """The slow cases make the self-check too."""
     monkeypatch.setattr(padding, "_DECODE_TOKENS", (1, 512))
     monkeypatch.setattr(padding, "_PROMPT_TOKENS", (1,))
-    monkeypatch.setattr("lockstep.workers.rank.gpu_memory._largest_step", lambda limits: [2])
+    monkeypatch.setattr("lockstep.workers.rank.memory.gpu._largest_step", lambda limits: [2])
     if not request.node.get_closest_marker("slow"):
         request.getfixturevalue("trusted_kernels")
 

@@ -8,7 +8,8 @@ import pytest
 from lockstep.protos.config import SpeculativeConfig
 from lockstep.protos.prompts import TokenPrompt
 from lockstep.protos.sequences import Submission, TokenSampling
-from lockstep.workers.rank import cache_sizes, start
+from lockstep.workers.rank import start
+from lockstep.workers.rank.memory import cache_sizes
 from tests.support.engine.fake_engine import (
     POISON,
     check_pages,

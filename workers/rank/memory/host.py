@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from lockstep.kernels.inputs import StepLimits
 from lockstep.protos.errors import StartupError
 from lockstep.workers.rank.host import MemoryLimit
-from lockstep.workers.rank.state_memory import SlotDemand
+from lockstep.workers.rank.memory.slots import SlotDemand
 
 # Ray kills actors once 95% of a node's memory is in use.
 _HEADROOM = 0.07

@@ -8,8 +8,8 @@ from lockstep.protos.errors import StartupError
 pytest.importorskip("triton")
 
 from lockstep.kernels.cuda.device.gpu import GIB, Memory
-from lockstep.workers.rank.gpu_memory import Footprint, fit_pages, fit_slots
-from lockstep.workers.rank.state_memory import SlotDemand
+from lockstep.workers.rank.memory.gpu import Footprint, fit_pages, fit_slots
+from lockstep.workers.rank.memory.slots import SlotDemand
 
 PAGE_BYTES = 2 * 2**20  # Llama-3-8B's, with 16 tokens
 

@@ -2,8 +2,8 @@ import pytest
 
 from lockstep.protos.errors import StartupError
 from lockstep.workers.rank.host import MemoryLimit
-from lockstep.workers.rank.host_memory import count_host_pages, count_host_slots
-from lockstep.workers.rank.state_memory import SlotDemand, seats_for
+from lockstep.workers.rank.memory.host import count_host_pages, count_host_slots
+from lockstep.workers.rank.memory.slots import SlotDemand, seats_for
 from tests.support.engine.fake_engine import fake_limits
 
 MIB = 2**20

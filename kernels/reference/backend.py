@@ -40,7 +40,7 @@ from lockstep.kernels.interface import (
 from lockstep.kernels.logit_gather import gather_logits
 from lockstep.kernels.minifloats import unpacked
 from lockstep.kernels.recurrence import Recurrence, States, StateShape
-from lockstep.kernels.reference_math import (
+from lockstep.kernels.reference.formulas import (
     ACTIVATIONS,
     causal_attention,
     gated,
@@ -53,9 +53,9 @@ from lockstep.kernels.reference_math import (
     rounded_for_pages,
     route,
 )
-from lockstep.kernels.reference_recurrence import TensorStates, recur
-from lockstep.kernels.reference_sampling import sample_rows
-from lockstep.kernels.reference_spans import attend_spans, pool_rows
+from lockstep.kernels.reference.recurrence import TensorStates, recur
+from lockstep.kernels.reference.sampling import sample_rows
+from lockstep.kernels.reference.spans import attend_spans, pool_rows
 from lockstep.kernels.spans import PoolMode, RowReader, SpanAttention
 
 

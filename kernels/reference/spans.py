@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lockstep.kernels.inputs import StepInputs
-from lockstep.kernels.reference_math import prepare_heads
+from lockstep.kernels.reference.formulas import prepare_heads
 from lockstep.kernels.spans import PoolMode, SpanAttention
 
 _QUERIES = 256  # So many are scored at a time, since a long span's scores would fill the memory.

@@ -19,7 +19,7 @@ from lockstep.kernels.interface import KVCache, Step
 from lockstep.protos.config import CacheConfig
 from lockstep.protos.errors import StartupError
 from lockstep.workers.models.decoder import Decoder
-from lockstep.workers.rank.state_memory import SlotDemand
+from lockstep.workers.rank.memory.slots import SlotDemand
 
 logger = logging.getLogger(__name__)
 

@@ -10,9 +10,9 @@ from lockstep.protos.config import GroupConfig
 from lockstep.workers.engine.cache.layout import PoolLayout
 from lockstep.workers.models.decoder import Decoder
 from lockstep.workers.rank.host import HostShare, MemoryLimit, memory_limits
-from lockstep.workers.rank.host_memory import count_host_pages, count_host_slots
+from lockstep.workers.rank.memory.host import count_host_pages, count_host_slots
 from lockstep.workers.rank.peers import Peers
-from lockstep.workers.rank.state_memory import SlotDemand
+from lockstep.workers.rank.memory.slots import SlotDemand
 
 if TYPE_CHECKING:
     from lockstep.kernels.cuda.backend import CudaKernels
@@ -54,7 +54,7 @@ def size_caches(
         for_pages_bytes=(override or limits.max_pages_per_seq) * page_bytes,
     )
     if config.device.device == "cuda" and config.device.kernel_backend != "reference":
-        from lockstep.workers.rank.gpu_memory import fit_pages, fit_slots, measure_footprint
+        from lockstep.workers.rank.memory.gpu import fit_pages, fit_slots, measure_footprint
 
         footprint = measure_footprint(cast("CudaKernels", kernels), loaded, kv_dtype)
         slots = fit_slots(footprint, demand, config.cache)

@@ -1,0 +1,1 @@
+"""How a rank divides its free memory between KV pages and slots of recurrent state."""
