@@ -1,6 +1,7 @@
 """Exchanges over `torch.distributed`: gloo between hosts, and NCCL between GPUs."""
 
 import logging
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from itertools import pairwise
@@ -24,7 +25,7 @@ _CLOSE_CHECK = timedelta(milliseconds=200)
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 
 
-class TorchExchange:
+class TorchExchange(ABC):
     """What gloo and NCCL share. No call reads a value back, so each can be captured in a graph."""
 
     def __init__(self, rank: int, size: int, star: Star) -> None:
@@ -42,7 +43,7 @@ class TorchExchange:
         mine = buffer.new_empty(len(buffer), width)
         mine[:, : stop - start] = buffer[:, start:stop]
         parts = buffer.new_empty(self.size, len(buffer), width)
-        self._gather(parts, mine)
+        self.gather_packed(parts, mine)
         for rank, (start, stop) in enumerate(spans):
             if rank != self.rank:
                 buffer[:, start:stop] = parts[rank, :, : stop - start]
@@ -51,18 +52,20 @@ class TorchExchange:
         if buffer.numel() == 0:
             return
         packed = buffer.contiguous()
-        self._reduce(packed)
+        self.reduce_packed(packed)
         if packed is not buffer:
             buffer.copy_(packed)
 
     def broadcast(self, message: bytes | None, source: int = 0) -> bytes:
         return self._star.broadcast(message, source)
 
-    def _gather(self, parts: Tensor, mine: Tensor) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def gather_packed(self, parts: Tensor, mine: Tensor) -> None:
+        """Fill `parts` [ranks, rows, width] with each rank's `mine`. Both are contiguous."""
 
-    def _reduce(self, packed: Tensor) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def reduce_packed(self, packed: Tensor) -> None:
+        """Sum a contiguous tensor over the ranks, in place."""
 
 
 def gloo_group(store: Store, rank: int, size: int, host: str) -> Any:
@@ -88,10 +91,10 @@ class GlooExchange(TorchExchange):
         self._closed = True
         self._star.close()
 
-    def _gather(self, parts: Tensor, mine: Tensor) -> None:
+    def gather_packed(self, parts: Tensor, mine: Tensor) -> None:
         self._run(lambda: self._group.allgather([list(parts)], [mine]))
 
-    def _reduce(self, packed: Tensor) -> None:
+    def reduce_packed(self, packed: Tensor) -> None:
         self._run(lambda: self._group.allreduce([packed]))
 
     def _run(self, collective: Callable[[], Any]) -> None:
@@ -138,10 +141,10 @@ class NcclExchange(TorchExchange):
         self._star.close()
         self._nccl.leave_ranks()
 
-    def _gather(self, parts: Tensor, mine: Tensor) -> None:
+    def gather_packed(self, parts: Tensor, mine: Tensor) -> None:
         _all_gather(parts.flatten(0, 1), mine, group=self._group)
 
-    def _reduce(self, packed: Tensor) -> None:
+    def reduce_packed(self, packed: Tensor) -> None:
         if self._one_shot and self._one_shot.takes(packed):
             self._one_shot.all_reduce(packed)
         else:

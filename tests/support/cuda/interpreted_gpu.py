@@ -157,14 +157,14 @@ class CapturedExchange(TorchExchange):
     def copy_from_first(self, packed):
         _launch(self._link.copy_from_first, packed)
 
-    def _gather(self, parts, mine):
+    def gather_packed(self, parts, mine):
         def gather():
             parts[self.rank] = mine
             self._link.all_gather(parts.view(1, -1), range(0, parts.numel() + 1, mine.numel()))
 
         _launch(gather)
 
-    def _reduce(self, packed):
+    def reduce_packed(self, packed):
         _launch(self._link.all_reduce, packed)
 
 

@@ -124,11 +124,11 @@ class FakeNccl(TorchExchange):
         super().__init__(0, 2, EchoingRanks())
         self.calls = 0
 
-    def _gather(self, parts, mine):
+    def gather_packed(self, parts, mine):
         assert parts.shape == (2, *mine.shape) and parts.is_contiguous() and parts.device == CUDA
-        self._reduce(mine)
+        self.reduce_packed(mine)
 
-    def _reduce(self, packed):
+    def reduce_packed(self, packed):
         assert packed.is_contiguous() and packed.device == CUDA
         self.calls += 1
 

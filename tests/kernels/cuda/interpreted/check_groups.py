@@ -157,9 +157,9 @@ def test_padded_act_order_shares_and_logits_in_16_bits(tmp_path, monkeypatch):
     """Only the logits are gathered. They are rounded in a graph, with the rest in f32."""
     folder = toy("llama", head_dim=64, num_attention_heads=2, intermediate_size=192)
     packed, _ = quantize_checkpoint(folder, "gptq4-act-order", tmp_path)
-    gathered, gather = set(), CapturedExchange._gather
+    gathered, gather = set(), CapturedExchange.gather_packed
     monkeypatch.setattr(
-        CapturedExchange, "_gather", lambda *args: (gathered.add(args[2].dtype), gather(*args))
+        CapturedExchange, "gather_packed", lambda *args: (gathered.add(args[2].dtype), gather(*args))
     )
     assert_two_ranks_match_the_reference(packed, dtype="float16", atol=1e-2)
     assert gathered == {torch.float16}

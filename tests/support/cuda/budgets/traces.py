@@ -111,10 +111,10 @@ class _CountedExchange(TorchExchange):
         super().__init__(0, size, EchoingRanks())
         self._work = work
 
-    def _gather(self, parts, mine):
+    def gather_packed(self, parts, mine):
         self._count((self.size - 1) * mine.nbytes)
 
-    def _reduce(self, packed):
+    def reduce_packed(self, packed):
         self._count(all_reduce_bytes(packed.nbytes, self.size))
 
     def _count(self, sent_bytes):
