@@ -122,13 +122,20 @@ class StoredMinifloats:
             raise checkpoint.error(self._scales, fault)
         return found[0]
 
-    def read(self, rows: slice) -> MinifloatMatrix:
-        """These outputs. Their codes may map a file."""
-        codes, scales = self._read_codes(rows), self._read_scales(rows)
-        factors = np.full(len(codes), self._factor(), np.float32)
+    def read(self, spans: Sequence[slice]) -> list[MinifloatMatrix]:
+        """A matrix for each span of outputs. Their codes may map a file."""
+        codes = [self._read_codes(rows) for rows in spans]
+        grid, factor = self._read_grid(), self._factor()
         zeros = f"{self._weight}_zero_point"
         if self._checkpoint.stores(zeros) and self._whole(zeros).any():
             raise self._checkpoint.error(zeros, "is not zero, which is not supported for floats")
+        # Each output gets its own row of scales, so that a share may begin anywhere in a block.
+        blocks = np.arange(self._source.outputs) // self._block_rows
+        pairs = zip(codes, spans, strict=True)
+        return [self._matrix(own, grid[blocks[rows]], factor) for own, rows in pairs]
+
+    def _matrix(self, codes: Array, scales: Array, factor: np.float32) -> MinifloatMatrix:
+        factors = np.full(len(codes), factor, np.float32)
         if self.scheme.bits == 4:
             codes, scales, factors = self._in_e5m3(codes, scales, factors)
         elif self._checkpoint.dtype_of(self._scales) == _E4M3:
@@ -167,16 +174,15 @@ class StoredMinifloats:
         codes = self._array(self._codes, shape, (*self._expert, rows))
         return codes.reshape(-1, math.prod(row))[:, : source.inputs * self.scheme.bits // 8]
 
-    def _read_scales(self, rows: slice) -> Array:
-        """[rows, groups], so that a rank's share may begin anywhere in a block."""
+    def _read_grid(self) -> Array:
+        """The scales, as [blocks of outputs, groups of inputs]."""
         grid = self._whole(self._scales).reshape(-1, -(-self._source.inputs // self.group_size))
         is_e8m0 = self._checkpoint.dtype_of(self._scales) == torch.uint8
         if is_e8m0 and grid.max() == 255:
             raise self._checkpoint.error(self._scales, "holds NaN or infinity")
         if not (is_e8m0 or grid.any()):
             raise self._checkpoint.error(self._scales, "is all zero")
-        scales: Array = grid[np.arange(self._source.outputs)[rows] // self._block_rows]
-        return scales
+        return grid
 
     def _factor(self) -> np.float32:
         """The scale of the whole tensor. ModelOpt's multiplies, and compressed-tensors' divides."""
@@ -225,7 +231,10 @@ class DummyMinifloats:
     def group_size(self) -> int:
         return _group_size(self.scheme, self.source.inputs)
 
-    def read(self, rows: slice) -> MinifloatMatrix:
+    def read(self, spans: Sequence[slice]) -> list[MinifloatMatrix]:
+        return [self._matrix(rows) for rows in spans]
+
+    def _matrix(self, rows: slice) -> MinifloatMatrix:
         source, bits = self.source, self.scheme.bits
         if source.inputs * bits % 8:
             raise self.checkpoint.error(source.name, "has an odd number of inputs")

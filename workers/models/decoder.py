@@ -1,7 +1,7 @@
 """The one decoder. Its forward pass is kernel calls alone, so a back end can replay it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import NamedTuple, Protocol, cast
 
 import torch
@@ -10,7 +10,6 @@ from torch import Tensor
 from lockstep.kernels.interface import Exchange, Kernels, KVCache, Norm, Rows, Step
 from lockstep.kernels.pictures import PictureKernels
 from lockstep.kernels.recurrence import RecurrentKernels, StateShape
-from lockstep.kernels.spans import SpanKernels
 from lockstep.protos.errors import ConfigError, ModelError
 from lockstep.protos.model import Adapter, ResolvedModel
 from lockstep.workers.architectures.architecture import Architecture
@@ -25,10 +24,11 @@ from lockstep.workers.loading.vision import TEXT_ALONE
 from lockstep.workers.models.blocks.adapters import load_adapter
 from lockstep.workers.models.blocks.layers import Embedding, Rank
 from lockstep.workers.models.builder import Builder
+from lockstep.workers.models.ends import TokenEntry
 from lockstep.workers.models.layer_inputs import LayerInputBuffers
 from lockstep.workers.models.mixers.interface import CachePart, Mixer, PagedCache
-from lockstep.workers.models.mlp import MlpBuffers, new_mlp_buffers
-from lockstep.workers.models.parts import Entry, Exit, Layer, Parts
+from lockstep.workers.models.mlp import new_mlp_buffers
+from lockstep.workers.models.parts import Activations, Exit, Layer, Parts
 from lockstep.workers.models.pooling_head import PoolingHead
 from lockstep.workers.models.vision.tower import VisionTower
 
@@ -56,27 +56,14 @@ def load_decoder(
     checkpoint = open_checkpoint(model.config, architecture)
     layers = range(*split_layers(len(architecture.layers), stages)[stage : stage + 2])
     parts = Builder(model, architecture, checkpoint, rank).build(layers, step.limits.page_tables)
-    decoder = Decoder(model, architecture, parts, rank, step)
-    if tower and parts.entry:
+    vision = None
+    if tower and isinstance(parts.entry, TokenEntry):
         try:
-            decoder.tower = VisionTower(model, tower, rank)
+            vision = VisionTower(model, tower, rank)
         except (ConfigError, ModelError) as error:
             raise type(error)(f"in the vision tower, {error}; {TEXT_ALONE}") from error
-    return decoder
-
-
-@dataclass(frozen=True)
-class Activations:
-    """The buffers for one kind of row: every token of the step, or only its logit rows."""
-
-    rows: Rows
-    residual: Tensor  # [rows, hidden]
-    normed: Tensor  # [rows, hidden]; the residual itself in a post-norm model
-    update: Tensor  # [rows, hidden], about to be added to the residual
-    mixed: dict[int, Tensor]  # [rows, width], for each width that a mixer fills
-    mlp: MlpBuffers
-    narrow: Tensor | None  # [rows, embedding], where that differs from hidden
-    layer_inputs: LayerInputBuffers | None
+        parts = replace(parts, entry=replace(parts.entry, pictures=vision.encoded[0]))
+    return Decoder(model, architecture, parts, rank, step, vision)
 
 
 # A cache as (shelf, number within its layer, shape).
@@ -113,10 +100,10 @@ class FilledCache(NamedTuple):
 class HiddenReader(Protocol):
     """Reads a model's hidden states for a draft head, through kernel calls alone."""
 
-    depth: int  # the most layers after which it reads
+    depth: int  # It needs a row for every token after up to so many layers.
 
     def __call__(self, layers_done: int, x: Activations) -> None:
-        """Take what it needs. Up to `depth`, `x` has a row for every token."""
+        """Take what it needs. Past `depth`, `x` may have only the logit rows."""
 
 
 class SharedParts(NamedTuple):
@@ -132,7 +119,13 @@ class Decoder:
     """One rank's share of a model, bound to the step descriptor that its kernels read."""
 
     def __init__(
-        self, model: ResolvedModel, architecture: Architecture, parts: Parts, rank: Rank, step: Step
+        self,
+        model: ResolvedModel,
+        architecture: Architecture,
+        parts: Parts,
+        rank: Rank,
+        step: Step,
+        tower: VisionTower | None = None,
     ) -> None:
         self._model = model
         self._arch = architecture
@@ -154,9 +147,9 @@ class Decoder:
         if parts.exit and isinstance(parts.exit.head, PoolingHead):
             parts.exit.head.reserve(limits.max_logit_rows)
         self.weight_bytes = parts.weight_bytes
-        # These two are set before the forward pass is recorded.
-        self.reader: HiddenReader | None = None
-        self.tower: VisionTower | None = None
+        self.token_ids = parts.exit.token_ids if parts.exit else ()
+        self.tower = tower
+        self.reader: HiddenReader | None = None  # A draft head sets it, before any recording.
         # What a pipeline stage reads from the one before, and leaves for the next. The next adds
         # them itself, in the call that a lone rank makes, since a fused add may round differently.
         self.handover = (self._tokens.residual, self._tokens.update)
@@ -264,7 +257,8 @@ class Decoder:
                 layer.own_input(x.rows, x.normed, x.layer_inputs, x.update)
             self._scale(x.rows, x.residual, layer.scale)
             if i < len(deepstack):
-                self._place_pictures(deepstack[i], x.residual, add=True)
+                kernels = cast(PictureKernels, self._kernels)
+                kernels.place_pictures(self._step, deepstack[i], x.residual, add=True)
             if parts.exit or layer is not parts.layers[-1]:
                 self._add(x, then=self._norm_before(i + 1))
             if reader:
@@ -279,34 +273,12 @@ class Decoder:
 
     def _enter(self, x: Activations, watch: Callable[[str, Tensor], None]) -> Tensor:
         """Fill the residual stream, and return what the first mixer reads."""
-        if entry := self._parts.entry:
-            self._embed(x, entry)
-            self._kernels.norm(x.rows, x.residual, self._parts.first_norm, x.normed)
-            watch("the embedding", x.normed)
-        else:
+        if self._parts.entry is None:
             self._add(x, then=self._parts.first_norm)
-        return x.normed
-
-    def _embed(self, x: Activations, parts: Entry) -> None:
-        if parts.project_in and x.narrow is not None:
-            parts.embedding(x.rows, x.narrow)
-            parts.project_in(x.rows, x.narrow, x.residual)
-        else:
-            parts.embedding(x.rows, x.residual)
-        if self.tower:
-            self._place_pictures(self.tower.encoded[0], x.residual, add=False)
-        if parts.positions is not None:
-            self._kernels.add_positions(self._step, parts.positions, x.residual)
-        if parts.token_types is not None:
-            assert isinstance(self._kernels, SpanKernels)
-            self._kernels.add_token_types(self._step, parts.token_types, x.residual)
-        if parts.norm:
-            self._kernels.norm(x.rows, x.residual, parts.norm, x.residual)
-        if parts.layer_embedding and x.layer_inputs:
-            parts.layer_embedding(x.rows, x.residual, x.layer_inputs)
-
-    def _place_pictures(self, encoded: Tensor, out: Tensor, add: bool) -> None:
-        cast(PictureKernels, self._kernels).place_pictures(self._step, encoded, out, add)
+            return x.normed
+        first_input = self._parts.entry(x, self._parts.first_norm)
+        watch("the embedding", first_input)
+        return first_input
 
     def _finish_update(self, x: Activations, norm: Norm | None) -> None:
         if norm:

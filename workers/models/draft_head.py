@@ -1,16 +1,13 @@
-"""A draft head: a short decoder whose input is a token and the served model's hidden state."""
+"""What joins a draft head, a short decoder, to the hidden states of the model that it serves."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
 
-from lockstep.kernels.interface import Kernels, KVCache, Norm, Step
-from lockstep.protos.model import ResolvedModel
-from lockstep.workers.architectures.draft_heads import DraftHead
-from lockstep.workers.models.blocks.layers import Embedding, Linear, Rank
-from lockstep.workers.models.decoder import Activations, Decoder
-from lockstep.workers.models.parts import Parts
+from lockstep.kernels.interface import Kernels, Norm
+from lockstep.workers.models.blocks.layers import Embedding, Linear
+from lockstep.workers.models.parts import Activations
 
 
 @dataclass
@@ -49,55 +46,43 @@ class Taps:
             self.fc(x.rows, self.joined, self.hidden)
 
 
+@dataclass
+class OwnOutput:
+    """The head's own `HiddenReader`. It leaves each logit row's state for a further guess."""
+
+    kernels: Kernels
+    layers: int
+    hidden: Tensor  # [tokens, hidden]
+    normed: bool  # whether the state is taken after the final norm
+    depth: int = 0
+
+    def __call__(self, layers_done: int, x: Activations) -> None:
+        if layers_done == self.layers:
+            self.kernels.norm(x.rows, x.normed if self.normed else x.residual, None, self.hidden)
+
+
 @dataclass(frozen=True)
 class HeadEntry:
-    """What a head has in place of an `Entry`. See `DraftHead`."""
+    """A head's `Entry`, which joins each token's embedding to a row of `hidden`. See `DraftHead`."""
 
-    hidden: Tensor  # [tokens, hidden], which the served model's `reader` fills
+    kernels: Kernels
+    hidden: Tensor  # [tokens, hidden], which one of the readers above has filled
+    joined: Tensor  # [tokens, 2 * hidden]
     embedding: Embedding
     embedding_norm: Norm | None
     hidden_norm: Norm
     joiner: Linear | None
+    normed_residual: bool
 
-
-class HeadDecoder(Decoder):
-    """It reads `entry.hidden` row for row, and leaves there its own output for each logit row."""
-
-    def __init__(
-        self,
-        model: ResolvedModel,
-        head: DraftHead,
-        parts: Parts,
-        rank: Rank,
-        step: Step,
-        entry: HeadEntry,
-        token_ids: Sequence[int],
-    ) -> None:
-        super().__init__(model, head.architecture, parts, rank, step)
-        self.token_ids = token_ids  # the served model's token for each of its logits
-        self._head, self._entry = head, entry
-        self._joined = rank.kernels.buffer(step.limits.max_tokens, 2 * self._arch.hidden_size)
-
-    def forward(
-        self, caches: Sequence[KVCache], watch: Callable[[str, Tensor], None] = lambda *_: None
-    ) -> None:
-        super().forward(caches, watch)
-        x = self._wanted
-        output = x.normed if self._head.normed_output else x.residual
-        self._kernels.norm(x.rows, output, None, self._entry.hidden)
-
-    def _enter(self, x: Activations, watch: Callable[[str, Tensor], None]) -> Tensor:
-        entry, norm, first_norm = self._entry, self._kernels.norm, self._parts.first_norm
-        of_token, of_hidden = self._joined.chunk(2, dim=1)
-        entry.embedding(x.rows, x.update)
-        norm(x.rows, x.update, entry.embedding_norm or first_norm, of_token)
-        norm(x.rows, entry.hidden, entry.hidden_norm, of_hidden)
-        watch("the head's input", self._joined)
-        if entry.joiner is None:
-            norm(
-                x.rows, of_hidden if self._head.normed_residual else entry.hidden, None, x.residual
-            )
-            return self._joined
-        entry.joiner(x.rows, self._joined, x.residual)
+    def __call__(self, x: Activations, first_norm: Norm | None) -> Tensor:
+        norm = self.kernels.norm
+        of_token, of_hidden = self.joined.chunk(2, dim=1)
+        self.embedding(x.rows, x.update)
+        norm(x.rows, x.update, self.embedding_norm or first_norm, of_token)
+        norm(x.rows, self.hidden, self.hidden_norm, of_hidden)
+        if self.joiner is None:
+            norm(x.rows, of_hidden if self.normed_residual else self.hidden, None, x.residual)
+            return self.joined
+        self.joiner(x.rows, self.joined, x.residual)
         norm(x.rows, x.residual, first_norm, x.normed)
         return x.normed

@@ -1,7 +1,7 @@
 """Reads one rank's share of a draft head, and joins it to the model that it drafts for."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -13,111 +13,114 @@ from lockstep.workers.architectures.draft_heads import DraftHead
 from lockstep.workers.architectures.families import describe_head
 from lockstep.workers.architectures.projections import Piece, Projection
 from lockstep.workers.architectures.shares import Bounds, split_columns
-from lockstep.workers.loading.checkpoint import open_checkpoint
+from lockstep.workers.loading.checkpoint import Checkpoint, DummyCheckpoint, open_checkpoint
 from lockstep.workers.models.blocks.layers import Embedding
+from lockstep.workers.models.blocks.maker import PartMaker
 from lockstep.workers.models.builder import Builder
 from lockstep.workers.models.decoder import Decoder, HiddenReader, SharedParts
-from lockstep.workers.models.draft_head import FinalState, HeadDecoder, HeadEntry, Taps
+from lockstep.workers.models.draft_head import FinalState, HeadEntry, OwnOutput, Taps
 from lockstep.workers.models.parts import Exit
 
 
 def load_draft_head(
     model: ResolvedModel, kind: DraftHeadKind, served: Decoder, step: Step
-) -> HeadDecoder:
+) -> Decoder:
     """The head in this checkpoint. From now on the served model's forward pass feeds it.
 
     Its `weight_bytes` are those that one guess reads, which may include the served model's.
     """
     shared = served.shared_parts()
-    head = describe_head(kind, model.hf_config, shared.architecture)
-    builder = HeadBuilder(model, head, shared)
-    hidden = shared.rank.kernels.buffer(step.limits.max_tokens, head.architecture.hidden_size)
+    head, kernels = describe_head(kind, model.hf_config, shared.architecture), shared.rank.kernels
+    checkpoint = open_checkpoint(model.config, head.architecture)
+    sign = f"{head.hidden_norm}.weight"
+    if not (isinstance(checkpoint, DummyCheckpoint) or checkpoint.stores(sign)):
+        raise checkpoint.error(sign, "is missing, so this checkpoint holds no such draft head")
+    builder = Builder(model, head.architecture, checkpoint, shared.rank)
+    ends = _HeadEnds(builder.make, checkpoint, head, shared)
+    hidden = kernels.buffer(step.limits.max_tokens, head.architecture.hidden_size)
     hidden.zero_()  # a back end may rehearse before the served model has run
-    served.reader, embedding = builder.reader(hidden), builder.embedding()
-    unread_bytes = builder.packed_bytes
-    entry, token_ids = builder.entry(hidden, embedding), builder.token_ids()
-    parts = builder.build(head.layers, page_tables=1)
-    parts = replace(parts, weight_bytes=parts.weight_bytes - unread_bytes + builder.shared_bytes)
-    return HeadDecoder(model, head, parts, shared.rank, step, entry, token_ids)
+    served.reader, embedding = ends.reader(hidden), ends.embedding()
+    unread_bytes = builder.make.packer.nbytes
+    entry, exit_ = ends.entry(hidden, embedding), ends.exit()
+    parts = builder.build_between(entry, exit_, head.layers, page_tables=1)
+    shared_bytes = exit_.head_bytes if exit_.head is shared.exit.head else 0
+    parts = replace(parts, weight_bytes=parts.weight_bytes - unread_bytes + shared_bytes)
+    decoder = Decoder(model, head.architecture, parts, shared.rank, step)
+    decoder.reader = OwnOutput(kernels, len(head.layers), hidden, head.normed_output)
+    return decoder
 
 
-class HeadBuilder(Builder):
-    """Builds a head's layers as any others, and its own two ends. Call `build` last."""
+@dataclass(frozen=True)
+class _HeadEnds:
+    """Makes all of a head but its layers, from its own tensors or the served model's parts."""
 
-    def __init__(self, model: ResolvedModel, head: DraftHead, shared: SharedParts) -> None:
-        checkpoint = open_checkpoint(model.config, head.architecture)
-        super().__init__(model, head.architecture, checkpoint, shared.rank)
-        self._draft_head, self._shared = head, shared
-        self._is_dummy = model.config.load_format == "dummy"
-        self.shared_bytes = 0  # of the served model's matrix for logits, if it uses that
-        if not (self._is_dummy or checkpoint.stores(name := f"{head.hidden_norm}.weight")):
-            raise checkpoint.error(name, "is missing, so this checkpoint holds no such draft head")
-
-    @property
-    def packed_bytes(self) -> int:
-        return self._packer.nbytes
+    make: PartMaker
+    checkpoint: Checkpoint
+    head: DraftHead
+    served: SharedParts
 
     def reader(self, hidden: Tensor) -> HiddenReader:
         """What fills `hidden` in the served model's forward pass."""
-        head, served, kernels = self._draft_head, self._shared.architecture, self._rank.kernels
+        head, served, kernels = self.head, self.served.architecture, self.make.rank.kernels
         if not head.taps:
             return FinalState(kernels, len(served.layers), hidden)
-        width, norm = len(head.taps) * served.hidden_size, self._make.norm
+        width, norm = len(head.taps) * served.hidden_size, self.make.norm
         taps = [
             (after, norm(f"fc_norm.{i}", served.hidden_size) if head.tap_norm == "apart" else None)
             for i, after in enumerate(head.taps)
         ]
         joined_norm = norm("input_norm", width) if head.tap_norm == "together" else None
-        fc = self._plain_linear("fc", self._arch.hidden_size, width)
-        assert fc
+        fc = self.make.linear("fc", head.architecture.hidden_size, width)
         joined = kernels.buffer(len(hidden), width)
         return Taps(kernels, max(head.taps), hidden, taps, joined, joined_norm, fc)
 
     def embedding(self) -> Embedding:
-        if not self._has_own(self._names.embedding):
-            return replace(self._shared.embedding, scale=1.0)
-        vocab = split_columns(self._shared.architecture.vocab_size, self._rank.group_size)
-        table = self._table(self._names.embedding, vocab)
-        return Embedding(self._rank, table, self._rank.share(vocab).start, 1.0)
+        name, rank = self.make.arch.names.embedding, self.make.rank
+        if not self._has_own(name):
+            return replace(self.served.embedding, scale=1.0)
+        vocab = split_columns(self.served.architecture.vocab_size, rank.group_size)
+        return Embedding(rank, self._table(name, vocab), rank.share(vocab).start, 1.0)
 
     def entry(self, hidden: Tensor, embedding: Embedding) -> HeadEntry:
-        head, width = self._draft_head, self._arch.hidden_size
+        make, head, width = self.make, self.head, self.make.arch.hidden_size
         return HeadEntry(
+            make.rank.kernels,
             hidden,
+            make.rank.kernels.buffer(len(hidden), 2 * width),
             embedding,
-            self._make.optional_norm("", head.embedding_norm, width),
-            self._make.norm(head.hidden_norm, width),
-            self._plain_linear(head.joiner, width, 2 * width),
+            make.optional_norm("", head.embedding_norm, width),
+            make.norm(head.hidden_norm, width),
+            make.optional_linear(head.joiner, width, 2 * width),
+            head.normed_residual,
         )
 
-    def token_ids(self) -> Sequence[int]:
+    def exit(self) -> Exit:
+        make, arch, served = self.make, self.make.arch, self.served
+        final_norm = make.optional_norm("", arch.names.final_norm, arch.hidden_size)
+        logits, size_bytes = served.exit.head, served.exit.head_bytes
+        if arch.vocab_size < served.architecture.vocab_size or self._has_own(arch.names.head):
+            vocab = split_columns(arch.vocab_size, make.rank.group_size)
+            table = self._table(arch.names.head, vocab)
+            logits, size_bytes = make.logits(table, vocab), table.nbytes
+        return Exit(final_norm, None, logits, size_bytes, self._token_ids())
+
+    def _token_ids(self) -> Sequence[int]:
         """The served model's token for each logit. `d2t` holds how far each is from its index."""
-        count, served = self._arch.vocab_size, self._shared.architecture.vocab_size
-        if self._is_dummy or (count == served and not self._checkpoint.stores("d2t")):
+        count, served = self.make.arch.vocab_size, self.served.architecture.vocab_size
+        checkpoint = self.checkpoint
+        needs_map = count < served and not isinstance(checkpoint, DummyCheckpoint)
+        if not (needs_map or checkpoint.stores("d2t")):
             return range(count)
-        ids = torch.arange(count) + self._checkpoint.read(
-            "d2t", (count,), (slice(None),), torch.int64
-        )
+        ids = torch.arange(count) + checkpoint.read("d2t", (count,), (slice(None),), torch.int64)
         if ids.min() < 0 or ids.max() >= served:
-            raise self._checkpoint.error("d2t", f"names tokens outside the vocabulary of {served}")
+            raise checkpoint.error("d2t", f"names tokens outside the vocabulary of {served}")
         return ids.tolist()
-
-    def _ends(self, has_entry: bool, has_exit: bool) -> tuple[None, Exit]:
-        arch, names, served = self._arch, self._names, self._shared.exit
-        final_norm = self._make.optional_norm("", names.final_norm, arch.hidden_size)
-        if arch.vocab_size < self._shared.architecture.vocab_size or self._has_own(names.head):
-            vocab = split_columns(arch.vocab_size, self._rank.group_size)
-            table = self._table(names.head, vocab)
-            return None, Exit(final_norm, None, self._head(table, vocab), table.nbytes)
-        self.shared_bytes = served.head_bytes
-        return None, Exit(final_norm, None, served.head, served.head_bytes)
 
     def _has_own(self, table: str) -> bool:
         """Whether it reads this table, as it must if the served model's has another width."""
-        fits = self._arch.hidden_size == self._shared.architecture.embedding_size
-        is_stored = self._checkpoint.stores(f"{table}.weight")
-        return self._draft_head.own_tables and (is_stored or not fits)
+        fits = self.make.arch.hidden_size == self.served.architecture.embedding_size
+        return self.head.own_tables and (self.checkpoint.stores(f"{table}.weight") or not fits)
 
     def _table(self, name: str, vocab: Bounds) -> Weight:
-        piece = Piece(Projection(name, vocab[-1], self._arch.hidden_size), self._rank.share(vocab))
-        return self._packer.pack_table(piece, "int8" if self._quantization else None)
+        source = Projection(name, vocab[-1], self.make.arch.hidden_size)
+        return self.make.table(Piece(source, self.make.rank.share(vocab)))

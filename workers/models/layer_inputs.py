@@ -5,7 +5,7 @@ from math import sqrt
 
 from torch import Tensor
 
-from lockstep.kernels.interface import Quantization, Rows
+from lockstep.kernels.interface import Rows
 from lockstep.workers.architectures.layer_inputs import LayerInputs
 from lockstep.workers.architectures.projections import Piece, Projection
 from lockstep.workers.architectures.shares import split_columns
@@ -25,14 +25,13 @@ class LayerInputBuffers:
 class LayerEmbedding:
     """Fills every layer's vectors with `(table[token] + norm(project(embedding))) / sqrt(2)`."""
 
-    def __init__(self, make: PartMaker, inputs: LayerInputs, width: Quantization | None) -> None:
+    def __init__(self, make: PartMaker, inputs: LayerInputs) -> None:
         arch, rank = make.arch, make.rank
         self._kernels, self._size = rank.kernels, inputs.size
         source = inputs.for_all(len(arch.layers), arch.hidden_size)
         own = rank.share(split_columns(inputs.vocab_size, rank.group_size))
         rows = Piece(Projection(inputs.table, inputs.vocab_size, source.outputs), own)
-        table = make.packer.pack_table(rows, width)
-        self._look_up = Embedding(rank, table, own.start, sqrt(inputs.size / 2))
+        self._look_up = Embedding(rank, make.table(rows), own.start, sqrt(inputs.size / 2))
         self._project = make.divided(source, None)
         # The model divides the projection by sqrt(hidden), which a norm feels only through its eps.
         self._norm = replace(

@@ -49,7 +49,7 @@ def build_mlp(make: PartMaker, checkpoint: Checkpoint, layer: int) -> Mlp:
     found = mixture_projections(arch, layer, stacked)
     experts = expert_projections(arch, layer, stacked)
     for alike in zip(*(expert.matrices for expert in experts), strict=True):
-        make.packer.check_alike(alike, "a layer's experts")
+        make.packer.matrices.check_alike(alike, "a layer's experts")
     beside = dense_mlp_projections(arch, layer) if mixture.beside_dense else found.shared
     routed = _routed(make, mixture, layer, found, experts, beside)
     shared = _dense(make, beside, joining=routed) if beside else None

@@ -1,13 +1,31 @@
 """All that one rank holds of a model."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
-from lockstep.kernels.interface import Norm, Weight
+from torch import Tensor
+
+from lockstep.kernels.interface import Norm, Rows
 from lockstep.workers.models.blocks.adapters import AdapterTarget
 from lockstep.workers.models.blocks.layers import Embedding, Linear
-from lockstep.workers.models.layer_inputs import LayerEmbedding, LayerInput
+from lockstep.workers.models.layer_inputs import LayerInput, LayerInputBuffers
 from lockstep.workers.models.mixers.interface import Mixer
-from lockstep.workers.models.mlp import Mlp
+from lockstep.workers.models.mlp import Mlp, MlpBuffers
+
+
+@dataclass(frozen=True)
+class Activations:
+    """The buffers for one kind of row: every token of the step, or only its logit rows."""
+
+    rows: Rows
+    residual: Tensor  # [rows, hidden]
+    normed: Tensor  # [rows, hidden]; the residual itself in a post-norm model
+    update: Tensor  # [rows, hidden], about to be added to the residual
+    mixed: dict[int, Tensor]  # [rows, width], for each width that a mixer fills
+    mlp: MlpBuffers
+    narrow: Tensor | None  # [rows, embedding], where that differs from hidden
+    layer_inputs: LayerInputBuffers | None
 
 
 @dataclass(frozen=True)
@@ -30,16 +48,15 @@ class Layer:
     scale: float = 1.0
 
 
-@dataclass(frozen=True)
-class Entry:
-    """From tokens to the residual stream."""
+class Entry(Protocol):
+    """From a step's tokens to the residual stream."""
 
-    embedding: Embedding
-    project_in: Linear | None
-    positions: Weight | None
-    layer_embedding: LayerEmbedding | None
-    token_types: Weight | None = None
-    norm: Norm | None = None
+    @property
+    def embedding(self) -> Embedding:
+        """The table of tokens, which a draft head may share."""
+
+    def __call__(self, x: Activations, first_norm: Norm | None) -> Tensor:
+        """Fill `x.residual`, and return what the first mixer reads."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +67,7 @@ class Exit:
     project_out: Linear | None
     head: Linear
     head_bytes: int
+    token_ids: Sequence[int] = ()  # in a draft head, the served model's token for each logit
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,6 @@ from lockstep.workers.engine.speculation.speculator import Drafter, Speculator
 from lockstep.workers.engine.step.picks import TokenRange
 from lockstep.workers.loading.vision import tower_layout
 from lockstep.workers.models.decoder import Decoder, load_decoder
-from lockstep.workers.models.draft_head import HeadDecoder
 from lockstep.workers.models.head_builder import load_draft_head
 from lockstep.workers.rank.backends import build_kernels, kv_dtype_of, startup_errors
 from lockstep.workers.rank.memory.cache_sizes import size_caches
@@ -87,7 +86,7 @@ def start_engine(
         if bundle.draft is not None:
             served, draft = rank.decoders
             cost = draft.weight_bytes / (stages * served.weight_bytes)
-            if isinstance(draft, HeadDecoder):
+            if bundle.draft_head:
                 drafter = HeadDrafter(executors[1], cache, cost, draft.token_ids)
             else:
                 slots = rank.slots if draft.state_slot_bytes else 0

@@ -221,7 +221,7 @@ def test_e8m0_scales_are_exact_until_they_are_too_small_to_matter(tmp_path):
     values = E2M1[torch.stack([codes & 15, codes >> 4], 2)].view(192, 10, 32).double()
     scales = 2.0 ** (powers.double() - 127) * (powers[:, :1] - powers < 30)
     module = find_minifloats(*opened(packed), Projection(DOWN.removeprefix("model."), 192, 320))
-    assert unpacked(module.read(slice(0, 192))).equal(
+    assert unpacked(*module.read([slice(0, 192)])).equal(
         (values * scales[..., None]).flatten(1).float()
     )
 
@@ -236,7 +236,7 @@ def test_some_rows_of_any_matrix_can_be_had_as_floats(name, tmp_path):
     packer = Packer(checkpoint, ReferenceKernels(), torch.float32, architecture)
     piece = Piece(Projection(DOWN.removeprefix("model."), 192, 320), range(100, 150))
     expected = load_file(plain / "model.safetensors")[f"{DOWN}.weight"][100:150]
-    torch.testing.assert_close(packer.matrix(piece), expected, atol=0, rtol=3e-7)
+    torch.testing.assert_close(packer.matrices.as_floats(piece), expected, atol=0, rtol=3e-7)
 
 
 BY_ROW_OR_BLOCK = compressed(

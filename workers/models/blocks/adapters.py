@@ -11,7 +11,7 @@ from lockstep.protos.errors import ModelError
 from lockstep.workers.architectures.projections import Piece
 from lockstep.workers.loading.adapters import AdaptedModule, AdapterFiles
 from lockstep.workers.loading.formats import WeightFile, open_weight_file
-from lockstep.workers.models.blocks.packer import own_rows
+from lockstep.workers.loading.matrices import own_rows
 
 Update = tuple[Tensor, Tensor]  # down [rank, inputs] and up [outputs, rank]
 

@@ -7,9 +7,9 @@ from itertools import accumulate, groupby
 import torch
 from torch import Tensor
 
-from lockstep.kernels.extensions import AdapterKernels
+from lockstep.kernels.extensions import AdapterKernels, LogitKernels
 from lockstep.kernels.integers import GROUP_SIZE
-from lockstep.kernels.interface import Norm, Rotary
+from lockstep.kernels.interface import Norm, Rotary, Weight
 from lockstep.protos.model import ResolvedModel
 from lockstep.workers.architectures.architecture import Architecture
 from lockstep.workers.architectures.projections import Piece, Projection
@@ -22,6 +22,7 @@ from lockstep.workers.models.blocks.layers import (
     Linear,
     Product,
     Rank,
+    RoundedHead,
     RowLinear,
     SideBySide,
 )
@@ -39,6 +40,7 @@ class PartMaker:
         self.targets: list[AdapterTarget] = []
         self.left_to_others: list[str] = []  # the modules of which this rank has no share
         self.quantization = model.quantization
+        self.max_length = model.max_model_len
         # An MLP's activation is fused with its matrix unless something must come between them.
         self.activates_apart = model.config.lora is not None
         self._model = model
@@ -48,7 +50,7 @@ class PartMaker:
     def inner_shares(self, width: int) -> Bounds:
         """How the ranks divide an MLP's inner values, which are its down matrix's inputs."""
         integers, ranks = self.arch.integers, self.rank.group_size
-        usual = GROUP_SIZE if self._model.quantization or self.arch.minifloats else None
+        usual = GROUP_SIZE if self.quantization or self.arch.minifloats else None
         group_size = integers.group_size if integers else usual
         if group_size and not self.rank.kernels.fixed_order:
             return split_groups(width, ranks, group_size)
@@ -60,7 +62,7 @@ class PartMaker:
         Under act-order, a rank's share of the inner values is then whole groups again.
         """
         *openings, down = mlp
-        if self.rank.kernels.fixed_order or (order := self.packer.input_order(down)) is None:
+        if self.rank.kernels.fixed_order or (order := self.packer.matrices.input_order(down)) is None:
             return list(mlp)
         openings = [replace(source, output_order=order) for source in openings]
         return [*openings, replace(down, input_order=order)]
@@ -69,7 +71,7 @@ class PartMaker:
         """Whether the ranks divide this matrix by its inputs, and not by its outputs."""
         if self.rank.kernels.fixed_order:
             return False
-        return self.packer.can_split(source, inputs, self._model.quantization)
+        return self.packer.can_split(source, inputs, self.quantization)
 
     def closing(self, source: Projection, inputs: Bounds) -> Linear:
         """The projection back to the residual stream, from columns that the ranks divide."""
@@ -91,8 +93,9 @@ class PartMaker:
         self, pieces: Sequence[Piece], inputs: range | None = None, *, as_stored: bool = False
     ) -> Linear:
         """A layer's matrix, with slots for adapters if there may be any."""
-        quantization = None if as_stored else self._model.quantization
-        runs = [list(run) for _, run in groupby(pieces, lambda p: self.packer.storage(p.source))]
+        quantization = None if as_stored else self.quantization
+        storage = self.packer.matrices.storage
+        runs = [list(run) for _, run in groupby(pieces, lambda piece: storage(piece.source))]
         weights = (self.packer.pack(run, quantization, inputs=inputs) for run in runs)
         products = tuple(Product(self.rank.kernels, weight) for weight in weights)
         widths = (sum(len(piece.outputs) for piece in run) for run in runs)
@@ -108,6 +111,29 @@ class PartMaker:
         )
         self.targets.append(AdapterTarget(slots, pieces, inputs))
         return AdaptedProduct(product, kernels, slots)
+
+    def optional_linear(self, name: str | None, outputs: int, inputs: int) -> Linear | None:
+        return self.linear(name, outputs, inputs) if name else None
+
+    def linear(self, name: str, outputs: int, inputs: int) -> Linear:
+        """A matrix outside the layers, which takes no adapter. Each rank has all of its inputs."""
+        rank, bounds = self.rank, split_columns(outputs, self.rank.group_size)
+        piece = Piece(Projection(name, outputs, inputs), rank.share(bounds))
+        weight = self.packer.pack([piece], self.quantization)
+        return ColumnLinear(rank, Product(rank.kernels, weight), bounds)
+
+    def table(self, piece: Piece) -> Weight:
+        """Rows for tokens. Four bits cost far more accuracy here than anywhere else."""
+        return self.packer.pack_table(piece, "int8" if self.quantization else None)
+
+    def logits(self, table: Weight, vocab: Bounds) -> Linear:
+        """The product with a `table` that the ranks divide, gathered in 16 bits where it may be."""
+        rank, kernels = self.rank, self.rank.kernels
+        product = Product(kernels, table)
+        may_round = rank.exchange and not kernels.fixed_order and self._model.dtype != "float32"
+        if may_round and isinstance(kernels, LogitKernels):
+            return RoundedHead(rank, kernels, product, vocab)
+        return ColumnLinear(rank, product, vocab)
 
     def optional_norm(self, at: str, name: str | None, width: int) -> Norm | None:
         return self.norm(at + name, width) if name else None
@@ -127,7 +153,7 @@ class PartMaker:
 
     def query_scales(self, growth: QueryGrowth) -> Tensor:
         if growth not in self._query_scales:
-            scales = query_scales(growth, self._model.max_model_len, self.rank.kernels.device)
+            scales = query_scales(growth, self.max_length, self.rank.kernels.device)
             self._query_scales[growth] = scales
             self.packer.resident.append(scales)
         return self._query_scales[growth]
@@ -135,6 +161,6 @@ class PartMaker:
     def rotary(self, rope: Rope) -> Rotary:
         if rope not in self._rotaries:
             device = self.rank.kernels.device
-            self._rotaries[rope] = tables = rope_tables(rope, self._model.max_model_len, device)
+            self._rotaries[rope] = tables = rope_tables(rope, self.max_length, device)
             self.packer.resident += [tables.cos, tables.sin]
         return self._rotaries[rope]

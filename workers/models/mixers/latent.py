@@ -52,7 +52,7 @@ class LatentAttention(Mixer):
         self._key = make.product([Piece(sources.down, outputs) for outputs in parts])
         self._norm = norm("kv_a_layernorm", latent)
         # A quantized matrix has its groups along the latent, which a transposed one cannot keep.
-        both = make.packer.matrix(Piece(sources.up, heads(plain + layer.value_dim)))
+        both = make.packer.matrices.as_floats(Piece(sources.up, heads(plain + layer.value_dim)))
         both = both.reshape(len(own), -1, latent)
         self._into = make.packer.pack_heads(self._kernels, both[:, :plain].mT)
         self._out_of = make.packer.pack_heads(self._kernels, both[:, plain:])
