@@ -81,12 +81,12 @@ def read_mixture(
     return Mixture(experts, picks, size, renormalize)
 
 
-def read_sigmoid_mixture(config: Settings) -> Mixture:
+def read_sigmoid_mixture(config: Settings, experts: int | None = None) -> Mixture:
     """DeepSeek-V3's routing. The family gives the defaults, and any shared expert."""
     config.choice("scoring_func", {"sigmoid": None}, "sigmoid")
     config.choice("topk_method", {"noaux_tc": None}, "noaux_tc")
     size = config.count("moe_intermediate_size")
-    mixture = read_mixture(config, None, size, config.flag("norm_topk_prob", False))
+    mixture = read_mixture(config, experts, size, config.flag("norm_topk_prob", False))
     groups, kept = config.count("n_group", 1), config.count("topk_group", 1)
     if groups > _MAX_GROUPS:
         config.refuse("n_group", f"must be at most {_MAX_GROUPS}")

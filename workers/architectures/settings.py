@@ -25,6 +25,10 @@ class Settings:
         """Fill in absent keys. A null stays: it is how a config turns a feature off."""
         return Settings({**defaults, **self.values}, self._where)
 
+    def with_alias(self, key: str, alias: str) -> "Settings":
+        """Read `key` from `alias`, if only that is there."""
+        return self.with_defaults(**{key: self.values[alias]}) if alias in self else self
+
     def with_values(self, **values: object) -> "Settings":
         return Settings({**self.values, **values}, self._where)
 

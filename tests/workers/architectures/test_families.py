@@ -52,6 +52,7 @@ GEMMA4_SMALL = GEMMA4 | {
 }
 GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2}
 GEMMA4_EXPERTS |= {"moe_intermediate_size": 96, "hidden_size_per_layer_input": 0}
+BIASES = {"attention_bias": True, "mlp_bias": True}
 GRANITE = {"attention_multiplier": 0.1, "embedding_multiplier": 3.0, "residual_multiplier": 0.3}
 
 
@@ -69,7 +70,7 @@ def scaled(**rope):
 
 CASES = {
     "llama": ("llama", {}),
-    "llama-tied-biased": ("llama", {"tie_word_embeddings": True, "attention_bias": True}),
+    "llama-tied-biased": ("llama", BIASES | {"tie_word_embeddings": True}),
     "llama-wide-heads": ("llama", {"head_dim": 48, "num_key_value_heads": 1}),
     "gpt2": ("gpt2", {}),
     "gpt2-scaled-by-depth": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
@@ -124,6 +125,8 @@ CASES = {
     "olmo2": ("olmo2", {}),
     "olmo3": ("olmo3", ALTERNATING | {"rope_scaling": YARN}),
     "smollm3": ("smollm3", WINDOW | {"no_rope_layer_interval": 2, "use_sliding_window": True}),
+    "smollm3-listed-windows": ("smollm3", ALTERNATING),
+    "qwen3-next-dense": ("qwen3_next", HYBRIDS["qwen3.5"][1] | {"num_experts": 0}),
     "linear": scaled(rope_type="linear", factor=4.0),
     "dynamic": (
         "llama",
@@ -186,7 +189,7 @@ def as_transformers_4_wrote(config):
     old = {key: config[key] for key in config.keys() - {"rope_parameters", "layer_types", "dtype"}}
     old["torch_dtype"] = config["dtype"]
     rope = dict(config["rope_parameters"])
-    if config["model_type"] in ("ministral", "olmo3"):  # these had it from the start
+    if config["model_type"] in ("ministral", "olmo3", "smollm3"):  # these had it from the start
         old["layer_types"] = config["layer_types"]
     if "sliding_attention" in rope:
         old["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
@@ -215,6 +218,31 @@ def test_absent_keys_default_as_in_transformers(family):
     sizes = ("model_type", "vocab_size", "hidden_size", "intermediate_size", "ffn_dim", "n_embd")
     counts = ("num_hidden_layers", "num_attention_heads", "n_layer", "n_head")
     assert describe({key: full[key] for key in sizes + counts if key in full}) == describe(full)
+
+
+@pytest.mark.parametrize(
+    ("case", "key", "alias", "value"),
+    [
+        ("nemotron-h", "layers_block_type", "layer_types", ["mamba", "attention"]),
+        ("nemotron-h-moe", "n_routed_experts", "num_local_experts", 5),
+        ("deepseek-v3", "n_routed_experts", "num_local_experts", 9),
+        ("glm4-moe", "n_routed_experts", "num_local_experts", 9),
+        ("glm4-moe-lite", "n_routed_experts", "num_local_experts", 9),
+        ("deepseek-v3", "num_nextn_predict_layers", "num_mtp_layers", 2),
+        ("gpt-oss", "num_local_experts", "num_experts", 9),
+    ],
+)
+def test_a_key_may_have_the_other_name_that_transformers_takes(case, key, alias, value):
+    config = read_config(checkpoint(case))
+    bare = {name: config[name] for name in config.keys() - {key, alias}}
+    assert describe(bare | {alias: value}) == describe(bare | {key: value}) != describe(config)
+
+
+def test_gemma4_follows_a_null_per_layer_config_and_an_outer_tie():
+    text = read_config(checkpoint("gemma4-e2b"))
+    text |= {"per_layer_config": None, "tie_word_embeddings": False}
+    model = describe({"model_type": "gemma4", "text_config": text})
+    assert model.tied_head and {layer.head_dim for layer in model.layers} == {text["head_dim"]}
 
 
 def test_the_manuals_example_of_a_new_family_works(monkeypatch):
@@ -428,7 +456,8 @@ def test_a_familys_own_settings_are_refused_by_name(case, change, named):
         ({"quantization_config": {"quant_method": "hqq"}}, "quantization_config.*hqq"),
         ({"is_causal": "no"}, "is_causal='no'"),
         ({"hidden_act": "mish"}, "hidden_act='mish'"),
-        ({"mlp_bias": True}, "mlp_bias"),
+        ({"per_layer_config": {"1": {"sliding_window": 8}}}, "per_layer_config"),
+        ({"text_config": {"is_causal": False}}, "text_config: is_causal=False"),
         ({"hidden_size": "192"}, "hidden_size='192'"),
         ({"num_hidden_layers": 0}, "num_hidden_layers=0"),
         ({"num_hidden_layers": 10**12}, "num_hidden_layers"),

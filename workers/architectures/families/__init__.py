@@ -110,6 +110,9 @@ def describe(hf_config: Mapping[str, object]) -> Architecture:
     """The architecture of a config.json, or a `ModelError` that says what is unsupported."""
     config = Settings(hf_config)
     family = config.choice("model_type", FAMILIES | ENCODERS)
+    text = config.section("text_config")
+    if config.flag("is_causal", True) and not text.flag("is_causal", True):
+        text.refuse("is_causal", "is supported only if the outer config says so too")
     if hf_config["model_type"] in ENCODERS or not decoder_pools(config):
         return _with_formats(family(config), config)
     return _with_formats(pooling_decoder(family, config), config)

@@ -42,11 +42,11 @@ _TOWERS = ("vision_tower", "vision_embedder", "embed_vision", "audio_tower", "em
 
 
 def gemma4(config: Settings) -> Architecture:
-    return without_towers(gemma4_text(config.section("text_config")), *_TOWERS)
+    return _under_towers(gemma4_text(config.section("text_config")), config)
 
 
 def gemma4_unified(config: Settings) -> Architecture:
-    return without_towers(gemma4_unified_text(config.section("text_config")), *_TOWERS)
+    return _under_towers(gemma4_unified_text(config.section("text_config")), config)
 
 
 def gemma4_unified_text(config: Settings) -> Architecture:
@@ -58,7 +58,8 @@ def gemma4_text(config: Settings) -> Architecture:
     config = config.with_defaults(**_DEFAULTS)
     if config.values.get("use_bidirectional_attention") not in (None, False, "vision"):
         config.refuse("use_bidirectional_attention", "is not supported")
-    model = llama(config.with_values(rope_parameters=None, rope_scaling=None))
+    # Each layer has a rotation and heads of its own, which `_layers` reads.
+    model = llama(config.with_values(rope_parameters=None, rope_scaling=None, per_layer_config=None))
     layers = _layers(config, len(model.layers))
     readers = [i for i, layer in enumerate(layers) if layer.cache_of is not None]
     # The published checkpoints keep the matrices that these layers have no use for.
@@ -79,6 +80,12 @@ def gemma4_text(config: Settings) -> Architecture:
         layer_inputs=inputs if input_size else None,
         mixture=_mixture(config) if config.flag("enable_moe_block", False) else None,
     )
+
+
+def _under_towers(text: Architecture, config: Settings) -> Architecture:
+    """Either level of a multimodal config may tie the head."""
+    tied = text.tied_head or config.flag("tie_word_embeddings", True)
+    return without_towers(replace(text, tied_head=tied), *_TOWERS)
 
 
 def _layers(config: Settings, count: int) -> tuple[LayerAttention, ...]:
@@ -122,18 +129,15 @@ def _rope(config: Settings, head_dim: int) -> Rope:
 
 def _head_sizes(config: Settings, sliding: list[bool]) -> list[Settings]:
     """Each layer's settings, which Google states by kind and `transformers` by index."""
-    if "per_layer_config" not in config:
+    if "per_layer_config" not in config.values:  # A null one makes all the layers alike.
         full = config.with_values(head_dim=config.count("global_head_dim", 512))
         if config.flag("attention_k_eq_v", False) and "num_global_key_value_heads" in config:
             full = full.with_values(num_key_value_heads=config.count("num_global_key_value_heads"))
         return [config if slides else full for slides in sliding]
     listed, sizes = config.section("per_layer_config"), {}
     for key in listed.values:
-        own = listed.section(key).values
-        if not re.fullmatch(r"\d{1,9}", str(key)) or own.keys() - {
-            "head_dim",
-            "num_key_value_heads",
-        }:
+        others = listed.section(key).values.keys() - {"head_dim", "num_key_value_heads"}
+        if others or not re.fullmatch(r"\d{1,9}", str(key)):
             listed.refuse(key, "must give a layer's head_dim or num_key_value_heads, and no more")
         sizes[int(key)] = listed.section(key).with_defaults(**config.values)
     return [sizes.get(index, config) for index in range(len(sliding))]

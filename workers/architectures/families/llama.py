@@ -14,7 +14,7 @@ from lockstep.workers.architectures.settings import Settings
 
 def llama(config: Settings) -> Architecture:
     config = config.with_defaults(max_position_embeddings=2048)
-    config.forbid("mlp_bias")
+    config.forbid("per_layer_config")
     heads = config.count("num_attention_heads")
     kv_heads = config.count("num_key_value_heads", heads)
     if heads % kv_heads:
@@ -43,4 +43,5 @@ def llama(config: Settings) -> Architecture:
         gated_mlp=True,
         qkv_bias=config.flag("attention_bias", False),
         attention_out_bias=config.flag("attention_bias", False),
+        mlp_bias=config.flag("mlp_bias", False),
     )

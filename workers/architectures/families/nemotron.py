@@ -19,7 +19,6 @@ DEFAULTS = {
     "intermediate_size": 21_504,
     "max_position_embeddings": 4096,
     "moe_intermediate_size": 7688,
-    "n_routed_experts": 8,
     "norm_topk_prob": True,
     "num_experts_per_tok": 2,
     "num_key_value_heads": 8,
@@ -43,10 +42,10 @@ _SIGNS |= {"mlp": "-", "moe": "E"}
 
 
 def nemotron_h(config: Settings) -> Architecture:
-    config = config.with_defaults(**DEFAULTS)
+    config = config.with_defaults(**DEFAULTS).with_alias("layers_block_type", "layer_types")
     config.forbid("attention_bias", "sliding_window", "rope_scaling")
     pattern = _pattern(config)
-    model = llama(config.with_values(num_hidden_layers=len(pattern), mlp_bias=None))
+    model = llama(config.with_values(num_hidden_layers=len(pattern)))
     mixers: dict[str, LayerAttention | LayerRecurrence] = {
         "M": read_mamba2(config),
         "*": replace(model.attention_layers[0], rope=None),
@@ -59,7 +58,6 @@ def nemotron_h(config: Settings) -> Architecture:
         norm_eps=config.real("layer_norm_epsilon", 1e-5),
         activation=config.choice("mlp_hidden_act", ACTIVATIONS, "relu2"),
         gated_mlp=False,
-        mlp_bias=config.flag("mlp_bias", False),
         mixture=_mixture(config, pattern) if "E" in pattern else None,
     )
 
@@ -113,7 +111,7 @@ def _pattern(config: Settings) -> str:
 
 def _mixture(config: Settings, pattern: str) -> Mixture:
     return replace(
-        read_sigmoid_mixture(config),
+        read_sigmoid_mixture(config, experts=8),
         names=MixtureNames(block="mixer."),
         dense_layers=frozenset(i for i, sign in enumerate(pattern) if sign != "E"),
         shared_size=config.count("moe_shared_expert_intermediate_size", 7688),

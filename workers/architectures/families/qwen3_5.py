@@ -48,8 +48,11 @@ def qwen3_5_moe(config: Settings) -> Architecture:
 
 def qwen3_next(config: Settings) -> Architecture:
     config = config.with_defaults(num_key_value_heads=2, num_experts_per_tok=10)
+    model = _hybrid(config, fused=True)
+    if not config.count("num_experts", 512, least=0):
+        return model
     mixture = _mixture(config, experts=512, renormalize=config.flag("norm_topk_prob", True))
-    return with_experts(_hybrid(config, fused=True), config, mixture)
+    return with_experts(model, config, mixture)
 
 
 def _mixture(config: Settings, experts: int, renormalize: bool) -> Mixture:

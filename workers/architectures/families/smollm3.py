@@ -25,6 +25,5 @@ def smollm3(config: Settings) -> Architecture:
         x if turns[i] else replace(x, rope=None) for i, x in enumerate(model.attention_layers)
     )
     model = replace(model, layers=tuple(layers))
-    if not config.flag("use_sliding_window", False):
-        return model
-    return with_window(model, config, lambda layer: not turns[layer])
+    slides = config.flag("use_sliding_window", False)
+    return with_window(model, config, lambda layer: slides and not turns[layer])

@@ -67,7 +67,7 @@ SETTINGS = {
     | {"hidden_size_per_layer_input": 16, "vocab_size_per_layer_input": VOCAB_SIZE},
     "gemma4_unified_text": GEMMA4,
     "gpt_oss": WINDOW | {"num_local_experts": 5, "swiglu_limit": 0.5},
-    "granite": {"residual_multiplier": 0.3, "logits_scaling": 2.0},
+    "granite": {"residual_multiplier": 0.3, "logits_scaling": 2.0, "mlp_bias": True},
     "ministral": WINDOW,
     "ministral3": {"rope_parameters": YARN | {"rope_theta": 5e3, "llama_4_scaling_beta": 0.3}},
     "olmo": {"clip_qkv": 0.5},
