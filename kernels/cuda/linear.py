@@ -115,7 +115,7 @@ class LinearKernels:
 
     def memory_of(self, packed: object) -> list[Tensor]:
         assert isinstance(packed, CudaWeight)
-        tables = packed.integers.tables if packed.integers else []
+        tables = packed.quantized.tables if packed.quantized else []
         return [t for t in (packed.matrix, *packed.pieces, packed.bias, *tables) if t is not None]
 
     def linear(self, rows: Rows, x: Tensor, weight: Weight, out: Tensor) -> None:
@@ -177,7 +177,7 @@ class LinearKernels:
     def linear_by_head(
         self, rows: Rows, x: Tensor, heads: Experts, out: Tensor, kept: int = 0
     ) -> None:
-        assert isinstance(heads, CudaWeight) and not heads.integers and heads.bias is None
+        assert isinstance(heads, CudaWeight) and not heads.quantized and heads.bias is None
         if n := row_count(rows):
             inputs = heads.shape[1]
             matrices = self._weights.fetch(heads).view(x.shape[1] // (inputs + kept), -1, inputs)

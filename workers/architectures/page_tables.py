@@ -26,12 +26,8 @@ class CachePlace(NamedTuple):
 
 def _paged(layers: Sequence[LayerAttention | LayerRecurrence | None]) -> dict[int, LayerAttention]:
     """The layers that have pages of their own, by their index."""
-    paged = {i: x for i, x in enumerate(layers) if x and not isinstance(x, LayerRecurrence)}
-    return {i: x for i, x in paged.items() if cache_owner(x) is None and not _is_whole(x)}
-
-
-def _is_whole(layer: object) -> bool:
-    return isinstance(layer, LayerAttention) and not layer.causal
+    attending = {i: x for i, x in enumerate(layers) if isinstance(x, LayerAttention)}
+    return {i: x for i, x in attending.items() if x.causal and x.cache_of is None}
 
 
 def cache_owner(layer: object) -> int | None:

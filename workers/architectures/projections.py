@@ -1,4 +1,4 @@
-"""Where a layer's matrices are in a checkpoint. No torch."""
+"""A matrix in a checkpoint, and the piece of it that a rank reads. No torch."""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple

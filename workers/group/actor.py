@@ -62,9 +62,8 @@ class RankPlan:
     secret: str = field(repr=False)
     next_stage: Address | None = field(default=None, repr=False)  # for a stage's first rank
     number_on_host: int = 0  # among `ranks_on_host`
-    requests: RequestConfig = field(
-        default_factory=RequestConfig, repr=False
-    )  # for the fingerprint
+    # The fingerprint covers some of these.
+    requests: RequestConfig = field(default_factory=RequestConfig, repr=False)
 
 
 class RankActor:

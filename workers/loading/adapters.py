@@ -13,13 +13,8 @@ from safetensors import SafetensorError, safe_open
 from lockstep.protos.errors import ModelError
 from lockstep.protos.model import Adapter, ResolvedModel
 from lockstep.workers.architectures.architecture import Architecture
-from lockstep.workers.architectures.matrices.attention import attention_projections
 from lockstep.workers.architectures.families import describe
-from lockstep.workers.architectures.latent import LayerLatentAttention, latent_projections
-from lockstep.workers.architectures.matrices.mlp import adaptable_mlp_projections
-from lockstep.workers.architectures.projections import Projection
-from lockstep.workers.architectures.recurrent import LayerRecurrence
-from lockstep.workers.architectures.matrices.recurrent import recurrent_projections
+from lockstep.workers.architectures.matrices.layers import layer_matrices
 from lockstep.workers.architectures.settings import Settings
 from lockstep.workers.loading.source import ModelSource, one_line, open_source
 
@@ -128,25 +123,6 @@ def _modules(
     if not modules:
         raise ModelError(f"{source.location}: {WEIGHTS} holds no tensor for the text model")
     return modules
-
-
-def layer_matrices(arch: Architecture) -> dict[str, Projection]:
-    """By name, the layers' matrices that every token passes through, but for routers."""
-    targets = []
-    for layer, mixer in enumerate(arch.layers):
-        if isinstance(mixer, LayerRecurrence):
-            targets += recurrent_projections(arch, layer, range(1)).sources
-        elif isinstance(mixer, LayerLatentAttention):
-            targets += latent_projections(arch, layer).adaptable
-        elif mixer:
-            attention = attention_projections(arch, layer)
-            targets += [*attention.qkv, attention.out]
-        if layer not in arch.without_mlp:
-            targets += adaptable_mlp_projections(arch, layer)
-        if inputs := arch.layer_inputs:
-            at, hidden = f"{arch.names.layers}.{layer}.", arch.hidden_size
-            targets += [inputs.for_all(len(arch.layers), hidden), *inputs.of_layer(at, hidden)]
-    return {target.name: target for target in targets}
 
 
 def _alpha(config: Settings, module: str) -> float:

@@ -70,7 +70,7 @@ class CudaWeight:
     bias: Tensor | None
     activation: Activation | None
     gated: bool
-    integers: Matrices | None = None  # all but its `values`, which are `matrix`
+    quantized: Matrices | None = None  # It has all but the `values`, which are `matrix`.
     matrix: Tensor | None = None  # on the card, unless it is in `pieces`
     pieces: list[Tensor] = field(default_factory=list)
     is_table: bool = False
@@ -82,7 +82,7 @@ class CudaWeight:
 
     @property
     def nbytes(self) -> int:
-        rest = (self.bias, *(self.integers.tables if self.integers else ()))
+        rest = (self.bias, *(self.quantized.tables if self.quantized else ()))
         return self.matrix_bytes + sum(t.nbytes for t in rest if t is not None)
 
 
@@ -121,7 +121,7 @@ class WeightStore:
         scales = torch.cat(
             [torch.stack([b.scales.to(device), b.zeros.to(device)], 2) for b in blocks]
         )
-        packed.integers = Matrices(
+        packed.quantized = Matrices(
             values=torch.empty(0),
             inputs=weight.levels.shape[1],
             bits=weight.bits,
@@ -152,7 +152,7 @@ class WeightStore:
         else:
             scales = torch.nn.functional.pad(scales, (0, -scales.shape[1] % 4), value=UNIT_SCALE)
             scales = scales.view(len(scales), scales.shape[1] // 4, 4)
-        packed.integers = Matrices(
+        packed.quantized = Matrices(
             values=torch.empty(0),
             inputs=weight.inputs,
             bits=weight.bits,
@@ -165,12 +165,12 @@ class WeightStore:
     def join(self, weights: Sequence[CudaWeight]) -> CudaWeight:
         """Stack weights of one kind by rows, and empty them."""
         first, blocks = weights[0], [self.fetch(weight) for weight in weights]
-        parts = [weight.integers for weight in weights if weight.integers]
+        parts = [weight.quantized for weight in weights if weight.quantized]
         biases = [weight.bias for weight in weights if weight.bias is not None]
         for weight in weights:
             weight.bias = None
             self.offloaded_bytes -= sum(piece.nbytes for piece in weight.pieces)
-            weight.matrix, weight.pieces, weight.integers = None, [], None
+            weight.matrix, weight.pieces, weight.quantized = None, [], None
         joined = self._place(blocks, first.dtype, None, first.activation, first.gated)
         joined.bias = torch.cat(biases) if biases else None
         if parts:
@@ -179,7 +179,7 @@ class WeightStore:
                 plain = torch.arange(given[0].numel(), dtype=torch.int32, device=given[0].device)
                 order = torch.cat([plain[None] if p.order is None else p.order for p in parts])
             factors = [part.factors for part in parts if part.factors is not None]
-            joined.integers = replace(
+            joined.quantized = replace(
                 parts[0],
                 scales=torch.cat([part.scales for part in parts if part.scales is not None], 1),
                 order=order,
@@ -212,9 +212,9 @@ class WeightStore:
 
     def matrices(self, weight: CudaWeight) -> Matrices:
         """`fetch`, with all that it takes to read the result."""
-        if weight.integers is None:
+        if weight.quantized is None:
             return Matrices(self.fetch(weight), weight.shape[1])
-        return replace(weight.integers, values=self.fetch(weight))
+        return replace(weight.quantized, values=self.fetch(weight))
 
     def fetch(self, weight: CudaWeight) -> Tensor:
         """The matrix on the card. An offloaded one is a temporary, whose copy is only queued."""

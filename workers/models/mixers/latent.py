@@ -13,7 +13,8 @@ from torch import Tensor
 
 from lockstep.kernels.extensions import ExpertKernels
 from lockstep.kernels.interface import Attention, KVCache, Norm, Rows, Step
-from lockstep.workers.architectures.latent import LayerLatentAttention, latent_projections
+from lockstep.workers.architectures.latent import LayerLatentAttention
+from lockstep.workers.architectures.matrices.latent import latent_projections
 from lockstep.workers.architectures.projections import Piece
 from lockstep.workers.architectures.shares import split_heads
 from lockstep.workers.models.blocks.layers import Linear

@@ -28,7 +28,7 @@ def test_a_replay_gives_the_same_marks_and_a_flipped_weight_is_found():
         assert len(served.marks) == 3 and replayed.marks == served.marks and not checked.error
         weights = engine._executor.runner._kernels._weights._weights
         on_host = next(weight.pieces[0] for weight in weights if weight.pieces)
-        for tensor in (on_host, weights[0].matrix, weights[-1].integers.scale_words):
+        for tensor in (on_host, weights[0].matrix, weights[-1].quantized.scale_words):
             tensor.view(-1)[-1] ^= 1
             assert "have changed" in str(run(engine, [check])[0].error)
             tensor.view(-1)[-1] ^= 1

@@ -48,7 +48,7 @@ def test_a_card_rounds_weights_to_the_hosts_levels(quantization):
     back_end = kernels(torch.float32)
     theirs = back_end.pack(weight, quantization=quantization)
     ours = back_end.pack_integers(quantize(weight, quantization, weight.device))
-    assert theirs.matrix.equal(ours.matrix) and theirs.integers.scales.equal(ours.integers.scales)
+    assert theirs.matrix.equal(ours.matrix) and theirs.quantized.scales.equal(ours.quantized.scales)
 
 
 def test_each_band_has_its_tile_and_the_last_goes_through_cublas_in_pieces(monkeypatch):
