@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from lockstep.bench.workloads import Workload
 from lockstep.protos.model import ResolvedModel
 from lockstep.workers.architectures.families import describe
-from lockstep.workers.architectures.recurrent import LayerDeltaNet, LayerRecurrence
 from lockstep.workers.architectures.matrices.layers import layer_matrices
+from lockstep.workers.architectures.recurrent import LayerDeltaNet, LayerRecurrence
 
 # These do four multiply-adds of bytes in the time of one f32 FMA. The others do at most two.
 _MULTIPLY_BYTES = ("avx512", "avx2", "neon_dotprod")

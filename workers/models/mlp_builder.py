@@ -7,7 +7,6 @@ import torch
 from lockstep.kernels.arithmetic import power
 from lockstep.kernels.extensions import ClampedSwiglu, ExpertKernels, Routing
 from lockstep.kernels.interface import Norm, Weight
-from lockstep.workers.architectures.mixture import BesideDense, Mixture
 from lockstep.workers.architectures.matrices.mlp import (
     MixtureProjections,
     MlpProjections,
@@ -16,6 +15,7 @@ from lockstep.workers.architectures.matrices.mlp import (
     mixture_projections,
     stacked_experts_name,
 )
+from lockstep.workers.architectures.mixture import BesideDense, Mixture
 from lockstep.workers.architectures.projections import Piece, Projection
 from lockstep.workers.architectures.shares import split_columns
 from lockstep.workers.loading.checkpoint import Checkpoint

@@ -85,5 +85,8 @@ def _gap(make: PartMaker, stage: TokenGap, vocabulary: Projection) -> Tensor:
             continue
         if token >= vocabulary.outputs:
             raise ModelError(f"the token {token} that gives the score is not in the vocabulary")
-        gap += sign * make.packer.matrices.as_floats(Piece(vocabulary, range(token, token + 1))).float()
+        gap += (
+            sign
+            * make.packer.matrices.as_floats(Piece(vocabulary, range(token, token + 1))).float()
+        )
     return gap

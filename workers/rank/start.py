@@ -29,13 +29,13 @@ from lockstep.workers.loading.vision import tower_layout
 from lockstep.workers.models.decoder import Decoder, load_decoder
 from lockstep.workers.models.head_builder import load_draft_head
 from lockstep.workers.rank.backends import build_kernels, kv_dtype_of, startup_errors
-from lockstep.workers.rank.memory.cache_sizes import size_caches
 from lockstep.workers.rank.host import HostShare
+from lockstep.workers.rank.memory.cache_sizes import size_caches
+from lockstep.workers.rank.memory.slots import seats_for
 from lockstep.workers.rank.orders import Follower, Leader, Stop, encode
 from lockstep.workers.rank.paging import OwnCaches, Paging
 from lockstep.workers.rank.peers import Peers, Stage
 from lockstep.workers.rank.runner import ModelRunner
-from lockstep.workers.rank.memory.slots import seats_for
 
 __all__ = ["HostShare", "start_engine", "start_follower"]
 

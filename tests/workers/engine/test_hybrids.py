@@ -10,8 +10,8 @@ from lockstep import LLM, SamplingParams
 from lockstep.protos.config import LoraConfig, SpeculativeConfig
 from lockstep.protos.errors import StartupError
 from lockstep.workers.loading.adapters import find_adapter
-from lockstep.workers.rank.memory import cache_sizes
 from lockstep.workers.rank.host import MemoryLimit
+from lockstep.workers.rank.memory import cache_sizes
 from tests.support.engine.groups import bundle_of, started_engine
 from tests.support.engine.runs import run
 from tests.support.models.adapters import make_adapter

@@ -12,8 +12,8 @@ from lockstep.protos.config import CacheConfig, DeviceConfig, SpeculativeConfig
 from lockstep.protos.errors import StartupError
 from lockstep.protos.prompts import TokenPrompt
 from lockstep.protos.sequences import Submission, TokenSampling
-from lockstep.workers.rank.memory import cache_sizes
 from lockstep.workers.rank.backends import kv_dtype_of
+from lockstep.workers.rank.memory import cache_sizes
 from tests.support.engine.groups import started_engine
 from tests.support.engine.runs import run
 from tests.support.models.checkpoints import tiny_checkpoint

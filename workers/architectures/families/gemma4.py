@@ -59,7 +59,9 @@ def gemma4_text(config: Settings) -> Architecture:
     if config.values.get("use_bidirectional_attention") not in (None, False, "vision"):
         config.refuse("use_bidirectional_attention", "is not supported")
     # Each layer has a rotation and heads of its own, which `_layers` reads.
-    model = llama(config.with_values(rope_parameters=None, rope_scaling=None, per_layer_config=None))
+    model = llama(
+        config.with_values(rope_parameters=None, rope_scaling=None, per_layer_config=None)
+    )
     layers = _layers(config, len(model.layers))
     readers = [i for i, layer in enumerate(layers) if layer.cache_of is not None]
     # The published checkpoints keep the matrices that these layers have no use for.

@@ -15,8 +15,12 @@ from lockstep.protos.errors import ModelError
 from lockstep.protos.model import TokenizerSpec
 from lockstep.workers.architectures.settings import Settings
 from lockstep.workers.loading.source import ModelSource, one_line
-from lockstep.workers.loading.tokenizer.tekken import NAMED_TOKENS, tekken_chat_template, tekken_tokenizer
 from lockstep.workers.loading.tokenizer.classes import AS_SAVED, TokenizerClass, choose_class
+from lockstep.workers.loading.tokenizer.tekken import (
+    NAMED_TOKENS,
+    tekken_chat_template,
+    tekken_tokenizer,
+)
 
 logger = logging.getLogger(__name__)
 

@@ -62,7 +62,10 @@ class PartMaker:
         Under act-order, a rank's share of the inner values is then whole groups again.
         """
         *openings, down = mlp
-        if self.rank.kernels.fixed_order or (order := self.packer.matrices.input_order(down)) is None:
+        if (
+            self.rank.kernels.fixed_order
+            or (order := self.packer.matrices.input_order(down)) is None
+        ):
             return list(mlp)
         openings = [replace(source, output_order=order) for source in openings]
         return [*openings, replace(down, input_order=order)]

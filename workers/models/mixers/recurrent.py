@@ -7,8 +7,8 @@ from torch import Tensor
 
 from lockstep.kernels.interface import KVCache, Norm, Rows, Step
 from lockstep.kernels.recurrence import Recurrence, RecurrentKernels, StateShape
-from lockstep.workers.architectures.recurrent import LayerMamba2, LayerRecurrence
 from lockstep.workers.architectures.matrices.recurrent import recurrent_projections
+from lockstep.workers.architectures.recurrent import LayerMamba2, LayerRecurrence
 from lockstep.workers.architectures.shares import split_columns, split_evenly
 from lockstep.workers.models.blocks.maker import PartMaker
 from lockstep.workers.models.blocks.packer import require

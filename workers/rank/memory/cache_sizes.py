@@ -11,8 +11,8 @@ from lockstep.workers.engine.cache.layout import PoolLayout
 from lockstep.workers.models.decoder import Decoder
 from lockstep.workers.rank.host import HostShare, MemoryLimit, memory_limits
 from lockstep.workers.rank.memory.host import count_host_pages, count_host_slots
-from lockstep.workers.rank.peers import Peers
 from lockstep.workers.rank.memory.slots import SlotDemand
+from lockstep.workers.rank.peers import Peers
 
 if TYPE_CHECKING:
     from lockstep.kernels.cuda.backend import CudaKernels

@@ -159,7 +159,9 @@ def test_padded_act_order_shares_and_logits_in_16_bits(tmp_path, monkeypatch):
     packed, _ = quantize_checkpoint(folder, "gptq4-act-order", tmp_path)
     gathered, gather = set(), CapturedExchange.gather_packed
     monkeypatch.setattr(
-        CapturedExchange, "gather_packed", lambda *args: (gathered.add(args[2].dtype), gather(*args))
+        CapturedExchange,
+        "gather_packed",
+        lambda *args: (gathered.add(args[2].dtype), gather(*args)),
     )
     assert_two_ranks_match_the_reference(packed, dtype="float16", atol=1e-2)
     assert gathered == {torch.float16}

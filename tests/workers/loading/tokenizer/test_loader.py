@@ -9,8 +9,8 @@ from transformers import AutoTokenizer
 
 from lockstep.protos.errors import ModelError
 from lockstep.workers.architectures.families import FAMILIES
-from lockstep.workers.loading.tokenizer import loader as loading
 from lockstep.workers.loading.source import open_source
+from lockstep.workers.loading.tokenizer import loader as loading
 from tests.support.models.checkpoints import chat_model, tiny_checkpoint
 
 TEXTS = [
