@@ -208,7 +208,7 @@ def plant(folder, changes=lambda _: {}, norm=1.0):
             tensor.zero_()
         elif "norm" in name:
             tensor.fill_(norm)
-        elif "embed_tokens" in name or "lm_head" in name:
+        elif "embed" in name or "lm_head" in name:
             tensor.zero_()[:WIDTH] = WIDTH**0.5 * (SHIFT if "lm_head" in name else ONE)
     save_file(tensors | changes(tensors), folder / "model.safetensors")
     return folder
@@ -240,7 +240,7 @@ def test_a_planted_eagle3_head_is_accepted(tmp_path, options):
     assert acceptance(served, speculative, **options) > 0.9
 
 
-@pytest.mark.parametrize("name", ["qwen3.5", "deepseek-v3"])
+@pytest.mark.parametrize("name", MTPS)
 def test_a_planted_mtp_head_is_accepted(tmp_path, name):
     """It too knows the next token only from the hidden state."""
     head = MTPS[name]
