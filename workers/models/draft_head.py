@@ -63,7 +63,7 @@ class OwnOutput:
 
 @dataclass(frozen=True)
 class HeadEntry:
-    """A head's `Entry`, which joins each token's embedding to a row of `hidden`. See `DraftHead`."""
+    """A head's `Entry`: each token's embedding meets a row of `hidden`. See `DraftHead`."""
 
     kernels: Kernels
     hidden: Tensor  # [tokens, hidden], which one of the readers above has filled
