@@ -3,9 +3,10 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import TypeVar
 
-from lockstep.protos.errors import QueueFullError, UnavailableError
+from lockstep.cluster.requests.bounds.portions import Portions, Stock
 
 T = TypeVar("T")
 
@@ -16,31 +17,21 @@ _LEAST_CHARS = 16_384  # A task counts for at least this much, so small ones are
 
 
 class Lane:
-    """A few threads and a bounded queue. A cancelled task leaves the queue at once."""
+    """A few threads and a bounded queue, which tenants share. A cancelled task leaves at once."""
 
     def __init__(self, name: str, threads: int) -> None:
-        self._name = name
+        self._refusal = f"too many {name} are waiting to be prepared"
         self._pool = ThreadPoolExecutor(threads, f"lockstep-{name}")
-        self._free = asyncio.Semaphore(threads)
-        self._waiting_chars = 0
-        self._closed = False
+        self._threads = Portions(threads)
+        self._waiting_chars = Stock(_MAX_WAITING_CHARS)
 
     async def run(self, work: Callable[[], T], chars: int) -> T:
         """The result of `work`, which holds about `chars` characters while it waits."""
-        if self._waiting_chars >= _MAX_WAITING_CHARS:
-            raise QueueFullError(f"too many {self._name} are waiting to be prepared")
-        chars = max(chars, _LEAST_CHARS)
-        self._waiting_chars += chars
-        try:
-            await self._free.acquire()
-        finally:
-            self._waiting_chars -= chars
-        if self._closed:
-            self._free.release()
-            raise UnavailableError("the server is shutting down")
+        with self._waiting_chars.holding(max(chars, _LEAST_CHARS), self._refusal):
+            give_back = await self._threads.take()
         task = asyncio.wrap_future(self._pool.submit(work))
         # A thread cannot be interrupted, so its place is free only when the task really ends.
-        task.add_done_callback(self._release)
+        task.add_done_callback(partial(_release, give_back))
         try:
             return await asyncio.shield(task)
         finally:
@@ -48,13 +39,14 @@ class Lane:
 
     def close(self) -> None:
         """Refuse waiting tasks. The threads end with the ones that they have."""
-        self._closed = True
+        self._threads.close()
         self._pool.shutdown(wait=False)
 
-    def _release(self, task: "asyncio.Future[T]") -> None:
-        self._free.release()
-        if not task.cancelled():
-            task.exception()  # its caller may have gone; asyncio would log that as a fault
+
+def _release(give_back: Callable[[], None], task: "asyncio.Future[T]") -> None:
+    give_back()
+    if not task.cancelled():
+        task.exception()  # its caller may have gone; asyncio would log that as a fault
 
 
 class Lanes:

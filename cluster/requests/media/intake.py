@@ -1,9 +1,8 @@
 """Takes the pictures out of a prompt, and has each read, checked and decoded off the event loop."""
 
-import asyncio
 import contextlib
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from functools import partial
 from hashlib import sha256
 from itertools import islice
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from lockstep.cluster.requests.bounds.lanes import Lane, Lanes
 from lockstep.cluster.requests.bounds.limits import MAX_MESSAGES
+from lockstep.cluster.requests.bounds.portions import Portions, Stock
 from lockstep.cluster.requests.media import decoding, files, limits
 from lockstep.cluster.requests.media.layouts import Layout, Processor, Size
 from lockstep.cluster.requests.media.memory import ROOM_FLAG, Recent, Room
@@ -18,7 +18,7 @@ from lockstep.cluster.requests.media.options import DOMAINS_FLAG
 from lockstep.cluster.requests.media.shown import NO_PICTURES, Pictures, Shown, mark
 from lockstep.protos.checks import context_overflow, invalid
 from lockstep.protos.config import RequestConfig
-from lockstep.protos.errors import PAST_MAX_PICTURES, QueueFullError
+from lockstep.protos.errors import PAST_MAX_PICTURES
 from lockstep.protos.media.parts import (
     GIVEN_FIELD,
     Source,
@@ -82,9 +82,9 @@ class PictureIntake:
         self._headers = Lane("pictures' headers", threads=2)
         self._small = Lane("pictures", threads=limits.SMALL_DECODERS)
         self._large = Lane("large pictures", threads=1)
-        self._reading = asyncio.Semaphore(limits.MAX_READING_REQUESTS)
+        self._reading = Portions(limits.MAX_READING_REQUESTS, keeps_some_free=True)
         self._recent = Recent()
-        self._preparing_bytes = 0
+        self._preparing_bytes = Stock(limits.MAX_PREPARING_BYTES)
 
     async def take(
         self, prompt: Prompt, holder: Hashable, context: int | None, scope: Hashable | None
@@ -96,7 +96,7 @@ class PictureIntake:
             self._check_url(each)
         reads = any(each.scheme not in (None, "data") for each in named)
         with self._preparing(named):
-            async with self._reading if reads else contextlib.nullcontext():
+            async with self._reading.holding() if reads else contextlib.nullcontext():
                 allowance = files.Allowance()
                 fetched = await self._fetched(named, allowance)
                 measured = await self._headers.run(
@@ -153,17 +153,10 @@ class PictureIntake:
             problem = f"is a URL, and the server opens no {scheme} URL without {flag}"
             raise invalid_picture(path, f"{problem}: send the picture as a data URL")
 
-    @contextlib.contextmanager
-    def _preparing(self, named: Sequence[_Named]) -> Iterator[None]:
-        if self._preparing_bytes >= limits.MAX_PREPARING_BYTES:
-            raise QueueFullError("too many pictures are waiting to be prepared")
+    def _preparing(self, named: Sequence[_Named]) -> contextlib.AbstractContextManager[None]:
         sizes = (len(each.source) for each in named if isinstance(each.source, str | bytes))
-        size_bytes = max(sum(sizes), _LEAST_BYTES)
-        self._preparing_bytes += size_bytes
-        try:
-            yield
-        finally:
-            self._preparing_bytes -= size_bytes
+        refusal = "too many pictures are waiting to be prepared"
+        return self._preparing_bytes.holding(max(sum(sizes), _LEAST_BYTES), refusal)
 
     async def _fetched(
         self, named: Sequence[_Named], allowance: files.Allowance

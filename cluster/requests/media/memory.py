@@ -1,57 +1,41 @@
 """The memory that resized pictures take: those of running requests, and those kept for reuse."""
 
 import asyncio
-from collections import OrderedDict, deque
-from collections.abc import Hashable
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
 
+from lockstep.cluster.requests.bounds.portions import Portions
 from lockstep.cluster.requests.media import limits
 from lockstep.cluster.requests.media.shown import Shown
-from lockstep.protos.errors import QueueFullError, UnavailableError
+from lockstep.protos.errors import QueueFullError
 
 ROOM_FLAG = "--max-picture-memory-mib"
 
 
 class Room:
-    """Bytes that requests hold by name, and wait for in the order of their coming."""
+    """Bytes that requests wait for, and then hold by name until they end."""
 
     def __init__(self, size_bytes: int) -> None:
         self.size_bytes = size_bytes
-        self._free_bytes = size_bytes
-        self._held: dict[Hashable, int] = {}
-        self._waiting: deque[tuple[Hashable, int, asyncio.Future[None]]] = deque()
+        self._bytes = Portions(size_bytes, keeps_some_free=True)
+        self._give_backs: dict[Hashable, Callable[[], None]] = {}
 
     async def hold(self, holder: Hashable, size_bytes: int) -> None:
-        """Wait for the bytes. However this ends, the caller must `release` them."""
-        turn = asyncio.get_running_loop().create_future()
-        self._waiting.append((holder, size_bytes, turn))
-        self._grant()
+        """Wait for the bytes, which the caller must `release`."""
         try:
             async with asyncio.timeout(limits.ROOM_TIMEOUT_S):
-                await turn
+                self._give_backs[holder] = await self._bytes.take(size_bytes)
         except TimeoutError:
             raise QueueFullError(f"other requests' pictures fill {ROOM_FLAG}") from None
 
     def release(self, holder: Hashable) -> None:
         """Free what the holder has, if anything."""
-        self._free_bytes += self._held.pop(holder, 0)
-        self._grant()
+        if (give_back := self._give_backs.pop(holder, None)) is not None:
+            give_back()
 
     def close(self) -> None:
         """Refuse those that wait."""
-        while self._waiting:
-            if not (turn := self._waiting.popleft()[2]).done():
-                turn.set_exception(UnavailableError("the server is shutting down"))
-
-    def _grant(self) -> None:
-        while self._waiting:
-            holder, size_bytes, turn = self._waiting[0]
-            if not turn.cancelled():
-                if size_bytes > self._free_bytes:
-                    return
-                self._held[holder] = size_bytes
-                self._free_bytes -= size_bytes
-                turn.set_result(None)
-            self._waiting.popleft()
+        self._bytes.close()
 
 
 class Recent:
