@@ -2,15 +2,16 @@
 
 import asyncio
 import contextlib
-from collections import Counter
-from collections.abc import AsyncIterator, Callable, Collection
+from collections import Counter, defaultdict
+from collections.abc import AsyncIterator, Callable, Collection, Iterator
+from dataclasses import dataclass
 
+from lockstep.cluster.requests.bounds.portions import Stock
 from lockstep.cluster.views import DirectoryView, Lineup, Listing
 from lockstep.protos.checks import check_text
 from lockstep.protos.errors import (
     DeadlineError,
     LockstepError,
-    QueueFullError,
     UnavailableError,
     UnknownModelError,
 )
@@ -20,6 +21,17 @@ RefusalSink = Callable[[str, LockstepError], None]  # the model's name, and the 
 
 # A held call has not been tokenized, so the queue's limit on tokens cannot bound its memory.
 MAX_HELD_BYTES = 2**30  # for each model
+
+
+@dataclass(slots=True, eq=False)
+class Visit:
+    """A call that computes, as a door knows it before parsing it. `serving` sets the last two."""
+
+    key: str | None = None  # its request's id as `Tenant.own` gives it, if its client chose one
+    size_bytes: int = 0  # of the request, which stays in memory while the call is held
+    timeout_s: float | None = None
+    held_s: float = 0.0
+    is_aborted: bool = False  # while it was held, so none of its requests may reach a group
 
 
 class Directory:
@@ -34,10 +46,11 @@ class Directory:
         self._lineup = Lineup()
         self._services: dict[int, RequestService] = {}
         self._calls: Counter[int] = Counter()
-        self._waiting: Counter[str] = Counter()
-        self._waiting_bytes: Counter[str] = Counter()
+        # These are each model's room for held calls. Its listing says how many places it has.
+        self._places: defaultdict[str, Stock] = defaultdict(lambda: Stock(0))
+        self._memory: defaultdict[str, Stock] = defaultdict(lambda: Stock(MAX_HELD_BYTES))
         self._arrivals: Counter[str] = Counter()
-        self._changed = asyncio.Event()
+        self._held: dict[str | None, dict[Visit, asyncio.Event]] = {}  # by key, the oldest first
         self._closed = False
 
     @classmethod
@@ -83,24 +96,15 @@ class Directory:
 
     @contextlib.asynccontextmanager
     async def serving(
-        self,
-        name: object,
-        among: Collection[str] | None = None,
-        *,
-        computes: bool = True,
-        timeout_s: float | None = None,
-        size_bytes: int = 0,
+        self, name: object, among: Collection[str] | None, visit: Visit | None
     ) -> AsyncIterator[RequestService]:
         """The service for one whole call, from its parsing to the last byte of its reply.
 
-        A call that `computes` waits while its model is held, for `timeout_s` at most. One that
-        only needs the tokenizer neither waits nor brings the model's groups back. `size_bytes`
-        is the size of the request, which stays in memory while the call waits.
+        A `visit` waits while its model is held. A call that only needs the tokenizer has none,
+        and neither waits nor brings the model's groups back.
         """
-        if computes:
-            edition = (await self._admit(name, among, timeout_s, size_bytes)).edition
-        else:
-            edition = self.find(name, among).edition
+        listing = self.find(name, among) if visit is None else await self._admit(name, among, visit)
+        edition = listing.edition
         self._calls[edition] += 1
         try:
             yield self._services[edition]
@@ -109,14 +113,24 @@ class Directory:
             if not self._calls[edition]:
                 del self._calls[edition]
 
-    def all_services(self) -> list[RequestService]:
-        """The service of every edition, since a request to abort may run on one that drains."""
-        return list(self._services.values())
+    async def abort(self, key: str) -> bool:
+        """End the request that has this key, whether it is held or on any edition."""
+        services = list(self._services.values())
+        return any([await service.abort(key) for service in services]) or self.abort_held(key)
+
+    def abort_held(self, key: str) -> bool:
+        """End the wait of the oldest visit that has this key."""
+        for visit, changed in self._held.get(key, {}).items():
+            if not visit.is_aborted:
+                visit.is_aborted = True
+                changed.set()
+                return True
+        return False
 
     @property
     def num_waiting(self) -> int:
         """Calls that wait for a held model."""
-        return self._waiting.total()
+        return sum(places.used for places in self._places.values())
 
     # For whoever keeps it.
 
@@ -136,8 +150,8 @@ class Directory:
 
     def view(self) -> DirectoryView:
         """A snapshot."""
-        waiting, arrivals = dict(+self._waiting), dict(self._arrivals)
-        return DirectoryView(self._lineup.serial, dict(self._calls), waiting, arrivals)
+        waiting = {name: places.used for name, places in self._places.items() if places.used}
+        return DirectoryView(self._lineup.serial, dict(self._calls), waiting, dict(self._arrivals))
 
     def close(self) -> None:
         """Refuse the calls that wait, and those that would."""
@@ -145,43 +159,55 @@ class Directory:
         self._wake()
 
     def _wake(self) -> None:
-        self._changed.set()
-        self._changed = asyncio.Event()
+        for visits in self._held.values():
+            for changed in visits.values():
+                changed.set()
 
-    async def _admit(
-        self, name: object, among: Collection[str] | None, timeout_s: float | None, size_bytes: int
-    ) -> Listing:
+    async def _admit(self, name: object, among: Collection[str] | None, visit: Visit) -> Listing:
         listing = None
         try:
             listing = self.find(name, among)
             self._arrivals[listing.name] += 1
-            return await self._wait(listing, timeout_s, size_bytes) if listing.held else listing
+            return await self._wait(listing, visit) if listing.held else listing
         except LockstepError as error:
             # A name that is not served has no counters, so the first model's take its refusal.
             for charged in [listing] if listing else self._lineup.listings[:1]:
                 self._on_refused(charged.name, error)
             raise
 
-    async def _wait(self, listing: Listing, timeout_s: float | None, size_bytes: int) -> Listing:
-        name, why = listing.name, listing.held
-        if (waiting := self._waiting[name]) >= max(listing.max_waiting, 1):
-            raise QueueFullError(f"{name!r} {why}, and the queue is full, with {waiting} requests")
-        if (held_bytes := self._waiting_bytes[name]) + size_bytes > MAX_HELD_BYTES:
-            raise QueueFullError(f"{name!r} {why}, and the queue is full, with {held_bytes} bytes")
-        own_limit = timeout_s is not None and timeout_s < listing.wait_s
+    async def _wait(self, listing: Listing, visit: Visit) -> Listing:
+        name, why, timeout_s = listing.name, listing.held, visit.timeout_s
+        places, memory = self._places[name], self._memory[name]
+        places.size, full = max(listing.max_waiting, 1), f"{name!r} {why}, and the queue is full"
+        # A time-out that is not valid is left for the request layer to refuse.
+        own_limit = timeout_s is not None and 0 < timeout_s < listing.wait_s
         limit_s = timeout_s if own_limit else listing.wait_s
-        self._waiting[name] += 1
-        self._waiting_bytes[name] += size_bytes
         try:
-            async with asyncio.timeout(limit_s):
-                while (listing := self.find(name)).held:
-                    if self._closed:
-                        raise UnavailableError("the server is shutting down")
-                    await self._changed.wait()
+            with (
+                places.holding(1, f"{full}, with {places.used} requests"),
+                memory.holding(visit.size_bytes, f"{full}, with {memory.used} bytes"),
+                self._holding(visit) as changed,
+            ):
+                async with asyncio.timeout(limit_s):
+                    while (listing := self.find(name)).held and not visit.is_aborted:
+                        if self._closed:
+                            raise UnavailableError("the server is shutting down")
+                        await changed.wait()
+                        changed.clear()
         except TimeoutError:
             kind = DeadlineError if own_limit else UnavailableError
             raise kind(f"{name!r} {why}, and was not ready in {limit_s:g} s") from None
-        finally:
-            self._waiting[name] -= 1
-            self._waiting_bytes[name] -= size_bytes
         return listing
+
+    @contextlib.contextmanager
+    def _holding(self, visit: Visit) -> Iterator[asyncio.Event]:
+        """Time a visit's wait. The event is set whenever that may be over."""
+        loop, visits = asyncio.get_running_loop(), self._held.setdefault(visit.key, {})
+        visits[visit], since_s = asyncio.Event(), loop.time()
+        try:
+            yield visits[visit]
+        finally:
+            visit.held_s = loop.time() - since_s
+            del visits[visit]
+            if not visits:
+                del self._held[visit.key]

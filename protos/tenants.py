@@ -42,6 +42,8 @@ class Sender(NamedTuple):
     visit: int = 0  # the same for all the requests of one HTTP request or one RPC
     # If its id is in flight, the door sends the request again under another, so that is no refusal.
     has_spare_id: bool = False
+    held_s: float = 0.0  # how long it has waited at the door, which counts against its time-out
+    is_aborted: bool = False  # during that wait
 
 
 class Owner(NamedTuple):

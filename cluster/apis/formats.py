@@ -30,10 +30,11 @@ class ApiFormat(NamedTuple):
     # This gives a `parse` that keeps and recalls the sender's replies, if the API does that.
     with_store: Callable[[OwnResponses], Parse] | None = None
     id_header: str | None = None  # where its SDKs look for a request's id, if not in X-Request-Id
+    timeout_field: str | None = None  # Only the bodies that have one also take a `request_id`.
 
 
-COMPLETIONS = ApiFormat(completions.parse, writer.error_body, routes.amend)
-CHAT = ApiFormat(chat.parse, writer.error_body, routes.amend)
+COMPLETIONS = ApiFormat(completions.parse, writer.error_body, routes.amend, timeout_field="timeout")
+CHAT = ApiFormat(chat.parse, writer.error_body, routes.amend, timeout_field="timeout")
 RESPONSES = ApiFormat(
     responses.parse,
     responses_writer.error_body,

@@ -2,21 +2,26 @@
 
 import contextlib
 import itertools
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
-from lockstep.cluster.directory import Directory
-from lockstep.cluster.doors.access.keys import Caller, Headers, Keyring
+from lockstep.cluster.directory import Directory, Visit
+from lockstep.cluster.doors.access.keys import Caller, Keyring
 from lockstep.cluster.doors.access.rights import Right
 from lockstep.cluster.monitor import Monitor
+from lockstep.cluster.requests.bounds.portions import WORKING_FOR
 from lockstep.protos.pooling import PoolingReply, PoolingRequest
 from lockstep.protos.requests import ChatPrompt, ModelInfo, Request, RequestService, RequestStream
 from lockstep.protos.tenants import Sender
+from lockstep.protos.tracing import trace_headers_in
+
+R = TypeVar("R", Request, PoolingRequest)
 
 # Each HTTP request and each RPC has a task of its own. With no default, none can run unadmitted.
 _CALLER: ContextVar[Caller] = ContextVar("caller")
+_TRACE: ContextVar[dict[str, str]] = ContextVar("trace")
 
 
 class Desk:
@@ -28,61 +33,67 @@ class Desk:
         self._monitor = monitor
         self._visits = itertools.count(1)
 
-    def admit(self, headers: Headers, need: Right | None) -> None:
-        """Make the sender this task's `caller`, or raise the error that refuses them."""
-        _CALLER.set(self.keys.admit(headers, need))
+    def admit(self, headers: Iterable[Any], need: Right | None) -> None:
+        """Make the sender this task's `caller`, or raise the error that refuses them.
+
+        `headers` are HTTP's or gRPC's, as (name, value) pairs.
+        """
+        pairs = [(name.lower(), value) for name, value in headers]
+        caller = self.keys.admit(dict(reversed(pairs)), need)  # the first of each name counts
+        _CALLER.set(caller)
+        _TRACE.set(trace_headers_in(pairs))
+        WORKING_FOR.set(caller.tenant)
 
     @property
     def caller(self) -> Caller:
         return _CALLER.get()
 
+    def visit(self, request_id: str | None, size_bytes: int, timeout_s: float | None) -> Visit:
+        """The caller's, for `serving`."""
+        key = self.caller.tenant.own(request_id) if request_id else None
+        return Visit(key, size_bytes, timeout_s)
+
     @contextlib.asynccontextmanager
-    async def serving(
-        self,
-        name: object,
-        *,
-        computes: bool = True,
-        timeout_s: float | None = None,
-        size_bytes: int = 0,
-    ) -> AsyncIterator[RequestService]:
+    async def serving(self, name: object, visit: Visit | None) -> AsyncIterator[RequestService]:
         """As `Directory.serving`, among the caller's models and on its account."""
         tenant = self.caller.tenant
-        async with self._directory.serving(
-            name, tenant.models, computes=computes, timeout_s=timeout_s, size_bytes=size_bytes
-        ) as service:
+        async with self._directory.serving(name, tenant.models, visit) as service:
             # The directory goes by whole models, and this tenant may have only some adapters.
-            if not (await self._has_model(service) or name in (tenant.models or ())):
+            is_listed = tenant.models is None or name in tenant.models
+            if not (is_listed or self._has_whole(await service.model_info())):
                 raise self._directory.unknown(name, tenant.models)
-            yield _OwnService(service, Sender(tenant, next(self._visits)), self)
+            sender = Sender(tenant, next(self._visits))
+            if visit is not None:
+                sender = sender._replace(held_s=visit.held_s, is_aborted=visit.is_aborted)
+            yield _OwnService(service, sender, self)
+
+    def describing(self, name: object) -> contextlib.AbstractAsyncContextManager[RequestService]:
+        """As `serving`, for a call that computes nothing."""
+        return self.serving(name, None)
 
     async def catalog(self) -> list[tuple[ModelInfo, list[str]]]:
         """Each of the caller's models, with those of its names and adapters that it may use."""
         services = self._directory.services(self.caller.tenant.models)
-        return [(await service.model_info(), await self.names_on(service)) for service in services]
+        infos = [await service.model_info() for service in services]
+        return [(info, self.names_in(info)) for info in infos]
+
+    def names_in(self, info: ModelInfo) -> list[str]:
+        """Those of a model's names and adapters that the caller may use."""
+        whole, listed = self._has_whole(info), self.caller.tenant.models or ()
+        return [name for name in (*info.names, *info.adapters) if whole or name in listed]
 
     async def abort(self, request_id: str) -> bool:
         """End one of the caller's own requests, whichever model and door it is on."""
         key = self.caller.tenant.own(request_id)
-        return await abort_in(self._directory, key) or await self._monitor.abort_elsewhere(key)
+        return await self._directory.abort(key) or await self._monitor.abort_elsewhere(key)
 
-    async def _has_model(self, service: RequestService) -> bool:
+    def _has_whole(self, info: ModelInfo) -> bool:
         models = self.caller.tenant.models
-        return models is None or any(name in models for name in (await service.model_info()).names)
-
-    async def names_on(self, service: RequestService) -> list[str]:
-        """Those of a model's names and adapters that the caller may use."""
-        info, whole = await service.model_info(), await self._has_model(service)
-        listed = self.caller.tenant.models or ()
-        return [name for name in (*info.names, *info.adapters) if whole or name in listed]
-
-
-async def abort_in(directory: Directory, key: str) -> bool:
-    """End the request that the layers of this directory know by this key, if any."""
-    return any([await service.abort(key) for service in directory.all_services()])
+        return models is None or any(name in models for name in info.names)
 
 
 class _OwnService:
-    """A `RequestService` that puts one sender's name on each request."""
+    """A `RequestService` that puts one sender's name, and its trace headers, on each request."""
 
     def __init__(self, service: RequestService, sender: Sender, desk: Desk) -> None:
         self._service = service
@@ -90,10 +101,10 @@ class _OwnService:
         self._desk = desk
 
     async def start(self, request: Request) -> RequestStream:
-        return await self._service.start(replace(request, sender=self._signed(request.sender)))
+        return await self._service.start(self._signed(request))
 
     async def pool(self, request: PoolingRequest) -> PoolingReply:
-        return await self._service.pool(replace(request, sender=self._signed(request.sender)))
+        return await self._service.pool(self._signed(request))
 
     async def abort(self, request_id: str) -> bool:
         return await self._desk.abort(request_id)
@@ -115,5 +126,6 @@ class _OwnService:
     async def model_info(self) -> ModelInfo:
         return await self._service.model_info()
 
-    def _signed(self, sender: Sender) -> Sender:
-        return Sender(self._sender.tenant, self._sender.visit, sender.has_spare_id)
+    def _signed(self, request: R) -> R:
+        sender = self._sender._replace(has_spare_id=request.sender.has_spare_id)
+        return replace(request, sender=sender, trace_headers=_TRACE.get())

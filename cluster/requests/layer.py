@@ -124,7 +124,7 @@ class RequestLayer:
             return await run.reply()
 
     async def _start(self, request: R, make: _Maker[R, _Run]) -> _Run:
-        timeline, sender = Timeline(), request.sender
+        timeline, sender = Timeline(request.sender.held_s), request.sender
         try:
             self._admission.check(sender.tenant)
             return await self._admit(request, make, timeline)
@@ -143,7 +143,7 @@ class RequestLayer:
         key = sender.tenant.own(request.request_id)
         if key in self._preparing or key in self._running:
             raise duplicate_request(request.request_id)
-        self._preparing[key] = False
+        self._preparing[key] = sender.is_aborted
         try:
             await self._admission.enter(key, sender)
             generation = await make(request, notices, timeline)

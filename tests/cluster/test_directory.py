@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from lockstep.cluster.directory import MAX_HELD_BYTES, Directory
+from lockstep.cluster.directory import MAX_HELD_BYTES, Directory, Visit
+from lockstep.cluster.requests.bounds.portions import WORKING_FOR
 from lockstep.cluster.views import Lineup, Listing
 from lockstep.protos.errors import (
     DeadlineError,
@@ -14,6 +15,7 @@ from lockstep.protos.errors import (
     UnavailableError,
     UnknownModelError,
 )
+from lockstep.protos.tenants import Tenant
 from tests.support.cluster.actors import eventually
 
 CHAT = Listing(("chat", "gpt-4", "sql"), 1, max_waiting=2, wait_s=3600)
@@ -31,8 +33,8 @@ def directory():
     return directory
 
 
-async def served_by(directory, name, *among, **options):
-    async with directory.serving(name, *among, **options) as service:
+async def served_by(directory, name, among=None, computes=True, **visit):
+    async with directory.serving(name, among, Visit(**visit) if computes else None) as service:
         return service
 
 
@@ -60,7 +62,7 @@ async def test_an_unknown_name_is_told_the_names_that_its_caller_may_use(directo
 
 
 async def test_a_call_keeps_its_edition_and_is_counted_until_it_ends(directory):
-    async with directory.serving("chat") as service:
+    async with directory.serving("chat", None, Visit()) as service:
         directory.set_lineup(Lineup(3, (replace(CHAT, edition=3),)))
         directory.set_lineup(Lineup(2, (CHAT,)))  # it was overtaken
         assert (service, await served_by(directory, "chat")) == ("service 1", "service 3")
@@ -89,6 +91,28 @@ async def test_held_calls_have_a_limit_in_bytes_which_comes_back_when_they_leave
         assert await served_by(directory, "embed", size_bytes=MAX_HELD_BYTES) == "service 2"
         call.cancel()
         await eventually(lambda: not directory.num_waiting)
+
+
+async def test_one_tenants_held_calls_leave_room_for_anothers(directory):
+    directory.set_lineup(Lineup(2, (replace(HELD, max_waiting=8),)))
+    WORKING_FOR.set(Tenant("ann"))
+    calls = [await waiting_call(directory) for _ in range(7)]
+    with pytest.raises(QueueFullError):
+        await served_by(directory, "chat")
+    WORKING_FOR.set(Tenant("bob"))
+    calls.append(await waiting_call(directory))
+    directory.set_lineup(Lineup(3, (CHAT,)))
+    assert await asyncio.gather(*calls) == ["service 1"] * 8
+
+
+async def test_an_abort_ends_the_wait_of_the_oldest_call_that_has_its_key(directory):
+    directory.set_lineup(Lineup(2, (HELD,)))
+    calls = [await waiting_call(directory, key="twin") for _ in range(2)]
+    assert not directory.abort_held("other") and directory.abort_held("twin")
+    assert await calls[0] == "service 1" and directory.num_waiting == 1
+    assert [directory.abort_held("twin") for _ in range(2)] == [True, False]
+    await calls[1]
+    assert not (directory.num_waiting or directory.abort_held("twin"))
 
 
 async def test_every_wait_ends(directory):

@@ -21,7 +21,6 @@ from lockstep.protos.config import DoorConfig
 from lockstep.protos.errors import InvalidRequestError, TenantLimitError
 from lockstep.protos.requests import ChatPrompt, ModelInfo, RequestService, notices_with
 from lockstep.protos.tenants import Sender
-from lockstep.protos.tracing import trace_headers_in
 
 _Settle = Callable[[], Awaitable[None]] | None
 
@@ -58,7 +57,8 @@ class ApiRoutes:
     async def answer(self, api: ApiFormat, http: web.Request) -> web.StreamResponse:
         """The reply to a body of this API, in the form that it asked for."""
         document = await read_document(http)
-        async with self._desk.serving(document.model, size_bytes=document.size_bytes) as service:
+        visit = self._ids.visit(http, document, api.timeout_field)
+        async with self._desk.serving(document.model, visit) as service:
             info = await service.model_info()
             call = await self._parse(api, document, info)
             run = partial(self._run, api, http, service, info, call)
@@ -68,7 +68,7 @@ class ApiRoutes:
     async def count(self, api: ApiFormat, others: JsonObject, http: web.Request) -> web.Response:
         """How many tokens the prompt of this body has."""
         document = await read_document(http)
-        async with self._desk.serving(document.model, computes=False) as service:
+        async with self._desk.describing(document.model) as service:
             call = await self._parse(api, document, await service.model_info())
             request = call.request
             assert isinstance(request.prompt, ChatPrompt)
@@ -89,10 +89,7 @@ class ApiRoutes:
         request_id: str,
         sender: Sender,
     ) -> web.StreamResponse:
-        trace = trace_headers_in(http.headers)
-        call.request = replace(
-            call.request, request_id=request_id, trace_headers=trace, sender=sender
-        )
+        call.request = replace(call.request, request_id=request_id, sender=sender)
         # A client may ask any door for a stored response as soon as it has the reply's end.
         settle = None if api.with_store is None else self._stored.settle
         async with running(service, info, call) as run:

@@ -29,6 +29,11 @@ class Document:
         self.size_bytes = size_bytes
         self._fields = fields
 
+    def peek(self, name: str, *kinds: type[T]) -> T | None:
+        """A field before the body is parsed, if it is of one of these types."""
+        value: T | None = self._fields.get(name)
+        return value if type(value) in kinds else None
+
     async def parsed(self, parse: Callable[[dict[str, Any]], T], may_be_slow: bool = False) -> T:
         """What `parse` makes of it, once. The fields are let go, since a stream may last long."""
         fields, self._fields = self._fields, {}

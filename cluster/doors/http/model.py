@@ -37,14 +37,14 @@ class ModelRoutes:
     async def retrieve_model(self, request: web.Request) -> web.Response:
         """One of those entries."""
         name = request.match_info["name"]
-        async with self._desk.serving(name, computes=False) as service:
+        async with self._desk.describing(name) as service:
             return json_response(self._card(await service.model_info(), name))
 
     async def tokenize(self, request: web.Request) -> web.Response:
         """The ids of a prompt, or of a conversation after its template."""
         given = await read_document(request)
         (body, prompt), notices = await self._parse(given, routes.TOKENIZE, _parse_tokenize)
-        async with self._desk.serving(body.model, computes=False) as service:
+        async with self._desk.describing(body.model) as service:
             tokens = await service.tokenize(prompt, body.add_special_tokens)
             document = {
                 "count": len(tokens),
@@ -59,7 +59,7 @@ class ModelRoutes:
         parse = partial(convert, kind=DetokenizeBody)
         body, notices = await self._parse(await read_document(request), routes.DETOKENIZE, parse)
         headers = self._headers(*notices)
-        async with self._desk.serving(body.model, computes=False) as service:
+        async with self._desk.describing(body.model) as service:
             try:
                 return json_response({"prompt": await service.detokenize(body.tokens)}, headers)
             except InvalidRequestError as error:
@@ -67,7 +67,7 @@ class ModelRoutes:
 
     async def tokenizer_info(self, request: web.Request) -> web.Response:
         """The special tokens and the chat template of the first model, or that of `?model=`."""
-        async with self._desk.serving(request.query.get("model"), computes=False) as service:
+        async with self._desk.describing(request.query.get("model")) as service:
             return json_response(await service.tokenizer_info())
 
     async def _parse(

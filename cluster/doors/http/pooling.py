@@ -11,7 +11,6 @@ from lockstep.cluster.doors.http.body import read_document
 from lockstep.cluster.doors.http.notices import HttpNotices
 from lockstep.cluster.doors.http.request_ids import RequestIds
 from lockstep.protos.tenants import Sender
-from lockstep.protos.tracing import trace_headers_in
 
 
 class PoolingRoutes:
@@ -25,15 +24,13 @@ class PoolingRoutes:
     async def answer(self, api: PoolingFormat, http: web.Request) -> web.StreamResponse:
         """The reply to a body of this API."""
         document = await read_document(http)
-        async with self._desk.serving(document.model, size_bytes=document.size_bytes) as service:
+        visit = self._ids.visit(http, document, "timeout_s")
+        async with self._desk.serving(document.model, visit) as service:
             call = await document.parsed(api.parse)
             self._notices.check(call.ignored)
 
             async def run(request_id: str, sender: Sender) -> web.StreamResponse:
-                trace = trace_headers_in(http.headers)
-                call.request = replace(
-                    call.request, request_id=request_id, trace_headers=trace, sender=sender
-                )
+                call.request = replace(call.request, request_id=request_id, sender=sender)
                 pieces = await call.answer(service, await service.model_info())
                 return whole_response(pieces, self._notices.headers(call.notices))
 

@@ -8,7 +8,9 @@ from typing import TypeVar
 
 from aiohttp import web
 
+from lockstep.cluster.directory import Visit
 from lockstep.cluster.doors.desk import Desk
+from lockstep.cluster.doors.http.body import Document
 from lockstep.protos.errors import DuplicateRequestError, InvalidRequestError
 from lockstep.protos.tenants import Sender
 
@@ -27,6 +29,15 @@ class RequestIds:
     def __init__(self, desk: Desk) -> None:
         self._desk = desk
         self._held: set[str] = set()
+
+    def visit(self, http: web.Request, document: Document, timeout_field: str | None) -> Visit:
+        """A body that may be held. With no `timeout_field`, it has no `request_id` either."""
+        from_body = timeout_s = None
+        if timeout_field is not None:
+            from_body = document.peek("request_id", str)
+            timeout_s = document.peek(timeout_field, float, int)
+        chosen = from_body or http.headers.get(HEADER)
+        return self._desk.visit(chosen, document.size_bytes, timeout_s)
 
     async def run(
         self,

@@ -100,7 +100,7 @@ class HttpDoor:
             return preflight
         api = self._api_at(request.path)
         try:
-            self._desk.admit(request.headers, self._right_for(request))
+            self._desk.admit(request.headers.items(), self._right_for(request))
         except LockstepError as refusal:
             return error_response(api, refusal)
         task = asyncio.current_task()

@@ -25,7 +25,6 @@ from lockstep.protos.inference_codec.encode_reply import encode_delta
 from lockstep.protos.inference_codec.errors import encode_error
 from lockstep.protos.inference_codec.pooling import decode_pooling, encode_pooled
 from lockstep.protos.requests import ModelInfo, RequestService, notices_with
-from lockstep.protos.tracing import trace_headers_in
 
 logger = logging.getLogger(__name__)
 
@@ -66,14 +65,10 @@ class Inference:
     ) -> None:
         message = codec.parse(kind, data)
         options = message.options
-        timeout_s = options.timeout_s if options.timeout_s > 0 else None
-        async with self._desk.serving(
-            options.model, timeout_s=timeout_s, size_bytes=len(data)
-        ) as service:
+        visit = self._desk.visit(message.request_id, len(data), options.timeout_s)
+        async with self._desk.serving(options.model, visit) as service:
             defaults = (await service.model_info()).default_sampling
             request = await _decode(data, codec.decode_request, message, defaults)
-            if trace := trace_headers_in(context.invocation_metadata()):
-                request = dataclasses.replace(request, trace_headers=trace)
             echo = options.echo_prompt or request.params.prompt_logprobs is not None
             stream = await service.start(request)
             # A client's cancel or deadline cancels this task, wherever it waits.
@@ -88,12 +83,8 @@ class Inference:
 
     async def _pool(self, data: bytes, context: Context) -> None:
         request = await _decode(data, decode_pooling, codec.parse(pb.PoolRequest, data))
-        if trace := trace_headers_in(context.invocation_metadata()):
-            request = dataclasses.replace(request, trace_headers=trace)
-        timeout_s = request.timeout_s if (request.timeout_s or 0) > 0 else None
-        async with self._desk.serving(
-            request.model, timeout_s=timeout_s, size_bytes=len(data)
-        ) as service:
+        visit = self._desk.visit(request.request_id, len(data), request.timeout_s)
+        async with self._desk.serving(request.model, visit) as service:
             reply = await service.pool(request)
         if reply.notices:
             await context.send_initial_metadata(tuple((NOTICE_KEY, n) for n in reply.notices))
@@ -126,7 +117,7 @@ class Inference:
     async def _model_info(self, data: bytes) -> Message:
         async with self._describing(codec.parse(pb.GetModelInfoRequest, data)) as service:
             info = await service.model_info()
-            names = (*info.names, *await self._desk.names_on(service))
+            names = (*info.names, *self._desk.names_in(info))
             return codec.encode_model_info(_narrowed(info, names))
 
     async def _list_models(self, data: bytes) -> Message:
@@ -136,7 +127,7 @@ class Inference:
 
     def _describing(self, message: Message) -> AbstractAsyncContextManager[RequestService]:
         """The service of the model that a message names, for a call that computes nothing."""
-        return self._desk.serving(getattr(message, "model", None), computes=False)
+        return self._desk.describing(getattr(message, "model", None))
 
 
 def _narrowed(info: ModelInfo, names: Collection[str]) -> ModelInfo:

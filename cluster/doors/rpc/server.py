@@ -101,7 +101,7 @@ class _KeyInterceptor(grpc.aio.ServerInterceptor):
         # Clients try a method and go on if it is UNIMPLEMENTED, as they do with reflection's v1.
         need = Right.USE if handler is None else RPCS.get(handler_call_details.method)
         try:
-            self._desk.admit(dict(handler_call_details.invocation_metadata or ()), need)
+            self._desk.admit(handler_call_details.invocation_metadata or (), need)
         except LockstepError as refusal:
             status = encode_error(refusal)
         else:

@@ -8,11 +8,11 @@ from lockstep.protos.sequences import SequenceUpdate
 
 
 class Timeline:
-    """The making of a timeline marks its request's arrival."""
+    """Its request arrived `held_s` before the timeline was made."""
 
-    def __init__(self) -> None:
-        self._wall_arrival = time.time()
-        self._arrival = self._submitted = time.monotonic()
+    def __init__(self, held_s: float = 0.0) -> None:
+        self._wall_arrival = time.time() - held_s
+        self._arrival = self._submitted = time.monotonic() - held_s
         self._scheduled: float | None = None
         self._first_token: float | None = None
         self._last_token = self._arrival

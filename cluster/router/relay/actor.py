@@ -5,7 +5,6 @@ import logging
 import os
 from typing import Any, cast
 
-from lockstep.cluster.doors.desk import abort_in
 from lockstep.cluster.monitor import Monitor
 from lockstep.cluster.router.collector import tune_collector
 from lockstep.cluster.router.relay.news import TICK_S
@@ -73,7 +72,7 @@ class DoorActor:
             self._report()
 
     async def _abort(self, key: str) -> bool:
-        return await abort_in(self._text.directory, key)
+        return await self._text.directory.abort(key)
 
     async def _tick(self) -> None:
         while True:

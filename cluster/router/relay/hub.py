@@ -109,9 +109,12 @@ class Hub:
 
     async def abort_elsewhere(self, key: str) -> bool:
         door = self.tokens.register.door_of(key)
-        for link in self._links.values():
-            if link.account.number == door:
-                return bool(await link.unless_lost(link.wire.ask("abort", key)))
+        # The register hears of a held request only once it is let in, so any door may have it.
+        may_be_held = door is None and any(listing.held for listing in self._lineup.listings)
+        for link in list(self._links.values()):
+            may_have_it = may_be_held or link.account.number == door
+            if may_have_it and await link.unless_lost(link.wire.ask("abort", key)):
+                return True
         return False
 
     async def finish(self, timeout_s: float) -> None:

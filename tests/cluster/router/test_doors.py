@@ -131,8 +131,8 @@ class Rig:
             self.a, self.b = [await self.new_door(index) for index in range(doors)]
         assert await self.router.wait_serving(60)
 
-    async def publish(self, models):
-        lineup = Lineup(next(_numbers), tuple(Listing(MODELS[number], number) for number in models))
+    async def publish(self, models, *hold):
+        lineup = Lineup(next(_numbers), tuple(Listing(MODELS[n], n, *hold) for n in models))
         await self.router.set_roster(Roster(lineup, self._editions))
 
     async def new_door(self, index, secret=SECRET):
@@ -221,6 +221,17 @@ async def test_ids_are_each_tenants_own_at_every_door_and_on_every_model(rig):
     assert (await rig.router.view()).in_flight == {BOB.name: 1}
     bobs.close()
     await eventually(lambda: not rig.sequences())
+
+
+@either
+async def test_a_held_request_is_aborted_from_any_door_by_its_tenant_alone(rig):
+    await rig.publish(MODELS, "is paused", 8, 3600)
+    held = asyncio.ensure_future(rig.a.begin(ANN, "x"))
+    await eventually(lambda: rig.router._front.num_in_flight)
+    assert not await rig.b.client(BOB).abort("x") and await rig.b.client(ANN).abort("x")
+    assert (await read_all(await held)).choices[0].finish_reason == "abort"
+    assert (await rig.counters("slow"))["request_success_total/abort"] == 1
+    assert not (rig.sequences() or (await rig.router.view()).in_flight)
 
 
 @either
