@@ -34,8 +34,12 @@ class Network:
 
     def run(self, until_s, done=lambda: False):
         while self._events and self._events[0][0] <= until_s and not done():
-            self.now, _, action, args = heapq.heappop(self._events)
-            action(*args)
+            self.run_next()
+
+    def run_next(self):
+        assert self._events, "everything waits, and nothing is due"
+        self.now, _, action, args = heapq.heappop(self._events)
+        action(*args)
 
 
 class Pipe:

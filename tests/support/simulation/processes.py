@@ -313,10 +313,11 @@ class StatsProcess:
         if self._network.hostile and self._network.rng.random() < 0.1:
             self.restart()
             return
-        self._checkpoint = self._aggregator.checkpoint()
-        fallen = self.shown - self._aggregator.totals
-        assert not fallen, f"counters fell: {fallen}"
-        self.shown = self._aggregator.totals.copy()
+        self._checkpoint, totals = self._aggregator.checkpoint(), self._aggregator.totals
+        if totals.items() != self.shown.items():
+            fallen = [key for key, n in self.shown.items() - totals.items() if totals[key] < n]
+            assert not fallen, f"counters fell: {fallen}"
+            self.shown = totals.copy()
         self._network.call(router.on_acknowledged, report)
 
 

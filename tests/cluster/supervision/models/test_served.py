@@ -6,7 +6,8 @@ import contextlib
 import pytest
 
 from lockstep.protos.errors import DeployError
-from tests.support.simulation.team.clock import LoopNetwork, SimulatedLoop, telling_its_time
+from tests.support.simulation.network import Network
+from tests.support.simulation.team.clock import SimulatedLoop
 from tests.support.simulation.team.world import Checkpoint, Ranks, World
 
 
@@ -28,11 +29,7 @@ def test_a_prefill_group_gives_its_room_and_comes_back_with_no_call_held(
         [edition] = world.models.editions
         return [(group["role"], group["fingerprint"]) for group in edition.status()]
 
-    loop = SimulatedLoop()
-    world = World(LoopNetwork(0, loop), devices=2)
-    with telling_its_time(loop), world.standing_in():
-        try:
-            groups = loop.run_until_complete(roll(world))
-        finally:
-            loop.end_all()
+    world = World(Network(0), devices=2)
+    with world.standing_in():
+        groups = SimulatedLoop(world.network).run(roll(world))
     assert groups == [("decode", f"fp_{version}"), ("prefill", f"fp_{version}")]

@@ -11,7 +11,7 @@ def test_40_seeds_fail_no_request_and_meet_every_kind_of_change():
     assert set(tally) >= {
         *CHANGES,
         *("new model", "paused", "parked", "rank killed", "router killed"),
-        *("answered", "unknown model", "tenant's limit"),
+        *("answered", "unknown model", "tenant's limit", "aborted while held"),
     }
 
 

@@ -2,67 +2,97 @@
 
 import asyncio
 import contextlib
-import heapq
-import selectors
+import contextvars
 import sys
+from collections import deque
 from types import SimpleNamespace
 from unittest import mock
 
-from tests.support.simulation.network import Network
+
+class _Callback:
+    __slots__ = ("_args", "_context", "_function")
+
+    def __init__(self, function, args, context):
+        self._function, self._args = function, args
+        self._context = contextvars.copy_context() if context is None else context
+
+    def cancel(self):
+        self._function = self._args = None
+
+    def run(self):
+        if self._function is not None:
+            self._context.run(self._function, *self._args)
 
 
-class _Skipper(selectors.SelectSelector):
-    """Moves the clock where a real selector would sleep."""
+class SimulatedLoop(asyncio.AbstractEventLoop):
+    """Its timers are events of a `Network`, so those that are due together keep their order.
 
-    now = 0.0
+    An error in a callback ends the run. One that no task has retrieved is added to `faults`.
+    """
 
-    def select(self, timeout=None):
-        assert timeout is not None, "everything waits, and nothing is due"
-        self.now += timeout
-        return []
+    def __init__(self, network):
+        self.faults = []
+        self._network = network
+        self._ready = deque()
 
+    def run(self, work):
+        """The result of a coroutine. Every other task is cancelled when it ends."""
+        with _telling_its_time(self):
+            try:
+                return self.run_until_complete(work)
+            finally:
+                while tasks := asyncio.all_tasks(self):  # some start others as they end
+                    for task in tasks:
+                        task.cancel()
+                    self.run_until_complete(asyncio.gather(*tasks, return_exceptions=True))
 
-class SimulatedLoop(asyncio.SelectorEventLoop):
-    def __init__(self):
-        self._skipper = _Skipper()
-        super().__init__(self._skipper)
+    def run_until_complete(self, future):
+        future, ready = asyncio.ensure_future(future, loop=self), self._ready
+        asyncio._set_running_loop(self)
+        try:
+            while not future.done():
+                if ready:
+                    ready.popleft().run()
+                else:
+                    self._network.run_next()
+        finally:
+            asyncio._set_running_loop(None)
+        return future.result()
 
     def time(self):
-        return self._skipper.now
+        return self._network.now
 
-    def run_in_executor(self, executor, function, *args):
-        (future := self.create_future()).set_result(function(*args))
+    def call_soon(self, callback, *args, context=None):
+        self._ready.append(handle := _Callback(callback, args, context))
+        return handle
+
+    def call_later(self, delay, callback, *args, context=None):
+        return self.call_at(self._network.now + delay, callback, *args, context=context)
+
+    def call_at(self, when, callback, *args, context=None):
+        handle = _Callback(callback, args, context)
+        self._network.at(max(when, self._network.now), handle.run)
+        return handle
+
+    def create_future(self):
+        return asyncio.Future(loop=self)
+
+    def create_task(self, coro, **options):
+        return asyncio.Task(coro, loop=self, **options)
+
+    def run_in_executor(self, executor, func, *args):
+        (future := self.create_future()).set_result(func(*args))
         return future
 
-    def end_all(self):
-        """Cancel every task, and those that they start as they end, and close."""
-        while tasks := asyncio.all_tasks(self):
-            for task in tasks:
-                task.cancel()
-            self.run_until_complete(asyncio.gather(*tasks, return_exceptions=True))
-        self.close()
+    def call_exception_handler(self, context):
+        self.faults.append(context.get("exception", context))
 
-
-class LoopNetwork(Network):
-    """Events that are due together keep their order, which the loop's own timers do not promise."""
-
-    now = property(lambda self: self._loop.time(), lambda self, _: None)
-
-    def __init__(self, seed, loop):
-        super().__init__(seed)
-        self._loop = loop
-
-    def at(self, time_s, action, *args):
-        super().at(time_s, action, *args)
-        self._loop.call_at(time_s, self._run_next)
-
-    def _run_next(self):
-        _, _, action, args = heapq.heappop(self._events)
-        action(*args)
+    def get_debug(self):
+        return False
 
 
 @contextlib.contextmanager
-def telling_its_time(loop):
+def _telling_its_time(loop):
     """Make the router's and the supervisor's modules read this loop's clock."""
     ours = ("lockstep.cluster.router", "lockstep.cluster.supervision")
     clocks = {"monotonic": loop.time, "time": SimpleNamespace(monotonic=loop.time)}

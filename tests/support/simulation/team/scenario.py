@@ -1,12 +1,16 @@
 """One seed's team: its models and tenants, its deploys and disasters, and what must hold."""
 
 import asyncio
+import gc
 import logging
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from itertools import count
 from unittest import mock
 
+from lockstep.cluster.directory import Visit
+from lockstep.cluster.router import backend
+from lockstep.cluster.router.decisions import core
 from lockstep.cluster.stats import catalog
 from lockstep.protos.errors import (
     DeployError,
@@ -20,7 +24,8 @@ from lockstep.protos.requests import RequestRecord, Usage
 from lockstep.protos.sequences import Submission, TokenSampling
 from lockstep.protos.tenants import Sender, Tenant
 from tests.support.engine.fake_engine import VOCAB_SIZE, expected_logprob, expected_output
-from tests.support.simulation.team.clock import LoopNetwork, SimulatedLoop, telling_its_time
+from tests.support.simulation.network import Network
+from tests.support.simulation.team.clock import SimulatedLoop
 from tests.support.simulation.team.world import SHAPE, Checkpoint, World
 
 TRAFFIC_S = 10.0
@@ -33,22 +38,17 @@ CHANGES = ("new weights", "new weights", "same weights", *FLAWS, "undeploy")
 
 def simulate_team(seed):
     """Run one seed and return a tally of what happened. A failure names the seed."""
-    loop, faults = SimulatedLoop(), []
-    loop.set_exception_handler(lambda _, context: faults.append(context.get("exception", context)))
-    team = Team(LoopNetwork(seed, loop), faults)
+    loop = SimulatedLoop(network := Network(seed))
+    team = Team(network, loop.faults)
     logging.disable(logging.CRITICAL)
     try:
-        # The router survives a sink that raises, but here that is how a sink reports a fault.
-        core_logger = logging.getLogger("lockstep.cluster.router.decisions.core")
+        # The router survives a sink or a tick that raises, but here that is a fault.
         with (
-            telling_its_time(loop),
             team.world.standing_in(),
-            mock.patch.object(core_logger, "exception", faults.append),
+            mock.patch.object(core.logger, "exception", loop.faults.append),
+            mock.patch.object(backend.logger, "exception", loop.faults.append),
         ):
-            try:
-                return loop.run_until_complete(team.run())
-            finally:
-                loop.end_all()
+            return loop.run(team.run())
     except Exception as error:
         raise AssertionError(f"seed {seed}: {error!r}") from error
     finally:
@@ -98,6 +98,8 @@ class Team:
         self.network.hostile = False
         await self._until(self._is_at_rest, "the cluster has come to rest")
         self._check_usage()
+        gc.collect(1)  # A task's lost error is reported only when the task is freed.
+        assert not self._faults, self._faults
         return self.tally
 
     async def _until(self, condition, what):
@@ -176,9 +178,16 @@ class Team:
         if not router.alive:
             return
         router.tasks.add(asyncio.current_task())  # its connection breaks with the router
+        visit = Visit(f"call {next(self._ids)}")
+        if rng.random() < 0.1:
+            self.network.after(rng.uniform(0, 0.5), router.directory.abort_held, visit.key)
         try:
-            async with router.directory.serving(name, tenant.models) as edition:
+            async with router.directory.serving(name, tenant.models, visit) as edition:
                 assert name in (tenant.models or self.names), "a tenant reached another's model"
+                if visit.is_aborted:
+                    assert visit.held_s <= 0.5, "an aborted call went on waiting"
+                    self.tally["aborted while held"] += 1
+                    return
                 if known.settled_at is not None:
                     assert edition.fingerprint == known.checkpoint.fingerprint, "a stale edition"
                 await self._generate(router, edition, name, tenant)

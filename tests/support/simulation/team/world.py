@@ -6,6 +6,7 @@ A checkpoint's version is a number, which shifts each logprob. So a reply shows 
 import asyncio
 import contextlib
 from dataclasses import dataclass
+from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
@@ -239,29 +240,39 @@ class Handle:
     """Ray's: calls take time and may overtake each other, and those of a dead actor fail."""
 
     def __init__(self, world, process):
-        self.process, self._world = process, world
+        self.process, self._network = process, world.network
 
     def __getattr__(self, name):
         return SimpleNamespace(remote=lambda *args: self._remote(name, args))
 
     def _remote(self, name, args):
-        call = asyncio.ensure_future(self._call(name, args))
-        call.add_done_callback(lambda _: call.cancelled() or call.exception())
-        shielded = asyncio.shield(call)  # a caller that stops waiting does not stop the actor
-        shielded.add_done_callback(lambda _: shielded.cancelled() or shielded.exception())
-        return shielded
+        """A caller that cancels the answer does not stop the actor."""
+        answer = asyncio.get_running_loop().create_future()
+        self._network.after(self._network.latency_s(), self._begin, answer, name, args)
+        return answer
 
-    async def _call(self, name, args):
-        await asyncio.sleep(self._world.network.latency_s())
-        if self.process.alive:
-            work = asyncio.ensure_future(getattr(self.process, name)(*args))
-            self.process.tasks.add(work)
-            await asyncio.wait([work])
-            self.process.tasks.discard(work)
-            await asyncio.sleep(self._world.network.latency_s())
+    def _begin(self, answer, name, args):
         if not self.process.alive:
-            raise ConnectionError("the actor died")
-        return work.result()
+            return self._answer(answer, None)
+        work = asyncio.create_task(getattr(self.process, name)(*args))
+        self.process.tasks.add(work)
+        work.add_done_callback(partial(self._end, answer))
+
+    def _end(self, answer, work):
+        self.process.tasks.discard(work)
+        self._network.after(self._network.latency_s(), self._answer, answer, work)
+
+    def _answer(self, answer, work):
+        error = None if work is None or work.cancelled() else work.exception()
+        if not self.process.alive or work.cancelled():
+            error = ConnectionError("the actor died")
+        if answer.cancelled():
+            return
+        if error is None:
+            answer.set_result(work.result())
+        else:
+            answer.set_exception(error)
+            answer.exception()  # As with Ray, nobody has to ask how a call ended.
 
 
 class World:
