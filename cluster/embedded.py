@@ -75,10 +75,10 @@ class EmbeddedBackend:
         if live and self._thread is not None:
             self._thread.abort(live)
 
-    def reset_prefix_cache(self) -> None:
+    def reset_prefix_cache(self, folder_too: bool = False) -> None:
         """Forget every cached page, before any later submission starts."""
         if (thread := self._thread) is not None:
-            thread.reset_prefix_cache()
+            thread.reset_prefix_cache(folder_too)
 
     def unload(self) -> None:
         """Free the weights and the pages, while no sequence is in flight. It blocks."""

@@ -87,6 +87,9 @@ class WakeUp:
 class ResetPrefixCache:
     """Forget every cached page. Running requests keep theirs."""
 
+    reset_running_requests: bool = False  # vLLM needs this to reset while requests run.
+    reset_external: bool = False  # Also remove this model's pages from `kv_cache_dir`.
+
 
 @dataclass(frozen=True)
 class LoadAdapter:

@@ -114,8 +114,8 @@ class Ranks:
         last = len(self._actors) - 1  # if there is a follower, the leader's steps are spared
         await self._call(last, "rehearse", model, adapter, timeout_s=_REHEARSAL_TIMEOUT_S)
 
-    async def reset_prefix_cache(self) -> None:
-        await self._call(0, "reset_prefix_cache", timeout_s=STARTING_SILENCE_S)
+    async def reset_prefix_cache(self, folder_too: bool) -> None:
+        await self._call(0, "reset_prefix_cache", folder_too, timeout_s=STARTING_SILENCE_S)
 
     async def share_copies(self) -> None:
         """Bring the private folders on their hosts up to date."""

@@ -46,9 +46,14 @@ class TrainingCalls:
     def is_sleeping(self) -> bool:
         return self._send(commands.GetTrainingState()).asleep
 
-    def reset_prefix_cache(self) -> bool:
-        """Forget every cached page but those in `kv_cache_dir`. It always gives True."""
-        self._send(commands.ResetPrefixCache())
+    def reset_prefix_cache(
+        self, reset_running_requests: bool = False, reset_connector: bool = False
+    ) -> bool:
+        """Forget every cached page, and with `reset_connector` those in `kv_cache_dir` too.
+
+        It succeeds even while requests run, so it always gives True.
+        """
+        self._send(commands.ResetPrefixCache(reset_running_requests, reset_connector))
         return True
 
 
@@ -103,8 +108,10 @@ class AsyncTrainingCalls:
     async def is_sleeping(self) -> bool:
         return (await self._send(commands.GetTrainingState())).asleep
 
-    async def reset_prefix_cache(self) -> bool:
-        await self._send(commands.ResetPrefixCache())
+    async def reset_prefix_cache(
+        self, reset_running_requests: bool = False, reset_connector: bool = False
+    ) -> bool:
+        await self._send(commands.ResetPrefixCache(reset_running_requests, reset_connector))
         return True
 
     async def pause_generation(

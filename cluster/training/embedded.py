@@ -73,8 +73,8 @@ class EmbeddedHost:
         await asyncio.to_thread(self._backend.load_again, bundle)
         await asyncio.to_thread(self._backend.open_pages, self.fingerprint)
 
-    async def reset_prefix_cache(self) -> None:
-        self._backend.reset_prefix_cache()
+    async def reset_prefix_cache(self, folder_too: bool) -> None:
+        self._backend.reset_prefix_cache(folder_too)
 
     async def use_nccl(self, command: NcclCommand) -> None:
         raise InvalidRequestError("a model in the trainer's own process takes its tensors directly")

@@ -42,8 +42,8 @@ class Host(Protocol):
     async def load(self, bundle: ModelBundle) -> None:
         """Load this on every group, after `unload`."""
 
-    async def reset_prefix_cache(self) -> None:
-        """On every group."""
+    async def reset_prefix_cache(self, folder_too: bool) -> None:
+        """On every group, and perhaps in `kv_cache_dir`."""
 
     async def use_nccl(self, command: NcclCommand) -> None:
         """Carry it out. Tensors that it receives come back as `SendTensors` before it returns."""

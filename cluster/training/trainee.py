@@ -8,14 +8,15 @@ those of a fresh load, and no page outlives its weights.
 import asyncio
 import contextlib
 import functools
-import json
 import logging
 import time
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from lockstep.cluster.training import adapters
 from lockstep.cluster.training.host import Host
+from lockstep.cluster.training.settings import settings_json
 from lockstep.protos import training as commands
 from lockstep.protos.config import ClusterConfig
 from lockstep.protos.errors import (
@@ -44,9 +45,24 @@ _LEVELS_ARE_ALIKE = (
     "files, so leave those in place or send an update first."
 )
 _FOLDER_STAYS = (
-    "A reset of the prefix cache leaves the pages in kv_cache_dir, which others may share. They "
-    "are found only under the weights that made them. Delete the folder to be rid of them."
+    "A reset of the prefix cache leaves the pages in kv_cache_dir, which others may share, unless "
+    "it has reset_external (in Python, reset_connector). They hold only for their own weights."
 )
+_RUNNING_GO_ON = (
+    "reset_running_requests has no effect: a reset succeeds while requests run, and they would "
+    "only compute the same pages again"
+)
+
+
+class _Weights(NamedTuple):
+    """The weights of one update. Their bundle's adapters may be out of date."""
+
+    bundle: ModelBundle
+    label: str  # the trainer's own name for them
+
+    def in_place_of(self, served: ModelBundle) -> ModelBundle:
+        new = self.bundle
+        return replace(served, model=new.model, version=new.version, weights=new.weights)
 
 
 class Trainee:
@@ -62,22 +78,23 @@ class Trainee:
         self._paused = self._asleep = self._unloaded = False
         self._woken: set[str] = set()
         self._update: tuple[str, Gathering] | None = None  # with its id
-        self._pending: ModelBundle | None = None  # its weights are still to be loaded
-        self._label = self._loaded_label = ""
+        self._pending: _Weights | None = None  # for the next load
+        self._label = ""  # of the weights that were last loaded
         self._copies: dict[str, Copy] = {}
         self._retired = adapters.RetiredAdapters()
         self._warn_once = functools.cache(logger.warning)
 
     @property
     def state(self) -> TrainingState:
+        newest = self._newest
         return TrainingState(
             fingerprint=self._host.fingerprint,
-            version=self._latest().version,
+            version=newest.bundle.version,
             paused=self._paused,
             asleep=self._asleep,
             updating=self._update is not None,
-            label=self._label,
-            settings=_settings(self._config, self._host.bundle),
+            label=newest.label,
+            settings=settings_json(self._config, self._host.bundle),
         )
 
     async def carry_out(self, command: Command) -> TrainingState:
@@ -120,7 +137,7 @@ class Trainee:
             case commands.WakeUp():
                 await self._wake_up(command.tags or WAKE_TAGS)
             case commands.ResetPrefixCache():
-                await self._reset_prefix_cache()
+                await self._reset_prefix_cache(command)
             case commands.LoadAdapter():
                 await self._load_adapter(command)
             case commands.UnloadAdapter(name):
@@ -132,7 +149,7 @@ class Trainee:
                     self._update = (update_id, await asyncio.to_thread(Gathering))
             case commands.SendFolder(update_id, folder):
                 async with self._writing, self._gathering(update_id) as update:
-                    await asyncio.to_thread(update.add_folder, folder, self._latest())
+                    await asyncio.to_thread(update.add_folder, folder, self._newest.bundle)
             case commands.JoinTrainer() | commands.LeaveTrainer():
                 await self._host.use_nccl(command)
             case commands.ReceiveTensors(update_id):
@@ -147,12 +164,19 @@ class Trainee:
         async with self._held(PAUSED, command.mode):
             self._paused = True
         if command.clear_cache:
-            await self._reset_prefix_cache()
+            await self._reset_prefix_cache(commands.ResetPrefixCache())
 
-    async def _reset_prefix_cache(self) -> None:
+    async def _reset_prefix_cache(self, command: commands.ResetPrefixCache) -> None:
+        if command.reset_running_requests:
+            self._warn_once(_RUNNING_GO_ON)
         if self._config.group.cache.kv_cache_dir:
-            self._warn_once(_FOLDER_STAYS)
-        await self._host.reset_prefix_cache()
+            if not command.reset_external:
+                self._warn_once(_FOLDER_STAYS)
+            elif self._unloaded:
+                raise InvalidRequestError(
+                    "a model that is asleep cannot remove its pages from kv_cache_dir: wake it up"
+                )
+        await self._host.reset_prefix_cache(folder_too=command.reset_external)
 
     async def _sleep(self, command: commands.Sleep) -> None:
         if command.level == 1:
@@ -198,39 +222,42 @@ class Trainee:
             await self._host.unload()
 
     async def _load(self) -> None:
-        """Load the latest weights. If new ones do not start, load the earlier ones, and raise."""
-        before, wanted, self._pending = self._host.bundle, self._latest(), None
+        """Load the newest weights. If new ones do not start, load the earlier ones, and raise."""
+        before, new, self._pending = self._host.bundle, self._pending, None
+        if new is None:
+            return await self._start(before)
         try:
-            await self._host.load(wanted)
+            await self._start(new.in_place_of(before))
         except LockstepError as error:
-            await self._host.unload()
-            if wanted is before:
-                raise
-            self._label = self._loaded_label
             logger.warning("The new weights did not start, so the earlier ones return: %s", error)
-            await self._load_again(before, error)
+            await self._go_back(before, error)
             raise ModelError(f"the new weights did not start: {error}") from None
-        self._unloaded, self._loaded_label = False, self._label
+        self._label = new.label
 
-    async def _load_again(self, before: ModelBundle, cause: LockstepError) -> None:
+    async def _go_back(self, before: ModelBundle, cause: LockstepError) -> None:
         try:
-            await self._host.load(before)
+            await self._start(before)
         except LockstepError as error:
-            await self._host.unload()
             raise UnavailableError(
                 f"the new weights did not start ({cause}), and nor did the earlier ones ({error}). "
                 "The model is asleep: send other weights, and wake it up."
             ) from None
+
+    async def _start(self, bundle: ModelBundle) -> None:
+        """Load this bundle, or else raise with nothing loaded."""
+        try:
+            await self._host.load(bundle)
+        except LockstepError:
+            await self._host.unload()
+            raise
         self._unloaded = False
 
     # Weights.
 
-    def _latest(self) -> ModelBundle:
-        """The served bundle, with any weights that have come while it slept."""
-        served, new = self._host.bundle, self._pending
-        if new is None:
-            return served
-        return replace(served, model=new.model, version=new.version, weights=new.weights)
+    @property
+    def _newest(self) -> _Weights:
+        """Those that came while the model slept, or else the served ones."""
+        return self._pending or _Weights(self._host.bundle, self._label)
 
     @contextlib.asynccontextmanager
     async def _gathering(self, update_id: str) -> AsyncIterator[Gathering]:
@@ -257,19 +284,19 @@ class Trainee:
         async with self._writing, self._gathering(command.update_id) as update:
             if command.discard:
                 return await asyncio.to_thread(self._drop_update)
-            unhashed = await asyncio.to_thread(update.finish, self._latest())
+            unhashed = await asyncio.to_thread(update.finish, self._newest.bundle)
             self._update = None
         await self._keep(update.copy)
         bundle, _ = await asyncio.gather(
             asyncio.to_thread(with_version, unhashed), self._host.rehearse(unhashed)
         )
         if self._unloaded:
-            self._pending, self._label = bundle, command.label
+            self._pending = _Weights(bundle, command.label)
             return
         async with self._held(UPDATING):
             held_s = time.monotonic()
             await self._unload()
-            self._pending, self._label = bundle, command.label
+            self._pending = _Weights(bundle, command.label)
             await self._load()
         now_s = time.monotonic()
         logger.info(
@@ -312,7 +339,7 @@ class Trainee:
 
     async def _drop_unused_copies(self) -> None:
         served = self._host.bundle
-        used = {bundle.model.config.weights_dir for bundle in (served, self._latest())}
+        used = {bundle.model.config.weights_dir for bundle in (served, self._newest.bundle)}
         used.update(adapter.location for adapter in served.adapters.values())
         used.update(self._retired.folders(time.monotonic()))
         if unused := [self._copies.pop(folder) for folder in self._copies.keys() - used]:
@@ -331,29 +358,3 @@ def _as_refusals() -> Iterator[None]:
         raise InvalidRequestError(f"{error}".rstrip(".") + ". Nothing has changed.") from None
     except StartupError as error:
         raise UnavailableError(str(error)) from None
-
-
-def _settings(config: ClusterConfig, bundle: ModelBundle) -> str:
-    """The keys of vLLM's config that TRL reads, and a few more."""
-    model, group, lora = bundle.model, config.group, bundle.model.config.lora
-    # Weights that we round at load may be sent whole, so only a checkpoint's own packing counts.
-    packing = model.hf_config.get("quantization_config")
-    settings = {
-        "model_config": {
-            "model": model.name,
-            "dtype": f"torch.{model.dtype}",
-            "max_model_len": model.max_model_len,
-            "max_logprobs": config.requests.max_logprobs,
-            "logprobs_mode": config.requests.logprobs_mode,
-            "quantization": packing.get("quant_method") if isinstance(packing, dict) else None,
-            "return_sampling_mask": False,
-        },
-        "parallel_config": {
-            "tensor_parallel_size": group.tensor_parallel_size,
-            "pipeline_parallel_size": group.pipeline_parallel_size,
-            "data_parallel_size": 1,  # Every call reaches all the groups, as if they were one.
-        },
-        "weight_transfer_config": {"backend": "nccl"},
-        "lora_config": lora and {"max_loras": lora.max_loras, "max_lora_rank": lora.max_rank},
-    }
-    return json.dumps(settings)

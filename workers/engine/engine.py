@@ -194,9 +194,11 @@ class Engine:
         self._updates = []
         self.abort([*self._sequences, *self._checks.pending])
 
-    def reset_prefix_cache(self) -> None:
+    def reset_prefix_cache(self, folder_too: bool = False) -> None:
         """Let no later sequence start from what has been computed so far."""
         self._scheduler.cache.reset()
+        if folder_too and self._cache.moves:
+            self._cache.moves.store.clear(folder_too=True)
         self._owes_report = True
 
     def close(self) -> None:

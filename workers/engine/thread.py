@@ -48,9 +48,9 @@ class EngineThread:
         """Free every sequence submitted so far."""
         self._post(self._engine.abort_all)
 
-    def reset_prefix_cache(self) -> None:
+    def reset_prefix_cache(self, folder_too: bool = False) -> None:
         """See `Engine.reset_prefix_cache`."""
-        self._post(self._engine.reset_prefix_cache)
+        self._post(partial(self._engine.reset_prefix_cache, folder_too))
 
     def finish(self) -> None:
         """Drop every sequence, see out the steps in flight, and wait until the engine is closed.

@@ -180,10 +180,10 @@ class RankActor:
 
         rehearse(model, adapter)
 
-    def reset_prefix_cache(self) -> None:
+    def reset_prefix_cache(self, folder_too: bool) -> None:
         """On the leader. It takes effect before any later submission starts."""
         if (thread := self._thread) is not None:
-            thread.reset_prefix_cache()
+            thread.reset_prefix_cache(folder_too)
 
     def keep_copies(self, folders: Sequence[str]) -> list[str]:
         """See `HostCopies`, for this and the next two."""

@@ -59,6 +59,7 @@ class Saver:
         self._runner, self._clock, self._then = runner, clock, then
         self._queue: OrderedDict[Name, bool] = OrderedDict()  # whether to keep it or to drop it
         self._must_clear = False
+        self.is_clearing = False  # from `clear` until the tier is empty
         self._lock = threading.Lock()
         self._idle = threading.Event()
         self._idle.set()
@@ -84,7 +85,7 @@ class Saver:
         """Empty the tier, after any write that is under way."""
         with self._lock:
             self._queue.clear()
-            self._must_clear = True
+            self._must_clear = self.is_clearing = True
             self._start()
 
     def wait(self, timeout_s: float) -> bool:
@@ -111,6 +112,8 @@ class Saver:
                     return
             if must_clear:
                 self._tier.clear()
+                with self._lock:
+                    self.is_clearing = self._must_clear
             self._save(batch)
             if self._then:
                 self._then.add(name for name, keep in batch.items() if keep)

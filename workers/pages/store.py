@@ -202,7 +202,8 @@ class PageStore:
         load.has_begun = True
         try:
             with ExitStack() as stack:
-                started_s, sources = self._clock(), list[Source](self._tiers)
+                started_s, tiers = self._clock(), zip(self._tiers, self._savers, strict=False)
+                sources: list[Source] = [tier for tier, saver in tiers if not saver.is_clearing]
                 if remote := self._reach(load):
                     sources.append(stack.enter_context(closing(remote)))
                 load.choose(self.form, cache(lambda name: any(s.has(name) for s in sources)))

@@ -32,7 +32,12 @@ class PauseQuery(Strict):
 class SleepQuery(Strict):
     level: int = 1
     mode: PauseMode = "abort"
-    reset_connector: bool = True  # We have no KV connectors.
+    reset_connector: bool = True  # Pages in the folder are found only under their own weights.
+
+
+class ResetQuery(Strict):
+    reset_running_requests: bool = False
+    reset_external: bool = False
 
 
 class AdapterBody(Strict):
@@ -77,9 +82,7 @@ class TrainingRoutes:
             "POST /resume": partial(self._simply, commands.Resume(), {"status": "resumed"}),
             "POST /sleep": self._sleep,
             "POST /wake_up": self._wake_up,
-            "POST /reset_prefix_cache": partial(
-                self._simply, commands.ResetPrefixCache(), {"success": True}
-            ),
+            "POST /reset_prefix_cache": self._reset_prefix_cache,
             # Encoded pictures do not outlive their weights, so these find nothing stale.
             "POST /reset_encoder_cache": partial(self._tell, "success", lambda _: True),
             "POST /reset_mm_cache": partial(self._tell, "success", lambda _: True),
@@ -139,6 +142,11 @@ class TrainingRoutes:
         tags = tuple(request.query.getall("tags", ()))
         asleep = (await self._send(request, commands.WakeUp(tags))).asleep
         return json_response({"status": "sleeping" if asleep else "awake", "tags": tags or None})
+
+    async def _reset_prefix_cache(self, request: web.Request) -> web.Response:
+        asked = _query(request, ResetQuery)
+        reset = commands.ResetPrefixCache(asked.reset_running_requests, asked.reset_external)
+        return await self._simply(reset, {"success": True}, request)
 
     async def _join_trainer(self, request: web.Request) -> web.Response:
         join = commands.JoinTrainer(json.dumps((await _body(request, InitBody)).init_info))

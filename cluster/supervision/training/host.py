@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Sequence
+from operator import methodcaller
 from typing import NoReturn
 
 from lockstep.cluster.supervision.actors import all_of, first_of
@@ -88,9 +89,9 @@ class ClusterHost:
                 if not load.cancel() and not load.cancelled():
                     load.exception()  # the group has logged it
 
-    async def reset_prefix_cache(self) -> None:
-        groups = self._groups()
-        await all_of(*(g.with_ranks(lambda ranks: ranks.reset_prefix_cache()) for g in groups))
+    async def reset_prefix_cache(self, folder_too: bool) -> None:
+        reset = methodcaller("reset_prefix_cache", folder_too)
+        await all_of(*(group.with_ranks(reset) for group in self._groups()))
 
     async def use_nccl(self, command: NcclCommand) -> None:
         await self._nccl.carry_out(command)

@@ -211,11 +211,24 @@ def test_many_updates_with_tiers_reuse_no_page_and_leak_nothing(old, new, copies
 def test_what_is_not_done_as_vllm_does_it_is_logged_once(tmp_path, caplog):
     with LLM(tiny_checkpoint(), device="cpu", num_threads=1, kv_cache_dir=str(tmp_path)) as llm:
         for _ in range(2):
-            llm.reset_prefix_cache()
+            llm.reset_prefix_cache(reset_running_requests=True)
             llm.sleep(mode="keep")
             llm.wake_up()
-    for words in ("mode=keep", "at level 1", "leaves the pages"):
+    for words in ("mode=keep", "at level 1", "leaves the pages", "reset_running_requests"):
         assert caplog.text.count(words) == 1
+
+
+def test_a_reset_empties_the_folder_only_when_it_is_asked_to(tmp_path):
+    with LLM(tiny_checkpoint(), device="cpu", num_threads=1, kv_cache_dir=str(tmp_path)) as llm:
+        ask(llm)
+        llm.sleep()  # Every page is in the folder after this.
+        with pytest.raises(InvalidRequestError, match="wake it up"):
+            llm.reset_prefix_cache(reset_connector=True)
+        llm.wake_up()
+        llm.reset_prefix_cache()
+        assert ask(llm).num_cached_tokens > 0
+        llm.reset_prefix_cache(reset_connector=True)
+        assert ask(llm).num_cached_tokens == 0
 
 
 def test_sleep_lets_go_of_the_model(llm):

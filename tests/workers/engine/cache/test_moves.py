@@ -162,6 +162,16 @@ def test_a_reset_empties_memory_with_the_pool():
     assert rig.cached(chat(0)) == [0]
 
 
+def test_a_folder_that_is_to_be_emptied_gives_no_page_meanwhile(folder):
+    rig = Rig(folder=folder)
+    rig.engine.reset_prefix_cache(folder_too=True)
+    emptying = rig.runner.jobs.pop()
+    assert rig.cached(chat(0)) == [0]
+    rig.runner.run(emptying)
+    rig.runner.finish()
+    assert Rig(folder=folder).cached(chat(1)) == [0]
+
+
 def test_a_tier_that_fails_costs_only_the_cache(caplog):
     class Full(FakeFolder):
         def put(self, name, record):
