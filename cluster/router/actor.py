@@ -5,12 +5,13 @@ from functools import cached_property
 from time import monotonic
 from typing import Any
 
+from lockstep.cluster.polling import wait_until
 from lockstep.cluster.router.collector import tune_collector
 from lockstep.cluster.router.decisions.exams import Exam
 from lockstep.cluster.router.editions import TokenSide
 from lockstep.cluster.router.examiner import Examiner
 from lockstep.cluster.router.monitor import RouterMonitor
-from lockstep.cluster.router.text import Front, TextSide, wait_until
+from lockstep.cluster.router.text import Front, TextSide
 from lockstep.cluster.views import ClusterView, GroupInfo, Lineup, Roster, RouterAddress
 from lockstep.protos.config import ClusterConfig
 from lockstep.protos.model import ModelBundle
@@ -118,7 +119,9 @@ class RouterActor:
             lambda: all(g.serving for view in self._tokens.views().values() for g in view.groups),
             timeout_s,
         )
-        await self._front.set_lineup(Lineup())  # this changes nothing, but all doors then know
+        # An empty lineup is out of date, and changes nothing. Doors in other processes get the
+        # router's news before any order, so once this returns they all know that groups serve.
+        await self._front.set_lineup(Lineup())
         return is_up
 
     async def drain(self, timeout_s: float) -> None:

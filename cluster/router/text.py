@@ -3,13 +3,13 @@
 import asyncio
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from time import monotonic
 from typing import NamedTuple, Protocol
 
 from lockstep.cluster.apis.responses.store import Responses
 from lockstep.cluster.directory import Directory
 from lockstep.cluster.doors.serve import Doors, open_doors
 from lockstep.cluster.monitor import Monitor
+from lockstep.cluster.polling import wait_until
 from lockstep.cluster.requests.admission import Admission
 from lockstep.cluster.requests.layer import SHUTTING_DOWN, RequestLayer
 from lockstep.cluster.router.collector import thaw_soon
@@ -20,8 +20,6 @@ from lockstep.protos.model import ModelBundle
 from lockstep.protos.requests import RequestObserver
 from lockstep.protos.sequences import TokenBackend
 from lockstep.protos.tenants import TenantTable
-
-_POLL_S = 0.02
 
 
 class Footing(NamedTuple):
@@ -144,11 +142,3 @@ class TextSide:
         doors, self._doors = self._doors, None
         if doors is not None:
             await doors.close(grace_s)
-
-
-async def wait_until(condition: Callable[[], bool], timeout_s: float) -> bool:
-    """Whether the condition came true in time."""
-    deadline = monotonic() + timeout_s
-    while not condition() and monotonic() < deadline:
-        await asyncio.sleep(_POLL_S)
-    return condition()

@@ -3,10 +3,10 @@
 import asyncio
 import itertools
 import logging
-import time
 from collections.abc import Callable
 from typing import Any
 
+from lockstep.cluster.polling import wait_until
 from lockstep.cluster.supervision.actors import all_of, launched
 from lockstep.cluster.supervision.group import Examine, Group
 from lockstep.cluster.supervision.placement.placer import Placer, Seat
@@ -17,6 +17,7 @@ from lockstep.protos.errors import UnavailableError
 logger = logging.getLogger(__name__)
 
 DRAIN_S = 30.0  # After this long, the sequences left on a retiring group move at once.
+_POLL_S = 0.2
 
 
 class Numbering:
@@ -157,10 +158,10 @@ class Fleet:
         if group.info is not None:
             logger.info("g%d is draining", group.slot)
             group.drain()
-            await _wait(lambda: group.info is None or self._is_empty(group), DRAIN_S)
+            await wait_until(lambda: group.info is None or self._is_empty(group), DRAIN_S, _POLL_S)
             group.withdraw()
             # Were the ranks to stop before the router has let go, it would count a failure.
-            await _wait(lambda: self._seen(group) is None, STOP_TIMEOUT_S)
+            await wait_until(lambda: self._seen(group) is None, STOP_TIMEOUT_S, _POLL_S)
         await group.stop()
         self._placer.release(self._seats.pop(group.slot))
         del self._groups[group.slot], self._leaving[group.slot]
@@ -179,9 +180,3 @@ class Fleet:
         """The group in the router's last view."""
         view = self._view()
         return next((g for g in view.groups if g.epoch == group.epoch), None) if view else None
-
-
-async def _wait(condition: Callable[[], bool], timeout_s: float) -> None:
-    deadline_s = time.monotonic() + timeout_s
-    while not condition() and time.monotonic() < deadline_s:
-        await asyncio.sleep(0.2)

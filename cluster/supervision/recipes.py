@@ -74,11 +74,14 @@ def check_model(config: ClusterConfig) -> None:
             )
 
 
+def own_names_of(config: ClusterConfig) -> tuple[str, ...]:
+    return config.requests.served_model_names or (config.model_name,)
+
+
 def names_of(config: ClusterConfig) -> tuple[str, ...]:
     """Every name that a client may give as `model`: the model's own first, its adapters' last."""
     adapters = config.model.lora.modules if config.model.lora else ()
-    own = config.requests.served_model_names or (config.model_name,)
-    return (*own, *(name for name, _ in adapters))
+    return (*own_names_of(config), *(name for name, _ in adapters))
 
 
 def check_distinct(names: tuple[str, ...], taken: Mapping[str, str]) -> None:

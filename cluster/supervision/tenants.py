@@ -47,10 +47,8 @@ class TenantWatch:
             self.reload()
         except LockstepError as error:
             logger.error("The tenants stay as they were: %s", error)
-            if not isinstance(
-                error, ConfigError
-            ):  # the file is sound, so the next poll tries again
-                return
+            if not isinstance(error, ConfigError):
+                return  # The file is sound, so the next poll tries again.
         self._read = before
 
     def reload(self) -> None:

@@ -1,10 +1,10 @@
 """The `Host` of a model that runs on a thread of this process."""
 
 import asyncio
-import time
 from collections.abc import Sequence
 
 from lockstep.cluster.embedded import EmbeddedBackend
+from lockstep.cluster.polling import wait_until
 from lockstep.cluster.requests.layer import RequestLayer
 from lockstep.cluster.training.host import DRAIN_TIMEOUT_S
 from lockstep.protos.config import ClusterConfig
@@ -44,13 +44,8 @@ class EmbeddedHost:
         self.is_open.clear()
         if abort:
             self.layer.abort_all()
-        deadline_s = time.monotonic() + DRAIN_TIMEOUT_S
-        while self.layer.num_in_flight:
-            if time.monotonic() > deadline_s:
-                raise UnavailableError(
-                    f"the requests in flight did not end in {DRAIN_TIMEOUT_S:g} s"
-                )
-            await asyncio.sleep(_POLL_S)
+        if not await wait_until(lambda: not self.layer.num_in_flight, DRAIN_TIMEOUT_S, _POLL_S):
+            raise UnavailableError(f"the requests in flight did not end in {DRAIN_TIMEOUT_S:g} s")
 
     async def release(self) -> None:
         self.is_open.set()

@@ -251,10 +251,11 @@ class Runtime(LoopThread):
         self.run(open_layer())
 
     def _start_cluster(self, config: ClusterConfig) -> None:
-        from lockstep.cluster.doors.rpc.remote import OwnClusterClient, check_grpc_usable
+        from lockstep.cluster.doors.rpc.client_loop import GRPC_LOOP
+        from lockstep.cluster.doors.rpc.remote import OwnClusterClient
         from lockstep.cluster.launch.launcher import launch
 
-        check_grpc_usable()  # before the long start
+        GRPC_LOOP.check_usable()  # before the long start
         # The cluster is ours alone, so its doors take a key that nobody else has.
         key = secrets.token_urlsafe()
         doors = DoorConfig(port=0, grpc_port=0, api_key=key, enable_training_routes=True)

@@ -1,17 +1,9 @@
-"""A `RequestService` whose requests are served by a cluster, over gRPC.
-
-`grpc.aio` polls for all of a process's event loops through one socket, over which they race, and
-it never forgets a loop that has closed. So every client's calls run on one loop that lives as
-long as the process, and callers may use any loop they like.
-"""
+"""A `RequestService` whose requests are served by a cluster, over gRPC."""
 
 import asyncio
-import gc
 import json
-import os
-import threading
 from collections import deque
-from collections.abc import Coroutine, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import partial
@@ -21,6 +13,7 @@ import grpc
 from google.protobuf.message import Message
 
 from lockstep.cluster.doors.access.tls import client_tls
+from lockstep.cluster.doors.rpc.client_loop import GRPC_LOOP
 from lockstep.cluster.doors.rpc.target import DEFAULT_ADDRESS, Call, Target, notices_in
 from lockstep.cluster.training.calls import AsyncTrainingCalls
 from lockstep.protos import inference_pb2 as pb
@@ -45,67 +38,9 @@ from lockstep.protos.requests import (
 from lockstep.protos.sampling import SamplingParams
 from lockstep.protos.training import Command, TrainingState
 
-T = TypeVar("T")
 M = TypeVar("M", bound=Message)
 
 _CLOSED = "the client is closed"
-
-
-def _hide_garbage_from_forks() -> None:
-    """A fork that collected its parent's gRPC calls would crash or hang, and stall the parent."""
-    was_enabled: list[bool] = []
-
-    def pause() -> None:
-        was_enabled.append(gc.isenabled())
-        gc.disable()
-
-    def resume() -> None:
-        if was_enabled and was_enabled.pop():
-            gc.enable()
-
-    def resume_in_child() -> None:
-        gc.freeze()
-        while was_enabled:  # other threads' forks, which overlapped this one, never end here
-            resume()
-
-    os.register_at_fork(before=pause, after_in_parent=resume, after_in_child=resume_in_child)
-
-
-class _GrpcLoop:
-    """The loop that `grpc.aio` runs on, started at first use."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._loop: asyncio.AbstractEventLoop | None = None
-        self._started_in: int | None = None
-
-    def check_usable(self) -> None:
-        """Raise in a fork, which has the loop and gRPC's state but none of their threads."""
-        if self._started_in not in (None, os.getpid()):
-            raise UnavailableError(
-                "this process was forked from one that had used a cluster, and gRPC's asyncio "
-                "client does not survive a fork: start workers with multiprocessing's 'spawn' "
-                "method, or fork them first"
-            )
-
-    def submit(self, work: Coroutine[Any, Any, T]) -> "Future[T]":
-        try:
-            self.check_usable()
-        except UnavailableError:
-            work.close()
-            raise
-        with self._lock:
-            if self._loop is None:
-                self._started_in = os.getpid()
-                _hide_garbage_from_forks()
-                self._loop = asyncio.new_event_loop()
-                run = self._loop.run_forever
-                threading.Thread(target=run, name="lockstep-grpc", daemon=True).start()
-        return asyncio.run_coroutine_threadsafe(work, self._loop)
-
-
-_GRPC_LOOP = _GrpcLoop()
-check_grpc_usable = _GRPC_LOOP.check_usable
 
 
 class AsyncClient:
@@ -144,7 +79,7 @@ class AsyncClient:
             message = codec.encode_request(request)
         call = self._target.prepare(message, request.trace_headers)
         stream = _RemoteStream(request.params)
-        stream.follow(_GRPC_LOOP.submit(self._receive(call, stream)))
+        stream.follow(GRPC_LOOP.submit(self._receive(call, stream)))
         try:
             await stream.admission()
         except BaseException:
@@ -155,7 +90,7 @@ class AsyncClient:
     async def pool(self, request: PoolingRequest) -> PoolingReply:
         """Answer every input. To cancel the call aborts the request."""
         call = self._target.prepare(encode_pooling(request), request.trace_headers)
-        return await asyncio.wrap_future(_GRPC_LOOP.submit(self._pool(call)))
+        return await asyncio.wrap_future(GRPC_LOOP.submit(self._pool(call)))
 
     async def abort(self, request_id: str) -> bool:
         """End a request, whose stream then finishes with "abort". False if none is in flight."""
@@ -206,11 +141,11 @@ class AsyncClient:
 
     async def close(self) -> None:
         """Disconnect. Requests in flight are aborted, and raise `UnavailableError`."""
-        await asyncio.wrap_future(_GRPC_LOOP.submit(self._disconnect()))
+        await asyncio.wrap_future(GRPC_LOOP.submit(self._disconnect()))
 
     async def _call(self, message: Message, reply: type[M]) -> M:
         work = self._ask(self._target.prepare(message))
-        return reply.FromString(await asyncio.wrap_future(_GRPC_LOOP.submit(work)))
+        return reply.FromString(await asyncio.wrap_future(GRPC_LOOP.submit(work)))
 
     # The rest runs on the gRPC loop.
 

@@ -114,6 +114,11 @@ class Ticket:
         """What a group must compute before the ticket's next tokens, if nothing is cached."""
         return len(self.first.prompt.ids) + sum(len(f.output_ids) for f in self.flights.values())
 
+    @property
+    def sent_at(self) -> float:
+        """When this attempt went to its group."""
+        return self.arrived_at + self.waited_s
+
     def borrow_from(self, lender: "GroupAccount | None") -> None:
         for group, change in ((self.lender, -1), (lender, 1)):
             if group:
@@ -199,6 +204,10 @@ class GroupAccount:
         if not self.backlog:
             return True
         return self._bears(len(self.backlog), self.backlog_tokens)
+
+    def waiting_tickets(self) -> list[Ticket]:
+        """The last of its backlog: as many as its engine says that it has yet to start."""
+        return list(self.backlog)[-self.load.waiting :] if self.load.waiting else []
 
     def makes_way_for(self, ticket: Ticket) -> bool:
         """Whether it has room if only the work counts that its engine would put before the ticket.

@@ -52,7 +52,10 @@ class Dispatcher:
         self._turns = 0
 
     def set_serving(self, groups: Sequence[GroupAccount]) -> None:
-        """Name the groups that answer. Prefill, draining or convicted ones decode if none else."""
+        """Name the groups that answer.
+
+        One that is for prefill, drains or is convicted decodes only if no other group can.
+        """
         self._serving = groups
         sound = [group for group in groups if not group.at_fault] or list(groups)
         staying = [group for group in sound if not group.draining]
@@ -123,15 +126,9 @@ class Dispatcher:
         targets = self.targets()
         idle = [group for group in targets if not group.tickets]
         for group in targets:
-            spare = list(group.backlog)[-group.load.waiting :] if group.load.waiting else []
-            for ticket in spare if idle else ():
-                waited_s = now - ticket.arrived_at - ticket.waited_s
-                if (
-                    idle
-                    and len(group.tickets) > 1
-                    and not ticket.resumed
-                    and waited_s > STEAL_AFTER_S
-                ):
+            for ticket in group.waiting_tickets() if idle else ():
+                may_move = not ticket.resumed and now - ticket.sent_at > STEAL_AFTER_S
+                if may_move and idle and len(group.tickets) > 1:
                     self._recall(ticket)
                     self._send(ticket, idle.pop(), now)
 
@@ -144,9 +141,7 @@ class Dispatcher:
         if not shares.are_contended:
             return
         for group in self.targets():
-            spare = list(group.backlog)[-group.load.waiting :] if group.load.waiting else []
-            stuck = [t for t in spare if now - t.arrived_at - t.waited_s >= RECLAIM_AFTER_S]
-            if stuck:
+            if stuck := [t for t in group.waiting_tickets() if now - t.sent_at >= RECLAIM_AFTER_S]:
                 self._make_way(min(stuck, key=lambda ticket: ticket.share.standing), now)
         if waiting and now - shares.last_start(waiting.best()) >= RECLAIM_AFTER_S:
             for _ in range(_RECLAIMS_PER_TICK):

@@ -1,6 +1,6 @@
 """The router's queue: by priority, then by tenants' shares, then each call in turn.
 
-And yet nothing starves.
+A worse priority that has waited long gets some of the turns, so that no request starves.
 """
 
 from collections import Counter

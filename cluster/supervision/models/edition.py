@@ -109,6 +109,11 @@ class Edition:
         return self._router.view.editions.get(self.number) if self._router.view else None
 
     @property
+    def has_bundle(self) -> bool:
+        """Whether `set_bundle` has been called. A cluster's first editions start before that."""
+        return self.fleet.deployment.bundle.done()
+
+    @property
     def is_amended(self) -> bool:
         """Whether it has weights or adapters that its options would not load again."""
         return (self.bundle.version, self.bundle.adapters) != self._as_deployed
@@ -184,11 +189,10 @@ class Edition:
 
     def describe(self) -> dict[str, Any]:
         """What it is, for `/status`."""
-        is_resolved = self.fleet.deployment.bundle.done()
         return {
             "edition": self.number,
             "source": self.config.model.model,
-            "version": self.bundle.version if is_resolved else None,
+            "version": self.bundle.version if self.has_bundle else None,
             "fingerprint": self.fingerprint or None,
         }
 

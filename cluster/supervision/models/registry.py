@@ -259,7 +259,7 @@ class Models:
 def _name_in(asked: Options) -> str:
     """The name that a deploy is for. The rest of its options are checked where they are read."""
     names = asked.get("served_model_name") or asked.get("model")
-    name = names[0] if isinstance(names, list) else names
+    name = names[0] if names and isinstance(names, list | tuple) else names
     if not isinstance(name, str) or not name:
         raise InvalidRequestError("give the model to deploy, or its served_model_name", "model")
     return name

@@ -67,8 +67,9 @@ class _Handover:
             self.moved, self.paused, self._since_s = True, False, now_s
         else:
             self._make_room(now_s, source, target.census, cramped)
-        waited_s = cramped_s if cramped and self._cramped_since_s is not None else None
-        if not self.source_groups and (waited_s or 0.0) >= LAST_ROOM_WAIT_S:
+        # A group that was shed just now has started the wait afresh.
+        is_still_cramped = cramped and self._cramped_since_s is not None
+        if is_still_cramped and not self.source_groups and (cramped_s or 0.0) >= LAST_ROOM_WAIT_S:
             self.failure = f"Ray has no room for {target.census.unplaced} of its groups"
 
     def _cramped_for(self, now_s: float, source: Census, target: Census) -> float | None:

@@ -7,11 +7,12 @@ import time
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
+from lockstep.cluster.polling import wait_until
 from lockstep.cluster.supervision.actors import cause_of
 from lockstep.cluster.supervision.models.edition import Edition
 from lockstep.cluster.supervision.models.idling import Demand
 from lockstep.cluster.supervision.models.rollout import Aim, Rollout, Side
-from lockstep.cluster.supervision.recipes import names_of
+from lockstep.cluster.supervision.recipes import names_of, own_names_of
 from lockstep.cluster.supervision.services import RouterService
 from lockstep.cluster.views import EXAM_TIMEOUT_S, Census, DirectoryView, Listing
 from lockstep.protos.errors import (
@@ -53,10 +54,8 @@ class ServedModel:
     def listing(self) -> Listing | None:
         if (edition := self.edition) is None:
             return None
-        config = edition.config
-        own = config.requests.served_model_names or (config.model_name,)
-        adapters = edition.bundle.adapters if edition.fleet.deployment.bundle.done() else ()
-        router = config.router
+        own, router = own_names_of(edition.config), edition.config.router
+        adapters = edition.bundle.adapters if edition.has_bundle else ()
         limits = router.max_queued_requests, router.failover_timeout_s
         return Listing((*own, *adapters), edition.number, self.held_because, *limits)
 
@@ -234,7 +233,8 @@ class ServedModel:
         self._publish()
         while not rollout.done:
             self._pursue(rollout.aim, old, new)
-            await self._look()
+            await asyncio.sleep(_LOOK_INTERVAL_S)
+            await self._router.refresh()
             rollout.advance(time.monotonic(), self._side(old), self._side(new))
         self._pursue(rollout.aim, old, new)
         new.waive_exam()
@@ -350,18 +350,8 @@ class ServedModel:
         doors = self._doors()
         return None if doors is None else doors.calls.get(edition.number, 0)
 
-    async def _look(self) -> None:
-        await asyncio.sleep(_LOOK_INTERVAL_S)
-        await self._router.refresh()
-
     async def _until(self, condition: Callable[[], bool], timeout_s: float) -> bool:
-        deadline_s = time.monotonic() + timeout_s
-        await self._router.refresh()
-        while not condition():
-            if time.monotonic() >= deadline_s:
-                return False
-            await self._look()
-        return True
+        return await wait_until(condition, timeout_s, _LOOK_INTERVAL_S, self._router.refresh)
 
     def _state(self, edition: Edition) -> str:
         if len(self.editions) > 1 or self._rollout is not None:

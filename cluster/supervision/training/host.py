@@ -1,11 +1,11 @@
 """The `Host` of one edition of a cluster's model."""
 
 import asyncio
-import time
 from collections.abc import Sequence
 from operator import methodcaller
 from typing import NoReturn
 
+from lockstep.cluster.polling import wait_until
 from lockstep.cluster.supervision.actors import all_of, first_of
 from lockstep.cluster.supervision.group import Group
 from lockstep.cluster.supervision.models.edition import Edition
@@ -79,7 +79,7 @@ class ClusterHost:
         stored = self._edition.stored_bundle
         loads = {g: asyncio.create_task(g.resume(stored)) for g in self._groups()}
         try:
-            await self._wait_for_one({g: loads[g] for g in self._edition.fleet.staying})
+            await _first_success([loads[group] for group in self._edition.fleet.staying])
             # Groups that are being rebuilt may take an hour to find their seats.
             if in_place := [load for group, load in loads.items() if group.state == "loading"]:
                 await asyncio.wait(in_place)
@@ -108,22 +108,23 @@ class ClusterHost:
             await self._router.ask("abort_all", self._edition.number)
             await asyncio.sleep(_ABORT_INTERVAL_S)
 
-    async def _wait_for_one(self, loads: dict[Group, asyncio.Task[None]]) -> None:
-        error: LockstepError = UnavailableError("the model has no group")
-        for load in asyncio.as_completed(loads.values()):
-            try:
-                return await load
-            except LockstepError as failure:
-                error = failure
-        raise error
-
     async def _wait_connected(self) -> None:
         """Until the router has a stream to each group, it would refuse the calls that wait."""
         config, fleet = self._edition.config.router, self._edition.fleet
-        deadline_s = time.monotonic() + config.heartbeat_timeout_s
+
+        def is_connected() -> bool:
+            return fleet.census().serving >= sum(group.state == "ready" for group in fleet.staying)
+
         await self._router.deliver_roster()
-        while time.monotonic() < deadline_s:
-            await self._router.refresh()
-            if fleet.census().serving >= sum(group.state == "ready" for group in fleet.staying):
-                return
-            await asyncio.sleep(_POLL_S)
+        await wait_until(is_connected, config.heartbeat_timeout_s, _POLL_S, self._router.refresh)
+
+
+async def _first_success(loads: Sequence[asyncio.Task[None]]) -> None:
+    """Return once any load has succeeded, or raise the error of the last to fail."""
+    error: LockstepError = UnavailableError("the model has no group")
+    for load in asyncio.as_completed(loads):
+        try:
+            return await load
+        except LockstepError as failure:
+            error = failure
+    raise error
