@@ -4,7 +4,7 @@ import asyncio
 from dataclasses import dataclass, field
 
 from lockstep.cluster.supervision.actors import Actor
-from lockstep.cluster.supervision.fleet import Numbering
+from lockstep.cluster.supervision.groups.fleet import Numbering
 from lockstep.cluster.supervision.hub import HubSettings
 from lockstep.cluster.supervision.placement.placer import Placer
 from lockstep.protos.config import ClusterConfig

@@ -20,7 +20,7 @@ from lockstep.cluster.supervision.recipes import (
     joining,
     names_of,
 )
-from lockstep.cluster.supervision.services import RouterService
+from lockstep.cluster.supervision.services.router import RouterService
 from lockstep.cluster.supervision.site import Site
 from lockstep.cluster.views import Lineup, Roster
 from lockstep.protos.config import ClusterConfig

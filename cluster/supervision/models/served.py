@@ -13,7 +13,7 @@ from lockstep.cluster.supervision.models.edition import Edition
 from lockstep.cluster.supervision.models.idling import Demand
 from lockstep.cluster.supervision.models.rollout import Aim, Rollout, Side
 from lockstep.cluster.supervision.recipes import names_of, own_names_of
-from lockstep.cluster.supervision.services import RouterService
+from lockstep.cluster.supervision.services.router import RouterService
 from lockstep.cluster.views import EXAM_TIMEOUT_S, Census, DirectoryView, Listing
 from lockstep.protos.errors import (
     DeployError,

@@ -7,10 +7,10 @@ from typing import NoReturn
 
 from lockstep.cluster.polling import wait_until
 from lockstep.cluster.supervision.actors import all_of, first_of
-from lockstep.cluster.supervision.group import Group
+from lockstep.cluster.supervision.groups.group import Group
 from lockstep.cluster.supervision.models.edition import Edition
 from lockstep.cluster.supervision.models.served import ServedModel
-from lockstep.cluster.supervision.services import RouterService
+from lockstep.cluster.supervision.services.router import RouterService
 from lockstep.cluster.supervision.training.nccl import NcclLink
 from lockstep.protos.errors import LockstepError, UnavailableError
 from lockstep.protos.model import Adapter, ModelBundle

@@ -3,7 +3,7 @@
 from lockstep.cluster.supervision.models.edition import Edition
 from lockstep.cluster.supervision.models.registry import Models
 from lockstep.cluster.supervision.models.served import ServedModel
-from lockstep.cluster.supervision.services import RouterService
+from lockstep.cluster.supervision.services.router import RouterService
 from lockstep.cluster.supervision.training.host import ClusterHost
 from lockstep.cluster.training.trainee import Trainee
 from lockstep.protos import training as commands

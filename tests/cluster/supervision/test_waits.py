@@ -10,7 +10,8 @@ import pytest
 from ray.exceptions import OutOfMemoryError, RayActorError
 
 from lockstep.cluster.launch import contact
-from lockstep.cluster.supervision import actors, ranks, stalls
+from lockstep.cluster.supervision import actors
+from lockstep.cluster.supervision.groups import ranks, stalls
 from lockstep.cluster.supervision.hub import HubSettings
 from lockstep.protos.errors import StartupError, UnavailableError
 from lockstep.workers.group.activity import Activity, read_activity

@@ -15,7 +15,9 @@ from lockstep.cluster.router import backend, examiner
 from lockstep.cluster.router.decisions.exams import Exam
 from lockstep.cluster.router.editions import TokenSide
 from lockstep.cluster.router.examiner import Examiner
-from lockstep.cluster.supervision import fleet, services
+from lockstep.cluster.supervision.groups import fleet
+from lockstep.cluster.supervision.services import service
+from lockstep.cluster.supervision.services.router import RouterService
 from lockstep.cluster.supervision.models import edition, registry
 from lockstep.cluster.supervision.placement import placer
 from lockstep.cluster.supervision.site import Site
@@ -292,7 +294,7 @@ class World:
         """Serve these, by name."""
         configs = [checkpoint.config(name) for name, checkpoint in checkpoints.items()]
         site = Site(configs[0], None, "secret", None, True, "")
-        self.service = services.RouterService(site)
+        self.service = RouterService(site)
         recipes = SimpleNamespace(shared={}, own=[{}] * len(configs))
         self.models = registry.Models(configs, recipes, site, self.service)
         for index, checkpoint in enumerate(checkpoints.values()):
@@ -328,10 +330,10 @@ class World:
             (fleet, "Ranks", lambda *args: Ranks(self, *args)),
             (backend, "GroupLink", lambda *args: Link(self, *args)),
             (examiner, "describe", lambda _: SimpleNamespace(pooling=None)),
-            (services, "spawn", spawn),
-            (services, "this_node", lambda: SimpleNamespace(node_id="node")),
-            (services, "processes", SimpleNamespace(find=id, kill=id)),
-            (services, "ray", SimpleNamespace(kill=lambda handle: handle.process.kill())),
+            (service, "spawn", spawn),
+            (service, "this_node", lambda: SimpleNamespace(node_id="node")),
+            (service, "processes", SimpleNamespace(find=id, kill=id)),
+            (service, "ray", SimpleNamespace(kill=lambda handle: handle.process.kill())),
         ]
         with contextlib.ExitStack() as stack:
             for stand_in in stand_ins:

@@ -1,124 +1,23 @@
-"""The router and the stats actor. Each comes back by itself, on the supervisor's node."""
+"""The router actor, and all that its successor must be told."""
 
-import abc
 import asyncio
 import contextlib
 import dataclasses
-import importlib
-import logging
-import time
-from typing import Any, NoReturn
+from typing import Any
 
-import psutil
 import ray
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from lockstep.cluster.supervision import processes
-from lockstep.cluster.supervision.actors import Actor, all_of, answer, spawn, this_node
-from lockstep.cluster.supervision.backoff import Backoff
-from lockstep.cluster.supervision.messages import SEE_RAY_LOGS
-from lockstep.cluster.supervision.ranks import STARTING_SILENCE_S, STOP_TIMEOUT_S
+from lockstep.cluster.supervision.actors import Actor, all_of, answer
+from lockstep.cluster.supervision.groups.ranks import STARTING_SILENCE_S, STOP_TIMEOUT_S
+from lockstep.cluster.supervision.services.service import NO_START, PING_INTERVAL_S, Service
 from lockstep.cluster.supervision.site import Site
 from lockstep.cluster.views import ClusterView, Roster, RouterAddress
 from lockstep.protos.config import ClusterConfig
 from lockstep.protos.errors import LockstepError, StartupError, UnavailableError
 from lockstep.protos.tenants import TenantTable
 
-logger = logging.getLogger(__name__)
-
-_PING_INTERVAL_S = 1.0
-# Killing a router fails its clients' requests, so a busy one gets longer than a rank does.
-_SILENT_HEARTBEATS = 3
 _ROUTERS_TO_ASK = 3  # a call that outlives this many routers may be what kills them
 _POLL_S = 0.1
-_NO_START = f": its process did not start, or hung. {SEE_RAY_LOGS}"
-
-
-class Service(abc.ABC):
-    """Keeps one actor running. Each replacement gets a higher incarnation number."""
-
-    role: str
-    module: str
-    class_name: str
-
-    def __init__(self, site: Site) -> None:
-        self.incarnation = 0
-        self.actor: Actor | None = None
-        self.pid: int | None = None
-        self._site = site
-        self._process: psutil.Process | None = None
-        self._who = f"the {self.role} actor"
-        self._silence_s = _SILENT_HEARTBEATS * site.config.router.heartbeat_timeout_s
-
-    async def start(self) -> None:
-        module = await asyncio.to_thread(importlib.import_module, self.module)
-        cls = getattr(module, self.class_name)
-        await self._site.resolved.wait()
-        placement = await self.placement()
-        self.incarnation += 1
-        self.actor = spawn(
-            cls,
-            f"{self._site.config.deployment.name}/{self.role}#{self.incarnation}",
-            self._site.supervisor,
-            self._arguments(),
-            prefix="",
-            model=self._site.label,
-            hub=self._site.hub,
-            scheduling_strategy=placement,
-        )
-        self.pid = await self._open(self.actor)
-        if placement.node_id == this_node().node_id:  # elsewhere, that pid is another process's
-            self._process = processes.find(self.pid)
-
-    async def keep(self) -> NoReturn:
-        """Replace the actor whenever it dies or falls silent. Raise if that keeps failing."""
-        backoff = Backoff()
-        while True:
-            started_s = time.monotonic()
-            reason = await self._wait_failed()
-            logger.warning("Starting a new %s actor: %s", self.role, reason)
-            await self._restart(backoff, backoff.after_death(time.monotonic() - started_s))
-
-    def kill(self) -> None:
-        processes.kill(self._process)
-        if self.actor is not None:
-            ray.kill(self.actor)
-        self.actor = self.pid = self._process = None
-
-    async def placement(self) -> NodeAffinitySchedulingStrategy:
-        """Where the next actor goes."""
-        return this_node()
-
-    async def _wait_failed(self) -> LockstepError:
-        try:
-            while True:
-                await self._ping(self.actor, self._silence_s)
-                await asyncio.sleep(_PING_INTERVAL_S)
-        except LockstepError as error:
-            return error
-
-    async def _restart(self, backoff: Backoff, delay_s: float | None) -> None:
-        while delay_s is not None:
-            self.kill()
-            await asyncio.sleep(delay_s)
-            try:
-                return await self.start()
-            except LockstepError as error:
-                logger.warning("The %s actor did not start: %s", self.role, error)
-                reason, delay_s = error, backoff.after_failed_start()
-        raise StartupError(f"The {self.role} actor cannot be started again: {reason}")
-
-    @abc.abstractmethod
-    def _arguments(self) -> tuple[Any, ...]:
-        """For the next actor's constructor."""
-
-    @abc.abstractmethod
-    async def _open(self, actor: Actor) -> int:
-        """Make a new actor work, and give its pid."""
-
-    @abc.abstractmethod
-    async def _ping(self, actor: Actor, timeout_s: float) -> None:
-        """Raise unless the actor answers in time."""
 
 
 class RouterService(Service):
@@ -199,7 +98,7 @@ class RouterService(Service):
         """Bring `view` up to date, if the router answers soon."""
         if self.actor is not None and self.pid is not None:
             with contextlib.suppress(LockstepError):
-                await self._ping(self.actor, _PING_INTERVAL_S)
+                await self._ping(self.actor, PING_INTERVAL_S)
 
     async def drain(self, timeout_s: float) -> None:
         if self.actor is not None and self.pid is not None:
@@ -228,15 +127,15 @@ class RouterService(Service):
 
     async def _open(self, actor: Actor) -> int:
         calls = [actor.add_edition.remote(number, *told) for number, told in self.editions.items()]
-        await all_of(*(answer(call, self._who, STARTING_SILENCE_S, _NO_START) for call in calls))
+        await all_of(*(answer(call, self._who, STARTING_SILENCE_S, NO_START) for call in calls))
         self._has_editions = True
         await answer(
-            actor.set_roster.remote(self._roster), self._who, STARTING_SILENCE_S, _NO_START
+            actor.set_roster.remote(self._roster), self._who, STARTING_SILENCE_S, NO_START
         )
         if self._stats is not None:
             actor.set_stats.remote(self._stats)
         address: RouterAddress = await answer(
-            actor.start.remote(), self._who, STARTING_SILENCE_S, _NO_START
+            actor.start.remote(), self._who, STARTING_SILENCE_S, NO_START
         )
         self.doors = dataclasses.replace(
             self.doors, port=address.http_port, grpc_port=address.grpc_port
@@ -247,37 +146,3 @@ class RouterService(Service):
         view = await answer(actor.view.remote(), self._who, timeout_s)
         if actor is self.actor:
             self.view = view
-
-
-class StatsService(Service):
-    """A new stats actor goes on from the last checkpoint, so that no counter falls."""
-
-    role = "stats"
-    module = "lockstep.cluster.stats.actor"
-    class_name = "StatsActor"
-
-    def __init__(self, site: Site, router: RouterService) -> None:
-        super().__init__(site)
-        self._router = router
-        self._checkpoint: object = None
-
-    def save_checkpoint(self, incarnation: int, checkpoint: object) -> bool:
-        if incarnation == self.incarnation:
-            self._checkpoint = checkpoint
-        return incarnation == self.incarnation
-
-    async def stop(self) -> None:
-        if self.actor is not None and self.pid is not None:
-            with contextlib.suppress(LockstepError):
-                await answer(self.actor.stop.remote(), self._who, STOP_TIMEOUT_S)
-
-    def _arguments(self) -> tuple[Any, ...]:
-        return self._site.config.stats, self.incarnation, self._checkpoint, self._site.supervisor
-
-    async def _open(self, actor: Actor) -> int:
-        pid: int = await answer(actor.start.remote(), self._who, STARTING_SILENCE_S, _NO_START)
-        self._router.set_stats(actor)
-        return pid
-
-    async def _ping(self, actor: Actor, timeout_s: float) -> None:
-        await answer(actor.ping.remote(), self._who, timeout_s)

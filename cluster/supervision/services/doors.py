@@ -9,8 +9,9 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from lockstep.cluster.supervision.actors import Actor, answer, launched
 from lockstep.cluster.supervision.backoff import MAX_DELAY_S
-from lockstep.cluster.supervision.ranks import STARTING_SILENCE_S
-from lockstep.cluster.supervision.services import RouterService, Service
+from lockstep.cluster.supervision.groups.ranks import STARTING_SILENCE_S
+from lockstep.cluster.supervision.services.router import RouterService
+from lockstep.cluster.supervision.services.service import Service
 from lockstep.cluster.supervision.site import Site
 from lockstep.cluster.views import RouterAddress
 from lockstep.protos.errors import StartupError

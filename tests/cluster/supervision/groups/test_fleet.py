@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import pytest
 
 from lockstep.cluster.supervision import backoff
-from lockstep.cluster.supervision import fleet as module
+from lockstep.cluster.supervision.groups import fleet as module
 from lockstep.cluster.supervision.placement.placer import PlacementTimeoutError
 from lockstep.protos.errors import ModelError, UnavailableError
-from tests.cluster.supervision.test_group import StandInRanks, until
+from tests.cluster.supervision.groups.test_group import StandInRanks, until
 
 
 class StandInPlacer:

@@ -6,7 +6,7 @@ import itertools
 import pytest
 
 from lockstep.cluster.supervision import backoff
-from lockstep.cluster.supervision.group import Group
+from lockstep.cluster.supervision.groups.group import Group
 from lockstep.protos.errors import ModelError
 from lockstep.protos.sequences import GroupCapacity
 from lockstep.workers.group.errors import LinkError
@@ -123,7 +123,7 @@ async def test_only_a_report_about_this_epoch_rebuilds_and_only_once(make_group)
 async def test_ray_s_cause_of_a_death_counts_before_the_router_s_broken_stream(
     make_group, monkeypatch
 ):
-    monkeypatch.setattr("lockstep.cluster.supervision.group._CAUSE_WAIT_S", 600)
+    monkeypatch.setattr("lockstep.cluster.supervision.groups.group._CAUSE_WAIT_S", 600)
     group, made, published = make_group()
     await group.first_start()
     group.report_failed(1, "its stream broke")

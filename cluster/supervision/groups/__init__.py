@@ -1,0 +1,1 @@
+"""Groups of ranks: how each is started, watched and rebuilt, and the fleets that they form."""
