@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1elockstep/protos/training.proto\x12\x0blockstep.v1\"\x88\x01\n\rTrainingState\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x0e\n\x06paused\x18\x03 \x01(\x08\x12\x0e\n\x06\x61sleep\x18\x04 \x01(\x08\x12\x10\n\x08updating\x18\x05 \x01(\x08\x12\r\n\x05label\x18\x06 \x01(\t\x12\x10\n\x08settings\x18\x07 \x01(\t\"(\n\x17GetTrainingStateRequest\x12\r\n\x05model\x18\x01 \x01(\t\"c\n\x0cPauseRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x11\n\x04mode\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x18\n\x0b\x63lear_cache\x18\x03 \x01(\x08H\x01\x88\x01\x01\x42\x07\n\x05_modeB\x0e\n\x0c_clear_cache\"\x1e\n\rResumeRequest\x12\r\n\x05model\x18\x01 \x01(\t\"W\n\x0cSleepRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x12\n\x05level\x18\x02 \x01(\x05H\x00\x88\x01\x01\x12\x11\n\x04mode\x18\x03 \x01(\tH\x01\x88\x01\x01\x42\x08\n\x06_levelB\x07\n\x05_mode\",\n\rWakeUpRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0c\n\x04tags\x18\x02 \x03(\t\"(\n\x17ResetPrefixCacheRequest\x12\r\n\x05model\x18\x01 \x01(\t\"_\n\x12LoadAdapterRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x11\n\tlora_name\x18\x02 \x01(\t\x12\x11\n\tlora_path\x18\x03 \x01(\t\x12\x14\n\x0cload_inplace\x18\x04 \x01(\x08\"8\n\x14UnloadAdapterRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x11\n\tlora_name\x18\x02 \x01(\t\"6\n\x12StartUpdateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x11\n\tupdate_id\x18\x02 \x01(\t\"E\n\x11SendFolderRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x11\n\tupdate_id\x18\x02 \x01(\t\x12\x0e\n\x06\x66older\x18\x03 \x01(\t\"W\n\x0bTensorPiece\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x04\x12\x0e\n\x06offset\x18\x04 \x01(\x04\x12\x0c\n\x04\x64\x61ta\x18\x05 \x01(\x0c\"`\n\x12SendTensorsRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x11\n\tupdate_id\x18\x02 \x01(\t\x12(\n\x06pieces\x18\x03 \x03(\x0b\x32\x18.lockstep.v1.TensorPiece\"6\n\x12JoinTrainerRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x11\n\tinit_info\x18\x02 \x01(\t\"$\n\x13LeaveTrainerRequest\x12\r\n\x05model\x18\x01 \x01(\t\"N\n\x15ReceiveTensorsRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x11\n\tupdate_id\x18\x02 \x01(\t\x12\x13\n\x0bupdate_info\x18\x03 \x01(\t\"W\n\x13\x46inishUpdateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x11\n\tupdate_id\x18\x02 \x01(\t\x12\r\n\x05label\x18\x03 \x01(\t\x12\x0f\n\x07\x64iscard\x18\x04 \x01(\x08\x32\xf2\x08\n\x08Training\x12T\n\x10GetTrainingState\x12$.lockstep.v1.GetTrainingStateRequest\x1a\x1a.lockstep.v1.TrainingState\x12>\n\x05Pause\x12\x19.lockstep.v1.PauseRequest\x1a\x1a.lockstep.v1.TrainingState\x12@\n\x06Resume\x12\x1a.lockstep.v1.ResumeRequest\x1a\x1a.lockstep.v1.TrainingState\x12>\n\x05Sleep\x12\x19.lockstep.v1.SleepRequest\x1a\x1a.lockstep.v1.TrainingState\x12@\n\x06WakeUp\x12\x1a.lockstep.v1.WakeUpRequest\x1a\x1a.lockstep.v1.TrainingState\x12T\n\x10ResetPrefixCache\x12$.lockstep.v1.ResetPrefixCacheRequest\x1a\x1a.lockstep.v1.TrainingState\x12J\n\x0bLoadAdapter\x12\x1f.lockstep.v1.LoadAdapterRequest\x1a\x1a.lockstep.v1.TrainingState\x12N\n\rUnloadAdapter\x12!.lockstep.v1.UnloadAdapterRequest\x1a\x1a.lockstep.v1.TrainingState\x12J\n\x0bStartUpdate\x12\x1f.lockstep.v1.StartUpdateRequest\x1a\x1a.lockstep.v1.TrainingState\x12H\n\nSendFolder\x12\x1e.lockstep.v1.SendFolderRequest\x1a\x1a.lockstep.v1.TrainingState\x12J\n\x0bSendTensors\x12\x1f.lockstep.v1.SendTensorsRequest\x1a\x1a.lockstep.v1.TrainingState\x12J\n\x0bJoinTrainer\x12\x1f.lockstep.v1.JoinTrainerRequest\x1a\x1a.lockstep.v1.TrainingState\x12L\n\x0cLeaveTrainer\x12 .lockstep.v1.LeaveTrainerRequest\x1a\x1a.lockstep.v1.TrainingState\x12P\n\x0eReceiveTensors\x12\".lockstep.v1.ReceiveTensorsRequest\x1a\x1a.lockstep.v1.TrainingState\x12L\n\x0c\x46inishUpdate\x12 .lockstep.v1.FinishUpdateRequest\x1a\x1a.lockstep.v1.TrainingStateb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1elockstep/protos/training.proto\x12\x0blockstep.v1\"\x88\x01\n\rTrainingState\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x0e\n\x06paused\x18\x03 \x01(\x08\x12\x0e\n\x06\x61sleep\x18\x04 \x01(\x08\x12\x10\n\x08updating\x18\x05 \x01(\x08\x12\r\n\x05label\x18\x06 \x01(\t\x12\x10\n\x08settings\x18\x07 \x01(\t\"(\n\x17GetTrainingStateRequest\x12\r\n\x05model\x18\x01 \x01(\t\"c\n\x0cPauseRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x11\n\x04mode\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x18\n\x0b\x63lear_cache\x18\x03 \x01(\x08H\x01\x88\x01\x01\x42\x07\n\x05_modeB\x0e\n\x0c_clear_cache\"\x1e\n\rResumeRequest\x12\r\n\x05model\x18\x01 \x01(\t\"W\n\x0cSleepRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x12\n\x05level\x18\x02 \x01(\x05H\x00\x88\x01\x01\x12\x11\n\x04mode\x18\x03 \x01(\tH\x01\x88\x01\x01\x42\x08\n\x06_levelB\x07\n\x05_mode\",\n\rWakeUpRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0c\n\x04tags\x18\x02 \x03(\t\"`\n\x17ResetPrefixCacheRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x1e\n\x16reset_running_requests\x18\x02 \x01(\x08\x12\x16\n\x0ereset_external\x18\x03 \x01(\x08\"_\n\x12LoadAdapterRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x11\n\tlora_name\x18\x02 \x01(\t\x12\x11\n\tlora_path\x18\x03 \x01(\t\x12\x14\n\x0cload_inplace\x18\x04 \x01(\x08\"8\n\x14UnloadAdapterRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x11\n\tlora_name\x18\x02 \x01(\t\"6\n\x12StartUpdateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x11\n\tupdate_id\x18\x02 \x01(\t\"E\n\x11SendFolderRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x11\n\tupdate_id\x18\x02 \x01(\t\x12\x0e\n\x06\x66older\x18\x03 \x01(\t\"W\n\x0bTensorPiece\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x04\x12\x0e\n\x06offset\x18\x04 \x01(\x04\x12\x0c\n\x04\x64\x61ta\x18\x05 \x01(\x0c\"`\n\x12SendTensorsRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x11\n\tupdate_id\x18\x02 \x01(\t\x12(\n\x06pieces\x18\x03 \x03(\x0b\x32\x18.lockstep.v1.TensorPiece\"6\n\x12JoinTrainerRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x11\n\tinit_info\x18\x02 \x01(\t\"$\n\x13LeaveTrainerRequest\x12\r\n\x05model\x18\x01 \x01(\t\"N\n\x15ReceiveTensorsRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x11\n\tupdate_id\x18\x02 \x01(\t\x12\x13\n\x0bupdate_info\x18\x03 \x01(\t\"W\n\x13\x46inishUpdateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x11\n\tupdate_id\x18\x02 \x01(\t\x12\r\n\x05label\x18\x03 \x01(\t\x12\x0f\n\x07\x64iscard\x18\x04 \x01(\x08\x32\xf2\x08\n\x08Training\x12T\n\x10GetTrainingState\x12$.lockstep.v1.GetTrainingStateRequest\x1a\x1a.lockstep.v1.TrainingState\x12>\n\x05Pause\x12\x19.lockstep.v1.PauseRequest\x1a\x1a.lockstep.v1.TrainingState\x12@\n\x06Resume\x12\x1a.lockstep.v1.ResumeRequest\x1a\x1a.lockstep.v1.TrainingState\x12>\n\x05Sleep\x12\x19.lockstep.v1.SleepRequest\x1a\x1a.lockstep.v1.TrainingState\x12@\n\x06WakeUp\x12\x1a.lockstep.v1.WakeUpRequest\x1a\x1a.lockstep.v1.TrainingState\x12T\n\x10ResetPrefixCache\x12$.lockstep.v1.ResetPrefixCacheRequest\x1a\x1a.lockstep.v1.TrainingState\x12J\n\x0bLoadAdapter\x12\x1f.lockstep.v1.LoadAdapterRequest\x1a\x1a.lockstep.v1.TrainingState\x12N\n\rUnloadAdapter\x12!.lockstep.v1.UnloadAdapterRequest\x1a\x1a.lockstep.v1.TrainingState\x12J\n\x0bStartUpdate\x12\x1f.lockstep.v1.StartUpdateRequest\x1a\x1a.lockstep.v1.TrainingState\x12H\n\nSendFolder\x12\x1e.lockstep.v1.SendFolderRequest\x1a\x1a.lockstep.v1.TrainingState\x12J\n\x0bSendTensors\x12\x1f.lockstep.v1.SendTensorsRequest\x1a\x1a.lockstep.v1.TrainingState\x12J\n\x0bJoinTrainer\x12\x1f.lockstep.v1.JoinTrainerRequest\x1a\x1a.lockstep.v1.TrainingState\x12L\n\x0cLeaveTrainer\x12 .lockstep.v1.LeaveTrainerRequest\x1a\x1a.lockstep.v1.TrainingState\x12P\n\x0eReceiveTensors\x12\".lockstep.v1.ReceiveTensorsRequest\x1a\x1a.lockstep.v1.TrainingState\x12L\n\x0c\x46inishUpdate\x12 .lockstep.v1.FinishUpdateRequest\x1a\x1a.lockstep.v1.TrainingStateb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -44,27 +44,27 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_WAKEUPREQUEST']._serialized_start=450
   _globals['_WAKEUPREQUEST']._serialized_end=494
   _globals['_RESETPREFIXCACHEREQUEST']._serialized_start=496
-  _globals['_RESETPREFIXCACHEREQUEST']._serialized_end=536
-  _globals['_LOADADAPTERREQUEST']._serialized_start=538
-  _globals['_LOADADAPTERREQUEST']._serialized_end=633
-  _globals['_UNLOADADAPTERREQUEST']._serialized_start=635
-  _globals['_UNLOADADAPTERREQUEST']._serialized_end=691
-  _globals['_STARTUPDATEREQUEST']._serialized_start=693
-  _globals['_STARTUPDATEREQUEST']._serialized_end=747
-  _globals['_SENDFOLDERREQUEST']._serialized_start=749
-  _globals['_SENDFOLDERREQUEST']._serialized_end=818
-  _globals['_TENSORPIECE']._serialized_start=820
-  _globals['_TENSORPIECE']._serialized_end=907
-  _globals['_SENDTENSORSREQUEST']._serialized_start=909
-  _globals['_SENDTENSORSREQUEST']._serialized_end=1005
-  _globals['_JOINTRAINERREQUEST']._serialized_start=1007
-  _globals['_JOINTRAINERREQUEST']._serialized_end=1061
-  _globals['_LEAVETRAINERREQUEST']._serialized_start=1063
-  _globals['_LEAVETRAINERREQUEST']._serialized_end=1099
-  _globals['_RECEIVETENSORSREQUEST']._serialized_start=1101
-  _globals['_RECEIVETENSORSREQUEST']._serialized_end=1179
-  _globals['_FINISHUPDATEREQUEST']._serialized_start=1181
-  _globals['_FINISHUPDATEREQUEST']._serialized_end=1268
-  _globals['_TRAINING']._serialized_start=1271
-  _globals['_TRAINING']._serialized_end=2409
+  _globals['_RESETPREFIXCACHEREQUEST']._serialized_end=592
+  _globals['_LOADADAPTERREQUEST']._serialized_start=594
+  _globals['_LOADADAPTERREQUEST']._serialized_end=689
+  _globals['_UNLOADADAPTERREQUEST']._serialized_start=691
+  _globals['_UNLOADADAPTERREQUEST']._serialized_end=747
+  _globals['_STARTUPDATEREQUEST']._serialized_start=749
+  _globals['_STARTUPDATEREQUEST']._serialized_end=803
+  _globals['_SENDFOLDERREQUEST']._serialized_start=805
+  _globals['_SENDFOLDERREQUEST']._serialized_end=874
+  _globals['_TENSORPIECE']._serialized_start=876
+  _globals['_TENSORPIECE']._serialized_end=963
+  _globals['_SENDTENSORSREQUEST']._serialized_start=965
+  _globals['_SENDTENSORSREQUEST']._serialized_end=1061
+  _globals['_JOINTRAINERREQUEST']._serialized_start=1063
+  _globals['_JOINTRAINERREQUEST']._serialized_end=1117
+  _globals['_LEAVETRAINERREQUEST']._serialized_start=1119
+  _globals['_LEAVETRAINERREQUEST']._serialized_end=1155
+  _globals['_RECEIVETENSORSREQUEST']._serialized_start=1157
+  _globals['_RECEIVETENSORSREQUEST']._serialized_end=1235
+  _globals['_FINISHUPDATEREQUEST']._serialized_start=1237
+  _globals['_FINISHUPDATEREQUEST']._serialized_end=1324
+  _globals['_TRAINING']._serialized_start=1327
+  _globals['_TRAINING']._serialized_end=2465
 # @@protoc_insertion_point(module_scope)

@@ -183,14 +183,22 @@ class ResetPrefixCacheRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     MODEL_FIELD_NUMBER: builtins.int
+    RESET_RUNNING_REQUESTS_FIELD_NUMBER: builtins.int
+    RESET_EXTERNAL_FIELD_NUMBER: builtins.int
     model: builtins.str
     """A served name."""
+    reset_running_requests: builtins.bool
+    """Has no effect, since a reset succeeds while requests run."""
+    reset_external: builtins.bool
+    """Whether this model's pages are also removed from --kv-cache-dir."""
     def __init__(
         self,
         *,
         model: builtins.str = ...,
+        reset_running_requests: builtins.bool = ...,
+        reset_external: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["model", b"model"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["model", b"model", "reset_external", b"reset_external", "reset_running_requests", b"reset_running_requests"]) -> None: ...
 
 global___ResetPrefixCacheRequest = ResetPrefixCacheRequest
 

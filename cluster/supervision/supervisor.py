@@ -18,13 +18,13 @@ from lockstep.cluster.supervision.actors import (
     relay_logs,
     supervisor_name,
 )
-from lockstep.cluster.supervision.services.doors import door_services
 from lockstep.cluster.supervision.events import EventLog
 from lockstep.cluster.supervision.hub import HubSettings
 from lockstep.cluster.supervision.messages import Ended, Event, LogLine, Ready
 from lockstep.cluster.supervision.models.registry import Models
 from lockstep.cluster.supervision.processes import raise_file_limit
 from lockstep.cluster.supervision.recipes import Options, Recipes
+from lockstep.cluster.supervision.services.doors import door_services
 from lockstep.cluster.supervision.services.router import RouterService
 from lockstep.cluster.supervision.services.stats import StatsService
 from lockstep.cluster.supervision.site import Site

@@ -9,8 +9,8 @@ from typing import Any, Literal
 
 from lockstep.cluster.supervision.actors import cause_of, first_of
 from lockstep.cluster.supervision.backoff import MAX_FAILED_STARTS, Backoff
-from lockstep.cluster.supervision.placement.placer import PlacementTimeoutError
 from lockstep.cluster.supervision.groups.ranks import Ranks
+from lockstep.cluster.supervision.placement.placer import PlacementTimeoutError
 from lockstep.cluster.views import GroupInfo
 from lockstep.protos.errors import ConfigError, DeployError, LockstepError, ModelError, StartupError
 from lockstep.workers.group.actor import RankPlace

@@ -12,9 +12,9 @@ import ray
 
 from lockstep.cluster.supervision import processes
 from lockstep.cluster.supervision.actors import Actor, all_of, answer, first_of, launched, spawn
+from lockstep.cluster.supervision.groups.stalls import StallWatch
 from lockstep.cluster.supervision.hub import HubSettings
 from lockstep.cluster.supervision.placement.placer import Placer, Seat
-from lockstep.cluster.supervision.groups.stalls import StallWatch
 from lockstep.kernels.arithmetic import ARITHMETIC_VERSION
 from lockstep.protos.config import FLUSH_TIMEOUT_S, ClusterConfig
 from lockstep.protos.errors import LockstepError, StartupError

@@ -12,10 +12,10 @@ import ray
 
 from lockstep.cluster.supervision.actors import all_of
 from lockstep.cluster.supervision.groups.fleet import Fleet
+from lockstep.cluster.supervision.groups.ranks import Deployment
 from lockstep.cluster.supervision.models.idling import Idler
 from lockstep.cluster.supervision.placement.placer import Placer
 from lockstep.cluster.supervision.placement.resources import RankDemand
-from lockstep.cluster.supervision.groups.ranks import Deployment
 from lockstep.cluster.supervision.recipes import Options
 from lockstep.cluster.supervision.scaling import Autoscaler, ReplicaRange
 from lockstep.cluster.supervision.services.router import RouterService

@@ -129,9 +129,7 @@ class RouterService(Service):
         calls = [actor.add_edition.remote(number, *told) for number, told in self.editions.items()]
         await all_of(*(answer(call, self._who, STARTING_SILENCE_S, NO_START) for call in calls))
         self._has_editions = True
-        await answer(
-            actor.set_roster.remote(self._roster), self._who, STARTING_SILENCE_S, NO_START
-        )
+        await answer(actor.set_roster.remote(self._roster), self._who, STARTING_SILENCE_S, NO_START)
         if self._stats is not None:
             actor.set_stats.remote(self._stats)
         address: RouterAddress = await answer(

@@ -16,10 +16,10 @@ from lockstep.cluster.router.decisions.exams import Exam
 from lockstep.cluster.router.editions import TokenSide
 from lockstep.cluster.router.examiner import Examiner
 from lockstep.cluster.supervision.groups import fleet
-from lockstep.cluster.supervision.services import service
-from lockstep.cluster.supervision.services.router import RouterService
 from lockstep.cluster.supervision.models import edition, registry
 from lockstep.cluster.supervision.placement import placer
+from lockstep.cluster.supervision.services import service
+from lockstep.cluster.supervision.services.router import RouterService
 from lockstep.cluster.supervision.site import Site
 from lockstep.cluster.views import ClusterView, RouterAddress
 from lockstep.protos import config
