@@ -58,7 +58,8 @@ async def test_only_the_default_tenant_may_fill_what_is_held_for_long(tenant, mo
     portions = Portions(100, keeps_some_free=True)
     takes = [wanting(portions, tenant) for _ in range(120)]
     assert await granted(takes) == most
-    assert await granted([bobs := wanting(portions, BOB, 20)]) == (tenant is ANN)
+    bobs = wanting(portions, BOB, 20)
+    assert await granted([bobs]) == (tenant is ANN)
     for take in (*takes, bobs):
         take.cancel()
 

@@ -165,8 +165,12 @@ def test_a_reset_empties_memory_with_the_pool():
 def test_a_folder_that_is_to_be_emptied_gives_no_page_meanwhile(folder):
     rig = Rig(folder=folder)
     rig.engine.reset_prefix_cache(folder_too=True)
-    emptying = rig.runner.jobs.pop()
-    assert rig.cached(chat(0)) == [0]
+    emptying, outcomes = rig.runner.jobs.pop(), {}
+    rig.engine.submit([chat(0)])
+    for _ in range(8):
+        step_into(rig.engine, outcomes)
+        rig.runner.finish()
+    assert outcomes[0].token_ids and outcomes[0].cached_tokens == 0
     rig.runner.run(emptying)
     rig.runner.finish()
     assert Rig(folder=folder).cached(chat(1)) == [0]
