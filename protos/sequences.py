@@ -1,7 +1,7 @@
 """The token-level interface between the request layer and whatever generates tokens."""
 
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, field, fields, make_dataclass
+from dataclasses import dataclass, field, make_dataclass
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
 from lockstep.protos.config import LogprobsMode
@@ -184,9 +184,11 @@ class GroupCapacity:
     max_sequence_tokens: int  # prompt and output together: the model's limit or the pool's
 
 
-@dataclass(frozen=True, slots=True)
-class GroupLoad:
-    """A group's gauges now, and its work counters since it started."""
+class GroupLoad(NamedTuple):
+    """A group's gauges now, and its work counters since it started.
+
+    Both ends make one at every step, and a frozen dataclass of this size is slow to make.
+    """
 
     running: int = 0
     waiting: int = 0
@@ -214,7 +216,7 @@ class GroupLoad:
     foreign_pages: int = 0
 
 
-_LOAD_FIELDS = [each.name for each in fields(GroupLoad)]
+_LOAD_FIELDS = GroupLoad._fields
 PAGE_COUNTERS = _LOAD_FIELDS[
     _LOAD_FIELDS.index("pages_to_memory") : _LOAD_FIELDS.index("foreign_pages") + 1
 ]

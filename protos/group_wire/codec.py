@@ -6,7 +6,6 @@ from dataclasses import fields
 from functools import cache
 from io import BytesIO
 from itertools import accumulate, chain, pairwise, repeat
-from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar, cast, get_args
 
 from lockstep.protos import errors
@@ -37,7 +36,6 @@ INCARNATION_KEY = "lockstep-incarnation"
 HEARTBEAT_KEY = "lockstep-heartbeat-s"
 
 _T = TypeVar("_T")
-_load_values = attrgetter(*(field.name for field in fields(GroupLoad)))
 # Each has the same name in group.proto, so one that is missing there fails the first submission.
 _PLAIN_FIELDS = [f.name for f in fields(Submission) if f.name not in ("prompt", "task", "tenant")]
 _TASKS: dict[str, type[Task]] = {kind.__name__: kind for kind in get_args(Task)}
@@ -139,7 +137,7 @@ def encode_report(report: StepReport, stalled_s: float) -> bytes:
         execute_s=[update.execute_s for update in updates],
         token_ids=[token for update in updates for token in update.token_ids],
         token_counts=None if counts.count(1) == len(counts) else counts,
-        load=_load_values(report.load),
+        load=report.load,
         stalled_s=stalled_s,
         prefixes=_encode_prefixes(report.prefixes) if report.prefixes else None,
     )
@@ -190,7 +188,7 @@ def decode_report(data: bytes) -> tuple[StepReport, float]:
         if detail.error:
             update.error = _decode_error(detail.error)
     prefixes = _decode_prefixes(message.prefixes) if message.HasField("prefixes") else None
-    return StepReport(updates, GroupLoad(*message.load), prefixes), message.stalled_s
+    return StepReport(updates, GroupLoad(*message.load[:]), prefixes), message.stalled_s
 
 
 def _encode_prefixes(prefixes: HeldPrefixes) -> pb.HeldPrefixes:

@@ -121,7 +121,7 @@ def test_orders_survive_the_wire(aborts, submissions, credit):
 @quick
 @given(
     tuples(updates),
-    st.builds(GroupLoad, *[u64] * len(dataclasses.fields(GroupLoad))),
+    st.builds(GroupLoad, *[u64] * len(GroupLoad._fields)),
     st.none() | st.builds(HeldPrefixes, st.just("host:1"), st.dictionaries(i64, st.booleans())),
     reals,
 )

@@ -136,7 +136,8 @@ class Leader:
             for s in submissions
             if refuses and s.replayed_ids
         ]
-        self._arrival_steps.update((s.sequence_id, self.engine.load.steps) for s in submissions)
+        steps = self.engine.load.steps
+        self._arrival_steps.update((submission.sequence_id, steps) for submission in submissions)
         if any(submission.prompt.ids[: len(KILLER)] == KILLER for submission in submissions):
             self.kill()
 
