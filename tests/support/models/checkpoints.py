@@ -63,12 +63,21 @@ def tiny_checkpoint(family="llama", *, seed=0, dtype="float32", **overrides):
     return folder
 
 
+def initialised(auto_class, config, seed=0, **options):
+    """A new model. Some families draw their first weights from the generator that tests share."""
+    import torch
+
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        return auto_class.from_config(config, **options)
+
+
 def _save_model(folder, family, seed, dtype, overrides):
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
     settings = _COMMON | _UNGROUPED.get(family, _GROUPED) | overrides
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings))
+    model = initialised(AutoModelForCausalLM, AutoConfig.for_model(family, **settings), seed)
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
         # Large enough that any wrong detail shows in the logits, biases and norms included.

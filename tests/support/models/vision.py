@@ -15,7 +15,7 @@ import torch
 
 from lockstep.protos.pictures import Picture, PictureSpan
 from lockstep.protos.prompts import TokenPrompt
-from tests.support.models.checkpoints import VOCAB_SIZE, tiny_checkpoint
+from tests.support.models.checkpoints import VOCAB_SIZE, initialised, tiny_checkpoint
 from tests.support.models.hybrids import QWEN_EXPERTS
 
 PICTURE_ID = VOCAB_SIZE - 1
@@ -134,7 +134,7 @@ def oracle(name):
     case, generator = CASES[name], torch.Generator().manual_seed(0)
     parts = deepcopy({"text_config": case.text, "vision_config": case.vision})
     config = AutoConfig.for_model(case.model_type, **parts, **case.outer, image_token_id=PICTURE_ID)
-    model = AutoModelForImageTextToText.from_config(config).eval().requires_grad_(False)
+    model = initialised(AutoModelForImageTextToText, config).eval().requires_grad_(False)
     for parameter in model.parameters():
         noise = torch.randn(parameter.shape, generator=generator)
         parameter.copy_(parameter + 0.2 * noise if parameter.dim() == 1 else 0.15 * noise)
