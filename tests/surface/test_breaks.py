@@ -13,6 +13,7 @@ from lockstep import LLM
 from lockstep.cli import control
 from lockstep.cluster.apis.core import errors
 from lockstep.cluster.apis.openai import params as sampling
+from lockstep.cluster.apis.pooling.formats import POOLING_FORMATS
 from lockstep.cluster.doors.http import control as control_routes
 from lockstep.cluster.doors.http import server
 from lockstep.cluster.doors.http.model import ModelRoutes
@@ -124,6 +125,7 @@ PLANTED = {
         ),
         "body reason: now required": lambda p: p.setattr(control_routes, "ScaleBody", LongerScale),
         "owned_by: gone": drop_reply_key,
+        "/v2/embed body texts: gone": lambda p: p.delitem(POOLING_FORMATS, "/v2/embed"),
         "QueueFullError: was 429": lambda p: p.setitem(
             errors._STATUSES, lockstep.QueueFullError, 503
         ),
@@ -223,6 +225,24 @@ def test_an_addition_must_be_pinned_and_is_no_break(monkeypatch):
     for part, listing in changed.items():
         with pytest.raises(AssertionError, match=f"scripts/pin-surface {part}"):
             pins.check(part, listing)
+
+
+@pytest.mark.parametrize(
+    ("now", "breaks"),
+    [
+        ("int(ge=-1, le=10)", False),
+        ("int(le=9)", False),
+        ("int", False),
+        ("int(ge=1, le=10)", True),
+        ("int(ge=-1, le=8)", True),
+        ("int(gt=0, le=9)", True),
+        ("float(ge=0, le=9)", True),
+    ],
+)
+def test_a_range_may_only_widen(now, breaks):
+    changes = pins.compare({"key": ["int(ge=0, le=9)"]}, {"key": [now]})
+    assert bool(changes.breaks) == breaks and changes.additions == [f"key: new {now}"]
+    assert pins.compare({"key": ["int"]}, {"key": ["int(ge=0)"]}).breaks
 
 
 def test_recording_adds_and_never_drops(tmp_path):

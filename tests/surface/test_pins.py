@@ -17,6 +17,12 @@ def test_nothing_public_has_changed(part):
     pins.check(part, LISTINGS[part]())
 
 
+@pytest.mark.parametrize("part", sorted(path.stem for path in pins.RELEASED.iterdir()))
+def test_the_pins_keep_all_of_the_last_release(part):
+    """A line that is edited by hand would otherwise hide a break."""
+    assert not pins.compare(pins.read(part, pins.RELEASED), pins.read(part)).breaks
+
+
 def test_every_pin_is_checked():
     assert {path.stem for path in pins.FOLDER.iterdir()} == {*LISTINGS, *OF_A_CLUSTER}
 

@@ -1,16 +1,34 @@
 """What only a running cluster shows: `/status` and `/metrics`."""
 
 import json
+from dataclasses import asdict
+from unittest import mock
 
 from prometheus_client.parser import text_string_to_metric_families
 
 from lockstep.cluster.stats import catalog
 from lockstep.cluster.stats.exposition import Exposition
+from lockstep.cluster.supervision.doors import DoorService
+from lockstep.cluster.supervision.tenants import tenant_rows
+from lockstep.cluster.views import AuditView
+from lockstep.protos.tenants import Tenant, TenantTable
 from tests.support.surface.traits import json_keys
 
 
 def status(text):
     return json_keys("status", json.loads(text))
+
+
+def optional_status():
+    """What `/status` has only with several doors, with tenants or with audits."""
+    door = mock.Mock(role="door0", pid=1, incarnation=1, _node_address="127.0.0.1")
+    tenants = TenantTable({b"": Tenant("a", 1.0, 1, 1, 0, ("chat",))})
+    parts = {
+        "doors": [DoorService.status(door)],
+        "tenants": tenant_rows(tenants, None),
+        "audits": asdict(AuditView(0, 0, ("a verdict",))),
+    }
+    return status(json.dumps(parts))
 
 
 def served_metrics(text):

@@ -11,6 +11,7 @@ from lockstep.protos import errors
 from lockstep.protos.config import DoorConfig, RequestConfig
 from tests.support.backends import scripted_layer
 from tests.support.doors import HELLO, serving
+from tests.support.surface import changes, pooling
 from tests.support.surface.traits import json_keys, struct_fields
 
 _REPLY = '<think>Hm</think>Hi<tool_call>{"name": "f", "arguments": {}}</tool_call>'
@@ -48,8 +49,8 @@ def listing():
     every_route = server._routes(None, None, stored, DoorConfig())
     found = {f"{route.method} {route.path}": [] for route in every_route}
     layer = scripted_layer(_REPLY, _PARSERS, tokens_per_update=500).layer
-    with serving(layer, strict_fields=True) as site:
-        found |= _bodies(site)
+    with serving(layer, strict_fields=True, enable_training_routes=True) as site:
+        found |= _bodies(site) | changes.listing(site) | pooling.listing()
         for path, bodies in _CALLS.items():
             for body in bodies:
                 reply = site.ask(path, body)

@@ -10,6 +10,7 @@ LISTINGS = {
     "http": http.listing,
     "proto": lambda: proto.listing() | proto.training_listing(),
     "arithmetic": arithmetic.listing,
+    "optional_status": cluster.optional_status,
 }
 # These take what a running cluster serves at the route of that name.
 OF_A_CLUSTER = {"status": cluster.status, "metrics": cluster.served_metrics}

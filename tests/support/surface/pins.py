@@ -2,16 +2,23 @@
 
 A listing maps each name to its traits. A name is a path of words, such as `lockstep.LLM generate
 prompts`. Losing a name or a trait is a break, and gaining one is an addition. `required` goes the
-other way: users' calls lack whatever becomes required.
+other way: users' calls lack whatever becomes required. A range may give way to a wider one.
 """
 
+import operator
+import re
 from pathlib import Path
 from typing import NamedTuple
 
 FOLDER = Path(__file__).parents[2] / "surface" / "pins"
+RELEASED = FOLDER.with_name("released")  # the pins of the last release
 REQUIRED = "required"
 
 _HEADER = "# NAME :: TRAIT | TRAIT. scripts/pin-surface adds to this. See docs/compatibility.md.\n"
+_IS_AS_WIDE = {
+    **dict.fromkeys(("gt", "ge", "min_length"), operator.le),
+    **dict.fromkeys(("lt", "le", "max_length"), operator.ge),
+}
 
 
 class Changes(NamedTuple):
@@ -28,7 +35,7 @@ def compare(pinned, current):
         for trait in traits:
             if trait == REQUIRED and trait not in current[name]:
                 additions.append(f"{name}: no longer required")
-            elif trait not in current[name]:
+            elif not any(_covers(each, trait) for each in current[name]):
                 breaks.append(f"{name}: was {trait}, and is {' | '.join(current[name])}")
     for name, traits in current.items():
         new = [trait for trait in traits if trait not in pinned.get(name, ())]
@@ -37,6 +44,23 @@ def compare(pinned, current):
         elif new or name not in pinned:
             additions.append(f"{name}: new {' | '.join(new)}".rstrip())
     return Changes(breaks, additions)
+
+
+def _covers(new, old):
+    """Whether a trait is the old one, or the same type with limits that admit all that it did."""
+    (kind, limits), (old_kind, old_limits) = _range(new), _range(old)
+    return kind == old_kind and all(
+        bound in old_limits and _IS_AS_WIDE[bound](limit, old_limits[bound])
+        for bound, limit in limits.items()
+    )
+
+
+def _range(trait):
+    """`int(ge=0, le=9)` as its type and its limits. Any other trait is a type with none."""
+    limit = rf"({'|'.join(_IS_AS_WIDE)})=([-+.\de]+)"
+    if not re.fullmatch(rf"\w+\({limit}(, {limit})*\)", trait):
+        return trait, {}
+    return trait.partition("(")[0], {name: float(x) for name, x in re.findall(limit, trait)}
 
 
 def read(part, folder=FOLDER):
