@@ -110,7 +110,8 @@ def test_an_embedder_at_ten_times_its_capacity_costs_the_chat_model_nothing(serv
             ended.set()
     assert [flood.result() for flood in floods] and refusals
     # The one refusal of chat's is that of the unknown name, which the first model takes.
-    assert by_model(server, "request_refused_total") == {"chat": 1, "embed": len(refusals)}
+    refused = {"chat": 1, "embed": len(refusals)}
+    until(lambda: by_model(server, "request_refused_total") == refused, "each refusal is counted")
 
 
 @pytest.mark.slow

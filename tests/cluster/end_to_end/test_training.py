@@ -19,6 +19,7 @@ from lockstep.lora.request import LoRARequest
 from lockstep.protos.training import StartUpdate
 from tests.support.cluster.clusters import (
     all_ready,
+    billed,
     cluster_config,
     get,
     listen,
@@ -110,8 +111,9 @@ def test_updates_under_traffic_mix_no_reply_restart_no_rank_and_lose_no_count(
     audits = scrape(cluster.http_url)[0]["audits_total"]
     reply_of(client)
     until(lambda: scrape(cluster.http_url)[0]["audits_total"] > audits, "audits go on")
+    tokens = PARAMS.max_tokens * (len(replies) + 3)
+    until(lambda: billed(cluster.http_url)[1] == tokens, "the counters equal the usage")
     counters = scrape(cluster.http_url)[0]
-    assert counters["generation_tokens_total"] == PARAMS.max_tokens * (len(replies) + 3)
     assert counters["audit_mismatches_total"] == 0
     assert counters.get("request_failovers_total") == 0
 
@@ -141,8 +143,9 @@ def test_pauses_sleep_and_resets(cluster, client, expected):
         if not training.state().paused:
             training.pause_generation()
 
-    aborted = listen(client, PROMPT, replace(PARAMS, max_tokens=1900), on_tokens=pause_once)
-    assert aborted.finish_reasons == ["abort"]
+    # So many choices outlast any delay of the pause, which then spares their cost.
+    endless = replace(PARAMS, max_tokens=1900, n=64)
+    assert listen(client, PROMPT, endless, on_tokens=pause_once).finish_reasons == ["abort"] * 64
     with ThreadPoolExecutor(1) as pool:
         held = pool.submit(reply_of, client)
         training.sleep()

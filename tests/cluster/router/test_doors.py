@@ -382,8 +382,10 @@ async def test_a_picture_reaches_the_router_whole_from_either_door(rig, monkeypa
 @several
 async def test_a_stop_lets_every_doors_requests_finish_and_refuses_new_ones(rig):
     streams = [await door.begin(ANN, str(n), tokens=3) for n, door in enumerate((rig.a, rig.b))]
+    endless = await rig.b.begin(ANN, "endless")  # The door stays open for as long as this runs.
     draining = asyncio.create_task(rig.router.drain(60))
     await asyncio.sleep(0)
     assert (await rig.b.complete(ANN)).status == 503
+    endless.close()
     assert [(await read_all(stream)).usage.completion_tokens for stream in streams] == [3, 3]
     await draining

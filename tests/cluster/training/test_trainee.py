@@ -188,6 +188,7 @@ def test_an_update_that_fails_half_way_leaves_the_model_serving_or_asleep(
     assert bits_of(ask(llm)) == bits_of(new)
 
 
+@pytest.mark.usefixtures("no_load_is_late")
 def test_many_updates_with_tiers_reuse_no_page_and_leak_nothing(old, new, copies, tmp_path):
     def held():
         gc.collect()
@@ -272,7 +273,8 @@ def test_no_reply_mixes_two_versions(old, new):
         through = await last(running)
         assert through.system_fingerprint == old.system_fingerprint
 
-        aborted = engine.generate(PROMPT, long, "aborted")
+        # So many choices outlast any delay of the pause, which then spares their cost.
+        aborted = engine.generate(PROMPT, replace(long, n=64), "aborted")
         await anext(aborted)
         await engine.pause_generation()
         assert (await last(aborted)).outputs[0].finish_reason == "abort"

@@ -44,8 +44,8 @@ def test_preempted(alone, stages):
         assert run(engine, SUBMISSIONS) == alone and engine.load.preemptions > 0
 
 
-@pytest.mark.parametrize(("method", "ranks"), [("ngram", 2), ("draft_model", 1)])
-def test_with_speculation_and_then_audited(alone, method, ranks):
+@pytest.mark.parametrize(("method", "ranks", "floor"), [("ngram", 2, 15), ("draft_model", 1, 45)])
+def test_with_speculation_and_then_audited(alone, method, ranks, floor):
     draft = str(tiny_hybrid(dtype="bfloat16")) if method == "draft_model" else None
     speculative = SpeculativeConfig(method, draft, prompt_lookup_min=1)
     options = {"max_num_seqs": 3, "block_size": 4, "audit_fraction": 1.0}
@@ -54,8 +54,7 @@ def test_with_speculation_and_then_audited(alone, method, ranks):
         engine._speculator._drafter.cost = 0.0  # or a draft as large as the model is never asked
         served = run(engine, marked)
         assert served == alone
-        # How often it drafts depends on the clock, but its first trials are always made.
-        assert 0 < engine.load.accepted_draft_tokens < engine.load.draft_tokens
+        assert floor < engine.load.accepted_draft_tokens < engine.load.draft_tokens
         outcomes = run(engine, [*map(replay_of, marked[:4], served), *marked[4:]])
         assert [outcome.marks for outcome in outcomes] == [outcome.marks for outcome in served]
 

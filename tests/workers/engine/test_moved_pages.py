@@ -14,7 +14,6 @@ from lockstep.protos.config import SpeculativeConfig
 from lockstep.protos.errors import ConfigError, StartupError
 from lockstep.protos.prompts import TokenPrompt
 from lockstep.protos.sequences import Submission, TokenSampling
-from lockstep.workers.engine.cache import loads
 from lockstep.workers.pages import form
 from lockstep.workers.pages.neighbours import Access
 from lockstep.workers.pages.wire import Wire
@@ -24,6 +23,8 @@ from tests.support.engine.runs import run
 from tests.support.models.checkpoints import tiny_checkpoint
 from tests.support.models.draft_heads import TAPS, Eagle3
 from tests.support.models.hybrids import hybrid_checkpoint
+
+pytestmark = pytest.mark.usefixtures("no_load_is_late")
 
 ACCESS = Access("127.0.0.1", "a secret of this cluster")
 # Each kind of cache, and whether its model can be cut into stages.
@@ -46,12 +47,6 @@ def chat(number, length=100):
 
 
 CHATS = [chat(number) for number in range(3)]
-
-
-@pytest.fixture(autouse=True)
-def no_load_is_late(monkeypatch):
-    monkeypatch.setattr(loads, "GRACE_S", 600.0)
-    monkeypatch.setattr(loads, "_PROBE_TURN", 1)
 
 
 @contextmanager

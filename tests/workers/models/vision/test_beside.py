@@ -9,7 +9,6 @@ from safetensors.torch import load_file, save_file
 
 from lockstep.protos.config import SpeculativeConfig
 from lockstep.protos.sequences import Submission
-from lockstep.workers.engine.cache import loads
 from lockstep.workers.pages.neighbours import Access
 from tests.support.engine.groups import shared_memory_seats, started_engine
 from tests.support.engine.pictures import (
@@ -68,10 +67,9 @@ def test_the_same_bits_with_a_draft_model_or_head(name, drafter, tmp_path):
         assert engine.load.draft_tokens
 
 
+@pytest.mark.usefixtures("no_load_is_late")
 @pytest.mark.parametrize("name", ["gemma3", "qwen3_vl", "qwen3_5"])
-def test_a_group_goes_on_within_a_picture_from_the_pages_of_a_prefill_group(name, monkeypatch):
-    monkeypatch.setattr(loads, "GRACE_S", 600.0)
-    monkeypatch.setattr(loads, "_PROBE_TURN", 1)
+def test_a_group_goes_on_within_a_picture_from_the_pages_of_a_prefill_group(name):
     first, second = pictures_of(name)
     request = Submission(0, prompt_of(vision_of(name), 70, first, 61, second), SAMPLING)
     options = {"kv_offloading_size": 0.01, "seats": shared_memory_seats}
