@@ -89,7 +89,18 @@ class WeightCheck:
     """The task of comparing every rank's weights with their checksums. It has an empty prompt.
 
     Its one update finishes with "stop", or else with a `ModelError` that says what has changed.
-    The group also drops its cached pages, since they move between groups and have no such check.
+    """
+
+    max_tokens: ClassVar[int] = 0
+    prompt_logprobs: ClassVar[None] = None
+    option_tokens: ClassVar[int] = 0
+
+
+@dataclass(frozen=True, slots=True)
+class PagePurge:
+    """The task of dropping every cached page, the tiers' too, and of moving none for a while.
+
+    It has an empty prompt, and its one update finishes with "stop".
     """
 
     max_tokens: ClassVar[int] = 0
@@ -99,7 +110,7 @@ class WeightCheck:
 
 # The scheduler and the router read only what every task has: `max_tokens`, `prompt_logprobs` and
 # `option_tokens`.
-Task = TokenSampling | Scoring | Pooling | WeightCheck
+Task = TokenSampling | Scoring | Pooling | WeightCheck | PagePurge
 
 
 def task_for(sampling: TokenSampling) -> Task:

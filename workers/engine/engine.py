@@ -12,14 +12,13 @@ from lockstep.protos.sequences import (
     NOT_FINITE_MARK,
     GroupCapacity,
     GroupLoad,
-    Pooling,
+    PagePurge,
     SequenceUpdate,
     StepReport,
     Submission,
-    WeightCheck,
 )
 from lockstep.workers.architectures.towers.layout import Encoding
-from lockstep.workers.engine.intake import Intake
+from lockstep.workers.engine.intake import Abilities, Intake
 from lockstep.workers.engine.sampling.grammar import GrammarCompiler
 from lockstep.workers.engine.scheduling.scheduler import Scheduler
 from lockstep.workers.engine.speculation.speculator import Speculator
@@ -113,9 +112,15 @@ class Engine:
         self._background, self._pools = background, pools
         self._cache, self._open_store = scheduler.cache, open_store
         self._launch, self._encode = launch, encode
-        self._depth = scheduler.cache.layout.depth
+        self._depth = layout.depth
         self._on_close = on_close
-        self._intake = Intake(vocabulary, longest, grammars)
+        abilities = Abilities(
+            pools=pools,
+            has_adapters=load_adapter is not None,
+            has_audits=check_weights is not None,
+            check_pictures=scheduler.pictures.check if scheduler.pictures else None,
+        )
+        self._intake = Intake(vocabulary, longest, grammars, abilities)
         self._sequences: dict[int, Sequence] = {}
         self._in_flight: deque[PlannedStep] = deque()
         self._updates: list[SequenceUpdate] = []
@@ -196,9 +201,7 @@ class Engine:
 
     def reset_prefix_cache(self, folder_too: bool = False) -> None:
         """Let no later sequence start from what has been computed so far."""
-        self._scheduler.cache.reset()
-        if folder_too and self._cache.moves:
-            self._cache.moves.store.clear(folder_too=True)
+        self._cache.reset(folder_too)
         self._owes_report = True
 
     def close(self) -> None:
@@ -238,31 +241,23 @@ class Engine:
 
     def _accept(self, submission: Submission, arrived_s: float) -> None:
         try:
-            if submission.prompt.adapter and not self._load_adapter:
-                raise GenerationError("an adapter needs an engine started with enable_lora")
-            is_check = isinstance(submission.task, WeightCheck)
-            if (is_check or submission.replayed_ids) and not self._check_weights:
-                raise GenerationError("an audit needs an engine started with audit_fraction")
-            if is_check:
-                self._checks.add(submission)
-                if self._cache.moves:  # it is asked for only after an audit has found a mismatch
-                    self._cache.moves.store.distrust()
-                    self.reset_prefix_cache()  # a wrong page may have come from another group
-                return
-            if isinstance(submission.task, Pooling) != self._pools:
-                raise GenerationError(
-                    f"this model does not {'generate' if self._pools else 'pool'}"
-                )
-            if submission.prompt.pictures:
-                if self._scheduler.pictures is None:
-                    raise GenerationError("a picture needs an engine that has a vision tower")
-                self._scheduler.pictures.check(submission.prompt)
             sequence = self._intake.accept(submission, arrived_s)
         except Exception as error:
             refusal = SequenceUpdate(submission.sequence_id, submission.attempt, (), "error")
             refusal.error = as_request_error(error)
             self._updates.append(refusal)
             return
+        if sequence:
+            self._enqueue(sequence)
+        elif isinstance(submission.task, PagePurge):
+            self._cache.purge()
+            done = SequenceUpdate(submission.sequence_id, submission.attempt, (), "stop")
+            self._updates.append(done)
+        else:
+            self._checks.add(submission)
+
+    def _enqueue(self, sequence: Sequence) -> None:
+        submission = sequence.submission
         if sequence.replay:
             self._sequences[submission.sequence_id] = sequence
             self._scheduler.replays.queue[sequence] = None
@@ -366,7 +361,7 @@ class Engine:
                     self._deliver(sequence, update, drafted=len(work.draft))
         if not step.plan:
             return
-        self._scheduler.cache.commit(step.plan)
+        self._cache.commit(step.plan)
         if self._speculator:
             self._speculator.note_step(step.plan, step.inputs)
 

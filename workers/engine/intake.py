@@ -1,9 +1,12 @@
 """Makes sequences of submissions."""
 
 from array import array
+from collections.abc import Callable
+from typing import NamedTuple
 
 from lockstep.protos.errors import GenerationError
-from lockstep.protos.sequences import Submission, TokenSampling
+from lockstep.protos.prompts import TokenPrompt
+from lockstep.protos.sequences import PagePurge, Pooling, Submission, TokenSampling, WeightCheck
 from lockstep.workers.engine.sampling.grammar import Grammar, GrammarCompiler
 from lockstep.workers.engine.sampling.randomness import random_key
 from lockstep.workers.engine.sampling.rules import FixedOptions, FixedRules
@@ -13,12 +16,26 @@ from lockstep.workers.engine.step.picks import TokenRange
 from lockstep.workers.engine.step.sequence import Sequence
 
 
+class Abilities(NamedTuple):
+    """The kinds of work that an engine was started for."""
+
+    pools: bool  # in place of generating
+    has_adapters: bool
+    has_audits: bool
+    check_pictures: Callable[[TokenPrompt], None] | None  # None if it has no vision tower
+
+
 class Intake:
     """Works out where a submission ends, and refuses one that could never run."""
 
     def __init__(
-        self, vocabulary: TokenRange, max_sequence_tokens: int, grammars: GrammarCompiler | None
+        self,
+        vocabulary: TokenRange,
+        max_sequence_tokens: int,
+        grammars: GrammarCompiler | None,
+        abilities: Abilities,
     ) -> None:
+        self._abilities = abilities
         self._eos_ids = frozenset(vocabulary.eos_ids)
         self._max_tokens = max_sequence_tokens
         self._grammars = grammars
@@ -27,9 +44,15 @@ class Intake:
         self._latest_prompt: tuple[tuple[int, ...], array[int]] = ((), array("i"))
         self._latest_rules: FixedRules | None = None
 
-    def accept(self, submission: Submission, arrived_s: float) -> Sequence:
-        """The submission's sequence, or `GenerationError`."""
+    def accept(self, submission: Submission, arrived_s: float) -> Sequence | None:
+        """The submission's sequence, None if its task computes no token, or `GenerationError`."""
         task, prompt_len = submission.task, len(submission.prompt.ids)
+        is_for_audit = submission.replayed_ids or isinstance(task, WeightCheck)
+        if is_for_audit and not self._abilities.has_audits:
+            raise GenerationError("an audit needs an engine started with audit_fraction")
+        if isinstance(task, WeightCheck | PagePurge):
+            return None
+        self._check_model(submission)
         self._check_length(submission)
         sequence = Sequence(
             submission,
@@ -87,6 +110,18 @@ class Intake:
             sequence.tokens.extend(replayed[:-1])  # no position follows the last
             sequence.unscored += len(replayed) - 1
             sequence.prompt_logprobs = None
+
+    def _check_model(self, submission: Submission) -> None:
+        abilities, prompt = self._abilities, submission.prompt
+        if prompt.adapter and not abilities.has_adapters:
+            raise GenerationError("an adapter needs an engine started with enable_lora")
+        if isinstance(submission.task, Pooling) != abilities.pools:
+            verb = "generate" if abilities.pools else "pool"
+            raise GenerationError(f"this model does not {verb}")
+        if prompt.pictures:
+            if abilities.check_pictures is None:
+                raise GenerationError("a picture needs an engine that has a vision tower")
+            abilities.check_pictures(prompt)
 
     def _check_length(self, submission: Submission) -> None:
         if not submission.prompt.ids:

@@ -134,9 +134,8 @@ class PageStore:
                 saver.clear()
 
     def distrust(self) -> None:
-        """No checksum shows that a page was computed wrongly, and it would outlive its group."""
+        """Move no page until the other groups have surely been purged too."""
         self._wary_until_s = self._clock() + WARY_S
-        self.clear(folder_too=True)
 
     def load(self, load: Load) -> None:
         """Begin to fill its pages. No step that used them may be left to compute."""

@@ -10,6 +10,7 @@ from itertools import islice
 from lockstep.cluster.router.decisions.books import Flight, GroupAccount, Ticket, Transcript
 from lockstep.cluster.router.decisions.errands import Errand, Errands
 from lockstep.cluster.router.decisions.verdicts import (
+    PAGE_PURGE,
     WEIGHT_CHECK,
     Case,
     Marks,
@@ -265,9 +266,11 @@ class Auditor:
                 return
             group.at_fault = True
             # Its pages would otherwise live on in those that took them, and come back once it is
-            # rebuilt. A check makes a group drop them.
-            alike = (g for g in groups if g.fingerprint == group.fingerprint and not g.at_fault)
-            self._checks += [self._errands.send(other, WEIGHT_CHECK, now) for other in alike]
+            # rebuilt. And it may itself have taken them from a group whose weights have changed.
+            for other in groups:
+                if other.fingerprint == group.fingerprint and not other.at_fault:
+                    self._errands.send(other, PAGE_PURGE, now)
+                    self._checks.append(self._errands.send(other, WEIGHT_CHECK, now))
             self._convicted[group] = f"it failed an audit: {text}"
             text = f"g{group.slot} (epoch {group.epoch}) is at fault: {text}"
             if group.serving and not self._may_rebuild(group, now):

@@ -13,7 +13,7 @@ from lockstep.cluster.router.decisions.books import GroupAccount
 from lockstep.cluster.router.decisions.errands import Errand, Errands
 from lockstep.protos.errors import ModelError
 from lockstep.protos.prompts import TokenPrompt
-from lockstep.protos.sequences import NOT_FINITE_MARK, Submission, WeightCheck
+from lockstep.protos.sequences import NOT_FINITE_MARK, PagePurge, Submission, WeightCheck
 
 MAX_WITNESSES = 3
 CASE_TIMEOUT_S = 1800.0  # long enough for a large model to load again
@@ -22,6 +22,8 @@ _AHEAD_OF_AUDITS = -1  # a priority
 
 Marks = tuple[int, ...]
 WEIGHT_CHECK = Submission(0, TokenPrompt(()), WeightCheck())
+# No checksum shows that a page was computed wrongly, so a group that is in doubt drops them all.
+PAGE_PURGE = Submission(0, TokenPrompt(()), PagePurge())
 
 
 def agree(first: Marks, second: Marks) -> bool:
@@ -74,6 +76,8 @@ class Case:
         self._deadline = now + CASE_TIMEOUT_S
         self._said = {self.author: [served.marks]}
         self._said.setdefault(self.auditor, []).append(audited.marks)
+        for group in self._said:
+            errands.send(group, PAGE_PURGE, now)
         self._exams = {
             group: (errands.send(group, WEIGHT_CHECK, now), errands.send(group, self._replay, now))
             for group in self._said

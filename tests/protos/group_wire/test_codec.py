@@ -13,6 +13,7 @@ from lockstep.protos.prompts import TokenPrompt
 from lockstep.protos.sequences import (
     GroupLoad,
     HeldPrefixes,
+    PagePurge,
     Pooling,
     Scoring,
     SequenceUpdate,
@@ -76,7 +77,7 @@ submissions = every_field(
     task=samplings
     | every_field(Scoring, prompt_logprobs=st.none() | u32, option_tokens=u32, logprobs_mode=modes)
     | every_field(Pooling, first_pooled=u32, second_text=u32)
-    | st.just(WeightCheck()),
+    | st.sampled_from([WeightCheck(), PagePurge()]),
     output_ids=tuples(u32),
     replayed_ids=tuples(u32),
     marked=st.booleans(),

@@ -202,13 +202,19 @@ class CacheManager:
         if self.moves:
             self.moves.forget(sequence)
 
-    def reset(self) -> None:
+    def reset(self, folder_too: bool = False) -> None:
         """Forget every cached page and saved state. Sequences keep those that they hold."""
         if self.moves:
-            self.moves.reset()
+            self.moves.reset(folder_too)
         self.pool.forget_all()
         if self.states:
             self.states.pool.forget_all()
+
+    def purge(self) -> None:
+        """Empty the cache and every tier, since any may hold a page that was computed wrongly."""
+        if self.moves:
+            self.moves.store.distrust()
+        self.reset(folder_too=True)
 
     def page_tables(self, sequences: Iterable[Sequence]) -> Int32s:
         """A step's tables: [tables, sequences, width]."""

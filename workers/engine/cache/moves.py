@@ -121,10 +121,10 @@ class Moves:
         keys, kinds = sequence.keys[:: self._tables], self.store.form.payload_bytes
         self.store.discard([Name(key, kind) for key in keys for kind in kinds])
 
-    def reset(self) -> None:
-        """Let no load end in the cache, and empty host memory. The folder may be others' too."""
+    def reset(self, folder_too: bool) -> None:
+        """Let no load end in the cache, and empty host memory. Others may be using the folder."""
         self.loads.end_all()
-        self.store.clear(folder_too=False)
+        self.store.clear(folder_too)
 
     def close(self) -> None:
         """Leave every page that was computed in the folder, and end the copies."""

@@ -229,6 +229,15 @@ def test_a_conviction_reaches_the_groups_that_were_no_party_to_it():
     assert audited.counts()["audit_mismatches"] == 1
 
 
+def test_a_mismatch_purges_the_pages_of_its_two_groups_even_with_no_conviction():
+    audited = Audited(groups=5)
+    for slot in range(5):
+        audited.corrupt(slot, "bad card")
+    audited.ask()
+    purged = {slot for slot, leader in audited.cluster.listed.items() if leader.store.is_wary}
+    assert (purged, audited.verdicts()) == ({0, 1}, {"undecided"})
+
+
 def test_a_convicted_group_s_requests_go_on_and_are_not_suspected():
     audited = Audited()
     audited.corrupt(0, "bad weight")

@@ -6,7 +6,7 @@ import pytest
 
 from lockstep.protos.prefixes import prefix_keys
 from lockstep.protos.prompts import TokenPrompt
-from lockstep.protos.sequences import Submission, TokenSampling, WeightCheck
+from lockstep.protos.sequences import PagePurge, Submission, TokenSampling, WeightCheck
 from lockstep.workers.engine.cache import loads
 from lockstep.workers.pages.memory import MemoryTier
 from lockstep.workers.pages.store import LOADERS
@@ -194,17 +194,18 @@ def test_a_poisoned_sequence_leaves_nothing_in_a_tier():
     assert rig.engine.load.pages_to_folder and not folder._records
 
 
-def test_a_group_that_an_audit_doubts_empties_the_tiers_and_keeps_its_pages_to_itself(folder):
+@pytest.mark.parametrize(("task", "keeps"), [(PagePurge(), False), (WeightCheck(), True)])
+def test_a_purge_empties_the_tiers_and_a_check_of_the_weights_does_not(folder, task, keeps):
     rig = Rig(folder=folder, engine={"check_weights": lambda part: (None, False)})
-    run_with(rig.engine, rig.runner, [Submission(0, TokenPrompt(()), WeightCheck())])
-    assert rig.cached(chat(1)) == [0] and not folder._records
+    [outcome] = run_with(rig.engine, rig.runner, [Submission(0, TokenPrompt(()), task)])
+    assert outcome.finish == "stop"
+    assert rig.cached(chat(1)) == [64 * keeps] and bool(folder._records) == keeps
 
 
-def test_a_doubted_group_drops_what_it_has_loaded_and_neither_loads_nor_lends(folder):
-    rig = Rig(pages=32, folder=folder, engine={"check_weights": lambda part: (None, False)})
-    records = dict(folder._records)
+def test_a_purged_group_drops_what_it_has_loaded_and_neither_loads_nor_lends(folder):
+    rig, records = Rig(pages=32, folder=folder), dict(folder._records)
     assert rig.cached(chat(1)) == [64]
-    run_with(rig.engine, rig.runner, [Submission(0, TokenPrompt(()), WeightCheck())])
+    run_with(rig.engine, rig.runner, [Submission(0, TokenPrompt(()), PagePurge())])
     for name, record in records.items():  # a group that has not heard yet saves them again
         folder.put(name, record)
     assert rig.cached(chat(1), chat(2)) == [0, 0]
