@@ -8,7 +8,6 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any
 
 from lockstep.cluster.apis.responses.store import ResponseStore, Stored
-from lockstep.cluster.router.decisions.doors import BATCH_WINDOW
 from lockstep.cluster.router.pacing import Pacer
 from lockstep.cluster.router.relay.news import RouterNews
 from lockstep.cluster.router.relay.wire import Handlers, Wire
@@ -23,8 +22,10 @@ _STORE_WAIT_S = 60.0
 
 
 class Uplink:
-    """The `Ground` of a door's request layers. It counts in ledgers of its own, which it empties
-    into the router's before a client can see the end of its reply.
+    """The `Ground` of a door's request layers.
+
+    It counts in ledgers of its own, and empties them into the router's before a client can see what
+    they have counted. So the counts outlive this process.
     """
 
     def __init__(self, secret: str, handlers: Handlers, on_lost: Callable[[], None]) -> None:
@@ -35,7 +36,6 @@ class Uplink:
         self._ids: Iterator[int] = iter(())
         self._batches: deque[list[tuple[Any, ...]]] = deque()
         self._has_batches = asyncio.Event()
-        self._unacknowledged = 0
         self._owes_counts = False
         own: Handlers = {"begin": self._begin, "news": self._note_news, "updates": self._queue}
         self.wire = Wire(secret, {**handlers, **own}, on_lost, is_server=False)
@@ -72,21 +72,17 @@ class Uplink:
     def deliver(self) -> None:
         """Give each update that has come to its sink."""
         self._has_batches.clear()
-        sinks = self.sinks
+        sinks, batches = self.sinks, len(self._batches)
         while self._batches:
-            self._unacknowledged += 1
             for update in itertools.starmap(SequenceUpdate, self._batches.popleft()):
                 if (sink := sinks.get(update.sequence_id)) is not None:
                     if update.finish is not None:
                         del sinks[update.sequence_id]
                     sink(update)
-        if 2 * self._unacknowledged >= BATCH_WINDOW:
-            self.wire.tell("acknowledge", self._unacknowledged)
-            self._unacknowledged = 0
-        # No reader has run yet. A client that has its reply may at once ask another door for the
-        # metrics, or send it a request with the same id, so the router hears of the ending first.
-        self._count_if_owed()
-        self.wire.flush()
+        self.wire.tell("acknowledge", batches)
+        # No reader has run yet, so the router hears first. This door may die, and a client that has
+        # its reply may at once ask another for the metrics, or send it a request with the same id.
+        self.count()
 
     def _count_if_owed(self) -> None:
         if self._owes_counts:

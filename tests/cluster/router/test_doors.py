@@ -341,6 +341,18 @@ async def test_a_lost_door_frees_all_that_it_held_and_its_successor_is_told_ever
 
 
 @several
+async def test_the_router_has_counted_every_token_that_a_door_has_sent(rig, monkeypatch):
+    monkeypatch.setattr(rig.a.actor, "_report", lambda: None)  # as if it died before its next tick
+    stream, got = await rig.a.begin(ANN, "r"), 0
+    for _ in range(3):
+        got += len((await anext(stream)).choices[0].token_ids)
+    counters = await rig.counters("slow")
+    stream.close()
+    assert counters["prompt_tokens_total"] == len(PROMPT)
+    assert counters["generation_tokens_total"] >= got >= 3
+
+
+@several
 async def test_doors_draw_different_seeds_and_a_peer_without_the_secret_is_shut_out(rig):
     replies = [await read_all(await door.begin(ANN, "r", "fast", 30)) for door in (rig.a, rig.b)]
     assert replies[0].choices[0].token_ids != replies[1].choices[0].token_ids
