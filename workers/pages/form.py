@@ -47,7 +47,7 @@ class Share(NamedTuple):
     unit_bytes: int  # of one page
 
 
-class Span(NamedTuple):
+class Extent(NamedTuple):
     """Where one of a rank's shares lies in a payload."""
 
     share: int
@@ -76,13 +76,13 @@ class Form:
             kind: sorted({share.table for share in everyone if share.kind == kind})
             for kind in self.payload_bytes
         }
-        self.spans: list[dict[int, list[Span]]] = []  # by rank, then by kind
+        self.extents: list[dict[int, list[Extent]]] = []  # by rank, then by kind
         for shares in shares_by_rank:
-            self.spans.append({kind: [] for kind in self.payload_bytes})
+            self.extents.append({kind: [] for kind in self.payload_bytes})
             for index, share in enumerate(shares):
                 start = starts[share[:3]] + share.first_unit * share.unit_bytes
                 stop = start + share.units * share.unit_bytes
-                self.spans[-1][share.kind].append(Span(index, share.table, start, stop))
+                self.extents[-1][share.kind].append(Extent(index, share.table, start, stop))
         self.description = json.dumps([VERSION, label, list(layers.items())])
 
     def record_bytes(self, kind: int) -> int:

@@ -1,7 +1,7 @@
 """Which of a pool's pages other threads may copy.
 
 A copy holds no page, so the engine never waits for one, and may evict a page in the middle of it.
-The copy looks at the page's listing afterwards, and is thrown away if that has gone.
+Afterwards the copy checks that the page's stay in the cache has not ended, or it is thrown away.
 """
 
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ def table_key(key: bytes, table: int) -> bytes:
 
 
 @dataclass(slots=True, eq=False)
-class Listing:
+class Stay:
     """One stay of one page in the prefix cache."""
 
     key: bytes
@@ -26,17 +26,17 @@ class Listing:
     is_gone: bool = False
 
 
-class Listings:
+class Stays:
     """Watches one `PagePool`. Only the engine's thread changes it."""
 
     def __init__(self) -> None:
-        self.by_key: dict[bytes, Listing] = {}
-        self.new: list[Listing] = []  # these two are for the engine to empty
+        self.by_key: dict[bytes, Stay] = {}
+        self.new: list[Stay] = []  # The engine empties this list and the next.
         self.gone: list[bytes] = []
 
     def add(self, key: bytes, page: int) -> None:
-        self.by_key[key] = listing = Listing(key, page)
-        self.new.append(listing)
+        self.by_key[key] = stay = Stay(key, page)
+        self.new.append(stay)
 
     def remove(self, key: bytes) -> None:
         self.by_key.pop(key).is_gone = True
@@ -44,16 +44,16 @@ class Listings:
 
 
 class Inventory:
-    """The listings of a group's pages and of its saved states."""
+    """The stays of a group's pages and of its saved states."""
 
     def __init__(self, form: Form) -> None:
-        self.pages, self.states = Listings(), Listings()
+        self.pages, self.states = Stays(), Stays()
         self._tables = form.tables
 
-    def locate(self, name: Name) -> dict[int, Listing] | None:
-        """The listing in each table that a record is made from, if all of them are there."""
-        listings = (self.states if name.kind == STATE else self.pages).by_key
+    def locate(self, name: Name) -> dict[int, Stay] | None:
+        """The stay in each table that a record is made from, if all of them are there."""
+        stays = (self.states if name.kind == STATE else self.pages).by_key
         try:
-            return {t: listings[table_key(name.key, t)] for t in self._tables[name.kind]}
+            return {t: stays[table_key(name.key, t)] for t in self._tables[name.kind]}
         except KeyError:
             return None

@@ -8,13 +8,13 @@ from typing import Protocol
 
 logger = logging.getLogger(__name__)
 
-Job = Iterator[None]
+Copying = Iterator[None]  # It yields between two batches.
 
 
 class Runner(Protocol):
     """Takes jobs to their ends, apart from the engine's thread."""
 
-    def run(self, job: Job) -> None: ...
+    def run(self, job: Copying) -> None: ...
 
     def close(self) -> None: ...
 
@@ -23,12 +23,12 @@ class Threads:
     """A `Runner`. Its threads are daemons, as one that a dead disk holds must not delay an exit."""
 
     def __init__(self, count: int, name: str) -> None:
-        self._jobs: SimpleQueue[Job | None] = SimpleQueue()
+        self._jobs: SimpleQueue[Copying | None] = SimpleQueue()
         self._count = count
         for _ in range(count):
             threading.Thread(target=self._work, name=name, daemon=True).start()
 
-    def run(self, job: Job) -> None:
+    def run(self, job: Copying) -> None:
         self._jobs.put(job)
 
     def close(self) -> None:

@@ -9,7 +9,10 @@ from lockstep.workers.pages.form import STATE, Form, Name
 
 @dataclass(eq=False)
 class Load:
-    """Lengths here count pages. Once `stop` has returned, nothing more is written."""
+    """A plan for filling one sequence's prefix, shared by the engine's thread and a copying one.
+
+    Lengths here count pages. Once `stop` has returned, nothing more is written.
+    """
 
     keys: list[bytes]  # of each page that the sequence could skip
     start: int  # how many of them the pool lets it skip already
@@ -22,7 +25,8 @@ class Load:
 
     # The copying thread sets the rest.
     end: int | None = None  # the length that it is after, once it has chosen one
-    gap: int = 0  # the first page that is nowhere and that every longer prefix needs, or the length
+    # No prefix can pass this page, since no source has it. It is `len(keys)` if none is lacking.
+    gap: int = 0
     pages: dict[tuple[int, int], int] = field(default_factory=dict)  # by index and table
     unwritten: dict[Name, int] = field(default_factory=dict)  # each with its page's index
     neighbour_s: float | None = None  # what it took, if all of it came from another group

@@ -14,11 +14,11 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from lockstep.workers.pages.form import Bytes, Form, Span
+from lockstep.workers.pages.form import Bytes, Extent, Form
 from lockstep.workers.pages.wire import Wire
 
 # [records, tables]: each record's page in each table, or -1 to leave that table alone.
-Places = NDArray[np.int64]
+PageNumbers = NDArray[np.int64]
 
 _MOST_REQUEST_BYTES = 2**24
 _CATCH_UP_S, _CATCH_UP_RETRY_S = 60.0, 0.0005
@@ -43,28 +43,28 @@ class RankCaches(Protocol):
     def write(self, pieces: Sequence[Piece]) -> None: ...
 
 
-def _pieces(spans: Sequence[Span], places: Places, payloads: Bytes) -> list[Piece]:
+def _pieces(extents: Sequence[Extent], places: PageNumbers, payloads: Bytes) -> list[Piece]:
     pieces = []
-    for span in spans:
-        pages, rows = places[:, span.table], payloads[:, span.start : span.stop]
+    for extent in extents:
+        pages, rows = places[:, extent.table], payloads[:, extent.start : extent.stop]
         if pages.min() < 0:  # only a write leaves tables out, so `rows` may become a copy
             pages, rows = pages[pages >= 0], rows[pages >= 0]
         if len(pages):
-            pieces.append(Piece(span.share, pages, rows))
+            pieces.append(Piece(extent.share, pages, rows))
     return pieces
 
 
-def _packed(spans: Sequence[Span]) -> list[Span]:
-    """The same spans end to end, as they travel."""
-    stops = accumulate(span.stop - span.start for span in spans)
+def _packed(extents: Sequence[Extent]) -> list[Extent]:
+    """The same extents end to end, as they travel."""
+    stops = accumulate(extent.stop - extent.start for extent in extents)
     return [
-        span._replace(start=stop - (span.stop - span.start), stop=stop)
-        for span, stop in zip(spans, stops, strict=True)
+        extent._replace(start=stop - (extent.stop - extent.start), stop=stop)
+        for extent, stop in zip(extents, stops, strict=True)
     ]
 
 
 class GroupCaches:
-    """The leader's side. `followers` has a wire to each other rank, by its place in `form.spans`.
+    """The leader's side. `followers` has a wire to each other rank, by its place in `form.extents`.
 
     The wires have no time limit. A write that was given up on could land later, in a page that
     another sequence has by then, and a rank that hangs has its whole group rebuilt anyway.
@@ -74,29 +74,29 @@ class GroupCaches:
         self._form, self._own, self._rank, self._followers = form, own, rank, followers
         self._lock = threading.Lock()
 
-    def read(self, kind: int, places: Places, payloads: Bytes) -> None:
+    def read(self, kind: int, places: PageNumbers, payloads: Bytes) -> None:
         """Fill a row of `payloads` from each record's pages."""
-        own = self._form.spans[self._rank][kind]
-        covered, asked = {span[2:] for span in own}, []
+        own = self._form.extents[self._rank][kind]
+        covered, asked = {extent[2:] for extent in own}, []
         with self._talking():
-            for wire, spans in self._others(kind):
-                if not covered.issuperset(extents := {span[2:] for span in spans}):
-                    covered |= extents  # a rank that has only what others have is spared
+            for wire, extents in self._others(kind):
+                if not covered.issuperset(bounds := {extent[2:] for extent in extents}):
+                    covered |= bounds  # a rank that has only what others have is spared
                     self._ask(wire, "read", kind, places)
-                    asked.append((wire, spans))
+                    asked.append((wire, extents))
             self._own.read(_pieces(own, places, payloads))
-            for wire, spans in asked:
-                rows = wire.receive(payloads.nbytes * len(spans)).reshape(len(places), -1)
-                for span, packed in zip(spans, _packed(spans), strict=True):
-                    payloads[:, span.start : span.stop] = rows[:, packed.start : packed.stop]
+            for wire, extents in asked:
+                rows = wire.receive(payloads.nbytes * len(extents)).reshape(len(places), -1)
+                for extent, packed in zip(extents, _packed(extents), strict=True):
+                    payloads[:, extent.start : extent.stop] = rows[:, packed.start : packed.stop]
 
-    def write(self, kind: int, places: Places, payloads: Bytes) -> None:
+    def write(self, kind: int, places: PageNumbers, payloads: Bytes) -> None:
         """Fill these pages on every rank."""
         with self._talking():
-            for wire, spans in self._others(kind):
+            for wire, extents in self._others(kind):
                 self._ask(wire, "write", kind, places)
-                wire.send(np.hstack([payloads[:, span.start : span.stop] for span in spans]))
-            self._own.write(_pieces(self._form.spans[self._rank][kind], places, payloads))
+                wire.send(np.hstack([payloads[:, each.start : each.stop] for each in extents]))
+            self._own.write(_pieces(self._form.extents[self._rank][kind], places, payloads))
             for wire, _ in self._others(kind):
                 wire.receive(0)
 
@@ -104,11 +104,11 @@ class GroupCaches:
         for wire in self._followers.values():
             wire.close()
 
-    def _others(self, kind: int) -> list[tuple[Wire, list[Span]]]:
-        pairs = ((wire, self._form.spans[rank][kind]) for rank, wire in self._followers.items())
-        return [(wire, spans) for wire, spans in pairs if spans]
+    def _others(self, kind: int) -> list[tuple[Wire, list[Extent]]]:
+        pairs = ((wire, self._form.extents[rank][kind]) for rank, wire in self._followers.items())
+        return [(wire, extents) for wire, extents in pairs if extents]
 
-    def _ask(self, wire: Wire, verb: str, kind: int, places: Places) -> None:
+    def _ask(self, wire: Wire, verb: str, kind: int, places: PageNumbers) -> None:
         wire.send(json.dumps([verb, kind, places.tolist(), self._own.forwards()]).encode())
 
     @contextmanager
@@ -124,9 +124,9 @@ class GroupCaches:
                 raise
 
 
-def serve_leader(spans: dict[int, list[Span]], caches: RankCaches, wire: Wire) -> None:
+def serve_leader(extents: dict[int, list[Extent]], caches: RankCaches, wire: Wire) -> None:
     """A follower's side, until the wire is closed."""
-    packed = {kind: _packed(own) for kind, own in spans.items()}
+    packed = {kind: _packed(own) for kind, own in extents.items()}
     while True:
         verb, kind, pages, forwards = json.loads(wire.receive(_MOST_REQUEST_BYTES).tobytes())
         places, shape = np.array(pages, np.int64), (len(pages), packed[kind][-1].stop)

@@ -8,12 +8,14 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
 from lockstep.workers.pages.form import Bytes, Form, Name
-from lockstep.workers.pages.jobs import Job, Runner
+from lockstep.workers.pages.jobs import Copying, Runner
 
 logger = logging.getLogger(__name__)
 
-MAX_QUEUED = 2**18  # names. Only a tier that hangs has so many, and it loses the oldest.
-# After a failed write a tier is left alone for so long, and a slower one is not waited for.
+# Only a tier that hangs has so many names waiting, and then the oldest are dropped.
+MAX_QUEUED = 2**18
+# After a failed write a tier is left alone for this long. The engine also stops waiting for a
+# write that has taken this long.
 REST_S = 5.0
 
 
@@ -43,7 +45,7 @@ class Tier(Source, Protocol):
 
 
 class Saver:
-    """Works through the names that it is given, in order, and then hands them to `then`."""
+    """Saves the records that it is told of, in order. `then` is the saver of the next tier down."""
 
     def __init__(
         self,
@@ -103,7 +105,7 @@ class Saver:
             self._progress_s = self._clock()
             self._runner.run(self._work())
 
-    def _work(self) -> Job:
+    def _work(self) -> Copying:
         while True:
             with self._lock:
                 must_clear, self._must_clear, batch = self._must_clear, False, self._take()

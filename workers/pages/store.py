@@ -15,11 +15,11 @@ import numpy as np
 from lockstep.protos.config import FLUSH_TIMEOUT_S
 from lockstep.protos.sequences import PAGE_COUNTERS
 from lockstep.workers.pages.form import STATE, Bytes, Name, Records, payload_of
-from lockstep.workers.pages.inventory import KEY_BYTES, Inventory, Listing
-from lockstep.workers.pages.jobs import Job, Runner, Threads
+from lockstep.workers.pages.inventory import KEY_BYTES, Inventory, Stay
+from lockstep.workers.pages.jobs import Copying, Runner, Threads
 from lockstep.workers.pages.load import Load
 from lockstep.workers.pages.memory import MemoryTier
-from lockstep.workers.pages.ranks import Places
+from lockstep.workers.pages.ranks import PageNumbers
 from lockstep.workers.pages.saver import Saver, Source, Tier
 
 logger = logging.getLogger(__name__)
@@ -32,9 +32,9 @@ _READY_RETRY_S = 0.001
 class Caches(Protocol):
     """The pool's memory, over all ranks. See `GroupCaches`."""
 
-    def read(self, kind: int, places: Places, payloads: Bytes) -> None: ...
+    def read(self, kind: int, places: PageNumbers, payloads: Bytes) -> None: ...
 
-    def write(self, kind: int, places: Places, payloads: Bytes) -> None: ...
+    def write(self, kind: int, places: PageNumbers, payloads: Bytes) -> None: ...
 
 
 class Remote(Source, Protocol):
@@ -179,22 +179,22 @@ class PageStore:
         """From host memory, or else from the pool."""
         kept = self.memory.fetch(names) if self.memory else [None] * len(names)
         records = dict(zip(names, kept, strict=True))
-        located: dict[int, dict[Name, dict[int, Listing]]] = {}
+        located: dict[int, dict[Name, dict[int, Stay]]] = {}
         for name, record in records.items():
             if record is None and (found := self.inventory.locate(name)) and _is_ready(found):
                 located.setdefault(name.kind, {})[name] = found
-        for kind, listings in located.items():
+        for kind, stays in located.items():
             tables = range(self.form.tables[kind][-1] + 1)
-            places = [[at[t].page if t in at else -1 for t in tables] for at in listings.values()]
+            places = [[at[t].page if t in at else -1 for t in tables] for at in stays.values()]
             batch = np.empty((len(places), self.form.record_bytes(kind)), np.uint8)
             self._caches.read(kind, np.array(places, np.int64), payload_of(batch))
-            for (name, found), row in zip(listings.items(), batch, strict=True):
-                if not any(listing.is_gone for listing in found.values()):
+            for (name, found), row in zip(stays.items(), batch, strict=True):
+                if not any(stay.is_gone for stay in found.values()):
                     records[name] = self._records.seal(name, row)
         # A copy that began before `distrust` must not leave either.
         return [None] * len(names) if self.is_wary else [records[name] for name in names]
 
-    def _fill(self, load: Load) -> Job:
+    def _fill(self, load: Load) -> Copying:
         if load.is_stopped:
             return
         self._copying.add(load)
@@ -260,5 +260,5 @@ class PageStore:
         return {label for _, label in good.values()}
 
 
-def _is_ready(found: dict[int, Listing]) -> bool:
-    return all(listing.is_ready for listing in found.values())
+def _is_ready(found: dict[int, Stay]) -> bool:
+    return all(stay.is_ready for stay in found.values())

@@ -93,7 +93,7 @@ class Paging:
         label = [layout.limits.page_size, str(dtype), head_name]
         self._form = Form([[Share(*share) for share in own] for own in shares], label)
         if self._port:
-            self._port.serve(partial(serve_leader, self._form.spans[self._rank], caches))
+            self._port.serve(partial(serve_leader, self._form.extents[self._rank], caches))
 
     def open_store(self, fingerprint: str, access: Access | None) -> PageStore:
         """On the leader. With `access`, it also lends pages to other groups and borrows theirs."""

@@ -33,7 +33,7 @@ _SILENT_HEARTBEATS = 3
 
 
 class Hub:
-    """The `Front` of a router whose doors are processes. Each order goes to all of their own.
+    """The `Front` of a router whose doors are processes. It passes each order to every door.
 
     It keeps what it has ordered, for a door that joins later, and all that the doors share.
     """
@@ -50,7 +50,8 @@ class Hub:
         self._lineup = Lineup()
         self._links: dict[int, _Link] = {}  # by the index of their door
         self._numbers = count(1)
-        self._highest_id = 0  # of the doors that have gone, as are these arrivals
+        # The highest sequence id of the doors that have gone, and the calls that they had counted.
+        self._highest_id = 0
         self._arrivals: Counter[str] = Counter()
         self._news: RouterNews | None = None
         self._closers = contextlib.ExitStack()
@@ -127,7 +128,7 @@ class Hub:
         for link in list(self._links.values()):
             link.wire.close()
 
-    # For the links.
+    # Only the links call the next two methods.
 
     async def join(self, link: "_Link", index: int) -> None:
         """Bring a new door up to date, and have it listen."""
@@ -184,7 +185,8 @@ class Hub:
         while True:
             await asyncio.sleep(TICK_S)
             for index, link in list(self._links.items()):
-                # Ticks are counted, so that our own pauses are not. The supervisor times a start.
+                # Silence is counted in ticks, so that the router's own pauses are not held against
+                # a door. Until a door has joined, it is the supervisor that times it.
                 link.silent_s += TICK_S * link.has_joined
                 if link.silent_s > self._silence_s:
                     logger.warning("Door %d has been silent for %g s", index, self._silence_s)

@@ -19,8 +19,8 @@ LEAST_TOKENS = 32
 GRACE_S = 1.0
 _FIRST_TOKEN_S = 0.002  # what a prompt's token is taken to cost until one has been timed
 _TIMED_TOKENS = 64
-# So often does a sequence wait for a load before it starts, since what was loaded may be evicted
-# again. The first few times, it may wait for the load of another that only begins as it does.
+# What was loaded may be evicted again, so a sequence may wait for several loads before it starts.
+# In its first tries it also joins the load of a prompt that shares only a beginning with its own.
 _MOST_TRIES, _SHARED_TRIES = 4, 2
 # While copies from other groups are slower than computing, one in so many is still tried.
 _PROBE_TURN = 8
@@ -32,7 +32,7 @@ class _Attempt:
     shared: list[int]  # the cached pages that it builds on, and keeps from eviction
     first_key: bytes  # of the first page that the pool lacks, or else of the last
     named_source: str  # what the router suggested, which the load may have passed over
-    after: int  # so many plans must be computed first, since they may use its pages
+    after: int  # how many plans must be computed first, since they may use its pages
     sequences: dict[Sequence, None] = field(default_factory=dict)  # that wait for it
     started_s: float | None = None
 

@@ -224,7 +224,7 @@ class CacheManager:
         return np.ascontiguousarray(entries.reshape(len(rows), -1, self._tables).transpose(2, 0, 1))
 
     def _find(self, sequence: Sequence) -> tuple[int, list[list[int]], int]:
-        """What `PrefixCache.find` gives up to a saved state, and the count that it gives alone."""
+        """`PrefixCache.find`, cut back to a saved state, and its count before that cut."""
         count, runs = self.prefixes.find(sequence)
         shared = count
         while self.states and (saved := self.states.last_saved(sequence, count)) < count:

@@ -14,7 +14,7 @@ from lockstep.workers.engine.cache.states import StateSlots
 from lockstep.workers.engine.step.plan import Plan
 from lockstep.workers.engine.step.sequence import Sequence
 from lockstep.workers.pages.form import STATE, Name
-from lockstep.workers.pages.inventory import KEY_BYTES, Listing
+from lockstep.workers.pages.inventory import KEY_BYTES, Stay
 from lockstep.workers.pages.store import PageStore
 
 
@@ -44,8 +44,9 @@ class Moves:
         self._holdings = Holdings(layout, partial(_holds, pool, store)) if store.address else None
         self._has_told_address = False
         self._used: list[Name] = []  # by the sequences that were released since the last plan
-        self._last_prompt: object = None  # of the last of those
-        self._unready: deque[tuple[int, list[Listing], list[Name]]] = deque()  # each after a plan
+        self._last_prompt: object = None  # of the sequence that was released last
+        # The number of a plan, the pages that are ready once it is computed, and what to save then.
+        self._unready: deque[tuple[int, list[Stay], list[Name]]] = deque()
         pool.watcher = self._inventory.pages
         if states:
             states.pool.watcher = self._inventory.states
@@ -85,13 +86,13 @@ class Moves:
         self.plans += bool(plan)
         pages, states = self._inventory.pages, self._inventory.states
         if pages.new or states.new or self._used:
-            made = [name for listing in pages.new for name in self._names(listing.key[:KEY_BYTES])]
+            made = [name for stay in pages.new for name in self._names(stay.key[:KEY_BYTES])]
             self._unready.append((self.plans, pages.new + states.new, made + self._used))
             pages.new, states.new, self._used, self._last_prompt = [], [], [], None
         while self._unready and self._unready[0][0] <= self._computed_plans:
-            _, listings, names = self._unready.popleft()
-            for listing in listings:
-                listing.is_ready = True
+            _, stays, names = self._unready.popleft()
+            for stay in stays:
+                stay.is_ready = True
             if names:
                 self.store.save(names)
 

@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Iterable
 
-from lockstep.workers.pages.inventory import Listings
+from lockstep.workers.pages.inventory import Stays
 
 
 class PagePool:
@@ -19,7 +19,7 @@ class PagePool:
         self._contents = contents
         self._most_pins = num_pages // pin_share
         self.used = 0
-        self.watcher: Listings | None = None  # is told what enters and leaves the cache
+        self.watcher: Stays | None = None  # is told what enters and leaves the cache
         self._references: list[int] = []  # of the pages touched so far
         self._blank: list[int] = []
         self._evictable: OrderedDict[int, None] = OrderedDict()

@@ -42,7 +42,8 @@ class Admission:
         self.adapters = AdapterSlots(max_loras)
         self.wanted_adapter: Adapter | None = None  # what the latest plan's admissions stopped at
         self._stuck: Sequence | None = None  # it had the turn, and lacked pages or an adapter
-        self._passers: dict[Sequence, int] = {}  # they started ahead of it, with so many tokens
+        # The sequences that have started ahead of the stuck one, each with its uncached tokens.
+        self._passers: dict[Sequence, int] = {}
         size = self._limits.page_size
         self._most_passing_tokens = max(size, cache.layout.num_pages * size // SHARES)
 
@@ -129,7 +130,7 @@ class Admission:
         self._stuck = None
 
     def _standing(self, sequence: Sequence) -> tuple[float, bool]:
-        """How the rank of a waiting sequence would begin."""
+        """The first two fields of the rank that a waiting sequence would get."""
         return sequence.submission.priority, self._places.must_borrow(sequence)
 
     def _try_early(self, sequence: Sequence, now_s: float, may_load: bool) -> bool:

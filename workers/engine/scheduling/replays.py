@@ -10,8 +10,8 @@ from lockstep.workers.engine.scheduling.pictures import PictureScheduler
 from lockstep.workers.engine.step.plan import Plan, Work
 from lockstep.workers.engine.step.sequence import Sequence
 
-# A replay adds one token to a step for so many of the clients' tokens, or of a whole step's if the
-# group is idle. So a client that arrives finds only a short step under way.
+# A replay adds one token to a step for every so many that clients have in it. In an idle group it
+# takes the same part of a whole step, so a client that arrives finds only a short step under way.
 _CLIENT_TOKENS_PER_TOKEN = 8
 # Beside a few streams it still gets this fraction of its most, or it would hardly advance.
 _LEAST_SHARE = 1 / 16

@@ -44,8 +44,8 @@ class Scheduler:
         self.pictures = PictureScheduler(tower, self._counts) if tower else None
         self.replays = Replays(cache, self.admission, self._counts, whole, self.pictures)
         self.running = self.admission.running  # by rank
-        self._spare_tokens = self._spare_rows = 0  # of the latest plan
-        self._all_tokens = self._all_rows = 0  # those, and the ones that its sequences have
+        self._spare_tokens = self._spare_rows = 0  # what the latest plan has not spent
+        self._all_tokens = self._all_rows = 0  # its whole budget, which pictures may change
         self._cut_long_prompt = False  # whether that plan left much of a prompt for later
 
     @property

@@ -7,7 +7,7 @@ from lockstep.workers.engine.scheduling.turns import Turns
 from lockstep.workers.engine.step.sequence import Sequence
 
 OVERDUE_S = 30.0
-# So many of a request's choices start in one turn, while their prompt's pages are at hand.
+# Up to this many of a request's choices start in one turn, while their prompt's pages are at hand.
 _CHOICES_PER_TURN = 8
 
 

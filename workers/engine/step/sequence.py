@@ -54,8 +54,9 @@ class Sequence:
     keys: list[bytes] = field(default_factory=list)  # of its leading full pages, in their order
     published: int = 0  # leading pages of each table that were offered to the cache
     draft_computed: int = 0  # `computed`, for the draft model
-    loads: int = 0  # that it has waited for, since it last held pages
-    pages_elsewhere: int | None = None  # how many of its pages those found, in the pool or outside
+    loads: int = 0  # how many it has waited for, since it last held pages
+    # How many of its pages a load has found, in the pool or outside. None if no load has looked.
+    pages_elsewhere: int | None = None
 
     # Speculation's part.
     acceptance: float | None = None
