@@ -36,6 +36,11 @@ def _private(path: str, flags: int) -> int:
     return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600)
 
 
+def _stamp(file: str | int) -> None:
+    """The kernel's own stamps move only every few milliseconds, too seldom to keep an order."""
+    os.utime(file, ns=(time.time_ns(),) * 2)
+
+
 def _on_disk(size: int) -> int:
     return -(-size // _BLOCK_BYTES) * _BLOCK_BYTES
 
@@ -63,31 +68,27 @@ class FolderTier:
         return [self._read(name) for name in names]
 
     def touch(self, name: Name) -> bool:
-        # The kernel's own stamps move only every few milliseconds, too seldom to keep an order.
         try:
-            os.utime(self._path(name), ns=(time.time_ns(),) * 2)
+            _stamp(self._path(name))
         except OSError:
             return False
         return True
 
     def put(self, name: Name, record: Bytes) -> None:
-        path, new = self._path(name), os.path.join(self._root, "new", secrets.token_hex(16))
+        path, new = self._path(name), f"{self._root}/new/{secrets.token_hex(16)}"
         try:
-            with self._room_for(len(record)):
-                # It has its whole size at once, so that another writer's sweep counts it.
-                file = open(new, "xb", opener=_private)  # noqa: SIM115
-                file.truncate(len(record))
-            with file:
-                file.write(record.data)
-            with suppress(FileExistsError):
-                os.mkdir(self._own, 0o700)
-            os.replace(new, path)
+            self._write(new, record.data)
+            try:
+                os.replace(new, path)
+            except FileNotFoundError:  # This model has no directory yet, or it has been cleared.
+                with suppress(FileExistsError):
+                    os.mkdir(self._own, 0o700)
+                os.replace(new, path)
         except OSError as error:
             with suppress(OSError):
                 os.unlink(new)
             self._recover(error)
             raise
-        self.touch(name)
 
     def drop(self, name: Name) -> None:
         with suppress(OSError):
@@ -125,6 +126,21 @@ class FolderTier:
     def _path(self, name: Name) -> str:
         return f"{self._own}/{self._records.digest(name).hex()}"
 
+    def _write(self, path: str, data: memoryview) -> None:
+        """It uses a bare descriptor, since a file object makes several more system calls."""
+        file = None
+        try:
+            with self._room_for(len(data)):
+                file = _private(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL)
+                # It has its whole size at once, so that another writer's sweep counts it.
+                os.ftruncate(file, len(data))
+            while data:
+                data = data[os.write(file, data) :]
+            _stamp(file)
+        finally:
+            if file is not None:
+                os.close(file)
+
     def _read(self, name: Name) -> Bytes | None:
         # One byte more than is due shows a file that is too long.
         buffer = np.empty(self._records.form.record_bytes(name.kind) + 1, np.uint8)
@@ -141,7 +157,7 @@ class FolderTier:
 
     @contextmanager
     def _usage_file(self, locked: bool = True) -> Iterator[int]:
-        usage = _private(os.path.join(self._root, "usage"), os.O_RDWR | os.O_CREAT)
+        usage = _private(f"{self._root}/usage", os.O_RDWR | os.O_CREAT)
         try:
             deadline_s = time.monotonic() + _LOCK_TIMEOUT_S
             while locked and not _try_lock(usage):
@@ -189,9 +205,11 @@ def _files_in(directory: str) -> list[tuple[int, str, int]]:
     files = []
     with suppress(FileNotFoundError), os.scandir(directory) as entries:
         for entry in entries:
-            with suppress(FileNotFoundError):
+            try:
                 status = entry.stat(follow_symlinks=False)
-                files.append((status.st_mtime_ns, entry.path, _on_disk(status.st_size)))
+            except FileNotFoundError:
+                continue
+            files.append((status.st_mtime_ns, entry.path, _on_disk(status.st_size)))
     return files
 
 

@@ -88,6 +88,10 @@ class Form:
     def record_bytes(self, kind: int) -> int:
         return _HEADER.size + self.payload_bytes[kind]
 
+    def new_rows(self, kind: int, count: int) -> Bytes:
+        """Memory for so many records, a row for each."""
+        return np.empty((count, self.record_bytes(kind)), np.uint8)
+
     def batch_size(self, kind: int) -> int:
         """How many records to copy at once."""
         return max(1, BATCH_BYTES // self.record_bytes(kind))

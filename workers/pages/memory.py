@@ -35,7 +35,7 @@ class MemoryTier:
             return is_here
 
     def put(self, name: Name, record: Bytes) -> None:
-        record = record.copy()  # or it would keep its whole batch in memory
+        record = record.copy()
         with self._lock:
             self._remove(name)
             self._records[name] = record

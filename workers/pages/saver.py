@@ -18,6 +18,9 @@ MAX_QUEUED = 2**18
 # write that has taken this long.
 REST_S = 5.0
 
+# Gives memory for so many records of one kind, a row for each.
+RowMaker = Callable[[int, int], Bytes]
+
 
 class Source(Protocol):
     """A place that records come from. They are not checked yet."""
@@ -39,7 +42,7 @@ class Tier(Source, Protocol):
         """Make a record the last to be evicted, and say whether it is there."""
 
     def put(self, name: Name, record: Bytes) -> None:
-        """Keep a record, or raise `OSError`."""
+        """Keep a copy of a record, or raise `OSError`."""
 
     def clear(self) -> None: ...
 
@@ -51,7 +54,7 @@ class Saver:
         self,
         tier: Tier,
         form: Form,
-        read: Callable[[Sequence[Name]], list[Bytes | None]],
+        read: Callable[[Sequence[Name], RowMaker], list[Bytes | None]],
         count: Callable[[str, int], None],
         runner: Runner,
         clock: Callable[[], float],
@@ -60,6 +63,7 @@ class Saver:
         self._tier, self._form, self._read, self._count = tier, form, read, count
         self._runner, self._clock, self._then = runner, clock, then
         self._queue: OrderedDict[Name, bool] = OrderedDict()  # whether to keep it or to drop it
+        self._rows: dict[int, Bytes] = {}  # by kind
         self._must_clear = False
         self.is_clearing = False  # from `clear` until the tier is empty
         self._lock = threading.Lock()
@@ -129,6 +133,12 @@ class Saver:
             room -= 1 / self._form.batch_size(name.kind)
         return batch
 
+    def _reused_rows(self, kind: int, count: int) -> Bytes:
+        """Every batch passes through the same memory, since the system must clear what is new."""
+        if len(self._rows.get(kind, ())) < count:
+            self._rows[kind] = self._form.new_rows(kind, count)
+        return self._rows[kind][:count]
+
     def _save(self, batch: dict[Name, bool]) -> None:
         new, saved = [], 0
         for name, keep in batch.items():
@@ -138,7 +148,7 @@ class Saver:
                 new.append(name)
         try:
             if new and self._clock() - self._failed_s > REST_S:
-                for name, record in zip(new, self._read(new), strict=True):
+                for name, record in zip(new, self._read(new, self._reused_rows), strict=True):
                     if record is not None:
                         self._tier.put(name, record)
                         saved += 1

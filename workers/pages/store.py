@@ -20,7 +20,7 @@ from lockstep.workers.pages.jobs import Copying, Runner, Threads
 from lockstep.workers.pages.load import Load
 from lockstep.workers.pages.memory import MemoryTier
 from lockstep.workers.pages.ranks import PageNumbers
-from lockstep.workers.pages.saver import Saver, Source, Tier
+from lockstep.workers.pages.saver import RowMaker, Saver, Source, Tier
 
 logger = logging.getLogger(__name__)
 
@@ -152,7 +152,7 @@ class PageStore:
                 if self._clock() >= deadline_s:
                     break
                 time.sleep(_READY_RETRY_S)
-        return self._records_of(names)
+        return self._records_of(names, self.form.new_rows)
 
     def flush(self) -> None:
         """Write every ready page of the pool to the folder, if that takes no more than a while."""
@@ -175,7 +175,7 @@ class PageStore:
             self.memory.clear()
         self.on_close.close()
 
-    def _records_of(self, names: Sequence[Name]) -> list[Bytes | None]:
+    def _records_of(self, names: Sequence[Name], rows_for: RowMaker) -> list[Bytes | None]:
         """From host memory, or else from the pool."""
         kept = self.memory.fetch(names) if self.memory else [None] * len(names)
         records = dict(zip(names, kept, strict=True))
@@ -186,7 +186,7 @@ class PageStore:
         for kind, stays in located.items():
             tables = range(self.form.tables[kind][-1] + 1)
             places = [[at[t].page if t in at else -1 for t in tables] for at in stays.values()]
-            batch = np.empty((len(places), self.form.record_bytes(kind)), np.uint8)
+            batch = rows_for(kind, len(places))
             self._caches.read(kind, np.array(places, np.int64), payload_of(batch))
             for (name, found), row in zip(stays.items(), batch, strict=True):
                 if not any(stay.is_gone for stay in found.values()):
