@@ -4,7 +4,6 @@
 #   ray up configs/ray/on-premises-team.yaml
 #
 # docs/deploy.md shows how to roll a model over to a new version, and how to change the tenants.
-# This file passes Ray's schema, and has never been launched.
 cluster_name: lockstep
 
 provider:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.support.cluster.clusters import until
+from tests.support.cluster.clusters import CHECKOUT, until
 
 USER = "ubuntu"  # root, under the name that the shipped files log in as
 HOME = Path("/tmp/home")
@@ -117,13 +117,18 @@ class Host:
             path.write_text(text)
 
 
-def provide_dependencies(venv):
+def provide_dependencies(venv, with_lockstep=False):
     """Make an environment that borrows this one's packages, as a host with no network must."""
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
     (packages,) = venv.glob("lib/python*/site-packages")
-    borrowed = (path for path in sys.path if path.endswith("site-packages"))
+    borrowed = [path for path in sys.path if path.endswith("site-packages")]
+    programs = {"pip": "pip._internal.cli.main", "ray": "ray.scripts.scripts"}
+    if with_lockstep:
+        borrowed.insert(0, str(CHECKOUT))
+        programs["lockstep"] = "lockstep.cli.main"
+        (venv / ".installed-").touch()  # so that scripts/setup has nothing to do
     (packages / "borrowed.pth").write_text("\n".join(borrowed))
-    for program, module in {"pip": "pip._internal.cli.main", "ray": "ray.scripts.scripts"}.items():
+    for program, module in programs.items():
         python = HOME / venv.name / "bin/python"
         path = venv / "bin" / program
         path.write_text(f"#!{python}\nfrom {module} import main\nraise SystemExit(main())\n")
