@@ -63,10 +63,9 @@ def decoder_logits(model, new_kernels, token_ids, ranks=1):
 def load_oracle(name, **overrides):
     from transformers import AutoModelForCausalLM
 
-    # Only the eager path applies Gemma 2's cap on attention scores.
-    return AutoModelForCausalLM.from_pretrained(
-        name, dtype=torch.float32, attn_implementation="eager", **overrides
-    )
+    # Only the eager paths apply Gemma 2's cap on attention scores, and take experts of any width.
+    eager = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, **eager, **overrides)
 
 
 @torch.inference_mode()

@@ -150,11 +150,11 @@ def our_logits(folder, length=LENGTH, ranks=1, **config):
     return decoder_logits(model, lambda: CpuKernels(1), random_tokens(length, VOCAB_SIZE), ranks)
 
 
-def assert_matches_transformers(logits, folder):
+def assert_matches_transformers(logits, folder, atol=2e-4):
     expected = oracle_logits(load_oracle(folder), random_tokens(len(logits), VOCAB_SIZE))
     # The chunked recurrences of `transformers` subtract large sums of decays, which loses digits.
     # test_hybrids.py holds these models closer, with slow decays and token by token.
-    atol = 1e-3 if describe(read_config(folder)).is_recurrent else 2e-4
+    atol = 1e-3 if describe(read_config(folder)).is_recurrent else atol
     torch.testing.assert_close(logits, expected, atol=atol, rtol=0)
 
 
