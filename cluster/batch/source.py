@@ -11,8 +11,10 @@ from contextlib import closing
 from pathlib import Path
 from typing import TypeVar
 
+from lockstep.cluster.batch.readers.delimited import CsvReader
 from lockstep.cluster.batch.readers.files import InputFile
 from lockstep.cluster.batch.readers.formats import Reader, open_reader
+from lockstep.cluster.batch.readers.headers import compare_headers
 from lockstep.cluster.batch.readers.listing import Listing
 from lockstep.cluster.batch.readers.rows import (
     MAX_COLUMNS,
@@ -23,6 +25,7 @@ from lockstep.cluster.batch.readers.rows import (
     nearest,
     plain_name,
 )
+from lockstep.cluster.batch.readers.skipped import warn_of_skipped
 from lockstep.cluster.batch.storage.destination import Destination
 from lockstep.cluster.batch.storage.locations import LocalPath
 from lockstep.cluster.batch.storage.stores import Stores
@@ -81,6 +84,11 @@ class Source:
             raise ConfigError(f"--encoding is for text files, and {first}")
         if encoding is None and saved is None:
             self._warn_of_guesses()
+
+    @property
+    def skipped_lines(self) -> int:
+        """The lines that hold text and are no rows, such as titles and comments."""
+        return sum(reader.skipped.count for reader in self.readers)
 
     @property
     def rows(self) -> Iterator[Row]:
@@ -149,6 +157,9 @@ class Source:
                     first_of_kind.setdefault(is_openai, file)
                 else:
                     empty.append(file)
+        pairs = zip(self.files, self.readers, strict=True)
+        compare_headers({f: (r.header, r.columns) for f, r in pairs if isinstance(r, CsvReader)})
+        warn_of_skipped([reader.skipped for reader in self.readers])
         if not first_of_kind:
             raise ConfigError(f"{self.files[0]} has no rows")
         if empty:

@@ -54,12 +54,12 @@ def batch(given: argparse.Namespace) -> None:
                 saved = f"{job.totals.rows} of {source.num_rows} rows are saved"
                 logger.info("%s; run the same command to resume", saved)
             raise
-    print(_summary(job, str(output), has_schema=recipe.schema is not None))
+    print(_summary(job, str(output), source.skipped_lines, has_schema=recipe.schema is not None))
     if job.totals.errors == job.totals.rows:
         raise LockstepError(f"every row failed; {output} gives each one's error")
 
 
-def _summary(job: "BatchJob", output: str, *, has_schema: bool) -> str:
+def _summary(job: "BatchJob", output: str, skipped_lines: int, *, has_schema: bool) -> str:
     now, before = job.totals, job.resumed
     lines = [f"{output}: {now.rows} rows, {now.errors} errors, {now.empty} empty replies"]
     lines[0] += f", {now.cut_short} cut short"
@@ -69,6 +69,9 @@ def _summary(job: "BatchJob", output: str, *, has_schema: bool) -> str:
         lines.append('Rows that met --max-tokens or the context have the finish_reason "length"')
     if now.cut_short and has_schema:
         lines[-1] += ", and are errors. --retry-errors with a higher --max-tokens runs them again"
+    if skipped_lines:
+        kinds = "titles, repeated headers or comments"
+        lines.append(f"{skipped_lines} lines of the input were skipped as {kinds}")
     if job.retried:
         lines.append(f"{job.retried} error rows were tried again")
     if before.rows:

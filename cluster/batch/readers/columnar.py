@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 
 from lockstep.cluster.batch.readers.files import InputFile
 from lockstep.cluster.batch.readers.rows import CELL_BYTES, Row
+from lockstep.cluster.batch.readers.skipped import SkippedLines
 from lockstep.protos.errors import ConfigError
 
 MAX_ROW_BYTES = 256 * 2**20  # the mean over a row group or a record batch
@@ -27,6 +28,7 @@ class ColumnarReader(ABC):
 
     def __init__(self, file: InputFile, *, must_seek: bool) -> None:
         self._file = file
+        self.skipped = SkippedLines(file)  # which stays empty
         if must_seek and file.codec:
             raise ConfigError(f"{file} is {self.format}, which compresses itself; unpack it first")
         with file.open() as content, self._clear_errors():

@@ -4,29 +4,16 @@ import csv
 import itertools
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import closing
 
 from lockstep.cluster.batch.readers.files import InputFile
-from lockstep.cluster.batch.readers.rows import (
-    CELL_BYTES,
-    MAX_COLUMNS,
-    MAX_ROW_CHARS,
-    Row,
-    Wanted,
-    nearest,
-    plain_name,
-)
+from lockstep.cluster.batch.readers.headers import Header, find_header, wanted_cells
+from lockstep.cluster.batch.readers.rows import CELL_BYTES, MAX_COLUMNS, MAX_ROW_CHARS, Row, Wanted
+from lockstep.cluster.batch.readers.skipped import REPEATS_THE_HEADER, SkippedLines
 from lockstep.cluster.batch.readers.text import encoding_problem, read_lines
 from lockstep.protos.errors import ConfigError
 
-MAX_TITLE_LINES = 50
-MAX_HEADER_CHARS = 2**20
 MAX_ROW_LINES = 2**19  # they are kept until the row ends, in case its quote is never closed
 MAX_OPEN_QUOTES = 1000  # each makes the lines after it be read twice
-ADD_A_HEADER = ". Add a header, or give --prompt-column"
-
-_DELIMITERS = ",;\t|"
-_ONE_COLUMN = "\x1f"  # a delimiter that no text holds
 
 
 def allow_long_cells() -> None:
@@ -48,76 +35,43 @@ class CsvReader:
         allow_long_cells()
         self._file = file
         self.encoding = encoding
-        self._wanted = wanted
-        self._header_line, self._delimiter, cells = (1, ",", []) if columns else self._find_header()
-        # People who type a space after each comma do so in the header too.
-        self._spaced = len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
-        self._header = _trimmed(next(self._records())[1])
-        self.columns = tuple(columns) or self._column_names()
+        self.skipped = SkippedLines(file)
+        self.header = Header() if columns else find_header(file, encoding, wanted, self.skipped)
+        self._headings = _trimmed(next(self._records())[1])
+        self.columns = tuple(columns) or self._column_names(wanted)
 
     def __iter__(self) -> Iterator[Row]:
         numbers = itertools.count()
         columns, width = self.columns, len(self.columns)
         # Joined files repeat the header, and one pasted from Markdown ends on a fence.
-        no_rows: tuple[list[str], ...] = ([], ["```"], self._header)
-        openings = {"", "```", *self._header[:1]}
+        no_rows: tuple[list[str], ...] = ([], ["```"], self._headings)
+        openings = {"", "```", *self._headings[:1]}
         for line, cells, problem in itertools.islice(self._records(), 1, None):
-            if len(cells) != width or cells[0].strip() in openings:  # which is rare
+            # Nearly every row passes this quick test, and so needs no closer look.
+            if len(cells) != width or cells[0].strip() in openings:
                 content = _trimmed(cells)
                 if problem is None and content in no_rows:
+                    self.skipped.add(line, REPEATS_THE_HEADER, self.header.delimiter.join(content))
                     continue
                 if len(content) > width:
                     problem = (
                         f"the row has {len(content)} cells and the header {width}; "
-                        f"put quotes around text that holds {self._delimiter!r}"
+                        f"put quotes around text that holds {self.header.delimiter!r}"
                     )
                 cells = cells[:width] + [""] * (width - len(cells))
             size = sum(map(len, cells)) + CELL_BYTES * width
             yield Row(next(numbers), line, size, dict(zip(columns, cells)), problem)  # noqa: B905
 
-    def _find_header(self) -> tuple[int, str, list[str]]:
-        """A line with only some of the wanted columns will do, so that the others can be named."""
-        first, partial = None, None
-        seen: list[str] = []
-        with closing(read_lines(self._file, self.encoding)) as lines:
-            for line, text in itertools.islice(lines, MAX_TITLE_LINES + 1):
-                if text is None or len(text.removesuffix("\n")) > MAX_HEADER_CHARS:
-                    first = first or f"a line of over {MAX_HEADER_CHARS} characters"
-                    continue
-                splits = {each: _split(text, each) for each in _DELIMITERS}
-                if fitting := [each for each in splits if self._wanted_cells(splits[each])]:
-                    best = max(fitting, key=lambda each: len(splits[each]))
-                    header = line, best if len(splits[best]) > 1 else _ONE_COLUMN, splits[best]
-                    if not self._wanted.lacking(self._wanted_cells(splits[best])):
-                        return header
-                    partial = partial or header
-                if text.strip():
-                    first = first or repr(text.strip()[:200])
-                    seen += max(splits.values(), key=len)[: MAX_COLUMNS - len(seen)]
-        if partial is not None:
-            return partial
-        if first is None:
-            raise ConfigError(f"{self._file} has no rows")
-        names = self._wanted.named or self._wanted.prompts
-        raise ConfigError(
-            f"{self._file} has no header with a column named {' or '.join(names):.500}; it begins "
-            f"with {first}{nearest(names, seen) or ('' if self._wanted.named else ADD_A_HEADER)}"
-        )
-
-    def _wanted_cells(self, cells: list[str]) -> list[str]:
-        names, wanted = (plain_name(cell.strip().strip('"')) for cell in cells), self._wanted
-        return list(filter(set(wanted.plain_names).__contains__, names))
-
-    def _column_names(self) -> tuple[str, ...]:
-        where = f"{self._file}, line {self._header_line}"
-        if len(self._header) > MAX_COLUMNS:
+    def _column_names(self, wanted: Wanted) -> tuple[str, ...]:
+        where = f"{self._file}, line {self.header.line}"
+        if len(self._headings) > MAX_COLUMNS:
             raise ConfigError(f"{where}: there are over {MAX_COLUMNS} columns")
-        used = self._wanted_cells(self._header)
+        used = wanted_cells(self._headings, wanted)
         if (twice := next((name for name in used if used.count(name) > 1), None)) or not used:
             fault = f"two columns are named {twice}" if used else "a quote is misplaced"
             raise ConfigError(f"{where}: in the header, {fault}")
         names: dict[str, None] = {}
-        for place, cell in enumerate(self._header, 1):
+        for place, cell in enumerate(self._headings, 1):
             name = cell or f"column_{place}"
             while name in names:
                 name += f"_{place}"
@@ -126,9 +80,10 @@ class CsvReader:
 
     def _records(self) -> Iterator[tuple[int, list[str], str | None]]:
         """The line, cells and problem of each record, from the header on."""
-        lines = _Lines(self._file, self.encoding, self._header_line)
+        header = self.header
+        lines = _Lines(self._file, self.encoding, header.line)
         reader = csv.reader(
-            lines, delimiter=self._delimiter, skipinitialspace=self._spaced, strict=True
+            lines, delimiter=header.delimiter, skipinitialspace=header.is_spaced, strict=True
         )
         open_quotes = 0
         while True:
@@ -187,13 +142,6 @@ class _Lines:
         if problem := encoding_problem(text, self._encoding):
             raise ConfigError(f"{self._file}, line {line}: {problem}")
         return text
-
-
-def _split(line: str, delimiter: str) -> list[str]:
-    try:
-        return next(csv.reader([line], delimiter=delimiter))
-    except csv.Error:
-        return []
 
 
 def _trimmed(cells: list[str]) -> list[str]:

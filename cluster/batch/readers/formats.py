@@ -11,6 +11,7 @@ from lockstep.cluster.batch.readers.files import InputFile
 from lockstep.cluster.batch.readers.json_array import JsonArrayReader, begins_an_array
 from lockstep.cluster.batch.readers.jsonl import JsonlReader
 from lockstep.cluster.batch.readers.rows import Row, Wanted
+from lockstep.cluster.batch.readers.skipped import SkippedLines
 from lockstep.protos.errors import ConfigError
 from lockstep.protos.text_encoding import detect_encoding
 
@@ -30,6 +31,7 @@ class Reader(Protocol):
 
     format: str
     columns: tuple[str, ...]
+    skipped: SkippedLines  # complete once every row has been read
 
     @property
     def encoding(self) -> str | None: ...

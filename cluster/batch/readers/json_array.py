@@ -8,12 +8,14 @@ from typing import TextIO
 from lockstep.cluster.batch.readers.files import InputFile
 from lockstep.cluster.batch.readers.jsonl import json_row
 from lockstep.cluster.batch.readers.rows import MAX_ROW_CHARS, Row
+from lockstep.cluster.batch.readers.skipped import A_COMMENT, SkippedLines
 from lockstep.cluster.batch.readers.text import open_text
 from lockstep.protos.errors import ConfigError
 
 _CHUNK_CHARS = 2**18
-# What lies between items: commas, and all that the reader of JSONL passes over.
-_BETWEEN = re.compile(r"(?:[\s,\ufeff\x1a]++|(?:#|//|```)[^\r\n]*+)*+")
+_REMARK = re.compile(r"(?:#|//|```)[^\r\n]*+")
+# Between items lie commas, and all that the reader of JSONL passes over.
+_BETWEEN = re.compile(rf"(?:[\s,\ufeff\x1a]++|{_REMARK.pattern})*+")
 _OPENING = re.compile(r"\[\s*(?:[{\]]|$)|[\[{][ \t]*[\r\n]")
 _find_end = json.JSONDecoder(strict=False, parse_int=len).raw_decode
 
@@ -32,10 +34,11 @@ class JsonArrayReader:
     def __init__(self, file: InputFile, encoding: str) -> None:
         self._file = file
         self.encoding = encoding
+        self.skipped = SkippedLines(file)
 
     def __iter__(self) -> Iterator[Row]:
         with open_text(self._file, self.encoding) as text:
-            window = _Window(text)
+            window = _Window(text, self.skipped)
             try:
                 for number, (line, item) in enumerate(window.items()):
                     yield json_row(number, line, item, self.encoding, "the item")
@@ -46,8 +49,9 @@ class JsonArrayReader:
 class _Window:
     """The part of the text that is in memory. A `ValueError` leaves `line` at the fault."""
 
-    def __init__(self, file: TextIO) -> None:
+    def __init__(self, file: TextIO, skipped: SkippedLines) -> None:
         self._file = file
+        self._skipped = skipped
         self._text = ""
         self._at = 0
         self.line = 1
@@ -72,12 +76,18 @@ class _Window:
             if end + len("```") <= len(self._text):
                 break
             # A remark may go on in the next chunk, so its line is read again.
-            self._move_to(max(self._at, self._text.rfind("\n", self._at, end) + 1))
+            self._pass_over(max(self._at, self._text.rfind("\n", self._at, end) + 1))
             if not self._read_more():
                 end = _skip(self._text, self._at)
                 break
-        self._move_to(end)
+        self._pass_over(end)
         return self._text[end : end + 1]
+
+    def _pass_over(self, end: int) -> None:
+        for remark in _REMARK.finditer(self._text, self._at, end):
+            self._move_to(remark.start())
+            self._skipped.add(self.line, A_COMMENT, remark[0])
+        self._move_to(end)
 
     def _end_of_item(self) -> int:
         while True:

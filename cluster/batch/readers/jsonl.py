@@ -8,6 +8,7 @@ import msgspec
 
 from lockstep.cluster.batch.readers.files import InputFile
 from lockstep.cluster.batch.readers.rows import CELL_BYTES, MAX_ROW_CHARS, Row, to_json
+from lockstep.cluster.batch.readers.skipped import A_COMMENT, SkippedLines
 from lockstep.cluster.batch.readers.text import encoding_problem, read_lines
 from lockstep.protos.bounded_json import MAX_DEPTH, JsonGauge
 from lockstep.protos.errors import InvalidRequestError
@@ -24,6 +25,7 @@ class JsonlReader:
     def __init__(self, file: InputFile, encoding: str) -> None:
         self._file = file
         self.encoding = encoding
+        self.skipped = SkippedLines(file)
 
     def __iter__(self) -> Iterator[Row]:
         number = 0
@@ -32,6 +34,7 @@ class JsonlReader:
                 problem = f"the line is over the limit of {MAX_ROW_CHARS} characters"
                 yield Row(number, line, 0, problem=problem)
             elif not (text := text.strip()) or text.startswith(_REMARKS):
+                self.skipped.add(line, A_COMMENT, text)
                 continue
             else:
                 yield json_row(number, line, text.removesuffix(","), self.encoding, "the line")

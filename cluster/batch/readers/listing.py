@@ -26,6 +26,9 @@ _NOT_DATA = re.compile(
     r"|.*(\.md|\.crc|\.md5|\.sha256|\.state|\.state-journal|_\$folder\$)",
     re.IGNORECASE,
 )
+_HIDDEN_DATA = re.compile(
+    r"_.*\.(csv|tsv|jsonl|ndjson|parquet|arrow)(\.gz|\.zstd?)?", re.IGNORECASE
+)
 _MAX_STATE_BYTES = 16 * 2**20
 
 Found = tuple[Location, Status]
@@ -49,7 +52,7 @@ class Listing:
     ) -> None:
         self._stores = stores
         self._passed_over = passed_over
-        self._has_warned = False
+        self._warnings: set[str] = set()
         self.is_one_name = True  # whether the user named a single file
 
     def files(self, names: Sequence[str | Path]) -> list[Found]:
@@ -121,15 +124,23 @@ class Listing:
         if status.kind != "folder":
             yield child, status
             return
-        if "=" in child.name and not self._has_warned:
-            self._has_warned = True
-            logger.warning("A folder's name, such as %r, does not become a column", child.name)
+        if "=" in child.name:
+            self._warn_once("A folder's name, such as %r, does not become a column", child.name)
         yield from self.in_folder(child, depth + 1)
 
     def _children(self, folder: Location, depth: int) -> dict[str, Status]:
         if depth > MAX_DEPTH:
             raise ConfigError(f"{folder} is over {MAX_DEPTH} folders deep; does a link loop?")
-        return folder.children()
+        children = folder.children()
+        for name in filter(_HIDDEN_DATA.fullmatch, children):
+            words = "Files that begin with _, such as %s, are read only if -i names them"
+            self._warn_once(words, folder / name)
+        return children
+
+    def _warn_once(self, words: str, example: object) -> None:
+        if words not in self._warnings:
+            self._warnings.add(words)
+            logger.warning(words, example)
 
 
 def _data_among(children: dict[str, Status]) -> list[str]:

@@ -12,11 +12,12 @@ from typing import Any
 import msgspec
 
 from lockstep.cluster.apis.core.fields import JsonObject
-from lockstep.cluster.batch.answers import Outcome
 from lockstep.cluster.batch.bodies import Recipe
-from lockstep.cluster.batch.readers.delimited import ADD_A_HEADER, CsvReader, allow_long_cells
+from lockstep.cluster.batch.answers import Outcome
+from lockstep.cluster.batch.readers.delimited import CsvReader, allow_long_cells
 from lockstep.cluster.batch.readers.files import InputFile
 from lockstep.cluster.batch.readers.formats import Reader, open_reader
+from lockstep.cluster.batch.readers.headers import ADD_A_HEADER
 from lockstep.cluster.batch.readers.jsonl import load_json
 from lockstep.cluster.batch.readers.listing import Listing
 from lockstep.cluster.batch.readers.rows import (

@@ -122,6 +122,12 @@ def test_the_summary_counts_rows_that_were_cut_short(batch, capsys):
         assert "0 errors, 1 empty replies, 2 cut short\n" in capsys.readouterr().out
 
 
+def test_the_summary_counts_lines_that_were_skipped(batch, capsys):
+    Path("in.csv").write_text("March\nprompt\na\nprompt\nb\n")
+    assert batch("-i in.csv -o out.jsonl") == 0
+    assert "2 lines of the input were skipped" in capsys.readouterr().out
+
+
 def test_an_earlier_release_s_rows_are_not_claimed_to_be_whole(batch, capsys):
     shutil.copytree(Path(__file__).parents[2] / "cluster/batch/format_2", ".", dirs_exist_ok=True)
     assert batch("-i rows.jsonl -o out.jsonl") == 0
