@@ -1,13 +1,15 @@
-"""A real S3 server, SeaweedFS, and a job on it that is killed and that loses its store.
+"""Servers of object stores, and a job on one that is killed and that loses its store.
 
-Run as a program, this is that job's story, with a scripted model. Without `kills`, only the model
-goes down, once. It runs only in a network namespace that has nothing but loopback, so
-that neither the server nor AWS's client reaches out.
+S3 is a real server, SeaweedFS, and Google's store is gcp-storage-emulator. Run as a program with
+`s3` or `gs`, this is that job's story, with a scripted model. Without `kills`, only the model goes
+down, once. It runs only in a network namespace that has nothing but loopback, so that neither the
+servers nor their clients reach out.
 """
 
 import asyncio
 import contextlib
 import gzip
+import importlib.util
 import json
 import os
 import shutil
@@ -47,34 +49,45 @@ _FLAGS = [
 ]
 
 
-def why_not():
+def why_not(scheme):
     """What this machine lacks for the server, or None."""
-    if not shutil.which("weed"):
+    if scheme == "s3" and not shutil.which("weed"):
         return "SeaweedFS's `weed` is not on the PATH"
+    if scheme == "gs" and not importlib.util.find_spec("gcp_storage_emulator"):
+        return "gcp-storage-emulator is not installed"
     if not shutil.which("unshare") or subprocess.run([*ISOLATED, "true"]).returncode:
         return "this machine does not allow network namespaces"
     return None
 
 
-class S3Server:
+class StoreServer:
     """Has one bucket, `data`."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, scheme):
         assert [name for _, name in socket.if_nameindex()] == ["lo"], "run this under ISOLATED"
         os.environ.update(ENVIRONMENT)
         self._folder = folder
-        keys = {"accessKey": "made-up", "secretKey": "also-made-up"}
-        user = {
-            "name": "test",
-            "credentials": [keys],
-            "actions": ["Admin", "Read", "Write", "List"],
-        }
+        self.scheme = scheme
         folder.mkdir()
-        (folder / "s3.json").write_text(json.dumps({"identities": [user]}))
-        self.files, _ = fs.FileSystem.from_uri("s3://data?allow_bucket_creation=true")
+        if scheme == "s3":
+            keys = {"accessKey": "made-up", "secretKey": "also-made-up"}
+            rights = ["Admin", "Read", "Write", "List"]
+            user = {"name": "test", "credentials": [keys], "actions": rights}
+            (folder / "s3.json").write_text(json.dumps({"identities": [user]}))
+            self._command = ["weed", "server", f"-dir={folder}", "-s3.config=s3.json", *_FLAGS]
+            self.files, _ = fs.FileSystem.from_uri("s3://data?allow_bucket_creation=true")
+        else:
+            self._command = [sys.executable, "-m", "gcp_storage_emulator", "start", "--quiet"]
+            self._command += ["--host=127.0.0.1", "--port=8333", "--default-bucket=data"]
+            self.files, _ = fs.FileSystem.from_uri(self.uri("") + "&retry_limit_seconds=3")
+
+    def uri(self, path):
+        if self.scheme == "s3":
+            return f"s3://data/{path}"
+        return f"gs://anonymous@data/{path}?scheme=http&endpoint_override=127.0.0.1:8333"
 
     def start(self):
-        command = ["weed", "server", f"-dir={self._folder}", "-s3.config=s3.json", *_FLAGS]
+        command = self._command
         with (self._folder / "log").open("a") as log:
             self._process = subprocess.Popen(command, cwd=self._folder, stdout=log, stderr=log)
         wait_until(self._is_up)
@@ -98,7 +111,8 @@ class S3Server:
         assert self._process.poll() is None, (self._folder / "log").read_text()[-3000:]
         with contextlib.suppress(OSError):
             socket.create_connection(("127.0.0.1", 8333)).close()
-            self.files.create_dir("data")
+            if self.scheme == "s3":
+                self.files.create_dir("data")
             self.write("_up", b"up")
             return True
         return False
@@ -121,7 +135,7 @@ def disturbed_job(server, folder, flags, shards, allow=lambda share: None):
 
     def start(number):
         (empty := folder / f"machine-{number}").mkdir()
-        command = [sys.executable, "-m", "lockstep", "batch", "-o", "s3://data/killed/", *flags]
+        command = [sys.executable, "-m", "lockstep", "batch", "-o", server.uri("killed/"), *flags]
         with (log := folder / f"log-{number}").open("w") as file:
             environment = {**os.environ, "TMPDIR": str(empty)}
             job = subprocess.Popen(command, cwd=empty, env=environment, stdout=file, stderr=file)
@@ -158,7 +172,7 @@ def disturbed_job(server, folder, flags, shards, allow=lambda share: None):
 
 def _story(folder, server, has_kills, rows=200):
     served, allowed = seed_teller(), [rows]
-    start = served.layer.start
+    start, uri = served.layer.start, server.uri
 
     async def start_when_allowed(request):
         while int(request.prompt.split()[1]) >= allowed[0]:
@@ -174,28 +188,29 @@ def _story(folder, server, has_kills, rows=200):
     write_input(server, rows, 7)
     with serving(served.layer) as site:
         flags = ["--prompt-template", "{text} at {zip}", "--seed", "1", "--grpc", site.address]
-        whole = ["-i", "s3://data/in/*.gz", "-o", "s3://data/whole.parquet", *flags]
+        whole = ["-i", uri("in/*.gz"), "-o", uri("whole.parquet"), *flags]
         assert main(["batch", *whole]) == 0
-        flags += ["-i", "s3://data/in/", "--shard-rows", str(rows // 10)]
+        flags += ["-i", uri("in/"), "--shard-rows", str(rows // 10)]
         if has_kills:
             print(disturbed_job(server, folder, flags, 10, allow))
         else:
             one_by_one = ["--max-in-flight", "1", "--outage-timeout-s", "0.01"]
             for share, status in ((0.6, 1), (1, 0)):
                 allow(share)
-                assert main(["batch", "-o", "s3://data/killed/", *flags, *one_by_one]) == status
+                assert main(["batch", "-o", uri("killed/"), *flags, *one_by_one]) == status
         assert server.table("killed").equals(server.table("whole.parquet"))
         assert server.table("killed")["zip"].to_pylist() == [f"{n:07}" for n in range(rows)]
-        assert main(["verify", "-o", "s3://data/killed/", *flags]) == 0
+        assert main(["verify", "-o", uri("killed/"), *flags]) == 0
         assert main(["verify", *whole]) == 0
-        assert main(["batch", "-o", "s3://data/in/", *flags]) == 2
-        assert main(["batch", "-o", "s3://made-up:wrong@data/other/", *flags]) == 1
-        assert main(["batch", "-o", "s3://data/other/", *flags, "-i", "s3://data/absent"]) == 2
+        assert main(["batch", "-o", uri("in/"), *flags]) == 2
+        if server.scheme == "s3":
+            assert main(["batch", "-o", "s3://made-up:wrong@data/other/", *flags]) == 1
+        assert main(["batch", "-o", uri("other/"), *flags, "-i", uri("absent")]) == 2
 
 
 @contextlib.contextmanager
-def s3_server(folder):
-    server = S3Server(folder / "server")
+def store_server(folder, scheme):
+    server = StoreServer(folder / "server", scheme)
     try:
         server.start()
         yield server
@@ -204,5 +219,5 @@ def s3_server(folder):
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch, s3_server(Path(scratch)) as s3:
-        _story(Path(scratch), s3, sys.argv[1:] == ["kills"])
+    with tempfile.TemporaryDirectory() as path, store_server(Path(path), sys.argv[1]) as store:
+        _story(Path(path), store, "kills" in sys.argv)

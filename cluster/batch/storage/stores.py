@@ -25,6 +25,9 @@ _SCHEMES = ("s3", "gs", "gcs")
 # A question mark is a glob's, unless options follow it.
 _URI = re.compile(r"(\w[\w+]+)://([^/?]*)/*(.*?)(\?\w+=.*)?", re.DOTALL)
 _FIRST_RETRY_S, _LONGEST_RETRY_S = 0.2, 5.0
+# Left alone, Google's client repeats a call for 15 minutes, in which the job could not give up.
+_GOOGLE_RETRIES = "retry_limit_seconds"
+_GOOGLE_RETRIES_S = 3
 _READ_BYTES = 2 * 2**20  # each read is a request
 # pyarrow raises a plain OSError for these answers of S3's, which no wait would change.
 _REFUSALS = ("ACCESS_DENIED", "NO_SUCH_BUCKET", "INVALID_ACCESS_KEY_ID", "SIGNATURE_DOES_NOT_MATCH")
@@ -36,7 +39,7 @@ class Stores:
     def __init__(self, patience_s: float = 600.0) -> None:
         self._patience_s = patience_s
         self._systems: dict[str, Any] = {}
-        self._answered: set[int] = set()  # the ids of the file systems that have
+        self._answered: set[int] = set()  # the ids of the file systems that have answered once
         self._given_up = threading.Event()
 
     def locate(self, given: str | Path) -> Location:
@@ -49,6 +52,8 @@ class Stores:
             raise ConfigError(
                 f"{scheme}://{bucket}: give a path, s3://BUCKET/KEY or gs://BUCKET/KEY"
             )
+        if scheme != "s3" and _GOOGLE_RETRIES not in options:
+            options += f"{'&' if options else '?'}{_GOOGLE_RETRIES}={_GOOGLE_RETRIES_S}"
         if (root := f"{scheme}://{authority}{options}") not in self._systems:
             import pyarrow as pa
             from pyarrow.fs import FileSystem
@@ -66,11 +71,13 @@ class Stores:
 
     def attempt(self, target: "StoreObject", call: Callable[[], T]) -> T:
         """Repeat a call until it works. A store that has never answered may not exist at all."""
+        import pyarrow as pa
+
         started_s, delay_s = time.monotonic(), _FIRST_RETRY_S
         while True:
             try:
                 result = call()
-            except (OSError, ValueError) as error:
+            except (OSError, ValueError, pa.ArrowException) as error:  # Google's 429 is no OSError
                 if id(target.system) not in self._answered or _is_final(error):
                     raise LockstepError(f"cannot use {target}: {error}") from None
                 if delay_s == _FIRST_RETRY_S and self._patience_s:
