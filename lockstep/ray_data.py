@@ -13,9 +13,10 @@ import pyarrow as pa
 import ray
 
 from lockstep.client import AsyncClient
-from lockstep.cluster.batch.answers import LOW_PRIORITY, Answerer, Outcome, Pace
+from lockstep.cluster.batch.answers import LOW_PRIORITY, Answerer, Pace
 from lockstep.cluster.batch.bodies import Recipe
 from lockstep.cluster.batch.ordering import windows
+from lockstep.cluster.batch.outcomes import Outcome
 from lockstep.cluster.batch.readers.rows import ID_COLUMN, Row, custom_id, nearest, plain_name
 from lockstep.cluster.batch.schema import ReplySchema
 from lockstep.cluster.batch.template import PromptTemplate
@@ -158,10 +159,9 @@ class Generate:
         ]
 
     async def _answer(self, rows: list[Row]) -> dict[int, Outcome]:
-        async def in_order_of_work() -> AsyncIterator[Row]:
+        async def in_order_of_work() -> AsyncIterator[list[Row]]:
             for window in windows(rows, self._recipe):
-                for row in window:
-                    yield row
+                yield window
 
         def keep(row: Row, outcome: Outcome) -> None:
             outcomes[row.number] = outcome

@@ -3,80 +3,43 @@
 import asyncio
 import base64
 import contextlib
-import dataclasses
-import itertools
 import logging
 import random
-import secrets
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 
-import msgspec
-
 from lockstep.cluster.apis.core.fields import JsonObject
-from lockstep.cluster.apis.core.gist import Gist
 from lockstep.cluster.apis.core.runner import ApiCall, Run, running
 from lockstep.cluster.apis.formats import ApiFormat
 from lockstep.cluster.apis.pooling.formats import EMBEDDINGS, PoolingFormat
-from lockstep.cluster.batch.bodies import Recipe, parse_body, row_seed
+from lockstep.cluster.batch.bodies import Recipe
+from lockstep.cluster.batch.calls import Calls
 from lockstep.cluster.batch.identity import describe_change, served_identity
+from lockstep.cluster.batch.in_flight import work_through
+from lockstep.cluster.batch.outcomes import Outcome
 from lockstep.cluster.batch.readers.rows import Row
 from lockstep.cluster.batch.schema import ReplySchema
 from lockstep.protos import errors
 from lockstep.protos.media.parts import has_pictures
 from lockstep.protos.notices import NoticeLog
-from lockstep.protos.pooling import PoolingRequest
-from lockstep.protos.requests import ModelInfo, Request, RequestService
+from lockstep.protos.requests import ModelInfo, RequestService
 
 logger = logging.getLogger(__name__)
 
 LOW_PRIORITY = 1000
-MAX_BYTES_IN_FLIGHT = 256 * 2**20
 
 _FIRST_RETRY_S, _LONGEST_RETRY_S = 0.1, 5.0
 _MAX_MESSAGE_CHARS = 2000
-_PICTURES_AT_ONCE = 16  # rows with pictures that wait to be admitted; more would be refused
+# The request layer would refuse more rows than this whose pictures wait to be read.
+_PICTURES_AT_ONCE = 16
 _CODES: dict[type[Exception], str] = {
     errors.InvalidRequestError: "invalid_request",
     errors.UnknownModelError: "model_not_found",
     errors.DeadlineError: "timeout",
     errors.GenerationError: "generation_failed",
 }
-
-
-@dataclass(slots=True)
-class Outcome:
-    """The reply that the HTTP door would give, or an error. One that fails a schema has both."""
-
-    reply: JsonObject | None = None
-    code: str | None = None
-    message: str | None = None
-    fingerprint: str = ""  # the reply's, or the model's that refused; "" if a server tells none
-    gist: Gist | None = None  # of the reply
-    fields: JsonObject | None = None  # of the reply, under a schema
-    vector: bytes | None = None  # of a plain row that is embedded, as little-endian float32
-
-    @property
-    def texts(self) -> Sequence[str | None]:
-        """Of each choice. A choice that only calls tools has None."""
-        return self.gist.texts if self.gist else ()
-
-    @property
-    def is_empty(self) -> bool:
-        return any(text is not None and not text.strip() for text in self.texts)
-
-    @property
-    def is_cut_short(self) -> bool:
-        """Whether a choice met its limit of tokens. A row that only scores its prompt did not."""
-        gist = self.gist
-        return gist is not None and gist.completion_tokens > 0 and "length" in gist.finish_reasons
-
-    @property
-    def tokens(self) -> tuple[int, int]:
-        """Those of the prompt, and those generated."""
-        return (self.gist.prompt_tokens, self.gist.completion_tokens) if self.gist else (0, 0)
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,7 +52,7 @@ class Pace:
 
 
 class Answerer:
-    """Runs on the service's event loop."""
+    """Gives each row its outcome. It runs on the service's event loop."""
 
     def __init__(
         self, service: RequestService, model: ModelInfo, recipe: Recipe, seed: int, pace: Pace
@@ -97,45 +60,22 @@ class Answerer:
         self._service = service
         self._model = model
         self._recipe = recipe
-        self._seed = seed
+        self._calls = Calls(model, recipe, seed, pace.priority)
         self._pace = pace
         self._down_since_s: float | None = None
         self._notices = NoticeLog()
         self._admitting_pictures = asyncio.Semaphore(_PICTURES_AT_ONCE)
-        # The ids begin at random because jobs may share a cluster.
-        self._ids = map((secrets.token_hex(10) + "{:012x}").format, itertools.count())
         self.vector_width = _vector_width(model, recipe)
 
     async def answer_all(
-        self, rows: AsyncIterator[Row], on_outcome: Callable[[Row, Outcome], None]
+        self, windows: AsyncIterable[Iterable[Row]], on_outcome: Callable[[Row, Outcome], None]
     ) -> None:
         """Keep a bounded number of rows in flight. However this ends, none is left running."""
-        running: dict[asyncio.Task[None], int] = {}
-        ended: asyncio.Queue[asyncio.Task[None]] = asyncio.Queue()
-        size = 0
 
         async def answer(row: Row) -> None:
             on_outcome(row, await self.answer(row))
 
-        async def reap() -> int:
-            task = await ended.get()
-            task.result()
-            return running.pop(task)
-
-        try:
-            async for row in rows:
-                while len(running) >= self._pace.max_in_flight or size > MAX_BYTES_IN_FLIGHT:
-                    size -= await reap()
-                task = asyncio.create_task(answer(row))
-                task.add_done_callback(ended.put_nowait)
-                running[task] = row.size
-                size += row.size
-            while running:
-                await reap()
-        finally:
-            for task in running:
-                task.cancel()
-            await asyncio.gather(*running, return_exceptions=True)
+        await work_through(windows, answer, self._pace.max_in_flight)
 
     async def answer(self, row: Row) -> Outcome:
         """Raises only what ends the whole job, such as a refused key or too long an outage."""
@@ -143,9 +83,7 @@ class Answerer:
             own = self._recipe.own_fields(row)
             if not isinstance(api := self._recipe.api(row, own), ApiFormat):
                 return await self._persist(partial(self._pool, api, own))
-            body = self._recipe.with_defaults(own, row.max_tokens)
-            call = parse_body(api, body, self._model.default_sampling)
-            outcome = await self._persist(partial(self._generate, api, call, row, own))
+            outcome = await self._persist(partial(self._generate, api, row, own))
         except tuple(_CODES) as error:
             self._refuse_the_job_s_fault(error)
             code = next(code for kind, code in _CODES.items() if isinstance(error, kind))
@@ -164,7 +102,7 @@ class Answerer:
             try:
                 outcome = await self._attempt(attempt)
             except errors.QueueFullError:
-                self._down_since_s = None  # busy, but there
+                self._down_since_s = None  # a busy cluster is no outage
             except errors.UnavailableError as error:
                 self._note_outage(error)
             else:
@@ -182,24 +120,19 @@ class Answerer:
             await self._check_model()
             raise
 
-    async def _generate(self, api: ApiFormat, call: ApiCall, row: Row, own: JsonObject) -> Outcome:
-        request = call.request
-        if request.params.seed is None:
-            request.params.seed = row_seed(self._seed, row)
-        # The job's limit is for rows of any length, so it gives way to the context.
-        has_own_limit = (own.get("max_tokens"), own.get("max_completion_tokens")) != (None, None)
-        clamps = request.clamp_max_tokens or not has_own_limit
-        call.request = dataclasses.replace(request, clamp_max_tokens=clamps, **self._own(request))
-        try:
-            admit = self._admit_pictures if has_pictures(request.prompt) else running
+    async def _generate(self, api: ApiFormat, row: Row, own: JsonObject) -> Outcome:
+        if found := self._calls.by_pattern(api, row, own):
+            pattern, request = found
+            outcome = await pattern.answer(self._service, request, self._notices)
+        else:
+            call = self._calls.to_generate(api, row, own)
+            admit = self._admit_pictures if has_pictures(call.request.prompt) else running
             async with admit(self._service, self._model, call) as run:
                 self._notices.add(run.notices)
-                reply: JsonObject = msgspec.json.decode(b"".join(await run.whole()))
-        finally:
-            call.request = request
-        if "abort" in (gist := api.gist(reply)).finish_reasons:
+                outcome = Outcome.of_document(await run.whole(), api.gist)
+        if outcome.gist and "abort" in outcome.gist.finish_reasons:
             raise errors.UnavailableError("the server aborted a request")
-        return Outcome(reply, fingerprint=reply.get("system_fingerprint") or "", gist=gist)
+        return outcome
 
     @contextlib.asynccontextmanager
     async def _admit_pictures(
@@ -211,24 +144,12 @@ class Answerer:
             yield run
 
     async def _pool(self, api: PoolingFormat, own: JsonObject) -> Outcome:
-        body, is_plain = self._recipe.pooling_body(own), self._recipe.embed
-        call = api.parse({**body, "encoding_format": "base64"} if is_plain else body)
-        call.request = dataclasses.replace(call.request, **self._own(call.request))
-        reply = msgspec.json.decode(b"".join(await call.answer(self._service, self._model)))
+        call = self._calls.to_pool(api, own)
+        outcome = Outcome.of_document(await call.answer(self._service, self._model), api.gist)
         self._notices.add(call.notices)
-        outcome = Outcome(reply, fingerprint=reply["system_fingerprint"], gist=api.gist(reply))
-        if is_plain:
-            outcome.vector = base64.b64decode(reply["data"][0]["embedding"])
+        if self._recipe.embed and outcome.reply:
+            outcome.vector = base64.b64decode(outcome.reply["data"][0]["embedding"])
         return outcome
-
-    def _own(self, request: Request | PoolingRequest) -> JsonObject:
-        """The fields that the job sets in each attempt at a request."""
-        return {
-            "request_id": next(self._ids),
-            # Naming the model keeps another one, started at the same address, from answering.
-            "model": request.model or self._model.names[0],
-            "priority": request.priority + self._pace.priority,
-        }
 
     async def _check_model(self) -> None:
         before = served_identity(self._model)

@@ -1,6 +1,5 @@
 """A row as the body of a request to an API, so that it is checked and answered as over HTTP."""
 
-import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -18,7 +17,6 @@ from lockstep.cluster.batch.readers.rows import (
     Row,
     Wanted,
     cell,
-    custom_id,
     filled,
     plain_name,
     prompt_names,
@@ -210,13 +208,6 @@ class Recipe:
         if self.chat or self.system_prompt is not None or self.image_column is not None:
             return {"messages": [{"role": "user", "content": prompt}]}
         return {"input" if self.embed else "prompt": prompt}
-
-
-def row_seed(job_seed: int, row: Row) -> int:
-    """The seed of a row that brings none. Stored jobs depend on it, so it must never change."""
-    name = custom_id(row.values)
-    key = f"{job_seed}:row:{row.number}" if name is None else f"{job_seed}:id:{name}"
-    return int.from_bytes(hashlib.blake2b(key.encode(), digest_size=8).digest(), "little") >> 1
 
 
 def parse_body(api: ApiFormat, body: JsonObject, sampling: Mapping[str, float]) -> ApiCall:

@@ -13,10 +13,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from lockstep.cluster.apis.core.fields import JsonObject
-from lockstep.cluster.batch.answers import Answerer, Outcome, Pace
+from lockstep.cluster.batch.answers import Answerer, Pace
 from lockstep.cluster.batch.bodies import Recipe
 from lockstep.cluster.batch.identity import check_named_models, describe_change, fingerprints_of
 from lockstep.cluster.batch.ordering import windows
+from lockstep.cluster.batch.outcomes import Outcome
 from lockstep.cluster.batch.readers.rows import Row
 from lockstep.cluster.batch.source import Source
 from lockstep.cluster.batch.storage.destination import Destination, JobState
@@ -24,7 +25,12 @@ from lockstep.cluster.batch.storage.folder_state import FolderState
 from lockstep.cluster.batch.storage.locations import LocalPath
 from lockstep.cluster.batch.storage.state import SavedRow, Totals
 from lockstep.cluster.batch.writers.layout import Layout
-from lockstep.cluster.batch.writers.outputs import AppendedFile, Output, ParquetFile
+from lockstep.cluster.batch.writers.outputs import (
+    AppendedFile,
+    Output,
+    ParquetFile,
+    check_parquet_columns,
+)
 from lockstep.cluster.batch.writers.records import OUTPUT_VERSION
 from lockstep.cluster.batch.writers.shards import Shards
 from lockstep.protos.errors import ConfigError, LockstepError
@@ -60,11 +66,13 @@ class BatchJob:
         self._higher_limit: int | None = None
         self._unsaved: list[SavedRow] = []
         self.retried = 0  # rows that an earlier run saved as errors, and this one tries again
-        self.totals = self.resumed = Totals()  # of saved rows: now, and at `begin`
+        self.totals = self.resumed = Totals()  # of the rows that are saved now, and were at `begin`
         self.unchecked_rows = 0  # saved by a release that did not count the rows cut short
         self.elapsed_s = 0.0
         self.fingerprints: dict[str, int] = {}  # the number of rows under each, after `finish`
         self._layout = Layout(source, recipe, output.format)
+        if output.format == "parquet":
+            check_parquet_columns(source, self._layout)
         with self._disk_errors():
             _check_destination(source, output, retry_errors)
             self._state = output.open_state()
@@ -76,7 +84,7 @@ class BatchJob:
 
     @property
     def settings(self) -> JsonObject:
-        """Those of an earlier run whose rows would be kept."""
+        """The settings of an earlier run, if its rows would be kept."""
         with self._disk_errors():
             return self._state.get("settings") or {} if self._holds_work() else {}
 
@@ -103,7 +111,8 @@ class BatchJob:
                 saved = {"seed": secrets.randbits(63), **settings}
                 self._state.clear()
                 self._state.put(settings=saved, num_rows=self._source.num_rows, unchecked_rows=0)
-            elif settings.keys() - saved.keys():  # begun on a cluster, which tells less
+            elif settings.keys() - saved.keys():
+                # The job began on a cluster, which tells less of its model than this run knows.
                 self._state.put(settings={**settings, **saved})
             self.seed: int = saved["seed"]
             totals = self._state.totals()
@@ -132,7 +141,7 @@ class BatchJob:
         # One thread does all the reading and writing, so the loop never waits for the disk.
         with self._disk_errors(), ThreadPoolExecutor(1, "lockstep-batch") as disk:
             await asyncio.wrap_future(disk.submit(self._prepare, info, answerer.vector_width))
-            work = asyncio.ensure_future(answerer.answer_all(self._rows(disk), self._keep))
+            work = asyncio.ensure_future(answerer.answer_all(self._windows(disk), self._keep))
             try:
                 ended: object = None
                 while not ended:
@@ -209,17 +218,17 @@ class BatchJob:
                     info.fingerprint or "the cluster's",
                 )
 
-    async def _rows(self, disk: ThreadPoolExecutor) -> AsyncIterator[Row]:
+    async def _windows(self, disk: ThreadPoolExecutor) -> AsyncIterator[Iterator[Row]]:
         ahead = windows(self._pending_rows(), self._recipe)
         coming = disk.submit(lambda: next(ahead, []))
         while window := await asyncio.wrap_future(coming):
             # With a window in hand, the model has work while a shard is written.
             coming = disk.submit(lambda: next(ahead, []))
-            for row in window:
-                yield row
+            window.reverse()
+            yield (window.pop() for _ in range(len(window)))  # a row is freed when it is answered
 
     def _pending_rows(self) -> Iterator[Row]:
-        """A file whose rows are all saved is not read."""
+        """The rows that are not saved. A file whose rows are all saved is not read."""
         source, flags = self._source, self._state.saved_flags()
         for file in range(len(source.files)):
             own = itertools.islice(flags, count := source.count_in(file))

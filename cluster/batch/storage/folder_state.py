@@ -27,7 +27,8 @@ _JOB = "job"
 _NAME = re.compile(r"(\d+)-(\d+)-[0-9a-f]+\.(rows|seal)")  # the shard, its count of files, the run
 # A slow job saves a few rows at a time, and those files are joined until one is large enough.
 _JOINED_FILES, _JOINED_BYTES = 64, 4 * 2**20
-_ROW_BYTES = 256  # what a row costs in memory, besides its record
+_ROW_BYTES = 256  # what a row costs in memory when its file is read, besides its record
+_split_rows = msgspec.msgpack.Decoder(list[msgspec.Raw]).decode
 
 
 class _Job(msgspec.Struct):
@@ -51,7 +52,7 @@ class _Recent:
     """The small files that this run last wrote for a shard."""
 
     names: list[str] = field(default_factory=list)
-    rows: list[SavedRow] = field(default_factory=list)
+    contents: list[bytes] = field(default_factory=list)  # far smaller than the rows as objects
     size: int = 0
 
 
@@ -95,7 +96,7 @@ class FolderState:
 
     def clear(self) -> None:
         self._job.values = {}
-        self.put()  # first, since files without settings count for nothing
+        self.put()  # once the settings are gone, no file that a kill leaves behind is read
         for name in filter(_NAME.fullmatch, self.path.children()):
             (self.path / name).delete()
         self._rows.clear()
@@ -270,8 +271,10 @@ class FolderState:
 
     def _write_rows(self, shard: int, rows: list[SavedRow]) -> None:
         recent = self._recent[shard]
-        recent.names.append(self._write_next(shard, "rows", msgspec.msgpack.encode(rows)))
-        recent.rows += rows
+        recent.names.append(
+            self._write_next(shard, "rows", content := msgspec.msgpack.encode(rows))
+        )
+        recent.contents.append(content)
         recent.size += sum(len(row.record) + _ROW_BYTES for row in rows)
         is_large = recent.size >= _JOINED_BYTES
         if len(recent.names) >= (2 if is_large else _JOINED_FILES):
@@ -281,11 +284,14 @@ class FolderState:
 
     def _join(self, shard: int) -> None:
         recent = self._recent[shard]
-        joined = self._write_next(shard, "rows", msgspec.msgpack.encode(recent.rows))
+        content = msgspec.msgpack.encode(
+            [row for each in recent.contents for row in _split_rows(each)]
+        )
+        joined = self._write_next(shard, "rows", content)
         for name in recent.names:
             (self.path / name).delete()
             self._files[shard].remove(name)
-        recent.names = [joined]
+        recent.names, recent.contents = [joined], [content]
 
     def _write_next(self, shard: int, suffix: str, content: bytes) -> str:
         files = self._files[shard]
@@ -297,7 +303,7 @@ class FolderState:
 
     def _write(self, name: str, content: bytes) -> None:
         with (self.path / name).writing() as file:
-            file.write(gzip.compress(content, 1, mtime=0))  # which adds a checksum
+            file.write(gzip.compress(content, 1, mtime=0))  # gzip also adds a checksum
 
     def _read_job(self) -> _Job:
         job: dict[str, Any] = self._read(_JOB, msgspec.json.Decoder(dict))

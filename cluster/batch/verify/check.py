@@ -13,10 +13,11 @@ from typing import NamedTuple
 
 from lockstep.cluster.apis.core.fields import JsonObject
 from lockstep.cluster.apis.formats import COMPLETIONS, ApiFormat
-from lockstep.cluster.batch.answers import Answerer, Outcome, Pace
+from lockstep.cluster.batch.answers import Answerer, Pace
 from lockstep.cluster.batch.bodies import Recipe, parse_body
 from lockstep.cluster.batch.identity import check_named_models, describe_change, fingerprints_of
 from lockstep.cluster.batch.ordering import windows
+from lockstep.cluster.batch.outcomes import Outcome
 from lockstep.cluster.batch.readers.rows import Row, custom_id, plain_name
 from lockstep.cluster.batch.source import Source
 from lockstep.cluster.batch.storage.destination import Destination, JobState
@@ -121,7 +122,7 @@ class Verification:
 
         def keep(row: Row, outcome: Outcome, entry: Entry | None = None) -> None:
             entry = entry or self._entries.expected(row, outcome)
-            if outcome.reply is not None:
+            if outcome.gist is not None:
                 self._note_doubts(entry, row, outcome, template)
             elif (message := outcome.message) is not None:
                 at_limit = any(words in message for words in SERVER_LIMITS)
@@ -135,15 +136,18 @@ class Verification:
             self.totals = Totals(self.totals.rows + 1, errors)
             on_progress(self.totals)
 
-        async def rows() -> AsyncIterator[Row]:
+        def to_answer(window: list[Row]) -> Iterator[Row]:
+            for row in window:
+                row.max_tokens = self._state.max_tokens(row.number) if self._state else None
+                if (entry := self._passed_over(row, info)) is None:
+                    yield row
+                else:
+                    keep(row, Outcome(fingerprint=info.fingerprint), entry)
+
+        async def rows() -> AsyncIterator[Iterator[Row]]:
             ahead = windows(self._source.rows, self._recipe)
             while window := await asyncio.to_thread(lambda: next(ahead, [])):
-                for row in window:
-                    row.max_tokens = self._state.max_tokens(row.number) if self._state else None
-                    if (entry := self._passed_over(row, info)) is None:
-                        yield row
-                    else:
-                        keep(row, Outcome(fingerprint=info.fingerprint), entry)
+                yield to_answer(window)
 
         with self._disk_errors():
             await Answerer(service, info, self._recipe, self._seed, pace).answer_all(rows(), keep)

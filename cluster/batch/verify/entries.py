@@ -13,7 +13,7 @@ import msgspec
 
 from lockstep.cluster.apis.core.fields import JsonObject
 from lockstep.cluster.batch.bodies import Recipe
-from lockstep.cluster.batch.answers import Outcome
+from lockstep.cluster.batch.outcomes import Outcome
 from lockstep.cluster.batch.readers.delimited import CsvReader, allow_long_cells
 from lockstep.cluster.batch.readers.files import InputFile
 from lockstep.cluster.batch.readers.formats import Reader, open_reader

@@ -3,8 +3,8 @@
 import codecs
 
 from lockstep.cluster.apis.core.events import framed
-from lockstep.cluster.batch.answers import Outcome
 from lockstep.cluster.batch.bodies import Recipe
+from lockstep.cluster.batch.outcomes import Outcome
 from lockstep.cluster.batch.readers.rows import Row, id_columns, to_json
 from lockstep.cluster.batch.source import Source
 from lockstep.cluster.batch.writers import records

@@ -139,6 +139,13 @@ class ParquetFile(Output):
         return digest
 
 
+def check_parquet_columns(source: Source, layout: Layout) -> None:
+    """Refuse, before any work, a column of the input that could not be written."""
+    from lockstep.cluster.batch.writers.parquet import ParquetJoiner
+
+    ParquetJoiner(source, layout, vector_width=1).check_columns()
+
+
 def not_ours(file: object) -> ConfigError:
     return ConfigError(
         f"{file} is not as this job left it. Move it away, and the job writes it again from the "

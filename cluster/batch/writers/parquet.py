@@ -16,9 +16,10 @@ from lockstep.cluster.batch.schema import Kind
 from lockstep.cluster.batch.source import Source, WideInt
 from lockstep.cluster.batch.writers.layout import Layout
 from lockstep.cluster.batch.writers.records import OUTPUT_VERSION, Vector
+from lockstep.protos.errors import ConfigError
 
 _BATCH_ROWS = 256
-_GROUP_BYTES = 8 * 2**20
+_GROUP_BYTES = 4 * 2**20  # writing a row group takes several times its size
 _ARROW_TYPES = {bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string()}
 
 
@@ -39,12 +40,29 @@ class ParquetJoiner:
         added = [pa.field(name, _arrow_type(k, vector_width)) for name, k in self._results.items()]
         metadata = {**(self._kept.metadata or {}), b"lockstep.output_version": str(OUTPUT_VERSION)}
         self._schema = pa.schema([*self._kept, *added], metadata)
-        self._position = -1  # the number of the first row that `_ahead` gives
+        self._position = -1  # the number of the first row of `_held`, or else of `_ahead`
         self._ahead: Iterator[tuple[int, list[Any]]] = iter(())
         self._held: tuple[int, list[Any]] | None = None  # a batch that the last range ended in
 
+    def check_columns(self) -> None:
+        """Refuse a column that Parquet has no type for, which a write would find after the work."""
+        for field in {field.type: field for field in self._kept}.values():
+            try:
+                pq.write_table(pa.table([pa.array([], field.type)], ["a"]), pa.BufferOutputStream())
+            except pa.ArrowException:
+                raise ConfigError(
+                    f"Parquet cannot hold the column {field.name!r:.200}, of the type "
+                    f"{field.type!s:.200}; write JSONL instead"
+                ) from None
+
     def write(self, file: IO[bytes], rows: range, records: Iterator[bytes]) -> None:
         """Write a row group at a time."""
+        self._write_groups(file, rows, records)
+        # The allocators would keep this file's memory, and still take more for the next file.
+        for pool in (pa.default_memory_pool(), pa.system_memory_pool()):
+            pool.release_unused()
+
+    def _write_groups(self, file: IO[bytes], rows: range, records: Iterator[bytes]) -> None:
         group: list[Any] = []
         size = 0
         with pq.ParquetWriter(file, self._schema) as writer:
@@ -129,7 +147,8 @@ def _common_schema(schemas: list[Any], kinds: dict[str, type]) -> Any:
 
 
 def _as_field(batch: Any, field: Any, kind: type) -> Any:
-    column = batch[field.name] if field.name in batch.schema.names else pa.nulls(len(batch))
+    place = batch.schema.get_field_index(field.name)
+    column = batch.column(place) if place >= 0 else pa.nulls(len(batch))
     if column.type == field.type:
         return column
     if column.type == pa.null():

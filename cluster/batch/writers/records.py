@@ -7,12 +7,12 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from lockstep.cluster.apis.core.fields import JsonObject
-from lockstep.cluster.batch.answers import Outcome
 from lockstep.cluster.batch.bodies import Recipe
+from lockstep.cluster.batch.outcomes import Outcome
 from lockstep.cluster.batch.readers.rows import ID_COLUMN, Row, as_text, id_columns, to_json
 from lockstep.cluster.batch.schema import Kind, flattened
 
-# Of the outputs. Within it, keys may be added to OpenAI's shape, and nothing else may change.
+# Within one version, keys may be added to OpenAI's shape, and nothing else in an output may change.
 OUTPUT_VERSION = 1
 
 

@@ -34,7 +34,7 @@ class Shards(Output):
                 self._lost.add(shard)
             elif status.size != size:
                 raise not_ours(self._location(shard))
-        state.put()  # which takes the folder from any other run
+        state.put()  # even a write of nothing takes the folder from any other run
 
     def reopen(self) -> None:
         """A shard stays as it is until its new rows are all there."""

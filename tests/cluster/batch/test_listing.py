@@ -167,6 +167,23 @@ async def test_arrow_keeps_its_types(name):
     assert pq.read_table("out.parquet").select(table.column_names).equals(table)
 
 
+@pytest.mark.parametrize("out", ["out.parquet", "out"])
+@pytest.mark.parametrize(
+    "column",
+    [
+        pa.array([{}], pa.struct([])),
+        pa.array([[(1, 2, 3)]], pa.list_(pa.month_day_nano_interval())),
+        pa.UnionArray.from_sparse(pa.array([0], pa.int8()), [pa.array([1]), pa.array(["a"])]),
+    ],
+)
+async def test_a_column_that_parquet_cannot_hold_is_refused_before_any_work(column, out):
+    feather.write_feather(pa.table({"prompt": ["a"], "odd": column}), "in.feather")
+    with pytest.raises(ConfigError, match="cannot hold the column 'odd'"):
+        await run_job(served := seed_teller(), "in.feather", Path(out))
+    assert not served.backend.submissions and not list(Path().glob("out*"))
+    assert (await run_job(served, "in.feather", Path("out.jsonl"))).totals[:2] == (1, 0)
+
+
 def test_a_data_set_that_lost_a_file_is_refused():
     save_to_disk("set", pa.table({"prompt": ["a", "b"]}))
     Path("set/data-00001-of-00002.arrow").unlink()

@@ -6,7 +6,6 @@ import io
 import itertools
 import json
 import shutil
-import sys
 from pathlib import Path
 
 import pyarrow as pa
@@ -70,7 +69,7 @@ class Bucket:
     def __getattr__(self, name):
         def call(path, **options):
             if fault := next(self._faults, None):
-                raise OSError(fault)
+                raise OSError(fault) if isinstance(fault, str) else fault
             if name == "open_output_stream":
                 Path(path).parent.mkdir(parents=True, exist_ok=True)
             return getattr(self._system, name)(path, **options)
@@ -200,10 +199,9 @@ def test_whole_shards_that_wait_their_turn_hold_no_rows_in_memory():
     with contextlib.closing(shards().open_state()) as state:
         state.put(settings={"shard_rows": 4}, num_rows=40)
         record = bytes(100)
-        before = sys.getrefcount(record)
         for number in range(1, 40):
             state.save([SavedRow(number, False, False, 1, 1, record)])
-        assert sys.getrefcount(record) == before + 3  # those of the first shard
+        assert list(state._recent) == [0]  # the first shard still lacks a row
         assert list(state.records_of(9)) == [record] * 4
 
 
@@ -254,7 +252,8 @@ async def test_a_damaged_or_later_state_is_never_used():
 async def test_a_store_s_outages_are_waited_out(name, rows):
     output_format = "jsonl" if rows else name.partition(".")[2]
     await run_job(seed_teller(), "in.jsonl", Path(f"whole.{output_format}"), seed=1)
-    bucket = Bucket(itertools.cycle([None, "NETWORK_CONNECTION", None, "SLOW_DOWN", "500"]))
+    too_many = pa.ArrowCapacityError("429")  # as pyarrow raises Google's
+    bucket = Bucket(itertools.cycle([None, "NETWORK_CONNECTION", None, too_many, "500"]))
     for saved in (0, 10):
         output = in_store(name, output_format, rows, bucket if not saved else None)
         assert (await run_job(seed_teller(), "in.jsonl", output, seed=1)).resumed.rows == saved
