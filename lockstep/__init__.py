@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from lockstep.options.args import EngineArgs as EngineArgs
     from lockstep.protos.errors import AuthenticationError as AuthenticationError
     from lockstep.protos.errors import ConfigError as ConfigError
+    from lockstep.protos.errors import ContextOverflow as ContextOverflow
     from lockstep.protos.errors import DeadlineError as DeadlineError
     from lockstep.protos.errors import DeployError as DeployError
     from lockstep.protos.errors import DuplicateRequestError as DuplicateRequestError
@@ -90,6 +91,7 @@ _NAMES = {
     "protos.errors": [
         "AuthenticationError",
         "ConfigError",
+        "ContextOverflow",
         "DeadlineError",
         "DeployError",
         "DuplicateRequestError",

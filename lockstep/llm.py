@@ -15,6 +15,7 @@ from lockstep.inputs import PromptType, as_list, per_prompt, read_prompt
 from lockstep.lora.request import LoRARequest, lora_path_of
 from lockstep.options.args import EngineArgs
 from lockstep.pooling import Batch, EachPooling, batches_of, pairs_of
+from lockstep.protos.checks import reworded
 from lockstep.protos.errors import InvalidRequestError
 from lockstep.protos.notices import warn_of
 from lockstep.protos.outputs import (
@@ -278,7 +279,7 @@ async def _answer_all(
                 outputs[index] = await _answer(runtime, request(index), notices)
             except InvalidRequestError as error:
                 where = f"prompt {index}: " if count > 1 else ""
-                raise InvalidRequestError(f"{where}{error}", error.field) from None
+                raise reworded(error, f"{where}{error}", error.field) from None
             progress.add(outputs[index])
 
     await _together(work, min(count, runtime.window))

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lockstep.inputs import as_list, per_prompt, read_prompt
-from lockstep.protos.checks import invalid
+from lockstep.protos.checks import invalid, reworded
 from lockstep.protos.errors import InvalidRequestError
 from lockstep.protos.outputs import (
     ClassificationOutput,
@@ -51,7 +51,7 @@ class Batch:
             if not (found := re.fullmatch(r"inputs\[(\d+)\]", error.field or "")):
                 raise
             name = f"inputs[{self.first + int(found[1])}]"
-            raise InvalidRequestError(str(error).replace(found[0], name, 1), name) from None
+            raise reworded(error, str(error).replace(found[0], name, 1), name) from None
 
     def outputs(self, reply: PoolingReply) -> list[PoolingRequestOutput[Any]]:
         make = _OUTPUTS[self.request.task]

@@ -4,7 +4,12 @@ import numbers
 from collections.abc import Sized
 from typing import Any
 
-from lockstep.protos.errors import PAST_ENTRIES, PAST_THE_CONTEXT, InvalidRequestError
+from lockstep.protos.errors import (
+    PAST_ENTRIES,
+    PAST_THE_CONTEXT,
+    ContextOverflow,
+    InvalidRequestError,
+)
 
 INT32_MAX = 2**31 - 1
 
@@ -71,15 +76,21 @@ def invalid(name: str, problem: str) -> InvalidRequestError:
 
 
 def context_overflow(
-    name: str, problem: str, context: int, advice: str = ""
+    name: str, problem: str, tokens: int, context: int, advice: str = ""
 ) -> InvalidRequestError:
-    """The error for a request that does not fit in `context` tokens.
+    """The error for a request of at least `tokens` tokens, which does not fit in `context`.
 
     LiteLLM looks for the second sentence and LangChain for the code, before they fall back to
     another model or shorten the conversation.
     """
     limit = f"This model's maximum context length is {context} tokens{advice}"
-    return InvalidRequestError(f"{problem}. {limit} {PAST_THE_CONTEXT}", name)
+    message = f"{problem}. {limit} {PAST_THE_CONTEXT}"
+    return InvalidRequestError(message, name, ContextOverflow(tokens, context))
+
+
+def reworded(error: InvalidRequestError, message: str, field: str | None) -> InvalidRequestError:
+    """`error` in the terms of the caller's own API, with all else that it carries."""
+    return InvalidRequestError(message, field, error.overflow)
 
 
 def check_list(name: str, values: object, limit: int) -> list[Any]:

@@ -1,5 +1,7 @@
 """Errors that reach users. The doors map each class to a gRPC code and an HTTP status."""
 
+from typing import NamedTuple
+
 # The router says this of a request that it blames, and a batch job knows such a row by it.
 STOPPED_A_GROUP = "this request stopped a group that was running nothing else"
 # Refusals have these words for limits that belong to a server, and so are in no fingerprint.
@@ -27,12 +29,25 @@ class StartupError(LockstepError, RuntimeError):
     """The engine or the cluster could not start."""
 
 
-class InvalidRequestError(LockstepError, ValueError):
-    """A request is malformed or past a limit. `field` names the part at fault."""
+class ContextOverflow(NamedTuple):
+    """A request needs at least `tokens`, and a prompt and its reply must fit in `context`."""
 
-    def __init__(self, message: str, field: str | None = None) -> None:
+    tokens: int
+    context: int
+
+
+class InvalidRequestError(LockstepError, ValueError):
+    """A request is malformed or past a limit. `field` names the part at fault.
+
+    `overflow` is set if the request does not fit in the model's context.
+    """
+
+    def __init__(
+        self, message: str, field: str | None = None, overflow: ContextOverflow | None = None
+    ) -> None:
         super().__init__(message)
         self.field = field
+        self.overflow = overflow
 
 
 class AuthenticationError(LockstepError):

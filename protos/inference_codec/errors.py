@@ -10,6 +10,8 @@ from lockstep.protos import errors
 _FIELD_KEY = "lockstep-field-bin"
 # In those of a tenant that is at one of its limits: whole seconds, as in HTTP.
 _RETRY_KEY = "retry-after"
+# In those of a request that does not fit in the context: the two numbers of a `ContextOverflow`.
+_OVERFLOW_KEYS = ("lockstep-needed-tokens", "lockstep-context-tokens")
 # Status text is percent-encoded into metadata, which clients cap at 8 KiB.
 _MAX_DETAIL_BYTES = 2000
 _MAX_FIELD_BYTES = 200
@@ -38,6 +40,8 @@ def encode_error(
     trailers: dict[str, str | bytes] = {_FIELD_KEY: _clipped(field or "", _MAX_FIELD_BYTES)}
     if isinstance(error, errors.TenantLimitError):
         trailers[_RETRY_KEY] = str(error.retry_after_s)
+    if isinstance(error, errors.InvalidRequestError) and error.overflow:
+        trailers.update(zip(_OVERFLOW_KEYS, map(str, error.overflow), strict=True))
     return next(codes, StatusCode.INTERNAL), details, tuple(trailers.items())
 
 
@@ -53,7 +57,9 @@ def decode_error(
     if code is StatusCode.INVALID_ARGUMENT:
         field = trailers.get(_FIELD_KEY)
         name = field.decode(errors="ignore") if isinstance(field, bytes) else None
-        return errors.InvalidRequestError(details, name or None)
+        counts = [int(trailers[key]) for key in _OVERFLOW_KEYS if key in trailers]
+        overflow = errors.ContextOverflow(*counts) if len(counts) == len(_OVERFLOW_KEYS) else None
+        return errors.InvalidRequestError(details, name or None, overflow)
     if code is StatusCode.RESOURCE_EXHAUSTED and _RETRY_KEY in trailers:
         return errors.TenantLimitError(details, int(trailers[_RETRY_KEY]))
     if code in _CLASSES:

@@ -38,7 +38,8 @@ class Failure(NamedTuple):
 
     status: int  # as in HTTP
     message: str
-    field: str | None  # the part of the body at fault
+    field: str | None = None  # the part of the body at fault
+    overflow: errors.ContextOverflow | None = None
 
 
 def describe(error: Exception) -> Failure:
@@ -46,9 +47,11 @@ def describe(error: Exception) -> Failure:
     if not isinstance(error, errors.LockstepError):
         logger.error("An HTTP request failed", exc_info=error)
         error = errors.LockstepError("internal error; the server's log has the cause")
-    field = error.field if isinstance(error, errors.InvalidRequestError) else None
-    message = _clipped(str(error), _MAX_MESSAGE_CHARS)
-    return Failure(_status(error), message, field and _clipped(field, _MAX_FIELD_CHARS))
+    status, message = _status(error), _clipped(str(error), _MAX_MESSAGE_CHARS)
+    if not isinstance(error, errors.InvalidRequestError):
+        return Failure(status, message)
+    field = error.field and _clipped(error.field, _MAX_FIELD_CHARS)
+    return Failure(status, message, field, error.overflow)
 
 
 def _status(error: errors.LockstepError) -> int:

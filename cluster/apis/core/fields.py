@@ -6,7 +6,7 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 
-from lockstep.protos.checks import INT32_MAX
+from lockstep.protos.checks import INT32_MAX, reworded
 from lockstep.protos.errors import InvalidRequestError
 
 S = TypeVar("S")
@@ -35,7 +35,7 @@ def convert(value: object, kind: type[S], name: str = "") -> S:
 
 def blaming(name: str | None, error: InvalidRequestError) -> InvalidRequestError:
     """`error`, as that of the body's field `name`."""
-    return error if name == error.field else InvalidRequestError(f"{name}: {error}", name)
+    return error if name == error.field else reworded(error, f"{name}: {error}", name)
 
 
 def _named_error(message: str, parent: str) -> InvalidRequestError:

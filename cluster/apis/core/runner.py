@@ -14,6 +14,7 @@ from lockstep.cluster.apis.core.events import framed
 from lockstep.cluster.apis.core.fields import blaming
 from lockstep.cluster.apis.core.unknown import Ignored, notices_of
 from lockstep.cluster.requests.replies.collect import ReplyCollector
+from lockstep.protos.checks import reworded
 from lockstep.protos.errors import InvalidRequestError
 from lockstep.protos.fingerprints import shared_by
 from lockstep.protos.notices import sendable
@@ -84,18 +85,18 @@ class ApiCall:
 
     def all_notices(self, of_layer: Iterable[str]) -> tuple[str, ...]:
         """The request layer's come first, so that unknown fields cannot crowd them out."""
-        notices = [*map(self._reworded, of_layer), *self.notices, *notices_of(self.ignored)]
+        notices = [*map(self._with_own_paths, of_layer), *self.notices, *notices_of(self.ignored)]
         return sendable(notices) if notices else ()
 
     def blamed(self, error: InvalidRequestError) -> InvalidRequestError:
         """An error of the request layer's, as that of the body's field."""
-        message = self._reworded(str(error))
+        message = self._with_own_paths(str(error))
         if self.paths and (found := _CHAT_PATH.match(str(error))):
-            return InvalidRequestError(message, self._own_path(found))
+            return reworded(error, message, self._own_path(found))
         name = self.field_names.get(error.field or "", error.field)
-        return blaming(name, InvalidRequestError(message, error.field))
+        return blaming(name, reworded(error, message, error.field))
 
-    def _reworded(self, sentence: str) -> str:
+    def _with_own_paths(self, sentence: str) -> str:
         return _CHAT_PATH.sub(self._own_path, sentence) if self.paths else sentence
 
     def _own_path(self, found: re.Match[str]) -> str:

@@ -1,6 +1,5 @@
 """A message, its stream's events and its errors, in Anthropic's shapes."""
 
-import re
 import uuid
 
 import msgspec
@@ -24,7 +23,6 @@ _ERROR_TYPES = {
     503: "overloaded_error",
     504: "timeout_error",
 }
-_OVERFLOW = re.compile(r"the prompt has (?:more than )?(\d+) tokens.*context length is (\d+)")
 _FINISH_REASONS = {
     "end_turn": "stop",
     "stop_sequence": "stop",
@@ -160,7 +158,8 @@ def _empty_block(part: Part) -> JsonObject:
 
 def _error(failure: Failure) -> JsonObject:
     message = failure.message
-    if found := _OVERFLOW.search(message):  # on these words, Claude Code compacts and tries again
-        message = f"prompt is too long: {found[1]} tokens > {int(found[2]) - 1} maximum; {message}"
+    if failure.overflow:  # on these words, Claude Code compacts and tries again
+        tokens, context = failure.overflow
+        message = f"prompt is too long: {tokens} tokens > {context - 1} maximum; {message}"
     kind = _ERROR_TYPES.get(failure.status, "invalid_request_error")
     return {"type": kind, "message": message, "param": failure.field}

@@ -16,7 +16,6 @@ from lockstep.cluster.apis.openai.logprobs import chat_logprobs
 from lockstep.cluster.apis.openai.writer import error_details
 from lockstep.cluster.apis.responses.store import OwnResponses, Stored, item_id
 from lockstep.cluster.apis.responses.tools import SEARCH
-from lockstep.protos.errors import PAST_THE_CONTEXT
 from lockstep.protos.requests import ChoiceDelta, RequestService, Usage
 
 _encode = msgspec.json.Encoder().encode
@@ -55,7 +54,7 @@ _CUSTOM = _Shape("custom_tool_call", "ctc", "custom_tool_call_input", "input")
 
 def error_body(failure: Failure) -> bytes:
     """OpenAI's error, whose `code` is here a word or null, as OpenAI's own is."""
-    code = "context_length_exceeded" if failure.message.endswith(PAST_THE_CONTEXT) else None
+    code = "context_length_exceeded" if failure.overflow else None
     return _encode({"error": error_details(failure) | {"code": code}})
 
 

@@ -196,7 +196,8 @@ class PictureIntake:
             size_bytes += 3 * sum(math.prod(tile.size) for tile in layout.tiles)
             brings = "brings the request's pictures to"
             if context is not None and tokens > context:
-                raise context_overflow(field_of(path), f"{path} {brings} {tokens} tokens", context)
+                problem = f"{path} {brings} {tokens} tokens"
+                raise context_overflow(field_of(path), problem, tokens, context)
             if pixels > limits.MAX_REQUEST_PIXELS:
                 limit = limits.MAX_REQUEST_PIXELS
                 raise invalid_picture(path, f"{brings} {pixels} pixels; the limit is {limit}")

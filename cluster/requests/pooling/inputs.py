@@ -187,7 +187,7 @@ class InputEncoder:
         if not fitting.truncates:
             problem = f"{_name(item)} has at least {count} tokens"
             advice = "; shorten it, or set truncate_prompt_tokens=-1"
-            raise context_overflow(_name(item), problem, fitting.limit, advice)
+            raise context_overflow(_name(item), problem, count, fitting.limit, advice)
 
     def _finished(self, item: Item, ids: list[int], types: list[int], skipped: int) -> Encoded:
         if not ids:

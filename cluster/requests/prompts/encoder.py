@@ -206,7 +206,7 @@ class PromptEncoder:
             at_least += len(ids) - _TOKENS_ADDED_BY_A_CUT
             if at_least > context:
                 problem = f"the prompt has more than {at_least} tokens ({len(text)} characters)"
-                raise context_overflow(name, problem, context)
+                raise context_overflow(name, problem, at_least, context)
 
     def _find_pinned_prefixes(self) -> None:
         if not self._system:

@@ -204,8 +204,8 @@ class Validator:
             raise self._too_long(field, len(prompt.token_ids), context)
         wanted = len(prompt.token_ids) + (params.max_tokens or 0)
         if wanted > context and not request.clamp_max_tokens:
-            sizes = f"{len(prompt.token_ids)} tokens and max_tokens={params.max_tokens}"
-            raise context_overflow("max_tokens", f"the prompt's {sizes} make {wanted}", context)
+            sizes = f"the prompt's {len(prompt.token_ids)} tokens and max_tokens={params.max_tokens}"
+            raise context_overflow("max_tokens", f"{sizes} make {wanted}", wanted, context)
         return prompt
 
     def _truncated(self, prompt: EncodedPrompt, keep: int, cuts_end: bool) -> EncodedPrompt:
@@ -227,7 +227,7 @@ class Validator:
             f"{' (all that the KV cache holds)' if by_pool else ''}, the reply included; "
             "shorten the prompt or set truncate_prompt_tokens=-1"
         )
-        return context_overflow(field, f"the prompt has {tokens} tokens", context, advice)
+        return context_overflow(field, f"the prompt has {tokens} tokens", tokens, context, advice)
 
     def _hidden_ids(self, shape: ReplyShape) -> frozenset[int]:
         special, ids = self._vocabulary.special_ids, self._vocabulary.added_ids

@@ -188,3 +188,22 @@ def test_only_images_may_take_a_message_past_its_usual_limit(monkeypatch):
     monkeypatch.setattr(codec, "MAX_REQUEST_BYTES", 2 * len(large))
     with pytest.raises(InvalidRequestError, match="images take"):
         codec.parse(pb.GenerateRequest, fine)
+
+
+@pytest.mark.parametrize(
+    ("text", "pictures"), [("word " * 99, 0), ("word " * 60_000, 0), ("", 20)], ids=range(3)
+)
+def test_every_refusal_of_a_full_context_tells_every_api_its_counts(serve, text, pictures):
+    site = serve(bundle=picture_bundle(max_model_len=64, max_pictures=20))
+    asked = asking(*[url_part(DATA)] * pictures, text)
+    with Client(site.address) as client, pytest.raises(InvalidRequestError) as caught:
+        client.chat(asked)
+    tokens, context = caught.value.overflow
+    assert tokens > context == 64 and f" {tokens} tokens" in str(caught.value)
+    block = {"type": "image", "source": {"type": "url", "url": data_url(DATA)}}
+    body = {"messages": asking(*[block] * pictures, text), "max_tokens": 1}
+    message = site.ask("/v1/messages", body).body["error"]["message"]
+    assert message.startswith(f"prompt is too long: {tokens} tokens > 63 maximum")
+    part = {"type": "input_image", "image_url": data_url(DATA)}
+    reply = site.ask("/v1/responses", {"input": asking(*[part] * pictures, text)})
+    assert reply.body["error"]["code"] == "context_length_exceeded"
