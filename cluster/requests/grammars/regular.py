@@ -7,23 +7,15 @@ not a grammar. Rules that contain themselves are written out to the depth that f
 import json
 import re
 from collections import Counter
-from typing import NamedTuple
 
 from lockstep.cluster.requests.grammars.schemas.document import SchemaError
 from lockstep.cluster.requests.grammars.schemas.probe import expressible, problem_with
 from lockstep.cluster.requests.grammars.schemas.strings import unanchored
+from lockstep.cluster.requests.grammars.syntax import IGNORED, OPTIONS, Choice, Item, read_lark
 
 MAX_PATTERN_CHARS = 32_768
 MAX_NESTING = 8
 
-_LEXEME = re.compile(
-    r"""(?P<skipped>[^\S\n]+|->[^\S\n]*[\w-]+|(?:\#|//)[^\n]*)
-    | "(?:\\.|[^"\\])*"i? | /(?:\\.|[^/\\])+/[a-z]* | \{[\d\s,]+\} | ~\s*\d+(?:\s*\.\.\s*\d+)?
-    | \.\. | %?[\w-]+ | .""",
-    re.VERBOSE | re.DOTALL,
-)
-_IMPORT = re.compile(r"%import\s+common\s*(?:\.\s*(\w+)(?:\s*->\s*(\w+))?|\(([\w\s,]*)\))")
-_NAME = re.compile(r"[\w-]+")
 _FLOAT = r"(?:[0-9]+[eE][+-]?[0-9]+|(?:[0-9]+\.[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?)"
 # The terminals of Lark's `common` module.
 _COMMON = {
@@ -52,15 +44,6 @@ _COMMON = {
     "SQL_COMMENT": r"--[^\n]*",
     "C_COMMENT": r"/\*(?:[^*]|\*+[^*/])*\*+/",
 }
-
-
-class _Item(NamedTuple):
-    """One of a pattern, a name and a group, perhaps repeated."""
-
-    pattern: str = ""
-    name: str = ""
-    group: "list[list[_Item]] | None" = None  # alternatives, each a sequence
-    repeat: str = ""
 
 
 class _TooLargeError(Exception):
@@ -98,91 +81,26 @@ def input_pattern(syntax: str, definition: str) -> tuple[str, int | None]:
 
 class _Grammar:
     def __init__(self, source: str) -> None:
-        self._rules: dict[str, list[list[_Item]]] = {}
-        self._ignored: list[list[_Item]] = []
+        rules = read_lark(source)
+        if OPTIONS in rules:
+            raise SchemaError(f"{OPTIONS} is not supported here")
+        self._rules = {name: _as_repetition(name, choice) for name, choice in rules.items()}
+        for name, pattern in _COMMON.items():
+            self._rules[f"common.{name}"] = [[Item(f"/{pattern}/")]]
         self._inside: Counter[str] = Counter()
         self._depth = self._room = 0
         self._is_cut = False
-        source = _IMPORT.sub(self._import, source)
-        words = [m[0] for m in _LEXEME.finditer(source) if m.lastgroup != "skipped"]
-        self._words = ["", "\n", *reversed(words)]  # the next is the last
-        while word := self._words.pop():
-            if word == "%ignore":
-                self._ignored += self._alternatives()
-            elif word not in ("\n", "?", "!"):
-                self._define(word)
 
     def expanded(self, depth: int) -> tuple[str | None, bool]:
         """The pattern with each rule at most `depth` deep in itself, and whether one was cut."""
         self._depth, self._room, self._is_cut = depth, MAX_PATTERN_CHARS, False
         self._inside.clear()
-        ignored = self._group(self._ignored, "")
+        ignored = self._group(self._rules[IGNORED], "")
         skip = f"{ignored}*" if ignored else ""
-        start = self._item(_Item(name="start"), skip)
+        start = self._item(Item(name="start"), skip)
         return start and skip + start, self._is_cut
 
-    def _import(self, found: re.Match[str]) -> str:
-        for name in re.findall(r"\w+", found[1] or found[3]):
-            if name not in _COMMON:
-                raise SchemaError(f"common has no terminal {name}")
-            self._rules[found[2] or name] = [[_Item(_COMMON[name])]]
-        return ""
-
-    def _define(self, name: str) -> None:
-        if self._words[-1] == ".":  # a priority, which changes no text's validity
-            del self._words[-2:]
-        if not _NAME.fullmatch(name) or self._words.pop() != ":":
-            raise SchemaError(f"only rules, terminals, %import and %ignore are supported: {name!r}")
-        options = self._alternatives()
-        # A rule that begins or ends with itself is a repetition, and needs no depth.
-        own = [_Item(name=name)]
-        tails = [each[1:] for each in options if each[:1] == own]
-        heads = [each[:-1] for each in options if each[-1:] == own and each[:1] != own]
-        bases = [each for each in options if own not in (each[:1], each[-1:])]
-        if tails or heads:
-            before, after = (_Item(group=each, repeat="*") for each in (heads, tails))
-            options = [[before, _Item(group=bases), after]]
-        self._rules[name] = options
-
-    def _alternatives(self, closer: str = "\n") -> list[list[_Item]]:
-        words, options = self._words, [list[_Item]()]
-        while True:
-            word = words.pop() if words else ""
-            while word == "\n" and words[-1] == "\n":
-                words.pop()
-            if word == "|":
-                options.append([])
-            elif word == closer and (closer != "\n" or words[-1] != "|"):
-                return options
-            elif word != "\n":
-                options[-1].append(self._repeated(self._atom(word)))
-
-    def _atom(self, word: str) -> _Item:
-        if word in ("(", "["):
-            group = self._alternatives(")" if word == "(" else "]")
-            return _Item(group=[[_Item(group=group, repeat="?")]] if word == "[" else group)
-        if len(word) > 1 and word[0] == '"' and self._words[-1] == "..":
-            self._words.pop()
-            return _Item(f"[{_literal(word)}-{_literal(self._words.pop())}]")
-        if len(word) > 1 and word[0] == '"':
-            return _Item(f"(?i:{_literal(word[:-1])})" if word[-1] == "i" else _literal(word))
-        if len(word) > 1 and word[0] == "/":
-            pattern, _, flags = word[1:].rpartition("/")
-            return _Item(f"(?{flags.replace('l', '')}:{unanchored(pattern, '')})")
-        if _NAME.fullmatch(word):
-            return _Item(name=word)
-        raise SchemaError(f"{word!r} is not supported here" if word else "a bracket is not closed")
-
-    def _repeated(self, item: _Item) -> _Item:
-        word = self._words[-1]
-        if word in ("?", "*", "+"):
-            return item._replace(repeat=self._words.pop())
-        if len(word) > 1 and word[0] in "{~":
-            counts = re.sub(r"[\s{}~]", "", self._words.pop()).replace("..", ",")
-            return item._replace(repeat=f"{{{'0' * counts.startswith(',')}{counts}}}")
-        return item
-
-    def _group(self, options: list[list[_Item]], skip: str) -> str | None:
+    def _group(self, options: Choice, skip: str) -> str | None:
         """None if no alternative has a text within the depth. `skip` follows each terminal."""
         found = []
         for option in options:
@@ -191,8 +109,11 @@ class _Grammar:
                 found.append("".join(map(str, items)))
         return f"(?:{'|'.join(found)})" if found else None
 
-    def _item(self, item: _Item, skip: str) -> str | None:
-        self._room -= len(item.pattern) + 8
+    def _item(self, item: Item, skip: str) -> str | None:
+        if item.extension:
+            raise SchemaError(f"{item.extension} is not supported here")
+        pattern = item.literal and _pattern(item)
+        self._room -= len(pattern) + 8
         if self._room < 0:
             raise _TooLargeError
         text: str | None
@@ -201,11 +122,11 @@ class _Grammar:
         elif item.name and not item.name.isupper():
             text = self._named(item.name, skip)
         else:
-            text = self._named(item.name, "") if item.name else f"(?:{item.pattern})"
+            text = self._named(item.name, "") if item.name else pattern
             text = text and (f"(?:{text}{skip})" if skip else text)
             self._room -= len(skip)
         if text is None:
-            return "" if item.repeat in ("?", "*") or item.repeat.startswith("{0") else None
+            return "" if item.is_optional else None
         return text + item.repeat
 
     def _named(self, name: str, skip: str) -> str | None:
@@ -220,7 +141,29 @@ class _Grammar:
         return text
 
 
-def _literal(word: str) -> str:
+def _as_repetition(name: str, choice: Choice) -> Choice:
+    """A rule that begins or ends with itself is a repetition, and needs no depth."""
+    own = [Item(name=name)]
+    tails = [each[1:] for each in choice if each[:1] == own]
+    heads = [each[:-1] for each in choice if each[-1:] == own and each[:1] != own]
+    if not (tails or heads):
+        return choice
+    bases = [each for each in choice if own not in (each[:1], each[-1:])]
+    return [[Item(group=heads, repeat="*"), Item(group=bases), Item(group=tails, repeat="*")]]
+
+
+def _pattern(item: Item) -> str:
+    """That of a literal or a span, as one unit."""
+    if item.last:
+        return f"[{_escaped(item.literal)}-{_escaped(item.last)}]"
+    if item.literal.startswith("/"):
+        pattern, _, flags = item.literal[1:].rpartition("/")
+        return f"(?{flags.replace('l', '')}:{unanchored(pattern, '')})"
+    flags = "i" * item.literal.endswith("i")
+    return f"(?{flags}:{_escaped(item.literal.removesuffix(flags))})"
+
+
+def _escaped(word: str) -> str:
     """The pattern of a string in quotes."""
     try:
         spelled = re.sub(r"\\.", lambda m: r"\u00" if m[0] == r"\x" else m[0], word)

@@ -18,7 +18,7 @@ from typing import Any
 from llguidance import LLMatcher, LLTokenizer, grammar_from
 
 from lockstep.cluster.requests.grammars.arguments import ArgumentRules
-from lockstep.cluster.requests.grammars.lark import can_end
+from lockstep.cluster.requests.grammars.endings import can_end
 from lockstep.cluster.requests.grammars.regular import input_pattern
 from lockstep.cluster.requests.grammars.schemas.document import SchemaError
 from lockstep.cluster.requests.grammars.schemas.lowering import Gap, lower

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from llguidance import LLMatcher, LLTokenizer
 
-from lockstep.cluster.requests.grammars.lark import can_end
+from lockstep.cluster.requests.grammars.endings import can_end
 from lockstep.cluster.requests.grammars.layouts import Layout
 from lockstep.cluster.requests.grammars.schemas.finite import has_finite_instance
 from lockstep.cluster.requests.parsers.formats import THOUGHT_FORMATS
