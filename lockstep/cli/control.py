@@ -1,119 +1,27 @@
 """The commands that show and change a running cluster, by its HTTP door or through Ray."""
 
 import argparse
-import http.client
 import json
 import logging
 import os
-import ssl
 import sys
 import time
-import urllib.error
-import urllib.request
-from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
+from lockstep.cli.control_client import ControlClient
 from lockstep.cli.status import status_table
 from lockstep.options.args import Port, ServerArgs, api_key_or_default
 from lockstep.options.flags import MAIN_OPTIONS, add_flags, flags_of
 from lockstep.options.kinds import convert
 from lockstep.protos.config import DeploymentConfig, DoorConfig
-from lockstep.protos.errors import ConfigError, LockstepError, UnavailableError
+from lockstep.protos.errors import ConfigError, LockstepError
 
 logger = logging.getLogger(__name__)
 
 # These say how to reach the cluster, although `lockstep serve` has options of the same names.
 _CONNECTION = ("host", "port", "api_key", "admin_key", "ssl_ca_certs", "address", "name")
-_CALL_TIMEOUT_S = 30.0
-_CHANGE_TIMEOUT_S = 86_400.0  # a deploy may download for hours, and each of its steps has a limit
-_STOP_MARGIN_S = 60  # past the time that the cluster gives its requests
 _CLEAR_SCREEN = "\x1b[H\x1b[J"
-
-
-class _Door:
-    """The control routes of a cluster, with the methods of its `ClusterHandle`."""
-
-    def __init__(self, url: str, api_key: str | None, ca_certs: str | None) -> None:
-        if not url.startswith(("http://", "https://")):
-            raise ConfigError(f"--url {url}: expected http://HOST:PORT or https://HOST:PORT")
-        self._url = url.rstrip("/")
-        self._headers = {"Content-Type": "application/json"}
-        if api_key:
-            self._headers["Authorization"] = f"Bearer {api_key}"
-        try:
-            context = ssl.create_default_context(cafile=ca_certs)
-        except OSError as error:
-            raise ConfigError(f"--ssl-ca-certs {ca_certs}: {error}") from None
-        # No proxy: the key is for the cluster alone.
-        self._opener = urllib.request.build_opener(
-            urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=context)
-        )
-
-    def status(self) -> Any:
-        report = self._call("/status")
-        if not (isinstance(report, dict) and {"router", "stats", "groups"} <= report.keys()):
-            raise LockstepError(f"what answers at {self._url} is not a Lockstep cluster")
-        return report
-
-    def metrics(self) -> str:
-        text: str = self._call("/metrics", parse=bytes.decode)
-        return text
-
-    def scale(self, replicas: int, model: str | None = None) -> None:
-        self._call("/scale", {"replicas": replicas} | ({"model": model} if model else {}))
-
-    def deploy(self, options: Mapping[str, Any], reset: bool) -> Any:
-        return self._change("/deploy", {"options": options, "reset": reset})
-
-    def undeploy(self, model: str) -> None:
-        self._change("/undeploy", {"model": model})
-
-    def stop(self) -> None:
-        limit_s = self.status().get("shutdown_timeout_s", 0) + _STOP_MARGIN_S
-        self._call("/shutdown", {})
-        deadline_s = time.monotonic() + limit_s
-        while time.monotonic() < deadline_s:
-            try:
-                self.status()
-            except UnavailableError:
-                return
-            except LockstepError:
-                pass  # the door still answers
-            time.sleep(0.2)
-        raise LockstepError(f"the cluster at {self._url} still runs after {limit_s:g} s")
-
-    def _change(self, route: str, body: object) -> Any:
-        self._call("/version")  # so that a wrong address is not waited on for a day
-        try:
-            return self._call(route, body, timeout_s=_CHANGE_TIMEOUT_S)
-        except UnavailableError as error:
-            advice = "The change goes on if the cluster still runs: see `lockstep status`."
-            raise UnavailableError(f"{error}. {advice}") from None
-
-    def _call(
-        self,
-        route: str,
-        body: object = None,
-        parse: Callable[[bytes], Any] = json.loads,
-        timeout_s: float = _CALL_TIMEOUT_S,
-    ) -> Any:
-        data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(self._url + route, data, self._headers)
-        try:
-            with self._opener.open(request, timeout=timeout_s) as response:
-                return parse(response.read() or b"null")
-        except urllib.error.HTTPError as error:
-            try:
-                reason = json.load(error)["error"]["message"]
-            except (ValueError, LookupError, TypeError):
-                reason = f"{error.code} {error.reason}"
-            raise LockstepError(f"{self._url}{route}: {reason}") from None
-        except (OSError, ValueError, http.client.HTTPException) as error:
-            cause = getattr(error, "reason", error)
-            if type(error) is http.client.BadStatusLine:  # its text is the bytes that came
-                cause = "the reply is not HTTP; is that the gRPC port?"
-            raise UnavailableError(f"no cluster answers at {self._url} ({cause})") from None
 
 
 def add_commands(commands: Any) -> None:
@@ -205,7 +113,7 @@ def status(args: argparse.Namespace) -> None:
     if args.watch is not None and not 0.1 <= args.watch <= 3600:
         raise ConfigError(f"--watch {args.watch:g}: expected 0.1 to 3600 seconds")
     cluster = _cluster(args)
-    through_ray = not isinstance(cluster, _Door)
+    through_ray = not isinstance(cluster, ControlClient)
     if args.watch is not None:
         if through_ray:
             cluster.close()
@@ -214,7 +122,7 @@ def status(args: argparse.Namespace) -> None:
     print(json.dumps(report, indent=2) if args.json else status_table(report))
 
 
-def _watch(door: _Door, interval_s: float, as_json: bool) -> NoReturn:
+def _watch(door: ControlClient, interval_s: float, as_json: bool) -> NoReturn:
     """Once the cluster has answered, an outage is shown and waited out."""
     from lockstep.cli.watch import Window, figures_table
 
@@ -251,7 +159,7 @@ def host_and_port(host: str, port: int) -> str:
     return f"[{host.strip('[]')}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def _door(url: str, args: argparse.Namespace) -> _Door:
+def _door(url: str, args: argparse.Namespace) -> ControlClient:
     """A key that was typed counts before the environment's, and an admin key before the other."""
     given = args.admin_key or args.api_key or os.environ.get("LOCKSTEP_ADMIN_KEY")
-    return _Door(url, api_key_or_default(given), args.ssl_ca_certs)
+    return ControlClient(url, api_key_or_default(given), args.ssl_ca_certs)

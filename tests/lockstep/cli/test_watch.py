@@ -58,8 +58,8 @@ def test_an_outage_is_shown_and_waited_out(form, monkeypatch, capsys):
             raise answer
         return dict(answer)
 
-    monkeypatch.setattr(control._Door, "status", status)
-    monkeypatch.setattr(control._Door, "metrics", lambda _: scrape(0))
+    monkeypatch.setattr(control.ControlClient, "status", status)
+    monkeypatch.setattr(control.ControlClient, "metrics", lambda _: scrape(0))
     monkeypatch.setattr(time, "sleep", lambda _: None)
     assert main(["status", "--watch", "--port", "1", *form]) == 130
     shown = capsys.readouterr().out
