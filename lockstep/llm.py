@@ -14,6 +14,7 @@ from lockstep.cluster.training.calls import TrainingCalls
 from lockstep.inputs import PromptType, as_list, per_prompt, read_prompt
 from lockstep.lora.request import LoRARequest, lora_path_of
 from lockstep.options.args import EngineArgs
+from lockstep.options.vllm_calls import refuse_options
 from lockstep.pooling import Batch, EachPooling, batches_of, pairs_of
 from lockstep.protos.checks import reworded
 from lockstep.protos.errors import InvalidRequestError
@@ -32,7 +33,7 @@ from lockstep.protos.requests import ChatPrompt, Request
 from lockstep.protos.sampling import BeamSearchParams, SamplingParams, beam_sampling
 from lockstep.replies import to_output
 from lockstep.runtime.progress import ProgressBar
-from lockstep.runtime.service import Runtime, refuse_options
+from lockstep.runtime.service import Runtime
 
 Messages = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None

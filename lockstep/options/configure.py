@@ -3,7 +3,6 @@
 import dataclasses
 import logging
 import os
-from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar, cast, get_args
 
 import msgspec
@@ -21,8 +20,8 @@ from lockstep.options.args import (
     validate,
     was_set,
 )
-from lockstep.options.kinds import convert
-from lockstep.options.text_files import read_text
+from lockstep.options.kinds import convert, listed
+from lockstep.options.text_files import TEXT_FILES, TEXTS, with_texts
 from lockstep.protos import config
 from lockstep.protos.errors import ConfigError
 
@@ -131,10 +130,6 @@ def _dtype(name: str) -> str:
     return _DTYPE_ALIASES.get(name, name)
 
 
-def _names(value: list[str] | str | None) -> tuple[str, ...]:
-    return (value,) if isinstance(value, str) else tuple(value or ())
-
-
 def _device(args: EngineArgs) -> config.Device:
     if args.device == "cuda" and (args.address or "RAY_ADDRESS" in os.environ):
         return "cuda"  # the GPUs may all be on other nodes; each rank checks its own
@@ -212,8 +207,8 @@ def _speculation(given: dict[str, Any] | None) -> config.SpeculativeConfig | Non
 
 
 def _lora(args: EngineArgs) -> config.LoraConfig | None:
-    taken, modules = {*(_names(args.served_model_name) or (args.model,))}, []
-    for entry in _names(args.lora_modules):
+    taken, modules = {*(listed(args.served_model_name) or (args.model,))}, []
+    for entry in listed(args.lora_modules):
         name, _, place = entry.partition("=")
         if not (name and place):
             raise ConfigError(f"lora_modules: expected NAME=PATH, got {entry!r:.200}")
@@ -227,23 +222,13 @@ def _lora(args: EngineArgs) -> config.LoraConfig | None:
 
 
 def _requests(args: EngineArgs) -> config.RequestConfig:
-    template = args.chat_template
-    if template is not None and "{" not in template:
-        template = read_text(Path(template), "chat_template")
-    texts = {
-        name: read_text(Path(path), f"{name}_file")
-        for name in ("sys_prompt", "sys_schema")
-        if (path := getattr(args, f"{name}_file")) is not None
-    }
-    names = _names(args.served_model_name)
     part = _part(
         config.RequestConfig,
         args,
-        served_model_names=names,
-        chat_template=template,
-        allowed_media_domains=_names(args.allowed_media_domains),
+        served_model_names=tuple(listed(args.served_model_name)),
+        allowed_media_domains=tuple(listed(args.allowed_media_domains)),
         allowed_local_media_path=pictures.media_folder(args),
-        **texts,
+        **with_texts({name: getattr(args, name) for name in (*TEXTS, *TEXT_FILES)}),
     )
     check_request_config(part)
     return part
@@ -277,6 +262,6 @@ def _doors(args: ServerArgs) -> config.DoorConfig:
         admin_key=admin_key,
         tenants=source and source.read(),
         tenant_source=source,
-        allowed_origins=_names(args.allowed_origins),
+        allowed_origins=tuple(listed(args.allowed_origins)),
         **files,
     )

@@ -40,6 +40,11 @@ def takes(kind: Any, container: type) -> bool:
     return any(typing.get_origin(part) is container for part in typing.get_args(kind))
 
 
+def listed(value: list[str] | str | None) -> list[str]:
+    """The value of an option that takes one word or several."""
+    return [value] if isinstance(value, str) else list(value or ())
+
+
 def choices(kind: Any) -> tuple[str, ...]:
     """The values of a `Literal`, optional or not; empty for any other type."""
     for part in (kind, *typing.get_args(kind)):

@@ -4,7 +4,6 @@ import logging
 import os
 from collections.abc import Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from lockstep.cluster.supervision.recipes import Options, Recipes
@@ -12,8 +11,8 @@ from lockstep.lora.request import place_of
 from lockstep.options.args import ServerArgs, given_in, hints_in
 from lockstep.options.cluster_wide import CLUSTER_WIDE, refuse_cluster_wide
 from lockstep.options.configure import cluster_config
-from lockstep.options.kinds import option_types
-from lockstep.options.text_files import read_text
+from lockstep.options.kinds import listed, option_types
+from lockstep.options.text_files import TEXT_FILES, TEXTS, files_in, with_texts
 from lockstep.protos import config
 from lockstep.protos.errors import ConfigError
 
@@ -33,7 +32,6 @@ _GUARDED = (
 )
 _SOURCES = ("model", "revision", "tokenizer", "tokenizer_revision")
 _FOLDERS = ("download_dir", "kv_cache_dir", "allowed_local_media_path")
-_TEXTS = ("chat_template", "sys_prompt", "sys_schema")
 
 
 def plan(args: ServerArgs) -> tuple[list[config.ClusterConfig], Recipes]:
@@ -74,7 +72,7 @@ def model_options(options: Mapping[str, Any], log_hints: bool = False) -> dict[s
 
 def name_in(options: Options) -> str:
     """The name that these options serve their model under, or nothing if they give none."""
-    return next(iter(_listed(options.get("served_model_name") or options.get("model"))), "")
+    return next(iter(listed(options.get("served_model_name") or options.get("model"))), "")
 
 
 def portable(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -83,17 +81,6 @@ def portable(options: Mapping[str, Any]) -> dict[str, Any]:
     if own.get("model") and not own.get("served_model_name"):
         own["served_model_name"] = own["model"]  # as it was written
     return with_places(with_texts(own))
-
-
-def with_texts(options: Options) -> dict[str, Any]:
-    """With the text of each file that they name, in place of its name."""
-    texts = dict(options)
-    if (template := texts.get("chat_template")) is not None and "{" not in template:
-        texts["chat_template"] = read_text(Path(template), "chat_template")
-    for name in ("sys_prompt", "sys_schema"):
-        if (path := texts.pop(f"{name}_file", None)) is not None:
-            texts[name] = read_text(Path(path), f"{name}_file")
-    return texts
 
 
 def with_places(options: Options) -> dict[str, Any]:
@@ -108,7 +95,7 @@ def with_places(options: Options) -> dict[str, Any]:
     if isinstance(draft := (places.get("speculative_config") or {}).get("model"), str):
         places["speculative_config"] = {**places["speculative_config"], "model": place_of(draft)}
     if modules := places.get("lora_modules"):
-        pairs = (entry.partition("=") for entry in _listed(modules))
+        pairs = (entry.partition("=") for entry in listed(modules))
         places["lora_modules"] = [name + sign + (x and place_of(x)) for name, sign, x in pairs]
     return places
 
@@ -124,8 +111,8 @@ def _revise(
         kept.pop("revision", None)  # it belongs to the other repository
         if "tokenizer" not in kept:
             kept.pop("tokenizer_revision", None)
-    names = _listed(asked.get("served_model_name") or asked.get("model"))
-    had = _listed(before.get("served_model_name"))
+    names = listed(asked.get("served_model_name") or asked.get("model"))
+    had = listed(before.get("served_model_name"))
     options = _over(kept, asked) | {"served_model_name": had if names == had[:1] else names}
     if guarded:
         _check_guarded(before, options)
@@ -143,10 +130,10 @@ def _over(base: Options, options: Options) -> dict[str, Any]:
 
 def _as_started(options: Options, started: config.ClusterConfig) -> Options:
     """With its names and its texts as they were read, since a file may since have changed."""
-    texts = {name: getattr(started.requests, name) for name in _TEXTS}
+    texts = {name: getattr(started.requests, name) for name in TEXTS}
     names = list(started.requests.served_model_names or (started.model_name,))
     fixed = {**options, **texts, "served_model_name": names}
-    fixed |= dict.fromkeys(("sys_prompt_file", "sys_schema_file"))
+    fixed |= dict.fromkeys(TEXT_FILES)
     return with_places({name: value for name, value in fixed.items() if value is not None})
 
 
@@ -159,10 +146,7 @@ def _check_beside_models(args: ServerArgs) -> None:
 
 
 def _check_no_files(asked: Options) -> None:
-    template = asked.get("chat_template")
-    files = [name for name in ("sys_prompt_file", "sys_schema_file") if asked.get(name)]
-    if files or (template is not None and "{" not in template):
-        name = files[0] if files else "chat_template"
+    for name in files_in(asked):
         raise ConfigError(f"{name}: a server reads no text file for a client; send the text itself")
 
 
@@ -181,7 +165,3 @@ def _check_guarded(before: Options, options: Options) -> None:
 def _log_hints(args: ServerArgs) -> None:
     for hint in hints_in(args):
         logger.info(hint)
-
-
-def _listed(value: list[str] | str | None) -> list[str]:
-    return [value] if isinstance(value, str) else list(value or ())
