@@ -14,12 +14,7 @@ from lockstep.cluster.requests.replies.logprobs import ScoredDelta
 from lockstep.cluster.requests.telemetry.journal import Journal
 from lockstep.cluster.requests.telemetry.timeline import Timeline
 from lockstep.cluster.requests.validation.validator import ValidRequest
-from lockstep.protos.errors import (
-    DeadlineError,
-    GenerationError,
-    InvalidRequestError,
-    LockstepError,
-)
+from lockstep.protos.errors import GenerationError, InvalidRequestError, LockstepError
 from lockstep.protos.fingerprints import with_adapter
 from lockstep.protos.notices import sendable
 from lockstep.protos.requests import PromptEcho, RequestDelta, RequestObserver, RequestRecord, Usage
@@ -57,10 +52,6 @@ class Services:
     fingerprint: Callable[[], str]
 
 
-def deadline_error(timeout_s: float | None) -> DeadlineError:
-    return DeadlineError(f"the request did not finish within its {timeout_s:g} s")
-
-
 class Generation(abc.ABC):
     """A `RequestStream`. It ends exactly once, in `_end`, whatever the cause.
 
@@ -80,7 +71,6 @@ class Generation(abc.ABC):
         self._lead_id: int | None = None  # the sequence that reports on the prompt
         self._prompt_scores: Sequence[TokenLogprobs] | None = None
         self._prompt_tokens = self._cached_tokens = self._completion_tokens = 0
-        self._timer: asyncio.TimerHandle | None = None
         # Not an `asyncio.Event`: there is one reader, and this is paid for every token.
         self._has_news = False
         self._waiter: asyncio.Future[None] | None = None
@@ -120,11 +110,6 @@ class Generation(abc.ABC):
                 if self._record is None:  # or it was aborted meanwhile, and that is its outcome
                     raise
         self._services.journal.admitted(self._valid)
-        timeout_s = self._valid.request.timeout_s
-        if timeout_s is not None and self._record is None:
-            left_s = timeout_s - self._timeline.elapsed_s()
-            error = deadline_error(timeout_s)
-            self._timer = asyncio.get_running_loop().call_later(left_s, self.fail, error)
 
     def close(self) -> None:
         """Abort the request if it still runs."""
@@ -254,8 +239,6 @@ class Generation(abc.ABC):
         self._count(sum(choice.num_tokens for choice in self.choices), None)
 
     def _end(self) -> None:
-        if self._timer is not None:
-            self._timer.cancel()
         self._final_fingerprint = self._services.fingerprint()
         reasons = tuple(choice.finish_reason or "error" for choice in self.choices)
         thought = sum(choice.reasoning_tokens for choice in self.choices)

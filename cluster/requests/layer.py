@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from lockstep.cluster.requests.admission import Admission, AdmitAll, as_its_tenant_may
 from lockstep.cluster.requests.beams import BeamGeneration
 from lockstep.cluster.requests.bounds.lanes import INLINE_CHARS, Lanes
-from lockstep.cluster.requests.generation import Generation, Running, Services, deadline_error
+from lockstep.cluster.requests.generation import Generation, Running, Services
 from lockstep.cluster.requests.media.shown import Pictures
 from lockstep.cluster.requests.media.takers import picture_taker
 from lockstep.cluster.requests.pooled import PoolingRun
@@ -29,6 +29,7 @@ from lockstep.cluster.requests.validation.validator import Validator, ValidReque
 from lockstep.protos.checks import invalid
 from lockstep.protos.config import RequestConfig
 from lockstep.protos.errors import (
+    DeadlineError,
     DuplicateRequestError,
     LockstepError,
     UnavailableError,
@@ -106,6 +107,7 @@ class RequestLayer:
         # A request's key in these is its id, as `Tenant.own` gives it.
         self._preparing: dict[str, bool] = {}  # whether each was aborted in the meantime
         self._running: dict[str, Running] = {}
+        self._deadlines: dict[str, asyncio.TimerHandle] = {}
         self._blank_warned_at: dict[int, float] = {}
         self._closed_because: str | None = None
 
@@ -139,14 +141,17 @@ class RequestLayer:
     async def _admit(self, request: R, make: _Maker[R, _Run], timeline: Timeline) -> _Run:
         self._check_open()
         request, notices = as_its_tenant_may(self._validator.checked(request))
-        sender = request.sender
+        sender, timeout_s = request.sender, request.timeout_s
         key = sender.tenant.own(request.request_id)
         if key in self._preparing or key in self._running:
             raise duplicate_request(request.request_id)
         self._preparing[key] = sender.is_aborted
         try:
             await self._admission.enter(key, sender)
-            generation = await make(request, notices, timeline)
+            making = make(request, notices, timeline)
+            if timeout_s is not None:
+                making = _within(timeout_s, timeline, making)
+            generation = await making
             self._check_open()
         except BaseException:
             self._release(key, sender)
@@ -165,6 +170,10 @@ class RequestLayer:
                 self._release(key, sender)
             raise
         self._admission.bill(sender.tenant, generation.prompt_tokens)
+        if timeout_s is not None and self._running.get(key) is generation:
+            self._deadlines[key] = asyncio.get_running_loop().call_later(
+                timeout_s - timeline.elapsed_s(), generation.fail, _deadline_error(timeout_s)
+            )
         return generation
 
     async def _new_generation(
@@ -174,7 +183,7 @@ class RequestLayer:
             raise invalid(
                 "model", f"cannot generate; it can {' and '.join(self._pooling.info.tasks)}"
             )
-        valid = await self._prepare(request, timeline)
+        valid = await self._prepare(request)
         if notices:
             valid = replace(valid, notices=notices + valid.notices)
         return self._generation(valid, timeline)
@@ -188,12 +197,7 @@ class RequestLayer:
             )
         context = min(self._model.max_model_len, self._backend.max_sequence_tokens)
         make = partial(self._pooling.validate, request, context, self._fingerprint())
-        left_s = None if request.timeout_s is None else request.timeout_s - timeline.elapsed_s()
-        try:
-            async with contextlib.nullcontext() if left_s is None else asyncio.timeout(left_s):
-                valid = await self._lanes.run(make, self._pooling.cost(request))
-        except TimeoutError:
-            raise deadline_error(request.timeout_s) from None
+        valid = await self._lanes.run(make, self._pooling.cost(request))
         if notices:
             valid = replace(valid, notices=notices + valid.notices)
         return PoolingRun(valid, self._services, timeline)
@@ -202,6 +206,8 @@ class RequestLayer:
         """Give up all that a request held. This is done once, whether it was refused or ran."""
         self._admission.leave(key, sender)
         self._pictures.release(key)
+        if (deadline := self._deadlines.pop(key, None)) is not None:
+            deadline.cancel()
 
     async def abort(self, request_id: str) -> bool:
         """End the request with this key: it finishes with "abort". False if none has it."""
@@ -309,23 +315,18 @@ class RequestLayer:
         if self._closed_because is not None:
             raise UnavailableError(self._closed_because)
 
-    async def _prepare(self, request: Request, timeline: Timeline) -> ValidRequest:
+    async def _prepare(self, request: Request) -> ValidRequest:
         context = min(self._model.max_model_len, self._backend.max_sequence_tokens)
         seed = self._seed_for(request)
-        left_s = None if request.timeout_s is None else request.timeout_s - timeline.elapsed_s()
-        try:
-            async with asyncio.timeout(left_s):
-                request, pictures = await self._without_pictures(request, context)
-                cost = self._validator.cost(request.prompt, request.params) + pictures.cost
-                if request.lora_path is not None:  # reading files does not belong on the event loop
-                    cost += INLINE_CHARS + 1
-                arguments = (request, seed, context, self._fingerprint(), pictures)
-                valid = await self._lanes.run(partial(self._validator.validate, *arguments), cost)
-                if valid.demand is not None:
-                    complete = partial(self._validator.with_grammar, valid)
-                    valid = await self._lanes.grammars.run(complete, cost)
-        except TimeoutError:
-            raise deadline_error(request.timeout_s) from None
+        request, pictures = await self._without_pictures(request, context)
+        cost = self._validator.cost(request.prompt, request.params) + pictures.cost
+        if request.lora_path is not None:  # reading files does not belong on the event loop
+            cost += INLINE_CHARS + 1
+        arguments = (request, seed, context, self._fingerprint(), pictures)
+        valid = await self._lanes.run(partial(self._validator.validate, *arguments), cost)
+        if valid.demand is not None:
+            complete = partial(self._validator.with_grammar, valid)
+            valid = await self._lanes.grammars.run(complete, cost)
         return valid
 
     async def _without_pictures(self, request: Request, context: int) -> tuple[Request, Pictures]:
@@ -369,3 +370,16 @@ class RequestLayer:
                 token_id,
                 self._vocabulary.token_text(token_id),
             )
+
+
+async def _within(timeout_s: float, timeline: Timeline, making: Awaitable[_Run]) -> _Run:
+    """What `making` gives, unless the request's time runs out first."""
+    try:
+        async with asyncio.timeout(timeout_s - timeline.elapsed_s()):
+            return await making
+    except TimeoutError:
+        raise _deadline_error(timeout_s) from None
+
+
+def _deadline_error(timeout_s: float) -> DeadlineError:
+    return DeadlineError(f"the request did not finish within its {timeout_s:g} s")

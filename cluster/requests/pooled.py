@@ -4,7 +4,7 @@ import asyncio
 from collections import deque
 from collections.abc import Awaitable
 
-from lockstep.cluster.requests.generation import Services, deadline_error
+from lockstep.cluster.requests.generation import Services
 from lockstep.cluster.requests.pooling.validator import ValidPooling
 from lockstep.cluster.requests.telemetry.timeline import Timeline
 from lockstep.protos.errors import GenerationError, LockstepError, QueueFullError, UnavailableError
@@ -37,7 +37,6 @@ class PoolingRun:
         self._rows = [b""] * len(valid.sequences)
         self._fingerprint = ""
         self._prompt_tokens = self._cached_tokens = 0
-        self._timer: asyncio.TimerHandle | None = None
         self._ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._record: RequestRecord | None = None
         self._error: LockstepError | None = None
@@ -56,10 +55,6 @@ class PoolingRun:
                 raise
             self.fail(error)
         self._services.journal.admitted_pooling(self._valid)
-        timeout_s = self._valid.request.timeout_s
-        if timeout_s is not None and self._record is None:
-            left_s, late = timeout_s - self._timeline.elapsed_s(), deadline_error(timeout_s)
-            self._timer = asyncio.get_running_loop().call_later(left_s, self.fail, late)
 
     async def reply(self) -> PoolingReply:
         """Submit the other inputs, and wait for them all."""
@@ -170,8 +165,6 @@ class PoolingRun:
             self._end("stop")
 
     def _end(self, reason: str) -> None:
-        if self._timer is not None:
-            self._timer.cancel()
         self._moved.set()
         self._fingerprint = self._services.fingerprint()  # once it has ended, weights may change
         usage = Usage(self._prompt_tokens, 0, self._cached_tokens)
