@@ -279,9 +279,12 @@ class SamplingParams:
     def __post_init__(self) -> None:
         self.stop = [self.stop] if isinstance(self.stop, str) else self.stop
         # Every request comes this way, and sets only a few of the many fields.
+        for name in _LISTS:
+            if type(value := getattr(self, name)) is list and not value:
+                setattr(self, name, None)
         for name in itertools.compress(RULES, map(is_not, _values_of(self), DEFAULTS.values())):
             setattr(self, name, RULES[name].check(name, getattr(self, name)))
-        for name in ("stop", "stop_token_ids", "bad_words"):
+        for name in _LISTS:
             setattr(self, name, getattr(self, name) or [])
         if self.seed == -1:
             self.seed = None
@@ -329,6 +332,7 @@ RULES: dict[str, Rule] = {f.name: f.metadata["rule"] for f in dataclasses.fields
 DEFAULTS: dict[str, Any] = {f.name: f.default for f in dataclasses.fields(SamplingParams)}
 COPIED = tuple(name for name, rule in RULES.items() if rule.copied)
 _values_of = attrgetter(*RULES)
+_LISTS = ("stop", "stop_token_ids", "bad_words")  # as in vLLM, these are empty when they are unset
 
 
 @dataclass(slots=True)
@@ -355,7 +359,7 @@ def over_defaults(defaults: Mapping[str, Any], options: Mapping[str, Any]) -> Sa
 
 def checked_copy(params: SamplingParams) -> SamplingParams:
     """A copy that has passed every check again, with its own lists."""
-    return dataclasses.replace(params)
+    return SamplingParams(*_values_of(params))
 
 
 def constraint_of(params: SamplingParams) -> StructuredOutputsParams | None:

@@ -6,7 +6,7 @@ from typing import Protocol, TypeVar
 from lockstep.protos.errors import LockstepError
 from lockstep.protos.pooling import PoolingRequest
 from lockstep.protos.requests import Request
-from lockstep.protos.tenants import DEFAULT_TENANT, Sender, Tenant
+from lockstep.protos.tenants import Sender, Tenant
 
 R = TypeVar("R", Request, PoolingRequest)
 
@@ -54,15 +54,11 @@ class AdmitAll:
 
 def as_its_tenant_may(request: R) -> tuple[R, tuple[str, ...]]:
     """A checked request with its tenant's own salt, call and priority, and any notice of that."""
-    tenant, salt, call_id = request.sender.tenant, request.cache_salt, request.call_id
-    if tenant == DEFAULT_TENANT and not (salt or call_id):
+    tenant, given_salt = request.sender.tenant, request.cache_salt or ""
+    salt, priority = tenant.own(given_salt), tenant.priority(request.priority)
+    call_id = request.call_id and tenant.own(request.call_id)
+    if (salt, call_id, priority) == (given_salt, request.call_id, request.priority):
         return request, ()
-    priority = tenant.priority(request.priority)
     notice = f"priority {request.priority} has no effect: the best that this key has is {priority}"
-    own = replace(
-        request,
-        cache_salt=tenant.own(salt or ""),
-        call_id=call_id and tenant.own(call_id),
-        priority=priority,
-    )
+    own = replace(request, cache_salt=salt, call_id=call_id, priority=priority)
     return own, (notice,) if request.priority not in (0, priority) else ()

@@ -240,16 +240,21 @@ class Generation(abc.ABC):
 
     def _end(self) -> None:
         self._final_fingerprint = self._services.fingerprint()
-        reasons = tuple(choice.finish_reason or "error" for choice in self.choices)
-        thought = sum(choice.reasoning_tokens for choice in self.choices)
+        reasons, thought, empty, blank, longest = [], 0, 0, 0, 0
+        for choice in self.choices:
+            reasons.append(choice.finish_reason or "error")
+            thought += choice.reasoning_tokens
+            empty += choice.is_empty
+            blank += choice.is_blank
+            longest = max(longest, choice.num_tokens)
         self._record = RequestRecord(
             Usage(self._prompt_tokens, self._completion_tokens, self._cached_tokens, thought),
             self._timeline.metrics(),
-            reasons or ("error",) * self._valid.request.params.n,
-            empty_choices=sum(choice.is_empty for choice in self.choices),
-            blank_choices=sum(choice.is_blank for choice in self.choices),
+            tuple(reasons) or ("error",) * self._valid.request.params.n,
+            empty_choices=empty,
+            blank_choices=blank,
             max_tokens=self._valid.sampling.max_tokens,
-            longest_choice_tokens=max((choice.num_tokens for choice in self.choices), default=0),
+            longest_choice_tokens=longest,
             tenant=self.sender.tenant.name,
         )
         self._wake()

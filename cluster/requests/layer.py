@@ -110,6 +110,7 @@ class RequestLayer:
         self._deadlines: dict[str, asyncio.TimerHandle] = {}
         self._blank_warned_at: dict[int, float] = {}
         self._closed_because: str | None = None
+        self._info: ModelInfo | None = None  # every request over HTTP asks for it
 
     @property
     def num_in_flight(self) -> int:
@@ -227,7 +228,7 @@ class RequestLayer:
 
     def set_bundle(self, bundle: ModelBundle) -> None:
         """Take other adapters or another version. The config and the tokenizer are the same."""
-        self._bundle = bundle
+        self._bundle, self._info = bundle, None
         self._validator.adapters.served = bundle.adapters
 
     async def tokenize(
@@ -276,8 +277,13 @@ class RequestLayer:
 
     async def model_info(self) -> ModelInfo:
         """Describe the served model."""
-        model, names, adapters = self._model, self._validator.names, self._bundle.adapters
         fingerprint = self._fingerprint()
+        if self._info is None or self._info.fingerprint != fingerprint:
+            self._info = self._describe(fingerprint)
+        return self._info
+
+    def _describe(self, fingerprint: str) -> ModelInfo:
+        model, names, adapters = self._model, self._validator.names, self._bundle.adapters
         roots = {name: adapter.location for name, adapter in adapters.items()}
         roots |= self._bundle.adapter_roots
         return ModelInfo(

@@ -9,6 +9,8 @@ from lockstep.protos.bounded_json import MAX_DEPTH
 from lockstep.protos.checks import check_text, invalid
 
 _CHARS_PER_VALUE = 16
+# The test for a `dict` is much quicker than that for any other `Mapping`, so it comes first.
+_ARRAYS, _OBJECTS = (list, tuple), (dict, Mapping)
 
 
 def plain_copy(name: str, value: object) -> Any:
@@ -28,9 +30,9 @@ def plain_copy(name: str, value: object) -> Any:
             return item
         if depth == MAX_DEPTH:
             raise invalid(name, f"is nested more than {MAX_DEPTH} deep")
-        if isinstance(item, list | tuple):
+        if isinstance(item, _ARRAYS):
             return [copy(member, depth + 1) for member in item]
-        if isinstance(item, Mapping):
+        if isinstance(item, _OBJECTS):
             return {check_text(name, key): copy(member, depth + 1) for key, member in item.items()}
         if hasattr(item, "model_dump"):  # the OpenAI client's own message objects
             return copy(item.model_dump(), depth + 1)
@@ -47,10 +49,12 @@ def rough_chars(value: object, enough: int) -> int:
         item = unseen.pop()
         if isinstance(item, str):
             chars += len(item)
-        elif isinstance(item, list | tuple | Mapping):
+        elif isinstance(item, _ARRAYS):
             chars += _CHARS_PER_VALUE * len(item)
-            if chars <= enough:
-                unseen += [*item, *item.values()] if isinstance(item, Mapping) else item
+            unseen += item if chars <= enough else ()
+        elif isinstance(item, _OBJECTS):
+            chars += _CHARS_PER_VALUE * len(item)
+            unseen += [*item, *item.values()] if chars <= enough else ()
         elif hasattr(item, "model_dump"):
             unseen.append(vars(item))
     return chars

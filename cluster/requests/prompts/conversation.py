@@ -129,7 +129,7 @@ def _tool_schemas(tools: list[Json]) -> dict[str, Json]:
 
 
 def _tool_choice(choice: object, schemas: dict[str, Json]) -> tuple[ToolMode, dict[str, Json]]:
-    choice = plain_copy("tool_choice", choice)
+    choice = None if choice is None else plain_copy("tool_choice", choice)
     if choice == "none":
         return "none", {}
     if choice is None or choice == "auto":

@@ -91,8 +91,8 @@ def _message(path: str, given: Json, gauge: JsonGauge) -> Json:
     if role in ("system", "developer"):
         parts = ({**part, "text": without_headers(part["text"])} for part in message["content"])
         message["content"] = [part for part in parts if part["text"] is not None]
-    calls = read_objects(f"{path}.tool_calls", message.pop("tool_calls", []), MAX_TOOLS)
-    if calls:
+    if (given_calls := message.pop("tool_calls", [])) != []:
+        calls = read_objects(f"{path}.tool_calls", given_calls, MAX_TOOLS)
         message["tool_calls"] = [
             _call(f"{path}.tool_calls[{i}]", call, gauge) for i, call in enumerate(calls)
         ]

@@ -69,7 +69,9 @@ def compile_template(source: str) -> jinja2.Template:
     environment.filters["tojson"] = _to_json
     environment.globals["raise_exception"] = _raise_exception
     environment.globals["strftime_now"] = lambda form: datetime.datetime.now().strftime(form)
-    return environment.from_string(source)
+    template = environment.from_string(source)
+    template.globals = dict(template.globals)  # each render copies these, and a ChainMap is slow
+    return template
 
 
 def render(source: str, variables: Mapping[str, Any]) -> str:

@@ -47,21 +47,20 @@ class Timeline:
         """The figures of a request that ends now. What never happened is dated now too."""
         now = time.monotonic()
         self.end_round()
-        times = (self._arrival, now, now, now, now)
+        times = (now, now, now, now)
         if self._scheduled is not None and self._first_token is not None:
-            times = (self._arrival, self._scheduled, self._first_token, self._last_token, now)
-        arrival, scheduled, first, last, finished = (
-            self._wall_arrival + (moment - self._arrival) for moment in times
-        )
-        in_queue = times[1] - self._arrival
-        return RequestMetrics(arrival, scheduled, first, last, finished, in_queue, *self._spent)
+            times = (self._scheduled, self._first_token, self._last_token, now)
+        wall, arrival = self._wall_arrival, self._arrival
+        scheduled, first, last, finished = [wall + (moment - arrival) for moment in times]
+        in_queue = times[0] - arrival
+        return RequestMetrics(wall, scheduled, first, last, finished, in_queue, *self._spent)
 
     def _settle(self, sequence_ids: Iterable[int]) -> None:
         # A request's sequences run in the same steps, so their durations overlap and do not add.
-        updates = [self._latest.pop(sequence_id) for sequence_id in sequence_ids]
-        scheduler_s, forward_s, execute_s = self._spent
-        self._spent = (
-            scheduler_s + max((u.scheduler_s for u in updates), default=0.0),
-            forward_s + max((u.forward_s for u in updates), default=0.0),
-            execute_s + max((u.execute_s for u in updates), default=0.0),
-        )
+        scheduler_s = forward_s = execute_s = 0.0
+        for update in map(self._latest.pop, sequence_ids):
+            scheduler_s = max(scheduler_s, update.scheduler_s)
+            forward_s = max(forward_s, update.forward_s)
+            execute_s = max(execute_s, update.execute_s)
+        before = self._spent
+        self._spent = (before[0] + scheduler_s, before[1] + forward_s, before[2] + execute_s)

@@ -28,6 +28,8 @@ def token_sampling(
     """The rules for a reply that has `room` tokens of context left. It holds no grammar yet."""
 
     def known(name: str, ids: Sequence[int]) -> tuple[int, ...]:
+        if not ids:
+            return ()
         return tuple(sorted(set(check_token_ids(name, ids, len(ids), model.vocab_size))))
 
     def top(name: str, count: int | None) -> int | None:
@@ -103,6 +105,8 @@ def _mode_for(params: SamplingParams, mode: LogprobsMode) -> LogprobsMode:
 def _bad_words(
     words: Sequence[str], vocabulary: Vocabulary, vocab_size: int
 ) -> tuple[tuple[int, ...], ...]:
+    if not words:
+        return ()
     # A word has other tokens after a space than at the start of a line.
     spellings = {*words, *(s + word.lstrip() for word in words if word.strip() for s in ("", " "))}
     encoded = {tuple(vocabulary.encode(spelling, False)) for spelling in spellings}

@@ -100,12 +100,13 @@ class Validator:
             chars = len(prompt) + self.prompts.added_chars
         elif isinstance(prompt, ChatPrompt):
             parts = [prompt.messages, prompt.tools, prompt.tool_choice, prompt.chat_template_kwargs]
-            chars = rough_chars(parts, LONG_CHARS) + self.prompts.added_chars
+            given = [part for part in parts if part is not None]
+            chars = rough_chars(given, LONG_CHARS) + self.prompts.added_chars
             chars += 0 if prompt.chat_template is None else INLINE_CHARS
         else:
             chars = len(prompt) // 8 if hasattr(prompt, "__len__") else 0
         if params is not None:
-            chars += 2 * rough_chars(params.bad_words, LONG_CHARS)
+            chars += 2 * rough_chars(params.bad_words, LONG_CHARS) if params.bad_words else 0
             chars += len(params.logit_bias or ()) + len(params.allowed_token_ids or ())
         return chars
 
@@ -204,8 +205,9 @@ class Validator:
             raise self._too_long(field, len(prompt.token_ids), context)
         wanted = len(prompt.token_ids) + (params.max_tokens or 0)
         if wanted > context and not request.clamp_max_tokens:
-            sizes = f"the prompt's {len(prompt.token_ids)} tokens and max_tokens={params.max_tokens}"
-            raise context_overflow("max_tokens", f"{sizes} make {wanted}", wanted, context)
+            sizes = f"{len(prompt.token_ids)} tokens and max_tokens={params.max_tokens}"
+            problem = f"the prompt's {sizes} make {wanted}"
+            raise context_overflow("max_tokens", problem, wanted, context)
         return prompt
 
     def _truncated(self, prompt: EncodedPrompt, keep: int, cuts_end: bool) -> EncodedPrompt:
