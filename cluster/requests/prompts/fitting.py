@@ -106,7 +106,7 @@ class ChatTemplate:
         has_pictures: bool = False,
     ) -> Rendered:
         """`system`, if any, starts a conversation that has no system message at its start."""
-        messages = [self._forms.place_thoughts(message) for message in conversation.messages]
+        messages = [self._forms.with_text_parts(message) for message in conversation.messages]
         if not self._knows_developer:
             messages = with_role(("developer",), "system", messages)
         tools, own, listed = conversation.listed_tools, conversation.variables, ""
@@ -267,7 +267,8 @@ def _marked(messages: list[Json], adds_system: bool) -> tuple[list[Json], list[_
         is_system = message["role"] in ("system", "developer")
         has_begun = has_begun or not is_system
         content = _Place(f"{path}.content", False, "tool_calls" in message, is_system and has_begun)
-        parts = [text_part(mark(content)) if p["text"].strip() else p for p in message["content"]]
+        given = message["content"]
+        parts = [p | {"text": mark(content)} if p["text"].strip() else p for p in given]
         thoughts = {key: "a" for key in REASONING_KEYS if message.get(key)}
         calls = []
         for position, call in enumerate(message.get("tool_calls", ())):

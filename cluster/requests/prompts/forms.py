@@ -39,6 +39,13 @@ _TOOL = {
 }
 
 
+class _ContentForm(NamedTuple):
+    """Which forms of one role's content the template shows."""
+
+    string: bool
+    parts: bool
+
+
 class _CallForm(NamedTuple):
     arguments_as_text: bool = False
     null_content: bool = False  # whether a turn of calls alone has None for its content, not ""
@@ -50,13 +57,16 @@ class Forms:
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
         self._source = source
         self._special_tokens = special_tokens
-        self._parts_by_role: dict[str, bool] = {}
+        self._content_by_role: dict[str, _ContentForm] = {}
         self._pictures_by_role: dict[str, bool] = {}
         self._reads_arguments: dict[type, bool] = {}
 
-    def place_thoughts(self, message: Json) -> Json:
+    def with_text_parts(self, message: Json) -> Json:
         """The message with text parts alone. A thought is its reasoning, or failing that text."""
         parts = message["content"]
+        if any(map(_has_more_fields, parts)):
+            parts = [self._with_read_fields(message["role"], part) for part in parts]
+            message = {**message, "content": parts}
         if all(part["type"] == "text" for part in parts):
             return message
         thoughts = [part["text"] for part in parts if part["type"] != "text" and part["text"]]
@@ -141,8 +151,14 @@ class Forms:
             return call
         return with_function(call, arguments={"arguments": arguments})
 
+    def _with_read_fields(self, role: str, part: Json) -> Json:
+        """A template that takes no string may need more than a part's text, such as a language."""
+        source = "" if self._content_form(role).string else self._source
+        return {k: v for k, v in part.items() if k in ("type", "text") or (source and k in source)}
+
     def _with_content(self, message: Json) -> Json:
-        if self._reads_parts(message["role"]):
+        form = self._content_form(message["role"])
+        if not form.string and (form.parts or any(map(_has_more_fields, message["content"]))):
             return {**message, "content": message["content"] or [text_part("")]}
         return {**message, "content": text_of(message["content"])}
 
@@ -154,14 +170,12 @@ class Forms:
             converted["tool_calls"] = [_with_text(call) for call in message["tool_calls"]]
         return converted
 
-    def _reads_parts(self, role: str) -> bool:
+    def _content_form(self, role: str) -> _ContentForm:
         role = _sampled_role(role)
-        if role not in self._parts_by_role:
-            as_string, as_parts = (
-                self._around(role, c) for c in (SAMPLE_MARK, [text_part(SAMPLE_MARK)])
-            )
-            self._parts_by_role[role] = not self._shows(as_string) and self._shows(as_parts)
-        return self._parts_by_role[role]
+        if role not in self._content_by_role:
+            samples = (self._around(role, c) for c in (SAMPLE_MARK, [text_part(SAMPLE_MARK)]))
+            self._content_by_role[role] = _ContentForm(*map(self._shows, samples))
+        return self._content_by_role[role]
 
     def _around(self, role: str, content: object) -> list[Json]:
         """The shortest conversation that has a place for a message of `role`."""
@@ -256,6 +270,10 @@ def shared_start(prompt: str, text: str) -> str:
         return prompt
     shared = os.path.commonprefix([prompt, text])  # noqa: RUF071
     return re.sub(r"[<\[][^<>\[\]\s]*\Z", "", shared)
+
+
+def _has_more_fields(part: Json) -> bool:
+    return len(part) > len(("type", "text"))
 
 
 def _sampled_role(role: str) -> str:

@@ -1,7 +1,8 @@
 """Messages as clients send them, checked and put in one shape.
 
-In that shape `content` is a list of parts, each of type `text` or `thinking`. A call's `arguments`
-are the JSON value that they spell, or their text where they spell none.
+In that shape `content` is a list of parts, each of type `text` or `thinking`. A text part keeps any
+further fields. A call's `arguments` are the JSON value that they spell, or their text where they
+spell none.
 """
 
 from typing import Any
@@ -123,7 +124,7 @@ def _part(path: str, part: object) -> Json:
         key = "refusal" if kind == "refusal" else "text"
         if not isinstance(part.get(key), str):
             raise invalid_at(f"{path}.{key}", "must be a string")
-        return text_part(part[key])
+        return part | text_part(part[key])
     # Each provider keeps a thought under its own key, as a string or as a list of text parts.
     thought = next(filter(None, map(part.get, (kind, "text", "content", "summary"))), "")
     pieces = thought if isinstance(thought, list) else [thought]

@@ -365,3 +365,13 @@ def test_text_that_looks_like_a_mark_is_served(start):
     name = start + "1" * 5000 + "qz"
     source = each(TEXT + "{{ m.name }}")  # it shows no call, so names' marks are searched for too
     assert name in encode(source, [say("user", "U", name=name), calling("{}")]).text
+
+
+def test_a_template_that_needs_further_fields_of_a_part_gets_those_that_it_names():
+    part = {"type": "text", "text": "Hallo", "language": "de", "cache_control": {}}
+    needy = each(refuse("not m.content[0].language") + "{{ m.content | tojson }}")
+    prompt = encode(needy, [say("user", [part])])
+    assert json.loads(prompt.text) == [{"type": "text", "text": "Hallo", "language": "de"}]
+    assert not prompt.notices
+    for source, text in ((OPEN, "<user>Hallo"), (LOOPS_OVER_PARTS, "<user>Hallo;")):
+        assert encode("{# language #}" + source, [say("user", [part])]).text == text
