@@ -22,7 +22,8 @@ def check_loadable(command: LoadAdapter, bundle: ModelBundle, own_names: tuple[s
     if name in own_names:
         raise invalid("lora_name", f"{name!r} is the name of the model itself")
     if name in bundle.adapters and not command.load_inplace:
-        raise invalid("lora_name", f"{name!r} is loaded already; set load_inplace to replace it")
+        # A program that was written for vLLM knows this refusal by its words.
+        raise invalid("lora_name", f"{name!r} has already been loaded; load_inplace replaces it")
     if name not in bundle.adapters and len(bundle.adapters) >= MAX_ADAPTERS:
         raise InvalidRequestError(f"a model may have {MAX_ADAPTERS} adapters; unload one first")
 

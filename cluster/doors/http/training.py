@@ -22,6 +22,8 @@ from lockstep.protos.version import VERSION
 T = TypeVar("T")
 Handler = Callable[[web.Request], Awaitable[web.Response]]
 
+_SUCCESS = {"status": "success"}  # vLLM's clients look for this word in the reply
+
 
 class PauseQuery(Strict):
     mode: PauseMode = "abort"
@@ -183,11 +185,12 @@ class TrainingRoutes:
     async def _load_adapter(self, request: web.Request) -> web.Response:
         body = await _body(request, AdapterBody)
         load = commands.LoadAdapter(body.lora_name, body.lora_path, body.load_inplace)
-        return await self._simply(load, {"loaded": body.lora_name}, request)
+        return await self._simply(load, {"loaded": body.lora_name, **_SUCCESS}, request)
 
     async def _unload_adapter(self, request: web.Request) -> web.Response:
         name = (await _body(request, AdapterBody)).lora_name
-        return await self._simply(commands.UnloadAdapter(name), {"unloaded": name}, request)
+        reply = {"unloaded": name, **_SUCCESS}
+        return await self._simply(commands.UnloadAdapter(name), reply, request)
 
 
 async def _body(request: web.Request, kind: type[T]) -> T:

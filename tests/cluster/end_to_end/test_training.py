@@ -177,7 +177,7 @@ def test_a_rebuilt_group_has_the_weights_and_adapters_that_were_sent(
             assert bits_of(reply_of(client, model="mine")) == bits_of(adapted)
     assert client.model_info().roots["mine"] == str(folder)
     for name, path, words in [
-        ("mine", folder, "loaded already"),
+        ("mine", folder, "already been loaded"),
         (str(tiny_checkpoint()), folder, "the model itself"),
         ("other", saved, "adapter_config.json"),
     ]:
