@@ -57,6 +57,7 @@ _EITHER = CHAT._replace(parse=lambda defaults, body: format_of(body).parse(defau
 FORMATS = {
     "/v1/completions": COMPLETIONS,
     "/v1/chat/completions": CHAT,
+    "/v1/chat/completions/batch": CHAT._replace(parse=chat.parse_batch),
     "/v1/responses": RESPONSES,
     "/v1/messages": MESSAGES,
     "/invocations": _EITHER,

@@ -131,7 +131,8 @@ async def running(service: RequestService, info: ModelInfo, call: ApiCall) -> As
                 further = replace(request, request_id=request_id, prompt=prompt)
                 streams.append(await service.start(further))
         except InvalidRequestError as error:
-            raise call.blamed(error) from None
+            where = f" (in the prompt at index {len(streams)})" if streams else ""
+            raise call.blamed(reworded(error, f"{error}{where}", error.field)) from None
         notices = call.all_notices(notice for stream in streams for notice in stream.notices)
         yield Run(writer, streams, request.params.logprobs is not None, notices)
     finally:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from lockstep.cluster.requests.bounds.plain_json import rough_chars
 from lockstep.cluster.requests.validation.rules import check_logprob_count, logprobs_per_token
 from lockstep.protos.checks import invalid
-from lockstep.protos.requests import RequestService
+from lockstep.protos.requests import ChatPrompt, RequestService
 from lockstep.protos.sampling import ALL_LOGPROBS, RULES, SamplingParams, constraint_of
 
 MAX_PROMPTS = 2048
@@ -18,24 +18,28 @@ MAX_SEQUENCES = 8192  # prompts times choices
 MAX_OPTION_CHARS = 2**24  # prompts times the size of their options, of which each gets a copy
 MAX_ECHOED = 2**25  # characters or ids of prompts, over all choices
 
-Prompts = Sequence[str | list[int]]
+Prompts = Sequence[str | list[int] | ChatPrompt]
 
 
 def check_prompts(prompts: Prompts, params: SamplingParams) -> None:
-    """Refuse more prompts than go with these options."""
+    """Refuse more prompts than go with these options. Chats all have the first one's tools."""
+    first = prompts[0]
+    field = "messages" if isinstance(first, ChatPrompt) else "prompt"
     if (sequences := len(prompts) * (params.best_of or params.n)) > MAX_SEQUENCES:
-        raise invalid("prompt", f"times choices is {sequences}; the limit is {MAX_SEQUENCES}")
+        raise invalid(field, f"times choices is {sequences}; the limit is {MAX_SEQUENCES}")
     if len(prompts) == 1:
         return
     options = [getattr(params, name) for name, rule in RULES.items() if rule.limit]
     if (constraint := constraint_of(params)) is not None:
         options += [constraint.json, constraint.regex, constraint.choice, constraint.grammar]
         options.append(constraint.whitespace_pattern)
+    if isinstance(first, ChatPrompt):
+        options += [first.tools, first.tool_choice, first.chat_template_kwargs]
     share = MAX_OPTION_CHARS // len(prompts)
     if sum(rough_chars(option, share) for option in options) > share:
         raise invalid(
-            "prompt",
-            f"has {len(prompts)} entries, and each takes a copy of the sampling options; the "
+            field,
+            f"has {len(prompts)} entries, and each takes a copy of the options; the "
             f"limit is {MAX_OPTION_CHARS} characters in all: send fewer prompts at a time",
         )
 
@@ -63,7 +67,7 @@ async def check_logprobs(prompts: Prompts, params: SamplingParams, service: Requ
         longest = context if keep == -1 else min(keep, context)
         per_token = params.n * logprobs_per_token(prompt_top)
         for prompt in prompts:
-            ids = await service.tokenize(prompt) if isinstance(prompt, str) else prompt
+            ids = prompt if isinstance(prompt, list) else await service.tokenize(prompt)
             await asyncio.sleep(0)  # tokenizing a short prompt never yields
             count += per_token * min(len(ids), longest)
             check_logprob_count("prompt_logprobs", count)

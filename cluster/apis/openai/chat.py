@@ -1,7 +1,8 @@
-"""POST /v1/chat/completions."""
+"""POST /v1/chat/completions and /v1/chat/completions/batch."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 from lockstep.cluster.apis.core import sizes
@@ -12,6 +13,7 @@ from lockstep.cluster.apis.openai.params import sampling_params, take_sampling
 from lockstep.cluster.apis.openai.schema import ChatBody, take_conversation
 from lockstep.cluster.apis.openai.writer import OpenAiWriter
 from lockstep.cluster.requests.prompts.messages import content_text
+from lockstep.protos.checks import check_length, invalid
 from lockstep.protos.errors import InvalidRequestError
 from lockstep.protos.requests import (
     ChatPrompt,
@@ -23,8 +25,26 @@ from lockstep.protos.requests import (
 from lockstep.protos.sampling import ALL_LOGPROBS
 
 
-def parse(defaults: Mapping[str, float], document: JsonObject) -> ApiCall:
-    """Check a body. `defaults` are the model's sampling options."""
+def parse_batch(defaults: Mapping[str, float], document: JsonObject) -> ApiCall:
+    """As `parse`, for a body whose `messages` is a list of conversations."""
+    conversations = convert(document.get("messages"), list[list[JsonObject]], "messages")
+    if not conversations:
+        raise invalid("messages", "must hold at least one conversation")
+    check_length("messages", conversations, sizes.MAX_PROMPTS)
+    if document.get("stream"):
+        raise invalid("stream", "is not supported in a batch: send each conversation by itself")
+    return parse(defaults, {**document, "messages": conversations[0]}, conversations[1:])
+
+
+def parse(
+    defaults: Mapping[str, float],
+    document: JsonObject,
+    further: Sequence[list[JsonObject]] | None = None,
+) -> ApiCall:
+    """Check a body. `defaults` are the model's sampling options.
+
+    A batch has `further` conversations, if only an empty list of them.
+    """
     fields, notices, ignored = routes.sort_generation_fields(document, routes.CHAT)
     options, names = take_sampling(fields)
     prompt = take_conversation(fields)
@@ -43,41 +63,59 @@ def parse(defaults: Mapping[str, float], document: JsonObject) -> ApiCall:
         logprobs=body.top_logprobs if body.logprobs else None,
         prompt_logprobs=body.prompt_logprobs,
     )
-    echo_text = _unfinished_turn(prompt) if body.echo else ""
-    sizes.check_echo(len(echo_text), params)
+    prompts = [prompt, *(replace(prompt, messages=messages) for messages in further or ())]
+    echoes = [_unfinished_turn(each) if body.echo else "" for each in prompts]
+    sizes.check_echo(sum(map(len, echoes)), params)
     names["logprobs"] = "top_logprobs"
     request = body.request(prompt, params, "max_tokens" not in options)
-    writer = partial(_ChatWriter, body, echo_text)
-    return ApiCall(request, body.stream, writer, names, notices=notices, ignored=ignored)
+    writer, check = partial(_ChatWriter, body, echoes, params.n, further is not None), None
+    if further:
+        sizes.check_prompts(prompts, params)
+        check = partial(sizes.check_logprobs, prompts, params)
+    return ApiCall(request, body.stream, writer, names, prompts[1:], check, notices, ignored)
 
 
 class _ChatWriter(OpenAiWriter):
+    """What a chat tells of its prompt at the top, a batch tells in each prompt's first choice."""
+
     def __init__(
-        self, body: ChatBody, echo_text: str, _: RequestService, request_id: str, model: str
+        self,
+        body: ChatBody,
+        echoes: Sequence[str],
+        n: int,
+        is_batch: bool,
+        _: RequestService,
+        request_id: str,
+        model: str,
     ) -> None:
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
         super().__init__(body, f"chatcmpl-{request_id}", kind, model)
         self._body = body
-        self._echo_text = echo_text
+        self._echoes = echoes  # by prompt, the text that starts each of its choices
+        self._n = n
+        self._is_batch = is_batch
+        self._of_prompt: JsonObject = {}
         self._begun: set[int] = set()
 
     async def begin(self, number: int, prompt: PromptEcho) -> None:
         body = self._body
-        self._extras = {
+        self._of_prompt = {
             "prompt_token_ids": prompt.token_ids if body.return_token_ids else None,
             "prompt_text": prompt.text if body.return_prompt_text else None,
             "prompt_logprobs": None,
         }
         if body.prompt_logprobs is not None and prompt.logprobs:
-            self._extras["prompt_logprobs"] = await asyncio.to_thread(
+            self._of_prompt["prompt_logprobs"] = await asyncio.to_thread(
                 logprobs.prompt_logprobs, prompt.logprobs, body.prompt_logprobs
             )
+        if not self._is_batch:
+            self._extras, self._of_prompt = self._of_prompt, {}
 
     def _lead_in(self, choice: ChoiceDelta) -> JsonObject | None:
         if choice.index in self._begun:
             return None
         self._begun.add(choice.index)
-        role = {"role": "assistant", "content": self._echo_text}
+        role = {"role": "assistant", "content": self._echoes[0]}
         return {"index": choice.index, "delta": role, "logprobs": None, "finish_reason": None}
 
     def _piece(self, number: int, choice: ChoiceDelta) -> JsonObject:
@@ -88,7 +126,7 @@ class _ChatWriter(OpenAiWriter):
         return self._entry(choice, "delta", delta)
 
     def _whole(self, number: int, choice: ChoiceDelta) -> JsonObject:
-        text = self._echo_text + choice.text
+        text = self._echoes[number] + choice.text
         message = {
             "role": "assistant",
             "content": None if choice.tool_calls and not text else text,
@@ -97,7 +135,9 @@ class _ChatWriter(OpenAiWriter):
             "reasoning_content": None,
             **self._beside_text(choice, _whole_call),
         }
-        return self._entry(choice, "message", message)
+        entry = self._entry(choice, "message", message)
+        entry["index"] += number * self._n
+        return entry if choice.index else entry | self._of_prompt
 
     def _beside_text(
         self, choice: ChoiceDelta, shape: Callable[[ToolCallDelta], JsonObject]

@@ -47,7 +47,7 @@ def parse(defaults: Mapping[str, float], document: JsonObject) -> ApiCall:
     return ApiCall(request, body.stream, writer, names, prompts[1:], check, notices, ignored)
 
 
-def _prompts(prompt: str | list[Any]) -> sizes.Prompts:
+def _prompts(prompt: str | list[Any]) -> list[str | list[int]]:
     """Text, token ids, or a list of either."""
     if isinstance(prompt, str):
         return [prompt]

@@ -27,6 +27,7 @@ ROUTES = {
         "POST ",
         "/v1/completions",
         "/v1/chat/completions",
+        "/v1/chat/completions/batch",
         "/v1/responses",
         "/v1/responses/input_tokens",
         "/v1/messages",

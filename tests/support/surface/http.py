@@ -29,6 +29,7 @@ _MESSAGE = {"messages": HELLO, "max_tokens": 200, "tools": [{"name": "f", "input
 _CALLS = {
     "/v1/completions": [_COMPLETION, _COMPLETION | _STREAM],
     "/v1/chat/completions": [_CHAT, _CHAT | _STREAM],
+    "/v1/chat/completions/batch": [_CHAT | {"messages": [HELLO]}],
     "/v1/responses": [_RESPONSE, _RESPONSE | {"stream": True}],
     "/v1/responses/input_tokens": [_RESPONSE],
     "/v1/messages": [_MESSAGE, _MESSAGE | {"stream": True}],

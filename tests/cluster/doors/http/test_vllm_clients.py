@@ -153,3 +153,35 @@ def test_a_server_may_name_tokens_by_id_unless_a_request_says_not_to(serve):
     for asked in (None, False):
         (choice,) = site.complete(logprobs=0, return_tokens_as_token_ids=asked).body["choices"]
         assert choice["logprobs"]["tokens"][0].startswith("token_id:") is (asked is None)
+
+
+def test_a_batch_of_chats_is_answered_as_each_would_be(site):
+    begun = [*HELLO, {"role": "assistant", "content": "Well, "}]
+    options = {"n": 2, "echo": True, "return_token_ids": True, "logprobs": True}
+    alone = [site.chat(messages=messages, **options).body for messages in (HELLO, begun)]
+    batch = site.ask("/v1/chat/completions/batch", {"messages": [HELLO, begun], **options}).body
+    assert [choice["index"] for choice in batch["choices"]] == [0, 1, 2, 3]
+    for reply, first, second in zip(
+        alone, batch["choices"][::2], batch["choices"][1::2], strict=True
+    ):
+        assert first["prompt_token_ids"] == reply["prompt_token_ids"]
+        assert second | {"index": 1} == reply["choices"][1]
+    assert batch["usage"]["total_tokens"] == sum(each["usage"]["total_tokens"] for each in alone)
+
+
+@pytest.mark.parametrize(
+    ("fields", "param", "words"),
+    [
+        ({"messages": HELLO}, "messages[0]", "array"),
+        ({"messages": []}, "messages", "at least one"),
+        ({"messages": [HELLO] * 2049}, "messages", "limit is 2048"),
+        ({"messages": [HELLO] * 40, "n": 256}, "messages", "limit is 8192"),
+        ({"messages": [HELLO] * 2000, "documents": [{"a": "b" * 9000}]}, "messages", "a copy"),
+        ({"messages": [HELLO, HELLO, [{}]]}, "messages", "in the prompt at index 2"),
+        ({"messages": [HELLO], "stream": True}, "stream", "by itself"),
+    ],
+)
+def test_a_bad_batch_of_chats_is_refused_whole(site, fields, param, words):
+    reply = site.ask("/v1/chat/completions/batch", fields)
+    assert (reply.status, reply.body["error"]["param"]) == (400, param)
+    assert words in reply.body["error"]["message"] and not site.backend.live
