@@ -14,6 +14,7 @@ from typing import Any, TextIO, cast
 from lockstep import __version__
 from lockstep.cli import batch, bench, control, serve, talk, verify
 from lockstep.cli.stderr import LossyStream
+from lockstep.options.flags import nested_json, takes_keys
 from lockstep.protos.errors import ConfigError, LockstepError
 from lockstep.runtime.logs import show_logs
 
@@ -31,7 +32,7 @@ class _OneValue(argparse.Action):
 
 
 class _Parser(argparse.ArgumentParser):
-    """Takes vLLM's spellings, `--max_model_len` and `--a-switch false`, and no abbreviations."""
+    """Takes no abbreviations, but vLLM's `--max_model_len`, `--a-switch false` and `--json.key`."""
 
     def __init__(self, **options: Any) -> None:
         super().__init__(allow_abbrev=False, **options)
@@ -43,8 +44,13 @@ class _Parser(argparse.ArgumentParser):
         while given and given[0] != "--":
             word = given.popleft()
             flag, equals, value = word.partition("=")
+            flag, dot, keys = flag.partition(".")
             flag = flag.replace("_", "-")
             action = self._option_string_actions.get(flag)
+            if dot and keys and takes_keys(action) and (equals or given):
+                equals, value = "=", nested_json(keys, value if equals else given.popleft())
+            elif dot:
+                action = None
             if isinstance(action, argparse.BooleanOptionalAction) and flag[:5] != "--no-":
                 if not equals and given and given[0].lower() in _TRUTHS:
                     value = given.popleft()

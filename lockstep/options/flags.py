@@ -63,6 +63,7 @@ def _add_options(
     for name in (name for name in vllm_args.NAMES if name not in added):
         is_switch = name in vllm_args.SWITCHES
         how = {"action": argparse.BooleanOptionalAction} if is_switch else {"type": _scalar}
+        how |= {"action": _Keys} if name.endswith("_config") else {}
         group.add_argument(_flag(name), help=argparse.SUPPRESS, **how)
     return group
 
@@ -82,13 +83,31 @@ def flags_of(namespace: argparse.Namespace, cls: type[Any]) -> dict[str, Any]:
     return {k: v for k, v in vars(namespace).items() if k in names and v is not None}
 
 
+def takes_keys(action: argparse.Action | None) -> bool:
+    """Whether this is the flag of an option that is a JSON object."""
+    return isinstance(action, _Keys)
+
+
+def nested_json(keys: str, text: str) -> str:
+    """The value of `--option` that vLLM's `--option.KEY.KEY TEXT` stands for."""
+    value = _scalar(text)
+    for key in reversed(keys.split(".")):
+        value = {key: value}
+    return json.dumps(value)
+
+
 class _Keys(argparse.Action):
     """A JSON object. A repeated flag adds its keys to those before."""
 
     def __call__(self, parser: Any, namespace: Any, values: Any, option: str | None = None) -> None:
         before = getattr(namespace, self.dest, self.default)
-        adds = before is not self.default and isinstance(before, dict) and isinstance(values, dict)
-        setattr(namespace, self.dest, before | values if adds else values)
+        setattr(namespace, self.dest, values if before is self.default else _over(before, values))
+
+
+def _over(old: object, new: object) -> object:
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return new
+    return old | {key: _over(old.get(key), value) for key, value in new.items()}
 
 
 class _Strings(argparse.Action):

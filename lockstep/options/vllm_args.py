@@ -5,6 +5,8 @@ from collections.abc import Container
 from decimal import Decimal
 from typing import Any
 
+import msgspec
+
 from lockstep.protos.errors import ConfigError
 
 RENAMED = {"data_parallel_size": "replicas"}
@@ -72,16 +74,23 @@ _SERVER_ONLY = "it is an option of `lockstep serve`"
 # The values that describe what Lockstep does, and what to do instead of any other.
 FIXED: dict[str, tuple[tuple[object, ...], str]] = {
     "tokenizer_mode": (("auto", "hf"), "leave it out: the model's fast tokenizer is used"),
+    "reasoning_config": ((), "leave it out: a thought's markers are those of reasoning_parser"),
     "skip_tokenizer_init": ((False,), "pass token ids and SamplingParams(detokenize=False)"),
     "enable_chunked_prefill": ((True,), "raise max_num_batched_tokens to keep prompts whole"),
     "guided_decoding_backend": (("auto", "guidance"), "leave it out: llguidance is used"),
-    "structured_outputs_config": ((), "llguidance is used; pass reasoning_parser by itself"),
+    "structured_outputs_config": (
+        ({"backend": "auto"}, {"backend": "guidance"}),
+        "llguidance is used; pass reasoning_parser by itself",
+    ),
     "logits_processors": (
         ([],),
         "use logit_bias, allowed_token_ids, bad_words or structured_outputs in SamplingParams",
     ),
     "scheduling_policy": (("priority", "fcfs"), "give requests a priority, or none for fcfs"),
-    "chat_template_content_format": (("auto", "string"), "a message's parts become one string"),
+    "chat_template_content_format": (
+        ("auto", "string"),
+        "leave it out: a template that reads only parts gets them, and any other one string",
+    ),
     "default_chat_template_kwargs": (({},), "send chat_template_kwargs with each request"),
     "shutdown_timeout": ((), "use shutdown_timeout_s"),
     "response_role": (("assistant",), "leave it out"),
@@ -125,6 +134,9 @@ def translate(given: dict[str, Any], own: Container[str]) -> tuple[dict[str, Any
     options |= {name: _token_count(options[name]) for name in _TOKEN_COUNTS if name in options}
     if str(options.get("max_model_len")) in ("-1", "auto"):  # the most that fits, as by default
         del options["max_model_len"]
+    if isinstance(modules := options.get("lora_modules"), str | list):
+        is_one = isinstance(modules, str)
+        options["lora_modules"] = _lora_module(modules) if is_one else [*map(_lora_module, modules)]
     hints = []
     for name, value in given.items():
         if value is None or name in own or name not in NAMES:
@@ -147,6 +159,27 @@ def translate(given: dict[str, Any], own: Container[str]) -> tuple[dict[str, Any
             if isinstance(keys := options.get(parent) or {}, dict):  # or else it is refused later
                 options[parent] = {**keys, _SPECULATIVE.get(name, name): value}
     return options, hints
+
+
+class _LoraModule(msgspec.Struct, forbid_unknown_fields=True):
+    name: str
+    path: str
+    base_model_name: str | None = None  # only a label, and here always the served model's
+
+
+def _lora_module(entry: object) -> object:
+    """NAME=PATH for an adapter that is given as a JSON object."""
+    try:
+        if isinstance(entry, str) and entry.lstrip().startswith("{"):
+            entry = msgspec.json.decode(entry)
+        if not isinstance(entry, dict):
+            return entry
+        module = msgspec.convert(entry, _LoraModule)
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"lora_modules: {error!s:.200}") from None
+    if "=" in module.name:
+        raise ConfigError(f"lora_modules: the name {module.name!r:.200} must not hold a =")
+    return f"{module.name}={module.path}"
 
 
 def _token_count(value: object) -> object:
