@@ -8,7 +8,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from lockstep.cluster.stats import catalog
 from lockstep.cluster.stats.exposition import Exposition
-from lockstep.cluster.supervision.doors import DoorService
+from lockstep.cluster.supervision.services.doors import DoorService
 from lockstep.cluster.supervision.tenants import tenant_rows
 from lockstep.cluster.views import AuditView
 from lockstep.protos.tenants import Tenant, TenantTable
