@@ -28,7 +28,7 @@ PROMPT_TOKENS, CALLERS, STEP_S = 1000, 16, 0.05
 
 def run(bundle, token_id, doors, seconds):
     """Print the costs. There is no target."""
-    samples = [measure(bundle, token_id, "http", DOORS, seconds, n) for n in (STREAMS, FEW_STREAMS)]
+    samples = measure(bundle, token_id, "http", [(DOORS, STREAMS), (DOORS, FEW_STREAMS)], seconds)
     large, small = (sample.router_s / sample.tokens for sample in samples)
     # A token costs its own price, and its part of its report's.
     report_s = (small - large) / (GROUPS / FEW_STREAMS - GROUPS / STREAMS)

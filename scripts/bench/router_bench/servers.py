@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import ctypes
 import json
 import multiprocessing
 import os
@@ -10,7 +11,6 @@ from collections import deque
 from itertools import islice
 
 import grpc
-import psutil
 import uvloop
 from aiohttp import web
 
@@ -23,6 +23,7 @@ from lockstep.workers.group.stream import GroupServer
 
 WORD = " hello"  # every token
 _SECRET = "bench"
+_LIBC = ctypes.CDLL(None)
 _FORK = multiprocessing.get_context("fork")
 # The server under test has one core to itself. Groups and clients share the others.
 _CORES = sorted(os.sched_getaffinity(0))
@@ -44,8 +45,10 @@ class Child:
         self.told = ours.recv()
 
     def cpu_s(self):
-        times = psutil.Process(self._process.pid).cpu_times()
-        return times.user + times.system
+        """From the process's own clock, since /proc counts only hundredths of a second."""
+        clock = ctypes.c_int()
+        assert not _LIBC.clock_getcpuclockid(self._process.pid, ctypes.byref(clock))
+        return time.clock_gettime(clock.value)
 
     def close(self):
         self._process.kill()
@@ -59,6 +62,7 @@ class Metronome:
         self.step_s = _FORK.RawValue("d", step_s)
         self.produced = _FORK.RawValue("q", 0)
         self.running = _FORK.RawValue("q", 0)
+        self.is_paused = _FORK.RawValue("b", False)
         self.capacity = GroupCapacity(1 << 20, 16, seats, 1 << 20)
         self._token_ids, self._endless = (token_id,), endless
         self._left = {}  # tokens still to come, by sequence
@@ -83,7 +87,8 @@ class Metronome:
         while True:
             due = max(due + self.step_s.value, time.monotonic() - 0.1)
             time.sleep(max(0.0, due - time.monotonic()))
-            server.on_report(self._step())
+            if not self.is_paused.value:
+                server.on_report(self._step())
 
     def _step(self):
         left, updates = self._left, []
