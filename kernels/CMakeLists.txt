@@ -35,21 +35,21 @@ if(LOCKSTEP_SANITIZE)
 endif()
 
 add_library(runtime STATIC
-  cpu/runtime/adapters.cpp
-  cpu/runtime/attention.cpp
-  cpu/runtime/device.cpp
   cpu/runtime/exchange.cpp
-  cpu/runtime/experts.cpp
-  cpu/runtime/linear.cpp
-  cpu/runtime/memory.cpp
-  cpu/runtime/pool.cpp
+  cpu/runtime/machine/device.cpp
+  cpu/runtime/machine/memory.cpp
+  cpu/runtime/machine/pool.cpp
+  cpu/runtime/mixers/attention.cpp
+  cpu/runtime/mixers/recurrence.cpp
+  cpu/runtime/mixers/spans.cpp
+  cpu/runtime/mixers/split_attention.cpp
+  cpu/runtime/products/adapters.cpp
+  cpu/runtime/products/experts.cpp
+  cpu/runtime/products/linear.cpp
+  cpu/runtime/products/weight.cpp
   cpu/runtime/program.cpp
-  cpu/runtime/recurrence.cpp
   cpu/runtime/sampling.cpp
-  cpu/runtime/spans.cpp
-  cpu/runtime/split_attention.cpp
   cpu/runtime/step.cpp
-  cpu/runtime/weight.cpp
 )
 target_include_directories(runtime PUBLIC cpu)
 target_compile_options(runtime PRIVATE ${runtime_level} ${strict_math})

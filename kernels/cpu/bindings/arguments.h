@@ -9,8 +9,8 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "runtime/check.h"
-#include "runtime/float_modes.h"
+#include "runtime/machine/check.h"
+#include "runtime/machine/float_modes.h"
 #include "runtime/program.h"
 
 namespace nb = nanobind;

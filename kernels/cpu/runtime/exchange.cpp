@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "runtime/check.h"
+#include "runtime/machine/check.h"
 
 namespace lockstep {
 namespace {

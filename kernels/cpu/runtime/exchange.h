@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "compute/isa.h"
-#include "runtime/waiting.h"
+#include "runtime/machine/waiting.h"
 
 namespace lockstep {
 

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <cstring>
 
-#include "runtime/check.h"
+#include "runtime/machine/check.h"
 
 namespace lockstep {
 namespace {

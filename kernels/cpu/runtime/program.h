@@ -3,14 +3,14 @@
 
 #include <functional>
 
-#include "runtime/adapters.h"
-#include "runtime/attention.h"
 #include "runtime/exchange.h"
-#include "runtime/experts.h"
-#include "runtime/linear.h"
-#include "runtime/recurrence.h"
-#include "runtime/spans.h"
-#include "runtime/split_attention.h"
+#include "runtime/mixers/attention.h"
+#include "runtime/mixers/recurrence.h"
+#include "runtime/mixers/spans.h"
+#include "runtime/mixers/split_attention.h"
+#include "runtime/products/adapters.h"
+#include "runtime/products/experts.h"
+#include "runtime/products/linear.h"
 
 namespace lockstep {
 

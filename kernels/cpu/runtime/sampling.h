@@ -1,7 +1,7 @@
 // Picking tokens. The structs mirror those of kernels/inputs.py, which state the rules.
 #pragma once
 
-#include "runtime/device.h"
+#include "runtime/machine/device.h"
 
 namespace lockstep {
 

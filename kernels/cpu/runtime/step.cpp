@@ -4,7 +4,7 @@
 #include <numeric>
 #include <unordered_map>
 
-#include "runtime/check.h"
+#include "runtime/machine/check.h"
 
 namespace lockstep {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <memory>
 
-#include "runtime/device.h"
+#include "runtime/machine/device.h"
 
 namespace lockstep {
 

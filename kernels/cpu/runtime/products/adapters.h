@@ -1,7 +1,7 @@
 // Low-rank updates of one matrix, as `Adapters` in kernels/extensions.py.
 #pragma once
 
-#include "runtime/linear.h"
+#include "runtime/products/linear.h"
 
 namespace lockstep {
 

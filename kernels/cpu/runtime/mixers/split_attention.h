@@ -1,8 +1,8 @@
 // Attention that ranks divide by its spans, as `Split` in kernels/interface.py.
 #pragma once
 
-#include "runtime/attention.h"
 #include "runtime/exchange.h"
+#include "runtime/mixers/attention.h"
 
 namespace lockstep {
 

@@ -1,4 +1,4 @@
-#include "runtime/experts.h"
+#include "runtime/products/experts.h"
 
 #include <cmath>
 #include <cstring>

@@ -1,9 +1,9 @@
-#include "runtime/weight.h"
+#include "runtime/products/weight.h"
 
 #include <algorithm>
 #include <cmath>
 
-#include "runtime/check.h"
+#include "runtime/machine/check.h"
 
 namespace lockstep {
 namespace {

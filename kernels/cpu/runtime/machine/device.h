@@ -5,9 +5,9 @@
 #include <mutex>
 #include <span>
 
-#include "runtime/check.h"
-#include "runtime/memory.h"
-#include "runtime/pool.h"
+#include "runtime/machine/check.h"
+#include "runtime/machine/memory.h"
+#include "runtime/machine/pool.h"
 
 namespace lockstep {
 

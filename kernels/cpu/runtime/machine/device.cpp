@@ -1,11 +1,11 @@
-#include "runtime/device.h"
+#include "runtime/machine/device.h"
 
 #include <sys/auxv.h>
 
 #include <algorithm>
 #include <cstring>
 
-#include "runtime/check.h"
+#include "runtime/machine/check.h"
 
 namespace lockstep {
 

@@ -1,7 +1,7 @@
 // Mixture-of-experts layers, as `ExpertKernels` in kernels/extensions.py.
 #pragma once
 
-#include "runtime/linear.h"
+#include "runtime/products/linear.h"
 
 namespace lockstep {
 

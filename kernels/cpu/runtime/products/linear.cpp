@@ -1,8 +1,8 @@
-#include "runtime/linear.h"
+#include "runtime/products/linear.h"
 
 #include <algorithm>
 
-#include "runtime/check.h"
+#include "runtime/machine/check.h"
 
 namespace lockstep {
 namespace {

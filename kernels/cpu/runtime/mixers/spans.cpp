@@ -1,4 +1,4 @@
-#include "runtime/spans.h"
+#include "runtime/mixers/spans.h"
 
 #include <cmath>
 

@@ -1,9 +1,9 @@
-#include "runtime/recurrence.h"
+#include "runtime/mixers/recurrence.h"
 
 #include <algorithm>
 #include <array>
 
-#include "runtime/check.h"
+#include "runtime/machine/check.h"
 
 namespace lockstep {
 namespace {

@@ -1,12 +1,12 @@
-#include "runtime/pool.h"
+#include "runtime/machine/pool.h"
 
 #include <pthread.h>
 
 #include <algorithm>
 #include <bit>
 
-#include "runtime/check.h"
-#include "runtime/float_modes.h"
+#include "runtime/machine/check.h"
+#include "runtime/machine/float_modes.h"
 
 namespace lockstep {
 namespace {

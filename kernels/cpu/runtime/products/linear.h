@@ -1,7 +1,7 @@
 // How products with packed matrices are shared among threads. Shapes are the caller's to check.
 #pragma once
 
-#include "runtime/weight.h"
+#include "runtime/products/weight.h"
 
 namespace lockstep {
 

@@ -1,8 +1,8 @@
-#include "runtime/attention.h"
+#include "runtime/mixers/attention.h"
 
 #include <algorithm>
 
-#include "runtime/check.h"
+#include "runtime/machine/check.h"
 
 namespace lockstep {
 namespace {

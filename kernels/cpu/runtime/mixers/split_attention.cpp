@@ -2,11 +2,11 @@
 // cut into one stretch for each rank, with as many spans in each. A rank sends the results of its
 // whole streams, and each partial result of a stream that is cut. Every rank then merges those in
 // order, so the bits are those of a lone rank.
-#include "runtime/split_attention.h"
+#include "runtime/mixers/split_attention.h"
 
 #include <cstring>
 
-#include "runtime/check.h"
+#include "runtime/machine/check.h"
 
 namespace lockstep {
 namespace {

@@ -11,7 +11,7 @@
 #include <climits>
 #include <cstdint>
 
-#include "runtime/forecast.h"
+#include "runtime/machine/forecast.h"
 
 namespace lockstep {
 

@@ -1,4 +1,4 @@
-#include "runtime/memory.h"
+#include "runtime/machine/memory.h"
 
 #include <sys/mman.h>
 
@@ -8,7 +8,7 @@
 #include <new>
 #include <utility>
 
-#include "runtime/check.h"
+#include "runtime/machine/check.h"
 
 namespace lockstep {
 

@@ -1,4 +1,4 @@
-#include "runtime/adapters.h"
+#include "runtime/products/adapters.h"
 
 namespace lockstep {
 

@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "runtime/device.h"
+#include "runtime/machine/device.h"
 
 namespace lockstep {
 
