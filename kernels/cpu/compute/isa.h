@@ -48,7 +48,7 @@ struct Clamp {
   float alpha, limit;
 };
 
-// Where a compact panel's weights lie, and where the others are listed. See products/compact.h.
+// Where a compact panel's weights lie, and where the others are listed (products/compact.h).
 struct Window {
   std::int32_t lowest, first_exception;
 };

@@ -200,8 +200,19 @@ INLINE Vec exp(Vec x) {
   return one[0];
 }
 
-// x * sigmoid(y)
-INLINE Vec times_sigmoid(Vec x, Vec y) { return x / (1.0f + exp(smaller(splat(80), -y))); }
+// Each `x` becomes x * sigmoid(y), and `y` is used up.
+template <int N>
+INLINE void times_sigmoid_each(Vec (&x)[N], Vec (&y)[N]) {
+  UNROLL for (Vec& v : y) v = smaller(splat(80), -v);
+  exp_each(y);
+  UNROLL for (int i = 0; i < N; ++i) x[i] /= 1.0f + y[i];
+}
+
+INLINE Vec times_sigmoid(Vec x, Vec y) {
+  Vec one[] = {x}, by[] = {y};
+  times_sigmoid_each(one, by);
+  return one[0];
+}
 
 INLINE Vec tanh(Vec x) {
   // Near 0 the exponential form cancels, and a large softcap would magnify that.
@@ -212,29 +223,54 @@ INLINE Vec tanh(Vec x) {
 }
 
 // By formula 7.1.26 of Abramowitz and Stegun for erfc, which is within 1.5e-7.
-INLINE Vec gelu(Vec x) {
-  const Vec z = magnitude(x) * 0.70710678f;
-  const Vec t = 1.0f / fma(z, splat(0.3275911f), splat(1));
-  Vec p = fma(t, splat(1.061405429f), splat(-1.453152027f));
-  p = fma(p, t, splat(1.421413741f));
-  p = fma(p, t, splat(-0.284496736f));
-  p = fma(p, t, splat(0.254829592f));
-  const Vec tail = 0.5f * p * t * exp(-z * z);
-  return x * (x < 0.0f ? tail : 1.0f - tail);
+template <int N>
+INLINE void gelu_each(Vec (&x)[N]) {
+  Vec t[N], e[N], p[N];
+  UNROLL for (int i = 0; i < N; ++i) {
+    const Vec z = magnitude(x[i]) * 0.70710678f;
+    t[i] = 1.0f / fma(z, splat(0.3275911f), splat(1));
+    e[i] = -z * z, p[i] = splat(1.061405429f);
+  }
+  exp_each(e);
+  constexpr float kSeries[] = {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f};
+  UNROLL for (const float term : kSeries) {
+    UNROLL for (int i = 0; i < N; ++i) p[i] = fma(p[i], t[i], splat(term));
+  }
+  UNROLL for (int i = 0; i < N; ++i) {
+    const Vec tail = 0.5f * p[i] * t[i] * e[i];
+    x[i] *= x[i] < 0.0f ? tail : 1.0f - tail;
+  }
+}
+
+// As in `exp_each`, several vectors take their steps in turn.
+template <int N>
+INLINE void activate_each(Activation activation, Vec (&x)[N]) {
+  Vec y[N];
+  UNROLL for (int i = 0; i < N; ++i) y[i] = x[i];
+  switch (activation) {
+    case Activation::kNone: return;
+    case Activation::kGelu: return gelu_each(x);
+    case Activation::kRelu:
+      UNROLL for (Vec& v : x) v = larger(Vec{}, v);
+      return;
+    case Activation::kRelu2:
+      UNROLL for (Vec& v : x) v = larger(Vec{}, v) * larger(Vec{}, v);
+      return;
+    case Activation::kSilu: break;
+    case Activation::kSigmoid:
+      UNROLL for (Vec& v : x) v = splat(1);
+      break;
+    case Activation::kGeluTanh:
+      UNROLL for (Vec& v : y) v *= fma(v * v, splat(0.0713548163f), splat(1.59576912f));
+      break;
+  }
+  times_sigmoid_each(x, y);
 }
 
 INLINE Vec activate(Activation activation, Vec x) {
-  switch (activation) {
-    case Activation::kNone: break;
-    case Activation::kRelu: return larger(Vec{}, x);
-    case Activation::kRelu2: return larger(Vec{}, x) * larger(Vec{}, x);
-    case Activation::kSilu: return times_sigmoid(x, x);
-    case Activation::kSigmoid: return times_sigmoid(splat(1), x);
-    case Activation::kGelu: return gelu(x);
-    case Activation::kGeluTanh:
-      return times_sigmoid(x, x * fma(x * x, splat(0.0713548163f), splat(1.59576912f)));
-  }
-  return x;
+  Vec one[] = {x};
+  activate_each(activation, one);
+  return one[0];
 }
 
 INLINE Vec clamped_swiglu(Clamp by, Vec gate, Vec y) {

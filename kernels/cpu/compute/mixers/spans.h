@@ -60,6 +60,20 @@ void bias_and_mask(const Attention& job, const Bundle& bundle, float* scores, In
   }
 }
 
+// A head's rows lie too far apart for the hardware to fetch them, and a short sequence would spend
+// much of its time waiting for them. Its thread is likely to take its next head next.
+INLINE void fetch_next_head(const Attention& job, const Bundle& bundle, Index first, Index end) {
+  const Index dim = job.cache.head_dim, head = bundle.head + 1;
+  const Index key = (job.heads + head / group_size(job)) * dim, to_value = job.cache.kv_heads * dim;
+  for (Index row = bundle.first_row + first; row < bundle.first_row + end; ++row) {
+    const float* qkv = job.qkv.data + row * job.qkv.stride;
+    for (Index d = 0; d < dim; d += kCacheLine / sizeof(float)) {
+      fetch(qkv + head * dim + d), fetch(qkv + key + d), fetch(qkv + key + to_value + d);
+      __builtin_prefetch(job.out.data + row * job.out.stride + head * dim + d, 1);
+    }
+  }
+}
+
 template <int V>
 NOINLINE void attend_keys(const Attention& job, const Bundle& bundle, const KeyRun& run,
                           Index first_query, float* block) {
@@ -68,7 +82,12 @@ NOINLINE void attend_keys(const Attention& job, const Bundle& bundle, const KeyR
   const Index ahead = run.first - first_query;
   if (ahead - kWidth + 1 >= job.window || ahead + run.count - 1 <= -job.window) return;
   alignas(kCacheLine) float scores[kSpan * kWidth];
+  const bool fetching = first_query == 0 && bundle.queries == bundle.rows;
   for (Index slot = 0; slot < run.count; slot += kBlockRows) {
+    if (fetching && bundle.head + 1 < job.heads) {
+      const Index first = run.first + slot;
+      fetch_next_head(job, bundle, first, min(first + kBlockRows, bundle.rows));
+    }
     multiply_block<V>(run.wide.keys, slot, dim, block, scores + slot * kWidth);
   }
   if (job.softcap != 0) softcap(scores, run.count * kWidth, job.softcap);
@@ -89,9 +108,17 @@ NOINLINE void attend_keys(const Attention& job, const Bundle& bundle, const KeyR
 void start_block(const Attention& job, const float* first, Index queries, Index width,
                  float* block) {
   const Index dim = job.cache.head_dim;
-  for (Index lane = 0; lane < width; ++lane) {
-    const float* query = first + min(lane, queries - 1) * job.qkv.stride;
-    for (Index d = 0; d < dim; ++d) block[d * width + lane] = query[d];
+  for (Index lane = 0; lane < width; lane += kLanes) {
+    for (Index d = 0; d < dim; d += kLanes) {
+      Bits square[kLanes];
+      UNROLL for (Index i = 0; i < kLanes; ++i) {
+        const float* query = first + min(lane + i, queries - 1) * job.qkv.stride;
+        square[i] = (Bits)load_up_to(query + d, dim - d);
+      }
+      transpose_square(square);
+      // Rows past the head's end fall among the results, which are cleared below.
+      UNROLL for (Index i = 0; i < kLanes; ++i) write(block + (d + i) * width + lane, square[i]);
+    }
   }
   __builtin_memset(block + dim * width, 0, (block_rows(job) - dim) * width * sizeof(float));
   float* tops = block + (dim + padded_dim(job) + kPartialMax) * width;
@@ -101,9 +128,19 @@ void start_block(const Attention& job, const float* first, Index queries, Index 
 void end_block(const Attention& job, const float* block, Index queries, Index width, float* out) {
   const Index dim = job.cache.head_dim;
   const float* results = block + dim * width;
-  for (Index lane = 0; lane < min(width, queries); ++lane, out += job.out.stride) {
-    const float inverse = 1 / results[(padded_dim(job) + kPartialSum) * width + lane];
-    for (Index d = 0; d < dim; ++d) out[d] = results[d * width + lane] * inverse;
+  const Index stride = job.out.stride;
+  for (Index lane = 0; lane < width; lane += kLanes) {
+    const Vec inverse = 1.0f / load(results + (padded_dim(job) + kPartialSum) * width + lane);
+    for (Index d = 0; d < dim; d += kLanes) {
+      Bits square[kLanes];
+      UNROLL for (Index i = 0; i < kLanes; ++i) {
+        square[i] = (Bits)(load(results + (d + i) * width + lane) * inverse);
+      }
+      transpose_square(square);
+      UNROLL for (Index i = 0; i < kLanes; ++i) {
+        if (lane + i < queries) store_up_to(out + (lane + i) * stride + d, dim - d, (Vec)square[i]);
+      }
+    }
   }
 }
 

@@ -9,32 +9,59 @@ struct Lookahead {
   Index step, gap_bytes;
 };
 
-// Adds the bias, activates, gates and stores `sums`, which is [rows][panels][2].
+// Activates `count` vectors that lie `step` apart.
+NOINLINE void activate_sums(Activation activation, Vec* sums, Index count, Index step) {
+  constexpr int kTogether = 4;
+  for (; count >= kTogether; count -= kTogether, sums += kTogether * step) {
+    Vec some[kTogether];
+    UNROLL for (int i = 0; i < kTogether; ++i) some[i] = sums[i * step];
+    activate_each(activation, some);
+    UNROLL for (int i = 0; i < kTogether; ++i) sums[i * step] = some[i];
+  }
+  for (Index i = 0; i < count; ++i) sums[i * step] = activate(activation, sums[i * step]);
+}
+
+// Adds the bias, activates, gates and stores `sums`, which is [rows][panels][2] and is used up.
+// Each of these is a pass of its own, so that its loop has nothing to decide.
 NOINLINE void finish_tile(const Product& job, Index row, Index rows, Index panel, Index panels,
-                          const Vec* sums) {
-  const Panels w = job.weight;
-  const Matrix out = job.out;
-  const bool accumulate = job.accumulate;
-  for (Index r = row; r < row + rows; ++r) {
-    float* to = out.data + (job.out_rows ? job.out_rows[r] : r) * out.stride;
-    const auto store = [&](Index at, Vec y) {
-      const Index n = w.outputs - at;
-      store_up_to(to + at, n, accumulate ? load_up_to(to + at, n) + y : y);
-    };
-    for (Index i = 0, p = panel; i < panels; ++i, p += job.gap) {
-      Vec pair[2];
-      UNROLL for (Index half = 0; half < 2; ++half) {
-        pair[half] = *sums++;
-        if (w.column_scales) pair[half] *= load(w.column_scales + (2 * p + half) * kLanes);
-        if (w.bias) pair[half] += load(w.bias + (2 * p + half) * kLanes);
+                          Vec* __restrict sums) {
+  const Panels& w = job.weight;
+  const Index stride = 2 * panels, count = rows * stride;
+  const auto by_column = [&](const float* values, auto apply) ALWAYS_INLINE {
+    for (Index i = 0; values && i < panels; ++i) {
+      const float* own = values + (panel + i * job.gap) * kPanelWidth;
+      const Vec first = load(own), second = load(own + kLanes);
+      for (Index at = 2 * i; at < count; at += stride) {
+        sums[at] = apply(sums[at], first), sums[at + 1] = apply(sums[at + 1], second);
       }
-      if (w.clamp.limit > 0) {
-        store(p * kLanes, clamped_swiglu(w.clamp, pair[0], pair[1]));
-      } else if (w.gated) {
-        store(p * kLanes, activate(w.activation, pair[0]) * pair[1]);
-      } else {
-        store(2 * p * kLanes, activate(w.activation, pair[0]));
-        store((2 * p + 1) * kLanes, activate(w.activation, pair[1]));
+    }
+  };
+  by_column(w.column_scales, [](Vec sum, Vec scale) { return sum * scale; });
+  by_column(w.bias, [](Vec sum, Vec bias) { return sum + bias; });
+  const Index halves = w.gated ? 1 : 2;
+  if (w.clamp.limit > 0) {
+    for (Index i = 0; i < count; i += 2) sums[i] = clamped_swiglu(w.clamp, sums[i], sums[i + 1]);
+  } else {
+    if (w.activation != Activation::kNone) {
+      activate_sums(w.activation, sums, count / 2 * halves, w.gated ? 2 : 1);
+    }
+    for (Index i = 0; w.gated && i < count; i += 2) sums[i] *= sums[i + 1];
+  }
+  const Matrix out = job.out;
+  const std::int32_t* out_rows = job.out_rows;
+  for (Index i = 0; i < panels; ++i) {
+    const Index column = (panel + i * job.gap) * halves * kLanes, left = w.outputs - column;
+    const bool is_plain = halves == 2 && left >= kPanelWidth && !job.accumulate;
+    const Vec* y = sums + 2 * i;
+    for (Index r = row; r < row + rows; ++r, y += stride) {
+      float* to = out.data + (out_rows ? out_rows[r] : r) * out.stride + column;
+      if (is_plain) {
+        write(to, y[0]), write(to + kLanes, y[1]);
+        continue;
+      }
+      for (Index half = 0; half < halves; ++half, to += kLanes) {
+        const Index n = left - half * kLanes;
+        store_up_to(to, n, job.accumulate ? load_up_to(to, n) + y[half] : y[half]);
       }
     }
   }
@@ -47,6 +74,15 @@ INLINE void fetch_columns(const Product& job, Index panel) {
     for (Index byte = 0; columns && byte <= kPanelWidth * 4; byte += kCacheLine) {
       fetch((const char*)(columns + panel * kPanelWidth) + byte);
     }
+  }
+}
+
+// Likewise. A tile's rows lie too far apart for the hardware to fetch them.
+INLINE void fetch_outputs(const Product& job, Index row, Index rows, Index panel, Index panels) {
+  const Index width = job.weight.gated ? kLanes : kPanelWidth;
+  for (Index r = row; r < row + rows; ++r) {
+    const float* out = job.out.data + (job.out_rows ? job.out_rows[r] : r) * job.out.stride;
+    for (Index i = 0; i < panels; ++i) __builtin_prefetch(out + (panel + i * job.gap) * width, 1);
   }
 }
 
@@ -70,10 +106,37 @@ INLINE void accumulate_step(const char* w, Index gap_bytes, const float* const* 
   accumulate(weights, x, k, sums);
 }
 
-template <class T, int R, int P>
-NOINLINE void float_tile(const Product& job, Index row, Index panel, Lookahead ahead, Vec* out) {
+// Does `finish_tile`'s work from the registers, if that is only to add a bias and store.
+template <int R, int V>
+INLINE bool finish_plain_tile(const Product& job, Index row, Index panel, Vec (&sums)[R][V]) {
+  const Panels& w = job.weight;
+  const Index step = job.gap * kPanelWidth, first = panel * kPanelWidth;
+  if (w.gated || w.activation != Activation::kNone || w.column_scales || job.accumulate ||
+      job.out_rows || first + (V / 2 - 1) * step + kPanelWidth > w.outputs) {
+    return false;
+  }
+  const Matrix out = job.out;
+  const float* biases = w.bias;
+  UNROLL for (int v = 0; v < V; ++v) {
+    const Index column = first + v / 2 * step + v % 2 * kLanes;
+    if (biases) {
+      const Vec bias = load(biases + column);
+      UNROLL for (int r = 0; r < R; ++r) sums[r][v] += bias;
+    }
+    float* to = out.data + row * out.stride + column;
+    UNROLL for (int r = 0; r < R; ++r) write(to + r * out.stride, sums[r][v]);
+  }
+  return true;
+}
+
+// Where so many tiles share the fetching, each asks only once for so many lines that it reads.
+constexpr Index kManyTiles = 4;
+
+// Says whether it has finished the tile. Otherwise its sums are in `out`.
+template <class T, int R, int P, Index kLinesPerFetch = 1>
+NOINLINE bool float_tile(const Product& job, Index row, Index panel, Lookahead ahead, Vec* out) {
   constexpr Index kStepBytes = kPanelWidth * sizeof(typename T::Element);
-  constexpr Index kSteps = 2 * kCacheLine / kStepBytes;
+  constexpr Index kSteps = max(2, kLinesPerFetch) * kCacheLine / kStepBytes;
   const Index inputs = job.weight.inputs, gap_bytes = job.gap * job.weight.panel_bytes;
   const char* w = job.weight.data + panel * job.weight.panel_bytes;
   const float* x[R];
@@ -84,7 +147,7 @@ NOINLINE void float_tile(const Product& job, Index row, Index panel, Lookahead a
   for (; k + kSteps <= inputs; k += kSteps) {
     UNROLL for (Index i = 0; i < kSteps; ++i, w += kStepBytes) {
       UNROLL for (Index byte = i * kStepBytes; byte < (i + 1) * kStepBytes; byte += kCacheLine) {
-        if (byte % kCacheLine != 0) continue;
+        if (byte % (kLinesPerFetch * kCacheLine) != 0) continue;
         UNROLL for (int p = 0; p < P; ++p) fetch(ahead.at + p * ahead.gap_bytes);
         ahead.at += ahead.step;
       }
@@ -92,7 +155,9 @@ NOINLINE void float_tile(const Product& job, Index row, Index panel, Lookahead a
     }
   }
   for (; k < inputs; ++k, w += kStepBytes) accumulate_step<T, R, P>(w, gap_bytes, x, k, sums);
+  if (kLinesPerFetch > 1 && finish_plain_tile(job, row, panel, sums)) return true;
   UNROLL for (int i = 0; i < R * 2 * P; ++i) out[i] = sums[i / (2 * P)][i % (2 * P)];
+  return false;
 }
 
 // The steps from `first` to `end` of P compact panels, and what it takes to unpack them.
@@ -278,6 +343,8 @@ void multiply_strip(const Product& job, Index row, Index rows, Index panel, char
         w + (tiles == 1 ? kStreamAheadBytes : panel_bytes + tile * panel_bytes / tiles),
         ceil_div(kCacheLine, tiles), job.gap * panel_bytes};
     Vec sums[kMostRows<P> * 2 * P];
+    if (tiles > 1) fetch_outputs(job, row, height, panel, P);
+    bool is_finished = false;
     with_count<kMostRows<P>>(height, [&](auto r) {
       if constexpr (requires { T::kIsInteger; }) {
         integer_tile<T, r.value, P>(job, row, panel, ahead, sums);
@@ -288,10 +355,18 @@ void multiply_strip(const Product& job, Index row, Index rows, Index panel, char
       } else if constexpr (requires { T::kOwnTile; }) {
         T::template tile<r.value, P>(job, row, panel, ahead, sums, tile, tiles, scratch);
       } else {
+        if constexpr (kMostRows<P> == kTileRows && 2 * r.value > kTileRows) {
+          if (tiles >= kManyTiles) {
+            const Lookahead seldom = {ahead.at, ceil_div(kManyTiles * kCacheLine, tiles),
+                                      ahead.gap_bytes};
+            is_finished = float_tile<T, r.value, P, kManyTiles>(job, row, panel, seldom, sums);
+            return;
+          }
+        }
         float_tile<T, r.value, P>(job, row, panel, ahead, sums);
       }
     });
-    finish_tile(job, row, height, panel, P, sums);
+    if (!is_finished) finish_tile(job, row, height, panel, P, sums);
     row += height;
   }
 }
