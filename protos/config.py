@@ -176,6 +176,7 @@ class RequestConfig:
     allowed_media_domains: tuple[str, ...] = ()  # hosts, each perhaps with a port
     allowed_local_media_path: str | None = None  # absolute
     max_picture_memory_mib: float = 1024.0  # for the resized pictures of the requests in flight
+    tiktoken_encoding: str | None = None  # the token ids that come to be pooled are this one's
 
 
 @dataclass(frozen=True)

@@ -55,6 +55,9 @@ class EngineArgs:
     pooler_config: dict[str, Any] | None = option(
         None, 'how to pool, as JSON: {"pooling_type": "CLS", "use_activation": true}'
     )
+    tiktoken_encoding: str | None = option(
+        None, "read token ids to embed as this encoding's; LangChain sends cl100k_base"
+    )
     max_model_len: Count | None = option(None, "the longest prompt plus reply, in tokens")
     hf_overrides: dict[str, Any] | None = option(None, "keys to replace in config.json, as JSON")
     rope_scaling: dict[str, Any] | None = option(None, "replaces the model's RoPE scaling, as JSON")

@@ -187,14 +187,14 @@ def serving(layer, **options):
 
 
 @contextlib.contextmanager
-def site_of(model):
+def site_of(model, **options):
     """A `Site` over a real engine, which serves the model as "m". It has the layer's `observer`."""
     from lockstep.cluster.embedded import EmbeddedBackend
     from tests.support.backends import RecordingObserver
     from tests.support.engine.groups import bundle_of
 
     bundle, observer = bundle_of(model), RecordingObserver()
-    config = RequestConfig(served_model_names=("m",), enable_log_requests=True)
+    config = RequestConfig(served_model_names=("m",), enable_log_requests=True, **options)
     backend = EmbeddedBackend(bundle, GroupConfig(device=DeviceConfig(num_threads=1)))
     layer = RequestLayer(bundle, config, backend, observer)
     with contextlib.closing(backend), serving(layer) as site:

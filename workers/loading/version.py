@@ -65,6 +65,8 @@ def fingerprint_of(
     }
     if requests.logprobs_mode != "raw_logprobs":
         parts["logprobs_mode"] = requests.logprobs_mode
+    if requests.tiktoken_encoding is not None:
+        parts["tiktoken_encoding"] = requests.tiktoken_encoding
     if model.vision:
         parts["pictures"] = model.vision.settings
     repeatable = device.kernel_backend != "reference"

@@ -21,3 +21,4 @@ MAX_POOLED_INPUTS = 10_000  # in one request
 MAX_POOLED_CHARS = 32 * 1024 * 1024  # in all of them
 MAX_POOLED_VALUES = 2**24  # in all of their vectors
 MAX_INSTRUCTION_CHARS = 65_536
+MAX_TIKTOKEN_CHARS = 131_072  # in an input that comes as tiktoken's ids; also the most such ids

@@ -18,7 +18,10 @@ _SLICE_CHARS = 65_536
 _TOKENS_ADDED_BY_A_CUT = 64
 _PLAIN = Pooling()
 # LangChain sends the ids of OpenAI's tokenizer unless it is told not to.
-SEND_TEXT = "send text (in LangChain, set check_embedding_ctx_length=False)"
+SEND_TEXT = (
+    "send text (for LangChain, set check_embedding_ctx_length=False, or start the server with "
+    "--tiktoken-encoding cl100k_base)"
+)
 
 Text = str | tuple[str, str]
 

@@ -1,11 +1,12 @@
 """A `PoolingRequest` becomes a `ValidPooling`, which the rest of the layer trusts."""
 
 from collections.abc import Sequence, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lockstep.cluster.requests.bounds import limits
 from lockstep.cluster.requests.pooling.inputs import SEND_TEXT, Encoded, Fitting, InputEncoder, Item
 from lockstep.cluster.requests.pooling.results import Finish
+from lockstep.cluster.requests.pooling.tiktoken_ids import TiktokenIds
 from lockstep.cluster.requests.prompts.vocabulary import Vocabulary
 from lockstep.protos.checks import check_flag, check_integer, check_length, check_text, invalid
 from lockstep.protos.config import RequestConfig
@@ -24,6 +25,7 @@ _ROLES = {
     "clustering": ("clustering", "Clustering"),
 }
 _CHARS_PER_INPUT = 32
+_CHARS_PER_TIKTOKEN_ID = 16  # Each spells several, which are then tokenized twice.
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +57,8 @@ class PoolingValidator:
         self._pooling = pooling = model.pooling
         self._width = model.output_size
         self._encoder = InputEncoder(bundle, model, config.chat_template, vocabulary)
+        encoding = config.tiktoken_encoding
+        self._tiktoken = None if encoding is None else TiktokenIds(encoding)
         tasks: tuple[PoolingTask, ...] = ("classify" if pooling.labels else "embed", "score")
         self.info = PoolingInfo(
             tasks if len(pooling.labels) <= 1 else tasks[:1],
@@ -74,6 +78,9 @@ class PoolingValidator:
         if chars > limits.MAX_POOLED_CHARS:
             problem = f"have {chars} characters in all; the limit is {limits.MAX_POOLED_CHARS}"
             raise invalid("inputs", problem)
+        if self._tiktoken:
+            ids = (given for given in inputs if not isinstance(given, str | TextPair))
+            chars += _CHARS_PER_TIKTOKEN_ID * sum(map(_size, ids))
         return chars
 
     def validate(self, request: PoolingRequest, context: int, fingerprint: str) -> ValidPooling:
@@ -87,6 +94,8 @@ class PoolingValidator:
             ):
                 wanted = "a pair of texts" if request.task == "score" else "text or token ids"
                 raise invalid(f"inputs[{number}]", f"must be {wanted}")
+        if self._tiktoken:
+            request = replace(request, inputs=self._tiktoken.as_texts(request.inputs))
         prompt, pairs = self._prompt(request), list[tuple[int, int]]()
         if request.task == "score" and not self._pooling.labels:
             items, pairs = self._halves(request, prompt)
@@ -170,6 +179,9 @@ def pooling_validator(
 ) -> PoolingValidator | None:
     """None for a model that generates."""
     if SECTION not in bundle.model.hf_config:
+        if config.tiktoken_encoding is not None:
+            name = bundle.model.name
+            raise ConfigError(f"tiktoken_encoding is for a model that pools; {name} generates")
         return None
     return PoolingValidator(bundle, describe(bundle.model.hf_config), config, vocabulary)
 

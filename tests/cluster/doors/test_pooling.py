@@ -1,16 +1,19 @@
 """Both doors over models that pool: each API's shape, true usage, and every way to end."""
 
 import asyncio
+import sys
 from array import array
 from functools import partial
 
 import openai
 import pytest
+import tiktoken
 from hypothesis import given
 from hypothesis import strategies as st
 
 from lockstep import AsyncClient, Client, PoolingRequest, TextPair
 from lockstep.cluster.apis.pooling.formats import POOLING_FORMATS
+from lockstep.cluster.requests.bounds import limits
 from lockstep.cluster.requests.layer import RequestLayer
 from lockstep.protos import errors
 from lockstep.protos.config import RequestConfig
@@ -127,6 +130,52 @@ def test_another_tokenizers_ids_never_get_a_vector_in_silence(embedder, ids):
             assert client.embed(ids)[0].outputs.embedding == meant.parse().data[1].embedding
         with pytest.raises(errors.InvalidRequestError, match=advice):
             client.embed(ids, refuse_unframed_ids=True)
+
+
+@pytest.fixture
+def encoding(monkeypatch):
+    """A small one, which tiktoken finds as it finds OpenAI's, and one that it cannot download."""
+    pieces = [*(bytes([byte]) for byte in range(256)), b"th", b"the", b"x" * 128]
+    ranks = {piece: rank for rank, piece in enumerate(pieces)}
+    small = {"name": "small", "pat_str": r" ?\S+|\s", "special_tokens": {"<end>": 300}}
+
+    def download():
+        raise ConnectionError("no route")
+
+    known = {"small": lambda: small | {"mergeable_ranks": ranks}, "far": download}
+    monkeypatch.setattr(tiktoken.registry, "ENCODING_CONSTRUCTORS", known)
+    return tiktoken.get_encoding("small")
+
+
+def test_tiktokens_ids_get_their_texts_vectors_or_a_refusal(encoding, monkeypatch):
+    texts = [*TEXTS, "Größe, 你好"]
+    ids = list(map(encoding.encode_ordinary, texts))
+    with site_of(random_pooler("bert")[0], tiktoken_encoding="small") as site:
+        bodies = ({"input": given, "encoding_format": "base64"} for given in (texts, ids))
+        by_text, by_ids = (site.ask("/v1/embeddings", body).body for body in bodies)
+        assert (by_ids["data"], by_ids["usage"]) == (by_text["data"], by_text["usage"])
+        with Client(site.address) as client:
+            assert client.embed(ids)[3].outputs == client.embed(texts)[3].outputs
+        # These are unmerged, unknown, special, cut within a character, too long, and not ids.
+        for bad in ([*b"the"], [299], [300], ids[3][:-1], [258] * 1025, [-1], [1.5], [], None):
+            reply = site.ask("/v1/embeddings", {"input": [ids[0], bad]})
+            assert (reply.status, reply.body["error"]["param"]) == (400, "input[1]")
+        monkeypatch.setattr(limits, "MAX_POOLED_CHARS", 200)
+        reply = site.ask("/v1/embeddings", {"input": [[258], [258]]})
+        assert "limit of 200 characters" in reply.body["error"]["message"]
+
+
+def test_an_encoding_that_cannot_be_used_stops_the_start(encoding, monkeypatch):
+    def refused(model, name, words):
+        with pytest.raises(errors.ConfigError, match=f"tiktoken_encoding.*{words}"):
+            RequestLayer(bundle_of(model), RequestConfig(tiktoken_encoding=name), None, None)
+
+    embedder = random_pooler("bert")[0]
+    refused(embedder, "smal", "one of small, far")
+    refused(embedder, "far", "no route.*TIKTOKEN_CACHE_DIR")
+    refused(tiny_checkpoint(), "small", "generates")
+    monkeypatch.setitem(sys.modules, "tiktoken", None)
+    refused(embedder, "small", "pip install tiktoken")
 
 
 def test_a_model_that_generates_says_how_to_embed_with_it():

@@ -41,6 +41,7 @@ MATTERS = {
     "reasoning_parser": ("qwen3", {}),
     "runner": ("pooling", {}),
     "pooler_config": ({"pooling_type": "MEAN"}, {"runner": "pooling"}),
+    "tiktoken_encoding": ("cl100k_base", {"runner": "pooling"}),
 }
 MATTERS_ON_CUDA = {"deterministic": True, "attention_backend": "torch", "enable_lora": True}
 # These choose files or parts of them, whose content counts. The tests below cover them.
