@@ -54,7 +54,7 @@ def parse_score(document: JsonObject) -> PoolingCall:
 
 def parse_rerank(document: JsonObject) -> PoolingCall:
     body, ignored = read(document, _Rerank)
-    fields = body.rank_fields or ["text"]
+    fields = list(dict.fromkeys(body.rank_fields or ["text"]))
     pairs = [TextPair(body.query, _text(i, each, fields)) for i, each in enumerate(body.documents)]
     request = body.request("score", pairs, truncate_prompt_tokens=body.max_tokens_per_doc)
     return PoolingCall(request, ignored, "documents", partial(_write_ranking, body))
@@ -69,7 +69,7 @@ def _text(index: int, document: str | JsonObject, fields: list[str]) -> str:
             raise invalid(f"documents[{index}]", f"must have text under {field[:100]!r}")
     if len(fields) == 1:
         return str(document[fields[0]])
-    return "\n".join(f"{field}: {document[field]}" for field in dict.fromkeys(fields))
+    return "\n".join(f"{field}: {document[field]}" for field in fields)
 
 
 def _scores(reply: PoolingReply) -> list[float]:

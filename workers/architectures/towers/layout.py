@@ -54,9 +54,8 @@ class TowerLayout:
     def tracks(self) -> tuple[int, ...]:
         """The tokens of the largest picture in each track, which encodes one at a time."""
         small = self.max_tokens // _SMALL_SHARE
-        is_varied = self.tower.family.startswith(
-            "qwen"
-        )  # the rest make all pictures about as large
+        # The other families make all pictures about equally large.
+        is_varied = self.tower.family.startswith("qwen")
         return (small, self.max_tokens) if is_varied and small else (self.max_tokens,)
 
     def track_of(self, tokens: int) -> int:
