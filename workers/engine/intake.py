@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Callable
 from typing import NamedTuple
 
-from lockstep.protos.errors import GenerationError
+from lockstep.protos.errors import GenerationError, InvalidRequestError
 from lockstep.protos.prompts import TokenPrompt
 from lockstep.protos.sequences import PagePurge, Pooling, Submission, TokenSampling, WeightCheck
 from lockstep.workers.engine.sampling.grammar import Grammar, GrammarCompiler
@@ -120,7 +120,10 @@ class Intake:
             raise GenerationError(f"this model does not {verb}")
         if prompt.pictures:
             if abilities.check_pictures is None:
-                raise GenerationError("a picture needs an engine that has a vision tower")
+                raise InvalidRequestError(
+                    "a picture cannot be read: the model takes only text, since its vision tower "
+                    "is not loaded. The server's log says why."
+                )
             abilities.check_pictures(prompt)
 
     def _check_length(self, submission: Submission) -> None:

@@ -47,7 +47,7 @@ def find_vision(
         pixel_scaling(settings, tower.patches)
         tokens = _most_tokens(Settings(settings, _SETTINGS), tower)
     except ModelError as error:
-        _go_without_tower(config, config.model, str(error))
+        go_without_tower(config, config.model, str(error))
         return None
     if tower.side is None:
         tokens = min(tokens, max_model_len, MOST_PICTURE_TOKENS)
@@ -65,7 +65,7 @@ def stores_tower(model: ResolvedModel, source: ModelSource) -> bool:
         return True  # The load says what is wrong with a file, if anything is.
     for module in describe_tower(model.hf_config, decoder).modules if files else ():
         if not any(map(re.compile(rf"(model\.)?{module}\..*weight").match, names)):
-            _go_without_tower(model.config, model.name, f"{model.name} has no weights for {module}")
+            go_without_tower(model.config, model.name, f"{model.name} has no weights for {module}")
             return False
     return True
 
@@ -79,9 +79,14 @@ def _processor_settings(source: ModelSource) -> dict[str, object]:
     return settings
 
 
-def _go_without_tower(config: ModelConfig, name: str, fault: str) -> None:
+def asks_for_pictures(config: ModelConfig) -> bool:
+    """Whether an option is set that only a model with a tower can honour."""
+    return bool(config.mm_processor_kwargs) or config.max_pictures != ModelConfig.max_pictures
+
+
+def go_without_tower(config: ModelConfig, name: str, fault: str) -> None:
     """Text needs no tower, so a fault in it stops only a start that has asked for pictures."""
-    if config.mm_processor_kwargs or config.max_pictures != ModelConfig.max_pictures:
+    if asks_for_pictures(config):
         raise ModelError(f"{fault}; {TEXT_ALONE}") from None
     logger.warning("%s takes only text: %s", name, fault)
 

@@ -58,6 +58,10 @@ class Peers:
         self.exchange = exchange if exchange is not None and exchange.size > 1 else None
         self.stage = stage or Stage()
 
+    @property
+    def is_leader(self) -> bool:
+        return self.stage.is_last and (self.exchange is None or self.exchange.rank == 0)
+
     def share(self, message: bytes | None) -> bytes:
         """Hand the message of this stage's first rank to its others."""
         if self.exchange is not None:

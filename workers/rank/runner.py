@@ -113,12 +113,6 @@ class ModelRunner:
 
     def warm_up(self, name: str) -> None:
         """Run one token, on every rank at once, before any page is handed out."""
-        if self._decoder.tower and not self._decoder.tower.rehearse():
-            raise StartupError(
-                f"the vision tower of {name} gives values that are not finite (NaN or infinity): "
-                "it overflows 16 bits, and needs --dtype set to bfloat16 or float32, or "
-                "--language-model-only"
-            )
         # Either end of a vocabulary has untrained tokens. Mistral's first is all zeros, which pass
         # through any weights unharmed.
         token = self._decoder.logits.shape[1] // 2

@@ -25,10 +25,10 @@ from lockstep.workers.engine.speculation.drafters import ModelDrafter, NgramDraf
 from lockstep.workers.engine.speculation.heads import HeadDrafter
 from lockstep.workers.engine.speculation.speculator import Drafter, Speculator
 from lockstep.workers.engine.step.picks import TokenRange
-from lockstep.workers.loading.vision import tower_layout
+from lockstep.workers.loading.vision import go_without_tower, tower_layout
 from lockstep.workers.models.decoder import Decoder, load_decoder
 from lockstep.workers.models.head_builder import load_draft_head
-from lockstep.workers.rank.backends import build_kernels, kv_dtype_of, startup_errors
+from lockstep.workers.rank.backends import build_kernels, kv_dtype_of, return_memory, startup_errors
 from lockstep.workers.rank.host import HostShare
 from lockstep.workers.rank.memory.cache_sizes import size_caches
 from lockstep.workers.rank.memory.slots import seats_for
@@ -36,6 +36,7 @@ from lockstep.workers.rank.orders import Follower, Leader, Stop, encode
 from lockstep.workers.rank.paging import OwnCaches, Paging
 from lockstep.workers.rank.peers import Peers, Stage
 from lockstep.workers.rank.runner import ModelRunner
+from lockstep.workers.rank.tower_trial import TowerTrialError, check_tower, tower_trial
 
 __all__ = ["HostShare", "start_engine", "start_follower"]
 
@@ -147,8 +148,22 @@ def step_limits(config: GroupConfig, max_model_len: int, page_tables: int) -> St
     )
 
 
-@startup_errors()
 def _start_rank(bundle: ModelBundle, config: GroupConfig, peers: Peers, host: HostShare) -> _Rank:
+    """With the model's vision tower, or else without it if nobody has asked for pictures."""
+    try:
+        return _try_rank(bundle, config, peers, host)
+    except TowerTrialError as error:
+        fault = str(error)
+    return_memory(config.device)
+    model = replace(bundle.model, vision=None)
+    rank = _try_rank(replace(bundle, model=model), config, peers, host)
+    if peers.is_leader:
+        go_without_tower(model.config, model.name, fault)
+    return rank
+
+
+@startup_errors()
+def _try_rank(bundle: ModelBundle, config: GroupConfig, peers: Peers, host: HostShare) -> _Rank:
     exchange, stage = peers.exchange, peers.stage
     if bundle.draft_head and stage.count > 1:
         raise StartupError(
@@ -184,11 +199,15 @@ def _start_rank(bundle: ModelBundle, config: GroupConfig, peers: Peers, host: Ho
         largest = replace(largest, max_tokens=largest.max_tokens + overrun)
     if tower := tower_layout(bundle.model, limits.max_tokens):
         largest = with_room_for_pictures(largest, tower)
-    loaded = _load(bundle, kernels, largest, peers, tower)
+    trial = partial(tower_trial, bundle.model, peers)
+    with trial():
+        loaded = _load(bundle, kernels, largest, peers, tower)
     depth = engine_depth(stage.count, config.device.device == "cuda", bool(config.speculative))
     unsized = PoolLayout(limits, 0, 0, windows, depth, lookahead=int(bundle.draft_head is not None))
     unsized = replace(unsized, overdraft=tower.overdraft if tower else 0)
-    sizes = size_caches(kernels, loaded, config, kv_dtype, max_len, unsized, host, peers)
+    sizes = size_caches(kernels, loaded, config, kv_dtype, max_len, unsized, host, peers, trial)
+    with trial():
+        check_tower(loaded[0][0].tower, bundle.model.name)
     slots = sizes.slots if architecture.is_recurrent else 0
     if slots:
         limits = replace(limits, max_seqs=seats_for(slots, limits.max_seqs))
@@ -210,7 +229,7 @@ def _start_rank(bundle: ModelBundle, config: GroupConfig, peers: Peers, host: Ho
     if config.audit_fraction:  # a draft model cannot change a reply, so it needs none
         runners[0].take_checksums()
     _check_adapters(bundle, runners[0])
-    if stage.is_last and (exchange is None or exchange.rank == 0):
+    if peers.is_leader:
         logger.info("Kernels: %s", kernels.description)
         table_page_bytes = sum(d.kv_page_bytes(kv_dtype, of_one_table=True) for d, _ in loaded)
         if architecture.is_causal:

@@ -10,10 +10,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
-from lockstep.protos.errors import ConfigError
+from lockstep.protos.errors import ConfigError, ModelError
 from lockstep.protos.model import ModelBundle
 from lockstep.protos.pictures import TowerFamily, VisionSpec
 from lockstep.workers.architectures.settings import Settings
+from lockstep.workers.loading.vision import go_without_tower
 
 _LANCZOS, _BILINEAR, _BICUBIC, _LAST_FILTER = 1, 2, 3, 5  # Pillow's numbers for its filters
 # Every family reads these. The group applies all but the first.
@@ -253,4 +254,8 @@ def processor_of(bundle: ModelBundle, added_tokens: Mapping[int, str]) -> Proces
         return None
     # With a tokenizer that lacks the token, no text holds it, but a prompt of ids still can.
     token = added_tokens.get(spec.token_id, f"<token {spec.token_id}>")
-    return _PROCESSORS[spec.family](bundle, spec, token)
+    try:
+        return _PROCESSORS[spec.family](bundle, spec, token)
+    except ModelError as error:
+        go_without_tower(bundle.model.config, bundle.model.name, str(error))
+        return None

@@ -1,6 +1,7 @@
 """How many KV pages and slots of recurrent state a group has. Every rank calls this at once."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, NamedTuple, cast
 
 import torch
@@ -35,8 +36,9 @@ def size_caches(
     unsized: PoolLayout,
     host: HostShare,
     peers: Peers,
+    trial: Callable[[], AbstractContextManager[None]],
 ) -> CacheSizes:
-    """Measure the free memory, once every rank has its weights."""
+    """Measure the free memory, once every rank has its weights. Too little fails in a `trial`."""
     peers.poll(None)
     limits, override = loaded[0][1].limits, config.cache.num_gpu_blocks_override
     page_bytes = sum(decoder.kv_page_bytes(kv_dtype) for decoder, _ in loaded)
@@ -57,17 +59,19 @@ def size_caches(
         from lockstep.workers.rank.memory.gpu import fit_pages, fit_slots, measure_footprint
 
         footprint = measure_footprint(cast("CudaKernels", kernels), loaded, kv_dtype)
-        slots = fit_slots(footprint, demand, config.cache)
-        state_bytes = demand.bytes_for(slots)
-        pages = fit_pages(
-            footprint, counted_bytes, config.cache, max_model_len, state_bytes, pages_for
-        )
+        with trial():
+            slots = fit_slots(footprint, demand, config.cache)
+            state_bytes = demand.bytes_for(slots)
+            pages = fit_pages(
+                footprint, counted_bytes, config.cache, max_model_len, state_bytes, pages_for
+            )
     else:
         memory, sharers = _free_memory(kernels, config, host)
-        slots = count_host_slots(memory, sharers, demand)
-        pages = count_host_pages(
-            memory, sharers, counted_bytes, limits, override, demand.bytes_for(slots), pages_for
-        )
+        with trial():
+            slots = count_host_slots(memory, sharers, demand)
+            pages = count_host_pages(
+                memory, sharers, counted_bytes, limits, override, demand.bytes_for(slots), pages_for
+            )
     if page_bytes:
         table_pages = pages * page_bytes // table_bytes
     else:

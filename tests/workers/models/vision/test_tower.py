@@ -17,7 +17,7 @@ from lockstep.protos.config import (
     RequestConfig,
     SpeculativeConfig,
 )
-from lockstep.protos.errors import ConfigError, ModelError
+from lockstep.protos.errors import ModelError
 from lockstep.protos.pictures import Picture
 from lockstep.protos.sequences import Submission
 from lockstep.workers.architectures.towers import TOWERS
@@ -178,10 +178,10 @@ def test_the_same_bits_in_a_pipeline(name, ranks, stages):
         assert run(engine, submissions(name)) == alone(name)
 
 
-def test_a_first_stage_must_hold_the_layers_that_pictures_enter():
-    refusal = "pipeline_parallel_size=3 .*deepstack_visual_indexes"
-    with pytest.raises(ConfigError, match=refusal), started("qwen3_vl", stages=3):
-        pass
+def test_a_first_stage_must_hold_the_layers_that_pictures_enter(caplog):
+    with started("qwen3_vl", stages=3) as engine:
+        assert run(engine, submissions("qwen3_vl")[2:]) == alone("qwen3_vl")[2:]
+    assert "takes only text: pipeline_parallel_size=3 leaves" in caplog.text
 
 
 @pytest.mark.parametrize("name", ["qwen3_vl", "gemma4"])
