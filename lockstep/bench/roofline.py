@@ -37,7 +37,7 @@ class ModelCost:
 
     layers: Matrices
     head: Matrices
-    attention_flops_per_position: int  # one query against one cached position, in all layers
+    attention_flops_per_position: int  # one query against one position, in layers with no window
     state_bytes: int  # of one sequence's matrices in all recurrent layers
     state_flops: int  # to take one token through those
 
@@ -59,7 +59,8 @@ class ModelCost:
             layers = Matrices(layer_weights, 8.5, speedup)
         if model.quantization:
             head = Matrices(head_weights, 8.5, speedup)
-        head_dims = sum(layer.head_dim or shape.head_dim for layer in shape.attention_layers)
+        whole = (layer for layer in shape.attention_layers if layer.window is None)
+        head_dims = sum(layer.head_dim or shape.head_dim for layer in whole)
         state_bytes = state_flops = 0
         for layer in shape.layers:
             if isinstance(layer, LayerRecurrence):
@@ -75,7 +76,7 @@ def limit_tokens_per_s(
 ) -> float:
     """Each step takes the longer of reading the weights and states once and doing its sums.
 
-    Attention is counted only over a shared prefix, and writes not at all, so the limit is a little
+    Windowed attention, reads of the KV cache and all writes are left out, so the limit is a little
     too high.
     """
     read_bytes = cost.layers.nbytes + cost.head.nbytes + workload.sequences * cost.state_bytes
@@ -84,9 +85,12 @@ def limit_tokens_per_s(
     def step_s(flops_per_sequence: float) -> float:
         return max(read_s, workload.sequences * flops_per_sequence / fma_flops_per_s)
 
-    attention = cost.attention_flops_per_position * workload.prefix_tokens
-    per_token = cost.layers.flops + attention + cost.state_flops
-    total_s = (workload.output_tokens - 1) * step_s(per_token + cost.head.flops)
+    def token_flops(mean_positions: float) -> float:
+        seen = workload.prefix_tokens + mean_positions
+        return cost.layers.flops + cost.state_flops + cost.attention_flops_per_position * seen
+
+    inputs, outputs = workload.input_tokens, workload.output_tokens
+    total_s = (outputs - 1) * step_s(token_flops(inputs + outputs / 2) + cost.head.flops)
     if not workload.decode_only:
-        total_s += step_s(per_token * workload.input_tokens + cost.head.flops)
+        total_s += step_s(inputs * token_flops((inputs + 1) / 2) + cost.head.flops)
     return workload.counted_tokens / total_s

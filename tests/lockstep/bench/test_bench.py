@@ -18,11 +18,12 @@ def test_the_limits_of_a_known_model():
     """SmolLM2-135M reads 269 MB a step; a token costs 269 MFLOP, or 212 in a prompt."""
     cost = ModelCost.of(resolve_model(ModelConfig(chat_model())), "avx2", pack_weights=False)
     limits = {name: limit_tokens_per_s(w, cost, 35.8e9, 200e9) for name, w in WORKLOADS.items()}
+    position = 30 * 4 * 576  # what each token spends on each position that it sees
     expected = {
         "one-stream": 35.8e9 / 269e6,
-        "prompt": 200e9 / 212e6,
-        "batch": 200e9 / (269e6 + 212e6),
-        "shared-prefix": 200e9 / (269e6 + 30 * 4 * 576 * 4096),
+        "prompt": 200e9 / (212e6 + 256 * position),
+        "batch": 200e9 / (269e6 + 192 * position + 212e6 + 64 * position),
+        "shared-prefix": 200e9 / (269e6 + 4116 * position),
     }
     assert limits == pytest.approx(expected, rel=0.01)
 
@@ -47,7 +48,8 @@ def test_the_limits_of_each_format(options, isa, layer_bits, head_bits, speedup)
     machine = {"read_bytes_per_s": 1e9, "fma_flops_per_s": 200e9, "isa": isa}
     step_bytes = (106.2e6 * layer_bits + 28.3e6 * head_bits) / 8
     got = [limit_on(machine, model, Workload("w", 1, *size)) for size in ((1, 99), (9999, 1))]
-    assert got == pytest.approx([1e9 / step_bytes, speedup * 200e9 / 212.4e6], rel=0.01)
+    token_flops = 212.4e6 / speedup + 5000 * 30 * 4 * 576
+    assert got == pytest.approx([1e9 / step_bytes, 200e9 / token_flops], rel=0.01)
 
 
 @pytest.mark.parametrize(
