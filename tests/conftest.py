@@ -1,5 +1,6 @@
 """Settings that every test shares."""
 
+import atexit
 import gc
 import logging
 import os
@@ -25,6 +26,9 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 # The tests start hundreds of processes, and each would compile our source anew.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
+
+# The hooks below freeze objects, and native modules would report as leaks any that stayed so.
+atexit.register(gc.unfreeze)
 
 _LONGEST_FILES = ("tests/kernels/cuda/", "tests/docs/", "tests/cluster/end_to_end/")
 

@@ -13,7 +13,6 @@ SCRIPT = runpy.run_path(str(Path(__file__).parents[4] / "scripts/gpu-budgets"))
 ONE_STREAM = ["--case", "8b-awq", "--arch", "80", "--max-tokens", "1"]
 
 
-@pytest.mark.slow
 def test_one_stream_of_a_4_bit_model_is_within_its_budgets(capsys):
     assert SCRIPT["main"](ONE_STREAM) == 0
     assert "PASS 4-bit decode on sm_80 takes a fifth" in capsys.readouterr().out
