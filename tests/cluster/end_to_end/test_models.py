@@ -137,6 +137,7 @@ def test_a_rollout_in_which_the_only_old_rank_is_killed_fails_no_request(server,
     [old], [embedder] = groups_of(server, "chat"), groups_of(server, "embed")
 
     def change():
+        os.kill(old["ranks"][0]["pid"], signal.SIGSTOP)  # so that the rollout cannot end first
         with ThreadPoolExecutor(1) as pool:
             deploy = pool.submit(server.deploy, tiny_checkpoint(seed=1), served_model_name="chat")
             until(lambda: deploy.done() or groups_of(server, "chat")[1:], "a new group starts")

@@ -42,8 +42,9 @@ def expected():
 
 
 @pytest.fixture(scope="module")
-def cluster():
+def cluster(ray_address):
     options = {"enable_training_routes": True, "enable_lora": True, "audit_fraction": 1.0}
+    options |= {"address": ray_address, "name": "training"}
     config = cluster_config(tiny_checkpoint(), tensor_parallel_size=2, num_threads=1, **options)
     cluster = launch(config)
     yield cluster

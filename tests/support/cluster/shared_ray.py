@@ -13,6 +13,7 @@ import textwrap
 from lockstep.cluster.launch.scratch import make_scratch, remove_scratch
 from lockstep.cluster.supervision import processes
 from tests.support.cluster.clusters import CHECKOUT, PATIENCE_S
+from tests.support.cluster.forking.server import listen_for_workers, start_forking
 
 _CLIENT_NEEDS = ("RAY_AUTH_MODE", "RAY_AUTH_TOKEN_PATH", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER")
 
@@ -49,7 +50,9 @@ def run_as_driver(address, code):
 def _serve(scratch):
     from lockstep.cluster.launch.local_ray import OBJECT_STORE_BYTES, LocalRay
 
+    listener = listen_for_workers(scratch)
     LocalRay(scratch, dashboard_port=None)
+    start_forking(listener)
 
     import ray
     from ray._private.node import Node
