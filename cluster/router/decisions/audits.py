@@ -147,7 +147,7 @@ class Auditor:
     def advance(
         self, groups: Collection[GroupAccount], targets: Sequence[GroupAccount], now: float
     ) -> None:
-        """Act on the news and on time-outs. `targets` are the groups that take work."""
+        """Act on the news and on time-outs. `targets` are the groups that take errands."""
         self.has_news = False
         self._errands.expire(now)
         ended, self._ended = self._ended, {}

@@ -296,8 +296,7 @@ class Router:
 
     def _audit(self, now: float) -> None:
         """No sink may be running, since a beam search submits its next round from its own."""
-        targets = self._dispatcher.targets()
-        self._auditor.advance(self._groups.values(), targets, now)
+        self._auditor.advance(self._groups.values(), self._dispatcher.auditors(), now)
         if any(group.fenced for group in self._groups.values()):
             self._regroup(now)
 

@@ -72,6 +72,10 @@ class Dispatcher:
         kept = self.quarantine.group
         return self._usable if kept is None else [g for g in self._usable if g is not kept]
 
+    def auditors(self) -> list[GroupAccount]:
+        """The groups that take errands. A replay is a prompt's work, so prefill groups do too."""
+        return self.targets() + [g for g in self._prefillers if g is not self.quarantine.group]
+
     def place(self, ticket: Ticket, now: float) -> bool:
         """Send a new ticket to a group, if it need not wait its turn."""
         if self.waiting and not ticket.resumed:

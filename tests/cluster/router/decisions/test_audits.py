@@ -86,6 +86,12 @@ def test_another_group_audits_and_only_work_is_counted():
     assert shown["computed_tokens"] == 2 * shown["audit_tokens"] == 2 * (len(PROMPT) + 5)
 
 
+def test_a_prefill_group_audits_a_lone_group():
+    audited = Audited(prefill_groups=1)
+    assert audited.ask(PROMPT[:2]) == "length"
+    assert audited.counts() == {"audits": 1} and audited.audit_tokens()[1]
+
+
 def test_the_share_is_audited():
     audited = Audited(fraction=0.25)
     for _ in range(200):
