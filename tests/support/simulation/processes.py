@@ -183,7 +183,9 @@ class Leader:
             return
         steps, stream.steps = stream.steps, []
         stalled_s = 0.0 if self.stuck_at is None else self._network.now - self.stuck_at
-        report = StepReport(merge_steps(steps), self.engine.load, self._prefixes.take())
+        # As in `GroupServer`, a report that is late for its router takes no news from the next.
+        prefixes = self._prefixes.take() if stream is self._stream else None
+        report = StepReport(merge_steps(steps), self.engine.load, prefixes)
         data = codec.encode_report(report, stalled_s)
         stream.up.send(stream.router.on_data, stream, data)
 
