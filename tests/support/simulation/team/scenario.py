@@ -108,16 +108,19 @@ class Team:
                 if task.done() and not task.cancelled():
                     task.result()
             assert not self._faults, self._faults
-            for name, known in self.names.items():
-                model = self.world.models._models.get(name)
-                is_rolling = model is not None and model.is_rolling
-                known.rolling_since = (known.rolling_since or self.network.now) * is_rolling or None
-                self.tally["paused"] |= is_rolling and model.held_because == "is being replaced"
-                self.tally["parked"] |= not is_rolling and bool(model and model.held_because)
+            self._look_at_rollouts()
             if condition():
                 return
             assert self.network.now < PATIENCE_S, f"gave up waiting until {what}"
             await asyncio.sleep(0.25)
+
+    def _look_at_rollouts(self):
+        for name, known in self.names.items():
+            model = self.world.models._models.get(name)
+            is_rolling = model is not None and model.is_rolling
+            known.rolling_since = (known.rolling_since or self.network.now) * is_rolling or None
+            self.tally["paused"] |= is_rolling and model.held_because == "is being replaced"
+            self.tally["parked"] |= not is_rolling and bool(model and model.held_because)
 
     # The platform team.
 
@@ -136,7 +139,7 @@ class Team:
                 known.checkpoint = None
             else:
                 change = await self._deploy(name, known, change)
-            known.settled_at = self.network.now
+            known.settled_at, known.rolling_since = self.network.now, None
             self.tally[change] += 1
 
     async def _deploy(self, name, known, change):
@@ -206,6 +209,7 @@ class Team:
 
     def _check_refusal(self, router, known, error):
         """Only a model's own lost group, outside a rollout, or a new router may refuse a call."""
+        self._look_at_rollouts()  # one may have ended since the last look
         now = self.network.now
         assert "no group is able to serve" in str(error), error
         lost_a_group = any(now - killed_at < _REBUILD_S for killed_at in known.killed_at)
