@@ -138,9 +138,10 @@ class _Reader(Transformer[Token, dict[str, Choice]]):
         return Item(name=str(parts[0]))
 
     def literal(self, parts: list[str]) -> Item:
-        return Item(*map(str, parts))
+        return Item(str(parts[0]))
 
-    span = literal
+    def span(self, parts: list[str]) -> Item:
+        return Item(str(parts[0]), last=str(parts[1]))
 
     def group(self, parts: list[Choice]) -> Item:
         return Item(group=parts[0])
