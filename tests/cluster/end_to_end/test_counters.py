@@ -152,11 +152,16 @@ def test_preemption_changes_no_reply_and_bills_each_prompt_once(clusters):
 
 def test_lasting_pressure_adds_a_group(clusters):
     cluster = clusters["quiet"]
+    cluster.scale(1)  # the load of an earlier test may have added a group
+    assert all_ready(cluster, 1)["replicas"] == 1
 
     def press(client, number):
         """Each prompt takes more than half of the pages, so the others always wait."""
+        sent = 0
         while cluster.status()["replicas"] < 2 and not gave_up.is_set():
             assert listen(client, [10 + number] * 700, params(100)).error is None
+            sent += 1
+        return sent
 
     gave_up = threading.Event()
     with Client(cluster.grpc_address) as client, ThreadPoolExecutor(8) as pool:
@@ -165,9 +170,8 @@ def test_lasting_pressure_adds_a_group(clusters):
             until(lambda: all(future.done() for future in pressing), "it scales up")
         finally:
             gave_up.set()
-        for future in pressing:
-            future.result()
-    assert [group["id"] for group in cluster.status()["groups"]] == ["g0", "g1"]
+        assert sum(future.result() for future in pressing), "it grew under no pressure"
+    assert len({group["id"] for group in cluster.status()["groups"]}) == 2
     with pytest.raises(InvalidRequestError, match="from 1 to 2, not 3"):
         cluster.scale(3)
     cluster.scale(1)  # before the new group has started
