@@ -55,8 +55,7 @@ class GroupLink:
             call = stub.Run(metadata=metadata)
             writer = asyncio.create_task(self._write(call))
             try:
-                await self._read(call)
-                self._on_failure("it closed its stream")
+                self._on_failure(await self._read(call))
             except grpc.aio.AioRpcError as error:
                 self._on_failure(f"its stream broke: {error.details()}")
             except Exception as error:
@@ -66,9 +65,12 @@ class GroupLink:
                 writer.cancel()
                 call.cancel()
 
-    async def _read(self, call: Any) -> None:
+    async def _read(self, call: Any) -> str:
+        """Hand on reports until the leader ends the stream, and return why it did."""
         joiner, slot, epoch = codec.Joiner(), self._info.slot, self._info.epoch
         async for frame in call:
+            if frame.ending:
+                return f"its stream broke: {frame.ending}"
             if (data := joiner.add(frame)) is not None:
                 await self._pacer.reading.wait()
                 self._pacer.note_report()
@@ -77,6 +79,7 @@ class GroupLink:
                     self._due.set()
                 report, stalled_s = codec.decode_report(data)
                 self._router.on_report(slot, epoch, report, stalled_s, monotonic())
+        return "it closed its stream"
 
     async def _write(self, call: Any) -> None:
         try:

@@ -20,15 +20,19 @@ class Frame(google.protobuf.message.Message):
 
     DATA_FIELD_NUMBER: builtins.int
     MORE_FIELD_NUMBER: builtins.int
+    ENDING_FIELD_NUMBER: builtins.int
     data: builtins.bytes
     more: builtins.bool
+    ending: builtins.str
+    """Why the leader ends the stream, in a last frame that has no data."""
     def __init__(
         self,
         *,
         data: builtins.bytes = ...,
         more: builtins.bool = ...,
+        ending: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["data", b"data", "more", b"more"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data", "ending", b"ending", "more", b"more"]) -> None: ...
 
 global___Frame = Frame
 

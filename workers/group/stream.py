@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _T = TypeVar("_T")
+_HANG_UP_S = 0.5
 _MAX_REASON_CHARS = 1000  # the reason travels in a header, and gRPC limits those to 8 KiB
 
 
@@ -143,18 +144,21 @@ class GroupServer:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "a newer router has connected")
         self._incarnation = incarnation
         session = self._open_session()
-        tasks = (
-            asyncio.create_task(self._read(session, frames)),
-            asyncio.create_task(self._beat(session, float(metadata[codec.HEARTBEAT_KEY]))),
-        )
+        reading = asyncio.create_task(self._read(session, frames))
+        beating = asyncio.create_task(self._beat(session, float(metadata[codec.HEARTBEAT_KEY])))
         try:
-            reason = await self._write(session, context)
+            reason = (await self._write(session, context))[:_MAX_REASON_CHARS]
+            if not reading.done():
+                # gRPC loses the status if a write of the router's meets the end of the call. So
+                # the router is told in a frame, and gets a moment to hang up first.
+                await context.write(pb.Frame(ending=reason))
+                await asyncio.wait([reading], timeout=_HANG_UP_S)
         finally:
-            for task in tasks:
-                task.cancel()
+            reading.cancel()
+            beating.cancel()
             if self._session is session:
                 self._drop_session("the stream ended")
-        await context.abort(grpc.StatusCode.UNAVAILABLE, reason[:_MAX_REASON_CHARS])
+        await context.abort(grpc.StatusCode.UNAVAILABLE, reason)
 
     def _call(self, coroutine: Coroutine[Any, Any, _T]) -> _T:
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()

@@ -62,7 +62,9 @@ class Peer:
 
     def ending(self):
         with pytest.raises(grpc.RpcError) as caught:
-            list(self.call)
+            for frame in self.call:
+                if frame.ending:
+                    self.frames.put(None)
         return caught.value.code(), caught.value.details()
 
 
