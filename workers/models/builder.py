@@ -26,6 +26,8 @@ logger = logging.getLogger(__name__)
 UNUSED_SCALES = (
     r".*[._]((?:input|input_global|output|activation|prob|q|k|v|kv)_(?:scale|zero_point)|[kv]_bias)"
 )
+# No part of a quantized model reads these. The config has the shapes already.
+UNREAD_IF_QUANTIZED = rf"{UNUSED_SCALES}|.*\.weight_shape"
 
 
 class Builder:
@@ -82,7 +84,7 @@ class Builder:
             theirs += self._arch.pooling.pooler.modules if self._arch.pooling else ()
         patterns = [names.ignored, *(rf"{re.escape(name)}\..*" for name in theirs if name)]
         if self._arch.integers or self._arch.minifloats:
-            patterns += [UNUSED_SCALES, r".*\.weight_shape"]  # The config has the shapes already.
+            patterns.append(UNREAD_IF_QUANTIZED)
         return "|".join(patterns)
 
     def _report_unused_scales(self) -> None:

@@ -23,7 +23,7 @@ from lockstep.workers.loading.checkpoint import open_checkpoint
 from lockstep.workers.loading.vision import pixel_scaling
 from lockstep.workers.models.blocks.layers import Rank
 from lockstep.workers.models.blocks.packer import Packer
-from lockstep.workers.models.builder import UNUSED_SCALES, build_layer
+from lockstep.workers.models.builder import UNREAD_IF_QUANTIZED, build_layer
 from lockstep.workers.models.mixers.attention import SelfAttention
 from lockstep.workers.models.mlp import new_mlp_buffers
 from lockstep.workers.models.vision.maker import TowerMaker
@@ -93,7 +93,7 @@ class VisionTower:
             for after, merger in ((depth - 1, tower.merger), *tower.deepstack)
         ]
         others = rf"(?!({'|'.join(map(re.escape, tower.modules))})\.).*"
-        checkpoint.check_all_read(f"{others}|{blocks.names.ignored}|{UNUSED_SCALES}")
+        checkpoint.check_all_read(f"{others}|{blocks.names.ignored}|{UNREAD_IF_QUANTIZED}")
         self.resident = tuple(packer.resident)
 
         rows, unit, hidden = layout.pass_rows, tower.token_patches, blocks.hidden_size

@@ -83,7 +83,7 @@ def test_a_group_goes_on_within_a_picture_from_the_pages_of_a_prefill_group(name
 
 
 @pytest.mark.parametrize("modules", [r".*language_model.*_proj", r".*layers\..*(_proj|fc[12])"])
-@pytest.mark.parametrize("layout", ["gptq8-act-order", "fp8-block"])
+@pytest.mark.parametrize("layout", ["gptq8-act-order", "w8a16-act-order", "fp8-block"])
 def test_weights_that_are_stored_quantized_with_the_tower_or_without(layout, modules, tmp_path):
     model = vision_checkpoint("gemma3")
     if layout.startswith("fp8"):
