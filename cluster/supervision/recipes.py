@@ -43,21 +43,17 @@ class Resolver:
 
 
 def resolve(config: ClusterConfig) -> ModelBundle:
-    """The model's bundle, if it can be divided among a group's ranks."""
-    from lockstep.workers.architectures.families import describe
-    from lockstep.workers.architectures.shares import split_heads, split_layers
+    """The model's bundle, if its groups can run with their options."""
+    from lockstep.workers.loading.fit import check_fit
     from lockstep.workers.loading.resolve import resolve_bundle
 
     bundle = resolve_bundle(config.model, config.group.speculative)
-    model = describe(bundle.model.hf_config)
-    split_heads(model.heads, model.kv_heads, config.group.tensor_parallel_size)  # may refuse
+    check_fit(bundle, config.group)
     if (prefill_ranks := config.deployment.prefill_tensor_parallel_size) is not None:
         try:
-            split_heads(model.heads, model.kv_heads, prefill_ranks)
+            check_fit(bundle, replace(config.group, tensor_parallel_size=prefill_ranks))
         except ConfigError as error:
             raise ConfigError(f"prefill_tensor_parallel_size: {error}") from None
-    split_layers(len(model.layers), config.group.pipeline_parallel_size)
-    model.check_stages(config.group.pipeline_parallel_size)
     return bundle
 
 

@@ -36,9 +36,6 @@ def build_kernels(config: DeviceConfig, dtype: DType, host: HostShare) -> Kernel
     if config.kernel_backend == "reference":
         from lockstep.kernels.reference import ReferenceKernels
 
-        for option in ("deterministic", "cpu_offload_gb", "attention_backend"):
-            if getattr(config, option) not in (None, 0, "auto"):
-                raise StartupError(f"{option} cannot be honoured with kernel_backend='reference'")
         torch.set_num_threads(num_threads)
         return ReferenceKernels(device)
     if config.device == "cuda":

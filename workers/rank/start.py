@@ -9,7 +9,7 @@ import torch
 from lockstep.kernels.inputs import StepLimits
 from lockstep.kernels.interface import Exchange, Kernels, Step
 from lockstep.protos.config import GroupConfig, SpeculativeConfig
-from lockstep.protos.errors import ModelError, StartupError
+from lockstep.protos.errors import ModelError
 from lockstep.protos.model import ModelBundle
 from lockstep.workers.architectures.families import describe
 from lockstep.workers.architectures.page_tables import table_windows
@@ -25,6 +25,7 @@ from lockstep.workers.engine.speculation.drafters import ModelDrafter, NgramDraf
 from lockstep.workers.engine.speculation.heads import HeadDrafter
 from lockstep.workers.engine.speculation.speculator import Drafter, Speculator
 from lockstep.workers.engine.step.picks import TokenRange
+from lockstep.workers.loading.fit import check_fit
 from lockstep.workers.loading.vision import go_without_tower, tower_layout
 from lockstep.workers.models.decoder import Decoder, load_decoder
 from lockstep.workers.models.head_builder import load_draft_head
@@ -150,6 +151,7 @@ def step_limits(config: GroupConfig, max_model_len: int, page_tables: int) -> St
 
 def _start_rank(bundle: ModelBundle, config: GroupConfig, peers: Peers, host: HostShare) -> _Rank:
     """With the model's vision tower, or else without it if nobody has asked for pictures."""
+    check_fit(bundle, config)
     try:
         return _try_rank(bundle, config, peers, host)
     except TowerTrialError as error:
@@ -165,23 +167,12 @@ def _start_rank(bundle: ModelBundle, config: GroupConfig, peers: Peers, host: Ho
 @startup_errors()
 def _try_rank(bundle: ModelBundle, config: GroupConfig, peers: Peers, host: HostShare) -> _Rank:
     exchange, stage = peers.exchange, peers.stage
-    if bundle.draft_head and stage.count > 1:
-        raise StartupError(
-            f"speculative_config: {bundle.draft_head} cannot run with pipeline_parallel_size="
-            f"{stage.count}, since a head reads the embedding and hidden states of other stages. "
-            "Use tensor_parallel_size, or speculate with ngram or a draft model."
-        )
     models = [(bundle.model, peers)]
     if bundle.draft is not None and stage.is_last:
         # Whole and beside the leader, so that a guess does not wait for a lap of the pipeline.
         models.append((bundle.draft, Peers(exchange)))
     max_len = bundle.model.max_model_len
     architecture = describe(bundle.model.hf_config)
-    if config.cache.has_tiers and architecture.takes_whole_prompts:
-        raise StartupError(
-            "kv_offloading_size and kv_cache_dir cannot be honoured: this model computes each "
-            "input whole, and caches no prefix"
-        )
     windows = table_windows(architecture, stage.count, max_len)
     # A draft model needs every page (see `ModelDrafter`), and a head those of the first table.
     if bundle.draft is not None and not (bundle.draft_head and windows[0] is None):

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from lockstep.protos.config import LoraConfig, SpeculativeConfig
-from lockstep.protos.errors import ModelError, StartupError
+from lockstep.protos.errors import ConfigError, ModelError
 from lockstep.protos.prompts import TokenPrompt
 from lockstep.protos.sequences import Submission, TokenSampling
 from lockstep.workers.architectures.families import describe, describe_head
@@ -299,7 +299,7 @@ def test_a_map_that_leaves_the_vocabulary_is_refused(tmp_path):
 
 def test_a_head_is_refused_in_a_pipeline(tmp_path):
     speculative = SpeculativeConfig("eagle3", str(Eagle3(deep_llama()).save(tmp_path / "head")))
-    refused = pytest.raises(StartupError, match="eagle3 cannot run with pipeline_parallel_size=2")
+    refused = pytest.raises(ConfigError, match="eagle3 cannot run with pipeline_parallel_size=2")
     with refused, started_engine(deep_llama(), 1, speculative, stages=2):
         pass
 
