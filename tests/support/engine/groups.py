@@ -17,7 +17,7 @@ from lockstep.protos.config import (
 from lockstep.workers.group.member import Member
 from lockstep.workers.loading.resolve import resolve_bundle
 from lockstep.workers.rank.peers import Stage
-from lockstep.workers.rank.start import start_engine, start_follower
+from lockstep.workers.rank.start import HostShare, start_engine, start_follower
 from tests.support.engine.exchange import shared_memory_exchanges, thread_exchanges
 
 
@@ -96,7 +96,14 @@ def started_engine(
     ]
     assert not options
     config = GroupConfig(tensor_parallel_size, *parts, speculative, stages, audit_fraction)
-    bundle = bundle_of(model, speculative, lora, quantization)
+    with engine_of(bundle_of(model, speculative, lora, quantization), config, seats) as engine:
+        yield engine
+
+
+@contextmanager
+def engine_of(bundle, config, seats=thread_seats, address=None):
+    """With an `address`, it is ready to lend its pages to other groups."""
+    host = HostShare(address=address)
     (leader, last_stage), *others = seats = list(seats(config))
     failures = []
 
@@ -108,7 +115,7 @@ def started_engine(
 
     def follow(exchange, stage):
         try:
-            start_follower(bundle, config, exchange, stage=stage).run()
+            start_follower(bundle, config, exchange, host, stage).run()
         except BaseException as error:
             failures.append(error)
             close_links()
@@ -117,7 +124,7 @@ def started_engine(
     with ThreadPoolExecutor(len(seats)) as threads:
         followers = [threads.submit(follow, *seat) for seat in others]
         try:
-            engine = start_engine(bundle, config, leader, stage=last_stage)
+            engine = start_engine(bundle, config, leader, host, last_stage)
             yield engine
             engine.close()
             for follower in followers:
