@@ -19,8 +19,10 @@ from hypothesis import strategies as st
 from lockstep import ConfigError
 from lockstep.cluster.batch.source import Source
 from lockstep.cluster.batch.storage import state
-from tests.support.batches import read_output, run_job, seed_teller
+from lockstep.cluster.batch.storage.destination import destination
+from tests.support.batches import prompts, read_output, run_job, seed_teller, write_jsonl
 from tests.support.fuzzing import fuzz
+from tests.support.spoiling import damaged
 
 FORMAT_2 = Path(__file__).parent / "format_2"
 SUFFIXES = st.sampled_from([".jsonl", ".csv", ".parquet"])
@@ -92,19 +94,6 @@ def test_a_broken_json_line_costs_no_other(fresh, rows, as_ascii, encoding, line
 
 
 # Whatever the file holds, each row gets one outcome.
-
-
-@st.composite
-def damaged(draw, data, pieces=st.binary(min_size=1, max_size=3)):  # noqa: B008
-    """`data` with a few bytes changed, put in or taken out, or cut short."""
-    data = bytearray(data)
-    for _ in range(draw(st.integers(1, 3))):
-        at = draw(st.integers(0, len(data)))
-        how = draw(st.sampled_from(["change", "change", "change", "insert", "delete", "cut"]))
-        piece = draw(pieces) if how in ("change", "insert") else b""
-        end = {"change": at + len(piece), "insert": at, "delete": at + 1, "cut": len(data)}[how]
-        data[at:end] = piece
-    return bytes(data)
 
 
 def as_parquet(table, **options):
@@ -271,3 +260,56 @@ def test_a_later_or_foreign_state_is_left_as_it_is(fresh, suffix, number, is_for
     cause = "is not a job's state" if is_foreign else f"has format {number}"
     assert cause in check_resume(source, output)
     assert saved.read_bytes() == before
+
+
+# Shards, in and out.
+
+
+@fuzz(examples=20)
+@given(INPUTS, st.sampled_from(["", "gzip", "zstd"]))
+def test_a_damaged_shard_among_sound_ones(fresh, file, codec):
+    (source := fresh() / "in").mkdir()
+    for name in ("a.jsonl", "z.jsonl"):
+        write_jsonl(source / name, prompts(2))
+    content = pa.compress(file[1], codec, asbytes=True) if codec else file[1]
+    (source / (file[0] + {"gzip": ".gz", "zstd": ".zst"}.get(codec, ""))).write_bytes(content)
+    output = destination(source.with_name("out"), "jsonl", 3)
+    try:
+        job = run(source, output)
+    except ConfigError as error:
+        assert file[0] in str(error) and not list(source.parent.glob("out/part-*"))
+    else:
+        rows = read_output(source.with_name("out"))
+        assert len(rows) == job.totals.rows == Source(source).num_rows
+        assert [row["prompt"] for row in (*rows[:2], *rows[-2:])] == ["Row 0", "Row 1"] * 2
+
+
+@pytest.fixture(scope="module")
+def sharded(tmp_path_factory):
+    """A finished job's folder."""
+    folder = tmp_path_factory.mktemp("sharded")
+    run(write_jsonl(folder / "in.jsonl", prompts(5)), destination(folder / "out", "jsonl", 2))
+    return folder
+
+
+@fuzz(examples=20)
+@given(st.data())
+def test_a_damaged_folder_of_shards_is_mended_or_refused(fresh, sharded, data):
+    folder = shutil.copytree(sharded, fresh(), dirs_exist_ok=True)
+    files = sorted(path for path in (folder / "out").rglob("*") if path.is_file())
+    for index in data.draw(st.sets(st.integers(0, len(files) - 1), min_size=1, max_size=3)):
+        content = (path := files[index]).read_bytes()
+        if data.draw(st.booleans()):
+            path.unlink()
+        elif path.suffix == ".jsonl":  # Of a shard, only the size is compared.
+            path.write_bytes(content[: data.draw(st.integers(0, len(content) - 1))])
+        else:
+            path.write_bytes(data.draw(damaged(content)))
+    left = {path: path.read_bytes() for path in folder.glob("out/part-*")}
+    try:
+        run(folder / "in.jsonl", destination(folder / "out", "jsonl", 2))
+    except ConfigError as error:
+        assert str(folder / "out") in str(error)
+        assert left == {path: path.read_bytes() for path in left}
+    else:
+        assert read_output(folder / "out") == read_output(sharded / "out")

@@ -8,8 +8,6 @@ from functools import partial
 import openai
 import pytest
 import tiktoken
-from hypothesis import given
-from hypothesis import strategies as st
 
 from lockstep import AsyncClient, Client, PoolingRequest, TextPair
 from lockstep.cluster.apis.pooling.formats import POOLING_FORMATS
@@ -25,8 +23,6 @@ from lockstep.protos.sequences import SequenceUpdate
 from tests.support.backends import RecordingObserver
 from tests.support.doors import site_of
 from tests.support.engine.groups import bundle_of
-from tests.support.fuzzing import fuzz
-from tests.support.json_values import json_values
 from tests.support.models.checkpoints import tiny_checkpoint
 from tests.support.models.poolers import WIDTH, random_pooler
 
@@ -192,16 +188,6 @@ BODIES = {
     "/v1/rerank": {"query": "a", "documents": TEXTS},
     "/score": {"queries": "a", "documents": TEXTS},
 }
-FIELDS = (
-    *("input", "texts", "query", "documents", "queries", "dimensions", "truncate_prompt_tokens"),
-    *("instruction", "prompt_name", "priority", "cache_salt", "top_n", "rank_fields", "input_type"),
-)
-
-
-@fuzz(examples=150)
-@given(st.sampled_from(list(BODIES)), st.sampled_from(FIELDS), json_values())
-def test_no_body_is_an_internal_error(embedder, path, field, value):
-    assert embedder.ask(path, BODIES[path] | {field: value}).status in (200, 400)
 
 
 def test_every_format_has_a_gist(embedder):

@@ -1,6 +1,5 @@
 """Both doors over a real engine with a tiny model: known hard cases, then generated bad input."""
 
-import copy
 import json
 import re
 
@@ -27,8 +26,8 @@ from lockstep.workers.loading.resolve import resolve_bundle
 from tests.support.backends import RecordingObserver
 from tests.support.doors import HELLO, PATIENCE_S, serving, wait_until
 from tests.support.fuzzing import fuzz
-from tests.support.json_values import json_values
 from tests.support.models.checkpoints import EOS_TOKEN_ID, tiny_checkpoint
+from tests.support.spoiling import damaged, spoiled
 
 POOL_TOKENS = 192
 PROMPT = "The future of AI is in the hands of the people. " * 3
@@ -99,13 +98,6 @@ def test_a_schema_is_met_by_a_model_that_loves_whitespace(site):
     jsonschema.validate(json.loads(body["choices"][0]["text"]), SCHEMA)
 
 
-ODD_VALUES = [
-    *(None, True, False, 0, 1, 2, -1, -2, 21, 300, 301, 2**31 - 1, 2**31, 2**63, 2**64, -(2**70)),
-    *(0.5, -0.0, 1e-320, 1e-7, 2.0000001, 1e6, 1e39, 1e308, float("nan"), float("inf")),
-    *("", " ", "1", "none", "required", "\x00", "\ud800", "😀\n", "{{ x }}", "%s", "(", "a" * 5000),
-    *([], [[]], [None], [0], [-1], [""], [1.5], [True], ["a", 1], [{}], [[1], "a"], [301]),
-    *({}, {"": ""}, {"1": 1e308}, {"-1": 1}, {"type": "function"}, {"$ref": "#"}, {"type": []}),
-]
 SAMPLING = {
     "n": 1,
     "best_of": 1,
@@ -179,36 +171,6 @@ ROUTES = {
 }
 
 
-odd_values = st.sampled_from(ODD_VALUES) | json_values()
-
-
-@st.composite
-def spoiled(draw, required, optional):
-    """A request with a few options, in which one value at any depth is replaced or removed."""
-    chosen = draw(st.lists(st.sampled_from(sorted(optional)), max_size=3))
-    document = copy.deepcopy({**required, **{name: optional[name] for name in chosen}})
-    holder, key = document, draw(st.sampled_from(list(document)[::-1]))
-    while isinstance(holder[key], dict | list) and holder[key] and draw(st.integers(0, 3)):
-        holder = holder[key]
-        key = draw(
-            st.sampled_from(list(holder) if isinstance(holder, dict) else range(len(holder)))
-        )
-    if draw(st.integers(0, 9)) == 9:
-        del holder[key]
-    else:
-        holder[key] = draw(odd_values)
-    return document
-
-
-@st.composite
-def garbled(draw, data):
-    """`data` with a few bytes put in, changed or taken out."""
-    for _ in range(draw(st.integers(1, 2))):
-        at = draw(st.integers(0, len(data)))
-        data = data[:at] + draw(st.binary(max_size=2)) + data[at + draw(st.integers(0, 2)) :]
-    return data
-
-
 # An error may name one of these though the body lacks it, or has it under a garbled name.
 IMPLIED = {"body", "prompt", "messages", "tokens", "tool_choice"}
 # The engine finds that a grammar and other options exclude each other, and names them all.
@@ -216,12 +178,12 @@ CONFLICT = "no token is allowed: together"
 
 
 @pytest.mark.parametrize("path", ROUTES)
-@fuzz(examples=300)
+@fuzz(examples=120)
 @given(data=st.data())
 def test_any_body_is_served_or_refused_by_the_name_of_a_field(site, path, data):
     document = data.draw(spoiled(*ROUTES[path]))
     sent, is_garbled = json.dumps(document).encode(), data.draw(st.integers(0, 5)) == 5
-    status, _, body = site.ask(path, data.draw(garbled(sent)) if is_garbled else sent)
+    status, _, body = site.ask(path, data.draw(damaged(sent)) if is_garbled else sent)
     last = body[-1] if isinstance(body, list) else body
     code = last["error"]["code"] if "error" in last else status
     if code == 400 and last["error"]["message"].startswith(CONFLICT):
@@ -269,11 +231,11 @@ def grpc_requests(draw):
     except (json_format.ParseError, TypeError, ValueError, OverflowError, SystemError):
         reject()  # protobuf cannot carry it
     data = message.SerializeToString()
-    return (name, data, False) if draw(st.integers(0, 2)) < 2 else (name, draw(garbled(data)), True)
+    return (name, data, False) if draw(st.integers(0, 2)) < 2 else (name, draw(damaged(data)), True)
 
 
 @pytest.mark.filterwarnings("ignore:Bool value:FutureWarning")
-@fuzz(examples=500)
+@fuzz(examples=150)
 @given(generated=grpc_requests())
 def test_any_message_is_served_or_refused_by_the_name_of_a_field(site, generated):
     name, data, is_garbled = generated

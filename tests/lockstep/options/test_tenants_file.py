@@ -3,6 +3,8 @@ import logging
 import os
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from lockstep.cluster.doors.access.keys import digest_of
 from lockstep.cluster.supervision.tenants import TenantWatch
@@ -11,6 +13,8 @@ from lockstep.options.configure import cluster_config
 from lockstep.options.tenants_file import MAX_TENANTS, TenantsFile
 from lockstep.protos.errors import ConfigError, UnavailableError
 from lockstep.protos.tenants import Tenant
+from tests.support.fuzzing import fuzz
+from tests.support.spoiling import damaged
 
 KEY = "sk-secret"
 VERSION_1 = f"""\
@@ -135,3 +139,31 @@ def test_a_change_is_followed_once_it_keeps_still_and_a_broken_file_changes_noth
     faults.append(UnavailableError("the router is lost"))
     poll()
     assert applied[1:] == [["d"]]
+
+
+YAML_PIECES = st.sampled_from(
+    [
+        *(bytes([byte]) for byte in b"[]{},:-#&*!|>'\"?%@`\n\t \\\0\xff"),
+        *(b"&a ", b"*a", b"<<: ", b": ", b"\n  - ", b"\n---\n", b"\\ud800", b"1e999", b".nan"),
+        *(b"!!binary ", b"!!set ", b"null", b"9" * 5000, b"[" * 70, b"key: ", b"name: "),
+    ]
+)
+
+
+@pytest.fixture(scope="module")
+def fuzzed(tmp_path_factory):
+    return tmp_path_factory.mktemp("fuzz") / "tenants.yaml"
+
+
+@fuzz(examples=100)
+@given(damaged(VERSION_1.encode(), YAML_PIECES))
+def test_a_damaged_file_is_read_or_refused_by_its_name_and_shows_no_key(fuzzed, content):
+    fuzzed.write_bytes(content)
+    try:
+        table = TenantsFile(fuzzed).read()
+    except ConfigError as error:
+        assert str(fuzzed) in str(error) and "secret" not in str(error)
+    else:
+        assert digest_of("") not in table.by_digest
+        for tenant in table.by_digest.values():
+            assert tenant.name.isprintable() and 0.001 <= tenant.weight <= 1e6

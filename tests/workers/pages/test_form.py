@@ -1,11 +1,15 @@
 """The bytes of a record, which other releases and other kinds of CPU must read alike."""
 
+import os
 import shutil
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from lockstep.kernels.cache_views import CacheCopier
 from lockstep.kernels.recurrence import StateShape
@@ -16,6 +20,8 @@ from lockstep.workers.pages.folder import FolderTier
 from lockstep.workers.pages.form import STATE, WHOLE, Form, Name, Records, Share
 from tests.support.engine.fake_engine import expected_output, fake_engine, fake_limits
 from tests.support.engine.fake_pages import ByHand, attach_store
+from tests.support.fuzzing import fuzz
+from tests.support.spoiling import damaged
 from tests.workers.engine.cache.test_moves import run_with
 
 FIXTURE = Path(__file__).parent / "format_1"
@@ -41,6 +47,30 @@ def test_a_folder_of_format_1_is_read_and_is_what_this_release_writes(tmp_path):
     assert through_folder(shutil.copytree(FIXTURE, tmp_path / "old")) == 32
     assert through_folder(tmp_path / "new") == 0
     assert records_in(tmp_path / "new") == records_in(FIXTURE)
+
+
+@fuzz(examples=30)
+@given(st.data())
+def test_whatever_becomes_of_its_files_no_reply_changes(data):
+    with TemporaryDirectory() as scratch:
+        folder = shutil.copytree(FIXTURE, Path(scratch, "pages"))
+        records = sorted(records_in(folder).items())
+        names = st.sampled_from([*dict(records), "pages-1/usage"])
+        for name in data.draw(st.lists(names, min_size=1, max_size=3, unique=True)):
+            (path := folder / name).unlink(missing_ok=True)
+            other = data.draw(st.sampled_from(records))
+            match data.draw(st.integers(0, 6 if name != "pages-1/usage" else 2)):
+                case 0 | 1:
+                    path.write_bytes(data.draw(damaged(dict(records).get(name, b"0" * 20))))
+                case 2:
+                    path.write_bytes(other[1])
+                case 3:
+                    path.symlink_to(folder / other[0])
+                case 4:
+                    os.mkfifo(path)
+                case 5:
+                    path.mkdir()
+        assert through_folder(folder) in (0, 16, 32)
 
 
 def test_units_lie_in_the_stated_order():
