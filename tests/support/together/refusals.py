@@ -69,6 +69,7 @@ REFUSALS = {
     ("`--pooler-config`", "A model that generates"): Refusal(
         {"pooler_config": {"pooling_type": "MEAN"}}
     ),
+    ("`--tiktoken-encoding`", "A model that generates"): Refusal({"tiktoken_encoding": "gpt2"}),
     ("`--mm-processor-kwargs`", "A model that takes no pictures"): Refusal(
         {"mm_processor_kwargs": {"max_pixels": 4096}}
     ),
