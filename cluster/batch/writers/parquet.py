@@ -46,9 +46,14 @@ class ParquetJoiner:
 
     def check_columns(self) -> None:
         """Refuse a column that Parquet has no type for, which a write would find after the work."""
-        for field in {field.type: field for field in self._kept}.values():
+        if not self._readers:
+            return
+        # A real row is tried, since pyarrow cannot make up an array of every type that it writes.
+        _, columns = next(self._kept_from_file(0))
+        samples = {f.type: (f, column) for f, column in zip(self._kept, columns, strict=True)}
+        for field, column in samples.values():
             try:
-                pq.write_table(pa.table([pa.array([], field.type)], ["a"]), pa.BufferOutputStream())
+                pq.write_table(pa.table([column.slice(0, 1)], ["a"]), pa.BufferOutputStream())
             except pa.ArrowException:
                 raise ConfigError(
                     f"Parquet cannot hold the column {field.name!r:.200}, of the type "

@@ -167,6 +167,18 @@ async def test_arrow_keeps_its_types(name):
     assert pq.read_table("out.parquet").select(table.column_names).equals(table)
 
 
+async def test_types_that_pyarrow_cannot_make_from_python_are_written():
+    ids = pa.array([bytes(16)], pa.uuid())
+    columns = {
+        "day": pa.array([1], pa.date32()).dictionary_encode(),
+        "ids": pa.ListArray.from_arrays([0, 1], ids),
+        "owner": pa.StructArray.from_arrays([ids], fields=[pa.field("id", ids.type, False)]),
+    }
+    feather.write_feather(table := pa.table({"prompt": ["a"], **columns}), "in.feather")
+    await run_job(seed_teller(), "in.feather", Path("out.parquet"))
+    assert pq.read_table("out.parquet", columns=table.column_names).to_pylist() == table.to_pylist()
+
+
 @pytest.mark.parametrize("out", ["out.parquet", "out"])
 @pytest.mark.parametrize(
     "column",
