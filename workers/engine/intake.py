@@ -45,7 +45,7 @@ class Intake:
         self._latest_rules: FixedRules | None = None
 
     def accept(self, submission: Submission, arrived_s: float) -> Sequence | None:
-        """The submission's sequence, None if its task computes no token, or `GenerationError`."""
+        """The submission's sequence, or None if its task computes no token. A refusal is raised."""
         task, prompt_len = submission.task, len(submission.prompt.ids)
         is_for_audit = submission.replayed_ids or isinstance(task, WeightCheck)
         if is_for_audit and not self._abilities.has_audits:
