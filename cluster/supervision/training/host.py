@@ -90,8 +90,11 @@ class ClusterHost:
                     load.exception()  # the group has logged it
 
     async def reset_prefix_cache(self, folder_too: bool) -> None:
+        """A group that is being rebuilt has no page to forget, but the folder outlives it."""
         reset = methodcaller("reset_prefix_cache", folder_too)
-        await all_of(*(group.with_ranks(reset) for group in self._groups()))
+        done = await all_of(*(group.with_ranks(reset) for group in self._groups()))
+        if folder_too and self._edition.config.group.cache.kv_cache_dir and not any(done):
+            raise UnavailableError("no group is running, so none can empty kv_cache_dir")
 
     async def use_nccl(self, command: NcclCommand) -> None:
         await self._nccl.carry_out(command)
