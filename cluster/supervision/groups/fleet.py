@@ -88,6 +88,7 @@ class Fleet:
         keep = [group for group in staying if group.state != "failed"][:replicas]
         for group in staying:
             if group not in keep:
+                self._placer.note_leaving(self._seats[group.slot])
                 self._leaving[group.slot] = asyncio.create_task(self._retire(group))
         for _ in range(replicas - len(keep)):
             self._add(self._reserve())

@@ -75,15 +75,21 @@ class Placer:
         self._sharers = sharers
         self._serials = serials or itertools.count()
         self._taken: dict[Seat, str | None] = {}  # Each seat's node is None until it is placed.
+        self._leaving: set[Seat] = set()  # of those, the ones whose groups are draining
         self._spare: list[Seat] = []
         self._numbers: dict[tuple[str | None, int], Seat] = {}  # by node, and number on that node
 
     def check(self, replicas: int, after_rollouts: bool = False) -> None:
-        """Raise if Ray cannot hold this many groups beside the cluster's other groups."""
+        """Raise if Ray cannot hold this many groups beside the cluster's other groups.
+
+        With `after_rollouts`, groups that are being replaced or are draining do not count.
+        """
         ranks, demand = replicas * self._size, self.demand
         rivals = [other for other in self._others() if other.demand.resource == demand.resource]
-        rivals = [other for other in rivals if not (after_rollouts and other.is_replaced)]
-        held = sum(len(other._taken) * other.demand.amount for other in rivals)
+        held = sum(
+            (other._staying() if after_rollouts else len(other._taken)) * other.demand.amount
+            for other in rivals
+        )
         seats = sum(demand.seats_by_node()) - math.ceil(held / demand.amount - 1e-6)
         if seats < ranks and not demand.can_grow():
             others = f"; this cluster's other groups have {held:g}" if held else ""
@@ -174,7 +180,12 @@ class Placer:
         self._numbers[self._taken[seat], number] = seat
         return number
 
+    def note_leaving(self, seats: Sequence[Seat]) -> None:
+        """These will be released as soon as their group has drained."""
+        self._leaving.update(seats)
+
     def release(self, seats: Sequence[Seat]) -> None:
+        self._leaving.difference_update(seats)
         for seat in seats:
             del self._taken[seat]
         in_use = {seat.placement_group for seat in self._taken}
@@ -182,6 +193,9 @@ class Placer:
         self._spare = [seat for seat in free if seat.placement_group in in_use]
         for unused in {seat.placement_group for seat in free} - in_use:
             ray.util.remove_placement_group(unused)
+
+    def _staying(self) -> int:
+        return 0 if self.is_replaced else len(self._taken) - len(self._leaving)
 
     def _others(self) -> list["Placer"]:
         return [placer for placer in self._sharers() if placer is not self]

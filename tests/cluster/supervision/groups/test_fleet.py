@@ -7,13 +7,16 @@ import pytest
 
 from lockstep.cluster.supervision import backoff
 from lockstep.cluster.supervision.groups import fleet as module
-from lockstep.cluster.supervision.placement.placer import PlacementTimeoutError
-from lockstep.protos.errors import ModelError, UnavailableError
+from lockstep.cluster.supervision.placement import placer as placement
+from lockstep.cluster.supervision.placement.placer import PlacementTimeoutError, Placer
+from lockstep.protos.errors import ModelError, StartupError, UnavailableError
 from tests.cluster.supervision.groups.test_group import StandInRanks, until
+from tests.support.simulation.network import Network
+from tests.support.simulation.team.world import Devices
 
 
 class StandInPlacer:
-    check = reserve = release = in_rank_order = staticmethod(lambda _: [])
+    check = reserve = note_leaving = release = in_rank_order = staticmethod(lambda _: [])
 
     async def wait_placed(self, seats, patient):
         pass
@@ -90,3 +93,28 @@ async def test_groups_with_no_room_are_lost_and_yet_return_with_their_node(rig, 
     returned.set()
     await until(lambda: rig.states() == ["ready"] * 2)
     rig.fleet.check_alive()
+
+
+@pytest.mark.parametrize("kept", [0, 1, 2])
+async def test_a_deploy_may_count_on_the_room_of_groups_that_drain_and_on_no_more(
+    kept, monkeypatch
+):
+    devices = Devices(Network(0), 4)
+    monkeypatch.setattr(placement, "ray", SimpleNamespace(util=devices))
+    monkeypatch.setattr(Placer, "_locate", lambda *_: False)
+    other = Placer("a", devices, 1)
+    coming = Placer("b", devices, 1, sharers=lambda: [other])
+    fleet = module.Fleet(None, other, lambda groups: None, lambda: None)
+
+    def check_room():
+        coming.check(4 - kept, after_rollouts=True)
+        with pytest.raises(StartupError, match="add nodes"):
+            coming.check(5 - kept, after_rollouts=True)
+
+    fleet.resize(3)
+    fleet.resize(kept)
+    assert len(fleet.leaving) == 3 - kept
+    check_room()
+    await until(lambda: not fleet.leaving)
+    check_room()
+    await fleet.stop()
