@@ -17,7 +17,8 @@ from tests.support.tenants import key_of
 from tests.support.together.callers import HttpError, abandon, send
 from tests.support.together.play import QUITTER, metrics_of, usage_of
 
-BAD_PROMPTS = ("", [], [10**9], [-1], "far too long " * 100_000)
+# A text that long would make the doors' memory swing by more than a leak may add.
+BAD_PROMPTS = ("", [], [10**9], [-1], [5] * 300_000)
 MAX_SLOWING = 2.0
 _COUNTING_S = 10.0  # for a request that has ended to reach the counters
 _CUT_OFF = (UnavailableError, OSError, http.client.HTTPException)
