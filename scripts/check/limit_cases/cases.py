@@ -102,6 +102,12 @@ def rendering_to(chars):
     return chat(messages=[{"role": "user", "content": prose(chars - template_chars)}])
 
 
+def response_of(items):
+    """Most are a hosted tool's calls, since larger items would first pass the limits on JSON."""
+    given = [{"type": "web_search_call"}] * (items - 1) + [{"role": "user", "content": "Hi"}]
+    return "/v1/responses", {"input": given, "max_output_tokens": 1, **CUT}
+
+
 def body_of(size):
     route, body = complete(user="")
     return route, {**body, "user": "a" * (size - len(compact(body)))}
@@ -138,6 +144,7 @@ SAMPLING = [
     option("bad_words", 1024, lambda n: phrases(n, 1024), 20, what="entries"),
     option("bad_words", 1024, lambda n: phrases(1, n), 20, what="characters"),
     option("logit_bias", 16_384, lambda n: dict.fromkeys(map(str, range(n)), 1), 300),
+    option("logprob_token_ids", 128, lambda n: list(range(n)), 4, {"logprobs": 0}),
     option("stop", 64, lambda n: phrases(n, 1024), 4, what="entries"),
     option("stop", 1024, lambda n: phrases(1, n), 20, what="characters"),
     option("stop_token_ids", 1024, lambda n: list(range(n)), 4),
@@ -177,6 +184,7 @@ CHATS = [
         100,
     ),
     Limit("messages rendered", 4 * MIB, "messages", rendering_to, 100_000, HTTP),
+    Limit("role", 128, "messages", lambda n: chat(messages=[{"role": "a" * n, "content": "Hi"}])),
     Limit("calls in a message", 512, "messages", lambda n: chat(messages=[turn_with_calls(n)]), 5),
     Limit("conversation items", 16_384, "messages", conversation_of, 200, GRPC),
     Limit("tools", 512, "tools", lambda n: chat(tools=tools(n), tool_choice="required"), 20),
@@ -223,6 +231,13 @@ BODIES = [
     # The body, its three keys, the prompt and the list make six.
     Limit("body nodes", 262_144, "body", lambda n: complete(metadata=[[]] * (n - 6)), 1000, HTTP),
     Limit("body digits", 400, "body", lambda n: complete(metadata=10**n - 1), doors=HTTP),
+    Limit(
+        "unknown fields",
+        64,
+        "unknown_64",
+        lambda n: complete(**{f"unknown_{number}": 1 for number in range(n)}),
+        doors=HTTP,
+    ),
     # The field's tag and length take 5 bytes.
     Limit(
         "request bytes",
@@ -281,4 +296,16 @@ BODIES = [
     ),
 ]
 
-LIMITS = SAMPLING + CHATS + BODIES
+AGENTS = [
+    Limit("response items", 32_768, "input", response_of, 200, HTTP),
+    Limit(
+        "Anthropic's messages",
+        8192,
+        "messages",
+        lambda n: ("/v1/messages", chat(messages=[{"role": "user", "content": "Hi"}] * n)[1]),
+        100,
+        HTTP,
+    ),
+]
+
+LIMITS = SAMPLING + CHATS + BODIES + AGENTS

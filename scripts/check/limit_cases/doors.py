@@ -14,7 +14,12 @@ from limit_cases.cases import compact
 from lockstep.protos import inference_pb2 as pb
 
 PATIENCE_S = 900
-_OPTIONS = {"priority": "priority", "cache_salt": "cache_salt", "timeout": "timeout_s"}
+_OPTIONS = {
+    "model": "model",
+    "priority": "priority",
+    "cache_salt": "cache_salt",
+    "timeout": "timeout_s",
+}
 
 
 class Outcome(NamedTuple):
@@ -69,6 +74,9 @@ def _as_message(route, body):
         return route, body
     if route == "/detokenize":
         return "Detokenize", {"token_ids": body["tokens"]}
+    if route == "/v1/embeddings":
+        del body["encoding_format"]
+        return "Pool", {"inputs": [{"text": text} for text in body.pop("input")], **body}
     body.pop("return_tokens_as_token_ids", None)
     options = {ours: body.pop(name) for name, ours in _OPTIONS.items() if name in body}
     message = {
@@ -83,10 +91,21 @@ def _as_message(route, body):
         )
         body["structured_outputs"] = {kind: value}
     if "messages" in body:
+        message["images"] = _take_images(body)
         return "Chat", {**message, "conversation": _take_conversation(body)}
     prompt = body.pop("prompt")
     given = {"prompt": prompt} if isinstance(prompt, str) else {"prompt_token_ids": {"ids": prompt}}
     return "Generate", {**message, **given}
+
+
+def _take_images(body):
+    """A conversation with pictures has one message, and nothing else in it."""
+    parts = body["messages"][0].get("content")
+    if not isinstance(parts, list):
+        return []
+    body["messages"] = [{"role": "user", "image_count": len(parts)}]
+    urls = (part["image_url"]["url"] for part in parts)
+    return [{"data": url.partition(",")[2]} if "base64" in url else {"url": url} for url in urls]
 
 
 def _take_conversation(body):
