@@ -94,4 +94,5 @@ def _copier(example: Any, *left_open: str) -> Callable[..., Any]:
     """
     fields = (field for field in dataclasses.fields(example) if field.name not in left_open)
     given = {f.name: value for f in fields if (value := getattr(example, f.name)) != f.default}
-    return partial(type(example), **given)
+    constructor: Callable[..., Any] = type(example)
+    return partial(constructor, **given)
