@@ -74,7 +74,7 @@ class Dispatcher:
 
     def auditors(self) -> list[GroupAccount]:
         """The groups that take errands. A replay is a prompt's work, so prefill groups do too."""
-        return self.targets() + [g for g in self._prefillers if g is not self.quarantine.group]
+        return self.targets() + self._free_prefillers()
 
     def place(self, ticket: Ticket, now: float) -> bool:
         """Send a new ticket to a group, if it need not wait its turn."""
@@ -109,7 +109,7 @@ class Dispatcher:
 
     def on_progress(self, group: GroupAccount, now: float) -> None:
         """Follow up on a group's report."""
-        if group.role == "prefill" and group in self._prefillers:
+        if group.role == "prefill" and group in self._free_prefillers():
             for ticket in group.tickets:
                 if ticket.started and all(flight.output_ids for flight in ticket.flights.values()):
                     self._prefilled[ticket] = None
@@ -235,7 +235,11 @@ class Dispatcher:
         self._hash_prompt(ticket)
         if ticket.tokens - best_source(ticket, group, self._serving).tokens < self._long_tokens:
             return group
-        return choose_prefiller(ticket, group, self._prefillers) or group
+        return choose_prefiller(ticket, group, self._free_prefillers()) or group
+
+    def _free_prefillers(self) -> list[GroupAccount]:
+        """One that began a trial while no other group served keeps its suspect, and only that."""
+        return [group for group in self._prefillers if group is not self.quarantine.group]
 
     def _hash_prompt(self, ticket: Ticket) -> list[int]:
         if ticket.prefix_keys is None:

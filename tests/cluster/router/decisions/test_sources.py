@@ -110,3 +110,17 @@ def test_either_kind_does_the_work_of_the_other_when_all_of_those_are_dead():
     bench.kill(0)
     bench.advance(long)
     assert bench.where(long) == bench.where(bench.send()) == 1
+
+
+@pytest.mark.parametrize("next_event", ["a token", "a long prompt"])
+def test_a_prefill_group_that_holds_a_trial_has_its_suspect_and_nothing_else(next_event):
+    bench = prefilling()
+    suspect = bench.send()
+    for _ in range(2):
+        bench.kill(bench.where(suspect))
+    bench.rebuild(0)
+    if next_event == "a token":
+        bench.advance(suspect)
+    else:
+        bench.send(LONG)
+    assert list(bench.held[2]) == [suspect]
