@@ -91,7 +91,9 @@ class _Runner:
         self._network, self._leader = network, leader
 
     def run(self, job):
-        self._network.after(self._network.latency_s(), self._advance, job)
+        network = self._network
+        stalls = network.hostile and network.rng.random() < 0.01  # for long enough to be late
+        network.after(network.latency_s() + stalls * 2 * loads.GRACE_S, self._advance, job)
 
     def _advance(self, job):
         if self._leader.alive and not self._leader.frozen:

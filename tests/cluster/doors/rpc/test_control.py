@@ -6,7 +6,7 @@ from dataclasses import replace
 import grpc
 import pytest
 
-from lockstep import Client, QueueFullError, SamplingParams, UnknownModelError
+from lockstep import Client, SamplingParams, UnavailableError, UnknownModelError
 from lockstep.cluster import directory
 from lockstep.cluster.views import Lineup, Listing
 from lockstep.protos import inference_pb2 as pb
@@ -75,11 +75,18 @@ def test_a_client_s_model_goes_with_each_of_its_calls(site):
 
 
 def test_every_door_counts_the_bytes_of_a_call_that_would_be_held(site, monkeypatch):
-    monkeypatch.setattr(directory, "MAX_HELD_BYTES", 1)
+    sizes, wait = [], directory.Directory._wait
+
+    def note_size(self, listing, visit):
+        sizes.append(visit.size_bytes)
+        return wait(self, listing, visit)
+
+    monkeypatch.setattr(directory.Directory, "_wait", note_size)
     held = replace(site.directory.listings()[0], held="is parked", wait_s=0.001)
     site.call(lambda: site.directory.set_lineup(Lineup(2, (held,))))
-    assert site.complete().status == site.ask("/v1/embeddings", {"input": "Hi"}).status == 429
+    assert site.complete().status == site.ask("/v1/embeddings", {"input": "Hi"}).status == 503
     with Client(site.address) as client:
         for call in (client.generate, client.embed):
-            with pytest.raises(QueueFullError, match="bytes"):
+            with pytest.raises(UnavailableError, match="is parked"):
                 call("Hi")
+    assert len(sizes) == 4 and min(sizes) > len("Hi")
