@@ -80,7 +80,7 @@ def test_the_limits_of_a_hybrid_count_each_kind_of_layer(tmp_path):
         1e9 / (2 * 752e6 + 4 * states), rel=2e-3
     )
     assert limit_tokens_per_s(prompt, cost, 1e15, 1e9) == pytest.approx(
-        1e9 / (2 * 498e6 + 7 * states), rel=2e-3
+        1e9 / (2 * 498e6 + 7 * states + 256 * cost.attention_flops_per_position), rel=2e-3
     )
 
 
