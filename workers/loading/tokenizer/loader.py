@@ -54,7 +54,8 @@ def load_tokenizer(
         reason = one_line(error)
         if "trust_remote_code" in str(error) and not trust_remote_code:
             reason = "its own code needs --trust-remote-code"
-        elif "tiktoken" in reason and source.find("tokenizer.model"):  # the last reader it tries
+        elif source.find("tokenizer.model") and ("tiktoken" in reason or "parsing line" in reason):
+            # tiktoken is the last reader that `transformers` tries, and is missing or has failed.
             reason = (
                 "its tokenizer.model is damaged, or needs `pip install sentencepiece`; or name a "
                 "model that has a tokenizer.json with --tokenizer"
