@@ -8,14 +8,14 @@ from dataclasses import dataclass
 
 from lockstep.cluster.requests.bounds.portions import Stock
 from lockstep.cluster.views import DirectoryView, Lineup, Listing
-from lockstep.protos.checks import check_text
 from lockstep.protos.errors import (
     DeadlineError,
     LockstepError,
     UnavailableError,
     UnknownModelError,
 )
-from lockstep.protos.requests import RequestService
+from lockstep.protos.reading.checks import check_text
+from lockstep.protos.text.requests import RequestService
 
 RefusalSink = Callable[[str, LockstepError], None]  # the model's name, and the refusal
 

@@ -11,7 +11,13 @@ from collections.abc import Callable, Sequence
 from lockstep.protos.config import GroupConfig
 from lockstep.protos.errors import LockstepError, StartupError, UnavailableError
 from lockstep.protos.model import ModelBundle
-from lockstep.protos.sequences import GroupLoad, SequenceUpdate, StepReport, Submission, UpdateSink
+from lockstep.protos.tokens.sequences import (
+    GroupLoad,
+    SequenceUpdate,
+    StepReport,
+    Submission,
+    UpdateSink,
+)
 from lockstep.workers.engine.thread import EngineThread
 from lockstep.workers.loading.version import proving_version
 from lockstep.workers.rank.backends import return_memory

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from lockstep.protos.config import Role
 from lockstep.protos.model import Adapter
-from lockstep.protos.sequences import GroupCapacity, GroupLoad
+from lockstep.protos.tokens.sequences import GroupCapacity, GroupLoad
 
 EXAM_TIMEOUT_S = 600.0  # for an edition to answer the trial requests of a rollout
 

@@ -44,37 +44,37 @@ if TYPE_CHECKING:
     from lockstep.protos.errors import TenantLimitError as TenantLimitError
     from lockstep.protos.errors import UnavailableError as UnavailableError
     from lockstep.protos.errors import UnknownModelError as UnknownModelError
-    from lockstep.protos.notices import RequestWarning as RequestWarning
-    from lockstep.protos.outputs import BeamSearchOutput as BeamSearchOutput
-    from lockstep.protos.outputs import BeamSearchSequence as BeamSearchSequence
-    from lockstep.protos.outputs import ClassificationOutput as ClassificationOutput
-    from lockstep.protos.outputs import CompletionOutput as CompletionOutput
-    from lockstep.protos.outputs import EmbeddingOutput as EmbeddingOutput
-    from lockstep.protos.outputs import Logprob as Logprob
-    from lockstep.protos.outputs import PoolingRequestOutput as PoolingRequestOutput
-    from lockstep.protos.outputs import RequestMetrics as RequestMetrics
-    from lockstep.protos.outputs import RequestOutput as RequestOutput
-    from lockstep.protos.outputs import ScoringOutput as ScoringOutput
-    from lockstep.protos.outputs import ToolCall as ToolCall
-    from lockstep.protos.pooling import PoolingInfo as PoolingInfo
-    from lockstep.protos.pooling import PoolingParams as PoolingParams
-    from lockstep.protos.pooling import PoolingReply as PoolingReply
-    from lockstep.protos.pooling import PoolingRequest as PoolingRequest
-    from lockstep.protos.pooling import TextPair as TextPair
-    from lockstep.protos.requests import ChatPrompt as ChatPrompt
-    from lockstep.protos.requests import ChoiceDelta as ChoiceDelta
-    from lockstep.protos.requests import ModelInfo as ModelInfo
-    from lockstep.protos.requests import PicturePrompt as PicturePrompt
-    from lockstep.protos.requests import PromptEcho as PromptEcho
-    from lockstep.protos.requests import Request as Request
-    from lockstep.protos.requests import RequestDelta as RequestDelta
-    from lockstep.protos.requests import RequestStream as RequestStream
-    from lockstep.protos.requests import ToolCallDelta as ToolCallDelta
-    from lockstep.protos.requests import Usage as Usage
-    from lockstep.protos.sampling import BeamSearchParams as BeamSearchParams
-    from lockstep.protos.sampling import RequestOutputKind as RequestOutputKind
-    from lockstep.protos.sampling import SamplingParams as SamplingParams
-    from lockstep.protos.sampling import StructuredOutputsParams as StructuredOutputsParams
+    from lockstep.protos.text.notices import RequestWarning as RequestWarning
+    from lockstep.protos.text.outputs import BeamSearchOutput as BeamSearchOutput
+    from lockstep.protos.text.outputs import BeamSearchSequence as BeamSearchSequence
+    from lockstep.protos.text.outputs import ClassificationOutput as ClassificationOutput
+    from lockstep.protos.text.outputs import CompletionOutput as CompletionOutput
+    from lockstep.protos.text.outputs import EmbeddingOutput as EmbeddingOutput
+    from lockstep.protos.text.outputs import Logprob as Logprob
+    from lockstep.protos.text.outputs import PoolingRequestOutput as PoolingRequestOutput
+    from lockstep.protos.text.outputs import RequestMetrics as RequestMetrics
+    from lockstep.protos.text.outputs import RequestOutput as RequestOutput
+    from lockstep.protos.text.outputs import ScoringOutput as ScoringOutput
+    from lockstep.protos.text.outputs import ToolCall as ToolCall
+    from lockstep.protos.text.pooling import PoolingInfo as PoolingInfo
+    from lockstep.protos.text.pooling import PoolingParams as PoolingParams
+    from lockstep.protos.text.pooling import PoolingReply as PoolingReply
+    from lockstep.protos.text.pooling import PoolingRequest as PoolingRequest
+    from lockstep.protos.text.pooling import TextPair as TextPair
+    from lockstep.protos.text.requests import ChatPrompt as ChatPrompt
+    from lockstep.protos.text.requests import ChoiceDelta as ChoiceDelta
+    from lockstep.protos.text.requests import ModelInfo as ModelInfo
+    from lockstep.protos.text.requests import PicturePrompt as PicturePrompt
+    from lockstep.protos.text.requests import PromptEcho as PromptEcho
+    from lockstep.protos.text.requests import Request as Request
+    from lockstep.protos.text.requests import RequestDelta as RequestDelta
+    from lockstep.protos.text.requests import RequestStream as RequestStream
+    from lockstep.protos.text.requests import ToolCallDelta as ToolCallDelta
+    from lockstep.protos.text.requests import Usage as Usage
+    from lockstep.protos.text.sampling import BeamSearchParams as BeamSearchParams
+    from lockstep.protos.text.sampling import RequestOutputKind as RequestOutputKind
+    from lockstep.protos.text.sampling import SamplingParams as SamplingParams
+    from lockstep.protos.text.sampling import StructuredOutputsParams as StructuredOutputsParams
     from lockstep.protos.training import TrainingState as TrainingState
     from lockstep.server import Server as Server
 
@@ -106,8 +106,8 @@ _NAMES = {
         "UnavailableError",
         "UnknownModelError",
     ],
-    "protos.notices": ["RequestWarning"],
-    "protos.outputs": [
+    "protos.text.notices": ["RequestWarning"],
+    "protos.text.outputs": [
         "BeamSearchOutput",
         "BeamSearchSequence",
         "ClassificationOutput",
@@ -120,14 +120,14 @@ _NAMES = {
         "ScoringOutput",
         "ToolCall",
     ],
-    "protos.pooling": [
+    "protos.text.pooling": [
         "PoolingInfo",
         "PoolingParams",
         "PoolingReply",
         "PoolingRequest",
         "TextPair",
     ],
-    "protos.requests": [
+    "protos.text.requests": [
         "ChatPrompt",
         "ChoiceDelta",
         "ModelInfo",
@@ -139,7 +139,7 @@ _NAMES = {
         "ToolCallDelta",
         "Usage",
     ],
-    "protos.sampling": [
+    "protos.text.sampling": [
         "BeamSearchParams",
         "RequestOutputKind",
         "SamplingParams",

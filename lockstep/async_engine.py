@@ -11,11 +11,11 @@ from lockstep.inputs import PromptType, read_prompt
 from lockstep.lora.request import LoRARequest, lora_path_of
 from lockstep.options.args import EngineArgs
 from lockstep.options.vllm_calls import refuse_options
-from lockstep.protos.notices import warn_of
-from lockstep.protos.outputs import RequestOutput
-from lockstep.protos.requests import Request, RequestDelta, RequestStream
-from lockstep.protos.sampling import RequestOutputKind, SamplingParams
-from lockstep.protos.tracing import trace_headers_in
+from lockstep.protos.text.notices import warn_of
+from lockstep.protos.text.outputs import RequestOutput
+from lockstep.protos.text.requests import Request, RequestDelta, RequestStream
+from lockstep.protos.text.sampling import RequestOutputKind, SamplingParams
+from lockstep.protos.text.tracing import trace_headers_in
 from lockstep.replies import to_output
 from lockstep.runtime.service import Runtime
 

@@ -23,17 +23,17 @@ from lockstep.protos.inference_codec.decode_reply import decode_delta
 from lockstep.protos.inference_codec.fields import build
 from lockstep.protos.inference_codec.pooling import decode_pooled, encode_pooling
 from lockstep.protos.inference_codec.training import decode_state, encode_command
-from lockstep.protos.notices import warn_of
-from lockstep.protos.outputs import (
+from lockstep.protos.text.notices import warn_of
+from lockstep.protos.text.outputs import (
     ClassificationOutput,
     EmbeddingOutput,
     PoolingRequestOutput,
     RequestOutput,
     ScoringOutput,
 )
-from lockstep.protos.pooling import PoolingParams
-from lockstep.protos.requests import ChatPrompt, ModelInfo, Prompt, Request, RequestDelta
-from lockstep.protos.sampling import SamplingParams
+from lockstep.protos.text.pooling import PoolingParams
+from lockstep.protos.text.requests import ChatPrompt, ModelInfo, Prompt, Request, RequestDelta
+from lockstep.protos.text.sampling import SamplingParams
 from lockstep.protos.training import Command, TrainingState
 from lockstep.replies import to_output
 

@@ -6,7 +6,7 @@ from typing import Any, TypedDict
 
 from lockstep.protos.errors import InvalidRequestError
 from lockstep.protos.media.parts import GIVEN_FIELD
-from lockstep.protos.requests import ChatPrompt, PicturePrompt, Prompt
+from lockstep.protos.text.requests import ChatPrompt, PicturePrompt, Prompt
 
 __all__ = ["PromptType", "TextPrompt", "TokensPrompt"]
 

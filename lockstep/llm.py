@@ -16,10 +16,10 @@ from lockstep.lora.request import LoRARequest, lora_path_of
 from lockstep.options.args import EngineArgs
 from lockstep.options.vllm_calls import refuse_options
 from lockstep.pooling import Batch, EachPooling, batches_of, pairs_of
-from lockstep.protos.checks import reworded
 from lockstep.protos.errors import InvalidRequestError
-from lockstep.protos.notices import warn_of
-from lockstep.protos.outputs import (
+from lockstep.protos.reading.checks import reworded
+from lockstep.protos.text.notices import warn_of
+from lockstep.protos.text.outputs import (
     BeamSearchOutput,
     BeamSearchSequence,
     ClassificationOutput,
@@ -28,9 +28,9 @@ from lockstep.protos.outputs import (
     RequestOutput,
     ScoringOutput,
 )
-from lockstep.protos.pooling import PoolingInfo, PoolingTask
-from lockstep.protos.requests import ChatPrompt, Request
-from lockstep.protos.sampling import BeamSearchParams, SamplingParams, beam_sampling
+from lockstep.protos.text.pooling import PoolingInfo, PoolingTask
+from lockstep.protos.text.requests import ChatPrompt, Request
+from lockstep.protos.text.sampling import BeamSearchParams, SamplingParams, beam_sampling
 from lockstep.replies import to_output
 from lockstep.runtime.progress import ProgressBar
 from lockstep.runtime.service import Runtime

@@ -1,6 +1,6 @@
 """`vllm.outputs`, so that its imports need only the package's name changed."""
 
-from lockstep.protos.outputs import (
+from lockstep.protos.text.outputs import (
     BeamSearchOutput,
     BeamSearchSequence,
     CompletionOutput,

@@ -9,15 +9,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from lockstep.inputs import as_list, per_prompt, read_prompt
-from lockstep.protos.checks import invalid, reworded
 from lockstep.protos.errors import InvalidRequestError
-from lockstep.protos.outputs import (
+from lockstep.protos.reading.checks import invalid, reworded
+from lockstep.protos.text.outputs import (
     ClassificationOutput,
     EmbeddingOutput,
     PoolingRequestOutput,
     ScoringOutput,
 )
-from lockstep.protos.pooling import (
+from lockstep.protos.text.pooling import (
     PoolingInput,
     PoolingParams,
     PoolingReply,

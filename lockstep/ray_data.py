@@ -25,7 +25,7 @@ from lockstep.cluster.batch.writers.records import Results
 from lockstep.options.args import EngineArgs, api_key_or_default, picked_model
 from lockstep.options.text_files import read_text
 from lockstep.protos.errors import ConfigError
-from lockstep.protos.requests import RequestService
+from lockstep.protos.text.requests import RequestService
 from lockstep.runtime.loop_thread import LoopThread
 from lockstep.runtime.service import Runtime, is_embedded
 

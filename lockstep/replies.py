@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 
 from lockstep.cluster.requests.replies.collect import ReplyCollector
-from lockstep.protos.outputs import CompletionOutput, RequestOutput, ToolCall
-from lockstep.protos.requests import ChoiceDelta
+from lockstep.protos.text.outputs import CompletionOutput, RequestOutput, ToolCall
+from lockstep.protos.text.requests import ChoiceDelta
 
 
 def to_output(

@@ -1,6 +1,6 @@
 """`vllm.sampling_params`, so that its imports need only the package's name changed."""
 
-from lockstep.protos.sampling import (
+from lockstep.protos.text.sampling import (
     BeamSearchParams,
     GuidedDecodingParams,
     RequestOutputKind,

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, Protocol, get_args
 
-from lockstep.protos.checks import check_integer, check_text, invalid
+from lockstep.protos.reading.checks import check_integer, check_text, invalid
 
 # What becomes of the requests in flight. vLLM's "keep" carries them over to the next weights. No
 # reply here mixes two versions, so they finish first, as under "wait".

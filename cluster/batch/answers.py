@@ -23,8 +23,8 @@ from lockstep.cluster.batch.readers.rows import Row
 from lockstep.cluster.batch.schema import ReplySchema
 from lockstep.protos import errors
 from lockstep.protos.media.parts import has_pictures
-from lockstep.protos.notices import NoticeLog
-from lockstep.protos.requests import ModelInfo, RequestService
+from lockstep.protos.text.notices import NoticeLog
+from lockstep.protos.text.requests import ModelInfo, RequestService
 
 logger = logging.getLogger(__name__)
 

@@ -13,8 +13,8 @@ from lockstep.cluster.apis.pooling.formats import PoolingFormat
 from lockstep.cluster.batch.bodies import Recipe, parse_body
 from lockstep.cluster.batch.patterns import Pattern, bare_prompt, may_use_patterns
 from lockstep.cluster.batch.readers.rows import Row, custom_id
-from lockstep.protos.pooling import PoolingRequest
-from lockstep.protos.requests import ModelInfo, Request
+from lockstep.protos.text.pooling import PoolingRequest
+from lockstep.protos.text.requests import ModelInfo, Request
 
 
 class Calls:

@@ -10,7 +10,7 @@ from lockstep.cluster.requests.prompts.options import NO_PARSER
 from lockstep.protos.config import ClusterConfig, RequestConfig
 from lockstep.protos.errors import ConfigError
 from lockstep.protos.model import ModelBundle
-from lockstep.protos.requests import ModelInfo
+from lockstep.protos.text.requests import ModelInfo
 
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt")
 # Stored jobs hold the digest of these, so a new field of `TokenizerSpec` must not join them.

@@ -34,7 +34,7 @@ from lockstep.cluster.batch.writers.outputs import (
 from lockstep.cluster.batch.writers.records import OUTPUT_VERSION
 from lockstep.cluster.batch.writers.shards import Shards
 from lockstep.protos.errors import ConfigError, LockstepError
-from lockstep.protos.requests import ModelInfo, RequestService
+from lockstep.protos.text.requests import ModelInfo, RequestService
 
 logger = logging.getLogger(__name__)
 

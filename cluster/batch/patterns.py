@@ -19,9 +19,9 @@ from lockstep.cluster.batch.outcomes import Outcome
 from lockstep.cluster.requests.replies.collect import ReplyCollector
 from lockstep.protos.errors import InvalidRequestError
 from lockstep.protos.media.parts import picture_parts
-from lockstep.protos.notices import NoticeLog
-from lockstep.protos.requests import ChatPrompt, Request, RequestService
-from lockstep.protos.sampling import RULES, SamplingParams
+from lockstep.protos.text.notices import NoticeLog
+from lockstep.protos.text.requests import ChatPrompt, Request, RequestService
+from lockstep.protos.text.sampling import RULES, SamplingParams
 
 
 def may_use_patterns(recipe: Recipe) -> bool:

@@ -12,8 +12,8 @@ from lockstep.cluster.apis.core.fields import JsonObject
 from lockstep.cluster.batch.readers.jsonl import load_json
 from lockstep.cluster.batch.readers.rows import MAX_COLUMNS, to_json
 from lockstep.cluster.requests.grammars.schemas.document import listed, mapped
-from lockstep.protos.bounded_json import JsonGauge
 from lockstep.protos.errors import ConfigError, InvalidRequestError
+from lockstep.protos.reading.bounded_json import JsonGauge
 
 # A column's type: a scalar's, a list of one type, named fields, or `object` for any JSON at all.
 Kind: TypeAlias = "type | list[Kind] | dict[str, Kind]"

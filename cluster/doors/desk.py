@@ -12,10 +12,16 @@ from lockstep.cluster.doors.access.keys import Caller, Keyring
 from lockstep.cluster.doors.access.rights import Right
 from lockstep.cluster.monitor import Monitor
 from lockstep.cluster.requests.bounds.portions import WORKING_FOR
-from lockstep.protos.pooling import PoolingReply, PoolingRequest
-from lockstep.protos.requests import ChatPrompt, ModelInfo, Request, RequestService, RequestStream
 from lockstep.protos.tenants import Sender
-from lockstep.protos.tracing import trace_headers_in
+from lockstep.protos.text.pooling import PoolingReply, PoolingRequest
+from lockstep.protos.text.requests import (
+    ChatPrompt,
+    ModelInfo,
+    Request,
+    RequestService,
+    RequestStream,
+)
+from lockstep.protos.text.tracing import trace_headers_in
 
 R = TypeVar("R", Request, PoolingRequest)
 

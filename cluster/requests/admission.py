@@ -4,9 +4,9 @@ from dataclasses import replace
 from typing import Protocol, TypeVar
 
 from lockstep.protos.errors import LockstepError
-from lockstep.protos.pooling import PoolingRequest
-from lockstep.protos.requests import Request
 from lockstep.protos.tenants import Sender, Tenant
+from lockstep.protos.text.pooling import PoolingRequest
+from lockstep.protos.text.requests import Request
 
 R = TypeVar("R", Request, PoolingRequest)
 

@@ -10,7 +10,7 @@ from lockstep.cluster.requests.replies.choice import Choice
 from lockstep.cluster.requests.telemetry.timeline import Timeline
 from lockstep.cluster.requests.validation.validator import ValidRequest
 from lockstep.kernels.arithmetic import power
-from lockstep.protos.sequences import SequenceUpdate, Submission, TokenLogprobs
+from lockstep.protos.tokens.sequences import SequenceUpdate, Submission, TokenLogprobs
 
 
 @dataclass(frozen=True, slots=True)

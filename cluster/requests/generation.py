@@ -16,10 +16,22 @@ from lockstep.cluster.requests.telemetry.timeline import Timeline
 from lockstep.cluster.requests.validation.validator import ValidRequest
 from lockstep.protos.errors import GenerationError, InvalidRequestError, LockstepError
 from lockstep.protos.fingerprints import with_adapter
-from lockstep.protos.notices import sendable
-from lockstep.protos.requests import PromptEcho, RequestDelta, RequestObserver, RequestRecord, Usage
-from lockstep.protos.sequences import SequenceUpdate, Submission, Task, TokenBackend, TokenLogprobs
 from lockstep.protos.tenants import Sender
+from lockstep.protos.text.notices import sendable
+from lockstep.protos.text.requests import (
+    PromptEcho,
+    RequestDelta,
+    RequestObserver,
+    RequestRecord,
+    Usage,
+)
+from lockstep.protos.tokens.sequences import (
+    SequenceUpdate,
+    Submission,
+    Task,
+    TokenBackend,
+    TokenLogprobs,
+)
 
 logger = logging.getLogger(__name__)
 

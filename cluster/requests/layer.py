@@ -26,7 +26,6 @@ from lockstep.cluster.requests.seeds import arrival_seed
 from lockstep.cluster.requests.telemetry.journal import Journal
 from lockstep.cluster.requests.telemetry.timeline import Timeline
 from lockstep.cluster.requests.validation.validator import Validator, ValidRequest
-from lockstep.protos.checks import invalid
 from lockstep.protos.config import RequestConfig
 from lockstep.protos.errors import (
     DeadlineError,
@@ -37,9 +36,11 @@ from lockstep.protos.errors import (
 )
 from lockstep.protos.fingerprints import with_adapter
 from lockstep.protos.model import ModelBundle
-from lockstep.protos.notices import sendable
-from lockstep.protos.pooling import PoolingReply, PoolingRequest
-from lockstep.protos.requests import (
+from lockstep.protos.reading.checks import invalid
+from lockstep.protos.tenants import Sender
+from lockstep.protos.text.notices import sendable
+from lockstep.protos.text.pooling import PoolingReply, PoolingRequest
+from lockstep.protos.text.requests import (
     ChatPrompt,
     ModelInfo,
     Request,
@@ -48,8 +49,7 @@ from lockstep.protos.requests import (
     Tokenized,
     Usage,
 )
-from lockstep.protos.sequences import TokenBackend
-from lockstep.protos.tenants import Sender
+from lockstep.protos.tokens.sequences import TokenBackend
 
 logger = logging.getLogger(__name__)
 

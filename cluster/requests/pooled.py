@@ -8,10 +8,10 @@ from lockstep.cluster.requests.generation import Services
 from lockstep.cluster.requests.pooling.validator import ValidPooling
 from lockstep.cluster.requests.telemetry.timeline import Timeline
 from lockstep.protos.errors import GenerationError, LockstepError, QueueFullError, UnavailableError
-from lockstep.protos.pooling import PoolingReply
-from lockstep.protos.prompts import TokenPrompt
-from lockstep.protos.requests import RequestRecord, Usage
-from lockstep.protos.sequences import SequenceUpdate, Submission
+from lockstep.protos.text.pooling import PoolingReply
+from lockstep.protos.text.requests import RequestRecord, Usage
+from lockstep.protos.tokens.prompts import TokenPrompt
+from lockstep.protos.tokens.sequences import SequenceUpdate, Submission
 
 _INPUTS_PER_TURN = 128  # Between so many, the event loop serves others.
 

@@ -6,7 +6,7 @@ from lockstep.cluster.requests.generation import Generation, Services
 from lockstep.cluster.requests.replies.choice import Choice
 from lockstep.cluster.requests.telemetry.timeline import Timeline
 from lockstep.cluster.requests.validation.validator import ValidRequest
-from lockstep.protos.sequences import SequenceUpdate, Submission, task_for
+from lockstep.protos.tokens.sequences import SequenceUpdate, Submission, task_for
 
 
 class SampledGeneration(Generation):

@@ -13,8 +13,8 @@ from lockstep.cluster.stats.ledger import Ledger
 from lockstep.cluster.views import AdaptersInUse, GroupInfo, RouterView
 from lockstep.protos.config import GroupConfig, RouterConfig
 from lockstep.protos.group_wire import codec
-from lockstep.protos.sequences import Submission, UpdateSink
 from lockstep.protos.tenants import Tenant
+from lockstep.protos.tokens.sequences import Submission, UpdateSink
 
 logger = logging.getLogger(__name__)
 

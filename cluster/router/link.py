@@ -13,7 +13,7 @@ from lockstep.cluster.router.pacing import Pacer
 from lockstep.cluster.views import GroupInfo
 from lockstep.protos.group_wire import codec
 from lockstep.protos.group_wire.group_pb2_grpc import LeaderStub
-from lockstep.protos.sequences import Submission
+from lockstep.protos.tokens.sequences import Submission
 
 logger = logging.getLogger(__name__)
 

@@ -17,9 +17,9 @@ from lockstep.cluster.views import DirectoryView, Lineup, Listing, RouterAddress
 from lockstep.protos.config import ClusterConfig, DoorConfig
 from lockstep.protos.errors import LockstepError
 from lockstep.protos.model import ModelBundle
-from lockstep.protos.requests import RequestObserver
-from lockstep.protos.sequences import TokenBackend
 from lockstep.protos.tenants import TenantTable
+from lockstep.protos.text.requests import RequestObserver
+from lockstep.protos.tokens.sequences import TokenBackend
 
 
 class Footing(NamedTuple):

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from lockstep.cluster.stats import catalog
 from lockstep.protos.errors import LockstepError, QueueFullError
-from lockstep.protos.requests import RequestRecord
-from lockstep.protos.sequences import GroupLoad
 from lockstep.protos.stats import Gauges, RequestEvent, SlotTotals, StatsReport
+from lockstep.protos.text.requests import RequestRecord
+from lockstep.protos.tokens.sequences import GroupLoad
 
 MAX_EVENTS = 65_536
 MAX_EVENTS_PER_REPORT = 8192

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from lockstep.protos.checks import invalid
 from lockstep.protos.errors import InvalidRequestError, UnknownModelError
 from lockstep.protos.model import Adapter, ModelBundle
+from lockstep.protos.reading.checks import invalid
 from lockstep.protos.training import LoadAdapter
 from lockstep.workers.loading.adapters import CONFIG, find_adapter
 from lockstep.workers.loading.updates.copies import Copy

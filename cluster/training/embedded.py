@@ -10,7 +10,7 @@ from lockstep.cluster.training.host import DRAIN_TIMEOUT_S
 from lockstep.protos.config import ClusterConfig
 from lockstep.protos.errors import InvalidRequestError, UnavailableError
 from lockstep.protos.model import Adapter, ModelBundle
-from lockstep.protos.requests import RequestObserver
+from lockstep.protos.text.requests import RequestObserver
 from lockstep.protos.training import NcclCommand
 from lockstep.workers.loading.version import fingerprint_of
 from lockstep.workers.rank.backends import card_of

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from lockstep.protos.checks import check_text, invalid
+from lockstep.protos.reading.checks import check_text, invalid
 from lockstep.protos.training import (
     MAX_SENT_BYTES,
     MAX_SENT_PIECES,

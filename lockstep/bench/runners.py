@@ -9,7 +9,7 @@ from typing import Any
 from lockstep.bench.workloads import Generate, Workload, time_workload
 from lockstep.llm import LLM
 from lockstep.protos.model import ResolvedModel
-from lockstep.protos.sampling import SamplingParams
+from lockstep.protos.text.sampling import SamplingParams
 
 logger = logging.getLogger(__name__)
 

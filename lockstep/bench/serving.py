@@ -18,8 +18,8 @@ import numpy as np
 from lockstep.bench.workloads import random_tokens
 from lockstep.client import AsyncClient
 from lockstep.protos.errors import LockstepError, UnavailableError
-from lockstep.protos.requests import Request
-from lockstep.protos.sampling import SamplingParams
+from lockstep.protos.text.requests import Request
+from lockstep.protos.text.sampling import SamplingParams
 
 REQUEST_TIMEOUT_S = 3600
 

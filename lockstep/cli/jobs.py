@@ -13,8 +13,8 @@ from lockstep.cli.progress import progress
 from lockstep.options.args import EngineArgs, Seconds, api_key_or_default, picked_model
 from lockstep.options.flags import MAIN_OPTIONS, add_flags, options_of
 from lockstep.options.kinds import convert
-from lockstep.protos.checks import check_text
 from lockstep.protos.errors import ConfigError, InvalidRequestError
+from lockstep.protos.reading.checks import check_text
 
 if TYPE_CHECKING:
     from lockstep.cluster.batch.answers import Pace
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from lockstep.cluster.batch.storage.destination import Destination
     from lockstep.cluster.batch.storage.state import Totals
     from lockstep.cluster.batch.storage.stores import Stores
-    from lockstep.protos.requests import RequestService
+    from lockstep.protos.text.requests import RequestService
     from lockstep.runtime.loop_thread import LoopThread
 
 MAX_IN_FLIGHT = 65_536
@@ -149,7 +149,7 @@ def _recipe(given: argparse.Namespace, args: EngineArgs) -> "Recipe":
     from lockstep.cluster.batch.schema import ReplySchema
     from lockstep.cluster.batch.template import PromptTemplate
     from lockstep.options.text_files import read_text
-    from lockstep.protos.bounded_json import JsonGauge
+    from lockstep.protos.reading.bounded_json import JsonGauge
 
     names, template, schema = (*_SAMPLING_FLAGS, "stop"), given.prompt_template, given.schema
     flags = {name: value for name in names if (value := getattr(given, name)) is not None}

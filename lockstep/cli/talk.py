@@ -13,8 +13,8 @@ from lockstep.cli.control import host_and_port
 from lockstep.options.args import ServerArgs, api_key_or_default
 from lockstep.options.flags import MAIN_OPTIONS, add_flags, options_of
 from lockstep.protos.errors import ConfigError, InvalidRequestError
-from lockstep.protos.requests import ChatPrompt
-from lockstep.protos.sampling import SamplingParams
+from lockstep.protos.text.requests import ChatPrompt
+from lockstep.protos.text.sampling import SamplingParams
 
 if TYPE_CHECKING:
     from lockstep.client import Client

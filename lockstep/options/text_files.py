@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from lockstep.protos.errors import ConfigError
-from lockstep.protos.text_encoding import detect_encoding
+from lockstep.protos.reading.text_encoding import detect_encoding
 
 MAX_FILE_BYTES = 16 * 1024 * 1024
 TEXTS = ("chat_template", "sys_prompt", "sys_schema")  # the options that a file may give

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from lockstep.protos.outputs import RequestOutput
+from lockstep.protos.text.outputs import RequestOutput
 
 
 class ProgressBar:

@@ -27,9 +27,9 @@ from lockstep.protos.errors import (
     UnavailableError,
 )
 from lockstep.protos.media.parts import has_pictures
-from lockstep.protos.pooling import PoolingReply, PoolingRequest
-from lockstep.protos.requests import Request, RequestService, RequestStream
-from lockstep.protos.sampling import SamplingParams
+from lockstep.protos.text.pooling import PoolingReply, PoolingRequest
+from lockstep.protos.text.requests import Request, RequestService, RequestStream
+from lockstep.protos.text.sampling import SamplingParams
 from lockstep.protos.training import Command, GetTrainingState, TrainingState
 from lockstep.runtime.logs import show_logs
 from lockstep.runtime.loop_thread import LoopThread

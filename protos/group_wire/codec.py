@@ -12,8 +12,8 @@ from lockstep.protos import errors
 from lockstep.protos.group_wire import group_pb2 as pb
 from lockstep.protos.model import Adapter
 from lockstep.protos.pictures import Picture, PictureSpan
-from lockstep.protos.prompts import TokenPrompt
-from lockstep.protos.sequences import (
+from lockstep.protos.tokens.prompts import TokenPrompt
+from lockstep.protos.tokens.sequences import (
     Finish,
     GroupLoad,
     HeldPrefixes,

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from lockstep.protos import inference_pb2 as pb
-from lockstep.protos.bounded_json import JsonGauge
 from lockstep.protos.errors import InvalidRequestError
 from lockstep.protos.inference_codec.fields import build, dump_json, given
-from lockstep.protos.requests import ChatPrompt
-from lockstep.protos.tool_choice import CHOICE_SHAPES, allowed_tools
+from lockstep.protos.reading.bounded_json import JsonGauge
+from lockstep.protos.text.requests import ChatPrompt
+from lockstep.protos.text.tool_choice import CHOICE_SHAPES, allowed_tools
 
 MAX_CONVERSATION_ITEMS = 16_384  # messages, tool calls and tools together
 

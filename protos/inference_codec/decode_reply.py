@@ -3,9 +3,15 @@
 from collections.abc import Iterable, Sequence
 
 from lockstep.protos import inference_pb2 as pb
-from lockstep.protos.outputs import Logprob, PositionLogprobs, RequestMetrics
-from lockstep.protos.requests import ChoiceDelta, PromptEcho, RequestDelta, ToolCallDelta, Usage
-from lockstep.protos.sampling import SamplingParams
+from lockstep.protos.text.outputs import Logprob, PositionLogprobs, RequestMetrics
+from lockstep.protos.text.requests import (
+    ChoiceDelta,
+    PromptEcho,
+    RequestDelta,
+    ToolCallDelta,
+    Usage,
+)
+from lockstep.protos.text.sampling import SamplingParams
 
 _METRICS = tuple(pb.RequestMetrics.DESCRIPTOR.fields_by_name)
 _USAGE = tuple(pb.Usage.DESCRIPTOR.fields_by_name)

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from lockstep.protos import inference_pb2 as pb
-from lockstep.protos.outputs import PositionLogprobs
-from lockstep.protos.requests import ChoiceDelta, PromptEcho, RequestDelta, ToolCallDelta
+from lockstep.protos.text.outputs import PositionLogprobs
+from lockstep.protos.text.requests import ChoiceDelta, PromptEcho, RequestDelta, ToolCallDelta
 
 T = TypeVar("T")
 

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from itertools import islice
 
 from lockstep.protos import inference_pb2 as pb
-from lockstep.protos.checks import invalid
 from lockstep.protos.inference_codec.fields import build, given
 from lockstep.protos.media import MAX_PICTURES
 from lockstep.protos.media.parts import (
@@ -15,7 +14,8 @@ from lockstep.protos.media.parts import (
     source_of,
     with_parts,
 )
-from lockstep.protos.requests import ChatPrompt, PicturePrompt, Prompt
+from lockstep.protos.reading.checks import invalid
+from lockstep.protos.text.requests import ChatPrompt, PicturePrompt, Prompt
 
 _IMAGES_TAG = 15 << 3 | 2  # `images` has this number in every request that has it
 _MAX_OTHER_FIELDS = 64

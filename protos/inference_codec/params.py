@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 
 from lockstep.protos import inference_pb2 as pb
-from lockstep.protos.checks import check_length
 from lockstep.protos.inference_codec.fields import build, dump_json, given
-from lockstep.protos.sampling import (
+from lockstep.protos.reading.checks import check_length
+from lockstep.protos.text.sampling import (
     MAX_CHOICE_STRINGS,
     RULES,
     SamplingParams,

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, cast
 
 from lockstep.protos import inference_pb2 as pb
-from lockstep.protos.checks import invalid
 from lockstep.protos.inference_codec import MAX_MESSAGE_BYTES
 from lockstep.protos.inference_codec.fields import build, given
-from lockstep.protos.outputs import RequestMetrics
-from lockstep.protos.pooling import PoolingInput, PoolingReply, PoolingRequest, TextPair
+from lockstep.protos.reading.checks import invalid
+from lockstep.protos.text.outputs import RequestMetrics
+from lockstep.protos.text.pooling import PoolingInput, PoolingReply, PoolingRequest, TextPair
 
 _PIECE_BYTES = MAX_MESSAGE_BYTES // 4
 _ID_BYTES = 5  # at most

@@ -17,7 +17,7 @@ from lockstep.protos.inference_codec.fields import build, given
 from lockstep.protos.inference_codec.images import image_bytes, join_images, split_images
 from lockstep.protos.inference_codec.params import decode_sampling, encode_sampling
 from lockstep.protos.media import MAX_REQUEST_BYTES
-from lockstep.protos.requests import ChatPrompt, ModelInfo, Request
+from lockstep.protos.text.requests import ChatPrompt, ModelInfo, Request
 
 M = TypeVar("M", bound=Message)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from lockstep.protos.errors import InvalidRequestError
-from lockstep.protos.requests import ChatPrompt, PicturePrompt, Prompt
+from lockstep.protos.text.requests import ChatPrompt, PicturePrompt, Prompt
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -16,7 +16,7 @@ import psutil
 from soaking.menu import ADAPTERS, CHAT, RARE, write_tenants
 
 from lockstep import Client, SamplingParams
-from lockstep.protos.sampling import StructuredOutputsParams
+from lockstep.protos.text.sampling import StructuredOutputsParams
 from tests.support.cluster.clusters import get, listen, rank_pids, until
 from tests.support.tenants import key_of
 from tests.support.together.asks import ADMIN

@@ -2,8 +2,8 @@ import asyncio
 
 from lockstep.cluster.embedded import EmbeddedBackend
 from lockstep.protos.config import GroupConfig, ModelConfig
-from lockstep.protos.prompts import TokenPrompt
-from lockstep.protos.sequences import Submission, TokenSampling
+from lockstep.protos.tokens.prompts import TokenPrompt
+from lockstep.protos.tokens.sequences import Submission, TokenSampling
 from lockstep.workers.loading.resolve import resolve_bundle
 from tests.support.models.checkpoints import tiny_checkpoint
 

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from lockstep import LLM, InvalidRequestError, PoolingParams, TextPair
 from lockstep.cluster.apis.pooling.embeddings import parse_cohere
-from lockstep.protos.notices import RequestWarning
+from lockstep.protos.text.notices import RequestWarning
 from tests.support.models.poolers import (
     MINILM,
     RERANKER,

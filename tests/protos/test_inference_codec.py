@@ -12,8 +12,8 @@ from lockstep.protos.inference_codec.chat import decode_conversation, encode_con
 from lockstep.protos.inference_codec.decode_reply import decode_delta
 from lockstep.protos.inference_codec.params import decode_sampling, encode_sampling
 from lockstep.protos.inference_codec.requests import decode_request, encode_request, parse
-from lockstep.protos.outputs import Logprob, RequestMetrics
-from lockstep.protos.requests import (
+from lockstep.protos.text.outputs import Logprob, RequestMetrics
+from lockstep.protos.text.requests import (
     ChatPrompt,
     ChoiceDelta,
     PromptEcho,
@@ -22,7 +22,7 @@ from lockstep.protos.requests import (
     ToolCallDelta,
     Usage,
 )
-from lockstep.protos.sampling import SamplingParams, StructuredOutputsParams
+from lockstep.protos.text.sampling import SamplingParams, StructuredOutputsParams
 
 EVERY_OPTION = {
     "n": 2,

@@ -45,7 +45,7 @@ def with_the_public_field(stub):
 
 
 def main():
-    import_edited("lockstep.protos.sampling", with_the_declaration)
+    import_edited("lockstep.protos.text.sampling", with_the_declaration)
     import_edited("lockstep.protos.inference_pb2", with_the_public_field)
     from lockstep import Client, InvalidRequestError, SamplingParams
     from lockstep.cluster.batch.answers import Answerer, Pace

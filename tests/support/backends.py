@@ -17,9 +17,9 @@ from lockstep.cluster.requests.replies.collect import ReplyCollector
 from lockstep.protos.config import ModelConfig, RequestConfig
 from lockstep.protos.errors import LockstepError
 from lockstep.protos.model import ModelBundle, ResolvedModel, TokenizerSpec
-from lockstep.protos.requests import Request
-from lockstep.protos.sampling import SamplingParams
-from lockstep.protos.sequences import (
+from lockstep.protos.text.requests import Request
+from lockstep.protos.text.sampling import SamplingParams
+from lockstep.protos.tokens.sequences import (
     Scoring,
     SequenceUpdate,
     TokenLogprobs,

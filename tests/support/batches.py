@@ -15,8 +15,8 @@ from lockstep.cluster.batch.source import Source
 from lockstep.cluster.batch.storage.destination import Destination, destination
 from lockstep.cluster.requests.layer import RequestLayer
 from lockstep.protos.config import RequestConfig
-from lockstep.protos.requests import ChoiceDelta, ModelInfo, PromptEcho, RequestDelta, Usage
-from lockstep.protos.sequences import SequenceUpdate
+from lockstep.protos.text.requests import ChoiceDelta, ModelInfo, PromptEcho, RequestDelta, Usage
+from lockstep.protos.tokens.sequences import SequenceUpdate
 from tests.support.backends import (
     FINGERPRINT,
     RecordingObserver,

@@ -12,7 +12,7 @@ from lockstep.cluster.requests.prompts.conversation import read_conversation
 from lockstep.cluster.requests.prompts.fitting import ChatTemplate
 from lockstep.cluster.requests.prompts.forms import shared_start
 from lockstep.cluster.requests.replies.collect import ReplyCollector
-from lockstep.protos.requests import ChatPrompt, ChoiceDelta, RequestDelta
+from lockstep.protos.text.requests import ChatPrompt, ChoiceDelta, RequestDelta
 from tests.support.backends import byte_level_tokenizer
 
 SPECIAL_TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}

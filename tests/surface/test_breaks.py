@@ -20,7 +20,7 @@ from lockstep.cluster.doors.http.model import ModelRoutes
 from lockstep.cluster.stats import catalog
 from lockstep.cluster.stats.exposition import Exposition
 from lockstep.options import args, vllm_args
-from lockstep.protos import outputs
+from lockstep.protos.text import outputs
 from tests.support.cpu import golden
 from tests.support.surface import arithmetic, cluster, options, pins, proto
 from tests.support.surface.parts import LISTINGS

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from lockstep.kernels.inputs import Float32s, PendingSamples, StepInputs
 from lockstep.protos.errors import GenerationError, LockstepError
 from lockstep.protos.model import Adapter
-from lockstep.protos.sequences import (
+from lockstep.protos.tokens.sequences import (
     NOT_FINITE_MARK,
     GroupCapacity,
     GroupLoad,

@@ -5,8 +5,14 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from lockstep.protos.errors import GenerationError, InvalidRequestError
-from lockstep.protos.prompts import TokenPrompt
-from lockstep.protos.sequences import PagePurge, Pooling, Submission, TokenSampling, WeightCheck
+from lockstep.protos.tokens.prompts import TokenPrompt
+from lockstep.protos.tokens.sequences import (
+    PagePurge,
+    Pooling,
+    Submission,
+    TokenSampling,
+    WeightCheck,
+)
 from lockstep.workers.engine.sampling.grammar import Grammar, GrammarCompiler
 from lockstep.workers.engine.sampling.randomness import random_key
 from lockstep.workers.engine.sampling.rules import FixedOptions, FixedRules

@@ -7,7 +7,7 @@ from functools import partial
 from queue import Empty, SimpleQueue
 
 from lockstep.protos.config import FLUSH_TIMEOUT_S
-from lockstep.protos.sequences import StepReport, Submission
+from lockstep.protos.tokens.sequences import StepReport, Submission
 from lockstep.workers.engine.engine import Engine
 
 _RETRY_S = 0.002  # while all that runs waits for its grammar or its pages

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from lockstep.protos.errors import ModelError
-from lockstep.protos.sequences import SequenceUpdate, Submission
+from lockstep.protos.tokens.sequences import SequenceUpdate, Submission
 
 # Checks one part on every rank. It gives what is wrong there, and whether any rank has more parts.
 PartChecker = Callable[[int], tuple[str | None, bool]]

@@ -18,7 +18,7 @@ import ray
 from lockstep.kernels.arithmetic import ARITHMETIC_VERSION
 from lockstep.protos.config import GroupConfig, RequestConfig
 from lockstep.protos.model import Adapter, ModelBundle, ResolvedModel
-from lockstep.protos.sequences import GroupCapacity
+from lockstep.protos.tokens.sequences import GroupCapacity
 from lockstep.workers.group.activity import Activity, read_activity
 from lockstep.workers.group.errors import Shortcut
 from lockstep.workers.group.links import Invitation, LinkKind

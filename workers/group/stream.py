@@ -14,7 +14,7 @@ import uvloop
 from lockstep.protos.group_wire import codec
 from lockstep.protos.group_wire import group_pb2 as pb
 from lockstep.protos.group_wire.group_pb2_grpc import add_LeaderServicer_to_server
-from lockstep.protos.sequences import GroupLoad, HeldPrefixes, SequenceUpdate, StepReport
+from lockstep.protos.tokens.sequences import GroupLoad, HeldPrefixes, SequenceUpdate, StepReport
 
 if TYPE_CHECKING:
     from lockstep.workers.engine.thread import EngineThread

@@ -5,7 +5,7 @@ from typing import Any
 
 from lockstep.protos.config import ModelConfig
 from lockstep.protos.errors import ConfigError, InvalidRequestError, ModelError
-from lockstep.protos.sampling import SamplingParams
+from lockstep.protos.text.sampling import SamplingParams
 from lockstep.workers.architectures.settings import Settings
 
 _FILE = "generation_config.json"

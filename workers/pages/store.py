@@ -13,7 +13,7 @@ from typing import Protocol
 import numpy as np
 
 from lockstep.protos.config import FLUSH_TIMEOUT_S
-from lockstep.protos.sequences import PAGE_COUNTERS
+from lockstep.protos.tokens.sequences import PAGE_COUNTERS
 from lockstep.workers.pages.form import STATE, Bytes, Name, Records, payload_of
 from lockstep.workers.pages.inventory import KEY_BYTES, Inventory, Stay
 from lockstep.workers.pages.jobs import Copying, Runner, Threads

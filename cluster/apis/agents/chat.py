@@ -16,8 +16,8 @@ from lockstep.cluster.apis.core.unknown import Ignored, Known, only_known
 from lockstep.cluster.requests.bounds.limits import MAX_TOOL_NAME_CHARS, MAX_TOOLS
 from lockstep.cluster.requests.bounds.plain_json import plain_copy
 from lockstep.cluster.requests.prompts.pictures import stand_in
-from lockstep.protos.checks import invalid
 from lockstep.protos.errors import InvalidRequestError
+from lockstep.protos.reading.checks import invalid
 
 T = TypeVar("T")
 ToolName = Annotated[str, msgspec.Meta(min_length=1, max_length=MAX_TOOL_NAME_CHARS)]

@@ -6,9 +6,9 @@ from typing import Any, Literal
 from lockstep.cluster.apis.core.fields import JsonObject, blaming
 from lockstep.cluster.apis.openai.constraints import CONSTRAINT_FIELDS
 from lockstep.cluster.apis.openai.params import sampling_params, take_sampling
-from lockstep.protos.checks import invalid
 from lockstep.protos.errors import InvalidRequestError
-from lockstep.protos.sampling import SamplingParams, StructuredOutputsParams
+from lockstep.protos.reading.checks import invalid
+from lockstep.protos.text.sampling import SamplingParams, StructuredOutputsParams
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 

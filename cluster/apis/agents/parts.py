@@ -14,9 +14,15 @@ from lockstep.cluster.apis.core.fields import JsonObject
 from lockstep.cluster.apis.core.runner import Pulsing
 from lockstep.cluster.requests.bounds.plain_json import plain_copy
 from lockstep.cluster.requests.replies.collect import ReplyCollector
-from lockstep.protos.bounded_json import JsonGauge
-from lockstep.protos.outputs import RequestMetrics
-from lockstep.protos.requests import ChoiceDelta, PromptEcho, RequestDelta, ToolCallDelta, Usage
+from lockstep.protos.reading.bounded_json import JsonGauge
+from lockstep.protos.text.outputs import RequestMetrics
+from lockstep.protos.text.requests import (
+    ChoiceDelta,
+    PromptEcho,
+    RequestDelta,
+    ToolCallDelta,
+    Usage,
+)
 
 Kind = Literal["thought", "text", "call"]
 

@@ -6,8 +6,8 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 
-from lockstep.protos.checks import INT32_MAX, reworded
 from lockstep.protos.errors import InvalidRequestError
+from lockstep.protos.reading.checks import INT32_MAX, reworded
 
 S = TypeVar("S")
 Count = Annotated[int, msgspec.Meta(ge=0, le=INT32_MAX)]

@@ -14,12 +14,12 @@ from lockstep.cluster.apis.core.events import framed
 from lockstep.cluster.apis.core.fields import blaming
 from lockstep.cluster.apis.core.unknown import Ignored, notices_of
 from lockstep.cluster.requests.replies.collect import ReplyCollector
-from lockstep.protos.checks import reworded
 from lockstep.protos.errors import InvalidRequestError
 from lockstep.protos.fingerprints import shared_by
-from lockstep.protos.notices import sendable
-from lockstep.protos.outputs import RequestMetrics
-from lockstep.protos.requests import (
+from lockstep.protos.reading.checks import reworded
+from lockstep.protos.text.notices import sendable
+from lockstep.protos.text.outputs import RequestMetrics
+from lockstep.protos.text.requests import (
     ChoiceDelta,
     ModelInfo,
     Prompt,

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 
 from lockstep.cluster.requests.bounds.plain_json import rough_chars
 from lockstep.cluster.requests.validation.rules import check_logprob_count, logprobs_per_token
-from lockstep.protos.checks import invalid
-from lockstep.protos.requests import ChatPrompt, RequestService
-from lockstep.protos.sampling import ALL_LOGPROBS, RULES, SamplingParams, constraint_of
+from lockstep.protos.reading.checks import invalid
+from lockstep.protos.text.requests import ChatPrompt, RequestService
+from lockstep.protos.text.sampling import ALL_LOGPROBS, RULES, SamplingParams, constraint_of
 
 MAX_PROMPTS = 2048
 MAX_SEQUENCES = 8192  # prompts times choices

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from msgspec import inspect
 
 from lockstep.cluster.apis.core.fields import JsonObject
-from lockstep.protos.checks import invalid
+from lockstep.protos.reading.checks import invalid
 
 MAX_UNKNOWN_FIELDS = 64  # in one body
 _SHOWN_CHARS = 100

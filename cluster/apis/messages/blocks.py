@@ -18,7 +18,7 @@ from lockstep.cluster.apis.messages import schema
 from lockstep.cluster.apis.messages.schema import Content, Message
 from lockstep.cluster.apis.messages.tools import Tools
 from lockstep.cluster.requests.bounds.limits import MAX_MESSAGES
-from lockstep.protos.checks import check_length, invalid
+from lockstep.protos.reading.checks import check_length, invalid
 
 _Block = tuple[str, str, JsonObject]  # its path, its type and itself
 _TOOL_CHANGES = ("tool_addition", "tool_removal")

@@ -14,8 +14,8 @@ from lockstep.cluster.apis.messages.tools import Tools
 from lockstep.cluster.apis.messages.writer import MessageWriter
 from lockstep.cluster.apis.openai import routes
 from lockstep.cluster.apis.openai.params import SAMPLING_FIELDS
-from lockstep.protos.checks import invalid
-from lockstep.protos.requests import ChatPrompt
+from lockstep.protos.reading.checks import invalid
+from lockstep.protos.text.requests import ChatPrompt
 
 _WHOLE_CONVERSATION = "send the whole conversation as messages"
 ROUTE = routes.Route(

@@ -5,7 +5,7 @@ from lockstep.cluster.apis.core.fields import JsonObject, convert
 from lockstep.cluster.apis.core.unknown import Ignored, known_in
 from lockstep.cluster.apis.messages.schema import Tool, ToolChange, ToolChoice
 from lockstep.cluster.requests.bounds.limits import MAX_TOOLS
-from lockstep.protos.checks import check_length, invalid
+from lockstep.protos.reading.checks import check_length, invalid
 
 _FIELDS = known_in(Tool)
 

@@ -11,8 +11,8 @@ from lockstep.cluster.apis.core.events import named_event
 from lockstep.cluster.apis.core.fields import JsonObject
 from lockstep.cluster.apis.core.gist import Gist
 from lockstep.cluster.apis.messages.schema import MessagesBody
-from lockstep.protos.requests import RequestService, Usage
-from lockstep.protos.sampling import SamplingParams
+from lockstep.protos.text.requests import RequestService, Usage
+from lockstep.protos.text.sampling import SamplingParams
 
 _ERROR_TYPES = {
     401: "authentication_error",

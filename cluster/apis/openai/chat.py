@@ -13,16 +13,16 @@ from lockstep.cluster.apis.openai.params import sampling_params, take_sampling
 from lockstep.cluster.apis.openai.schema import ChatBody, take_conversation
 from lockstep.cluster.apis.openai.writer import OpenAiWriter
 from lockstep.cluster.requests.prompts.messages import content_text
-from lockstep.protos.checks import check_length, invalid
 from lockstep.protos.errors import InvalidRequestError
-from lockstep.protos.requests import (
+from lockstep.protos.reading.checks import check_length, invalid
+from lockstep.protos.text.requests import (
     ChatPrompt,
     ChoiceDelta,
     PromptEcho,
     RequestService,
     ToolCallDelta,
 )
-from lockstep.protos.sampling import ALL_LOGPROBS
+from lockstep.protos.text.sampling import ALL_LOGPROBS
 
 
 def parse_batch(defaults: Mapping[str, float], document: JsonObject) -> ApiCall:

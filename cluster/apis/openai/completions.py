@@ -12,10 +12,10 @@ from lockstep.cluster.apis.openai import logprobs, routes
 from lockstep.cluster.apis.openai.params import sampling_params, take_sampling
 from lockstep.cluster.apis.openai.schema import CompletionBody
 from lockstep.cluster.apis.openai.writer import OpenAiWriter
-from lockstep.protos.checks import check_length, invalid
-from lockstep.protos.outputs import RequestMetrics
-from lockstep.protos.requests import ChoiceDelta, PromptEcho, RequestService
-from lockstep.protos.sampling import ALL_LOGPROBS, SamplingParams
+from lockstep.protos.reading.checks import check_length, invalid
+from lockstep.protos.text.outputs import RequestMetrics
+from lockstep.protos.text.requests import ChoiceDelta, PromptEcho, RequestService
+from lockstep.protos.text.sampling import ALL_LOGPROBS, SamplingParams
 
 
 def parse(defaults: Mapping[str, float], document: JsonObject) -> ApiCall:

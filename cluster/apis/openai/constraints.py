@@ -5,7 +5,7 @@ from typing import Literal
 
 from lockstep.cluster.apis.core.fields import JsonObject, Strict, blaming, convert, take
 from lockstep.protos.errors import InvalidRequestError
-from lockstep.protos.sampling import GuidedDecodingParams, StructuredOutputsParams
+from lockstep.protos.text.sampling import GuidedDecodingParams, StructuredOutputsParams
 
 GUIDED = {
     "guided_json": "json",

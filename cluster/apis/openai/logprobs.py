@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 
 from lockstep.cluster.apis.core.fields import JsonObject
-from lockstep.protos.outputs import Logprob, PositionLogprobs
-from lockstep.protos.sampling import ALL_LOGPROBS
+from lockstep.protos.text.outputs import Logprob, PositionLogprobs
+from lockstep.protos.text.sampling import ALL_LOGPROBS
 
 # JSON has no infinity. OpenAI and vLLM both write this for an impossible token.
 _FLOOR = -9999.0

@@ -11,8 +11,8 @@ from lockstep.cluster.apis.openai.constraints import (
     ResponseFormat,
     take_constraint,
 )
-from lockstep.protos.checks import check_integer
-from lockstep.protos.sampling import RULES, SamplingParams, over_defaults
+from lockstep.protos.reading.checks import check_integer
+from lockstep.protos.text.sampling import RULES, SamplingParams, over_defaults
 
 _PLAIN = tuple(name for name, rule in RULES.items() if rule.in_body)
 # These are the fields that `take_sampling` takes.

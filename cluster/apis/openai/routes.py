@@ -11,8 +11,8 @@ from lockstep.cluster.apis.core.fields import JsonObject
 from lockstep.cluster.apis.core.unknown import Ignored, Known, known_in, only_known
 from lockstep.cluster.apis.openai import schema
 from lockstep.cluster.apis.openai.params import SAMPLING_FIELDS
-from lockstep.protos.checks import invalid
 from lockstep.protos.config import DoorConfig
+from lockstep.protos.reading.checks import invalid
 
 Reasons = Mapping[str, tuple[object, str]]
 

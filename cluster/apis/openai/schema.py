@@ -5,10 +5,10 @@ from typing import Annotated, Any
 import msgspec
 
 from lockstep.cluster.apis.core.fields import JsonObject, Strict, convert, take
-from lockstep.protos.checks import INT32_MAX
 from lockstep.protos.errors import InvalidRequestError
-from lockstep.protos.requests import ChatPrompt, Prompt, Request
-from lockstep.protos.sampling import ALL_LOGPROBS, SamplingParams
+from lockstep.protos.reading.checks import INT32_MAX
+from lockstep.protos.text.requests import ChatPrompt, Prompt, Request
+from lockstep.protos.text.sampling import ALL_LOGPROBS, SamplingParams
 
 TopCount = Annotated[int, msgspec.Meta(ge=ALL_LOGPROBS, le=INT32_MAX)]
 

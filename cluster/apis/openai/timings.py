@@ -3,8 +3,8 @@
 import time
 
 from lockstep.cluster.apis.core.fields import JsonObject
-from lockstep.protos.outputs import RequestMetrics
-from lockstep.protos.requests import RequestDelta, Usage
+from lockstep.protos.text.outputs import RequestMetrics
+from lockstep.protos.text.requests import RequestDelta, Usage
 
 
 class Timings:

@@ -11,8 +11,8 @@ from lockstep.cluster.apis.core.fields import JsonObject
 from lockstep.cluster.apis.core.gist import Gist
 from lockstep.cluster.apis.openai.schema import GenerationBody, StreamOptions
 from lockstep.cluster.apis.openai.timings import Timings
-from lockstep.protos.outputs import RequestMetrics
-from lockstep.protos.requests import ChoiceDelta, RequestDelta, Usage
+from lockstep.protos.text.outputs import RequestMetrics
+from lockstep.protos.text.requests import ChoiceDelta, RequestDelta, Usage
 
 _encode = msgspec.json.Encoder().encode
 

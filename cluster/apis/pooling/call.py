@@ -11,9 +11,9 @@ import msgspec
 from lockstep.cluster.apis.core.fields import JsonObject, Strict, convert
 from lockstep.cluster.apis.core.unknown import Ignored, Known, known_in, notices_of, only_known
 from lockstep.protos.errors import InvalidRequestError
-from lockstep.protos.notices import sendable
-from lockstep.protos.pooling import PoolingInput, PoolingReply, PoolingRequest, PoolingTask
-from lockstep.protos.requests import ModelInfo, RequestService
+from lockstep.protos.text.notices import sendable
+from lockstep.protos.text.pooling import PoolingInput, PoolingReply, PoolingRequest, PoolingTask
+from lockstep.protos.text.requests import ModelInfo, RequestService
 
 B = TypeVar("B", bound="PooledBody")
 

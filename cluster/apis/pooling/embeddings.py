@@ -9,9 +9,9 @@ import numpy as np
 
 from lockstep.cluster.apis.core.fields import JsonObject
 from lockstep.cluster.apis.pooling.call import PooledBody, PoolingCall, envelope, read, with_list
-from lockstep.protos.checks import invalid
-from lockstep.protos.pooling import PoolingInput, PoolingReply
-from lockstep.protos.requests import ModelInfo
+from lockstep.protos.reading.checks import invalid
+from lockstep.protos.text.pooling import PoolingInput, PoolingReply
+from lockstep.protos.text.requests import ModelInfo
 
 Encoding = Literal["float", "base64"]
 

@@ -8,9 +8,9 @@ import numpy as np
 
 from lockstep.cluster.apis.core.fields import JsonObject
 from lockstep.cluster.apis.pooling.call import PooledBody, PoolingCall, envelope, read, with_list
-from lockstep.protos.checks import invalid
-from lockstep.protos.pooling import PoolingReply, TextPair, paired
-from lockstep.protos.requests import ModelInfo
+from lockstep.protos.reading.checks import invalid
+from lockstep.protos.text.pooling import PoolingReply, TextPair, paired
+from lockstep.protos.text.requests import ModelInfo
 
 Texts = str | list[str] | None
 

@@ -17,8 +17,8 @@ from lockstep.cluster.apis.responses.schema import Reasoning, ResponsesBody, Tex
 from lockstep.cluster.apis.responses.store import OwnResponses
 from lockstep.cluster.apis.responses.tools import Tools
 from lockstep.cluster.apis.responses.writer import Asked, ResponseWriter
-from lockstep.protos.checks import invalid
-from lockstep.protos.requests import ChatPrompt
+from lockstep.protos.reading.checks import invalid
+from lockstep.protos.text.requests import ChatPrompt
 
 ROUTE = routes.Route(
     known_in(ResponsesBody),

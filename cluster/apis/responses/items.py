@@ -19,9 +19,9 @@ from lockstep.cluster.apis.responses import schema
 from lockstep.cluster.apis.responses.store import OwnResponses, not_stored, response_of
 from lockstep.cluster.apis.responses.tools import SEARCH, Tools, flat_name, is_client_search
 from lockstep.cluster.requests.bounds.limits import MAX_MESSAGES
-from lockstep.protos.bounded_json import JsonGauge
-from lockstep.protos.checks import check_length, invalid
 from lockstep.protos.media import MAX_REQUEST_BYTES
+from lockstep.protos.reading.bounded_json import JsonGauge
+from lockstep.protos.reading.checks import check_length, invalid
 
 S = TypeVar("S")
 

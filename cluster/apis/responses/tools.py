@@ -9,7 +9,7 @@ from lockstep.cluster.apis.core.fields import JsonObject, convert
 from lockstep.cluster.apis.core.unknown import Ignored, Known, known_in
 from lockstep.cluster.apis.responses import schema
 from lockstep.cluster.requests.bounds.limits import MAX_TOOLS
-from lockstep.protos.checks import check_length, invalid
+from lockstep.protos.reading.checks import check_length, invalid
 
 T = TypeVar("T", bound=schema.Tool)
 

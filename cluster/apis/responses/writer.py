@@ -16,7 +16,7 @@ from lockstep.cluster.apis.openai.logprobs import chat_logprobs
 from lockstep.cluster.apis.openai.writer import error_details
 from lockstep.cluster.apis.responses.store import OwnResponses, Stored, item_id
 from lockstep.cluster.apis.responses.tools import SEARCH
-from lockstep.protos.requests import ChoiceDelta, RequestService, Usage
+from lockstep.protos.text.requests import ChoiceDelta, RequestService, Usage
 
 _encode = msgspec.json.Encoder().encode
 

@@ -13,7 +13,7 @@ from lockstep.cluster.batch.readers.jsonl import JsonlReader
 from lockstep.cluster.batch.readers.rows import Row, Wanted
 from lockstep.cluster.batch.readers.skipped import SkippedLines
 from lockstep.protos.errors import ConfigError
-from lockstep.protos.text_encoding import detect_encoding
+from lockstep.protos.reading.text_encoding import detect_encoding
 
 _HEAD_BYTES = 2**14
 _PACKED = re.compile(r"\.(gz|gzip|zst|zstd)$")

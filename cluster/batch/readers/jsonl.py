@@ -10,8 +10,8 @@ from lockstep.cluster.batch.readers.files import InputFile
 from lockstep.cluster.batch.readers.rows import CELL_BYTES, MAX_ROW_CHARS, Row, to_json
 from lockstep.cluster.batch.readers.skipped import A_COMMENT, SkippedLines
 from lockstep.cluster.batch.readers.text import encoding_problem, read_lines
-from lockstep.protos.bounded_json import MAX_DEPTH, JsonGauge
 from lockstep.protos.errors import InvalidRequestError
+from lockstep.protos.reading.bounded_json import MAX_DEPTH, JsonGauge
 
 _REMARKS = ("#", "//", "```")  # comments, and the fence of a file pasted from Markdown
 

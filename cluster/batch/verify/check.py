@@ -27,7 +27,7 @@ from lockstep.cluster.batch.verify.entries import Entries, Entry
 from lockstep.cluster.batch.verify.pairing import Expected, Pairing, Written
 from lockstep.protos.errors import SERVER_LIMITS, ConfigError, LockstepError
 from lockstep.protos.fingerprints import is_repeatable
-from lockstep.protos.requests import ModelInfo, RequestService
+from lockstep.protos.text.requests import ModelInfo, RequestService
 
 logger = logging.getLogger(__name__)
 

@@ -19,8 +19,8 @@ from lockstep.cluster.doors.http.request_ids import RequestIds
 from lockstep.cluster.doors.http.stored import StoredResponses
 from lockstep.protos.config import DoorConfig
 from lockstep.protos.errors import InvalidRequestError, TenantLimitError
-from lockstep.protos.requests import ChatPrompt, ModelInfo, RequestService, notices_with
 from lockstep.protos.tenants import Sender
+from lockstep.protos.text.requests import ChatPrompt, ModelInfo, RequestService, notices_with
 
 _Settle = Callable[[], Awaitable[None]] | None
 

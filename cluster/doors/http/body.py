@@ -8,9 +8,9 @@ import msgspec
 from aiohttp import web
 
 from lockstep.cluster.apis.core.errors import HttpError
-from lockstep.protos.bounded_json import JsonGauge
 from lockstep.protos.errors import InvalidRequestError
 from lockstep.protos.media import MAX_REQUEST_BYTES
+from lockstep.protos.reading.bounded_json import JsonGauge
 
 T = TypeVar("T")
 

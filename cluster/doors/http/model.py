@@ -15,8 +15,8 @@ from lockstep.cluster.doors.desk import Desk
 from lockstep.cluster.doors.http.body import Document, json_response, read_document
 from lockstep.cluster.doors.http.notices import HttpNotices
 from lockstep.protos.errors import InvalidRequestError
-from lockstep.protos.notices import sendable
-from lockstep.protos.requests import ChatPrompt, ModelInfo, notices_with
+from lockstep.protos.text.notices import sendable
+from lockstep.protos.text.requests import ChatPrompt, ModelInfo, notices_with
 
 T = TypeVar("T")
 

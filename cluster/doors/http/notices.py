@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from lockstep.cluster.apis.core.unknown import Ignored, refuse_any
-from lockstep.protos.notices import NoticeLog
+from lockstep.protos.text.notices import NoticeLog
 
 HEADER = "X-Lockstep-Notice"
 

@@ -9,7 +9,7 @@ from lockstep.cluster.apis.core.errors import HttpError
 from lockstep.cluster.apis.responses.store import OwnResponses, Responses, not_stored
 from lockstep.cluster.doors.desk import Desk
 from lockstep.cluster.doors.http.body import json_response
-from lockstep.protos.checks import invalid
+from lockstep.protos.reading.checks import invalid
 
 _SWEEP_S = 60.0
 

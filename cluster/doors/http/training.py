@@ -14,8 +14,8 @@ from lockstep.cluster.apis.core.fields import JsonObject, Strict, convert
 from lockstep.cluster.doors.http.body import json_response, read_body
 from lockstep.cluster.doors.http.control import refuse_web_pages
 from lockstep.protos import training as commands
-from lockstep.protos.checks import invalid
 from lockstep.protos.errors import InvalidRequestError
+from lockstep.protos.reading.checks import invalid
 from lockstep.protos.training import Command, PauseMode, TrainingService, TrainingState
 from lockstep.protos.version import VERSION
 

@@ -8,10 +8,10 @@ from google.protobuf.message import Message
 from lockstep.cluster.doors.rpc.inference import unary_handler
 from lockstep.cluster.monitor import Monitor
 from lockstep.protos import inference_pb2 as pb
-from lockstep.protos.bounded_json import JsonGauge
 from lockstep.protos.errors import InvalidRequestError
 from lockstep.protos.inference_codec import CONTROL_SERVICE
 from lockstep.protos.inference_codec.requests import parse
+from lockstep.protos.reading.bounded_json import JsonGauge
 
 
 class Control:

@@ -24,7 +24,7 @@ from lockstep.protos.inference_codec import requests as codec
 from lockstep.protos.inference_codec.encode_reply import encode_delta
 from lockstep.protos.inference_codec.errors import encode_error
 from lockstep.protos.inference_codec.pooling import decode_pooling, encode_pooled
-from lockstep.protos.requests import ModelInfo, RequestService, notices_with
+from lockstep.protos.text.requests import ModelInfo, RequestService, notices_with
 
 logger = logging.getLogger(__name__)
 

@@ -26,8 +26,8 @@ from lockstep.protos.inference_codec.fields import build
 from lockstep.protos.inference_codec.pooling import decode_pooled, encode_pooling
 from lockstep.protos.inference_codec.training import decode_state, encode_command
 from lockstep.protos.media.parts import has_pictures
-from lockstep.protos.pooling import PoolingReply, PoolingRequest
-from lockstep.protos.requests import (
+from lockstep.protos.text.pooling import PoolingReply, PoolingRequest
+from lockstep.protos.text.requests import (
     ChatPrompt,
     ModelInfo,
     Request,
@@ -35,7 +35,7 @@ from lockstep.protos.requests import (
     RequestStream,
     Tokenized,
 )
-from lockstep.protos.sampling import SamplingParams
+from lockstep.protos.text.sampling import SamplingParams
 from lockstep.protos.training import Command, TrainingState
 
 M = TypeVar("M", bound=Message)

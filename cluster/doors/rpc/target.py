@@ -8,12 +8,12 @@ import grpc
 from google.protobuf.message import Message
 
 from lockstep.cluster.doors.access.keys import check_key_text
-from lockstep.protos.checks import check_text
 from lockstep.protos.errors import ConfigError, LockstepError, UnavailableError
 from lockstep.protos.inference_codec import NOTICE_KEY
 from lockstep.protos.inference_codec.errors import decode_error, is_ours
 from lockstep.protos.inference_codec.requests import check_request_size
-from lockstep.protos.tracing import trace_headers_in
+from lockstep.protos.reading.checks import check_text
+from lockstep.protos.text.tracing import trace_headers_in
 
 C = TypeVar("C")
 

@@ -1,4 +1,4 @@
-"""Limits on a request's size. Those on sampling options are in `lockstep.protos.sampling`."""
+"""Limits on a request's size. Those on sampling options are in `protos/text/sampling.py`."""
 
 MAX_REQUEST_ID_CHARS = 256
 MAX_CACHE_SALT_CHARS = 1024

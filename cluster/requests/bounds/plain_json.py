@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from lockstep.cluster.requests.bounds.limits import MAX_JSON_VALUES
-from lockstep.protos.bounded_json import MAX_DEPTH
-from lockstep.protos.checks import check_text, invalid
+from lockstep.protos.reading.bounded_json import MAX_DEPTH
+from lockstep.protos.reading.checks import check_text, invalid
 
 _CHARS_PER_VALUE = 16
 # The test for a `dict` is much quicker than that for any other `Mapping`, so it comes first.

@@ -16,11 +16,11 @@ from lockstep.cluster.requests.grammars.schemas.sets import whole_grammar
 from lockstep.cluster.requests.parsers.formats import PLAIN_CALL, CallFormat
 from lockstep.cluster.requests.parsers.output import CUSTOM_KEY
 from lockstep.cluster.requests.parsers.reply import Thinking
-from lockstep.protos.bounded_json import JsonGauge
-from lockstep.protos.checks import check_text, invalid
 from lockstep.protos.errors import InvalidRequestError
 from lockstep.protos.model import TokenizerSpec
-from lockstep.protos.sampling import StructuredOutputsParams
+from lockstep.protos.reading.bounded_json import JsonGauge
+from lockstep.protos.reading.checks import check_text, invalid
+from lockstep.protos.text.sampling import StructuredOutputsParams
 
 # Between two JSON tokens: one space, or a new line and its indent.
 _WHITESPACE = r"\x20|\x0A[\x20\x09]{0,20}"

@@ -4,7 +4,7 @@ import functools
 
 from llguidance import LLMatcher, LLTokenizer
 
-from lockstep.protos.parse_budget import ParseBudget
+from lockstep.protos.tokens.parse_budget import ParseBudget
 
 
 @functools.cache

@@ -16,7 +16,6 @@ from lockstep.cluster.requests.media.layouts import Layout, Processor, Size
 from lockstep.cluster.requests.media.memory import ROOM_FLAG, Recent, Room
 from lockstep.cluster.requests.media.options import DOMAINS_FLAG
 from lockstep.cluster.requests.media.shown import NO_PICTURES, Pictures, Shown, mark
-from lockstep.protos.checks import context_overflow, invalid
 from lockstep.protos.config import RequestConfig
 from lockstep.protos.errors import PAST_MAX_PICTURES
 from lockstep.protos.media.parts import (
@@ -29,7 +28,8 @@ from lockstep.protos.media.parts import (
     source_of,
     with_parts,
 )
-from lockstep.protos.requests import ChatPrompt, PicturePrompt, Prompt
+from lockstep.protos.reading.checks import context_overflow, invalid
+from lockstep.protos.text.requests import ChatPrompt, PicturePrompt, Prompt
 
 if TYPE_CHECKING:
     from PIL.Image import Image

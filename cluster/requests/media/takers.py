@@ -8,7 +8,7 @@ from lockstep.cluster.requests.bounds.lanes import Lanes
 from lockstep.cluster.requests.media.layouts import Processor
 from lockstep.cluster.requests.media.shown import NO_PICTURES, Pictures
 from lockstep.protos.config import ModelConfig, RequestConfig
-from lockstep.protos.requests import Prompt
+from lockstep.protos.text.requests import Prompt
 
 logger = logging.getLogger(__name__)
 

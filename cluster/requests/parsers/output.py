@@ -6,7 +6,7 @@ from collections.abc import Container
 
 from lockstep.cluster.requests.parsers.cursor import Cursor, Reading
 from lockstep.cluster.requests.parsers.literals import string_tail
-from lockstep.protos.requests import ChoiceDelta, ToolCallDelta
+from lockstep.protos.text.requests import ChoiceDelta, ToolCallDelta
 
 # Templates know only functions, so a custom tool is shown as one with this single string argument.
 CUSTOM_KEY = "input"

@@ -6,11 +6,11 @@ from typing import NamedTuple
 from lockstep.cluster.requests.bounds.limits import MAX_PROMPT_CHARS
 from lockstep.cluster.requests.prompts import templates
 from lockstep.cluster.requests.prompts.vocabulary import Vocabulary
-from lockstep.protos.checks import check_text, check_token_ids, context_overflow, invalid
 from lockstep.protos.errors import InvalidRequestError
 from lockstep.protos.model import ModelBundle
-from lockstep.protos.pooling import PoolingInput, TextPair
-from lockstep.protos.sequences import Pooling
+from lockstep.protos.reading.checks import check_text, check_token_ids, context_overflow, invalid
+from lockstep.protos.text.pooling import PoolingInput, TextPair
+from lockstep.protos.tokens.sequences import Pooling
 from lockstep.workers.architectures.architecture import Architecture
 
 # The tokenizer needs some hundred bytes for each character, so it reads a long text only so far.

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from lockstep.cluster.requests.bounds import limits
-from lockstep.protos.checks import check_token_ids, invalid
 from lockstep.protos.errors import ConfigError
-from lockstep.protos.pooling import PoolingInput, TextPair
+from lockstep.protos.reading.checks import check_token_ids, invalid
+from lockstep.protos.text.pooling import PoolingInput, TextPair
 
 
 class TiktokenIds:

@@ -8,11 +8,23 @@ from lockstep.cluster.requests.pooling.inputs import SEND_TEXT, Encoded, Fitting
 from lockstep.cluster.requests.pooling.results import Finish
 from lockstep.cluster.requests.pooling.tiktoken_ids import TiktokenIds
 from lockstep.cluster.requests.prompts.vocabulary import Vocabulary
-from lockstep.protos.checks import check_flag, check_integer, check_length, check_text, invalid
 from lockstep.protos.config import RequestConfig
 from lockstep.protos.errors import ConfigError
 from lockstep.protos.model import ModelBundle
-from lockstep.protos.pooling import PoolingInfo, PoolingInput, PoolingRequest, PoolingTask, TextPair
+from lockstep.protos.reading.checks import (
+    check_flag,
+    check_integer,
+    check_length,
+    check_text,
+    invalid,
+)
+from lockstep.protos.text.pooling import (
+    PoolingInfo,
+    PoolingInput,
+    PoolingRequest,
+    PoolingTask,
+    TextPair,
+)
 from lockstep.workers.architectures.architecture import Architecture
 from lockstep.workers.architectures.families import describe
 from lockstep.workers.architectures.pooling import SECTION

@@ -7,9 +7,9 @@ from lockstep.cluster.requests.bounds.limits import MAX_TOOL_NAME_CHARS, MAX_TOO
 from lockstep.cluster.requests.bounds.plain_json import plain_copy
 from lockstep.cluster.requests.parsers.output import CUSTOM_KEY
 from lockstep.cluster.requests.prompts.messages import Json, invalid_at, read_messages, read_objects
-from lockstep.protos.checks import check_flag, check_text
-from lockstep.protos.requests import ChatPrompt
-from lockstep.protos.tool_choice import CHOICE_SHAPES, allowed_tools
+from lockstep.protos.reading.checks import check_flag, check_text
+from lockstep.protos.text.requests import ChatPrompt
+from lockstep.protos.text.tool_choice import CHOICE_SHAPES, allowed_tools
 
 ToolMode = Literal["none", "auto", "required", "named"]
 

@@ -13,7 +13,7 @@ from lockstep.cluster.requests.parsers.formats import (
 )
 from lockstep.cluster.requests.parsers.reply import ReplyFormat, ReplyParser, Thinking
 from lockstep.cluster.requests.prompts.forms import SAMPLE_MARK, SAMPLE_NAME, Forms
-from lockstep.protos.requests import ChoiceDelta
+from lockstep.protos.text.requests import ChoiceDelta
 
 
 class Formats(NamedTuple):

@@ -20,19 +20,19 @@ from lockstep.cluster.requests.prompts.options import SYSTEM_SLOT, USER_SLOT
 from lockstep.cluster.requests.prompts.pictures import without_pictures
 from lockstep.cluster.requests.prompts.placeholders import Filled, Placeholders
 from lockstep.cluster.requests.prompts.vocabulary import Vocabulary
-from lockstep.protos.checks import (
+from lockstep.protos.config import RequestConfig
+from lockstep.protos.errors import InvalidRequestError
+from lockstep.protos.media.parts import GIVEN_FIELD, TEXT_ONLY
+from lockstep.protos.model import ModelBundle
+from lockstep.protos.pictures import PictureSpan
+from lockstep.protos.reading.checks import (
     check_flag,
     check_text,
     check_token_ids,
     context_overflow,
     invalid,
 )
-from lockstep.protos.config import RequestConfig
-from lockstep.protos.errors import InvalidRequestError
-from lockstep.protos.media.parts import GIVEN_FIELD, TEXT_ONLY
-from lockstep.protos.model import ModelBundle
-from lockstep.protos.pictures import PictureSpan
-from lockstep.protos.requests import ChatPrompt, PicturePrompt, Prompt
+from lockstep.protos.text.requests import ChatPrompt, PicturePrompt, Prompt
 
 logger = logging.getLogger(__name__)
 

@@ -11,8 +11,8 @@ from lockstep.cluster.requests.bounds.limits import MAX_MESSAGES, MAX_ROLE_CHARS
 from lockstep.cluster.requests.bounds.plain_json import plain_copy
 from lockstep.cluster.requests.parsers.output import CUSTOM_KEY
 from lockstep.cluster.requests.prompts.headers import without_headers
-from lockstep.protos.bounded_json import JsonGauge
 from lockstep.protos.errors import InvalidRequestError
+from lockstep.protos.reading.bounded_json import JsonGauge
 
 Json = dict[str, Any]
 

@@ -19,7 +19,7 @@ from lockstep.protos.media.parts import (
     picture_parts,
     with_parts,
 )
-from lockstep.protos.requests import ChatPrompt
+from lockstep.protos.text.requests import ChatPrompt
 
 _RESULT_ROLES = ("tool", "function")
 _SHOWN_CHARS = 60

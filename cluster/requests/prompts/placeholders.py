@@ -6,10 +6,10 @@ from typing import NamedTuple
 from lockstep.cluster.requests.bounds.limits import MAX_PROMPT_CHARS
 from lockstep.cluster.requests.media.layouts import Processor
 from lockstep.cluster.requests.media.shown import MARK, Shown, mark
-from lockstep.protos.checks import invalid
 from lockstep.protos.errors import InvalidRequestError
 from lockstep.protos.media.parts import GIVEN_FIELD
 from lockstep.protos.pictures import Picture, PictureSpan
+from lockstep.protos.reading.checks import invalid
 
 Tokenize = Callable[[str], list[int]]
 

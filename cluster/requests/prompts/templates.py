@@ -14,8 +14,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from lockstep.cluster.requests.bounds.limits import MAX_PROMPT_CHARS
 from lockstep.cluster.requests.prompts.messages import text_part
-from lockstep.protos.checks import invalid
 from lockstep.protos.errors import InvalidRequestError
+from lockstep.protos.reading.checks import invalid
 
 # For models that have none. docs/tools.md shows what it renders.
 PLAIN_TEMPLATE = """\

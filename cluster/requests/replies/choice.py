@@ -10,8 +10,8 @@ from lockstep.cluster.requests.prompts.vocabulary import Vocabulary
 from lockstep.cluster.requests.replies.detokenizer import Detokenizer
 from lockstep.cluster.requests.replies.stops import StopScanner
 from lockstep.cluster.requests.validation.validator import ValidRequest
-from lockstep.protos.requests import ChoiceDelta
-from lockstep.protos.sequences import TokenLogprobs
+from lockstep.protos.text.requests import ChoiceDelta
+from lockstep.protos.tokens.sequences import TokenLogprobs
 
 
 class Choice:

@@ -3,8 +3,14 @@
 import dataclasses
 import json
 
-from lockstep.protos.outputs import RequestMetrics
-from lockstep.protos.requests import ChoiceDelta, PromptEcho, RequestDelta, ToolCallDelta, Usage
+from lockstep.protos.text.outputs import RequestMetrics
+from lockstep.protos.text.requests import (
+    ChoiceDelta,
+    PromptEcho,
+    RequestDelta,
+    ToolCallDelta,
+    Usage,
+)
 
 
 class ReplyCollector:

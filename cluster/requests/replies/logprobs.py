@@ -7,9 +7,9 @@ from lockstep.cluster.requests.bounds.lanes import Lanes
 from lockstep.cluster.requests.prompts.vocabulary import Vocabulary
 from lockstep.cluster.requests.validation.validator import ValidRequest
 from lockstep.protos.errors import QueueFullError, UnavailableError
-from lockstep.protos.outputs import Logprob, PositionLogprobs
-from lockstep.protos.requests import RequestDelta
-from lockstep.protos.sequences import TokenLogprobs
+from lockstep.protos.text.outputs import Logprob, PositionLogprobs
+from lockstep.protos.text.requests import RequestDelta
+from lockstep.protos.tokens.sequences import TokenLogprobs
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 from lockstep.cluster.requests.pooling.validator import ValidPooling
 from lockstep.cluster.requests.validation.validator import ValidRequest
 from lockstep.protos.config import RequestConfig
-from lockstep.protos.pooling import PoolingRequest
-from lockstep.protos.requests import Request, RequestRecord
 from lockstep.protos.tenants import DEFAULT_TENANT
+from lockstep.protos.text.pooling import PoolingRequest
+from lockstep.protos.text.requests import Request, RequestRecord
 
 if TYPE_CHECKING:
     from lockstep.cluster.requests.telemetry.tracing import Tracer

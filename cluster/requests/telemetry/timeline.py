@@ -3,8 +3,8 @@
 import time
 from collections.abc import Iterable
 
-from lockstep.protos.outputs import RequestMetrics
-from lockstep.protos.sequences import SequenceUpdate
+from lockstep.protos.text.outputs import RequestMetrics
+from lockstep.protos.tokens.sequences import SequenceUpdate
 
 
 class Timeline:

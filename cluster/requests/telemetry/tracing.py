@@ -20,8 +20,8 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from lockstep.cluster.requests.bounds.limits import MAX_REQUEST_ID_CHARS
 from lockstep.cluster.requests.pooling.validator import ValidPooling
 from lockstep.cluster.requests.validation.validator import ValidRequest
-from lockstep.protos.pooling import PoolingRequest
-from lockstep.protos.requests import Request, RequestRecord
+from lockstep.protos.text.pooling import PoolingRequest
+from lockstep.protos.text.requests import Request, RequestRecord
 
 logger = logging.getLogger(__name__)
 

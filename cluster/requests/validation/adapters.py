@@ -4,10 +4,10 @@ import functools
 import os
 import threading
 
-from lockstep.protos.checks import check_text
 from lockstep.protos.errors import InvalidRequestError, ModelError, UnknownModelError
 from lockstep.protos.model import Adapter, ModelBundle
-from lockstep.protos.requests import Request
+from lockstep.protos.reading.checks import check_text
+from lockstep.protos.text.requests import Request
 
 _MAX_PATH_CHARS = 4096
 _REMEMBERED = 1024

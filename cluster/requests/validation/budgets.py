@@ -7,8 +7,8 @@ from lockstep.cluster.requests.parsers.reply import Thinking, thinking_after
 from lockstep.cluster.requests.prompts.encoder import EncodedPrompt
 from lockstep.cluster.requests.prompts.vocabulary import Vocabulary
 from lockstep.cluster.requests.validation.shapes import ReplyShape
-from lockstep.protos.sampling import SamplingParams
-from lockstep.protos.sequences import TokenSampling
+from lockstep.protos.text.sampling import SamplingParams
+from lockstep.protos.tokens.sequences import TokenSampling
 
 # Any other effort, such as "xhigh" or "max", leaves the thought unbounded.
 EFFORT_BUDGETS = {"none": 0, "minimal": 256, "low": 1024, "medium": 8192, "high": 32_768}

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 from lockstep.cluster.requests.bounds.limits import MAX_LOGPROBS
 from lockstep.cluster.requests.prompts.vocabulary import Vocabulary
-from lockstep.protos.checks import check_token_ids, invalid
 from lockstep.protos.config import LogprobsMode
 from lockstep.protos.errors import PAST_ENTRIES, PAST_MAX_LOGPROBS, InvalidRequestError
 from lockstep.protos.model import ResolvedModel
-from lockstep.protos.sampling import ALL_LOGPROBS, COPIED, DEFAULTS, RULES, SamplingParams
-from lockstep.protos.sequences import TokenSampling
+from lockstep.protos.reading.checks import check_token_ids, invalid
+from lockstep.protos.text.sampling import ALL_LOGPROBS, COPIED, DEFAULTS, RULES, SamplingParams
+from lockstep.protos.tokens.sequences import TokenSampling
 
 _GREEDY_BELOW = 1e-5  # as in vLLM; dividing logits by less would overflow
 

@@ -16,9 +16,9 @@ from lockstep.cluster.requests.prompts.detection import thinking_around
 from lockstep.cluster.requests.prompts.encoder import EncodedPrompt
 from lockstep.cluster.requests.prompts.fitting import TOOLS_UNSEEN
 from lockstep.cluster.requests.validation.parsers import ParserChoice
-from lockstep.protos.checks import invalid
-from lockstep.protos.requests import ChatPrompt, Request
-from lockstep.protos.sampling import constraint_of
+from lockstep.protos.reading.checks import invalid
+from lockstep.protos.text.requests import ChatPrompt, Request
+from lockstep.protos.text.sampling import constraint_of
 
 _AUTO_FLAG = "a server started with --enable-auto-tool-choice"
 _PARSER_FLAG = "--tool-call-parser, since the chat template shows no known format for calls"

@@ -22,15 +22,15 @@ from lockstep.cluster.requests.validation.budgets import with_thought_budget
 from lockstep.cluster.requests.validation.parsers import ParserChoice
 from lockstep.cluster.requests.validation.rules import token_sampling, with_bounded_logprobs
 from lockstep.cluster.requests.validation.shapes import ReplyShape, reply_shape
-from lockstep.protos.checks import check_integer, check_real, check_text, context_overflow
 from lockstep.protos.config import RequestConfig
 from lockstep.protos.errors import InvalidRequestError
 from lockstep.protos.model import ModelBundle
-from lockstep.protos.pooling import PoolingRequest
-from lockstep.protos.prompts import TokenPrompt
-from lockstep.protos.requests import ChatPrompt, Prompt, Request
-from lockstep.protos.sampling import SamplingParams, checked_copy
-from lockstep.protos.sequences import TokenSampling
+from lockstep.protos.reading.checks import check_integer, check_real, check_text, context_overflow
+from lockstep.protos.text.pooling import PoolingRequest
+from lockstep.protos.text.requests import ChatPrompt, Prompt, Request
+from lockstep.protos.text.sampling import SamplingParams, checked_copy
+from lockstep.protos.tokens.prompts import TokenPrompt
+from lockstep.protos.tokens.sequences import TokenSampling
 
 logger = logging.getLogger(__name__)
 

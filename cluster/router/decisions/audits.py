@@ -21,7 +21,7 @@ from lockstep.cluster.router.decisions.verdicts import (
 )
 from lockstep.cluster.stats.ledger import Ledger
 from lockstep.cluster.views import AuditView
-from lockstep.protos.sequences import SequenceUpdate, Submission
+from lockstep.protos.tokens.sequences import SequenceUpdate, Submission
 
 logger = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from lockstep.cluster.router.decisions.prefixes import PrefixIndex
 from lockstep.cluster.views import GroupInfo, GroupView
-from lockstep.protos.sequences import GroupLoad, HeldPrefixes, Submission, UpdateSink
+from lockstep.protos.tokens.sequences import GroupLoad, HeldPrefixes, Submission, UpdateSink
 from lockstep.workers.engine.scheduling.turns import SHARES
 
 # A waiting choice takes about as much of the router's memory as this many tokens of a prompt.

@@ -24,8 +24,8 @@ from lockstep.protos.errors import (
     UnavailableError,
 )
 from lockstep.protos.model import Adapter
-from lockstep.protos.sequences import SequenceUpdate, StepReport, Submission, UpdateSink
 from lockstep.protos.tenants import DEFAULT_TENANT, Tenant
+from lockstep.protos.tokens.sequences import SequenceUpdate, StepReport, Submission, UpdateSink
 
 logger = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ from lockstep.cluster.router.decisions.policies import Policy
 from lockstep.cluster.router.decisions.quarantine import DEATHS_TO_SUSPECT, Quarantine
 from lockstep.cluster.router.decisions.sources import best_source, choose_prefiller
 from lockstep.cluster.router.decisions.waiting import WaitingTickets
-from lockstep.protos.prefixes import prefix_keys
-from lockstep.protos.sequences import Submission
+from lockstep.protos.tokens.prefixes import prefix_keys
+from lockstep.protos.tokens.sequences import Submission
 
 MAX_FAMILIES = 65_536
 # A ticket that has waited this long inside one group may be taken by a group that is idle.

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
 from lockstep.cluster.router.decisions.register import Register
-from lockstep.protos.sequences import SequenceUpdate, Submission, TokenBackend
+from lockstep.protos.tokens.sequences import SequenceUpdate, Submission, TokenBackend
 from lockstep.workers.group.stream import merge_steps
 
 # A door is sent this many batches ahead of its reading. Past them its updates are merged, as a

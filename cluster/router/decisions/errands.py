@@ -5,7 +5,7 @@ from itertools import count
 
 from lockstep.cluster.router.decisions.books import GroupAccount
 from lockstep.cluster.router.decisions.dispatch import Outlet
-from lockstep.protos.sequences import SequenceUpdate, Submission
+from lockstep.protos.tokens.sequences import SequenceUpdate, Submission
 
 ERRAND_TIMEOUT_S = 600.0
 

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from lockstep.protos.fingerprints import is_repeatable
 from lockstep.protos.model import Adapter
-from lockstep.protos.prompts import TokenPrompt
-from lockstep.protos.sequences import (
+from lockstep.protos.tokens.prompts import TokenPrompt
+from lockstep.protos.tokens.sequences import (
     Pooling,
     SequenceUpdate,
     Submission,

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from lockstep.protos.prefixes import CUTS
+from lockstep.protos.tokens.prefixes import CUTS
 
 
 class PrefixIndex:

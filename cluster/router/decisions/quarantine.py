@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from lockstep.cluster.router.decisions.books import GroupAccount, Ticket
-from lockstep.protos.sequences import TokenSampling
+from lockstep.protos.tokens.sequences import TokenSampling
 
 DEATHS_TO_SUSPECT = 2
 # A culprit repeats its steps, so it dies again right after its last delivered token. A suspect

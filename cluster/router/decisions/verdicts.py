@@ -12,8 +12,8 @@ from typing import Literal, NamedTuple
 from lockstep.cluster.router.decisions.books import GroupAccount
 from lockstep.cluster.router.decisions.errands import Errand, Errands
 from lockstep.protos.errors import ModelError
-from lockstep.protos.prompts import TokenPrompt
-from lockstep.protos.sequences import NOT_FINITE_MARK, PagePurge, Submission, WeightCheck
+from lockstep.protos.tokens.prompts import TokenPrompt
+from lockstep.protos.tokens.sequences import NOT_FINITE_MARK, PagePurge, Submission, WeightCheck
 
 MAX_WITNESSES = 3
 CASE_TIMEOUT_S = 1800.0  # long enough for a large model to load again

@@ -23,8 +23,8 @@ from lockstep.cluster.views import DirectoryView, Lineup, Listing, RouterAddress
 from lockstep.protos.config import ClusterConfig, DoorConfig
 from lockstep.protos.errors import UnavailableError
 from lockstep.protos.model import ModelBundle
-from lockstep.protos.sequences import Submission
 from lockstep.protos.tenants import Sender, Tenant, TenantTable
+from lockstep.protos.tokens.sequences import Submission
 
 logger = logging.getLogger(__name__)
 

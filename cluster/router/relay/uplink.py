@@ -15,8 +15,8 @@ from lockstep.cluster.router.text import Footing
 from lockstep.cluster.stats.ledger import Ledger
 from lockstep.protos.config import DoorConfig
 from lockstep.protos.errors import LockstepError, UnavailableError
-from lockstep.protos.sequences import SequenceUpdate, Submission, UpdateSink
 from lockstep.protos.tenants import Owner, Sender, Tenant
+from lockstep.protos.tokens.sequences import SequenceUpdate, Submission, UpdateSink
 
 _STORE_WAIT_S = 60.0
 

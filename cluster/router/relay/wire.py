@@ -19,7 +19,7 @@ from operator import attrgetter
 from typing import Any, cast
 
 from lockstep.protos.errors import LockstepError, UnavailableError
-from lockstep.protos.sequences import SequenceUpdate
+from lockstep.protos.tokens.sequences import SequenceUpdate
 
 logger = logging.getLogger(__name__)
 

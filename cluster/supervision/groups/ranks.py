@@ -20,7 +20,7 @@ from lockstep.protos.config import FLUSH_TIMEOUT_S, ClusterConfig
 from lockstep.protos.errors import LockstepError, StartupError
 from lockstep.protos.fingerprints import shared_by
 from lockstep.protos.model import Adapter, ModelBundle, ResolvedModel
-from lockstep.protos.sequences import GroupCapacity
+from lockstep.protos.tokens.sequences import GroupCapacity
 from lockstep.workers.group.actor import RankActor, RankPlace, RankPlan
 from lockstep.workers.group.errors import Shortcut
 from lockstep.workers.group.links import Invitation, LinkKind

@@ -7,7 +7,7 @@ from lockstep.cluster.supervision.services.router import RouterService
 from lockstep.cluster.supervision.training.host import ClusterHost
 from lockstep.cluster.training.trainee import Trainee
 from lockstep.protos import training as commands
-from lockstep.protos.checks import invalid
+from lockstep.protos.reading.checks import invalid
 from lockstep.protos.training import Command, TrainingState
 
 # These neither wait for a rollout nor wake a parked model.

@@ -13,8 +13,8 @@ from lockstep.cluster.router.decisions.core import Router
 from lockstep.cluster.stats.ledger import Ledger
 from lockstep.cluster.views import GroupInfo
 from lockstep.protos.config import GroupConfig, RouterConfig
-from lockstep.protos.prompts import TokenPrompt
-from lockstep.protos.sequences import (
+from lockstep.protos.tokens.prompts import TokenPrompt
+from lockstep.protos.tokens.sequences import (
     GroupCapacity,
     GroupLoad,
     StepReport,

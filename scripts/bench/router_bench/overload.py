@@ -15,8 +15,8 @@ from router_bench.servers import WORD, Metronome, routed
 from lockstep.client import AsyncClient
 from lockstep.protos.config import ClusterConfig, DoorConfig, RouterConfig
 from lockstep.protos.errors import QueueFullError
-from lockstep.protos.requests import Request
-from lockstep.protos.sampling import SamplingParams
+from lockstep.protos.text.requests import Request
+from lockstep.protos.text.sampling import SamplingParams
 
 GROUPS, SEATS, STEP_S, QUEUE = 2, 16, 0.02, 32
 PROMPT_TOKENS, REPLY_TOKENS = 128, 32

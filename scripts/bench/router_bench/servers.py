@@ -18,7 +18,7 @@ from lockstep.cluster.router.actor import RouterActor
 from lockstep.cluster.router.relay.actor import DoorActor
 from lockstep.cluster.views import EditionGroups, GroupInfo, Lineup, Listing, Roster
 from lockstep.protos import inference_pb2 as pb
-from lockstep.protos.sequences import GroupCapacity, GroupLoad, SequenceUpdate, StepReport
+from lockstep.protos.tokens.sequences import GroupCapacity, GroupLoad, SequenceUpdate, StepReport
 from lockstep.workers.group.stream import GroupServer
 
 WORD = " hello"  # every token

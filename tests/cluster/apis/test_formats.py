@@ -13,8 +13,8 @@ from lockstep.cluster.apis.core.runner import ApiCall
 from lockstep.cluster.apis.formats import FORMATS, ApiFormat
 from lockstep.cluster.doors.access.rights import ROUTES, Right
 from lockstep.protos.errors import GenerationError
-from lockstep.protos.requests import Request
-from lockstep.protos.sampling import SamplingParams
+from lockstep.protos.text.requests import Request
+from lockstep.protos.text.sampling import SamplingParams
 from tests.support.backends import scripted_layer
 from tests.support.doors import serving
 

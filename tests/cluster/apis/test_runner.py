@@ -3,7 +3,7 @@
 import pytest
 
 from lockstep.cluster.apis.core.runner import _is_heavy
-from lockstep.protos.requests import ChoiceDelta
+from lockstep.protos.text.requests import ChoiceDelta
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import pytest
 from lockstep.client import Client
 from lockstep.cluster.doors import capacity
 from lockstep.protos.errors import UnavailableError
-from lockstep.protos.sampling import SamplingParams
+from lockstep.protos.text.sampling import SamplingParams
 from tests.support.cluster.clusters import get
 from tests.support.doors import PATIENCE_S, read_reply, wait_until
 

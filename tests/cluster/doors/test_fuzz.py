@@ -15,7 +15,7 @@ from lockstep.cluster.requests.layer import RequestLayer
 from lockstep.cluster.requests.parsers.formats import CALL_FORMATS, THOUGHT_FORMATS
 from lockstep.protos.config import DeviceConfig, GroupConfig, ModelConfig, RequestConfig
 from lockstep.protos.inference_codec.pooling import encode_pooling
-from lockstep.protos.pooling import PoolingRequest, TextPair
+from lockstep.protos.text.pooling import PoolingRequest, TextPair
 from lockstep.workers.loading.resolve import resolve_bundle
 from tests.support import pictures
 from tests.support.agents import AGENT_TEMPLATE, WEATHER, written_call

@@ -10,9 +10,9 @@ from lockstep import Client
 from lockstep.cluster.requests.bounds.portions import WORKING_FOR
 from lockstep.cluster.views import Lineup, Listing
 from lockstep.protos.errors import DeadlineError, UnavailableError
-from lockstep.protos.requests import Request
-from lockstep.protos.sampling import SamplingParams
 from lockstep.protos.tenants import Sender, Tenant
+from lockstep.protos.text.requests import Request
+from lockstep.protos.text.sampling import SamplingParams
 from tests.support.backends import read_all, scripted_layer
 from tests.support.doors import HELLO, read_reply, wait_until
 from tests.support.tenants import bearer, table_of

@@ -13,7 +13,7 @@ from lockstep.protos import inference_pb2 as pb
 from lockstep.protos.errors import InvalidRequestError
 from lockstep.protos.inference_codec import requests as codec
 from lockstep.protos.inference_pb2_grpc import InferenceStub
-from lockstep.protos.requests import ChatPrompt
+from lockstep.protos.text.requests import ChatPrompt
 from tests.support.pictures import QWEN, asking, data_url, file_of, noise, picture_bundle, url_part
 
 IMAGE = noise(84, 56)

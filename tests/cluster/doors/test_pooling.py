@@ -17,9 +17,9 @@ from lockstep.protos import errors
 from lockstep.protos.config import RequestConfig
 from lockstep.protos.inference_codec import MAX_MESSAGE_BYTES
 from lockstep.protos.inference_codec.pooling import decode_pooled, encode_pooled
-from lockstep.protos.notices import RequestWarning
-from lockstep.protos.pooling import PoolingReply
-from lockstep.protos.sequences import SequenceUpdate
+from lockstep.protos.text.notices import RequestWarning
+from lockstep.protos.text.pooling import PoolingReply
+from lockstep.protos.tokens.sequences import SequenceUpdate
 from tests.support.backends import RecordingObserver
 from tests.support.doors import site_of
 from tests.support.engine.groups import bundle_of

@@ -21,7 +21,7 @@ from lockstep.protos.config import (
     ModelConfig,
     RequestConfig,
 )
-from lockstep.protos.sampling import SamplingParams
+from lockstep.protos.text.sampling import SamplingParams
 from lockstep.workers.loading.resolve import resolve_bundle
 from tests.support.backends import RecordingObserver
 from tests.support.doors import HELLO, PATIENCE_S, serving, wait_until

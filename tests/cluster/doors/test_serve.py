@@ -17,8 +17,8 @@ from lockstep.cluster.doors.http.server import _routes
 from lockstep.protos import inference_pb2 as pb
 from lockstep.protos.config import DoorConfig
 from lockstep.protos.errors import AuthenticationError, ConfigError, StartupError, UnavailableError
-from lockstep.protos.requests import Request
-from lockstep.protos.sampling import SamplingParams
+from lockstep.protos.text.requests import Request
+from lockstep.protos.text.sampling import SamplingParams
 from tests.support.backends import collect, read_all
 from tests.support.doors import read_reply, wait_until
 

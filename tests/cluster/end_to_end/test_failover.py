@@ -13,7 +13,7 @@ from lockstep.cluster.launch.launcher import launch
 from lockstep.kernels.cpu.isa import ISA_VARIABLE, supported_isas
 from lockstep.protos.config import RouterConfig
 from lockstep.protos.errors import UnavailableError
-from lockstep.protos.sampling import StructuredOutputsParams
+from lockstep.protos.text.sampling import StructuredOutputsParams
 from tests.support.agents import AGENT_TEMPLATE, AGENTS
 from tests.support.cluster.clusters import (
     PATIENCE_S,

@@ -15,7 +15,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 from lockstep import Client, EngineArgs, SamplingParams
 from lockstep.cli.status import status_table
 from lockstep.options.configure import cluster_config
-from lockstep.protos.requests import ChatPrompt
+from lockstep.protos.text.requests import ChatPrompt
 from lockstep.workers.loading.resolve import resolve_bundle
 from lockstep.workers.loading.version import fingerprint_of
 from tests.support.cluster.clusters import Served, get, listen, listen_to_all, rank_pids, until

@@ -21,9 +21,9 @@ from lockstep.protos.errors import (
     QueueFullError,
     UnavailableError,
 )
-from lockstep.protos.requests import ChatPrompt, Request, Usage
-from lockstep.protos.sampling import SamplingParams
-from lockstep.protos.sequences import SequenceUpdate
+from lockstep.protos.text.requests import ChatPrompt, Request, Usage
+from lockstep.protos.text.sampling import SamplingParams
+from lockstep.protos.tokens.sequences import SequenceUpdate
 from tests.support.backends import collect, read_all, scripted_bundle, scripted_layer
 
 LONG_PROMPT = "the fox " * 400

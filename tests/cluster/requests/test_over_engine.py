@@ -10,8 +10,8 @@ import torch
 from lockstep.cluster.embedded import EmbeddedBackend
 from lockstep.cluster.requests.layer import RequestLayer
 from lockstep.protos.config import CacheConfig, GroupConfig, ModelConfig, RequestConfig
-from lockstep.protos.requests import ChatPrompt
-from lockstep.protos.sampling import StructuredOutputsParams
+from lockstep.protos.text.requests import ChatPrompt
+from lockstep.protos.text.sampling import StructuredOutputsParams
 from lockstep.workers.loading.resolve import resolve_bundle
 from tests.support.backends import RecordingObserver, collect
 from tests.support.models.checkpoints import chat_model, tiny_checkpoint

@@ -25,10 +25,10 @@ from lockstep.protos.errors import (
     UnavailableError,
 )
 from lockstep.protos.model import Adapter
-from lockstep.protos.prompts import TokenPrompt
-from lockstep.protos.requests import Request
-from lockstep.protos.sampling import SamplingParams
-from lockstep.protos.sequences import Submission, TokenSampling
+from lockstep.protos.text.requests import Request
+from lockstep.protos.text.sampling import SamplingParams
+from lockstep.protos.tokens.prompts import TokenPrompt
+from lockstep.protos.tokens.sequences import Submission, TokenSampling
 from tests.support.backends import scripted_bundle
 from tests.support.cluster.actors import LocalHandle, RecordingSupervisor, eventually, roster_of
 from tests.support.cluster.scrapes import samples

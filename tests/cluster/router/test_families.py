@@ -15,8 +15,8 @@ from lockstep.client import AsyncClient
 from lockstep.cluster.router.actor import RouterActor
 from lockstep.cluster.views import GroupInfo
 from lockstep.protos.config import ClusterConfig, DoorConfig
-from lockstep.protos.requests import Request
-from lockstep.protos.sampling import SamplingParams
+from lockstep.protos.text.requests import Request
+from lockstep.protos.text.sampling import SamplingParams
 from lockstep.workers.engine.thread import EngineThread
 from lockstep.workers.group.stream import GroupServer
 from tests.support.cluster.actors import LocalHandle, RecordingSupervisor, eventually, roster_of

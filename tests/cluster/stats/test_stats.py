@@ -17,10 +17,10 @@ from lockstep.cluster.stats.reporter import Reporter
 from lockstep.cluster.stats.throughput import ThroughputLog
 from lockstep.protos.config import CacheConfig, StatsConfig
 from lockstep.protos.errors import QueueFullError, UnavailableError
-from lockstep.protos.outputs import RequestMetrics
-from lockstep.protos.requests import RequestRecord, Usage
-from lockstep.protos.sequences import GroupLoad
 from lockstep.protos.stats import Gauges
+from lockstep.protos.text.outputs import RequestMetrics
+from lockstep.protos.text.requests import RequestRecord, Usage
+from lockstep.protos.tokens.sequences import GroupLoad
 from tests.support.cluster.actors import LocalHandle, RecordingSupervisor
 from tests.support.cluster.scrapes import samples
 

@@ -9,7 +9,7 @@ from lockstep.cluster.supervision.scaling import (
 from lockstep.cluster.views import GroupView, RouterView
 from lockstep.protos.config import DeploymentConfig
 from lockstep.protos.errors import ConfigError
-from lockstep.protos.sequences import GroupCapacity, GroupLoad
+from lockstep.protos.tokens.sequences import GroupCapacity, GroupLoad
 
 
 def view(serving, queued=0, kv=0.0, seats=0.0, waiting=0, convicted=0):

@@ -9,8 +9,9 @@ from lockstep.protos.errors import GenerationError, InvalidRequestError
 from lockstep.protos.group_wire import codec, group_pb2
 from lockstep.protos.model import Adapter
 from lockstep.protos.pictures import Picture, PictureSpan
-from lockstep.protos.prompts import TokenPrompt
-from lockstep.protos.sequences import (
+from lockstep.protos.tenants import DEFAULT_TENANT
+from lockstep.protos.tokens.prompts import TokenPrompt
+from lockstep.protos.tokens.sequences import (
     GroupLoad,
     HeldPrefixes,
     PagePurge,
@@ -23,7 +24,6 @@ from lockstep.protos.sequences import (
     TokenSampling,
     WeightCheck,
 )
-from lockstep.protos.tenants import DEFAULT_TENANT
 
 quick = settings(max_examples=40, derandomize=True, deadline=None, database=None)
 u32, u64 = st.integers(0, 2**32 - 1), st.integers(0, 2**64 - 1)

@@ -13,8 +13,8 @@ import transformers
 
 from lockstep.kernels.cuda.device.gpu import GIB
 from lockstep.protos.config import CacheConfig, ModelConfig
-from lockstep.protos.prompts import TokenPrompt
-from lockstep.protos.sequences import Submission, TokenSampling
+from lockstep.protos.tokens.prompts import TokenPrompt
+from lockstep.protos.tokens.sequences import Submission, TokenSampling
 from lockstep.workers.loading.resolve import resolve_bundle
 from tests.support.engine.runs import step_into
 from tests.support.models.shapes import SHAPES, TOY

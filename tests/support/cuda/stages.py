@@ -27,8 +27,8 @@ from lockstep.protos.config import (
     ModelConfig,
     SchedulerConfig,
 )
-from lockstep.protos.prompts import TokenPrompt
-from lockstep.protos.sequences import Submission, TokenSampling
+from lockstep.protos.tokens.prompts import TokenPrompt
+from lockstep.protos.tokens.sequences import Submission, TokenSampling
 from lockstep.workers.loading.resolve import resolve_bundle, resolve_model
 from lockstep.workers.rank.start import start_engine
 from tests.support.cuda import extensions, minifloats, parity, speed

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from lockstep.kernels.inputs import RowStatus, Samples, StepLimits
-from lockstep.protos.sequences import Scoring
+from lockstep.protos.tokens.sequences import Scoring
 from lockstep.workers.engine.cache.layout import PoolLayout
 from lockstep.workers.engine.cache.manager import CacheManager
 from lockstep.workers.engine.engine import Engine, engine_depth

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import cache
 
-from lockstep.protos.sequences import Submission, TokenSampling
+from lockstep.protos.tokens.sequences import Submission, TokenSampling
 from tests.support.engine.groups import bundle_of, started_engine
 from tests.support.engine.runs import run
 from tests.support.models.vision import CASES, prompt_of, random_picture, vision_checkpoint

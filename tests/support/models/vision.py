@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from lockstep.protos.pictures import Picture, PictureSpan
-from lockstep.protos.prompts import TokenPrompt
+from lockstep.protos.tokens.prompts import TokenPrompt
 from tests.support.models.checkpoints import VOCAB_SIZE, initialised, tiny_checkpoint
 from tests.support.models.hybrids import QWEN_EXPERTS
 

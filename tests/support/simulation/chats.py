@@ -1,7 +1,7 @@
 """Multi-turn chats over groups that do not fail, to compare routing policies."""
 
 from lockstep.protos.config import RouterConfig
-from lockstep.protos.sequences import TokenSampling
+from lockstep.protos.tokens.sequences import TokenSampling
 from tests.support.engine.fake_engine import VOCAB_SIZE
 from tests.support.simulation.clients import Client
 from tests.support.simulation.network import Network

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from lockstep.cluster.router.decisions.core import TICK_S
 from lockstep.protos.errors import GenerationError, UnavailableError
-from lockstep.protos.outputs import RequestMetrics
-from lockstep.protos.prompts import TokenPrompt
-from lockstep.protos.requests import RequestRecord, Usage
-from lockstep.protos.sequences import Submission, task_for
 from lockstep.protos.tenants import Sender
+from lockstep.protos.text.outputs import RequestMetrics
+from lockstep.protos.text.requests import RequestRecord, Usage
+from lockstep.protos.tokens.prompts import TokenPrompt
+from lockstep.protos.tokens.sequences import Submission, task_for
 from tests.support.engine.fake_engine import POISON, expected_output
 from tests.support.simulation.doors import OwnDoor
 from tests.support.simulation.processes import KILLER

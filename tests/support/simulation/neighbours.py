@@ -1,7 +1,7 @@
 """The invariant of fairness: no one call keeps a small request waiting."""
 
 from lockstep.cluster.router.decisions.core import IDS_PER_INCARNATION
-from lockstep.protos.sequences import TokenSampling
+from lockstep.protos.tokens.sequences import TokenSampling
 from tests.support.engine.fake_engine import VOCAB_SIZE
 from tests.support.simulation.clients import Client
 

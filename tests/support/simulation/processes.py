@@ -12,7 +12,7 @@ from lockstep.cluster.views import GroupInfo
 from lockstep.protos.config import GroupConfig, RouterConfig, SchedulerConfig
 from lockstep.protos.errors import GenerationError
 from lockstep.protos.group_wire import codec
-from lockstep.protos.sequences import SequenceUpdate, StepReport
+from lockstep.protos.tokens.sequences import SequenceUpdate, StepReport
 from lockstep.workers.engine.scheduling.replays import with_room_for_replays
 from lockstep.workers.group.stream import PrefixNews, merge_steps
 from tests.support.engine.fake_engine import check_pages, fake_engine, fake_limits

@@ -7,8 +7,8 @@ from unittest import mock
 from lockstep.cluster.router.decisions import audits, dispatch, verdicts
 from lockstep.cluster.stats import catalog
 from lockstep.protos.config import RouterConfig
-from lockstep.protos.sequences import TokenSampling
 from lockstep.protos.tenants import Sender
+from lockstep.protos.tokens.sequences import TokenSampling
 from lockstep.workers.pages import saver
 from tests.support.engine.fake_engine import POISON, VOCAB_SIZE
 from tests.support.simulation.clients import Client

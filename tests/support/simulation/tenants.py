@@ -2,8 +2,8 @@
 
 from collections import Counter
 
-from lockstep.protos.sequences import TokenSampling
 from lockstep.protos.tenants import DEFAULT_TENANT, Sender, Tenant
+from lockstep.protos.tokens.sequences import TokenSampling
 from tests.support.engine.fake_engine import VOCAB_SIZE
 from tests.support.simulation.clients import Client
 

@@ -4,7 +4,7 @@ import json
 
 from lockstep.cluster.apis.pooling import embeddings, scores
 from lockstep.cluster.apis.pooling.formats import POOLING_FORMATS
-from lockstep.protos.pooling import PoolingInfo, PoolingReply
+from lockstep.protos.text.pooling import PoolingInfo, PoolingReply
 from tests.support.surface.traits import json_keys, struct_fields
 
 _TEXT = {"input": "Hi"}

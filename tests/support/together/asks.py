@@ -14,9 +14,9 @@ from lockstep.cluster.embedded import EmbeddedBackend
 from lockstep.cluster.requests.layer import RequestLayer
 from lockstep.options.args import ServerArgs
 from lockstep.options.configure import cluster_config
-from lockstep.protos.pooling import PoolingRequest, paired
-from lockstep.protos.requests import ChatPrompt, Request
-from lockstep.protos.sampling import StructuredOutputsParams
+from lockstep.protos.text.pooling import PoolingRequest, paired
+from lockstep.protos.text.requests import ChatPrompt, Request
+from lockstep.protos.text.sampling import StructuredOutputsParams
 from lockstep.workers.loading.resolve import resolve_bundle
 from lockstep.workers.loading.version import fingerprint_of
 from tests.support import pictures

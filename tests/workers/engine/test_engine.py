@@ -9,8 +9,8 @@ from types import SimpleNamespace
 import pytest
 
 from lockstep.protos.errors import GenerationError
-from lockstep.protos.prompts import TokenPrompt
-from lockstep.protos.sequences import Scoring, Submission, TokenSampling
+from lockstep.protos.tokens.prompts import TokenPrompt
+from lockstep.protos.tokens.sequences import Scoring, Submission, TokenSampling
 from tests.support.engine.fake_engine import (
     POISON,
     FakeModel,

@@ -12,8 +12,8 @@ import pytest
 from lockstep import LLM, SamplingParams
 from lockstep.protos.config import SpeculativeConfig
 from lockstep.protos.errors import ConfigError, StartupError
-from lockstep.protos.prompts import TokenPrompt
-from lockstep.protos.sequences import Submission, TokenSampling
+from lockstep.protos.tokens.prompts import TokenPrompt
+from lockstep.protos.tokens.sequences import Submission, TokenSampling
 from lockstep.workers.pages import form
 from lockstep.workers.pages.neighbours import Access
 from lockstep.workers.pages.wire import Wire

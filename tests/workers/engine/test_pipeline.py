@@ -6,8 +6,8 @@ from itertools import count
 import pytest
 
 from lockstep.protos.errors import ConfigError
-from lockstep.protos.prompts import TokenPrompt
-from lockstep.protos.sequences import Submission, TokenSampling
+from lockstep.protos.tokens.prompts import TokenPrompt
+from lockstep.protos.tokens.sequences import Submission, TokenSampling
 from lockstep.workers.rank.runner import ModelRunner
 from tests.support.engine.fake_engine import FakeModel, fake_engine, fake_limits
 from tests.support.engine.groups import network_seats, started_engine

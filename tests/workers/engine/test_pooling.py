@@ -10,8 +10,8 @@ import torch
 
 from lockstep import LLM
 from lockstep.kernels.cpu.isa import ISA_VARIABLE
-from lockstep.protos.prompts import TokenPrompt
-from lockstep.protos.sequences import Pooling, Submission, TokenSampling
+from lockstep.protos.tokens.prompts import TokenPrompt
+from lockstep.protos.tokens.sequences import Pooling, Submission, TokenSampling
 from lockstep.workers.architectures.families import ENCODERS
 from tests.support.engine.groups import started_engine
 from tests.support.engine.runs import run, step_into

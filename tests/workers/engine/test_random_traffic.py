@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 
 from lockstep.protos.model import Adapter
-from lockstep.protos.prompts import TokenPrompt
-from lockstep.protos.sequences import Submission, TokenSampling, task_for
+from lockstep.protos.tokens.prompts import TokenPrompt
+from lockstep.protos.tokens.sequences import Submission, TokenSampling, task_for
 from lockstep.workers.engine.cache import loads as page_loads
 from lockstep.workers.engine.speculation.drafters import ModelDrafter
 from lockstep.workers.engine.speculation.heads import HeadDrafter

@@ -7,8 +7,8 @@ import pytest
 from llguidance import LLMatcher
 
 from lockstep.protos.config import SpeculativeConfig
-from lockstep.protos.prompts import TokenPrompt
-from lockstep.protos.sequences import Submission, TokenSampling
+from lockstep.protos.tokens.prompts import TokenPrompt
+from lockstep.protos.tokens.sequences import Submission, TokenSampling
 from tests.support.engine.groups import started_engine
 from tests.support.engine.runs import run
 from tests.support.models.checkpoints import VOCAB_SIZE, chat_model, tiny_checkpoint

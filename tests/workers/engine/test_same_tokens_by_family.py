@@ -7,8 +7,8 @@ import pytest
 
 from lockstep.protos.config import SpeculativeConfig
 from lockstep.protos.errors import ConfigError
-from lockstep.protos.prompts import TokenPrompt
-from lockstep.protos.sequences import Submission, TokenSampling
+from lockstep.protos.tokens.prompts import TokenPrompt
+from lockstep.protos.tokens.sequences import Submission, TokenSampling
 from lockstep.workers.architectures.families import describe
 from tests.support.cpu.golden_models import (
     CASES,

@@ -3,8 +3,8 @@ import time
 from dataclasses import replace
 from queue import SimpleQueue
 
-from lockstep.protos.prompts import TokenPrompt
-from lockstep.protos.sequences import Submission, TokenSampling
+from lockstep.protos.tokens.prompts import TokenPrompt
+from lockstep.protos.tokens.sequences import Submission, TokenSampling
 from lockstep.workers.engine.thread import EngineThread
 from tests.support.engine.fake_engine import FakeModel, expected_output, fake_engine, fake_limits
 

@@ -6,7 +6,7 @@ from safetensors.torch import load_file, save_file
 
 from lockstep.protos.config import GroupConfig
 from lockstep.protos.errors import StartupError
-from lockstep.protos.sequences import Submission, TokenSampling
+from lockstep.protos.tokens.sequences import Submission, TokenSampling
 from lockstep.workers.group.nccl_handover import NcclHandover
 from lockstep.workers.rank.handover import HostHandover
 from tests.support.cuda.host_nccl import HostNccl, join_all

@@ -6,8 +6,8 @@ import pytest
 from lockstep.protos.group_wire import codec
 from lockstep.protos.group_wire.group_pb2 import Frame
 from lockstep.protos.group_wire.group_pb2_grpc import LeaderStub
-from lockstep.protos.prompts import TokenPrompt
-from lockstep.protos.sequences import (
+from lockstep.protos.tokens.prompts import TokenPrompt
+from lockstep.protos.tokens.sequences import (
     GroupLoad,
     SequenceUpdate,
     StepReport,

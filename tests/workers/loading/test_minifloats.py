@@ -15,8 +15,8 @@ from lockstep.kernels.minifloats import unpacked
 from lockstep.kernels.reference import ReferenceKernels
 from lockstep.protos.config import LoraConfig, ModelConfig
 from lockstep.protos.errors import ConfigError, ModelError, StartupError
-from lockstep.protos.prompts import TokenPrompt
-from lockstep.protos.sequences import Submission, TokenSampling
+from lockstep.protos.tokens.prompts import TokenPrompt
+from lockstep.protos.tokens.sequences import Submission, TokenSampling
 from lockstep.workers.architectures.families import describe
 from lockstep.workers.architectures.projections import Piece, Projection
 from lockstep.workers.loading.adapters import find_adapter

@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from lockstep.kernels.cache_views import CacheCopier
 from lockstep.kernels.recurrence import StateShape
 from lockstep.kernels.reference import ReferenceKernels
-from lockstep.protos.prompts import TokenPrompt
-from lockstep.protos.sequences import Submission, TokenSampling
+from lockstep.protos.tokens.prompts import TokenPrompt
+from lockstep.protos.tokens.sequences import Submission, TokenSampling
 from lockstep.workers.pages.folder import FolderTier
 from lockstep.workers.pages.form import STATE, WHOLE, Form, Name, Records, Share
 from tests.support.engine.fake_engine import expected_output, fake_engine, fake_limits

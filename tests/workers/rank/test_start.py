@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 
 from lockstep.protos.config import CacheConfig, DeviceConfig, SpeculativeConfig
 from lockstep.protos.errors import StartupError
-from lockstep.protos.prompts import TokenPrompt
-from lockstep.protos.sequences import Submission, TokenSampling
+from lockstep.protos.tokens.prompts import TokenPrompt
+from lockstep.protos.tokens.sequences import Submission, TokenSampling
 from lockstep.workers.rank.backends import kv_dtype_of
 from lockstep.workers.rank.memory import cache_sizes
 from tests.support.engine.groups import started_engine

@@ -5,7 +5,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable
 from dataclasses import replace
 
-from lockstep.protos.prefixes import CUTS, MAX_KEYS_PER_GROUP, prefix_keys
+from lockstep.protos.tokens.prefixes import CUTS, MAX_KEYS_PER_GROUP, prefix_keys
 from lockstep.workers.engine.cache.layout import PoolLayout
 from lockstep.workers.engine.step.sequence import Sequence
 

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterator
 from functools import partial
 
-from lockstep.protos.sequences import HeldPrefixes
+from lockstep.protos.tokens.sequences import HeldPrefixes
 from lockstep.workers.engine.cache.holdings import Holdings
 from lockstep.workers.engine.cache.layout import PoolLayout
 from lockstep.workers.engine.cache.loads import Loads

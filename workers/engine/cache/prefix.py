@@ -3,7 +3,7 @@
 from hashlib import sha256
 from operator import attrgetter
 
-from lockstep.protos.sequences import Submission
+from lockstep.protos.tokens.sequences import Submission
 from lockstep.workers.engine.cache.layout import PoolLayout
 from lockstep.workers.engine.cache.pages import PagePool
 from lockstep.workers.engine.step.sequence import Sequence

@@ -7,8 +7,8 @@ from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING
 
 from lockstep.protos.errors import InvalidRequestError
-from lockstep.protos.parse_budget import ParseBudget
-from lockstep.protos.sequences import Submission
+from lockstep.protos.tokens.parse_budget import ParseBudget
+from lockstep.protos.tokens.sequences import Submission
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lockstep.protos.errors import GenerationError
-from lockstep.protos.sequences import Submission, TokenSampling
+from lockstep.protos.tokens.sequences import Submission, TokenSampling
 
 
 @dataclass(slots=True)

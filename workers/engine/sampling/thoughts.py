@@ -8,7 +8,7 @@ from array import array
 from collections.abc import Callable
 from typing import NamedTuple
 
-from lockstep.protos.sequences import Submission, TokenSampling
+from lockstep.protos.tokens.sequences import Submission, TokenSampling
 from lockstep.workers.engine.sampling.grammar import Grammar, GrammarCompiler, Mask
 from lockstep.workers.engine.sampling.rules import check_token
 

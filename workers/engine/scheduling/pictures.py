@@ -11,7 +11,7 @@ import numpy as np
 from lockstep.kernels.inputs import Int32s, StepInputs, StepLimits
 from lockstep.protos.errors import GenerationError
 from lockstep.protos.pictures import Picture, PictureSpan
-from lockstep.protos.prompts import TokenPrompt
+from lockstep.protos.tokens.prompts import TokenPrompt
 from lockstep.workers.architectures.towers.layout import Encoding, TowerLayout
 from lockstep.workers.engine.cache.pictures import EncodedPictures
 from lockstep.workers.engine.step.picture_rows import with_picture_rows

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from lockstep.protos.sequences import GroupLoad
+from lockstep.protos.tokens.sequences import GroupLoad
 from lockstep.workers.architectures.towers.layout import TowerLayout
 from lockstep.workers.engine.cache.manager import CacheManager
 from lockstep.workers.engine.scheduling.admission import Admission, tokens_left

@@ -2,7 +2,7 @@
 
 from lockstep.kernels.inputs import RowStatus, Samples
 from lockstep.protos.errors import GenerationError, InvalidRequestError
-from lockstep.protos.sequences import NOT_FINITE_MARK, Finish, SequenceUpdate, TokenLogprobs
+from lockstep.protos.tokens.sequences import NOT_FINITE_MARK, Finish, SequenceUpdate, TokenLogprobs
 from lockstep.workers.engine.step.marks import Marker, Replay
 from lockstep.workers.engine.step.plan import Work
 from lockstep.workers.engine.step.sequence import Sequence

@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from lockstep.protos.sequences import TokenLogprobs
+from lockstep.protos.tokens.sequences import TokenLogprobs
 
 # A sure token's logprob rounds to zero whatever the logits are, but the runner-up's does not.
 MARKED_LOGPROBS = 2

@@ -9,7 +9,7 @@ import numpy as np
 
 from lockstep.kernels.inputs import LogitEdits, SamplingInputs, ScoreMode, TokenMasks
 from lockstep.protos.errors import GenerationError, LockstepError
-from lockstep.protos.sequences import Scoring, TokenSampling
+from lockstep.protos.tokens.sequences import Scoring, TokenSampling
 from lockstep.workers.engine.sampling.randomness import uniform
 from lockstep.workers.engine.sampling.rules import Edits, Rules, check_token
 from lockstep.workers.engine.step.marks import Replay

@@ -7,7 +7,7 @@ import numpy as np
 
 from lockstep.kernels.inputs import Int32s, PictureField, StepInputs, text_rows
 from lockstep.protos.pictures import PictureSpan
-from lockstep.protos.prompts import TokenPrompt
+from lockstep.protos.tokens.prompts import TokenPrompt
 from lockstep.workers.architectures.towers.tower import Tower
 from lockstep.workers.engine.step.plan import Plan
 

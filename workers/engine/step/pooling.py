@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from lockstep.kernels.inputs import Float32s, StepInputs
-from lockstep.protos.sequences import NOT_FINITE_MARK, Pooling, SequenceUpdate
+from lockstep.protos.tokens.sequences import NOT_FINITE_MARK, Pooling, SequenceUpdate
 from lockstep.workers.engine.step.apply import NotFiniteError, update_of
 from lockstep.workers.engine.step.plan import Plan, Work
 

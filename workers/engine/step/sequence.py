@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from lockstep.protos.sequences import Submission, TokenLogprobs, TokenSampling
+from lockstep.protos.tokens.sequences import Submission, TokenLogprobs, TokenSampling
 from lockstep.workers.engine.sampling.grammar import Grammar
 from lockstep.workers.engine.sampling.rules import FixedRules, Rules
 from lockstep.workers.engine.sampling.thoughts import BoundedThought

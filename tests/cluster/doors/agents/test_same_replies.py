@@ -17,7 +17,13 @@ from lockstep.protos import inference_pb2 as pb
 from lockstep.protos.config import RequestConfig
 from lockstep.protos.errors import GenerationError, QueueFullError
 from lockstep.protos.inference_pb2_grpc import InferenceStub
-from lockstep.protos.requests import ChoiceDelta, PromptEcho, RequestDelta, ToolCallDelta, Usage
+from lockstep.protos.text.requests import (
+    ChoiceDelta,
+    PromptEcho,
+    RequestDelta,
+    ToolCallDelta,
+    Usage,
+)
 from tests.support.agents import (
     AGENTS,
     WEATHER,

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from lockstep.protos.config import RequestConfig
 from lockstep.protos.errors import GenerationError
-from lockstep.protos.sequences import TokenLogprobs
+from lockstep.protos.tokens.sequences import TokenLogprobs
 from tests.support.backends import FINGERPRINT, byte_level_tokenizer, scripted_bundle
 from tests.support.doors import HELLO, read_reply, wait_until
 

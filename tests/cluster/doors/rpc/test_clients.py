@@ -13,8 +13,8 @@ from openai.types.chat import ChatCompletionMessage
 from lockstep.client import AsyncClient, Client
 from lockstep.protos import errors
 from lockstep.protos.config import RequestConfig
-from lockstep.protos.requests import ChatPrompt, Request
-from lockstep.protos.sampling import SamplingParams
+from lockstep.protos.text.requests import ChatPrompt, Request
+from lockstep.protos.text.sampling import SamplingParams
 from tests.support.backends import collect, read_all
 from tests.support.doors import HELLO, wait_until
 

@@ -13,8 +13,8 @@ from lockstep.cluster.requests.grammars.checker import GrammarChecker
 from lockstep.cluster.requests.parsers.formats import CALL_FORMATS
 from lockstep.protos.config import RequestConfig
 from lockstep.protos.errors import InvalidRequestError, UnavailableError
-from lockstep.protos.requests import ChatPrompt, Request
-from lockstep.protos.sampling import SamplingParams, StructuredOutputsParams
+from lockstep.protos.text.requests import ChatPrompt, Request
+from lockstep.protos.text.sampling import SamplingParams, StructuredOutputsParams
 from tests.support.backends import (
     byte_level_tokenizer,
     collect,

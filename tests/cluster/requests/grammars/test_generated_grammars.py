@@ -15,7 +15,7 @@ from lockstep.cluster.requests.grammars.schemas.finite import has_finite_instanc
 from lockstep.cluster.requests.parsers.formats import THOUGHT_FORMATS
 from lockstep.cluster.requests.parsers.reply import Thinking
 from lockstep.protos.errors import InvalidRequestError
-from lockstep.protos.sampling import StructuredOutputsParams
+from lockstep.protos.text.sampling import StructuredOutputsParams
 from tests.support.fuzzing import fuzz
 from tests.support.grammars import Compiler
 from tests.support.json_values import json_values

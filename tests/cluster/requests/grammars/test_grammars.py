@@ -12,8 +12,8 @@ from lockstep.cluster.requests.bounds import limits
 from lockstep.cluster.requests.grammars import trial
 from lockstep.protos.config import RequestConfig
 from lockstep.protos.errors import InvalidRequestError
-from lockstep.protos.requests import ChatPrompt
-from lockstep.protos.sampling import StructuredOutputsParams
+from lockstep.protos.text.requests import ChatPrompt
+from lockstep.protos.text.sampling import StructuredOutputsParams
 from tests.support.backends import byte_level_tokenizer, collect, scripted_bundle, scripted_layer
 from tests.support.grammars import Compiler
 

@@ -22,8 +22,8 @@ from hypothesis import strategies as st
 from pydantic import Field
 
 from lockstep.cluster.apis.openai.constraints import take_constraint
-from lockstep.protos.requests import Request
-from lockstep.protos.sampling import SamplingParams
+from lockstep.protos.text.requests import Request
+from lockstep.protos.text.sampling import SamplingParams
 from tests.support.backends import read_all, scripted_layer
 from tests.support.fuzzing import fuzz
 from tests.support.grammars import Writer

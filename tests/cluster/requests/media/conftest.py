@@ -2,7 +2,7 @@ import pytest
 
 from lockstep.protos.config import RequestConfig
 from lockstep.protos.errors import InvalidRequestError
-from lockstep.protos.requests import ChatPrompt
+from lockstep.protos.text.requests import ChatPrompt
 from tests.support.backends import collect, scripted_layer
 from tests.support.pictures import asking, picture_bundle, url_part
 

@@ -9,7 +9,7 @@ from PIL import Image, ImageFile
 
 from lockstep.cluster.requests.media import files, limits
 from lockstep.protos.errors import InvalidRequestError
-from lockstep.protos.requests import PicturePrompt
+from lockstep.protos.text.requests import PicturePrompt
 from tests.support.pictures import QWEN, declaring, file_of, noise, picture_bundle
 
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF")

@@ -14,8 +14,8 @@ from lockstep.protos.errors import (
     QueueFullError,
     UnavailableError,
 )
-from lockstep.protos.requests import ChatPrompt, Request
-from lockstep.protos.sampling import SamplingParams
+from lockstep.protos.text.requests import ChatPrompt, Request
+from lockstep.protos.text.sampling import SamplingParams
 from tests.support.backends import collect, read_all
 from tests.support.pictures import asking, declaring, file_of, noise, url_part
 

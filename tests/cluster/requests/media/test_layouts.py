@@ -9,7 +9,7 @@ import pytest
 
 from lockstep.cluster.requests.media.layouts import Size, processor_of
 from lockstep.protos.errors import ConfigError, ModelError
-from lockstep.protos.requests import PicturePrompt
+from lockstep.protos.text.requests import PicturePrompt
 from tests.support.pictures import FAMILIES, noise, picture_bundle, picture_tokenizer
 
 # By family: the modules of its image processor and of its processor, and their classes' names.

@@ -3,7 +3,7 @@
 import pytest
 
 from lockstep.protos.errors import InvalidRequestError
-from lockstep.protos.requests import ChatPrompt, PicturePrompt
+from lockstep.protos.text.requests import ChatPrompt, PicturePrompt
 from tests.support.backends import CHAT_TEMPLATE
 from tests.support.pictures import (
     FAMILIES,

@@ -14,8 +14,8 @@ from lockstep.cluster.requests.prompts.fitting import TOOLS_UNSEEN
 from lockstep.cluster.requests.prompts.tool_lists import TOOLS_AS_TEXT
 from lockstep.protos.config import RequestConfig
 from lockstep.protos.errors import InvalidRequestError
-from lockstep.protos.requests import ChatPrompt, Request, notices_with
-from lockstep.protos.sampling import SamplingParams, StructuredOutputsParams
+from lockstep.protos.text.requests import ChatPrompt, Request, notices_with
+from lockstep.protos.text.sampling import SamplingParams, StructuredOutputsParams
 from tests.support.backends import collect, read_all, scripted_bundle, scripted_layer
 from tests.support.call_templates import TEMPLATES
 from tests.support.grammars import Writer

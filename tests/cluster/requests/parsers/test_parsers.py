@@ -20,7 +20,7 @@ from lockstep.cluster.requests.parsers.formats import (
 from lockstep.cluster.requests.parsers.reply import ReplyFormat, Thinking
 from lockstep.cluster.requests.prompts.detection import thinking_around
 from lockstep.protos.config import RequestConfig
-from lockstep.protos.requests import ChatPrompt
+from lockstep.protos.text.requests import ChatPrompt
 from tests.support.backends import CHAT_TEMPLATE, collect, scripted_bundle, scripted_layer
 from tests.support.fuzzing import fuzz
 from tests.support.json_values import json_objects

@@ -8,7 +8,7 @@ import pytest
 
 from lockstep.protos.config import RequestConfig
 from lockstep.protos.errors import InvalidRequestError
-from lockstep.protos.requests import ChatPrompt
+from lockstep.protos.text.requests import ChatPrompt
 from tests.support.backends import collect, scripted_bundle, scripted_layer
 from tests.support.models.sentencepiece import sentencepiece_bundle, sentencepiece_tokenizer
 

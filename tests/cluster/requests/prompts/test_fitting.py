@@ -13,8 +13,8 @@ from lockstep.cluster.requests.prompts.encoder import PromptEncoder
 from lockstep.cluster.requests.prompts.vocabulary import Vocabulary
 from lockstep.protos.config import RequestConfig
 from lockstep.protos.errors import InvalidRequestError
-from lockstep.protos.notices import RequestWarning
-from lockstep.protos.requests import ChatPrompt
+from lockstep.protos.text.notices import RequestWarning
+from lockstep.protos.text.requests import ChatPrompt
 from tests.support.backends import scripted_bundle, scripted_layer
 from tests.support.doors import serving
 

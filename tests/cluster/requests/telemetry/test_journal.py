@@ -10,7 +10,7 @@ from lockstep.cluster.requests.prompts.options import check_request_config
 from lockstep.cluster.requests.telemetry import tracing
 from lockstep.protos.config import RequestConfig
 from lockstep.protos.errors import ConfigError, GenerationError, LockstepError, QueueFullError
-from lockstep.protos.requests import Request
+from lockstep.protos.text.requests import Request
 from tests.support.backends import collect, read_all, scripted_layer
 from tests.support.cluster.collector import attributes, collecting
 from tests.support.doors import HELLO, PATIENCE_S, serving, wait_until

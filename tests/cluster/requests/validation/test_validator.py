@@ -11,8 +11,8 @@ from lockstep.cluster.requests.bounds import limits
 from lockstep.cluster.requests.prompts.options import check_request_config
 from lockstep.protos.config import RequestConfig
 from lockstep.protos.errors import ConfigError, InvalidRequestError, UnknownModelError
-from lockstep.protos.requests import ChatPrompt, Request
-from lockstep.protos.sampling import SamplingParams
+from lockstep.protos.text.requests import ChatPrompt, Request
+from lockstep.protos.text.sampling import SamplingParams
 from tests.support.backends import collect, read_all, scripted_bundle, scripted_layer
 
 SCHEMA = "[{__SYS_PROMPT}] {x}\n{__USR_PROMPT}!"

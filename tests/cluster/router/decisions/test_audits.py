@@ -7,8 +7,8 @@ import pytest
 from lockstep.cluster.router.decisions import audits, verdicts
 from lockstep.cluster.views import GroupInfo
 from lockstep.protos.config import RouterConfig
-from lockstep.protos.sequences import TokenSampling
 from lockstep.protos.stats import Gauges
+from lockstep.protos.tokens.sequences import TokenSampling
 from tests.support.engine.fake_engine import POISON
 from tests.support.simulation import processes
 from tests.support.simulation.clients import Client

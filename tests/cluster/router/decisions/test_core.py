@@ -17,8 +17,8 @@ from lockstep.protos.errors import (
     UnavailableError,
 )
 from lockstep.protos.model import Adapter
-from lockstep.protos.prompts import TokenPrompt
-from lockstep.protos.sequences import (
+from lockstep.protos.tokens.prompts import TokenPrompt
+from lockstep.protos.tokens.sequences import (
     GroupCapacity,
     GroupLoad,
     SequenceUpdate,

@@ -9,8 +9,8 @@ import pytest
 from lockstep.cluster.router.decisions import exams
 from lockstep.cluster.router.decisions.exams import Answer, Exam, RecentRequests, Sitting, fault_in
 from lockstep.protos.model import Adapter
-from lockstep.protos.prompts import TokenPrompt
-from lockstep.protos.sequences import Pooling, Submission, TokenLogprobs, TokenSampling
+from lockstep.protos.tokens.prompts import TokenPrompt
+from lockstep.protos.tokens.sequences import Pooling, Submission, TokenLogprobs, TokenSampling
 from tests.support.engine.fake_engine import POISON, VOCAB_SIZE, expected_output, fake_engine
 
 EXACT, VARIES = "fp_0", "fp_0_varies"

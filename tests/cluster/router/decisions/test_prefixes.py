@@ -4,8 +4,8 @@ import sys
 import pytest
 
 from lockstep.cluster.router.decisions.prefixes import PrefixIndex
-from lockstep.protos.prefixes import prefix_keys
-from lockstep.protos.prompts import TokenPrompt
+from lockstep.protos.tokens.prefixes import prefix_keys
+from lockstep.protos.tokens.prompts import TokenPrompt
 
 
 def keys(tokens, salt=""):
@@ -38,6 +38,8 @@ def test_a_prefix_is_known_while_a_ticket_has_it_or_the_group_says_that_it_holds
 
 
 def test_another_process_makes_the_same_keys():
-    code = "from lockstep.protos.prefixes import *; print(prefix_keys(TokenPrompt((1,) * 40)))"
+    code = (
+        "from lockstep.protos.tokens.prefixes import *; print(prefix_keys(TokenPrompt((1,) * 40)))"
+    )
     said = subprocess.check_output([sys.executable, "-c", code], text=True)
     assert said.strip() == str(keys([1] * 40))

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from lockstep.protos.prefixes import prefix_keys
-from lockstep.protos.prompts import TokenPrompt
-from lockstep.protos.sequences import GroupLoad, HeldPrefixes, StepReport
+from lockstep.protos.tokens.prefixes import prefix_keys
+from lockstep.protos.tokens.prompts import TokenPrompt
+from lockstep.protos.tokens.sequences import GroupLoad, HeldPrefixes, StepReport
 from tests.cluster.router.decisions.test_core import LONG, Bench
 
 

@@ -3,8 +3,8 @@ import sys
 
 from lockstep.cluster.router.decisions.books import Flight, Ticket
 from lockstep.cluster.router.decisions.waiting import WaitingTickets
-from lockstep.protos.prompts import TokenPrompt
-from lockstep.protos.sequences import Submission, TokenSampling
+from lockstep.protos.tokens.prompts import TokenPrompt
+from lockstep.protos.tokens.sequences import Submission, TokenSampling
 
 
 def ticket(i, priority):

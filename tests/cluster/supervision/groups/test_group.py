@@ -8,7 +8,7 @@ import pytest
 from lockstep.cluster.supervision import backoff
 from lockstep.cluster.supervision.groups.group import Group
 from lockstep.protos.errors import ModelError
-from lockstep.protos.sequences import GroupCapacity
+from lockstep.protos.tokens.sequences import GroupCapacity
 from lockstep.workers.group.errors import LinkError
 
 

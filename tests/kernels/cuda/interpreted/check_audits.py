@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from lockstep.protos.prompts import TokenPrompt
-from lockstep.protos.sequences import Submission, TokenSampling, WeightCheck
+from lockstep.protos.tokens.prompts import TokenPrompt
+from lockstep.protos.tokens.sequences import Submission, TokenSampling, WeightCheck
 from tests.support.cuda.interpreted_gpu import InterpretedGpu, as_the_card
 from tests.support.engine.groups import started_engine
 from tests.support.engine.runs import run

@@ -25,8 +25,8 @@ from lockstep.kernels.cuda.triton import rotary, rowwise, sampling
 from lockstep.kernels.reference import ReferenceKernels
 from lockstep.protos.config import ModelConfig
 from lockstep.protos.errors import StartupError
-from lockstep.protos.prompts import TokenPrompt
-from lockstep.protos.sequences import Submission, TokenSampling
+from lockstep.protos.tokens.prompts import TokenPrompt
+from lockstep.protos.tokens.sequences import Submission, TokenSampling
 from lockstep.workers.loading.resolve import resolve_model
 from lockstep.workers.models.decoder import load_decoder
 from lockstep.workers.rank.memory import gpu as gpu_memory

@@ -8,8 +8,8 @@ from lockstep.kernels.cuda.checks import fallbacks
 from lockstep.kernels.cuda.layout import padding
 from lockstep.kernels.cuda.triton import sampling
 from lockstep.protos.config import LoraConfig
-from lockstep.protos.prompts import TokenPrompt
-from lockstep.protos.sequences import Submission, TokenSampling
+from lockstep.protos.tokens.prompts import TokenPrompt
+from lockstep.protos.tokens.sequences import Submission, TokenSampling
 from lockstep.workers.loading.adapters import find_adapter
 from tests.support.cuda.host_nccl import HostNccl, join_all
 from tests.support.cuda.interpreted_gpu import CapturedExchange, SharedGpu, as_the_card

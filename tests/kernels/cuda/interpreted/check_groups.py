@@ -9,8 +9,8 @@ from lockstep.kernels.cuda.backend import CudaKernels
 from lockstep.kernels.cuda.layout import padding
 from lockstep.kernels.reference import ReferenceKernels
 from lockstep.protos.config import LoraConfig, ModelConfig, SpeculativeConfig
-from lockstep.protos.prompts import TokenPrompt
-from lockstep.protos.sequences import Submission, TokenSampling
+from lockstep.protos.tokens.prompts import TokenPrompt
+from lockstep.protos.tokens.sequences import Submission, TokenSampling
 from lockstep.workers.architectures.families import FAMILIES
 from lockstep.workers.loading.adapters import find_adapter
 from lockstep.workers.loading.resolve import resolve_model

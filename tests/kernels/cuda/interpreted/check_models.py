@@ -3,8 +3,8 @@
 import pytest
 
 from lockstep.protos.config import LoraConfig
-from lockstep.protos.prompts import TokenPrompt
-from lockstep.protos.sequences import Submission, TokenSampling
+from lockstep.protos.tokens.prompts import TokenPrompt
+from lockstep.protos.tokens.sequences import Submission, TokenSampling
 from lockstep.workers.loading.adapters import find_adapter
 from tests.support.cuda.interpreted_gpu import InterpretedGpu, as_the_card
 from tests.support.engine.groups import bundle_of, started_engine

@@ -3,7 +3,7 @@
 import pytest
 
 from lockstep.kernels.cuda.layout import padding
-from lockstep.protos.sequences import Submission, TokenSampling
+from lockstep.protos.tokens.sequences import Submission, TokenSampling
 from tests.support.cuda.interpreted_gpu import CapturedExchange, SharedGpu, as_the_card
 from tests.support.engine.groups import bundle_of, started_engine, thread_seats
 from tests.support.engine.runs import run

@@ -9,8 +9,8 @@ import torch
 from lockstep.kernels.cuda.backend import CudaKernels
 from lockstep.kernels.reference import ReferenceKernels
 from lockstep.kernels.spans import PoolMode
-from lockstep.protos.prompts import TokenPrompt
-from lockstep.protos.sequences import Pooling, Submission
+from lockstep.protos.tokens.prompts import TokenPrompt
+from lockstep.protos.tokens.sequences import Pooling, Submission
 from tests.support.cpu.steps import loaded_step, nans, randn
 from tests.support.cuda.interpreted_gpu import InterpretedGpu, as_the_card
 from tests.support.engine.groups import started_engine

@@ -2,8 +2,8 @@
 
 import pytest
 
-from lockstep.protos.prompts import TokenPrompt
-from lockstep.protos.sequences import Submission, TokenSampling
+from lockstep.protos.tokens.prompts import TokenPrompt
+from lockstep.protos.tokens.sequences import Submission, TokenSampling
 from tests.support.cuda.interpreted_gpu import InterpretedGpu, as_the_card
 from tests.support.engine.groups import started_engine
 from tests.support.engine.runs import run

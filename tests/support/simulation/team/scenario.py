@@ -18,11 +18,11 @@ from lockstep.protos.errors import (
     UnavailableError,
     UnknownModelError,
 )
-from lockstep.protos.outputs import RequestMetrics
-from lockstep.protos.prompts import TokenPrompt
-from lockstep.protos.requests import RequestRecord, Usage
-from lockstep.protos.sequences import Submission, TokenSampling
 from lockstep.protos.tenants import Sender, Tenant
+from lockstep.protos.text.outputs import RequestMetrics
+from lockstep.protos.text.requests import RequestRecord, Usage
+from lockstep.protos.tokens.prompts import TokenPrompt
+from lockstep.protos.tokens.sequences import Submission, TokenSampling
 from tests.support.engine.fake_engine import VOCAB_SIZE, expected_logprob, expected_output
 from tests.support.simulation.network import Network
 from tests.support.simulation.team.clock import SimulatedLoop

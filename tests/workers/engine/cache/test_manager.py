@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 
 from lockstep.protos.config import SpeculativeConfig
-from lockstep.protos.prompts import TokenPrompt
-from lockstep.protos.sequences import Submission, TokenSampling
+from lockstep.protos.tokens.prompts import TokenPrompt
+from lockstep.protos.tokens.sequences import Submission, TokenSampling
 from lockstep.workers.rank import start
 from lockstep.workers.rank.memory import cache_sizes
 from tests.support.engine.fake_engine import (

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from lockstep.protos.prefixes import prefix_keys
-from lockstep.protos.prompts import TokenPrompt
-from lockstep.protos.sequences import PagePurge, Submission, TokenSampling, WeightCheck
+from lockstep.protos.tokens.prefixes import prefix_keys
+from lockstep.protos.tokens.prompts import TokenPrompt
+from lockstep.protos.tokens.sequences import PagePurge, Submission, TokenSampling, WeightCheck
 from lockstep.workers.engine.cache import loads
 from lockstep.workers.pages.memory import MemoryTier
 from lockstep.workers.pages.store import LOADERS

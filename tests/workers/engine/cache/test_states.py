@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from lockstep.protos.prompts import TokenPrompt
-from lockstep.protos.sequences import Submission, TokenSampling
+from lockstep.protos.tokens.prompts import TokenPrompt
+from lockstep.protos.tokens.sequences import Submission, TokenSampling
 from lockstep.workers.engine.speculation.speculator import Speculator
 from tests.support.engine.fake_engine import (
     VOCAB_SIZE,

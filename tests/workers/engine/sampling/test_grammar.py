@@ -9,8 +9,8 @@ from llguidance import LLMatcher
 from tokenizers import AddedToken, Tokenizer, normalizers
 
 from lockstep.protos.errors import InvalidRequestError
-from lockstep.protos.prompts import TokenPrompt
-from lockstep.protos.sequences import Submission, TokenSampling
+from lockstep.protos.tokens.prompts import TokenPrompt
+from lockstep.protos.tokens.sequences import Submission, TokenSampling
 from lockstep.workers.engine.sampling.grammar import Grammar, GrammarCompiler
 from tests.support.engine.groups import started_engine
 from tests.support.engine.runs import run, step_into

@@ -11,7 +11,7 @@ from transformers import (
 )
 
 from lockstep import LLM, InvalidRequestError, SamplingParams
-from lockstep.protos.sampling import BeamSearchParams
+from lockstep.protos.text.sampling import BeamSearchParams
 from tests.support.models.checkpoints import VOCAB_SIZE, tiny_checkpoint
 from tests.support.models.decoding import load_oracle, oracle_logits
 

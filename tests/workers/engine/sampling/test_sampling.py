@@ -6,8 +6,8 @@ import torch
 import transformers
 from scipy import stats
 
-from lockstep.protos.prompts import TokenPrompt
-from lockstep.protos.sequences import Submission, TokenSampling, task_for
+from lockstep.protos.tokens.prompts import TokenPrompt
+from lockstep.protos.tokens.sequences import Submission, TokenSampling, task_for
 from lockstep.workers.engine.sampling.randomness import random_key, uniform
 from tests.support.engine.groups import started_engine
 from tests.support.engine.runs import run

@@ -5,8 +5,8 @@ from array import array
 import pytest
 from llguidance import LLMatcher
 
-from lockstep.protos.prompts import TokenPrompt
-from lockstep.protos.sequences import Submission, TokenSampling
+from lockstep.protos.tokens.prompts import TokenPrompt
+from lockstep.protos.tokens.sequences import Submission, TokenSampling
 from lockstep.workers.engine.sampling.grammar import Grammar, GrammarCompiler
 from lockstep.workers.engine.sampling.thoughts import BoundedThought
 from tests.support.backends import byte_level_tokenizer

@@ -11,8 +11,8 @@ from safetensors.torch import load_file, save_file
 from lockstep.kernels.reference import ReferenceKernels
 from lockstep.protos.config import LoraConfig
 from lockstep.protos.errors import ModelError
-from lockstep.protos.prompts import TokenPrompt
-from lockstep.protos.sequences import Submission, TokenSampling
+from lockstep.protos.tokens.prompts import TokenPrompt
+from lockstep.protos.tokens.sequences import Submission, TokenSampling
 from lockstep.workers.loading.adapters import CONFIG, WEIGHTS, find_adapter
 from lockstep.workers.rank import start
 from tests.support.engine.groups import bundle_of, shared_memory_seats, started_engine

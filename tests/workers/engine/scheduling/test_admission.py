@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from lockstep.kernels.inputs import Samples
-from lockstep.protos.prompts import TokenPrompt
-from lockstep.protos.sequences import Submission, TokenSampling
+from lockstep.protos.tokens.prompts import TokenPrompt
+from lockstep.protos.tokens.sequences import Submission, TokenSampling
 from tests.support.engine.fake_engine import expected_output, fake_engine, fake_limits
 from tests.support.engine.runs import run, step_into
 

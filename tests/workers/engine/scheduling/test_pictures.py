@@ -8,8 +8,8 @@ import pytest
 
 from lockstep.kernels.inputs import PictureField, StepLimits
 from lockstep.protos.pictures import Picture, PictureSpan
-from lockstep.protos.prompts import TokenPrompt
-from lockstep.protos.sequences import Submission, TokenSampling
+from lockstep.protos.tokens.prompts import TokenPrompt
+from lockstep.protos.tokens.sequences import Submission, TokenSampling
 from lockstep.workers.architectures.families import describe
 from lockstep.workers.architectures.towers import describe_tower, layout
 from lockstep.workers.engine.cache.layout import PoolLayout

@@ -8,8 +8,8 @@ import pytest
 
 from lockstep.protos.config import SpeculativeConfig
 from lockstep.protos.model import Adapter
-from lockstep.protos.prompts import TokenPrompt
-from lockstep.protos.sequences import (
+from lockstep.protos.tokens.prompts import TokenPrompt
+from lockstep.protos.tokens.sequences import (
     NOT_FINITE_MARK,
     Submission,
     TokenSampling,

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from lockstep.protos.prompts import TokenPrompt
-from lockstep.protos.sequences import Submission, TokenSampling, task_for
+from lockstep.protos.tokens.prompts import TokenPrompt
+from lockstep.protos.tokens.sequences import Submission, TokenSampling, task_for
 from lockstep.workers.engine.scheduling.waiting import OVERDUE_S
 from tests.support.engine.fake_engine import expected_output, fake_engine, fake_limits
 from tests.support.engine.runs import run, step_into

@@ -11,8 +11,8 @@ from safetensors.torch import load_file, save_file
 
 from lockstep.protos.config import LoraConfig, SpeculativeConfig
 from lockstep.protos.errors import ConfigError, ModelError
-from lockstep.protos.prompts import TokenPrompt
-from lockstep.protos.sequences import Submission, TokenSampling
+from lockstep.protos.tokens.prompts import TokenPrompt
+from lockstep.protos.tokens.sequences import Submission, TokenSampling
 from lockstep.workers.architectures.families import describe, describe_head
 from lockstep.workers.engine.speculation import heads
 from tests.support.engine.groups import bundle_of, shared_memory_seats, started_engine

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 from lockstep.cluster.requests.prompts.conversation import read_conversation
 from lockstep.cluster.requests.prompts.fitting import ChatTemplate
 from lockstep.protos.errors import ModelError
-from lockstep.protos.requests import ChatPrompt
+from lockstep.protos.text.requests import ChatPrompt
 from tests.workers.loading.tokenizer.test_loader import TEXTS, load
 
 WORDS = [b"he", b"th", b" t", b"the", b" the", b"\xe6\x97", "日".encode(), b"future", b"cut"]

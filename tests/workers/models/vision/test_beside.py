@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from lockstep.protos.config import SpeculativeConfig
-from lockstep.protos.sequences import Submission
+from lockstep.protos.tokens.sequences import Submission
 from lockstep.workers.pages.neighbours import Access
 from tests.support.engine.groups import shared_memory_seats, started_engine
 from tests.support.engine.pictures import (

@@ -19,7 +19,7 @@ from lockstep.protos.config import (
 )
 from lockstep.protos.errors import ModelError
 from lockstep.protos.pictures import Picture
-from lockstep.protos.sequences import Submission
+from lockstep.protos.tokens.sequences import Submission
 from lockstep.workers.architectures.towers import TOWERS
 from lockstep.workers.engine.cache import loads
 from lockstep.workers.loading.resolve import resolve_bundle

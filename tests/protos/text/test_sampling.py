@@ -4,9 +4,10 @@ import math
 import numpy as np
 import pytest
 
-from lockstep.protos import inference_pb2, sampling
+from lockstep.protos import inference_pb2
 from lockstep.protos.errors import InvalidRequestError
-from lockstep.protos.sampling import (
+from lockstep.protos.text import sampling
+from lockstep.protos.text.sampling import (
     GuidedDecodingParams,
     SamplingParams,
     StructuredOutputsParams,

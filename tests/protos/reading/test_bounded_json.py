@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lockstep.protos import bounded_json
-from lockstep.protos.bounded_json import MAX_DEPTH, MAX_DIGITS, MAX_VALUES, JsonGauge
 from lockstep.protos.errors import InvalidRequestError
+from lockstep.protos.reading import bounded_json
+from lockstep.protos.reading.bounded_json import MAX_DEPTH, MAX_DIGITS, MAX_VALUES, JsonGauge
 from tests.support.fuzzing import fuzz
 
 TEXT = st.text('[]{},"\\aé', max_size=6)

@@ -8,9 +8,9 @@ from lockstep.cluster.router.decisions.books import Ticket
 from lockstep.cluster.router.decisions.prefixes import PrefixIndex
 from lockstep.cluster.router.decisions.quarantine import _likeness
 from lockstep.protos.model import Adapter
-from lockstep.protos.prefixes import prefix_keys
-from lockstep.protos.prompts import TokenPrompt
-from lockstep.protos.sequences import Scoring, Submission
+from lockstep.protos.tokens.prefixes import prefix_keys
+from lockstep.protos.tokens.prompts import TokenPrompt
+from lockstep.protos.tokens.sequences import Scoring, Submission
 from tests.support.backends import FINGERPRINT, collect, scripted_layer
 from tests.support.engine.fake_engine import fake_engine
 from tests.support.engine.runs import run

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from lockstep.protos.outputs import PositionLogprobs, RequestMetrics
-from lockstep.protos.pooling import PoolingInfo, PoolingReply, PoolingRequest
-from lockstep.protos.sampling import SamplingParams
 from lockstep.protos.tenants import Sender
+from lockstep.protos.text.outputs import PositionLogprobs, RequestMetrics
+from lockstep.protos.text.pooling import PoolingInfo, PoolingReply, PoolingRequest
+from lockstep.protos.text.sampling import SamplingParams
 
 
 @dataclass(frozen=True, slots=True)

@@ -15,7 +15,7 @@ from lockstep import (
     SamplingParams,
 )
 from lockstep.cluster.requests.validation.validator import Validator
-from lockstep.protos.notices import MAX_LOGGED_NOTICES, MAX_TOTAL_CHARS, NoticeLog, sendable
+from lockstep.protos.text.notices import MAX_LOGGED_NOTICES, MAX_TOTAL_CHARS, NoticeLog, sendable
 from tests.support.backends import scripted_layer
 from tests.support.batches import prompts, run_job, write_jsonl
 from tests.support.doors import serving
@@ -41,7 +41,7 @@ def site():
 
 
 def logged(caplog):
-    ours = (r for r in caplog.records if r.name == "lockstep.protos.notices")
+    ours = (r for r in caplog.records if r.name == "lockstep.protos.text.notices")
     return [record.getMessage().partition(": ")[2] for record in ours]
 
 

@@ -6,9 +6,9 @@ from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
 from lockstep.protos.config import LogprobsMode
 from lockstep.protos.errors import LockstepError
-from lockstep.protos.prompts import TokenPrompt
-from lockstep.protos.sampling import COPIED, DEFAULTS
 from lockstep.protos.tenants import DEFAULT_TENANT, Tenant
+from lockstep.protos.text.sampling import COPIED, DEFAULTS
+from lockstep.protos.tokens.prompts import TokenPrompt
 
 _GRAMMAR_CHARS_PER_TOKEN = 4  # as many take about the memory of one token id
 

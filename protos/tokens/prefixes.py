@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 
-from lockstep.protos.prompts import TokenPrompt
+from lockstep.protos.tokens.prompts import TokenPrompt
 
 MAX_KEYS_PER_GROUP = 16_384
 

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from lockstep.protos import parse_budget
 from lockstep.protos.errors import InvalidRequestError
+from lockstep.protos.tokens import parse_budget
 
 
 def tokens_served(monkeypatch, costs_s):

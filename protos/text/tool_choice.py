@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from lockstep.protos.checks import invalid
+from lockstep.protos.reading.checks import invalid
 
 CHOICE_SHAPES = '"none", "auto", "required", a named function or allowed_tools'
 

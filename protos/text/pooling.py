@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from lockstep.protos.checks import invalid
-from lockstep.protos.outputs import RequestMetrics
+from lockstep.protos.reading.checks import invalid
 from lockstep.protos.tenants import Sender
+from lockstep.protos.text.outputs import RequestMetrics
 
 # "embed" gives an input's vector, "classify" a value for each label, and "score" one number.
 PoolingTask = Literal["embed", "classify", "score"]

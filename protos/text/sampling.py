@@ -20,7 +20,8 @@ from functools import partial
 from operator import attrgetter, is_not
 from typing import Any, Literal, NamedTuple
 
-from lockstep.protos.checks import (
+from lockstep.protos.errors import InvalidRequestError
+from lockstep.protos.reading.checks import (
     INT32_MAX,
     check_flag,
     check_integer,
@@ -31,7 +32,6 @@ from lockstep.protos.checks import (
     check_token_ids,
     invalid,
 )
-from lockstep.protos.errors import InvalidRequestError
 
 MAX_CHOICES = 256  # `n`, `best_of` and the beam width
 MAX_STOP_STRINGS = 64

@@ -10,7 +10,7 @@ from array import array
 from itertools import accumulate
 from typing import Any
 
-from lockstep.protos.checks import check_text, invalid
+from lockstep.protos.reading.checks import check_text, invalid
 
 MAX_DEPTH = 64
 MAX_VALUES = 1_250_000

@@ -2,8 +2,8 @@ import io
 
 import pytest
 
-from lockstep.protos import text_encoding
-from lockstep.protos.text_encoding import detect_encoding
+from lockstep.protos.reading import text_encoding
+from lockstep.protos.reading.text_encoding import detect_encoding
 
 WESTERN = ["é", "©", "Älä", "Não há ação", "Übermäßig große Äpfel", "« Cœur » à 5 €"]
 WESTERN += ["“Et voilà…”", "«\xa0aquí\xa0»"]  # these bytes come near to characters of UTF-8

@@ -1,0 +1,1 @@
+"""Reading what users send, within limits: single fields, JSON and files' encodings."""

@@ -1,0 +1,1 @@
+"""What a `RequestService` speaks: requests and their options in, and results out."""

@@ -1,0 +1,1 @@
+"""What a `TokenBackend` speaks: prompts and tasks in, and updates out."""
