@@ -8,7 +8,9 @@ into a single expression.
 import itertools
 import re
 from collections import defaultdict
-from re import _parser  # type: ignore[attr-defined]
+
+# It has no stubs. mypy says so only if it has not met lark's import of the same module first.
+from re import _parser  # type: ignore[attr-defined, unused-ignore]
 from typing import Any
 
 Ranges = tuple[tuple[int, int], ...]  # of code points, each from its first to just past its last
