@@ -28,6 +28,9 @@ _OPTIONS = (
     # A restarted router is back within seconds, and a new client owes nothing to an old one.
     ("grpc.max_reconnect_backoff_ms", 1000),
     ("grpc.use_local_subchannel_pool", 1),
+    # gRPC sends a call again if a closing server turned it away. If it then cannot connect, it
+    # never finishes the call, and its caller waits for ever (seen in 1.86).
+    ("grpc.enable_retries", 0),
     # One position's logprobs are never cut up, and `--max-logprobs` may be a whole vocabulary.
     ("grpc.max_receive_message_length", -1),
 )

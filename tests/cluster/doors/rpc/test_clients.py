@@ -1,10 +1,12 @@
 """`AsyncClient` and `Client` against a real door."""
 
 import asyncio
+import contextlib
 import dataclasses
 import socket
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -182,6 +184,51 @@ async def test_nothing_listening_is_a_clear_error():
         async with AsyncClient(address) as remote:
             with pytest.raises(errors.UnavailableError, match="lockstep serve"):
                 await collect(remote)
+
+
+def _turn_away(listener):
+    """Take one connection, stop listening, and answer its call with HTTP/2's GOAWAY."""
+    with listener:
+        link, _ = listener.accept()
+    with link:
+        link.sendall(bytes.fromhex("000000 04 00 00000000"))  # empty SETTINGS
+        heard = b""
+        while b"/lockstep." not in heard and (more := link.recv(4096)):
+            heard += more
+        link.sendall(bytes.fromhex("000008 07 00 00000000 00000000 00000002"))
+        with contextlib.suppress(ConnectionError):
+            while link.recv(4096):
+                pass
+
+
+async def _with_async_client(address, use):
+    async with AsyncClient(address) as remote:
+        await use(remote)
+
+
+def _with_client(address, use):
+    with Client(address) as client:
+        use(client)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda address: _with_client(address, lambda client: client.generate("Hi")),
+        lambda address: _with_client(address, lambda client: client.embed("Hi")),
+        lambda address: _with_client(address, Client.model_info),
+        lambda address: asyncio.run(_with_async_client(address, collect)),
+        lambda address: asyncio.run(_with_async_client(address, AsyncClient.model_info)),
+    ],
+    ids=["stream", "pool", "unary", "async stream", "async unary"],
+)
+def test_a_call_that_a_closing_server_turns_away_ends(call):
+    listener = socket.create_server(("127.0.0.1", 0))
+    address = f"127.0.0.1:{listener.getsockname()[1]}"
+    threading.Thread(target=_turn_away, args=[listener], daemon=True).start()
+    with pytest.raises(errors.UnavailableError, match=address) as caught:
+        call(address)
+    assert "failed to connect" not in str(caught.value)  # which would be a second attempt's words
 
 
 def test_a_client_process_is_light_and_exits_quietly(site):
