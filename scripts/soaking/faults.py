@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import random
 import shutil
 import signal
 import socket
@@ -56,7 +57,7 @@ class Faults:
     def __init__(self, served, folder, menu, traffic, report, rng):
         self._served, self._folder, self._chat = served, folder, menu[CHAT]
         self._traffic, self._report, self._rng = traffic, report, rng
-        self._edition, self._ranks = 0, self._chat.options["tensor_parallel_size"]
+        self._edition, self.ranks = 0, self._chat.options["tensor_parallel_size"]
 
     def stage(self, fault):
         with self._traffic.disturbed():
@@ -170,9 +171,11 @@ class Faults:
             client.training(CHAT).unload_lora_adapter(f"not {ADAPTERS[0]}")
 
     def wake_a_parked_model(self, _):
+        def ask(seed):
+            self._traffic.send(self._traffic.answered, RARE, random.Random(seed))
+
         with ThreadPoolExecutor(8) as pool:
-            for _ in range(16):
-                pool.submit(self._traffic.send, self._traffic.answered, RARE, self._rng)
+            list(pool.map(ask, [self._rng.random() for _ in range(16)]))
 
         def is_parked():
             return all(group["model"] != RARE for group in self.healthy_status()["groups"])
@@ -186,11 +189,11 @@ class Faults:
         self._traffic.editions[CHAT] = frozenset({self._edition})
 
     def roll_to_new_options(self, _):
-        self._ranks = 3 - self._ranks
+        self.ranks = 3 - self.ranks
         self._deploy()
 
     def _deploy(self):
-        self._command("deploy", self._chat.weights[self._edition], "-tp", self._ranks)
+        self._command("deploy", self._chat.weights[self._edition], "-tp", self.ranks)
         self.healthy_status()
 
     def _some_ranks(self, status):

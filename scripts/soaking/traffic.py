@@ -2,7 +2,6 @@
 
 import contextlib
 import http.client
-import statistics
 import threading
 import time
 from collections import Counter
@@ -12,16 +11,22 @@ from soaking.menu import CHAT, RARE
 
 from lockstep import Client, SamplingParams
 from lockstep.protos.errors import InvalidRequestError, LockstepError, UnavailableError
-from tests.support.cluster.clusters import listen
+from tests.support.cluster.clusters import PATIENCE_S, listen
 from tests.support.tenants import key_of
 from tests.support.together.callers import HttpError, abandon, send
 from tests.support.together.play import QUITTER, metrics_of, usage_of
 
 # A text that long would make the doors' memory swing by more than a leak may add.
 BAD_PROMPTS = ("", [], [10**9], [-1], [5] * 300_000)
-MAX_SLOWING = 2.0
 _COUNTING_S = 10.0  # for a request that has ended to reach the counters
 _CUT_OFF = (UnavailableError, OSError, http.client.HTTPException)
+
+
+def _is_cut_off(error):
+    """A request that its client gave up on was left hanging, which no outage excuses."""
+    if isinstance(error, HttpError):
+        return error.is_unavailable
+    return isinstance(error, _CUT_OFF) and not isinstance(error, TimeoutError)
 
 
 class Traffic:
@@ -29,11 +34,11 @@ class Traffic:
 
     def __init__(self, served, menu, report, clients):
         self.editions = dict.fromkeys(menu, frozenset({0}))  # those that may answer now
+        self.sent = []  # how long each request took
+        self.calm_spell = object()  # a new one after each fault, and None during it
         self._served, self._menu, self._report = served, menu, report
         self._turns = [threading.Lock() for _ in range(clients)]  # held during a request
         self._outages, self._is_out = 0, False
-        self._is_calm = True
-        self._calm_s = []  # how long each request took, of those that met no fault
         self._told, self._counted, self._outages_counted = [], metrics_of(served), 0
 
     def run(self, client, rng, over, pause_s):
@@ -42,27 +47,24 @@ class Traffic:
             with self._turns[client]:
                 dice = rng.random()
                 way = self._refused if dice < 0.1 else self._left if dice < 0.3 else self.answered
+                start_s = time.monotonic()
                 self.send(way, rng.choice(names), rng)
+                self.sent.append(time.monotonic() - start_s)
 
     def send(self, way, name, rng):
         outages, was_out = self._outages, self._is_out
         try:
             self._report.events.append(way(name, rng))
         except (*_CUT_OFF, LockstepError, HttpError, AssertionError) as error:
-            is_cut_off = isinstance(error, _CUT_OFF) or (
-                isinstance(error, HttpError) and error.is_unavailable
-            )
-            if is_cut_off and (was_out or outages != self._outages):
+            if _is_cut_off(error) and (was_out or outages != self._outages):
                 self._report.events.append("unavailable while its door or the router restarted")
             else:
                 self._report.problems.append(f"{name}: {error!r:.2000}")
 
     def answered(self, name, rng):
-        dish, editions, was_calm = self._menu[name], self.editions[name], self._is_calm
-        index, start_s = rng.randrange(len(dish.asks)), time.monotonic()
+        dish, editions = self._menu[name], self.editions[name]
+        index = rng.randrange(len(dish.asks))
         answer = send(self._served, name, ask := dish.asks[index])
-        if was_calm and self._is_calm:
-            self._calm_s.append(time.monotonic() - start_s)
         self._told.append(usage_of([ask], [answer]))
         expected = [dish.answers[each][index] for each in editions | self.editions[name]]
         assert answer in expected, f"{ask} got {answer}, and not {expected}"
@@ -82,13 +84,14 @@ class Traffic:
     @contextlib.contextmanager
     def disturbed(self):
         """For the length of any fault. Then the counters must have risen by what was told."""
-        self._is_calm = False
+        self.calm_spell = None
         yield
         with contextlib.ExitStack() as stack:
             for turn in self._turns:
-                stack.enter_context(turn)
+                assert turn.acquire(timeout=PATIENCE_S), "a request never ended"
+                stack.callback(turn.release)
             self._check_counters()
-            self._is_calm = True
+            self.calm_spell = object()
 
     @contextlib.contextmanager
     def outage(self):
@@ -112,11 +115,3 @@ class Traffic:
             if rose != told:
                 self._report.problems.append(f"clients were told {told}; the counters rose {rose}")
         self._told, self._counted, self._outages_counted = [], now, self._outages
-
-    def check_speed(self):
-        """Compare the first third of the undisturbed requests with the last."""
-        if (third := len(self._calm_s) // 3) >= 100:
-            early, late = map(statistics.median, (self._calm_s[:third], self._calm_s[-third:]))
-            print(f"An undisturbed request took {early * 1000:.0f} ms, then {late * 1000:.0f} ms")
-            if late > MAX_SLOWING * early:
-                self._report.problems.append(f"requests became {late / early:.1f} times as slow")
