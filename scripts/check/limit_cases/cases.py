@@ -108,6 +108,37 @@ def response_of(items):
     return "/v1/responses", {"input": given, "max_output_tokens": 1, **CUT}
 
 
+def with_custom_tool(chars):
+    grammar = {"syntax": "lark", "definition": f'start: "{"a" * chars}"'}
+    custom = {"name": "run", "format": {"type": "grammar", "grammar": grammar}}
+    return chat(tools=[{"type": "custom", "custom": custom}], tool_choice="required")
+
+
+def with_arguments_of(nodes):
+    """Each of four calls has an object, a key and a list, which holds a quarter of the rest."""
+    each, rest = divmod(nodes - 12, 4)
+    lists = ([[]] * (each + extra) for extra in (0, 0, 0, rest))
+    calls = [tools(1, arguments=compact({"a": items}))[0] for items in lists]
+    return chat(messages=[{"role": "assistant", "tool_calls": calls}])
+
+
+def response_with_tools(count):
+    given = [{"type": "function", "name": name} for name in phrases(count, 8)]
+    return "/v1/responses", response_of(1)[1] | {"tools": given, "tool_choice": "required"}
+
+
+def message_with_tools(count):
+    given = [{"name": name, "input_schema": {"type": "object"}} for name in phrases(count, 8)]
+    return "/v1/messages", chat(tools=given, tool_choice={"type": "any"})[1]
+
+
+def response_after(previous, size):
+    """It adds about `size` bytes to its conversation, in an item that the model never sees."""
+    route, body = response_of(2)
+    body["input"][0] = {"type": "web_search_call", "action": "a" * size}
+    return route, body | {"previous_response_id": previous}
+
+
 def body_of(size):
     route, body = complete(user="")
     return route, {**body, "user": "a" * (size - len(compact(body)))}
@@ -196,6 +227,9 @@ CHATS = [
         lambda n: chat(tools=tools(1, parameters=schema(n)), tool_choice="required"),
         2000,
     ),
+    # The manual says "about": a pattern has a few characters around its words.
+    Limit("custom tool", 32_700, "tools", with_custom_tool, 200, HTTP, past=32_769, stated=32_768),
+    Limit("calls' arguments", 262_144, "messages", with_arguments_of, 1000),
     Limit(
         "template arguments values",
         262_144,
@@ -298,6 +332,8 @@ BODIES = [
 
 AGENTS = [
     Limit("response items", 32_768, "input", response_of, 200, HTTP),
+    Limit("response tools", 512, "tools", response_with_tools, 20, HTTP),
+    Limit("Anthropic's tools", 512, "tools", message_with_tools, 20, HTTP),
     Limit(
         "Anthropic's messages",
         8192,

@@ -25,7 +25,7 @@ _OPTIONS = {
 class Outcome(NamedTuple):
     status: str  # "served", an HTTP status or a gRPC code
     field: str | None
-    message: str
+    message: str  # the error's, or the start of an HTTP reply
     seconds: float
 
 
@@ -45,11 +45,11 @@ def over_http(url, route, body, pause_s=0):
         text = reply.read()
         seconds = time.monotonic() - start
     if reply.status == 200 and b'data: {"error"' not in text:
-        return Outcome("served", None, "", seconds)
+        return Outcome("served", None, text[:200].decode(errors="replace"), seconds)
     if reply.status == 200:
         return Outcome("failed in mid-stream", None, text[-500:].decode(), seconds)
     error = json.loads(text)["error"]
-    return Outcome(str(reply.status), error["param"], error["message"], seconds)
+    return Outcome(str(reply.status), error.get("param"), error["message"], seconds)
 
 
 def over_grpc(address, route, body):

@@ -5,7 +5,7 @@ import http.server
 import threading
 
 import torch
-from limit_cases.cases import CONTEXT, GRPC, HTTP, MIB, Limit, prose
+from limit_cases.cases import CONTEXT, GRPC, HTTP, MIB, Limit, phrases, prose
 from PIL import Image
 
 from tests.support.models.poolers import with_modules
@@ -14,6 +14,19 @@ from tests.support.together import models
 
 WIDE = 4096  # values in a vector of the model "wide"
 CHARS_PER_INPUT = 32
+# tiktoken would download any encoding of its own. In this one, each byte is its own id.
+_TIKTOKEN_PLUGIN = """
+ranks = {bytes([byte]): byte for byte in range(256)}
+encoding = {"name": "bytes", "pat_str": ".", "mergeable_ranks": ranks, "special_tokens": {}}
+ENCODING_CONSTRUCTORS = {"bytes": lambda: encoding}
+"""
+
+
+def environment(folder):
+    """With it, a server finds the plugin."""
+    (folder / "tiktoken_ext").mkdir()
+    (folder / "tiktoken_ext" / "each_byte.py").write_text(_TIKTOKEN_PLUGIN)
+    return {"PYTHONPATH": str(folder)}
 
 
 def entries(pictures_from):
@@ -27,7 +40,7 @@ def entries(pictures_from):
     dense = {"linear.weight": torch.ones(WIDE, 64) / 64, "linear.bias": torch.zeros(WIDE)}
     modules = ("Pooling", {}, None), ("Dense", {"out_features": WIDE}, dense)
     return [
-        entry("embed", "bert"),
+        entry("embed", "bert", tiktoken_encoding="bytes"),
         entry("wide", "bert", with_modules(models.checkpoint("bert"), *modules)),
         entry(
             "eyes",
@@ -70,6 +83,10 @@ def embed(inputs, model="embed", **fields):
 def texts_of(chars):
     each, rest = divmod(chars - 16 * CHARS_PER_INPUT, 16)
     return embed([prose(each)] * 15 + [prose(each + rest)])
+
+
+def rerank(count):
+    return "/v2/rerank", {"model": "embed", "query": "Who?", "documents": phrases(count, 5)}
 
 
 def pooling(name, limit, request, usual=None, field="input", **more):
@@ -118,6 +135,8 @@ LIMITS = [
     pooling("pooled values", 2**24 // WIDE, lambda n: embed(["Hi"] * n, "wide"), 100),
     pooling("pooled text", 4 * MIB, lambda n: embed([prose(n)]), 10_000, "input[0]", doors=HTTP),
     pooling("pooled characters", 32 * MIB, texts_of, 100_000, doors=HTTP),
+    pooling("tiktoken's ids", 131_072, lambda n: embed([[97] * n]), 800, "input[0]", doors=HTTP),
+    pooling("reranked documents", 10_000, rerank, 100, "documents", doors=HTTP),
     Limit("instruction", 65_536, "instruction", lambda n: embed(["Hi"], instruction=prose(n)), 200),
     picture("pictures", 256, lambda n: [SMALL] * n, 4),
     picture("picture bytes", 32 * MIB, lambda n: [padded(n)], 3 * MIB),
