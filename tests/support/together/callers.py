@@ -10,7 +10,8 @@ from lockstep import AsyncClient, Client
 from lockstep.cluster.requests.replies.collect import ReplyCollector
 from lockstep.protos.errors import DeadlineError
 from tests.support import pictures
-from tests.support.doors import PATIENCE_S, read_reply
+from tests.support.cluster.clusters import PATIENCE_S
+from tests.support.doors import read_reply
 from tests.support.tenants import bearer, key_of
 from tests.support.together.asks import (
     POOLING_APIS,
