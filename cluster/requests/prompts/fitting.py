@@ -6,6 +6,7 @@ the rewrites that bring most of them back are applied to the real conversation. 
 missing is named in a notice.
 """
 
+import contextlib
 import functools
 import json
 import math
@@ -36,6 +37,7 @@ from lockstep.protos.errors import InvalidRequestError
 TOOLS_UNSEEN = "the chat template never shows tools, so the model cannot see them"
 # Each of these fields can have an effect only if the template holds one of the words beside it.
 _READ_AS = {"documents": ("documents",), "reasoning_effort": ("reasoning_effort", "thinking")}
+_USUAL_KEYS = {"role", "content", "name", "id", "tool_call_id", "cache_control", *REASONING_KEYS}
 
 # The digits are bounded because a role or a tool may hold a mark too, and `int` refuses thousands.
 _MARK = re.compile(r"zq(\d{1,9})qz", re.IGNORECASE)
@@ -126,13 +128,21 @@ class ChatTemplate:
         plan = self._plan_for(messages, adds_system, fixed, own)
         given = fixed | own
         messages = _rewritten(messages, plan.rewrites)
-        variables = self._variables(messages, given)
         render = templates.render_unfinished if continues else templates.render
-        if has_pictures and self._pictures is not None:
-            text = self._pictures.render(render, messages, variables)
-        else:
-            text = render(self.source, variables)
+
+        def text_for(shown: list[Json]) -> str:
+            variables = self._variables(shown, given)
+            if has_pictures and self._pictures is not None:
+                return self._pictures.render(render, shown, variables)
+            return render(self.source, variables)
+
+        text = text_for(messages)
         lost = tuple(dict.fromkeys((*plan.lost, *_missing_from(text, conversation.messages))))
+        if stray := _stray_fields(conversation.messages):
+            keys = set(stray.values())
+            with contextlib.suppress(InvalidRequestError):  # The template needs one of them.
+                if text == text_for([{k: m[k] for k in m if k not in keys} for m in messages]):
+                    lost += tuple(stray)
         return Rendered(text, tuple(self._notices(plan._replace(lost=lost), conversation)))
 
     @functools.cached_property
@@ -236,6 +246,17 @@ def _missing_from(prompt: str, messages: list[Json]) -> Iterator[str]:
         position, searches = 0, searches + 1
         if searches == _MAX_NAMED:  # each of these reads the whole prompt
             return
+
+
+def _stray_fields(messages: list[Json]) -> dict[str, str]:
+    """By path, the unknown keys of messages that say nothing else, such as a result's `output`."""
+    return {
+        f"messages[{index}].{key:.40}": key
+        for index, message in enumerate(messages)
+        if "tool_calls" not in message and not any(part["text"] for part in message["content"])
+        for key, value in message.items()
+        if key not in _USUAL_KEYS and value not in ("", [], {})
+    }
 
 
 def _moved_up(shown: list[int], places: list[_Place]) -> Iterator[int]:

@@ -302,6 +302,25 @@ def test_fields_that_the_template_never_shows_are_named(caplog):
     assert ["no place for tools" in line for line in caplog.messages] == [True]
 
 
+@pytest.mark.parametrize(
+    ("role", "key", "value"),
+    [
+        ("tool", "output", "Sunny"),
+        ("tool", "result", 0),
+        ("assistant", "contents", "Hello"),
+        ("assistant", "parts", [{"text": "Hello"}]),
+        ("assistant", "toolCalls", [{"function": {"name": "f"}}]),
+        ("assistant", "audio", {"id": "a"}),
+    ],
+)
+def test_a_message_whose_words_are_under_another_key_is_named(role, key, value):
+    messages = [USER, {"role": role, "tool_call_id": LONG_ID, "annotations": [], key: value}]
+    (notice,) = encode(OPEN, messages).notices
+    assert notice.endswith(f"out of the prompt: messages[1].{key}")
+    assert encode(each(TEXT + f"{{{{ m.{key} }}}}"), messages).notices == ()
+    assert encode(OPEN, [USER, messages[1] | {"content": "A"}]).notices == ()
+
+
 def test_a_message_that_the_caller_switched_off_stays_out_and_is_named():
     source = each("{% if not (brief and m.role == 'system') %}" + TEXT + "{% endif %}")
     encoded = encode(source, [SYSTEM, USER], chat_template_kwargs={"brief": True})
