@@ -2,11 +2,12 @@
 
 from dataclasses import replace
 
-from lockstep.protos.errors import InvalidRequestError, UnknownModelError
+from lockstep.protos.errors import InvalidRequestError, ModelError, UnknownModelError
 from lockstep.protos.model import Adapter, ModelBundle
 from lockstep.protos.reading.checks import invalid
 from lockstep.protos.training import LoadAdapter
 from lockstep.workers.loading.adapters import CONFIG, find_adapter
+from lockstep.workers.loading.source import open_source
 from lockstep.workers.loading.updates.copies import Copy
 
 MAX_ADAPTERS = 1024
@@ -30,7 +31,12 @@ def check_loadable(command: LoadAdapter, bundle: ModelBundle, own_names: tuple[s
 
 def copy_adapter(place: str, bundle: ModelBundle, copy: Copy) -> Adapter:
     """Check the adapter in a folder or on the hub, and give it as it lies in `copy`. It blocks."""
-    files = find_adapter(place, bundle.model)
+    try:
+        source = open_source(place, None, bundle.model.config.download_dir, (CONFIG,))
+        source.require(CONFIG)
+    except ModelError as error:
+        raise UnknownModelError(f"no adapter was found: {error}", "lora_path") from None
+    files = find_adapter(place, bundle.model, source.revision)
     copy.add(files.weights.with_name(CONFIG))
     copy.add(files.weights)
     return Adapter(str(copy.path), None, files.adapter.digest)
@@ -43,7 +49,7 @@ def with_adapter(bundle: ModelBundle, name: str, adapter: Adapter, root: str) ->
 
 def without_adapter(bundle: ModelBundle, name: str) -> ModelBundle:
     if name not in bundle.adapters:
-        raise UnknownModelError(f"no adapter is loaded under the name {name!r}")
+        raise UnknownModelError(f"no adapter is loaded under the name {name!r}", "lora_name")
     adapters, roots = dict(bundle.adapters), dict(bundle.adapter_roots)
     del adapters[name]
     roots.pop(name, None)
