@@ -351,7 +351,9 @@ class SamplingParams(google.protobuf.message.Message):
     early_stopping: global___EarlyStopping.ValueType
     """When beam search ends."""
     truncation_side: builtins.str
-    """The end of the prompt that `truncate_prompt_tokens` cuts: "left", the default, or "right"."""
+    """The end of the prompt that `truncate_prompt_tokens` cuts: "left" or "right". If unset, it is
+    the left, but a BOS that the tokenizer added stays.
+    """
     thinking_token_budget: builtins.int
     """Closes a thought once it has this many tokens. Unset leaves it to the effort; -1 is no bound."""
     @property

@@ -267,7 +267,8 @@ class SamplingParams:
     logits_processors: Any = _option(None, _NO_CALLBACKS, in_body=False)
     extra_args: Any = _option(None, _NO_PLUG_INS, in_body=False)
     flat_logprobs: bool = _option(False, _NO_FLAT_LISTS, in_body=False)
-    # This is the end of the prompt that `truncate_prompt_tokens` cuts. None is the left.
+    # This is the end of the prompt that `truncate_prompt_tokens` cuts. None is the left, but
+    # spares a BOS that the tokenizer added.
     truncation_side: Literal["left", "right"] | None = _option(None, _side)
     # These tokens are reported instead of the most likely ones, and `logprobs` becomes their count.
     logprob_token_ids: list[int] | None = _option(

@@ -70,6 +70,7 @@ class _CompletionWriter(OpenAiWriter):
         self._body = body
         self._n = params.n
         self._top = ALL_LOGPROBS if params.logprob_token_ids else body.logprobs
+        self._may_cut = params.truncate_prompt_tokens is not None
         self._service = service
         self._offsets: dict[int, int] = {}  # of each choice that has begun
         self._echoes: dict[int, JsonObject] = {}  # by prompt: what starts each of its choices
@@ -83,8 +84,9 @@ class _CompletionWriter(OpenAiWriter):
             )
         if body.echo and body.logprobs is not None and prompt.logprobs:
             first = await detokenize(prompt.token_ids[:1])
+            as_ids = body.return_tokens_as_token_ids
             echo["logprobs"] = await asyncio.to_thread(
-                _echoed_logprobs, prompt, first, body.logprobs, body.return_tokens_as_token_ids
+                _echoed_logprobs, prompt, first, body.logprobs, as_ids, self._may_cut
             )
         if body.prompt_logprobs is not None and prompt.logprobs:
             echo["prompt_logprobs"] = await asyncio.to_thread(
@@ -130,12 +132,20 @@ class _CompletionWriter(OpenAiWriter):
         return entry
 
 
-def _echoed_logprobs(prompt: PromptEcho, first_text: str, top: int, as_ids: bool) -> JsonObject:
+def _echoed_logprobs(
+    prompt: PromptEcho, first_text: str, top: int, as_ids: bool, may_cut: bool
+) -> JsonObject:
     """Nothing predicts the first token, so it has a name and no logprob."""
-    positions = filter(None, prompt.logprobs or ())
-    # A BOS that the tokenizer added is not in the text, so it takes up none of it.
-    in_text = prompt.text is None or prompt.text.startswith(first_text)
-    lists, _ = logprobs.completion_logprobs(positions, top, as_ids, len(first_text) * in_text)
+    positions, start = list(filter(None, prompt.logprobs or ())), len(first_text)
+    if prompt.text is not None and not prompt.text.startswith(first_text):
+        # The tokenizer added this BOS, so it takes up none of the text. Nor does the space that
+        # SentencePiece puts before the next token.
+        second = next(iter(positions[0].values())).decoded_token if positions else None
+        start = -1 if second and second[0] == " " and not prompt.text.startswith(second) else 0
+        if may_cut:  # A client learns what was kept by joining the tokens, as it does with vLLM.
+            first_text = ""
+    lists, _ = logprobs.completion_logprobs(positions, top, as_ids, start)
+    lists["text_offset"] = [max(offset, 0) for offset in lists["text_offset"]]
     name = logprobs.id_name(prompt.token_ids[0]) if as_ids else first_text
     head = {"text_offset": 0, "tokens": name}
     return {key: [head.get(key), *values] for key, values in lists.items()}

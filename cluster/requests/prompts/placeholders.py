@@ -120,10 +120,12 @@ class Placeholders:
         )
 
 
-def cut(spans: Sequence[PictureSpan], start: int, end: int) -> tuple[int, int, list[PictureSpan]]:
-    """The most of these positions that splits no span, and the spans in it, counted from there."""
+def cut(
+    spans: Sequence[PictureSpan], start: int, end: int, first: int
+) -> tuple[int, int, list[PictureSpan]]:
+    """The most of these positions that splits no span, and its spans if it is moved to `first`."""
     for span in spans:
         start = span.end if span.start < start < span.end else start
         end = span.start if span.start < end < span.end else end
     kept = (span for span in spans if start <= span.start and span.end <= end)
-    return start, end, [PictureSpan(s.start - start, s.length, s.picture) for s in kept]
+    return start, end, [PictureSpan(s.start - start + first, s.length, s.picture) for s in kept]

@@ -30,7 +30,10 @@ class Vocabulary:
         self._anchor: list[int] = self._tokenizer.encode("a", add_special_tokens=False).ids
         self._anchor_chars = len(self.decode(self._anchor))
         bos_id = self._tokenizer.token_to_id(spec.special_tokens.get("bos_token", ""))
-        adds_bos = self._tokenizer.encode("a").ids[:1] == [bos_id]
+        sample = self._tokenizer.encode("a")
+        # What the tokenizer puts before any text: as a rule a BOS, or nothing.
+        self.added_start: list[int] = sample.ids[: (*sample.sequence_ids, 0).index(0)]
+        adds_bos = sample.ids[:1] == [bos_id]
         self._doubled_bos = [bos_id, bos_id] if adds_bos else None
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:

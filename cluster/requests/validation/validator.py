@@ -198,7 +198,7 @@ class Validator:
             reply_fits = params.max_tokens is not None and params.max_tokens < context
             keep = context - (params.max_tokens or 0) if reply_fits else longest
         if keep is not None and keep < len(prompt.token_ids):
-            prompt = self._truncated(prompt, keep, params.truncation_side == "right")
+            prompt = self._truncated(prompt, keep, params.truncation_side)
         if not prompt.token_ids:
             raise InvalidRequestError(f"{field} must not be empty: it yields no token", field)
         if len(prompt.token_ids) > longest:
@@ -210,17 +210,22 @@ class Validator:
             raise context_overflow("max_tokens", problem, wanted, context)
         return prompt
 
-    def _truncated(self, prompt: EncodedPrompt, keep: int, cuts_end: bool) -> EncodedPrompt:
-        start = 0 if cuts_end else len(prompt.token_ids) - keep
-        start, end, spans = cut(prompt.pictures, start, start + keep)
-        ids, text = prompt.token_ids[start:end], prompt.text
-        if ids and text is not None:
-            decode, starts_special = self._vocabulary.decode, ids[0] in self._vocabulary.special_ids
-            # A BOS that the tokenizer added is no part of the text.
-            is_added = cuts_end and starts_special and not text.startswith(decode(ids[:1]))
-            text = decode(ids[1:] if is_added else ids)
+    def _truncated(self, prompt: EncodedPrompt, keep: int, side: str | None) -> EncodedPrompt:
+        ids, text, decode = prompt.token_ids, prompt.text, self._vocabulary.decode
+        # A BOS that the tokenizer added is no part of the text. The model was trained to find it
+        # first, so it stays unless that very end is named.
+        bos = self._vocabulary.added_start
+        is_added = text is not None and ids[: len(bos)] == bos and not text.startswith(decode(bos))
+        head = bos[:keep] if is_added and side != "left" else []
+        room = keep - len(head)
+        start = len(head) if side == "right" else len(ids) - room
+        start, end, spans = cut(prompt.pictures, start, start + room, len(head))
         return dataclasses.replace(
-            prompt, token_ids=ids, text=text, pinned_tokens=0, pictures=tuple(spans)
+            prompt,
+            token_ids=head + ids[start:end],
+            text=None if text is None else decode(ids[start:end]),
+            pinned_tokens=0,
+            pictures=tuple(spans),
         )
 
     def _too_long(self, field: str, tokens: int, context: int) -> InvalidRequestError:

@@ -11,6 +11,7 @@ from lockstep import Client, SamplingParams
 from lockstep.protos.model import Adapter
 from tests.support.backends import CHAT_TEMPLATE, byte_level_tokenizer, scripted_bundle
 from tests.support.doors import HELLO
+from tests.support.models.sentencepiece import sentencepiece_tokenizer
 
 RUNNING = {"include_usage": True, "continuous_usage_stats": True}
 
@@ -79,20 +80,83 @@ def test_either_end_of_a_prompt_is_cut(site):
     assert site.complete(truncation_side="top").body["error"]["param"] == "truncation_side"
 
 
-@pytest.mark.parametrize("keep", [None, 2])
-@pytest.mark.parametrize("prompt", ["Hello there", "<|im_start|>Hello there"])
-def test_an_echo_and_its_offsets_leave_out_a_bos_that_was_added(serve, prompt, keep):
-    tokenizer, bos = Tokenizer.from_str(byte_level_tokenizer().to_str()), "<|im_start|>"
-    tokenizer.post_processor = processors.TemplateProcessing(f"{bos} $A", None, [(bos, 1)])
-    site = serve(bundle=scripted_bundle(tokenizer, bos=bos))
-    cut = {"truncate_prompt_tokens": keep, "truncation_side": "right"}
-    reply = site.complete(prompt=prompt, echo=True, logprobs=0, max_tokens=0, **cut)
-    (choice,) = reply.body["choices"]
-    text, lists = choice["text"], choice["logprobs"]
-    assert text and prompt.startswith(text) and (text == prompt) is (keep is None)
-    assert lists["tokens"][0] == bos
-    for token, offset in zip(lists["tokens"][1:], lists["text_offset"][1:], strict=True):
-        assert text[offset:].startswith(token)
+BOS = "<|im_start|>"
+
+
+def adding_a_bos(tokenizer, start=BOS):
+    tokenizer = Tokenizer.from_str(tokenizer.to_str())
+    special = [(each, tokenizer.token_to_id(each)) for each in start.split()]
+    tokenizer.post_processor = processors.TemplateProcessing(f"{start} $A", None, special)
+    return tokenizer
+
+
+@pytest.mark.parametrize("start", [BOS, f"{BOS} <|im_end|>"])
+def test_a_cut_spares_what_the_tokenizer_added_unless_that_end_is_named(serve, start):
+    tokenizer, text = adding_a_bos(byte_level_tokenizer(), start), "The quick brown fox jumps"
+    site = serve(bundle=scripted_bundle(tokenizer, bos=BOS))
+
+    def kept(prompt, keep, **fields):
+        reply = site.complete(
+            prompt=prompt, truncate_prompt_tokens=keep, return_token_ids=True, **fields
+        )
+        return reply.body["choices"][0]["prompt_token_ids"]
+
+    ids = tokenizer.encode(text).ids
+    for keep in range(len(start.split()), len(ids) + 1):
+        tokenizer.enable_truncation(keep, direction="left")
+        assert kept(text, keep) == tokenizer.encode(text).ids
+        assert kept(text, keep, truncation_side="right") == ids[:keep]
+        assert kept(text, keep, truncation_side="left") == kept(ids, keep) == ids[-keep:]
+    assert kept(text, 1) == ids[:1]
+    written = start.replace(" ", "") + text
+    assert kept(text, 2, add_special_tokens=False) == kept(written, 2) == ids[-2:]
+
+
+@pytest.mark.parametrize("make", [byte_level_tokenizer, sentencepiece_tokenizer])
+def test_an_echo_and_its_offsets_leave_out_a_bos_that_was_added(serve, make):
+    bos, eos = (BOS, "<|im_end|>") if make is byte_level_tokenizer else ("<s>", "</s>")
+    site = serve(bundle=scripted_bundle(adding_a_bos(make(), bos), bos=bos, eos=eos))
+    prompt, scored = "The quick brown fox jumps", {"echo": True, "logprobs": 0, "max_tokens": 0}
+    for keep, side in [(None, None), *itertools.product((1, 4), (None, "right"))]:
+        cut = {"truncate_prompt_tokens": keep, "truncation_side": side}
+        reply = site.complete(prompt=prompt, **scored, **cut).body
+        text, lists = reply["choices"][0]["text"], reply["choices"][0]["logprobs"]
+        assert prompt.startswith(text) if side else prompt.endswith(text)
+        assert (text == prompt, text == "") == (keep is None, keep == 1)
+        assert lists["tokens"][0] == ("" if keep else bos)
+        assert len(lists["tokens"]) == reply["usage"]["prompt_tokens"]
+        bounds = itertools.pairwise([*lists["text_offset"][1:], len(text)])
+        pieces = [text[start:end] for start, end in bounds]
+        assert [each.strip() for each in pieces] == [each.strip() for each in lists["tokens"][1:]]
+        assert pieces[1:] == lists["tokens"][2:]
+    written = site.complete(prompt=bos + prompt, truncate_prompt_tokens=99, **scored)
+    (choice,) = written.body["choices"]
+    assert choice["text"] == bos + prompt and choice["logprobs"]["tokens"][0] == bos
+    assert choice["logprobs"]["text_offset"][1] == len(bos)
+
+
+def test_tokenize_gives_a_template_the_documents_that_a_chat_gives_it(serve):
+    template = "{% for d in documents or [] %}[{{ d.text }}]{% endfor %}" + CHAT_TEMPLATE
+    site, documents = serve(bundle=scripted_bundle(chat_template=template)), [{"text": "fox"}]
+    ids = site.ask("/tokenize", {"messages": HELLO, "documents": documents}).body["tokens"]
+    assert ids == site.chat(documents=documents, return_token_ids=True).body["prompt_token_ids"]
+    assert byte_level_tokenizer().decode(ids).startswith("[fox]")
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/completions", {"prompt": "Hi"}),
+        ("/v1/chat/completions", {"messages": HELLO}),
+        ("/v1/chat/completions/batch", {"messages": [HELLO]}),
+        ("/v1/responses", {"input": "Hi"}),
+        ("/tokenize", {"prompt": "Hi"}),
+    ],
+)
+def test_an_unknown_model_is_refused_by_its_field(site, path, body):
+    status, _, reply = site.ask(path, {**body, "model": "x" * 20_000})
+    assert (status, reply["error"]["param"]) == (404, "model")
+    assert len(reply["error"]["message"]) < 300
 
 
 def test_invocations_takes_either_kind_of_body(site):

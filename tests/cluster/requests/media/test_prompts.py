@@ -1,6 +1,9 @@
 """Each picture's tokens are where it was sent, whatever the template and whatever the text says."""
 
+import dataclasses
+
 import pytest
+from tokenizers import Tokenizer, processors
 
 from lockstep.protos.errors import InvalidRequestError
 from lockstep.protos.text.requests import ChatPrompt, PicturePrompt
@@ -121,6 +124,17 @@ async def test_truncation_keeps_a_picture_whole_or_drops_it(model, side):
         assert places == [i for i, each in enumerate(kept.ids) if each == token_id]
         counts.add(len(kept.pictures))
     assert counts == {0, 1, 2}
+
+
+async def test_pictures_keep_their_places_behind_a_bos_that_a_cut_spares(model):
+    tokenizer, bos, bundle = picture_tokenizer(), "<|im_start|>", picture_bundle()
+    tokenizer = Tokenizer.from_str(tokenizer.to_str())
+    tokenizer.post_processor = processors.TemplateProcessing(f"{bos} $A", None, [(bos, 1)])
+    spec = dataclasses.replace(bundle.tokenizer, tokenizer_json=tokenizer.to_str())
+    served = model(dataclasses.replace(bundle, tokenizer=spec))
+    prompt = PicturePrompt(f"a{QWEN}b{QWEN}c", [A, B])
+    cuts = [await served.prompt(prompt, truncate_prompt_tokens=keep) for keep in (8, 10, 11)]
+    assert [*map(spelled, cuts)] == [f"{bos})c", f"{bos}([B])c", f"{bos}b([B])c"]
 
 
 async def test_a_message_that_ends_in_a_picture_can_be_continued(model):
