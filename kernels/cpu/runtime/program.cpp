@@ -88,7 +88,7 @@ void Program::run() {
   for (const Call& call : calls_) call(*device_);
 }
 
-// After the last product comes the first, of the next step.
+// The product that follows the last one is the first of the next step.
 void Program::forecast(std::size_t product) const {
   if (products_.empty()) return;
   const auto& [rows, panels] = products_[product % products_.size()];
@@ -183,7 +183,7 @@ void Program::attend(const Step& step, Matrix qkv, const AttentionArgs& args, KV
 void Program::attend_spans(const Step& step, Matrix qkv, const AttentionArgs& args,
                            bool rotates_by_row, Matrix bias, Matrix out) {
   require_within("kv_heads", args.kv_heads, 1, 1 << 12);
-  require_within("head_dim", args.head_dim, 1, 1 << 12);
+  require_within("head_dim", args.head_dim, 1, kMostHeadDim);
   Pages shape = {};
   shape.page_size = shape.key_tile = 1;
   shape.kv_heads = args.kv_heads, shape.head_dim = shape.value_dim = args.head_dim;

@@ -143,8 +143,8 @@ INLINE Index list_queries(const Attention& job, const Token& token, Index kv_hea
   return group;
 }
 
-// The listed queries against one span, whose pages they share. Each one's partial result is merged
-// into its state, or else is its state.
+// Attends the listed queries to one span, whose pages they share. With `merging`, each one's
+// partial result is merged into its state. Otherwise it is written in the state's place.
 template <class T>
 void attend_run(const Attention& job, const Place& place, const Place& coming,
                 const AttentionScratch& scratch, Index count, bool merging) {

@@ -2,7 +2,7 @@
 // first-level cache while a sequence's tokens pass through it.
 #pragma once
 
-// With two sums for each vector, this many keep the FMA units busy.
+// A strip is this many vectors wide. With two sums for each, that keeps the FMA units busy.
 constexpr int kStateVectors = kLanes == 4 ? 4 : 2;
 constexpr Index kStateColumns = kStateVectors * kLanes;
 
@@ -14,7 +14,7 @@ INLINE Vec softplus(Vec x) {
   return fma(s + s, p, larger(Vec{}, x));
 }
 
-// `kCount` vectors of channels from `at` on, of which each has `n` values or more.
+// Convolves `kCount` vectors of channels from `at` on. Only the first `n` lanes of each are used.
 template <int kCount>
 INLINE void convolve_vectors(const Recurrence& job, const float* const* history, Index at, Index n,
                              float* out) {

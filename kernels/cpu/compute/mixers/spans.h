@@ -2,7 +2,7 @@
 // the step's own rows, kSpan at a time, and meet the queries as in attention_block.h.
 #pragma once
 
-// This stands in for the top of a query that sees none of the keys. Two infinities would give NaN.
+// The greatest score of a query that has seen no key. An infinity less itself would give NaN.
 constexpr float kNoTop = -__FLT_MAX__;
 
 // Norms and rotates a row's heads in place, and scales its queries. `job` has `queries_only` set.

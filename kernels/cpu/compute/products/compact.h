@@ -17,7 +17,7 @@ constexpr int kWindow = 8;
 
 INLINE Index compact_bytes(Index steps) { return steps / 4 * kBlockBytes; }
 
-// A panel lists them in order, and ends the list with one at no step.
+// A panel lists its exceptions in order, and ends the list with one whose step is -1.
 struct Exception {
   std::int32_t step;
   std::uint8_t high[sizeof(Vec)];
@@ -78,7 +78,7 @@ INLINE bool any(Bits bits) {
   return fold(bits, [](Bits a, Bits b) { return a | b; }) != 0;
 }
 
-// Above `kWindow - 1` where a byte is outside the window.
+// Each high byte's place in the window, which is `kWindow` or more for a byte outside it.
 INLINE Octets places_of(Octets high, Window window) {
   return (high & 127) - std::uint8_t(window.lowest);
 }

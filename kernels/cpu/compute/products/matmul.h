@@ -67,7 +67,7 @@ NOINLINE void finish_tile(const Product& job, Index row, Index rows, Index panel
   }
 }
 
-// Without this, `finish_tile` would wait for memory.
+// Fetches a panel's scales and biases, for which `finish_tile` would otherwise wait.
 INLINE void fetch_columns(const Product& job, Index panel) {
   const float* const by_column[] = {job.weight.column_scales, job.weight.bias};
   for (const float* columns : by_column) {
@@ -77,7 +77,7 @@ INLINE void fetch_columns(const Product& job, Index panel) {
   }
 }
 
-// Likewise. A tile's rows lie too far apart for the hardware to fetch them.
+// Fetches where a tile's outputs go. Its rows lie too far apart for the hardware to do so.
 INLINE void fetch_outputs(const Product& job, Index row, Index rows, Index panel, Index panels) {
   const Index width = job.weight.gated ? kLanes : kPanelWidth;
   for (Index r = row; r < row + rows; ++r) {
@@ -129,10 +129,10 @@ INLINE bool finish_plain_tile(const Product& job, Index row, Index panel, Vec (&
   return true;
 }
 
-// Where so many tiles share the fetching, each asks only once for so many lines that it reads.
+// When this many tiles share the fetching, each fetches only one line in this many that it reads.
 constexpr Index kManyTiles = 4;
 
-// Says whether it has finished the tile. Otherwise its sums are in `out`.
+// Gives true if it has stored the tile's outputs itself. Otherwise it leaves the sums in `out`.
 template <class T, int R, int P, Index kLinesPerFetch = 1>
 NOINLINE bool float_tile(const Product& job, Index row, Index panel, Lookahead ahead, Vec* out) {
   constexpr Index kStepBytes = kPanelWidth * sizeof(typename T::Element);
@@ -314,7 +314,7 @@ void multiply_by_stretches(const Product& job, Index row, Index rows, Index pane
     for (Index tile = 0, done = 0; tile < tiles; ++tile, ahead.at += share_bytes) {
       const Index height = least + (tile >= tiles - taller);
       with_count<kTileRows>(height, [&](auto r) {
-        if constexpr (2 * r.value >= kTileRows) {  // None of several tiles is lower.
+        if constexpr (2 * r.value >= kTileRows) {  // Lower tiles occur only alone.
           const auto run = tile == 0 ? compact_tile<r.value, P, kUnpackAndKeep>
                                      : compact_tile<r.value, P, kReadKept>;
           run(job, row + done, panel, ahead, sums + done * 2 * P, stretch);

@@ -303,7 +303,7 @@ void pack_codes(const Codes& weight, const Codes* gate, const Panels& w, Index p
   bytes ? Fp8::pack(weight, gate, w, panel) : Fp4::pack(weight, gate, w, panel);
 }
 
-// These cover a panel's last stretch, whichever size the groups of its matrix have.
+// A row has enough groups of activations to fill a panel's last stretch, with scales for 16 or 32.
 INLINE Index fp4_groups(const Panels& w) { return round_up(w.inputs, 4 * kFp4Group) / kFp4Group; }
 
 // With a spare line, the rows of a tile do not all fall in one set of the cache.

@@ -10,7 +10,7 @@ constexpr Index kPanelWidth = 2 * kLanes;
 // One group of one token's activations: `scale * values`, each from -127 to 127.
 struct QuantizedGroup {
   float scale;
-  std::int32_t total;  // what pays for the weights' zero, as their format's `total` gives it
+  std::int32_t total;  // cancels the weights' zero point; their format's `total` computes it
   std::int8_t values[kGroup];
 };
 

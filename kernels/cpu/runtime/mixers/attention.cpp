@@ -11,8 +11,8 @@ namespace {
 // results stay in the cache beside it.
 constexpr Index kBundleQueries = 192, kFewestBundleTokens = 8;
 constexpr Index kTasksPerThread = 3;
-// Of partial results that await their merge, unless one token has more. Latent attention's are so
-// wide that a short chunk at the end of a long context would otherwise take gigabytes.
+// This bounds the partial results that await their merge, unless one token alone has more. Latent
+// attention's are so wide that a short chunk after a long context would otherwise take gigabytes.
 constexpr Index kMostPartialFloats = 1 << 24;
 
 // Cuts the tokens where they share no span, and into even parts of at most `limit`.

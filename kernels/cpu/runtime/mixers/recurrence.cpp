@@ -10,7 +10,7 @@ namespace {
 
 constexpr Index kMaxTaps = 16;
 constexpr Index kLineFloats = 16;
-// Each step streams through a slot. From this size, few slots share a huge page.
+// A step reads all of a slot, so slots of this size get huge pages, which few unused ones share.
 constexpr Index kHugeSlotFloats = 1 << 17;
 
 Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
@@ -31,7 +31,7 @@ const float* checked_vector(const char* name, const Matrix& vector, Index length
   return length ? vector.data : nullptr;
 }
 
-// One call's work, in the order of these methods.
+// The work of one call, whose four stages are the last four methods, in order.
 struct Pass {
   Device& device;
   const Recurrence& job;

@@ -10,11 +10,11 @@ namespace {
 // A block of input rows stays in the L2 cache while panels stream past it.
 constexpr Index kRowBlockBytes = 256 << 10;
 constexpr Index kMinBlockRows = 8 * kTileRows;
-// Weight bytes times rows: a few microseconds, well above the cost of handing a task out.
+// A task's weight bytes times its rows. This takes a few microseconds, far more than its dispatch.
 constexpr Index kTaskWork = 32 << 10;
 
 // One part, cut into blocks of rows by columns of strips.
-struct Plan {
+struct Tiling {
   Product job;
   Index rows, first_row = 0;  // counting the rows of the parts before it
   Index block_rows = 0, strips = 0, task_strips = 0, columns = 0, first_task = 0;
@@ -38,27 +38,28 @@ struct Plan {
   }
 };
 
-const Plan& plan_at(const std::vector<Plan>& plans, Index index, Index Plan::*first) {
-  return *(std::ranges::upper_bound(plans, index, {}, first) - 1);
+const Tiling& tiling_at(const std::vector<Tiling>& tilings, Index index, Index Tiling::*first) {
+  return *(std::ranges::upper_bound(tilings, index, {}, first) - 1);
 }
 
 // Points the products at quantized copies of their rows.
-void quantize_rows(Device& device, const Matrix& x, std::vector<Plan>& plans) {
-  const Index rows = plans.back().first_row + plans.back().rows;
+void quantize_rows(Device& device, const Matrix& x, std::vector<Tiling>& tilings) {
+  const Index rows = tilings.back().first_row + tilings.back().rows;
   const Isa& isa = device.isa;
-  const bool fp4 = plans.front().job.weight.format == Format::kFp4;
+  const bool fp4 = tilings.front().job.weight.format == Format::kFp4;
   const auto row_bytes = fp4 ? isa.fp4_row_bytes : isa.quantized_row_bytes;
   const auto quantize_row = fp4 ? isa.quantize_fp4_row : isa.quantize_row;
-  const Index stride = row_bytes(plans.front().job.weight);
+  const Index stride = row_bytes(tilings.front().job.weight);
   char* quantized = device.shared.reserve(rows * stride);
   for_each_row(device, rows, x.cols, [&](Index row) {
-    const Plan& plan = plan_at(plans, row, &Plan::first_row);
-    const Index own = row - plan.first_row, source = plan.job.x_rows ? plan.job.x_rows[own] : own;
-    quantize_row(plan.job.weight, row_of(x, source), quantized + row * stride);
+    const Tiling& tiling = tiling_at(tilings, row, &Tiling::first_row);
+    const Index own = row - tiling.first_row;
+    const Index source = tiling.job.x_rows ? tiling.job.x_rows[own] : own;
+    quantize_row(tiling.job.weight, row_of(x, source), quantized + row * stride);
   });
-  for (Plan& plan : plans) {
-    plan.job.x = quantized + plan.first_row * stride;
-    plan.job.x_stride_bytes = stride, plan.job.x_rows = nullptr;
+  for (Tiling& tiling : tilings) {
+    tiling.job.x = quantized + tiling.first_row * stride;
+    tiling.job.x_stride_bytes = stride, tiling.job.x_rows = nullptr;
   }
 }
 
@@ -66,7 +67,7 @@ void quantize_rows(Device& device, const Matrix& x, std::vector<Plan>& plans) {
 
 void run_linear(Device& device, const Matrix& x, std::span<const Part> parts, const Matrix& out,
                 bool accumulate) {
-  std::vector<Plan> plans;
+  std::vector<Tiling> tilings;
   Index rows = 0, tasks = 0, scratch_bytes = 0;
   for (const Part& part : parts) {
     if (part.rows == 0 || part.weight->count == 0) continue;
@@ -80,23 +81,24 @@ void run_linear(Device& device, const Matrix& x, std::span<const Part> parts, co
                          .accumulate = accumulate,
                          .ways = ways,
                          .gap = part.weight->count / ways};
-    plans.push_back({job, part.rows, rows});
+    tilings.push_back({job, part.rows, rows});
     rows += part.rows;
   }
-  if (plans.empty()) return;
-  const Format format = plans.front().job.weight.format;
+  if (tilings.empty()) return;
+  const Format format = tilings.front().job.weight.format;
   const bool integers = format > Format::kF16 && format != Format::kFp8;
-  if (integers) quantize_rows(device, x, plans);
-  for (Plan& plan : plans) {
-    plan.first_task = tasks;
-    tasks += plan.cut(integers ? plan.job.x_stride_bytes : plan.job.weight.inputs * sizeof(float));
-    const Index height = std::min(plan.rows, plan.block_rows);
-    scratch_bytes = std::max(scratch_bytes, device.isa.strip_scratch_bytes(plan.job, height));
+  if (integers) quantize_rows(device, x, tilings);
+  for (Tiling& tiling : tilings) {
+    tiling.first_task = tasks;
+    const Product& job = tiling.job;
+    tasks += tiling.cut(integers ? job.x_stride_bytes : job.weight.inputs * sizeof(float));
+    const Index height = std::min(tiling.rows, tiling.block_rows);
+    scratch_bytes = std::max(scratch_bytes, device.isa.strip_scratch_bytes(job, height));
   }
   const Device::Slices scratch = device.thread_scratch(scratch_bytes);
   device.pool.run(tasks, [&](Index task, Index thread) {
-    const Plan& plan = plan_at(plans, task, &Plan::first_task);
-    plan.run(device.isa, task - plan.first_task, scratch[thread]);
+    const Tiling& tiling = tiling_at(tilings, task, &Tiling::first_task);
+    tiling.run(device.isa, task - tiling.first_task, scratch[thread]);
   });
 }
 
