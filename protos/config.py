@@ -223,6 +223,14 @@ class RouterConfig:
     # How long admitted requests wait for a rebuild while no group can serve.
     failover_timeout_s: float = 300.0
 
+    @property
+    def service_silence_s(self) -> float:
+        """How long the router, a door or the stats actor may be silent before it is replaced.
+
+        Killing one can fail its clients' requests, so a busy one gets longer than a rank does.
+        """
+        return 3 * self.heartbeat_timeout_s
+
 
 @dataclass(frozen=True)
 class StatsConfig:

@@ -28,9 +28,6 @@ from lockstep.protos.tokens.sequences import Submission
 
 logger = logging.getLogger(__name__)
 
-# The supervisor replaces a door that is silent for as long. A lost host's socket never closes.
-_SILENT_HEARTBEATS = 3
-
 
 class Hub:
     """The `Front` of a router whose doors are processes. It passes each order to every door.
@@ -43,7 +40,7 @@ class Hub:
         self.store = ResponseStore.of(config.doors)
         self.monitor: Monitor | None = None  # `open` sets it, before any door can join
         self._config = config.doors
-        self._silence_s = _SILENT_HEARTBEATS * config.router.heartbeat_timeout_s
+        self._silence_s = config.router.service_silence_s  # a lost host's socket never closes
         self._secret = secret
         self._host = host
         self._editions: dict[int, tuple[ClusterConfig, ModelBundle]] = {}

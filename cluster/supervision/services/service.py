@@ -22,8 +22,6 @@ logger = logging.getLogger(__name__)
 
 PING_INTERVAL_S = 1.0
 NO_START = f": its process did not start, or hung. {SEE_RAY_LOGS}"
-# Killing a router fails its clients' requests, so a busy one gets longer than a rank does.
-_SILENT_HEARTBEATS = 3
 
 
 class Service(abc.ABC):
@@ -40,7 +38,7 @@ class Service(abc.ABC):
         self._site = site
         self._process: psutil.Process | None = None
         self._who = f"the {self.role} actor"
-        self._silence_s = _SILENT_HEARTBEATS * site.config.router.heartbeat_timeout_s
+        self._silence_s = site.config.router.service_silence_s
 
     async def start(self) -> None:
         module = await asyncio.to_thread(importlib.import_module, self.module)
