@@ -54,11 +54,10 @@ def load_tokenizer(
         reason = one_line(error)
         if "trust_remote_code" in str(error) and not trust_remote_code:
             reason = "its own code needs --trust-remote-code"
-        elif source.find("tokenizer.model") and ("tiktoken" in reason or "parsing line" in reason):
-            # tiktoken is the last reader that `transformers` tries, and is missing or has failed.
+        elif source.find("tokenizer.model") and not source.find("tokenizer.json"):
             reason = (
-                "its tokenizer.model is damaged, or needs `pip install sentencepiece`; or name a "
-                "model that has a tokenizer.json with --tokenizer"
+                "its tokenizer.model may be damaged, or need `pip install sentencepiece`; or name "
+                f"a model that has a tokenizer.json with --tokenizer. The last error was: {reason}"
             )
         raise ModelError(f"cannot load the tokenizer of {source.location}: {reason}") from error
 

@@ -281,5 +281,6 @@ def test_a_missing_or_broken_tokenizer_is_named(tmp_path):
     with pytest.raises(ModelError, match=r"tokenizer\.model .*pip install sentencepiece"):
         load(tmp_path)
     (tmp_path / "tokenizer.json").write_text('{"version": ')
-    with pytest.raises(ModelError, match=f"cannot load the tokenizer of {tmp_path}"):
+    with pytest.raises(ModelError, match=f"cannot load the tokenizer of {tmp_path}") as raised:
         load(tmp_path)
+    assert "tokenizer.model" not in str(raised.value)
