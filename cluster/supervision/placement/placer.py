@@ -82,13 +82,15 @@ class Placer:
     def check(self, replicas: int, after_rollouts: bool = False) -> None:
         """Raise if Ray cannot hold this many groups beside the cluster's other groups.
 
-        With `after_rollouts`, groups that are being replaced or are draining do not count.
+        Groups that are draining do not count, since new ones can wait for their seats. With
+        `after_rollouts`, nor do those that are being replaced.
         """
         ranks, demand = replicas * self._size, self.demand
         rivals = [other for other in self._others() if other.demand.resource == demand.resource]
         held = sum(
-            (other._staying() if after_rollouts else len(other._taken)) * other.demand.amount
+            (len(other._taken) - len(other._leaving)) * other.demand.amount
             for other in rivals
+            if not (after_rollouts and other.is_replaced)
         )
         seats = sum(demand.seats_by_node()) - math.ceil(held / demand.amount - 1e-6)
         if seats < ranks and not demand.can_grow():
@@ -193,9 +195,6 @@ class Placer:
         self._spare = [seat for seat in free if seat.placement_group in in_use]
         for unused in {seat.placement_group for seat in free} - in_use:
             ray.util.remove_placement_group(unused)
-
-    def _staying(self) -> int:
-        return 0 if self.is_replaced else len(self._taken) - len(self._leaving)
 
     def _others(self) -> list["Placer"]:
         return [placer for placer in self._sharers() if placer is not self]

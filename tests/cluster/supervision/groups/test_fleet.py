@@ -95,9 +95,10 @@ async def test_groups_with_no_room_are_lost_and_yet_return_with_their_node(rig, 
     rig.fleet.check_alive()
 
 
+@pytest.mark.parametrize("is_deploy", [False, True])
 @pytest.mark.parametrize("kept", [0, 1, 2])
-async def test_a_deploy_may_count_on_the_room_of_groups_that_drain_and_on_no_more(
-    kept, monkeypatch
+async def test_new_groups_may_count_on_the_room_of_groups_that_drain_and_on_no_more(
+    kept, is_deploy, monkeypatch
 ):
     devices = Devices(Network(0), 4)
     monkeypatch.setattr(placement, "ray", SimpleNamespace(util=devices))
@@ -107,9 +108,9 @@ async def test_a_deploy_may_count_on_the_room_of_groups_that_drain_and_on_no_mor
     fleet = module.Fleet(None, other, lambda groups: None, lambda: None)
 
     def check_room():
-        coming.check(4 - kept, after_rollouts=True)
+        coming.check(4 - kept, after_rollouts=is_deploy)
         with pytest.raises(StartupError, match="add nodes"):
-            coming.check(5 - kept, after_rollouts=True)
+            coming.check(5 - kept, after_rollouts=is_deploy)
 
     fleet.resize(3)
     fleet.resize(kept)
