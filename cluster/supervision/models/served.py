@@ -1,4 +1,4 @@
-"""One served name through its life: scaled, parked, held, rolled over and at last removed."""
+"""One served name through its life. It is held, rolled over or resized, one at a time."""
 
 import asyncio
 import contextlib
@@ -7,26 +7,19 @@ import time
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
-from lockstep.cluster.polling import wait_until
 from lockstep.cluster.supervision.actors import cause_of
+from lockstep.cluster.supervision.models.door_watch import LOOK_INTERVAL_S, DoorWatch
 from lockstep.cluster.supervision.models.edition import Edition
-from lockstep.cluster.supervision.models.idling import Demand
 from lockstep.cluster.supervision.models.rollout import Aim, Rollout, Side
+from lockstep.cluster.supervision.models.sizing import Sizer
 from lockstep.cluster.supervision.recipes import names_of, own_names_of
 from lockstep.cluster.supervision.services.router import RouterService
-from lockstep.cluster.views import EXAM_TIMEOUT_S, Census, DirectoryView, Listing
-from lockstep.protos.errors import (
-    DeployError,
-    InvalidRequestError,
-    LockstepError,
-    StartupError,
-    UnavailableError,
-)
+from lockstep.cluster.views import EXAM_TIMEOUT_S, Census, Listing
+from lockstep.protos.errors import DeployError, LockstepError, UnavailableError
 from lockstep.protos.model import ModelBundle
 
 logger = logging.getLogger(__name__)
 
-_LOOK_INTERVAL_S = 0.1
 # Held calls wait `failover_timeout_s` in all. The calls ahead of them get this share of it.
 _PAUSE_SHARE = 1 / 3
 
@@ -45,9 +38,8 @@ class ServedModel:
         self._rollout: Rollout | None = None
         self._hold = ""
         self._is_leaving = False
-        self._listed: tuple[Listing | None, int] = None, 0  # and the serial that first told it
-        self._wake_to = 1
-        self._refusal = ""
+        self._doors = DoorWatch(router)
+        self._sizer = Sizer(name, self._doors, publish)
 
     # What the doors are told.
 
@@ -60,8 +52,7 @@ class ServedModel:
         return Listing((*own, *adapters), edition.number, self.held_because, *limits)
 
     def note_listed(self, listing: Listing | None, serial: int) -> None:
-        if listing != self._listed[0]:
-            self._listed = listing, serial
+        self._doors.note_listed(listing, serial)
 
     @property
     def held_because(self) -> str:
@@ -79,7 +70,7 @@ class ServedModel:
     @property
     def names(self) -> set[str]:
         """Those that no other model may take."""
-        listed = self._listed[0].names if self._listed[0] else ()
+        listed = self._doors.listed.names if self._doors.listed else ()
         coming = (edition for edition in self.editions if edition is not self.edition)
         return {self.name, *listed, *(name for each in coming for name in names_of(each.config))}
 
@@ -111,7 +102,7 @@ class ServedModel:
         self._hold = why
         self._publish()
         limit_s = _pause_s(edition)
-        if not await self._until(lambda: self._calls(edition) == 0, limit_s):
+        if not await self._doors.until(lambda: self._doors.calls(edition) == 0, limit_s):
             self.release(before)
             raise DeployError(
                 f"the requests that run on {self.name!r} did not end in {limit_s:g} s"
@@ -132,38 +123,19 @@ class ServedModel:
         self.edition.set_bundle(bundle)
         await self._router.add_edition(*_spec(self.edition))
         self._publish()
-        await self._until(lambda: self._doors() is not None, _pause_s(self.edition))
+        await self._doors.until(lambda: self._doors.view() is not None, _pause_s(self.edition))
 
     def scale(self, replicas: int) -> None:
         edition = self.edition
         if edition is None or self._lock.locked() or self._hold:
             why = self._hold or "is being deployed or changed"
             raise DeployError(f"{self.name!r} {why}, and cannot be scaled until that is over")
-        least, most = edition.limits.least, edition.limits.most
-        if type(replicas) is not int or not least <= replicas <= most:
-            message = f"replicas must be a whole number from {least} to {most}, not {replicas!r}"
-            raise InvalidRequestError(message, "replicas")
-        try:
-            if replicas:
-                self._resize(edition, replicas)
-                edition.idler.wake()
-            else:
-                edition.idler.park()
-        except StartupError as error:
-            raise InvalidRequestError(str(error), "replicas") from None
-        self._wake_to = replicas or 1
-        self._publish()
+        self._sizer.scale(edition, replicas)
 
     def follow_load(self, now_s: float) -> None:
         """Park, wake, add or remove groups. Call it at least once a second."""
-        if (edition := self.edition) is None or self._lock.locked() or self._hold:
-            return
-        self._follow_demand(edition, now_s)
-        view, replicas = edition.view, edition.fleet.replicas
-        if not (view and replicas) or edition.idler.holds_calls:
-            return
-        if (wanted := edition.autoscaler.decide(now_s, view, replicas)) != replicas:
-            self._try_resize(edition, wanted)
+        if self.edition is not None and not (self._lock.locked() or self._hold):
+            self._sizer.follow_load(self.edition, now_s)
 
     # Rollouts.
 
@@ -197,7 +169,7 @@ class ServedModel:
             self._publish()
             if edition is not None:
                 limit_s = edition.config.deployment.drain_timeout_s
-                await self._until(lambda: self._calls(edition) == 0, limit_s)
+                await self._doors.until(lambda: self._doors.calls(edition) == 0, limit_s)
             await self._drop_others()
 
     def status(self) -> dict[str, Any]:
@@ -233,7 +205,7 @@ class ServedModel:
         self._publish()
         while not rollout.done:
             self._pursue(rollout.aim, old, new)
-            await asyncio.sleep(_LOOK_INTERVAL_S)
+            await asyncio.sleep(LOOK_INTERVAL_S)
             await self._router.refresh()
             rollout.advance(time.monotonic(), self._side(old), self._side(new))
         self._pursue(rollout.aim, old, new)
@@ -271,7 +243,7 @@ class ServedModel:
         if old is not None and new.fleet.census().unplaced and not new.placer.has_room():
             old.keep_helpers(False)
         self.edition = new if aim.to_new else old
-        if self.listing() != self._listed[0]:
+        if self.listing() != self._doors.listed:
             self._publish()
 
     def _side(self, edition: Edition | None) -> Side:
@@ -281,7 +253,7 @@ class ServedModel:
         leaving = sum(len(fleet.leaving) for fleet in edition.fleets.values())
         census = edition.fleet.census()._replace(leaving=leaving)
         room_wait_s = edition.placer.room_wait_s() if census.unplaced else 0.0
-        return Side(census, self._calls(edition), room_wait_s)
+        return Side(census, self._doors.calls(edition), room_wait_s)
 
     async def _drop_others(self) -> None:
         for edition in [each for each in self.editions if each is not self.edition]:
@@ -292,66 +264,9 @@ class ServedModel:
             self.editions.remove(edition)
         self._publish()
 
-    # Parking and scaling.
-
-    def _follow_demand(self, edition: Edition, now_s: float) -> None:
-        doors, idler = self._doors(), edition.idler
-        demand = Demand(None)
-        if doors is not None:
-            waiting, arrivals = (x.get(self.name, 0) for x in (doors.waiting, doors.arrivals))
-            demand = Demand(self._calls(edition), waiting, arrivals)
-        before = idler.state
-        idler.advance(now_s, demand, edition.fleet.census())
-        if idler.wants_groups and not edition.fleet.replicas:
-            self._try_resize(edition, self._wake_to)
-        elif not idler.wants_groups:
-            self._resize(edition, 0)
-            self._wake_to, edition.is_quiet = 1, True
-        edition.keep_helpers(idler.state in ("awake", "closing"))
-        edition.waive_exam()
-        if idler.state != before:
-            edition.is_quiet &= idler.holds_calls
-            self._publish()
-
     async def _wake(self, edition: Edition) -> None:
-        def is_awake() -> bool:
-            edition.idler.wake()
-            self._follow_demand(edition, time.monotonic())
-            return edition.idler.state == "awake"
-
-        limit_s = edition.config.router.failover_timeout_s
-        if not self._hold and not await self._until(is_awake, limit_s):
-            edition.idler.park()
-            raise UnavailableError(f"{self.name!r} did not get a group in {limit_s:g} s")
-
-    def _try_resize(self, edition: Edition, replicas: int) -> None:
-        try:
-            self._resize(edition, replicas)
-            self._refusal = ""
-        except StartupError as error:
-            if str(error) != self._refusal:
-                self._refusal = str(error)
-                logger.warning("Cannot add a group of %r: %s", self.name, error)
-
-    def _resize(self, edition: Edition, replicas: int) -> None:
-        before = edition.fleet.replicas
-        edition.fleet.resize(replicas)
-        if replicas != before:
-            logger.info("Scaling from %d to %d groups of %r", before, replicas, self.name)
-
-    # What the router has seen.
-
-    def _doors(self) -> DirectoryView | None:
-        """The doors' view, if they follow this model's latest listing."""
-        view = self._router.view
-        return view.doors if view and view.doors.serial >= self._listed[1] else None
-
-    def _calls(self, edition: Edition) -> int | None:
-        doors = self._doors()
-        return None if doors is None else doors.calls.get(edition.number, 0)
-
-    async def _until(self, condition: Callable[[], bool], timeout_s: float) -> bool:
-        return await wait_until(condition, timeout_s, _LOOK_INTERVAL_S, self._router.refresh)
+        if not self._hold:
+            await self._sizer.wake(edition)
 
     def _state(self, edition: Edition) -> str:
         if len(self.editions) > 1 or self._rollout is not None:
