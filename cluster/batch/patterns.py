@@ -11,17 +11,17 @@ from typing import Any
 
 from lockstep.cluster.apis.core.fields import JsonObject
 from lockstep.cluster.apis.core.gist import Gist
-from lockstep.cluster.apis.core.runner import ApiCall
+from lockstep.cluster.apis.core.runner import ApiCall, add_reply
 from lockstep.cluster.apis.formats import CHAT, COMPLETIONS, ApiFormat
 from lockstep.cluster.apis.openai.params import SAMPLING_FIELDS
 from lockstep.cluster.batch.bodies import Recipe
 from lockstep.cluster.batch.outcomes import Outcome
-from lockstep.cluster.requests.replies.collect import ReplyCollector
+from lockstep.cluster.requests.replies.collect import collected
 from lockstep.protos.errors import InvalidRequestError
 from lockstep.protos.media.parts import picture_parts
 from lockstep.protos.text.notices import NoticeLog
 from lockstep.protos.text.requests import ChatPrompt, Request, RequestService
-from lockstep.protos.text.sampling import RULES, SamplingParams
+from lockstep.protos.text.sampling import reseeded
 
 
 def may_use_patterns(recipe: Recipe) -> bool:
@@ -46,44 +46,41 @@ class Pattern:
         self._call = call
         self._has_notices = bool(call.all_notices(()))
         request = call.request
-        self._options = [(name, getattr(request.params, name)) for name in RULES]
+        self._params = request.params
         self._request = _copier(request, "request_id", "prompt", "params")
         is_chat = isinstance(request.prompt, ChatPrompt)
         self._chat = _copier(request.prompt, "messages") if is_chat else None
 
     def request(self, request_id: str, prompt: str | list[JsonObject], seed: int) -> Request:
         """Another row's request, given its `bare_prompt`."""
-        params = object.__new__(SamplingParams)  # the constructor would check each option again
-        for name, value in self._options:
-            setattr(params, name, value)
-        params.seed = seed
         given = self._chat(prompt) if self._chat else prompt
-        made: Request = self._request(request_id, given, params)
+        made: Request = self._request(request_id, given, reseeded(self._params, seed))
         return made
 
     async def answer(self, service: RequestService, request: Request, log: NoticeLog) -> Outcome:
-        """Run a request of this pattern. However this ends, it is not left running."""
+        """Run a request of this pattern. However this ends, it is not left running.
+
+        This starts it without `running`, whose set-up for several prompts and for a writer is a
+        large part of all that a plain row costs.
+        """
         try:
             stream = await service.start(request)
         except InvalidRequestError as error:
             raise self._call.blamed(error) from None
-        reply = ReplyCollector()
         try:
             if stream.notices or self._has_notices:
                 log.add(self._call.all_notices(stream.notices))
-            async for delta in stream:
-                reply.add(delta)
+            reply = await collected(stream)
         finally:
             stream.close()
         choices, usage = reply.choices, reply.usage
-        assert usage is not None and reply.prompt is not None
+        assert usage is not None
         if len(choices) == 1 and not ((only := choices[0]).reasoning or only.tool_calls):
             tokens = usage.prompt_tokens, usage.completion_tokens
             gist = Gist((only.text,), (only.finish_reason or "",), *tokens, False)
             return Outcome(gist, fingerprint=reply.fingerprint)
         writer = self._call.writer(service, request.request_id, request.model or "")
-        await writer.begin(0, reply.prompt)
-        writer.add(0, choices, reply.metrics)
+        await add_reply(writer, 0, reply)
         return Outcome.of_document(writer.document(usage, reply.fingerprint), self._api.gist)
 
 

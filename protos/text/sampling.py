@@ -329,6 +329,15 @@ class SamplingParams:
                 raise invalid("early_stopping", "needs use_beam_search=True")
 
 
+def reseeded(params: SamplingParams, seed: int) -> SamplingParams:
+    """A shallow copy with another seed. It checks nothing, as the request layer checks it all."""
+    made = object.__new__(SamplingParams)
+    for name in RULES:
+        setattr(made, name, getattr(params, name))
+    made.seed = seed
+    return made
+
+
 RULES: dict[str, Rule] = {f.name: f.metadata["rule"] for f in dataclasses.fields(SamplingParams)}
 DEFAULTS: dict[str, Any] = {f.name: f.default for f in dataclasses.fields(SamplingParams)}
 COPIED = tuple(name for name, rule in RULES.items() if rule.copied)

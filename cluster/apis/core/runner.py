@@ -13,7 +13,7 @@ from lockstep.cluster.apis.core.errors import Failure, describe
 from lockstep.cluster.apis.core.events import framed
 from lockstep.cluster.apis.core.fields import blaming
 from lockstep.cluster.apis.core.unknown import Ignored, notices_of
-from lockstep.cluster.requests.replies.collect import ReplyCollector
+from lockstep.cluster.requests.replies.collect import ReplyCollector, collected
 from lockstep.protos.errors import InvalidRequestError
 from lockstep.protos.fingerprints import shared_by
 from lockstep.protos.reading.checks import reworded
@@ -155,17 +155,8 @@ class Run:
         for number, stream in enumerate(self.streams):
             if number:
                 await asyncio.sleep(0)  # reading a reply that has finished never yields
-            reply = ReplyCollector()
-            async for delta in stream:
-                reply.add(delta)
-            assert reply.prompt is not None and reply.usage is not None
-            await self.writer.begin(number, reply.prompt)
-            choices = reply.choices
-            if _is_heavy(choices, len(choices) * len(reply.prompt.logprobs or ())):
-                await asyncio.to_thread(self.writer.add, number, choices, reply.metrics)
-            else:
-                self.writer.add(number, choices, reply.metrics)
-            usages.append(reply.usage)
+            reply = await collected(stream)
+            usages.append(await add_reply(self.writer, number, reply))
             fingerprints.append(reply.fingerprint)
         return self.writer.document(_total(usages), shared_by(fingerprints))
 
@@ -209,6 +200,18 @@ class Run:
                 await write(framed(events(number, delta)))
         assert delta.usage is not None
         return delta.usage
+
+
+async def add_reply(writer: ReplyWriter, number: int, reply: ReplyCollector) -> Usage:
+    """Give the writer one prompt's finished reply, and return its usage."""
+    assert reply.prompt is not None and reply.usage is not None
+    await writer.begin(number, reply.prompt)
+    choices = reply.choices
+    if _is_heavy(choices, len(choices) * len(reply.prompt.logprobs or ())):
+        await asyncio.to_thread(writer.add, number, choices, reply.metrics)
+    else:
+        writer.add(number, choices, reply.metrics)
+    return reply.usage
 
 
 async def _pulse(writer: Pulsing, write: Write) -> None:

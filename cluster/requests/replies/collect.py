@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from collections.abc import AsyncIterable
 
 from lockstep.protos.text.outputs import RequestMetrics
 from lockstep.protos.text.requests import (
@@ -37,6 +38,14 @@ class ReplyCollector:
             if new.index not in self._choices:
                 self._choices[new.index] = ChoiceDelta(new.index)
             _merge(self._choices[new.index], new)
+
+
+async def collected(deltas: AsyncIterable[RequestDelta]) -> ReplyCollector:
+    """The finished reply. A request that fails raises its error."""
+    reply = ReplyCollector()
+    async for delta in deltas:
+        reply.add(delta)
+    return reply
 
 
 def _merge(whole: ChoiceDelta, new: ChoiceDelta) -> None:
