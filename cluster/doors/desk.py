@@ -133,5 +133,6 @@ class _OwnService:
         return await self._service.model_info()
 
     def _signed(self, request: R) -> R:
+        """This copy is made here, and not with a route's own, so that no route can leave it out."""
         sender = self._sender._replace(has_spare_id=request.sender.has_spare_id)
         return replace(request, sender=sender, trace_headers=_TRACE.get())
