@@ -7,7 +7,9 @@ import contextlib
 import re
 import shutil
 import sqlite3
+import struct
 from pathlib import Path
+from types import SimpleNamespace
 
 import pyarrow.parquet as pq
 import pytest
@@ -17,18 +19,38 @@ from lockstep.cluster.batch.schema import ReplySchema
 from lockstep.cluster.batch.storage import folder_state, state
 from lockstep.cluster.batch.storage.destination import destination
 from lockstep.cluster.batch.template import PromptTemplate
+from lockstep.protos.text.pooling import PoolingInfo, PoolingReply
+from lockstep.protos.text.requests import ModelInfo
 from tests.support.backends import FINGERPRINT, scripted_layer
 from tests.support.batches import read_output, run_job, seed_teller
 from tests.support.surface import pins
 from tests.support.surface.traits import json_keys
 
 HERE = Path(__file__).parent
+EXPECTED_VECTORS = "format_4/expected_vectors.parquet"
 TYPED = {"template": PromptTemplate("{word}"), "schema": ReplySchema('{"type": "integer"}')}
 
 
 def counter():
     """Says a number, after a space for each token of the prompt."""
     return scripted_layer(lambda s: " " * len(s.prompt.ids) + str(s.task.seed % 1000))
+
+
+class Embedder:
+    """A `RequestService` whose vector for a text is a third of each of its first three codes."""
+
+    def __init__(self):
+        self.asked = []
+
+    async def model_info(self):
+        pooling = PoolingInfo(("embed",), 3)
+        return ModelInfo(("codes",), 1, 64, (), {}, fingerprint=FINGERPRINT, pooling=pooling)
+
+    async def pool(self, request):
+        [text] = request.inputs
+        self.asked.append(text)
+        vector = struct.pack("<3f", *(ord(letter) / 3 for letter in text[:3]))
+        return PoolingReply([vector], [[0] * len(text)], len(text), 0, FINGERPRINT)
 
 
 @pytest.fixture
@@ -55,6 +77,29 @@ async def test_a_job_that_stopped_in_a_retry_resumes(tmp_path, name, out):
     )
     assert (job.resumed.rows, job.totals.errors, job.totals.cut_short) == (5, 0, 0)
     assert read_output(folder / out) == read_output(folder / "expected.jsonl")
+
+
+@pytest.mark.parametrize(
+    ("name", "out"),
+    [
+        ("format_4", "vectors.jsonl"),
+        ("format_4", "vectors.parquet"),
+        ("folder_format_1", "vectors"),
+    ],
+)
+async def test_a_job_for_vectors_resumes(tmp_path, name, out):
+    """It had done three of its five rows, of which one has no text and so is an error."""
+    folder, embedder = shutil.copytree(HERE / name, tmp_path / "job"), Embedder()
+    output = destination(folder / out, *(("parquet", 2) if out == "vectors" else ()))
+    recipe = {"embed": True, "prompt_column": "text"}
+    job = await run_job(SimpleNamespace(layer=embedder), folder / "texts.jsonl", output, **recipe)
+    assert (job.resumed.rows, job.totals.errors, embedder.asked) == (3, 1, ["Four", "Five"])
+    if out.endswith(".jsonl"):
+        assert (folder / out).read_bytes() == (folder / "expected_vectors.jsonl").read_bytes()
+    else:
+        found, expected = map(pq.read_table, (folder / out, HERE / EXPECTED_VECTORS))
+        assert found.schema == expected.schema
+        assert str(found.to_pylist()) == str(expected.to_pylist())  # as text, NaN equals NaN
 
 
 async def test_an_earlier_job_is_not_resumed_with_an_option_that_it_lacked(copy):
