@@ -100,7 +100,7 @@ class EmbeddedBackend:
             self.check_health()
             try:
                 with proving_version(bundle):
-                    engine = start_engine(bundle, self._config)
+                    engine = start_engine(bundle, self._config, with_tower=self.capacity.has_tower)
                     unproven.callback(engine.close)
             except (LockstepError, OSError, RuntimeError, MemoryError) as error:
                 traceback.clear_frames(error.__traceback__)  # the next load needs their memory

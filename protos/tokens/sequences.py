@@ -193,6 +193,7 @@ class GroupCapacity:
     page_size: int
     max_num_seqs: int
     max_sequence_tokens: int  # prompt and output together: the model's limit or the pool's
+    has_tower: bool = False  # whether it can read pictures
 
 
 class GroupLoad(NamedTuple):

@@ -100,7 +100,9 @@ class Engine:
     ) -> None:
         limits, layout = scheduler.limits, scheduler.cache.layout
         longest = min(max_model_len, layout.longest_pages * limits.page_size)
-        self.capacity = GroupCapacity(layout.num_pages, limits.page_size, limits.max_seqs, longest)
+        self.capacity = GroupCapacity(
+            layout.num_pages, limits.page_size, limits.max_seqs, longest, bool(scheduler.pictures)
+        )
         self.clock = clock
         self._executor: Executor | None = executor
         self._scheduler, self._admission = scheduler, scheduler.admission

@@ -109,7 +109,9 @@ class RankActor:
     def open_pipe(self) -> Address:
         return self._member.open_pipe()
 
-    def start(self, bundle: ModelBundle, plan: RankPlan) -> tuple[str, GroupCapacity] | None:
+    def start(
+        self, bundle: ModelBundle, plan: RankPlan, with_tower: bool | None = None
+    ) -> tuple[str, GroupCapacity] | None:
         """Join the others and load the model. The leader gives its address and capacity."""
         self._starting_on = threading.get_ident()
         from lockstep.workers.rank.start import HostShare
@@ -128,9 +130,11 @@ class RankActor:
             nccl = Nccl(host.cuda_index, self._place.host, without)
         exchange, stage = self._member.join(config, plan.invitation, plan.next_stage, nccl)
         self._joined = plan, exchange, host, stage
-        return self.load(bundle)
+        return self.load(bundle, with_tower)
 
-    def load(self, bundle: ModelBundle) -> tuple[str, GroupCapacity] | None:
+    def load(
+        self, bundle: ModelBundle, with_tower: bool | None
+    ) -> tuple[str, GroupCapacity] | None:
         """The second half of `start`. After `unload` it may be called again, on every rank."""
         self._starting_on = threading.get_ident()
         from lockstep.workers.rank.start import start_engine, start_follower
@@ -142,11 +146,11 @@ class RankActor:
         proof = proving_version(bundle) if plan.first_on_host else contextlib.nullcontext()
         if self._rank == 0:
             with proof:
-                engine = start_engine(bundle, config, exchange, host, stage)
+                engine = start_engine(bundle, config, exchange, host, stage, with_tower)
             self._note_fingerprint(bundle, plan, host.cuda_index)
             return self._lead(engine, plan.secret)
         with proof:
-            follower = start_follower(bundle, config, exchange, host, stage)
+            follower = start_follower(bundle, config, exchange, host, stage, with_tower)
         self._note_fingerprint(bundle, plan, host.cuda_index)
 
         def follow() -> None:

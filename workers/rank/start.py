@@ -1,6 +1,8 @@
 """Starts one rank of a group. Every rank makes the same collective calls here, in one order."""
 
 import logging
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -26,7 +28,7 @@ from lockstep.workers.engine.speculation.heads import HeadDrafter
 from lockstep.workers.engine.speculation.speculator import Drafter, Speculator
 from lockstep.workers.engine.step.picks import TokenRange
 from lockstep.workers.loading.fit import check_fit
-from lockstep.workers.loading.vision import go_without_tower, tower_layout
+from lockstep.workers.loading.vision import asks_for_pictures, go_without_tower, tower_layout
 from lockstep.workers.models.decoder import Decoder, load_decoder
 from lockstep.workers.models.head_builder import load_draft_head
 from lockstep.workers.rank.backends import build_kernels, kv_dtype_of, return_memory, startup_errors
@@ -69,13 +71,16 @@ def start_engine(
     exchange: Exchange | None = None,
     host: HostShare = _ALONE,
     stage: Stage | None = None,
+    with_tower: bool | None = None,
 ) -> Engine:
     """Load the leader's share of the model, and make the group's engine.
 
     In a pipeline, `exchange` joins the ranks of one stage, and the leader's is the last.
+    `with_tower` is what an earlier load found. With None, a vision tower is loaded if it can be.
     """
     peers, lora = Peers(exchange, stage), bundle.model.config.lora
-    model, rank, stages = bundle.model, _start_rank(bundle, config, peers, host), peers.stage.count
+    model, stages = bundle.model, peers.stage.count
+    rank = _start_rank(bundle, config, peers, host, with_tower)
     executors = [Leader(runner, peers, index) for index, runner in enumerate(rank.runners)]
     architecture = describe(model.hf_config)
     whole = architecture.takes_whole_prompts
@@ -127,10 +132,11 @@ def start_follower(
     exchange: Exchange | None,
     host: HostShare = _ALONE,
     stage: Stage | None = None,
+    with_tower: bool | None = None,
 ) -> Follower:
     """Load another rank's share of the model."""
     peers = Peers(exchange, stage)
-    rank = _start_rank(bundle, config, peers, host)
+    rank = _start_rank(bundle, config, peers, host, with_tower)
     return Follower(rank.runners, peers, partial(_stop_rank, rank, Peers()))
 
 
@@ -149,23 +155,36 @@ def step_limits(config: GroupConfig, max_model_len: int, page_tables: int) -> St
     )
 
 
-def _start_rank(bundle: ModelBundle, config: GroupConfig, peers: Peers, host: HostShare) -> _Rank:
-    """With the model's vision tower, or else without it if nobody has asked for pictures."""
+def _start_rank(
+    bundle: ModelBundle, config: GroupConfig, peers: Peers, host: HostShare, with_tower: bool | None
+) -> _Rank:
+    """Unless it is told, it goes without a tower that fails and that nobody has asked for."""
     check_fit(bundle, config)
-    try:
+    model = bundle.model
+    text_alone = replace(bundle, model=replace(model, vision=None))
+    if with_tower is False:
+        return _try_rank(text_alone, config, peers, host)
+    if with_tower or model.vision is None or asks_for_pictures(model.config):
         return _try_rank(bundle, config, peers, host)
+    try:
+        return _try_rank(bundle, config, peers, host, partial(tower_trial, peers))
     except TowerTrialError as error:
         fault = str(error)
     return_memory(config.device)
-    model = replace(bundle.model, vision=None)
-    rank = _try_rank(replace(bundle, model=model), config, peers, host)
+    rank = _try_rank(text_alone, config, peers, host)
     if peers.is_leader:
         go_without_tower(model.config, model.name, fault)
     return rank
 
 
 @startup_errors()
-def _try_rank(bundle: ModelBundle, config: GroupConfig, peers: Peers, host: HostShare) -> _Rank:
+def _try_rank(
+    bundle: ModelBundle,
+    config: GroupConfig,
+    peers: Peers,
+    host: HostShare,
+    trial: Callable[[], AbstractContextManager[None]] = nullcontext,
+) -> _Rank:
     exchange, stage = peers.exchange, peers.stage
     models = [(bundle.model, peers)]
     if bundle.draft is not None and stage.is_last:
@@ -190,7 +209,6 @@ def _try_rank(bundle: ModelBundle, config: GroupConfig, peers: Peers, host: Host
         largest = replace(largest, max_tokens=largest.max_tokens + overrun)
     if tower := tower_layout(bundle.model, limits.max_tokens):
         largest = with_room_for_pictures(largest, tower)
-    trial = partial(tower_trial, bundle.model, peers)
     with trial():
         loaded = _load(bundle, kernels, largest, peers, tower)
     depth = engine_depth(stage.count, config.device.device == "cuda", bool(config.speculative))

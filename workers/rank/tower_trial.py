@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from lockstep.protos.errors import ConfigError, ModelError, StartupError
-from lockstep.protos.model import ResolvedModel
-from lockstep.workers.loading.vision import TEXT_ALONE, asks_for_pictures
+from lockstep.workers.loading.vision import TEXT_ALONE
 from lockstep.workers.models.vision.tower import VisionTower
 from lockstep.workers.rank.backends import startup_errors
 from lockstep.workers.rank.peers import Peers
@@ -16,15 +15,12 @@ class TowerTrialError(Exception):
 
 
 @contextmanager
-def tower_trial(model: ResolvedModel, peers: Peers) -> Iterator[None]:
+def tower_trial(peers: Peers) -> Iterator[None]:
     """Wraps a part of the start that the tower may make fail. Every rank enters it.
 
     A rank that fails must not leave the others waiting in a collective of the block. Whether the
     tower was really at fault shows when the start is tried without it.
     """
-    if model.vision is None or asks_for_pictures(model.config):
-        yield
-        return
     fault = None
     try:
         with startup_errors():

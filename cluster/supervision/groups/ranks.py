@@ -2,8 +2,9 @@
 
 import asyncio
 import contextlib
+import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NoReturn
 
@@ -13,6 +14,7 @@ import ray
 from lockstep.cluster.supervision import processes
 from lockstep.cluster.supervision.actors import Actor, all_of, answer, first_of, launched, spawn
 from lockstep.cluster.supervision.groups.stalls import StallWatch
+from lockstep.cluster.supervision.groups.tower_choice import TowerChoice
 from lockstep.cluster.supervision.hub import HubSettings
 from lockstep.cluster.supervision.placement.placer import Placer, Seat
 from lockstep.kernels.arithmetic import ARITHMETIC_VERSION
@@ -26,6 +28,8 @@ from lockstep.workers.group.errors import Shortcut
 from lockstep.workers.group.links import Invitation, LinkKind
 from lockstep.workers.group.ring import Address
 from lockstep.workers.loading.updates.copies import blocks_of
+
+logger = logging.getLogger(__name__)
 
 # Imports and weight loading can hold Python's lock for a long time.
 STARTING_SILENCE_S = 120.0
@@ -45,6 +49,7 @@ class Deployment:
     secret: str = field(repr=False)
     hub: HubSettings
     label: str  # what Ray's dashboard shows beside each rank
+    tower: TowerChoice
     # The private folders that each host of a rank must have. A trainer's commands change the list.
     copies: list[str] = field(default_factory=list)
 
@@ -59,6 +64,7 @@ class Ranks:
         self.fingerprint = ""  # known once they have started
         self._deployment = deployment
         self._placer = placer
+        self._slot = slot
         self._seats = seats
         self._local: list[psutil.Process | None] = []
         self._is_busy = False  # they load or unload, and so may be slow to answer
@@ -91,7 +97,14 @@ class Ranks:
         started: tuple[str, GroupCapacity] = await first_of(
             self._load(without), self._watch_start()
         )
-        return started
+        has_tower = started[1].has_tower
+        # This may wait for other groups, and `_watch_start` would take idle ranks for stuck ones.
+        if await self._deployment.tower.settle(has_tower) == has_tower:
+            return started
+        how = "without" if has_tower else "with"
+        logger.info("g%d loads again %s the vision tower, to match the others", self._slot, how)
+        await self.unload()
+        return await self.load_again(self._deployment.bundle.result())
 
     async def unload(self) -> None:
         """Free the model and its pages. The processes and their links stay."""
@@ -103,7 +116,8 @@ class Ranks:
     async def load_again(self, bundle: object) -> tuple[str, GroupCapacity]:
         """After `unload`, load this stored bundle; give what `start` gives."""
         self._is_busy = True
-        loads = (self._call(rank, "load", bundle) for rank in range(len(self._actors)))
+        tower = self._deployment.tower.wanted
+        loads = (self._call(rank, "load", bundle, tower) for rank in range(len(self._actors)))
         (address, capacity), *_ = await first_of(all_of(*loads), self._watch_start())
         self.fingerprint = shared_by(await self._on_each("fingerprint"))
         self._is_busy = False
@@ -112,6 +126,8 @@ class Ranks:
     async def rehearse(self, model: ResolvedModel, adapter: Adapter | None) -> None:
         """Raise `ModelError` if a load would refuse the adapter, or with none the weights."""
         last = len(self._actors) - 1  # if there is a follower, the leader's steps are spared
+        if self._deployment.tower.wanted is False:
+            model = replace(model, vision=None)
         await self._call(last, "rehearse", model, adapter, timeout_s=_REHEARSAL_TIMEOUT_S)
 
     async def reset_prefix_cache(self, folder_too: bool) -> None:
@@ -184,8 +200,9 @@ class Ranks:
             )
             for rank, place in enumerate(self.places)
         ]
+        tower = self._deployment.tower.wanted
         results = await all_of(
-            *(self._call(rank, "start", bundle, plan) for rank, plan in enumerate(plans))
+            *(self._call(rank, "start", bundle, plan, tower) for rank, plan in enumerate(plans))
         )
         self.fingerprint = shared_by(await self._on_each("fingerprint"))
         await self.share_copies()  # an adapter may have come meanwhile

@@ -13,6 +13,7 @@ import ray
 from lockstep.cluster.supervision.actors import all_of
 from lockstep.cluster.supervision.groups.fleet import Fleet
 from lockstep.cluster.supervision.groups.ranks import Deployment
+from lockstep.cluster.supervision.groups.tower_choice import TowerChoice
 from lockstep.cluster.supervision.models.idling import Idler
 from lockstep.cluster.supervision.placement.placer import Placer
 from lockstep.cluster.supervision.placement.resources import RankDemand
@@ -83,9 +84,10 @@ class Edition:
         site.placers.extend(self._placers.values())
         bundle = asyncio.get_running_loop().create_future()
         label = config.model_name if replaces is None else f"{config.model_name}, edition {number}"
+        self._tower = TowerChoice()
         self.fleets = {
             role: Fleet(
-                Deployment(own, bundle, site.supervisor, site.secret, site.hub, label),
+                Deployment(own, bundle, site.supervisor, site.secret, site.hub, label, self._tower),
                 self._placers[role],
                 partial(self._publish, role),
                 lambda: self.view,
@@ -137,6 +139,8 @@ class Edition:
     async def start(self) -> None:
         """Start the groups of a cluster's first edition, or raise the first error."""
         if self.limits.start:
+            # Each of these must start, so a tower that does not fit one of them is given up.
+            self._tower.voters = sum(count for _, count in self._roles.values())
             await all_of(*(self.fleets[role].start(n) for role, (_, n) in self._roles.items()))
 
     @contextlib.asynccontextmanager

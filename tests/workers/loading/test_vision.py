@@ -3,6 +3,7 @@
 import itertools
 import json
 import shutil
+from contextlib import closing
 from functools import partial
 
 import pytest
@@ -10,12 +11,13 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from lockstep import LLM, SamplingParams
-from lockstep.protos.config import ModelConfig
+from lockstep.protos.config import CacheConfig, GroupConfig, ModelConfig
 from lockstep.protos.errors import InvalidRequestError, ModelError, StartupError
 from lockstep.workers.loading.resolve import resolve_bundle
 from lockstep.workers.rank.memory import cache_sizes
 from lockstep.workers.rank.memory.host import count_host_pages
-from tests.support.engine.groups import started_engine
+from lockstep.workers.rank.start import start_engine
+from tests.support.engine.groups import bundle_of, started_engine
 from tests.support.engine.pictures import alone, submissions, vision_of
 from tests.support.engine.runs import run
 from tests.support.models.checkpoints import VOCAB_SIZE
@@ -116,6 +118,17 @@ def test_a_group_starts_again_without_a_tower_that_does_not_load(
     assert isinstance(pictured.error, InvalidRequestError) and "only text" in str(pictured.error)
     [_, reason] = caplog.text.split("takes only text")
     assert words in reason
+
+
+def test_a_group_that_is_told_about_the_tower_does_as_it_is_told(folder, caplog):
+    config = GroupConfig(cache=CacheConfig(num_gpu_blocks_override=16))
+    for with_tower in (True, False):
+        with closing(start_engine(bundle_of(folder), config, with_tower=with_tower)) as engine:
+            assert engine.capacity.has_tower is with_tower
+    strip(folder, "post_layernorm.bias")
+    with pytest.raises(ModelError, match=r"vision tower.*is missing"):
+        start_engine(resolve_bundle(ModelConfig(str(folder))), config, with_tower=True)
+    assert "takes only text" not in caplog.text
 
 
 def test_a_fault_outside_the_tower_or_a_wish_for_pictures_still_stops_the_start(folder, caplog):
