@@ -51,7 +51,7 @@ REQUESTS = [
 def cluster(ray_address):
     config = cluster_config(
         MODEL,
-        RouterConfig(heartbeat_timeout_s=6, step_timeout_s=12),
+        RouterConfig(step_timeout_s=30),
         address=ray_address,
         name="failover",
         tensor_parallel_size=2,

@@ -136,6 +136,7 @@ def test_nccl_without_vllm_is_refused_with_the_remedy(cluster):
 
 def test_pauses_sleep_and_resets(cluster, client, expected):
     training, url = client.training(), cluster.http_url
+    reply_of(client)
     assert reply_of(client).num_cached_tokens > 0
     training.reset_prefix_cache()
     assert reply_of(client).num_cached_tokens == 0
