@@ -25,7 +25,8 @@ from lockstep.options.args import ServerArgs
 from lockstep.options.configure import cluster_config as config_of
 from lockstep.protos.errors import LockstepError
 
-PATIENCE_S = 180  # only a failing test waits this long
+# Only a failing test waits this long, unless its host is starved.
+PATIENCE_S = int(os.environ.get("LOCKSTEP_TEST_PATIENCE_S", "180"))
 CHECKOUT = Path(__file__).parents[3]
 # This prefix runs a command under a low limit on open files.
 FEW_FILES = ("sh", "-c", 'ulimit -Sn 512 && ulimit -Hn 1024 && exec "$@"', "sh")
