@@ -35,6 +35,8 @@ _DEATHS = {
     "SYSTEM_ERROR": "it crashed or was killed, perhaps for lack of memory (see `dmesg`)",
 }
 
+_launches = 0  # how many new processes have answered this one
+
 
 def supervisor_name(name: str) -> str:
     """The name that `attach` looks up."""
@@ -150,21 +152,33 @@ async def launched(call: Any, who: str) -> Any:
     job = ray.get_runtime_context().runtime_env if ray.is_initialized() else {}
     installs = any(map(job.get, _INSTALLERS))
     why = f": Ray did not start its process. {SEE_RAY_LOGS}"
-    return await answer(call, who, LAUNCH_TIMEOUT_S + installs * _INSTALL_TIMEOUT_S, why)
+    global _launches
+    timeout_s = LAUNCH_TIMEOUT_S + installs * _INSTALL_TIMEOUT_S
+    result = await answer(call, who, timeout_s, why, is_new=True)
+    _launches += 1
+    return result
 
 
-async def answer(call: Any, who: str, timeout_s: float | None = None, why: str = "") -> Any:
+async def answer(
+    call: Any, who: str, timeout_s: float | None = None, why: str = "", is_new: bool = False
+) -> Any:
     """The result of an actor's call, or its cause of failure in our words.
 
     The time limit runs in slices, so a pause of this process or of its whole machine does not
-    count as the other side's silence.
+    count as the other side's silence. Ray starts only a few processes at a time, so for an actor
+    that `is_new` the limit begins again whenever another comes up, to ten times its length.
     """
     future = asyncio.ensure_future(call)
     try:
-        for _ in range(10):
+        silent_slices = 0
+        for _ in range(100):
+            launches = _launches
             await asyncio.wait([future], timeout=None if timeout_s is None else timeout_s / 10)
             if future.done():
                 return future.result()
+            silent_slices = 0 if is_new and _launches > launches else silent_slices + 1
+            if silent_slices == 10:
+                break
     except Exception as error:
         raise cause_of(error, who) from None
     finally:

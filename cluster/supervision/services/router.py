@@ -9,7 +9,7 @@ import ray
 
 from lockstep.cluster.supervision.actors import Actor, all_of, answer
 from lockstep.cluster.supervision.groups.ranks import STARTING_SILENCE_S, STOP_TIMEOUT_S
-from lockstep.cluster.supervision.services.service import NO_START, PING_INTERVAL_S, Service
+from lockstep.cluster.supervision.services.service import PING_INTERVAL_S, Service
 from lockstep.cluster.supervision.site import Site
 from lockstep.cluster.views import ClusterView, Roster, RouterAddress
 from lockstep.protos.config import ClusterConfig
@@ -127,14 +127,12 @@ class RouterService(Service):
 
     async def _open(self, actor: Actor) -> int:
         calls = [actor.add_edition.remote(number, *told) for number, told in self.editions.items()]
-        await all_of(*(answer(call, self._who, STARTING_SILENCE_S, NO_START) for call in calls))
+        await all_of(*(self._answer_at_start(call) for call in calls))
         self._has_editions = True
-        await answer(actor.set_roster.remote(self._roster), self._who, STARTING_SILENCE_S, NO_START)
+        await self._answer_at_start(actor.set_roster.remote(self._roster))
         if self._stats is not None:
             actor.set_stats.remote(self._stats)
-        address: RouterAddress = await answer(
-            actor.start.remote(), self._who, STARTING_SILENCE_S, NO_START
-        )
+        address: RouterAddress = await self._answer_at_start(actor.start.remote())
         self.doors = dataclasses.replace(
             self.doors, port=address.http_port, grpc_port=address.grpc_port
         )

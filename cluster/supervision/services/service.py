@@ -12,8 +12,9 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from lockstep.cluster.supervision import processes
-from lockstep.cluster.supervision.actors import Actor, spawn, this_node
+from lockstep.cluster.supervision.actors import Actor, answer, spawn, this_node
 from lockstep.cluster.supervision.backoff import Backoff
+from lockstep.cluster.supervision.groups.ranks import STARTING_SILENCE_S
 from lockstep.cluster.supervision.messages import SEE_RAY_LOGS
 from lockstep.cluster.supervision.site import Site
 from lockstep.protos.errors import LockstepError, StartupError
@@ -21,7 +22,7 @@ from lockstep.protos.errors import LockstepError, StartupError
 logger = logging.getLogger(__name__)
 
 PING_INTERVAL_S = 1.0
-NO_START = f": its process did not start, or hung. {SEE_RAY_LOGS}"
+_NO_START = f": its process did not start, or hung. {SEE_RAY_LOGS}"
 
 
 class Service(abc.ABC):
@@ -78,6 +79,9 @@ class Service(abc.ABC):
     async def placement(self) -> NodeAffinitySchedulingStrategy:
         """Where the next actor goes."""
         return this_node()
+
+    async def _answer_at_start(self, call: Any) -> Any:
+        return await answer(call, self._who, STARTING_SILENCE_S, _NO_START, is_new=True)
 
     async def _wait_failed(self) -> LockstepError:
         try:

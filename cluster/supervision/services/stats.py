@@ -4,9 +4,9 @@ import contextlib
 from typing import Any
 
 from lockstep.cluster.supervision.actors import Actor, answer
-from lockstep.cluster.supervision.groups.ranks import STARTING_SILENCE_S, STOP_TIMEOUT_S
+from lockstep.cluster.supervision.groups.ranks import STOP_TIMEOUT_S
 from lockstep.cluster.supervision.services.router import RouterService
-from lockstep.cluster.supervision.services.service import NO_START, Service
+from lockstep.cluster.supervision.services.service import Service
 from lockstep.cluster.supervision.site import Site
 from lockstep.protos.errors import LockstepError
 
@@ -37,7 +37,7 @@ class StatsService(Service):
         return self._site.config.stats, self.incarnation, self._checkpoint, self._site.supervisor
 
     async def _open(self, actor: Actor) -> int:
-        pid: int = await answer(actor.start.remote(), self._who, STARTING_SILENCE_S, NO_START)
+        pid: int = await self._answer_at_start(actor.start.remote())
         self._router.set_stats(actor)
         return pid
 

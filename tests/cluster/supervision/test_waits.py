@@ -90,6 +90,28 @@ async def test_ranks_that_hang_or_have_other_arithmetic_fail_their_start(
         await ranks.Ranks(mock.Mock(), placer, 0, 1, [mock.Mock()]).start(frozenset())
 
 
+@pytest.mark.parametrize(
+    ("is_new", "others", "slices"),
+    [(True, 0, 10), (True, 30, 40), (True, 999, 100), (False, 30, 10)],
+)
+async def test_a_new_actor_s_wait_runs_only_while_no_other_comes_up(
+    is_new, others, slices, monkeypatch
+):
+    wait, never, waited = asyncio.wait, asyncio.Future(), []
+
+    async def pass_a_slice(futures, timeout):
+        if futures != [never]:
+            return await wait(futures)
+        waited.append(timeout)
+        if len(waited) <= others:
+            await actors.launched(asyncio.sleep(0), "another")
+
+    monkeypatch.setattr(actors.asyncio, "wait", pass_a_slice)
+    with pytest.raises(StartupError, match="it did not answer for 120 s"):
+        await actors.answer(never, "it", 120, is_new=is_new)
+    assert waited == [12] * slices
+
+
 def test_a_silent_supervisor_ends_the_driver_s_wait(monkeypatch):
     monkeypatch.setattr(contact, "ray", mock.Mock(**{"get.side_effect": contact.GetTimeoutError}))
     with pytest.raises(UnavailableError, match="supervisor did not answer for 180 s"):
