@@ -18,7 +18,7 @@ from soaking.menu import ADAPTERS, CHAT, RARE, write_tenants
 
 from lockstep import Client, SamplingParams
 from lockstep.protos.text.sampling import StructuredOutputsParams
-from tests.support.cluster.clusters import get, listen, rank_pids, until
+from tests.support.cluster.clusters import CHECKOUT, get, listen, rank_pids, until
 from tests.support.tenants import key_of
 from tests.support.together.asks import ADMIN
 from tests.support.together.play import QUITTER, damage_pages
@@ -29,6 +29,7 @@ OF_THE_HOST = (
     "crowd of idle clients",
     "change weights and scale",
     "kill grammar checker",
+    "kill thrice under a request",
     "rewrite tenants",
 )
 OF_EVERYTHING = (
@@ -40,6 +41,22 @@ OF_EVERYTHING = (
     "roll to new weights",
     "roll to new options",
 )
+# These need a launch of their own, which a test makes.
+OF_A_LAUNCH = {
+    "hub token on a shared Ray": "tests/cluster/end_to_end/test_shared_ray.py::"
+    "test_ranks_get_the_launcher_s_hub_settings_and_no_log_has_the_token",
+    "new LLM in a forked worker": "tests/lockstep/runtime/test_fork.py",
+    "batch job loses its supervisor": "tests/cluster/end_to_end/test_hosts.py::"
+    "test_a_batch_job_that_loses_its_own_supervisor_ends_with_the_cause",
+}
+
+
+def stage_launch(fault, report):
+    command = [sys.executable, "-m", "pytest", "-q", "-m", "", "--tb=short", OF_A_LAUNCH[fault]]
+    done = subprocess.run(command, cwd=CHECKOUT, capture_output=True, text=True)
+    report.events.append(fault)
+    if done.returncode:
+        report.problems.append(f"{fault}: {done.stdout}{done.stderr}")
 
 
 def door_pids(status):
@@ -100,10 +117,13 @@ class Faults:
         with self._traffic.outage():
             self._signal(self._rng.choice(door_pids(status)))
 
-    def remove_token_file(self, _):
-        for path in self._served.traces.files():
-            if path.is_dir():
-                (path / "token").unlink(missing_ok=True)
+    def remove_token_file(self, status):
+        """A group must be rebuilt without it. It can be removed only once."""
+        if not (found := [p for p in self._served.traces.files() if (p / "token").is_file()]):
+            return False
+        (found[0] / "token").unlink()
+        self.kill_leader(status)
+        return True
 
     def crowd_of_idle_clients(self, status):
         """A group must be rebuilt while they stay."""
@@ -153,6 +173,27 @@ class Faults:
             if error := reply.result().error:
                 self._report.problems.append(f"a schema whose checker was killed: {error!r}")
         return bool(checkers)
+
+    def kill_thrice_under_a_request(self, _):
+        """Two deaths put it on trial, and the third must not convict it."""
+        request, struck = ("Hi", SamplingParams(max_tokens=480, seed=1, ignore_eos=True)), set()
+
+        def strike(_):
+            for group in self.status()["groups"] if len(struck) < 3 else ():
+                if group["running"] and group["epoch"] not in struck:
+                    struck.add(group["epoch"])
+                    return os.kill(group["ranks"][0]["pid"], signal.SIGKILL)
+
+        with self._traffic.paused(), self._client(QUITTER) as client:
+            expected = listen(client, *request)
+            heard = listen(client, *request, on_tokens=strike)
+            until(
+                lambda: struck.isdisjoint(g["epoch"] for g in self.healthy_status()["groups"]),
+                "they are replaced",
+            )
+            if expected.error or not heard == listen(client, *request) == expected:
+                self._report.problems.append(f"a request that met three kills: {heard!r:.2000}")
+        return len(struck) == 3
 
     def rewrite_tenants(self, _):
         write_tenants(self._folder, self._rng)

@@ -86,12 +86,18 @@ class Traffic:
         """For the length of any fault. Then the counters must have risen by what was told."""
         self.calm_spell = None
         yield
+        with self.paused():
+            self._check_counters()
+            self.calm_spell = object()
+
+    @contextlib.contextmanager
+    def paused(self):
+        """With no client's request in flight."""
         with contextlib.ExitStack() as stack:
             for turn in self._turns:
                 assert turn.acquire(timeout=PATIENCE_S), "a request never ended"
                 stack.callback(turn.release)
-            self._check_counters()
-            self.calm_spell = object()
+            yield
 
     @contextlib.contextmanager
     def outage(self):
