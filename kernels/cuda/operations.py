@@ -1,14 +1,13 @@
 """The table of operations, each with its candidates in order of preference."""
 
 import logging
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from lockstep.kernels.cuda import flash
 from lockstep.kernels.cuda.checks import fallbacks, matrix_trials, trials
-from lockstep.kernels.cuda.checks.selfcheck import TOLERANCE, Candidate, Operation
+from lockstep.kernels.cuda.checks.selfcheck import TOLERANCE, Candidate, Operation, Run, Trial
 from lockstep.kernels.cuda.device.errors import UnsupportedOnCudaError
 from lockstep.kernels.cuda.layout.products import DEQUANTIZE, Matmul, Tiling, plain_tile
 from lockstep.kernels.cuda.triton import (
@@ -120,15 +119,13 @@ class Operations:
     def __init__(
         self, dtype: torch.dtype, attention_backend: str | None, deterministic: bool
     ) -> None:
-        def operation(name: str, trial: Callable[..., list[Tensor]], *run: Candidate) -> Operation:
+        def operation(name: str, trial: Trial, *run: Candidate) -> Operation:
             return Operation(name, run, trial, TOLERANCE[dtype], may_fall_back=not deterministic)
 
-        def simple(
-            name: str, trial: Callable[..., list[Tensor]], *runs: Callable[..., object]
-        ) -> Operation:
+        def simple(name: str, trial: Trial, kernel: Run, reference: Run) -> Operation:
             # The reference may read values back, so it is never captured.
-            last = Candidate("PyTorch", runs[1], graph_tokens=0)
-            return operation(name, trial, Candidate("Triton", runs[0]), last)
+            last = Candidate("PyTorch", reference, graph_tokens=0)
+            return operation(name, trial, Candidate("Triton", kernel), last)
 
         self.fixed_order = deterministic
         self.norm = simple("norm", trials.norm, rowwise.norm, fallbacks.norm)
@@ -182,11 +179,11 @@ class Operations:
         if prompt != usual:
             self.prefill = operation("prefill attention", trials.attend, *prompt, _TORCH_ATTENTION)
 
-        # The other operations that a graph holds. Triton is the first choice of each.
+        # The other operations of a forward pass. Triton is the first choice of each.
         self._others = (
             self.lookup, self.route, self.sort, self._plain, self.multiply, self.mix, self.norm,
             self.activate, self.write_kv, self.recur, self.by_head, self.attend_spans,
-            self.pool_rows, self.place,
+            self.pool_rows, self.place, self.clamp,
         )  # fmt: skip
 
     @property

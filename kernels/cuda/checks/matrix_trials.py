@@ -4,7 +4,6 @@ A matmul is tried with every tile that any number of rows would choose, so this 
 compiles those kernels before the first request.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lockstep.kernels.cuda.checks.draws import ROWS, draw, draw_rows
+from lockstep.kernels.cuda.checks.selfcheck import Run
 from lockstep.kernels.cuda.layout.levels import PADDED_INPUTS
 from lockstep.kernels.cuda.layout.products import DEQUANTIZE, Matmul, Tile, Tiling, plain_tile
 from lockstep.kernels.cuda.layout.weights import Groups, Matrices
@@ -21,8 +21,6 @@ from lockstep.kernels.cuda.triton.by_head import BY_HEAD_ROWS
 from lockstep.kernels.cuda.triton.grouped import SORTED_ROWS
 from lockstep.kernels.extensions import Routing, SharedOutput
 from lockstep.kernels.minifloats import GREATEST_SCALE
-
-Run = Callable[..., Any]
 
 _MATRICES = 3  # The first gets more than a tile of rows, the second none, and the last a few.
 

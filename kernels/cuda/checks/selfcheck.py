@@ -17,6 +17,9 @@ from lockstep.kernels.cuda.device.errors import GpuUnusableError, UnsupportedOnC
 
 logger = logging.getLogger(__name__)
 
+Run = Callable[..., Any]
+Trial = Callable[..., list[Tensor]]  # It takes a `Run`, and then the arguments of a real call.
+
 # A few roundings of values near 1. A wrong index or mask is off by about 1.
 TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 6e-2}
 # In FP8 pages, values that differ in their last bits may round to neighbours.
@@ -28,12 +31,13 @@ class Candidate:
     """One way to run an operation."""
 
     name: str
-    run: Callable[..., Any]
+    run: Run
     # In a graph it serves steps with up to this many new tokens a sequence. 0: it reads the host.
     graph_tokens: int = sys.maxsize
     why_unfit: Callable[..., str | None] = lambda *args: None
     demanded: bool = False  # by the user, so being unfit is an error
-    is_excused: Callable[..., bool] = lambda *args: False  # from that, for these arguments
+    # Whether a call with these arguments may take another candidate even so.
+    is_excused: Callable[..., bool] = lambda *args: False
 
 
 class Operation:
@@ -43,7 +47,7 @@ class Operation:
         self,
         name: str,
         candidates: Sequence[Candidate],
-        trial: Callable[..., list[Tensor]],
+        trial: Trial,
         tolerance: float,
         *,
         may_fall_back: bool,

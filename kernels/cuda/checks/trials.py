@@ -4,7 +4,6 @@ A trial takes a candidate and the arguments of a real call. It runs the candidat
 the same widths and types, which compiles the same kernel, and returns what there is to compare.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +12,7 @@ import torch
 from torch import Tensor
 
 from lockstep.kernels.cuda.checks.draws import draw, draw_rows
+from lockstep.kernels.cuda.checks.selfcheck import Run
 from lockstep.kernels.cuda.device.gpu import Gpu
 from lockstep.kernels.cuda.layout.step import CudaCache, CudaStep
 from lockstep.kernels.cuda.layout.tiles import SPAN, WIDE_TILE_TOKENS
@@ -32,8 +32,6 @@ from lockstep.kernels.recurrence import Recurrence
 from lockstep.kernels.reference.formulas import narrow_heads
 from lockstep.kernels.reference.recurrence import TensorStates
 from lockstep.kernels.spans import PoolMode, SpanAttention
-
-Run = Callable[..., Any]
 
 _WINDOW = 300
 # Batches of (new tokens, length, whether it starts with the shared prefix of `SPAN` tokens).

@@ -12,6 +12,10 @@ import triton.language as tl
 
 from lockstep.kernels.cuda.device.errors import GpuUnusableError
 
+# Attention's kernel passes `disable_licm` to `tl.range`, which no older Triton takes.
+OLDEST_TRITON = (3, 5)
+_OR_REFERENCE = "To do without it, slowly, pass --kernel-backend reference."
+
 
 @triton.jit
 def _add_one(x):  # type: ignore[no-untyped-def]
@@ -20,6 +24,11 @@ def _add_one(x):  # type: ignore[no-untyped-def]
 
 def check_first_launch(device: torch.device) -> None:
     """Refuse a host where Triton cannot run, since every kernel would fall back and crawl."""
+    if tuple(map(int, triton.__version__.split(".")[:2])) < OLDEST_TRITON:
+        raise GpuUnusableError(
+            f"The GPU kernels need Triton 3.5 or newer, and this is {triton.__version__}: install "
+            f"torch 2.9 or newer, which brings its own. {_OR_REFERENCE}"
+        )
     x = torch.ones(1, dtype=torch.int32, device=device)
     try:
         _add_one[(1,)](x)
@@ -28,7 +37,7 @@ def check_first_launch(device: torch.device) -> None:
     except Exception as error:
         raise GpuUnusableError(
             f"Triton {triton.__version__} cannot build or run a kernel ({type(error).__name__}: "
-            f"{error}). {_remedy()} To do without it, slowly, pass --kernel-backend reference."
+            f"{error}). {_remedy()} {_OR_REFERENCE}"
         ) from error
 
 

@@ -54,6 +54,28 @@ def test_a_host_that_cannot_build_kernels_is_refused_with_the_remedy(
         first_launch.check_first_launch(torch.device("cpu"))
 
 
+@pytest.mark.parametrize("version", ["2.9.0", "3.2.0", "3.4.0+git1a2b3c"])
+def test_a_triton_that_cannot_compile_attention_is_refused(monkeypatch, version):
+    for new_enough in ("3.5.0", "3.10.1", "4.0.0rc1"):
+        monkeypatch.setattr(first_launch.triton, "__version__", new_enough)
+        first_launch.check_first_launch(torch.device("cpu"))
+    monkeypatch.setattr(first_launch.triton, "__version__", version)
+    with pytest.raises(GpuUnusableError, match=r"Triton 3\.5 or newer.*install torch 2\.9"):
+        first_launch.check_first_launch(torch.device("cpu"))
+
+
+def test_the_description_names_any_operation_that_falls_back():
+    def all_operations():
+        ops = operations.Operations(torch.float32, "triton_attn", deterministic=False)
+        return ops, {name: op for name, op in vars(ops).items() if isinstance(op, Operation)}
+
+    for name in all_operations()[1]:
+        ops, by_name = all_operations()
+        usual, failed = ops.describe(), by_name[name]
+        failed._chosen["a shape"] = last = failed._candidates[-1]
+        assert f"{last.name} {failed.name}" in ops.describe() != usual
+
+
 def test_memory_is_measured_when_a_failed_capture_makes_torch_assert():
     calls = {"mem_get_info": lambda device: (5, 9), "memory_reserved": lambda device: 2}
     gpu, asserts = InterpretedGpu(), mock.Mock(side_effect=RuntimeError("captures_underway"))
