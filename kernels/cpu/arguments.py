@@ -23,6 +23,7 @@ FP8_FORMATS = {
     torch.float8_e5m2: _native.Format.float8_e5m2,
 }
 QUANTIZATIONS = {None: None, "int8": _native.Format.int8, "int4": _native.Format.int4}
+NO_COLUMNS = np.empty((1, 0), np.float32)
 NO_SLOTS = np.empty(0, np.int32)
 NO_PICTURES = np.empty((0, 0), np.int32)
 NO_TABLES = np.empty((0, 0, 0), np.int32)
@@ -98,7 +99,7 @@ def aligned_array(values: Tensor) -> NDArray[Any]:
 
 def one_row(vector: Tensor | None) -> NDArray[np.float32]:
     """A vector as a matrix, which has no columns if there is no vector."""
-    return np.empty((1, 0), np.float32) if vector is None else vector.numpy()[None]
+    return NO_COLUMNS if vector is None else vector.contiguous().numpy()[None]
 
 
 def native_norm(norm: Norm | None) -> _native.Norm | None:

@@ -3,14 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from lockstep.kernels.cpu import _native
 from lockstep.kernels.cpu.arguments import (
     FP8_FORMATS,
+    NO_COLUMNS,
     CpuStep,
     native_activation,
     native_bias,
@@ -43,11 +42,6 @@ from lockstep.kernels.recurrence import Recurrence, States, StateShape
 from lockstep.kernels.spans import PoolMode, RowReader, SpanAttention
 
 NO_WINDOW = 2**31 - 1
-NO_COLUMNS = np.empty((1, 0), np.float32)
-
-
-def _optional_row(values: Tensor | None) -> NDArray[np.float32]:
-    return NO_COLUMNS if values is None else values[None].contiguous().numpy()
 
 
 def _head_options(attention: Attention) -> dict[str, Any]:
@@ -173,8 +167,8 @@ class CpuKernels(CpuExtensions):
                 out.numpy(),
                 **_head_options(attention),
                 table=attention.table,
-                query_scales=_optional_row(attention.query_scales),
-                sinks=_optional_row(attention.sinks),
+                query_scales=one_row(attention.query_scales),
+                sinks=one_row(attention.sinks),
                 queries_only=attention.queries_only,
                 exchange=own(split.exchange, SharedMemoryExchange).native if split else None,
                 all_kv_heads=split.kv_heads if split else 0,

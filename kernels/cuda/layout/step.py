@@ -23,6 +23,7 @@ from lockstep.kernels.interface import DeviceExchange, Exchange, Rows
 # From this many pairs of a query and a key, attention is a large part of a step, and the step is
 # long enough to hide its launches.
 _LONG_PROMPT_PAIRS = 2**22
+_NONE = np.empty(0, np.int32)  # A region that is given no values holds only its filler.
 
 
 @dataclass(frozen=True)
@@ -216,7 +217,7 @@ class CudaStep:
         plan = self.planner.plan(inputs, seq_of_row, positions)
         seqs, tokens = len(inputs.seq_lens), len(inputs.token_ids)
         rows, logit_rows, grid = tokens, len(inputs.logit_rows), plan.grid
-        token_adapters = logit_adapters = inputs.token_ids[:0]
+        token_adapters = logit_adapters = _NONE
         if inputs.adapter_slots is not None:
             token_adapters = inputs.adapter_slots[seq_of_row]
             logit_adapters = token_adapters[inputs.logit_rows]
@@ -229,10 +230,8 @@ class CudaStep:
                 seqs, grid = rows, self.planner.capacity(rows)
         key_starts = np.concatenate([[0], np.cumsum(inputs.seq_lens)])
         split = np.flatnonzero(np.diff(plan.part_starts))
-        fed, sources, targets = (
-            inputs.token_ids[:0] if given is None else given
-            for given in (inputs.fed_rows, inputs.state_sources, inputs.state_targets)
-        )
+        optional = (inputs.fed_rows, inputs.state_sources, inputs.state_targets, inputs.token_types)
+        fed, sources, targets, types = (_NONE if given is None else given for given in optional)
         pictures = {}
         if self.limits.pictures:
             fields = text_rows(np.pad(positions, (0, rows - tokens)))
@@ -248,17 +247,13 @@ class CudaStep:
             logit_adapters=(logit_adapters, logit_rows, -1),
             token_ids=(inputs.token_ids, rows, 0),
             positions=(positions, rows, 0),
-            token_types=(
-                positions[:0] if inputs.token_types is None else inputs.token_types,
-                rows,
-                0,
-            ),
+            token_types=(types, rows, 0),
             slots=(slots.reshape(-1), rows * len(tables), -1),
             logit_rows=(inputs.logit_rows, logit_rows, 0),
             seq_starts=(inputs.seq_starts, seqs + 1, tokens),
             seq_lens=(inputs.seq_lens, seqs, 0),
             key_starts=(key_starts, seqs + 1, int(key_starts[-1])),
-            seq_count=(seq_of_row[:0], 1, len(inputs.seq_lens)),
+            seq_count=_unpadded(np.array([len(inputs.seq_lens)])),
             row_seqs=(seq_of_row, rows, -1),
             state_sources=(sources, seqs, -1),
             state_targets=(targets, tokens, -1),

@@ -56,9 +56,10 @@ class Matrices:
 class Groups:
     """Which rows of a product each of several matrices computes."""
 
-    ids: Tensor  # int32 [capacity, picks]: the matrix of each row, or -1
-    members: Tensor  # int32 [matrices, capacity]: the first `counts[m]` of row `m`, rising
-    counts: Tensor
+    ids: Tensor  # int32 [rows, picks]: the matrix of each row of the product, or -1
+    # int32 [matrices, rows]. Row `m` starts with the product's rows that have matrix `m`, in order.
+    members: Tensor
+    counts: Tensor  # int32 [matrices]: how many those are
 
 
 @dataclass(eq=False)

@@ -43,6 +43,26 @@ _SHAPES = {
 
 
 @triton.jit
+def in_base_2(products, scale, softcap):
+    """The scores of some products of queries and keys, as powers of 2."""
+    if softcap is not None:
+        return tanh(products * (scale / softcap)) * (softcap * LOG2_E)
+    else:
+        return products * (scale * LOG2_E)
+
+
+@triton.jit
+def add_block(peak, mass, total, scores, values):
+    """A softmax in progress, after one more block of keys."""
+    new_peak = tl.maximum(peak, tl.max(scores, 1))
+    fade = tl.exp2(peak - new_peak)
+    weights = tl.exp2(scores - new_peak[:, None])
+    mass = mass * fade + tl.sum(weights, 1)
+    total = tl.dot(weights.to(values.dtype), values, total * fade[:, None], input_precision="ieee")
+    return new_peak, mass, total
+
+
+@triton.jit
 def _attend_range(
     query, lead, position, keys, values, pages, start, end, oldest, plain_start, plain_end,
     scale, softcap, window, ahead,
@@ -70,10 +90,7 @@ def _attend_range(
             k = load_pages(keys + (slots + d), readable, query.dtype)
             v = load_pages(values + (slots + d), readable, query.dtype)
             scores = tl.dot(query, tl.trans(k), input_precision="ieee")
-        if softcap is not None:
-            scores = tanh(scores * (scale / softcap)) * (softcap * LOG2_E)
-        else:
-            scores *= scale * LOG2_E
+        scores = in_base_2(scores, scale, softcap)
         # Every row sees the whole of most blocks, where a mask would change nothing.
         if (block < plain_start) | (block + BLOCK_N > plain_end):
             age = position[:, None] - n[None, :]
@@ -81,12 +98,7 @@ def _attend_range(
             if ahead is not None:
                 reached = age + ahead[:, None] >= 0
             scores = tl.where(wanted[None, :] & reached & (age < window), scores, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        fade = tl.exp2(peak - new_peak)
-        weights = tl.exp2(scores - new_peak[:, None])
-        mass = mass * fade + tl.sum(weights, 1)
-        total = tl.dot(weights.to(query.dtype), v, total * fade[:, None], input_precision="ieee")
-        peak = new_peak
+        peak, mass, total = add_block(peak, mass, total, scores, v)
     return peak, mass, total
 
 
@@ -249,7 +261,8 @@ def tile_shape(
     rows, keys, warps, stages = shapes["fixed" if fixed_order else "wide" if wide else "narrow"]
     # Wider heads and wider values take smaller blocks, and fewer of them in flight.
     shrink = max(block_d // 128, 1) * (value_bytes // 2)
-    # A latent block has no values beside it. With fewer keys, warps would repeat the same scores.
+    # A latent key holds its own value, which leaves room for twice the keys. With fewer of them,
+    # several warps would compute the same scores.
     if latent and (block_d, value_bytes) == (512, 2) and not (wide or fixed_order):
         keys *= 2
     # Blocks cannot shrink further, so more threads must share the two totals of the fixed order.
@@ -272,7 +285,8 @@ def _programs(step: CudaStep, kv_heads: int, wide: bool, tile_blocks: int) -> in
         likely = min(4 * grid.decode_rows, max(grid.decode_rows, 2 * processors)) * tile_blocks
         return min(grid.narrow_tiles * tile_blocks, max(likely, at_once), _MOST_PROGRAMS)
     programs = grid.prompt_tiles * tile_blocks + at_once
-    # A tile of a few rows fills only its first block. Those blocks must fall to every program.
+    # A tile of a few rows fills only its first block. If the two counts had a common factor, all
+    # such blocks would fall to a few of the programs.
     while math.gcd(programs, tile_blocks) > 1:
         programs += 1
     return min(grid.wide_tiles * tile_blocks, programs, _MOST_PROGRAMS)

@@ -10,8 +10,9 @@ from torch import Tensor
 from lockstep.kernels.cuda.layout.weights import Groups
 from lockstep.kernels.extensions import Routing, SharedOutput
 
-SORTED_ROWS = 1024  # at a time
-FEW_ROWS = 32  # So few are sorted by one warp for each group, of which there may be hundreds.
+SORTED_ROWS = 1024  # A program of the sort reads this many rows at a time.
+# Up to this many rows, each group's program is a single warp, as there may be hundreds of groups.
+_FEW_ROWS = 32
 
 
 @triton.jit
@@ -95,7 +96,7 @@ def sort(ids: Tensor, groups: int) -> Groups:
     """Group the entries of `ids` [rows, picks]. A row's ids are distinct, and -1 is no group."""
     (rows, picks), counts = ids.shape, ids.new_empty(groups)
     members = ids.new_empty(groups, rows)
-    block, warps = (FEW_ROWS, 1) if rows <= FEW_ROWS else (SORTED_ROWS, 8)
+    block, warps = (_FEW_ROWS, 1) if rows <= _FEW_ROWS else (SORTED_ROWS, 8)
     _sort[(groups,)](
         ids, members, counts, rows,
         PICKS=picks, BLOCK_P=triton.next_power_of_2(picks), BLOCK=block, num_warps=warps,

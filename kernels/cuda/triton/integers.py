@@ -58,6 +58,7 @@ def _levels(
 
 @triton.jit
 def for_each_input(each_run, RUN: tl.constexpr):
+    """[rows, inputs], from a value for each row and each `RUN` of its inputs."""
     ROWS: tl.constexpr = each_run.shape[0]
     RUNS: tl.constexpr = each_run.shape[1]
     spread = tl.broadcast_to(each_run[:, :, None], (ROWS, RUNS, RUN))

@@ -13,7 +13,7 @@ from lockstep.kernels.cuda.layout.step import CudaStep
 from lockstep.kernels.recurrence import UNIT_EPS, Recurrence
 from lockstep.kernels.reference.recurrence import TensorStates
 
-# A program of the scan is one warp, so that its sums need no barrier. It holds so many values.
+# A program of the scan holds this much of a state. It is one warp, so its sums need no barrier.
 _STATE_VALUES = 1024
 # A graph's launches cannot follow the number of sequences, so programs take them in turns.
 _SEQUENCES_AT_ONCE = 16
@@ -76,18 +76,13 @@ def _prepare(
 
 @triton.jit
 def _token(q_at, k_at, v_at, gate_at, targets, row, has_d, has_column, real, CHANNELS, HEADS):
+    """A row's q, k, v, decay, gain and target slot. Nothing is read unless the row is `real`."""
     q = tl.load(q_at + row * CHANNELS, has_d & real, 0.0)
     k = tl.load(k_at + row * CHANNELS, has_d & real, 0.0)
     v = tl.load(v_at + row * CHANNELS, has_column & real, 0.0)
     gate = gate_at + row * HEADS * 2
-    return (
-        q,
-        k,
-        v,
-        tl.load(gate, real, 0.0),
-        tl.load(gate + 1, real, 0.0),
-        tl.load(targets + row, real, -1),
-    )
+    decay, gain = tl.load(gate, real, 0.0), tl.load(gate + 1, real, 0.0)
+    return q, k, v, decay, gain, tl.load(targets + row, real, -1)
 
 
 @triton.jit
@@ -104,11 +99,8 @@ def _scan(
     has_d, has_column = d < KEY_DIM, column < VALUE_DIM
     column += head * VALUE_DIM
     q_at = mixed + head // (HEADS // GROUPS) * KEY_DIM + d
-    k_at, v_at, gate_at = (
-        q_at + GROUPS * KEY_DIM,
-        mixed + 2 * GROUPS * KEY_DIM + column,
-        gates + 2 * head,
-    )
+    k_at, v_at = q_at + GROUPS * KEY_DIM, mixed + 2 * GROUPS * KEY_DIM + column
+    gate_at = gates + 2 * head
     for seq in range(tl.program_id(2), tl.load(seq_count), tl.num_programs(2)):
         first = tl.load(seq_starts + seq).to(tl.int64)
         end = tl.load(seq_starts + seq + 1).to(tl.int64)
@@ -116,18 +108,9 @@ def _scan(
         place = column * KEY_DIM + d
         state = tl.load(matrices + source * SLOT + place, has_column & has_d & (source >= 0), 0.0)
         q, k, v, decay, gain, target = _token(
-            q_at,
-            k_at,
-            v_at,
-            gate_at,
-            targets,
-            first,
-            has_d,
-            has_column,
-            first < end,
-            CHANNELS,
-            HEADS,
-        )
+            q_at, k_at, v_at, gate_at, targets, first, has_d, has_column, first < end,
+            CHANNELS, HEADS,
+        )  # fmt: skip
         saved_end = first  # `source` holds the state as it was before this row.
         for row in range(first, end):
             # The next token's loads are in flight while this one is computed.

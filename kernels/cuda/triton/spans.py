@@ -9,9 +9,15 @@ import triton.language as tl
 from torch import Tensor
 
 from lockstep.kernels.cuda.layout.step import CudaStep
-from lockstep.kernels.cuda.triton.attention import LOG2_E, NO_PEAK, NO_WINDOW, tile_shape
+from lockstep.kernels.cuda.triton.attention import (
+    LOG2_E,
+    NO_PEAK,
+    NO_WINDOW,
+    add_block,
+    in_base_2,
+    tile_shape,
+)
 from lockstep.kernels.cuda.triton.rotary import prepare_rows
-from lockstep.kernels.cuda.triton.rowwise import tanh
 from lockstep.kernels.spans import PoolMode, SpanAttention
 
 _POOLED_ROWS, _POOLED_COLUMNS = 16, 128
@@ -40,22 +46,14 @@ def _attend_block(
         k = tl.load(keys + places, readable, 0.0)
         v = tl.load(values + places, readable, 0.0)
         scores = tl.dot(query, tl.trans(k), input_precision="ieee")
-        if softcap is not None:
-            scores = tanh(scores * (scale / softcap)) * (softcap * LOG2_E)
-        else:
-            scores *= scale * LOG2_E
+        scores = in_base_2(scores, scale, softcap)
         ahead = n[None, :] - m[:, None]
         if bias is not None:
             scores += tl.load(bias + far + tl.maximum(tl.minimum(ahead, far), -far)) * LOG2_E
         if (block + BLOCK_N > length) | (window < length):
             seen = (n < length)[None, :] & (tl.abs(ahead) < window)
             scores = tl.where(seen, scores, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        fade = tl.exp2(peak - new_peak)
-        weights = tl.exp2(scores - new_peak[:, None])
-        mass = mass * fade + tl.sum(weights, 1)
-        total = tl.dot(weights.to(query.dtype), v, total * fade[:, None], input_precision="ieee")
-        peak = new_peak
+        peak, mass, total = add_block(peak, mass, total, scores, v)
     mass = tl.where(m < length, mass, 1.0)
     tl.store(out + m.to(tl.int64)[:, None] * out_stride + d, total / mass[:, None], inside)
 

@@ -72,8 +72,8 @@ def load_tiles(gpu: Gpu) -> dict[Kind, Ladder]:
 def _ladders(stored: Any, gpu: Gpu) -> dict[Kind, Ladder]:
     if not isinstance(stored, dict):
         raise ValueError("it is not a JSON object")
-    if stored.get("version") != VERSION:
-        raise ValueError(f"its version is {stored.get('version')!r}, and this release reads 1")
+    if (version := stored.get("version")) != VERSION:
+        raise ValueError(f"its version is {version!r}, and this release reads {VERSION}")
     for key, own in _timed_with(gpu).items():
         if stored.get(key) != own:
             raise ValueError(f"it was tuned with {key} {stored.get(key)!r}, and this is {own!r}")
