@@ -14,7 +14,9 @@ import triton
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction
 
 from lockstep.kernels.cuda.checks import matrix_trials
@@ -26,6 +28,7 @@ _CUDA_CALLS = (
     *("set_device", "synchronize", "current_stream", "stream", "empty_cache"),
     *("graph_pool_handle", "CUDAGraph", "Event", "Stream"),
 )
+_translated = set()
 
 
 @dataclass(frozen=True)
@@ -107,6 +110,8 @@ def _indexed(tensor, index):
             continue
         if part is None:
             tensor = torch.ops.aten.unsqueeze(tensor, axis)
+        elif isinstance(part, list):
+            tensor = tensor.index_select(axis, tensor.new_empty(len(part), dtype=torch.int64))
         else:
             tensor = torch.ops.aten.slice(tensor, axis, part.start, part.stop, part.step or 1)
         axis += 1
@@ -167,3 +172,27 @@ def compile_launches(launches, capability):
             launch.kernel.run(*launch.args, grid=(1,), warmup=True, **dict(launch.options))
             for launch in dict.fromkeys(launches)
         ]
+
+
+def translate_launches(launches, capability):
+    """Run only Triton's front end, which checks every type, and name the kernels that passed.
+
+    It takes a small part of the time of `compile_launches`.
+    """
+    target = GPUTarget("cuda", capability, 32)
+    backend = make_backend(target)
+
+    def translate(kernel, key, signature, device, constexprs, options, attrs, warmup):
+        if (kernel, key, capability) not in _translated:
+            context = ir.context()
+            ir.load_dialects(context)
+            backend.load_dialects(context)
+            helpers = backend.get_codegen_implementation(options), backend.get_module_map()
+            ASTSource(kernel, signature, constexprs, attrs).make_ir(
+                target, options, *helpers, context
+            )
+            _translated.add((kernel, key, capability))
+
+    with mock.patch.object(JITFunction, "_do_compile", translate):
+        compile_launches(launches, capability)
+    return {launch.kernel.__name__ for launch in launches}
