@@ -13,6 +13,7 @@ from itertools import takewhile
 
 import pytest
 from google.protobuf import json_format
+from PIL import Image, ImageDraw
 
 from lockstep.cli.main import build_parser, main
 from lockstep.options.args import ServerArgs
@@ -31,11 +32,11 @@ RUNNABLE = {
     "python": "",
     "js": "",
 }
+STARTS_A_SERVER = "the README's server, or the first of its page, stands for it"
 EXCUSES = {
     "it is output, or data that its check reads": r"^(text|json|yaml):",
     "it names the reader's own model or host": r"\bMODEL(_[AB])?\b|\bmy[/-]|llm\.example|\"sql\"",
     "it needs a GPU or a large model": r"meta-llama/|Qwen/",
-    "it needs a model that takes pictures, and the reader's own": r"photo\.jpg",
     "it needs a Ray or a cloud of the reader's": r"^sh:(ray|docker|kubectl) |--address|ray\.data",
     "it is for another host": r"http://10\.",
     "it changes the machine or the shell": (
@@ -43,10 +44,18 @@ EXCUSES = {
     ),
     "it measures, or is a long check": r"^sh:(\w+=\S+ )*(scripts/(?!run)|lockstep bench|llama-)",
     "it writes to the checkout": r"^sh:python -m tests\.",
-    "it would change the models of the README's server": (
-        r"^sh:lockstep ((un)?deploy |scale .*--served-model-name)"
-    ),
-    "the README's server stands for every other": r"^sh:lockstep serve",
+    STARTS_A_SERVER: r"^sh:lockstep serve",
+}
+# On these pages, the first server that can run is started, for the examples that follow it.
+WITH_OWN_SERVER = ("docs/deployments.md", "docs/images.md", "docs/monitoring.md", "docs/pooling.md")
+# An example that has the first text must print the second.
+ANSWERS = {
+    "capital of France": "Paris",
+    "warm in Rome": "weather Sunny",
+    "photo.jpg": " red",
+    'ParquetDataset("names")': "part-00002-of-00003.parquet",
+    "deploy --served-model-name chat": "chat: edition 4",
+    "api/v0/actors": "default/g0/rank0",
 }
 TOOLS = {"sh:grpcurl": "grpcurl", "sh:npm": "npm", "js:": "npm"}
 
@@ -71,6 +80,10 @@ def test_every_example_is_run_or_excused():
 
 def test_every_excuse_is_in_use():
     assert set(EXCUSES) <= set(map(excuse, EXAMPLES))
+
+
+def test_every_answer_is_asked_for():
+    assert all(any(text in one.text and not excuse(one) for one in EXAMPLES) for text in ANSWERS)
 
 
 def lockstep_commands(words):
@@ -154,7 +167,11 @@ def aimed_at(server, example):
     text = text.replace("127.0.0.1:50051", server.grpc_address)
     if example.language != "sh":
         return text
-    text = re.sub(r"^lockstep (status|scale|stop)", rf"\g<0> --url {server.http_url}", text)
+    if dashboard := re.search(r"dashboard is at http://(\S+), .* is in (\S+)", server.log()):
+        text = text.replace("127.0.0.1:8265", dashboard[1])
+        text = text.replace("/tmp/lockstep-ID/token", dashboard[2])
+    controls = r"^lockstep (status|scale|deploy|undeploy|stop)"
+    text = re.sub(controls, rf"\g<0> --url {server.http_url}", text)
     if "--model" not in text:
         port = server.grpc_address.rpartition(":")[2]
         text = re.sub(r"^lockstep (generate|chat)", rf"\g<0> --grpc-port {port}", text)
@@ -171,25 +188,65 @@ def run(example, text):
         subprocess.run([*program, text], input=b"Hello\n", timeout=PATIENCE_S, check=True)
 
 
-def to_run(page):
-    return [one for one in examples(page) if not excuse(one) and is_runnable(one)]
+def own_server(page):
+    """The command that starts the page's own server, or None."""
+    commands = (one for one in examples(page) if excuse(one) == STARTS_A_SERVER)
+    return next(commands) if page in WITH_OWN_SERVER else None
 
 
-# The README comes last, since it stops the server.
-@pytest.mark.cluster
-@pytest.mark.parametrize("page", [page for page in PAGES if to_run(page)])
-def test_the_examples_of_a_page_run_in_order(page, server, tmp_path, monkeypatch, capfd):
+def to_run(page, on_own_server=False):
+    command = own_server(page)
+    runnable = (one for one in examples(page) if not excuse(one) and is_runnable(one))
+    return [one for one in runnable if bool(command and one.line > command.line) == on_own_server]
+
+
+@pytest.fixture
+def folder(page, tmp_path, monkeypatch):
+    """The reader's working folder, with a photo and each file that the page gives by name."""
     (tmp_path / "protos").symlink_to(CHECKOUT / "protos")
     (tmp_path / "package.json").write_text("{}")  # or npm would look for one in the folders above
+    photo = Image.new("RGB", (256, 256), "white")
+    ImageDraw.Draw(photo).ellipse((48, 48, 208, 208), "red")
+    photo.save(tmp_path / "photo.jpg")
+    for example in examples(page):
+        if name := re.match(r"# (\w+\.yaml)\n", example.text):
+            (tmp_path / name[1]).write_text(example.text)
     monkeypatch.chdir(tmp_path)
     for name in [name for name in os.environ if name.startswith("RAY_")]:
         monkeypatch.delenv(name)
-    for example in filter(has_its_tool, to_run(page)):
+    return tmp_path
+
+
+def run_in_order(chosen, server, capfd):
+    assert chosen
+    for example in filter(has_its_tool, chosen):
         run(example, aimed_at(server, example))
         printed = capfd.readouterr().out
         assert printed or not re.search(r"print\(|^(grp)?curl|^lockstep chat", example.text), (
             example
         )
-        assert "Paris" in printed or "capital of France" not in example.text, example
-    if left_out := [str(one) for one in to_run(page) if not has_its_tool(one)]:
+        for text, answer in ANSWERS.items():
+            assert answer in printed or text not in example.text, (str(example), printed)
+    if left_out := [str(one) for one in chosen if not has_its_tool(one)]:
         pytest.skip(f"the others ran, but these need grpcurl or npm: {', '.join(left_out)}")
+
+
+# The README comes last, since it stops the server.
+@pytest.mark.cluster
+@pytest.mark.parametrize("page", [page for page in PAGES if to_run(page)])
+def test_the_examples_of_a_page_run_in_order(page, server, folder, capfd):
+    run_in_order(to_run(page), server, capfd)
+
+
+@pytest.mark.slow
+@pytest.mark.cluster
+@pytest.mark.parametrize("page", WITH_OWN_SERVER)
+def test_the_examples_of_a_page_run_on_its_own_server(page, folder, capfd):
+    # The dashboard gets a free port, as the doors do.
+    arguments = ["0" if word == "8265" else word for word in own_server(page).words[2:]]
+    with Served(folder, *arguments) as served:
+        served.wait_ready()
+        run_in_order(to_run(page, on_own_server=True), served, capfd)
+        assert not re.search("WARNING|ERROR|Traceback|no effect", served.log()), served.log()
+        served.process.terminate()
+        assert served.wait_clean_exit() == 0
