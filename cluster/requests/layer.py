@@ -117,6 +117,10 @@ class RequestLayer:
         """Requests that are being prepared, waiting or running."""
         return len(self._preparing) + len(self._running)
 
+    def log_parsers(self) -> None:
+        """Name the formats of the model's calls and thoughts. Only one of its layers need do so."""
+        self._validator.log_parsers()
+
     async def start(self, request: Request) -> RequestStream:
         """Validate and admit a request, or raise the `LockstepError` that refuses it."""
         return await self._start(request, self._new_generation)
@@ -181,9 +185,8 @@ class RequestLayer:
         self, request: Request, notices: tuple[str, ...], timeline: Timeline
     ) -> Generation:
         if self._pooling:
-            raise invalid(
-                "model", f"cannot generate; it can {' and '.join(self._pooling.info.tasks)}"
-            )
+            name, tasks = self._validator.names[0], " and ".join(self._pooling.info.tasks)
+            raise invalid("model", f"{name!r:.200} cannot generate; it can {tasks}")
         valid = await self._prepare(request)
         if notices:
             valid = replace(valid, notices=notices + valid.notices)
@@ -193,9 +196,8 @@ class RequestLayer:
         self, request: PoolingRequest, notices: tuple[str, ...], timeline: Timeline
     ) -> PoolingRun:
         if self._pooling is None:
-            raise invalid(
-                "model", "only generates; start it with --runner pooling to embed with it"
-            )
+            advice = "name a model that pools, or start this one with --runner pooling to embed"
+            raise invalid("model", f"{self._validator.names[0]!r:.200} only generates; {advice}")
         context = min(self._model.max_model_len, self._backend.max_sequence_tokens)
         make = partial(self._pooling.validate, request, context, self._fingerprint())
         valid = await self._lanes.run(make, self._pooling.cost(request))

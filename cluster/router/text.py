@@ -80,11 +80,14 @@ class Front(Protocol):
 class TextSide:
     """The `Front` of one process. It reaches the token side only through `ground`."""
 
-    def __init__(self, config: DoorConfig, ground: Ground, store: Responses | None = None) -> None:
+    def __init__(
+        self, config: DoorConfig, ground: Ground, store: Responses | None = None, door: int = 0
+    ) -> None:
         self.config = config
         self.directory = Directory(ground.count_refusal)
         self._ground = ground
         self._store = store
+        self._door = door
         self._layers: dict[int, RequestLayer] = {}
         self._doors: Doors | None = None
 
@@ -111,6 +114,8 @@ class TextSide:
         layer = await asyncio.to_thread(RequestLayer, bundle, config.requests, *footing)
         self._layers[number] = layer
         self.directory.add(number, layer)
+        if self._door == 0:  # every door would say the same
+            layer.log_parsers()
 
     async def abort_all(self, number: int) -> None:
         self._layers[number].abort_all()

@@ -39,6 +39,7 @@ class EmbeddedHost:
         self.layer = RequestLayer(
             bundle, config.requests, backend, observer, fingerprint=lambda: self.fingerprint
         )
+        self.layer.log_parsers()
 
     async def hold(self, why: str, abort: bool) -> None:
         self.is_open.clear()

@@ -81,7 +81,7 @@ def test_a_classifier_gives_probabilities_or_else_logits(settings, activation):
     folder, model = random_pooler("llama", "ForSequenceClassification", **settings)
     with start(folder) as llm:
         [output], [raw] = llm.classify(QUERY), llm.classify([5, 6, 1, 1], use_activation=False)
-        with pytest.raises(InvalidRequestError, match="model cannot embed; it can classify"):
+        with pytest.raises(InvalidRequestError, match="' cannot embed; it can classify"):
             llm.embed(QUERY)
     close(output.outputs.probs, activation(outputs_of(model, output.prompt_token_ids)))
     close(raw.outputs.probs, outputs_of(model, [5, 6, 1, 1]))
@@ -182,7 +182,7 @@ def test_each_of_coheres_input_types_finds_the_checkpoints_prompt():
 
 
 def test_an_embedder_does_not_generate(embedder):
-    with pytest.raises(InvalidRequestError, match="model cannot generate; it can embed and score"):
+    with pytest.raises(InvalidRequestError, match="' cannot generate; it can embed and score"):
         embedder.generate("Hello", use_tqdm=False)
 
 

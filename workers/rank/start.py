@@ -10,7 +10,7 @@ import torch
 
 from lockstep.kernels.inputs import StepLimits
 from lockstep.kernels.interface import Exchange, Kernels, Step
-from lockstep.protos.config import GroupConfig, SpeculativeConfig
+from lockstep.protos.config import CacheConfig, GroupConfig, SpeculativeConfig
 from lockstep.protos.errors import ModelError
 from lockstep.protos.model import ModelBundle
 from lockstep.workers.architectures.families import describe
@@ -243,7 +243,7 @@ def _try_rank(
         table_page_bytes = sum(d.kv_page_bytes(kv_dtype, of_one_table=True) for d, _ in loaded)
         if architecture.is_causal:
             _log_pool(layout, kv_dtype, table_page_bytes, max_len)
-        else:
+        elif config.cache != CacheConfig():
             logger.info("An encoder keeps no KV cache, so the cache's options have no effect")
         if slots:
             _log_slots(layout, sum(d.state_slot_bytes for d, _ in loaded), config)

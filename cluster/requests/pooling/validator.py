@@ -66,6 +66,7 @@ class PoolingValidator:
             raise ConfigError(
                 f"sys_prompt is for a model that generates; {bundle.model.name} pools"
             )
+        self._name = (config.served_model_names or (bundle.model.name,))[0]
         self._pooling = pooling = model.pooling
         self._width = model.output_size
         self._encoder = InputEncoder(bundle, model, config.chat_template, vocabulary)
@@ -99,7 +100,9 @@ class PoolingValidator:
         """For sequences of at most `context` tokens."""
         if request.task not in self.info.tasks:
             served = " and ".join(self.info.tasks)
-            raise invalid("model", f"cannot {request.task!s:.20}; it can {served}")
+            raise invalid(
+                "model", f"{self._name!r:.200} cannot {request.task!s:.20}; it can {served}"
+            )
         for number, given in enumerate(request.inputs):
             if request.task != "classify" and isinstance(given, TextPair) != (
                 request.task == "score"

@@ -15,7 +15,7 @@ from lockstep.cluster.requests.media.shown import NO_PICTURES, Pictures
 from lockstep.cluster.requests.prompts import templates
 from lockstep.cluster.requests.prompts.conversation import Conversation, read_conversation
 from lockstep.cluster.requests.prompts.detection import Formats
-from lockstep.cluster.requests.prompts.fitting import TOOLS_UNSEEN, ChatTemplate
+from lockstep.cluster.requests.prompts.fitting import ChatTemplate
 from lockstep.cluster.requests.prompts.options import SYSTEM_SLOT, USER_SLOT
 from lockstep.cluster.requests.prompts.pictures import without_pictures
 from lockstep.cluster.requests.prompts.placeholders import Filled, Placeholders
@@ -159,8 +159,6 @@ class PromptEncoder:
         )
         opens_turn, continues = chat.add_generation_prompt, chat.continue_final_message
         rendered = template.render(conversation, self._system, opens_turn, continues, bool(shown))
-        if TOOLS_UNSEEN in rendered.notices:
-            self._warn_once("The chat template has no place for tools: the model cannot see them")
         text = check_text("messages", rendered.text)
         is_plain = template.source is templates.PLAIN_TEMPLATE
         if add_special_tokens is None:

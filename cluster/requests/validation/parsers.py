@@ -31,9 +31,11 @@ class ParserChoice:
             own.thought if self._thought_flag == AUTO else THOUGHT_FORMATS.get(self._thought_flag),
         )
 
-    def describe(self, own: Formats) -> str:
-        """The choice, for the log."""
+    def describe(self, own: Formats) -> str | None:
+        """The choice, for the log. None if the template has no format and no flag names one."""
         calls, thought = self.formats(own)
+        if calls is None and thought is None and self._tool_flag == self._thought_flag == AUTO:
+            return None
         tool_name, thought_name = (
             f"{form.name if form else 'none'} (from the chat template)" if flag == AUTO else flag
             for form, flag in ((calls, self._tool_flag), (thought, self._thought_flag))

@@ -68,8 +68,13 @@ class Validator:
         self.adapters = AdapterFinder(bundle, self.names, config.trusted_clients)
         self.prompts = PromptEncoder(bundle, config, vocabulary)
         self._parsers = ParserChoice(config, bundle.model)
+        self._parsers_line = None
         if bundle.tokenizer.chat_templates or config.chat_template:
-            logger.info("%s", self._parsers.describe(self.prompts.formats(has_tools=True)))
+            self._parsers_line = self._parsers.describe(self.prompts.formats(has_tools=True))
+
+    def log_parsers(self) -> None:
+        if self._parsers_line:
+            logger.info("%r: %s", self.names[0], self._parsers_line)
 
     def checked(self, request: R) -> R:
         """The request with its small fields checked, and options that its sender cannot change."""

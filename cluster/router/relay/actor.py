@@ -38,7 +38,8 @@ class DoorActor:
         """Join the router at this address, open the doors, and give the process id."""
         handlers: Handlers = {"order": self._obey, "abort": self._abort}
         self._uplink = uplink = Uplink(self._secret, handlers, self._on_lost)
-        self._text = TextSide(self._config, uplink, RemoteStore(uplink.wire, self._config))
+        store = RemoteStore(uplink.wire, self._config)
+        self._text = TextSide(self._config, uplink, store, self._index)
         try:
             async with asyncio.timeout(_CONNECT_TIMEOUT_S):
                 await asyncio.get_running_loop().create_connection(lambda: uplink.wire, host, port)

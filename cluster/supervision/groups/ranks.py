@@ -142,13 +142,14 @@ class Ranks:
                 self._copies = wanted
 
     def describe(self) -> str:
-        """Where the started ranks run and how they are linked, for the log."""
+        """The started ranks' model, where they run and how they are linked, for the log."""
         where = ", ".join(f"pid {place.pid} on {place.host}" for place in self.places)
         stages = self._stages()
         links = sorted({self._link_kind(s).replace("_", " ") for s in stages if len(s) > 1})
         over = f" over {' and '.join(links)}" if links else ""
         staged = f" in {len(stages)} stages" if stages[1:] else ""
-        return f"{len(self.places)} ranks{over}{staged} ({where})" if self.places[1:] else where
+        ranks = f"{len(self.places)} ranks{over}{staged} ({where})" if self.places[1:] else where
+        return f"{self._deployment.label}, {ranks}"
 
     async def wait_failed(self) -> str:
         """Wait until a rank dies, fails or falls silent, and say which."""

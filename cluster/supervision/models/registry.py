@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import logging
 import time
 from collections.abc import Coroutine, Sequence
 from typing import Any, NoReturn, TypeVar
@@ -33,6 +34,8 @@ from lockstep.protos.errors import (
     UnknownModelError,
 )
 from lockstep.protos.model import ModelBundle
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -74,7 +77,8 @@ class Models:
         models = [model for model in self._models.values() if model.edition is not None]
         known = " or ".join(repr(model.name) for model in models)
         if not name and len(models) > 1:
-            raise InvalidRequestError(f"several models are served: name one, {known}", "model")
+            problem = f"several models are served: give {known} as model, or --served-model-name"
+            raise InvalidRequestError(problem, "model")
         for model in models:
             if not name or name in model.names:
                 return model
@@ -172,6 +176,10 @@ class Models:
     ) -> dict[str, Any]:
         old = self._models[name].edition if name in self._models else None
         self._check_names(name, (name,))
+        if old is None and not asked.get("model"):
+            known = ", ".join(map(repr, self._models)) or "none"
+            problem = f"{name!r:.200} is not one of the served models ({known})"
+            raise InvalidRequestError(f"{problem}; to add it, give the model to deploy", "model")
         if old is not None and old.is_amended and not asked.get("model"):
             raise DeployError(
                 f"{name!r} has weights or adapters that were loaded while it served, and a deploy "
@@ -191,6 +199,7 @@ class Models:
         self, name: str, recipes: Recipes, before: Options, asked: Options, guarded: bool
     ) -> tuple[Options, ClusterConfig, ModelBundle]:
         site, who = self._site, "the process that reads the model"
+        logger.info("%.200r: reading the model, and downloading what is not cached", name)
         resolver = spawn(
             Resolver,
             f"{site.config.deployment.name}/resolver#{next(site.numbering.resolvers)}",
@@ -209,6 +218,7 @@ class Models:
             raise InvalidRequestError(str(error), "options") from None
         except LockstepError as error:
             failure = f"{name!r:.200} was not deployed: {error}"
+            logger.warning("%r", failure)  # it quotes the caller's text
             if name in self._models:
                 self._models[name].last_error = failure
             raise DeployError(failure) from None

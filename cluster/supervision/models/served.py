@@ -171,6 +171,7 @@ class ServedModel:
                 limit_s = edition.config.deployment.drain_timeout_s
                 await self._doors.until(lambda: self._doors.calls(edition) == 0, limit_s)
             await self._drop_others()
+        logger.info("%r is undeployed", self.name)
 
     def status(self) -> dict[str, Any]:
         edition = self.edition or self.editions[0]

@@ -245,10 +245,13 @@ async def test_the_first_release_s_requests_keep_their_shape():
 
 async def test_a_flag_overrides_the_template_and_the_log_names_the_choice(caplog):
     with caplog.at_level(logging.INFO, "lockstep"):
-        Model("gemma 4")
-        model = Model("gemma 4", tool_call_parser="hermes")
-    assert "Tool call parser: gemma4 (from the chat template). Reasoning parser: g" in caplog.text
-    assert "Tool call parser: hermes. " in caplog.text
+        model = Model("gemma 4", tool_call_parser="hermes", served_model_names=("b",))
+        plain = scripted_layer("", bundle=scripted_bundle(model.tokenizer, chat_template="{{ 1 }}"))
+        for served in (Model("gemma 4", served_model_names=("a",)).served, model.served, plain):
+            served.layer.log_parsers()
+    found, flagged = caplog.messages
+    assert found.startswith("'a': Tool call parser: gemma4 (from the chat template). Reasoning p")
+    assert flagged.startswith("'b': Tool call parser: hermes. ")
     said = await model.says('<tool_call>{"name": "f"}</tool_call>', ChatPrompt(ASKED, TOOLS))
     assert said.finish_reason == "tool_calls"
     with pytest.raises(InvalidRequestError, match="--tool-call-parser"):

@@ -299,7 +299,7 @@ def test_fields_that_the_template_never_shows_are_named(caplog):
     assert "tools" in tools and "documents" in documents and "reasoning_effort" in effort
     seeing = encoder("{{ tools }}{{ documents }}{{ enable_thinking }}" + OPEN)
     assert seeing.encode(chat, None).notices == ()
-    assert ["no place for tools" in line for line in caplog.messages] == [True]
+    assert not caplog.messages  # whoever passes a notice on logs it
 
 
 @pytest.mark.parametrize(

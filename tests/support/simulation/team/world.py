@@ -307,7 +307,7 @@ class World:
             await self.service.refresh()
 
     async def deploy(self, name, checkpoint):
-        options = {"served_model_name": name, "checkpoint": checkpoint}
+        options = {"model": name, "served_model_name": name, "checkpoint": checkpoint}
         return await self.models.deploy(options, reset=True, guarded=False)
 
     @contextlib.contextmanager
