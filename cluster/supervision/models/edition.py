@@ -170,7 +170,8 @@ class Edition:
         async def examine(group: GroupInfo) -> None:
             call = "examine", self.number, group, exam
             compared = await self._router.ask(*call, timeout_s=2 * EXAM_TIMEOUT_S)
-            alike = f", with the old groups' answers to {compared} requests" if compared else ""
+            requests = f"{compared} request{'s' * (compared != 1)}"
+            alike = f", with the old groups' answers to {requests}" if compared else ""
             logger.info("g%d has passed its check%s", group.slot, alike)
 
         for fleet in self.fleets.values():
