@@ -1,5 +1,6 @@
 """One trivial Triton launch, which shows before any weight is loaded that kernels can be built."""
 
+import logging
 import shutil
 import sys
 import sysconfig
@@ -12,9 +13,10 @@ import triton.language as tl
 
 from lockstep.kernels.cuda.device.errors import GpuUnusableError
 
+logger = logging.getLogger(__name__)
+
 # Attention's kernel passes `disable_licm` to `tl.range`, which no older Triton takes.
 OLDEST_TRITON = (3, 5)
-_OR_REFERENCE = "To do without it, slowly, pass --kernel-backend reference."
 
 
 @triton.jit
@@ -25,9 +27,10 @@ def _add_one(x):  # type: ignore[no-untyped-def]
 def check_first_launch(device: torch.device) -> None:
     """Refuse a host where Triton cannot run, since every kernel would fall back and crawl."""
     if tuple(map(int, triton.__version__.split(".")[:2])) < OLDEST_TRITON:
-        raise GpuUnusableError(
-            f"The GPU kernels need Triton 3.5 or newer, and this is {triton.__version__}: install "
-            f"torch 2.9 or newer, which brings its own. {_OR_REFERENCE}"
+        logger.warning(
+            "Attention will be slow, as its kernel needs Triton 3.5 or newer and this is %s. "
+            "Install torch 2.9 or newer, which brings its own.",
+            triton.__version__,
         )
     x = torch.ones(1, dtype=torch.int32, device=device)
     try:
@@ -37,7 +40,7 @@ def check_first_launch(device: torch.device) -> None:
     except Exception as error:
         raise GpuUnusableError(
             f"Triton {triton.__version__} cannot build or run a kernel ({type(error).__name__}: "
-            f"{error}). {_remedy()} {_OR_REFERENCE}"
+            f"{error}). {_remedy()} To do without it, slowly, pass --kernel-backend reference."
         ) from error
 
 

@@ -55,13 +55,14 @@ def test_a_host_that_cannot_build_kernels_is_refused_with_the_remedy(
 
 
 @pytest.mark.parametrize("version", ["2.9.0", "3.2.0", "3.4.0+git1a2b3c"])
-def test_a_triton_that_cannot_compile_attention_is_refused(monkeypatch, version):
+def test_a_triton_that_cannot_compile_attention_is_named(monkeypatch, caplog, version):
     for new_enough in ("3.5.0", "3.10.1", "4.0.0rc1"):
         monkeypatch.setattr(first_launch.triton, "__version__", new_enough)
         first_launch.check_first_launch(torch.device("cpu"))
+    assert not caplog.text
     monkeypatch.setattr(first_launch.triton, "__version__", version)
-    with pytest.raises(GpuUnusableError, match=r"Triton 3\.5 or newer.*install torch 2\.9"):
-        first_launch.check_first_launch(torch.device("cpu"))
+    first_launch.check_first_launch(torch.device("cpu"))
+    assert f"this is {version}. Install torch 2.9 or newer" in caplog.text
 
 
 def test_the_description_names_any_operation_that_falls_back():
