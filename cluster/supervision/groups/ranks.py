@@ -119,7 +119,7 @@ class Ranks:
         tower = self._deployment.tower.wanted
         loads = (self._call(rank, "load", bundle, tower) for rank in range(len(self._actors)))
         (address, capacity), *_ = await first_of(all_of(*loads), self._watch_start())
-        self.fingerprint = shared_by(await self._on_each("fingerprint"))
+        self.fingerprint = shared_by(await self._on_each("fingerprint", STARTING_SILENCE_S))
         self._is_busy = False
         return address, capacity
 

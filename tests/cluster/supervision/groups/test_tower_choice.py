@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 
+from lockstep.cluster.supervision.actors import answer
 from lockstep.cluster.supervision.groups import ranks
 from lockstep.cluster.supervision.groups.tower_choice import TowerChoice
 from lockstep.kernels.arithmetic import ARITHMETIC_VERSION
@@ -69,3 +70,21 @@ async def test_a_later_group_that_cannot_load_the_tower_does_not_start(edition):
     with pytest.raises(StartupError, match="no memory is left"):
         await edition.start(False)
     assert await edition.start(True) == (True, 1)
+
+
+@pytest.mark.parametrize("method", ["unload", "fingerprint"])
+async def test_a_rank_that_freezes_around_its_second_load_fails_the_start(
+    edition, method, monkeypatch
+):
+    async def freeze(rank):
+        has_loaded_again = rank.loads == 2
+        return await asyncio.Future() if method == "unload" or has_loaded_again else "fp_0"
+
+    def answer_at_once(call, who, timeout_s):
+        return answer(call, who, timeout_s and 1e-3)
+
+    monkeypatch.setattr(Rank, method, freeze, raising=False)
+    monkeypatch.setattr(ranks, "answer", answer_at_once)
+    edition.choice.voters = 2
+    frozen, other = await asyncio.gather(*map(edition.start, (True, False)), return_exceptions=True)
+    assert "rank 0 did not answer" in str(frozen) and other == (False, 1)
