@@ -63,6 +63,7 @@ def test_a_triton_that_cannot_compile_attention_is_named(monkeypatch, caplog, ve
     monkeypatch.setattr(first_launch.triton, "__version__", version)
     first_launch.check_first_launch(torch.device("cpu"))
     assert f"this is {version}. Install torch 2.9 or newer" in caplog.text
+    caplog.clear()
 
 
 def test_the_description_names_any_operation_that_falls_back():
