@@ -55,7 +55,7 @@ class OnRay:
 
     def deploy(self, options):
         self._server.deploy(served_model_name=NAME, reset=True, **options)
-        groups = options.get("replicas", 1) + options.get("prefill_replicas", 0)
+        groups = options.get("replicas", 1) + (options.get("prefill_replicas") or 0)
         until(lambda: self._states() == ["ready"] * groups, "its prefill groups serve too")
 
     def undeploy(self):
