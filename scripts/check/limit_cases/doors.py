@@ -54,7 +54,11 @@ def over_http(url, route, body, pause_s=0):
 
 def over_grpc(address, route, body):
     method, document = _as_message(route, dict(body))
-    data = json_format.ParseDict(document, getattr(pb, f"{method}Request")()).SerializeToString()
+    if method == "Abort":  # ParseDict would hold the GIL for seconds, and so pause the bystander.
+        message = pb.AbortRequest(**document)
+    else:
+        message = json_format.ParseDict(document, getattr(pb, f"{method}Request")())
+    data = message.SerializeToString()
     with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
         start = time.monotonic()
         call = channel.unary_stream(f"/lockstep.v1.Inference/{method}")(data, timeout=PATIENCE_S)
