@@ -59,14 +59,7 @@ class PermissionDeniedError(LockstepError):
 
 
 class UnknownModelError(LockstepError):
-    """The request names a model that is not served, or an adapter that is not there.
-
-    `field` is the part that names it.
-    """
-
-    def __init__(self, message: str = "", field: str = "model") -> None:
-        super().__init__(message)
-        self.field = field
+    """The request names a model that is not served, or an adapter that is not there."""
 
 
 class DuplicateRequestError(LockstepError, ValueError):

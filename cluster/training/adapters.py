@@ -35,7 +35,7 @@ def copy_adapter(place: str, bundle: ModelBundle, copy: Copy) -> Adapter:
         source = open_source(place, None, bundle.model.config.download_dir, (CONFIG,))
         source.require(CONFIG)
     except ModelError as error:
-        raise UnknownModelError(f"no adapter was found: {error}", "lora_path") from None
+        raise UnknownModelError(f"no adapter was found at lora_path: {error}") from None
     files = find_adapter(place, bundle.model, source.revision)
     copy.add(files.weights.with_name(CONFIG))
     copy.add(files.weights)
@@ -49,7 +49,7 @@ def with_adapter(bundle: ModelBundle, name: str, adapter: Adapter, root: str) ->
 
 def without_adapter(bundle: ModelBundle, name: str) -> ModelBundle:
     if name not in bundle.adapters:
-        raise UnknownModelError(f"no adapter is loaded under the name {name!r}", "lora_name")
+        raise UnknownModelError(f"no adapter is loaded under the name {name!r}")
     adapters, roots = dict(bundle.adapters), dict(bundle.adapter_roots)
     del adapters[name]
     roots.pop(name, None)

@@ -15,7 +15,6 @@ _OVERFLOW_KEYS = ("lockstep-needed-tokens", "lockstep-context-tokens")
 # Status text is percent-encoded into metadata, which clients cap at 8 KiB.
 _MAX_DETAIL_BYTES = 2000
 _MAX_FIELD_BYTES = 200
-_WITH_FIELDS = (errors.InvalidRequestError, errors.UnknownModelError)
 
 _CLASSES: dict[StatusCode, type[errors.LockstepError]] = {
     StatusCode.INVALID_ARGUMENT: errors.InvalidRequestError,
@@ -37,7 +36,7 @@ def encode_error(
     """The code, details and trailing metadata that end a call."""
     codes = (code for code, kind in _CLASSES.items() if isinstance(error, kind))
     details = _clipped(str(error), _MAX_DETAIL_BYTES).decode(errors="ignore")
-    field = error.field if isinstance(error, _WITH_FIELDS) else None
+    field = error.field if isinstance(error, errors.InvalidRequestError) else None
     trailers: dict[str, str | bytes] = {_FIELD_KEY: _clipped(field or "", _MAX_FIELD_BYTES)}
     if isinstance(error, errors.TenantLimitError):
         trailers[_RETRY_KEY] = str(error.retry_after_s)
@@ -55,11 +54,9 @@ def decode_error(
     code: StatusCode, details: str, trailers: Mapping[str, str | bytes]
 ) -> errors.LockstepError:
     """The error that `encode_error` was given."""
-    field = trailers.get(_FIELD_KEY)
-    name = field.decode(errors="ignore") if isinstance(field, bytes) else None
-    if code is StatusCode.NOT_FOUND and name:
-        return errors.UnknownModelError(details, name)
     if code is StatusCode.INVALID_ARGUMENT:
+        field = trailers.get(_FIELD_KEY)
+        name = field.decode(errors="ignore") if isinstance(field, bytes) else None
         counts = [int(trailers[key]) for key in _OVERFLOW_KEYS if key in trailers]
         overflow = errors.ContextOverflow(*counts) if len(counts) == len(_OVERFLOW_KEYS) else None
         return errors.InvalidRequestError(details, name or None, overflow)

@@ -48,8 +48,6 @@ def describe(error: Exception) -> Failure:
         logger.error("An HTTP request failed", exc_info=error)
         error = errors.LockstepError("internal error; the server's log has the cause")
     status, message = _status(error), _clipped(str(error), _MAX_MESSAGE_CHARS)
-    if isinstance(error, errors.UnknownModelError):
-        return Failure(status, message, error.field)
     if not isinstance(error, errors.InvalidRequestError):
         return Failure(status, message)
     field = error.field and _clipped(error.field, _MAX_FIELD_CHARS)

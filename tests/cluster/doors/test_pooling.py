@@ -89,7 +89,7 @@ def test_ranking_scoring_and_classifying_agree(reranker):
         ("/v1/embeddings", {"input": ["a"] * 10_001}, 400, "input"),
         ("/v1/embeddings", {"input": "a", "dimension": 3}, 400, "dimension"),
         ("/v1/embeddings", {"input": "a", "encoding_format": "int8"}, 400, "encoding_format"),
-        ("/v1/embeddings", {"input": "a", "model": "other"}, 404, "model"),
+        ("/v1/embeddings", {"input": "a", "model": "other"}, 404, None),
         ("/v2/embed", {"texts": [LONG], "truncate": "NONE"}, 400, "texts[0]"),
         ("/v1/rerank", {"query": "a", "documents": ["b", LONG]}, 400, "documents[1]"),
         ("/v1/rerank", {"query": "a", "documents": [{"title": "b"}]}, 400, "documents[0]"),

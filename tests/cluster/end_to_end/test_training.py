@@ -185,9 +185,8 @@ def test_a_rebuilt_group_has_the_weights_and_adapters_that_were_sent(
         with pytest.raises(InvalidRequestError, match=words):
             training.load_lora_adapter(name, path)
     for path in (saved, tmp_path / "absent", folder / "adapter_config.json"):
-        with pytest.raises(UnknownModelError, match="no adapter was found") as caught:
+        with pytest.raises(UnknownModelError, match="no adapter was found at lora_path"):
             training.load_lora_adapter("other", path)
-        assert caught.value.field == "lora_path"
     (folder / "adapter_config.json").write_text("{")
     with pytest.raises(InvalidRequestError, match=r"adapter_config\.json is not valid JSON"):
         training.load_lora_adapter("other", folder)

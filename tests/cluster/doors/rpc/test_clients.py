@@ -64,8 +64,7 @@ async def test_the_other_calls_match_the_layer(site, remote):
 
 async def test_errors_come_back_as_they_were_raised(site, remote):
     kinds = (errors.QueueFullError, errors.UnavailableError, errors.GenerationError)
-    named = (errors.InvalidRequestError("bad é", "né"), errors.UnknownModelError("no", "lora_path"))
-    for error in (*named, *(kind("why") for kind in kinds)):
+    for error in (errors.InvalidRequestError("bad é", "né"), *(kind("why") for kind in kinds)):
         site.backend.refusal = error
         with pytest.raises(type(error)) as caught:
             await remote.start(Request("a", "Hi", PARAMS))
