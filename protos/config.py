@@ -178,6 +178,10 @@ class RequestConfig:
     max_picture_memory_mib: float = 1024.0  # for the resized pictures of the requests in flight
     tiktoken_encoding: str | None = None  # the token ids that come to be pooled are this one's
 
+    def names_of(self, model: str) -> tuple[str, ...]:
+        """The names that a model is served under, given its own."""
+        return self.served_model_names or (model,)
+
 
 @dataclass(frozen=True)
 class DoorConfig:
@@ -279,4 +283,4 @@ class ClusterConfig:
     @property
     def model_name(self) -> str:
         """The model as clients, metrics and Ray's dashboard name it."""
-        return (self.requests.served_model_names or (self.model.model,))[0]
+        return self.requests.names_of(self.model.model)[0]

@@ -35,7 +35,7 @@ def served_identity(info: ModelInfo) -> JsonObject:
 def loaded_identity(bundle: ModelBundle, config: ClusterConfig) -> JsonObject:
     """Every option that changes a reply. Sizes of groups, batches and caches do not."""
     model, requests = bundle.model, config.requests
-    names = requests.served_model_names or (model.name,)
+    names = requests.names_of(model.name)
     info = ModelInfo(
         names, model.vocab_size, model.max_model_len, model.eos_token_ids, model.default_sampling
     )

@@ -12,7 +12,7 @@ from ray.exceptions import ActorDiedError, OutOfMemoryError, RayActorError, RayT
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from lockstep.cluster.supervision.hub import HubSettings
-from lockstep.cluster.supervision.messages import SEE_RAY_LOGS, LogLine
+from lockstep.cluster.supervision.messages import LogLine
 from lockstep.cluster.supervision.processes import raise_file_limit, return_home
 from lockstep.protos.errors import LockstepError, StartupError
 
@@ -21,10 +21,6 @@ logger = logging.getLogger(__name__)
 # Ray types a handle by the class's methods, which it then replaces with `.remote` stubs.
 Actor = Any
 
-LAUNCH_TIMEOUT_S = 120.0
-# A node may first have to install a job's packages, for which Ray itself allows this long.
-_INSTALL_TIMEOUT_S = 600.0
-_INSTALLERS = ("pip", "uv", "conda", "image_uri", "container")
 # Each cause of death is known by words in Ray's own report. The first that is found counts.
 _DEATHS = {
     "running low on memory": "Ray killed it, because its node ran out of memory",
@@ -34,8 +30,6 @@ _DEATHS = {
     "ray.kill": "it was killed through Ray",
     "SYSTEM_ERROR": "it crashed or was killed, perhaps for lack of memory (see `dmesg`)",
 }
-
-_launches = 0  # how many new processes have answered this one
 
 
 def supervisor_name(name: str) -> str:
@@ -147,36 +141,28 @@ async def all_of(*waits: Coroutine[Any, Any, Any]) -> list[Any]:
             task.cancel()
 
 
-async def launched(call: Any, who: str) -> Any:
-    """The result of a quick call that is the first of a new process."""
-    job = ray.get_runtime_context().runtime_env if ray.is_initialized() else {}
-    installs = any(map(job.get, _INSTALLERS))
-    why = f": Ray did not start its process. {SEE_RAY_LOGS}"
-    global _launches
-    timeout_s = LAUNCH_TIMEOUT_S + installs * _INSTALL_TIMEOUT_S
-    result = await answer(call, who, timeout_s, why, is_new=True)
-    _launches += 1
-    return result
-
-
 async def answer(
-    call: Any, who: str, timeout_s: float | None = None, why: str = "", is_new: bool = False
+    call: Any,
+    who: str,
+    timeout_s: float | None = None,
+    why: str = "",
+    progress: Callable[[], int] = lambda: 0,
 ) -> Any:
     """The result of an actor's call, or its cause of failure in our words.
 
     The time limit runs in slices, so a pause of this process or of its whole machine does not
-    count as the other side's silence. Ray starts only a few processes at a time, so for an actor
-    that `is_new` the limit begins again whenever another comes up, to ten times its length.
+    count as the other side's silence. It begins again whenever `progress` rises, up to ten times
+    its length.
     """
     future = asyncio.ensure_future(call)
     try:
         silent_slices = 0
         for _ in range(100):
-            launches = _launches
+            before = progress()
             await asyncio.wait([future], timeout=None if timeout_s is None else timeout_s / 10)
             if future.done():
                 return future.result()
-            silent_slices = 0 if is_new and _launches > launches else silent_slices + 1
+            silent_slices = 0 if progress() > before else silent_slices + 1
             if silent_slices == 10:
                 break
     except Exception as error:

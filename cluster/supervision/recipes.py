@@ -71,7 +71,7 @@ def check_model(config: ClusterConfig) -> None:
 
 
 def own_names_of(config: ClusterConfig) -> tuple[str, ...]:
-    return config.requests.served_model_names or (config.model_name,)
+    return config.requests.names_of(config.model.model)
 
 
 def names_of(config: ClusterConfig) -> tuple[str, ...]:

@@ -2,12 +2,11 @@
 
 from dataclasses import replace
 
-from lockstep.protos.errors import InvalidRequestError, ModelError, UnknownModelError
+from lockstep.protos.errors import InvalidRequestError, UnknownModelError
 from lockstep.protos.model import Adapter, ModelBundle
 from lockstep.protos.reading.checks import invalid
 from lockstep.protos.training import LoadAdapter
-from lockstep.workers.loading.adapters import CONFIG, find_adapter
-from lockstep.workers.loading.source import open_source
+from lockstep.workers.loading.adapters import CONFIG, NoAdapterError, find_adapter
 from lockstep.workers.loading.updates.copies import Copy
 
 MAX_ADAPTERS = 1024
@@ -32,11 +31,9 @@ def check_loadable(command: LoadAdapter, bundle: ModelBundle, own_names: tuple[s
 def copy_adapter(place: str, bundle: ModelBundle, copy: Copy) -> Adapter:
     """Check the adapter in a folder or on the hub, and give it as it lies in `copy`. It blocks."""
     try:
-        source = open_source(place, None, bundle.model.config.download_dir, (CONFIG,))
-        source.require(CONFIG)
-    except ModelError as error:
+        files = find_adapter(place, bundle.model)
+    except NoAdapterError as error:
         raise UnknownModelError(f"no adapter was found at lora_path: {error}") from None
-    files = find_adapter(place, bundle.model, source.revision)
     copy.add(files.weights.with_name(CONFIG))
     copy.add(files.weights)
     return Adapter(str(copy.path), None, files.adapter.digest)

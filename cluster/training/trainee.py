@@ -312,7 +312,7 @@ class Trainee:
 
     async def _load_adapter(self, command: commands.LoadAdapter) -> None:
         bundle, name, place = self._host.bundle, command.lora_name, command.lora_path
-        own_names = self._config.requests.served_model_names or (bundle.model.name,)
+        own_names = self._config.requests.names_of(bundle.model.name)
         adapters.check_loadable(command, bundle, own_names)
         copy = await asyncio.to_thread(Copy.new)
         try:

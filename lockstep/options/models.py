@@ -131,7 +131,7 @@ def _over(base: Options, options: Options) -> dict[str, Any]:
 def _as_started(options: Options, started: config.ClusterConfig) -> Options:
     """With its names and its texts as they were read, since a file may since have changed."""
     texts = {name: getattr(started.requests, name) for name in TEXTS}
-    names = list(started.requests.served_model_names or (started.model_name,))
+    names = list(started.requests.names_of(started.model.model))
     fixed = {**options, **texts, "served_model_name": names}
     fixed |= dict.fromkeys(TEXT_FILES)
     return with_places({name: value for name, value in fixed.items() if value is not None})

@@ -56,11 +56,19 @@ class AdapterFiles:
     modules: Mapping[str, AdaptedModule]  # by `Projection.name`
 
 
+class NoAdapterError(ModelError):
+    """The place has no adapter's config, which is not the same as having a broken adapter."""
+
+
 def find_adapter(name: str, model: ResolvedModel, revision: str | None = None) -> AdapterFiles:
     """The adapter in a folder or on the hub, or a `ModelError` that says why it cannot be used."""
     assert model.config.lora
-    source = open_source(name, revision, model.config.download_dir, (CONFIG,))
-    files = (source.require(CONFIG), source.require(WEIGHTS))
+    try:
+        source = open_source(name, revision, model.config.download_dir, (CONFIG,))
+        config = source.require(CONFIG)
+    except ModelError as error:
+        raise NoAdapterError(str(error)) from error
+    files = (config, source.require(WEIGHTS))
     try:
         digest = _sha256_of(*files)
         with safe_open(files[1], "numpy") as file:

@@ -66,7 +66,7 @@ class PoolingValidator:
             raise ConfigError(
                 f"sys_prompt is for a model that generates; {bundle.model.name} pools"
             )
-        self._name = (config.served_model_names or (bundle.model.name,))[0]
+        self._name = config.names_of(bundle.model.name)[0]
         self._pooling = pooling = model.pooling
         self._width = model.output_size
         self._encoder = InputEncoder(bundle, model, config.chat_template, vocabulary)

@@ -64,11 +64,11 @@ class Validator:
         self._config = config
         self._vocabulary = vocabulary
         self._grammars = GrammarBuilder(bundle.tokenizer, _grammar_tokens(bundle, vocabulary))
-        self.names = config.served_model_names or (bundle.model.name,)
+        self.names = config.names_of(bundle.model.name)
         self.adapters = AdapterFinder(bundle, self.names, config.trusted_clients)
         self.prompts = PromptEncoder(bundle, config, vocabulary)
         self._parsers = ParserChoice(config, bundle.model)
-        self._parsers_line = None
+        self._parsers_line = None  # This renders the template, so it is not left to the event loop.
         if bundle.tokenizer.chat_templates or config.chat_template:
             self._parsers_line = self._parsers.describe(self.prompts.formats(has_tools=True))
 

@@ -7,9 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 from lockstep.cluster.polling import wait_until
-from lockstep.cluster.supervision.actors import all_of, launched
+from lockstep.cluster.supervision.actors import all_of
 from lockstep.cluster.supervision.groups.group import Examine, Group
 from lockstep.cluster.supervision.groups.ranks import STOP_TIMEOUT_S, Deployment, Ranks
+from lockstep.cluster.supervision.launches import launched
 from lockstep.cluster.supervision.placement.placer import Placer, Seat
 from lockstep.cluster.views import Census, GroupInfo, GroupView, RouterView
 from lockstep.protos.errors import UnavailableError

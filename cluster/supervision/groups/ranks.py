@@ -12,10 +12,11 @@ import psutil
 import ray
 
 from lockstep.cluster.supervision import processes
-from lockstep.cluster.supervision.actors import Actor, all_of, answer, first_of, launched, spawn
+from lockstep.cluster.supervision.actors import Actor, all_of, answer, first_of, spawn
 from lockstep.cluster.supervision.groups.stalls import StallWatch
 from lockstep.cluster.supervision.groups.tower_choice import TowerChoice
 from lockstep.cluster.supervision.hub import HubSettings
+from lockstep.cluster.supervision.launches import launched
 from lockstep.cluster.supervision.placement.placer import Placer, Seat
 from lockstep.kernels.arithmetic import ARITHMETIC_VERSION
 from lockstep.protos.config import FLUSH_TIMEOUT_S, ClusterConfig

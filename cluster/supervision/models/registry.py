@@ -9,7 +9,8 @@ from typing import Any, NoReturn, TypeVar
 
 import ray
 
-from lockstep.cluster.supervision.actors import all_of, answer, launched, spawn, this_node
+from lockstep.cluster.supervision.actors import all_of, answer, spawn, this_node
+from lockstep.cluster.supervision.launches import launched
 from lockstep.cluster.supervision.models.edition import Edition
 from lockstep.cluster.supervision.models.served import ServedModel
 from lockstep.cluster.supervision.recipes import (

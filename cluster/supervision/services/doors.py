@@ -7,9 +7,10 @@ from typing import Any, NoReturn
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from lockstep.cluster.supervision.actors import Actor, answer, launched
+from lockstep.cluster.supervision.actors import Actor, answer
 from lockstep.cluster.supervision.backoff import MAX_DELAY_S
 from lockstep.cluster.supervision.groups.ranks import STARTING_SILENCE_S
+from lockstep.cluster.supervision.launches import launched
 from lockstep.cluster.supervision.services.router import RouterService
 from lockstep.cluster.supervision.services.service import Service
 from lockstep.cluster.supervision.site import Site

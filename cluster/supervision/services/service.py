@@ -12,9 +12,10 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from lockstep.cluster.supervision import processes
-from lockstep.cluster.supervision.actors import Actor, answer, spawn, this_node
+from lockstep.cluster.supervision.actors import Actor, spawn, this_node
 from lockstep.cluster.supervision.backoff import Backoff
 from lockstep.cluster.supervision.groups.ranks import STARTING_SILENCE_S
+from lockstep.cluster.supervision.launches import answer_of_new
 from lockstep.cluster.supervision.messages import SEE_RAY_LOGS
 from lockstep.cluster.supervision.site import Site
 from lockstep.protos.errors import LockstepError, StartupError
@@ -81,7 +82,7 @@ class Service(abc.ABC):
         return this_node()
 
     async def _answer_at_start(self, call: Any) -> Any:
-        return await answer(call, self._who, STARTING_SILENCE_S, _NO_START, is_new=True)
+        return await answer_of_new(call, self._who, STARTING_SILENCE_S, _NO_START)
 
     async def _wait_failed(self) -> LockstepError:
         try:

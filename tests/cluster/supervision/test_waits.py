@@ -10,7 +10,7 @@ import pytest
 from ray.exceptions import OutOfMemoryError, RayActorError
 
 from lockstep.cluster.launch import contact
-from lockstep.cluster.supervision import actors
+from lockstep.cluster.supervision import actors, launches
 from lockstep.cluster.supervision.groups import ranks, stalls
 from lockstep.cluster.supervision.hub import HubSettings
 from lockstep.protos.errors import StartupError, UnavailableError
@@ -84,7 +84,7 @@ async def test_ranks_that_hang_or_have_other_arithmetic_fail_their_start(
     monkeypatch.setattr(ranks, "ray", mock.Mock())
     monkeypatch.setattr(ranks, "_LONGEST_BEAT_S", 0.001)
     monkeypatch.setattr(stalls, "STALL_S", 0.005)
-    monkeypatch.setattr(actors, "LAUNCH_TIMEOUT_S", 600 if answers else 0.01)
+    monkeypatch.setattr(launches, "LAUNCH_TIMEOUT_S", 600 if answers else 0.01)
     placer = mock.Mock(wait_placed=mock.AsyncMock())
     with pytest.raises(StartupError, match=words):
         await ranks.Ranks(mock.Mock(), placer, 0, 1, [mock.Mock()]).start(frozenset())
@@ -104,11 +104,11 @@ async def test_a_new_actor_s_wait_runs_only_while_no_other_comes_up(
             return await wait(futures)
         waited.append(timeout)
         if len(waited) <= others:
-            await actors.launched(asyncio.sleep(0), "another")
+            await launches.launched(asyncio.sleep(0), "another")
 
     monkeypatch.setattr(actors.asyncio, "wait", pass_a_slice)
     with pytest.raises(StartupError, match="it did not answer for 120 s"):
-        await actors.answer(never, "it", 120, is_new=is_new)
+        await (launches.answer_of_new if is_new else actors.answer)(never, "it", 120)
     assert waited == [12] * slices
 
 

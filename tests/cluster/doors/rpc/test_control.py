@@ -1,18 +1,20 @@
 """The Control service, and the calls that pick one of several models."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import grpc
 import pytest
 
-from lockstep import Client, SamplingParams, UnavailableError, UnknownModelError
+from lockstep import Client, QueueFullError, SamplingParams, UnknownModelError
 from lockstep.cluster import directory
 from lockstep.cluster.views import Lineup, Listing
 from lockstep.protos import inference_pb2 as pb
 from lockstep.protos.config import RequestConfig
 from lockstep.protos.inference_pb2_grpc import ControlStub
 from tests.support.backends import scripted_bundle, scripted_layer
+from tests.support.doors import PATIENCE_S, wait_until
 
 
 @pytest.fixture
@@ -74,19 +76,23 @@ def test_a_client_s_model_goes_with_each_of_its_calls(site):
     site.call(layer.close)
 
 
-def test_every_door_counts_the_bytes_of_a_call_that_would_be_held(site, monkeypatch):
-    sizes, wait = [], directory.Directory._wait
-
-    def note_size(self, listing, visit):
-        sizes.append(visit.size_bytes)
-        return wait(self, listing, visit)
-
-    monkeypatch.setattr(directory.Directory, "_wait", note_size)
-    held = replace(site.directory.listings()[0], held="is parked", wait_s=0.001)
+@pytest.mark.parametrize("door", ["completions", "embeddings", "generate", "embed"])
+def test_every_door_counts_the_bytes_of_a_call_that_is_held(site, door, monkeypatch):
+    monkeypatch.setattr(directory, "MAX_HELD_BYTES", len("Hi"))
+    held = replace(site.directory.listings()[0], held="is parked", wait_s=PATIENCE_S, max_waiting=9)
     site.call(lambda: site.directory.set_lineup(Lineup(2, (held,))))
-    assert site.complete().status == site.ask("/v1/embeddings", {"input": "Hi"}).status == 503
-    with Client(site.address) as client:
-        for call in (client.generate, client.embed):
-            with pytest.raises(UnavailableError, match="is parked"):
-                call("Hi")
-    assert len(sizes) == 4 and min(sizes) > len("Hi")
+    with Client(site.address) as client, ThreadPoolExecutor(1) as pool:
+        calls = {
+            "completions": site.complete,
+            "embeddings": lambda: site.ask("/v1/embeddings", {"input": "Hi"}),
+            "generate": lambda: client.generate("Hi"),
+            "embed": lambda: client.embed("Hi"),
+        }
+        pool.submit(calls[door])
+        try:
+            wait_until(lambda: site.call(lambda: site.directory.num_waiting))
+            assert site.complete().status == 429
+            with pytest.raises(QueueFullError, match="bytes"):
+                client.generate("Hi")
+        finally:
+            site.call(site.directory.close)
