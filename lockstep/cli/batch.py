@@ -37,6 +37,7 @@ def batch(given: argparse.Namespace) -> None:
     from lockstep.cluster.batch.job import BatchJob
     from lockstep.cluster.batch.storage.stores import Stores
 
+    jobs.use_the_system_allocator()
     args, recipe, pace = jobs.settings_of(given)
     stores = Stores(pace.outage_timeout_s)
     output = jobs.open_output(given, stores) if given.output_file else None

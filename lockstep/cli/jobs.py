@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import dataclasses
 import gc
+import os
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -96,6 +97,14 @@ def add_job_flags(parser: argparse.ArgumentParser) -> None:
     add("--ssl-ca-certs", metavar="FILE", help="who signed its certificate")
     add("--priority", type=int, metavar="N", help="lower goes first (default: 1000)")
     add_flags(parser, EngineArgs, MAIN_OPTIONS)
+
+
+def use_the_system_allocator() -> None:
+    """Arrow's own allocator makes a job that writes shards hold 15 to 20 MiB more.
+
+    Arrow makes its choice as it is loaded, so call this before anything imports pyarrow.
+    """
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
 
 
 def settings_of(given: argparse.Namespace) -> tuple[EngineArgs, "Recipe", "Pace"]:

@@ -29,6 +29,7 @@ def verify(given: argparse.Namespace) -> None:
     from lockstep.cluster.batch.verify.check import Verdict, Verification
     from lockstep.cluster.batch.verify.saved import as_the_job_ran, state_beside
 
+    jobs.use_the_system_allocator()
     args, recipe, pace = jobs.settings_of(given)
     stores = Stores(pace.outage_timeout_s)
     output = jobs.open_output(given, stores)

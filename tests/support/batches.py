@@ -5,8 +5,6 @@ import contextlib
 import csv
 import json
 
-import pyarrow.parquet as pq
-
 from lockstep.cluster.batch.answers import Pace
 from lockstep.cluster.batch.bodies import Recipe
 from lockstep.cluster.batch.identity import served_identity
@@ -112,6 +110,8 @@ def read_output(path):
     if path.is_dir():
         return [row for shard in sorted(path.glob("part-*")) for row in read_output(shard)]
     if path.suffix == ".parquet":
+        import pyarrow.parquet as pq  # late, as a measured command chooses Arrow's allocator first
+
         return pq.read_table(path).to_pylist()
     with path.open(encoding="utf-8-sig", newline="") as file:
         if path.suffix == ".csv":

@@ -62,12 +62,10 @@ class ParquetJoiner:
 
     def write(self, file: IO[bytes], rows: range, records: Iterator[bytes]) -> None:
         """Write a row group at a time."""
-        self._write_groups(file, rows, records)
-        # The allocators would keep this file's memory, and still take more for the next file.
+        # The allocators keep what the last file and the rows since then have freed, and would
+        # still take more for this one.
         for pool in (pa.default_memory_pool(), pa.system_memory_pool()):
             pool.release_unused()
-
-    def _write_groups(self, file: IO[bytes], rows: range, records: Iterator[bytes]) -> None:
         group: list[Any] = []
         size = 0
         with pq.ParquetWriter(file, self._schema) as writer:

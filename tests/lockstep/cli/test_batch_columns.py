@@ -5,6 +5,8 @@ import json
 import logging
 import re
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pandas as pd
@@ -200,3 +202,24 @@ def test_a_log_gets_whole_lines_of_progress(monkeypatch, caplog):
         "300 of 1000 rows, 2 errors, 10.0 rows/s, 0:01:10 left",
         "1000 of 1000 rows, 3 errors, 42.9 rows/s, 0:00:00 left",
     ]
+
+
+@pytest.mark.parametrize(
+    ("command", "chosen"), [("batch", None), ("verify", None), ("batch", "mimalloc")]
+)
+def test_arrow_takes_the_system_s_allocator_unless_the_user_chose_one(
+    run, cluster, command, chosen, monkeypatch
+):
+    flags = f"{JOB} -o out/"
+    if command == "verify":
+        run(f"batch {flags}")
+    monkeypatch.delenv("ARROW_DEFAULT_MEMORY_POOL", raising=False)
+    if chosen:
+        monkeypatch.setenv("ARROW_DEFAULT_MEMORY_POOL", chosen)
+    script = (
+        "import sys; from lockstep.cli.main import main; main(sys.argv[1:]); "
+        "print(sys.modules['pyarrow'].default_memory_pool().backend_name)"
+    )
+    arguments = [command, *shlex.split(flags), "--grpc", cluster.address]
+    printed = subprocess.check_output([sys.executable, "-c", script, *arguments], text=True)
+    assert printed.split()[-1] == (chosen or "system")
