@@ -45,9 +45,11 @@ class ParquetJoiner:
         self._held: tuple[int, list[Any]] | None = None  # a batch that the last range ended in
 
     def check_columns(self) -> None:
-        """Refuse a column that Parquet has no type for, which a write would find after the work."""
-        if not self._readers:
-            return
+        """Refuse a column that Parquet has no type for, which a write would find after the work.
+
+        Text files have no such column, but they are tried too. Arrow's first array imports pandas,
+        if that is installed, and a short job's peak should show what a long one will take.
+        """
         # A real row is tried, since pyarrow cannot make up an array of every type that it writes.
         _, columns = next(self._kept_from_file(0))
         samples = {f.type: (f, column) for f, column in zip(self._kept, columns, strict=True)}
